@@ -1,0 +1,1 @@
+"""What holds a model: the actor, the reference, the reward model and the rollout engine."""
