@@ -1,0 +1,1 @@
+"""Reading data files, verl's row schema, and one preprocessor for each data set."""

@@ -1,0 +1,42 @@
+"""Taking typed values out of a record, with errors that name the row and the field."""
+
+from typing import Any
+
+from data_prep.errors import DataError, excerpt
+from data_prep.json_stream import decode_json
+from data_prep.reader import Record
+
+
+def wrong_value(where: str, field: str, value: object, wanted: str) -> DataError:
+    found = "missing or null" if value is None else excerpt(value)
+    return DataError(f"{where}: {field} is {found}, but must be {wanted}.")
+
+
+def missing_column(record: Record, wanted: str, way_out: str) -> DataError:
+    columns = excerpt(list(record.fields), 300)
+    return DataError(f"{record.where} has no column {wanted}; its columns are {columns}. {way_out}")
+
+
+def text_field(record: Record, column: str, way_out: str) -> str:
+    """A column that must be there and hold text. `way_out` is the advice for when it is missing."""
+    if column not in record.fields:
+        raise missing_column(record, repr(column), way_out)
+    value = record.fields[column]
+    if not isinstance(value, str):
+        raise wrong_value(record.where, column, value, "text")
+    return value
+
+
+def structure(value: Any, where: str, field: str) -> Any:
+    """A list or object, decoded if it was saved as JSON text. Blank text counts as null."""
+    if not isinstance(value, str):
+        return value
+    if not value.strip():
+        return None
+    try:
+        return decode_json(value)
+    except ValueError as error:
+        raise DataError(
+            f"{where}: {field} is the text {excerpt(value)}, which is not valid JSON ({error}). "
+            "Save it as a structure, or with json.dumps."
+        ) from None

@@ -1,0 +1,122 @@
+"""Generate a task from nothing: extract three named fields from a sentence as one JSON object."""
+
+import hashlib
+import json
+import math
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from data_prep.errors import DataError
+from data_prep.reader import Record
+from data_prep.schema import row_fields
+
+_DATA_SOURCE = "json_output"
+_INSTRUCTION = (
+    "Extract {keys} from the sentence. Answer with one JSON object with exactly those keys.\n\n{sentence}"
+)
+_ONE_TEST_SENTENCE_IN = 5
+
+_NAMES = (
+    *("Alice", "Ben", "Carla", "David", "Emma", "Frank", "Grace", "Henry", "Iris", "Jack"),
+    *("Kate", "Leo", "Maria", "Noah", "Omar", "Paul", "Rosa", "Sam", "Tom", "Victor"),
+)
+_CITIES = (
+    *("Athens", "Berlin", "Boston", "Cairo", "Chicago", "Delhi", "Dublin", "Lima", "London", "Madrid"),
+    *("Moscow", "Oslo", "Paris", "Prague", "Rome", "Seoul", "Sydney", "Tokyo", "Toronto", "Vienna"),
+)
+_JOBS = (
+    *("baker", "chef", "dentist", "doctor", "driver", "farmer", "judge", "lawyer", "nurse", "painter"),
+    *("pilot", "poet", "sailor", "singer", "tailor", "teacher", "vet", "waiter", "welder", "writer"),
+)
+_ITEMS = (
+    *("bag", "bike", "book", "bowl", "chair", "clock", "coat", "cup", "desk", "drum"),
+    *("hat", "kite", "lamp", "pen", "phone", "rug", "scarf", "shirt", "sofa", "vase"),
+)
+_COLORS = ("black", "blue", "brown", "gray", "green", "pink", "purple", "red", "white", "yellow")
+
+
+@dataclass(frozen=True)
+class _Topic:
+    """Sentences about the same three fields, and the values that each field can take."""
+
+    templates: tuple[str, ...]
+    values: dict[str, Sequence[str | int]]
+
+    @property
+    def size(self) -> int:
+        return len(self.templates) * math.prod(len(choices) for choices in self.values.values())
+
+    def example(self, number: int) -> tuple[str, dict[str, str | int]]:
+        """The sentence and answer with this number, from 0 to size - 1."""
+        answer = {}
+        for key, choices in self.values.items():
+            number, choice = divmod(number, len(choices))
+            answer[key] = choices[choice]
+        return self.templates[number].format(**answer), answer
+
+
+_TOPICS = (
+    _Topic(
+        (
+            "{name} is {age} years old and lives in {city}.",
+            "{name}, aged {age}, has moved to {city}.",
+            "At {age}, {name} still lives in {city}.",
+        ),
+        {"name": _NAMES, "age": range(20, 70), "city": _CITIES},
+    ),
+    _Topic(
+        (
+            "{name} works as a {job} in {city}.",
+            "{name} is a {job} from {city}.",
+            "In {city} we met {name}, a {job}.",
+        ),
+        {"name": _NAMES, "job": _JOBS, "city": _CITIES},
+    ),
+    _Topic(
+        (
+            "The {color} {item} costs {price} dollars.",
+            "We paid {price} dollars for a {color} {item}.",
+            "A {color} {item} is on sale for {price} dollars.",
+        ),
+        {"item": _ITEMS, "color": _COLORS, "price": range(10, 100)},
+    ),
+)
+
+
+def generate_records(split: Literal["train", "test"], rows: int, seed: int = 0) -> Iterator[Record]:
+    """Distinct rows in verl's schema. A sentence belongs to one split, whatever the seed and the size."""
+    made = 0
+    for sentence, answer in _shuffled_examples(random.Random(f"{split} {seed}")):
+        if made >= rows:
+            return
+        if _split_of(sentence) == split:
+            made += 1
+            yield _record(sentence, answer, split, made - 1)
+    if made < rows:
+        raise DataError(f"The JSON task has {made:,} different {split} rows, not {rows:,}. Ask for fewer.")
+
+
+def _shuffled_examples(rng: random.Random) -> Iterator[tuple[str, dict[str, str | int]]]:
+    numbered = [(topic, number) for topic in _TOPICS for number in range(topic.size)]
+    rng.shuffle(numbered)
+    return (topic.example(number) for topic, number in numbered)
+
+
+def _split_of(sentence: str) -> str:
+    digest = int.from_bytes(hashlib.sha256(sentence.encode()).digest())
+    return "test" if digest % _ONE_TEST_SENTENCE_IN == 0 else "train"
+
+
+def _record(sentence: str, answer: dict[str, str | int], split: str, index: int) -> Record:
+    keys = '"{}", "{}" and "{}"'.format(*answer)
+    fields = row_fields(
+        data_source=_DATA_SOURCE,
+        prompt=[{"role": "user", "content": _INSTRUCTION.format(keys=keys, sentence=sentence)}],
+        ability="json",
+        style="rule",
+        ground_truth=json.dumps(answer),
+        extra_info={"split": split, "index": index},
+    )
+    return Record(f"{_DATA_SOURCE} {split}, row {index + 1}", fields)
