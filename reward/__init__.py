@@ -1,0 +1,1 @@
+"""Turn responses into scores, with a built-in rule, a user's function or a reward model."""

@@ -1,0 +1,25 @@
+"""The error that rewards raise, and how it quotes what came from a user or a model."""
+
+import reprlib
+from typing import Any
+
+_LONGEST_CAUSE = 300
+
+
+class RewardError(Exception):
+    """A reward cannot give a score. The message is shown without a traceback."""
+
+
+def quote(value: Any) -> str:
+    """A value of any size as one short line, with control codes escaped."""
+    shortener = reprlib.Repr()
+    shortener.maxstring = shortener.maxother = 60
+    return " ".join(shortener.repr(value).split())
+
+
+def describe(error: BaseException) -> str:
+    """An exception as one short, printable line."""
+    cause = " ".join("".join(c if c.isprintable() else " " for c in str(error)).split())
+    if len(cause) > _LONGEST_CAUSE:
+        cause = cause[:_LONGEST_CAUSE] + "..."
+    return f"{type(error).__name__}: {cause}" if cause else type(error).__name__

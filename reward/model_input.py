@@ -1,0 +1,121 @@
+"""Write an answer as the token ids that a reward model was trained to read."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from reward.errors import RewardError, describe
+from reward.records import Answer, Question
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+# Stand-in responses. They begin differently, so their encodings part where a response begins.
+_PROBES = ("Yes", "No")
+
+
+class Encoded(NamedTuple):
+    ids: list[int]
+    truncated: bool
+
+
+class InputEncoder:
+    """Uses the reward model's own tokenizer and chat template. `name` is for messages."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, name: str, max_length: int | None) -> None:
+        self._tokenizer = tokenizer
+        self._name = name
+        self._max_length = max_length
+        self._added_start = _ids_added_before_text(tokenizer)
+        self.reads_prompt = bool(tokenizer.chat_template)
+
+    def check(self, questions: Iterable[Question]) -> None:
+        if not self.reads_prompt:
+            return
+        # Templates refuse a chat for its roles and kinds of content, so one row of each shape is enough.
+        shapes = set()
+        for question in questions:
+            shape = tuple(map(_shape, _messages(question)))
+            if shape in shapes:
+                continue
+            shapes.add(shape)
+            first, second = (self._chat_ids(question, probe) for probe in _PROBES)
+            if first == second:
+                raise RewardError(
+                    f"{question.where}: the chat template of the {self._name} leaves the response out, "
+                    "so every response would get one score. Correct the template or use another model."
+                )
+
+    def encode(self, answer: Answer) -> Encoded:
+        question = answer.question
+        ids = self._chat_ids(question, answer.raw_text) if self.reads_prompt else self._text_ids(answer)
+        if self._max_length is None or len(ids) <= self._max_length:
+            return Encoded(ids, truncated=False)
+
+        start = self._start_length(ids)
+        cuttable = self._prompt_length(question, ids) - start if self.reads_prompt else 0
+        excess = len(ids) - self._max_length
+        if excess > cuttable:
+            raise RewardError(
+                f"A response to {question.where} takes {len(ids) - cuttable} tokens without its prompt, "
+                f"and the {self._name} reads at most {self._max_length}. Lower data.max_response_length, "
+                "or raise reward.reward_model.max_length if the model allows more."
+            )
+        return Encoded(ids[:start] + ids[start + excess :], truncated=True)
+
+    def _text_ids(self, answer: Answer) -> list[int]:
+        if ids := self._tokenizer.encode(answer.text, verbose=False):
+            return ids
+        # A model cannot read nothing, and a lone boundary token is an empty document.
+        for boundary in (self._tokenizer.bos_token_id, self._tokenizer.eos_token_id):
+            if boundary is not None:
+                return [boundary]
+        raise RewardError(
+            f"A response to {answer.question.where} is empty, and the tokenizer of the {self._name} has no "
+            "start or end token to stand for it. Give that tokenizer one, or a chat template."
+        )
+
+    def _chat_ids(self, question: Question, response: str) -> list[int]:
+        chat = [*_messages(question), {"role": "assistant", "content": response}]
+        try:
+            text = self._tokenizer.apply_chat_template(chat, tokenize=False)
+        except Exception as error:  # A template is a program, and can raise anything.
+            raise RewardError(
+                f"{question.where}: the chat template of the {self._name} rejects this chat "
+                f"({describe(error)}). Change the row's messages, or use a model that accepts them."
+            ) from error
+        ids = self._tokenizer.encode(str(text), add_special_tokens=False, verbose=False)
+        # The start token may come from the template, the tokenizer, both or neither.
+        if ids[: len(self._added_start)] != self._added_start:
+            ids = self._added_start + ids
+        while ids[:2] == [self._tokenizer.bos_token_id] * 2:
+            del ids[0]
+        return ids
+
+    def _start_length(self, ids: list[int]) -> int:
+        return len(self._added_start) or int(ids[0] == self._tokenizer.bos_token_id)
+
+    def _prompt_length(self, question: Question, ids: list[int]) -> int:
+        """How many leading tokens do not depend on the response.
+
+        Searching for the response would not do: templates trim and rewrite it, and the prompt may quote it.
+        """
+        probes = [self._chat_ids(question, probe) for probe in _PROBES]
+        columns = zip(ids, *probes, strict=False)
+        return next((index for index, column in enumerate(columns) if len(set(column)) > 1), 0)
+
+
+def _messages(question: Question) -> list[dict[str, Any]]:
+    if isinstance(question.prompt, str):
+        return [{"role": "user", "content": question.prompt}]
+    return question.prompt
+
+
+def _shape(message: dict[str, Any]) -> tuple[Any, ...]:
+    return message.get("role"), *((key, type(value), bool(value)) for key, value in message.items())
+
+
+def _ids_added_before_text(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    encoding = tokenizer(_PROBES[0], return_special_tokens_mask=True)
+    return list(encoding["input_ids"][: encoding["special_tokens_mask"].index(0)])

@@ -1,0 +1,58 @@
+"""Read what a user's reward function returned as a Score."""
+
+import math
+from collections.abc import Mapping, Set
+from decimal import Decimal
+from numbers import Real
+from typing import Any
+
+from reward.errors import quote
+from reward.records import Score
+
+
+def read_score(returned: Any) -> Score:
+    """Raises ValueError, whose text describes the value, unless it holds one finite number."""
+    if not isinstance(returned, Mapping):
+        value = _finite_number(returned)
+        if value is None:
+            raise ValueError(quote(returned))
+        return Score(value, {"acc": value})
+    if "score" not in returned:
+        raise ValueError(f'a dict without "score" (its keys: {quote(list(returned))})')
+    value = _finite_number(returned["score"])
+    if value is None:
+        raise ValueError(f'a dict whose "score" is {quote(returned["score"])}')
+    try:
+        return Score(value, {str(key): _plain(part) for key, part in returned.items() if key != "score"})
+    except RecursionError:
+        raise ValueError("a dict with a value that contains itself or is nested too deeply") from None
+
+
+def _finite_number(value: Any) -> float | None:
+    # Arrays and tensors are known by their methods, so that torch need not be imported.
+    if hasattr(value, "item") and math.prod(getattr(value, "shape", ())) == 1:
+        value = value.item()
+    if not isinstance(value, Real | Decimal):
+        return None
+    try:
+        number = float(value)
+    except OverflowError:
+        return None
+    return number if math.isfinite(number) else None
+
+
+def _plain(value: Any) -> Any:
+    """The nearest value that JSON can hold. NaN and infinity become None, which no mean includes."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if value is None or isinstance(value, bool | int | str):
+        return value
+    if isinstance(value, Real | Decimal):
+        return _finite_number(value)
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, Set):
+        return [_plain(item) for item in sorted(value, key=repr)]
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return str(value)
