@@ -51,7 +51,7 @@ def _after_thinking(response: str) -> str:
 
 
 def _stands_as_answer(before: str, after: str) -> bool:
-    """Whether the object between these texts fills the last fenced block or, with none, has the last brace."""
+    """Whether the object in between fills the last fenced block or, with none, has the last brace."""
     fences_before, fences_after = before.count(_FENCE), after.count(_FENCE)
     blocks = (fences_before + fences_after) // 2
     if blocks == 0:

@@ -46,6 +46,8 @@ class InputEncoder:
                     f"{question.where}: the chat template of the {self._name} leaves the response out, "
                     "so every response would get one score. Correct the template or use another model."
                 )
+            # Fails if the limit leaves no room for even a one-word response.
+            self.encode(Answer(question, _PROBES[0], _PROBES[0]))
 
     def encode(self, answer: Answer) -> Encoded:
         question = answer.question

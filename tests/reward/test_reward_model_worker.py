@@ -1,0 +1,155 @@
+import random
+
+import pytest
+import torch
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+from reward.model import ModelReward
+from reward.records import Answer, Question
+from tests.tiny import BOS, EOS, PAD, VOCABULARY, save_tiny_model, tiny_tokenizer
+from workers.errors import WorkerError
+from workers.reward_model import RewardModel
+
+MODELS = {
+    "llama": ("llama", {}),
+    "llama without padding": ("llama", {"pad_token_id": None}),
+    "llama padded with the end token": ("llama", {"pad_token_id": EOS}),
+    "qwen3": ("qwen3", {}),
+    "gpt2 without padding": ("gpt2", {"pad_token_id": None}),
+    "bert": ("bert", {}),
+    "distilbert": ("distilbert", {"hidden_dim": 48}),
+    "roberta": ("roberta", {}),
+    "convbert, which sees padding": ("convbert", {"embedding_size": 32}),
+}
+LABELS = {0: "bad", 1: "good", 2: "0"}
+
+
+def save_classifier(folder, model_type="llama", **settings):
+    tokenizer = tiny_tokenizer()
+    tokenizer.padding_side = "left"
+    settings = settings if "id2label" in settings else {"num_labels": 1, **settings}
+    return save_tiny_model(folder, model_type, tokenizer, AutoModelForSequenceClassification, **settings)
+
+
+def worker(path, label=None, max_tokens=4096, max_sequences=None, load=True):
+    model = RewardModel(
+        path,
+        label=label,
+        device=torch.device("cpu"),
+        dtype=torch.float32,
+        trust_remote_code=False,
+        max_tokens=max_tokens,
+        max_sequences=max_sequences,
+    )
+    if load:
+        model.load()
+    return model
+
+
+def logits_alone(path, rows, label=0):
+    model = AutoModelForSequenceClassification.from_pretrained(path)
+    with torch.no_grad():
+        return [model(torch.tensor([row])).logits[0, label].item() for row in rows]
+
+
+def varied_rows():
+    rng = random.Random(0)
+    endings = [[], [EOS], [PAD], [EOS, EOS], [BOS], [EOS, 9, EOS]]
+    bodies = ([BOS, *rng.choices(range(VOCABULARY), k=length)] for length in (5, 30, 0, 12, 12, 21))
+    return [body + ending for body, ending in zip(bodies, endings, strict=True)]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_score_is_the_standalone_logit_however_it_is_batched(tmp_path, name):
+    model_type, settings = MODELS[name]
+    path, rows = save_classifier(tmp_path, model_type, **settings), varied_rows()
+    expected = logits_alone(path, rows)
+    assert len(set(expected)) == len(rows)
+    for limits in ({}, {"max_tokens": 50}, {"max_tokens": 1}, {"max_sequences": 4}):
+        model = worker(path, **limits)
+        assert model(rows) == pytest.approx(expected, abs=2e-5)
+        assert model(rows[::-1]) == pytest.approx(expected[::-1], abs=2e-5)
+    assert model([]) == []
+
+
+def test_without_a_padding_token_every_token_can_end_a_row(tmp_path):
+    path = save_classifier(tmp_path, pad_token_id=None, num_hidden_layers=1)
+    rows = [[BOS] * (1 + token % 2) + [token] for token in range(VOCABULARY)]
+    assert worker(path)(rows) == pytest.approx(logits_alone(path, rows), abs=2e-5)
+
+
+def test_batches_keep_within_both_limits(tmp_path):
+    model, shapes = worker(save_classifier(tmp_path), max_tokens=20, max_sequences=3), []
+    model._model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: shapes.append(ids[0].shape))
+    model([[BOS] * length for length in (2, 9, 25, 2, 10, 3, 2)])
+    assert shapes == [(1, 25), (2, 10), (3, 3), (1, 2)]
+
+
+def test_the_global_random_state_is_untouched(tmp_path):
+    path = save_classifier(tmp_path, "bert")
+    before = torch.get_rng_state()
+    worker(path)(varied_rows())
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize(("label", "index"), [("good", 1), (1, 1), ("1", 1), (0, 0), ("0", 2)])
+def test_a_label_is_picked_by_name_or_index(tmp_path, label, index):
+    path, rows = save_classifier(tmp_path, id2label=LABELS), varied_rows()
+    assert worker(path, label)(rows) == pytest.approx(logits_alone(path, rows, index), abs=2e-5)
+
+
+@pytest.mark.parametrize("label", [None, "great", 3, -1])
+def test_a_missing_or_unknown_label_lists_the_labels(tmp_path, label):
+    with pytest.raises(WorkerError, match=r"reward\.reward_model\.label .*0: bad, 1: good, 2: 0"):
+        worker(save_classifier(tmp_path, id2label=LABELS), label, load=False)
+
+
+def test_a_language_model_is_refused_before_its_weights_load(tmp_path):
+    with pytest.raises(WorkerError, match=r"LlamaForCausalLM.*sequence classifier"):
+        worker(save_tiny_model(tmp_path), load=False)
+
+
+def test_construction_reads_no_weights(tmp_path):
+    path = save_classifier(tmp_path)
+    (tmp_path / "model.safetensors").unlink()
+    model = worker(path, load=False)
+    with pytest.raises(WorkerError, match="weights"):
+        model.load()
+
+
+@pytest.mark.parametrize(("model_type", "limit"), [("llama", 16), ("bert", 16), ("roberta", 15)])
+def test_the_position_limit_is_usable_and_enforced(tmp_path, model_type, limit):
+    path = save_classifier(tmp_path, model_type, max_position_embeddings=16)
+    model, row = worker(path), [9] * limit
+    assert model.max_length == limit
+    assert model([row]) == pytest.approx(logits_alone(path, [row]), abs=2e-5)
+    with pytest.raises(WorkerError, match=rf"reward\.reward_model\.max_length to {limit}"):
+        model([[*row, 9]])
+
+
+def rewards(model, texts):
+    reward = ModelReward(model.tokenizer, model, name="judge", max_length=model.max_length)
+    question = Question("chat", "How was it?", None, {}, "row 1")
+    reward.check([question])
+    return [score.value for score in reward.score([Answer(question, text, text) for text in texts])]
+
+
+def test_a_chat_model_scores_as_its_model_card_would(tmp_path):
+    path, texts = save_classifier(tmp_path), ["Fine.", "", "Très bien, merci beaucoup."]
+    chats = [[{"role": "user", "content": "How was it?"}, {"role": "assistant", "content": t}] for t in texts]
+    rows = AutoTokenizer.from_pretrained(path).apply_chat_template(chats, return_dict=True)["input_ids"]
+    assert rewards(worker(path), texts) == pytest.approx(logits_alone(path, rows), abs=2e-5)
+
+
+@pytest.mark.hub
+def test_a_public_sentiment_classifier():
+    path = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    texts = ["What a lovely day, thank you so much!", "That was dreadful.", ""]
+    with pytest.raises(WorkerError, match="0: NEGATIVE, 1: POSITIVE"):
+        worker(path, load=False)
+    model = worker(path, "POSITIVE")
+    scores = rewards(model, texts)
+    rows = AutoTokenizer.from_pretrained(path)(texts)["input_ids"]
+    assert scores == pytest.approx(logits_alone(path, rows, 1), abs=1e-4)
+    assert scores[0] > 1 > -1 > scores[1]
+    assert model.max_length == 512
