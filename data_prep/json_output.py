@@ -4,11 +4,20 @@ import hashlib
 import json
 import math
 import random
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from data_prep.command import (
+    DEFAULT_TEST_FRACTION,
+    command_parser,
+    save_and_report,
+    save_folder,
+    short_errors,
+)
 from data_prep.errors import DataError
+from data_prep.output import SIDES
 from data_prep.reader import Record
 from data_prep.schema import row_fields
 
@@ -85,6 +94,22 @@ _TOPICS = (
 )
 
 
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = command_parser("json_output", __doc__)
+    parser.add_argument("--rows", type=int, default=1000, help="rows in both files together (default 1000)")
+    parser.add_argument("--seed", type=int, default=0, help="picks the sentences (default 0)")
+    parser.set_defaults(test_fraction=DEFAULT_TEST_FRACTION)
+    args = parser.parse_args(argv)
+    with short_errors():
+        sizes = _split_sizes(args.rows, args.test_fraction)
+        rows = (
+            (side, record.fields)
+            for side in SIDES
+            for record in generate_records(side, sizes[side], args.seed)
+        )
+        save_and_report(save_folder(args), rows, dropped=Counter())
+
+
 def generate_records(split: Literal["train", "test"], rows: int, seed: int = 0) -> Iterator[Record]:
     """Distinct rows in verl's schema. A sentence belongs to one split, whatever the seed and the size."""
     made = 0
@@ -96,6 +121,14 @@ def generate_records(split: Literal["train", "test"], rows: int, seed: int = 0) 
             yield _record(sentence, answer, split, made - 1)
     if made < rows:
         raise DataError(f"The JSON task has {made:,} different {split} rows, not {rows:,}. Ask for fewer.")
+
+
+def _split_sizes(rows: int, test_fraction: float) -> dict[str, int]:
+    least = 2 if test_fraction else 1
+    if rows < least:
+        raise DataError(f"--rows {rows} would leave a file empty. Ask for {least} or more.")
+    test = min(max(1, round(rows * test_fraction)), rows - 1) if test_fraction else 0
+    return {"train": rows - test, "test": test}
 
 
 def _shuffled_examples(rng: random.Random) -> Iterator[tuple[str, dict[str, str | int]]]:
@@ -120,3 +153,7 @@ def _record(sentence: str, answer: dict[str, str | int], split: str, index: int)
         extra_info={"split": split, "index": index},
     )
     return Record(f"{_DATA_SOURCE} {split}, row {index + 1}", fields)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,129 @@
+"""Convert HH-RLHF transcripts, in Anthropic's or Dahoas's columns, to prompts with real turns."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from itertools import groupby
+
+from data_prep.command import DEFAULT_TEST_FRACTION, command_parser, save_folder, short_errors
+from data_prep.conversion import add_source_flag, convert_data_set
+from data_prep.fields import text_field
+from data_prep.messages import Message
+from data_prep.reader import Record
+from data_prep.schema import row_fields
+from data_prep.sources import HubSet
+from data_prep.splitting import Conversation
+
+_HUB_SET = HubSet("Dahoas/full-hh-rlhf")
+_DATA_SOURCE = "Dahoas/full-hh-rlhf"
+_RM_TEST_FRACTION = 0.25
+# Ends at the colon: taking the blank space after it would eat the marker that follows an empty turn.
+_MARKER = re.compile(r"(?:\A\s*|\r?\n\r?\n)(Human|Assistant):")
+_ROLES = {"Human": "user", "Assistant": "assistant"}
+_COLUMNS_ADVICE = "HH-RLHF rows have 'chosen' and 'rejected': whole transcripts, or replies to a 'prompt'."
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    converters = {"rl": _rl_rows, "sft": _sft_rows, "rm": _rm_rows}
+    parser = command_parser("hh_rlhf", __doc__, "~/data/full_hh_rlhf")
+    add_source_flag(parser, _HUB_SET)
+    parser.add_argument(
+        "--split",
+        choices=converters,
+        default="rl",
+        help="kind of rows, written under DIR/<split>/ (default rl); rm holds out 0.25",
+    )
+    args = parser.parse_args(argv)
+    fraction = _RM_TEST_FRACTION if args.split == "rm" else DEFAULT_TEST_FRACTION
+    with short_errors():
+        convert_data_set(args, save_folder(args) / args.split, _HUB_SET, converters[args.split], fraction)
+
+
+def parse_dialogue(transcript: str) -> list[Message]:
+    """The trimmed turns of a transcript, empty and repeated ones included; [] unless a marker opens it."""
+    before, *pieces = _MARKER.split(transcript)
+    if before:
+        return []
+    return [
+        {"role": _ROLES[speaker], "content": text.strip()}
+        for speaker, text in zip(pieces[::2], pieces[1::2], strict=True)
+    ]
+
+
+def _rl_rows(record: Record, dropped: Counter[str]) -> Conversation | None:
+    column = "chosen" if record.fields.get("response") is None else "response"
+    turns = _alternating_turns(_transcript(record, column))
+    if fault := _fault(turns, replies=[turn["content"] for turn in turns[-1:]]):
+        dropped[fault] += 1
+        return None
+    row = row_fields(
+        data_source=_DATA_SOURCE,
+        prompt=turns[:-1],
+        ability="alignment",
+        style="model",
+        ground_truth=turns[-1]["content"],
+        extra_info={},
+    )
+    return Conversation([turns[0]["content"]], [row])
+
+
+def _rm_rows(record: Record, dropped: Counter[str]) -> Conversation | None:
+    chosen, rejected = _transcript(record, "chosen"), _transcript(record, "rejected")
+    prompt = _given_prompt(record) or _shared_prompt(chosen, rejected)
+    row = {"prompt": prompt, "chosen": chosen[len(prompt) :], "rejected": rejected[len(prompt) :]}
+    turns = _alternating_turns(prompt)
+    if fault := _fault(turns, replies=[row["chosen"], row["rejected"]]):
+        dropped[fault] += 1
+        return None
+    return Conversation([turns[0]["content"]], [row])
+
+
+def _sft_rows(record: Record, dropped: Counter[str]) -> Conversation | None:
+    pair = _rm_rows(record, dropped)
+    if pair is None:
+        return None
+    [row] = pair.rows
+    return Conversation(
+        pair.opening, [{"prompt": row["prompt"], "response": row[reply]} for reply in ("chosen", "rejected")]
+    )
+
+
+def _given_prompt(record: Record) -> str:
+    """Dahoas's `prompt` column; "" in Anthropic's layout."""
+    return "" if record.fields.get("prompt") is None else text_field(record, "prompt", _COLUMNS_ADVICE)
+
+
+def _transcript(record: Record, column: str) -> str:
+    text = text_field(record, column, _COLUMNS_ADVICE)
+    prompt = _given_prompt(record)
+    return text if text.startswith(prompt) else prompt + text
+
+
+def _shared_prompt(chosen: str, rejected: str) -> str:
+    """Both transcripts up to the last marker that they share; a reply can hold markers of its own."""
+    ends = [marker.end() for marker in _MARKER.finditer(chosen)]
+    return next((chosen[:end] for end in reversed(ends) if rejected.startswith(chosen[:end])), "")
+
+
+def _alternating_turns(transcript: str) -> list[Message]:
+    """Join a speaker's consecutive turns, which many chat templates refuse."""
+    return [
+        {"role": role, "content": "\n\n".join(turn["content"] for turn in run if turn["content"])}
+        for role, run in groupby(parse_dialogue(transcript), key=lambda turn: turn["role"])
+    ]
+
+
+def _fault(turns: list[Message], replies: list[str]) -> str | None:
+    if not turns or turns[0]["role"] != "user":
+        return "rows that do not open with 'Human:'"
+    if turns[-1]["role"] != "assistant":
+        return "rows with no reply to the last human turn"
+    if not turns[-2]["content"]:
+        return "rows whose last human turn is empty"
+    if not all(reply.strip() for reply in replies):
+        return "rows with an empty reply"
+    return None
+
+
+if __name__ == "__main__":
+    main()

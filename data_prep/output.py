@@ -1,0 +1,103 @@
+"""Writing train.parquet and test.parquet so that a failure leaves the earlier pair as it was."""
+
+import tempfile
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any, Literal
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from data_prep.errors import DataError
+
+Side = Literal["train", "test"]
+SIDES: tuple[Side, ...] = ("train", "test")
+
+_ROW_GROUP_CHARS = 1 << 24
+_WRITER_MARK = b"cohort.data_prep"
+
+
+def output_file(folder: Path, side: Side) -> Path:
+    return folder / f"{side}.parquet"
+
+
+def is_output(path: Path) -> bool:
+    """Whether a preprocessor wrote this file."""
+    try:
+        return _WRITER_MARK in (pq.read_schema(path).metadata or {})
+    except (pa.ArrowException, OSError):
+        return False
+
+
+def write_sides(folder: Path, rows: Iterable[tuple[Side, dict[str, Any]]]) -> Counter[Side]:
+    """Replace the folder's pair of files and count the rows of each. A side with no rows gets no file."""
+    counts: Counter[Side] = Counter()
+    try:
+        for side in SIDES:
+            if output_file(folder, side).is_dir():
+                raise DataError(f"{output_file(folder, side)} is a folder. Choose another --local_save_dir.")
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".incomplete-", dir=folder) as name:
+            staging = Path(name)
+            with ExitStack() as stack:
+                writers = {
+                    side: stack.enter_context(closing(_RowWriter(output_file(staging, side))))
+                    for side in SIDES
+                }
+                for side, fields in rows:
+                    writers[side].add(fields)
+                    counts[side] += 1
+                for writer in writers.values():
+                    writer.flush()
+            _publish(staging, folder)
+    except OSError as error:
+        raise DataError(
+            f"Cannot write to {folder}: {error.strerror or error}. Choose another --local_save_dir."
+        ) from None
+    return counts
+
+
+def _publish(staging: Path, folder: Path) -> None:
+    # The old test file leaves first: beside a new train file it could hold rows that are trained on.
+    test, old_test = output_file(folder, "test"), staging / "old_test"
+    if test.exists():
+        test.replace(old_test)
+    try:
+        output_file(staging, "train").replace(output_file(folder, "train"))
+    except OSError:
+        if old_test.exists():
+            old_test.replace(test)
+        raise
+    if output_file(staging, "test").exists():
+        output_file(staging, "test").replace(test)
+
+
+class _RowWriter:
+    """A parquet file written in groups of bounded size. The first group fixes the column types."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._file: pq.ParquetWriter | None = None
+        self._pending: list[dict[str, Any]] = []
+        self._pending_chars = 0
+
+    def add(self, fields: dict[str, Any]) -> None:
+        self._pending.append(fields)
+        self._pending_chars += len(str(fields))
+        if self._pending_chars >= _ROW_GROUP_CHARS:
+            self.flush()
+
+    def flush(self) -> None:
+        if not self._pending:
+            return
+        table = pa.Table.from_pylist(self._pending)
+        if self._file is None:
+            self._file = pq.ParquetWriter(self._path, table.schema.with_metadata({_WRITER_MARK: b"1"}))
+        self._file.write_table(table)
+        self._pending, self._pending_chars = [], 0
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
