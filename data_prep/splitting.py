@@ -4,6 +4,7 @@ import hashlib
 import json
 import pickle
 import tempfile
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -26,7 +27,8 @@ class Conversation:
 
     @property
     def key(self) -> bytes:
-        words = [text.split() for text in self.opening]
+        # Copies that passed through different editors differ in spacing and in how accents are encoded.
+        words = [unicodedata.normalize("NFKC", text).split() for text in self.opening]
         return hashlib.blake2b(json.dumps(words).encode(), digest_size=8).digest()
 
 
