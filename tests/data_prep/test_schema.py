@@ -1,0 +1,89 @@
+import json
+
+import pytest
+
+from data_prep.errors import DataError
+from data_prep.reader import Record, read_records
+from data_prep.schema import Row, parse_row
+from tests.cases import SAMPLE_DATA, needs_sample_data
+
+CHAT = [{"role": "user", "content": "Hi there"}]
+
+
+def parse(**fields):
+    return parse_row(Record("a.jsonl, line 3", fields))
+
+
+def test_only_the_prompt_is_required():
+    assert parse(prompt=CHAT) == Row("unknown", CHAT, None, {}, "a.jsonl, line 3")
+    assert parse(prompt=CHAT, data_source=None, reward_model=None, extra_info=None) == parse(prompt=CHAT)
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    [
+        json.dumps(CHAT),
+        [{"role": "Human", "content": "Hi there"}],
+        [{"role": "user", "content": "Hi there", "tool_calls": None}],
+        [{"role": "user", "content": [{"type": "text", "text": "Hi "}, {"type": "text", "value": "there"}]}],
+    ],
+)
+def test_other_spellings_of_a_chat(prompt):
+    assert parse(prompt=prompt).prompt == CHAT
+
+
+@pytest.mark.parametrize(
+    "prompt", [" Once upon", "[INST] Hi", "[1, 2]", '[{"role": "chef"}] Count the staff.']
+)
+def test_plain_text_is_left_alone(prompt):
+    assert parse(prompt=prompt).prompt == prompt
+
+
+def test_tool_calls_are_kept():
+    call = {"role": "assistant", "content": None, "tool_calls": [{"name": "f"}]}
+    assert parse(prompt=[call]).prompt == [{**call, "content": ""}]
+
+
+@pytest.mark.parametrize("truth", [7, "007", 7.0, False, '{"a": 1}', {"a": None}, CHAT])
+@pytest.mark.parametrize("save", [dict, json.dumps])
+def test_ground_truth_keeps_its_value_and_type(truth, save):
+    row = parse(prompt="Hi", reward_model=save({"ground_truth": truth}), extra_info=save({"same": truth}))
+    assert repr(row.ground_truth) == repr(row.extra_info["same"]) == repr(truth)
+
+
+def test_prompt_key_picks_the_column():
+    assert parse_row(Record("here", {"prompt": "a", "question": "b"}), "question").prompt == "b"
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"question": "Hi"}, r"no column 'prompt'.*\['question'\].*data.prompt_key"),
+        ({"prompt": None}, "prompt is missing or null"),
+        ({"prompt": []}, "not empty"),
+        ({"prompt": " "}, "not empty"),
+        ({"prompt": ["Hi"]}, r"prompt\[0\] is 'Hi'"),
+        ({"prompt": [{"content": "Hi"}]}, r"prompt\[0\].role"),
+        ({"prompt": [*CHAT, {"role": "user", "content": 3}]}, r"prompt\[1\].content is 3"),
+        ({"prompt": [{"role": "user", "content": [{"type": "image"}]}]}, "'image'. Only text"),
+        ({"prompt": [{"from": "human", "value": "Hi"}]}, "data_prep.sharegpt"),
+        ({"prompt": repr(CHAT)}, "not valid JSON"),
+        ({"prompt": "Hi", "reward_model": "72"}, "reward_model is 72"),
+        ({"prompt": "Hi", "extra_info": "{oops"}, "extra_info is the text"),
+        ({"prompt": "Hi", "data_source": 3}, "data_source is 3"),
+    ],
+)
+def test_a_bad_row_is_named_with_its_field(fields, message):
+    with pytest.raises(DataError, match=rf"^a\.jsonl, line 3.*{message}"):
+        parse(**fields)
+
+
+@needs_sample_data
+@pytest.mark.parametrize(
+    "name", ["polar/derived_hh_rlhf.parquet", "dapo_math/sample.parquet", "xtuner_rl/gsm8k_val.jsonl"]
+)
+def test_files_from_other_trainers_load(name):
+    for record in read_records(SAMPLE_DATA / name):
+        row = parse_row(record)
+        assert row.prompt[-1]["role"] == "user"
+        assert row.ground_truth == record.fields["reward_model"]["ground_truth"]
