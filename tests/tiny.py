@@ -13,6 +13,41 @@ CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
 )
 
+# Windows are shorter than most test prompts, and caps low enough to bite.
+_MIXED_LAYERS = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+SHARING_FAMILIES = {
+    "llama": {"model_type": "llama"},
+    "llama-tied-biased": {"model_type": "llama", "tie_word_embeddings": True, "attention_bias": True},
+    "mistral": {"model_type": "mistral", "sliding_window": 6},
+    "qwen2": {"model_type": "qwen2", "use_sliding_window": True, **_MIXED_LAYERS},
+    "qwen3": {"model_type": "qwen3", "head_dim": 16},
+    "gemma2": {
+        "model_type": "gemma2",
+        "attn_logit_softcapping": 1.0,
+        "final_logit_softcapping": 2.0,
+        "query_pre_attn_scalar": 4,
+        **_MIXED_LAYERS,
+    },
+    "gemma": {"model_type": "gemma", "tie_word_embeddings": False},
+    "gemma3": {"model_type": "gemma3_text", "query_pre_attn_scalar": 4, **_MIXED_LAYERS},
+    "granite": {"model_type": "granite", "logits_scaling": 2.0, "attention_multiplier": 0.5},
+    "cohere": {"model_type": "cohere", "logit_scale": 0.5},
+    "olmo2": {"model_type": "olmo2"},
+    "phi3": {"model_type": "phi3", "sliding_window": 6},
+    "smollm3": {"model_type": "smollm3", "no_rope_layer_interval": 2},
+}
+PLAIN_FAMILIES = {
+    "gpt2": {"model_type": "gpt2"},
+    "opt": {"model_type": "opt", "ffn_dim": 48, "init_std": 0.2, "dropout": 0.5},
+    "mamba": {"model_type": "mamba", "state_size": 4},
+    "mixtral": {"model_type": "mixtral", "num_local_experts": 4},
+    "llama-dynamic-rope": {
+        "model_type": "llama",
+        "rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4},
+    },
+}
+FAMILIES = SHARING_FAMILIES | PLAIN_FAMILIES
+
 
 def tiny_tokenizer(chat_template=CHAT_TEMPLATE, pad_token="<pad>", adds_bos=True):
     """One token a byte. Like Llama's, it puts a start token before plain text unless `adds_bos` is off."""

@@ -1,0 +1,49 @@
+"""The obvious way, plain transformers on one sequence at a time, that the fast paths are compared with."""
+
+import random
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from tests.tiny import VOCABULARY
+from workers.records import Group, Response
+
+
+def plain_model(folder, device="cpu", dtype=torch.float32):
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
+    return model.to(device).eval()
+
+
+def plain_scores(model, prompt_ids, response_ids, temperature=1.0):
+    """The log-prob and entropy of each response token."""
+    ids = torch.tensor([prompt_ids + response_ids], device=model.device)
+    logits = model(input_ids=ids, attention_mask=torch.ones_like(ids)).logits[0, len(prompt_ids) - 1 : -1]
+    distribution = torch.distributions.Categorical(logits=logits.float() / temperature)
+    return distribution.log_prob(ids[0, len(prompt_ids) :]), distribution.entropy()
+
+
+def random_groups(shapes, seed=0, holes=False):
+    """`shapes` lists a prompt length and response lengths for each group. Special ids occur like any other."""
+    rng = random.Random(seed)
+
+    def ids(length):
+        return [rng.randrange(VOCABULARY) for _ in range(length)]
+
+    def response(length):
+        mask = [not holes or rng.random() < 0.7 for _ in range(length)]
+        return Response(ids(length), [0.0] * length, mask, ended=True, policy_version=0)
+
+    return [Group(ids(prompt), [response(length) for length in lengths]) for prompt, lengths in shapes]
+
+
+def flat(tensors):
+    return torch.cat([tensor.detach().float().flatten().cpu() for tensor in tensors])
+
+
+def flat_gradient(weights):
+    return flat(torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in weights)
+
+
+def relative_error(actual, expected):
+    assert expected.norm() > 0
+    return ((actual - expected).norm() / expected.norm()).item()

@@ -1,0 +1,188 @@
+"""L1, L2 and L5, and mixed precision."""
+
+import dataclasses
+import math
+from functools import partial
+from typing import get_args
+
+import pytest
+import torch
+
+from tests.obvious import flat, flat_gradient, plain_model, plain_scores, random_groups, relative_error
+from tests.tiny import save_tiny_model
+from trainer.algorithms.aggregation import Mode, Totals
+from trainer.algorithms.objective import Objective
+from trainer.algorithms.policy_losses import Clipping
+from workers.actor import Actor
+from workers.head import HeadSettings
+from workers.optimizer import Optimizer, OptimizerSettings
+from workers.packing import Budget
+from workers.policy import Policy
+from workers.records import TrainingGroup
+
+SHAPES = [(9, [7, 1, 12]), (3, [3, 9, 5]), (14, [8, 8, 2])]
+HEAD = HeadSettings(temperature=0.8, chunk_size=7)
+SETTINGS = OptimizerSettings(betas=(0.8, 0.9), eps=1e-6, weight_decay=0.1, clip_grad=0.5)
+CLIPPING = Clipping(0.2, 0.28, 1.5)
+POLICY_ONLY = Objective(CLIPPING, "token-mean")
+WHOLE = Budget()
+
+
+def make_actor(folder, budget=WHOLE, device="cpu", compute=torch.float32, head=HEAD):
+    policy = Policy.load(folder, torch.float32, torch.device(device), False)
+    return Actor(policy, Optimizer(policy, SETTINGS, compute), budget, head)
+
+
+def training_batch(folder, off_policy=True):
+    """Masks with holes, and old and reference log-probs far enough from the current ones to clip."""
+    model, generator = plain_model(folder), torch.Generator().manual_seed(0)
+
+    def near(tensors):
+        return [tensor + 0.4 * torch.randn(len(tensor), generator=generator) for tensor in tensors]
+
+    batch = []
+    for group in random_groups(SHAPES, holes=True):
+        with torch.no_grad():
+            now = [
+                plain_scores(model, group.prompt_ids, r.token_ids, HEAD.temperature)[0]
+                for r in group.responses
+            ]
+        advantages = near([torch.zeros_like(tensor) for tensor in now])
+        batch.append(TrainingGroup(group, advantages, near(now) if off_policy else None, near(now)))
+    return batch
+
+
+def loss_for(objective, batch):
+    responses = [response for item in batch for response in item.group.responses]
+    return partial(objective, Totals(sum(sum(r.loss_mask) for r in responses), len(responses), 16))
+
+
+def obvious_loss(model, batch, mode):
+    rows = []
+    for item in batch:
+        for i, response in enumerate(item.group.responses):
+            logprobs, entropy = plain_scores(
+                model, item.group.prompt_ids, response.token_ids, HEAD.temperature
+            )
+            advantage, ratio = item.advantages[i], (logprobs - item.old_logprobs[i]).exp()
+            loss = torch.maximum(-advantage * ratio, -advantage * ratio.clamp(0.8, 1.28))
+            loss = torch.where(advantage < 0, torch.minimum(loss, -advantage * 1.5), loss)
+            gap = item.ref_logprobs[i] - logprobs
+            rows.append(
+                (loss - 0.05 * entropy + 0.3 * (gap.exp() - gap - 1))[torch.tensor(response.loss_mask)]
+            )
+    total = torch.cat(rows).sum()
+    return {
+        "token-mean": torch.cat(rows).mean(),
+        "token-sum": total,
+        "seq-mean-token-sum": total / len(rows),
+        "seq-mean-token-mean": sum(row.mean() for row in rows if len(row)) / len(rows),
+        "seq-mean-token-sum-norm": total / len(rows) / 16,
+    }[mode]
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("mode", get_args(Mode))
+def test_l1_loss_gradient_and_metrics_ignore_splitting(model_folder, family, mode, device):
+    folder = model_folder(family)
+    batch, model = training_batch(folder), plain_model(folder)
+    expected = obvious_loss(model, batch, mode)
+    expected.backward()
+    loss = loss_for(Objective(CLIPPING, mode, entropy_coeff=0.05, kl_coef=0.3), batch)
+    results = []
+    for budget, chunk in [
+        (WHOLE, 512),
+        (Budget(tokens=26), 1),
+        (Budget(tokens=50), 7),
+        (Budget(sequences=2), 3),
+    ]:
+        actor = make_actor(folder, budget, device, head=HeadSettings(HEAD.temperature, chunk))
+        results.append(actor.backward(batch, loss))
+        assert results[-1].metrics["loss"] == pytest.approx(expected.item(), rel=1e-4)
+        assert results[-1].metrics == pytest.approx(results[0].metrics, rel=1e-4, abs=1e-6)
+        assert (
+            relative_error(flat_gradient(actor.optimizer.masters), flat_gradient(model.parameters())) < 2e-5
+        )
+    assert results[0].metrics["pg_clipfrac"] > 0 and results[0].metrics["pg_clipfrac_lower"] > 0
+    assert [result.micro_batches for result in results] == ([1, 4, 2, 5] if family == "llama" else [9] * 4)
+
+
+@pytest.mark.parametrize("family", [{"attention_dropout": 0.5}, {"model_type": "opt", "dropout": 0.5}])
+def test_l2_dropout_does_not_move_the_ratio(tmp_path, family):
+    folder = save_tiny_model(tmp_path, **family)
+    actor = make_actor(folder)
+    actor.policy.enable_gradient_checkpointing()
+    batch = training_batch(folder)
+    scores = actor.policy.score([item.group for item in batch], Budget(sequences=1), HEAD)
+    batch = [
+        dataclasses.replace(item, old_logprobs=[score.logprobs for score in group])
+        for item, group in zip(batch, scores, strict=True)
+    ]
+    metrics = actor.backward(batch, loss_for(POLICY_ONLY, batch)).metrics
+    assert metrics["pg_clipfrac"] == 0
+    assert abs(metrics["ppo_kl"]) < 1e-6
+
+
+def test_leaving_out_a_backward_pass_changes_nothing(model_folder):
+    batch = training_batch(model_folder(), off_policy=False)
+    batch[1] = dataclasses.replace(batch[1], advantages=[a * 0 for a in batch[1].advantages])
+    lazy_batch = [dataclasses.replace(item, needs_gradient=index != 1) for index, item in enumerate(batch)]
+    full, lazy = make_actor(model_folder()), make_actor(model_folder())
+    rows = []
+    lazy.policy.model.model.norm.register_full_backward_hook(
+        lambda _, __, grad: rows.append(grad[0].shape[1])
+    )
+    expected = full.backward(batch, loss_for(POLICY_ONLY, batch))
+    actual = lazy.backward(lazy_batch, loss_for(POLICY_ONLY, batch))
+    assert rows == [(9 + 17) + (14 + 15)]
+    assert actual.metrics == pytest.approx(expected.metrics, rel=1e-4)
+    assert relative_error(flat_gradient(lazy.optimizer.masters), flat_gradient(full.optimizer.masters)) < 1e-5
+
+
+def test_updates_equal_plain_adamw_even_when_no_backward_pass_ran(model_folder, device):
+    actor, model = make_actor(model_folder(), device=device), plain_model(model_folder(), device)
+    adamw = torch.optim.AdamW(model.parameters(), lr=0.01, betas=(0.8, 0.9), eps=1e-6, weight_decay=0.1)
+    for size in (1.0, 0.0, 1e-3):
+        for master, weight in zip(actor.optimizer.masters, model.parameters(), strict=True):
+            weight.grad = size * torch.randn_like(weight)
+            master.grad = weight.grad.clone() if size else None
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        adamw.step()
+        assert actor.optimizer.step(0.01) == pytest.approx(norm.item(), rel=1e-5)
+    torch.testing.assert_close(flat(actor.policy.parameters()), flat(model.parameters()))
+
+
+@pytest.mark.parametrize("poison", [math.nan, math.inf])
+def test_l5_a_non_finite_gradient_leaves_weights_and_optimizer_untouched(model_folder, poison):
+    batch = training_batch(model_folder())
+    bad = [dataclasses.replace(item, advantages=[a * poison for a in item.advantages]) for item in batch]
+    hit, spared = make_actor(model_folder()), make_actor(model_folder())
+    for actor, batches in [(hit, [batch, bad, batch]), (spared, [batch, batch])]:
+        for current in batches:
+            actor.backward(current, loss_for(POLICY_ONLY, current))
+            assert math.isfinite(actor.optimizer.step(0.01)) == (current is batch)
+    assert torch.equal(flat(hit.policy.parameters()), flat(spared.policy.parameters()))
+
+
+def test_bfloat16_compute_keeps_small_updates_in_float32(model_folder, tmp_path, device):
+    folder = model_folder("llama-tied-biased")
+    batch = training_batch(folder, off_policy=False)
+    mixed = make_actor(folder, Budget(sequences=1), device, torch.bfloat16)
+    exact = make_actor(folder, device=device)
+    before = flat(mixed.optimizer.masters)
+    for actor in (mixed, exact):
+        actor.backward(batch, loss_for(POLICY_ONLY, batch))
+    assert {master.grad.dtype for master in mixed.optimizer.masters} == {torch.float32}
+    assert (
+        relative_error(flat_gradient(mixed.optimizer.masters), flat_gradient(exact.optimizer.masters)) < 0.1
+    )
+    mixed.optimizer.step(1e-5)
+
+    after = flat(mixed.optimizer.masters)
+    assert (after - before).abs().median().item() == pytest.approx(1e-5, rel=0.1)
+    assert torch.equal(flat(weight for _, weight in mixed.weights()), after.bfloat16().float())
+    mixed.save_pretrained(tmp_path)
+    saved = plain_model(tmp_path, dtype="auto")
+    assert torch.equal(flat(saved.parameters()), after)
+    assert saved.lm_head.weight is saved.model.embed_tokens.weight
+    assert torch.equal(flat(mixed.optimizer.masters), after)

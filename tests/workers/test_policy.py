@@ -1,0 +1,172 @@
+"""The shared prompt and the chunked head give what plain transformers gives for one sequence at a time."""
+
+import pytest
+import torch
+from transformers import AutoModelForSequenceClassification
+
+from tests.obvious import flat, flat_gradient, plain_model, plain_scores, random_groups, relative_error
+from tests.tiny import FAMILIES, SHARING_FAMILIES, VOCABULARY, save_tiny_model
+from workers import matmul
+from workers.attention import Layer, PackedAttention
+from workers.errors import WorkerError
+from workers.families import SHARED_PROMPT_MODEL_TYPES
+from workers.head import HeadSettings
+from workers.loading import load_config, load_tokenizer
+from workers.packing import Budget, Pack
+from workers.policy import Policy
+
+SHAPES = [(11, [7, 1, 12, 2]), (1, [3, 9]), (4, [8])]
+HEAD = HeadSettings(temperature=0.7, chunk_size=5)
+CPU = torch.device("cpu")
+
+
+def backward_through(logprobs, entropy):
+    weights = torch.randn(2, len(logprobs), generator=torch.Generator().manual_seed(0)).to(logprobs.device)
+    (logprobs @ weights[0] + entropy @ weights[1]).backward()
+
+
+def ours(policy, groups):
+    rows = {}
+    for batch in policy.micro_batches(dict(enumerate(groups)), Budget()):
+        lengths = [len(groups[group].responses[i].token_ids) for group, i in batch.rows]
+        parts = (values.split(lengths) for values in policy(groups, batch, HEAD))
+        rows |= dict(zip(batch.rows, zip(*parts, strict=True), strict=True))
+    logprobs, entropy = map(torch.cat, zip(*(rows[row] for row in sorted(rows)), strict=True))
+    backward_through(logprobs, entropy)
+    return flat([logprobs]), flat([entropy]), flat_gradient(policy.parameters())
+
+
+def theirs(model, groups):
+    rows = [
+        plain_scores(model, g.prompt_ids, r.token_ids, HEAD.temperature) for g in groups for r in g.responses
+    ]
+    logprobs, entropy = map(torch.cat, zip(*rows, strict=True))
+    backward_through(logprobs, entropy)
+    return flat([logprobs]), flat([entropy]), flat_gradient(model.parameters())
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual[:2], expected[:2], atol=5e-5, rtol=0)
+    assert relative_error(actual[2], expected[2]) < 2e-5
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_scores_and_gradient_equal_plain_transformers(model_folder, family, checkpointing, device):
+    groups = random_groups(SHAPES)
+    policy = Policy.load(model_folder(family), torch.float32, device, False)
+    if checkpointing:
+        policy.enable_gradient_checkpointing()
+    assert policy.shares_prompt == (family in SHARING_FAMILIES)
+    assert_same(ours(policy, groups), theirs(plain_model(model_folder(family), device), groups))
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "gemma2"])
+def test_bfloat16_is_as_close_to_float32_as_plain_transformers_is(model_folder, family, device):
+    groups = random_groups([*SHAPES, (150, [140, 33, 70])])
+    folder = model_folder(family)
+    exact = theirs(plain_model(folder, device), groups)
+    plain = theirs(plain_model(folder, device, torch.bfloat16), groups)
+    fast = ours(Policy.load(folder, torch.bfloat16, device, False), groups)
+    for actual, rounded, expected in zip(fast, plain, exact, strict=True):
+        assert relative_error(actual, expected) < 1.5 * relative_error(rounded, expected)
+
+
+def test_every_sharing_model_type_is_compared():
+    assert {family["model_type"] for family in SHARING_FAMILIES.values()} == set(SHARED_PROMPT_MODEL_TYPES)
+
+
+@pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="torch has no oneDNN")
+@pytest.mark.parametrize(("onednn", "in_backward"), [(False, False), (True, False), (True, True)])
+def test_each_cpu_kernel_is_exact(model_folder, monkeypatch, onednn, in_backward):
+    monkeypatch.setattr(matmul, "cpu_prefers_onednn", lambda: onednn)
+    monkeypatch.setattr(matmul, "_onednn_repays_transposing", lambda: in_backward)
+    folder, groups = model_folder("llama-tied-biased"), random_groups(SHAPES)
+    policy = Policy.load(folder, torch.float32, CPU, False)
+    assert isinstance(policy.model.lm_head, matmul.FastLinear) == onednn
+    assert_same(ours(policy, groups), theirs(plain_model(folder), groups))
+
+
+@pytest.mark.parametrize("window", [None, 1, 4, 100])
+def test_packed_attention_equals_a_dense_mask(window, device):
+    """On a GPU this is the variable-length kernel, where a window that is off by one would show."""
+    pack = Pack()
+    for group in random_groups([*SHAPES, (200, [150, 3])]):
+        pack.add(group.prompt_ids, [response.token_ids for response in group.responses])
+    positions = torch.tensor(pack.positions)
+    visible = torch.zeros(len(positions), len(positions), dtype=torch.bool)
+    for segment in pack.segments:
+        for token in segment.tokens:
+            visible[token, [*segment.prefix, *range(segment.tokens.start, token + 1)]] = True
+    if window:
+        visible &= positions[:, None] - positions < window
+    generator = torch.Generator().manual_seed(0)
+    query, key, value = (
+        torch.randn(len(positions), h, 16, generator=generator).bfloat16() for h in (4, 2, 2)
+    )
+    scores = torch.einsum("qhd,khd->hqk", query.float(), key.float().repeat_interleave(2, 1)) * 0.3
+    weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
+    expected = torch.einsum("hqk,khd->qhd", weights, value.float().repeat_interleave(2, 1))
+
+    attention = PackedAttention(pack.segments, device)
+    actual = attention(Layer(0, 0.3, window, None), query.to(device), key.to(device), value.to(device))
+    torch.testing.assert_close(actual.float().cpu(), expected, atol=0.03, rtol=0)
+
+
+def saved_tensors(policy, groups):
+    saved = []
+    (batch,) = policy.micro_batches(dict(enumerate(groups)), Budget())
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda t: t):
+        policy(groups, batch, HEAD)
+    weights = {weight.data_ptr() for weight in policy.parameters()}
+    return [tensor for tensor in saved if tensor.data_ptr() not in weights]
+
+
+def test_the_prompt_is_fed_once_and_no_logits_are_kept(model_folder):
+    policy = Policy.load(model_folder(), torch.float32, CPU, False)
+    fed = []
+    policy.model.model.layers[0].mlp.register_forward_hook(
+        lambda _, inputs, __: fed.append(inputs[0].shape[1])
+    )
+    saved = saved_tensors(policy, random_groups([(50, [10] * 8)]))
+    assert fed == [50 + 8 * 9]
+    assert not any(VOCABULARY in tensor.shape for tensor in saved)
+
+
+def test_gradient_checkpointing_keeps_far_less(model_folder):
+    policy = Policy.load(model_folder(), torch.float32, CPU, False)
+    groups = random_groups([(50, [10] * 8)])
+    before = sum(tensor.numel() for tensor in saved_tensors(policy, groups))
+    policy.enable_gradient_checkpointing()
+    assert sum(tensor.numel() for tensor in saved_tensors(policy, groups)) < before / 3
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_an_empty_response_has_no_scores(model_folder, family):
+    policy = Policy.load(model_folder(family), torch.float32, CPU, False)
+    scores = policy.score(random_groups([(3, [0, 2]), (2, [0])]), Budget(sequences=1), HEAD)
+    assert [[len(score.logprobs) for score in group] for group in scores] == [[0, 2], [0]]
+
+
+def test_a_checkpoint_without_an_output_head_is_refused(tmp_path):
+    folder = save_tiny_model(tmp_path, auto_class=AutoModelForSequenceClassification)
+    with pytest.raises(WorkerError, match=r"lm_head\.weight"):
+        Policy.load(folder, torch.float32, CPU, False)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "gpt2"])
+def test_a_folder_without_a_tokenizer_is_refused(tmp_path, family):
+    save_tiny_model(tmp_path, **FAMILIES[family])
+    for file in tmp_path.glob("tokenizer*"):
+        file.unlink()
+    with pytest.raises(WorkerError, match="tokenizer"):
+        load_tokenizer(str(tmp_path), False)
+
+
+def test_missing_and_damaged_models_are_named(tmp_path):
+    with pytest.raises(WorkerError, match="no model folder"):
+        load_config(str(tmp_path / "absent"), False)
+    folder = save_tiny_model(tmp_path)
+    (tmp_path / "model.safetensors").write_bytes(b"cut off")
+    with pytest.raises(WorkerError, match="Cannot read the weights"):
+        Policy.load(folder, torch.float32, CPU, False)

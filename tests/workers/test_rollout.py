@@ -1,0 +1,214 @@
+"""The torch engine against transformers' `generate`, and T3, T5, T6 and W1."""
+
+import dataclasses
+import math
+
+import pytest
+import torch
+from transformers import GenerationConfig
+
+from tests.obvious import flat, plain_model, plain_scores, random_groups
+from tests.tiny import END, EOS, FAMILIES, TURN, VOCABULARY, save_tiny_model, tiny_tokenizer
+from workers.errors import WorkerError
+from workers.head import HeadSettings
+from workers.loading import end_token_ids
+from workers.packing import Budget
+from workers.policy import Policy
+from workers.rollout.cache import TokenShape
+from workers.rollout.decoder import Decoder
+from workers.rollout.engine import Request, Sampling
+from workers.rollout.sampling import choose_tokens
+from workers.rollout.torch_engine import EngineLimits, TorchEngine
+
+ROOMY = EngineLimits(running_responses=256, prefill_tokens=8192, memory_bytes=2**30)
+# So many end tokens that a random model ends its responses at varied lengths.
+END_IDS = frozenset(range(2, VOCABULARY, 12))
+
+
+def make_engine(folder, device="cpu", limits=ROOMY, end_ids=END_IDS, dtype=torch.float32):
+    return TorchEngine(Policy.load(folder, dtype, torch.device(device), False), end_ids, limits)
+
+
+def make_requests(lengths=(9, 1, 23, 4, 14), step=0):
+    groups = random_groups([(length, []) for length in lengths])
+    return [Request(group.prompt_ids, (1, step, index)) for index, group in enumerate(groups)]
+
+
+def tokens_of(groups):
+    return [[response.token_ids for response in group.responses] for group in groups]
+
+
+def assert_logprobs_match(groups, model, temperature):
+    for group in groups:
+        for response in group.responses:
+            expected, _ = plain_scores(model, group.prompt_ids, response.token_ids, temperature)
+            torch.testing.assert_close(torch.tensor(response.logprobs), flat([expected]), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_greedy_output_equals_generate(model_folder, family, device):
+    model, requests = plain_model(model_folder(family), device), make_requests()
+    groups = make_engine(model_folder(family), device).generate(requests, Sampling(1, 20, temperature=0))
+    for request, group in zip(requests, groups, strict=True):
+        ids = torch.tensor([request.prompt_ids], device=device)
+        expected = model.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            do_sample=False,
+            max_new_tokens=20,
+            eos_token_id=sorted(END_IDS),
+        )
+        assert group.prompt_ids + group.responses[0].token_ids == expected[0].tolist()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_t5_sampler_logprobs_are_the_models_at_the_temperature(model_folder, family, device):
+    limits = dataclasses.replace(ROOMY, running_responses=5)
+    sampling = Sampling(3, 24, temperature=0.7, top_p=0.95, top_k=100)
+    groups = make_engine(model_folder(family), device, limits).generate(make_requests(), sampling)
+    assert_logprobs_match(groups, plain_model(model_folder(family), device), 0.7)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen3", "gemma2"])
+def test_in_bfloat16_sampler_and_actor_stay_close(model_folder, family, device):
+    policy = Policy.load(model_folder(family), torch.bfloat16, device, False)
+    groups = TorchEngine(policy, frozenset([EOS]), ROOMY).generate(
+        make_requests((70, 5, 130)), Sampling(4, 150)
+    )
+    scores = policy.score(groups, Budget(), HeadSettings(1.0, 64))
+    sampler = flat(torch.tensor(response.logprobs) for group in groups for response in group.responses)
+    assert (sampler - flat(score.logprobs for group in scores for score in group)).abs().mean() < 0.03
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "gpt2"])
+def test_t6_samples_do_not_depend_on_the_batch(model_folder, family, device):
+    folder, requests, sampling = model_folder(family), make_requests(), Sampling(4, 40)
+    expected = tokens_of(make_engine(folder, device).generate(requests, sampling))
+    for limits in [EngineLimits(1, 8192, 2**30), EngineLimits(3, 1, 2**30), EngineLimits(7, 20, 150_000)]:
+        assert tokens_of(make_engine(folder, device, limits).generate(requests, sampling)) == expected
+    engine = make_engine(folder, device)
+    assert tokens_of(engine.generate(requests[::-1], sampling)) == expected[::-1]
+    assert tokens_of(engine.generate(requests[2:3], Sampling(2, 40))) == [expected[2][:2]]
+
+
+def test_t6_no_two_responses_share_a_random_stream(model_folder):
+    engine = make_engine(model_folder())
+    requests = [Request([5, 6], (seed, step, row)) for seed in (0, 1) for step in (0, 1) for row in (0, 1)]
+    groups = engine.generate(requests, Sampling(4, 8, temperature=5, ignore_eos=True))
+    assert len({tuple(tokens) for group in tokens_of(groups) for tokens in group}) == 32
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_t3_a_response_runs_to_its_first_end_token(model_folder, family, device):
+    engine = make_engine(model_folder(family), device)
+    stopped = engine.generate(make_requests(), Sampling(6, 12))
+    endless = engine.generate(make_requests(), Sampling(6, 12, ignore_eos=True))
+    outcomes = set()
+    for short_group, long_group in zip(stopped, endless, strict=True):
+        for short, long in zip(short_group.responses, long_group.responses, strict=True):
+            end = next((i + 1 for i, token in enumerate(long.token_ids) if token in END_IDS), None)
+            assert (short.token_ids, short.ended) == (long.token_ids[:end], end is not None)
+            assert short.loss_mask == [True] * len(short.token_ids)
+            assert (long.loss_mask, long.ended) == ([True] * 12, False)
+            outcomes.add(end)
+    assert {1, None} < outcomes
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_limit_of_one_token(model_folder, family, device):
+    groups = make_engine(model_folder(family), device).generate(make_requests(), Sampling(3, 1))
+    assert [[len(tokens) for tokens in group] for group in tokens_of(groups)] == [[1] * 3] * 5
+
+
+def test_t3_end_tokens_come_from_every_place_that_names_one(tmp_path):
+    save_tiny_model(tmp_path, eos_token_id=TURN)
+    GenerationConfig(eos_token_id=[END, 9]).save_pretrained(tmp_path)
+    assert end_token_ids(plain_model(tmp_path), tiny_tokenizer()) == {TURN, END, 9, EOS}
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_t5_the_models_generation_config_has_no_say(model_folder, tmp_path, family):
+    save_tiny_model(tmp_path, **FAMILIES[family])
+    opinions = {"repetition_penalty": 5.0, "min_new_tokens": 9, "suppress_tokens": list(range(100))}
+    GenerationConfig(do_sample=True, temperature=0.1, top_k=2, **opinions).save_pretrained(tmp_path)
+    requests, sampling = make_requests(), Sampling(2, 12)
+    expected = make_engine(model_folder(family)).generate(requests, sampling)
+    assert make_engine(str(tmp_path)).generate(requests, sampling) == expected
+
+
+def test_each_prompt_is_computed_once_and_finished_rows_cost_nothing(model_folder):
+    policy = Policy.load(model_folder(), torch.float32, torch.device("cpu"), False)
+    fed = []
+    policy.model.model.norm.register_forward_hook(lambda _, inputs, __: fed.append(inputs[0].shape[1]))
+    limits = dataclasses.replace(ROOMY, running_responses=6, prefill_tokens=23)
+    groups = TorchEngine(policy, END_IDS, limits).generate(make_requests(), Sampling(4, 30))
+    needed = sum(len(g.prompt_ids) + sum(len(r.token_ids) - 1 for r in g.responses) for g in groups)
+    assert sum(fed) == needed
+    assert max(fed) == 23
+
+
+def test_waiting_rows_are_admitted_within_the_memory_budget(model_folder, monkeypatch):
+    allocated, running = [], []
+    allocate, advance = TokenShape.allocate, Decoder.advance
+    monkeypatch.setattr(
+        TokenShape, "allocate", lambda *args: allocated.append(allocate(*args)) or allocated[-1]
+    )
+    monkeypatch.setattr(Decoder, "advance", lambda self: running.append(len(self.rows)) or advance(self))
+    limits = dataclasses.replace(ROOMY, memory_bytes=85_000)
+    make_engine(model_folder(), limits=limits).generate(make_requests(), Sampling(8, 30))
+    assert sum(tensor.nbytes for tensor in allocated) <= 85_000
+    assert max(running) == 4
+    assert running.count(4) > len(running) / 2
+
+    with pytest.raises(WorkerError, match="gpu_memory_utilization"):
+        make_engine(model_folder(), limits=EngineLimits(8, 8, 1000)).generate(
+            make_requests(), Sampling(8, 30)
+        )
+
+
+@pytest.mark.parametrize("family", ["llama-tied-biased", "gpt2"])
+def test_w1_a_rollout_uses_the_weights_last_loaded(model_folder, family, device):
+    engine, model = make_engine(model_folder(family), device), plain_model(model_folder(family), device)
+    engine.generate(make_requests(), Sampling(2, 8))
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight.add_(0.05 * torch.randn_like(weight))
+    engine.load_weights(model.named_parameters(), version=7)
+    groups = engine.generate(make_requests(), Sampling(2, 8))
+    assert_logprobs_match(groups, model, 1.0)
+    assert {response.policy_version for group in groups for response in group.responses} == {7}
+    with pytest.raises(RuntimeError, match="left out 1 tensors"):
+        engine.load_weights(list(model.named_parameters())[1:], version=8)
+
+
+@pytest.mark.parametrize(
+    "sampling", [Sampling(2, 4), Sampling(2, 4, top_p=0.5), Sampling(1, 4, temperature=0)]
+)
+def test_non_finite_logits_are_an_error(model_folder, sampling, device):
+    engine = make_engine(model_folder(), device)
+    weights = plain_model(model_folder(), device).named_parameters()
+    engine.load_weights(((name, weight * math.nan) for name, weight in weights), version=1)
+    with pytest.raises(WorkerError, match="not finite"):
+        engine.generate(make_requests(), sampling)
+
+
+@pytest.mark.parametrize(
+    ("options", "weights"),
+    [
+        ({}, [0.1, 0.4, 0, 0.3, 0.2]),
+        ({"temperature": 0.5}, [0.01, 0.16, 0, 0.09, 0.04]),
+        ({"top_k": 2}, [0, 0.4, 0, 0.3, 0]),
+        ({"top_k": 50}, [0.1, 0.4, 0, 0.3, 0.2]),
+        ({"top_p": 0.75}, [0, 0.4, 0, 0.3, 0.2]),
+        ({"top_p": 0.01}, [0, 1, 0, 0, 0]),
+        ({"top_k": 3, "top_p": 0.75}, [0, 0.4, 0, 0.3, 0]),
+        ({"temperature": 0}, [0, 1, 0, 0, 0]),
+    ],
+)
+def test_tokens_follow_the_configured_distribution(options, weights, device):
+    uniforms = torch.linspace(0, 1 - 2**-53, 2000, dtype=torch.float64, device=device)
+    logits = torch.tensor([0.1, 0.4, 0, 0.3, 0.2], device=device).log().expand(len(uniforms), -1)
+    tokens, _ = choose_tokens(logits, uniforms, Sampling(1, 1, **options))
+    shares, expected = tokens.cpu().bincount(minlength=5) / len(tokens), torch.tensor(weights) / sum(weights)
+    torch.testing.assert_close(shares, expected, atol=1e-3, rtol=0)
+    assert not shares[expected == 0].any()

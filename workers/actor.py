@@ -1,0 +1,91 @@
+"""The policy under training."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from workers.head import HeadSettings
+from workers.optimizer import Optimizer
+from workers.packing import Budget, MicroBatch
+from workers.policy import Policy, by_group, response_lengths, split_scores
+from workers.records import Loss, LossInputs, TokenScores, TrainingGroup
+
+
+@dataclass(frozen=True)
+class Backward:
+    """What the passes over one mini-batch found."""
+
+    metrics: dict[str, float]
+    # For each response of each group, under the weights as they were during the passes.
+    scores: list[list[TokenScores]]
+    micro_batches: int
+    fed_tokens: int
+
+
+class Actor:
+    def __init__(self, policy: Policy, optimizer: Optimizer, budget: Budget, head: HeadSettings) -> None:
+        self.policy = policy
+        self.optimizer = optimizer
+        self._budget = budget
+        self._head = head
+
+    def backward(self, batch: Sequence[TrainingGroup], loss: Loss) -> Backward:
+        """Add the gradient of `loss` over one mini-batch. `optimizer.step` then applies it."""
+        groups = [item.group for item in batch]
+        totals: dict[str, Tensor] = {}
+        outputs: list[tuple[MicroBatch, Tensor, Tensor]] = []
+        # Groups without a gradient still get a forward pass, as every metric is a mean over all tokens.
+        for gradient in (True, False):
+            chosen = {
+                index: item.group for index, item in enumerate(batch) if item.needs_gradient == gradient
+            }
+            for micro_batch in self.policy.micro_batches(chosen, self._budget):
+                with torch.set_grad_enabled(gradient):
+                    logprobs, entropy = self.policy(groups, micro_batch, self._head)
+                    share, metrics = loss(_loss_inputs(batch, micro_batch, logprobs, entropy))
+                if gradient:
+                    share.backward()
+                for name, value in metrics.items():
+                    totals[name] = totals.get(name, 0) + value.detach()
+                outputs.append((micro_batch, logprobs.detach(), entropy.detach()))
+        scores = {row: score for output in outputs for row, score in split_scores(groups, *output).items()}
+        return Backward(
+            metrics={name: total.item() for name, total in totals.items()},
+            scores=by_group(groups, scores),
+            micro_batches=len(outputs),
+            fed_tokens=sum(micro_batch.tokens for micro_batch, _, _ in outputs),
+        )
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        """The weights that the policy computes with, by their transformers names. Tied ones come once."""
+        return ((name, weight.detach()) for name, weight in self.policy.model.named_parameters())
+
+    def save_pretrained(self, folder: Path) -> None:
+        """Write the master weights as a transformers folder."""
+        self.policy.with_weights(self.optimizer.masters).model.save_pretrained(folder)
+
+
+def _loss_inputs(
+    batch: Sequence[TrainingGroup], micro_batch: MicroBatch, logprobs: Tensor, entropy: Tensor
+) -> LossInputs:
+    def matrix(rows: Sequence[Tensor]) -> Tensor:
+        return pad_sequence(list(rows), batch_first=True).to(logprobs.device, non_blocking=True)
+
+    rows = [(batch[group], response) for group, response in micro_batch.rows]
+    lengths = response_lengths([item.group for item in batch], micro_batch)
+    current = matrix(logprobs.split(lengths))
+    # Either all groups of a mini-batch have old or reference log-probs, or none has.
+    old = [item.old_logprobs[i] for item, i in rows if item.old_logprobs is not None]
+    reference = [item.ref_logprobs[i] for item, i in rows if item.ref_logprobs is not None]
+    return LossInputs(
+        logprobs=current,
+        entropy=matrix(entropy.split(lengths)),
+        old_logprobs=matrix(old) if old else current.detach(),
+        ref_logprobs=matrix(reference) if reference else None,
+        advantages=matrix([item.advantages[i] for item, i in rows]),
+        mask=matrix([torch.tensor(item.group.responses[i].loss_mask, dtype=torch.bool) for item, i in rows]),
+    )

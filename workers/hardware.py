@@ -1,0 +1,39 @@
+"""What a device offers to this process."""
+
+from pathlib import Path
+
+import psutil
+import torch
+
+
+def total_memory(device: torch.device) -> int:
+    """In bytes. On a CPU, a container's or a scheduler's limit counts, not the whole machine."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return min([psutil.virtual_memory().total, *_control_group_limits()])
+
+
+def _control_group_limits() -> list[int]:
+    membership, root = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+    limits = []
+    for line in membership.read_text().splitlines() if membership.exists() else []:
+        _, controllers, name = line.split(":", 2)
+        if controllers in ("", "memory"):
+            group = Path(name.lstrip("/"))
+            file = "memory.limit_in_bytes" if controllers else "memory.max"
+            for folder in (group, *group.parents):
+                limit = root / controllers / folder / file
+                if limit.exists() and (text := limit.read_text().strip()).isdigit():
+                    limits.append(int(text))
+    return limits
+
+
+def free_memory(device: torch.device) -> int:
+    """The bytes that a GPU could still give this process."""
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0]
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)

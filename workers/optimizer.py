@@ -1,0 +1,75 @@
+"""AdamW with gradient clipping, on master weights where the model computes in a lower precision."""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class OptimizerSettings:
+    betas: tuple[float, float]
+    eps: float
+    weight_decay: float
+    clip_grad: float
+
+
+class Optimizer:
+    """Casts the model's weights to `compute_dtype` and keeps the originals, as FSDP's mixed precision does.
+
+    Small updates vanish when added to bfloat16 weights, so gradients are summed and applied in the
+    precision that the model was loaded in.
+    """
+
+    def __init__(self, model: nn.Module, settings: OptimizerSettings, compute_dtype: torch.dtype) -> None:
+        self._clip_grad = settings.clip_grad
+        # One for each of the model's parameters, in order.
+        self.masters: list[nn.Parameter] = []
+        self._working_copies: list[tuple[nn.Parameter, nn.Parameter]] = []
+        for weight in model.parameters():
+            master = weight
+            if weight.dtype != compute_dtype:
+                master = nn.Parameter(weight.data, weight.requires_grad)
+                weight.data = weight.data.to(compute_dtype)
+                self._working_copies.append((weight, master))
+                if weight.requires_grad:
+                    weight.register_post_accumulate_grad_hook(partial(_move_gradient, master))
+            self.masters.append(master)
+        self._trained = [master for master in self.masters if master.requires_grad]
+        self._adamw = torch.optim.AdamW(
+            self._trained,
+            betas=settings.betas,
+            eps=settings.eps,
+            weight_decay=settings.weight_decay,
+            fused=True,
+        )
+
+    @torch.no_grad()
+    def step(self, lr: float) -> float:
+        """Apply and clear the gradient, and return its norm before clipping. A non-finite one is dropped."""
+        for master in self._trained:
+            # A backward pass that was left out is a zero gradient: momentum and weight decay still act.
+            if master.grad is None:
+                master.grad = torch.zeros_like(master)
+        total = nn.utils.get_total_norm([master.grad for master in self._trained])  # type: ignore[misc]
+        norm = total.item()
+        if math.isfinite(norm):
+            if norm > self._clip_grad:
+                nn.utils.clip_grads_with_norm_(self._trained, self._clip_grad, total)
+            self._adamw.param_groups[0]["lr"] = lr
+            self._adamw.step()
+            for weight, master in self._working_copies:
+                weight.copy_(master)
+        self._adamw.zero_grad()
+        return norm
+
+
+def _move_gradient(master: nn.Parameter, weight: Tensor) -> None:
+    assert weight.grad is not None
+    if master.grad is None:
+        master.grad = weight.grad.to(master.dtype)
+    else:
+        master.grad += weight.grad
+    weight.grad = None

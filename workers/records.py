@@ -1,0 +1,63 @@
+"""What passes between the loop and the workers. Token ids are never padded and never encoded again."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Response:
+    token_ids: list[int]
+    # The sampler's log-prob of each token, after temperature and before top-k and top-p.
+    logprobs: list[float]
+    # False where the policy did not write the token.
+    loss_mask: list[bool]
+    # Whether an end token stopped it, as opposed to the length limit.
+    ended: bool
+    policy_version: int
+
+
+@dataclass(frozen=True)
+class Group:
+    """One prompt and its responses."""
+
+    prompt_ids: list[int]
+    responses: list[Response]
+
+
+@dataclass(frozen=True)
+class TokenScores:
+    """A model's view of one response. Each tensor is [tokens], float32, on the CPU."""
+
+    logprobs: Tensor
+    entropy: Tensor
+
+
+@dataclass(frozen=True)
+class TrainingGroup:
+    """A group with what the loss needs: one [tokens] tensor a response in each list."""
+
+    group: Group
+    advantages: list[Tensor]
+    # None while the weights are still those that sampled the group: the current log-probs then serve.
+    old_logprobs: list[Tensor] | None
+    ref_logprobs: list[Tensor] | None
+    # False where the loss is known to give a zero gradient, so that the backward pass can be left out.
+    needs_gradient: bool = True
+
+
+@dataclass(frozen=True)
+class LossInputs:
+    """One micro-batch. Each tensor is [responses, tokens]; values outside the mask mean nothing."""
+
+    logprobs: Tensor
+    entropy: Tensor
+    old_logprobs: Tensor
+    ref_logprobs: Tensor | None
+    advantages: Tensor
+    mask: Tensor
+
+
+# Gives a micro-batch's share of the loss and of each metric. Shares are added, never averaged.
+Loss = Callable[[LossInputs], tuple[Tensor, dict[str, Tensor]]]

@@ -1,0 +1,136 @@
+"""The sampler's keys and values: one copy for each prompt, and a row for each running response."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PretrainedConfig
+
+from workers.attention import Layer, PackedAttention, additive_mask, cap_scores
+from workers.packing import Pack
+
+
+@dataclass(frozen=True)
+class TokenShape:
+    """What the cache holds for one token."""
+
+    layers: int
+    key_heads: int
+    head_size: int
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, config: PretrainedConfig, dtype: torch.dtype) -> "TokenShape":
+        head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        return cls(config.num_hidden_layers, config.num_key_value_heads, head_size, dtype)
+
+    @property
+    def bytes(self) -> int:
+        return self.layers * 2 * self.key_heads * self.head_size * self.dtype.itemsize
+
+    def allocate(self, slots: int, length: int, device: torch.device) -> Tensor:
+        """[layers, keys or values, slots, key heads, length, head size].
+
+        Unused places are zero, since a masked NaN would still spoil a product.
+        """
+        shape = (self.layers, 2, slots, self.key_heads, length, self.head_size)
+        if device.type != "cpu":
+            return torch.zeros(shape, dtype=self.dtype, device=device)
+        # numpy's zeros take up memory only once written, and most responses end well before the limit.
+        zeros = np.zeros(math.prod(shape) * self.dtype.itemsize, dtype=np.uint8)
+        return torch.from_numpy(zeros).view(self.dtype).view(shape)
+
+
+class PrefillAttention:
+    """Attends over a pack of prompts, and stores each one's keys and values in its slot."""
+
+    def __init__(self, pack: Pack, slots: list[int], prompts: Tensor) -> None:
+        self._attention = PackedAttention(pack.segments, prompts.device)
+        self._prompts = prompts
+        lengths = torch.tensor([len(segment.tokens) for segment in pack.segments])
+        self._slots = torch.tensor(slots).repeat_interleave(lengths).to(prompts.device)
+        self._positions = torch.tensor(pack.positions, device=prompts.device)
+
+    def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        keys, values = self._prompts[layer.index]
+        keys[self._slots, :, self._positions] = key
+        values[self._slots, :, self._positions] = value
+        return self._attention(layer, query, key, value)
+
+
+class DecodeAttention:
+    """One new token for each running response, which attends to its prompt and to its own row.
+
+    The queries of a group sit side by side in lanes, so that one product reads the prompt for all
+    of them. `prompts` and `responses` are the parts of the cache in use; the tensors are [rows].
+    """
+
+    def __init__(
+        self,
+        prompts: Tensor,
+        responses: Tensor,
+        *,
+        slot: Tensor,
+        lane: Tensor,
+        lanes: int,
+        prompt_length: Tensor,
+        offset: Tensor,
+    ) -> None:
+        self._prompts, self._responses = prompts, responses
+        self._slot, self._lane, self._lanes = slot, lane, lanes
+        self._prompt_length, self._offset = prompt_length, offset
+        self._row = torch.arange(len(slot), device=slot.device)
+        self._masks: dict[int | None, Tensor] = {}
+
+    def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        prompt_keys, prompt_values = self._prompts[layer.index]
+        own_keys, own_values = self._responses[layer.index]
+        own_keys[self._row, :, self._offset] = key
+        own_values[self._row, :, self._offset] = value
+
+        query = query.unflatten(1, (key.shape[1], -1))
+        on_prompt = self._from_lanes(_scores(self._to_lanes(query), prompt_keys))
+        scores = torch.cat([on_prompt, _scores(query, own_keys)], dim=-1)
+        if layer.softcap is None:
+            scores = torch.add(self._mask(layer.window), scores, alpha=layer.scale)
+        else:
+            scores = cap_scores(scores * layer.scale, layer.softcap) + self._mask(layer.window)
+        weights = scores.softmax(-1).to(value.dtype)
+        to_prompt, to_own = weights.split([prompt_keys.shape[-2], own_keys.shape[-2]], dim=-1)
+        output = self._from_lanes(self._to_lanes(to_prompt) @ prompt_values) + to_own @ own_values
+        return output.flatten(1, 2)
+
+    def _to_lanes(self, rows: Tensor) -> Tensor:
+        """[rows, key heads, queries a key head, size] -> [slots, key heads, lanes x queries, size]."""
+        _, key_heads, queries, size = rows.shape
+        lanes = rows.new_zeros(self._prompts.shape[2], key_heads, self._lanes, queries, size)
+        lanes[self._slot, :, self._lane] = rows
+        return lanes.flatten(2, 3)
+
+    def _from_lanes(self, lanes: Tensor) -> Tensor:
+        return lanes.unflatten(2, (self._lanes, -1))[self._slot, :, self._lane]
+
+    def _mask(self, window: int | None) -> Tensor:
+        if window not in self._masks:
+            prompt_length, offset = self._prompt_length[:, None], self._offset[:, None]
+            in_prompt = torch.arange(self._prompts.shape[-2], device=offset.device)
+            in_response = torch.arange(self._responses.shape[-2], device=offset.device)
+            visible = torch.cat([in_prompt < prompt_length, in_response <= offset], dim=1)
+            if window is not None:
+                distance = torch.cat([prompt_length + offset - in_prompt, offset - in_response], dim=1)
+                visible &= distance < window
+            self._masks[window] = additive_mask(visible, torch.float32)[:, None, None]
+        return self._masks[window]
+
+
+def _scores(queries: Tensor, keys: Tensor) -> Tensor:
+    """[slots, key heads, queries, size], [slots, key heads, keys, size] -> float32 [..., queries, keys]."""
+    left, right = queries.flatten(0, 1), keys.flatten(0, 1).transpose(1, 2)
+    if left.is_cuda and left.dtype != torch.float32:
+        # Rounding the scores would widen the gap to the actor, whose kernel keeps them in float32.
+        product = torch.bmm(left, right, out_dtype=torch.float32)
+    else:
+        product = torch.bmm(left, right).float()
+    return product.unflatten(0, queries.shape[:2])

@@ -1,0 +1,194 @@
+"""The running responses of one rollout, held on the device and advanced together."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from workers.packing import Pack
+from workers.policy import Policy
+from workers.rollout.cache import DecodeAttention, PrefillAttention, TokenShape
+from workers.rollout.engine import Sampling
+from workers.rollout.graphs import Replayer
+from workers.rollout.sampling import choose_tokens
+
+# On a GPU the host looks at the rows only this often, since each look stalls the device.
+_GPU_STEPS_BETWEEN_LOOKS = 16
+# On a GPU lengths are rounded up to this, so that one captured graph serves many steps.
+_GPU_LENGTH_STEP = 64
+
+
+@dataclass(frozen=True)
+class Capacity:
+    rows: int
+    prompts: int
+    prompt_length: int
+
+
+@dataclass
+class Row:
+    """A running response."""
+
+    request: int
+    sample: int
+    slot: int
+    prompt_length: int
+    # Tokens drawn so far. On a GPU this may run past an end token.
+    drawn: int = 1
+
+
+@dataclass(frozen=True)
+class Finished:
+    row: Row
+    token_ids: list[int]
+    logprobs: list[float]
+    ended: bool
+
+
+@dataclass(frozen=True)
+class _Extent:
+    """How much of each store a step touches."""
+
+    rows: int
+    slots: int
+    lanes: int
+    prompt_length: int
+    response_length: int
+
+
+def stored_length(length: int, device: torch.device) -> int:
+    return length + -length % _GPU_LENGTH_STEP if device.type == "cuda" else length
+
+
+class Decoder:
+    """Running rows always fill the first places of every store, so a step works on plain slices."""
+
+    def __init__(
+        self, policy: Policy, sampling: Sampling, end_ids: frozenset[int], capacity: Capacity
+    ) -> None:
+        self.rows: list[Row] = []
+        self._policy, self._sampling = policy, sampling
+        self._device = device = policy.device
+        config, dtype = policy.model.config, policy.model.dtype
+        shape = TokenShape.of(config, dtype)
+        self._prompts = shape.allocate(
+            capacity.prompts, stored_length(capacity.prompt_length, device), device
+        )
+        self._responses = shape.allocate(capacity.rows, stored_length(sampling.max_tokens, device), device)
+        self._last_hidden = torch.zeros(capacity.prompts, config.hidden_size, dtype=dtype, device=device)
+        self._is_end = torch.isin(torch.arange(config.vocab_size), torch.tensor(sorted(end_ids))).to(device)
+
+        per_token = (capacity.rows, sampling.max_tokens)
+        self._tokens = torch.zeros(per_token, dtype=torch.long, device=device)
+        self._logprobs = torch.zeros(per_token, device=device)
+        self._uniforms = torch.zeros(per_token, dtype=torch.float64, device=device)
+        # The length at a row's first end token, or 0 before it has one.
+        self._end = torch.zeros(capacity.rows, dtype=torch.long, device=device)
+        # Slot, lane, prompt length and tokens drawn, for each row.
+        self._layout = torch.zeros(4, capacity.rows, dtype=torch.long, device=device)
+        self._replayer = Replayer[_Extent]() if device.type == "cuda" else None
+
+    def prefill(self, prompts: Sequence[list[int]], slots: list[int]) -> None:
+        pack = Pack()
+        ends = [pack.add(prompt_ids)[-1] for prompt_ids in prompts]
+        token_ids, positions = torch.tensor([pack.token_ids, pack.positions], device=self._device)
+        hidden = self._policy.hidden_states(
+            token_ids, positions, PrefillAttention(pack, slots, self._prompts)
+        )
+        self._last_hidden[slots] = hidden[ends]
+
+    def admit(self, rows: list[Row], uniforms: Tensor) -> None:
+        """Start rows whose prompts are prefilled, by drawing their first token."""
+        places = slice(len(self.rows), len(self.rows) + len(rows))
+        self.rows += rows
+        self._uniforms[places] = uniforms.to(self._device)
+        self._end[places] = 0
+        logits = self._policy.logits(self._last_hidden[[row.slot for row in rows]])
+        self._draw(logits, places, torch.zeros(len(rows), dtype=torch.long, device=self._device))
+
+    def advance(self) -> None:
+        """Draw one more token for every row, or on a GPU several."""
+        drawn = max(row.drawn for row in self.rows)
+        steps = min(_GPU_STEPS_BETWEEN_LOOKS if self._replayer else 1, self._sampling.max_tokens - drawn)
+        lanes: Counter[int] = Counter()
+        layout = []
+        for row in self.rows:
+            layout.append((row.slot, lanes[row.slot], row.prompt_length, row.drawn))
+            lanes[row.slot] += 1
+            row.drawn += steps
+        self._layout[:, : len(layout)] = torch.tensor(layout).T.to(self._device)
+        extent = _Extent(
+            rows=len(layout),
+            slots=max(lanes) + 1,
+            lanes=max(lanes.values()),
+            prompt_length=stored_length(max(row.prompt_length for row in self.rows), self._device),
+            response_length=stored_length(drawn + steps - 1, self._device),
+        )
+        if self._replayer:
+            self._replayer.run(self._step, extent, steps)
+        else:
+            self._step(extent)
+
+    def retire(self) -> list[Finished]:
+        """Take out the rows that have ended or reached the limit."""
+        ends = self._end[: len(self.rows)].tolist()
+        places = [i for i, row in enumerate(self.rows) if ends[i] or row.drawn == self._sampling.max_tokens]
+        if not places:
+            return []
+        finished = []
+        for place, tokens, logprobs in zip(
+            places, self._tokens[places].cpu(), self._logprobs[places].cpu(), strict=True
+        ):
+            row = self.rows[place]
+            length = ends[place] or row.drawn
+            finished.append(
+                Finished(row, tokens[:length].tolist(), logprobs[:length].tolist(), ends[place] > 0)
+            )
+        self._close_gaps(places)
+        return finished
+
+    def _close_gaps(self, places: list[int]) -> None:
+        remaining = len(self.rows) - len(places)
+        gaps = [place for place in places if place < remaining]
+        movers = sorted(set(range(remaining, len(self.rows))) - set(places))
+        if gaps:
+            length = max(self.rows[mover].drawn for mover in movers)
+            target, source = torch.tensor([gaps, movers], device=self._device)
+            # Layer by layer, so that the temporary copy stays small.
+            caches = self._responses[..., :length, :].flatten(0, 1)
+            for store in (self._tokens, self._logprobs, self._uniforms, self._end, *caches):
+                store[target] = store[source]
+        for gap, mover in zip(gaps, movers, strict=True):
+            self.rows[gap] = self.rows[mover]
+        del self.rows[remaining:]
+
+    def _step(self, extent: _Extent) -> None:
+        """Reads and writes only tensors that outlive it, and never waits for the device."""
+        places = slice(extent.rows)
+        slot, lane, prompt_length, drawn = self._layout[:, places]
+        offset = drawn - 1
+        attention = DecodeAttention(
+            self._prompts[:, :, : extent.slots, :, : extent.prompt_length],
+            self._responses[:, :, places, :, : extent.response_length],
+            slot=slot,
+            lane=lane,
+            lanes=extent.lanes,
+            prompt_length=prompt_length,
+            offset=offset,
+        )
+        token_ids = self._tokens[places].gather(1, offset[:, None])[:, 0]
+        hidden = self._policy.hidden_states(token_ids, prompt_length + offset, attention)
+        self._draw(self._policy.logits(hidden), places, drawn)
+        drawn += 1
+
+    def _draw(self, logits: Tensor, places: slice, index: Tensor) -> None:
+        column = index[:, None]
+        tokens, logprobs = choose_tokens(
+            logits, self._uniforms[places].gather(1, column)[:, 0], self._sampling
+        )
+        self._tokens[places].scatter_(1, column, tokens[:, None])
+        self._logprobs[places].scatter_(1, column, logprobs[:, None])
+        end = self._end[places]
+        end.copy_(torch.where(self._is_end[tokens] & (end == 0), index + 1, end))

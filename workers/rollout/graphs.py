@@ -1,0 +1,45 @@
+"""Repeat a step as a CUDA graph: launching its thousands of small kernels takes longer than running them."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Generic, TypeVar
+
+import torch
+
+Shape = TypeVar("Shape")
+
+
+@cache
+def _capture_stream(device: int) -> torch.cuda.Stream:
+    """Always the same one, since cuBLAS keeps a workspace for every stream that it has seen."""
+    return torch.cuda.Stream(device)
+
+
+class Replayer(Generic[Shape]):
+    """Keeps the graph of the latest shape only: during a rollout, a shape that has passed rarely returns."""
+
+    def __init__(self) -> None:
+        self._shape: Shape | None = None
+        self._graph: torch.cuda.CUDAGraph | None = None
+
+    def run(self, step: Callable[[Shape], None], shape: Shape, times: int) -> None:
+        if shape != self._shape:
+            stream = _capture_stream(torch.cuda.current_device())
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                if self._graph is None:
+                    # Libraries set themselves up on first use, which a capture forbids.
+                    step(shape)
+                    times -= 1
+                graph = torch.cuda.CUDAGraph()
+                # The new graph takes over the memory of the last one.
+                graph.capture_begin(pool=self._graph.pool() if self._graph else None)
+                try:
+                    step(shape)
+                finally:
+                    graph.capture_end()
+            torch.cuda.current_stream().wait_stream(stream)
+            self._shape, self._graph = shape, graph
+        assert self._graph is not None
+        for _ in range(times):
+            self._graph.replay()
