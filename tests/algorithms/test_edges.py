@@ -1,0 +1,56 @@
+"""L4 and L5 on the formulas themselves."""
+
+import math
+from typing import get_args
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from trainer.algorithms.advantages import grpo
+from trainer.algorithms.aggregation import Mode, Totals
+from trainer.algorithms.kl import Estimator
+from trainer.algorithms.objective import Objective
+from trainer.algorithms.policy_losses import Clipping
+from workers.records import LossInputs
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.floats(-1e6, 1e6), st.integers(2, 17), st.booleans())
+def test_l4_equal_scores_give_exactly_no_advantage(score, n, normalize):
+    assert not grpo(torch.full((n,), score), [0] * n, normalize_by_std=normalize, epsilon=1e-6).any()
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.permutations(range(9)))
+def test_l4_advantages_follow_their_rows_through_reordering(order):
+    scores, groups = torch.arange(9.0).square(), [row // 3 for row in range(9)]
+    expected = grpo(scores, groups, normalize_by_std=True, epsilon=1e-6)
+    moved = grpo(scores[order], [groups[row] for row in order], normalize_by_std=True, epsilon=1e-6)
+    torch.testing.assert_close(moved, expected[order])
+
+
+def evaluate(objective, values, mask):
+    logprobs, entropy = values[0].clone().requires_grad_(), values[1].clone().requires_grad_()
+    loss, metrics = objective(
+        Totals(mask.sum().item(), len(mask), 8), LossInputs(logprobs, entropy, *values[2:], mask)
+    )
+    loss.backward()
+    return torch.cat([torch.stack(list(metrics.values())), logprobs.grad.flatten(), entropy.grad.flatten()])
+
+
+@pytest.mark.parametrize("dual", [3.0, math.inf])
+@pytest.mark.parametrize("mode", get_args(Mode))
+def test_l5_masked_places_large_gaps_and_empty_masks(mode, dual):
+    generator = torch.Generator().manual_seed(0)
+    values, mask = torch.randn(5, 4, 6, generator=generator), torch.rand(4, 6, generator=generator) < 0.6
+    mask[1] = False
+    values[4, 0] = 0
+    for estimator in get_args(Estimator):
+        objective = Objective(Clipping(0.2, 0.2, dual), mode, 0.1, 0.1, estimator)
+        expected = evaluate(objective, values, mask)
+        for poison in (math.nan, math.inf, -math.inf, 1e30):
+            assert torch.equal(evaluate(objective, values.masked_fill(~mask, poison), mask), expected)
+        assert evaluate(objective, values * 500, mask).isfinite().all()
+        assert not evaluate(objective, values, torch.zeros_like(mask)).any()

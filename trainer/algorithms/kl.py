@@ -1,0 +1,41 @@
+"""Estimators of the KL divergence from the reference policy (Schulman 2020)."""
+
+from typing import Literal
+
+from torch import Tensor
+
+Estimator = Literal[
+    "kl",
+    "k1",
+    "abs",
+    "mse",
+    "k2",
+    "low_var_kl",
+    "k3",
+    "kl+",
+    "k1+",
+    "abs+",
+    "mse+",
+    "k2+",
+    "low_var_kl+",
+    "k3+",
+]
+
+
+def estimate_kl(logprobs: Tensor, ref_logprobs: Tensor, estimator: Estimator) -> Tensor:
+    """[tokens], [tokens] -> [tokens]. A name ending in + keeps its value and takes the gradient of k2."""
+    gap = logprobs - ref_logprobs
+    squared = gap.square() / 2
+    match estimator.removesuffix("+"):
+        case "kl" | "k1":
+            value = gap
+        case "abs":
+            value = gap.abs()
+        case "mse" | "k2":
+            value = squared
+        case "low_var_kl" | "k3":
+            reverse = (-gap).clamp(-20, 20)
+            value = (reverse.expm1() - reverse).clamp(-10, 10)
+        case _:
+            raise ValueError(f"Unknown KL estimator {estimator}")
+    return value.detach() + (squared - squared.detach()) if estimator.endswith("+") else value
