@@ -32,8 +32,3 @@ def free_memory(device: torch.device) -> int:
     """The bytes that a GPU could still give this process."""
     torch.cuda.empty_cache()
     return torch.cuda.mem_get_info(device)[0]
-
-
-def synchronize(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)

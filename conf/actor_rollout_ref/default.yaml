@@ -1,0 +1,122 @@
+model:
+  # Required. A transformers folder or a hub name.
+  path: null
+  # Run code that comes with the model or its tokenizer.
+  trust_remote_code: false
+  # A Jinja chat template to use in place of the tokenizer's.
+  custom_chat_template: null
+  # Compute each layer again in the backward pass: far less memory for a third more arithmetic.
+  enable_gradient_checkpointing: true
+
+actor:
+  # Prompts an optimizer update, at most data.train_batch_size. A step's last update takes what is left.
+  ppo_mini_batch_size: 256
+  # Passes over each step's batch.
+  ppo_epochs: 1
+  # Deal the groups into mini-batches in a new random order for each pass.
+  shuffle: false
+  # Responses a forward and backward pass. With null, the token budget decides. Micro-batches change
+  # speed and memory, never the result.
+  ppo_micro_batch_size_per_gpu: null
+  # Go by the token budget even where a number of responses is set.
+  use_dynamic_bsz: false
+  # The token budget of a pass, in which a shared prompt counts once. It must hold the longest sequence.
+  # With null: 16384 on a GPU, the longest prompt plus 1024 on a CPU, and more if a sequence needs it.
+  ppo_max_token_len_per_gpu: null
+  # Tokens whose logits exist at one time. With null: 2048 on a GPU, 512 on a CPU.
+  loss_chunk_size: null
+  # The default for both sides of the clip.
+  clip_ratio: 0.2
+  # The ratio is clipped below at 1 minus this. With null, clip_ratio.
+  clip_ratio_low: null
+  # The ratio is clipped above at 1 plus this. With null, clip_ratio.
+  clip_ratio_high: null
+  # The dual clip: the most that a ratio counts for at a negative advantage. Above 1; inf turns it off.
+  clip_ratio_c: 3.0
+  # How token losses become one number: token-mean, token-sum, seq-mean-token-sum, seq-mean-token-mean,
+  # or seq-mean-token-sum-norm (Dr. GRPO's).
+  loss_agg_mode: token-mean
+  # What seq-mean-token-sum-norm divides by. With null, data.max_response_length.
+  loss_scale_factor: null
+  # The weight of the entropy bonus.
+  entropy_coeff: 0.0
+  # Add the KL divergence from the starting policy to the loss. This keeps a second copy of the weights.
+  use_kl_loss: false
+  # The weight of that term.
+  kl_loss_coef: 0.001
+  # Its estimator: kl (k1), abs, mse (k2) or low_var_kl (k3). With + appended, the gradient is that of k2.
+  kl_loss_type: low_var_kl
+  optim:
+    # AdamW's learning rate.
+    lr: 1.0e-6
+    # AdamW's decay rates for its two moments.
+    betas: [0.9, 0.999]
+    # What AdamW adds to its denominator.
+    eps: 1.0e-8
+    # Decoupled weight decay, on every weight.
+    weight_decay: 0.01
+    # The largest norm of the gradient; inf turns clipping off.
+    clip_grad: 1.0
+    # Steps, not updates, over which the rate rises from 0. Below 1, the ratio decides.
+    lr_warmup_steps: -1
+    # The warm-up as a share of all steps.
+    lr_warmup_steps_ratio: 0.0
+    # After the warm-up: constant or cosine.
+    lr_scheduler_type: constant
+    # Where the cosine ends, as a share of lr.
+    min_lr_ratio: 0.0
+    # Periods of the cosine.
+    num_cycles: 0.5
+  fsdp_config:
+    # The precision that actor and reference compute in: float32 or bfloat16.
+    # With auto: bfloat16 on a GPU that has it, else float32.
+    dtype: auto
+    # The precision of the weights that the optimizer updates, and of its state.
+    model_dtype: float32
+
+rollout:
+  # The engine that samples. The only one is torch, which auto chooses.
+  name: auto
+  # Responses a prompt.
+  n: 1
+  # Above 0. Every log-prob in training is taken at this temperature too.
+  temperature: 1.0
+  # Sample from the likeliest tokens whose probabilities add up to this.
+  top_p: 1.0
+  # Sample from this many of the likeliest tokens. -1 or 0 sets no limit.
+  top_k: -1
+  # Go on past end tokens to data.max_response_length, and train on every token.
+  ignore_eos: false
+  # The sampler's precision: float32 or bfloat16. With auto, the actor's, whose weights it then shares.
+  dtype: auto
+  # The most that the sampler's cache takes, as a share of the memory of the GPU or, on a CPU, the machine.
+  gpu_memory_utilization: 0.5
+  # The most responses that are generated at one time.
+  max_num_seqs: 256
+  # The most prompt tokens in one prefill pass. A longer prompt has a pass to itself.
+  max_num_batched_tokens: 8192
+  # As the actor's ppo_micro_batch_size_per_gpu, for the pass that gives the old log-probs.
+  log_prob_micro_batch_size_per_gpu: null
+  # As the actor's use_dynamic_bsz, for that pass. With null, the actor's.
+  log_prob_use_dynamic_bsz: null
+  # The token budget of that pass. With null, the actor's.
+  log_prob_max_token_len_per_gpu: null
+  val_kwargs:
+    # Responses a validation prompt.
+    n: 1
+    # Sample in validation, by the next three keys. Otherwise it is greedy.
+    do_sample: false
+    # The temperature of validation; 0 is greedy.
+    temperature: 0.0
+    # As top_p, for validation.
+    top_p: 1.0
+    # As top_k, for validation.
+    top_k: -1
+
+ref:
+  # As the actor's ppo_micro_batch_size_per_gpu, for the reference's pass.
+  log_prob_micro_batch_size_per_gpu: null
+  # As the actor's use_dynamic_bsz, for that pass. With null, the actor's.
+  log_prob_use_dynamic_bsz: null
+  # The token budget of that pass. With null, the actor's.
+  log_prob_max_token_len_per_gpu: null

@@ -1,0 +1,28 @@
+# Required. A parquet, JSONL or JSON file in verl's row schema, or a list of them.
+# builtin:json_output/train and builtin:json_output/test name the generated JSON task.
+train_files: null
+# The same, for validation. With null there is none.
+val_files: null
+# The column that holds the prompt: a list of messages, or plain text.
+prompt_key: prompt
+# Prompts a step. An epoch's last, partial batch is dropped.
+train_batch_size: 1024
+# Tokens, counted after the chat template, with the generation prompt.
+max_prompt_length: 512
+# Tokens, with the end token.
+max_response_length: 512
+# Drop training and validation rows whose prompt is too long.
+filter_overlong_prompts: false
+# For a prompt that is too long and not dropped: error (at start), left (keep the end),
+# right (keep the start) or middle (keep both ends).
+truncation: error
+# Visit the training rows in a new random order each epoch.
+shuffle: true
+# Seeds the order and the choice of rows. With null, trainer.seed does.
+seed: null
+# Training rows to keep, before the length filter: random ones with shuffle, else the first. -1 keeps all.
+train_max_samples: -1
+# The same, for validation rows.
+val_max_samples: -1
+# Free-form: variables for the chat template, such as enable_thinking.
+apply_chat_template_kwargs: {}

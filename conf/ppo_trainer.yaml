@@ -1,0 +1,7 @@
+defaults:
+  - data: default
+  - actor_rollout_ref: default
+  - reward: default
+  - algorithm: default
+  - trainer: default
+  - _self_

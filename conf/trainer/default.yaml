@@ -1,0 +1,32 @@
+# The project in wandb, and part of the run folder's default path.
+project_name: ${oc.env:WANDB_PROJECT,verl_examples}
+# The run's name in wandb, and part of the run folder's default path.
+experiment_name: ${oc.env:WANDB_NAME,gsm8k}
+# The run folder. Each job of a sweep gets a subfolder.
+default_local_dir: checkpoints/${trainer.project_name}/${trainer.experiment_name}
+# One or a list of console, wandb and tensorboard. metrics.jsonl is always written, so file adds nothing.
+logger: [console]
+# cpu or cuda. With auto: cuda if a GPU is visible.
+device: auto
+# Seeds everything: the order of rows, sampling, and the global generators that a reward function may use.
+seed: 1
+# Passes over the training rows.
+total_epochs: 30
+# Steps to train. If set, it wins over total_epochs.
+total_training_steps: null
+# Validate before the first step, and log the result as step 0.
+val_before_train: true
+# Validate every so many steps, and after the last. Below 1: never.
+test_freq: -1
+# Validate once and stop.
+val_only: false
+# Responses to show from each validation. The run then ends by showing one answer before and after.
+log_val_generations: 0
+# Responses to show from each training step.
+log_train_generations: 0
+# A folder for each step's responses, as <step>.jsonl.
+rollout_data_dir: null
+# A folder for each validation's responses, as <step>.jsonl.
+validation_data_dir: null
+# After the last step, write the model as a transformers folder: final_model in the run folder.
+save_final_model: false

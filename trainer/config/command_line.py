@@ -1,0 +1,50 @@
+"""Prepare a user's arguments for Hydra."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from trainer.config.keys import CONF
+
+_FOLDER_FLAGS = ("--config-path", "-cp", "--config-dir", "-cd")
+_SETS_A_KEY = re.compile(r"\+?([A-Za-z_][\w.-]*)=")
+
+# The run folder is the one place where a run writes. Hydra's own copies and logs would hold secrets.
+_QUIET_HYDRA = (
+    "hydra.run.dir=.",
+    "hydra.output_subdir=null",
+    "hydra/job_logging=none",
+    "hydra/hydra_logging=none",
+)
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def split_arguments(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Overrides and flags. Hydra takes overrides only in one run, but a recipe puts a user's flags last."""
+    overrides, flags = [], []
+    for previous, argument in zip(["", *arguments], arguments, strict=False):
+        is_override = not argument.startswith("-") and ("=" in argument or argument.startswith("~"))
+        (overrides if is_override and previous not in (*_FOLDER_FLAGS, "-sc") else flags).append(argument)
+    return overrides, flags
+
+
+def for_hydra(arguments: Sequence[str]) -> list[str]:
+    """Every `key=` and `+key=` becomes `++key=`, so that all three forms meet the same checks, which are ours."""
+    overrides, flags = split_arguments(arguments)
+    folders = [CONF, *(Path(flag.rpartition("=")[2]) for flag in flags)]
+
+    def forced(override: str) -> str:
+        match = _SETS_A_KEY.match(override)
+        if (
+            not match
+            or match[1].startswith("hydra.")
+            or any((folder / match[1]).is_dir() for folder in folders)
+        ):
+            return override
+        return f"++{override.removeprefix('+')}"
+
+    own = [setting for setting in _QUIET_HYDRA if key_of(setting) not in map(key_of, overrides)]
+    return [*own, *map(forced, overrides), *flags]

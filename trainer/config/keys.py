@@ -1,0 +1,81 @@
+"""A configuration as a flat mapping from dotted keys to values."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from trainer.errors import UserError
+
+# Found by position and not by import, since a user's working folder may have a `conf` of its own.
+CONF = Path(__file__).resolve().parents[2] / "conf"
+
+FREE_FORM = ("data.apply_chat_template_kwargs", "reward.custom_reward_function.reward_kwargs")
+
+MODEL, ACTOR, ROLLOUT, REF = (f"actor_rollout_ref.{name}" for name in ("model", "actor", "rollout", "ref"))
+REWARD_MODEL = "reward.reward_model"
+
+Flat = dict[str, Any]
+
+
+def is_under(key: str, section: str) -> bool:
+    return key == section or key.startswith(f"{section}.")
+
+
+def flatten(tree: Mapping[Any, Any], prefix: str = "") -> Flat:
+    """A free-form section, also under its older name without `reward.`, stays one value."""
+    flat: Flat = {}
+    for name, value in tree.items():
+        key = f"{prefix}{name}"
+        if isinstance(value, Mapping) and not {key, f"reward.{key}"} & set(FREE_FORM):
+            flat |= flatten(value, f"{key}.")
+        else:
+            flat[key] = value
+    return flat
+
+
+def nest(flat: Flat) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    # Shorter keys first, so that a value given in place of a section is always met as a parent.
+    for key in sorted(flat, key=lambda key: key.count(".")):
+        *parents, name = key.split(".")
+        section = tree
+        for depth, parent in enumerate(parents):
+            section = section.setdefault(parent, {})
+            if not isinstance(section, dict):
+                raise UserError(f"{'.'.join(parents[: depth + 1])} cannot both have a value and hold {key}.")
+        section[name] = flat[key]
+    return tree
+
+
+def flatten_config(config: DictConfig, *, resolve: bool) -> Flat:
+    tree = OmegaConf.to_container(config, resolve=resolve, throw_on_missing=resolve)
+    assert isinstance(tree, dict)
+    return flatten(tree)
+
+
+@cache
+def defaults() -> Mapping[str, Any]:
+    """Every key that has an effect, with interpolations left as written."""
+    groups = {file.parent.name: OmegaConf.load(file) for file in sorted(CONF.glob("*/default.yaml"))}
+    return flatten_config(OmegaConf.create(groups), resolve=False)
+
+
+def nearest(key: str, candidates: Iterable[str]) -> str:
+    """The last part weighs most: a key is misspelt or misplaced far more often than both."""
+
+    def likeness(candidate: str) -> float:
+        whole = difflib.SequenceMatcher(None, key, candidate).ratio()
+        return whole + difflib.SequenceMatcher(None, key.split(".")[-1], candidate.split(".")[-1]).ratio()
+
+    return max(candidates, key=likeness)
+
+
+def shown(value: Any) -> str:
+    """A value as it is typed on the command line."""
+    if value is None or isinstance(value, bool):
+        return {None: "null", True: "true", False: "false"}[value]
+    return f"[{','.join(map(shown, value))}]" if isinstance(value, list | tuple) else str(value)

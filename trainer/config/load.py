@@ -1,0 +1,118 @@
+"""Turn what Hydra composed into a `Config`, accounting for every key that was given."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import ValidationError
+
+from trainer.config import checks
+from trainer.config.keys import MODEL, Flat, defaults, flatten_config, is_under, nearest, nest, shown
+from trainer.config.schema import Config
+from trainer.config.secrets import REDACTED
+from trainer.config.verl_keys import NO_EFFECT, RENAMED, UNSUPPORTED
+from trainer.errors import UserError
+
+_USAGE = f"""\
+A run needs at least:
+  data.train_files=FILE                 prompts, as parquet or JSONL
+  {MODEL}.path=MODEL    a transformers folder or a hub name
+  algorithm.adv_estimator=grpo
+To see one work first, run the quickstart: python -m trainer.main_ppo --config-name quickstart"""
+
+
+@dataclass(frozen=True)
+class Loaded:
+    config: Config
+    # What the user should know before the run: translated keys, keys without effect, doubtful settings.
+    notes: list[str]
+
+
+def load(composed: DictConfig, typed_keys: Collection[str] = ()) -> Loaded:
+    """`typed_keys` are those on the command line: they count as given even at their default value."""
+    notes: list[str] = []
+    given = {
+        key: value
+        for key, value in flatten_config(composed, resolve=False).items()
+        if key in typed_keys or key not in defaults() or value != defaults()[key]
+    }
+    given = _translate(given, notes)
+    problems = [problem for key in given if (problem := _unknown(key))]
+    if problems:
+        raise UserError(*problems)
+
+    values = _resolve({**defaults(), **given})
+    if missing := [key for key in ("data.train_files", f"{MODEL}.path") if values[key] in (None, [])]:
+        raise UserError(f"{' and '.join(missing)} must be set.\n{_USAGE}")
+    refused = dict(_refusals(values))
+    try:
+        config = Config.model_validate(nest({key: values[key] for key in defaults()}))
+    except ValidationError as error:
+        raise UserError(*(dict(_invalid(error)) | refused).values()) from None
+    if problems := [*refused.values(), *checks.conflicts(config)]:
+        raise UserError(*problems)
+
+    notes += _without_effect(given, checks.idle_keys(config))
+    return Loaded(config, notes + list(checks.doubts(config)))
+
+
+def _entry(key: str, table: Mapping[str, Any]) -> str | None:
+    return next((name for name in table if is_under(key, name)), None)
+
+
+def _translate(given: Flat, notes: list[str]) -> Flat:
+    translated = {key: value for key, value in given.items() if not _entry(key, RENAMED)}
+    for key, value in given.items():
+        # verl's own files list their older keys as null.
+        if (old := _entry(key, RENAMED)) and value is not None:
+            new = RENAMED[old] + key.removeprefix(old)
+            if translated.setdefault(new, value) != value:
+                raise UserError(f"{key} is an older name of {new}, and the two differ. Remove {key}.")
+            notes.append(f"{key} is an older name, read as {new}.")
+    return translated
+
+
+def _unknown(key: str) -> str | None:
+    if key in defaults() or _entry(key, NO_EFFECT) or _entry(key, UNSUPPORTED):
+        return None
+    known = [*defaults(), *NO_EFFECT, *UNSUPPORTED]
+    if inside := [name for name in known if is_under(name, key)]:
+        return f"{key} is a section and takes no value. Set a key in it, such as {inside[0]}."
+    return f"Unknown key {key}. Did you mean {nearest(key, [*known, *RENAMED])}?"
+
+
+def _resolve(values: Flat) -> Flat:
+    try:
+        return flatten_config(OmegaConf.create(nest(values)), resolve=True)
+    except OmegaConfBaseException as error:
+        raise UserError(f"Cannot work out {error.full_key}: {str(error).splitlines()[0]}") from None
+
+
+def _refusals(values: Flat) -> Iterator[tuple[str, str]]:
+    for key, value in values.items():
+        if REDACTED in str(value):
+            yield key, f"{key} holds {REDACTED} in place of a secret. Give the secret again."
+        if (name := _entry(key, UNSUPPORTED)) and value not in (entry := UNSUPPORTED[name]).off:
+            setting = f"{key}={shown(value)}" if entry.off else key
+            way_out = f"Set {key}={shown(entry.off[0])}." if entry.off else "Remove the key."
+            yield key, f"{setting}: {entry.feature} is not supported yet. {way_out} {entry.advice}".strip()
+
+
+def _invalid(error: ValidationError) -> Iterator[tuple[str, str]]:
+    for problem in error.errors():
+        # Past the key, a location goes on with a list index or a branch of a union.
+        key = _entry(".".join(map(str, problem["loc"])), defaults())
+        assert key is not None
+        reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+        yield key, f"{key}={shown(problem['input'])}: {reason}."
+
+
+def _without_effect(given: Flat, idle: Mapping[str, str]) -> list[str]:
+    reasons = {**NO_EFFECT, **idle}
+    keys_by_reason: dict[str, list[str]] = {}
+    for key in given:
+        if (name := _entry(key, reasons)) and not _entry(key, UNSUPPORTED):
+            keys_by_reason.setdefault(reasons[name], []).append(key)
+    return [f"No effect, as {reason}: {', '.join(keys)}" for reason, keys in keys_by_reason.items()]

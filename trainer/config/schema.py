@@ -1,0 +1,231 @@
+"""The type and range of every key. Defaults and explanations are in `conf/`."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
+
+from trainer.algorithms import aggregation, kl, schedules
+from trainer.config.keys import Flat, flatten, nest
+
+_DTYPE_ALIASES = {"fp32": "float32", "float": "float32", "bf16": "bfloat16"}
+
+
+def _full_dtype_name(value: Any) -> Any:
+    return _DTYPE_ALIASES.get(value, value) if isinstance(value, str) else value
+
+
+def _as_list(value: Any) -> Any:
+    return [] if value is None else value if isinstance(value, list) else [value]
+
+
+def _count_or_all(value: int) -> int:
+    if value < 1 and value != -1:
+        raise ValueError("it should be at least 1, or -1 for all")
+    return value
+
+
+Text = Annotated[str, Field(min_length=1)]
+Files = Annotated[list[Text], BeforeValidator(_as_list)]
+Dtype = Annotated[Literal["float32", "bfloat16"], BeforeValidator(_full_dtype_name)]
+AutoDtype = Annotated[Literal["auto", "float32", "bfloat16"], BeforeValidator(_full_dtype_name)]
+Share = Annotated[float, Field(ge=0, le=1)]
+PositiveShare = Annotated[float, Field(gt=0, le=1)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+TopK = Annotated[int, Field(ge=-1)]
+CountOrAll = Annotated[int, AfterValidator(_count_or_all)]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+FreeForm = dict[str, Any]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, protected_namespaces=()
+    )
+
+
+class Data(Section):
+    train_files: Files
+    val_files: Files
+    prompt_key: Text
+    train_batch_size: PositiveInt
+    max_prompt_length: PositiveInt
+    max_response_length: PositiveInt
+    filter_overlong_prompts: bool
+    truncation: Literal["error", "left", "right", "middle"]
+    shuffle: bool
+    seed: Seed | None
+    train_max_samples: CountOrAll
+    val_max_samples: CountOrAll
+    apply_chat_template_kwargs: FreeForm
+
+
+class Model(Section):
+    path: Text
+    trust_remote_code: bool
+    custom_chat_template: Text | None
+    enable_gradient_checkpointing: bool
+
+
+class Optim(Section):
+    lr: NonNegativeFloat
+    betas: tuple[Beta, Beta]
+    eps: PositiveFloat
+    weight_decay: NonNegativeFloat
+    clip_grad: Annotated[float, Field(gt=0, allow_inf_nan=True)]
+    lr_warmup_steps: int | None
+    lr_warmup_steps_ratio: Share
+    lr_scheduler_type: schedules.Kind
+    min_lr_ratio: Share
+    num_cycles: PositiveFloat
+
+
+class Precision(Section):
+    dtype: AutoDtype
+    model_dtype: Dtype
+
+
+class Actor(Section):
+    ppo_mini_batch_size: PositiveInt
+    ppo_epochs: PositiveInt
+    shuffle: bool
+    ppo_micro_batch_size_per_gpu: PositiveInt | None
+    use_dynamic_bsz: bool
+    ppo_max_token_len_per_gpu: PositiveInt | None
+    loss_chunk_size: PositiveInt | None
+    clip_ratio: NonNegativeFloat
+    clip_ratio_low: NonNegativeFloat | None
+    clip_ratio_high: NonNegativeFloat | None
+    clip_ratio_c: Annotated[float, Field(gt=1, allow_inf_nan=True)]
+    loss_agg_mode: aggregation.Mode
+    loss_scale_factor: PositiveFloat | None
+    entropy_coeff: float
+    use_kl_loss: bool
+    kl_loss_coef: NonNegativeFloat
+    kl_loss_type: kl.Estimator
+    optim: Optim
+    fsdp_config: Precision
+
+
+class ScoringPass(Section):
+    log_prob_micro_batch_size_per_gpu: PositiveInt | None
+    log_prob_use_dynamic_bsz: bool | None
+    log_prob_max_token_len_per_gpu: PositiveInt | None
+
+    def is_dynamic(self, actor: Actor) -> bool:
+        return (
+            actor.use_dynamic_bsz if self.log_prob_use_dynamic_bsz is None else self.log_prob_use_dynamic_bsz
+        )
+
+
+class ValidationSampling(Section):
+    n: PositiveInt
+    do_sample: bool
+    temperature: NonNegativeFloat
+    top_p: PositiveShare
+    top_k: TopK
+
+
+class Rollout(ScoringPass):
+    name: Literal["auto", "torch"]
+    n: PositiveInt
+    temperature: PositiveFloat
+    top_p: PositiveShare
+    top_k: TopK
+    ignore_eos: bool
+    dtype: AutoDtype
+    gpu_memory_utilization: PositiveShare
+    max_num_seqs: PositiveInt
+    max_num_batched_tokens: PositiveInt
+    val_kwargs: ValidationSampling
+
+
+class ActorRolloutRef(Section):
+    model: Model
+    actor: Actor
+    rollout: Rollout
+    ref: ScoringPass
+
+
+class RewardFunction(Section):
+    path: Text | None
+    name: Text
+    reward_kwargs: FreeForm
+
+
+class RewardModelEngine(Section):
+    dtype: AutoDtype
+    max_num_batched_tokens: PositiveInt
+    max_num_seqs: PositiveInt
+
+
+class RewardModel(Section):
+    enable: bool
+    model_path: Text | None
+    trust_remote_code: bool
+    label: int | str | None
+    max_length: PositiveInt | None
+    rollout: RewardModelEngine
+
+
+class Reward(Section):
+    rule: Literal["gsm8k", "json"] | None
+    custom_reward_function: RewardFunction
+    reward_model: RewardModel
+
+
+class Algorithm(Section):
+    adv_estimator: Literal["grpo"]
+    norm_adv_by_std_in_grpo: bool
+    adv_epsilon: PositiveFloat
+
+
+class Trainer(Section):
+    project_name: Text
+    experiment_name: Text
+    default_local_dir: Text
+    logger: Annotated[list[Literal["console", "wandb", "tensorboard", "file"]], BeforeValidator(_as_list)]
+    device: Literal["auto", "cpu", "cuda"]
+    seed: Seed
+    total_epochs: PositiveInt
+    total_training_steps: PositiveInt | None
+    val_before_train: bool
+    test_freq: int
+    val_only: bool
+    log_val_generations: NonNegativeInt
+    log_train_generations: NonNegativeInt
+    rollout_data_dir: Text | None
+    validation_data_dir: Text | None
+    save_final_model: bool
+
+
+class Config(Section):
+    data: Data
+    actor_rollout_ref: ActorRolloutRef
+    reward: Reward
+    algorithm: Algorithm
+    trainer: Trainer
+
+    @property
+    def data_seed(self) -> int:
+        return self.trainer.seed if self.data.seed is None else self.data.seed
+
+    @property
+    def validates(self) -> bool:
+        trainer = self.trainer
+        return bool(self.data.val_files) and (
+            trainer.val_before_train or trainer.val_only or trainer.test_freq > 0
+        )
+
+    def replace(self, values: Flat) -> "Config":
+        """A copy with other values for some dotted keys."""
+        return Config.model_validate(nest(flatten(self.model_dump()) | values))

@@ -1,0 +1,161 @@
+"""Keys that users bring from verl and that are not in `conf/`. A name that is a section covers all of it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from trainer.config.keys import ACTOR, MODEL, REF, REWARD_MODEL, ROLLOUT
+
+# Older name -> today's.
+RENAMED = {
+    "custom_reward_function": "reward.custom_reward_function",
+    **{
+        f"reward_model.{name}": f"{REWARD_MODEL}.{name}"
+        for name in ("enable", "enable_resource_pool", "n_gpus_per_node", "nnodes", "rollout", "max_length")
+    },
+    "reward_model.model.path": f"{REWARD_MODEL}.model_path",
+    "reward_model.model.trust_remote_code": f"{REWARD_MODEL}.trust_remote_code",
+    "reward_model.micro_batch_size_per_gpu": f"{REWARD_MODEL}.rollout.max_num_seqs",
+    "reward_model.num_workers": "reward.num_workers",
+    "reward_model.reward_kwargs": "reward.reward_kwargs",
+    "reward_model.reward_manager": "reward.reward_manager.name",
+    "reward_model.overlong_buffer": "reward.reward_kwargs.overlong_buffer_cfg",
+    # These count sequences over all workers, of which there is one.
+    f"{ACTOR}.ppo_micro_batch_size": f"{ACTOR}.ppo_micro_batch_size_per_gpu",
+    f"{ROLLOUT}.log_prob_micro_batch_size": f"{ROLLOUT}.log_prob_micro_batch_size_per_gpu",
+    f"{REF}.log_prob_micro_batch_size": f"{REF}.log_prob_micro_batch_size_per_gpu",
+    f"{ACTOR}.grad_clip": f"{ACTOR}.optim.clip_grad",
+    f"{ACTOR}.optim.warmup_style": f"{ACTOR}.optim.lr_scheduler_type",
+    **{
+        f"{role}.ulysses_sequence_parallel_size": f"{role}.fsdp_config.ulysses_sequence_parallel_size"
+        for role in (ACTOR, REF)
+    },
+}
+
+
+def _keys(sections: str | tuple[str, ...], names: str) -> list[str]:
+    sections = (sections,) if isinstance(sections, str) else sections
+    return [f"{section}.{name}" for section in sections for name in names.split()]
+
+
+_FSDP = (f"{ACTOR}.fsdp_config", f"{REF}.fsdp_config")
+
+_WITHOUT_EFFECT = {
+    "one process holds the whole model": [
+        *_keys((ACTOR, REF), "strategy"),
+        *_keys(_FSDP, "reshard_after_forward fsdp_size forward_prefetch use_orig_params"),
+        *_keys(ROLLOUT, "load_format layered_summon checkpoint_engine.update_weights_bucket_megabytes"),
+        *_keys(REWARD_MODEL, "n_gpus_per_node nnodes"),
+        "actor_rollout_ref.nccl_timeout",
+        "trainer.balance_batch",
+        "ray_kwargs.ray_init",
+    ],
+    "only vLLM reads it": [
+        *_keys(ROLLOUT, "enable_chunked_prefill enforce_eager enable_prefix_caching max_model_len"),
+        *_keys(ROLLOUT, "engine_kwargs.vllm free_cache_engine"),
+        *_keys(f"{REWARD_MODEL}.rollout", "gpu_memory_utilization prompt_length response_length"),
+    ],
+    "passes never hold padding or the full logits": [
+        *_keys(MODEL, "use_remove_padding use_fused_kernels"),
+        *_keys((ACTOR, REF, *_FSDP), "entropy_from_logits_with_chunking entropy_checkpointing"),
+    ],
+    "nothing is compiled": _keys((ACTOR, REF, *_FSDP), "use_torch_compile"),
+    "activations stay on the device": [f"{MODEL}.enable_activation_offload"],
+    "the reference has the actor's precision": _keys(f"{REF}.fsdp_config", "dtype model_dtype"),
+    "the sampler's log-probs are always kept": [f"{ROLLOUT}.calculate_log_probs"],
+    "rows are read once, at start": _keys("data", "return_raw_chat filter_overlong_prompts_workers"),
+    f"{MODEL}.trust_remote_code decides": ["data.trust_remote_code"],
+    "validation is batched by the sampler": ["data.val_batch_size"],
+    "rewards are computed in the trainer's process": ["reward.num_workers"],
+    "the reward model always batches by tokens": ["reward_model.use_dynamic_bsz"],
+    "prompts are text only": ["data.image_key"],
+    "LoRA is off": _keys(MODEL, "lora_alpha target_modules exclude_modules"),
+    "GRPO has no critic and no discount": ["critic", *_keys("algorithm", "gamma lam")],
+    "there is no KL in the reward": _keys("algorithm", "kl_penalty")
+    + _keys("algorithm.kl_ctrl", "kl_coef type horizon target_kl"),
+    "groups are not filtered": [
+        *_keys("algorithm.filter_groups", "metric max_num_gen_batches"),
+        "data.gen_batch_size",
+    ],
+    "there are no importance weights": _keys(
+        "algorithm.rollout_correction", "rollout_is_threshold rollout_is_batch_normalize"
+    ),
+    "there is no overlong penalty": [
+        *_keys("reward.reward_kwargs.overlong_buffer_cfg", "len penalty_factor log"),
+        "reward.reward_kwargs.max_resp_len",
+    ],
+    "no checkpoints are written": [
+        *_keys("trainer", "max_actor_ckpt_to_keep max_critic_ckpt_to_keep"),
+        f"{ACTOR}.checkpoint.save_contents",
+    ],
+}
+
+# Key -> why it changes nothing.
+NO_EFFECT = {key: reason for reason, keys in _WITHOUT_EFFECT.items() for key in keys}
+
+
+@dataclass(frozen=True)
+class Unsupported:
+    """A feature that Cohort lacks. Its keys are accepted only at values that leave it off."""
+
+    feature: str
+    off: tuple[Any, ...]
+    advice: str = ""
+
+
+def _unsupported(keys: list[str], feature: str, *off: Any, advice: str = "") -> dict[str, Unsupported]:
+    return dict.fromkeys(keys, Unsupported(feature, off, advice))
+
+
+_SAVE_INSTEAD = "trainer.save_final_model=true keeps the trained model."
+
+UNSUPPORTED = {
+    **_unsupported(_keys("trainer", "nnodes n_gpus_per_node"), "training on several workers", 1, None),
+    **_unsupported(
+        _keys((ROLLOUT, f"{REWARD_MODEL}.rollout"), "tensor_model_parallel_size"), "tensor parallelism", 1
+    ),
+    **_unsupported([f"{ROLLOUT}.name", f"{REWARD_MODEL}.rollout.name"], "another engine", "torch", "auto"),
+    **_unsupported(["actor_rollout_ref.hybrid_engine"], "sampling on separate devices", True),
+    **_unsupported(_keys(ROLLOUT, "server_url timeout"), "sampling on separate devices", None),
+    **_unsupported(_keys(ROLLOUT, "max_staleness oversample_ratio"), "sampling ahead of training", 0),
+    **_unsupported([f"{ROLLOUT}.partial_rollout"], "partial rollout", False),
+    **_unsupported(["trainer.overlap_stages"], "overlapping stages", False),
+    **_unsupported([f"{REWARD_MODEL}.enable_resource_pool"], "a separate reward pool", False),
+    **_unsupported(_keys(_FSDP, "param_offload optimizer_offload offload_policy"), "offloading", False),
+    **_unsupported(_keys(_FSDP, "ulysses_sequence_parallel_size"), "sequence parallelism", 1),
+    **_unsupported(_keys(_FSDP, "ep_size"), "expert parallelism", 1),
+    **_unsupported([f"{MODEL}.lora_rank"], "LoRA", 0),
+    **_unsupported([f"{MODEL}.lora_adapter_path"], "LoRA", None),
+    **_unsupported([f"{MODEL}.freeze_vision_tower"], "training on images", False),
+    **_unsupported(["trainer.save_freq"], "checkpointing", -1, 0, advice=_SAVE_INSTEAD),
+    **_unsupported(["trainer.resume_mode"], "resuming", "disable", "auto"),
+    **_unsupported(["trainer.resume_from_path"], "resuming", None),
+    **_unsupported(["trainer.critic_warmup"], "a critic", 0),
+    **_unsupported(["critic.enable"], "a critic", False, None),
+    **_unsupported(
+        ["algorithm.adv_estimator"],
+        "this estimator",
+        "grpo",
+        advice="For Dr. GRPO, also set algorithm.norm_adv_by_std_in_grpo=false.",
+    ),
+    **_unsupported([f"{ACTOR}.policy_loss.loss_mode"], "this loss", "vanilla"),
+    **_unsupported(
+        ["algorithm.use_kl_in_reward"],
+        "KL in the reward",
+        False,
+        advice=f"{ACTOR}.use_kl_loss=true puts it in the loss.",
+    ),
+    **_unsupported(["algorithm.filter_groups.enable"], "dynamic sampling", False),
+    **_unsupported(["algorithm.mask_truncated_responses"], "masking cut responses", False),
+    **_unsupported(
+        _keys("algorithm.rollout_correction", "rollout_is rollout_rs"), "rollout correction", None
+    ),
+    **_unsupported(["algorithm.rollout_correction.bypass_mode"], "rollout correction", False),
+    **_unsupported(["reward.reward_manager.name"], "this reward manager", "naive"),
+    **_unsupported(["reward.reward_kwargs.overlong_buffer_cfg.enable"], "the overlong penalty", False),
+    **_unsupported(["reward.missing_eos_penalty"], "the missing-EOS penalty", 0),
+    **_unsupported(["reward.remote.url"], "a remote reward", None),
+    **_unsupported(["reward.sources"], "mixing rewards"),
+    **_unsupported(["data.extra_keys"], "handing further columns to rewards", [], None),
+    **_unsupported(["distillation"], "distillation"),
+    **_unsupported(["global_profiler", *_keys((ACTOR, ROLLOUT, REF), "profiler")], "verl's profiler"),
+}

@@ -1,0 +1,85 @@
+"""What a run prints. Text from users and models is printed as text, and secrets are not printed at all."""
+
+import re
+import sys
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TextIO
+
+from tqdm import tqdm
+
+from trainer.config.secrets import find_secrets, scrub
+
+# Control codes but tab and newline, overrides of the writing direction, and halves of surrogate pairs.
+_NOT_TEXT = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_LONGEST_SAMPLE = 1200
+
+_STEP_LINE = (
+    "critic/score/mean",
+    "response_length/mean",
+    "actor/entropy",
+    "actor/kl_loss",
+    "actor/grad_norm",
+    "timing_s/step",
+)
+
+
+class Console:
+    def __init__(self) -> None:
+        self._secrets: list[str] = []
+        self._warned: set[str] = set()
+        self._bar: tqdm[Any] | None = None
+
+    def hide_secrets(self, config: Any) -> None:
+        self._secrets += find_secrets(config)
+
+    def say(self, text: str) -> None:
+        self._write(text, sys.stdout)
+
+    def warn(self, text: str, *, once: str | None = None) -> None:
+        """Of the warnings that share a name in `once`, only the first is shown."""
+        if (once or text) not in self._warned:
+            self._warned.add(once or text)
+            self._write(f"Warning: {text}", sys.stderr)
+
+    def error(self, text: str) -> None:
+        self._write(f"Error: {text}", sys.stderr)
+
+    def crash(self) -> None:
+        self._write(traceback.format_exc(), sys.stderr)
+
+    def table(self, rows: Mapping[str, str]) -> None:
+        """Labelled texts. Further lines of a text are indented, so none can pass for a line of the log."""
+        width = max(map(len, rows)) + 4
+        for label, text in rows.items():
+            if len(text) > _LONGEST_SAMPLE:
+                text = f"{text[: _LONGEST_SAMPLE // 2]} [...] {text[-_LONGEST_SAMPLE // 2 :]}"
+            self.say(f"  {label}".ljust(width) + text.strip().replace("\n", "\n" + " " * width))
+
+    @contextmanager
+    def progress(self, steps: int) -> Iterator[None]:
+        """A bar on a terminal. In a log file, each step's line has the time left."""
+        shape = "{percentage:3.0f}%|{bar}| step {n_fmt}/{total_fmt}, {elapsed} so far, {remaining} left"
+        with tqdm(total=steps, bar_format=shape, disable=None, leave=False, dynamic_ncols=True) as self._bar:
+            yield
+        self._bar = None
+
+    def advance(self, step: int) -> None:
+        if self._bar is not None:
+            self._bar.update(step - self._bar.n)
+
+    def step(self, step: int, metrics: Mapping[str, float], seconds_left: float | None) -> None:
+        """verl's line, cut down to what a reader follows. Every metric is in metrics.jsonl."""
+        names = [name for name in _STEP_LINE if name in metrics]
+        names += [name for name in metrics if name.startswith("val-core/")]
+        fields = [f"step:{step}", *(f"{name}:{metrics[name]:.4g}" for name in names)]
+        if seconds_left is not None:
+            fields.append(f"left:{tqdm.format_interval(seconds_left)}")
+        self.say(" - ".join(fields))
+
+    def _write(self, text: str, stream: TextIO) -> None:
+        text = _NOT_TEXT.sub(lambda match: ascii(match[0])[1:-1], scrub(text, self._secrets))
+        encoding = stream.encoding or "utf-8"
+        tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding), file=stream)
+        stream.flush()

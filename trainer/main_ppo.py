@@ -1,0 +1,76 @@
+"""Train: python -m trainer.main_ppo key=value ..."""
+
+import sys
+from collections.abc import Sequence
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+
+from data_prep.errors import DataError
+from reward.errors import RewardError
+from trainer.config import command_line, sweeps
+from trainer.config.keys import CONF
+from trainer.config.load import load
+from trainer.console import Console
+from trainer.errors import UserError
+from workers.errors import WorkerError
+
+__all__ = ["main"]
+
+
+def _run_job(composed: DictConfig, overrides: Sequence[str]) -> bool:
+    """Run one job, and tell whether it succeeded. A user's mistake gets a message and no traceback."""
+    console, hydra_config = Console(), HydraConfig.get()
+    console.hide_secrets(OmegaConf.to_container(composed))
+    in_sweep = hydra_config.mode == RunMode.MULTIRUN
+    try:
+        if in_sweep:
+            sweeps.redact_sweep_record(hydra_config)
+            name = sweeps.job_name(hydra_config, overrides)
+            console.say(f"Sweep job {hydra_config.job.num}: {name}")
+        loaded = load(composed, [command_line.key_of(override) for override in overrides])
+        console.hide_secrets(loaded.config.model_dump())
+        # transformers takes seconds to import, which a mistyped key should not have to wait for.
+        from trainer.run import train
+
+        train(sweeps.for_job(loaded.config, name) if in_sweep else loaded.config, loaded.notes, console)
+    except (UserError, DataError, RewardError, WorkerError, OSError) as error:
+        console.error(str(error))
+        return False
+    except Exception:
+        # Left to Hydra, the report would repeat the command line with its secrets.
+        console.crash()
+        return False
+    return True
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command line, by default the process's own, and return its exit status."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    overrides, _ = command_line.split_arguments(arguments)
+    failures = 0
+
+    @hydra.main(config_path=str(CONF), config_name="ppo_trainer", version_base="1.3")
+    def job(composed: DictConfig) -> None:
+        nonlocal failures
+        if not _run_job(composed, overrides):
+            failures += 1
+            # Any other launcher runs jobs in processes of their own, where the count would be lost.
+            if not HydraConfig.get().launcher._target_.endswith(".BasicLauncher"):
+                raise RuntimeError("The job failed; its log says why.")
+
+    original, sys.argv = sys.argv, [sys.argv[0], *command_line.for_hydra(arguments)]
+    try:
+        job()
+    except KeyboardInterrupt:
+        Console().error("Interrupted.")
+        return 130
+    finally:
+        sys.argv = original
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

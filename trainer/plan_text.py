@@ -1,0 +1,71 @@
+"""The plan as start-up prints it."""
+
+import torch
+
+from trainer.plan import Plan
+from workers.matmul import cpu_prefers_onednn
+from workers.packing import Budget, GroupShape, plan_micro_batches
+
+
+def describe(plan: Plan) -> dict[str, str]:
+    """The plan as labelled lines, in the units that the keys count in."""
+    config, workers = plan.config, plan.config.actor_rollout_ref
+    actor, n, batch = workers.actor, workers.rollout.n, config.data.train_batch_size
+    mini_batches, short = divmod(batch, actor.ppo_mini_batch_size)
+    steps_an_epoch, remainder = divmod(len(plan.training.prompts), batch)
+    updates = (
+        f"{(mini_batches + bool(short)) * actor.ppo_epochs} a step, each on {actor.ppo_mini_batch_size} prompts "
+        f"({actor.ppo_mini_batch_size * n} responses)"
+    )
+    if short:
+        updates += f" but the last of a pass, on {short}"
+    path = (
+        f"one sequence at a time, as {plan.plain_path}" if plan.plain_path else "prompt computed once a group"
+    )
+    lines = {
+        "Model": f"{workers.model.path}; {path}",
+        "Machine": _machine(plan),
+        "Training data": f"{plan.training.describe()}; the longest prompt has {plan.longest_prompt:,} tokens",
+        "Validation": plan.validation.describe() if plan.validation else "none",
+        "Reward": plan.reward.name,
+    }
+    training = {
+        "Step": f"{batch} prompts x {n} samples = {batch * n} responses "
+        f"of up to {config.data.max_response_length} tokens",
+        "Updates": updates,
+        "Micro-batches": _micro_batches(plan),
+        "Steps": f"{plan.schedule.total_steps:,} in total; an epoch has {steps_an_epoch:,}"
+        + (f" and drops the last {remainder} rows" if remainder else ""),
+        "Final model": "saved" if config.trainer.save_final_model else "not saved (trainer.save_final_model)",
+    }
+    return (
+        lines
+        | ({} if config.trainer.val_only else training)
+        | {"Run folder": config.trainer.default_local_dir}
+    )
+
+
+def _machine(plan: Plan) -> str:
+    workers = plan.config.actor_rollout_ref
+    if plan.workers.device.type == "cuda":
+        device = f"cuda ({torch.cuda.get_device_name()}, 1 of {torch.cuda.device_count()} visible)"
+    else:
+        onednn = cpu_prefers_onednn() and not plan.plain_path and plan.workers.compute_dtype == torch.float32
+        device = f"cpu ({torch.get_num_threads()} threads{', oneDNN' if onednn else ''})"
+    return (
+        f"1 worker on {device}; actor in {workers.actor.fsdp_config.dtype}, "
+        f"{workers.rollout.name} sampler in {workers.rollout.dtype}"
+    )
+
+
+def _micro_batches(plan: Plan) -> str:
+    workers = plan.config.actor_rollout_ref
+    budget = Budget(sequences=1) if plan.plain_path else plan.workers.update_budget
+    longest = GroupShape(plan.longest_prompt, [plan.config.data.max_response_length] * workers.rollout.n)
+    batches = plan_micro_batches(dict.fromkeys(range(workers.actor.ppo_mini_batch_size), longest), budget)
+    size = f"{budget.tokens:,} tokens" if budget.tokens else f"{budget.sequences} responses"
+    text = f"{len(batches)} an update at full length, each of up to {size}"
+    pieces = sum(len(batch.pieces) for batch in batches) // workers.actor.ppo_mini_batch_size
+    if pieces > 1 and not plan.plain_path:
+        text += f"; the longest group is then split, and its prompt computed {pieces} times"
+    return text

@@ -1,0 +1,116 @@
+"""Read, choose and tokenise prompts, and deal them out in batches."""
+
+from array import array
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from data_prep.json_output import generate_records
+from data_prep.reader import Record, read_records
+from data_prep.schema import Row, parse_row
+from reward.records import Question
+from trainer.config.schema import Data
+from trainer.errors import UserError
+from trainer.rendering import Renderer
+from trainer.seeds import Stream, generator
+
+_BUILT_IN = {
+    "builtin:json_output/train": lambda: generate_records("train", 2048),
+    "builtin:json_output/test": lambda: generate_records("test", 256),
+}
+_ROWS_TOKENISED_AT_ONCE = 1024
+
+
+@dataclass(frozen=True)
+class Prompt:
+    # The row's place among all rows of its files. With the step, it names the group.
+    index: int
+    question: Question
+    token_ids: Sequence[int]
+
+
+@dataclass(frozen=True)
+class PromptSet:
+    prompts: list[Prompt]
+    rows_read: int
+    # After `*_max_samples`, before the length filter.
+    rows_chosen: int
+    truncated: int
+
+    def describe(self) -> str:
+        changes = {
+            "left out by max_samples": self.rows_read - self.rows_chosen,
+            "dropped as too long": self.rows_chosen - len(self.prompts),
+            "truncated": self.truncated,
+        }
+        details = [f"{count:,} {what}" for what, count in changes.items() if count]
+        return ", ".join([f"{len(self.prompts):,} of {self.rows_read:,} rows", *details])
+
+
+def load_prompts(
+    files: Sequence[str], max_samples: int, data: Data, seed: int, renderer: Renderer
+) -> PromptSet:
+    rows = [parse_row(record, data.prompt_key) for file in files for record in _records(file)]
+    chosen = list(range(len(rows)))
+    if 0 < max_samples < len(rows):
+        order = generator(seed, Stream.ROW_CHOICE).permutation(chosen).tolist() if data.shuffle else chosen
+        chosen = sorted(order[:max_samples])
+
+    prompts, truncated = [], 0
+    for index, ids in _encode(rows, chosen, renderer):
+        row = rows[index]
+        if len(ids) > data.max_prompt_length:
+            if data.filter_overlong_prompts:
+                continue
+            if data.truncation == "error":
+                raise UserError(
+                    f"{row.where}: the prompt has {len(ids):,} tokens, more than data.max_prompt_length="
+                    f"{data.max_prompt_length}. Raise that, drop such rows with "
+                    "data.filter_overlong_prompts=true, or cut them with data.truncation=left."
+                )
+            ids = renderer.truncate(ids, data.max_prompt_length, data.truncation)
+            truncated += 1
+        question = Question(row.data_source, row.prompt, row.ground_truth, row.extra_info, row.where)
+        # An array takes a tenth of the memory of a list of integers.
+        prompts.append(Prompt(index, question, array("i", ids)))
+    return PromptSet(prompts, len(rows), len(chosen), truncated)
+
+
+def _records(file: str) -> Iterator[Record]:
+    if not file.startswith("builtin:"):
+        return read_records(file)
+    if file not in _BUILT_IN:
+        raise UserError(f"There is no {file}. The built-in data is {' and '.join(_BUILT_IN)}.")
+    return _BUILT_IN[file]()
+
+
+def _encode(rows: list[Row], chosen: list[int], renderer: Renderer) -> Iterator[tuple[int, list[int]]]:
+    for start in range(0, len(chosen), _ROWS_TOKENISED_AT_ONCE):
+        part = chosen[start : start + _ROWS_TOKENISED_AT_ONCE]
+        yield from zip(part, renderer.encode([rows[index] for index in part]), strict=True)
+
+
+class PromptStream:
+    """Endless batches. The epoch and the position in it are its whole state."""
+
+    def __init__(self, prompts: Sequence[Prompt], shuffle_seed: int | None) -> None:
+        self._prompts, self._shuffle_seed = prompts, shuffle_seed
+        self.epoch = 0
+        self._position = 0
+        self._order = self._epoch_order()
+
+    def take(self, count: int) -> list[Prompt]:
+        """What is left of an epoch is dropped if it does not fill the batch."""
+        if self._position + count > len(self._prompts):
+            self.epoch, self._position = self.epoch + 1, 0
+            self._order = self._epoch_order()
+        self._position += count
+        return [self._prompts[index] for index in self._order[self._position - count : self._position]]
+
+    def _epoch_order(self) -> Sequence[int]:
+        if self._shuffle_seed is None:
+            return range(len(self._prompts))
+        return (
+            generator(self._shuffle_seed, Stream.ROW_ORDER, self.epoch)
+            .permutation(len(self._prompts))
+            .tolist()
+        )
