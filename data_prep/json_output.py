@@ -23,7 +23,7 @@ from data_prep.schema import row_fields
 
 _DATA_SOURCE = "json_output"
 _INSTRUCTION = (
-    "Extract {keys} from the sentence. Answer with one JSON object with exactly those keys.\n\n{sentence}"
+    "Sentence: {sentence}\nExtract the {keys}. Reply with one JSON object that has exactly those keys."
 )
 _ONE_TEST_SENTENCE_IN = 5
 
@@ -39,7 +39,7 @@ _JOBS = (
     *("baker", "chef", "dentist", "doctor", "driver", "farmer", "judge", "lawyer", "nurse", "painter"),
     *("pilot", "poet", "sailor", "singer", "tailor", "teacher", "vet", "waiter", "welder", "writer"),
 )
-_ITEMS = (
+_PRODUCTS = (
     *("bag", "bike", "book", "bowl", "chair", "clock", "coat", "cup", "desk", "drum"),
     *("hat", "kite", "lamp", "pen", "phone", "rug", "scarf", "shirt", "sofa", "vase"),
 )
@@ -85,11 +85,11 @@ _TOPICS = (
     ),
     _Topic(
         (
-            "The {color} {item} costs {price} dollars.",
-            "We paid {price} dollars for a {color} {item}.",
-            "A {color} {item} is on sale for {price} dollars.",
+            "The {product} is {color} and costs {price} dollars.",
+            "This {product} comes in {color} for {price} dollars.",
+            "For {price} dollars, we got the {product} in {color}.",
         ),
-        {"item": _ITEMS, "color": _COLORS, "price": range(10, 100)},
+        {"product": _PRODUCTS, "color": _COLORS, "price": range(10, 100)},
     ),
 )
 
@@ -143,7 +143,7 @@ def _split_of(sentence: str) -> str:
 
 
 def _record(sentence: str, answer: dict[str, str | int], split: str, index: int) -> Record:
-    keys = '"{}", "{}" and "{}"'.format(*answer)
+    keys = "{}, {} and {}".format(*answer)
     fields = row_fields(
         data_source=_DATA_SOURCE,
         prompt=[{"role": "user", "content": _INSTRUCTION.format(keys=keys, sentence=sentence)}],

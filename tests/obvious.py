@@ -23,7 +23,7 @@ def plain_scores(model, prompt_ids, response_ids, temperature=1.0):
 
 
 def random_groups(shapes, seed=0, holes=False):
-    """`shapes` lists a prompt length and response lengths for each group. Special ids occur like any other."""
+    """`shapes` lists a prompt length and response lengths for each group. Special ids occur too."""
     rng = random.Random(seed)
 
     def ids(length):

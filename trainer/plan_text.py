@@ -14,8 +14,8 @@ def describe(plan: Plan) -> dict[str, str]:
     mini_batches, short = divmod(batch, actor.ppo_mini_batch_size)
     steps_an_epoch, remainder = divmod(len(plan.training.prompts), batch)
     updates = (
-        f"{(mini_batches + bool(short)) * actor.ppo_epochs} a step, each on {actor.ppo_mini_batch_size} prompts "
-        f"({actor.ppo_mini_batch_size * n} responses)"
+        f"{(mini_batches + bool(short)) * actor.ppo_epochs} a step, "
+        f"each on {actor.ppo_mini_batch_size} prompts ({actor.ppo_mini_batch_size * n} responses)"
     )
     if short:
         updates += f" but the last of a pass, on {short}"

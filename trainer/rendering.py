@@ -47,7 +47,7 @@ class Renderer:
         if not self._tokenizer.chat_template and "chat_template" not in self._variables:
             raise UserError(
                 f"{row.where}: the prompt is a list of messages, but the model has no chat template. "
-                f"Use an instruction-tuned model, set {MODEL}.custom_chat_template, or give plain-text prompts."
+                f"Use an instruction-tuned model, set {MODEL}.custom_chat_template, or give plain text."
             )
         try:
             options = {"add_generation_prompt": True, **self._variables}

@@ -100,9 +100,11 @@ def append_metrics(folder: Path, step: int, metrics: Mapping[str, float]) -> Non
 
 
 def write_dump(folder: str, step: int, lines: Iterable[Mapping[str, Any]]) -> None:
-    with written_aside(Path(folder).expanduser() / f"{step}.jsonl") as path:
-        with path.open("w", encoding="utf-8", errors="backslashreplace") as file:
-            file.writelines(map(_json_line, lines))
+    with (
+        written_aside(Path(folder).expanduser() / f"{step}.jsonl") as path,
+        path.open("w", encoding="utf-8", errors="backslashreplace") as file,
+    ):
+        file.writelines(map(_json_line, lines))
 
 
 @contextmanager

@@ -47,8 +47,8 @@ def choose_reward(config: Config) -> tuple[Reward, RewardModel | None]:
     )
     if settings.max_length and model.max_length and settings.max_length > model.max_length:
         raise UserError(
-            f"{REWARD_MODEL}.max_length={settings.max_length} is more than the {model.max_length} tokens that "
-            f"{settings.model_path} can read. Lower it or leave it out."
+            f"{REWARD_MODEL}.max_length={settings.max_length} is more than the {model.max_length} tokens "
+            f"that {settings.model_path} can read. Lower it or leave it out."
         )
     max_length = settings.max_length or model.max_length
     return ModelReward(model.tokenizer, model, name=settings.model_path, max_length=max_length), model

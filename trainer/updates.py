@@ -126,6 +126,6 @@ class Updater:
         self._skips_in_a_row = 0 if math.isfinite(norm) else self._skips_in_a_row + 1
         if self._skips_in_a_row == _SKIPS_IN_A_ROW_THAT_STOP:
             raise UserError(
-                f"Stopped at step {step}: the gradient was not finite in {self._skips_in_a_row} updates in a row. "
-                f"Lower {ACTOR}.optim.lr, and check the scale of the reward."
+                f"Stopped at step {step}: the gradient was not finite in {self._skips_in_a_row} "
+                f"updates in a row. Lower {ACTOR}.optim.lr, and check the scale of the reward."
             )

@@ -1,5 +1,7 @@
-"""What a device offers to this process."""
+"""A device's memory, as this process may use it."""
 
+import ctypes
+import platform
 from pathlib import Path
 
 import psutil
@@ -32,3 +34,16 @@ def free_memory(device: torch.device) -> int:
     """The bytes that a GPU could still give this process."""
     torch.cuda.empty_cache()
     return torch.cuda.mem_get_info(device)[0]
+
+
+def reuse_freed_memory() -> None:
+    """Have glibc keep what the process frees.
+
+    It otherwise hands every large tensor back to the kernel, and faulting the pages in again for the
+    next one takes a quarter of a training pass on a CPU. The peak stays about the same.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(mmap_threshold, 256 * 2**20)
+        mallopt(trim_threshold, 2**31 - 1)

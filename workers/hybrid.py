@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from workers.actor import Actor, Backward
+from workers.hardware import reuse_freed_memory
 from workers.head import HeadSettings
 from workers.loading import end_token_ids, load_tokenizer
 from workers.optimizer import Optimizer, OptimizerSettings
@@ -40,6 +41,8 @@ class HybridWorker:
 
     def __init__(self, settings: WorkerSettings) -> None:
         self._settings = settings
+        if settings.device.type == "cpu":
+            reuse_freed_memory()
         path, trusted = settings.model_path, settings.trust_remote_code
         policy = Policy.load(path, settings.master_dtype, settings.device, trusted)
         optimizer = Optimizer(policy, settings.optimizer, settings.compute_dtype)

@@ -18,7 +18,8 @@ def test_the_prompt_names_the_keys_and_holds_the_values():
         assert row.data_source == "json_output"
         assert "JSON object" in text
         assert len(answer) == 3
-        assert all(f'"{key}"' in text and str(value) in text for key, value in answer.items())
+        assert "the {}, {} and {}.".format(*answer) in text
+        assert all(str(value) in text for value in answer.values())
 
 
 def test_no_prompt_repeats_within_or_across_splits():

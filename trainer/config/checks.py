@@ -53,7 +53,7 @@ def doubts(config: Config) -> Iterator[str]:
     if actor.optim.lr == 0:
         yield f"{ACTOR}.optim.lr=0, so the model will not change."
     if actor.fsdp_config.model_dtype == "bfloat16":
-        yield f"With {ACTOR}.fsdp_config.model_dtype=bfloat16, small updates round to nothing. Prefer float32."
+        yield f"With {ACTOR}.fsdp_config.model_dtype=bfloat16, small updates vanish. Prefer float32."
 
 
 def idle_keys(config: Config) -> dict[str, str]:

@@ -32,7 +32,7 @@ def split_arguments(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
 
 
 def for_hydra(arguments: Sequence[str]) -> list[str]:
-    """Every `key=` and `+key=` becomes `++key=`, so that all three forms meet the same checks, which are ours."""
+    """Every `key=` and `+key=` becomes `++key=`, so that all three forms meet our own checks."""
     overrides, flags = split_arguments(arguments)
     folders = [CONF, *(Path(flag.rpartition("=")[2]) for flag in flags)]
 

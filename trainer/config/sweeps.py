@@ -32,13 +32,17 @@ def job_name(hydra: HydraConf, overrides: Sequence[str]) -> str:
 
 
 def for_job(config: Config, name: str) -> Config:
-    trainer = config.trainer
+    trainer, run = config.trainer, Path(config.trainer.default_local_dir)
     folders = {
         "trainer.default_local_dir": trainer.default_local_dir,
         "trainer.rollout_data_dir": trainer.rollout_data_dir,
         "trainer.validation_data_dir": trainer.validation_data_dir,
     }
-    own = {key: str(Path(folder) / name) for key, folder in folders.items() if folder}
+
+    def for_this_job(folder: Path) -> Path:
+        return run / name / folder.relative_to(run) if folder.is_relative_to(run) else folder / name
+
+    own = {key: str(for_this_job(Path(folder))) for key, folder in folders.items() if folder}
     return config.replace(own | {"trainer.experiment_name": f"{trainer.experiment_name}/{name}"})
 
 

@@ -52,6 +52,6 @@ def finished_response(token_ids: list[int], logprobs: list[float], ended: bool, 
     if not all(map(math.isfinite, logprobs)):
         raise WorkerError(
             "The model's logits are not finite, so it cannot be sampled from. If training led to this, lower "
-            "actor_rollout_ref.actor.optim.lr. Otherwise check the weights and actor_rollout_ref.rollout.dtype."
+            "actor_rollout_ref.actor.optim.lr. Otherwise check the model's weights."
         )
     return Response(token_ids, logprobs, [True] * len(token_ids), ended, version)

@@ -1,0 +1,175 @@
+"""Whole runs through the command line, in this process, on a tiny model."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+from tests.obvious import flat, plain_model
+from trainer.main_ppo import main
+
+_SHORT = {
+    "M": "actor_rollout_ref.model",
+    "A": "actor_rollout_ref.actor",
+    "R": "actor_rollout_ref.rollout",
+    "F": "actor_rollout_ref.ref",
+    "RM": "reward.reward_model",
+    "FN": "reward.custom_reward_function",
+}
+
+REWARDS = """
+import random
+import zlib
+
+
+def compute_score(solution_str, **_):
+    return zlib.crc32(solution_str.encode()) / 2**32
+
+
+def letters(solution_str, **_):
+    return sum(c.isascii() and c.isalpha() for c in solution_str) / 8
+
+
+def flat_on_even_rows(solution_str, extra_info, **_):
+    return 0.1 if extra_info["index"] % 2 == 0 else compute_score(solution_str)
+
+
+def noisy(**_):
+    return random.random()
+
+
+def detailed(solution_str, **_):
+    return {"score": compute_score(solution_str), "acc": len(solution_str) % 2 == 0, "pred": "x", "uid": 1}
+
+
+def raises(extra_info, api_key=None, **_):
+    if extra_info["index"] == 5:
+        raise KeyError(f"no such thing {api_key}")
+    return 0.0
+
+
+def not_a_number(**_):
+    return float("nan")
+
+
+def huge(solution_str, **_):
+    return 1e300 * compute_score(solution_str)
+"""
+
+
+def long_form(override):
+    """`A.optim.lr=1` -> `actor_rollout_ref.actor.optim.lr=1`."""
+    bare = override.lstrip("+")
+    head, dot, rest = bare.partition(".")
+    return override.removesuffix(bare) + _SHORT.get(head, head) + dot + rest
+
+
+def chat_row(index, text=None, **fields):
+    return {
+        "data_source": "toy",
+        "prompt": [{"role": "user", "content": f"Question {index}" + "?" * index if text is None else text}],
+        "reward_model": {"style": "rule", "ground_truth": str(index)},
+        "extra_info": {"index": index},
+        **fields,
+    }
+
+
+def write_rows(path, rows):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+def read_lines(path):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not JSON")
+
+    return [json.loads(line, parse_constant=refuse) for line in Path(path).read_text().split("\n")[:-1]]
+
+
+@dataclass
+class Run:
+    status: int
+    out: str
+    err: str
+    folder: Path
+
+    @property
+    def metrics(self):
+        return read_lines(self.folder / "metrics.jsonl")
+
+    @property
+    def results(self):
+        """The metrics without those that measure the machine."""
+        timed = ("timing_s/", "perf/")
+        return [
+            {name: value for name, value in step.items() if not name.startswith(timed)}
+            for step in self.metrics
+        ]
+
+    @property
+    def config(self):
+        return yaml.safe_load((self.folder / "config.yaml").read_text())
+
+    @property
+    def weights(self):
+        return flat(plain_model(self.folder / "final_model").parameters())
+
+    def series(self, name):
+        return [step[name] for step in self.metrics if name in step]
+
+    def dump(self, step, kind="rollouts"):
+        return read_lines(self.folder / kind / f"{step}.jsonl")
+
+
+class Runner:
+    """Two steps on 4 of 10 prompts with 3 responses each, unless overrides say otherwise."""
+
+    def __init__(self, folder, model, capsys):
+        self.folder, self._capsys, self._count = folder, capsys, 0
+        (folder / "rewards.py").write_text(REWARDS)
+        self.train_file = write_rows(folder / "train.jsonl", map(chat_row, range(10)))
+        self.val_file = write_rows(folder / "val.jsonl", map(chat_row, range(20, 25)))
+        self._base = [
+            f"data.train_files={self.train_file}",
+            "data.train_batch_size=4",
+            "data.max_response_length=8",
+            f"M.path={model}",
+            "A.ppo_mini_batch_size=4",
+            "A.optim.lr=1e-3",
+            "R.n=3",
+            "algorithm.adv_estimator=grpo",
+            f"FN.path={folder / 'rewards.py'}",
+            "trainer.device=cpu",
+            "trainer.total_training_steps=2",
+            "trainer.save_final_model=true",
+            "trainer.rollout_data_dir=${trainer.default_local_dir}/rollouts",
+        ]
+
+    def arguments(self, *overrides):
+        return [long_form(override) for override in (*self._base, *overrides)]
+
+    def attempt(self, *overrides, folder=None):
+        self._count += 1
+        folder = folder or self.folder / f"run{self._count}"
+        self._capsys.readouterr()
+        status = main(self.arguments(f"trainer.default_local_dir={folder}", *overrides))
+        return Run(status, *self._capsys.readouterr(), folder)
+
+    def __call__(self, *overrides, folder=None):
+        run = self.attempt(*overrides, folder=folder)
+        assert run.status == 0, run.err
+        return run
+
+    def validated(self, *overrides):
+        dumps = "trainer.validation_data_dir=${trainer.default_local_dir}/validation"
+        return self(f"data.val_files={self.val_file}", dumps, *overrides)
+
+    def refused(self, *overrides, folder=None):
+        """The error message of a run that must fail as a user's mistake does."""
+        run = self.attempt(*overrides, folder=folder)
+        assert run.status == 1
+        assert "Traceback" not in run.err + run.out, run.err
+        message = run.err.partition("Error: ")[2]
+        assert 0 < len(message) < 900
+        return message

@@ -1,0 +1,113 @@
+"""The product as users start it: installed, from another folder, and through a recipe."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+from transformers import AutoModelForSequenceClassification
+
+from data_prep import hh_rlhf
+from tests.cases import ROOT
+from tests.runs import read_lines
+from tests.tiny import save_tiny_model
+
+RECIPE = ROOT / "recipes" / "run_smollm2_135m_hh_cpu.sh"
+
+
+def execute(command, folder, **environment):
+    return subprocess.run(
+        list(map(str, command)),
+        cwd=folder,
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    left_out = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "checkpoints", "wandb")
+    # A copy, since building leaves files beside the source.
+    for name in ("benchmarks", "conf", "data_prep", "recipes", "reward", "tests", "trainer", "workers"):
+        shutil.copytree(ROOT / name, folder / "source" / name, ignore=left_out)
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, folder / "source")
+    built = execute(
+        [sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", folder, "source"], folder
+    )
+    assert built.returncode == 0, built.stderr
+    return next(folder.glob("*.whl"))
+
+
+def test_the_wheel_holds_the_product_and_nothing_else(wheel):
+    packed = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
+    packages = ("conf", "data_prep", "reward", "trainer", "workers")
+    files = (file for package in packages for file in (ROOT / package).rglob("*"))
+    assert packed == {file.relative_to(ROOT).as_posix() for file in files if file.suffix in (".py", ".yaml")}
+
+
+def test_the_wheel_trains_from_another_folder_without_the_optional_libraries(wheel, tmp_path, model_folder):
+    site, work = tmp_path / "site", tmp_path / "work"
+    zipfile.ZipFile(wheel).extractall(site)
+    (site / "sitecustomize.py").write_text(
+        "import sys\nsys.modules.update(dict.fromkeys(['ray', 'vllm', 'flash_attn', 'wandb', 'tensorboard']))\n"
+    )
+    (work / "conf").mkdir(parents=True)
+    (work / "conf/ppo_trainer.yaml").write_text("not: ours\n")
+    (work / "where.py").write_text(
+        "import trainer\ndef compute_score(solution_str, **_):\n"
+        "    return {'score': len(solution_str), 'package': trainer.__file__}\n"
+    )
+    overrides = [
+        f"actor_rollout_ref.model.path={model_folder()}",
+        "data.max_prompt_length=256",
+        "data.max_response_length=4",
+        "reward.custom_reward_function.path=where.py",
+        "trainer.total_training_steps=2",
+        "trainer.rollout_data_dir=dumps",
+    ]
+    command = [sys.executable, "-m", "trainer.main_ppo", "--config-name", "quickstart", *overrides]
+    run = execute(command, work, PYTHONPATH=str(site))
+    assert run.returncode == 0, run.stderr
+    assert read_lines(work / "dumps/2.jsonl")[0]["package"] == str(site / "trainer/__init__.py")
+    assert (work / "checkpoints/cohort/quickstart/final_model/model.safetensors").exists()
+    assert not (work / "outputs").exists()
+
+
+def test_the_recipe_trains_on_prepared_dialogues_under_an_awkward_path(tmp_path, model_folder):
+    folder = tmp_path / "my data, (v2)"
+    folder.mkdir()
+    dialogues = [f"\n\nHuman: Question {index}?\n\nAssistant: Answer." for index in range(12)]
+    (folder / "raw.jsonl").write_text(
+        "".join(json.dumps({"chosen": d, "rejected": d}) + "\n" for d in dialogues)
+    )
+    hh_rlhf.main(["--local_dataset_path", str(folder / "raw.jsonl"), "--local_save_dir", str(folder)])
+    reward_model = save_tiny_model(folder / "rm", auto_class=AutoModelForSequenceClassification, num_labels=1)
+    run = execute(
+        ["bash", RECIPE, "trainer.total_training_steps=2"],
+        tmp_path,
+        PYTHON=sys.executable,
+        PYTHONPATH=os.pathsep.join([str(ROOT), *sys.path]),
+        DATA_DIR=str(folder / "rl"),
+        MODEL_PATH=model_folder(),
+        REWARD_MODEL_PATH=reward_model,
+        REWARD_LABEL="",
+    )
+    assert (run.returncode, run.stderr) == (0, "")
+    metrics = read_lines(tmp_path / "checkpoints/cohort/smollm2_135m_hh_cpu/metrics.jsonl")
+    assert [step["step"] for step in metrics] == [0, 1, 2]
+    assert any(name.endswith("/reward/mean@4") for name in metrics[2])
+
+
+@pytest.mark.parametrize(("mistake", "words"), [("trainer.sed=1", "trainer.seed?"), ("a=[1", "override")])
+def test_f4_a_mistake_fails_the_recipe_without_a_traceback(tmp_path, mistake, words):
+    path = os.pathsep.join([str(ROOT), *sys.path])
+    run = execute(["bash", RECIPE, mistake], tmp_path, PYTHON=sys.executable, PYTHONPATH=path)
+    assert run.returncode == 1
+    assert words in run.stderr and "Traceback" not in run.stderr and len(run.stderr) < 500
