@@ -37,13 +37,8 @@ _CITIES = (
 )
 _JOBS = (
     *("baker", "chef", "dentist", "doctor", "driver", "farmer", "judge", "lawyer", "nurse", "painter"),
-    *("pilot", "poet", "sailor", "singer", "tailor", "teacher", "vet", "waiter", "welder", "writer"),
+    *("pilot", "poet", "sailor", "singer", "tailor", "teacher", "clerk", "waiter", "welder", "writer"),
 )
-_PRODUCTS = (
-    *("bag", "bike", "book", "bowl", "chair", "clock", "coat", "cup", "desk", "drum"),
-    *("hat", "kite", "lamp", "pen", "phone", "rug", "scarf", "shirt", "sofa", "vase"),
-)
-_COLORS = ("black", "blue", "brown", "gray", "green", "pink", "purple", "red", "white", "yellow")
 
 
 @dataclass(frozen=True)
@@ -85,11 +80,11 @@ _TOPICS = (
     ),
     _Topic(
         (
-            "The {product} is {color} and costs {price} dollars.",
-            "This {product} comes in {color} for {price} dollars.",
-            "For {price} dollars, we got the {product} in {color}.",
+            "{name} visited {city} in {year}.",
+            "In {year}, {name} moved to {city}.",
+            "{name} was born in {city} in {year}.",
         ),
-        {"product": _PRODUCTS, "color": _COLORS, "price": range(10, 100)},
+        {"name": _NAMES, "city": _CITIES, "year": range(1975, 2020)},
     ),
 )
 

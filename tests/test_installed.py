@@ -56,7 +56,7 @@ def test_the_wheel_trains_from_another_folder_without_the_optional_libraries(whe
     site, work = tmp_path / "site", tmp_path / "work"
     zipfile.ZipFile(wheel).extractall(site)
     (site / "sitecustomize.py").write_text(
-        "import sys\nsys.modules.update(dict.fromkeys(['ray', 'vllm', 'flash_attn', 'wandb', 'tensorboard']))\n"
+        "import sys\nsys.modules.update(ray=None, vllm=None, flash_attn=None, wandb=None, tensorboard=None)\n"
     )
     (work / "conf").mkdir(parents=True)
     (work / "conf/ppo_trainer.yaml").write_text("not: ours\n")

@@ -11,7 +11,7 @@ from trainer.plan import Plan
 from trainer.prompts import Prompt, PromptStream
 from trainer.reporting import Reporter
 from trainer.scoring import ScoredGroup, Scorer
-from trainer.seeds import Stream, global_generators_kept
+from trainer.seeds import Stream, seed_global_generators
 from trainer.timing import Timings
 from trainer.updates import Updater
 from trainer.validation import validation_metrics
@@ -50,7 +50,7 @@ class Loop:
             with timings.of("gen"):
                 groups = self._generate(prompts, Stream.ROLLOUT, step)
             with timings.of("reward"):
-                batch = self._scorer.score(prompts, groups)
+                batch = self._score(prompts, groups, Stream.ROLLOUT, step)
             with timings.of("adv"):
                 advantages = self._advantages(batch)
             self._reporter.training_responses(step, batch, advantages)
@@ -71,8 +71,9 @@ class Loop:
     def _validate(self, step: int) -> dict[str, float]:
         assert self._plan.validation is not None
         timings, prompts = Timings(), self._plan.validation.prompts
-        with timings.of("testing"), global_generators_kept():
-            batch = self._scorer.score(prompts, self._generate(prompts, Stream.VALIDATION, step))
+        with timings.of("testing"):
+            groups = self._generate(prompts, Stream.VALIDATION, step)
+            batch = self._score(prompts, groups, Stream.VALIDATION, step)
         self._reporter.validation_responses(step, batch)
         return validation_metrics(batch) | timings.metrics()
 
@@ -85,6 +86,12 @@ class Loop:
         seed = self._config.trainer.seed
         requests = [Request(list(prompt.token_ids), (seed, stream, step, prompt.index)) for prompt in prompts]
         return self._worker.generate(requests, sampling)
+
+    def _score(
+        self, prompts: Sequence[Prompt], groups: Sequence[Group], stream: Stream, step: int
+    ) -> list[ScoredGroup]:
+        seed_global_generators(self._config.trainer.seed, stream, step)
+        return self._scorer.score(prompts, groups)
 
     def _advantages(self, batch: Sequence[ScoredGroup]) -> Sequence[Tensor]:
         """One [responses] tensor for each group."""

@@ -18,15 +18,14 @@ from trainer.plan import Plan, make_plan
 from trainer.plan_text import describe
 from trainer.reporting import Reporter
 from trainer.scoring import Scorer
-from trainer.seeds import seed_global_generators
+from trainer.seeds import Stream, seed_global_generators
 from trainer.trackers import open_trackers
 from workers.hybrid import HybridWorker
 
 
 def train(config: Config, notes: Sequence[str], console: Console) -> None:
     transformers.logging.disable_progress_bar()
-    # Once for a reward file that draws as it loads, and again below, whatever the libraries drew since.
-    seed_global_generators(config.trainer.seed)
+    seed_global_generators(config.trainer.seed, Stream.START, step=0)
     plan = make_plan(config)
     console.say("Plan")
     console.table(describe(plan))
@@ -50,7 +49,6 @@ def _carry_out(plan: Plan, console: Console) -> None:
         worker = HybridWorker(plan.workers)
         scorer = Scorer(plan.reward, plan.tokenizer, worker.end_ids)
         reporter = Reporter(plan, folder, trackers, console, scorer.prompt_text)
-        seed_global_generators(trainer.seed)
         started, steps = time.monotonic(), 0 if trainer.val_only else plan.schedule.total_steps
         with console.progress(steps):
             Loop(plan, worker, scorer, reporter).run()

@@ -63,16 +63,15 @@ class Policy(nn.Module):
     def enable_gradient_checkpointing(self) -> None:
         """transformers' own switch acts only in training mode, which also turns dropout on."""
         names = self.model._no_split_modules or ()
-        blocks = [m for m in self.modules() if isinstance(m, GradientCheckpointingLayer)] or [
-            m for m in self.modules() if type(m).__name__ in names
-        ]
+        blocks: list[nn.Module] = [m for m in self.modules() if isinstance(m, GradientCheckpointingLayer)]
+        blocks = blocks or [m for m in self.modules() if type(m).__name__ in names]
         if not blocks:
             raise WorkerError(
                 f"{type(self.model).__name__} names no layers to checkpoint. "
                 "Set actor_rollout_ref.model.enable_gradient_checkpointing=false."
             )
         for block in blocks:
-            block.forward = partial(_checkpointed, block.forward)  # type: ignore[method-assign]
+            block.forward = partial(_checkpointed, block.forward)
 
     def micro_batches(self, groups: dict[int, Group], budget: Budget) -> list[MicroBatch]:
         shapes = {

@@ -24,7 +24,8 @@ def key_of(override: str) -> str:
 
 def split_arguments(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
     """Overrides and flags. Hydra takes overrides only in one run, but a recipe puts a user's flags last."""
-    overrides, flags = [], []
+    overrides: list[str] = []
+    flags: list[str] = []
     for previous, argument in zip(["", *arguments], arguments, strict=False):
         is_override = not argument.startswith("-") and ("=" in argument or argument.startswith("~"))
         (overrides if is_override and previous not in (*_FOLDER_FLAGS, "-sc") else flags).append(argument)

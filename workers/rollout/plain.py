@@ -18,7 +18,7 @@ class _Chooser(LogitsProcessor):
         self._uniforms, self._sampling = uniforms, sampling
         self.drawn: list[tuple[Tensor, Tensor]] = []
 
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:  # type: ignore[override]
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         tokens, logprobs = choose_tokens(scores.float(), self._uniforms[:, len(self.drawn)], self._sampling)
         self.drawn.append((tokens, logprobs))
         return torch.full_like(scores, -torch.inf).scatter_(1, tokens[:, None], 0.0)
