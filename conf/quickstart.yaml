@@ -29,6 +29,7 @@ trainer:
   project_name: cohort
   experiment_name: quickstart
   total_training_steps: 15
-  test_freq: ${trainer.total_training_steps}
+  # Validation also runs after the last step.
+  test_freq: 50
   log_val_generations: 1
   save_final_model: true

@@ -30,10 +30,8 @@ class Loop:
 
     def run(self) -> None:
         trainer, last = self._config.trainer, self._plan.schedule.total_steps
-        if self._plan.validation and (trainer.val_before_train or trainer.val_only):
+        if self._plan.validation.prompts and (trainer.val_before_train or trainer.val_only):
             self._reporter.metrics(0, self._validate(0))
-        if trainer.val_only:
-            return
         for step in range(1, last + 1):
             metrics = self._step(step)
             try:
@@ -69,7 +67,6 @@ class Loop:
         }
 
     def _validate(self, step: int) -> dict[str, float]:
-        assert self._plan.validation is not None
         timings, prompts = Timings(), self._plan.validation.prompts
         with timings.of("testing"):
             groups = self._generate(prompts, Stream.VALIDATION, step)

@@ -63,15 +63,16 @@ def worker_settings(config: Config, longest_prompt: int) -> WorkerSettings:
         return by_tokens(f"{ACTOR}.ppo_max_token_len_per_gpu", actor.ppo_max_token_len_per_gpu)
 
     def scoring_budget(section: str, scoring: ScoringPass) -> Budget:
-        if scoring.log_prob_micro_batch_size_per_gpu and not scoring.is_dynamic(actor):
-            return Budget(sequences=scoring.log_prob_micro_batch_size_per_gpu)
-        if scoring.log_prob_max_token_len_per_gpu:
-            return by_tokens(
-                f"{section}.log_prob_max_token_len_per_gpu", scoring.log_prob_max_token_len_per_gpu
-            )
+        if responses := scoring.responses_a_pass(actor):
+            return Budget(sequences=responses)
+        if tokens := scoring.log_prob_max_token_len_per_gpu:
+            return by_tokens(f"{section}.log_prob_max_token_len_per_gpu", tokens)
         return actor_tokens()
 
-    by_count = actor.ppo_micro_batch_size_per_gpu and not actor.use_dynamic_bsz
+    update_budget = Budget(sequences=actor.responses_a_pass) if actor.responses_a_pass else actor_tokens()
+    budgets = {
+        section: scoring_budget(section, scoring) for section, scoring in config.scoring_passes.items()
+    }
     assert actor.loss_chunk_size is not None
     return WorkerSettings(
         model_path=workers.model.path,
@@ -81,14 +82,16 @@ def worker_settings(config: Config, longest_prompt: int) -> WorkerSettings:
         compute_dtype=torch_dtype(actor.fsdp_config.dtype),
         rollout_dtype=torch_dtype(rollout.dtype),
         gradient_checkpointing=workers.model.enable_gradient_checkpointing,
-        optimizer=OptimizerSettings(optim.betas, optim.eps, optim.weight_decay, optim.clip_grad),
+        optimizer=OptimizerSettings(
+            (optim.betas[0], optim.betas[1]), optim.eps, optim.weight_decay, optim.clip_grad
+        ),
         head=HeadSettings(rollout.temperature, actor.loss_chunk_size),
         engine=EngineLimits(
             running_responses=rollout.max_num_seqs,
             prefill_tokens=rollout.max_num_batched_tokens,
             memory_bytes=int(rollout.gpu_memory_utilization * total_memory(device)),
         ),
-        update_budget=Budget(sequences=actor.ppo_micro_batch_size_per_gpu) if by_count else actor_tokens(),
-        old_budget=scoring_budget(ROLLOUT, rollout),
-        reference_budget=scoring_budget(REF, workers.ref) if actor.use_kl_loss else None,
+        update_budget=update_budget,
+        old_budget=budgets.get(ROLLOUT, update_budget),
+        reference_budget=budgets.get(REF),
     )

@@ -1,18 +1,26 @@
 """Train: python -m trainer.main_ppo key=value ..."""
 
+import os
+import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from tempfile import TemporaryDirectory
 
 import hydra
+import yaml
 from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from data_prep.errors import DataError
 from reward.errors import RewardError
 from trainer.config import command_line, sweeps
 from trainer.config.keys import CONF
 from trainer.config.load import load
+from trainer.config.secrets import has_secret
 from trainer.console import Console
 from trainer.errors import UserError
 from workers.errors import WorkerError
@@ -27,7 +35,6 @@ def _run_job(composed: DictConfig, overrides: Sequence[str]) -> bool:
     in_sweep = hydra_config.mode == RunMode.MULTIRUN
     try:
         if in_sweep:
-            sweeps.redact_sweep_record(hydra_config)
             name = sweeps.job_name(hydra_config, overrides)
             console.say(f"Sweep job {hydra_config.job.num}: {name}")
         loaded = load(composed, [command_line.key_of(override) for override in overrides])
@@ -46,6 +53,17 @@ def _run_job(composed: DictConfig, overrides: Sequence[str]) -> bool:
     return True
 
 
+@contextmanager
+def _hydra_reading(arguments: list[str]) -> Iterator[None]:
+    """Hydra takes its arguments from `sys.argv`, and with this variable leaves its errors to the caller."""
+    original, sys.argv = sys.argv, [sys.argv[0], *arguments]
+    os.environ["HYDRA_FULL_ERROR"] = "1"
+    try:
+        yield
+    finally:
+        sys.argv = original
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command line, by default the process's own, and return its exit status."""
     arguments = sys.argv[1:] if arguments is None else arguments
@@ -59,16 +77,21 @@ def main(arguments: Sequence[str] | None = None) -> int:
             failures += 1
             # Any other launcher runs jobs in processes of their own, where the count would be lost.
             if not HydraConfig.get().launcher._target_.endswith(".BasicLauncher"):
-                raise RuntimeError("The job failed; its log says why.")
+                raise UserError("A job failed. Its log says why.")
 
-    original, sys.argv = sys.argv, [sys.argv[0], *command_line.for_hydra(arguments)]
     try:
-        job()
+        with TemporaryDirectory() as scratch, _hydra_reading(command_line.for_hydra(arguments, scratch)):
+            job()
     except KeyboardInterrupt:
         Console().error("Interrupted.")
         return 130
-    finally:
-        sys.argv = original
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, UserError, OSError) as error:
+        console = Console()
+        # The line could not be parsed, so any word of a value with a secret may be the secret.
+        values = (override.partition("=")[2] for override in overrides if has_secret(override))
+        console.hide_secrets({"secret": [word for value in values for word in re.findall(r"[\w-]+", value)]})
+        console.error(str(error).partition("\nConfig search path")[0].strip())
+        return 1
     return 1 if failures else 0
 
 

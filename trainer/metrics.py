@@ -1,6 +1,7 @@
 """A training step's metrics, under verl's names where verl has them."""
 
 import statistics
+import sys
 from collections.abc import Sequence
 
 import torch
@@ -19,7 +20,7 @@ def numeric_parts(scores: Sequence[Score]) -> dict[str, list[float]]:
     values: dict[str, list[float]] = {}
     for score in scores:
         for name, value in score.parts.items():
-            if isinstance(value, int | float):
+            if isinstance(value, int | float) and abs(value) <= sys.float_info.max:
                 values.setdefault(name, []).append(float(value))
     return dict(sorted(values.items()))
 

@@ -3,11 +3,12 @@
 import math
 from dataclasses import dataclass
 
-from transformers import AutoModelForCausalLM, PretrainedConfig, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 from reward.records import Reward
+from trainer import model_checks
 from trainer.algorithms.schedules import Schedule
-from trainer.config.keys import ACTOR, MODEL
+from trainer.config.keys import ACTOR
 from trainer.config.schema import Config
 from trainer.errors import UserError
 from trainer.machine import fit_to_machine, worker_settings
@@ -25,7 +26,7 @@ class Plan:
     config: Config
     tokenizer: PreTrainedTokenizerBase
     training: PromptSet
-    validation: PromptSet | None
+    validation: PromptSet
     reward: Reward
     reward_model: RewardModel | None
     workers: WorkerSettings
@@ -36,42 +37,34 @@ class Plan:
     notes: list[str]
 
 
-def make_plan(config: Config) -> Plan:
-    config = fit_to_machine(config)
+def make_plan(requested: Config) -> Plan:
+    config = fit_to_machine(requested)
     data, model = config.data, config.actor_rollout_ref.model
     model_config = load_config(model.path, model.trust_remote_code)
-    _check_is_causal(model.path, model_config)
+    notes = model_checks.check_kind(model.path, model_config)
+    if plain_path := plain_path_reason(model_config):
+        notes += model_checks.keys_idle_on_the_plain_path(requested)
     tokenizer = load_tokenizer(model.path, model.trust_remote_code)
     if model.custom_chat_template:
         tokenizer.chat_template = model.custom_chat_template
     renderer = Renderer(tokenizer, data.apply_chat_template_kwargs)
-    reward, reward_model = choose_reward(config)
-
-    training = load_prompts(data.train_files, data.train_max_samples, data, config.data_seed, renderer)
-    _check_enough_rows(config, training)
-    validation = None
-    if config.validates:
-        validation = load_prompts(data.val_files, data.val_max_samples, data, config.data_seed, renderer)
-        if not validation.prompts:
-            raise UserError(
-                f"data.val_files leaves nothing to validate on: {validation.describe()}. "
-                "Give other rows, or raise data.max_prompt_length."
-            )
-    prompts = training.prompts + (validation.prompts if validation else [])
-    reward.check(prompt.question for prompt in prompts)
-
-    notes = [
+    notes += [
         f"No effect, as the chat template does not read it: data.apply_chat_template_kwargs.{name}"
         for name in renderer.unread_variables()
     ]
-    notes += _check_positions(config, model_config, max(len(prompt.token_ids) for prompt in prompts))
+    reward, reward_model = choose_reward(config)
+
+    training, validation = _load_rows(config, renderer)
+    prompts = training.prompts + validation.prompts
+    reward.check(prompt.question for prompt in prompts)
+    notes += model_checks.check_prompts(config, model_config, prompts)
     schedule = _schedule(config, len(training.prompts))
-    if schedule.warmup_steps >= schedule.total_steps and not config.trainer.val_only:
+    if 0 < schedule.total_steps <= schedule.warmup_steps:
         notes.append(
             f"The warm-up of {schedule.warmup_steps} steps lasts the whole run, so the rate never reaches "
             f"{ACTOR}.optim.lr."
         )
-    longest = max(len(prompt.token_ids) for prompt in training.prompts)
+    longest = max((len(prompt.token_ids) for prompt in training.prompts), default=0)
     return Plan(
         config=config,
         tokenizer=tokenizer,
@@ -82,21 +75,25 @@ def make_plan(config: Config) -> Plan:
         workers=worker_settings(config, longest),
         schedule=schedule,
         longest_prompt=longest,
-        plain_path=plain_path_reason(model_config),
+        plain_path=plain_path,
         notes=notes,
     )
 
 
-def _check_is_causal(path: str, model_config: PretrainedConfig) -> None:
-    own_code = "AutoModelForCausalLM" in getattr(model_config, "auto_map", {})
-    known = type(model_config) in AutoModelForCausalLM._model_mapping
-    # transformers gives BERT and its kin a causal head, but their attention still sees the future.
-    encoder = any(name.endswith("ForMaskedLM") for name in model_config.architectures or ())
-    if not (known or own_code) or encoder or model_config.is_encoder_decoder:
+def _load_rows(config: Config, renderer: Renderer) -> tuple[PromptSet, PromptSet]:
+    """The training and the validation rows. A set that the run will not use is empty."""
+    data, trains = config.data, not config.trainer.val_only
+    train_files, val_files = data.train_files if trains else [], data.val_files if config.validates else []
+    training = load_prompts(train_files, data.train_max_samples, data, config.data_seed, renderer)
+    if trains:
+        _check_enough_rows(config, training)
+    validation = load_prompts(val_files, data.val_max_samples, data, config.data_seed, renderer)
+    if val_files and not validation.prompts:
         raise UserError(
-            f"{MODEL}.path={path} is a {model_config.model_type} model and not a causal language model. "
-            "Give a model that generates text from left to right."
+            f"data.val_files leaves nothing to validate on: {validation.describe()}. "
+            "Give other rows, or raise data.max_prompt_length."
         )
+    return training, validation
 
 
 def _check_enough_rows(config: Config, training: PromptSet) -> None:
@@ -111,24 +108,11 @@ def _check_enough_rows(config: Config, training: PromptSet) -> None:
         )
 
 
-def _check_positions(config: Config, model_config: PretrainedConfig, longest_prompt: int) -> list[str]:
-    text = model_config.get_text_config()
-    limit, response = getattr(text, "max_position_embeddings", None), config.data.max_response_length
-    if not limit or limit < 0 or longest_prompt + response <= limit:
-        return []
-    problem = (
-        f"The longest prompt ({longest_prompt} tokens) and data.max_response_length={response} are more than "
-        f"the model's {limit} positions. Lower that key or data.max_prompt_length."
-    )
-    # Rotary positions go on past the length that a model was trained for. A table of positions ends.
-    if not getattr(text, "rope_parameters", None):
-        raise UserError(problem)
-    return [problem]
-
-
 def _schedule(config: Config, rows: int) -> Schedule:
     trainer, optim = config.trainer, config.actor_rollout_ref.actor.optim
     steps = trainer.total_training_steps or rows // config.data.train_batch_size * trainer.total_epochs
+    if trainer.val_only:
+        steps = 0
     warmup = optim.lr_warmup_steps or 0
     if warmup < 1:
         warmup = math.floor(optim.lr_warmup_steps_ratio * steps)

@@ -25,11 +25,11 @@ def describe(plan: Plan) -> dict[str, str]:
     lines = {
         "Model": f"{workers.model.path}; {path}",
         "Machine": _machine(plan),
-        "Training data": f"{plan.training.describe()}; the longest prompt has {plan.longest_prompt:,} tokens",
-        "Validation": plan.validation.describe() if plan.validation else "none",
+        "Validation": plan.validation.describe() if plan.validation.prompts else "none",
         "Reward": plan.reward.name,
     }
     training = {
+        "Training data": f"{plan.training.describe()}; the longest prompt has {plan.longest_prompt:,} tokens",
         "Step": f"{batch} prompts x {n} samples = {batch * n} responses "
         f"of up to {config.data.max_response_length} tokens",
         "Updates": updates,

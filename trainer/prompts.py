@@ -49,7 +49,9 @@ class PromptSet:
 def load_prompts(
     files: Sequence[str], max_samples: int, data: Data, seed: int, renderer: Renderer
 ) -> PromptSet:
-    rows = [parse_row(record, data.prompt_key) for file in files for record in _records(file)]
+    rows = [_text_row(record, data) for file in files for record in _records(file)]
+    if any(not isinstance(row.prompt, str) for row in rows):
+        renderer.check_template()
     chosen = list(range(len(rows)))
     if 0 < max_samples < len(rows):
         order = generator(seed, Stream.ROW_CHOICE).permutation(chosen).tolist() if data.shuffle else chosen
@@ -81,6 +83,16 @@ def _records(file: str) -> Iterator[Record]:
     if file not in _BUILT_IN:
         raise UserError(f"There is no {file}. The built-in data is {' and '.join(_BUILT_IN)}.")
     return _BUILT_IN[file]()
+
+
+def _text_row(record: Record, data: Data) -> Row:
+    for column in (data.image_key, "videos"):
+        if record.fields.get(column):
+            raise UserError(
+                f"{record.where}: the column {column} is not empty, but only text prompts are supported yet. "
+                "Remove such rows, or the column if the text stands alone."
+            )
+    return parse_row(record, data.prompt_key)
 
 
 def _encode(rows: list[Row], chosen: list[int], renderer: Renderer) -> Iterator[tuple[int, list[int]]]:

@@ -22,6 +22,19 @@ class Renderer:
         readers = f"{self._tokenizer.chat_template} {inspect.signature(self._tokenizer.apply_chat_template)}"
         return [name for name in self._variables if name not in readers]
 
+    def check_template(self) -> None:
+        """A template that leaves the user's text out would have the model train on one fixed prompt."""
+        marker = "Is this sentence kept"
+        try:
+            text = self._text(Row("", [{"role": "user", "content": marker}], None, {}, ""))
+        except UserError:
+            return  # It may accept the rows all the same, and their own errors name them.
+        if marker not in text:
+            raise UserError(
+                "The chat template leaves the user's message out of the prompt. "
+                f"Set {MODEL}.custom_chat_template to a template that writes it: its text, not a file's path."
+            )
+
     def encode(self, rows: Sequence[Row]) -> list[list[int]]:
         """A chat template places its own start token. Plain text gets one if the model expects it."""
         texts = [self._text(row) for row in rows]

@@ -129,10 +129,14 @@ class Reporter:
         workers = self._config.actor_rollout_ref
         gap = metrics["training/rollout_logprobs_diff_mean"]
         if gap > max(_LARGE_GAP[workers.actor.fsdp_config.dtype], _LARGE_GAP[workers.rollout.dtype]):
+            advice = f"Try float32 for {ROLLOUT}.dtype and {ACTOR}.fsdp_config.dtype."
+            if workers.actor.fsdp_config.dtype == workers.rollout.dtype == "float32":
+                advice = (
+                    f"The model's generation disagrees with its forward pass. Try {ROLLOUT}.max_num_seqs=1."
+                )
             self._console.warn(
                 f"At step {step}, the sampler's log-probs are {gap:.3g} from the actor's on average, so the "
-                f"responses are not quite the policy's. Try float32 for {ROLLOUT}.dtype and "
-                f"{ACTOR}.fsdp_config.dtype.",
+                f"responses are not quite the policy's. {advice}",
                 once="gap",
             )
         if skipped := metrics["actor/skipped_updates"]:

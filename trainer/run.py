@@ -26,7 +26,7 @@ from workers.hybrid import HybridWorker
 def train(config: Config, notes: Sequence[str], console: Console) -> None:
     transformers.logging.disable_progress_bar()
     seed_global_generators(config.trainer.seed, Stream.START, step=0)
-    plan = make_plan(config)
+    plan = make_plan(run_folder.beside_training(config))
     console.say("Plan")
     console.table(describe(plan))
     for note in (*notes, *plan.notes):
@@ -34,9 +34,11 @@ def train(config: Config, notes: Sequence[str], console: Console) -> None:
     try:
         _carry_out(plan, console)
     except torch.OutOfMemoryError as error:
+        keys = f"{ACTOR}.ppo_max_token_len_per_gpu or {ROLLOUT}.gpu_memory_utilization"
+        if plan.plain_path:
+            keys = f"{ROLLOUT}.max_num_seqs or data.max_response_length"
         raise UserError(
-            f"The GPU ran out of memory. Lower {ACTOR}.ppo_max_token_len_per_gpu or "
-            f"{ROLLOUT}.gpu_memory_utilization, or set {MODEL}.enable_gradient_checkpointing=true. "
+            f"The GPU ran out of memory. Lower {keys}, or set {MODEL}.enable_gradient_checkpointing=true. "
             f"Weights, gradients and AdamW alone take about 18 bytes a parameter.\n{error}"
         ) from error
 
@@ -49,7 +51,7 @@ def _carry_out(plan: Plan, console: Console) -> None:
         worker = HybridWorker(plan.workers)
         scorer = Scorer(plan.reward, plan.tokenizer, worker.end_ids)
         reporter = Reporter(plan, folder, trackers, console, scorer.prompt_text)
-        started, steps = time.monotonic(), 0 if trainer.val_only else plan.schedule.total_steps
+        started, steps = time.monotonic(), plan.schedule.total_steps
         with console.progress(steps):
             Loop(plan, worker, scorer, reporter).run()
         reporter.before_and_after()

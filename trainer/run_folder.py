@@ -24,6 +24,14 @@ def saved_config(config: Config) -> dict[str, Any]:
     return redact(config.model_dump())
 
 
+def beside_training(config: Config) -> Config:
+    """A run that only validates takes a subfolder, if the folder holds a trained model."""
+    folder = Path(config.trainer.default_local_dir)
+    if config.trainer.val_only and (folder.expanduser() / FINAL_MODEL).exists():
+        return config.replace({"trainer.default_local_dir": str(folder / "val_only")})
+    return config
+
+
 @contextmanager
 def claim(config: Config, say: Callable[[str], None]) -> Iterator[Path]:
     """Hold the run folder against other runs, clear it and the dump folders, and write config.yaml."""
@@ -46,7 +54,7 @@ def claim(config: Config, say: Callable[[str], None]) -> Iterator[Path]:
         except OSError as error:
             say(f"{folder} cannot be locked ({error.strerror}), so a second run in it would go unnoticed.")
         dumps = {
-            "rollout_data_dir": trainer.rollout_data_dir,
+            "rollout_data_dir": None if trainer.val_only else trainer.rollout_data_dir,
             "validation_data_dir": trainer.validation_data_dir,
         }
         dump_folders = [_make_folder(f"trainer.{key}", path) for key, path in dumps.items() if path]

@@ -32,6 +32,8 @@ class Actor:
         self.optimizer = optimizer
         self._budget = budget
         self._head = head
+        # Made now, since some models keep tensors from a forward pass that cannot be copied.
+        self._master_model = policy.with_weights(optimizer.masters).model
 
     def backward(self, batch: Sequence[TrainingGroup], loss: Loss) -> Backward:
         """Add the gradient of `loss` over one mini-batch. `optimizer.step` then applies it."""
@@ -66,7 +68,7 @@ class Actor:
 
     def save_pretrained(self, folder: Path) -> None:
         """Write the master weights as a transformers folder."""
-        self.policy.with_weights(self.optimizer.masters).model.save_pretrained(folder)
+        self._master_model.save_pretrained(folder)
 
 
 def _loss_inputs(

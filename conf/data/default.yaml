@@ -5,6 +5,8 @@ train_files: null
 val_files: null
 # The column that holds the prompt: a list of messages, or plain text.
 prompt_key: prompt
+# The column that holds images. A row that has any is refused, since prompts are text only.
+image_key: images
 # Prompts a step. An epoch's last, partial batch is dropped.
 train_batch_size: 1024
 # Tokens, counted after the chat template, with the generation prompt.

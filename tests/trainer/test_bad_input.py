@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from transformers import AutoModelForMaskedLM
+from transformers import AutoModelForMaskedLM, Mistral3Config, MptConfig
 
 from tests.runs import chat_row, read_lines, write_rows
 from tests.tiny import save_tiny_model
@@ -24,6 +24,14 @@ AT_START = [
     ),
     (["M.path=./absent"], ["no model folder ./absent"]),
     (["M.custom_chat_template='{{ raise_exception(\"roles\") }}'"], ["line 1", "roles"]),
+    (["M.custom_chat_template=chat.jinja"], ["leaves the user's message out", "not a file's path"]),
+    (["A.optim.lr=true"], ["optim.lr=true"]),
+    (["A.optim.betas=[0.9]"], ["betas=[0.9]", "at least 2"]),
+    (["A.strategy=megatron"], ["strategy=fsdp2"]),
+    (["+critic.optm.lr=1"], ["Did you mean critic.optim.lr?"]),
+    (["+M.quantization=awq"], ["Remove it"]),
+    (["data=absent"], ["data/absent"]),
+    (["R.n=[1"], ["override"]),
     (["FN.path=absent.py"], ["absent.py"]),
     (["FN.name=scorer"], ["no function scorer", "compute_score"]),
     (["FN.path=null"], ["data_source 'toy'", "reward.rule"]),
@@ -74,6 +82,22 @@ def test_models_that_cannot_serve_are_refused(train, no_weights, tmp_path):
     assert "not a causal language model" in train.refused(f"M.path={encoder}")
     short = save_tiny_model(tmp_path / "gpt2", "gpt2", max_position_embeddings=40)
     assert "40 positions" in train.refused(f"M.path={short}")
+    assert "only 100 tokens" in train.refused(f"M.path={save_tiny_model(tmp_path / 'few', vocab_size=100)}")
+    MptConfig(max_seq_len=40).save_pretrained(short)
+    assert "40 positions" in train.refused(f"M.path={short}")
+    Mistral3Config().save_pretrained(short)
+    assert "text and images" in train.refused(f"M.path={short}")
+
+
+def test_a_broken_config_file_is_named(train, tmp_path):
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/bad.yaml").write_text("data:\n  a: [1\n b: 2\n")
+    assert 'bad.yaml", line 2' in train.refused("--config-path", "mine", "--config-name", "bad")
+
+
+def test_rows_with_images_are_refused(train, no_weights, tmp_path):
+    rows = write_rows(tmp_path / "seen.jsonl", [chat_row(0, images=[]), chat_row(1, images=["a.png"])])
+    assert "line 2: the column images" in train.refused(f"data.train_files={rows}")
 
 
 def test_rotary_positions_past_the_trained_length_are_flagged(train, tmp_path):

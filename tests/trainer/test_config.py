@@ -110,10 +110,16 @@ def test_no_key_is_in_two_tables():
 
 @pytest.mark.parametrize("key", UNSUPPORTED)
 def test_f2_a_missing_feature_is_accepted_only_when_off(key):
+    reward_model = ["RM.enable=true", "RM.model_path=m"]
     for off in UNSUPPORTED[key].off:
-        assert loaded(f"{key}={shown(off)}").notes == []
+        assert loaded(*reward_model, f"{key}={shown(off)}").notes == []
     with pytest.raises(UserError, match=f"^{key}.*not supported yet"):
-        loaded(f"{key}=7")
+        loaded(*reward_model, f"{key}=7")
+
+
+def test_null_and_switched_off_sections_are_harmless():
+    nulls = ["M.lora_rank", "algorithm.rollout_correction", "data.apply_chat_template_kwargs", "A.optim"]
+    assert loaded(*(f"{key}=null" for key in nulls), "RM.rollout.name=vllm").config == loaded().config
 
 
 def test_f2_keys_without_effect_are_reported():
@@ -129,7 +135,11 @@ def test_f2_keys_without_effect_are_reported():
         ("A.kl_loss_coef=0.001", [], ["A.use_kl_loss=true"]),
         ("F.log_prob_max_token_len_per_gpu=9000", [], ["A.use_kl_loss=true"]),
         ("A.ppo_micro_batch_size_per_gpu=2", ["A.use_dynamic_bsz=true"], []),
-        ("A.ppo_max_token_len_per_gpu=9000", ["A.ppo_micro_batch_size_per_gpu=2"], []),
+        (
+            "A.ppo_max_token_len_per_gpu=9000",
+            ["A.ppo_micro_batch_size_per_gpu=2", "data.train_batch_size=256"],
+            ["A.ppo_micro_batch_size_per_gpu=2"],
+        ),
         ("R.log_prob_micro_batch_size_per_gpu=2", ["A.use_dynamic_bsz=true"], []),
         ("R.log_prob_micro_batch_size_per_gpu=2", ["data.train_batch_size=256"], []),
         ("A.clip_ratio_high=0.28", ["data.train_batch_size=256"], []),
@@ -243,7 +253,9 @@ def test_f3_the_plan_gives_the_sizes_that_the_run_then_has(train, model_folder):
     assert len(run.dump(1)) == 15
     assert run.series("perf/micro_batches") == [(2 + 2 + 1) * 2] * 2
     assert "its prompt computed 2 times" in train("A.ppo_micro_batch_size_per_gpu=2").out
-    assert "one sequence at a time" in train(f"M.path={model_folder('gpt2')}").out
+    plain = train(f"M.path={model_folder('gpt2')}", "A.loss_chunk_size=2")
+    assert "one sequence at a time" in plain.out
+    assert "one sequence at a time: actor_rollout_ref.actor.loss_chunk_size\n" in plain.err
 
 
 def test_wandb_variables_win_over_defaults_but_not_over_keys(monkeypatch):

@@ -90,7 +90,11 @@ def test_validation_statistics():
 
 
 def test_a_part_is_averaged_over_the_rows_that_have_it():
-    batch = [scored("a", (0.0, {"extra": 4})), scored("a", (1.0, {"extra": None})), scored("a", (1.0, {}))]
+    batch = [
+        scored("a", (0.0, {"extra": 4})),
+        scored("a", (1.0, {"extra": None})),
+        scored("a", (1.0, {"extra": 10**400})),
+    ]
     assert validation_metrics(batch) == {"val-aux/a/extra/mean@1": 4, "val-core/a/reward/mean@1": 2 / 3}
 
 
@@ -109,6 +113,15 @@ def test_a_second_run_sets_the_first_ones_files_aside(train, tmp_path):
         "2.jsonl",
     ]
     assert "would replace" in train.refused(f"M.path={folder}/final_model", folder=folder)
+
+
+def test_validating_a_trained_model_leaves_its_run_alone(train):
+    trained = train.validated("trainer.test_freq=2")
+    options = [f"data.val_files={train.val_file}", "data.train_files=null", "data.train_batch_size=2"]
+    train(*options, "trainer.val_only=true", f"M.path={trained.folder}/final_model", folder=trained.folder)
+    (metrics,) = read_lines(trained.folder / "val_only/metrics.jsonl")
+    assert metrics["val-core/toy/acc/mean@1"] == trained.series("val-core/toy/acc/mean@1")[1]
+    assert len(trained.dump(2)) == 12
 
 
 def test_a_folder_in_use_is_refused(train, tmp_path):
@@ -163,6 +176,7 @@ def test_wandb_and_tensorboard_get_every_metric_and_no_secret(train, monkeypatch
 def test_f4_a_secret_reaches_the_reward_but_not_its_error_message(train):
     options = ["FN.name=raises", "data.shuffle=false"]
     assert f"no such thing {REDACTED}" in train.refused(*options, f"+FN.reward_kwargs.api_key={SECRET}")
+    assert SECRET not in train.refused(f"+FN.reward_kwargs.api_key={SECRET},x")
     assert "Give the secret again" in train.refused(f"+FN.reward_kwargs.api_key='{REDACTED}'")
 
 
@@ -174,7 +188,11 @@ def test_what_counts_as_a_secret():
         "url": "http://host/v1?x=1",
         "key": None,
     }
+    kept |= {"answer_key": "answer", "think_token": "<think>"}
     assert redact(kept) == kept
+    assert set(
+        redact({"api_keys": ["a"], "accessToken": "b", "judge_key_2": "c", "X-Api-Key": 4}).values()
+    ) == {REDACTED}
     hidden = {
         "HF_TOKEN": "a",
         "headers": {"Authorization": "b"},
@@ -219,8 +237,8 @@ def test_each_job_of_a_sweep_has_its_own_folder_and_its_lone_result(train, tmp_p
     assert names == ["lr=0.001,seed=1", "lr=0.001,seed=2", "lr=0.01,seed=1", "lr=0.01,seed=2"]
     alone = train("trainer.seed=2", "A.optim.lr=1e-2")
     assert read_lines(sweep.folder / names[3] / "rollouts/2.jsonl") == alone.dump(2)
-    (record,) = tmp_path.glob("multirun/*/*/multirun.yaml")
-    assert SECRET not in record.read_text() + sweep.out + sweep.err
+    assert SECRET not in sweep.out + sweep.err
+    assert not [path for path in tmp_path.rglob("*.yaml") if SECRET in path.read_text()]
 
 
 def test_a_failed_job_fails_the_sweep_but_not_the_other_jobs(train, tmp_path):

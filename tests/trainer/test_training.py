@@ -256,6 +256,20 @@ def test_the_final_model_is_the_trained_policy(train, tmp_path, family):
     assert run.out.splitlines()[-1] == f"Trained model: {saved}"
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"model_type": "rwkv", "attention_hidden_size": 32},
+        {"model_type": "recurrent_gemma", "lru_width": 32, "block_types": ["recurrent", "attention"]},
+    ],
+    ids=lambda settings: settings["model_type"],
+)
+def test_recurrent_models_sample_exactly_and_are_saved(train, tmp_path, settings):
+    run = train(f"M.path={save_tiny_model(tmp_path / 'model', **settings)}")
+    assert max(run.series("training/rollout_logprobs_diff_mean")) < 1e-4
+    assert not torch.equal(run.weights, flat(plain_model(tmp_path / "model").parameters()))
+
+
 def test_r1_r2_r3_each_response_gets_its_own_reward_model_score(train, tmp_path, device):
     tokenizer = tiny_tokenizer("{{ bos_token }}{% for m in messages %}[{{ m.content }}]{% endfor %}")
     folder = save_tiny_model(

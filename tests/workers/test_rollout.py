@@ -14,6 +14,7 @@ from workers.head import HeadSettings
 from workers.loading import end_token_ids
 from workers.packing import Budget
 from workers.policy import Policy
+from workers.rollout import decoder, torch_engine
 from workers.rollout.cache import TokenShape
 from workers.rollout.decoder import Decoder
 from workers.rollout.engine import Request, Sampling
@@ -91,6 +92,28 @@ def test_t6_samples_do_not_depend_on_the_batch(model_folder, family, device):
     assert tokens_of(engine.generate(requests[2:3], Sampling(2, 40))) == [expected[2][:2]]
 
 
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_the_gpus_bursts_and_rounded_lengths_change_no_token(model_folder, family, monkeypatch):
+    class Repeater:
+        def run(self, step, shape, times):
+            for _ in range(times):
+                step(shape)
+
+    def as_on_a_gpu(self, *arguments, construct=Decoder.__init__):
+        construct(self, *arguments)
+        self._replayer = Repeater()
+
+    engine = make_engine(
+        model_folder(family), limits=EngineLimits(7, 8192, 2**30), end_ids=frozenset(range(5))
+    )
+    requests, sampling = make_requests((9, 70, 23)), Sampling(5, 90)
+    expected = tokens_of(engine.generate(requests, sampling))
+    monkeypatch.setattr(Decoder, "__init__", as_on_a_gpu)
+    for module in (decoder, torch_engine):
+        monkeypatch.setattr(module, "stored_length", lambda length, _: length + -length % 64)
+    assert tokens_of(engine.generate(requests, sampling)) == expected
+
+
 def test_t6_no_two_responses_share_a_random_stream(model_folder):
     engine = make_engine(model_folder())
     requests = [Request([5, 6], (seed, step, row)) for seed in (0, 1) for step in (0, 1) for row in (0, 1)]
@@ -154,9 +177,9 @@ def test_waiting_rows_are_admitted_within_the_memory_budget(model_folder, monkey
         TokenShape, "allocate", lambda *args: allocated.append(allocate(*args)) or allocated[-1]
     )
     monkeypatch.setattr(Decoder, "advance", lambda self: running.append(len(self.rows)) or advance(self))
-    limits = dataclasses.replace(ROOMY, memory_bytes=85_000)
+    limits = dataclasses.replace(ROOMY, memory_bytes=100_000)
     make_engine(model_folder(), limits=limits).generate(make_requests(), Sampling(8, 30))
-    assert sum(tensor.nbytes for tensor in allocated) <= 85_000
+    assert sum(tensor.nbytes for tensor in allocated) <= 100_000
     assert max(running) == 4
     assert running.count(4) > len(running) / 2
 

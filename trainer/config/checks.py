@@ -11,7 +11,7 @@ def conflicts(config: Config) -> Iterator[str]:
     """Settings that cannot run."""
     data, actor, trainer = config.data, config.actor_rollout_ref.actor, config.trainer
     function, model = config.reward.custom_reward_function, config.reward.reward_model
-    if actor.ppo_mini_batch_size > data.train_batch_size:
+    if actor.ppo_mini_batch_size > data.train_batch_size and not trainer.val_only:
         yield (
             f"{ACTOR}.ppo_mini_batch_size={actor.ppo_mini_batch_size} is more than "
             f"data.train_batch_size={data.train_batch_size}. Both count prompts: set it to "
@@ -68,14 +68,14 @@ def idle_keys(config: Config) -> dict[str, str]:
             idle.update({f"{section}.{name}": reason for name in names.split()})
 
     pass_keys = "log_prob_micro_batch_size_per_gpu log_prob_use_dynamic_bsz log_prob_max_token_len_per_gpu"
-    by_count = actor.ppo_micro_batch_size_per_gpu and not actor.use_dynamic_bsz
     mark(actor.use_dynamic_bsz, "use_dynamic_bsz is on", ACTOR, "ppo_micro_batch_size_per_gpu")
-    mark(by_count, "updates go by a number of responses", ACTOR, "ppo_max_token_len_per_gpu")
-    for section, scoring in ((ROLLOUT, workers.rollout), (REF, workers.ref)):
-        dynamic = scoring.is_dynamic(actor)
-        mark(dynamic, "use_dynamic_bsz is on", section, "log_prob_micro_batch_size_per_gpu")
-        by_count = scoring.log_prob_micro_batch_size_per_gpu and not dynamic
+    tokens_read = not actor.responses_a_pass
+    for section, scoring in config.scoring_passes.items():
+        by_count = scoring.responses_a_pass(actor)
+        mark(not by_count, "the pass goes by tokens", section, "log_prob_micro_batch_size_per_gpu")
         mark(by_count, "the pass goes by a number of responses", section, "log_prob_max_token_len_per_gpu")
+        tokens_read |= not by_count and scoring.log_prob_max_token_len_per_gpu is None
+    mark(not tokens_read, "passes go by a number of responses", ACTOR, "ppo_max_token_len_per_gpu")
     one_mini_batch = actor.ppo_mini_batch_size == data.train_batch_size
     mark(one_mini_batch, "a step has one mini-batch", ROLLOUT, pass_keys)
     mark(one_mini_batch, "a step has one mini-batch", ACTOR, "shuffle")

@@ -32,7 +32,7 @@ def split_arguments(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
     return overrides, flags
 
 
-def for_hydra(arguments: Sequence[str]) -> list[str]:
+def for_hydra(arguments: Sequence[str], scratch: str) -> list[str]:
     """Every `key=` and `+key=` becomes `++key=`, so that all three forms meet our own checks."""
     overrides, flags = split_arguments(arguments)
     folders = [CONF, *(Path(flag.rpartition("=")[2]) for flag in flags)]
@@ -48,4 +48,15 @@ def for_hydra(arguments: Sequence[str]) -> list[str]:
         return f"++{override.removeprefix('+')}"
 
     own = [setting for setting in _QUIET_HYDRA if key_of(setting) not in map(key_of, overrides)]
-    return [*own, *map(forced, overrides), *flags]
+    # Hydra always records a sweep's command line. Only another launcher needs that folder to last.
+    if not {"hydra/launcher", "hydra.sweep.dir"} & set(map(key_of, overrides)):
+        own.append(f"hydra.sweep.dir='{scratch}'")
+    return [*own, *map(forced, overrides), *map(_with_full_path, ["", *flags], flags)]
+
+
+def _with_full_path(previous: str, flag: str) -> str:
+    """Hydra would look for a relative --config-path inside the installed package."""
+    name, equals, value = flag.rpartition("=")
+    if (name or previous) in ("--config-path", "-cp") and Path(value).is_dir():
+        return f"{name}{equals}{Path(value).resolve()}"
+    return flag

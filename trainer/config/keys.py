@@ -64,14 +64,20 @@ def defaults() -> Mapping[str, Any]:
     return flatten_config(OmegaConf.create(groups), resolve=False)
 
 
-def nearest(key: str, candidates: Iterable[str]) -> str:
-    """The last part weighs most: a key is misspelt or misplaced far more often than both."""
+def nearest(key: str, candidates: Iterable[str]) -> tuple[str, bool]:
+    """The likeliest name, and whether it is close enough to have been meant.
 
-    def likeness(candidate: str) -> float:
-        whole = difflib.SequenceMatcher(None, key, candidate).ratio()
-        return whole + difflib.SequenceMatcher(None, key.split(".")[-1], candidate.split(".")[-1]).ratio()
+    The last part weighs most: a key is misspelt or misplaced far more often than both.
+    """
 
-    return max(candidates, key=likeness)
+    def likeness(one: str, other: str) -> float:
+        return difflib.SequenceMatcher(None, one, other).ratio()
+
+    def of_last_part(candidate: str) -> float:
+        return likeness(key.rpartition(".")[2], candidate.rpartition(".")[2])
+
+    best = max(candidates, key=lambda candidate: likeness(key, candidate) + of_last_part(candidate))
+    return best, of_last_part(best) >= 0.65
 
 
 def shown(value: Any) -> str:

@@ -1,5 +1,6 @@
 """Turn what Hydra composed into a `Config`, accounting for every key that was given."""
 
+import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,17 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
 from trainer.config import checks
-from trainer.config.keys import MODEL, Flat, defaults, flatten_config, is_under, nearest, nest, shown
+from trainer.config.keys import (
+    MODEL,
+    REWARD_MODEL,
+    Flat,
+    defaults,
+    flatten_config,
+    is_under,
+    nearest,
+    nest,
+    shown,
+)
 from trainer.config.schema import Config
 from trainer.config.secrets import REDACTED
 from trainer.config.verl_keys import NO_EFFECT, RENAMED, UNSUPPORTED
@@ -39,12 +50,14 @@ def load(composed: DictConfig, typed_keys: Collection[str] = ()) -> Loaded:
         if key in typed_keys or key not in defaults() or value != defaults()[key]
     }
     given = _translate(given, notes)
-    problems = [problem for key in given if (problem := _unknown(key))]
-    if problems:
+    # A null in place of a section leaves the section as it is.
+    given = {key: value for key, value in given.items() if value is not None or not _keys_inside(key)}
+    if problems := [problem for key in given if (problem := _unknown(key))]:
         raise UserError(*problems)
 
     values = _resolve({**defaults(), **given})
-    if missing := [key for key in ("data.train_files", f"{MODEL}.path") if values[key] in (None, [])]:
+    rows = "data.val_files" if values["trainer.val_only"] else "data.train_files"
+    if missing := [key for key in (rows, f"{MODEL}.path") if values[key] in (None, [])]:
         raise UserError(f"{' and '.join(missing)} must be set.\n{_USAGE}")
     refused = dict(_refusals(values))
     try:
@@ -74,13 +87,19 @@ def _translate(given: Flat, notes: list[str]) -> Flat:
     return translated
 
 
+def _keys_inside(section: str) -> list[str]:
+    return [key for key in (*defaults(), *NO_EFFECT, *UNSUPPORTED) if key.startswith(f"{section}.")]
+
+
 def _unknown(key: str) -> str | None:
     if key in defaults() or _entry(key, NO_EFFECT) or _entry(key, UNSUPPORTED):
         return None
-    known = [*defaults(), *NO_EFFECT, *UNSUPPORTED]
-    if inside := [name for name in known if is_under(name, key)]:
+    if inside := _keys_inside(key):
         return f"{key} is a section and takes no value. Set a key in it, such as {inside[0]}."
-    return f"Unknown key {key}. Did you mean {nearest(key, [*known, *RENAMED])}?"
+    closest, is_close = nearest(key, [*defaults(), *NO_EFFECT, *UNSUPPORTED, *RENAMED])
+    if is_close:
+        return f"Unknown key {key}. Did you mean {closest}?"
+    return f"Unknown key {key}. Remove it: nothing like it exists, and the nearest name is {closest}."
 
 
 def _resolve(values: Flat) -> Flat:
@@ -94,6 +113,8 @@ def _refusals(values: Flat) -> Iterator[tuple[str, str]]:
     for key, value in values.items():
         if REDACTED in str(value):
             yield key, f"{key} holds {REDACTED} in place of a secret. Give the secret again."
+        if value is None or (is_under(key, REWARD_MODEL) and not values[f"{REWARD_MODEL}.enable"]):
+            continue
         if (name := _entry(key, UNSUPPORTED)) and value not in (entry := UNSUPPORTED[name]).off:
             setting = f"{key}={shown(value)}" if entry.off else key
             way_out = f"Set {key}={shown(entry.off[0])}." if entry.off else "Remove the key."
@@ -101,11 +122,16 @@ def _refusals(values: Flat) -> Iterator[tuple[str, str]]:
 
 
 def _invalid(error: ValidationError) -> Iterator[tuple[str, str]]:
+    seen = set()
     for problem in error.errors():
         # Past the key, a location goes on with a list index or a branch of a union.
         key = _entry(".".join(map(str, problem["loc"])), defaults())
         assert key is not None
-        reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+        if key in seen:
+            continue
+        seen.add(key)
+        reason = problem["msg"].removeprefix("Value error, ")
+        reason = re.sub(r"^\w+ should", "it should", reason).replace(" after validation", "")
         yield key, f"{key}={shown(problem['input'])}: {reason}."
 
 

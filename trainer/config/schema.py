@@ -1,6 +1,6 @@
 """The type and range of every key. Defaults and explanations are in `conf/`."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import (
     AfterValidator,
@@ -12,10 +12,12 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    ValidationInfo,
+    field_validator,
 )
 
 from trainer.algorithms import aggregation, kl, schedules
-from trainer.config.keys import Flat, flatten, nest
+from trainer.config.keys import REF, ROLLOUT, Flat, flatten, nest
 
 _DTYPE_ALIASES = {"fp32": "float32", "float": "float32", "bf16": "bfloat16"}
 
@@ -44,7 +46,7 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 TopK = Annotated[int, Field(ge=-1)]
 CountOrAll = Annotated[int, AfterValidator(_count_or_all)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
-FreeForm = dict[str, Any]
+FreeForm = Annotated[dict[str, Any], BeforeValidator(lambda value: {} if value is None else value)]
 
 
 class Section(BaseModel):
@@ -52,11 +54,20 @@ class Section(BaseModel):
         extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, protected_namespaces=()
     )
 
+    @field_validator("*", mode="before")
+    @classmethod
+    def _no_boolean_for_a_number(cls, value: Any, info: ValidationInfo) -> Any:
+        annotation = cls.model_fields[str(info.field_name)].annotation
+        if isinstance(value, bool) and bool not in (annotation, *get_args(annotation)):
+            raise ValueError("it takes neither true nor false")
+        return value
+
 
 class Data(Section):
     train_files: Files
     val_files: Files
     prompt_key: Text
+    image_key: Text
     train_batch_size: PositiveInt
     max_prompt_length: PositiveInt
     max_response_length: PositiveInt
@@ -78,7 +89,7 @@ class Model(Section):
 
 class Optim(Section):
     lr: NonNegativeFloat
-    betas: tuple[Beta, Beta]
+    betas: Annotated[tuple[Beta, ...], Field(min_length=2, max_length=2)]
     eps: PositiveFloat
     weight_decay: NonNegativeFloat
     clip_grad: Annotated[float, Field(gt=0, allow_inf_nan=True)]
@@ -115,16 +126,23 @@ class Actor(Section):
     optim: Optim
     fsdp_config: Precision
 
+    @property
+    def responses_a_pass(self) -> int | None:
+        """None where the token budget decides."""
+        return None if self.use_dynamic_bsz else self.ppo_micro_batch_size_per_gpu
+
 
 class ScoringPass(Section):
     log_prob_micro_batch_size_per_gpu: PositiveInt | None
     log_prob_use_dynamic_bsz: bool | None
     log_prob_max_token_len_per_gpu: PositiveInt | None
 
-    def is_dynamic(self, actor: Actor) -> bool:
-        return (
+    def responses_a_pass(self, actor: Actor) -> int | None:
+        """None where a token budget decides."""
+        dynamic = (
             actor.use_dynamic_bsz if self.log_prob_use_dynamic_bsz is None else self.log_prob_use_dynamic_bsz
         )
+        return None if dynamic else self.log_prob_micro_batch_size_per_gpu
 
 
 class ValidationSampling(Section):
@@ -225,6 +243,16 @@ class Config(Section):
         return bool(self.data.val_files) and (
             trainer.val_before_train or trainer.val_only or trainer.test_freq > 0
         )
+
+    @property
+    def scoring_passes(self) -> dict[str, ScoringPass]:
+        """The passes without gradients that a step makes, by the name of their section."""
+        workers, passes = self.actor_rollout_ref, dict[str, ScoringPass]()
+        if workers.actor.ppo_mini_batch_size < self.data.train_batch_size:
+            passes[ROLLOUT] = workers.rollout
+        if workers.actor.use_kl_loss:
+            passes[REF] = workers.ref
+        return passes
 
     def replace(self, values: Flat) -> "Config":
         """A copy with other values for some dotted keys."""

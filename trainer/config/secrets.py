@@ -7,10 +7,13 @@ from typing import Any
 REDACTED = "<redacted>"
 
 _SECRET_NAME = re.compile(
-    r"(^|[_-])((api)?key|(api)?token|secret|passw(or)?d|pwd|credentials?|auth|authorization|bearer|cookie)$",
-    re.I,
+    r"(^|_)((api)?keys?|(api)?token|(api|access|auth)_tokens|secrets?|passw(or)?ds?|pwd|credentials?"
+    r"|auth|authorization|bearer|cookies?)(_?\d+)?$"
 )
-_ORDINARY_NAME = re.compile(r"^prompt_key$|(^|_)(bos|eos|pad|stop|start|end)_token$")
+_ORDINARY_NAME = re.compile(
+    r"(^|_)((prompt|image|answer|question|label|field|column|score|sort|extra|required|fn)_keys?"
+    r"|(bos|eos|pad|sep|stop|start|end|think|answer)_token)$"
+)
 # The user part of a URL, and a query parameter that is named like a secret.
 _IN_URL = re.compile(r"://([^/@\s]+)@|[?&][\w-]*(?:key|token|secret|password|sig)=([^&\s]+)", re.I)
 # A shorter value would also be found in ordinary words.
@@ -18,8 +21,8 @@ _SHORTEST_IN_TEXT = 6
 
 
 def is_secret_name(name: object) -> bool:
-    last = str(name).rpartition(".")[2]
-    return bool(_SECRET_NAME.search(last)) and not _ORDINARY_NAME.search(last)
+    words = re.sub(r"-|(?<=[a-z])(?=[A-Z])", "_", str(name).rpartition(".")[2]).lower()
+    return bool(_SECRET_NAME.search(words)) and not _ORDINARY_NAME.search(words)
 
 
 def find_secrets(value: Any, *, secret: bool = False) -> Iterator[str]:
@@ -34,6 +37,12 @@ def find_secrets(value: Any, *, secret: bool = False) -> Iterator[str]:
         yield str(value)
     elif isinstance(value, str):
         yield from (user or parameter for user, parameter in _IN_URL.findall(value))
+
+
+def has_secret(override: str) -> bool:
+    """For a `key=value` as typed. A value in braces has names of its own."""
+    names = [override.partition("=")[0], *re.findall(r"([\w-]+)\s*:", override)]
+    return any(map(is_secret_name, names)) or bool(_IN_URL.search(override))
 
 
 def redact(value: Any) -> Any:

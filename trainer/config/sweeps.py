@@ -7,11 +7,10 @@ from pathlib import Path
 
 from hydra.conf import HydraConf
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from omegaconf import OmegaConf
 
 from trainer.config.command_line import key_of
 from trainer.config.schema import Config
-from trainer.config.secrets import REDACTED, is_secret_name, redact
+from trainer.config.secrets import has_secret
 
 _LONGEST_NAME = 150
 
@@ -24,8 +23,10 @@ def job_name(hydra: HydraConf, overrides: Sequence[str]) -> str:
     values = {key_of(item): item.partition("=")[2] for item in hydra.overrides.task if key_of(item) in swept}
     short = [key.rpartition(".")[2] for key in values]
     names = short if len(set(short)) == len(short) else list(values)
-    exact = ",".join(f"{name}={value}" for name, value in zip(names, values.values(), strict=True))
-    safe = re.sub(r"[^\w.,=+-]", "_", ",".join(map(_without_secret, exact.split(","))))[:_LONGEST_NAME]
+    settings = [f"{name}={value}" for name, value in zip(names, values.values(), strict=True)]
+    exact = ",".join(settings)
+    public = ",".join(key_of(setting) if has_secret(setting) else setting for setting in settings)
+    safe = re.sub(r"[^\w.,=+-]", "_", public)[:_LONGEST_NAME]
     if safe != exact:
         return f"{safe}-{hashlib.sha256(exact.encode()).hexdigest()[:8]}"
     return exact or str(hydra.job.num)
@@ -44,21 +45,3 @@ def for_job(config: Config, name: str) -> Config:
 
     own = {key: str(for_this_job(Path(folder))) for key, folder in folders.items() if folder}
     return config.replace(own | {"trainer.experiment_name": f"{trainer.experiment_name}/{name}"})
-
-
-def redact_sweep_record(hydra: HydraConf) -> None:
-    """Hydra writes the command line and the config of every sweep to a file, and has no switch for that."""
-    path = Path(hydra.sweep.dir) / "multirun.yaml"
-    if path.exists():
-        record = redact(OmegaConf.to_container(OmegaConf.load(path)))
-        record["hydra"]["overrides"]["task"] = list(
-            map(_without_secret, record["hydra"]["overrides"]["task"])
-        )
-        record["hydra"]["job"].pop("override_dirname", None)
-        OmegaConf.save(record, path)
-
-
-def _without_secret(override: str) -> str:
-    # A value in braces has names of its own.
-    names = [key_of(override), *re.findall(r"([\w-]+)\s*:", override)]
-    return f"{key_of(override)}={REDACTED}" if any(map(is_secret_name, names)) else redact(override)

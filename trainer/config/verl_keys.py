@@ -41,7 +41,8 @@ _FSDP = (f"{ACTOR}.fsdp_config", f"{REF}.fsdp_config")
 
 _WITHOUT_EFFECT = {
     "one process holds the whole model": [
-        *_keys((ACTOR, REF), "strategy"),
+        *_keys("reward_model.model.fsdp_config", "param_offload fsdp_size"),
+        "trainer.use_legacy_worker_impl",
         *_keys(_FSDP, "reshard_after_forward fsdp_size forward_prefetch use_orig_params"),
         *_keys(ROLLOUT, "load_format layered_summon checkpoint_engine.update_weights_bucket_megabytes"),
         *_keys(REWARD_MODEL, "n_gpus_per_node nnodes"),
@@ -51,7 +52,7 @@ _WITHOUT_EFFECT = {
     ],
     "only vLLM reads it": [
         *_keys(ROLLOUT, "enable_chunked_prefill enforce_eager enable_prefix_caching max_model_len"),
-        *_keys(ROLLOUT, "engine_kwargs.vllm free_cache_engine"),
+        *_keys(ROLLOUT, "engine_kwargs.vllm free_cache_engine disable_log_stats mode"),
         *_keys(f"{REWARD_MODEL}.rollout", "gpu_memory_utilization prompt_length response_length"),
     ],
     "passes never hold padding or the full logits": [
@@ -62,14 +63,26 @@ _WITHOUT_EFFECT = {
     "activations stay on the device": [f"{MODEL}.enable_activation_offload"],
     "the reference has the actor's precision": _keys(f"{REF}.fsdp_config", "dtype model_dtype"),
     "the sampler's log-probs are always kept": [f"{ROLLOUT}.calculate_log_probs"],
-    "rows are read once, at start": _keys("data", "return_raw_chat filter_overlong_prompts_workers"),
+    "rows are read once, at start": _keys(
+        "data", "return_raw_chat filter_overlong_prompts_workers dataloader_num_workers"
+    ),
     f"{MODEL}.trust_remote_code decides": ["data.trust_remote_code"],
-    "validation is batched by the sampler": ["data.val_batch_size"],
+    "validation is batched by the sampler": _keys("data", "val_batch_size validation_shuffle"),
     "rewards are computed in the trainer's process": ["reward.num_workers"],
     "the reward model always batches by tokens": ["reward_model.use_dynamic_bsz"],
-    "prompts are text only": ["data.image_key"],
+    "data.max_prompt_length and data.max_response_length decide": _keys(
+        ROLLOUT, "prompt_length response_length"
+    ),
+    "Cohort chooses the attention kernel": [f"{MODEL}.override_config.attn_implementation"],
     "LoRA is off": _keys(MODEL, "lora_alpha target_modules exclude_modules"),
-    "GRPO has no critic and no discount": ["critic", *_keys("algorithm", "gamma lam")],
+    "GRPO has no critic and no discount": [
+        *_keys("critic", "strategy use_dynamic_bsz ppo_mini_batch_size ppo_epochs cliprange_value grad_clip"),
+        *_keys("critic", "ppo_micro_batch_size ppo_micro_batch_size_per_gpu ppo_max_token_len_per_gpu"),
+        *_keys("critic.model", "path use_remove_padding enable_gradient_checkpointing"),
+        *_keys(("critic.fsdp", "critic.model.fsdp_config"), "param_offload optimizer_offload"),
+        *_keys("critic.optim", "lr clip_grad"),
+        *_keys("algorithm", "gamma lam"),
+    ],
     "there is no KL in the reward": _keys("algorithm", "kl_penalty")
     + _keys("algorithm.kl_ctrl", "kl_coef type horizon target_kl"),
     "groups are not filtered": [
@@ -95,7 +108,7 @@ NO_EFFECT = {key: reason for reason, keys in _WITHOUT_EFFECT.items() for key in 
 
 @dataclass(frozen=True)
 class Unsupported:
-    """A feature that Cohort lacks. Its keys are accepted only at values that leave it off."""
+    """A feature that Cohort lacks. Its keys are accepted only at values that leave it off, or null."""
 
     feature: str
     off: tuple[Any, ...]
@@ -109,7 +122,7 @@ def _unsupported(keys: list[str], feature: str, *off: Any, advice: str = "") -> 
 _SAVE_INSTEAD = "trainer.save_final_model=true keeps the trained model."
 
 UNSUPPORTED = {
-    **_unsupported(_keys("trainer", "nnodes n_gpus_per_node"), "training on several workers", 1, None),
+    **_unsupported(_keys("trainer", "nnodes n_gpus_per_node"), "training on several workers", 1),
     **_unsupported(
         _keys((ROLLOUT, f"{REWARD_MODEL}.rollout"), "tensor_model_parallel_size"), "tensor parallelism", 1
     ),
@@ -129,8 +142,13 @@ UNSUPPORTED = {
     **_unsupported(["trainer.save_freq"], "checkpointing", -1, 0, advice=_SAVE_INSTEAD),
     **_unsupported(["trainer.resume_mode"], "resuming", "disable", "auto"),
     **_unsupported(["trainer.resume_from_path"], "resuming", None),
+    **_unsupported(["trainer.default_hdfs_dir"], "HDFS", None),
+    **_unsupported(_keys((ACTOR, REF), "strategy"), "this training backend", "fsdp2", "fsdp"),
+    **_unsupported([f"{ROLLOUT}.multi_turn.enable"], "multi-turn rollout", False),
+    **_unsupported([f"{ROLLOUT}.do_sample"], "greedy training", True),
+    **_unsupported(["data.reward_fn_key"], "another column for the data source", "data_source"),
     **_unsupported(["trainer.critic_warmup"], "a critic", 0),
-    **_unsupported(["critic.enable"], "a critic", False, None),
+    **_unsupported(["critic.enable"], "a critic", False),
     **_unsupported(
         ["algorithm.adv_estimator"],
         "this estimator",
@@ -155,7 +173,7 @@ UNSUPPORTED = {
     **_unsupported(["reward.missing_eos_penalty"], "the missing-EOS penalty", 0),
     **_unsupported(["reward.remote.url"], "a remote reward", None),
     **_unsupported(["reward.sources"], "mixing rewards"),
-    **_unsupported(["data.extra_keys"], "handing further columns to rewards", [], None),
+    **_unsupported(["data.extra_keys"], "handing further columns to rewards", []),
     **_unsupported(["distillation"], "distillation"),
     **_unsupported(["global_profiler", *_keys((ACTOR, ROLLOUT, REF), "profiler")], "verl's profiler"),
 }

@@ -31,6 +31,8 @@ class Replayer(Generic[Shape]):
                     # Libraries set themselves up on first use, which a capture forbids.
                     step(shape)
                     times -= 1
+                    # A graph has a pool of its own, and cannot use what prefill left in torch's cache.
+                    torch.cuda.empty_cache()
                 graph = torch.cuda.CUDAGraph()
                 # The new graph takes over the memory of the last one.
                 graph.capture_begin(pool=self._graph.pool() if self._graph else None)

@@ -22,6 +22,7 @@ from workers.rollout.sampling import finished_response, random_stream
 
 # Logits, log-probs, their order and their running sum, for one row and one entry of the vocabulary.
 _SAMPLING_BYTES = 32
+_SCORE_BYTES = 4
 
 
 @dataclass(frozen=True)
@@ -124,7 +125,10 @@ class TorchEngine:
         token_bytes = TokenShape.of(model.config, model.dtype).bytes
         prompt_bytes = stored_length(longest, device) * token_bytes
         row_bytes = stored_length(sampling.max_tokens, device) * token_bytes
-        row_bytes += model.config.vocab_size * _SAMPLING_BYTES
+        # A decode step also holds attention scores: for each row, and for every lane of every prompt.
+        scores = model.config.num_attention_heads * (longest + sampling.max_tokens)
+        row_bytes += model.config.vocab_size * _SAMPLING_BYTES + 4 * scores * _SCORE_BYTES
+        prompt_bytes += min(sampling.n, self._limits.running_responses) * scores * _SCORE_BYTES
         for rows in range(min(len(requests) * sampling.n, self._limits.running_responses), 0, -1):
             prompts = (memory - rows * row_bytes) // prompt_bytes
             if prompts >= math.ceil(rows / sampling.n):
@@ -137,8 +141,10 @@ class TorchEngine:
 
     def _plain_group(self, request: Request, sampling: Sampling, end_ids: frozenset[int]) -> Group:
         responses: list[Response] = []
-        for start in range(0, sampling.n, self._limits.running_responses):
-            samples = range(start, min(start + self._limits.running_responses, sampling.n))
+        # transformers' RWKV mixes up the rows of a batch when it decodes.
+        at_once = 1 if self._policy.model.config.model_type == "rwkv" else self._limits.running_responses
+        for start in range(0, sampling.n, at_once):
+            samples = range(start, min(start + at_once, sampling.n))
             responses += generate_plain(
                 self._policy.model, request, samples, sampling, end_ids, self._version
             )

@@ -1,0 +1,72 @@
+"""What a model's config tells about whether it can serve a run. Checks raise, or return notes."""
+
+from collections.abc import Sequence
+
+from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, PretrainedConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from trainer.config.keys import ACTOR, MODEL, REF, ROLLOUT, defaults, flatten
+from trainer.config.schema import Config
+from trainer.errors import UserError
+from trainer.prompts import Prompt
+
+_PASS_KEYS = ("log_prob_micro_batch_size_per_gpu", "log_prob_max_token_len_per_gpu")
+_FAST_PATH_KEYS = (
+    *(f"{ACTOR}.{name}" for name in ("ppo_micro_batch_size_per_gpu", "ppo_max_token_len_per_gpu")),
+    *(f"{section}.{name}" for section in (ROLLOUT, REF) for name in _PASS_KEYS),
+    f"{ACTOR}.loss_chunk_size",
+    f"{ROLLOUT}.gpu_memory_utilization",
+    f"{ROLLOUT}.max_num_batched_tokens",
+)
+
+
+def check_kind(path: str, model: PretrainedConfig) -> list[str]:
+    own_code = "AutoModelForCausalLM" in getattr(model, "auto_map", {})
+    known = type(model) in AutoModelForCausalLM._model_mapping
+    multimodal = hasattr(model, "vision_config")
+    # transformers gives BERT and its kin a causal head, but their attention still sees the future.
+    encoder = type(model) in AutoModelForMaskedLM._model_mapping and not getattr(model, "is_decoder", False)
+    if multimodal and not (known or own_code):
+        raise UserError(
+            f"{MODEL}.path={path} is a {model.model_type} model for text and images, which is not supported "
+            "yet. Give its language model, saved by itself."
+        )
+    if not (known or own_code) or encoder or model.is_encoder_decoder:
+        raise UserError(
+            f"{MODEL}.path={path} is a {model.model_type} model and not a causal language model. "
+            "Give a model that generates text from left to right."
+        )
+    if multimodal and known:
+        loaded = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model.model_type)
+        if loaded not in (model.architectures or ()):
+            return [f"Only the language model of {path} is trained and saved, as a {loaded}."]
+    return []
+
+
+def check_prompts(config: Config, model: PretrainedConfig, prompts: Sequence[Prompt]) -> list[str]:
+    text = model.get_text_config()
+    vocabulary = getattr(text, "vocab_size", None)
+    for prompt in prompts:
+        if vocabulary and (token := max(prompt.token_ids)) >= vocabulary:
+            raise UserError(
+                f"{prompt.question.where}: the prompt has token {token}, but the model knows only "
+                f"{vocabulary} tokens. Save the model with its own tokenizer, or resize its embeddings."
+            )
+    limit = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
+    longest, response = max(len(prompt.token_ids) for prompt in prompts), config.data.max_response_length
+    if not limit or limit < 0 or longest + response <= limit:
+        return []
+    problem = (
+        f"The longest prompt ({longest} tokens) and data.max_response_length={response} are more than "
+        f"the model's {limit} positions. Lower that key or data.max_prompt_length."
+    )
+    # Rotary positions go on past the length that a model was trained for. A table of positions ends.
+    if not getattr(text, "rope_parameters", None):
+        raise UserError(problem)
+    return [problem]
+
+
+def keys_idle_on_the_plain_path(config: Config) -> list[str]:
+    values = flatten(config.model_dump())
+    keys = [key for key in _FAST_PATH_KEYS if values[key] != defaults()[key]]
+    return [f"No effect, as the model runs one sequence at a time: {', '.join(keys)}"] if keys else []
