@@ -17,7 +17,7 @@ MAX_PROMPT_LENGTH=${MAX_PROMPT_LENGTH:-256}
 MAX_RESPONSE_LENGTH=${MAX_RESPONSE_LENGTH:-32}
 
 MODEL_PATH=${MODEL_PATH:-HuggingFaceTB/SmolLM2-135M-Instruct}
-ACTOR_LR=${ACTOR_LR:-1e-5}
+ACTOR_LR=${ACTOR_LR:-3e-5}
 PPO_MINI_BATCH_SIZE=${PPO_MINI_BATCH_SIZE:-$TRAIN_BATCH_SIZE}
 ROLLOUT_N=${ROLLOUT_N:-8}
 
@@ -27,8 +27,8 @@ REWARD_LABEL=${REWARD_LABEL-POSITIVE}
 
 PROJECT_NAME=${PROJECT_NAME:-cohort}
 EXPERIMENT_NAME=${EXPERIMENT_NAME:-smollm2_135m_hh_cpu}
-TOTAL_TRAINING_STEPS=${TOTAL_TRAINING_STEPS:-15}
-TEST_FREQ=${TEST_FREQ:-5}
+TOTAL_TRAINING_STEPS=${TOTAL_TRAINING_STEPS:-20}
+TEST_FREQ=${TEST_FREQ:-10}
 
 # The inner quotes are for Hydra, which would otherwise read a comma or a bracket in a path as syntax.
 DATA=(
@@ -51,7 +51,7 @@ ACTOR=(
 
 ROLLOUT=(
     "actor_rollout_ref.rollout.n=$ROLLOUT_N"
-    actor_rollout_ref.rollout.val_kwargs.n=4
+    actor_rollout_ref.rollout.val_kwargs.n=8
     actor_rollout_ref.rollout.val_kwargs.do_sample=true
     actor_rollout_ref.rollout.val_kwargs.temperature=1.0
 )

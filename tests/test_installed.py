@@ -102,7 +102,7 @@ def test_the_recipe_trains_on_prepared_dialogues_under_an_awkward_path(tmp_path,
     assert (run.returncode, run.stderr) == (0, "")
     metrics = read_lines(tmp_path / "checkpoints/cohort/smollm2_135m_hh_cpu/metrics.jsonl")
     assert [step["step"] for step in metrics] == [0, 1, 2]
-    assert any(name.endswith("/reward/mean@4") for name in metrics[2])
+    assert any(name.endswith("/reward/mean@8") for name in metrics[2])
 
 
 @pytest.mark.parametrize(("mistake", "words"), [("trainer.sed=1", "trainer.seed?"), ("a=[1", "override")])

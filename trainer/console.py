@@ -72,7 +72,7 @@ class Console:
     def step(self, step: int, metrics: Mapping[str, float], seconds_left: float | None) -> None:
         """verl's line, cut down to what a reader follows. Every metric is in metrics.jsonl."""
         names = [name for name in _STEP_LINE if name in metrics]
-        names += [name for name in metrics if name.startswith("val-core/")]
+        names += [name for name in metrics if name.startswith("val-core/") and "/mean@" in name]
         fields = [f"step:{step}", *(f"{name}:{metrics[name]:.4g}" for name in names)]
         if seconds_left is not None:
             fields.append(f"left:{tqdm.format_interval(seconds_left)}")
