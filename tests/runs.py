@@ -19,7 +19,9 @@ _SHORT = {
 }
 
 REWARDS = """
+import os
 import random
+import signal
 import zlib
 
 
@@ -47,6 +49,16 @@ def raises(extra_info, api_key=None, **_):
     if extra_info["index"] == 5:
         raise KeyError(f"no such thing {api_key}")
     return 0.0
+
+
+def signalling(extra_info, **_):
+    # As noisy, but sends this process the signal named in the file `signal` when it meets row 5.
+    if extra_info["index"] == 5 and os.path.exists("signal"):
+        with open("signal") as file:
+            number = signal.Signals[file.read()]
+        os.remove("signal")
+        os.kill(os.getpid(), number)
+    return random.random()
 
 
 def not_a_number(**_):
@@ -161,9 +173,9 @@ class Runner:
         assert run.status == 0, run.err
         return run
 
-    def validated(self, *overrides):
+    def validated(self, *overrides, folder=None):
         dumps = "trainer.validation_data_dir=${trainer.default_local_dir}/validation"
-        return self(f"data.val_files={self.val_file}", dumps, *overrides)
+        return self(f"data.val_files={self.val_file}", dumps, *overrides, folder=folder)
 
     def refused(self, *overrides, folder=None):
         """The error message of a run that must fail as a user's mistake does."""

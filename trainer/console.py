@@ -58,10 +58,12 @@ class Console:
             self.say(f"  {label}".ljust(width) + text.strip().replace("\n", "\n" + " " * width))
 
     @contextmanager
-    def progress(self, steps: int) -> Iterator[None]:
+    def progress(self, done: int, steps: int) -> Iterator[None]:
         """A bar on a terminal. In a log file, each step's line has the time left."""
         shape = "{percentage:3.0f}%|{bar}| step {n_fmt}/{total_fmt}, {elapsed} so far, {remaining} left"
-        with tqdm(total=steps, bar_format=shape, disable=None, leave=False, dynamic_ncols=True) as self._bar:
+        with tqdm(
+            initial=done, total=steps, bar_format=shape, disable=None, leave=False, dynamic_ncols=True
+        ) as self._bar:
             yield
         self._bar = None
 

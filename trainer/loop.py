@@ -6,10 +6,13 @@ import torch
 from torch import Tensor
 
 from trainer.algorithms.advantages import grpo
+from trainer.checkpoints import Progress
 from trainer.metrics import batch_metrics, policy_metrics
 from trainer.plan import Plan
+from trainer.preemption import Preempted, StopRequest
 from trainer.prompts import Prompt, PromptStream
 from trainer.reporting import Reporter
+from trainer.saving import Saver, best_after
 from trainer.scoring import ScoredGroup, Scorer
 from trainer.seeds import Stream, seed_global_generators
 from trainer.timing import Timings
@@ -21,24 +24,42 @@ from workers.rollout.engine import Request, Sampling
 
 
 class Loop:
-    def __init__(self, plan: Plan, worker: HybridWorker, scorer: Scorer, reporter: Reporter) -> None:
-        self._plan, self._config = plan, plan.config
-        self._worker, self._scorer, self._reporter = worker, scorer, reporter
-        self._updater = Updater(plan.config, worker)
+    def __init__(
+        self,
+        plan: Plan,
+        worker: HybridWorker,
+        scorer: Scorer,
+        reporter: Reporter,
+        saver: Saver,
+        progress: Progress,
+    ) -> None:
+        self._plan, self._config, self._progress = plan, plan.config, progress
+        self._worker, self._scorer, self._reporter, self._saver = worker, scorer, reporter, saver
+        self._updater = Updater(plan.config, worker, progress.skipped_in_a_row)
         shuffle_seed = plan.config.data_seed if plan.config.data.shuffle else None
-        self._prompts = PromptStream(plan.training.prompts, shuffle_seed)
+        self._prompts = PromptStream(plan.training.prompts, shuffle_seed, progress.epoch, progress.position)
 
-    def run(self) -> None:
-        trainer, last = self._config.trainer, self._plan.schedule.total_steps
-        if self._plan.validation.prompts and (trainer.val_before_train or trainer.val_only):
-            self._reporter.metrics(0, self._validate(0))
-        for step in range(1, last + 1):
+    def run(self, stop: StopRequest, *, validate_first: bool) -> None:
+        trainer, done, last = self._config.trainer, self._progress.step, self._plan.schedule.total_steps
+        if (
+            validate_first
+            and self._plan.validation.prompts
+            and (trainer.val_before_train or trainer.val_only)
+        ):
+            self._reporter.metrics(done, self._validate(done))
+        for step in range(done + 1, last + 1):
             metrics = self._step(step)
             try:
                 if trainer.test_freq > 0 and (step % trainer.test_freq == 0 or step == last):
                     metrics |= self._validate(step)
+                stopping = stop.signal_name is not None and step < last
+                metrics |= self._checkpoint(step, metrics, forced=stopping)
             finally:
                 self._reporter.metrics(step, metrics)
+            if stopping:
+                raise Preempted(
+                    f"Saved step {step} and stopped, as {stop.signal_name} asked. Run again to go on."
+                )
 
     def _step(self, step: int) -> dict[str, float]:
         timings, updater = Timings(), self._updater
@@ -73,6 +94,24 @@ class Loop:
             batch = self._score(prompts, groups, Stream.VALIDATION, step)
         self._reporter.validation_responses(step, batch)
         return validation_metrics(batch) | timings.metrics()
+
+    def _checkpoint(self, step: int, metrics: dict[str, float], *, forced: bool) -> dict[str, float]:
+        self._progress = progress = Progress(
+            step=step,
+            epoch=self._prompts.epoch,
+            position=self._prompts.position,
+            skipped_in_a_row=self._updater.skipped_in_a_row,
+            best=self._progress.best,
+            metrics=dict(metrics),
+        )
+        # Without saving, a best step would have no checkpoint.
+        if self._config.trainer.save_freq > 0:
+            progress.best = best_after(progress, metrics)
+        timings = Timings()
+        if forced or self._saver.is_due(progress):
+            with timings.of("save_checkpoint"):
+                self._saver.save_checkpoint(progress)
+        return timings.metrics()
 
     def _generate(self, prompts: Sequence[Prompt], stream: Stream, step: int) -> list[Group]:
         rollout, limit = self._config.actor_rollout_ref.rollout, self._config.data.max_response_length

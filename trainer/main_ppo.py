@@ -17,6 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from data_prep.errors import DataError
 from reward.errors import RewardError
+from trainer import preemption
 from trainer.config import command_line, sweeps
 from trainer.config.keys import CONF
 from trainer.config.load import load
@@ -28,8 +29,8 @@ from workers.errors import WorkerError
 __all__ = ["main"]
 
 
-def _run_job(composed: DictConfig, overrides: Sequence[str]) -> bool:
-    """Run one job, and tell whether it succeeded. A user's mistake gets a message and no traceback."""
+def _run_job(composed: DictConfig, overrides: Sequence[str]) -> int:
+    """Run one job, and return its exit status. A user's mistake gets a message and no traceback."""
     console, hydra_config = Console(), HydraConfig.get()
     console.hide_secrets(OmegaConf.to_container(composed))
     in_sweep = hydra_config.mode == RunMode.MULTIRUN
@@ -39,18 +40,26 @@ def _run_job(composed: DictConfig, overrides: Sequence[str]) -> bool:
             console.say(f"Sweep job {hydra_config.job.num}: {name}")
         loaded = load(composed, [command_line.key_of(override) for override in overrides])
         console.hide_secrets(loaded.config.model_dump())
-        # transformers takes seconds to import, which a mistyped key should not have to wait for.
-        from trainer.run import train
+        config = sweeps.for_job(loaded.config, name) if in_sweep else loaded.config
+        stop = preemption.StopRequest(saves=config.trainer.save_freq > 0)
+        with stop.listening():
+            # transformers takes seconds to import, which a mistyped key should not have to wait for.
+            from trainer.run import train
 
-        train(sweeps.for_job(loaded.config, name) if in_sweep else loaded.config, loaded.notes, console)
+            train(config, loaded.notes, console, stop, in_sweep=in_sweep)
+        if in_sweep and stop.signal_name:
+            raise preemption.Preempted(f"Stopped the sweep, as {stop.signal_name} asked. Run again to go on.")
+    except preemption.Preempted as stopped:
+        console.say(str(stopped))
+        return preemption.EXIT_STATUS
     except (UserError, DataError, RewardError, WorkerError, OSError) as error:
         console.error(str(error))
-        return False
+        return 1
     except Exception:
         # Left to Hydra, the report would repeat the command line with its secrets.
         console.crash()
-        return False
-    return True
+        return 1
+    return 0
 
 
 @contextmanager
@@ -68,16 +77,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command line, by default the process's own, and return its exit status."""
     arguments = sys.argv[1:] if arguments is None else arguments
     overrides, _ = command_line.split_arguments(arguments)
-    failures = 0
+    statuses: list[int] = []
 
     @hydra.main(config_path=str(CONF), config_name="ppo_trainer", version_base="1.3")
     def job(composed: DictConfig) -> None:
-        nonlocal failures
-        if not _run_job(composed, overrides):
-            failures += 1
-            # Any other launcher runs jobs in processes of their own, where the count would be lost.
-            if not HydraConfig.get().launcher._target_.endswith(".BasicLauncher"):
-                raise UserError("A job failed. Its log says why.")
+        if preemption.EXIT_STATUS not in statuses:
+            statuses.append(_run_job(composed, overrides))
+        # Any other launcher runs jobs in processes of their own, where the status would be lost.
+        if statuses[-1] and not HydraConfig.get().launcher._target_.endswith(".BasicLauncher"):
+            raise UserError("A job did not finish. Its log says why.")
 
     try:
         with TemporaryDirectory() as scratch, _hydra_reading(command_line.for_hydra(arguments, scratch)):
@@ -92,7 +100,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         console.hide_secrets({"secret": [word for value in values for word in re.findall(r"[\w-]+", value)]})
         console.error(str(error).partition("\nConfig search path")[0].strip())
         return 1
-    return 1 if failures else 0
+    return max(statuses, default=0)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import torch
 
 from trainer.plan import Plan
+from trainer.run_folder import output_folder
 from workers.matmul import cpu_prefers_onednn
 from workers.packing import Budget, GroupShape, plan_micro_batches
 
@@ -36,13 +37,19 @@ def describe(plan: Plan) -> dict[str, str]:
         "Micro-batches": _micro_batches(plan),
         "Steps": f"{plan.schedule.total_steps:,} in total; an epoch has {steps_an_epoch:,}"
         + (f" and drops the last {remainder} rows" if remainder else ""),
+        "Checkpoints": _checkpoints(plan),
         "Final model": "saved" if config.trainer.save_final_model else "not saved (trainer.save_final_model)",
     }
-    return (
-        lines
-        | ({} if config.trainer.val_only else training)
-        | {"Run folder": config.trainer.default_local_dir}
-    )
+    return lines | ({} if config.trainer.val_only else training) | {"Run folder": str(output_folder(config))}
+
+
+def _checkpoints(plan: Plan) -> str:
+    trainer = plan.config.trainer
+    if trainer.save_freq < 1:
+        return "none (trainer.save_freq)"
+    kept = f"the newest {trainer.max_actor_ckpt_to_keep}" if trainer.max_actor_ckpt_to_keep else "all"
+    best = ", and the best validation's" if trainer.test_freq > 0 else ""
+    return f"every {trainer.save_freq} steps, and the last; {kept} are kept{best}"
 
 
 def _machine(plan: Plan) -> str:

@@ -1,5 +1,6 @@
 """Read, choose and tokenise prompts, and deal them out in batches."""
 
+import zlib
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -35,6 +36,12 @@ class PromptSet:
     # After `*_max_samples`, before the length filter.
     rows_chosen: int
     truncated: int
+
+    def fingerprint(self) -> str:
+        checksum = 0
+        for prompt in self.prompts:
+            checksum = zlib.crc32(array("i", [-1, *prompt.token_ids]), checksum)
+        return f"{checksum:08x}"
 
     def describe(self) -> str:
         changes = {
@@ -104,19 +111,20 @@ def _encode(rows: list[Row], chosen: list[int], renderer: Renderer) -> Iterator[
 class PromptStream:
     """Endless batches. The epoch and the position in it are its whole state."""
 
-    def __init__(self, prompts: Sequence[Prompt], shuffle_seed: int | None) -> None:
+    def __init__(
+        self, prompts: Sequence[Prompt], shuffle_seed: int | None, epoch: int, position: int
+    ) -> None:
         self._prompts, self._shuffle_seed = prompts, shuffle_seed
-        self.epoch = 0
-        self._position = 0
+        self.epoch, self.position = epoch, position
         self._order = self._epoch_order()
 
     def take(self, count: int) -> list[Prompt]:
         """What is left of an epoch is dropped if it does not fill the batch."""
-        if self._position + count > len(self._prompts):
-            self.epoch, self._position = self.epoch + 1, 0
+        if self.position + count > len(self._prompts):
+            self.epoch, self.position = self.epoch + 1, 0
             self._order = self._epoch_order()
-        self._position += count
-        return [self._prompts[index] for index in self._order[self._position - count : self._position]]
+        self.position += count
+        return [self._prompts[index] for index in self._order[self.position - count : self.position]]
 
     def _epoch_order(self) -> Sequence[int]:
         if self._shuffle_seed is None:

@@ -27,6 +27,7 @@ class Reporter:
         trackers: Sequence[Tracker],
         console: Console,
         prompt_text: Callable[[Prompt], str],
+        steps_done: int,
     ) -> None:
         self._config, self._total_steps = plan.config, plan.schedule.total_steps
         self._folder, self._trackers, self._console, self._prompt_text = (
@@ -35,7 +36,7 @@ class Reporter:
             console,
             prompt_text,
         )
-        self._started = time.monotonic()
+        self._started, self._steps_done = time.monotonic(), steps_done
         # The first validation and the latest, by step.
         self._validations: list[tuple[int, Sequence[ScoredGroup]]] = []
 
@@ -44,10 +45,12 @@ class Reporter:
         for tracker in self._trackers:
             tracker(step, metrics)
         seconds_left = None
-        if step == 0:
+        if step == self._steps_done:
             self._started = time.monotonic()
         else:
-            seconds_left = (time.monotonic() - self._started) / step * (self._total_steps - step)
+            seconds_left = (
+                (time.monotonic() - self._started) / (step - self._steps_done) * (self._total_steps - step)
+            )
             self._warn(step, metrics)
         self._console.advance(step)
         if "console" in self._config.trainer.logger:

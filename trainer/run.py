@@ -1,14 +1,16 @@
-"""One run from start to end: plan, claim the folder, load, loop, save."""
+"""One run from start to end: plan, claim the folder, load or resume, loop, save."""
 
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 import torch
 import transformers
 from tqdm import tqdm
 
-from trainer import run_folder
+from trainer import checkpoints, resume, run_folder, trackers
+from trainer.checkpoints import Checkpoint, Origin, Progress
 from trainer.config.keys import ACTOR, MODEL, ROLLOUT
 from trainer.config.schema import Config
 from trainer.console import Console
@@ -16,23 +18,29 @@ from trainer.errors import UserError
 from trainer.loop import Loop
 from trainer.plan import Plan, make_plan
 from trainer.plan_text import describe
+from trainer.preemption import StopRequest
 from trainer.reporting import Reporter
+from trainer.saving import Saver
 from trainer.scoring import Scorer
 from trainer.seeds import Stream, seed_global_generators
-from trainer.trackers import open_trackers
 from workers.hybrid import HybridWorker
 
 
-def train(config: Config, notes: Sequence[str], console: Console) -> None:
+def train(
+    config: Config, notes: Sequence[str], console: Console, stop: StopRequest, *, in_sweep: bool
+) -> None:
     transformers.logging.disable_progress_bar()
     seed_global_generators(config.trainer.seed, Stream.START, step=0)
-    plan = make_plan(run_folder.beside_training(config))
+    plan = make_plan(config)
     console.say("Plan")
     console.table(describe(plan))
     for note in (*notes, *plan.notes):
         console.warn(note)
     try:
-        _carry_out(plan, console)
+        with run_folder.claim(plan.config, console.say) as folder:
+            checkpoint = resume.find_checkpoint(plan.config)
+            if not _is_done(plan, folder, checkpoint, in_sweep, console):
+                _carry_out(plan, folder, checkpoint, console, stop)
     except torch.OutOfMemoryError as error:
         keys = f"{ACTOR}.ppo_max_token_len_per_gpu or {ROLLOUT}.gpu_memory_utilization"
         if plan.plain_path:
@@ -43,28 +51,74 @@ def train(config: Config, notes: Sequence[str], console: Console) -> None:
         ) from error
 
 
-def _carry_out(plan: Plan, console: Console) -> None:
-    trainer = plan.config.trainer
-    with run_folder.claim(plan.config, console.say) as folder, open_trackers(plan.config, folder) as trackers:
+def _is_done(
+    plan: Plan, folder: Path, checkpoint: Checkpoint | None, in_sweep: bool, console: Console
+) -> bool:
+    """A run that left no checkpoint is skipped only in a sweep. Started by itself, it runs again."""
+    last, trainer = plan.schedule.total_steps, plan.config.trainer
+    if checkpoint and checkpoint.progress.step > last and not trainer.val_only:
+        raise UserError(
+            f"The checkpoint {checkpoint.folder} is past this run's last step, {last}. Raise "
+            "trainer.total_training_steps, or start anew with trainer.resume_mode=disable."
+        )
+    skips = trainer.resume_mode == "auto" and (in_sweep or (checkpoint is not None and not trainer.val_only))
+    # With saving on, a finished run has its last step saved. An earlier checkpoint is a step to go back to.
+    goes_back = checkpoint is not None and checkpoint.progress.step < last and trainer.save_freq > 0
+    done = skips and not goes_back and run_folder.has_finished(folder, plan.config, last)
+    if done:
+        console.say(
+            f"Nothing to do: the run in {folder} has finished. trainer.resume_mode=disable repeats it."
+        )
+    return done
+
+
+def _carry_out(
+    plan: Plan, folder: Path, checkpoint: Checkpoint | None, console: Console, stop: StopRequest
+) -> None:
+    config, trainer = plan.config, plan.config.trainer
+    with ExitStack() as stack:
+        # wandb may refuse, which should not have to wait for the weights.
+        sinks = [stack.enter_context(trackers.wandb(config, folder))] if "wandb" in trainer.logger else []
         if plan.reward_model:
             plan.reward_model.load()
         worker = HybridWorker(plan.workers)
+        origin = Origin(model=worker.fingerprint, prompts=plan.training.fingerprint())
+        progress = _restore(plan, checkpoint, origin, worker, console) if checkpoint else Progress()
+        # Only now that the run can start are an earlier one's files touched.
+        continues = checkpoint is not None and checkpoint.folder.resolve().parent == folder.resolve()
+        if continues:
+            checkpoints.point_to(folder, progress)
+        run_folder.prepare(folder, config, progress.step if continues else None, console.say)
+        checkpoints.prune(folder, trainer.max_actor_ckpt_to_keep, progress.best)
+        if "tensorboard" in trainer.logger:
+            sinks.append(
+                stack.enter_context(trackers.tensorboard(folder, progress.step if continues else None))
+            )
+
         scorer = Scorer(plan.reward, plan.tokenizer, worker.end_ids)
-        reporter = Reporter(plan, folder, trackers, console, scorer.prompt_text)
+        reporter = Reporter(plan, folder, sinks, console, scorer.prompt_text, progress.step)
+        saver = Saver(plan, worker, folder, origin)
+        if continues and progress.step not in run_folder.logged_steps(folder):
+            reporter.metrics(progress.step, {k: v for k, v in progress.metrics.items() if v is not None})
         started, steps = time.monotonic(), plan.schedule.total_steps
-        with console.progress(steps):
-            Loop(plan, worker, scorer, reporter).run()
+        with console.progress(progress.step, steps):
+            Loop(plan, worker, scorer, reporter, saver, progress).run(stop, validate_first=not continues)
         reporter.before_and_after()
         done = "the validation (trainer.val_only)" if trainer.val_only else f"all {steps:,} steps"
         elapsed = tqdm.format_interval(time.monotonic() - started)
-        console.say(f"Finished {done} in {elapsed}. Metrics: {folder / 'metrics.jsonl'}")
-        if trainer.save_final_model and not trainer.val_only:
-            console.say(f"Trained model: {_save_model(plan, worker, folder)}")
+        console.say(f"Finished {done} in {elapsed}. Metrics: {folder / run_folder.METRICS}")
+        if run_folder.lacks_final_model(folder, config):
+            console.say(f"Trained model: {saver.save_final_model()}")
 
 
-def _save_model(plan: Plan, worker: HybridWorker, folder: Path) -> Path:
-    target = folder / run_folder.FINAL_MODEL
-    with run_folder.written_aside(target) as draft:
-        worker.save_pretrained(draft)
-        plan.tokenizer.save_pretrained(draft)
-    return target.resolve()
+def _restore(
+    plan: Plan, checkpoint: Checkpoint, origin: Origin, worker: HybridWorker, console: Console
+) -> Progress:
+    progress, notes = resume.progress_to_continue(checkpoint, origin, plan.config)
+    console.say(f"Resuming after step {progress.step}, from {checkpoint.folder}")
+    changes = resume.changed_settings(checkpoint.config, plan.config)
+    for note in (*(f"Changed since the checkpoint, and applied: {change}" for change in changes), *notes):
+        console.warn(note)
+    worker.load_checkpoint((checkpoint.folder / checkpoints.ACTOR).resolve())
+    worker.sync_weights(version=progress.step)
+    return progress

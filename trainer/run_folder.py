@@ -3,8 +3,6 @@
 import fcntl
 import itertools
 import json
-import math
-import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,37 +10,43 @@ from typing import Any
 
 import yaml
 
+from trainer import checkpoints
 from trainer.config.schema import Config
 from trainer.config.secrets import redact
 from trainer.errors import UserError
+from trainer.files import discard, json_line, write_text, written_aside
 
 FINAL_MODEL = "final_model"
-_OWN_FILES = ("config.yaml", "metrics.jsonl", "tensorboard", FINAL_MODEL)
+METRICS = "metrics.jsonl"
+_CONFIG = "config.yaml"
+_LATER_METRICS = "metrics_after_the_checkpoint.jsonl"
+
+Say = Callable[[str], None]
 
 
-def saved_config(config: Config) -> dict[str, Any]:
-    return redact(config.model_dump())
+def config_text(config: Config) -> str:
+    return yaml.safe_dump(redact(config.model_dump()), sort_keys=False, allow_unicode=True)
 
 
-def beside_training(config: Config) -> Config:
-    """A run that only validates takes a subfolder, if the folder holds a trained model."""
-    folder = Path(config.trainer.default_local_dir)
-    if config.trainer.val_only and (folder.expanduser() / FINAL_MODEL).exists():
-        return config.replace({"trainer.default_local_dir": str(folder / "val_only")})
-    return config
+def output_folder(config: Config) -> Path:
+    """The run folder. A run that only validates takes a subfolder, if the folder holds a trained model."""
+    folder = Path(config.trainer.default_local_dir).expanduser()
+    trained = (folder / FINAL_MODEL).exists() or checkpoints.steps_in(folder)
+    return folder / "val_only" if config.trainer.val_only and trained else folder
 
 
 @contextmanager
-def claim(config: Config, say: Callable[[str], None]) -> Iterator[Path]:
-    """Hold the run folder against other runs, clear it and the dump folders, and write config.yaml."""
-    trainer = config.trainer
-    folder = _make_folder("trainer.default_local_dir", trainer.default_local_dir)
+def claim(config: Config, say: Say) -> Iterator[Path]:
+    """Make the run's folders, and hold the run folder against other runs."""
+    folder = _make_folder("trainer.default_local_dir", output_folder(config))
     for model in (config.actor_rollout_ref.model.path, config.reward.reward_model.model_path):
-        if model and Path(model).expanduser().resolve() == (folder / FINAL_MODEL).resolve():
+        if model and _is_result_of(Path(model).expanduser().resolve(), folder.resolve()):
             raise UserError(
                 f"The model {model} is the result of the run in {folder}, which this run would replace. "
                 "Give this run another trainer.experiment_name or trainer.default_local_dir."
             )
+    for key, dumps in _dump_folders(config).items():
+        _make_folder(key, dumps)
     with (folder / ".lock").open("w") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -53,58 +57,100 @@ def claim(config: Config, say: Callable[[str], None]) -> Iterator[Path]:
             ) from None
         except OSError as error:
             say(f"{folder} cannot be locked ({error.strerror}), so a second run in it would go unnoticed.")
-        dumps = {
-            "rollout_data_dir": None if trainer.val_only else trainer.rollout_data_dir,
-            "validation_data_dir": trainer.validation_data_dir,
-        }
-        dump_folders = [_make_folder(f"trainer.{key}", path) for key, path in dumps.items() if path]
-        _set_aside(folder, [folder / name for name in _OWN_FILES if (folder / name).exists()], say)
-        for dump_folder in dump_folders:
-            _set_aside(
-                dump_folder, [file for file in dump_folder.glob("*.jsonl") if file.stem.isdigit()], say
-            )
-        text = yaml.safe_dump(saved_config(config), sort_keys=False, allow_unicode=True)
-        (folder / "config.yaml").write_text(text, encoding="utf-8")
-        (folder / "metrics.jsonl").touch()
         yield folder
 
 
-def _make_folder(key: str, path: str) -> Path:
-    folder = Path(path).expanduser()
+def _is_result_of(model: Path, folder: Path) -> bool:
+    results = [
+        folder / FINAL_MODEL,
+        *(checkpoints.folder_of(folder, n) for n in checkpoints.steps_in(folder)),
+    ]
+    return any(map(model.is_relative_to, results))
+
+
+def _dump_folders(config: Config) -> dict[str, Path]:
+    trainer = config.trainer
+    paths = {
+        "trainer.rollout_data_dir": None if trainer.val_only else trainer.rollout_data_dir,
+        "trainer.validation_data_dir": trainer.validation_data_dir,
+    }
+    return {key: Path(path).expanduser() for key, path in paths.items() if path}
+
+
+def _make_folder(key: str, folder: Path) -> Path:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise UserError(f"Cannot make the folder {path} ({error.strerror}). Set {key} to another.") from None
+        raise UserError(
+            f"Cannot make the folder {folder} ({error.strerror}). Set {key} to another."
+        ) from None
     return folder
 
 
-def _set_aside(folder: Path, files: list[Path], say: Callable[[str], None]) -> None:
+def logged_steps(folder: Path) -> dict[int, str]:
+    """The whole lines of metrics.jsonl, by step. A kill may have cut the last one off."""
+    lines = {}
+    file = folder / METRICS
+    for line in file.read_text(encoding="utf-8", errors="replace").split("\n")[:-1] if file.exists() else []:
+        try:
+            lines[int(json.loads(line)["step"])] = f"{line}\n"
+        except (ValueError, KeyError, TypeError):
+            raise UserError(f"{file} has a line that is not a step's metrics. Remove that line.") from None
+    return lines
+
+
+def has_finished(folder: Path, config: Config, last_step: int) -> bool:
+    """Whether a run with this very config has done all its work here."""
+    same = (folder / _CONFIG).exists() and (folder / _CONFIG).read_text(encoding="utf-8") == config_text(
+        config
+    )
+    return same and last_step in logged_steps(folder) and not lacks_final_model(folder, config)
+
+
+def lacks_final_model(folder: Path, config: Config) -> bool:
+    trainer = config.trainer
+    return trainer.save_final_model and not trainer.val_only and not (folder / FINAL_MODEL).exists()
+
+
+def prepare(folder: Path, config: Config, continued_step: int | None, say: Say) -> None:
+    """Set aside what an earlier run left: all of it, or what came after the step that this run continues."""
+    for draft in checkpoints.unfinished_in(folder):
+        discard(draft)
+        say(f"Removed {draft}, a checkpoint that was left incomplete.")
+    kept = -1 if continued_step is None else continued_step
+    names = [
+        FINAL_MODEL,
+        *(checkpoints.folder_of(folder, n).name for n in checkpoints.steps_in(folder) if n > kept),
+    ]
+    if continued_step is None:
+        # The pointer goes first, so that it never names a checkpoint that has gone.
+        names = [checkpoints.LATEST, checkpoints.BEST, *names, _CONFIG, METRICS, "tensorboard"]
+    else:
+        lines = logged_steps(folder)
+        if later := [line for step, line in lines.items() if step > kept]:
+            write_text(folder / _LATER_METRICS, "".join(later))
+        write_text(folder / METRICS, "".join(line for step, line in lines.items() if step <= kept))
+    _set_aside(folder, [folder / name for name in (*names, _LATER_METRICS) if (folder / name).exists()], say)
+    for dumps in _dump_folders(config).values():
+        files = [file for file in dumps.glob("*.jsonl") if file.stem.isdecimal() and int(file.stem) > kept]
+        _set_aside(dumps, files, say)
+    write_text(folder / _CONFIG, config_text(config))
+    (folder / METRICS).touch()
+
+
+def _set_aside(folder: Path, files: list[Path], say: Say) -> None:
     if files:
         places = (folder / "earlier_runs" / str(number) for number in itertools.count(1))
         place = next(place for place in places if not place.exists())
         place.mkdir(parents=True)
         for file in files:
             file.rename(place / file.name)
-        say(f"The files of an earlier run in {folder} are now in {place}.")
-
-
-def _json_line(fields: Mapping[str, Any]) -> str:
-    # A row may hold dates or bytes, which JSON lacks.
-    return json.dumps(_finite(fields), ensure_ascii=False, default=str) + "\n"
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become null."""
-    if isinstance(value, Mapping):
-        return {str(name): _finite(item) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+        say(f"The files of an earlier run in {folder} that this one would replace are now in {place}.")
 
 
 def append_metrics(folder: Path, step: int, metrics: Mapping[str, float]) -> None:
-    with (folder / "metrics.jsonl").open("a", encoding="utf-8") as file:
-        file.write(_json_line({"step": step, **metrics}))
+    with (folder / METRICS).open("a", encoding="utf-8") as file:
+        file.write(json_line({"step": step, **metrics}))
 
 
 def write_dump(folder: str, step: int, lines: Iterable[Mapping[str, Any]]) -> None:
@@ -112,20 +158,4 @@ def write_dump(folder: str, step: int, lines: Iterable[Mapping[str, Any]]) -> No
         written_aside(Path(folder).expanduser() / f"{step}.jsonl") as path,
         path.open("w", encoding="utf-8", errors="backslashreplace") as file,
     ):
-        file.writelines(map(_json_line, lines))
-
-
-@contextmanager
-def written_aside(target: Path) -> Iterator[Path]:
-    """Yield a path for a file or folder that takes the target's name only once it is whole."""
-    draft = target.with_name(f".{target.name}.partial")
-
-    def discard() -> None:
-        shutil.rmtree(draft) if draft.is_dir() else draft.unlink(missing_ok=True)
-
-    discard()
-    try:
-        yield draft
-        draft.rename(target)
-    finally:
-        discard()
+        file.writelines(map(json_line, lines))

@@ -2,43 +2,37 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 from trainer.config.schema import Config
+from trainer.config.secrets import redact
 from trainer.errors import UserError
-from trainer.run_folder import saved_config
 
 Tracker = Callable[[int, Mapping[str, float]], None]
 
 
 @contextmanager
-def open_trackers(config: Config, folder: Path) -> Iterator[list[Tracker]]:
-    openers = {"wandb": _wandb, "tensorboard": _tensorboard}
-    with ExitStack() as stack:
-        try:
-            trackers = [
-                stack.enter_context(openers[name](config, folder))
-                for name in openers
-                if name in config.trainer.logger
-            ]
-        except ImportError as error:
-            raise UserError(
-                f"trainer.logger needs a package that is missing ({error}). Install it."
-            ) from error
-        yield trackers
+def _needing_package(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        raise UserError(
+            f"trainer.logger={name} needs a package that is missing ({error}). Install it."
+        ) from error
 
 
 @contextmanager
-def _wandb(config: Config, folder: Path) -> Iterator[Tracker]:
-    import wandb
+def wandb(config: Config, folder: Path) -> Iterator[Tracker]:
+    with _needing_package("wandb"):
+        import wandb
 
     try:
         run = wandb.init(
             project=config.trainer.project_name,
             name=config.trainer.experiment_name,
             dir=os.environ.get("WANDB_DIR") or folder,
-            config=saved_config(config),
+            config=redact(config.model_dump()),
             # wandb would otherwise record the command line and all output, secrets included.
             settings=wandb.Settings(x_disable_meta=True, console="off"),
         )
@@ -56,10 +50,15 @@ def _wandb(config: Config, folder: Path) -> Iterator[Tracker]:
 
 
 @contextmanager
-def _tensorboard(config: Config, folder: Path) -> Iterator[Tracker]:
-    from torch.utils.tensorboard import SummaryWriter
+def tensorboard(folder: Path, continued_step: int | None) -> Iterator[Tracker]:
+    """What an earlier run logged after `continued_step` is hidden."""
+    with _needing_package("tensorboard"):
+        from torch.utils.tensorboard import SummaryWriter
 
-    with SummaryWriter(os.environ.get("TENSORBOARD_DIR") or folder / "tensorboard") as writer:
+    purge_step = None if continued_step is None else continued_step + 1
+    with SummaryWriter(
+        os.environ.get("TENSORBOARD_DIR") or folder / "tensorboard", purge_step=purge_step
+    ) as writer:
 
         def log(step: int, metrics: Mapping[str, float]) -> None:
             for name, value in metrics.items():

@@ -31,7 +31,7 @@ class Updated:
 
 
 class Updater:
-    def __init__(self, config: Config, worker: HybridWorker) -> None:
+    def __init__(self, config: Config, worker: HybridWorker, skipped_in_a_row: int) -> None:
         self._worker, self._seed = worker, config.trainer.seed
         self._actor = actor = config.actor_rollout_ref.actor
         self._scale_factor = actor.loss_scale_factor or config.data.max_response_length
@@ -46,7 +46,7 @@ class Updater:
             kl_coef=actor.kl_loss_coef if actor.use_kl_loss else 0.0,
             kl_estimator=actor.kl_loss_type,
         )
-        self._skips_in_a_row = 0
+        self.skipped_in_a_row = skipped_in_a_row
 
     def totals(self, groups: Sequence[Group]) -> Totals:
         responses = [response for group in groups for response in group.responses]
@@ -123,9 +123,9 @@ class Updater:
         )
 
     def _count_skip(self, step: int, norm: float) -> None:
-        self._skips_in_a_row = 0 if math.isfinite(norm) else self._skips_in_a_row + 1
-        if self._skips_in_a_row == _SKIPS_IN_A_ROW_THAT_STOP:
+        self.skipped_in_a_row = 0 if math.isfinite(norm) else self.skipped_in_a_row + 1
+        if self.skipped_in_a_row >= _SKIPS_IN_A_ROW_THAT_STOP:
             raise UserError(
-                f"Stopped at step {step}: the gradient was not finite in {self._skips_in_a_row} "
+                f"Stopped at step {step}: the gradient was not finite in {self.skipped_in_a_row} "
                 f"updates in a row. Lower {ACTOR}.optim.lr, and check the scale of the reward."
             )

@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from workers.head import HeadSettings
@@ -13,6 +14,15 @@ from workers.optimizer import Optimizer
 from workers.packing import Budget, MicroBatch
 from workers.policy import Policy, by_group, response_lengths, split_scores
 from workers.records import Loss, LossInputs, TokenScores, TrainingGroup
+from workers.state import (
+    DESCRIPTION,
+    blank_model,
+    read_tensors,
+    saved_buffers,
+    write_description,
+    write_pretrained,
+    write_tensors,
+)
 
 
 @dataclass(frozen=True)
@@ -32,8 +42,6 @@ class Actor:
         self.optimizer = optimizer
         self._budget = budget
         self._head = head
-        # Made now, since some models keep tensors from a forward pass that cannot be copied.
-        self._master_model = policy.with_weights(optimizer.masters).model
 
     def backward(self, batch: Sequence[TrainingGroup], loss: Loss) -> Backward:
         """Add the gradient of `loss` over one mini-batch. `optimizer.step` then applies it."""
@@ -66,9 +74,35 @@ class Actor:
         """The weights that the policy computes with, by their transformers names. Tied ones come once."""
         return ((name, weight.detach()) for name, weight in self.policy.model.named_parameters())
 
+    def save_checkpoint(self, folder: Path) -> None:
+        write_tensors(self._state(), folder)
+        write_description(self.policy.model, folder / DESCRIPTION)
+
+    def load_checkpoint(self, folder: Path) -> None:
+        """The optimizer keeps its settings, and takes only its moments and step counts."""
+        read_tensors(self._state(), folder)
+        self.optimizer.publish()
+
     def save_pretrained(self, folder: Path) -> None:
         """Write the master weights as a transformers folder."""
-        self._master_model.save_pretrained(folder)
+        model = self.policy.model
+        # The model has been loaded, so any code of its own is trusted already.
+        blank = blank_model(model.config, self.optimizer.masters[0].dtype, model._auto_class is not None)
+        write_pretrained(blank, self._model_state().items(), model.generation_config, folder)
+
+    def _masters(self) -> dict[str, nn.Parameter]:
+        names = (name for name, _ in self.policy.model.named_parameters())
+        return dict(zip(names, self.optimizer.masters, strict=True))
+
+    def _model_state(self) -> dict[str, Tensor]:
+        return {name: master.detach() for name, master in self._masters().items()} | saved_buffers(
+            self.policy.model
+        )
+
+    def _state(self) -> dict[str, Any]:
+        trained = {name: master for name, master in self._masters().items() if master.requires_grad}
+        moments = {name: self.optimizer.state_of(master) for name, master in trained.items()}
+        return {"model": self._model_state(), "optimizer": moments}
 
 
 def _loss_inputs(

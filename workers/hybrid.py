@@ -16,6 +16,7 @@ from workers.policy import Policy
 from workers.records import Group, Loss, TokenScores, TrainingGroup
 from workers.rollout.engine import Request, RolloutEngine, Sampling
 from workers.rollout.torch_engine import EngineLimits, TorchEngine
+from workers.state import fingerprint
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class HybridWorker:
             reuse_freed_memory()
         path, trusted = settings.model_path, settings.trust_remote_code
         policy = Policy.load(path, settings.master_dtype, settings.device, trusted)
+        self.fingerprint = fingerprint(policy)
         optimizer = Optimizer(policy, settings.optimizer, settings.compute_dtype)
         self.end_ids = end_token_ids(policy.model, load_tokenizer(path, trusted))
         self._reference = None
@@ -75,6 +77,13 @@ class HybridWorker:
 
     def sync_weights(self, version: int) -> None:
         self._engine.load_weights(self._actor.weights(), version)
+
+    def save_checkpoint(self, folder: Path) -> None:
+        self._actor.save_checkpoint(folder)
+
+    def load_checkpoint(self, folder: Path) -> None:
+        """The reference stays the model as it was loaded."""
+        self._actor.load_checkpoint(folder)
 
     def save_pretrained(self, folder: Path) -> None:
         self._actor.save_pretrained(folder)

@@ -60,10 +60,23 @@ class Optimizer:
                 nn.utils.clip_grads_with_norm_(self._trained, self._clip_grad, total)
             self._adamw.param_groups[0]["lr"] = lr
             self._adamw.step()
-            for weight, master in self._working_copies:
-                weight.copy_(master)
+            self.publish()
         self._adamw.zero_grad()
         return norm
+
+    @torch.no_grad()
+    def publish(self) -> None:
+        """Give the model the master weights' values."""
+        for weight, master in self._working_copies:
+            weight.copy_(master)
+
+    def state_of(self, master: nn.Parameter) -> dict[str, Tensor]:
+        """AdamW's own tensors for a weight, made as it would make them if it has not stepped yet."""
+        state = self._adamw.state[master]
+        if not state:
+            state["step"] = torch.zeros((), device=master.device)
+            state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(master), torch.zeros_like(master)
+        return state
 
 
 def _move_gradient(master: nn.Parameter, weight: Tensor) -> None:

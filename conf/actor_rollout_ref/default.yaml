@@ -67,6 +67,9 @@ actor:
     min_lr_ratio: 0.0
     # Periods of the cosine.
     num_cycles: 0.5
+  checkpoint:
+    # A checkpoint always has these three. With hf_model added, its actor/huggingface is a whole model.
+    save_contents: [model, optimizer, extra]
   fsdp_config:
     # The precision that actor and reference compute in: float32 or bfloat16.
     # With auto: bfloat16 on a GPU that has it, else float32.

@@ -28,5 +28,14 @@ log_train_generations: 0
 rollout_data_dir: null
 # A folder for each validation's responses, as <step>.jsonl.
 validation_data_dir: null
+# Save a checkpoint every so many steps, after the last, and at each best validation. Below 1: never.
+save_freq: -1
+# How many of the newest checkpoints to keep, besides the best. With null, all.
+max_actor_ckpt_to_keep: null
+# auto continues from the run folder's latest checkpoint if it has one, resume_path from the next key's,
+# and disable starts anew.
+resume_mode: auto
+# A global_step_N folder, for resume_mode=resume_path.
+resume_from_path: null
 # After the last step, write the model as a transformers folder: final_model in the run folder.
 save_final_model: false

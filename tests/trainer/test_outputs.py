@@ -223,7 +223,7 @@ def test_a_terminal_gets_a_progress_bar(monkeypatch):
 
     monkeypatch.setattr(sys, "stderr", terminal := Terminal())
     console = Console()
-    with console.progress(4):
+    with console.progress(0, 4):
         console.advance(1)
         console.say("a line")
     assert (

@@ -23,6 +23,8 @@ def conflicts(config: Config) -> Iterator[str]:
             "trainer.val_only=true": trainer.val_only,
         }
         yield from (f"{key} needs rows to validate on. Set data.val_files." for key in asked if asked[key])
+    if trainer.resume_mode == "resume_path" and not trainer.resume_from_path:
+        yield "trainer.resume_mode=resume_path needs a checkpoint. Set trainer.resume_from_path."
     if model.enable and not model.model_path:
         yield f"{REWARD_MODEL}.enable=true needs a model. Set {REWARD_MODEL}.model_path."
     if model.enable and function.path:
@@ -102,7 +104,13 @@ def idle_keys(config: Config) -> dict[str, str]:
     mark(data.filter_overlong_prompts, "overlong prompts are dropped", "data", "truncation")
     mark(not data.shuffle, "data.shuffle is off", "data", "seed")
     mark(trainer.total_training_steps, "total_training_steps is set", "trainer", "total_epochs")
-    mark(trainer.val_only, "val_only is on", "trainer", "save_final_model rollout_data_dir")
+    mark(trainer.val_only, "val_only is on", "trainer", "save_final_model rollout_data_dir save_freq")
+    mark(
+        trainer.resume_mode != "resume_path",
+        f"resume_mode is {trainer.resume_mode}",
+        "trainer",
+        "resume_from_path",
+    )
     sampling, section = workers.rollout.val_kwargs, f"{ROLLOUT}.val_kwargs"
     mark(sampling.temperature == 0, "the validation temperature is 0", section, "do_sample top_p top_k")
     mark(not sampling.do_sample, "val_kwargs.do_sample is off", section, "temperature top_p top_k")

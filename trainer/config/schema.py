@@ -36,6 +36,12 @@ def _count_or_all(value: int) -> int:
     return value
 
 
+def _resumable(contents: list[str]) -> list[str]:
+    if not {"model", "optimizer", "extra"} <= set(contents):
+        raise ValueError("it should have model, optimizer and extra, which resuming needs")
+    return contents
+
+
 Text = Annotated[str, Field(min_length=1)]
 Files = Annotated[list[Text], BeforeValidator(_as_list)]
 Dtype = Annotated[Literal["float32", "bfloat16"], BeforeValidator(_full_dtype_name)]
@@ -89,7 +95,7 @@ class Model(Section):
 
 class Optim(Section):
     lr: NonNegativeFloat
-    betas: Annotated[tuple[Beta, ...], Field(min_length=2, max_length=2)]
+    betas: Annotated[list[Beta], Field(min_length=2, max_length=2)]
     eps: PositiveFloat
     weight_decay: NonNegativeFloat
     clip_grad: Annotated[float, Field(gt=0, allow_inf_nan=True)]
@@ -103,6 +109,12 @@ class Optim(Section):
 class Precision(Section):
     dtype: AutoDtype
     model_dtype: Dtype
+
+
+class CheckpointContents(Section):
+    save_contents: Annotated[
+        list[Literal["model", "optimizer", "extra", "hf_model"]], AfterValidator(_resumable)
+    ]
 
 
 class Actor(Section):
@@ -124,6 +136,7 @@ class Actor(Section):
     kl_loss_coef: NonNegativeFloat
     kl_loss_type: kl.Estimator
     optim: Optim
+    checkpoint: CheckpointContents
     fsdp_config: Precision
 
     @property
@@ -223,6 +236,10 @@ class Trainer(Section):
     log_train_generations: NonNegativeInt
     rollout_data_dir: Text | None
     validation_data_dir: Text | None
+    save_freq: int
+    max_actor_ckpt_to_keep: PositiveInt | None
+    resume_mode: Literal["auto", "disable", "resume_path"]
+    resume_from_path: Text | None
     save_final_model: bool
 
 

@@ -82,6 +82,7 @@ _WITHOUT_EFFECT = {
         *_keys(("critic.fsdp", "critic.model.fsdp_config"), "param_offload optimizer_offload"),
         *_keys("critic.optim", "lr clip_grad"),
         *_keys("algorithm", "gamma lam"),
+        "trainer.max_critic_ckpt_to_keep",
     ],
     "there is no KL in the reward": _keys("algorithm", "kl_penalty")
     + _keys("algorithm.kl_ctrl", "kl_coef type horizon target_kl"),
@@ -95,10 +96,6 @@ _WITHOUT_EFFECT = {
     "there is no overlong penalty": [
         *_keys("reward.reward_kwargs.overlong_buffer_cfg", "len penalty_factor log"),
         "reward.reward_kwargs.max_resp_len",
-    ],
-    "no checkpoints are written": [
-        *_keys("trainer", "max_actor_ckpt_to_keep max_critic_ckpt_to_keep"),
-        f"{ACTOR}.checkpoint.save_contents",
     ],
 }
 
@@ -119,8 +116,6 @@ def _unsupported(keys: list[str], feature: str, *off: Any, advice: str = "") -> 
     return dict.fromkeys(keys, Unsupported(feature, off, advice))
 
 
-_SAVE_INSTEAD = "trainer.save_final_model=true keeps the trained model."
-
 UNSUPPORTED = {
     **_unsupported(_keys("trainer", "nnodes n_gpus_per_node"), "training on several workers", 1),
     **_unsupported(
@@ -139,9 +134,6 @@ UNSUPPORTED = {
     **_unsupported([f"{MODEL}.lora_rank"], "LoRA", 0),
     **_unsupported([f"{MODEL}.lora_adapter_path"], "LoRA", None),
     **_unsupported([f"{MODEL}.freeze_vision_tower"], "training on images", False),
-    **_unsupported(["trainer.save_freq"], "checkpointing", -1, 0, advice=_SAVE_INSTEAD),
-    **_unsupported(["trainer.resume_mode"], "resuming", "disable", "auto"),
-    **_unsupported(["trainer.resume_from_path"], "resuming", None),
     **_unsupported(["trainer.default_hdfs_dir"], "HDFS", None),
     **_unsupported(_keys((ACTOR, REF), "strategy"), "this training backend", "fsdp2", "fsdp"),
     **_unsupported([f"{ROLLOUT}.multi_turn.enable"], "multi-turn rollout", False),

@@ -1,0 +1,72 @@
+"""Choose the checkpoint that a run continues from, and say how the run differs from the one that saved it."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from trainer import checkpoints
+from trainer.checkpoints import Checkpoint, Origin, Progress
+from trainer.config.keys import MODEL, flatten, shown
+from trainer.config.schema import Config
+from trainer.config.secrets import redact
+from trainer.errors import UserError
+
+_START_ANEW = "start anew with trainer.resume_mode=disable, which sets the folder's files aside"
+
+
+def find_checkpoint(config: Config) -> Checkpoint | None:
+    trainer = config.trainer
+    if trainer.resume_mode == "disable":
+        return None
+    if trainer.resume_mode == "resume_path":
+        assert trainer.resume_from_path is not None
+        return checkpoints.read(
+            Path(trainer.resume_from_path).expanduser(), "Check trainer.resume_from_path."
+        )
+
+    run = Path(trainer.default_local_dir).expanduser()
+    steps, pointer = checkpoints.steps_in(run), run / checkpoints.LATEST
+    if pointer.exists():
+        text = pointer.read_text(errors="replace").strip()
+        if not text.isdecimal():
+            raise UserError(
+                f"{pointer} does not hold a step. Write one of {steps} into it, or {_START_ANEW}."
+            )
+        step = int(text)
+    elif steps:
+        # The run was killed between its first checkpoint and that file.
+        step = steps[-1]
+    else:
+        return None
+    way_out = f"Restore it, or {_START_ANEW}."
+    if others := [other for other in steps if other != step]:
+        way_out = f"To go on from step {others[-1]}, write that number into {pointer}."
+    return checkpoints.read(checkpoints.folder_of(run, step), way_out)
+
+
+def changed_settings(saved: dict[str, Any], config: Config) -> Iterator[str]:
+    before, now = flatten(saved), flatten(redact(config.model_dump()))
+    for key, value in now.items():
+        # A key that the saving version lacked had its default then, and cannot be compared.
+        if before.get(key, value) != value and not key.startswith("trainer.resume_"):
+            yield f"{key}: {shown(before[key])} -> {shown(value)}"
+
+
+def progress_to_continue(
+    checkpoint: Checkpoint, origin: Origin, config: Config
+) -> tuple[Progress, list[str]]:
+    """Where to go on, and what the user should know about it."""
+    if origin.model != checkpoint.origin.model:
+        raise UserError(
+            f"The run in {checkpoint.folder} started from {flatten(checkpoint.config)[f'{MODEL}.path']}, and "
+            f"{MODEL}.path={config.actor_rollout_ref.model.path} has other weights. Give that run's model, "
+            f"use another trainer.default_local_dir, or {_START_ANEW}."
+        )
+    progress, notes = checkpoint.progress.model_copy(), []
+    if origin.prompts != checkpoint.origin.prompts and not config.trainer.val_only:
+        progress.epoch, progress.position = progress.epoch + 1, 0
+        notes.append("The training prompts are not those of the saved run, so a new epoch begins.")
+    run = Path(config.trainer.default_local_dir).expanduser()
+    if checkpoint.folder.resolve().parent != run.resolve():
+        progress.best = None
+    return progress, notes

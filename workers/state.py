@@ -1,0 +1,110 @@
+"""A model's tensors on disk: `torch.distributed.checkpoint` files, and transformers folders."""
+
+import copy
+import warnings
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from safetensors import SafetensorError
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, GenerationConfig, PretrainedConfig, PreTrainedModel
+from transformers.dynamic_module_utils import custom_object_save
+from transformers.initialization import no_init_weights
+
+from workers.errors import WorkerError
+from workers.loading import load_config
+
+# Within a role's folder: the config, generation config and tokenizer, as transformers saves them.
+DESCRIPTION = "huggingface"
+
+
+def fingerprint(model: nn.Module) -> str:
+    """Tells models apart by a sample of every weight, whatever precision they were loaded in."""
+    checksum = 0
+    for name, weight in model.named_parameters():
+        sample = weight.detach().flatten()[:: max(1, weight.numel() // 1024)].bfloat16().float().cpu()
+        checksum = zlib.crc32(name.encode() + sample.numpy().tobytes(), checksum)
+    return f"{checksum:08x}"
+
+
+def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
+    """The buffers that belong to a model's weights, as opposed to those that it computes when built."""
+    saved = model.state_dict().keys()
+    return {name: buffer for name, buffer in model.named_buffers() if name in saved}
+
+
+@contextmanager
+def _transfer(action: str, folder: Path) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is")
+            yield
+    except dcp.CheckpointException as error:
+        cause: BaseException = next(iter(error.failures.values()))[0]
+        # torch reports a failed write in its own words, with the system's reason behind them.
+        cause = cause.__context__ if isinstance(cause.__context__, OSError) else cause
+        raise WorkerError(f"Cannot {action} {folder}: {cause}") from None
+    except SafetensorError as error:
+        raise WorkerError(f"Cannot {action} {folder}: {error}") from None
+
+
+def write_tensors(tensors: dict[str, Any], folder: Path) -> None:
+    """Where the model is sharded, every rank calls this and writes its own shards."""
+    with _transfer("write", folder):
+        dcp.save(tensors, storage_writer=dcp.FileSystemWriter(folder))
+
+
+def read_tensors(tensors: dict[str, Any], folder: Path) -> None:
+    """Fill the tensors in place. They may be sharded in another way than when they were written."""
+    with _transfer("read", folder):
+        dcp.load(tensors, storage_reader=dcp.FileSystemReader(folder))
+
+
+def write_description(model: PreTrainedModel, folder: Path) -> None:
+    config = copy.deepcopy(model.config)
+    if model._auto_class is not None:
+        folder.mkdir(parents=True, exist_ok=True)
+        custom_object_save(model, folder, config=config)
+    config.save_pretrained(folder)
+    if model.can_generate():
+        # Its own save_pretrained refuses settings that many published models come with.
+        model.generation_config.to_json_file(folder / "generation_config.json")
+
+
+def blank_model(config: PretrainedConfig, dtype: torch.dtype, trust_remote_code: bool) -> PreTrainedModel:
+    """On the CPU. Its weights are unwritten memory, which costs nothing until it is filled."""
+    with no_init_weights():
+        model = AutoModelForCausalLM.from_config(
+            copy.deepcopy(config), dtype=dtype, trust_remote_code=trust_remote_code
+        )
+    model.tie_weights()
+    return model
+
+
+def write_pretrained(
+    model: PreTrainedModel, tensors: Iterable[tuple[str, Tensor]], generation: GenerationConfig, folder: Path
+) -> None:
+    """Fill a blank model with named weights and buffers, and save it as a transformers folder."""
+    own = dict(model.named_parameters()) | saved_buffers(model)
+    for name, tensor in tensors:
+        own.pop(name).data = tensor.detach().cpu()
+    if own:
+        raise RuntimeError(f"{len(own)} tensors were not given, such as {next(iter(own))}")
+    model.generation_config = GenerationConfig()
+    with _transfer("write", folder):
+        model.save_pretrained(folder)
+    generation.to_json_file(folder / "generation_config.json")
+
+
+def export_checkpoint(role: Path, folder: Path, dtype: torch.dtype, trust_remote_code: bool) -> None:
+    """Write the model in a checkpoint's role folder as a transformers folder, in one process."""
+    description = role / DESCRIPTION
+    model = blank_model(load_config(str(description), trust_remote_code), dtype, trust_remote_code)
+    tensors = {name: weight.detach() for name, weight in model.named_parameters()} | saved_buffers(model)
+    read_tensors({"model": tensors}, role)
+    write_pretrained(model, tensors.items(), GenerationConfig.from_pretrained(description), folder)
