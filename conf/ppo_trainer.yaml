@@ -4,4 +4,5 @@ defaults:
   - reward: default
   - algorithm: default
   - trainer: default
+  - ray_kwargs: default
   - _self_

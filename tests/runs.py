@@ -65,6 +65,10 @@ def not_a_number(**_):
     return float("nan")
 
 
+def huge_on_row_1(solution_str, extra_info, **_):
+    return (huge if extra_info["index"] == 1 else compute_score)(solution_str)
+
+
 def huge(solution_str, **_):
     return 1e300 * compute_score(solution_str)
 """

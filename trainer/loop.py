@@ -18,7 +18,7 @@ from trainer.seeds import Stream, seed_global_generators
 from trainer.timing import Timings
 from trainer.updates import Updater
 from trainer.validation import validation_metrics
-from workers.hybrid import HybridWorker
+from workers.placement.interface import Workers
 from workers.records import Group
 from workers.rollout.engine import Request, Sampling
 
@@ -27,7 +27,7 @@ class Loop:
     def __init__(
         self,
         plan: Plan,
-        worker: HybridWorker,
+        worker: Workers,
         scorer: Scorer,
         reporter: Reporter,
         saver: Saver,
@@ -84,7 +84,9 @@ class Loop:
             "training/global_step": step,
             "training/epoch": self._prompts.epoch,
             "perf/time_per_step": timings.seconds["step"],
-            "perf/throughput": metrics["perf/total_num_tokens"] / timings.seconds["step"],
+            "perf/throughput": metrics["perf/total_num_tokens"]
+            / timings.seconds["step"]
+            / self._plan.cluster.workers,
         }
 
     def _validate(self, step: int) -> dict[str, float]:

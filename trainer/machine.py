@@ -1,27 +1,43 @@
 """Fill in the settings that depend on the machine, and say what the workers are to do on it."""
 
+import os
+from pathlib import Path
+
 import torch
 
 from trainer.config.keys import ACTOR, REF, REWARD_MODEL, ROLLOUT
 from trainer.config.schema import Config, ScoringPass
 from trainer.errors import UserError
-from workers.hardware import total_memory
 from workers.head import HeadSettings
 from workers.hybrid import WorkerSettings
 from workers.optimizer import OptimizerSettings
 from workers.packing import Budget
-from workers.rollout.torch_engine import EngineLimits
+from workers.placement.interface import Cluster
+from workers.sharding import Sharding
 
 
 def fit_to_machine(config: Config) -> Config:
     """The same config with every `auto` decided."""
-    device, workers = config.trainer.device, config.actor_rollout_ref
-    if device == "cuda" and not torch.cuda.is_available():
+    trainer, workers = config.trainer, config.actor_rollout_ref
+    has_gpu = torch.cuda.is_available()
+    several = trainer.nnodes * (trainer.n_gpus_per_node or 1) > 1
+    on_gpu = trainer.device == "cuda" or (trainer.device == "auto" and (has_gpu or several))
+    # The driver of a run on an existing cluster needs no GPU of its own.
+    elsewhere = (
+        trainer.nnodes > 1
+        or config.ray_kwargs.ray_init.get("address")
+        or (several and os.environ.get("RAY_ADDRESS"))
+    )
+    a_node = trainer.n_gpus_per_node or (max(1, torch.cuda.device_count()) if on_gpu else 1)
+    visible = torch.cuda.device_count() if has_gpu else 0
+    if on_gpu and not elsewhere and visible < a_node:
         raise UserError(
-            "trainer.device=cuda, but torch sees no GPU. Run where there is one, or set it to cpu."
+            f"trainer.device={trainer.device} and trainer.n_gpus_per_node={a_node} ask for GPUs, but torch "
+            f"sees {visible or 'no GPU'}. Ask for no more than there are, set RAY_ADDRESS to a cluster, or "
+            "set trainer.device=cpu for CPU workers."
         )
-    on_gpu = device != "cpu" and torch.cuda.is_available()
-    usual = "bfloat16" if on_gpu and torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
+    bfloat16 = on_gpu and (not has_gpu or torch.cuda.is_bf16_supported(including_emulation=False))
+    usual = "bfloat16" if bfloat16 else "float32"
 
     def decided(dtype: str, default: str) -> str:
         return default if dtype == "auto" else dtype
@@ -30,6 +46,7 @@ def fit_to_machine(config: Config) -> Config:
     return config.replace(
         {
             "trainer.device": "cuda" if on_gpu else "cpu",
+            "trainer.n_gpus_per_node": a_node,
             f"{ACTOR}.fsdp_config.dtype": actor_dtype,
             f"{ACTOR}.loss_chunk_size": workers.actor.loss_chunk_size or (2048 if on_gpu else 512),
             f"{ROLLOUT}.name": "torch",
@@ -41,6 +58,36 @@ def fit_to_machine(config: Config) -> Config:
 
 def torch_dtype(name: str) -> torch.dtype:
     return {"float32": torch.float32, "bfloat16": torch.bfloat16}[name]
+
+
+def from_anywhere(model: str) -> str:
+    """A model's folder as an absolute path, since a worker may have another working folder."""
+    folder = Path(model).expanduser()
+    return str(folder.resolve()) if folder.exists() else model
+
+
+def cluster_of(config: Config) -> Cluster:
+    trainer = config.trainer
+    assert trainer.n_gpus_per_node is not None
+    return Cluster(
+        nodes=trainer.nnodes,
+        workers_a_node=trainer.n_gpus_per_node,
+        ray_options={name: value for name, value in config.ray_kwargs.ray_init.items() if value is not None},
+        start_timeout=trainer.ray_wait_register_center_timeout,
+        collective_timeout=config.actor_rollout_ref.nccl_timeout,
+    )
+
+
+def _sharding(config: Config) -> Sharding:
+    settings, workers = config.actor_rollout_ref.actor.fsdp_config, cluster_of(config).workers
+    size = workers if settings.fsdp_size == -1 else min(settings.fsdp_size, workers)
+    if workers % size:
+        fitting = [size for size in range(1, workers + 1) if workers % size == 0]
+        raise UserError(
+            f"{ACTOR}.fsdp_config.fsdp_size={size} does not divide the {workers} workers. "
+            f"Choose from {fitting}."
+        )
+    return Sharding(size, settings.reshard_after_forward)
 
 
 def worker_settings(config: Config, longest_prompt: int) -> WorkerSettings:
@@ -75,7 +122,7 @@ def worker_settings(config: Config, longest_prompt: int) -> WorkerSettings:
     }
     assert actor.loss_chunk_size is not None
     return WorkerSettings(
-        model_path=workers.model.path,
+        model_path=from_anywhere(workers.model.path),
         trust_remote_code=workers.model.trust_remote_code,
         device=device,
         master_dtype=torch_dtype(actor.fsdp_config.model_dtype),
@@ -86,11 +133,12 @@ def worker_settings(config: Config, longest_prompt: int) -> WorkerSettings:
             (optim.betas[0], optim.betas[1]), optim.eps, optim.weight_decay, optim.clip_grad
         ),
         head=HeadSettings(rollout.temperature, actor.loss_chunk_size),
-        engine=EngineLimits(
-            running_responses=rollout.max_num_seqs,
-            prefill_tokens=rollout.max_num_batched_tokens,
-            memory_bytes=int(rollout.gpu_memory_utilization * total_memory(device)),
-        ),
+        sharding=_sharding(config),
+        running_responses=rollout.max_num_seqs,
+        prefill_tokens=rollout.max_num_batched_tokens,
+        # CPU workers share their machine's memory.
+        memory_share=rollout.gpu_memory_utilization
+        / (cluster_of(config).workers_a_node if device.type == "cpu" else 1),
         update_budget=update_budget,
         old_budget=budgets.get(ROLLOUT, update_budget),
         reference_budget=budgets.get(REF),

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, PretrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from trainer.config.keys import ACTOR, MODEL, REF, ROLLOUT, defaults, flatten
+from trainer.config.checks import changed_but_idle
+from trainer.config.keys import ACTOR, MODEL, REF, ROLLOUT
 from trainer.config.schema import Config
 from trainer.errors import UserError
 from trainer.prompts import Prompt
@@ -67,6 +68,4 @@ def check_prompts(config: Config, model: PretrainedConfig, prompts: Sequence[Pro
 
 
 def keys_idle_on_the_plain_path(config: Config) -> list[str]:
-    values = flatten(config.model_dump())
-    keys = [key for key in _FAST_PATH_KEYS if values[key] != defaults()[key]]
-    return [f"No effect, as the model runs one sequence at a time: {', '.join(keys)}"] if keys else []
+    return changed_but_idle(config, _FAST_PATH_KEYS, "the model runs one sequence at a time")

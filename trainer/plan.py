@@ -8,17 +8,27 @@ from transformers import PreTrainedTokenizerBase
 from reward.records import Reward
 from trainer import model_checks
 from trainer.algorithms.schedules import Schedule
+from trainer.config.checks import changed_but_idle
 from trainer.config.keys import ACTOR
 from trainer.config.schema import Config
 from trainer.errors import UserError
-from trainer.machine import fit_to_machine, worker_settings
+from trainer.machine import cluster_of, fit_to_machine, worker_settings
 from trainer.prompts import PromptSet, load_prompts
 from trainer.rendering import Renderer
 from trainer.scoring import choose_reward
 from workers.families import plain_path_reason
 from workers.hybrid import WorkerSettings
 from workers.loading import load_config, load_tokenizer
+from workers.placement.interface import Cluster
 from workers.reward_model import RewardModel
+
+_KEYS_FOR_SEVERAL_WORKERS = (
+    f"{ACTOR}.fsdp_config.fsdp_size",
+    f"{ACTOR}.fsdp_config.reshard_after_forward",
+    "actor_rollout_ref.nccl_timeout",
+    "trainer.ray_wait_register_center_timeout",
+    "ray_kwargs.ray_init",
+)
 
 
 @dataclass(frozen=True)
@@ -30,6 +40,7 @@ class Plan:
     reward: Reward
     reward_model: RewardModel | None
     workers: WorkerSettings
+    cluster: Cluster
     schedule: Schedule
     longest_prompt: int
     # Why the model cannot share the prompt, if it cannot.
@@ -64,6 +75,14 @@ def make_plan(requested: Config) -> Plan:
             f"The warm-up of {schedule.warmup_steps} steps lasts the whole run, so the rate never reaches "
             f"{ACTOR}.optim.lr."
         )
+    cluster, mini_batch = cluster_of(config), config.actor_rollout_ref.actor.ppo_mini_batch_size
+    if schedule.total_steps and mini_batch < cluster.workers:
+        notes.append(
+            f"{ACTOR}.ppo_mini_batch_size={mini_batch} leaves some of the {cluster.workers} workers idle, "
+            f"as a group stays on one worker. Set it to {cluster.workers} or more."
+        )
+    if not cluster.uses_ray:
+        notes += changed_but_idle(requested, _KEYS_FOR_SEVERAL_WORKERS, "the one worker runs in this process")
     longest = max((len(prompt.token_ids) for prompt in training.prompts), default=0)
     return Plan(
         config=config,
@@ -73,6 +92,7 @@ def make_plan(requested: Config) -> Plan:
         reward=reward,
         reward_model=reward_model,
         workers=worker_settings(config, longest),
+        cluster=cluster,
         schedule=schedule,
         longest_prompt=longest,
         plain_path=plain_path,

@@ -1,5 +1,7 @@
 """The plan as start-up prints it."""
 
+import math
+
 import torch
 
 from trainer.plan import Plan
@@ -54,13 +56,18 @@ def _checkpoints(plan: Plan) -> str:
 
 def _machine(plan: Plan) -> str:
     workers = plan.config.actor_rollout_ref
-    if plan.workers.device.type == "cuda":
-        device = f"cuda ({torch.cuda.get_device_name()}, 1 of {torch.cuda.device_count()} visible)"
+    cluster = plan.cluster
+    if cluster.uses_ray:
+        device = f"{plan.workers.device.type} ({cluster.nodes} x {cluster.workers_a_node} Ray actors"
+        device += f", FSDP2 over {plan.workers.sharding.group_size})" if cluster.workers > 1 else ")"
+    elif plan.workers.device.type == "cuda":
+        device = f"cuda ({torch.cuda.get_device_name()})"
     else:
         onednn = cpu_prefers_onednn() and not plan.plain_path and plan.workers.compute_dtype == torch.float32
         device = f"cpu ({torch.get_num_threads()} threads{', oneDNN' if onednn else ''})"
     return (
-        f"1 worker on {device}; actor in {workers.actor.fsdp_config.dtype}, "
+        f"{cluster.workers} worker{'s' * (cluster.workers > 1)} on {device}; "
+        f"actor in {workers.actor.fsdp_config.dtype}, "
         f"{workers.rollout.name} sampler in {workers.rollout.dtype}"
     )
 
@@ -69,10 +76,11 @@ def _micro_batches(plan: Plan) -> str:
     workers = plan.config.actor_rollout_ref
     budget = Budget(sequences=1) if plan.plain_path else plan.workers.update_budget
     longest = GroupShape(plan.longest_prompt, [plan.config.data.max_response_length] * workers.rollout.n)
-    batches = plan_micro_batches(dict.fromkeys(range(workers.actor.ppo_mini_batch_size), longest), budget)
+    groups = math.ceil(workers.actor.ppo_mini_batch_size / plan.cluster.workers)
+    batches = plan_micro_batches(dict.fromkeys(range(groups), longest), budget)
     size = f"{budget.tokens:,} tokens" if budget.tokens else f"{budget.sequences} responses"
-    text = f"{len(batches)} an update at full length, each of up to {size}"
-    pieces = sum(len(batch.pieces) for batch in batches) // workers.actor.ppo_mini_batch_size
+    text = f"{len(batches)} an update a worker at full length, of up to {size}"
+    pieces = sum(len(batch.pieces) for batch in batches) // groups
     if pieces > 1 and not plan.plain_path:
         text += f"; the longest group is then split, and its prompt computed {pieces} times"
     return text

@@ -21,9 +21,9 @@ from trainer.plan_text import describe
 from trainer.preemption import StopRequest
 from trainer.reporting import Reporter
 from trainer.saving import Saver
-from trainer.scoring import Scorer
+from trainer.scoring import Scorer, model_reward
 from trainer.seeds import Stream, seed_global_generators
-from workers.hybrid import HybridWorker
+from workers.placement.interface import Workers, start_workers
 
 
 def train(
@@ -79,10 +79,9 @@ def _carry_out(
     with ExitStack() as stack:
         # wandb may refuse, which should not have to wait for the weights.
         sinks = [stack.enter_context(trackers.wandb(config, folder))] if "wandb" in trainer.logger else []
-        if plan.reward_model:
-            plan.reward_model.load()
-        worker = HybridWorker(plan.workers)
-        origin = Origin(model=worker.fingerprint, prompts=plan.training.fingerprint())
+        worker = stack.enter_context(start_workers(plan.workers, plan.reward_model, plan.cluster))
+        identity = worker.identity()
+        origin = Origin(model=identity.fingerprint, prompts=plan.training.fingerprint())
         progress = _restore(plan, checkpoint, origin, worker, console) if checkpoint else Progress()
         # Only now that the run can start are an earlier one's files touched.
         continues = checkpoint is not None and checkpoint.folder.resolve().parent == folder.resolve()
@@ -95,7 +94,10 @@ def _carry_out(
                 stack.enter_context(trackers.tensorboard(folder, progress.step if continues else None))
             )
 
-        scorer = Scorer(plan.reward, plan.tokenizer, worker.end_ids)
+        reward = plan.reward
+        if plan.reward_model:
+            reward = model_reward(config, plan.reward_model, worker.score_with_reward_model)
+        scorer = Scorer(reward, plan.tokenizer, identity.end_ids)
         reporter = Reporter(plan, folder, sinks, console, scorer.prompt_text, progress.step)
         saver = Saver(plan, worker, folder, origin)
         if continues and progress.step not in run_folder.logged_steps(folder):
@@ -112,7 +114,7 @@ def _carry_out(
 
 
 def _restore(
-    plan: Plan, checkpoint: Checkpoint, origin: Origin, worker: HybridWorker, console: Console
+    plan: Plan, checkpoint: Checkpoint, origin: Origin, worker: Workers, console: Console
 ) -> Progress:
     progress, notes = resume.progress_to_continue(checkpoint, origin, plan.config)
     console.say(f"Resuming after step {progress.step}, from {checkpoint.folder}")

@@ -9,7 +9,7 @@ from trainer.checkpoints import Best, Origin, Progress
 from trainer.files import written_aside
 from trainer.plan import Plan
 from trainer.run_folder import FINAL_MODEL, config_text
-from workers.hybrid import HybridWorker
+from workers.placement.interface import Workers
 from workers.state import DESCRIPTION
 
 
@@ -22,7 +22,7 @@ def best_after(progress: Progress, metrics: Mapping[str, float]) -> Best | None:
 
 
 class Saver:
-    def __init__(self, plan: Plan, worker: HybridWorker, folder: Path, origin: Origin) -> None:
+    def __init__(self, plan: Plan, worker: Workers, folder: Path, origin: Origin) -> None:
         self._plan, self._worker, self._folder, self._origin = plan, worker, folder, origin
 
     def is_due(self, progress: Progress) -> bool:

@@ -1,6 +1,6 @@
 """Choose the reward, and score sampled groups with it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -13,7 +13,7 @@ from reward.rules import RuleReward
 from trainer.config.keys import REWARD_MODEL
 from trainer.config.schema import Config
 from trainer.errors import UserError
-from trainer.machine import torch_dtype
+from trainer.machine import from_anywhere, torch_dtype
 from trainer.prompts import Prompt
 from workers.records import Group, Response
 from workers.reward_model import RewardModel
@@ -37,7 +37,7 @@ def choose_reward(config: Config) -> tuple[Reward, RewardModel | None]:
         return RuleReward(config.reward.rule), None
     assert settings.model_path is not None
     model = RewardModel(
-        settings.model_path,
+        from_anywhere(settings.model_path),
         label=settings.label,
         device=torch.device(config.trainer.device),
         dtype=torch_dtype(settings.rollout.dtype),
@@ -50,8 +50,16 @@ def choose_reward(config: Config) -> tuple[Reward, RewardModel | None]:
             f"{REWARD_MODEL}.max_length={settings.max_length} is more than the {model.max_length} tokens "
             f"that {settings.model_path} can read. Lower it or leave it out."
         )
+    return model_reward(config, model, model), model
+
+
+def model_reward(
+    config: Config, model: RewardModel, score_ids: Callable[[list[list[int]]], list[float]]
+) -> Reward:
+    """`score_ids` runs the model, wherever its weights are."""
+    settings = config.reward.reward_model
     max_length = settings.max_length or model.max_length
-    return ModelReward(model.tokenizer, model, name=settings.model_path, max_length=max_length), model
+    return ModelReward(model.tokenizer, score_ids, name=str(settings.model_path), max_length=max_length)
 
 
 class Scorer:

@@ -17,7 +17,7 @@ from trainer.config.schema import Config
 from trainer.errors import UserError
 from trainer.seeds import Stream, generator
 from trainer.timing import Timings
-from workers.hybrid import HybridWorker
+from workers.placement.interface import Workers
 from workers.records import Group, TokenScores, TrainingGroup
 
 _SKIPS_IN_A_ROW_THAT_STOP = 3
@@ -31,7 +31,7 @@ class Updated:
 
 
 class Updater:
-    def __init__(self, config: Config, worker: HybridWorker, skipped_in_a_row: int) -> None:
+    def __init__(self, config: Config, worker: Workers, skipped_in_a_row: int) -> None:
         self._worker, self._seed = worker, config.trainer.seed
         self._actor = actor = config.actor_rollout_ref.actor
         self._scale_factor = actor.loss_scale_factor or config.data.max_response_length
@@ -89,7 +89,9 @@ class Updater:
             "actor/lr": lr,
             "actor/skipped_updates": len(results) - len(applied),
             "perf/micro_batches": sum(backward.micro_batches for backward, _ in results),
-            "perf/max_rank_tokens": sum(backward.fed_tokens for backward, _ in results),
+            "perf/max_rank_tokens": max(
+                map(sum, zip(*(backward.fed_tokens for backward, _ in results), strict=True))
+            ),
         }
         if self._actor.use_kl_loss:
             metrics["actor/kl_coef"] = self.objective.kl_coef

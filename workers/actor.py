@@ -12,7 +12,8 @@ from torch.nn.utils.rnn import pad_sequence
 from workers.head import HeadSettings
 from workers.optimizer import Optimizer
 from workers.packing import Budget, MicroBatch
-from workers.policy import Policy, by_group, response_lengths, split_scores
+from workers.policy import Policy, by_group, pack_of, response_lengths, split_scores
+from workers.ranks import whole
 from workers.records import Loss, LossInputs, TokenScores, TrainingGroup
 from workers.state import (
     DESCRIPTION,
@@ -33,7 +34,8 @@ class Backward:
     # For each response of each group, under the weights as they were during the passes.
     scores: list[list[TokenScores]]
     micro_batches: int
-    fed_tokens: int
+    # One count for each rank.
+    fed_tokens: list[int]
 
 
 class Actor:
@@ -55,28 +57,35 @@ class Actor:
             }
             for micro_batch in self.policy.micro_batches(chosen, self._budget):
                 with torch.set_grad_enabled(gradient):
-                    logprobs, entropy = self.policy(groups, micro_batch, self._head)
-                    share, metrics = loss(_loss_inputs(batch, micro_batch, logprobs, entropy))
+                    logprobs, entropy = self.policy(pack_of(groups, micro_batch), self._head)
+                    if micro_batch.pieces:
+                        share, metrics = loss(_loss_inputs(batch, micro_batch, logprobs, entropy))
+                    else:
+                        share, metrics = logprobs.sum() * 0, {}
                 if gradient:
-                    share.backward()
+                    # FSDP averages gradients over the ranks, and shares must add up.
+                    (share * self.policy.ranks.size).backward()
                 for name, value in metrics.items():
                     totals[name] = totals.get(name, 0) + value.detach()
                 outputs.append((micro_batch, logprobs.detach(), entropy.detach()))
+        self.policy.release_gathered_weights()
         scores = {row: score for output in outputs for row, score in split_scores(groups, *output).items()}
         return Backward(
             metrics={name: total.item() for name, total in totals.items()},
             scores=by_group(groups, scores),
             micro_batches=len(outputs),
-            fed_tokens=sum(micro_batch.tokens for micro_batch, _, _ in outputs),
+            fed_tokens=[sum(micro_batch.tokens for micro_batch, _, _ in outputs)],
         )
 
-    def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """The weights that the policy computes with, by their transformers names. Tied ones come once."""
-        return ((name, weight.detach()) for name, weight in self.policy.model.named_parameters())
+    def weights(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+        """The whole weights one at a time, by their transformers names. Tied ones come once."""
+        for name, weight in self.policy.model.named_parameters():
+            yield name, whole(weight.detach().to(dtype))
 
     def save_checkpoint(self, folder: Path) -> None:
         write_tensors(self._state(), folder)
-        write_description(self.policy.model, folder / DESCRIPTION)
+        if self.policy.ranks.rank == 0:
+            write_description(self.policy.model, folder / DESCRIPTION)
 
     def load_checkpoint(self, folder: Path) -> None:
         """The optimizer keeps its settings, and takes only its moments and step counts."""
@@ -86,9 +95,14 @@ class Actor:
     def save_pretrained(self, folder: Path) -> None:
         """Write the master weights as a transformers folder."""
         model = self.policy.model
+        tensors = ((name, whole(tensor)) for name, tensor in self._model_state().items())
+        if self.policy.ranks.rank > 0:
+            for _ in tensors:
+                pass  # This rank only gives its shards.
+            return
         # The model has been loaded, so any code of its own is trusted already.
         blank = blank_model(model.config, self.optimizer.masters[0].dtype, model._auto_class is not None)
-        write_pretrained(blank, self._model_state().items(), model.generation_config, folder)
+        write_pretrained(blank, tensors, model.generation_config, folder)
 
     def _masters(self) -> dict[str, nn.Parameter]:
         names = (name for name, _ in self.policy.model.named_parameters())

@@ -1,11 +1,18 @@
-"""A device's memory, as this process may use it."""
+"""The processors and memory that this process may use."""
 
 import ctypes
+import os
 import platform
 from pathlib import Path
 
 import psutil
 import torch
+
+
+def usable_cpus() -> int:
+    """Those of the allocation, not of the whole machine."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(allowed, int(os.environ.get("SLURM_CPUS_PER_TASK") or allowed))
 
 
 def total_memory(device: torch.device) -> int:

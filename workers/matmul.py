@@ -84,7 +84,7 @@ class FastLinear(nn.Linear):
 
 def use_fast_linear(model: nn.Module) -> None:
     for module in model.modules():
-        if type(module) is nn.Linear and uses_onednn(module.weight):
+        if type(module) is nn.Linear and module.weight.device.type == "cpu" and cpu_prefers_onednn():
             # Changing the class keeps the parameter objects, and so tied weights and state-dict names.
             module.__class__ = FastLinear
 

@@ -7,6 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from workers.ranks import whole
+
 
 @dataclass(frozen=True)
 class OptimizerSettings:
@@ -53,11 +55,11 @@ class Optimizer:
             # A backward pass that was left out is a zero gradient: momentum and weight decay still act.
             if master.grad is None:
                 master.grad = torch.zeros_like(master)
-        total = nn.utils.get_total_norm([master.grad for master in self._trained])  # type: ignore[misc]
-        norm = total.item()
+        gradients = [master.grad for master in self._trained if master.grad is not None]
+        norm = whole(nn.utils.get_total_norm(gradients)).item()
         if math.isfinite(norm):
             if norm > self._clip_grad:
-                nn.utils.clip_grads_with_norm_(self._trained, self._clip_grad, total)
+                torch._foreach_mul_(gradients, self._clip_grad / (norm + 1e-6))
             self._adamw.param_groups[0]["lr"] = lr
             self._adamw.step()
             self.publish()

@@ -4,7 +4,7 @@ import copy
 import inspect
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,7 @@ from workers.head import HeadSettings, finish_logits, score_hidden, score_logits
 from workers.loading import load_config, load_model
 from workers.matmul import use_fast_linear
 from workers.packing import Budget, GroupShape, MicroBatch, Pack, plan_micro_batches
+from workers.ranks import Ranks
 from workers.records import Group, TokenScores
 
 
@@ -28,13 +29,17 @@ class Policy(nn.Module):
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
         self.model = model.eval()
+        # Those that the weights are spread over.
+        self.ranks = Ranks()
         self.shares_prompt = plain_path_reason(model.config) is None
         if self.shares_prompt:
             install_attention(model)
             use_fast_linear(model)
 
     @classmethod
-    def load(cls, path: str, dtype: torch.dtype, device: torch.device, trust_remote_code: bool) -> "Policy":
+    def load(
+        cls, path: str, dtype: torch.dtype | Literal["auto"], device: torch.device, trust_remote_code: bool
+    ) -> "Policy":
         config = load_config(path, trust_remote_code).get_text_config()
         # transformers' default kernel leaves out the cap on attention scores without saying so.
         capped = getattr(config, "attn_logit_softcapping", None) is not None
@@ -60,12 +65,15 @@ class Policy(nn.Module):
         }
         return copy.deepcopy(self, memo=replacements)
 
-    def enable_gradient_checkpointing(self) -> None:
-        """transformers' own switch acts only in training mode, which also turns dropout on."""
+    def blocks(self) -> list[nn.Module]:
+        """The layers, as units of checkpointing and sharding."""
         names = self.model._no_split_modules or ()
         blocks: list[nn.Module] = [m for m in self.modules() if isinstance(m, GradientCheckpointingLayer)]
-        blocks = blocks or [m for m in self.modules() if type(m).__name__ in names]
-        if not blocks:
+        return blocks or [m for m in self.modules() if type(m).__name__.removeprefix("FSDP") in names]
+
+    def enable_gradient_checkpointing(self) -> None:
+        """transformers' own switch acts only in training mode, which also turns dropout on."""
+        if not (blocks := self.blocks()):
             raise WorkerError(
                 f"{type(self.model).__name__} names no layers to checkpoint. "
                 "Set actor_rollout_ref.model.enable_gradient_checkpointing=false."
@@ -80,15 +88,14 @@ class Policy(nn.Module):
             )
             for index, group in groups.items()
         }
-        return plan_micro_batches(shapes, budget if self.shares_prompt else Budget(sequences=1))
+        batches = plan_micro_batches(shapes, budget if self.shares_prompt else Budget(sequences=1))
+        # Every pass gathers weights from all ranks, so a rank with less to do makes empty passes.
+        return batches + [
+            MicroBatch() for _ in range(self.ranks.most(len(batches), self.device) - len(batches))
+        ]
 
-    def forward(
-        self, groups: Sequence[Group], batch: MicroBatch, head: HeadSettings
-    ) -> tuple[Tensor, Tensor]:
-        """The log-prob and entropy of every response token of `batch.rows`, in order: twice [tokens]."""
-        pack = Pack()
-        for index, responses in batch.pieces:
-            pack.add(groups[index].prompt_ids, [groups[index].responses[i].token_ids for i in responses])
+    def forward(self, pack: Pack, head: HeadSettings) -> tuple[Tensor, Tensor]:
+        """The log-prob and entropy of each of the pack's targets: twice [tokens]."""
         token_ids, positions, predictors, targets = (
             torch.tensor(values, dtype=torch.long).to(self.device, non_blocking=True)
             for values in (pack.token_ids, pack.positions, pack.predictors, pack.targets)
@@ -105,8 +112,15 @@ class Policy(nn.Module):
         """Log-probs and entropy for each response of each group, without gradients."""
         scores: dict[tuple[int, int], TokenScores] = {}
         for batch in self.micro_batches(dict(enumerate(groups)), budget):
-            scores |= split_scores(groups, batch, *self(groups, batch, head))
+            scores |= split_scores(groups, batch, *self(pack_of(groups, batch), head))
+        self.release_gathered_weights()
         return by_group(groups, scores)
+
+    def release_gathered_weights(self) -> None:
+        """Without a backward pass to follow, FSDP may keep whole weights in place of the shards."""
+        if self.ranks.size > 1:
+            for unit in (*self.blocks(), self):
+                unit.reshard()  # type: ignore[operator]
 
     def hidden_states(self, token_ids: Tensor, positions: Tensor, attention: Attention) -> Tensor:
         """[tokens], [tokens] -> [tokens, hidden]. Only for a model that shares the prompt."""
@@ -137,6 +151,15 @@ def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
     return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, preserve_rng_state=False)
 
 
+def pack_of(groups: Sequence[Group], batch: MicroBatch) -> Pack:
+    pack = Pack()
+    for index, responses in batch.pieces:
+        pack.add(groups[index].prompt_ids, [groups[index].responses[i].token_ids for i in responses])
+    if not batch.pieces:
+        pack.add([0], [[0]])
+    return pack
+
+
 def response_lengths(groups: Sequence[Group], batch: MicroBatch) -> list[int]:
     return [len(groups[group].responses[response].token_ids) for group, response in batch.rows]
 
@@ -145,8 +168,13 @@ def split_scores(
     groups: Sequence[Group], batch: MicroBatch, logprobs: Tensor, entropy: Tensor
 ) -> dict[tuple[int, int], TokenScores]:
     """A micro-batch's flat results, by group and response index."""
+    if not batch.pieces:
+        return {}
     lengths = response_lengths(groups, batch)
-    parts = (values.detach().cpu().split(lengths) for values in (logprobs, entropy))
+    # Copies, since a view that is sent to another process takes all of its base along.
+    parts = (
+        [part.clone() for part in values.detach().cpu().split(lengths)] for values in (logprobs, entropy)
+    )
     return dict(zip(batch.rows, map(TokenScores, *parts), strict=True))
 
 

@@ -1,3 +1,6 @@
+# Seconds that a worker waits for the others in one collective operation.
+nccl_timeout: 600
+
 model:
   # Required. A transformers folder or a hub name.
   path: null
@@ -76,6 +79,10 @@ actor:
     dtype: auto
     # The precision of the weights that the optimizer updates, and of its state.
     model_dtype: float32
+    # Workers that hold one copy of the actor and the reference between them. -1 is all.
+    fsdp_size: -1
+    # Free a layer's gathered weights after its forward pass, and gather them again for the backward pass.
+    reshard_after_forward: true
 
 rollout:
   # The engine that samples. The only one is torch, which auto chooses.
@@ -90,7 +97,7 @@ rollout:
   top_k: -1
   # Go on past end tokens to data.max_response_length, and train on every token.
   ignore_eos: false
-  # The sampler's precision: float32 or bfloat16. With auto, the actor's, whose weights it then shares.
+  # The sampler's precision: float32 or bfloat16. With auto, the actor's.
   dtype: auto
   # The most that the sampler's cache takes, as a share of the memory of the GPU or, on a CPU, the machine.
   gpu_memory_utilization: 0.5

@@ -6,8 +6,15 @@ experiment_name: ${oc.env:WANDB_NAME,gsm8k}
 default_local_dir: checkpoints/${trainer.project_name}/${trainer.experiment_name}
 # One or a list of console, wandb and tensorboard. metrics.jsonl is always written, so file adds nothing.
 logger: [console]
-# cpu or cuda. With auto: cuda if a GPU is visible.
+# cpu or cuda. With auto: cuda if a GPU is visible or several workers are asked for.
 device: auto
+# Workers a node, one for each GPU. With device=cpu they are CPU workers.
+# With null: the visible GPUs, else one. More than one worker run on Ray.
+n_gpus_per_node: null
+# Nodes. More than one need a running Ray cluster.
+nnodes: 1
+# Seconds to wait for a Ray cluster's nodes to join and for their devices to be free.
+ray_wait_register_center_timeout: 300
 # Seeds everything: the order of rows, sampling, and the global generators that a reward function may use.
 seed: 1
 # Passes over the training rows.

@@ -175,7 +175,10 @@ def test_f2_a_key_that_another_setting_idles_is_reported(setting, idle_with, act
         (["reward_model.enable=true", "reward_model.model.path=m"], ["RM.enable=true", "RM.model_path=m"]),
         (["A.grad_clip=0.5"], ["A.optim.clip_grad=0.5"]),
         (["A.optim.warmup_style=cosine"], ["A.optim.lr_scheduler_type=cosine"]),
-        (["A.ppo_micro_batch_size=4"], ["A.ppo_micro_batch_size_per_gpu=4"]),
+        (
+            ["A.ppo_micro_batch_size=8", "trainer.n_gpus_per_node=2"],
+            ["A.ppo_micro_batch_size_per_gpu=4", "trainer.n_gpus_per_node=2"],
+        ),
     ],
 )
 def test_f2_older_names_work_and_say_so(old, new):
@@ -232,8 +235,8 @@ def test_keys_that_change_only_speed_and_memory_reach_the_worker():
     )
     assert (other.update_budget, other.reference_budget) == (Budget(700), Budget(900))
     assert other.old_budget == Budget(sequences=3)
-    assert (other.head.chunk_size, other.engine.running_responses, other.engine.prefill_tokens) == (9, 7, 11)
-    assert other.engine.memory_bytes == usual.engine.memory_bytes // 2
+    assert (other.head.chunk_size, other.running_responses, other.prefill_tokens) == (9, 7, 11)
+    assert other.memory_share == 0.25 == settings("trainer.n_gpus_per_node=2").memory_share
     assert usual.gradient_checkpointing and not other.gradient_checkpointing
 
 

@@ -101,7 +101,11 @@ def test_l1_micro_batches_change_no_result(train):
         (4, ["A.ppo_micro_batch_size_per_gpu=1", "A.use_dynamic_bsz=true", "A.ppo_max_token_len_per_gpu=70"]),
         (
             2,
-            ["M.enable_gradient_checkpointing=false", "A.loss_chunk_size=3", "F.log_prob_micro_batch_size=1"],
+            [
+                "M.enable_gradient_checkpointing=false",
+                "A.loss_chunk_size=3",
+                "F.log_prob_micro_batch_size_per_gpu=1",
+            ],
         ),
     ]:
         split = train(*common, *options)

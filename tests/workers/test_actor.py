@@ -180,7 +180,7 @@ def test_bfloat16_compute_keeps_small_updates_in_float32(model_folder, tmp_path,
 
     after = flat(mixed.optimizer.masters)
     assert (after - before).abs().median().item() == pytest.approx(1e-5, rel=0.1)
-    assert torch.equal(flat(weight for _, weight in mixed.weights()), after.bfloat16().float())
+    assert torch.equal(flat(weight for _, weight in mixed.weights(torch.bfloat16)), after.bfloat16().float())
     mixed.save_pretrained(tmp_path)
     saved = plain_model(tmp_path, dtype="auto")
     assert torch.equal(flat(saved.parameters()), after)

@@ -13,7 +13,7 @@ from workers.families import SHARED_PROMPT_MODEL_TYPES
 from workers.head import HeadSettings
 from workers.loading import load_config, load_tokenizer
 from workers.packing import Budget, Pack
-from workers.policy import Policy
+from workers.policy import Policy, pack_of
 
 SHAPES = [(11, [7, 1, 12, 2]), (1, [3, 9]), (4, [8])]
 HEAD = HeadSettings(temperature=0.7, chunk_size=5)
@@ -29,7 +29,7 @@ def ours(policy, groups):
     rows = {}
     for batch in policy.micro_batches(dict(enumerate(groups)), Budget()):
         lengths = [len(groups[group].responses[i].token_ids) for group, i in batch.rows]
-        parts = (values.split(lengths) for values in policy(groups, batch, HEAD))
+        parts = (values.split(lengths) for values in policy(pack_of(groups, batch), HEAD))
         rows |= dict(zip(batch.rows, zip(*parts, strict=True), strict=True))
     logprobs, entropy = map(torch.cat, zip(*(rows[row] for row in sorted(rows)), strict=True))
     backward_through(logprobs, entropy)
@@ -117,7 +117,7 @@ def saved_tensors(policy, groups):
     saved = []
     (batch,) = policy.micro_batches(dict(enumerate(groups)), Budget())
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda t: t):
-        policy(groups, batch, HEAD)
+        policy(pack_of(groups, batch), HEAD)
     weights = {weight.data_ptr() for weight in policy.parameters()}
     return [tensor for tensor in saved if tensor.data_ptr() not in weights]
 

@@ -1,9 +1,9 @@
 """What can be wrong between keys that are each valid."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from trainer.config.keys import ACTOR, REF, REWARD_MODEL, ROLLOUT
+from trainer.config.keys import ACTOR, REF, REWARD_MODEL, ROLLOUT, defaults, flatten
 from trainer.config.schema import Config
 
 
@@ -128,3 +128,10 @@ def idle_keys(config: Config) -> dict[str, str]:
     mark(not model.enable, f"{REWARD_MODEL}.enable is off", REWARD_MODEL, model_keys)
     mark(function.path or model.enable, "a function or a model gives the reward", "reward", "rule")
     return idle
+
+
+def changed_but_idle(config: Config, keys: Iterable[str], reason: str) -> list[str]:
+    """For keys that the machine or the model, and not another key, leaves without effect."""
+    values = flatten(config.model_dump())
+    changed = [key for key in keys if values[key] != defaults()[key]]
+    return [f"No effect, as {reason}: {', '.join(changed)}"] if changed else []

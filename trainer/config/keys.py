@@ -13,7 +13,11 @@ from trainer.errors import UserError
 # Found by position and not by import, since a user's working folder may have a `conf` of its own.
 CONF = Path(__file__).resolve().parents[2] / "conf"
 
-FREE_FORM = ("data.apply_chat_template_kwargs", "reward.custom_reward_function.reward_kwargs")
+FREE_FORM = (
+    "data.apply_chat_template_kwargs",
+    "reward.custom_reward_function.reward_kwargs",
+    "ray_kwargs.ray_init",
+)
 
 MODEL, ACTOR, ROLLOUT, REF = (f"actor_rollout_ref.{name}" for name in ("model", "actor", "rollout", "ref"))
 REWARD_MODEL = "reward.reward_model"

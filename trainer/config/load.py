@@ -23,7 +23,7 @@ from trainer.config.keys import (
 )
 from trainer.config.schema import Config
 from trainer.config.secrets import REDACTED
-from trainer.config.verl_keys import NO_EFFECT, RENAMED, UNSUPPORTED
+from trainer.config.verl_keys import NO_EFFECT, OVER_ALL_WORKERS, RENAMED, UNSUPPORTED
 from trainer.errors import UserError
 
 _USAGE = f"""\
@@ -81,10 +81,24 @@ def _translate(given: Flat, notes: list[str]) -> Flat:
         # verl's own files list their older keys as null.
         if (old := _entry(key, RENAMED)) and value is not None:
             new = RENAMED[old] + key.removeprefix(old)
+            if key in OVER_ALL_WORKERS:
+                value = _for_one_worker(key, value, given)
             if translated.setdefault(new, value) != value:
                 raise UserError(f"{key} is an older name of {new}, and the two differ. Remove {key}.")
             notes.append(f"{key} is an older name, read as {new}.")
     return translated
+
+
+def _for_one_worker(key: str, total: Any, given: Flat) -> int:
+    nodes, a_node = given.get("trainer.nnodes", 1), given.get("trainer.n_gpus_per_node")
+    if not all(isinstance(number, int) and number > 0 for number in (total, nodes, a_node)) or total % (
+        nodes * a_node
+    ):
+        raise UserError(
+            f"{key}={shown(total)} counts over all workers, so it needs trainer.n_gpus_per_node set and "
+            f"must be a multiple of their number. Set {key}_per_gpu instead."
+        )
+    return total // (nodes * a_node)
 
 
 def _keys_inside(section: str) -> list[str]:

@@ -106,9 +106,11 @@ class Optim(Section):
     num_cycles: PositiveFloat
 
 
-class Precision(Section):
+class Fsdp(Section):
     dtype: AutoDtype
     model_dtype: Dtype
+    fsdp_size: CountOrAll
+    reshard_after_forward: bool
 
 
 class CheckpointContents(Section):
@@ -137,7 +139,7 @@ class Actor(Section):
     kl_loss_type: kl.Estimator
     optim: Optim
     checkpoint: CheckpointContents
-    fsdp_config: Precision
+    fsdp_config: Fsdp
 
     @property
     def responses_a_pass(self) -> int | None:
@@ -181,6 +183,7 @@ class Rollout(ScoringPass):
 
 
 class ActorRolloutRef(Section):
+    nccl_timeout: PositiveFloat
     model: Model
     actor: Actor
     rollout: Rollout
@@ -226,6 +229,9 @@ class Trainer(Section):
     default_local_dir: Text
     logger: Annotated[list[Literal["console", "wandb", "tensorboard", "file"]], BeforeValidator(_as_list)]
     device: Literal["auto", "cpu", "cuda"]
+    n_gpus_per_node: PositiveInt | None
+    nnodes: PositiveInt
+    ray_wait_register_center_timeout: PositiveFloat
     seed: Seed
     total_epochs: PositiveInt
     total_training_steps: PositiveInt | None
@@ -243,12 +249,17 @@ class Trainer(Section):
     save_final_model: bool
 
 
+class Ray(Section):
+    ray_init: FreeForm
+
+
 class Config(Section):
     data: Data
     actor_rollout_ref: ActorRolloutRef
     reward: Reward
     algorithm: Algorithm
     trainer: Trainer
+    ray_kwargs: Ray
 
     @property
     def data_seed(self) -> int:

@@ -5,6 +5,13 @@ from typing import Any
 
 from trainer.config.keys import ACTOR, MODEL, REF, REWARD_MODEL, ROLLOUT
 
+# Older keys that count a micro-batch's responses over all workers together.
+OVER_ALL_WORKERS = (
+    f"{ACTOR}.ppo_micro_batch_size",
+    f"{ROLLOUT}.log_prob_micro_batch_size",
+    f"{REF}.log_prob_micro_batch_size",
+)
+
 # Older name -> today's.
 RENAMED = {
     "custom_reward_function": "reward.custom_reward_function",
@@ -19,10 +26,7 @@ RENAMED = {
     "reward_model.reward_kwargs": "reward.reward_kwargs",
     "reward_model.reward_manager": "reward.reward_manager.name",
     "reward_model.overlong_buffer": "reward.reward_kwargs.overlong_buffer_cfg",
-    # These count sequences over all workers, of which there is one.
-    f"{ACTOR}.ppo_micro_batch_size": f"{ACTOR}.ppo_micro_batch_size_per_gpu",
-    f"{ROLLOUT}.log_prob_micro_batch_size": f"{ROLLOUT}.log_prob_micro_batch_size_per_gpu",
-    f"{REF}.log_prob_micro_batch_size": f"{REF}.log_prob_micro_batch_size_per_gpu",
+    **{key: f"{key}_per_gpu" for key in OVER_ALL_WORKERS},
     f"{ACTOR}.grad_clip": f"{ACTOR}.optim.clip_grad",
     f"{ACTOR}.optim.warmup_style": f"{ACTOR}.optim.lr_scheduler_type",
     **{
@@ -40,16 +44,17 @@ def _keys(sections: str | tuple[str, ...], names: str) -> list[str]:
 _FSDP = (f"{ACTOR}.fsdp_config", f"{REF}.fsdp_config")
 
 _WITHOUT_EFFECT = {
-    "one process holds the whole model": [
+    "FSDP2 has no such setting": _keys(_FSDP, "forward_prefetch use_orig_params"),
+    "the reference is sharded like the actor": _keys(f"{REF}.fsdp_config", "reshard_after_forward fsdp_size"),
+    "the sampler gets the actor's weights one tensor at a time": _keys(
+        ROLLOUT, "load_format layered_summon checkpoint_engine.update_weights_bucket_megabytes"
+    ),
+    "every worker holds the whole reward model": [
         *_keys("reward_model.model.fsdp_config", "param_offload fsdp_size"),
-        "trainer.use_legacy_worker_impl",
-        *_keys(_FSDP, "reshard_after_forward fsdp_size forward_prefetch use_orig_params"),
-        *_keys(ROLLOUT, "load_format layered_summon checkpoint_engine.update_weights_bucket_megabytes"),
         *_keys(REWARD_MODEL, "n_gpus_per_node nnodes"),
-        "actor_rollout_ref.nccl_timeout",
-        "trainer.balance_batch",
-        "ray_kwargs.ray_init",
     ],
+    "groups are always balanced by tokens": ["trainer.balance_batch"],
+    "there is one kind of worker": ["trainer.use_legacy_worker_impl"],
     "only vLLM reads it": [
         *_keys(ROLLOUT, "enable_chunked_prefill enforce_eager enable_prefix_caching max_model_len"),
         *_keys(ROLLOUT, "engine_kwargs.vllm free_cache_engine disable_log_stats mode"),
@@ -117,7 +122,6 @@ def _unsupported(keys: list[str], feature: str, *off: Any, advice: str = "") -> 
 
 
 UNSUPPORTED = {
-    **_unsupported(_keys("trainer", "nnodes n_gpus_per_node"), "training on several workers", 1),
     **_unsupported(
         _keys((ROLLOUT, f"{REWARD_MODEL}.rollout"), "tensor_model_parallel_size"), "tensor parallelism", 1
     ),

@@ -1,0 +1,186 @@
+"""Real Ray and FSDP2 on CPU workers, against the same run in one process."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+import torch
+from transformers import AutoModelForSequenceClassification
+
+from tests.local_ray import ray_environment
+from tests.obvious import flat, plain_model, relative_error
+from tests.tiny import FAMILIES, save_tiny_model
+from trainer import checkpoints, export
+
+TWO = "trainer.n_gpus_per_node=2"
+# Adam's usual epsilon would turn the rounding noise in a gradient that should be zero into a full step.
+STEADY = "A.optim.eps=1e-3"
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    """One that the runs did not start, as on a shared machine. It must outlive them."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in ray_environment(tmp_path_factory.mktemp("home")).items():
+            patch.setenv(name, value)
+        patch.setenv("OMP_NUM_THREADS", "1")
+        ray = pytest.importorskip("ray")
+        ray.init(address="local", num_cpus=4, include_dashboard=False, object_store_memory=200 * 2**20)
+        yield ray
+        assert ray.is_initialized()
+        ray.shutdown()
+
+
+def assert_close_runs(actual, expected, start):
+    assert actual.series("step") == expected.series("step")
+    for step in expected.series("training/global_step"):
+        for ours, theirs in zip(actual.dump(step), expected.dump(step), strict=True):
+            assert (ours["uid"], ours["response_ids"]) == (theirs["uid"], theirs["response_ids"])
+    for ours, theirs in zip(actual.results, expected.results, strict=True):
+        assert ours == pytest.approx(theirs, rel=1e-3, abs=2e-5)
+    start = flat(plain_model(start).parameters())
+    assert relative_error(actual.weights - start, expected.weights - start) < 1e-3
+
+
+def test_two_workers_equal_one_and_checkpoints_move_both_ways(train, cluster, model_folder, tmp_path):
+    """L1, T6, D4, W1, W3, W4 and C4. The last mini-batch leaves one worker without a group."""
+    model = model_folder("llama-tied-biased")
+    options = [f"M.path={model}", STEADY, "trainer.total_training_steps=3", "trainer.save_freq=1"]
+    options += ["A.ppo_mini_batch_size=3", "A.ppo_micro_batch_size_per_gpu=2", "A.ppo_epochs=2"]
+    options += ["A.use_kl_loss=true", "A.entropy_coeff=0.01", "A.optim.clip_grad=0.1", "trainer.test_freq=1"]
+    one, two = train.validated(*options), train.validated(*options, TWO)
+    assert "2 workers on cpu (1 x 2 Ray actors, FSDP2 over 2)" in two.out
+    assert_close_runs(two, one, model)
+    assert two.dump(3, "validation") == one.dump(3, "validation")
+    assert all(
+        a < b for a, b in zip(*(run.series("perf/max_rank_tokens") for run in (two, one)), strict=True)
+    )
+    assert len(list(two.folder.glob("global_step_3/actor/*.distcp"))) == 2
+
+    assert export.main([str(two.folder / "global_step_3"), str(tmp_path / "out")]) == 0
+    exported = plain_model(tmp_path / "out")
+    assert torch.equal(flat(exported.parameters()), two.weights)
+    assert exported.lm_head.weight is exported.get_input_embeddings().weight
+
+    def resumed(source, *size):
+        folder = shutil.copytree(source.folder, tmp_path / f"{source.folder.name}-{len(size)}")
+        (folder / checkpoints.LATEST).write_text("1")
+        return train.validated(*options, *size, folder=folder)
+
+    assert_close_runs(resumed(two), one, model)
+    assert_close_runs(resumed(one, TWO), one, model)
+    again = resumed(two, TWO)
+    assert again.results == two.results and torch.equal(again.weights, two.weights)
+
+
+def test_replicated_shards_with_flat_groups_and_a_bfloat16_file(train, cluster, tmp_path):
+    model = save_tiny_model(tmp_path / "model", **FAMILIES["gemma2"])
+    plain_model(model, dtype=torch.bfloat16).save_pretrained(model)
+    options = [f"M.path={model}", STEADY, "FN.name=flat_on_even_rows", "data.train_batch_size=7"]
+    sharding = ["A.fsdp_config.fsdp_size=2", "A.fsdp_config.reshard_after_forward=false"]
+    assert_close_runs(train(*options, "trainer.n_gpus_per_node=4", *sharding), train(*options), model)
+
+
+def test_the_plain_path_and_a_reward_model_on_two_workers(train, cluster, model_folder, tmp_path):
+    save_tiny_model(tmp_path / "rm", auto_class=AutoModelForSequenceClassification, num_labels=1)
+    model = model_folder("gpt2")
+    options = [f"M.path={model}", STEADY, "FN.path=null", "RM.enable=true", "RM.model_path=rm"]
+    options += ["data.train_batch_size=3", "A.ppo_mini_batch_size=3"]
+    assert_close_runs(train(*options, TWO), train(*options), model)
+
+
+def test_mixed_precision_on_two_workers(train, cluster, model_folder):
+    options = ["A.fsdp_config.dtype=bf16", "A.use_kl_loss=true", "A.optim.lr=1e-5"]
+    one, two = train(*options), train(*options, TWO)
+    assert two.series("actor/kl_loss")[0] == 0
+    assert two.series("actor/grad_norm")[0] == pytest.approx(one.series("actor/grad_norm")[0], rel=0.02)
+    assert max(two.series("training/rollout_logprobs_diff_mean")) < 0.03
+    moved = (two.weights - flat(plain_model(model_folder()).parameters())).abs()
+    assert 0.5e-5 < moved.median() < 2.1e-5
+
+
+def test_l5_one_workers_bad_gradient_is_skipped_on_all(train, cluster, model_folder):
+    options = ["FN.name=huge_on_row_1", "algorithm.norm_adv_by_std_in_grpo=false", "data.shuffle=false"]
+    run = train(*options, TWO, "trainer.total_training_steps=1")
+    assert run.series("actor/skipped_updates") == [1]
+    assert torch.equal(run.weights, flat(plain_model(model_folder()).parameters()))
+
+
+def test_p1_missing_resources_are_an_error_in_bounded_time(train, cluster):
+    wait = "trainer.ray_wait_register_center_timeout=1"
+    assert "2 x 2 CPUs, but the Ray cluster's nodes have [4]" in train.refused(TWO, wait, "trainer.nnodes=2")
+    assert "1 x 8 CPUs" in train.refused(wait, "trainer.n_gpus_per_node=8")
+    assert "Choose from [1, 2, 4]" in train.refused("trainer.n_gpus_per_node=4", "A.fsdp_config.fsdp_size=3")
+    assert "ask for GPUs" in train.refused("trainer.device=auto", "trainer.n_gpus_per_node=64")
+    taken = cluster.util.placement_group([{"CPU": 3}])
+    cluster.get(taken.ready())
+    assert "did not free" in train.refused(TWO, wait)
+    cluster.util.remove_placement_group(taken)
+
+
+def test_a_workers_own_error_reaches_the_user(train, cluster, tmp_path):
+    model = save_tiny_model(tmp_path / "model")
+    (tmp_path / "model/model.safetensors").write_bytes(b"cut off")
+    assert train.refused(TWO, f"M.path={model}").startswith("Cannot read the weights")
+
+
+def wait_until(condition, seconds):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.mark.parametrize(
+    ("victim", "number", "status", "words"),
+    [
+        ("worker", signal.SIGKILL, 1, "died"),
+        ("driver", signal.SIGTERM, 75, "Saved step"),
+        ("driver", signal.SIGKILL, -9, ""),
+    ],
+)
+def test_p1_p2_p3_no_process_outlives_a_run_with_its_own_ray(train, tmp_path, victim, number, status, words):
+    pytest.importorskip("ray")
+    folder = tmp_path / "run"
+    options = [
+        TWO,
+        "trainer.total_training_steps=9999",
+        "trainer.save_freq=1",
+        f"trainer.default_local_dir={folder}",
+    ]
+    options += ["+ray_kwargs.ray_init.object_store_memory=200000000"]
+    with (tmp_path / "log").open("w") as log:
+        driver = psutil.Popen(
+            [sys.executable, "-m", "trainer.main_ppo", *train.arguments(*options)],
+            env=os.environ | ray_environment(tmp_path / "home"),
+            stdout=log,
+            stderr=subprocess.STDOUT,
+        )
+    try:
+        wait_until(lambda: checkpoints.steps_in(folder) or driver.poll() is not None, 240)
+        assert driver.poll() is None, (tmp_path / "log").read_text()
+        started = driver.children(recursive=True)
+        workers = [process for process in started if process.name().startswith("ray::_RayHost")]
+        assert len(workers) == 2
+        (workers[1] if victim == "worker" else driver).send_signal(number)
+        assert driver.wait(120) == status
+    finally:
+        if driver.poll() is None:
+            driver.kill()
+    assert words in (tmp_path / "log").read_text() and "Traceback" not in (tmp_path / "log").read_text()
+    wait_until(lambda: all(map(is_gone, started)), 120)
+    assert (
+        checkpoints.read(checkpoints.folder_of(folder, checkpoints.steps_in(folder)[-1])).progress.step >= 1
+    )
