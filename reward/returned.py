@@ -23,7 +23,7 @@ def read_score(returned: Any) -> Score:
     if value is None:
         raise ValueError(f'a dict whose "score" is {quote(returned["score"])}')
     try:
-        return Score(value, {str(key): _plain(part) for key, part in returned.items() if key != "score"})
+        return Score(value, {str(key): _plain(part) for key, part in returned.items()} | {"score": value})
     except RecursionError:
         raise ValueError("a dict with a value that contains itself or is nested too deeply") from None
 

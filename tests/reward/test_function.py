@@ -37,7 +37,7 @@ def returning(expression):
 def test_the_function_gets_the_row_and_its_kwargs(load, define):
     reward = load(f"{define} compute_score(**seen): return dict(seen, score=0)", scale=2)
     seen = {"data_source": "mine", "ground_truth": {"n": [1]}, "extra_info": {"tags": ["a"]}, "scale": 2}
-    assert reward.score(answers("hello")) == [Score(0.0, {**seen, "solution_str": "hello"})]
+    assert reward.score(answers("hello")) == [Score(0.0, {**seen, "solution_str": "hello", "score": 0.0})]
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,9 @@ def test_the_function_gets_the_row_and_its_kwargs(load, define):
 def test_every_kind_of_number_is_a_score(load, expression, value):
     (bare,) = load(returning(expression)).score(answers("a"))
     assert json.dumps([bare.value, bare.parts]) == json.dumps([float(value), {"acc": float(value)}])
-    assert load(returning(f"{{'score': {expression}}}")).score(answers("a")) == [Score(value, {})]
+    assert load(returning(f"{{'score': {expression}}}")).score(answers("a")) == [
+        Score(value, {"score": value})
+    ]
 
 
 def test_parts_become_plain_json(load):
@@ -68,7 +70,7 @@ def test_parts_become_plain_json(load):
     )
     (score,) = load(returning(f"{{'score': 1, {parts}}}")).score(answers("a"))
     assert json.dumps(score.parts) == (
-        '{"ok": true, "rows": [1.0, 1.0], "deep": {"1": [2, ["a", "b"]]}, '
+        '{"score": 1.0, "ok": true, "rows": [1.0, 1.0], "deep": {"1": [2, ["a", "b"]]}, '
         '"pred": null, "ratio": null, "other": "range(0, 2)"}'
     )
 
