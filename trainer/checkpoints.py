@@ -84,8 +84,7 @@ def write(
         draft.mkdir()
         save_actor(draft / ACTOR)
         (draft / _CONFIG).write_text(config, encoding="utf-8")
-        names = [path.relative_to(draft).as_posix() for path in sorted(draft.rglob("*")) if path.is_file()]
-        files = _measure(draft, names)
+        files = _measure(draft, _files_in(draft))
         manifest = _Manifest(format_version=FORMAT_VERSION, progress=progress, origin=origin, files=files)
         (draft / _MANIFEST).write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
     point_to(run, progress)
@@ -100,8 +99,8 @@ def point_to(run: Path, progress: Progress) -> None:
 
 
 def prune(run: Path, keep: int | None, best: Best | None) -> None:
-    """Remove all but the newest `keep` and the best. A folder that Cohort did not write stays."""
-    own = [step for step in steps_in(run) if (folder_of(run, step) / _MANIFEST).exists()]
+    """Remove all but the newest `keep` and the best. A folder with a file that Cohort did not write stays."""
+    own = [step for step in steps_in(run) if _has_only_own_files(folder_of(run, step))]
     for step in own[:-keep] if keep else []:
         if not best or step != best.step:
             # Renamed first, so that a kill cannot leave part of it under a checkpoint's name.
@@ -137,6 +136,18 @@ def read(folder: Path, way_out: str = "") -> Checkpoint:
             raise refuse(f"is damaged: {name} {'has changed' if name in found else 'is missing'}")
     config = yaml.safe_load((folder / _CONFIG).read_text(encoding="utf-8"))
     return Checkpoint(folder, manifest.progress, manifest.origin, config)
+
+
+def _files_in(folder: Path) -> list[str]:
+    return [path.relative_to(folder).as_posix() for path in sorted(folder.rglob("*")) if path.is_file()]
+
+
+def _has_only_own_files(folder: Path) -> bool:
+    try:
+        manifest = _Manifest.model_validate_json((folder / _MANIFEST).read_bytes())
+    except (FileNotFoundError, ValueError):
+        return False
+    return set(_files_in(folder)) <= {*manifest.files, _MANIFEST}
 
 
 def _measure(folder: Path, names: list[str]) -> dict[str, tuple[int, int]]:

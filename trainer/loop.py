@@ -57,8 +57,9 @@ class Loop:
             finally:
                 self._reporter.metrics(step, metrics)
             if stopping:
+                how = "" if trainer.resume_mode == "auto" else " with trainer.resume_mode=auto"
                 raise Preempted(
-                    f"Saved step {step} and stopped, as {stop.signal_name} asked. Run again to go on."
+                    f"Saved step {step} and stopped, as {stop.signal_name} asked. Run again{how} to go on."
                 )
 
     def _step(self, step: int) -> dict[str, float]:

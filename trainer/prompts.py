@@ -41,6 +41,9 @@ class PromptSet:
         checksum = 0
         for prompt in self.prompts:
             checksum = zlib.crc32(array("i", [-1, *prompt.token_ids]), checksum)
+            question = prompt.question
+            told = ascii((question.data_source, question.ground_truth, question.extra_info))
+            checksum = zlib.crc32(told.encode(), checksum)
         return f"{checksum:08x}"
 
     def describe(self) -> str:

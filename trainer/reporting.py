@@ -11,7 +11,7 @@ from trainer.config.keys import ACTOR, ROLLOUT
 from trainer.console import Console
 from trainer.plan import Plan
 from trainer.prompts import Prompt
-from trainer.run_folder import append_metrics, write_dump
+from trainer.run_folder import append_metrics, dump_folders, write_dump
 from trainer.scoring import ScoredGroup
 from trainer.trackers import Tracker
 
@@ -37,6 +37,7 @@ class Reporter:
             prompt_text,
         )
         self._started, self._steps_done = time.monotonic(), steps_done
+        self._dump_folders = dump_folders(plan.config)
         # The first validation and the latest, by step.
         self._validations: list[tuple[int, Sequence[ScoredGroup]]] = []
 
@@ -60,16 +61,16 @@ class Reporter:
         self, step: int, batch: Sequence[ScoredGroup], advantages: Sequence[Tensor]
     ) -> None:
         trainer = self._config.trainer
-        if trainer.rollout_data_dir:
+        if dumps := self._dump_folders.get("trainer.rollout_data_dir"):
             flat = (advantage for group in advantages for advantage in group.tolist())
             lines = (line | {"advantage": next(flat)} for line in self._dump_lines(step, batch))
-            write_dump(trainer.rollout_data_dir, step, lines)
+            write_dump(dumps, step, lines)
         self._show(f"Training responses at step {step}", batch, trainer.log_train_generations)
 
     def validation_responses(self, step: int, batch: Sequence[ScoredGroup]) -> None:
         trainer = self._config.trainer
-        if trainer.validation_data_dir:
-            write_dump(trainer.validation_data_dir, step, self._dump_lines(step, batch))
+        if dumps := self._dump_folders.get("trainer.validation_data_dir"):
+            write_dump(dumps, step, self._dump_lines(step, batch))
         self._show(f"Validation responses at step {step}", batch, trainer.log_val_generations)
         self._validations[1:] = [(step, batch)]
 
@@ -107,7 +108,8 @@ class Reporter:
                     "response_ids": response.token_ids,
                 }
                 taken = {*fields, "advantage"}
-                yield fields | {f"reward/{k}" if k in taken else k: part for k, part in score.parts.items()}
+                parts = {name: part for name, part in score.parts.items() if name != "score"}
+                yield fields | {f"reward/{k}" if k in taken else k: part for k, part in parts.items()}
 
     def _show(self, title: str, batch: Sequence[ScoredGroup], count: int) -> None:
         # Each prompt's first response, then each one's second, so that a few show the most variety.

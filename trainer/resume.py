@@ -6,12 +6,13 @@ from typing import Any
 
 from trainer import checkpoints
 from trainer.checkpoints import Checkpoint, Origin, Progress
-from trainer.config.keys import MODEL, flatten, shown
+from trainer.config.keys import MODEL, ROLLOUT, flatten, shown
 from trainer.config.schema import Config
 from trainer.config.secrets import redact
 from trainer.errors import UserError
 
 _START_ANEW = "start anew with trainer.resume_mode=disable, which sets the folder's files aside"
+_DECIDE_VALIDATION = ("reward.", "data.val_", "data.max_", f"{ROLLOUT}.val_kwargs.")
 
 
 def find_checkpoint(config: Config) -> Checkpoint | None:
@@ -68,5 +69,12 @@ def progress_to_continue(
         notes.append("The training prompts are not those of the saved run, so a new epoch begins.")
     run = Path(config.trainer.default_local_dir).expanduser()
     if checkpoint.folder.resolve().parent != run.resolve():
+        progress.best = None
+    rescored = any(
+        change.startswith(_DECIDE_VALIDATION) for change in changed_settings(checkpoint.config, config)
+    )
+    if progress.best and (rescored or progress.best.step not in checkpoints.steps_in(run)):
+        why = "validation has changed" if rescored else "its checkpoint is gone"
+        notes.append(f"Step {progress.best.step} no longer counts as the best, as {why}.")
         progress.best = None
     return progress, notes

@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 
 import torch
 import transformers
@@ -64,7 +65,9 @@ def _is_done(
     skips = trainer.resume_mode == "auto" and (in_sweep or (checkpoint is not None and not trainer.val_only))
     # With saving on, a finished run has its last step saved. An earlier checkpoint is a step to go back to.
     goes_back = checkpoint is not None and checkpoint.progress.step < last and trainer.save_freq > 0
-    done = skips and not goes_back and run_folder.has_finished(folder, plan.config, last)
+    done = (
+        skips and not goes_back and run_folder.has_finished(folder, plan.config, plan.training.fingerprint())
+    )
     if done:
         console.say(
             f"Nothing to do: the run in {folder} has finished. trainer.resume_mode=disable repeats it."
@@ -80,6 +83,8 @@ def _carry_out(
         # wandb may refuse, which should not have to wait for the weights.
         sinks = [stack.enter_context(trackers.wandb(config, folder))] if "wandb" in trainer.logger else []
         worker = stack.enter_context(start_workers(plan.workers, plan.reward_model, plan.cluster))
+        with NamedTemporaryFile(dir=folder.resolve(), prefix=".probe") as probe:
+            worker.require_file(Path(probe.name))
         identity = worker.identity()
         origin = Origin(model=identity.fingerprint, prompts=plan.training.fingerprint())
         progress = _restore(plan, checkpoint, origin, worker, console) if checkpoint else Progress()
@@ -111,6 +116,7 @@ def _carry_out(
         console.say(f"Finished {done} in {elapsed}. Metrics: {folder / run_folder.METRICS}")
         if run_folder.lacks_final_model(folder, config):
             console.say(f"Trained model: {saver.save_final_model()}")
+        run_folder.mark_finished(folder, origin.prompts)
 
 
 def _restore(

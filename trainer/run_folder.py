@@ -19,6 +19,7 @@ from trainer.files import discard, json_line, write_text, written_aside
 FINAL_MODEL = "final_model"
 METRICS = "metrics.jsonl"
 _CONFIG = "config.yaml"
+_FINISHED = ".finished"
 _LATER_METRICS = "metrics_after_the_checkpoint.jsonl"
 
 Say = Callable[[str], None]
@@ -45,7 +46,7 @@ def claim(config: Config, say: Say) -> Iterator[Path]:
                 f"The model {model} is the result of the run in {folder}, which this run would replace. "
                 "Give this run another trainer.experiment_name or trainer.default_local_dir."
             )
-    for key, dumps in _dump_folders(config).items():
+    for key, dumps in dump_folders(config).items():
         _make_folder(key, dumps)
     with (folder / ".lock").open("w") as lock:
         try:
@@ -68,13 +69,15 @@ def _is_result_of(model: Path, folder: Path) -> bool:
     return any(map(model.is_relative_to, results))
 
 
-def _dump_folders(config: Config) -> dict[str, Path]:
+def dump_folders(config: Config) -> dict[str, Path]:
     trainer = config.trainer
     paths = {
         "trainer.rollout_data_dir": None if trainer.val_only else trainer.rollout_data_dir,
         "trainer.validation_data_dir": trainer.validation_data_dir,
     }
-    return {key: Path(path).expanduser() for key, path in paths.items() if path}
+    # The dumps follow the run into its subfolder, if it takes one.
+    subfolder = output_folder(config).relative_to(Path(trainer.default_local_dir).expanduser())
+    return {key: Path(path).expanduser() / subfolder for key, path in paths.items() if path}
 
 
 def _make_folder(key: str, folder: Path) -> Path:
@@ -99,12 +102,16 @@ def logged_steps(folder: Path) -> dict[int, str]:
     return lines
 
 
-def has_finished(folder: Path, config: Config, last_step: int) -> bool:
-    """Whether a run with this very config has done all its work here."""
-    same = (folder / _CONFIG).exists() and (folder / _CONFIG).read_text(encoding="utf-8") == config_text(
-        config
-    )
-    return same and last_step in logged_steps(folder) and not lacks_final_model(folder, config)
+def mark_finished(folder: Path, prompts: str) -> None:
+    """A run's last act. `prompts` is the fingerprint of its rows."""
+    write_text(folder / _FINISHED, prompts)
+
+
+def has_finished(folder: Path, config: Config, prompts: str) -> bool:
+    """Whether a run with this very config and these rows has done all its work here."""
+    expected = {folder / _FINISHED: prompts, folder / _CONFIG: config_text(config)}
+    same = all(file.exists() and file.read_text(encoding="utf-8") == text for file, text in expected.items())
+    return same and not lacks_final_model(folder, config)
 
 
 def lacks_final_model(folder: Path, config: Config) -> bool:
@@ -114,6 +121,7 @@ def lacks_final_model(folder: Path, config: Config) -> bool:
 
 def prepare(folder: Path, config: Config, continued_step: int | None, say: Say) -> None:
     """Set aside what an earlier run left: all of it, or what came after the step that this run continues."""
+    discard(folder / _FINISHED)
     for draft in checkpoints.unfinished_in(folder):
         discard(draft)
         say(f"Removed {draft}, a checkpoint that was left incomplete.")
@@ -131,7 +139,7 @@ def prepare(folder: Path, config: Config, continued_step: int | None, say: Say) 
             write_text(folder / _LATER_METRICS, "".join(later))
         write_text(folder / METRICS, "".join(line for step, line in lines.items() if step <= kept))
     _set_aside(folder, [folder / name for name in (*names, _LATER_METRICS) if (folder / name).exists()], say)
-    for dumps in _dump_folders(config).values():
+    for dumps in dump_folders(config).values():
         files = [file for file in dumps.glob("*.jsonl") if file.stem.isdecimal() and int(file.stem) > kept]
         _set_aside(dumps, files, say)
     write_text(folder / _CONFIG, config_text(config))
@@ -153,9 +161,9 @@ def append_metrics(folder: Path, step: int, metrics: Mapping[str, float]) -> Non
         file.write(json_line({"step": step, **metrics}))
 
 
-def write_dump(folder: str, step: int, lines: Iterable[Mapping[str, Any]]) -> None:
+def write_dump(folder: Path, step: int, lines: Iterable[Mapping[str, Any]]) -> None:
     with (
-        written_aside(Path(folder).expanduser() / f"{step}.jsonl") as path,
+        written_aside(folder / f"{step}.jsonl") as path,
         path.open("w", encoding="utf-8", errors="backslashreplace") as file,
     ):
         file.writelines(map(json_line, lines))

@@ -1,5 +1,6 @@
 """The actor, the reference, the rollout engine and the reward model of one device."""
 
+import platform
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import torch
 
 from workers.actor import Actor, Backward
+from workers.errors import WorkerError
 from workers.hardware import reuse_freed_memory, total_memory
 from workers.head import HeadSettings
 from workers.loading import end_token_ids, load_tokenizer
@@ -119,6 +121,14 @@ class HybridWorker:
 
     def identity(self) -> Identity:
         return self._identity
+
+    def require_file(self, file: Path) -> None:
+        """For a file that the driver has just made: shards written elsewhere would be lost unnoticed."""
+        if not file.exists():
+            raise WorkerError(
+                f"The node {platform.node()} does not see the run folder {file.parent}. "
+                "Set trainer.default_local_dir to a folder that all nodes share."
+            )
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Group]:
         return self._engine.generate(requests, sampling)

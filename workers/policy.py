@@ -40,9 +40,11 @@ class Policy(nn.Module):
     def load(
         cls, path: str, dtype: torch.dtype | Literal["auto"], device: torch.device, trust_remote_code: bool
     ) -> "Policy":
-        config = load_config(path, trust_remote_code).get_text_config()
+        config = load_config(path, trust_remote_code)
+        # With no precision in the config, "auto" is that of the weights themselves.
+        config.dtype = None
         # transformers' default kernel leaves out the cap on attention scores without saying so.
-        capped = getattr(config, "attn_logit_softcapping", None) is not None
+        capped = getattr(config.get_text_config(), "attn_logit_softcapping", None) is not None
         model = load_model(
             AutoModelForCausalLM,
             path,
@@ -50,6 +52,7 @@ class Policy(nn.Module):
             device=device,
             trust_remote_code=trust_remote_code,
             attn_implementation="eager" if capped else None,
+            **({"config": config} if dtype == "auto" else {}),
         )
         return cls(model)
 

@@ -20,6 +20,7 @@ from tests.obvious import flat, plain_model
 from tests.runs import Run, chat_row, read_lines, write_rows
 from tests.tiny import CHAT_TEMPLATE, EOS, FAMILIES, save_tiny_model
 from trainer import checkpoints, export, loop
+from workers.hybrid import HybridWorker
 
 # Everything that has a state or depends on the step: shuffling, an epoch's end, the schedule, the reference.
 BUSY = (
@@ -131,6 +132,36 @@ def test_c2_a_write_error_fails_the_run_and_spares_the_last_checkpoint(train):
     assert_same_run(train(*longer, folder=run.folder), train(*longer))
 
 
+def test_c6_a_job_whose_last_save_failed_is_not_finished(train, monkeypatch):
+    def full_disk(*_):
+        raise OSError(28, "No space left on device")
+
+    sweep = ["trainer.save_freq=9", "trainer.save_final_model=false", "-m", "trainer.seed=1"]
+    with monkeypatch.context() as patch:
+        patch.setattr(HybridWorker, "save_checkpoint", full_disk)
+        failed = train.attempt(*sweep)
+    assert failed.status == 1 and "No space left" in failed.err
+    train(*sweep, folder=failed.folder)
+    assert checkpoints.steps_in(failed.folder / "0") == [2]
+
+
+def test_c5_changed_rows_are_named_even_if_the_run_had_finished(train):
+    run = train("trainer.save_freq=2")
+    write_rows(train.train_file, [chat_row(index, reward_model={"ground_truth": "?"}) for index in range(10)])
+    assert "not those of the saved run" in train("trainer.save_freq=2", folder=run.folder).err
+
+
+def test_c3_a_checkpoint_with_a_users_file_is_kept_and_a_new_reward_forgets_the_best(train):
+    options = ["trainer.save_freq=1", "trainer.test_freq=1", "trainer.max_actor_ckpt_to_keep=1"]
+    run = train.validated(*options)
+    (run.folder / "global_step_2/notes.txt").write_text("mine")
+    resumed = train.validated(
+        *options, "trainer.total_training_steps=3", "FN.name=letters", folder=run.folder
+    )
+    assert "no longer counts as the best" in resumed.err
+    assert saved_steps(run) == [2, 3]
+
+
 def flip_a_bit(file):
     content = bytearray(file.read_bytes())
     content[len(content) // 2] ^= 1
@@ -229,7 +260,8 @@ def test_resume_modes(train):
 
 def test_w1_validating_a_checkpoint_repeats_its_score(train):
     run = train.validated("trainer.save_freq=2", "trainer.test_freq=2", "R.dtype=bf16")
-    train(f"data.val_files={train.val_file}", "trainer.val_only=true", "R.dtype=bf16", folder=run.folder)
+    train.validated("trainer.val_only=true", "R.dtype=bf16", folder=run.folder)
+    assert run.dump(2, "validation/val_only") == run.dump(2, "validation") != run.dump(0, "validation")
     (metrics,) = read_lines(run.folder / "val_only/metrics.jsonl")
     assert (metrics["step"], metrics["val-core/toy/acc/mean@1"]) == (
         2,

@@ -7,7 +7,7 @@ from omegaconf import OmegaConf
 from pydantic import BaseModel
 
 from tests.runs import long_form
-from trainer.config.keys import CONF, FREE_FORM, defaults, is_under, shown
+from trainer.config.keys import CONF, FREE_FORM, defaults, flatten, is_under, shown
 from trainer.config.load import load
 from trainer.config.schema import Config
 from trainer.config.verl_keys import NO_EFFECT, RENAMED, UNSUPPORTED
@@ -94,7 +94,8 @@ def test_plus_is_accepted_on_declared_keys(train):
 
 def test_a_saved_config_is_resolved_and_repeats_its_run(train, tmp_path):
     first = train("A.clip_ratio_c=inf", "trainer.experiment_name=007")
-    assert "${" not in str(first.config) and "auto" not in str(first.config)
+    assert "${" not in str(first.config)
+    assert [key for key, value in flatten(first.config).items() if value == "auto"] == ["trainer.resume_mode"]
     again = ["trainer.default_local_dir=again", "trainer.rollout_data_dir=again/rollouts"]
     assert main([f"--config-path={first.folder}", "--config-name=config", *again]) == 0
     assert (tmp_path / "again/rollouts/2.jsonl").read_text() == (

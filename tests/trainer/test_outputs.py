@@ -56,6 +56,7 @@ def test_dumps_hold_every_field_in_order_of_prompt_and_sample(train):
     assert set(lines[0]) == fields | {"advantage"}
     assert lines[0]["input"] == "user\nQuestion 4????assistant\n"
     assert (lines[0]["gts"], lines[0]["step"], lines[0]["extra_info"]) == ("4", 2, {"index": 4})
+    assert run.series("val-aux/toy/score/mean@1") == run.series("val-aux/toy/reward/mean@1") != []
     assert run.series("reward/acc/mean")[1] == pytest.approx(sum(line["acc"] for line in lines) / 12)
 
 

@@ -49,6 +49,9 @@ class WorkerPool:
     def identity(self) -> Identity:
         return self._everywhere("identity")[0]
 
+    def require_file(self, file: Path) -> None:
+        self._everywhere("require_file", file)
+
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Group]:
         costs = [len(request.prompt_ids) + sampling.n * sampling.max_tokens for request in requests]
         return _in_order(*self._spread("generate", requests, costs, sampling))

@@ -52,7 +52,7 @@ def start_actors(
         threads = (
             max(1, min(bundle["CPU"], usable_cpus() // cluster.workers)) if own_cluster else bundle["CPU"]
         )
-        actors = []
+        actors: list[Any] = []
         for group in _reserve(cluster, bundle, stack):
             for index in range(cluster.workers_a_node):
                 actor = ray.remote(_RayHost).options(
@@ -89,8 +89,9 @@ def _connected(cluster: Cluster) -> Iterator[bool]:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     # Ray puts in a handler of its own, which would exit without the checkpoint that ours leads to.
     on_terminate = signal.getsignal(signal.SIGTERM)
+    options.update(cluster.ray_options, address=address)
     try:
-        ray.init(**(options | dict(cluster.ray_options) | {"address": address}))
+        ray.init(**options)
     except (ConnectionError, RuntimeError, TypeError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise WorkerError(

@@ -35,7 +35,9 @@ class Replayer(Generic[Shape]):
                     torch.cuda.empty_cache()
                 graph = torch.cuda.CUDAGraph()
                 # The new graph takes over the memory of the last one.
-                graph.capture_begin(pool=self._graph.pool() if self._graph else None)
+                pool = self._graph.pool() if self._graph else None
+                # NCCL's watchdog thread goes on making CUDA calls, which must not end the capture.
+                graph.capture_begin(pool=pool, capture_error_mode="thread_local")
                 try:
                     step(shape)
                 finally:
