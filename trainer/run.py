@@ -90,14 +90,13 @@ def _carry_out(
         progress = _restore(plan, checkpoint, origin, worker, console) if checkpoint else Progress()
         # Only now that the run can start are an earlier one's files touched.
         continues = checkpoint is not None and checkpoint.folder.resolve().parent == folder.resolve()
+        continued_step = progress.step if continues else None
         if continues:
             checkpoints.point_to(folder, progress)
-        run_folder.prepare(folder, config, progress.step if continues else None, console.say)
+        run_folder.prepare(folder, config, continued_step, console.say)
         checkpoints.prune(folder, trainer.max_actor_ckpt_to_keep, progress.best)
         if "tensorboard" in trainer.logger:
-            sinks.append(
-                stack.enter_context(trackers.tensorboard(folder, progress.step if continues else None))
-            )
+            sinks.append(stack.enter_context(trackers.tensorboard(folder, continued_step)))
 
         reward = plan.reward
         if plan.reward_model:
@@ -107,16 +106,20 @@ def _carry_out(
         saver = Saver(plan, worker, folder, origin)
         if continues and progress.step not in run_folder.logged_steps(folder):
             reporter.metrics(progress.step, {k: v for k, v in progress.metrics.items() if v is not None})
-        started, steps = time.monotonic(), plan.schedule.total_steps
-        with console.progress(progress.step, steps):
+        started = time.monotonic()
+        with console.progress(progress.step, plan.schedule.total_steps):
             Loop(plan, worker, scorer, reporter, saver, progress).run(stop, validate_first=not continues)
         reporter.before_and_after()
-        done = "the validation (trainer.val_only)" if trainer.val_only else f"all {steps:,} steps"
-        elapsed = tqdm.format_interval(time.monotonic() - started)
-        console.say(f"Finished {done} in {elapsed}. Metrics: {folder / run_folder.METRICS}")
-        if run_folder.lacks_final_model(folder, config):
-            console.say(f"Trained model: {saver.save_final_model()}")
+        _conclude(plan, folder, saver, time.monotonic() - started, console)
         run_folder.mark_finished(folder, origin.prompts)
+
+
+def _conclude(plan: Plan, folder: Path, saver: Saver, seconds: float, console: Console) -> None:
+    steps = plan.schedule.total_steps
+    done = f"all {steps:,} steps" if steps else "the validation (trainer.val_only)"
+    console.say(f"Finished {done} in {tqdm.format_interval(seconds)}. Metrics: {folder / run_folder.METRICS}")
+    if run_folder.lacks_final_model(folder, plan.config):
+        console.say(f"Trained model: {saver.save_final_model()}")
 
 
 def _restore(
