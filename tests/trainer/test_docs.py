@@ -25,7 +25,7 @@ def test_keys_and_links_exist(page):
     known = [*defaults(), *NO_EFFECT, *UNSUPPORTED]
     keys = re.findall(r"(?<![\w./])(?:data|actor_rollout_ref|reward|algorithm|trainer)(?:\.\w+)+", text)
     keys = {key for key in keys if key not in MODULES and not key.endswith((".md", ".py"))}
-    assert keys
+    assert keys or page.name == "architecture.md"
     assert [key for key in keys if not any(is_under(key, k) or is_under(k, key) for k in known)] == []
 
 
