@@ -2,7 +2,11 @@ import os
 
 import pytest
 import torch
+from transformers import PreTrainedModel
 
+from tests.local_ray import ray_environment
+from tests.local_vllm import VLLM_ENVIRONMENT
+from tests.runs import Runner
 from tests.tiny import FAMILIES, save_tiny_model
 
 # Nothing in the tests may report to a service.
@@ -30,3 +34,34 @@ def model_folder(tmp_path_factory):
         return folders[family]
 
     return folder
+
+
+@pytest.fixture
+def train(tmp_path, model_folder, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("WANDB_PROJECT", "WANDB_NAME", "WANDB_DIR", "TENSORBOARD_DIR"):
+        monkeypatch.delenv(name, raising=False)
+    return Runner(tmp_path, model_folder(), capsys)
+
+
+@pytest.fixture
+def no_weights(monkeypatch):
+    """For what must be known at start."""
+
+    def refuse(*_, **__):
+        pytest.fail("weights were loaded")
+
+    monkeypatch.setattr(PreTrainedModel, "from_pretrained", refuse)
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    """One that the runs did not start, as on a shared machine. It must outlive them."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in (ray_environment(tmp_path_factory.mktemp("home")) | VLLM_ENVIRONMENT).items():
+            patch.setenv(name, value)
+        ray = pytest.importorskip("ray")
+        ray.init(address="local", num_cpus=4, include_dashboard=False, object_store_memory=200 * 2**20)
+        yield ray
+        assert ray.is_initialized()
+        ray.shutdown()

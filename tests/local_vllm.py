@@ -7,6 +7,8 @@ VLLM_ENVIRONMENT = {
     "VLLM_CPU_KVCACHE_SPACE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    # Even in eager mode, vLLM would spend ten seconds on compiling its sampler.
+    "TORCH_COMPILE_DISABLE": "1",
     "OMP_NUM_THREADS": "1",
 }
 

@@ -4,9 +4,10 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
 import yaml
 
-from tests.obvious import flat, plain_model
+from tests.obvious import flat, plain_model, relative_error
 from trainer.main_ppo import main
 
 _SHORT = {
@@ -17,6 +18,10 @@ _SHORT = {
     "RM": "reward.reward_model",
     "FN": "reward.custom_reward_function",
 }
+
+TWO = "trainer.n_gpus_per_node=2"
+# Adam's usual epsilon would turn the rounding noise in a gradient that should be zero into a full step.
+STEADY = "A.optim.eps=1e-3"
 
 REWARDS = """
 import os
@@ -189,3 +194,14 @@ class Runner:
         message = run.err.partition("Error: ")[2]
         assert 0 < len(message) < 900
         return message
+
+
+def assert_close_runs(actual, expected, start):
+    assert actual.series("step") == expected.series("step")
+    for step in expected.series("training/global_step"):
+        for ours, theirs in zip(actual.dump(step), expected.dump(step), strict=True):
+            assert (ours["uid"], ours["response_ids"]) == (theirs["uid"], theirs["response_ids"])
+    for ours, theirs in zip(actual.results, expected.results, strict=True):
+        assert ours == pytest.approx(theirs, rel=1e-3, abs=2e-5)
+    start = flat(plain_model(start).parameters())
+    assert relative_error(actual.weights - start, expected.weights - start) < 1e-3

@@ -44,6 +44,8 @@ class Origin(BaseModel):
     """Fingerprints of what a run started from."""
 
     model: str
+    # Empty without LoRA.
+    adapter: str = ""
     prompts: str
 
 

@@ -1,6 +1,7 @@
 """Write a checkpoint's model as a folder that transformers loads: python -m trainer.export CHECKPOINT OUT"""
 
 import argparse
+import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,28 +16,56 @@ from workers.errors import WorkerError
 __all__ = ["main"]
 
 
-def _export(source: Path, target: Path, adapter_only: bool) -> None:
+def export(source: Path, target: Path, *, adapter_only: bool = False, base_model: str | None = None) -> None:
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UserError(f"{target} exists and is not an empty folder. Give a new one.")
     if steps := checkpoints.steps_in(source):
         newest = checkpoints.folder_of(source, steps[-1])
         raise UserError(f"{source} is a run folder. Give one of its checkpoints, such as {newest}.")
-    settings = flatten(checkpoints.read(source).config)
-    if adapter_only:
-        raise UserError(f"{source} was trained in full and has no adapter. Leave out --adapter-only.")
+    checkpoint = checkpoints.read(source)
+    if not checkpoint.origin.adapter and (adapter_only or base_model):
+        flag = "--adapter-only" if adapter_only else "--base-model"
+        raise UserError(f"{source} was trained in full and has no adapter. Leave out {flag}.")
+    if adapter_only and base_model:
+        raise UserError("An adapter by itself needs no base model. Leave out --base-model.")
 
     # These take seconds to import, which a mistyped path should not have to wait for.
+    import torch
     import transformers
 
     from trainer.machine import torch_dtype
-    from workers.loading import load_tokenizer
-    from workers.state import DESCRIPTION, export_checkpoint
+    from workers.loading import load_model, load_tokenizer
+    from workers.lora import ADAPTER, read_config
+    from workers.state import DESCRIPTION, export_checkpoint, export_merged, fingerprint
 
     transformers.logging.disable_progress_bar()
-    trusted, actor = settings[f"{MODEL}.trust_remote_code"], source / checkpoints.ACTOR
+    settings, actor = flatten(checkpoint.config), source / checkpoints.ACTOR
+    trusted = settings[f"{MODEL}.trust_remote_code"]
+    dtype = torch_dtype(settings[f"{ACTOR}.fsdp_config.model_dtype"])
     target.parent.mkdir(parents=True, exist_ok=True)
     with written_aside(target) as draft:
-        export_checkpoint(actor, draft, torch_dtype(settings[f"{ACTOR}.fsdp_config.model_dtype"]), trusted)
+        if adapter_only:
+            shutil.copytree(actor / ADAPTER, draft)
+        elif checkpoint.origin.adapter:
+            path = base_model or str(read_config(str(actor / ADAPTER)).base_model_name_or_path)
+            advice = "Give the model that the run started from with --base-model."
+            try:
+                base = load_model(
+                    transformers.AutoModelForCausalLM,
+                    path,
+                    dtype=dtype,
+                    device=torch.device("cpu"),
+                    trust_remote_code=trusted,
+                )
+            except WorkerError as error:
+                raise UserError(f"{error}\n{advice}") from None
+            if fingerprint(base) != checkpoint.origin.model:
+                raise UserError(
+                    f"{path} has other weights than those that the adapter was trained on. {advice}"
+                )
+            export_merged(actor, base, draft)
+        else:
+            export_checkpoint(actor, draft, dtype, trusted)
         load_tokenizer(str(actor / DESCRIPTION), trusted).save_pretrained(draft)
 
 
@@ -45,9 +74,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("checkpoint", type=Path, help="a global_step_N folder")
     parser.add_argument("out", type=Path, help="the folder to write, which must be new or empty")
     parser.add_argument("--adapter-only", action="store_true", help="write a LoRA run's adapter alone")
+    parser.add_argument("--base-model", help="the model that a LoRA run started from, if it has moved")
     args, console = parser.parse_args(arguments), Console()
     try:
-        _export(args.checkpoint.expanduser(), args.out.expanduser().resolve(), args.adapter_only)
+        source, target = args.checkpoint.expanduser(), args.out.expanduser().resolve()
+        export(source, target, adapter_only=args.adapter_only, base_model=args.base_model)
     except (UserError, WorkerError, OSError) as error:
         console.error(str(error))
         return 1

@@ -87,7 +87,7 @@ class Loop:
             "perf/time_per_step": timings.seconds["step"],
             "perf/throughput": metrics["perf/total_num_tokens"]
             / timings.seconds["step"]
-            / self._plan.cluster.workers,
+            / self._plan.cluster.trainers.count,
         }
 
     def _validate(self, step: int) -> dict[str, float]:

@@ -1,6 +1,6 @@
 """Fill in the settings that depend on the machine, and say what the workers are to do on it."""
 
-import os
+import importlib.util
 from pathlib import Path
 
 import torch
@@ -9,10 +9,11 @@ from trainer.config.keys import ACTOR, REF, REWARD_MODEL, ROLLOUT
 from trainer.config.schema import Config, ScoringPass
 from trainer.errors import UserError
 from workers.head import HeadSettings
-from workers.hybrid import WorkerSettings
+from workers.lora import Lora
 from workers.optimizer import OptimizerSettings
 from workers.packing import Budget
-from workers.placement.interface import Cluster
+from workers.placement.layout import Cluster, Devices
+from workers.settings import EngineSettings, Offload, WorkerSettings
 from workers.sharding import Sharding
 
 
@@ -22,38 +23,37 @@ def fit_to_machine(config: Config) -> Config:
     has_gpu = torch.cuda.is_available()
     several = trainer.nnodes * (trainer.n_gpus_per_node or 1) > 1
     on_gpu = trainer.device == "cuda" or (trainer.device == "auto" and (has_gpu or several))
-    # The driver of a run on an existing cluster needs no GPU of its own.
-    elsewhere = (
-        trainer.nnodes > 1
-        or config.ray_kwargs.ray_init.get("address")
-        or (several and os.environ.get("RAY_ADDRESS"))
-    )
-    a_node = trainer.n_gpus_per_node or (max(1, torch.cuda.device_count()) if on_gpu else 1)
     visible = torch.cuda.device_count() if has_gpu else 0
-    if on_gpu and not elsewhere and visible < a_node:
-        raise UserError(
-            f"trainer.device={trainer.device} and trainer.n_gpus_per_node={a_node} ask for GPUs, but torch "
-            f"sees {visible or 'no GPU'}. Ask for no more than there are, set RAY_ADDRESS to a cluster, or "
-            "set trainer.device=cpu for CPU workers."
-        )
+    pooled = sum(pool.count for pool in reward_pools(config).values())
+    a_node = trainer.n_gpus_per_node or (max(1, visible - pooled) if on_gpu else 1)
     bfloat16 = on_gpu and (not has_gpu or torch.cuda.is_bf16_supported(including_emulation=False))
     usual = "bfloat16" if bfloat16 else "float32"
 
-    def decided(dtype: str, default: str) -> str:
-        return default if dtype == "auto" else dtype
+    def decided(value: str, default: str) -> str:
+        return default if value == "auto" else value
 
     actor_dtype = decided(workers.actor.fsdp_config.dtype, usual)
-    return config.replace(
+    engine = "vllm" if on_gpu and importlib.util.find_spec("vllm") else "torch"
+    fitted = config.replace(
         {
             "trainer.device": "cuda" if on_gpu else "cpu",
             "trainer.n_gpus_per_node": a_node,
             f"{ACTOR}.fsdp_config.dtype": actor_dtype,
             f"{ACTOR}.loss_chunk_size": workers.actor.loss_chunk_size or (2048 if on_gpu else 512),
-            f"{ROLLOUT}.name": "torch",
+            f"{ROLLOUT}.name": decided(workers.rollout.name, engine),
             f"{ROLLOUT}.dtype": decided(workers.rollout.dtype, actor_dtype),
             f"{REWARD_MODEL}.rollout.dtype": decided(config.reward.reward_model.rollout.dtype, usual),
         }
     )
+    # The driver of a run on an existing cluster needs no GPU of its own.
+    if on_gpu and cluster_of(fitted).address in (None, "local") and visible < a_node + pooled:
+        others = f", with {pooled} for other pools," if pooled else ""
+        raise UserError(
+            f"trainer.device={trainer.device} and trainer.n_gpus_per_node={a_node}{others} ask for GPUs, but "
+            f"torch sees {visible or 'no GPU'}. Ask for no more than there are, set RAY_ADDRESS to a "
+            "cluster, or set trainer.device=cpu for CPU workers."
+        )
+    return fitted
 
 
 def torch_dtype(name: str) -> torch.dtype:
@@ -66,20 +66,34 @@ def from_anywhere(model: str) -> str:
     return str(folder.resolve()) if folder.exists() else model
 
 
+def reward_pools(config: Config) -> dict[str, Devices]:
+    return {
+        section: Devices(model.nnodes, model.n_gpus_per_node, section)
+        for section, model in config.reward_models.items()
+        if model.enable_resource_pool
+    }
+
+
 def cluster_of(config: Config) -> Cluster:
     trainer = config.trainer
     assert trainer.n_gpus_per_node is not None
+    trainers = Devices(trainer.nnodes, trainer.n_gpus_per_node, "trainer")
+    options = {name: value for name, value in config.ray_kwargs.ray_init.items() if value is not None}
+    engines = [config.actor_rollout_ref.rollout, *(model.rollout for model in config.reward_models.values())]
+    # vLLM takes over its process for good, so it never runs in the driver's.
+    on_vllm = any(engine.name == "vllm" for engine in engines)
+    uses_ray = trainers.count > 1 or reward_pools(config) or on_vllm or "address" in options
     return Cluster(
-        nodes=trainer.nnodes,
-        workers_a_node=trainer.n_gpus_per_node,
-        ray_options={name: value for name, value in config.ray_kwargs.ray_init.items() if value is not None},
+        trainers=trainers,
+        address=config.ray_address if uses_ray else None,
+        ray_options=options,
         start_timeout=trainer.ray_wait_register_center_timeout,
         collective_timeout=config.actor_rollout_ref.nccl_timeout,
     )
 
 
 def _sharding(config: Config) -> Sharding:
-    settings, workers = config.actor_rollout_ref.actor.fsdp_config, cluster_of(config).workers
+    settings, workers = config.actor_rollout_ref.actor.fsdp_config, cluster_of(config).trainers.count
     size = workers if settings.fsdp_size == -1 else min(settings.fsdp_size, workers)
     if workers % size:
         fitting = [size for size in range(1, workers + 1) if workers % size == 0]
@@ -90,7 +104,9 @@ def _sharding(config: Config) -> Sharding:
     return Sharding(size, settings.reshard_after_forward)
 
 
-def worker_settings(config: Config, longest_prompt: int) -> WorkerSettings:
+def worker_settings(
+    config: Config, longest_prompt: int, engine: EngineSettings, lora: Lora | None
+) -> WorkerSettings:
     """For a config that `fit_to_machine` gave."""
     workers, device = config.actor_rollout_ref, torch.device(config.trainer.device)
     actor, rollout, optim = workers.actor, workers.rollout, workers.actor.optim
@@ -127,18 +143,20 @@ def worker_settings(config: Config, longest_prompt: int) -> WorkerSettings:
         device=device,
         master_dtype=torch_dtype(actor.fsdp_config.model_dtype),
         compute_dtype=torch_dtype(actor.fsdp_config.dtype),
-        rollout_dtype=torch_dtype(rollout.dtype),
         gradient_checkpointing=workers.model.enable_gradient_checkpointing,
+        lora=lora,
         optimizer=OptimizerSettings(
             (optim.betas[0], optim.betas[1]), optim.eps, optim.weight_decay, optim.clip_grad
         ),
         head=HeadSettings(rollout.temperature, actor.loss_chunk_size),
         sharding=_sharding(config),
-        running_responses=rollout.max_num_seqs,
-        prefill_tokens=rollout.max_num_batched_tokens,
-        # CPU workers share their machine's memory.
-        memory_share=rollout.gpu_memory_utilization
-        / (cluster_of(config).workers_a_node if device.type == "cpu" else 1),
+        offload=Offload(
+            actor.fsdp_config.param_offload,
+            actor.fsdp_config.optimizer_offload,
+            workers.ref.fsdp_config.param_offload,
+        ),
+        engine=engine,
+        bucket_bytes=rollout.checkpoint_engine.update_weights_bucket_megabytes * 2**20,
         update_budget=update_budget,
         old_budget=budgets.get(ROLLOUT, update_budget),
         reference_budget=budgets.get(REF),

@@ -16,9 +16,8 @@ _FAST_PATH_KEYS = (
     *(f"{ACTOR}.{name}" for name in ("ppo_micro_batch_size_per_gpu", "ppo_max_token_len_per_gpu")),
     *(f"{section}.{name}" for section in (ROLLOUT, REF) for name in _PASS_KEYS),
     f"{ACTOR}.loss_chunk_size",
-    f"{ROLLOUT}.gpu_memory_utilization",
-    f"{ROLLOUT}.max_num_batched_tokens",
 )
+_TORCH_ENGINE_KEYS = (f"{ROLLOUT}.gpu_memory_utilization", f"{ROLLOUT}.max_num_batched_tokens")
 
 
 def check_kind(path: str, model: PretrainedConfig) -> list[str]:
@@ -61,11 +60,12 @@ def check_prompts(config: Config, model: PretrainedConfig, prompts: Sequence[Pro
         f"The longest prompt ({longest} tokens) and data.max_response_length={response} are more than "
         f"the model's {limit} positions. Lower that key or data.max_prompt_length."
     )
-    # Rotary positions go on past the length that a model was trained for. A table of positions ends.
-    if not getattr(text, "rope_parameters", None):
+    # Rotary positions go on past the length that a model was trained for. A table ends, and so does vLLM.
+    if not getattr(text, "rope_parameters", None) or config.actor_rollout_ref.rollout.name == "vllm":
         raise UserError(problem)
     return [problem]
 
 
-def keys_idle_on_the_plain_path(config: Config) -> list[str]:
-    return changed_but_idle(config, _FAST_PATH_KEYS, "the model runs one sequence at a time")
+def keys_idle_on_the_plain_path(config: Config, engine: str) -> list[str]:
+    keys = (*_FAST_PATH_KEYS, *(_TORCH_ENGINE_KEYS if engine == "torch" else ()))
+    return changed_but_idle(config, keys, "the model runs one sequence at a time")

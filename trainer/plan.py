@@ -6,21 +6,22 @@ from dataclasses import dataclass
 from transformers import PreTrainedTokenizerBase
 
 from reward.records import Reward
-from trainer import model_checks
+from trainer import engines, model_checks
+from trainer.adapters import plan_lora
 from trainer.algorithms.schedules import Schedule
 from trainer.config.checks import changed_but_idle
-from trainer.config.keys import ACTOR
+from trainer.config.keys import ACTOR, ROLLOUT
 from trainer.config.schema import Config
 from trainer.errors import UserError
 from trainer.machine import cluster_of, fit_to_machine, worker_settings
 from trainer.prompts import PromptSet, load_prompts
 from trainer.rendering import Renderer
-from trainer.scoring import choose_reward
+from trainer.scoring import ScoreIds, choose_reward
 from workers.families import plain_path_reason
-from workers.hybrid import WorkerSettings
-from workers.loading import load_config, load_tokenizer
-from workers.placement.interface import Cluster
-from workers.reward_model import RewardModel
+from workers.loading import load_config, load_end_ids, load_tokenizer
+from workers.placement.interface import PlacedReward
+from workers.placement.layout import Cluster
+from workers.settings import WorkerSettings
 
 _KEYS_FOR_SEVERAL_WORKERS = (
     f"{ACTOR}.fsdp_config.fsdp_size",
@@ -28,6 +29,7 @@ _KEYS_FOR_SEVERAL_WORKERS = (
     "actor_rollout_ref.nccl_timeout",
     "trainer.ray_wait_register_center_timeout",
     "ray_kwargs.ray_init",
+    f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes",
 )
 
 
@@ -38,7 +40,10 @@ class Plan:
     training: PromptSet
     validation: PromptSet
     reward: Reward
-    reward_model: RewardModel | None
+    reward_models: dict[str, PlacedReward]
+    # Filled when those models have started.
+    reward_scorers: dict[str, ScoreIds]
+    end_ids: frozenset[int]
     workers: WorkerSettings
     cluster: Cluster
     schedule: Schedule
@@ -54,7 +59,7 @@ def make_plan(requested: Config) -> Plan:
     model_config = load_config(model.path, model.trust_remote_code)
     notes = model_checks.check_kind(model.path, model_config)
     if plain_path := plain_path_reason(model_config):
-        notes += model_checks.keys_idle_on_the_plain_path(requested)
+        notes += model_checks.keys_idle_on_the_plain_path(requested, config.actor_rollout_ref.rollout.name)
     tokenizer = load_tokenizer(model.path, model.trust_remote_code)
     if model.custom_chat_template:
         tokenizer.chat_template = model.custom_chat_template
@@ -63,7 +68,9 @@ def make_plan(requested: Config) -> Plan:
         f"No effect, as the chat template does not read it: data.apply_chat_template_kwargs.{name}"
         for name in renderer.unread_variables()
     ]
-    reward, reward_model = choose_reward(config)
+    reward_scorers: dict[str, ScoreIds] = {}
+    reward, reward_models = choose_reward(config, reward_scorers)
+    lora = plan_lora(config)
 
     training, validation = _load_rows(config, renderer)
     prompts = training.prompts + validation.prompts
@@ -76,13 +83,22 @@ def make_plan(requested: Config) -> Plan:
             f"{ACTOR}.optim.lr."
         )
     cluster, mini_batch = cluster_of(config), config.actor_rollout_ref.actor.ppo_mini_batch_size
-    if schedule.total_steps and mini_batch < cluster.workers:
+    if schedule.total_steps and mini_batch < cluster.trainers.count:
         notes.append(
-            f"{ACTOR}.ppo_mini_batch_size={mini_batch} leaves some of the {cluster.workers} workers idle, "
-            f"as a group stays on one worker. Set it to {cluster.workers} or more."
+            f"{ACTOR}.ppo_mini_batch_size={mini_batch} leaves some of the {cluster.trainers.count} workers idle, "
+            f"as a group stays on one worker. Set it to {cluster.trainers.count} or more."
         )
-    if not cluster.uses_ray:
+    if cluster.address is None:
         notes += changed_but_idle(requested, _KEYS_FOR_SEVERAL_WORKERS, "the one worker runs in this process")
+    rollout = config.actor_rollout_ref.rollout
+    if rollout.name == "vllm":
+        engines.check_vllm_sampling(config)
+    else:
+        notes += engines.keys_idle_without_vllm(requested)
+    tokens = max(len(prompt.token_ids) for prompt in prompts) + data.max_response_length
+    engine = engines.engine_settings(config, ROLLOUT, rollout, cluster.trainers, model_config, tokens)
+    if (size := config.actor_rollout_ref.actor.fsdp_config.fsdp_size) > cluster.trainers.count > 1:
+        notes.append(f"{ACTOR}.fsdp_config.fsdp_size={size} is more than the workers, so it is -1.")
     longest = max((len(prompt.token_ids) for prompt in training.prompts), default=0)
     return Plan(
         config=config,
@@ -90,8 +106,10 @@ def make_plan(requested: Config) -> Plan:
         training=training,
         validation=validation,
         reward=reward,
-        reward_model=reward_model,
-        workers=worker_settings(config, longest),
+        reward_models=reward_models,
+        reward_scorers=reward_scorers,
+        end_ids=load_end_ids(model.path, model.trust_remote_code),
+        workers=worker_settings(config, longest, engine, lora),
         cluster=cluster,
         schedule=schedule,
         longest_prompt=longest,

@@ -8,6 +8,7 @@ from trainer.plan import Plan
 from trainer.run_folder import output_folder
 from workers.matmul import cpu_prefers_onednn
 from workers.packing import Budget, GroupShape, plan_micro_batches
+from workers.settings import EngineSettings
 
 
 def describe(plan: Plan) -> dict[str, str]:
@@ -30,8 +31,10 @@ def describe(plan: Plan) -> dict[str, str]:
         "Machine": _machine(plan),
         "Validation": plan.validation.describe() if plan.validation.prompts else "none",
         "Reward": plan.reward.name,
+        **_reward_models(plan),
     }
     training = {
+        "Trains": _adapter(plan),
         "Training data": f"{plan.training.describe()}; the longest prompt has {plan.longest_prompt:,} tokens",
         "Step": f"{batch} prompts x {n} samples = {batch * n} responses "
         f"of up to {config.data.max_response_length} tokens",
@@ -57,26 +60,48 @@ def _checkpoints(plan: Plan) -> str:
 def _machine(plan: Plan) -> str:
     workers = plan.config.actor_rollout_ref
     cluster = plan.cluster
-    if cluster.uses_ray:
-        device = f"{plan.workers.device.type} ({cluster.nodes} x {cluster.workers_a_node} Ray actors"
-        device += f", FSDP2 over {plan.workers.sharding.group_size})" if cluster.workers > 1 else ")"
+    if cluster.address:
+        device = (
+            f"{plan.workers.device.type} ({cluster.trainers.nodes} x {cluster.trainers.a_node} Ray actors"
+        )
+        device += f", FSDP2 over {plan.workers.sharding.group_size})" if cluster.trainers.count > 1 else ")"
     elif plan.workers.device.type == "cuda":
         device = f"cuda ({torch.cuda.get_device_name()})"
     else:
         onednn = cpu_prefers_onednn() and not plan.plain_path and plan.workers.compute_dtype == torch.float32
         device = f"cpu ({torch.get_num_threads()} threads{', oneDNN' if onednn else ''})"
     return (
-        f"{cluster.workers} worker{'s' * (cluster.workers > 1)} on {device}; "
+        f"{cluster.trainers.count} worker{'s' * (cluster.trainers.count > 1)} on {device}; "
         f"actor in {workers.actor.fsdp_config.dtype}, "
-        f"{workers.rollout.name} sampler in {workers.rollout.dtype}"
+        f"{workers.rollout.name} sampler in {workers.rollout.dtype}{_split(plan.workers.engine)}"
     )
+
+
+def _split(engine: EngineSettings) -> str:
+    return f", tensor parallel over {engine.tensor_parallel}" if engine.tensor_parallel > 1 else ""
+
+
+def _reward_models(plan: Plan) -> dict[str, str]:
+    lines = []
+    for reward in plan.reward_models.values():
+        engine, pool = reward.settings.engine, reward.pool
+        where = f"{pool.nodes} x {pool.a_node} devices of its own" if pool else "the trainer's devices"
+        lines.append(f"{reward.settings.model.path}: {engine.name} on {where}{_split(engine)}")
+    return {"Reward models": "\n".join(lines)} if lines else {}
+
+
+def _adapter(plan: Plan) -> str:
+    if not (lora := plan.workers.lora):
+        return "all weights"
+    start = f", starting from {lora.start}" if lora.start else ""
+    return f"a LoRA adapter of rank {lora.config.r} and alpha {lora.config.lora_alpha}{start}"
 
 
 def _micro_batches(plan: Plan) -> str:
     workers = plan.config.actor_rollout_ref
     budget = Budget(sequences=1) if plan.plain_path else plan.workers.update_budget
     longest = GroupShape(plan.longest_prompt, [plan.config.data.max_response_length] * workers.rollout.n)
-    groups = math.ceil(workers.actor.ppo_mini_batch_size / plan.cluster.workers)
+    groups = math.ceil(workers.actor.ppo_mini_batch_size / plan.cluster.trainers.count)
     batches = plan_micro_batches(dict.fromkeys(range(groups), longest), budget)
     size = f"{budget.tokens:,} tokens" if budget.tokens else f"{budget.sequences} responses"
     text = f"{len(batches)} an update a worker at full length, of up to {size}"

@@ -4,6 +4,7 @@ import zlib
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from data_prep.json_output import generate_records
 from data_prep.reader import Record, read_records
@@ -37,6 +38,7 @@ class PromptSet:
     rows_chosen: int
     truncated: int
 
+    @cached_property
     def fingerprint(self) -> str:
         checksum = 0
         for prompt in self.prompts:

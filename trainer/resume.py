@@ -12,6 +12,7 @@ from trainer.config.secrets import redact
 from trainer.errors import UserError
 
 _START_ANEW = "start anew with trainer.resume_mode=disable, which sets the folder's files aside"
+_DECIDE_ADAPTER = (f"{MODEL}.lora_", f"{MODEL}.target_modules", f"{MODEL}.exclude_modules")
 _DECIDE_VALIDATION = ("reward.", "data.val_", "data.max_", f"{ROLLOUT}.val_kwargs.")
 
 
@@ -45,7 +46,7 @@ def find_checkpoint(config: Config) -> Checkpoint | None:
     return checkpoints.read(checkpoints.folder_of(run, step), way_out)
 
 
-def changed_settings(saved: dict[str, Any], config: Config) -> Iterator[str]:
+def _changed_settings(saved: dict[str, Any], config: Config) -> Iterator[str]:
     before, now = flatten(saved), flatten(redact(config.model_dump()))
     for key, value in now.items():
         # A key that the saving version lacked had its default then, and cannot be compared.
@@ -63,16 +64,23 @@ def progress_to_continue(
             f"{MODEL}.path={config.actor_rollout_ref.model.path} has other weights. Give that run's model, "
             f"use another trainer.default_local_dir, or {_START_ANEW}."
         )
-    progress, notes = checkpoint.progress.model_copy(), []
+    changes = list(_changed_settings(checkpoint.config, config))
+    if origin.adapter != checkpoint.origin.adapter:
+        named = "; ".join(change for change in changes if change.startswith(_DECIDE_ADAPTER))
+        raise UserError(
+            f"The run in {checkpoint.folder} had other LoRA settings or started from another adapter "
+            f"({named or 'its files have changed'}). Give that run's, use another trainer.default_local_dir, "
+            f"or {_START_ANEW}."
+        )
+    progress = checkpoint.progress.model_copy()
+    notes = [f"Changed since the checkpoint, and applied: {change}" for change in changes]
     if origin.prompts != checkpoint.origin.prompts and not config.trainer.val_only:
         progress.epoch, progress.position = progress.epoch + 1, 0
         notes.append("The training prompts are not those of the saved run, so a new epoch begins.")
     run = Path(config.trainer.default_local_dir).expanduser()
     if checkpoint.folder.resolve().parent != run.resolve():
         progress.best = None
-    rescored = any(
-        change.startswith(_DECIDE_VALIDATION) for change in changed_settings(checkpoint.config, config)
-    )
+    rescored = any(change.startswith(_DECIDE_VALIDATION) for change in changes)
     if progress.best and (rescored or progress.best.step not in checkpoints.steps_in(run)):
         why = "validation has changed" if rescored else "its checkpoint is gone"
         notes.append(f"Step {progress.best.step} no longer counts as the best, as {why}.")

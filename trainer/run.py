@@ -22,7 +22,7 @@ from trainer.plan_text import describe
 from trainer.preemption import StopRequest
 from trainer.reporting import Reporter
 from trainer.saving import Saver
-from trainer.scoring import Scorer, model_reward
+from trainer.scoring import Scorer
 from trainer.seeds import Stream, seed_global_generators
 from workers.placement.interface import Workers, start_workers
 
@@ -65,9 +65,7 @@ def _is_done(
     skips = trainer.resume_mode == "auto" and (in_sweep or (checkpoint is not None and not trainer.val_only))
     # With saving on, a finished run has its last step saved. An earlier checkpoint is a step to go back to.
     goes_back = checkpoint is not None and checkpoint.progress.step < last and trainer.save_freq > 0
-    done = (
-        skips and not goes_back and run_folder.has_finished(folder, plan.config, plan.training.fingerprint())
-    )
+    done = skips and not goes_back and run_folder.has_finished(folder, plan.config, plan.training.fingerprint)
     if done:
         console.say(
             f"Nothing to do: the run in {folder} has finished. trainer.resume_mode=disable repeats it."
@@ -82,11 +80,13 @@ def _carry_out(
     with ExitStack() as stack:
         # wandb may refuse, which should not have to wait for the weights.
         sinks = [stack.enter_context(trackers.wandb(config, folder))] if "wandb" in trainer.logger else []
-        worker = stack.enter_context(start_workers(plan.workers, plan.reward_model, plan.cluster))
+        placed = stack.enter_context(start_workers(plan.workers, plan.reward_models, plan.cluster))
+        worker = placed.policy
+        plan.reward_scorers.update(placed.rewards)
         with NamedTemporaryFile(dir=folder.resolve(), prefix=".probe") as probe:
             worker.require_file(Path(probe.name))
         identity = worker.identity()
-        origin = Origin(model=identity.fingerprint, prompts=plan.training.fingerprint())
+        origin = Origin(model=identity.model, adapter=identity.adapter, prompts=plan.training.fingerprint)
         progress = _restore(plan, checkpoint, origin, worker, console) if checkpoint else Progress()
         # Only now that the run can start are an earlier one's files touched.
         continues = checkpoint is not None and checkpoint.folder.resolve().parent == folder.resolve()
@@ -98,10 +98,7 @@ def _carry_out(
         if "tensorboard" in trainer.logger:
             sinks.append(stack.enter_context(trackers.tensorboard(folder, continued_step)))
 
-        reward = plan.reward
-        if plan.reward_model:
-            reward = model_reward(config, plan.reward_model, worker.score_with_reward_model)
-        scorer = Scorer(reward, plan.tokenizer, identity.end_ids)
+        scorer = Scorer(plan.reward, plan.tokenizer, plan.end_ids)
         reporter = Reporter(plan, folder, sinks, console, scorer.prompt_text, progress.step)
         saver = Saver(plan, worker, folder, origin)
         if continues and progress.step not in run_folder.logged_steps(folder):
@@ -127,8 +124,7 @@ def _restore(
 ) -> Progress:
     progress, notes = resume.progress_to_continue(checkpoint, origin, plan.config)
     console.say(f"Resuming after step {progress.step}, from {checkpoint.folder}")
-    changes = resume.changed_settings(checkpoint.config, plan.config)
-    for note in (*(f"Changed since the checkpoint, and applied: {change}" for change in changes), *notes):
+    for note in notes:
         console.warn(note)
     worker.load_checkpoint((checkpoint.folder / checkpoints.ACTOR).resolve())
     worker.sync_weights(version=progress.step)

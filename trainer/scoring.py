@@ -1,6 +1,6 @@
 """Choose the reward, and score sampled groups with it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -12,11 +12,15 @@ from reward.records import Answer, Reward, Score
 from reward.rules import RuleReward
 from trainer.config.keys import REWARD_MODEL
 from trainer.config.schema import Config
+from trainer.engines import engine_settings
 from trainer.errors import UserError
-from trainer.machine import from_anywhere, torch_dtype
+from trainer.machine import cluster_of, from_anywhere, reward_pools
 from trainer.prompts import Prompt
+from workers.loading import load_config, load_tokenizer
+from workers.placement.interface import PlacedReward
 from workers.records import Group, Response
 from workers.reward_model import RewardModel
+from workers.reward_worker import RewardSettings
 
 
 @dataclass(frozen=True)
@@ -28,38 +32,42 @@ class ScoredGroup:
     scores: list[Score]
 
 
-def choose_reward(config: Config) -> tuple[Reward, RewardModel | None]:
-    """The reward, and the model behind it if it has one. That model's weights are not loaded yet."""
+ScoreIds = Callable[[list[list[int]]], list[float]]
+
+
+def choose_reward(config: Config, started: Mapping[str, ScoreIds]) -> tuple[Reward, dict[str, PlacedReward]]:
+    """The reward, and the models behind it. Those are looked up in `started` when they first score."""
     function, settings = config.reward.custom_reward_function, config.reward.reward_model
     if function.path:
-        return FunctionReward(function.path, function.name, function.reward_kwargs), None
+        return FunctionReward(function.path, function.name, function.reward_kwargs), {}
     if not settings.enable:
-        return RuleReward(config.reward.rule), None
+        return RuleReward(config.reward.rule), {}
     assert settings.model_path is not None
-    model = RewardModel(
-        from_anywhere(settings.model_path),
-        label=settings.label,
-        device=torch.device(config.trainer.device),
-        dtype=torch_dtype(settings.rollout.dtype),
-        trust_remote_code=settings.trust_remote_code,
-        max_tokens=settings.rollout.max_num_batched_tokens,
-        max_sequences=settings.rollout.max_num_seqs,
-    )
+    path, trusted = from_anywhere(settings.model_path), settings.trust_remote_code
+    tokenizer = load_tokenizer(path, trusted)
+    model = RewardModel.read(path, trusted, settings.label, len(tokenizer), REWARD_MODEL)
     if settings.max_length and model.max_length and settings.max_length > model.max_length:
         raise UserError(
             f"{REWARD_MODEL}.max_length={settings.max_length} is more than the {model.max_length} tokens "
             f"that {settings.model_path} can read. Lower it or leave it out."
         )
-    return model_reward(config, model, model), model
-
-
-def model_reward(
-    config: Config, model: RewardModel, score_ids: Callable[[list[list[int]]], list[float]]
-) -> Reward:
-    """`score_ids` runs the model, wherever its weights are."""
-    settings = config.reward.reward_model
-    max_length = settings.max_length or model.max_length
-    return ModelReward(model.tokenizer, score_ids, name=str(settings.model_path), max_length=max_length)
+    limit, pool = (
+        settings.max_length or settings.rollout.max_model_len or model.max_length,
+        reward_pools(config).get(REWARD_MODEL),
+    )
+    engine = engine_settings(
+        config,
+        f"{REWARD_MODEL}.rollout",
+        settings.rollout,
+        pool or cluster_of(config).trainers,
+        load_config(path, trusted),
+        limit,
+    )
+    placed = PlacedReward(RewardSettings(model, torch.device(config.trainer.device), engine), pool)
+    reward = ModelReward(
+        tokenizer, lambda ids: started[REWARD_MODEL](ids), name=settings.model_path, max_length=limit
+    )
+    return reward, {REWARD_MODEL: placed}
 
 
 class Scorer:

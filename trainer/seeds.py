@@ -17,6 +17,7 @@ class Stream(IntEnum):
     BOOTSTRAP = 6
     GLOBAL = 7
     START = 8
+    ADAPTER = 9
 
 
 def generator(seed: int, stream: Stream, *identity: int) -> np.random.Generator:

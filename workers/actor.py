@@ -1,6 +1,6 @@
 """The policy under training."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,17 +9,19 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from workers import lora
 from workers.head import HeadSettings
 from workers.optimizer import Optimizer
 from workers.packing import Budget, MicroBatch
 from workers.policy import Policy, by_group, pack_of, response_lengths, split_scores
-from workers.ranks import whole
+from workers.ranks import Weights, gathered
 from workers.records import Loss, LossInputs, TokenScores, TrainingGroup
 from workers.state import (
     DESCRIPTION,
     blank_model,
     read_tensors,
     saved_buffers,
+    transfer,
     write_description,
     write_pretrained,
     write_tensors,
@@ -39,11 +41,19 @@ class Backward:
 
 
 class Actor:
-    def __init__(self, policy: Policy, optimizer: Optimizer, budget: Budget, head: HeadSettings) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        optimizer: Optimizer,
+        budget: Budget,
+        head: HeadSettings,
+        bucket_bytes: int = 2**29,
+    ) -> None:
         self.policy = policy
         self.optimizer = optimizer
         self._budget = budget
         self._head = head
+        self._bucket_bytes = bucket_bytes
 
     def backward(self, batch: Sequence[TrainingGroup], loss: Loss) -> Backward:
         """Add the gradient of `loss` over one mini-batch. `optimizer.step` then applies it."""
@@ -77,13 +87,20 @@ class Actor:
             fed_tokens=[sum(micro_batch.tokens for micro_batch, _, _ in outputs)],
         )
 
-    def weights(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-        """The whole weights one at a time, by their transformers names. Tied ones come once."""
-        for name, weight in self.policy.model.named_parameters():
-            yield name, whole(weight.detach().to(dtype))
+    def weights(self, dtype: torch.dtype) -> Weights:
+        """Whole weights by their transformers names. Tied ones come once, and an adapter merged."""
+        masters = self._masters()
+        base = ((name, weight) for name, weight in masters.items() if not lora.is_adapter_weight(name))
+        if dtype == self._working_dtype:
+            # The same values, and perhaps the very memory that the sampler reads.
+            base = ((name, self.policy.model.get_parameter(name)) for name, _ in base)
+        weights = gathered(base, dtype, self._bucket_bytes)
+        yield from lora.merged(self.policy.model, weights, self._adapter())
+        yield from saved_buffers(self.policy.model).items()
 
     def save_checkpoint(self, folder: Path) -> None:
         write_tensors(self._state(), folder)
+        self._save_adapter(folder)
         if self.policy.ranks.rank == 0:
             write_description(self.policy.model, folder / DESCRIPTION)
 
@@ -93,30 +110,47 @@ class Actor:
         self.optimizer.publish()
 
     def save_pretrained(self, folder: Path) -> None:
-        """Write the master weights as a transformers folder."""
-        model = self.policy.model
-        tensors = ((name, whole(tensor)) for name, tensor in self._model_state().items())
-        if self.policy.ranks.rank > 0:
-            for _ in tensors:
+        """Write the master weights as a transformers folder, with an adapter both merged and by itself."""
+        model, dtype = self.policy.model, next(iter(self._trained().values())).dtype
+        if self.policy.ranks.rank == 0:
+            # The model has been loaded, so any code of its own is trusted already.
+            blank = blank_model(model.config, dtype, model._auto_class is not None)
+            write_pretrained(blank, self.weights(dtype), model.generation_config, folder)
+        else:
+            for _ in self.weights(dtype):
                 pass  # This rank only gives its shards.
-            return
-        # The model has been loaded, so any code of its own is trusted already.
-        blank = blank_model(model.config, self.optimizer.masters[0].dtype, model._auto_class is not None)
-        write_pretrained(blank, tensors, model.generation_config, folder)
+        self._save_adapter(folder)
+
+    @property
+    def _working_dtype(self) -> torch.dtype:
+        return next(self.policy.parameters()).dtype
 
     def _masters(self) -> dict[str, nn.Parameter]:
         names = (name for name, _ in self.policy.model.named_parameters())
         return dict(zip(names, self.optimizer.masters, strict=True))
 
-    def _model_state(self) -> dict[str, Tensor]:
-        return {name: master.detach() for name, master in self._masters().items()} | saved_buffers(
-            self.policy.model
-        )
+    def _trained(self) -> dict[str, nn.Parameter]:
+        return {name: master for name, master in self._masters().items() if master.requires_grad}
+
+    def _adapter(self) -> dict[str, Tensor]:
+        """Whole, and empty without LoRA."""
+        parts = ((name, master) for name, master in self._trained().items() if lora.is_adapter_weight(name))
+        return dict(gathered(parts, torch.float32, self._bucket_bytes))
+
+    def _save_adapter(self, folder: Path) -> None:
+        if (adapter := self._adapter()) and self.policy.ranks.rank == 0:
+            with transfer("write", folder):
+                lora.write_adapter(self.policy.model, adapter, folder / lora.ADAPTER)
 
     def _state(self) -> dict[str, Any]:
-        trained = {name: master for name, master in self._masters().items() if master.requires_grad}
-        moments = {name: self.optimizer.state_of(master) for name, master in trained.items()}
-        return {"model": self._model_state(), "optimizer": moments}
+        trained = self._trained()
+        saved = self._masters() | saved_buffers(self.policy.model)
+        if any(map(lora.is_adapter_weight, trained)):
+            saved = dict(trained)
+        return {
+            "model": {name: tensor.detach() for name, tensor in saved.items()},
+            "optimizer": {name: self.optimizer.state_of(master) for name, master in trained.items()},
+        }
 
 
 def _loss_inputs(

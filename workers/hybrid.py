@@ -1,4 +1,4 @@
-"""The actor, the reference, the rollout engine and the reward model of one device."""
+"""The actor, the reference and the rollout engine of one device."""
 
 import platform
 from collections.abc import Sequence
@@ -7,117 +7,69 @@ from pathlib import Path
 
 import torch
 
+from workers import lora
 from workers.actor import Actor, Backward
 from workers.errors import WorkerError
 from workers.hardware import reuse_freed_memory, total_memory
-from workers.head import HeadSettings
-from workers.loading import end_token_ids, load_tokenizer
-from workers.optimizer import Optimizer, OptimizerSettings
-from workers.packing import Budget
-from workers.policy import Policy
+from workers.loading import load_end_ids
+from workers.models import load_models
+from workers.offload import Parking
 from workers.ranks import Ranks
 from workers.records import Group, Loss, TokenScores, TrainingGroup
-from workers.reward_model import RewardModel
 from workers.rollout.engine import Request, RolloutEngine, Sampling
 from workers.rollout.torch_engine import EngineLimits, TorchEngine
-from workers.sharding import Sharding, load_unconverted, make_mesh, shard
-from workers.state import fingerprint
-
-
-@dataclass(frozen=True)
-class WorkerSettings:
-    model_path: str
-    trust_remote_code: bool
-    device: torch.device
-    master_dtype: torch.dtype
-    compute_dtype: torch.dtype
-    rollout_dtype: torch.dtype
-    gradient_checkpointing: bool
-    optimizer: OptimizerSettings
-    head: HeadSettings
-    sharding: Sharding
-    running_responses: int
-    prefill_tokens: int
-    # The most of the device's memory that this worker's sampler takes.
-    memory_share: float
-    update_budget: Budget
-    old_budget: Budget
-    # None where there is no reference.
-    reference_budget: Budget | None
+from workers.rollout.vllm_engine import VllmEngine
+from workers.settings import WorkerSettings
 
 
 @dataclass(frozen=True)
 class Identity:
-    """What is known of the policy only once it is loaded."""
+    """Fingerprints of what the policy began as."""
 
-    fingerprint: str
-    end_ids: frozenset[int]
-
-
-@dataclass(frozen=True)
-class _Models:
-    actor: Policy
-    optimizer: Optimizer
-    reference: Policy | None
-    sampler: Policy
-    fingerprint: str
-
-
-def _whole_models(settings: WorkerSettings) -> _Models:
-    actor = Policy.load(
-        settings.model_path, settings.master_dtype, settings.device, settings.trust_remote_code
-    )
-    optimizer = Optimizer(actor, settings.optimizer, settings.compute_dtype)
-    reference = None
-    if settings.reference_budget is not None:
-        reference = actor.with_weights(weight.detach().clone() for weight in actor.parameters())
-    sampler = actor.with_weights(weight.detach().to(settings.rollout_dtype) for weight in actor.parameters())
-    return _Models(actor, optimizer, reference, sampler, fingerprint(actor))
-
-
-def _sharded_models(settings: WorkerSettings, ranks: Ranks) -> _Models:
-    """The sampler has whole weights of its own, which the first sync fills."""
-    actor = load_unconverted(settings.model_path, settings.master_dtype, settings.trust_remote_code)
-    mesh, identified = make_mesh(settings.device, ranks, settings.sharding), fingerprint(actor)
-    sampler = actor.with_weights(
-        torch.empty_like(weight, dtype=settings.rollout_dtype, device=settings.device)
-        for weight in actor.parameters()
-    )
-    reference = None
-    if settings.reference_budget is not None:
-        reference = actor.with_weights(actor.parameters())
-        shard(reference, mesh, settings.sharding, settings.compute_dtype, settings.compute_dtype)
-    shard(actor, mesh, settings.sharding, settings.master_dtype, settings.compute_dtype)
-    # FSDP makes the working copies, so the optimizer needs none.
-    optimizer = Optimizer(actor, settings.optimizer, settings.master_dtype)
-    return _Models(actor, optimizer, reference, sampler.to(settings.device), identified)
+    model: str
+    adapter: str
 
 
 class HybridWorker:
-    """Everything that the loop asks of the models, in records of plain token ids and CPU tensors.
+    """Everything that the loop asks of the policy, in records of plain token ids and CPU tensors.
 
     With several ranks, all must be called together, each with its own share of the work.
     """
 
-    def __init__(
-        self, settings: WorkerSettings, reward_model: RewardModel | None, ranks: Ranks | None = None
-    ) -> None:
-        self._settings, self._reward_model = settings, reward_model
-        if reward_model:
-            reward_model.load()
-        models = _sharded_models(settings, ranks) if ranks and ranks.size > 1 else _whole_models(settings)
-        if settings.device.type == "cpu":
+    def __init__(self, settings: WorkerSettings, ranks: Ranks) -> None:
+        self._settings, engine = settings, settings.engine
+        path, trusted, device = settings.model_path, settings.trust_remote_code, settings.device
+        end_ids = load_end_ids(path, trusted)
+        self._engine: RolloutEngine
+        # vLLM goes first, since it refuses to start unless its whole share of the memory is free.
+        if engine.name == "vllm":
+            self._engine = VllmEngine(path, trusted, device, engine, end_ids)
+        models = load_models(settings, ranks)
+        if models.sampler:
+            memory = int(engine.memory_share * total_memory(device))
+            limits = EngineLimits(engine.max_sequences, engine.max_tokens, memory)
+            self._engine = TorchEngine(models.sampler, end_ids, limits)
+        if device.type == "cpu":
             reuse_freed_memory()
         if settings.gradient_checkpointing:
             models.actor.enable_gradient_checkpointing()
-        tokenizer = load_tokenizer(settings.model_path, settings.trust_remote_code)
-        self._identity = Identity(models.fingerprint, end_token_ids(models.actor.model, tokenizer))
-        self._actor = Actor(models.actor, models.optimizer, settings.update_budget, settings.head)
+        self._identity = Identity(models.model, models.adapter)
+        self._actor = Actor(
+            models.actor, models.optimizer, settings.update_budget, settings.head, settings.bucket_bytes
+        )
         self._reference = models.reference
-        memory = int(settings.memory_share * total_memory(settings.device))
-        limits = EngineLimits(settings.running_responses, settings.prefill_tokens, memory)
-        self._engine: RolloutEngine = TorchEngine(models.sampler, self._identity.end_ids, limits)
-        self.sync_weights(version=0)
+        self._version, self._engine_is_current = 0, False
+
+        self._parkings = {}
+        if settings.offload.weights:
+            self._parkings["weights"] = Parking(
+                lambda: (*models.actor.parameters(), *models.optimizer.masters)
+            )
+        if settings.offload.optimizer:
+            self._parkings["optimizer"] = Parking(models.optimizer.moments)
+        if settings.offload.reference and models.reference:
+            self._parkings["reference"] = Parking(models.reference.parameters)
+        self._use()
 
     def identity(self) -> Identity:
         return self._identity
@@ -131,33 +83,60 @@ class HybridWorker:
             )
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Group]:
-        return self._engine.generate(requests, sampling)
+        """A sleeping engine is awake only during this call, and so never together with a reward model."""
+        if not self._engine_is_current:
+            self._use("weights")
+            self._engine.load_weights(self._actor.weights(self._settings.compute_dtype), self._version)
+            self._engine_is_current = True
+        self._use()
+        groups = self._engine.generate(requests, sampling)
+        if self._settings.engine.sleeps:
+            self._engine.sleep()
+            self._engine_is_current = False
+        # A reward model in another process cannot use what torch holds in reserve.
+        torch.cuda.empty_cache()
+        return groups
 
     def score_with_actor(self, groups: Sequence[Group]) -> list[list[TokenScores]]:
+        self._use("weights")
         return self._actor.policy.score(groups, self._settings.old_budget, self._settings.head)
 
     def score_with_reference(self, groups: Sequence[Group]) -> list[list[TokenScores]]:
-        assert self._reference is not None and self._settings.reference_budget is not None
-        return self._reference.score(groups, self._settings.reference_budget, self._settings.head)
-
-    def score_with_reward_model(self, inputs: list[list[int]]) -> list[float]:
-        assert self._reward_model is not None
-        return self._reward_model(inputs)
+        budget, head = self._settings.reference_budget, self._settings.head
+        assert budget is not None
+        if self._reference:
+            self._use("reference")
+            return self._reference.score(groups, budget, head)
+        self._use("weights")
+        with lora.as_it_began(self._actor.policy.model):
+            return self._actor.policy.score(groups, budget, head)
 
     def update(self, batch: Sequence[TrainingGroup], loss: Loss, lr: float) -> tuple[Backward, float]:
         """One optimizer update. Also gives the gradient's norm; if that is not finite, nothing changed."""
+        self._use("weights", "optimizer")
         backward = self._actor.backward(batch, loss)
         return backward, self._actor.optimizer.step(lr)
 
     def sync_weights(self, version: int) -> None:
-        self._engine.load_weights(self._actor.weights(self._settings.compute_dtype), version)
+        """The engine gets them when it next wakes."""
+        self._version, self._engine_is_current = version, False
 
     def save_checkpoint(self, folder: Path) -> None:
+        self._use("weights", "optimizer")
         self._actor.save_checkpoint(folder)
 
     def load_checkpoint(self, folder: Path) -> None:
         """The reference stays the model as it was loaded."""
+        self._use("weights", "optimizer")
         self._actor.load_checkpoint(folder)
 
     def save_pretrained(self, folder: Path) -> None:
+        self._use("weights")
         self._actor.save_pretrained(folder)
+
+    def _use(self, *parts: str) -> None:
+        """Of all that may be offloaded, have only these on the device."""
+        for name in self._parkings.keys() - parts:
+            self._parkings[name].park()
+        for name in self._parkings.keys() & parts:
+            self._parkings[name].fetch()

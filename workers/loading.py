@@ -8,18 +8,20 @@ from typing import Any, Literal
 import torch
 from transformers import (
     AutoConfig,
+    AutoModelForCausalLM,
     AutoTokenizer,
     GenerationConfig,
     PretrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
+from transformers.utils import GENERATION_CONFIG_NAME, cached_file
 
 from workers.errors import WorkerError
 
 
 @contextmanager
-def _reading(what: str, path: str) -> Iterator[str]:
+def reading(what: str, path: str) -> Iterator[str]:
     """Yield the path to read. The libraries raise many kinds of error for one damaged or missing file."""
     local = Path(path).expanduser()
     if not local.exists() and (path.startswith(("/", ".", "~")) or path.count("/") > 1):
@@ -34,12 +36,12 @@ def _reading(what: str, path: str) -> Iterator[str]:
 
 
 def load_config(path: str, trust_remote_code: bool) -> PretrainedConfig:
-    with _reading("config", path) as source:
+    with reading("config", path) as source:
         return AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
 
 
 def load_tokenizer(path: str, trust_remote_code: bool) -> PreTrainedTokenizerBase:
-    with _reading("tokenizer", path) as source:
+    with reading("tokenizer", path) as source:
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
     # For a folder without tokenizer files, transformers may build one that knows only special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
@@ -57,7 +59,7 @@ def load_model(
     **options: Any,
 ) -> PreTrainedModel:
     """Load a model in evaluation mode. Weights that the checkpoint lacks are an error, not random."""
-    with _reading("weights", path) as source:
+    with reading("weights", path) as source:
         model, report = auto_class.from_pretrained(
             source, dtype=dtype, trust_remote_code=trust_remote_code, output_loading_info=True, **options
         )
@@ -69,12 +71,24 @@ def load_model(
     return model.to(device).eval()
 
 
-def end_token_ids(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> frozenset[int]:
+def load_end_ids(path: str, trust_remote_code: bool) -> frozenset[int]:
     """Every token that ends a response. Chat models often name theirs in only one of three places."""
-    generation = getattr(model, "generation_config", GenerationConfig())
+    sources: list[Any] = [
+        load_config(path, trust_remote_code).get_text_config(),
+        load_tokenizer(path, trust_remote_code),
+    ]
+    with reading("generation config", path) as source:
+        if cached_file(source, GENERATION_CONFIG_NAME, _raise_exceptions_for_missing_entries=False):
+            sources.append(GenerationConfig.from_pretrained(source))
     ids: set[int] = set()
-    for source in (generation, model.config.get_text_config(), tokenizer):
-        named = getattr(source, "eos_token_id", None)
+    for named in (getattr(source, "eos_token_id", None) for source in sources):
         if named is not None:
             ids.update([named] if isinstance(named, int) else named)
     return frozenset(ids)
+
+
+def load_outline(path: str, trust_remote_code: bool) -> PreTrainedModel:
+    """A causal model's layers and shapes, without weights."""
+    config = load_config(path, trust_remote_code)
+    with reading("config", path), torch.device("meta"):
+        return AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)

@@ -25,18 +25,20 @@ class Optimizer:
     precision that the model was loaded in.
     """
 
-    def __init__(self, model: nn.Module, settings: OptimizerSettings, compute_dtype: torch.dtype) -> None:
+    def __init__(
+        self, model: nn.Module, settings: OptimizerSettings, compute_dtype: torch.dtype | None
+    ) -> None:
         self._clip_grad = settings.clip_grad
         # One for each of the model's parameters, in order.
         self.masters: list[nn.Parameter] = []
         self._working_copies: list[tuple[nn.Parameter, nn.Parameter]] = []
         for weight in model.parameters():
             master = weight
-            if weight.dtype != compute_dtype:
-                master = nn.Parameter(weight.data, weight.requires_grad)
-                weight.data = weight.data.to(compute_dtype)
-                self._working_copies.append((weight, master))
+            if compute_dtype not in (None, weight.dtype):
+                original, weight.data = weight.data, weight.data.to(compute_dtype)
                 if weight.requires_grad:
+                    master = nn.Parameter(original)
+                    self._working_copies.append((weight, master))
                     weight.register_post_accumulate_grad_hook(partial(_move_gradient, master))
             self.masters.append(master)
         self._trained = [master for master in self.masters if master.requires_grad]
@@ -71,6 +73,9 @@ class Optimizer:
         """Give the model the master weights' values."""
         for weight, master in self._working_copies:
             weight.copy_(master)
+
+    def moments(self) -> list[Tensor]:
+        return [state[name] for state in self._adamw.state.values() for name in ("exp_avg", "exp_avg_sq")]
 
     def state_of(self, master: nn.Parameter) -> dict[str, Tensor]:
         """AdamW's own tensors for a weight, made as it would make them if it has not stepped yet."""

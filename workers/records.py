@@ -9,7 +9,7 @@ from torch import Tensor
 @dataclass(frozen=True)
 class Response:
     token_ids: list[int]
-    # The sampler's log-prob of each token, after temperature and before top-k and top-p.
+    # The sampler's log-prob of each token, after temperature. vLLM's is also after top-k and top-p.
     logprobs: list[float]
     # False where the policy did not write the token.
     loss_mask: list[bool]

@@ -1,14 +1,11 @@
-"""Run a sequence classifier as a reward model: token ids in, one raw logit out."""
+"""What a reward model's config tells, before any of its weights are read."""
 
-from collections.abc import Iterator
-from itertools import count
+from dataclasses import dataclass
 
-import torch
-from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModelForSequenceClassification, PretrainedConfig, PreTrainedModel
+from transformers import PretrainedConfig
 
 from workers.errors import WorkerError
-from workers.loading import load_config, load_model, load_tokenizer
+from workers.loading import load_config
 
 # These number their positions from the padding id plus one, so the first few cannot hold a token.
 _OFFSET_POSITIONS = frozenset({
@@ -22,102 +19,56 @@ _SEE_PADDING = frozenset({
 })  # fmt: skip
 
 
+@dataclass(frozen=True)
 class RewardModel:
-    """Each score is what transformers gives for that input alone. No weights are read before `load`."""
+    path: str
+    trust_remote_code: bool
+    # The config section, for messages.
+    section: str
+    # The index of the logit that is the score.
+    label: int
+    max_length: int | None
+    vocabulary: int
+    pad_id: int | None
+    batches_exactly: bool
 
-    def __init__(
-        self,
-        path: str,
-        *,
-        label: str | int | None,
-        device: torch.device,
-        dtype: torch.dtype,
-        trust_remote_code: bool,
-        max_tokens: int,
-        max_sequences: int | None = None,
-    ) -> None:
+    @classmethod
+    def read(
+        cls, path: str, trust_remote_code: bool, label: str | int | None, vocabulary: int, section: str
+    ) -> "RewardModel":
         config = load_config(path, trust_remote_code)
-        _require_classifier(config, path)
-        self._label = _label_index(config, label, path)
-        self.tokenizer = load_tokenizer(path, trust_remote_code)
-        self.max_length = _position_limit(config.get_text_config())
-        self._path = path
-        self._device = device
-        self._dtype = dtype
-        self._trust_remote_code = trust_remote_code
-        self._max_tokens = max_tokens
-        self._max_sequences = max_sequences if _batches_exactly(config) else 1
-        self._model: PreTrainedModel | None = None
+        _require_classifier(config, path, section)
+        text = config.get_text_config()
+        return cls(
+            path=path,
+            trust_remote_code=trust_remote_code,
+            section=section,
+            label=_label_index(config, label, path, section),
+            max_length=_position_limit(text),
+            vocabulary=vocabulary,
+            pad_id=getattr(text, "pad_token_id", None),
+            batches_exactly=_batches_exactly(config),
+        )
 
-    def load(self) -> None:
-        # Building a model may draw random numbers, which would change the training that follows.
-        with torch.random.fork_rng(devices=[]):
-            self._model = load_model(
-                AutoModelForSequenceClassification,
-                self._path,
-                dtype=self._dtype,
-                device=self._device,
-                trust_remote_code=self._trust_remote_code,
-            )
-        self._model.config.get_text_config().use_cache = False
-
-    def __call__(self, ids: list[list[int]]) -> list[float]:
-        if self._model is None:
-            raise RuntimeError("Call load() before scoring.")
-        longest = max(map(len, ids), default=0)
-        if self.max_length is not None and longest > self.max_length:
-            raise WorkerError(
-                f"The reward model {self._path} reads at most {self.max_length} tokens and was given "
-                f"{longest}. Set reward.reward_model.max_length to {self.max_length} or less."
-            )
-        scores: dict[int, float] = {}
-        for batch in self._batches(ids):
-            logits = self._logits(self._model, [ids[index] for index in batch])
-            scores.update(zip(batch, logits[:, self._label].tolist(), strict=True))
-        return [scores[index] for index in range(len(ids))]
-
-    def _batches(self, ids: list[list[int]]) -> Iterator[list[int]]:
-        """Indices, longest first. Padding counts against the budget, and a longer input runs alone."""
-        order = sorted(range(len(ids)), key=lambda index: -len(ids[index]))
-        # Fewer rows than the vocabulary, so that some token ends none of them and can serve as padding.
-        most_rows = min(self._max_sequences or len(ids), len(self.tokenizer) - 1)
-        start = 0
-        while start < len(order):
-            rows = max(1, min(self._max_tokens // len(ids[order[start]]), most_rows))
-            yield order[start : start + rows]
-            start += rows
-
-    @torch.inference_mode()
-    def _logits(self, model: PreTrainedModel, rows: list[list[int]]) -> torch.Tensor:
-        """[rows, labels]. Padding goes on the right, where it moves no token's position."""
-        config = model.config.get_text_config()
-        own_pad = pad = getattr(config, "pad_token_id", None)
-        if pad is None or not 0 <= pad < len(self.tokenizer):
-            # A decoder is read at its last token that is not padding. Without a padding token that is
-            # the very last, and stays so if we pad with a token that ends no row.
-            last_tokens = {row[-1] for row in rows}
-            pad = next(token for token in count() if token not in last_tokens)
-        tensors = [torch.tensor(row) for row in rows]
-        input_ids = pad_sequence(tensors, batch_first=True, padding_value=pad)
-        mask = pad_sequence([torch.ones_like(row) for row in tensors], batch_first=True)
-        config.pad_token_id = pad
-        try:
-            return model(input_ids=input_ids.to(self._device), attention_mask=mask.to(self._device)).logits
-        finally:
-            config.pad_token_id = own_pad
+    def up_to_scored_token(self, ids: list[int]) -> list[int]:
+        """transformers reads a decoder at its last token that is not padding, and vLLM at the very last."""
+        end = len(ids)
+        while end > 1 and ids[end - 1] == self.pad_id:
+            end -= 1
+        return ids[:end]
 
 
-def _require_classifier(config: PretrainedConfig, path: str) -> None:
+def _require_classifier(config: PretrainedConfig, path: str, section: str) -> None:
     kinds = [*(config.architectures or ()), *getattr(config, "auto_map", ())]
     # A config may name no class at all. Loading then finds out whether the head is there.
     if kinds and not any(kind.endswith("ForSequenceClassification") for kind in kinds):
         raise WorkerError(
             f"{path} is a {kinds[0]}, which has no trained head that gives a score. "
-            "Set reward.reward_model.model_path to a sequence classifier (...ForSequenceClassification)."
+            f"Set {section}.model_path to a sequence classifier (...ForSequenceClassification)."
         )
 
 
-def _label_index(config: PretrainedConfig, label: str | int | None, path: str) -> int:
+def _label_index(config: PretrainedConfig, label: str | int | None, path: str, section: str) -> int:
     names = {int(index): name for index, name in (config.id2label or {}).items()}
     if label is None and len(names) == 1:
         return 0
@@ -130,7 +81,7 @@ def _label_index(config: PretrainedConfig, label: str | int | None, path: str) -
     problem = f"has {len(names)} labels" if label is None else f"has no label {label!r}"
     raise WorkerError(
         f"The reward model {path} {problem}. "
-        f"Set reward.reward_model.label to the name or index of the one to reward ({listed})."
+        f"Set {section}.label to the name or index of the one to reward ({listed})."
     )
 
 

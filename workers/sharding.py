@@ -41,7 +41,7 @@ def shard(
     policy: Policy,
     mesh: DeviceMesh,
     sharding: Sharding,
-    stored_dtype: torch.dtype,
+    master_dtype: torch.dtype,
     compute_dtype: torch.dtype,
 ) -> None:
     """One block at a time is converted and cut, so no rank ever holds the whole model."""
@@ -51,7 +51,7 @@ def shard(
     for unit in (*reversed(policy.blocks()), policy):
         for module in set(unit.modules()) - done:
             for weight in module.parameters(recurse=False):
-                weight.data = weight.data.to(stored_dtype)
+                weight.data = weight.data.to(master_dtype if weight.requires_grad else compute_dtype)
             done.add(module)
         fully_shard(
             unit, mesh=mesh, mp_policy=precision, reshard_after_forward=sharding.reshard_after_forward

@@ -18,12 +18,13 @@ from transformers.initialization import no_init_weights
 
 from workers.errors import WorkerError
 from workers.loading import load_config
+from workers.lora import ADAPTER
 
 # Within a role's folder: the config, generation config and tokenizer, as transformers saves them.
 DESCRIPTION = "huggingface"
 
 
-def fingerprint(model: nn.Module) -> str:
+def fingerprint(model: PreTrainedModel) -> str:
     """Tells models apart by a sample of every weight, whatever precision they were loaded in."""
     checksum = 0
     for name, weight in model.named_parameters():
@@ -39,7 +40,7 @@ def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
 
 
 @contextmanager
-def _transfer(action: str, folder: Path) -> Iterator[None]:
+def transfer(action: str, folder: Path) -> Iterator[None]:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is")
@@ -55,13 +56,13 @@ def _transfer(action: str, folder: Path) -> Iterator[None]:
 
 def write_tensors(tensors: dict[str, Any], folder: Path) -> None:
     """Where the model is sharded, every rank calls this and writes its own shards."""
-    with _transfer("write", folder):
+    with transfer("write", folder):
         dcp.save(tensors, storage_writer=dcp.FileSystemWriter(folder))
 
 
 def read_tensors(tensors: dict[str, Any], folder: Path) -> None:
     """Fill the tensors in place. They may be sharded in another way than when they were written."""
-    with _transfer("read", folder):
+    with transfer("read", folder):
         dcp.load(tensors, storage_reader=dcp.FileSystemReader(folder))
 
 
@@ -96,7 +97,7 @@ def write_pretrained(
     if own:
         raise RuntimeError(f"{len(own)} tensors were not given, such as {next(iter(own))}")
     model.generation_config = GenerationConfig()
-    with _transfer("write", folder):
+    with transfer("write", folder):
         model.save_pretrained(folder)
     generation.to_json_file(folder / "generation_config.json")
 
@@ -108,3 +109,12 @@ def export_checkpoint(role: Path, folder: Path, dtype: torch.dtype, trust_remote
     tensors = {name: weight.detach() for name, weight in model.named_parameters()} | saved_buffers(model)
     read_tensors({"model": tensors}, role)
     write_pretrained(model, tensors.items(), GenerationConfig.from_pretrained(description), folder)
+
+
+def export_merged(role: Path, base: PreTrainedModel, folder: Path) -> None:
+    """The same for a checkpoint that holds only an adapter, which is merged into `base`."""
+    from peft import PeftModel
+
+    model = PeftModel.from_pretrained(base, role / ADAPTER, torch_device="cpu").merge_and_unload()
+    tensors = dict(model.named_parameters()) | saved_buffers(model)
+    write_pretrained(model, tensors.items(), GenerationConfig.from_pretrained(role / DESCRIPTION), folder)

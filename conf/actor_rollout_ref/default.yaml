@@ -10,6 +10,16 @@ model:
   custom_chat_template: null
   # Compute each layer again in the backward pass: far less memory for a third more arithmetic.
   enable_gradient_checkpointing: true
+  # Above 0, only a LoRA adapter of this rank trains.
+  lora_rank: 0
+  # The adapter's term is multiplied by this over the rank.
+  lora_alpha: 16
+  # The layers that get an adapter: all-linear, a list of names such as [q_proj,v_proj], or a regular expression.
+  target_modules: all-linear
+  # Layers to leave out of those: a list of names, or a regular expression.
+  exclude_modules: null
+  # A PEFT LoRA adapter to start from, as a folder or a hub name. It brings its own rank, alpha and layers.
+  lora_adapter_path: null
 
 actor:
   # Prompts an optimizer update, at most data.train_batch_size. A step's last update takes what is left.
@@ -43,7 +53,7 @@ actor:
   loss_scale_factor: null
   # The weight of the entropy bonus.
   entropy_coeff: 0.0
-  # Add the KL divergence from the starting policy to the loss. This keeps a second copy of the weights.
+  # Add the KL divergence from the starting policy to the loss. Without LoRA, this keeps a second model.
   use_kl_loss: false
   # The weight of that term.
   kl_loss_coef: 0.001
@@ -83,9 +93,13 @@ actor:
     fsdp_size: -1
     # Free a layer's gathered weights after its forward pass, and gather them again for the backward pass.
     reshard_after_forward: true
+    # Keep the actor's weights in the host's memory while it samples, and while rewards and the reference run.
+    param_offload: false
+    # Keep AdamW's state in the host's memory except during updates.
+    optimizer_offload: false
 
 rollout:
-  # The engine that samples. The only one is torch, which auto chooses.
+  # The engine that samples: torch or vllm. With auto: vllm on a GPU where it is installed, else torch.
   name: auto
   # Responses a prompt.
   n: 1
@@ -99,12 +113,31 @@ rollout:
   ignore_eos: false
   # The sampler's precision: float32 or bfloat16. With auto, the actor's.
   dtype: auto
-  # The most that the sampler's cache takes, as a share of the memory of the GPU or, on a CPU, the machine.
+  # The sampler's share of the memory of a GPU or, on a CPU, of the machine: for torch its cache, for vLLM
+  # its weights too.
   gpu_memory_utilization: 0.5
   # The most responses that are generated at one time.
   max_num_seqs: 256
-  # The most prompt tokens in one prefill pass. A longer prompt has a pass to itself.
+  # The most tokens in one pass. With torch, a longer prompt has a pass to itself.
   max_num_batched_tokens: 8192
+  # Give the sampler's memory back after each rollout.
+  free_cache_engine: true
+  # vLLM: workers that share one engine. It must divide the workers and the attention heads.
+  tensor_model_parallel_size: 1
+  # vLLM: run without compilation and CUDA graphs, which starts sooner and samples more slowly.
+  enforce_eager: false
+  # vLLM: split long prompts over several passes. With null, vLLM decides.
+  enable_chunked_prefill: null
+  # vLLM: reuse the keys and values of equal prefixes, such as a group's prompt. With null, vLLM decides.
+  enable_prefix_caching: null
+  # vLLM: the longest sequence. With null, the longest prompt plus data.max_response_length.
+  max_model_len: null
+  engine_kwargs:
+    # Free-form: further arguments for vllm.LLM.
+    vllm: {}
+  checkpoint_engine:
+    # MiB of sharded weights that are gathered at one time, on their way to the sampler.
+    update_weights_bucket_megabytes: 512
   # As the actor's ppo_micro_batch_size_per_gpu, for the pass that gives the old log-probs.
   log_prob_micro_batch_size_per_gpu: null
   # As the actor's use_dynamic_bsz, for that pass. With null, the actor's.
@@ -130,3 +163,6 @@ ref:
   log_prob_use_dynamic_bsz: null
   # The token budget of that pass. With null, the actor's.
   log_prob_max_token_len_per_gpu: null
+  fsdp_config:
+    # Keep the reference's weights in the host's memory except during its pass.
+    param_offload: false

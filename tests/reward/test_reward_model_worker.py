@@ -8,7 +8,10 @@ from reward.model import ModelReward
 from reward.records import Answer, Question
 from tests.tiny import BOS, EOS, PAD, VOCABULARY, save_tiny_model, tiny_tokenizer
 from workers.errors import WorkerError
+from workers.ranks import Ranks
 from workers.reward_model import RewardModel
+from workers.reward_worker import RewardSettings, RewardWorker
+from workers.settings import EngineSettings
 
 MODELS = {
     "llama": ("llama", {}),
@@ -31,19 +34,15 @@ def save_classifier(folder, model_type="llama", **settings):
     return save_tiny_model(folder, model_type, tokenizer, AutoModelForSequenceClassification, **settings)
 
 
-def worker(path, label=None, max_tokens=4096, max_sequences=None, load=True):
-    model = RewardModel(
-        path,
-        label=label,
-        device=torch.device("cpu"),
-        dtype=torch.float32,
-        trust_remote_code=False,
-        max_tokens=max_tokens,
-        max_sequences=max_sequences,
+def described(path, label=None):
+    return RewardModel.read(path, False, label, VOCABULARY, "reward.reward_model")
+
+
+def worker(path, label=None, max_tokens=4096, max_sequences=999):
+    engine = EngineSettings(
+        "torch", "reward.reward_model.rollout", torch.float32, max_sequences, max_tokens, 1, True
     )
-    if load:
-        model.load()
-    return model
+    return RewardWorker(RewardSettings(described(path, label), torch.device("cpu"), engine), Ranks()).score
 
 
 def logits_alone(path, rows, label=0):
@@ -80,7 +79,8 @@ def test_without_a_padding_token_every_token_can_end_a_row(tmp_path):
 
 def test_batches_keep_within_both_limits(tmp_path):
     model, shapes = worker(save_classifier(tmp_path), max_tokens=20, max_sequences=3), []
-    model._model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: shapes.append(ids[0].shape))
+    network = model.__self__._engine._network
+    network.get_input_embeddings().register_forward_pre_hook(lambda _, ids: shapes.append(ids[0].shape))
     model([[BOS] * length for length in (2, 9, 25, 2, 10, 3, 2)])
     assert shapes == [(1, 25), (2, 10), (3, 3), (1, 2)]
 
@@ -101,34 +101,35 @@ def test_a_label_is_picked_by_name_or_index(tmp_path, label, index):
 @pytest.mark.parametrize("label", [None, "great", 3, -1])
 def test_a_missing_or_unknown_label_lists_the_labels(tmp_path, label):
     with pytest.raises(WorkerError, match=r"reward\.reward_model\.label .*0: bad, 1: good, 2: 0"):
-        worker(save_classifier(tmp_path, id2label=LABELS), label, load=False)
+        described(save_classifier(tmp_path, id2label=LABELS), label)
 
 
 def test_a_language_model_is_refused_before_its_weights_load(tmp_path):
     with pytest.raises(WorkerError, match=r"LlamaForCausalLM.*sequence classifier"):
-        worker(save_tiny_model(tmp_path), load=False)
+        described(save_tiny_model(tmp_path))
 
 
 def test_construction_reads_no_weights(tmp_path):
     path = save_classifier(tmp_path)
     (tmp_path / "model.safetensors").unlink()
-    model = worker(path, load=False)
+    assert described(path).label == 0
     with pytest.raises(WorkerError, match="weights"):
-        model.load()
+        worker(path)
 
 
 @pytest.mark.parametrize(("model_type", "limit"), [("llama", 16), ("bert", 16), ("roberta", 15)])
 def test_the_position_limit_is_usable_and_enforced(tmp_path, model_type, limit):
     path = save_classifier(tmp_path, model_type, max_position_embeddings=16)
     model, row = worker(path), [9] * limit
-    assert model.max_length == limit
+    assert described(path).max_length == limit
     assert model([row]) == pytest.approx(logits_alone(path, [row]), abs=2e-5)
     with pytest.raises(WorkerError, match=rf"reward\.reward_model\.max_length to {limit}"):
         model([[*row, 9]])
 
 
-def rewards(model, texts):
-    reward = ModelReward(model.tokenizer, model, name="judge", max_length=model.max_length)
+def rewards(path, texts, label=None):
+    tokenizer, limit = AutoTokenizer.from_pretrained(path), described(path, label).max_length
+    reward = ModelReward(tokenizer, worker(path, label), name="judge", max_length=limit)
     question = Question("chat", "How was it?", None, {}, "row 1")
     reward.check([question])
     return [score.value for score in reward.score([Answer(question, text, text) for text in texts])]
@@ -138,7 +139,7 @@ def test_a_chat_model_scores_as_its_model_card_would(tmp_path):
     path, texts = save_classifier(tmp_path), ["Fine.", "", "Très bien, merci beaucoup."]
     chats = [[{"role": "user", "content": "How was it?"}, {"role": "assistant", "content": t}] for t in texts]
     rows = AutoTokenizer.from_pretrained(path).apply_chat_template(chats, return_dict=True)["input_ids"]
-    assert rewards(worker(path), texts) == pytest.approx(logits_alone(path, rows), abs=2e-5)
+    assert rewards(path, texts) == pytest.approx(logits_alone(path, rows), abs=2e-5)
 
 
 @pytest.mark.hub
@@ -146,10 +147,9 @@ def test_a_public_sentiment_classifier():
     path = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     texts = ["What a lovely day, thank you so much!", "That was dreadful.", ""]
     with pytest.raises(WorkerError, match="0: NEGATIVE, 1: POSITIVE"):
-        worker(path, load=False)
-    model = worker(path, "POSITIVE")
-    scores = rewards(model, texts)
+        described(path)
+    scores = rewards(path, texts, "POSITIVE")
     rows = AutoTokenizer.from_pretrained(path)(texts)["input_ids"]
     assert scores == pytest.approx(logits_alone(path, rows, 1), abs=1e-4)
     assert scores[0] > 1 > -1 > scores[1]
-    assert model.max_length == 512
+    assert described(path, 1).max_length == 512

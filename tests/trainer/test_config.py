@@ -7,16 +7,19 @@ from omegaconf import OmegaConf
 from pydantic import BaseModel
 
 from tests.runs import long_form
+from tests.tiny import tiny_config
 from trainer.config.keys import CONF, FREE_FORM, defaults, flatten, is_under, shown
 from trainer.config.load import load
 from trainer.config.schema import Config
 from trainer.config.verl_keys import NO_EFFECT, RENAMED, UNSUPPORTED
+from trainer.engines import engine_settings
 from trainer.errors import UserError
-from trainer.machine import fit_to_machine, worker_settings
+from trainer.machine import cluster_of, fit_to_machine, worker_settings
 from trainer.main_ppo import main
 from workers.packing import Budget
 
 REQUIRED = ["data.train_files=rows.jsonl", "M.path=model", "algorithm.adv_estimator=grpo", "R.n=2"]
+MODEL = ["RM.enable=true", "RM.model_path=m"]
 
 
 def loaded(*overrides):
@@ -119,8 +122,10 @@ def test_f2_a_missing_feature_is_accepted_only_when_off(key):
 
 
 def test_null_and_switched_off_sections_are_harmless():
-    nulls = ["M.lora_rank", "algorithm.rollout_correction", "data.apply_chat_template_kwargs", "A.optim"]
-    assert loaded(*(f"{key}=null" for key in nulls), "RM.rollout.name=vllm").config == loaded().config
+    nulls = ["algorithm.rollout_correction", "data.apply_chat_template_kwargs", "A.optim"]
+    assert (
+        loaded(*(f"{key}=null" for key in nulls), "reward_model.rollout.name=null").config == loaded().config
+    )
 
 
 def test_f2_keys_without_effect_are_reported():
@@ -158,6 +163,11 @@ def test_f2_keys_without_effect_are_reported():
             ["data.val_files=v", "R.val_kwargs.do_sample=true"],
         ),
         ("RM.model_path=m", [], ["RM.enable=true"]),
+        ("RM.rollout.tensor_model_parallel_size=2", MODEL, [*MODEL, "RM.rollout.name=vllm"]),
+        ("RM.nnodes=1", MODEL, [*MODEL, "RM.enable_resource_pool=true"]),
+        ("M.lora_alpha=8", [], ["M.lora_rank=4"]),
+        ("M.target_modules=[q_proj]", ["M.lora_adapter_path=a"], ["M.lora_rank=4"]),
+        ("F.fsdp_config.param_offload=true", ["A.use_kl_loss=true", "M.lora_rank=4"], ["A.use_kl_loss=true"]),
         ("FN.name=f", [], ["FN.path=f.py"]),
         ("reward.rule=json", ["FN.path=f.py"], []),
     ],
@@ -211,8 +221,10 @@ def test_a_warm_up_by_ratio_and_one_that_never_ends(train):
 
 def test_keys_that_change_only_speed_and_memory_reach_the_worker():
     def settings(*overrides):
+        config = fit_to_machine(loaded("trainer.device=cpu", *overrides).config)
+        devices, rollout = cluster_of(config).trainers, config.actor_rollout_ref.rollout
         return worker_settings(
-            fit_to_machine(loaded("trainer.device=cpu", *overrides).config), longest_prompt=100
+            config, 100, engine_settings(config, "R", rollout, devices, tiny_config(), 612), None
         )
 
     usual = settings()
@@ -236,8 +248,8 @@ def test_keys_that_change_only_speed_and_memory_reach_the_worker():
     )
     assert (other.update_budget, other.reference_budget) == (Budget(700), Budget(900))
     assert other.old_budget == Budget(sequences=3)
-    assert (other.head.chunk_size, other.running_responses, other.prefill_tokens) == (9, 7, 11)
-    assert other.memory_share == 0.25 == settings("trainer.n_gpus_per_node=2").memory_share
+    assert (other.head.chunk_size, other.engine.max_sequences, other.engine.max_tokens) == (9, 7, 11)
+    assert other.engine.memory_share == 0.25 == settings("trainer.n_gpus_per_node=2").engine.memory_share
     assert usual.gradient_checkpointing and not other.gradient_checkpointing
 
 

@@ -13,38 +13,10 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from tests.local_ray import ray_environment
-from tests.obvious import flat, plain_model, relative_error
+from tests.obvious import flat, plain_model
+from tests.runs import STEADY, TWO, assert_close_runs
 from tests.tiny import FAMILIES, save_tiny_model
 from trainer import checkpoints, export
-
-TWO = "trainer.n_gpus_per_node=2"
-# Adam's usual epsilon would turn the rounding noise in a gradient that should be zero into a full step.
-STEADY = "A.optim.eps=1e-3"
-
-
-@pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
-    """One that the runs did not start, as on a shared machine. It must outlive them."""
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in ray_environment(tmp_path_factory.mktemp("home")).items():
-            patch.setenv(name, value)
-        patch.setenv("OMP_NUM_THREADS", "1")
-        ray = pytest.importorskip("ray")
-        ray.init(address="local", num_cpus=4, include_dashboard=False, object_store_memory=200 * 2**20)
-        yield ray
-        assert ray.is_initialized()
-        ray.shutdown()
-
-
-def assert_close_runs(actual, expected, start):
-    assert actual.series("step") == expected.series("step")
-    for step in expected.series("training/global_step"):
-        for ours, theirs in zip(actual.dump(step), expected.dump(step), strict=True):
-            assert (ours["uid"], ours["response_ids"]) == (theirs["uid"], theirs["response_ids"])
-    for ours, theirs in zip(actual.results, expected.results, strict=True):
-        assert ours == pytest.approx(theirs, rel=1e-3, abs=2e-5)
-    start = flat(plain_model(start).parameters())
-    assert relative_error(actual.weights - start, expected.weights - start) < 1e-3
 
 
 def test_two_workers_equal_one_and_checkpoints_move_both_ways(train, cluster, model_folder, tmp_path):
@@ -92,6 +64,29 @@ def test_the_plain_path_and_a_reward_model_on_two_workers(train, cluster, model_
     options = [f"M.path={model}", STEADY, "FN.path=null", "RM.enable=true", "RM.model_path=rm"]
     options += ["data.train_batch_size=3", "A.ppo_mini_batch_size=3"]
     assert_close_runs(train(*options, TWO), train(*options), model)
+
+
+def test_offloading_changes_nothing(train, cluster):
+    options = ["A.use_kl_loss=true", "A.ppo_mini_batch_size=2", "trainer.save_freq=1", "trainer.test_freq=1"]
+    offload = [
+        f"{key}_offload=true"
+        for key in ("A.fsdp_config.param", "A.fsdp_config.optimizer", "F.fsdp_config.param")
+    ]
+    for size in ([], ["A.fsdp_config.dtype=bf16"], [TWO]):
+        plain, offloaded = train.validated(*options, *size), train.validated(*options, *size, *offload)
+        assert offloaded.results == plain.results and torch.equal(offloaded.weights, plain.weights)
+
+
+def test_a_reward_model_on_devices_of_its_own(train, cluster, model_folder, tmp_path):
+    save_tiny_model(tmp_path / "rm", auto_class=AutoModelForSequenceClassification, num_labels=1)
+    options = [STEADY, "FN.path=null", "RM.enable=true", "RM.model_path=rm"]
+    pool = ["RM.enable_resource_pool=true", "RM.nnodes=1", "RM.n_gpus_per_node=2"]
+    apart = train(*options, *pool)
+    assert "torch on 1 x 2 devices of its own" in apart.out
+    assert_close_runs(apart, train(*options), model_folder())
+    too_many = [*pool, "RM.n_gpus_per_node=4", "trainer.ray_wait_register_center_timeout=1"]
+    assert "reward.reward_model.n_gpus_per_node ask for 1 x 4 CPUs" in train.refused(*options, *too_many)
+    assert "needs devices" in train.refused(*options, pool[0])
 
 
 def test_mixed_precision_on_two_workers(train, cluster, model_folder):

@@ -204,7 +204,9 @@ def test_t5_w1_the_sampler_follows_the_actor(train, actor, sampler, limit, devic
 
 def test_t5_a_stale_sampler_is_warned_of(train, monkeypatch):
     monkeypatch.setattr(HybridWorker, "sync_weights", lambda *_, **__: None)
-    run = train("R.dtype=bf16", "A.optim.lr=0.02", "trainer.total_training_steps=3")
+    run = train(
+        "R.dtype=bf16", "R.free_cache_engine=false", "A.optim.lr=0.02", "trainer.total_training_steps=3"
+    )
     assert run.err.count("the sampler's log-probs are") == 1
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from trainer.config.keys import ACTOR, REF, REWARD_MODEL, ROLLOUT, defaults, flatten
-from trainer.config.schema import Config
+from trainer.config.keys import ACTOR, MODEL, REF, REWARD_MODEL, ROLLOUT, defaults, flatten
+from trainer.config.schema import Config, RewardModel
 
 
 def conflicts(config: Config) -> Iterator[str]:
@@ -32,12 +32,29 @@ def conflicts(config: Config) -> Iterator[str]:
             f"Both reward.custom_reward_function.path and {REWARD_MODEL}.enable are set, but a run has one "
             "reward. Remove one of them."
         )
+    for section, placed in config.reward_models.items():
+        yield from _placement_conflicts(config, section, placed)
     dumps = [Path(path).resolve() for path in (trainer.rollout_data_dir, trainer.validation_data_dir) if path]
     if len(set(dumps)) < len(dumps):
         yield (
             "trainer.rollout_data_dir and trainer.validation_data_dir are one folder, where their files "
             "would overwrite each other. Give each its own."
         )
+
+
+def _placement_conflicts(config: Config, section: str, model: RewardModel) -> Iterator[str]:
+    rollout = config.actor_rollout_ref.rollout
+    if model.enable_resource_pool:
+        if not model.nnodes * model.n_gpus_per_node:
+            yield f"{section}.enable_resource_pool=true needs devices. Set its nnodes and n_gpus_per_node."
+    elif rollout.name == model.rollout.name == "vllm":
+        shares = rollout.gpu_memory_utilization + model.rollout.gpu_memory_utilization
+        for name, engine in ((ROLLOUT, rollout), (f"{section}.rollout", model.rollout)):
+            if shares > 1 and not engine.free_cache_engine:
+                yield (
+                    f"With {name}.free_cache_engine=false, sampler and reward model are awake together, and "
+                    f"their gpu_memory_utilization adds up to {shares:g}. Lower it, or let both sleep."
+                )
 
 
 def doubts(config: Config) -> Iterator[str]:
@@ -82,7 +99,11 @@ def idle_keys(config: Config) -> dict[str, str]:
     mark(one_mini_batch, "a step has one mini-batch", ROLLOUT, pass_keys)
     mark(one_mini_batch, "a step has one mini-batch", ACTOR, "shuffle")
     mark(not actor.use_kl_loss, "use_kl_loss is off", ACTOR, "kl_loss_coef kl_loss_type")
-    mark(not actor.use_kl_loss, "use_kl_loss is off", REF, pass_keys)
+    mark(not actor.use_kl_loss, "use_kl_loss is off", REF, f"{pass_keys} fsdp_config")
+    lora = workers.model
+    mark(not lora.uses_lora, "LoRA is off", MODEL, "lora_alpha target_modules exclude_modules")
+    mark(lora.lora_adapter_path, "the adapter brings its own", MODEL, "target_modules exclude_modules")
+    mark(lora.uses_lora, "the reference is the actor without its training", REF, "fsdp_config")
     mark(None not in (actor.clip_ratio_low, actor.clip_ratio_high), "both sides are set", ACTOR, "clip_ratio")
     mark(
         one_mini_batch and actor.ppo_epochs == 1,
@@ -124,7 +145,18 @@ def idle_keys(config: Config) -> dict[str, str]:
     mark(
         not function.path, "no function's path is set", "reward.custom_reward_function", "name reward_kwargs"
     )
-    model_keys = "model_path trust_remote_code label max_length rollout"
+    pooled, on_vllm = (
+        model.enable_resource_pool,
+        "gpu_memory_utilization tensor_model_parallel_size enforce_eager",
+    )
+    on_vllm += " enable_chunked_prefill enable_prefix_caching max_model_len engine_kwargs"
+    if model.enable:
+        mark(model.rollout.name != "vllm", "only vLLM reads it", f"{REWARD_MODEL}.rollout", on_vllm)
+        mark(not pooled, "the model shares the trainer's devices", REWARD_MODEL, "nnodes n_gpus_per_node")
+        mark(pooled, "the model has devices of its own", f"{REWARD_MODEL}.rollout", "free_cache_engine")
+    model_keys = (
+        "model_path trust_remote_code label max_length enable_resource_pool nnodes n_gpus_per_node rollout"
+    )
     mark(not model.enable, f"{REWARD_MODEL}.enable is off", REWARD_MODEL, model_keys)
     mark(function.path or model.enable, "a function or a model gives the reward", "reward", "rule")
     return idle

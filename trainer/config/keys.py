@@ -16,6 +16,8 @@ CONF = Path(__file__).resolve().parents[2] / "conf"
 FREE_FORM = (
     "data.apply_chat_template_kwargs",
     "reward.custom_reward_function.reward_kwargs",
+    "actor_rollout_ref.rollout.engine_kwargs.vllm",
+    "reward.reward_model.rollout.engine_kwargs.vllm",
     "ray_kwargs.ray_init",
 )
 

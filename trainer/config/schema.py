@@ -1,5 +1,6 @@
 """The type and range of every key. Defaults and explanations are in `conf/`."""
 
+import os
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import (
@@ -17,7 +18,7 @@ from pydantic import (
 )
 
 from trainer.algorithms import aggregation, kl, schedules
-from trainer.config.keys import REF, ROLLOUT, Flat, flatten, nest
+from trainer.config.keys import REF, REWARD_MODEL, ROLLOUT, Flat, flatten, nest
 
 _DTYPE_ALIASES = {"fp32": "float32", "float": "float32", "bf16": "bfloat16"}
 
@@ -91,6 +92,15 @@ class Model(Section):
     trust_remote_code: bool
     custom_chat_template: Text | None
     enable_gradient_checkpointing: bool
+    lora_rank: NonNegativeInt
+    lora_alpha: PositiveFloat
+    target_modules: Text | Annotated[list[Text], Field(min_length=1)]
+    exclude_modules: Text | list[Text] | None
+    lora_adapter_path: Text | None
+
+    @property
+    def uses_lora(self) -> bool:
+        return self.lora_rank > 0 or self.lora_adapter_path is not None
 
 
 class Optim(Section):
@@ -111,6 +121,8 @@ class Fsdp(Section):
     model_dtype: Dtype
     fsdp_size: CountOrAll
     reshard_after_forward: bool
+    param_offload: bool
+    optimizer_offload: bool
 
 
 class CheckpointContents(Section):
@@ -168,18 +180,45 @@ class ValidationSampling(Section):
     top_k: TopK
 
 
-class Rollout(ScoringPass):
-    name: Literal["auto", "torch"]
+class EngineKwargs(Section):
+    vllm: FreeForm
+
+
+class Engine(Section):
+    name: Literal["auto", "torch", "vllm"]
+    dtype: AutoDtype
+    gpu_memory_utilization: PositiveShare
+    max_num_seqs: PositiveInt
+    max_num_batched_tokens: PositiveInt
+    free_cache_engine: bool
+    tensor_model_parallel_size: PositiveInt
+    enforce_eager: bool
+    enable_chunked_prefill: bool | None
+    enable_prefix_caching: bool | None
+    max_model_len: PositiveInt | None
+    engine_kwargs: EngineKwargs
+
+
+class WeightSync(Section):
+    update_weights_bucket_megabytes: PositiveInt
+
+
+class Rollout(ScoringPass, Engine):
     n: PositiveInt
     temperature: PositiveFloat
     top_p: PositiveShare
     top_k: TopK
     ignore_eos: bool
-    dtype: AutoDtype
-    gpu_memory_utilization: PositiveShare
-    max_num_seqs: PositiveInt
-    max_num_batched_tokens: PositiveInt
+    checkpoint_engine: WeightSync
     val_kwargs: ValidationSampling
+
+
+class ReferenceFsdp(Section):
+    param_offload: bool
+
+
+class Reference(ScoringPass):
+    fsdp_config: ReferenceFsdp
 
 
 class ActorRolloutRef(Section):
@@ -187,7 +226,7 @@ class ActorRolloutRef(Section):
     model: Model
     actor: Actor
     rollout: Rollout
-    ref: ScoringPass
+    ref: Reference
 
 
 class RewardFunction(Section):
@@ -196,10 +235,8 @@ class RewardFunction(Section):
     reward_kwargs: FreeForm
 
 
-class RewardModelEngine(Section):
-    dtype: AutoDtype
-    max_num_batched_tokens: PositiveInt
-    max_num_seqs: PositiveInt
+class RewardModelEngine(Engine):
+    name: Literal["torch", "vllm"]
 
 
 class RewardModel(Section):
@@ -208,6 +245,9 @@ class RewardModel(Section):
     trust_remote_code: bool
     label: int | str | None
     max_length: PositiveInt | None
+    enable_resource_pool: bool
+    nnodes: NonNegativeInt
+    n_gpus_per_node: NonNegativeInt
     rollout: RewardModelEngine
 
 
@@ -271,6 +311,18 @@ class Config(Section):
         return bool(self.data.val_files) and (
             trainer.val_before_train or trainer.val_only or trainer.test_freq > 0
         )
+
+    @property
+    def ray_address(self) -> str:
+        """Where the workers run, if they need Ray. `local` is a Ray of the run's own."""
+        nodes = [model.nnodes for model in self.reward_models.values() if model.enable_resource_pool]
+        usual = "auto" if max([self.trainer.nnodes, *nodes]) > 1 else "local"
+        return str(self.ray_kwargs.ray_init.get("address") or os.environ.get("RAY_ADDRESS") or usual)
+
+    @property
+    def reward_models(self) -> dict[str, RewardModel]:
+        """Those that run on the workers, by the name of their section."""
+        return {REWARD_MODEL: self.reward.reward_model} if self.reward.reward_model.enable else {}
 
     @property
     def scoring_passes(self) -> dict[str, ScoringPass]:

@@ -46,20 +46,15 @@ _FSDP = (f"{ACTOR}.fsdp_config", f"{REF}.fsdp_config")
 _WITHOUT_EFFECT = {
     "FSDP2 has no such setting": _keys(_FSDP, "forward_prefetch use_orig_params"),
     "the reference is sharded like the actor": _keys(f"{REF}.fsdp_config", "reshard_after_forward fsdp_size"),
-    "the sampler gets the actor's weights one tensor at a time": _keys(
-        ROLLOUT, "load_format layered_summon checkpoint_engine.update_weights_bucket_megabytes"
+    "the sampler always gets its weights from the actor": _keys(ROLLOUT, "load_format layered_summon"),
+    "the reward model is not sharded by FSDP": _keys(
+        "reward_model.model.fsdp_config", "param_offload fsdp_size"
     ),
-    "every worker holds the whole reward model": [
-        *_keys("reward_model.model.fsdp_config", "param_offload fsdp_size"),
-        *_keys(REWARD_MODEL, "n_gpus_per_node nnodes"),
-    ],
+    "the reference has no optimizer": [f"{REF}.fsdp_config.optimizer_offload"],
     "groups are always balanced by tokens": ["trainer.balance_batch"],
     "there is one kind of worker": ["trainer.use_legacy_worker_impl"],
-    "only vLLM reads it": [
-        *_keys(ROLLOUT, "enable_chunked_prefill enforce_eager enable_prefix_caching max_model_len"),
-        *_keys(ROLLOUT, "engine_kwargs.vllm free_cache_engine disable_log_stats mode"),
-        *_keys(f"{REWARD_MODEL}.rollout", "gpu_memory_utilization prompt_length response_length"),
-    ],
+    "vLLM runs inside the workers, and logs only errors": _keys(ROLLOUT, "disable_log_stats mode"),
+    f"{REWARD_MODEL}.max_length decides": _keys(f"{REWARD_MODEL}.rollout", "prompt_length response_length"),
     "passes never hold padding or the full logits": [
         *_keys(MODEL, "use_remove_padding use_fused_kernels"),
         *_keys((ACTOR, REF, *_FSDP), "entropy_from_logits_with_chunking entropy_checkpointing"),
@@ -79,7 +74,6 @@ _WITHOUT_EFFECT = {
         ROLLOUT, "prompt_length response_length"
     ),
     "Cohort chooses the attention kernel": [f"{MODEL}.override_config.attn_implementation"],
-    "LoRA is off": _keys(MODEL, "lora_alpha target_modules exclude_modules"),
     "GRPO has no critic and no discount": [
         *_keys("critic", "strategy use_dynamic_bsz ppo_mini_batch_size ppo_epochs cliprange_value grad_clip"),
         *_keys("critic", "ppo_micro_batch_size ppo_micro_batch_size_per_gpu ppo_max_token_len_per_gpu"),
@@ -122,21 +116,14 @@ def _unsupported(keys: list[str], feature: str, *off: Any, advice: str = "") -> 
 
 
 UNSUPPORTED = {
-    **_unsupported(
-        _keys((ROLLOUT, f"{REWARD_MODEL}.rollout"), "tensor_model_parallel_size"), "tensor parallelism", 1
-    ),
-    **_unsupported([f"{ROLLOUT}.name", f"{REWARD_MODEL}.rollout.name"], "another engine", "torch", "auto"),
     **_unsupported(["actor_rollout_ref.hybrid_engine"], "sampling on separate devices", True),
     **_unsupported(_keys(ROLLOUT, "server_url timeout"), "sampling on separate devices", None),
     **_unsupported(_keys(ROLLOUT, "max_staleness oversample_ratio"), "sampling ahead of training", 0),
     **_unsupported([f"{ROLLOUT}.partial_rollout"], "partial rollout", False),
     **_unsupported(["trainer.overlap_stages"], "overlapping stages", False),
-    **_unsupported([f"{REWARD_MODEL}.enable_resource_pool"], "a separate reward pool", False),
-    **_unsupported(_keys(_FSDP, "param_offload optimizer_offload offload_policy"), "offloading", False),
+    **_unsupported(_keys(_FSDP, "offload_policy"), "offloading during a pass", False),
     **_unsupported(_keys(_FSDP, "ulysses_sequence_parallel_size"), "sequence parallelism", 1),
     **_unsupported(_keys(_FSDP, "ep_size"), "expert parallelism", 1),
-    **_unsupported([f"{MODEL}.lora_rank"], "LoRA", 0),
-    **_unsupported([f"{MODEL}.lora_adapter_path"], "LoRA", None),
     **_unsupported([f"{MODEL}.freeze_vision_tower"], "training on images", False),
     **_unsupported(["trainer.default_hdfs_dir"], "HDFS", None),
     **_unsupported(_keys((ACTOR, REF), "strategy"), "this training backend", "fsdp2", "fsdp"),

@@ -1,6 +1,7 @@
-"""What runs in each worker process: it joins the other ranks, builds its worker, and passes calls on."""
+"""What runs in each worker process: it joins the other ranks, builds its workers, and passes calls on."""
 
 import socket
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -8,15 +9,19 @@ import torch
 import torch.distributed as dist
 import transformers
 
-from workers.hybrid import HybridWorker, WorkerSettings
 from workers.ranks import Ranks
-from workers.reward_model import RewardModel
 
 
 class Host:
     def __init__(self) -> None:
         self._store: dist.TCPStore | None = None
-        self._worker: HybridWorker | None = None
+        self._ranks = Ranks()
+        self._workers: list[Any] = []
+
+    def use_devices(self, threads: int, gpu: int | None) -> None:
+        torch.set_num_threads(threads)
+        if gpu is not None:
+            torch.cuda.set_device(gpu)
 
     def open_rendezvous(self, address: str) -> int:
         """On rank 0. The port is taken here and kept, on this one address and not on all of the node's."""
@@ -28,31 +33,21 @@ class Host:
         )
         return port
 
-    def start(
-        self,
-        ranks: Ranks,
-        rendezvous: tuple[str, int],
-        timeout: float,
-        settings: WorkerSettings,
-        reward_model: RewardModel | None,
-    ) -> None:
+    def join(self, ranks: Ranks, rendezvous: tuple[str, int], timeout: float, on_gpu: bool) -> None:
         transformers.logging.disable_progress_bar()
-        if ranks.size > 1:
-            on_gpu = settings.device.type == "cuda"
-            dist.init_process_group(
-                "cpu:gloo,cuda:nccl" if on_gpu else "gloo",
-                store=self._store or dist.TCPStore(*rendezvous),
-                rank=ranks.rank,
-                world_size=ranks.size,
-                timeout=timedelta(seconds=timeout),
-            )
-        self._worker = HybridWorker(settings, reward_model, ranks)
+        self._ranks = ranks
+        dist.init_process_group(
+            "cpu:gloo,cuda:nccl" if on_gpu else "gloo",
+            store=self._store or dist.TCPStore(*rendezvous),
+            rank=ranks.rank,
+            world_size=ranks.size,
+            timeout=timedelta(seconds=timeout),
+        )
 
-    def use_devices(self, threads: int | None, gpu: int | None) -> None:
-        if threads:
-            torch.set_num_threads(threads)
-        if gpu is not None:
-            torch.cuda.set_device(gpu)
+    def add(self, kind: Callable[[Any, Ranks], Any], settings: Any) -> int:
+        """Gives the new worker's number in this process."""
+        self._workers.append(kind(settings, self._ranks))
+        return len(self._workers) - 1
 
-    def call(self, method: str, *arguments: Any) -> Any:
-        return getattr(self._worker, method)(*arguments)
+    def call(self, worker: int, method: str, *arguments: Any) -> Any:
+        return getattr(self._workers[worker], method)(*arguments)

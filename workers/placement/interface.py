@@ -1,17 +1,21 @@
 """What the loop asks of its workers, however many there are and wherever they run."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 from workers.actor import Backward
 from workers.errors import WorkerError
-from workers.hybrid import HybridWorker, Identity, WorkerSettings
+from workers.hybrid import HybridWorker, Identity
+from workers.placement.layout import Cluster, Devices
+from workers.placement.pool import RewardPool, WorkerPool
+from workers.ranks import Ranks
 from workers.records import Group, Loss, TokenScores, TrainingGroup
-from workers.reward_model import RewardModel
+from workers.reward_worker import RewardSettings, RewardWorker
 from workers.rollout.engine import Request, Sampling
+from workers.settings import WorkerSettings
 
 
 class Workers(Protocol):
@@ -22,7 +26,6 @@ class Workers(Protocol):
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Group]: ...
     def score_with_actor(self, groups: Sequence[Group]) -> list[list[TokenScores]]: ...
     def score_with_reference(self, groups: Sequence[Group]) -> list[list[TokenScores]]: ...
-    def score_with_reward_model(self, inputs: list[list[int]]) -> list[float]: ...
     def update(self, batch: Sequence[TrainingGroup], loss: Loss, lr: float) -> tuple[Backward, float]: ...
     def sync_weights(self, version: int) -> None: ...
     def save_checkpoint(self, folder: Path) -> None: ...
@@ -31,38 +34,43 @@ class Workers(Protocol):
 
 
 @dataclass(frozen=True)
-class Cluster:
-    nodes: int
-    workers_a_node: int
-    # Passed to `ray.init`.
-    ray_options: Mapping[str, Any]
-    # Seconds to wait for nodes and devices, and for the other ranks in a collective.
-    start_timeout: float
-    collective_timeout: float
+class PlacedReward:
+    settings: RewardSettings
+    # With None, the model shares the trainer's devices.
+    pool: Devices | None
 
-    @property
-    def workers(self) -> int:
-        return self.nodes * self.workers_a_node
 
-    @property
-    def uses_ray(self) -> bool:
-        return self.workers > 1 or bool(self.ray_options.get("address"))
+@dataclass(frozen=True)
+class Started:
+    policy: Workers
+    # Each reward model as a function from token ids to scores, by the name of its source.
+    rewards: Mapping[str, Callable[[list[list[int]]], list[float]]]
 
 
 @contextmanager
 def start_workers(
-    settings: WorkerSettings, reward_model: RewardModel | None, cluster: Cluster
-) -> Iterator[Workers]:
-    if not cluster.uses_ray:
-        yield HybridWorker(settings, reward_model)
+    settings: WorkerSettings, rewards: Mapping[str, PlacedReward], cluster: Cluster
+) -> Iterator[Started]:
+    """Reward models start first, and are asleep by the time that the policy's engine sizes its cache."""
+    if cluster.address is None:
+        scorers = {name: RewardWorker(reward.settings, Ranks()).score for name, reward in rewards.items()}
+        yield Started(HybridWorker(settings, Ranks()), scorers)
         return
     try:
-        from workers.placement.ray_actors import start_actors
+        from workers.placement.ray_actors import reserve
     except ImportError as error:
         raise WorkerError(
-            f"Several workers need Ray, which cannot be imported ({error}). Install it."
+            f"Several workers and vLLM need Ray, which cannot be imported ({error}). Install it."
         ) from error
-    from workers.placement.pool import WorkerPool
 
-    with start_actors(settings, reward_model, cluster) as call_all:
-        yield WorkerPool(call_all, cluster.workers)
+    pools = [cluster.trainers, *(reward.pool for reward in rewards.values() if reward.pool)]
+    with reserve(cluster, pools, on_gpu=settings.device.type == "cuda") as start_team:
+        trainers, scorers = start_team(cluster.trainers), {}
+        for name, reward in rewards.items():
+            engine, devices = reward.settings.engine, reward.pool or cluster.trainers
+            # A process holds at most one vLLM.
+            team = start_team(devices) if reward.pool or engine.name == "vllm" else trainers
+            call_all = team.add(RewardWorker, reward.settings)
+            scorers[name] = RewardPool(call_all, devices.count, engine.tensor_parallel).score
+        call_all = trainers.add(HybridWorker, settings)
+        yield Started(WorkerPool(call_all, cluster.trainers.count, settings.engine.tensor_parallel), scorers)

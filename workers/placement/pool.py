@@ -1,8 +1,9 @@
-"""Several hybrid workers that act as one: work is dealt out by tokens, and results are put back in order."""
+"""Several workers that act as one: work is dealt out by tokens, and results are put back in order."""
 
 import heapq
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -40,11 +41,36 @@ def _tokens(group: Group) -> int:
     return len(group.prompt_ids) + sum(len(response.token_ids) for response in group.responses)
 
 
+def _spread(
+    call_all: CallAll,
+    size: int,
+    together: int,
+    method: str,
+    items: Sequence[Any],
+    costs: Sequence[float],
+    *arguments: Any,
+) -> list[Any]:
+    """Each run of `together` ranks works as one engine: all get the same items, and the first answers."""
+    shares = deal(costs, size // together)
+    calls = [([items[i] for i in share], *arguments) for share in shares for _ in range(together)]
+    return _in_order(shares, call_all(method, calls)[::together])
+
+
+class RewardPool:
+    def __init__(self, call_all: CallAll, size: int, tensor_parallel: int) -> None:
+        self._spread = partial(_spread, call_all, size, tensor_parallel)
+
+    def score(self, inputs: Sequence[list[int]]) -> list[float]:
+        return self._spread("score", inputs, list(map(len, inputs)))
+
+
 class WorkerPool:
     """A group stays whole on one rank. A rank without work is called all the same, for the collectives."""
 
-    def __init__(self, call_all: CallAll, size: int) -> None:
+    def __init__(self, call_all: CallAll, size: int, tensor_parallel: int) -> None:
         self._call_all, self._size = call_all, size
+        self._over_ranks = partial(_spread, call_all, size, 1)
+        self._over_engines = partial(_spread, call_all, size, tensor_parallel)
 
     def identity(self) -> Identity:
         return self._everywhere("identity")[0]
@@ -54,16 +80,13 @@ class WorkerPool:
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Group]:
         costs = [len(request.prompt_ids) + sampling.n * sampling.max_tokens for request in requests]
-        return _in_order(*self._spread("generate", requests, costs, sampling))
+        return self._over_engines("generate", requests, costs, sampling)
 
     def score_with_actor(self, groups: Sequence[Group]) -> list[list[TokenScores]]:
-        return _in_order(*self._spread("score_with_actor", groups, list(map(_tokens, groups))))
+        return self._over_ranks("score_with_actor", groups, list(map(_tokens, groups)))
 
     def score_with_reference(self, groups: Sequence[Group]) -> list[list[TokenScores]]:
-        return _in_order(*self._spread("score_with_reference", groups, list(map(_tokens, groups))))
-
-    def score_with_reward_model(self, inputs: list[list[int]]) -> list[float]:
-        return _in_order(*self._spread("score_with_reward_model", inputs, list(map(len, inputs))))
+        return self._over_ranks("score_with_reference", groups, list(map(_tokens, groups)))
 
     def update(self, batch: Sequence[TrainingGroup], loss: Loss, lr: float) -> tuple[Backward, float]:
         # Ranks run the groups with a gradient together and then the others, so each kind is evened out.
@@ -101,9 +124,3 @@ class WorkerPool:
 
     def _everywhere(self, method: str, *arguments: Any) -> list[Any]:
         return self._call_all(method, [arguments] * self._size)
-
-    def _spread(
-        self, method: str, items: Sequence[Any], costs: Sequence[float], *arguments: Any
-    ) -> tuple[list[list[int]], list[Any]]:
-        shares = deal(costs, self._size)
-        return shares, self._call_all(method, [([items[i] for i in share], *arguments) for share in shares])

@@ -4,32 +4,31 @@ import logging
 import os
 import signal
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import ray
 import torch
 from ray.exceptions import RayError, RayTaskError
-from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
+from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from workers.errors import WorkerError
 from workers.hardware import usable_cpus
-from workers.hybrid import WorkerSettings
 from workers.placement.host import Host
-from workers.placement.interface import Cluster
+from workers.placement.layout import Cluster, Devices, holds
 from workers.placement.pool import CallAll
 from workers.ranks import Ranks
-from workers.reward_model import RewardModel
 
-_SIZE_KEYS = "trainer.nnodes and trainer.n_gpus_per_node"
 # How long a failure that may only echo another rank's waits for that one to show.
 _GRACE_SECONDS = 5
+# Several processes may share a device. To Ray this is only a count, and limits no memory.
+_GPU_SHARE = 1 / 16
 
 
 class _RayHost(Host):
-    def take_place(self, threads: int | None) -> str:
+    def take_place(self, threads: int) -> str:
         """Gives the node's address."""
         gpu = None
         if assigned := ray.get_runtime_context().get_accelerator_ids().get("GPU"):
@@ -40,103 +39,117 @@ class _RayHost(Host):
         return ray.util.get_node_ip_address()
 
 
-@contextmanager
-def start_actors(
-    settings: WorkerSettings, reward_model: RewardModel | None, cluster: Cluster
-) -> Iterator[CallAll]:
-    on_gpu = settings.device.type == "cuda"
-    with ExitStack() as stack:
-        own_cluster = stack.enter_context(_connected(cluster))
-        bundle = _bundle(cluster, on_gpu, own_cluster)
-        # A local Ray may have been given more CPUs than there are, so that every worker has one.
-        threads = (
-            max(1, min(bundle["CPU"], usable_cpus() // cluster.workers)) if own_cluster else bundle["CPU"]
-        )
-        actors: list[Any] = []
-        for group in _reserve(cluster, bundle, stack):
-            for index in range(cluster.workers_a_node):
-                actor = ray.remote(_RayHost).options(
-                    num_cpus=bundle["CPU"],
-                    num_gpus=bundle.get("GPU", 0),
-                    scheduling_strategy=PlacementGroupSchedulingStrategy(group, index),
-                )
-                actors.append(actor.remote())
-                stack.callback(ray.kill, actors[-1])
+class Team:
+    """Processes that form one process group, one on each device of a pool."""
 
-        def on_all(method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
-            return _results(
-                [getattr(a, method).remote(*own) for a, own in zip(actors, arguments, strict=True)]
-            )
-
-        address = on_all("take_place", [(threads,)] * len(actors))[0]
+    def __init__(self, actors: list[Any], threads: int, timeout: float, on_gpu: bool) -> None:
+        self._actors = actors
+        address = self._on_all("take_place", [(threads,)] * len(actors))[0]
         (port,) = _results([actors[0].open_rendezvous.remote(address)])
-        shared = ((address, port), cluster.collective_timeout, settings, reward_model)
-        on_all("start", [(Ranks(rank, len(actors)), *shared) for rank in range(len(actors))])
-        yield lambda method, arguments: on_all("call", [(method, *own) for own in arguments])
+        ranks = [Ranks(rank, len(actors)) for rank in range(len(actors))]
+        self._on_all("join", [(own, (address, port), timeout, on_gpu) for own in ranks])
+
+    def add(self, kind: Callable[[Any, Ranks], Any], settings: Any) -> CallAll:
+        """Build a worker in every process."""
+        worker = self._on_all("add", [(kind, settings)] * len(self._actors))[0]
+        return lambda method, arguments: self._on_all("call", [(worker, method, *own) for own in arguments])
+
+    def _on_all(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+        calls = zip(self._actors, arguments, strict=True)
+        return _results([getattr(actor, method).remote(*own) for actor, own in calls])
 
 
 @contextmanager
-def _connected(cluster: Cluster) -> Iterator[bool]:
+def reserve(
+    cluster: Cluster, pools: Sequence[Devices], *, on_gpu: bool
+) -> Iterator[Callable[[Devices], Team]]:
+    """Yields a function that starts a team on one of the pools."""
+    workers = sum(pool.count for pool in pools)
+    with ExitStack() as stack:
+        own_cluster = stack.enter_context(_connected(cluster, workers))
+        bundle = _bundle(pools, on_gpu, 0 if own_cluster else cluster.start_timeout)
+        # A local Ray may have been given more CPUs than there are, so that every worker has one.
+        threads = max(1, min(bundle["CPU"], usable_cpus() // workers)) if own_cluster else bundle["CPU"]
+        places = {pool: _places(pool, bundle, cluster.start_timeout, stack) for pool in pools}
+
+        def start_team(pool: Devices) -> Team:
+            actors: list[Any] = []
+            for place in places[pool]:
+                options = {"num_cpus": 0, "num_gpus": _GPU_SHARE * on_gpu, "scheduling_strategy": place}
+                actors.append(ray.remote(_RayHost).options(**options).remote())
+                stack.callback(ray.kill, actors[-1])
+            return Team(actors, threads, cluster.collective_timeout, on_gpu)
+
+        yield start_team
+
+
+@contextmanager
+def _connected(cluster: Cluster, workers: int) -> Iterator[bool]:
     """Yields whether the cluster is this run's own. Only such a cluster is ended on leaving."""
     if ray.is_initialized():
         yield False
         return
-    address = cluster.ray_options.get("address") or os.environ.get("RAY_ADDRESS")
-    address = address or ("auto" if cluster.nodes > 1 else "local")
     options: dict[str, Any] = {"logging_level": logging.WARNING}
-    if address == "local":
-        options |= {"include_dashboard": False, "num_cpus": max(usable_cpus(), cluster.workers)}
+    if cluster.address == "local":
+        options |= {"include_dashboard": False, "num_cpus": max(usable_cpus(), workers)}
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     # Ray puts in a handler of its own, which would exit without the checkpoint that ours leads to.
     on_terminate = signal.getsignal(signal.SIGTERM)
-    options.update(cluster.ray_options, address=address)
+    options.update(cluster.ray_options, address=cluster.address)
     try:
         ray.init(**options)
     except (ConnectionError, RuntimeError, TypeError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise WorkerError(
-            f"Cannot use Ray at the address {address}: {cause}\nA run on several nodes needs a running "
-            "cluster. Check RAY_ADDRESS and ray_kwargs.ray_init."
+            f"Cannot use Ray at the address {cluster.address}: {cause}\nA run on several nodes needs a "
+            "running cluster. Check RAY_ADDRESS and ray_kwargs.ray_init."
         ) from error
     signal.signal(signal.SIGTERM, on_terminate or signal.SIG_DFL)
     try:
-        yield address == "local"
+        yield cluster.address == "local"
     finally:
         ray.shutdown()
 
 
-def _bundle(cluster: Cluster, on_gpu: bool, own_cluster: bool) -> dict[str, int]:
+def _bundle(pools: Sequence[Devices], on_gpu: bool, timeout: float) -> dict[str, int]:
     """What one worker reserves. It waits for nodes that have yet to join."""
-    resource, deadline = "GPU" if on_gpu else "CPU", time.monotonic() + cluster.start_timeout
-    while True:
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        fitting = [node for node in nodes if node.get(resource, 0) >= cluster.workers_a_node]
-        if len(fitting) >= cluster.nodes:
-            if on_gpu:
-                return {"CPU": 1, "GPU": 1}
-            return {"CPU": int(min(node["CPU"] for node in fitting)) // cluster.workers_a_node}
-        if own_cluster or time.monotonic() > deadline:
+    resource, deadline = "GPU" if on_gpu else "CPU", time.monotonic() + timeout
+    while not holds(amounts := _amounts(resource), pools):
+        if time.monotonic() >= deadline:
+            asked = "; ".join(
+                f"{pool.keys} ask for {pool.nodes} x {pool.a_node} {resource}s" for pool in pools
+            )
             raise WorkerError(
-                f"{_SIZE_KEYS} ask for {cluster.nodes} x {cluster.workers_a_node} {resource}s, but the Ray "
-                f"cluster's nodes have {[int(node.get(resource, 0)) for node in nodes]}. Ask for less, or "
+                f"{asked}, but the Ray cluster's nodes have {amounts}. Ask for less, or "
                 "raise trainer.ray_wait_register_center_timeout if nodes are still joining."
             )
         time.sleep(0.5)
+    if on_gpu:
+        return {"CPU": 1, "GPU": 1}
+    return {"CPU": next(cpus for cpus in range(max(amounts), 0, -1) if holds(amounts, pools, cpus))}
 
 
-def _reserve(cluster: Cluster, bundle: dict[str, int], stack: ExitStack) -> list[PlacementGroup]:
-    """One group a node, so that neighbouring ranks share a node."""
+def _amounts(resource: str) -> list[int]:
+    return [int(node["Resources"].get(resource, 0)) for node in ray.nodes() if node["Alive"]]
+
+
+def _places(
+    pool: Devices, bundle: dict[str, int], timeout: float, stack: ExitStack
+) -> list[PlacementGroupSchedulingStrategy]:
+    """One placement group a node, so that neighbouring ranks share a node."""
     groups = []
-    for _ in range(cluster.nodes):
-        groups.append(placement_group([dict(bundle)] * cluster.workers_a_node, strategy="STRICT_PACK"))
+    for _ in range(pool.nodes):
+        groups.append(placement_group([dict(bundle)] * pool.a_node, strategy="STRICT_PACK"))
         stack.callback(remove_placement_group, groups[-1])
-    _, waiting = ray.wait([g.ready() for g in groups], num_returns=len(groups), timeout=cluster.start_timeout)
+    _, waiting = ray.wait([group.ready() for group in groups], num_returns=len(groups), timeout=timeout)
     if waiting:
         raise WorkerError(
-            f"The Ray cluster did not free {cluster.workers} workers' resources ({bundle} each) in "
-            f"{cluster.start_timeout:g} s. Wait for its other jobs, or lower {_SIZE_KEYS}."
+            f"The Ray cluster did not free {pool.count} workers' resources ({bundle} each) in "
+            f"{timeout:g} s. Wait for its other jobs, or lower {pool.keys}."
         )
-    return groups
+    return [
+        PlacementGroupSchedulingStrategy(group, index) for group in groups for index in range(pool.a_node)
+    ]
 
 
 def _results(calls: list[Any]) -> list[Any]:

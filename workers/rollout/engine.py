@@ -1,11 +1,10 @@
 """What the loop asks of a rollout engine."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from torch import Tensor
-
+from workers.ranks import Weights
 from workers.records import Group
 
 
@@ -34,5 +33,8 @@ class RolloutEngine(Protocol):
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Group]:
         """One group for each request, in order."""
 
-    def load_weights(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
+    def load_weights(self, weights: Weights, version: int) -> None:
         """Replace every weight. Nothing computed under the earlier ones is used again."""
+
+    def sleep(self) -> None:
+        """Give back the device's memory, weights included. `load_weights` wakes the engine."""

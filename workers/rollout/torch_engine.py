@@ -2,17 +2,19 @@
 
 import math
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import UntypedStorage
 
 from workers.errors import WorkerError
 from workers.hardware import free_memory
 from workers.matmul import packed_weights
+from workers.offload import storages
 from workers.packing import Budget, GroupShape, plan_micro_batches
 from workers.policy import Policy
+from workers.ranks import Weights
 from workers.records import Group, Response
 from workers.rollout.cache import TokenShape
 from workers.rollout.decoder import Capacity, Decoder, Finished, Row, stored_length
@@ -38,23 +40,37 @@ class TorchEngine:
     def __init__(self, policy: Policy, end_ids: frozenset[int], limits: EngineLimits) -> None:
         self._policy, self._end_ids, self._limits = policy, end_ids, limits
         self._version = 0
+        self._asleep = False
+        # The memory that the engine has copied weights into, with its size.
+        self._own: list[tuple[UntypedStorage, int]] = []
+
+    def sleep(self) -> None:
+        for storage, _ in self._own:
+            storage.resize_(0)
+        self._asleep = True
 
     @torch.no_grad()
-    def load_weights(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
-        waiting = dict(self._policy.model.named_parameters())
+    def load_weights(self, weights: Weights, version: int) -> None:
+        for storage, size in self._own if self._asleep else ():
+            storage.resize_(size)
+        model, copied = self._policy.model, []
+        waiting = dict(model.named_parameters())
         for name, weight in weights:
-            own = waiting.pop(name)
+            own = waiting.pop(name) if name in waiting else model.get_buffer(name)
             # Beside the actor and in its precision, the engine reads the actor's own memory.
             if own.data_ptr() != weight.data_ptr():
-                own.copy_(weight)
+                copied.append(own.copy_(weight))
         if waiting:
             raise RuntimeError(
                 f"The weight sync left out {len(waiting)} tensors, such as {next(iter(waiting))}"
             )
-        self._version = version
+        self._own = [(storage, storage.nbytes()) for storage in storages(copied)]
+        self._version, self._asleep = version, False
 
     @torch.inference_mode()
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Group]:
+        if self._asleep:
+            raise RuntimeError("The engine has no weights")
         if not requests:
             return []
         end_ids = frozenset() if sampling.ignore_eos else self._end_ids

@@ -1,0 +1,37 @@
+"""A rollout engine that tests can call in another process."""
+
+import torch
+
+from tests.obvious import plain_model
+from workers.policy import Policy
+from workers.rollout.torch_engine import EngineLimits, TorchEngine
+from workers.rollout.vllm_engine import VllmEngine
+
+CPU = torch.device("cpu")
+
+
+def changed_model(folder, version):
+    """The folder's model, with other weights for each version."""
+    model, generator = plain_model(folder), torch.Generator().manual_seed(version)
+    for weight in model.parameters():
+        weight.data = weight.data + 0.05 * torch.randn(weight.shape, generator=generator)
+    return model
+
+
+class EngineProbe:
+    def __init__(self, arguments, ranks):
+        self._folder, settings, end_ids = arguments
+        if settings.name == "vllm":
+            self._engine = VllmEngine(self._folder, False, CPU, settings, end_ids)
+        else:
+            blank = Policy.load(self._folder, torch.float32, CPU, False)
+            policy = blank.with_weights(map(torch.empty_like, blank.parameters()))
+            self._engine = TorchEngine(policy, end_ids, EngineLimits(settings.max_sequences, 8192, 2**30))
+
+    def load(self, version, leave_out=0):
+        self._engine.load_weights(
+            list(changed_model(self._folder, version).named_parameters())[leave_out:], version
+        )
+
+    def __getattr__(self, name):
+        return getattr(self._engine, name)

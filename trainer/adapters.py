@@ -1,0 +1,29 @@
+"""The LoRA settings of a run, checked against the model before any weights load."""
+
+from trainer.config.keys import MODEL, defaults, shown
+from trainer.config.schema import Config
+from trainer.errors import UserError
+from trainer.machine import from_anywhere
+from trainer.seeds import Stream, generator
+from workers import lora
+from workers.loading import load_outline
+
+
+def plan_lora(config: Config) -> lora.Lora | None:
+    model = config.actor_rollout_ref.model
+    if not model.uses_lora:
+        return None
+    start = model.lora_adapter_path and from_anywhere(model.lora_adapter_path)
+    if start:
+        settings = lora.read_config(start)
+        for name, saved in (("lora_rank", settings.r), ("lora_alpha", settings.lora_alpha)):
+            if (given := getattr(model, name)) not in (saved, defaults()[f"{MODEL}.{name}"]):
+                raise UserError(
+                    f"{MODEL}.{name}={shown(given)}, but the adapter {start} has {saved}. Leave the key out."
+                )
+    else:
+        settings = lora.new_config(
+            model.lora_rank, model.lora_alpha, model.target_modules, model.exclude_modules
+        )
+    lora.add_layers(load_outline(model.path, model.trust_remote_code), settings)
+    return lora.Lora(settings, start, int(generator(config.trainer.seed, Stream.ADAPTER).integers(2**63)))

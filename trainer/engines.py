@@ -1,0 +1,110 @@
+"""The settings of the sampler's and the reward models' engines, checked against their models."""
+
+import importlib.util
+from typing import Any
+
+from transformers import PretrainedConfig
+
+from trainer.config.checks import changed_but_idle
+from trainer.config.keys import ROLLOUT
+from trainer.config.schema import Config, Engine
+from trainer.errors import UserError
+from trainer.machine import torch_dtype
+from workers.placement.layout import Devices
+from workers.settings import EngineSettings
+from workers.vllm_library import OWN_OPTIONS
+
+_PASSED_TO_VLLM = ("enforce_eager", "enable_chunked_prefill", "enable_prefix_caching")
+_ONLY_FOR_VLLM = (*_PASSED_TO_VLLM, "tensor_model_parallel_size", "engine_kwargs.vllm", "max_model_len")
+# vLLM raises a lower temperature to this without failing.
+_LOWEST_VLLM_TEMPERATURE = 0.01
+
+
+def engine_settings(
+    config: Config,
+    section: str,
+    engine: Engine,
+    devices: Devices,
+    model: PretrainedConfig,
+    longest: int | None,
+) -> EngineSettings:
+    """`longest` is the most tokens that a sequence can have, if that is known."""
+    on_vllm = engine.name == "vllm"
+    if on_vllm:
+        _check_installed(config, section)
+        _check_tensor_parallel(section, engine.tensor_model_parallel_size, devices, model)
+    return EngineSettings(
+        name=engine.name,
+        section=section,
+        dtype=torch_dtype(engine.dtype),
+        max_sequences=engine.max_num_seqs,
+        max_tokens=engine.max_num_batched_tokens,
+        # CPU workers share their machine's memory.
+        memory_share=engine.gpu_memory_utilization
+        / (devices.a_node if config.trainer.device == "cpu" else 1),
+        # On devices of its own, an engine is in nobody's way.
+        sleeps=engine.free_cache_engine and devices.section == "trainer",
+        tensor_parallel=engine.tensor_model_parallel_size if on_vllm else 1,
+        options=_vllm_options(section, engine, longest) if on_vllm else {},
+    )
+
+
+def check_vllm_sampling(config: Config) -> None:
+    rollout = config.actor_rollout_ref.rollout
+    sampled = {ROLLOUT: rollout.temperature}
+    if config.validates and rollout.val_kwargs.do_sample:
+        sampled[f"{ROLLOUT}.val_kwargs"] = rollout.val_kwargs.temperature
+    for section, temperature in sampled.items():
+        if 0 < temperature < _LOWEST_VLLM_TEMPERATURE:
+            raise UserError(
+                f"{section}.temperature={temperature} is below vLLM's lowest, {_LOWEST_VLLM_TEMPERATURE}. "
+                f"Raise it, or set {ROLLOUT}.name=torch."
+            )
+
+
+def keys_idle_without_vllm(config: Config) -> list[str]:
+    return changed_but_idle(config, (f"{ROLLOUT}.{name}" for name in _ONLY_FOR_VLLM), "only vLLM reads it")
+
+
+def _check_installed(config: Config, section: str) -> None:
+    # The driver of a run on another cluster needs no vLLM of its own.
+    if config.ray_address == "local" and not importlib.util.find_spec("vllm"):
+        raise UserError(
+            f"{section}.name=vllm, but vLLM is not installed. Install Cohort with its gpu extra, or set "
+            f"{section}.name=torch."
+        )
+
+
+def _check_tensor_parallel(section: str, size: int, devices: Devices, model: PretrainedConfig) -> None:
+    text = model.get_text_config()
+    heads = getattr(text, "num_attention_heads", 0)
+    key_heads = getattr(text, "num_key_value_heads", 0) or heads
+
+    def fits(size: int) -> bool:
+        # With more ranks than key heads, vLLM repeats each on several.
+        splits = not heads or (heads % size == 0 and max(key_heads, size) % min(key_heads, size) == 0)
+        return splits and devices.count % size == 0
+
+    if not fits(size):
+        raise UserError(
+            f"{section}.tensor_model_parallel_size={size} must divide the {devices.count} workers "
+            f"({devices.keys}) and split the model's {heads} attention heads and {key_heads} key heads "
+            f"evenly. Choose from {[size for size in range(1, devices.count + 1) if fits(size)]}."
+        )
+
+
+def _vllm_options(section: str, engine: Engine, longest: int | None) -> dict[str, Any]:
+    further = {name: value for name, value in engine.engine_kwargs.vllm.items() if value is not None}
+    if taken := sorted(further.keys() & {*OWN_OPTIONS, "max_model_len"}):
+        raise UserError(f"{section}.engine_kwargs.vllm.{taken[0]} follows from other keys. Remove it.")
+    length = engine.max_model_len or longest
+    if length and longest and length < longest:
+        raise UserError(
+            f"{section}.max_model_len={length} cannot hold the longest sequence, of {longest} tokens. "
+            "Raise it or leave it out."
+        )
+    options = {name: getattr(engine, name) for name in _PASSED_TO_VLLM} | {"max_model_len": length}
+    if engine.enable_chunked_prefill is False and length:
+        # A prompt must then fit into one pass.
+        options["max_num_batched_tokens"] = max(engine.max_num_batched_tokens, length)
+    return {name: value for name, value in options.items() if value is not None} | further

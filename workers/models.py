@@ -1,0 +1,77 @@
+"""Load the actor and its reference, whole or in shards, and give the torch engine its weights."""
+
+from dataclasses import dataclass
+
+import torch
+
+from workers import lora
+from workers.optimizer import Optimizer
+from workers.policy import Policy
+from workers.ranks import Ranks
+from workers.settings import WorkerSettings
+from workers.sharding import load_unconverted, make_mesh, shard
+from workers.state import fingerprint
+
+
+@dataclass(frozen=True)
+class Models:
+    actor: Policy
+    optimizer: Optimizer
+    # None also with LoRA, where the actor serves as its own.
+    reference: Policy | None
+    # The torch engine's model, which the first sync fills.
+    sampler: Policy | None
+    # Fingerprints of the starting model and adapter.
+    model: str
+    adapter: str
+
+
+def load_models(settings: WorkerSettings, ranks: Ranks) -> Models:
+    path, trusted, sharded = settings.model_path, settings.trust_remote_code, ranks.size > 1
+    # Weights that do not train need no master copy.
+    stored = settings.compute_dtype if settings.lora else settings.master_dtype
+    actor = (
+        load_unconverted(path, stored, trusted)
+        if sharded
+        else Policy.load(path, stored, settings.device, trusted)
+    )
+    model, adapter, has_reference = fingerprint(actor.model), "", settings.reference_budget is not None
+    plain = actor.with_weights(actor.parameters())
+    if settings.lora:
+        lora.add_adapter(actor.model, settings.lora, settings.master_dtype, for_reference=has_reference)
+        adapter = lora.describe_adapter(actor.model, settings.lora)
+
+    reference = None
+    if has_reference and not settings.lora:
+        # Sharding copies what it keeps.
+        reference = plain.with_weights(
+            weight if sharded else weight.to(settings.compute_dtype, copy=True)
+            for weight in plain.parameters()
+        )
+    if sharded:
+        mesh = make_mesh(settings.device, ranks, settings.sharding)
+        for policy in filter(None, (reference, actor)):
+            shard(policy, mesh, settings.sharding, settings.master_dtype, settings.compute_dtype)
+    # FSDP makes its own working copies.
+    optimizer = Optimizer(actor, settings.optimizer, None if sharded else settings.compute_dtype)
+    sampler = _sampler(plain, actor, settings) if settings.engine.name == "torch" else None
+    return Models(actor, optimizer, reference, sampler, model, adapter)
+
+
+def _sampler(plain: Policy, actor: Policy, settings: WorkerSettings) -> Policy:
+    """It reads the actor's own memory, wherever that holds the weight that it needs while it samples."""
+    shared = {}
+    if (
+        actor.ranks.size == 1
+        and not settings.offload.weights
+        and settings.engine.dtype == settings.compute_dtype
+    ):
+        # The name of a weight under an adapter has changed, so it is not found here.
+        shared = dict(actor.named_parameters())
+    sampler = plain.with_weights(
+        shared[name]
+        if name in shared
+        else torch.empty_like(weight, dtype=settings.engine.dtype, device=settings.device)
+        for name, weight in plain.named_parameters()
+    )
+    return sampler.to(settings.device)

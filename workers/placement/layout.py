@@ -1,0 +1,46 @@
+"""Which devices a run asks for, and whether a cluster's nodes hold them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Devices:
+    """A pool of devices, with one worker process on each."""
+
+    nodes: int
+    a_node: int
+    # The config section of `nnodes` and `n_gpus_per_node`, for messages.
+    section: str
+
+    @property
+    def count(self) -> int:
+        return self.nodes * self.a_node
+
+    @property
+    def keys(self) -> str:
+        return f"{self.section}.nnodes and {self.section}.n_gpus_per_node"
+
+
+@dataclass(frozen=True)
+class Cluster:
+    trainers: Devices
+    # `local` is a Ray of the run's own. With None, the one worker runs in this process.
+    address: str | None
+    # Passed to `ray.init`.
+    ray_options: Mapping[str, Any]
+    # Seconds to wait for nodes and devices, and for the other ranks in a collective.
+    start_timeout: float
+    collective_timeout: float
+
+
+def holds(nodes: Sequence[float], pools: Sequence[Devices], a_worker: int = 1) -> bool:
+    """Whether nodes with these amounts of a resource hold the pools. Pools may share a node."""
+    free = list(nodes)
+    for pool in sorted(pools, key=lambda pool: -pool.a_node):
+        free.sort(reverse=True)
+        if len(free) < pool.nodes or free[pool.nodes - 1] < pool.a_node * a_worker:
+            return False
+        free[: pool.nodes] = [amount - pool.a_node * a_worker for amount in free[: pool.nodes]]
+    return True

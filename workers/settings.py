@@ -1,0 +1,62 @@
+"""What the workers are to do, with every choice about the machine already made."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from workers.head import HeadSettings
+from workers.lora import Lora
+from workers.optimizer import OptimizerSettings
+from workers.packing import Budget
+from workers.sharding import Sharding
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    """For a model that only runs forward: the sampler, or a reward model."""
+
+    name: str
+    # The config section, for messages.
+    section: str
+    dtype: torch.dtype
+    max_sequences: int
+    max_tokens: int
+    # The most of the device's memory that the engine takes.
+    memory_share: float
+    # Whether it gives the device's memory back while it is not in use.
+    sleeps: bool
+    # Workers that share one engine, and further arguments for it. Both are for vLLM alone.
+    tensor_parallel: int = 1
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Offload:
+    """What waits in the host's memory while a phase does not need it."""
+
+    weights: bool = False
+    optimizer: bool = False
+    reference: bool = False
+
+
+@dataclass(frozen=True)
+class WorkerSettings:
+    model_path: str
+    trust_remote_code: bool
+    device: torch.device
+    master_dtype: torch.dtype
+    compute_dtype: torch.dtype
+    gradient_checkpointing: bool
+    lora: Lora | None
+    optimizer: OptimizerSettings
+    head: HeadSettings
+    sharding: Sharding
+    offload: Offload
+    engine: EngineSettings
+    bucket_bytes: int
+    update_budget: Budget
+    old_budget: Budget
+    # None where there is no reference.
+    reference_budget: Budget | None

@@ -1,0 +1,131 @@
+"""vLLM inside a worker's process. The workers of a tensor-parallel group must all make the same calls."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from workers.errors import WorkerError
+from workers.ranks import Weights
+from workers.settings import EngineSettings
+
+# Cohort sets these from its own keys, and another value would make a result wrong.
+OWN_OPTIONS = frozenset({
+    "config_format", "distributed_executor_backend", "dtype", "enable_sleep_mode", "generation_config",
+    "gpu_memory_utilization", "load_format", "logprobs_mode", "model", "override_generation_config", "runner",
+    "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "trust_remote_code",
+})  # fmt: skip
+
+_DEFAULT_ENVIRONMENT = {
+    "VLLM_LOGGING_LEVEL": "ERROR",
+    "VLLM_NO_USAGE_STATS": "1",
+    # It reaches across GPUs, and Ray shows a worker only its own.
+    "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
+}
+
+
+class Vllm:
+    """One a process: vLLM keeps its process groups and its sleeping memory in globals."""
+
+    def __init__(
+        self, path: str, trust_remote_code: bool, device: torch.device, settings: EngineSettings, **role: Any
+    ) -> None:
+        on_gpu = device.type == "cuda"
+        os.environ.update(_DEFAULT_ENVIRONMENT | dict(os.environ))
+        os.environ.update(
+            VLLM_ENABLE_V1_MULTIPROCESSING="0",
+            RANK=str(dist.get_rank()),
+            WORLD_SIZE=str(dist.get_world_size()),
+            LOCAL_RANK=str(torch.cuda.current_device() if on_gpu else 0),
+        )
+        options = {
+            "max_num_seqs": settings.max_sequences,
+            "max_num_batched_tokens": settings.max_tokens,
+            "skip_tokenizer_init": True,
+            "disable_custom_all_reduce": True,
+            "disable_log_stats": True,
+            "use_tqdm_on_load": False,
+        }
+        try:
+            import vllm
+
+            self._vllm = vllm
+            self._llm = vllm.LLM(
+                path,
+                trust_remote_code=trust_remote_code,
+                # Some folders also hold the model in Mistral's format, whose weights have other names.
+                config_format="hf",
+                generation_config="vllm",
+                dtype=str(settings.dtype).removeprefix("torch."),
+                distributed_executor_backend="external_launcher",
+                tensor_parallel_size=settings.tensor_parallel,
+                gpu_memory_utilization=settings.memory_share,
+                enable_sleep_mode=settings.sleeps and on_gpu,
+                **(options | dict(settings.options) | role),
+            )
+        except Exception as error:  # vLLM refuses a model or a setting with many kinds of error.
+            cause = " ".join(str(error).split())[:600]
+            raise WorkerError(
+                f"vLLM cannot start on {path}: {type(error).__name__}: {cause}\nCheck the keys under "
+                f"{settings.section}, or set {settings.section}.name=torch."
+            ) from error
+
+    def sleep(self, *, keep_weights: bool) -> None:
+        """Kept weights wait in the host's memory."""
+        self._llm.sleep(level=1 if keep_weights else 2)
+
+    def wake(self, *parts: str) -> None:
+        """`weights`, `kv_cache`, or with neither, both."""
+        # vLLM takes memory from the driver, and cannot use what torch holds in reserve.
+        torch.cuda.empty_cache()
+        self._llm.wake_up(tags=list(parts) or None)
+
+    def load_weights(self, weights: Weights) -> None:
+        """By their names in a checkpoint. vLLM fuses them, and keeps this rank's slice."""
+        (missing,) = self._llm.collective_rpc(_reload, args=(weights,))
+        if missing:
+            raise RuntimeError(f"The weight sync left out {len(missing)} tensors, such as {min(missing)}")
+        if not self._llm.reset_prefix_cache():
+            raise RuntimeError("vLLM kept its prefix cache, which holds results of the earlier weights")
+
+    def sample(self, prompts: Sequence[list[int]], options: Sequence[dict[str, Any]]) -> list[Any]:
+        """One `CompletionOutput` for each prompt and its `SamplingParams` options."""
+        outputs = self._llm.generate(
+            [{"prompt_token_ids": ids} for ids in prompts],
+            [self._vllm.SamplingParams(**own) for own in options],
+            use_tqdm=False,
+        )
+        return [output.outputs[0] for output in outputs]
+
+    @property
+    def pools_last_token(self) -> bool:
+        return self._llm.llm_engine.model_config.pooler_config.seq_pooling_type == "LAST"
+
+    def classify(self, inputs: Sequence[list[int]]) -> list[list[float]]:
+        """The raw logit of each label."""
+        outputs = self._llm.classify(
+            [{"prompt_token_ids": ids} for ids in inputs],
+            pooling_params=self._vllm.PoolingParams(use_activation=False),
+            use_tqdm=False,
+        )
+        return [output.outputs.probs for output in outputs]
+
+
+def _reload(worker: Any, weights: Weights) -> set[str]:
+    """Gives the names that were not loaded, of which vLLM's own `reload_weights` only warns."""
+    from vllm.config import set_current_vllm_config
+    from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
+
+    model = worker.get_model()
+    wanted = {name for name, _ in model.named_parameters()}
+    with set_current_vllm_config(worker.vllm_config), torch.no_grad():
+        initialize_layerwise_reload(model)
+        loaded = model.load_weights(iter(weights))
+        finalize_layerwise_reload(model, worker.model_config)
+        # On a CPU the head multiplies by a packed copy, which a reload leaves stale if its weight is tied.
+        for module in model.modules():
+            if type(module).__name__ == "ParallelLMHead" and hasattr(module, "cpu_linear"):
+                module.quant_method.process_weights_after_loading(module)
+    return set() if loaded is None else wanted - set(loaded)
