@@ -58,7 +58,8 @@ def no_weights(monkeypatch):
 def cluster(tmp_path_factory):
     """One that the runs did not start, as on a shared machine. It must outlive them."""
     with pytest.MonkeyPatch.context() as patch:
-        for name, value in (ray_environment(tmp_path_factory.mktemp("home")) | VLLM_ENVIRONMENT).items():
+        # Always the same home, since Ray writes its token there only once a process.
+        for name, value in (ray_environment(tmp_path_factory.getbasetemp() / "home") | VLLM_ENVIRONMENT).items():
             patch.setenv(name, value)
         ray = pytest.importorskip("ray")
         ray.init(address="local", num_cpus=4, include_dashboard=False, object_store_memory=200 * 2**20)

@@ -85,8 +85,8 @@ def make_plan(requested: Config) -> Plan:
     cluster, mini_batch = cluster_of(config), config.actor_rollout_ref.actor.ppo_mini_batch_size
     if schedule.total_steps and mini_batch < cluster.trainers.count:
         notes.append(
-            f"{ACTOR}.ppo_mini_batch_size={mini_batch} leaves some of the {cluster.trainers.count} workers idle, "
-            f"as a group stays on one worker. Set it to {cluster.trainers.count} or more."
+            f"{ACTOR}.ppo_mini_batch_size={mini_batch} leaves some of the {cluster.trainers.count} workers "
+            f"idle, as a group stays on one worker. Set it to {cluster.trainers.count} or more."
         )
     if cluster.address is None:
         notes += changed_but_idle(requested, _KEYS_FOR_SEVERAL_WORKERS, "the one worker runs in this process")

@@ -61,7 +61,11 @@ def test_w1_w2_w4_the_sampler_and_every_export_give_the_trained_policy(train, mo
     model = model_folder(family)
     run = train(
         f"M.target_modules={'[q_proj,o_proj]' if family == 'mixtral' else 'all-linear'}",
-        f"M.path={model}", *LORA, "trainer.save_freq=3", "trainer.total_training_steps=3", "R.temperature=0.7"
+        f"M.path={model}",
+        *LORA,
+        "trainer.save_freq=3",
+        "trainer.total_training_steps=3",
+        "R.temperature=0.7",
     )
     assert max(run.series("training/rollout_logprobs_diff_mean")) < 1e-4
     assert "a LoRA adapter of rank 4 and alpha 8" in run.out and "Warning" not in run.err
