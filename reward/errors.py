@@ -17,9 +17,13 @@ def quote(value: Any) -> str:
     return " ".join(shortener.repr(value).split())
 
 
+def printable(text: str) -> str:
+    """Text of any size as one short line without control codes."""
+    line = " ".join("".join(c if c.isprintable() else " " for c in text).split())
+    return line[:_LONGEST_CAUSE] + "..." if len(line) > _LONGEST_CAUSE else line
+
+
 def describe(error: BaseException) -> str:
     """An exception as one short, printable line."""
-    cause = " ".join("".join(c if c.isprintable() else " " for c in str(error)).split())
-    if len(cause) > _LONGEST_CAUSE:
-        cause = cause[:_LONGEST_CAUSE] + "..."
+    cause = printable(str(error))
     return f"{type(error).__name__}: {cause}" if cause else type(error).__name__

@@ -1,7 +1,7 @@
 """What every reward reads and returns."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 
@@ -23,6 +23,9 @@ class Answer:
     question: Question
     text: str  # without special tokens
     raw_text: str  # with special tokens, but not the policy's end tokens
+    tokens: int = 0  # how many the policy wrote, its end token included
+    ended: bool = True  # False if the length limit cut it off
+    seed: int = 0  # for a reward that draws random numbers
 
 
 @dataclass(frozen=True)
@@ -31,15 +34,30 @@ class Score:
 
     value: float
     parts: dict[str, Any]
+    # A function that returns a bare number has it recorded as `acc`, though it may be no accuracy.
+    acc_is_implied: bool = field(default=False, compare=False)
 
 
-class Reward(Protocol):
-    """A source of scores. Both methods raise RewardError: a failure never becomes a score."""
+@dataclass(frozen=True)
+class Failure:
+    """Why one answer has no score. The message names the source, the row and the cause."""
+
+    message: str
+
+
+class Source(Protocol):
+    """A source of scores. Its methods raise RewardError for what no failure policy may skip."""
 
     name: str
 
     def check(self, questions: Iterable[Question]) -> None:
-        """Refuse rows that cannot be scored. Sees every row, before any weights load."""
+        """Refuse rows that cannot be scored, and probe servers. Runs before any weights load."""
 
-    def score(self, answers: Sequence[Answer]) -> list[Score]:
-        """One score for each answer, in order."""
+    def check_loaded(self) -> None:
+        """The checks that need a local model's weights."""
+
+    def score(self, answers: Sequence[Answer], *, fail_fast: bool = False) -> list[Score | Failure]:
+        """A result for each answer, in order. With `fail_fast`, the first failure is raised at once."""
+
+    def close(self) -> None:
+        """End its processes and connections for good. Another thread may be in `score`."""

@@ -16,7 +16,7 @@ def read_score(returned: Any) -> Score:
         value = _finite_number(returned)
         if value is None:
             raise ValueError(quote(returned))
-        return Score(value, {"acc": value})
+        return Score(value, {"acc": value}, acc_is_implied=True)
     if "score" not in returned:
         raise ValueError(f'a dict without "score" (its keys: {quote(list(returned))})')
     value = _finite_number(returned["score"])
@@ -45,8 +45,13 @@ def _plain(value: Any) -> Any:
     """The nearest value that JSON can hold. NaN and infinity become None, which no mean includes."""
     if hasattr(value, "tolist"):
         value = value.tolist()
-    if value is None or isinstance(value, bool | int | str):
+    if value is None or isinstance(value, bool):
         return value
+    # A subclass, such as an enum, exists only in the process that loaded the user's file.
+    if isinstance(value, int):
+        return int(value)
+    if isinstance(value, str):
+        return str.__str__(value)
     if isinstance(value, Real | Decimal):
         return _finite_number(value)
     if isinstance(value, Mapping):

@@ -1,23 +1,25 @@
-"""Run a user's Python file as a module, as if it were a script in its own folder."""
+"""Run a user's Python file as a script. This takes over the process, so only pool workers do it."""
 
-import hashlib
 import sys
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from reward.errors import RewardError, describe
 
+# What multiprocessing calls a script whose `__main__` block must not run. Under this name, the processes
+# that the user's code spawns find its functions.
+_MODULE_NAME = "__mp_main__"
 
-def load_function(file: Path, name: str) -> Callable[..., Any]:
+
+def load_function(file: Path, name: str, section: str) -> Callable[..., Any]:
     if not file.is_file():
         raise RewardError(
-            f"There is no file {file}. Set reward.custom_reward_function.path to a Python file."
+            f"There is no file {file}. Set {section}.custom_reward_function.path to a Python file."
         )
-    module = _run_as_module(file)
+    module = _run_as_script(file)
     function = getattr(module, name, None)
     if not callable(function):
         defined = [
@@ -27,21 +29,9 @@ def load_function(file: Path, name: str) -> Callable[..., Any]:
         ]
         raise RewardError(
             f"{file} has no function {name} (it defines: {', '.join(defined) or 'none'}). "
-            "Set reward.custom_reward_function.name to the one that scores."
+            f"Set {section}.custom_reward_function.name to the one that scores."
         )
     return function
-
-
-@contextmanager
-def siblings_importable(file: Path) -> Iterator[None]:
-    """Search the file's folder first, but only for now: it must not shadow what the trainer imports later."""
-    folder = str(file.parent)
-    sys.path.insert(0, folder)
-    try:
-        yield
-    finally:
-        with suppress(ValueError):  # The user's code may have replaced the list.
-            sys.path.remove(folder)
 
 
 def locate(error: BaseException, file: Path) -> str:
@@ -51,17 +41,18 @@ def locate(error: BaseException, file: Path) -> str:
     return f"{file}, line {lines[-1]}" if lines else str(file)
 
 
-def _run_as_module(file: Path) -> ModuleType:
-    # A private name, so that a file called reward.py or json.py replaces nothing.
-    module = ModuleType(f"_cohort_user_{hashlib.sha256(bytes(file)).hexdigest()[:12]}")
+def _run_as_script(file: Path) -> ModuleType:
+    module = ModuleType(_MODULE_NAME)
     module.__file__ = str(file)
-    # Dataclasses and pickle look a class's module up by name.
-    sys.modules[module.__name__] = module
+    sys.modules["__main__"] = sys.modules[_MODULE_NAME] = module
+    sys.argv = [str(file)]
+    sys.path.insert(0, str(file.parent))
+    # The user may have a module named like this package. The worker has imported all that it needs of ours.
+    for name in [name for name in sys.modules if name.partition(".")[0] == __package__]:
+        del sys.modules[name]
     try:
-        with siblings_importable(file):
-            exec(compile(file.read_bytes(), file, "exec", dont_inherit=True), vars(module))
-    except (Exception, SystemExit) as error:
-        sys.modules.pop(module.__name__, None)
+        exec(compile(file.read_bytes(), file, "exec", dont_inherit=True), vars(module))
+    except BaseException as error:
         raise RewardError(
             f"Cannot load the reward function's file ({locate(error, file)}): {describe(error)}. "
             "Correct the file so that it can be imported."

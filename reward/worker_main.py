@@ -1,0 +1,101 @@
+"""What a pool worker runs: load a job, then answer calls until the driver hangs up.
+
+The driver sends the job, then (index, seed, request) for each call. The worker sends (LOADED, whether
+the handler is async), then (index, reply) for each call, or (REFUSED, message) for a RewardError.
+"""
+
+import asyncio
+import inspect
+import os
+import signal
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any, Protocol
+
+from reward.channel import Inbox, pack
+from reward.errors import RewardError
+from reward.keeper import fork_worker
+from reward.seeding import seed_generators, with_own_stream
+
+LOADED, REFUSED = "loaded", "refused"
+# A scheduler may send these to every process of a job. What they mean is for the driver to decide.
+DRIVER_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+
+Handler = Callable[[Any], Any]
+
+
+class Job(Protocol):
+    """Picklable work for a pool."""
+
+    def load(self) -> Handler:
+        """Runs once in each worker. Gives a function, plain or async, from a request to its reply."""
+
+
+def main(channel: int, lifeline: int, driver: int) -> None:
+    connection = socket.socket(fileno=channel)
+    connection.set_inheritable(False)
+    fork_worker(socket.socket(fileno=lifeline), driver)
+    _leave_signals_to_driver()
+    inbox = Inbox(connection)
+    with suppress(EOFError, ConnectionError):
+        while not (jobs := inbox.read()):
+            pass
+        try:
+            seed_generators(0)
+            handler = jobs[0].load()
+            is_async = inspect.iscoroutinefunction(handler)
+            connection.sendall(pack((LOADED, is_async)))
+            if is_async:
+                asyncio.run(_serve_concurrently(handler, inbox, connection))
+            else:
+                _serve(handler, inbox, connection)
+        except RewardError as error:
+            connection.sendall(pack((REFUSED, str(error))))
+
+
+def _serve(handler: Handler, inbox: Inbox, connection: socket.socket) -> None:
+    while True:
+        for index, seed, request in inbox.read():
+            seed_generators(seed)
+            reply = handler(request)
+            signal.alarm(0)  # One that the call left set would strike another call.
+            connection.sendall(pack((index, reply)))
+
+
+async def _serve_concurrently(handler: Handler, inbox: Inbox, connection: socket.socket) -> None:
+    loop, readable = asyncio.get_running_loop(), asyncio.Event()
+
+    async def answer(index: int, seed: int, request: Any) -> None:
+        connection.sendall(pack((index, await with_own_stream(handler(request), seed))))
+
+    async with asyncio.TaskGroup() as calls:
+        with suppress(EOFError):
+            while True:
+                loop.add_reader(connection, readable.set)
+                await readable.wait()
+                loop.remove_reader(connection)
+                readable.clear()
+                for call in inbox.read():
+                    calls.create_task(answer(*call))
+
+
+def _leave_signals_to_driver() -> None:
+    """They arrive blocked. The worker's own children get the usual behaviour, so that it can end them."""
+    block = partial(signal.pthread_sigmask, signal.SIG_BLOCK, DRIVER_SIGNALS)
+    unblock = partial(signal.pthread_sigmask, signal.SIG_UNBLOCK, DRIVER_SIGNALS)
+
+    def disregard(_number: int, _frame: object) -> None:
+        """Unlike SIG_IGN, a handler does not pass to the programs that the worker starts."""
+
+    def restore_defaults() -> None:
+        for number in DRIVER_SIGNALS:
+            if signal.getsignal(number) is disregard:
+                signal.signal(number, signal.SIG_DFL)
+        unblock()
+
+    for number in DRIVER_SIGNALS:
+        signal.signal(number, disregard)
+    unblock()
+    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=restore_defaults)

@@ -1,0 +1,16 @@
+"""Answers for the tests of reward sources."""
+
+from reward.records import Answer, Question, Score
+
+
+def answers(*texts, data_source="mine", truth=None):
+    def question(row):
+        ground_truth = {"n": [1]} if truth is None else truth
+        return Question(data_source, "prompt", ground_truth, {"tags": ["a"]}, f"train.jsonl row {row}")
+
+    return [Answer(question(row), text, "raw", seed=2**63 + row) for row, text in enumerate(texts, 1)]
+
+
+def values(results):
+    """None stands for a failure."""
+    return [result.value if isinstance(result, Score) else None for result in results]

@@ -1,0 +1,222 @@
+"""Time limits, crashes, signals and clean-up of the processes that run rewards."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from reward.errors import RewardError
+from reward.rule_source import RuleSource
+from tests.cases import ROOT
+from tests.reward.examples import answers, values
+
+# Runs each response as code, which may call the helpers.
+RUNNER = """
+import asyncio, ctypes, os, pathlib, re, resource, subprocess, time
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+folder = pathlib.Path(__file__).parent
+
+def leave_orphan():
+    command = "sleep 600 >/dev/null 2>&1 & echo $!"
+    orphan = subprocess.check_output(command, shell=True, start_new_session=True)
+    (folder / "new").write_text(f"{os.getppid()} {os.getpid()} {int(orphan)}")
+    (folder / "new").rename(folder / "pids")
+
+def spin():
+    re.match("(a|aa)+$", "a" * 99 + "b")  # In native code, holding the interpreter's lock.
+
+def wait_for(name):
+    while not (folder / name).exists():
+        time.sleep(0.01)
+
+def compute_score(solution_str, **_):
+    exec(solution_str)
+    return {"score": 1, "pid": os.getpid()}
+"""
+ASYNC_RUNNER = RUNNER.replace("def compute_score", "async def compute_score").replace(
+    "exec(solution_str)", "await asyncio.sleep(600 if solution_str == 'wait' else 0.05); exec(solution_str)"
+)
+DRIVER = """
+import signal, sys
+from reward.function import FunctionReward
+from tests.reward.examples import answers
+for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+    signal.signal(number, lambda *_: None)
+reward = FunctionReward(sys.argv[1], "compute_score", {}, batched=False, num_workers=1, timeout=600)
+print(reward.score(answers(sys.argv[2]), fail_fast=True)[0].value)
+"""
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def recorded_pids(folder):
+    eventually((folder / "pids").exists)
+    return list(map(int, (folder / "pids").read_text().split()))
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@pytest.fixture
+def driver(tmp_path, cleanup):
+    def start(response):
+        (tmp_path / "runner.py").write_text(RUNNER)
+        command = [sys.executable, "-c", DRIVER, tmp_path / "runner.py", response]
+        process = subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, start_new_session=True)
+        cleanup.enter_context(process)
+        cleanup.callback(process.kill)
+        return process
+
+    return start
+
+
+def test_the_time_limit_ends_native_code_and_its_children_and_frees_the_worker(load, tmp_path):
+    results = load(RUNNER, timeout=1).score(answers("", "leave_orphan(); spin()", ""))
+    assert values(results) == [1, None, 1]
+    assert "compute_score" in results[1].message
+    assert "row 2: it took longer than reward.timeout=1 seconds" in results[1].message
+    assert not any(map(is_alive, recorded_pids(tmp_path)))
+
+
+@pytest.mark.parametrize("source", [RUNNER, ASYNC_RUNNER], ids=["plain", "async"])
+def test_a_crash_fails_only_the_call_that_caused_it(load, source):
+    results = load(source).score(answers("", "ctypes.string_at(0)", "os._exit(0)", ""))
+    assert values(results) == [1, None, None, 1]
+    assert "row 2: its process crashed (killed by SIGSEGV)" in results[1].message
+    assert "row 3: its process crashed (exit status 0)" in results[2].message
+
+
+@pytest.mark.parametrize("hang", ["wait", "spin()"])
+def test_an_async_call_that_hangs_fails_alone(load, hang):
+    # The last is more than a socket holds, and must not stall the driver while the worker cannot read.
+    results = load(ASYNC_RUNNER, timeout=0.6).score(answers(hang, "", "#" * 2**20))
+    assert values(results) == [None, 1, 1]
+
+
+def test_the_first_failure_ends_the_other_calls(load, tmp_path):
+    reward = load(RUNNER, num_workers=2, timeout=600)
+    with pytest.raises(RewardError, match="row 2: ZeroDivisionError"):
+        reward.score(answers("leave_orphan(); spin()", "wait_for('pids'); 1 / 0", "spin()"), fail_fast=True)
+    assert not any(map(is_alive, recorded_pids(tmp_path)))
+    assert values(reward.score(answers("", ""))) == [1, 1]
+
+
+def test_workers_start_as_needed_and_hold_nothing_after_closing(load):
+    me = psutil.Process()
+    children, files = len(me.children()), me.num_fds()
+    reward = load(RUNNER, num_workers=8)
+    assert len({reward.score(answers(""))[0].parts["pid"] for _ in range(50)}) == 1
+    together = reward.score(answers("wait_for('met')", "(folder / 'met').touch()"))
+    assert len({score.parts["pid"] for score in together}) == len(me.children()) - children == 2
+    reward.close()
+    assert len(me.children()) == children
+    assert me.num_fds() <= files
+
+
+def test_a_worker_that_dies_while_idle_costs_no_answer(load, tmp_path):
+    reward = load(RUNNER)
+    reward.score(answers("leave_orphan()"))
+    keeper, worker, _ = recorded_pids(tmp_path)
+    os.kill(worker, signal.SIGKILL)
+    eventually(lambda: not is_alive(keeper))
+    assert values(reward.score(answers(""))) == [1]
+
+
+@pytest.mark.parametrize(("define", "pause"), [("def", "time.sleep"), ("async def", "await asyncio.sleep")])
+def test_scores_do_not_depend_on_the_workers_or_the_order(load, define, pause):
+    source = f"""
+        import asyncio, random, time
+        OFFSET = random.random()
+        {define} compute_score(solution_str, **_):
+            first = random.random()
+            {pause}(first / 20)
+            return OFFSET + first + random.random() + hash(solution_str) % 1000
+    """
+    asked = answers(*"abcdefghijkl")
+    alone = values(load(source).score(asked))
+    assert values(load(source, num_workers=3).score(asked[::-1])) == alone[::-1]
+    assert len(set(alone)) == len(asked)
+
+
+def test_another_thread_may_score_and_is_stopped_by_close(load, tmp_path):
+    reward = load(RUNNER, timeout=600)
+    with ThreadPoolExecutor(1) as thread:
+        assert values(thread.submit(reward.score, answers("os._exit(1)", "")).result()) == [None, 1]
+    with ThreadPoolExecutor(1) as thread:
+        scoring = thread.submit(reward.score, answers("leave_orphan(); spin()"))
+        pids = recorded_pids(tmp_path)
+        reward.close()
+        with pytest.raises(RewardError, match="closed"):
+            scoring.result()
+    assert not any(map(is_alive, pids))
+
+
+def test_nothing_outlives_a_killed_driver(driver, tmp_path):
+    process = driver("leave_orphan(); spin()")
+    pids = recorded_pids(tmp_path)
+    assert all(map(is_alive, pids))
+    process.kill()
+    eventually(lambda: not any(map(is_alive, pids)))
+
+
+def test_a_schedulers_signals_leave_scoring_alone_and_nothing_outlives_the_driver(driver, tmp_path):
+    process = driver("leave_orphan(); wait_for('sent')")
+    pids = recorded_pids(tmp_path)
+    for number in (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT):
+        os.killpg(process.pid, number)
+        for pid in pids[:2]:
+            os.kill(pid, number)
+    (tmp_path / "sent").touch()
+    assert process.communicate(timeout=60)[0] == b"1.0\n"
+    assert not any(map(is_alive, pids))
+
+
+RULE = """
+import os, time
+from reward.errors import RewardError
+from reward.records import Score
+
+class Rule:
+    name = "built-in rule slow"
+    def needs_time_limit(self, question):
+        return question.data_source == "library"
+    def score(self, answers):
+        return [Score(eval(answer.text), {"pid": os.getpid()}) for answer in answers]
+
+def refuse():
+    raise RewardError("a bad row")
+"""
+
+
+def test_only_rules_that_need_the_time_limit_leave_this_process(tmp_path, monkeypatch, cleanup):
+    (tmp_path / "slow_rule.py").write_text(RULE)
+    monkeypatch.syspath_prepend(tmp_path)
+    from slow_rule import Rule
+
+    source = RuleSource(Rule(), num_workers=1, timeout=0.5)
+    cleanup.callback(source.close)
+    children = len(psutil.Process().children())
+    assert source.score(answers("1"))[0].parts["pid"] == os.getpid()
+    assert len(psutil.Process().children()) == children
+
+    results = source.score(answers("time.sleep(600)", "2", "1 / 0", data_source="library") + answers("4"))
+    assert values(results) == [None, 2, None, 4]
+    assert "rule slow failed on a response to train.jsonl row 1: it took longer" in results[0].message
+    assert "row 3: ZeroDivisionError" in results[2].message
+    assert results[1].parts["pid"] != os.getpid() == results[3].parts["pid"]
+    with pytest.raises(RewardError, match="a bad row"):
+        source.score(answers("refuse()", data_source="library"))
