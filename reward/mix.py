@@ -1,0 +1,185 @@
+"""The reward of a run: a weighted sum of sources, less the penalties, under one failure policy."""
+
+import math
+import re
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from reward.errors import RewardError, quote
+from reward.penalties import Overlong, penalise
+from reward.records import Answer, Failure, Question, Score, Source
+
+
+@dataclass(frozen=True)
+class Term:
+    """A source in the mix. The only source of the short form has no name."""
+
+    source: Source
+    name: str | None = None
+    weight: float = 1.0
+    data_sources: Collection[str] | None = None  # None covers every row.
+
+    def covers(self, question: Question) -> bool:
+        return self.data_sources is None or question.data_source in self.data_sources
+
+
+class Scored(NamedTuple):
+    scores: list[Score | None]  # None for an answer that is left out
+    failures: list[Failure]  # one for each None, in order
+
+
+class Mix:
+    def __init__(
+        self,
+        terms: Sequence[Term],
+        *,
+        on_failure: Literal["stop", "skip"],
+        max_failure_ratio: float,
+        overlong: Overlong | None,
+        missing_eos_penalty: float,
+    ) -> None:
+        _check_terms(terms)
+        if on_failure not in ("stop", "skip"):
+            raise RewardError(f"reward.on_failure={on_failure} is not a policy. Choose stop or skip.")
+        if overlong is not None and overlong.buffer < 1:
+            raise RewardError(
+                f"reward.reward_kwargs.overlong_buffer_cfg.len={overlong.buffer} leaves the penalty no "
+                "tokens to grow over. Set it to 1 or more."
+            )
+        self._terms = terms
+        self._stops = on_failure == "stop"
+        self._max_failure_ratio = max_failure_ratio
+        self._overlong, self._missing_eos_penalty = overlong, missing_eos_penalty
+        self.name = " + ".join(map(_describe, terms))
+
+    def check(self, questions: Iterable[Question]) -> list[str]:
+        """Refuse rows that cannot be scored, and probe servers. Gives notes for the user."""
+        questions = list(questions)
+        examples = {question.data_source: question for question in reversed(questions)}
+        for question in examples.values():
+            self._require_covered(question)
+        notes = []
+        for term in self._terms:
+            covered = [question for question in questions if term.covers(question)]
+            term.source.check(covered)
+            absent = sorted(set(term.data_sources or ()) - examples.keys())
+            if term.name is not None and (absent or not covered):
+                effect = (
+                    "matches no row, so it scores nothing"
+                    if not covered
+                    else f"has no rows of {quote(absent)}"
+                )
+                notes.append(
+                    f"reward.sources.{term.name}.data_sources {effect}. "
+                    f"The data has {quote(sorted(examples))}."
+                )
+        return notes
+
+    def check_loaded(self) -> None:
+        for term in self._terms:
+            term.source.check_loaded()
+
+    def score(self, answers: Sequence[Answer]) -> Scored:
+        """Under the stop policy, a failure is raised as RewardError."""
+        for answer in answers:
+            self._require_covered(answer.question)
+        results: list[list[tuple[Term, Score | Failure]]] = [[] for _ in answers]
+        for term in self._terms:
+            indices = [index for index, answer in enumerate(answers) if term.covers(answer.question)]
+            if indices:
+                own = self._score_with(term, [answers[index] for index in indices])
+                for index, result in zip(indices, own, strict=True):
+                    results[index].append((term, result))
+        totals = list(map(self._total, answers, results))
+        return Scored(
+            [total if isinstance(total, Score) else None for total in totals],
+            [total for total in totals if isinstance(total, Failure)],
+        )
+
+    def check_failures(self, failures: Sequence[Failure], total: int) -> None:
+        """The cap. Call it once a step or validation, with all its failures and its number of answers."""
+        if failures and len(failures) / total > self._max_failure_ratio:
+            raise RewardError(
+                f"{len(failures)} of {total} responses got no score, which is more than "
+                f"reward.max_failure_ratio={self._max_failure_ratio:g} allows. Remove the cause or raise the "
+                f"ratio. The first failure: {failures[0].message}"
+            )
+
+    def close(self) -> None:
+        with ExitStack() as closers:
+            for term in self._terms:
+                closers.callback(term.source.close)
+
+    def _require_covered(self, question: Question) -> None:
+        if not any(term.covers(question) for term in self._terms):
+            keys = " or ".join(f"reward.sources.{term.name}.data_sources" for term in self._terms)
+            raise RewardError(
+                f"{question.where}: no reward source covers data_source {quote(question.data_source)}. "
+                f"Add it to {keys}, or remove its rows."
+            )
+
+    def _score_with(self, term: Term, answers: list[Answer]) -> list[Score | Failure]:
+        try:
+            return term.source.score(answers, fail_fast=self._stops)
+        except RewardError as error:
+            raise RewardError(_attribute(term, str(error))) from error
+
+    def _total(self, answer: Answer, results: list[tuple[Term, Score | Failure]]) -> Score | Failure:
+        scores = []
+        for term, result in results:
+            if isinstance(result, Failure):
+                return Failure(_attribute(term, result.message))
+            scores.append((term, result))
+        value = sum(term.weight * score.value for term, score in scores)
+        total = penalise(Score(value, _parts(scores)), answer, self._overlong, self._missing_eos_penalty)
+        if not math.isfinite(total.value):
+            raise RewardError(
+                f"The weighted reward of a response to {answer.question.where} is {total.value}. "
+                "Lower the weights, the penalties or the scale of the scores."
+            )
+        return total
+
+
+def _parts(scores: list[tuple[Term, Score]]) -> dict[str, Any]:
+    if scores[0][0].name is None:
+        return scores[0][1].parts
+    parts = {
+        f"{term.name}/{key}": value
+        for term, score in scores
+        for key, value in (score.parts | {"score": score.value}).items()
+    }
+    # Validation reads these two by name. From several sources, neither would be the row's.
+    for key in ("acc", "pred"):
+        reported = [
+            score.parts[key] for _, score in scores if key in score.parts and not score.acc_is_implied
+        ]
+        if len(reported) == 1:
+            parts[key] = reported[0]
+    return parts
+
+
+def _check_terms(terms: Sequence[Term]) -> None:
+    names = [term.name for term in terms]
+    if not terms or len(set(names)) < len(names) or (None in names and len(names) > 1):
+        raise RewardError("reward.sources needs at least one source, and a different name for each.")
+    for term in terms:
+        if term.name is not None and not re.fullmatch(r"[\w-]+", term.name):
+            raise RewardError(
+                f"reward.sources has the name {quote(term.name)}, which cannot be part of a metric's name. "
+                "Use letters, digits, _ and -."
+            )
+        if not math.isfinite(term.weight):
+            raise RewardError(f"reward.sources.{term.name}.weight={term.weight}: set it to a finite number.")
+
+
+def _attribute(term: Term, message: str) -> str:
+    return message if term.name is None else f"reward.sources.{term.name}: {message}"
+
+
+def _describe(term: Term) -> str:
+    if term.name is None:
+        return term.source.name
+    rows = "" if term.data_sources is None else f", on {', '.join(sorted(term.data_sources))}"
+    return f"{term.weight:g} x {term.name} ({term.source.name}{rows})"
