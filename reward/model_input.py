@@ -21,9 +21,12 @@ class Encoded(NamedTuple):
 
 
 class InputEncoder:
-    """Uses the reward model's own tokenizer and chat template. `name` is for messages."""
+    """Uses the reward model's own tokenizer and chat template. `name` and `section` are for messages."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, name: str, max_length: int | None) -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, name: str, max_length: int | None, section: str
+    ) -> None:
+        self._section = section
         self._tokenizer = tokenizer
         self._name = name
         self._max_length = max_length
@@ -62,7 +65,7 @@ class InputEncoder:
             raise RewardError(
                 f"A response to {question.where} takes {len(ids) - cuttable} tokens without its prompt, "
                 f"and the {self._name} reads at most {self._max_length}. Lower data.max_response_length, "
-                "or raise reward.reward_model.max_length if the model allows more."
+                f"or raise {self._section}.reward_model.max_length if the model allows more."
             )
         return Encoded(ids[:start] + ids[start + excess :], truncated=True)
 

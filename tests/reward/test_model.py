@@ -140,4 +140,4 @@ def test_scores_are_raw_and_in_order():
 def test_a_bad_result_is_never_a_score(values, message):
     reward = model_reward(tiny_tokenizer(), lambda ids: values)
     with pytest.raises(RewardError, match=message):
-        reward.score([Answer(question("Hi", row), "a", "a") for row in (1, 2)])
+        reward.score([Answer(question("Hi", row), "a", "a") for row in (1, 2)], fail_fast=True)

@@ -1,0 +1,203 @@
+"""Ask a reward server for scores: in batches, a few at a time, with deadlines and retries."""
+
+import asyncio
+import ipaddress
+import json
+import random
+import threading
+import time
+from collections.abc import Generator, Sequence
+from concurrent.futures import CancelledError, as_completed
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from typing import Any
+
+import httpx
+
+from reward.errors import RewardError, printable
+from reward.remote import Remote, check_limits, endpoint, read_token
+from reward.wire import Wire
+
+# vLLM's /pooling writes about 25 bytes for each token, so this is room for 160,000 tokens an input.
+MAX_REPLY_BYTES_PER_INPUT = 4 * 2**20
+_QUOTED_BYTES = 2**14
+_FIRST_PAUSE_SECONDS = 0.5
+_LONGEST_PAUSE_SECONDS = 60
+
+
+class _Fault(Exception):
+    """A request gave no scores, and sending it again would not help."""
+
+
+class _PassingFault(_Fault):
+    def __init__(self, cause: str, retry_after: float = 0) -> None:
+        super().__init__(cause)
+        self.retry_after = retry_after
+
+
+class Client:
+    """Requests run on an event loop in a thread of its own, where a deadline can cancel them."""
+
+    def __init__(self, remote: Remote, wire: Wire, section: str) -> None:
+        check_limits(remote, section)
+        self.url = endpoint(remote.url, wire.route, section)
+        self._remote, self._wire, self._keys = remote, wire, f"{section}.remote"
+        self._token = read_token(remote.token_env, section)
+        # Uncompressed, so that the size limit holds for what we keep in memory.
+        headers = {"Accept-Encoding": "identity", "Content-Type": "application/json"}
+        if self._token:
+            headers["Authorization"] = f"Bearer {self._token}"
+        self._http = httpx.AsyncClient(
+            headers=headers,
+            timeout=None,  # httpx limits each read, which a server that drips bytes would never trip.
+            follow_redirects=False,
+            # We drop an idle connection before the servers do, which is after 5 seconds.
+            limits=httpx.Limits(max_connections=None, keepalive_expiry=2),
+            # A proxy from the environment cannot reach this machine's loopback.
+            trust_env=not _is_loopback(httpx.URL(self.url).host),
+        )
+        self._slots = asyncio.Semaphore(remote.max_concurrency)
+        self._jitter = random.Random()  # Its own, so that retries leave the run's random streams alone.
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="reward-client", daemon=True)
+        self._thread.start()
+        self._submitting = threading.Lock()
+
+    def values(self, inputs: Sequence[Any]) -> Generator[tuple[int, float | str], None, None]:
+        """Each input's index and its value, or why it has none. Closing the generator cancels the rest."""
+        size = self._remote.batch_size
+        requests = {}
+        try:
+            with self._submitting:
+                if self._loop.is_closed():
+                    raise CancelledError
+                for start in range(0, len(inputs), size):
+                    request = self._batch_values(list(inputs[start : start + size]))
+                    requests[asyncio.run_coroutine_threadsafe(request, self._loop)] = start
+            for finished in as_completed(requests):
+                yield from enumerate(finished.result(), requests[finished])
+        except CancelledError:
+            raise RewardError(f"The connection to the reward server at {self.url} has been closed.") from None
+        finally:
+            with self._submitting:
+                for future in requests:
+                    future.cancel()
+
+    def close(self) -> None:
+        with self._submitting:
+            if self._loop.is_closed():
+                return
+            asyncio.run_coroutine_threadsafe(self._disconnect(), self._loop).result()
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()
+            self._loop.close()
+
+    async def _disconnect(self) -> None:
+        requests = asyncio.all_tasks() - {asyncio.current_task()}
+        for request in requests:
+            request.cancel()
+        await asyncio.gather(*requests, return_exceptions=True)
+        await self._http.aclose()
+        await self._loop.shutdown_asyncgens()
+
+    async def _batch_values(self, batch: list[Any]) -> Sequence[float | str]:
+        # A request keeps its slot while it pauses, so that a struggling server gets less work.
+        async with self._slots:
+            tries, pause = 0, _FIRST_PAUSE_SECONDS
+            while True:
+                tries += 1
+                try:
+                    return await self._request(batch)
+                except _PassingFault as fault:
+                    if tries > self._remote.max_retries:
+                        limit = f"{self._keys}.max_retries={self._remote.max_retries}"
+                        return [f"{fault}, at the last try that {limit} allows"] * len(batch)
+                    wanted = max(fault.retry_after, pause * self._jitter.uniform(1, 1.25))
+                except _Fault as fault:
+                    return [str(fault)] * len(batch)
+                await asyncio.sleep(min(wanted, _LONGEST_PAUSE_SECONDS))
+                pause *= 2
+
+    async def _request(self, batch: list[Any]) -> list[float]:
+        content = json.dumps(self._wire.fields | {self._wire.inputs_key: batch})
+        limit = MAX_REPLY_BYTES_PER_INPUT * len(batch)
+        try:
+            async with (
+                asyncio.timeout(self._remote.timeout),
+                self._http.stream("POST", self.url, content=content) as response,
+            ):
+                body = await _read_past(response, limit if response.is_success else _QUOTED_BYTES)
+        except TimeoutError:
+            raise _PassingFault(
+                f"no whole reply came in {self._keys}.timeout={self._remote.timeout:g} seconds"
+            ) from None
+        except (httpx.TransportError, OSError) as error:
+            cause = printable(self._without_token(f"{type(error).__name__} {error}"))
+            raise _PassingFault(f"the connection failed ({cause})") from None
+        if not response.is_success:
+            raise self._refusal(response, body)
+        if len(body) > limit:
+            raise _Fault(
+                f"its reply is over the limit of {MAX_REPLY_BYTES_PER_INPUT // 2**20} MiB for each input"
+            )
+        try:
+            reply = json.loads(body)
+        except (ValueError, RecursionError):
+            raise _Fault(f"its reply is not JSON: {self._quote(body)}") from None
+        try:
+            return self._wire.read(reply, len(batch))
+        except ValueError as error:
+            raise _Fault(
+                f"it sent {error} ({self._keys}.server_type={self._remote.server_type}): {self._quote(body)}"
+            ) from None
+
+    def _refusal(self, response: httpx.Response, body: bytes) -> _Fault:
+        status = response.status_code
+        cause = f"it answered HTTP {status}: {self._quote(body)}"
+        if status in (408, 429) or status >= 500:
+            return _PassingFault(cause, _retry_after(response.headers.get("Retry-After", "")))
+        if status in (401, 403):
+            cause += f" (it needs a valid token in the environment variable {self._remote.token_env})"
+        elif status in (404, 405):
+            cause += f" (check {self._keys}.url, .server_type and .model)"
+        elif status < 400:
+            cause += f" (redirects are not followed: set {self._keys}.url to the final address)"
+        return _Fault(cause)
+
+    def _quote(self, body: bytes) -> str:
+        return repr(printable(self._without_token(body[:_QUOTED_BYTES].decode(errors="replace"))))
+
+    def _without_token(self, text: str) -> str:
+        """A server may echo the request's headers, plainly or in JSON."""
+        if self._token:
+            escaped = json.dumps(self._token)[1:-1]
+            for form in (escaped.replace("/", "\\/"), escaped, self._token):
+                text = text.replace(form, "<token>")
+        return text
+
+
+async def _read_past(response: httpx.Response, limit: int) -> bytes:
+    """The body, or enough of it to be longer than `limit`."""
+    body = bytearray()
+    async for chunk in response.aiter_raw():
+        body += chunk
+        if len(body) > limit:
+            break
+    return bytes(body)
+
+
+def _retry_after(header: str) -> float:
+    """The header holds seconds or a date."""
+    with suppress(ValueError):
+        return max(0, float(header))
+    with suppress(ValueError, OverflowError):
+        return parsedate_to_datetime(header).timestamp() - time.time()
+    return 0
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost"
+    return address.is_loopback or address.is_unspecified

@@ -1,0 +1,65 @@
+"""A reward server's settings, and its address and token as the user gave them."""
+
+import math
+import os
+import re
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from reward.errors import RewardError
+
+DEFAULT_TOKEN_ENV = "COHORT_REWARD_TOKEN"
+
+
+@dataclass(frozen=True)
+class Remote:
+    url: str
+    server_type: str
+    model: str | None
+    timeout: float  # seconds for one request, from connecting to the reply's last byte
+    max_retries: int
+    batch_size: int
+    max_concurrency: int
+    token_env: str = DEFAULT_TOKEN_ENV
+
+
+def check_limits(remote: Remote, section: str) -> None:
+    if not 0 < remote.timeout < math.inf:
+        raise RewardError(
+            f"{section}.remote.timeout={remote.timeout}: set it to a number of seconds above 0."
+        )
+    for key, least in (("max_retries", 0), ("batch_size", 1), ("max_concurrency", 1)):
+        if (value := getattr(remote, key)) < least:
+            raise RewardError(f"{section}.remote.{key}={value}: set it to {least} or more.")
+
+
+def endpoint(url: str, route: str, section: str) -> str:
+    """The URL of `route`, from host:port, a base URL or the full one. Errors never repeat a secret in it."""
+    if re.search(r"[@?#]", url):
+        raise RewardError(
+            f"{section}.remote.url must have no user, password, query or fragment. Put a token in the "
+            f"environment variable that {section}.remote.token_env names."
+        )
+    try:
+        parts = urlsplit(url if "://" in url else f"http://{url}")
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        usable = False
+    if not usable or not url.isprintable() or " " in url:
+        raise RewardError(
+            f"{section}.remote.url={url!r} is not an address. Give host:port or an http(s) URL."
+        )
+    return parts._replace(path=parts.path.rstrip("/").removesuffix(route) + route).geturl()
+
+
+def read_token(token_env: str, section: str) -> str | None:
+    token = os.environ.get(token_env, "").strip()
+    # The messages leave the name out, in case the token itself was given in its place.
+    subject = f"The environment variable that {section}.remote.token_env names"
+    if not token and token_env != DEFAULT_TOKEN_ENV:
+        raise RewardError(f"{subject} is not set. Export it with the server's token, or leave the key out.")
+    if not re.fullmatch(r"[!-~]*", token):
+        raise RewardError(
+            f"{subject} has a space or a character that HTTP cannot send. Put only the token in it."
+        )
+    return token or None
