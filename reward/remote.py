@@ -6,6 +6,8 @@ import re
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
+import httpx
+
 from reward.errors import RewardError
 
 DEFAULT_TOKEN_ENV = "COHORT_REWARD_TOKEN"
@@ -42,8 +44,8 @@ def endpoint(url: str, route: str, section: str) -> str:
         )
     try:
         parts = urlsplit(url if "://" in url else f"http://{url}")
-        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
+        usable = parts.scheme in ("http", "https") and httpx.URL(parts.geturl()).host and parts.port != 0
+    except (ValueError, httpx.InvalidURL):
         usable = False
     if not usable or not url.isprintable() or " " in url:
         raise RewardError(

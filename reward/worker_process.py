@@ -39,7 +39,7 @@ class Surroundings:
 class WorkerProcess:
     def __init__(self, job: Job, surroundings: Surroundings) -> None:
         self.started = time.monotonic()
-        self.slots = 0  # How many calls it takes at once. None until it has loaded the job.
+        self.slots = 0  # How many calls it takes at once. 0 until it has loaded the job.
         self.deadlines: dict[int, float] = {}  # Of the calls under way, by index.
         self.unsent = bytearray(pack(job))
         self._connection, channel = socket.socketpair()

@@ -201,6 +201,7 @@ def test_the_token_is_sent_and_never_shown(connect, monkeypatch):
         ({"url": ""}, r"remote\.url"),
         ({"url": "ftp://127.0.0.1"}, r"remote\.url"),
         ({"url": "127.0.0.1:port"}, r"remote\.url"),
+        ({"url": "127.0.0.999:80"}, r"remote\.url"),
         ({"url": "http://me:s3cret@127.0.0.1"}, "token_env"),
         ({"token_env": "s3cret"}, "token_env names is not set"),
         ({"token_env": "BROKEN_KEY"}, "HTTP cannot send"),
