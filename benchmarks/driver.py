@@ -11,7 +11,6 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -32,18 +31,18 @@ def measure(arguments: list[str]) -> dict[str, float]:
     class TimedHost(ray_actors._RayHost):
         def call(self, *arguments: Any) -> Any:
             start = time.perf_counter()
-            return super().call(*arguments), time.perf_counter() - start
+            return {"result": super().call(*arguments), "busy": time.perf_counter() - start}
 
-    on_all, step = ray_actors.Team._on_all, Loop._step
+    results, step = ray_actors._results, Loop._step
     busy: list[float] = []
     steps: list[tuple[float, float, int]] = []
 
-    def timed_call(team: ray_actors.Team, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
-        results = on_all(team, method, arguments)
-        if method != "call":
-            return results
-        busy.append(max(seconds for _, seconds in results))
-        return [result for result, _ in results]
+    def timed_results(*arguments: Any) -> list[Any]:
+        found = results(*arguments)
+        if not isinstance(found[0], dict):
+            return found
+        busy.append(max(own["busy"] for own in found))
+        return [own["result"] for own in found]
 
     def timed_step(loop: Loop, number: int) -> Any:
         busy.clear()
@@ -54,7 +53,7 @@ def measure(arguments: list[str]) -> dict[str, float]:
 
     for owner, name, timed in (
         (ray_actors, "_RayHost", TimedHost),
-        (ray_actors.Team, "_on_all", timed_call),
+        (ray_actors, "_results", timed_results),
         (Loop, "_step", timed_step),
     ):
         setattr(owner, name, timed)

@@ -1,6 +1,7 @@
 defaults:
   - data: default
   - actor_rollout_ref: default
+  - critic: default
   - reward: default
   - algorithm: default
   - trainer: default

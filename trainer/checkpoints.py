@@ -18,7 +18,8 @@ from trainer.files import discard, draft_of, write_text, written_aside
 FORMAT_VERSION = 1
 LATEST = "latest_checkpointed_iteration.txt"
 BEST = "best_checkpointed_iteration.txt"
-ACTOR = "actor"
+ACTOR, CRITIC = "actor", "critic"
+BUFFER = "buffer.json"
 _MANIFEST = "checkpoint.json"
 _CONFIG = "config.yaml"
 
@@ -34,7 +35,10 @@ class Progress(BaseModel):
     step: int = 0
     epoch: int = 0
     position: int = 0
-    skipped_in_a_row: int = 0
+    # Updates without a finite gradient, by role.
+    skipped_in_a_row: dict[str, int] = {}
+    # The weight of the KL in the reward. With None, the configured one.
+    kl_coef: float | None = None
     best: Best | None = None
     # The step's own metrics, in case the run ends between saving and logging them.
     metrics: dict[str, int | float | None] = {}
@@ -44,9 +48,14 @@ class Origin(BaseModel):
     """Fingerprints of what a run started from."""
 
     model: str
-    # Empty without LoRA.
-    adapter: str = ""
     prompts: str
+    # Empty where the run has none.
+    adapter: str = ""
+    critic: str = ""
+
+    @property
+    def roles(self) -> list[str]:
+        return [ACTOR, CRITIC] if self.critic else [ACTOR]
 
 
 class _Manifest(BaseModel):
@@ -80,11 +89,11 @@ def unfinished_in(run: Path) -> list[Path]:
 
 
 def write(
-    run: Path, progress: Progress, origin: Origin, config: str, save_actor: Callable[[Path], None]
+    run: Path, progress: Progress, origin: Origin, config: str, save: Callable[[Path], None]
 ) -> None:
     with written_aside(folder_of(run, progress.step)) as draft:
         draft.mkdir()
-        save_actor(draft / ACTOR)
+        save(draft)
         (draft / _CONFIG).write_text(config, encoding="utf-8")
         files = _measure(draft, _files_in(draft))
         manifest = _Manifest(format_version=FORMAT_VERSION, progress=progress, origin=origin, files=files)

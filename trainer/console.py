@@ -9,6 +9,7 @@ from typing import Any, TextIO
 
 from tqdm import tqdm
 
+from trainer.metric_names import core_means
 from trainer.config.secrets import find_secrets, scrub
 
 # Control codes but tab and newline, overrides of the writing direction, and halves of surrogate pairs.
@@ -21,6 +22,7 @@ _STEP_LINE = (
     "actor/entropy",
     "actor/kl_loss",
     "actor/grad_norm",
+    "critic/vf_loss",
     "timing_s/step",
 )
 
@@ -74,7 +76,7 @@ class Console:
     def step(self, step: int, metrics: Mapping[str, float], seconds_left: float | None) -> None:
         """verl's line, cut down to what a reader follows. Every metric is in metrics.jsonl."""
         names = [name for name in _STEP_LINE if name in metrics]
-        names += [name for name in metrics if name.startswith("val-core/") and "/mean@" in name]
+        names += core_means(metrics)
         fields = [f"step:{step}", *(f"{name}:{metrics[name]:.4g}" for name in names)]
         if seconds_left is not None:
             fields.append(f"left:{tqdm.format_interval(seconds_left)}")

@@ -5,9 +5,10 @@ from typing import Any
 
 from transformers import PretrainedConfig
 
-from trainer.config.checks import changed_but_idle
+from trainer.config.idle import changed_but_idle
 from trainer.config.keys import ROLLOUT
-from trainer.config.schema import Config, Engine
+from trainer.config.schema import Config
+from trainer.config.fields import Engine
 from trainer.errors import UserError
 from trainer.machine import torch_dtype
 from workers.placement.layout import Devices
@@ -24,13 +25,13 @@ def engine_settings(
     config: Config,
     section: str,
     engine: Engine,
-    devices: Devices,
+    devices: Devices | None,
     model: PretrainedConfig,
     longest: int | None,
 ) -> EngineSettings:
-    """`longest` is the most tokens that a sequence can have, if that is known."""
-    on_vllm = engine.name == "vllm"
-    if on_vllm:
+    """`longest` is the most tokens that a sequence can have, if that is known. A server has no `devices`."""
+    on_vllm = engine.name == "vllm" and devices is not None
+    if on_vllm and devices:
         _check_installed(config, section)
         _check_tensor_parallel(section, engine.tensor_model_parallel_size, devices, model)
     return EngineSettings(
@@ -41,9 +42,9 @@ def engine_settings(
         max_tokens=engine.max_num_batched_tokens,
         # CPU workers share their machine's memory.
         memory_share=engine.gpu_memory_utilization
-        / (devices.a_node if config.trainer.device == "cpu" else 1),
+        / (devices.a_node if devices and config.trainer.device == "cpu" else 1),
         # On devices of its own, an engine is in nobody's way.
-        sleeps=engine.free_cache_engine and devices.section == "trainer",
+        sleeps=engine.free_cache_engine and devices is not None and devices.section == "trainer",
         tensor_parallel=engine.tensor_model_parallel_size if on_vllm else 1,
         options=_vllm_options(section, engine, longest) if on_vllm else {},
     )

@@ -1,10 +1,11 @@
-"""Fill in the settings that depend on the machine, and say what the workers are to do on it."""
+"""Fill in the settings that depend on the machine, and say which devices the run asks for."""
 
 import importlib.util
 from pathlib import Path
 
 import torch
 
+from trainer.config.fields import Engine
 from trainer.config.keys import ACTOR, REF, REWARD_MODEL, ROLLOUT
 from trainer.config.schema import Config, ScoringPass
 from trainer.errors import UserError
@@ -24,7 +25,7 @@ def fit_to_machine(config: Config) -> Config:
     several = trainer.nnodes * (trainer.n_gpus_per_node or 1) > 1
     on_gpu = trainer.device == "cuda" or (trainer.device == "auto" and (has_gpu or several))
     visible = torch.cuda.device_count() if has_gpu else 0
-    pooled = sum(pool.count for pool in reward_pools(config).values())
+    pooled = sum(pool.count for pool in (*reward_pools(config).values(), _sampler_pool(config)) if pool)
     a_node = trainer.n_gpus_per_node or (max(1, visible - pooled) if on_gpu else 1)
     bfloat16 = on_gpu and (not has_gpu or torch.cuda.is_bf16_supported(including_emulation=False))
     usual = "bfloat16" if bfloat16 else "float32"
@@ -33,7 +34,10 @@ def fit_to_machine(config: Config) -> Config:
         return default if value == "auto" else value
 
     actor_dtype = decided(workers.actor.fsdp_config.dtype, usual)
-    engine = "vllm" if on_gpu and importlib.util.find_spec("vllm") else "torch"
+    engine = "vllm" if workers.rollout.server_url or (on_gpu and importlib.util.find_spec("vllm")) else "torch"
+    sources = config.reward.model_dump()["sources"]
+    for own in (source["reward_model"]["rollout"] for source in sources.values()):
+        own["dtype"] = decided(own["dtype"], usual)
     fitted = config.replace(
         {
             "trainer.device": "cuda" if on_gpu else "cpu",
@@ -43,6 +47,7 @@ def fit_to_machine(config: Config) -> Config:
             f"{ROLLOUT}.name": decided(workers.rollout.name, engine),
             f"{ROLLOUT}.dtype": decided(workers.rollout.dtype, actor_dtype),
             f"{REWARD_MODEL}.rollout.dtype": decided(config.reward.reward_model.rollout.dtype, usual),
+            "reward.sources": sources,
         }
     )
     # The driver of a run on an existing cluster needs no GPU of its own.
@@ -74,90 +79,26 @@ def reward_pools(config: Config) -> dict[str, Devices]:
     }
 
 
+def _sampler_pool(config: Config) -> Devices | None:
+    rollout = config.actor_rollout_ref.rollout
+    return Devices(rollout.nnodes, rollout.n_gpus_per_node or 0, ROLLOUT) if config.has_sampler_pool else None
+
+
 def cluster_of(config: Config) -> Cluster:
     trainer = config.trainer
     assert trainer.n_gpus_per_node is not None
     trainers = Devices(trainer.nnodes, trainer.n_gpus_per_node, "trainer")
     options = {name: value for name, value in config.ray_kwargs.ray_init.items() if value is not None}
-    engines = [config.actor_rollout_ref.rollout, *(model.rollout for model in config.reward_models.values())]
+    engines: list[Engine] = [model.rollout for model in config.reward_models.values()]
+    engines += [config.actor_rollout_ref.rollout] if config.is_hybrid else []
     # vLLM takes over its process for good, so it never runs in the driver's.
     on_vllm = any(engine.name == "vllm" for engine in engines)
-    uses_ray = trainers.count > 1 or reward_pools(config) or on_vllm or "address" in options
+    uses_ray = trainers.count > 1 or config.has_sampler_pool or reward_pools(config) or on_vllm or "address" in options
     return Cluster(
         trainers=trainers,
+        samplers=_sampler_pool(config),
         address=config.ray_address if uses_ray else None,
         ray_options=options,
         start_timeout=trainer.ray_wait_register_center_timeout,
         collective_timeout=config.actor_rollout_ref.nccl_timeout,
-    )
-
-
-def _sharding(config: Config) -> Sharding:
-    settings, workers = config.actor_rollout_ref.actor.fsdp_config, cluster_of(config).trainers.count
-    size = workers if settings.fsdp_size == -1 else min(settings.fsdp_size, workers)
-    if workers % size:
-        fitting = [size for size in range(1, workers + 1) if workers % size == 0]
-        raise UserError(
-            f"{ACTOR}.fsdp_config.fsdp_size={size} does not divide the {workers} workers. "
-            f"Choose from {fitting}."
-        )
-    return Sharding(size, settings.reshard_after_forward)
-
-
-def worker_settings(
-    config: Config, longest_prompt: int, engine: EngineSettings, lora: Lora | None
-) -> WorkerSettings:
-    """For a config that `fit_to_machine` gave."""
-    workers, device = config.actor_rollout_ref, torch.device(config.trainer.device)
-    actor, rollout, optim = workers.actor, workers.rollout, workers.actor.optim
-    longest = longest_prompt + config.data.max_response_length
-    # A CPU gains little from larger passes, and has no memory to spare for them.
-    usual_tokens = max(longest, 16384 if device.type == "cuda" else longest_prompt + 1024)
-
-    def by_tokens(key: str, tokens: int | None) -> Budget:
-        if tokens is not None and tokens < longest:
-            raise UserError(
-                f"{key}={tokens} cannot hold the longest prompt ({longest_prompt} tokens) with a response of "
-                f"data.max_response_length={config.data.max_response_length}. Set it to {longest} or more."
-            )
-        return Budget(tokens=tokens or usual_tokens)
-
-    def actor_tokens() -> Budget:
-        return by_tokens(f"{ACTOR}.ppo_max_token_len_per_gpu", actor.ppo_max_token_len_per_gpu)
-
-    def scoring_budget(section: str, scoring: ScoringPass) -> Budget:
-        if responses := scoring.responses_a_pass(actor):
-            return Budget(sequences=responses)
-        if tokens := scoring.log_prob_max_token_len_per_gpu:
-            return by_tokens(f"{section}.log_prob_max_token_len_per_gpu", tokens)
-        return actor_tokens()
-
-    update_budget = Budget(sequences=actor.responses_a_pass) if actor.responses_a_pass else actor_tokens()
-    budgets = {
-        section: scoring_budget(section, scoring) for section, scoring in config.scoring_passes.items()
-    }
-    assert actor.loss_chunk_size is not None
-    return WorkerSettings(
-        model_path=from_anywhere(workers.model.path),
-        trust_remote_code=workers.model.trust_remote_code,
-        device=device,
-        master_dtype=torch_dtype(actor.fsdp_config.model_dtype),
-        compute_dtype=torch_dtype(actor.fsdp_config.dtype),
-        gradient_checkpointing=workers.model.enable_gradient_checkpointing,
-        lora=lora,
-        optimizer=OptimizerSettings(
-            (optim.betas[0], optim.betas[1]), optim.eps, optim.weight_decay, optim.clip_grad
-        ),
-        head=HeadSettings(rollout.temperature, actor.loss_chunk_size),
-        sharding=_sharding(config),
-        offload=Offload(
-            actor.fsdp_config.param_offload,
-            actor.fsdp_config.optimizer_offload,
-            workers.ref.fsdp_config.param_offload,
-        ),
-        engine=engine,
-        bucket_bytes=rollout.checkpoint_engine.update_weights_bucket_megabytes * 2**20,
-        update_budget=update_budget,
-        old_budget=budgets.get(ROLLOUT, update_budget),
-        reference_budget=budgets.get(REF),
     )

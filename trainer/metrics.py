@@ -2,7 +2,7 @@
 
 import statistics
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from reward.records import Score
 from trainer.algorithms.aggregation import Mode, Totals, aggregate
 from trainer.config.schema import Data
+from trainer.experience import Experience, logprobs_of, matrix, sampler_logprobs
 from trainer.scoring import ScoredGroup
 from workers.records import Group, TokenScores
 
@@ -26,25 +27,25 @@ def numeric_parts(scores: Sequence[Score]) -> dict[str, list[float]]:
 
 
 def _spread(name: str, values: Tensor) -> dict[str, float]:
-    values = values.double()
-    return {
-        f"{name}/mean": values.mean().item(),
-        f"{name}/max": values.max().item(),
-        f"{name}/min": values.min().item(),
-    }
+    """Nothing where every token is masked."""
+    found = {"mean": torch.mean, "max": torch.max, "min": torch.min} if len(values) else {}
+    return {f"{name}/{statistic}": reduce(values.double()).item() for statistic, reduce in found.items()}
 
 
-def batch_metrics(batch: Sequence[ScoredGroup], advantages: Sequence[Tensor], data: Data) -> dict[str, float]:
+def batch_metrics(batch: Sequence[ScoredGroup], experience: Experience, data: Data) -> dict[str, float]:
     responses = [response for item in batch for response in item.group.responses]
-    scores = [score for item in batch for score in item.scores]
-    values = torch.tensor([score.value for score in scores], dtype=torch.float64)
-    by_token = torch.cat(list(advantages)).repeat_interleave(
-        torch.tensor([sum(r.loss_mask) for r in responses])
-    )
-    metrics = _spread("critic/score", values) | _spread("critic/rewards", values)
-    metrics |= _spread("critic/advantages", by_token) | _spread("critic/returns", by_token)
+    scores, mask = [score for item in batch for score in item.scores], experience.mask
+    metrics = _spread("critic/score", torch.tensor([score.value for score in scores], dtype=torch.float64))
+    metrics |= _spread("critic/rewards", experience.rewards.sum(-1)) | experience.metrics
+    returns = experience.returns[mask]
+    metrics |= _spread("critic/advantages", experience.advantages[mask]) | _spread("critic/returns", returns)
+    if experience.values is not None:
+        metrics |= _spread("critic/values", values := experience.values[mask])
+        if len(values) > 1:
+            metrics["critic/vf_explained_var"] = 1 - ((returns - values).var() / (returns.var() + 1e-5)).item()
     metrics |= {f"reward/{name}/mean": statistics.fmean(part) for name, part in numeric_parts(scores).items()}
-    metrics["training/flat_group_ratio"] = statistics.fmean(not group.any() for group in advantages)
+    by_group = experience.advantages.split([len(item.scores) for item in batch])
+    metrics["training/flat_group_ratio"] = statistics.fmean(not group.any() for group in by_group)
 
     response_lengths = torch.tensor([len(response.token_ids) for response in responses])
     prompt_lengths = torch.tensor(
@@ -60,21 +61,19 @@ def batch_metrics(batch: Sequence[ScoredGroup], advantages: Sequence[Tensor], da
 
 
 def policy_metrics(
-    groups: Sequence[Group], old_scores: Sequence[Sequence[TokenScores]], mode: Mode, totals: Totals
+    experience: Experience, old_scores: Sequence[Sequence[TokenScores]], mode: Mode, totals: Totals
 ) -> dict[str, float]:
     """The entropy before the step's updates, and how far the sampler's view was from the actor's."""
-    responses = [response for group in groups for response in group.responses]
-    scores = [score for group in old_scores for score in group]
-    mask = pad_sequence([torch.tensor(response.loss_mask) for response in responses], batch_first=True)
-    entropy = pad_sequence([score.entropy for score in scores], batch_first=True)
-    actor = pad_sequence([score.logprobs for score in scores], batch_first=True)[mask]
-    sampler = pad_sequence([torch.tensor(response.logprobs) for response in responses], batch_first=True)[
-        mask
-    ]
-    gap = (actor.exp() - sampler.exp()).abs()
-    return {
-        "actor/entropy": aggregate(entropy, mask, mode, totals).item(),
+    mask, entropy = experience.mask, matrix(own.entropy for group in old_scores for own in group)
+    metrics = {"actor/entropy": aggregate(entropy, mask, mode, totals).item()}
+    if not mask.any():
+        return metrics
+    actor, sampler = logprobs_of(old_scores), sampler_logprobs(experience.groups)
+    if experience.importance:
+        metrics |= _spread("rollout_corr/weight", experience.importance.weights(actor, sampler, mask)[mask])
+    gap = (actor.exp() - sampler.exp())[mask].abs()
+    return metrics | {
         "training/rollout_probs_diff_mean": gap.mean().item(),
         "training/rollout_probs_diff_max": gap.max().item(),
-        "training/rollout_logprobs_diff_mean": (actor - sampler).abs().mean().item(),
+        "training/rollout_logprobs_diff_mean": (actor - sampler)[mask].abs().mean().item(),
     }

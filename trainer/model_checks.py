@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 
-from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, PretrainedConfig
+from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, PretrainedConfig, PreTrainedTokenizerBase
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from trainer.config.checks import changed_but_idle
+from trainer.config.idle import changed_but_idle
 from trainer.config.keys import ACTOR, MODEL, REF, ROLLOUT
 from trainer.config.schema import Config
 from trainer.errors import UserError
 from trainer.prompts import Prompt
+from workers.critic import scoring_class
+from workers.loading import load_config, load_tokenizer
 
 _PASS_KEYS = ("log_prob_micro_batch_size_per_gpu", "log_prob_max_token_len_per_gpu")
 _FAST_PATH_KEYS = (
@@ -20,7 +22,7 @@ _FAST_PATH_KEYS = (
 _TORCH_ENGINE_KEYS = (f"{ROLLOUT}.gpu_memory_utilization", f"{ROLLOUT}.max_num_batched_tokens")
 
 
-def check_kind(path: str, model: PretrainedConfig) -> list[str]:
+def check_kind(path: str, model: PretrainedConfig, key: str = f"{MODEL}.path") -> list[str]:
     own_code = "AutoModelForCausalLM" in getattr(model, "auto_map", {})
     known = type(model) in AutoModelForCausalLM._model_mapping
     multimodal = hasattr(model, "vision_config")
@@ -28,12 +30,12 @@ def check_kind(path: str, model: PretrainedConfig) -> list[str]:
     encoder = type(model) in AutoModelForMaskedLM._model_mapping and not getattr(model, "is_decoder", False)
     if multimodal and not (known or own_code):
         raise UserError(
-            f"{MODEL}.path={path} is a {model.model_type} model for text and images, which is not supported "
+            f"{key}={path} is a {model.model_type} model for text and images, which is not supported "
             "yet. Give its language model, saved by itself."
         )
     if not (known or own_code) or encoder or model.is_encoder_decoder:
         raise UserError(
-            f"{MODEL}.path={path} is a {model.model_type} model and not a causal language model. "
+            f"{key}={path} is a {model.model_type} model and not a causal language model. "
             "Give a model that generates text from left to right."
         )
     if multimodal and known:
@@ -41,6 +43,18 @@ def check_kind(path: str, model: PretrainedConfig) -> list[str]:
         if loaded not in (model.architectures or ()):
             return [f"Only the language model of {path} is trained and saved, as a {loaded}."]
     return []
+
+
+def check_critic(path: str, trust_remote_code: bool, policy_tokenizer: PreTrainedTokenizerBase) -> None:
+    model = load_config(path, trust_remote_code)
+    scoring_class(model, path)
+    check_kind(path, model, "critic.model.path")
+    # Added tokens, such as a reward model's padding, are never in a response.
+    if not policy_tokenizer.get_vocab().items() <= load_tokenizer(path, trust_remote_code).get_vocab().items():
+        raise UserError(
+            f"critic.model.path={path} has another vocabulary than the policy, whose token ids it would read. "
+            "Give a model of the policy's family."
+        )
 
 
 def check_prompts(config: Config, model: PretrainedConfig, prompts: Sequence[Prompt]) -> list[str]:

@@ -34,10 +34,12 @@ def describe(plan: Plan) -> dict[str, str]:
         **_reward_models(plan),
     }
     training = {
+        "Algorithm": _algorithm(plan),
         "Trains": _adapter(plan),
         "Training data": f"{plan.training.describe()}; the longest prompt has {plan.longest_prompt:,} tokens",
         "Step": f"{batch} prompts x {n} samples = {batch * n} responses "
         f"of up to {config.data.max_response_length} tokens",
+        **_dataflow(plan),
         "Updates": updates,
         "Micro-batches": _micro_batches(plan),
         "Steps": f"{plan.schedule.total_steps:,} in total; an epoch has {steps_an_epoch:,}"
@@ -73,7 +75,7 @@ def _machine(plan: Plan) -> str:
     return (
         f"{cluster.trainers.count} worker{'s' * (cluster.trainers.count > 1)} on {device}; "
         f"actor in {workers.actor.fsdp_config.dtype}, "
-        f"{workers.rollout.name} sampler in {workers.rollout.dtype}{_split(plan.workers.engine)}"
+        f"{workers.rollout.name} sampler in {workers.rollout.dtype}{_split(plan.workers.engine)}{_sampler_place(plan)}"
     )
 
 
@@ -83,11 +85,45 @@ def _split(engine: EngineSettings) -> str:
 
 def _reward_models(plan: Plan) -> dict[str, str]:
     lines = []
-    for reward in plan.reward_models.values():
+    for reward in plan.reward_models.placed.values():
         engine, pool = reward.settings.engine, reward.pool
         where = f"{pool.nodes} x {pool.a_node} devices of its own" if pool else "the trainer's devices"
         lines.append(f"{reward.settings.model.path}: {engine.name} on {where}{_split(engine)}")
     return {"Reward models": "\n".join(lines)} if lines else {}
+
+
+def _sampler_place(plan: Plan) -> str:
+    if pool := plan.cluster.samplers:
+        return f", on {pool.nodes} x {pool.a_node} devices of its own"
+    return f", on the server at {plan.server.settings.url}" if plan.server else ""
+
+
+def _algorithm(plan: Plan) -> str:
+    config, algorithm, objective = plan.config, plan.algorithm, plan.algorithm.objective
+    parts = {
+        f"{algorithm.estimator} advantages": True,
+        f"{objective.policy_loss} loss": True,
+        "a critic": algorithm.has_critic,
+        "one more greedy response a prompt": algorithm.has_greedy_baseline,
+        "KL in the loss": objective.kl_coef is not None,
+        f"{config.algorithm.kl_ctrl.type} KL in the reward": config.algorithm.use_kl_in_reward,
+        f"importance weights by {config.importance_level}": objective.importance,
+    }
+    return ", ".join(text for text, applies in parts.items() if applies)
+
+
+def _dataflow(plan: Plan) -> dict[str, str]:
+    rules = plan.buffer
+    needed = rules.round_size or rules.batch
+    parts = {
+        f"filtered, in rounds of {needed} groups": rules.round_size,
+        f"{rules.started_for(needed)} groups are started for {needed}": rules.oversample_ratio,
+        f"leftovers go on for up to {rules.max_staleness} steps": rules.keeps_tokens,
+        "the next batch is sampled during training": plan.config.samples_ahead,
+        "scoring overlaps sampling": plan.config.overlaps_scoring,
+    }
+    text = "; ".join(text for text, applies in parts.items() if applies)
+    return {"Dataflow": text} if text else {}
 
 
 def _adapter(plan: Plan) -> str:

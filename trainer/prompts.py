@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+
 from data_prep.json_output import generate_records
 from data_prep.reader import Record, read_records
 from data_prep.schema import Row, parse_row
@@ -104,7 +106,7 @@ def _text_row(record: Record, data: Data) -> Row:
                 f"{record.where}: the column {column} is not empty, but only text prompts are supported yet. "
                 "Remove such rows, or the column if the text stands alone."
             )
-    return parse_row(record, data.prompt_key)
+    return parse_row(record, data.prompt_key, data.extra_keys)
 
 
 def _encode(rows: list[Row], chosen: list[int], renderer: Renderer) -> Iterator[tuple[int, list[int]]]:
@@ -114,28 +116,25 @@ def _encode(rows: list[Row], chosen: list[int], renderer: Renderer) -> Iterator[
 
 
 class PromptStream:
-    """Endless batches. The epoch and the position in it are its whole state."""
+    """Endless batches of places among so many prompts. The epoch and the position in it are its whole state."""
 
-    def __init__(
-        self, prompts: Sequence[Prompt], shuffle_seed: int | None, epoch: int, position: int
-    ) -> None:
+    def __init__(self, prompts: int, shuffle_seed: int | None, epoch: int, position: int) -> None:
         self._prompts, self._shuffle_seed = prompts, shuffle_seed
         self.epoch, self.position = epoch, position
         self._order = self._epoch_order()
 
-    def take(self, count: int) -> list[Prompt]:
+    def epoch_of_next(self, count: int) -> int:
         """What is left of an epoch is dropped if it does not fill the batch."""
-        if self.position + count > len(self._prompts):
+        return self.epoch + (self.position + count > self._prompts)
+
+    def take(self, count: int) -> list[int]:
+        if self.epoch_of_next(count) > self.epoch:
             self.epoch, self.position = self.epoch + 1, 0
             self._order = self._epoch_order()
         self.position += count
-        return [self._prompts[index] for index in self._order[self.position - count : self.position]]
+        return self._order[self.position - count : self.position].tolist()
 
-    def _epoch_order(self) -> Sequence[int]:
+    def _epoch_order(self) -> np.ndarray:
         if self._shuffle_seed is None:
-            return range(len(self._prompts))
-        return (
-            generator(self._shuffle_seed, Stream.ROW_ORDER, self.epoch)
-            .permutation(len(self._prompts))
-            .tolist()
-        )
+            return np.arange(self._prompts)
+        return generator(self._shuffle_seed, Stream.ROW_ORDER, self.epoch).permutation(self._prompts)

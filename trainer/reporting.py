@@ -12,11 +12,11 @@ from trainer.console import Console
 from trainer.plan import Plan
 from trainer.prompts import Prompt
 from trainer.run_folder import append_metrics, dump_folders, write_dump
-from trainer.scoring import ScoredGroup
+from trainer.scoring import ScoredGroup, Scorer
+from trainer.signals import Signals
+from trainer.experience import Experience
+from reward.records import Failure
 from trainer.trackers import Tracker
-
-# The mean log-prob gap between sampler and actor that rounding does not explain, by the lower precision.
-_LARGE_GAP = {"float32": 0.01, "bfloat16": 0.1}
 
 
 class Reporter:
@@ -26,16 +26,12 @@ class Reporter:
         folder: Path,
         trackers: Sequence[Tracker],
         console: Console,
-        prompt_text: Callable[[Prompt], str],
+        scorer: Scorer,
         steps_done: int,
     ) -> None:
         self._config, self._total_steps = plan.config, plan.schedule.total_steps
-        self._folder, self._trackers, self._console, self._prompt_text = (
-            folder,
-            trackers,
-            console,
-            prompt_text,
-        )
+        self._folder, self._trackers, self._console, self._scorer = folder, trackers, console, scorer
+        self._signals = Signals(plan.config)
         self._started, self._steps_done = time.monotonic(), steps_done
         self._dump_folders = dump_folders(plan.config)
         # The first validation and the latest, by step.
@@ -52,17 +48,23 @@ class Reporter:
             seconds_left = (
                 (time.monotonic() - self._started) / (step - self._steps_done) * (self._total_steps - step)
             )
-            self._warn(step, metrics)
+            for name, warning in self._signals.warnings(step, metrics):
+                self._console.warn(warning, once=name)
         self._console.advance(step)
         if "console" in self._config.trainer.logger:
             self._console.step(step, metrics, seconds_left)
 
-    def training_responses(
-        self, step: int, batch: Sequence[ScoredGroup], advantages: Sequence[Tensor]
-    ) -> None:
+    def failures(self, step: int, failures: Sequence[Failure]) -> None:
+        if failures:
+            self._console.warn(
+                f"At step {step}, {len(failures)} responses got no score and were left out. The first: {failures[0].message}"
+            )
+
+    def training_responses(self, step: int, batch: Sequence[ScoredGroup], experience: Experience) -> None:
         trainer = self._config.trainer
+        self._signals.see_scores(batch)
         if dumps := self._dump_folders.get("trainer.rollout_data_dir"):
-            flat = (advantage for group in advantages for advantage in group.tolist())
+            flat = iter((experience.advantages.sum(-1) / experience.mask.sum(-1).clamp_min(1)).float().tolist())
             lines = (line | {"advantage": next(flat)} for line in self._dump_lines(step, batch))
             write_dump(dumps, step, lines)
         self._show(f"Training responses at step {step}", batch, trainer.log_train_generations)
@@ -78,30 +80,30 @@ class Reporter:
         if len(self._validations) < 2 or not self._config.trainer.log_val_generations:
             return
         (first_step, first), (last_step, last) = self._validations
-        before, after = max(
-            zip(first, last, strict=True),
-            key=lambda pair: abs(pair[1].scores[0].value - pair[0].scores[0].value),
-        )
+        earlier = {item.prompt.index: item for item in first}
+        if not (pairs := [(earlier[item.prompt.index], item) for item in last if item.prompt.index in earlier]):
+            return
+        before, after = max(pairs, key=lambda pair: abs(pair[1].scores[0].value - pair[0].scores[0].value))
         self._console.say("The validation answer whose score changed most")
         self._console.table(
             {
                 "Prompt": self._last_message(before.prompt),
-                f"Before (step {first_step}, score {before.scores[0].value:.3g})": before.texts[0],
-                f"After (step {last_step}, score {after.scores[0].value:.3g})": after.texts[0],
+                f"Before (step {first_step}, score {before.scores[0].value:.3g})": self._text(before, 0),
+                f"After (step {last_step}, score {after.scores[0].value:.3g})": self._text(after, 0),
             }
         )
 
     def _dump_lines(self, step: int, batch: Sequence[ScoredGroup]) -> Iterator[dict[str, Any]]:
         for item in batch:
-            question, prompt_text = item.prompt.question, self._prompt_text(item.prompt)
-            for response, text, score in zip(item.group.responses, item.texts, item.scores, strict=True):
+            question, prompt_text = item.prompt.question, self._scorer.prompt_text(item.prompt)
+            for response, score in zip(item.group.responses, item.scores, strict=True):
                 fields = {
                     "input": prompt_text,
-                    "output": text,
+                    "output": self._scorer.text(response),
                     "gts": question.ground_truth,
                     "score": score.value,
                     "step": step,
-                    "uid": f"{step}-{item.prompt.index}",
+                    "uid": item.uid,
                     "data_source": question.data_source,
                     "extra_info": question.extra_info,
                     "prompt_ids": item.group.prompt_ids,
@@ -113,38 +115,22 @@ class Reporter:
 
     def _show(self, title: str, batch: Sequence[ScoredGroup], count: int) -> None:
         # Each prompt's first response, then each one's second, so that a few show the most variety.
-        responses = [(item, sample) for sample in range(len(batch[0].texts)) for item in batch][:count]
+        responses = sorted(((item, i) for item in batch for i in range(len(item.scores))), key=lambda pair: pair[1])[:count]
         if responses:
             self._console.say(title)
         for item, sample in responses:
             self._console.table(
                 {
                     "Prompt": self._last_message(item.prompt),
-                    "Response": item.texts[sample],
+                    "Response": self._text(item, sample),
                     "Score": f"{item.scores[sample].value:.4g}",
                 }
             )
+
+    def _text(self, item: ScoredGroup, sample: int) -> str:
+        return self._scorer.text(item.group.responses[sample])
 
     @staticmethod
     def _last_message(prompt: Prompt) -> str:
         messages = prompt.question.prompt
         return messages if isinstance(messages, str) else str(messages[-1].get("content", ""))
-
-    def _warn(self, step: int, metrics: Mapping[str, float]) -> None:
-        workers = self._config.actor_rollout_ref
-        gap = metrics["training/rollout_logprobs_diff_mean"]
-        if gap > max(_LARGE_GAP[workers.actor.fsdp_config.dtype], _LARGE_GAP[workers.rollout.dtype]):
-            advice = f"Try float32 for {ROLLOUT}.dtype and {ACTOR}.fsdp_config.dtype."
-            if workers.actor.fsdp_config.dtype == workers.rollout.dtype == "float32":
-                advice = (
-                    f"The model's generation disagrees with its forward pass. Try {ROLLOUT}.max_num_seqs=1."
-                )
-            self._console.warn(
-                f"At step {step}, the sampler's log-probs are {gap:.3g} from the actor's on average, so the "
-                f"responses are not quite the policy's. {advice}",
-                once="gap",
-            )
-        if skipped := metrics["actor/skipped_updates"]:
-            self._console.warn(
-                f"At step {step}, {skipped} updates were skipped, as their gradient was not finite."
-            )

@@ -1,11 +1,14 @@
 """Choose the checkpoint that a run continues from, and say how the run differs from the one that saved it."""
 
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from trainer import checkpoints
 from trainer.checkpoints import Checkpoint, Origin, Progress
+from trainer.buffer import Buffer
+from trainer.collection import Carried, Tally
 from trainer.config.keys import MODEL, ROLLOUT, flatten, shown
 from trainer.config.schema import Config
 from trainer.config.secrets import redact
@@ -13,7 +16,16 @@ from trainer.errors import UserError
 
 _START_ANEW = "start anew with trainer.resume_mode=disable, which sets the folder's files aside"
 _DECIDE_ADAPTER = (f"{MODEL}.lora_", f"{MODEL}.target_modules", f"{MODEL}.exclude_modules")
-_DECIDE_VALIDATION = ("reward.", "data.val_", "data.max_", f"{ROLLOUT}.val_kwargs.")
+_DECIDE_SCORES = tuple(
+    f"reward.{name}"
+    for name in ("rule", "custom_", "reward_", "remote.", "polar.", "sources", "missing_eos_penalty")
+)
+_DECIDE_BUFFER = (
+    *_DECIDE_SCORES,
+    *(f"{ROLLOUT}.{name}:" for name in ("n", "temperature", "top_p", "top_k", "ignore_eos", "partial_rollout")),
+    *("data.max_response_length", "algorithm.filter_groups.", "algorithm.adv_estimator"),
+)
+_DECIDE_VALIDATION = (*_DECIDE_SCORES, "data.val_", "data.max_", f"{ROLLOUT}.val_kwargs.")
 
 
 def find_checkpoint(config: Config) -> Checkpoint | None:
@@ -56,7 +68,7 @@ def _changed_settings(saved: dict[str, Any], config: Config) -> Iterator[str]:
 
 def progress_to_continue(
     checkpoint: Checkpoint, origin: Origin, config: Config
-) -> tuple[Progress, list[str]]:
+) -> tuple[Progress, Carried, list[str]]:
     """Where to go on, and what the user should know about it."""
     if origin.model != checkpoint.origin.model:
         raise UserError(
@@ -74,9 +86,24 @@ def progress_to_continue(
         )
     progress = checkpoint.progress.model_copy()
     notes = [f"Changed since the checkpoint, and applied: {change}" for change in changes]
+    if origin.critic and not checkpoint.origin.critic:
+        notes.append("The checkpoint has no critic, so a new one begins.")
+    elif origin.critic and origin.critic != checkpoint.origin.critic:
+        raise UserError(
+            f"The critic in {checkpoint.folder} started from other weights than this run's critic.model.path. "
+            f"Give that run's, use another trainer.default_local_dir, or {_START_ANEW}."
+        )
+    if any(change.startswith(("algorithm.kl_ctrl.kl_coef:", "algorithm.kl_ctrl.type:")) for change in changes):
+        progress.kl_coef = None
+    file = checkpoint.folder / checkpoints.BUFFER
+    carried = Carried.model_validate(json.loads(file.read_bytes())) if file.exists() else Carried()
+    if carried.draws and any(change.startswith(_DECIDE_BUFFER) for change in changes):
+        carried.tally = Tally(discarded=Buffer.restart(carried.draws), started=carried.tally.started)
+        notes.append(f"The {carried.tally.discarded} responses in the buffer are sampled anew, under the changed settings.")
     if origin.prompts != checkpoint.origin.prompts and not config.trainer.val_only:
         progress.epoch, progress.position = progress.epoch + 1, 0
-        notes.append("The training prompts are not those of the saved run, so a new epoch begins.")
+        carried = Carried()
+        notes.append("The training prompts are not those of the saved run, so a new epoch begins, with an empty buffer.")
     run = Path(config.trainer.default_local_dir).expanduser()
     if checkpoint.folder.resolve().parent != run.resolve():
         progress.best = None
@@ -85,4 +112,4 @@ def progress_to_continue(
         why = "validation has changed" if rescored else "its checkpoint is gone"
         notes.append(f"Step {progress.best.step} no longer counts as the best, as {why}.")
         progress.best = None
-    return progress, notes
+    return progress, carried, notes

@@ -1,8 +1,8 @@
 """One run from start to end: plan, claim the folder, load or resume, loop, save."""
 
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
@@ -24,7 +24,9 @@ from trainer.reporting import Reporter
 from trainer.saving import Saver
 from trainer.scoring import Scorer
 from trainer.seeds import Stream, seed_global_generators
-from workers.placement.interface import Workers, start_workers
+from workers.placement.interface import Samplers, Trainers, start_workers
+from workers.rollout.server import ServerSampler
+from trainer.collection import Carried
 
 
 def train(
@@ -32,16 +34,23 @@ def train(
 ) -> None:
     transformers.logging.disable_progress_bar()
     seed_global_generators(config.trainer.seed, Stream.START, step=0)
-    plan = make_plan(config)
-    console.say("Plan")
-    console.table(describe(plan))
-    for note in (*notes, *plan.notes):
-        console.warn(note)
+    with ExitStack() as stack:
+        plan = make_plan(config, stack)
+        console.say("Plan")
+        console.table(describe(plan))
+        for note in (*notes, *plan.notes):
+            console.warn(note)
+        stack.enter_context(_explaining_memory(plan))
+        folder = stack.enter_context(run_folder.claim(plan.config, console.say))
+        checkpoint = resume.find_checkpoint(plan.config)
+        if not _is_done(plan, folder, checkpoint, in_sweep, console):
+            _carry_out(plan, folder, checkpoint, console, stop)
+
+
+@contextmanager
+def _explaining_memory(plan: Plan) -> Iterator[None]:
     try:
-        with run_folder.claim(plan.config, console.say) as folder:
-            checkpoint = resume.find_checkpoint(plan.config)
-            if not _is_done(plan, folder, checkpoint, in_sweep, console):
-                _carry_out(plan, folder, checkpoint, console, stop)
+        yield
     except torch.OutOfMemoryError as error:
         keys = f"{ACTOR}.ppo_max_token_len_per_gpu or {ROLLOUT}.gpu_memory_utilization"
         if plan.plain_path:
@@ -64,7 +73,8 @@ def _is_done(
         )
     skips = trainer.resume_mode == "auto" and (in_sweep or (checkpoint is not None and not trainer.val_only))
     # With saving on, a finished run has its last step saved. An earlier checkpoint is a step to go back to.
-    goes_back = checkpoint is not None and checkpoint.progress.step < last and trainer.save_freq > 0
+    reached = max(run_folder.logged_steps(folder), default=0) if checkpoint else 0
+    goes_back = checkpoint is not None and checkpoint.progress.step < reached and trainer.save_freq > 0
     done = skips and not goes_back and run_folder.has_finished(folder, plan.config, plan.training.fingerprint)
     if done:
         console.say(
@@ -80,14 +90,14 @@ def _carry_out(
     with ExitStack() as stack:
         # wandb may refuse, which should not have to wait for the weights.
         sinks = [stack.enter_context(trackers.wandb(config, folder))] if "wandb" in trainer.logger else []
-        placed = stack.enter_context(start_workers(plan.workers, plan.reward_models, plan.cluster))
-        worker = placed.policy
-        plan.reward_scorers.update(placed.rewards)
-        with NamedTemporaryFile(dir=folder.resolve(), prefix=".probe") as probe:
-            worker.require_file(Path(probe.name))
-        identity = worker.identity()
-        origin = Origin(model=identity.model, adapter=identity.adapter, prompts=plan.training.fingerprint)
-        progress = _restore(plan, checkpoint, origin, worker, console) if checkpoint else Progress()
+        trainers, samplers = _start(plan, folder, stack)
+        identity = trainers.identity()
+        origin = Origin(
+            model=identity.model, adapter=identity.adapter, critic=identity.critic, prompts=plan.training.fingerprint
+        )
+        progress, carried = Progress(), Carried()
+        if checkpoint:
+            progress, carried = _restore(plan, checkpoint, origin, trainers, console)
         # Only now that the run can start are an earlier one's files touched.
         continues = checkpoint is not None and checkpoint.folder.resolve().parent == folder.resolve()
         continued_step = progress.step if continues else None
@@ -99,33 +109,50 @@ def _carry_out(
             sinks.append(stack.enter_context(trackers.tensorboard(folder, continued_step)))
 
         scorer = Scorer(plan.reward, plan.tokenizer, plan.end_ids)
-        reporter = Reporter(plan, folder, sinks, console, scorer.prompt_text, progress.step)
-        saver = Saver(plan, worker, folder, origin)
+        reporter = Reporter(plan, folder, sinks, console, scorer, progress.step)
+        saver = Saver(plan, trainers, folder, origin)
         if continues and progress.step not in run_folder.logged_steps(folder):
             reporter.metrics(progress.step, {k: v for k, v in progress.metrics.items() if v is not None})
         started = time.monotonic()
+        loop = Loop(plan, trainers, samplers, scorer, reporter, saver, progress, carried)
         with console.progress(progress.step, plan.schedule.total_steps):
-            Loop(plan, worker, scorer, reporter, saver, progress).run(stop, validate_first=not continues)
+            loop.run(stop, validate_first=not continues)
         reporter.before_and_after()
-        _conclude(plan, folder, saver, time.monotonic() - started, console)
+        _conclude(plan, folder, saver, loop.progress.step, time.monotonic() - started, console)
         run_folder.mark_finished(folder, origin.prompts)
 
 
-def _conclude(plan: Plan, folder: Path, saver: Saver, seconds: float, console: Console) -> None:
+def _conclude(plan: Plan, folder: Path, saver: Saver, last: int, seconds: float, console: Console) -> None:
     steps = plan.schedule.total_steps
     done = f"all {steps:,} steps" if steps else "the validation (trainer.val_only)"
+    if last < steps:
+        done = f"all {plan.config.trainer.total_epochs} epochs, which filtering made {last:,} steps,"
     console.say(f"Finished {done} in {tqdm.format_interval(seconds)}. Metrics: {folder / run_folder.METRICS}")
     if run_folder.lacks_final_model(folder, plan.config):
         console.say(f"Trained model: {saver.save_final_model()}")
 
 
+def _start(plan: Plan, folder: Path, stack: ExitStack) -> tuple[Trainers, Samplers]:
+    started = stack.enter_context(start_workers(plan.workers, plan.reward_models.placed, plan.cluster))
+    with NamedTemporaryFile(dir=folder.resolve(), prefix=".probe") as probe:
+        started.trainers.require_file(Path(probe.name))
+    plan.reward_models.scorers.update(started.rewards)
+    plan.reward.check_loaded()
+    if started.samplers:
+        return started.trainers, started.samplers
+    assert plan.server is not None
+    staging = folder.resolve() / ".weights"
+    return started.trainers, ServerSampler(plan.server, plan.end_ids, staging, started.trainers.write_weights)
+
+
 def _restore(
-    plan: Plan, checkpoint: Checkpoint, origin: Origin, worker: Workers, console: Console
-) -> Progress:
-    progress, notes = resume.progress_to_continue(checkpoint, origin, plan.config)
+    plan: Plan, checkpoint: Checkpoint, origin: Origin, trainers: Trainers, console: Console
+) -> tuple[Progress, Carried]:
+    progress, carried, notes = resume.progress_to_continue(checkpoint, origin, plan.config)
     console.say(f"Resuming after step {progress.step}, from {checkpoint.folder}")
     for note in notes:
         console.warn(note)
-    worker.load_checkpoint((checkpoint.folder / checkpoints.ACTOR).resolve())
-    worker.sync_weights(version=progress.step)
-    return progress
+    for role in origin.roles:
+        if role in checkpoint.origin.roles:
+            trainers.load_checkpoint(role, (checkpoint.folder / role).resolve())
+    return progress, carried

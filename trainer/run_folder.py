@@ -40,8 +40,11 @@ def output_folder(config: Config) -> Path:
 def claim(config: Config, say: Say) -> Iterator[Path]:
     """Make the run's folders, and hold the run folder against other runs."""
     folder = _make_folder("trainer.default_local_dir", output_folder(config))
-    for model in (config.actor_rollout_ref.model.path, config.reward.reward_model.model_path):
-        if model and _is_result_of(Path(model).expanduser().resolve(), folder.resolve()):
+    policy = config.actor_rollout_ref.model
+    models = [policy.path, policy.lora_adapter_path, config.critic.model.path]
+    models += [source.reward_model.model_path for source in config.reward.by_section.values()]
+    for model in filter(None, models):
+        if _is_result_of(Path(model).expanduser().resolve(), folder.resolve()):
             raise UserError(
                 f"The model {model} is the result of the run in {folder}, which this run would replace. "
                 "Give this run another trainer.experiment_name or trainer.default_local_dir."

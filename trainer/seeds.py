@@ -18,6 +18,7 @@ class Stream(IntEnum):
     GLOBAL = 7
     START = 8
     ADAPTER = 9
+    BASELINE = 10
 
 
 def generator(seed: int, stream: Stream, *identity: int) -> np.random.Generator:
@@ -25,7 +26,7 @@ def generator(seed: int, stream: Stream, *identity: int) -> np.random.Generator:
 
 
 def seed_global_generators(seed: int, stream: Stream, step: int) -> None:
-    """Cohort draws nothing from them, but a user's reward function may."""
+    """Cohort draws nothing from them, but a user's own code may."""
     derived = int(generator(seed, Stream.GLOBAL, stream, step).integers(2**32))
     random.seed(derived)
     np.random.seed(derived)

@@ -3,131 +3,128 @@
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
-from torch import Tensor
 
+from trainer.algorithm import schedule_of
 from trainer.algorithms.aggregation import Totals
-from trainer.algorithms.objective import Objective
-from trainer.algorithms.policy_losses import Clipping
+from trainer.algorithms.value_loss import value_loss
 from trainer.config.keys import ACTOR
-from trainer.config.schema import Config
+from trainer.config.schema import Config, Optim
 from trainer.errors import UserError
+from trainer.experience import Experience
+from trainer.plan import Plan
 from trainer.seeds import Stream, generator
 from trainer.timing import Timings
-from workers.placement.interface import Workers
-from workers.records import Group, TokenScores, TrainingGroup
+from workers.learner import Backward
+from workers.placement.interface import Trainers
+from workers.records import Group, TokenScores, TrainingGroup, ValueGroup
 
 _SKIPS_IN_A_ROW_THAT_STOP = 3
+_SECTIONS = {"actor": ACTOR, "critic": "critic"}
 
 
 @dataclass(frozen=True)
 class Updated:
     metrics: dict[str, float]
-    # For each response of each group, under the weights that sampled it.
+    # For each response of each group, under the weights before the step's updates.
     old_scores: list[list[TokenScores]]
 
 
+def totals_of(groups: Sequence[Group], config: Config) -> Totals:
+    responses = [response for group in groups for response in group.responses]
+    scale_factor = config.actor_rollout_ref.actor.loss_scale_factor or config.data.max_response_length
+    return Totals(sum(sum(response.loss_mask) for response in responses), len(responses), scale_factor)
+
+
 class Updater:
-    def __init__(self, config: Config, worker: Workers, skipped_in_a_row: int) -> None:
-        self._worker, self._seed = worker, config.trainer.seed
-        self._actor = actor = config.actor_rollout_ref.actor
-        self._scale_factor = actor.loss_scale_factor or config.data.max_response_length
-        low, high = (
-            actor.clip_ratio if side is None else side
-            for side in (actor.clip_ratio_low, actor.clip_ratio_high)
-        )
-        self.objective = Objective(
-            clipping=Clipping(low, high, actor.clip_ratio_c),
-            aggregation=actor.loss_agg_mode,
-            entropy_coeff=actor.entropy_coeff,
-            kl_coef=actor.kl_loss_coef if actor.use_kl_loss else 0.0,
-            kl_estimator=actor.kl_loss_type,
-        )
-        self.skipped_in_a_row = skipped_in_a_row
+    def __init__(self, plan: Plan, trainers: Trainers, skipped_in_a_row: dict[str, int]) -> None:
+        self._config, self._objective, self._steps = plan.config, plan.algorithm.objective, plan.schedule.total_steps
+        self._trainers = trainers
+        # For the actor and for the critic.
+        self.skipped_in_a_row = dict(skipped_in_a_row)
 
-    def totals(self, groups: Sequence[Group]) -> Totals:
-        responses = [response for group in groups for response in group.responses]
-        return Totals(
-            sum(sum(response.loss_mask) for response in responses), len(responses), self._scale_factor
-        )
-
-    def update(
-        self, step: int, groups: Sequence[Group], advantages: Sequence[Tensor], lr: float, timings: Timings
-    ) -> Updated:
-        """`advantages` has one [responses] tensor for each group."""
-        mini_batches = self._mini_batches(step, len(groups))
-        # The first update runs on the weights that sampled the batch, so it gives its own old log-probs.
-        later = sorted(set(range(len(groups))) - set(mini_batches[0]))
+    def update_actor(self, step: int, experience: Experience, timings: Timings) -> Updated:
+        config, groups = self._config, experience.groups
+        actor, bypass = config.actor_rollout_ref.actor, config.algorithm.rollout_correction.bypass_mode
+        waits = experience.values is not None and step < config.trainer.critic_warmup
+        mini_batches = [] if waits else self._mini_batches(step, len(groups), actor.ppo_mini_batch_size, actor.ppo_epochs)
+        old = dict(enumerate(experience.old or ()))
+        # The first update runs on the weights as they are now, so it gives its own old log-probs.
+        free = set() if waits else set(range(len(groups)) if bypass else mini_batches[0])
         with timings.of("old_log_prob"):
-            old = dict(zip(later, self._worker.score_with_actor([groups[i] for i in later]), strict=True))
-        reference: dict[int, list[TokenScores]] = {}
-        if self._actor.use_kl_loss:
-            with timings.of("ref"):
-                reference = dict(enumerate(self._worker.score_with_reference(groups)))
+            if later := sorted(set(range(len(groups))) - free - old.keys()):
+                old |= zip(later, self._trainers.score_with_actor([groups[i] for i in later]), strict=True)
+        objective = replace(self._objective, importance=experience.importance)
+        advantages, lr = experience.by_group(experience.advantages), self._rate(actor.optim, step)
+
+        def for_loss(index: int) -> TrainingGroup:
+            before = [own.logprobs for own in old[index]] if index in old else None
+            if bypass:
+                before = [torch.tensor(response.logprobs) for response in groups[index].responses]
+            reference = experience.reference and [own.logprobs for own in experience.reference[index]]
+            needs_gradient = not objective.follows_advantages or any(map(torch.any, advantages[index]))
+            return TrainingGroup(groups[index], advantages[index], before, reference or None, needs_gradient)
 
         results = []
         with timings.of("update_actor"):
             for indices in mini_batches:
-                batch = [
-                    self._for_loss(groups[i], advantages[i], old.get(i), reference.get(i)) for i in indices
-                ]
-                loss = partial(self.objective, self.totals([item.group for item in batch]))
-                backward, norm = self._worker.update(batch, loss, lr)
+                loss = partial(objective, totals_of([groups[i] for i in indices], config))
+                backward, norm = self._trainers.update(list(map(for_loss, indices)), loss, lr)
                 old = dict(zip(indices, backward.scores, strict=True)) | old
-                self._count_skip(step, norm)
+                self._count_skip("actor", step, norm)
                 results.append((backward, norm))
 
-        applied = [
-            backward.metrics | {"grad_norm": norm} for backward, norm in results if math.isfinite(norm)
-        ]
-        names = applied[0] if applied else {}
-        metrics = {f"actor/{name}": statistics.fmean(update[name] for update in applied) for name in names}
-        metrics |= {
-            "actor/lr": lr,
-            "actor/skipped_updates": len(results) - len(applied),
+        by_rank = zip(*(backward.fed_tokens for backward, _ in results), strict=True)
+        metrics = _means("actor", results, lr) | {
             "perf/micro_batches": sum(backward.micro_batches for backward, _ in results),
-            "perf/max_rank_tokens": max(
-                map(sum, zip(*(backward.fed_tokens for backward, _ in results), strict=True))
-            ),
+            "perf/max_rank_tokens": max(map(sum, by_rank), default=0),
         }
-        if self._actor.use_kl_loss:
-            metrics["actor/kl_coef"] = self.objective.kl_coef
+        if objective.kl_coef is not None:
+            metrics["actor/kl_coef"] = objective.kl_coef
         return Updated(metrics, [old[index] for index in range(len(groups))])
 
-    def _mini_batches(self, step: int, groups: int) -> list[list[int]]:
-        size, mini_batches = self._actor.ppo_mini_batch_size, []
-        for epoch in range(self._actor.ppo_epochs):
+    def update_critic(self, step: int, experience: Experience, timings: Timings) -> dict[str, float]:
+        if experience.values is None:
+            return {}
+        actor, critic, groups = self._config.actor_rollout_ref.actor, self._config.critic, experience.groups
+        items = list(map(ValueGroup, groups, *map(experience.by_group, (experience.values, experience.returns))))
+        size, epochs = critic.ppo_mini_batch_size or actor.ppo_mini_batch_size, critic.ppo_epochs or actor.ppo_epochs
+        mode, lr = critic.loss_agg_mode or actor.loss_agg_mode, self._rate(critic.optim, step)
+        results = []
+        with timings.of("update_critic"):
+            for indices in self._mini_batches(step, len(groups), size, epochs):
+                loss = partial(value_loss, critic.cliprange_value, mode, totals_of([groups[i] for i in indices], self._config))
+                results.append(self._trainers.update_critic([items[i] for i in indices], loss, lr))
+                self._count_skip("critic", step, results[-1][1])
+        return _means("critic", results, lr)
+
+    def _rate(self, optim: Optim, step: int) -> float:
+        return optim.lr * schedule_of(optim, self._steps).multiplier(step - 1)
+
+    def _mini_batches(self, step: int, groups: int, size: int, epochs: int) -> list[list[int]]:
+        mini_batches = []
+        for epoch in range(epochs):
             order = list(range(groups))
-            if self._actor.shuffle:
-                generator(self._seed, Stream.MINI_BATCHES, step, epoch).shuffle(order)
+            if self._config.actor_rollout_ref.actor.shuffle:
+                generator(self._config.trainer.seed, Stream.MINI_BATCHES, step, epoch).shuffle(order)
             mini_batches += [sorted(order[start : start + size]) for start in range(0, groups, size)]
         return mini_batches
 
-    def _for_loss(
-        self,
-        group: Group,
-        advantages: Tensor,
-        old: list[TokenScores] | None,
-        reference: list[TokenScores] | None,
-    ) -> TrainingGroup:
-        return TrainingGroup(
-            group=group,
-            advantages=[
-                torch.full((len(response.token_ids),), advantage)
-                for response, advantage in zip(group.responses, advantages.tolist(), strict=True)
-            ],
-            old_logprobs=None if old is None else [scores.logprobs for scores in old],
-            ref_logprobs=None if reference is None else [scores.logprobs for scores in reference],
-            needs_gradient=bool(advantages.any()) or not self.objective.has_only_policy_term,
-        )
-
-    def _count_skip(self, step: int, norm: float) -> None:
-        self.skipped_in_a_row = 0 if math.isfinite(norm) else self.skipped_in_a_row + 1
-        if self.skipped_in_a_row >= _SKIPS_IN_A_ROW_THAT_STOP:
+    def _count_skip(self, role: str, step: int, norm: float) -> None:
+        skipped = self.skipped_in_a_row[role] = 0 if math.isfinite(norm) else self.skipped_in_a_row.get(role, 0) + 1
+        if skipped >= _SKIPS_IN_A_ROW_THAT_STOP:
             raise UserError(
-                f"Stopped at step {step}: the gradient was not finite in {self.skipped_in_a_row} "
-                f"updates in a row. Lower {ACTOR}.optim.lr, and check the scale of the reward."
+                f"Stopped at step {step}: the gradient was not finite in {skipped} updates of the {role} in a "
+                f"row. Lower {_SECTIONS[role]}.optim.lr, and check the scale of the reward."
             )
+
+
+def _means(role: str, results: Sequence[tuple[Backward, float]], lr: float) -> dict[str, float]:
+    """Over the updates that were applied."""
+    applied = [backward.metrics | {"grad_norm": norm} for backward, norm in results if math.isfinite(norm)]
+    names = dict.fromkeys(name for update in applied for name in update)
+    means = {name: statistics.fmean(update[name] for update in applied if name in update) for name in names}
+    return {f"{role}/{name}": value for name, value in (means | {"lr": lr, "skipped_updates": len(results) - len(applied)}).items()}

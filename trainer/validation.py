@@ -1,26 +1,60 @@
-"""Validation metrics: statistics for each prompt, averaged over the prompts of each data source."""
+"""Validation, and its metrics: statistics for each prompt, averaged over the prompts of each data source."""
 
 import statistics
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from reward.records import Failure
+from trainer.config.schema import Config
+from trainer.errors import UserError
 from trainer.metrics import numeric_parts
-from trainer.scoring import ScoredGroup
+from trainer.prompts import Prompt
+from trainer.rollouts import Rollouts
+from trainer.scoring import ScoredGroup, Scorer
 from trainer.seeds import Stream, generator
+from trainer.timing import Timings
+from workers.rollout.engine import Request, Sampling
 
 _DRAWS = 1000
 
 
-def validation_metrics(batch: Sequence[ScoredGroup]) -> dict[str, float]:
+@dataclass(frozen=True)
+class Validated:
+    batch: list[ScoredGroup]
+    failures: list[Failure]
+    metrics: dict[str, float]
+
+
+def validation_sampling(config: Config) -> Sampling:
+    rollout, own = config.actor_rollout_ref.rollout, config.actor_rollout_ref.rollout.val_kwargs
+    temperature = own.temperature if own.do_sample else 0.0
+    return Sampling(own.n, config.data.max_response_length, temperature, own.top_p, own.top_k, rollout.ignore_eos)
+
+
+def validate(config: Config, prompts: Sequence[Prompt], step: int, rollouts: Rollouts, scorer: Scorer) -> Validated:
+    sampling, seed = validation_sampling(config), config.trainer.seed
+    requests = [Request(list(p.token_ids), (seed, Stream.VALIDATION, step, p.index)) for p in prompts]
+    sampled = rollouts.run(prompts, requests, sampling, Timings())
+    failures = [own for i in range(len(prompts)) for own in sampled.outcomes[i] if isinstance(own, Failure)]
+    scorer.check_failures(failures, len(prompts) * sampling.n)
+    scored = (ScoredGroup.of(prompt, sampled.groups[i], sampled.outcomes[i]) for i, prompt in enumerate(prompts))
+    batch = [replace(item, uid=f"{step}-{item.prompt.index}") for item in scored if item.scores]
+    if not batch:
+        raise UserError(f"No validation response got a score. The first failure: {failures[0].message}")
+    counted = {"val-aux/unscored_responses": len(failures)} if config.reward.on_failure == "skip" else {}
+    return Validated(batch, failures, validation_metrics(batch, sampling.n) | counted)
+
+
+def validation_metrics(batch: Sequence[ScoredGroup], n: int) -> dict[str, float]:
     """`val-core|val-aux/<data source>/<variable>/<statistic>`."""
-    n = len(batch[0].scores)
     found: dict[tuple[str, str, str], list[float]] = {}
     for item in batch:
         variables = numeric_parts(item.scores) | {"reward": [score.value for score in item.scores]}
         votes = [str(score.parts["pred"]) for score in item.scores if "pred" in score.parts]
         for variable, values in variables.items():
-            own_votes = votes if len(votes) == len(values) == n else None
+            own_votes = votes if len(votes) == len(values) == len(item.scores) else None
             for statistic, value in _statistics(np.array(values), own_votes, n):
                 found.setdefault((item.prompt.question.data_source, variable, statistic), []).append(value)
 

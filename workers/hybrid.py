@@ -1,4 +1,4 @@
-"""The actor, the reference and the rollout engine of one device."""
+"""The models of one training device: the actor, its reference, the critic and, if hybrid, the sampler."""
 
 import platform
 from collections.abc import Sequence
@@ -6,70 +6,69 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from workers import lora
-from workers.actor import Actor, Backward
+from workers.actor import Actor
 from workers.errors import WorkerError
-from workers.hardware import reuse_freed_memory, total_memory
-from workers.loading import load_end_ids
-from workers.models import load_models
+from workers.hardware import reuse_freed_memory
+from workers.learner import Backward
+from workers.models import load_critic, load_models
 from workers.offload import Parking
+from workers.optimizer import Optimizer
+from workers.policy import Policy
 from workers.ranks import Ranks
-from workers.records import Group, Loss, TokenScores, TrainingGroup
-from workers.rollout.engine import Request, RolloutEngine, Sampling
-from workers.rollout.torch_engine import EngineLimits, TorchEngine
-from workers.rollout.vllm_engine import VllmEngine
+from workers.records import Group, Loss, TokenScores, TrainingGroup, ValueGroup, ValueLoss
+from workers.rollout.bridge import Bridge, BridgePlace
+from workers.rollout.engine import Request, Sampling
+from workers.sampler import Sampler, start_torch, start_vllm
 from workers.settings import WorkerSettings
 
 
 @dataclass(frozen=True)
 class Identity:
-    """Fingerprints of what the policy began as."""
+    """Fingerprints of what the models began as. Those of absent ones are empty."""
 
     model: str
     adapter: str
+    critic: str
 
 
-class HybridWorker:
-    """Everything that the loop asks of the policy, in records of plain token ids and CPU tensors.
+class HybridWorker(Sampler):
+    """Everything that the loop asks of the models, in records of plain token ids and CPU tensors.
 
     With several ranks, all must be called together, each with its own share of the work.
     """
 
     def __init__(self, settings: WorkerSettings, ranks: Ranks) -> None:
-        self._settings, engine = settings, settings.engine
-        path, trusted, device = settings.model_path, settings.trust_remote_code, settings.device
-        end_ids = load_end_ids(path, trusted)
-        self._engine: RolloutEngine
+        self._settings = settings
         # vLLM goes first, since it refuses to start unless its whole share of the memory is free.
-        if engine.name == "vllm":
-            self._engine = VllmEngine(path, trusted, device, engine, end_ids)
+        if settings.hybrid and settings.engine.name == "vllm":
+            self._engine = start_vllm(settings)
         models = load_models(settings, ranks)
         if models.sampler:
-            memory = int(engine.memory_share * total_memory(device))
-            limits = EngineLimits(engine.max_sequences, engine.max_tokens, memory)
-            self._engine = TorchEngine(models.sampler, end_ids, limits)
-        if device.type == "cpu":
-            reuse_freed_memory()
+            self._engine = start_torch(models.sampler, settings)
         if settings.gradient_checkpointing:
             models.actor.enable_gradient_checkpointing()
-        self._identity = Identity(models.model, models.adapter)
         self._actor = Actor(
             models.actor, models.optimizer, settings.update_budget, settings.head, settings.bucket_bytes
         )
         self._reference = models.reference
         self._version, self._engine_is_current = 0, False
+        self._bridge: Bridge | None = None
 
-        self._parkings = {}
-        if settings.offload.weights:
-            self._parkings["weights"] = Parking(
-                lambda: (*models.actor.parameters(), *models.optimizer.masters)
-            )
-        if settings.offload.optimizer:
-            self._parkings["optimizer"] = Parking(models.optimizer.moments)
-        if settings.offload.reference and models.reference:
+        offload, self._parkings = settings.offload, dict[str, Parking]()
+        if offload.reference and models.reference:
             self._parkings["reference"] = Parking(models.reference.parameters)
-        self._use()
+        self._add_parkings("actor", models.actor, models.optimizer, offload.weights, offload.optimizer)
+        critic = ""
+        if settings.critic:
+            self._critic, critic = load_critic(settings, ranks)
+            model, optimizer = self._critic.policy, self._critic.optimizer
+            self._add_parkings("critic", model, optimizer, offload.critic_weights, offload.critic_optimizer)
+        self._identity = Identity(models.model, models.adapter, critic)
+        if settings.device.type == "cpu":
+            reuse_freed_memory()
 
     def identity(self) -> Identity:
         return self._identity
@@ -82,23 +81,30 @@ class HybridWorker:
                 "Set trainer.default_local_dir to a folder that all nodes share."
             )
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Group]:
-        """A sleeping engine is awake only during this call, and so never together with a reward model."""
+    def begin_rollout(self, requests: Sequence[Request], sampling: Sampling) -> None:
+        """A sleeping engine is awake only until `end_rollout`, and so never together with a reward model."""
         if not self._engine_is_current:
-            self._use("weights")
+            self._use("actor")
             self._engine.load_weights(self._actor.weights(self._settings.compute_dtype), self._version)
             self._engine_is_current = True
         self._use()
-        groups = self._engine.generate(requests, sampling)
+        super().begin_rollout(requests, sampling)
+
+    def end_rollout(self) -> dict[int, Group]:
+        unfinished = super().end_rollout()
         if self._settings.engine.sleeps:
             self._engine.sleep()
             self._engine_is_current = False
-        # A reward model in another process cannot use what torch holds in reserve.
+        self.rest()
+        return unfinished
+
+    def rest(self) -> None:
+        """Free what can be freed. A model in another process cannot use what torch holds in reserve."""
+        self._use()
         torch.cuda.empty_cache()
-        return groups
 
     def score_with_actor(self, groups: Sequence[Group]) -> list[list[TokenScores]]:
-        self._use("weights")
+        self._use("actor")
         return self._actor.policy.score(groups, self._settings.old_budget, self._settings.head)
 
     def score_with_reference(self, groups: Sequence[Group]) -> list[list[TokenScores]]:
@@ -107,32 +113,65 @@ class HybridWorker:
         if self._reference:
             self._use("reference")
             return self._reference.score(groups, budget, head)
-        self._use("weights")
+        self._use("actor")
         with lora.as_it_began(self._actor.policy.model):
             return self._actor.policy.score(groups, budget, head)
 
     def update(self, batch: Sequence[TrainingGroup], loss: Loss, lr: float) -> tuple[Backward, float]:
         """One optimizer update. Also gives the gradient's norm; if that is not finite, nothing changed."""
-        self._use("weights", "optimizer")
+        self._use("actor", "actor optimizer")
         backward = self._actor.backward(batch, loss)
         return backward, self._actor.optimizer.step(lr)
+
+    def score_with_critic(self, groups: Sequence[Group]) -> list[list[Tensor]]:
+        self._use("critic")
+        return self._critic.values(groups)
+
+    def update_critic(self, batch: Sequence[ValueGroup], loss: ValueLoss, lr: float) -> tuple[Backward, float]:
+        self._use("critic", "critic optimizer")
+        backward = self._critic.backward(batch, loss)
+        return backward, self._critic.optimizer.step(lr)
 
     def sync_weights(self, version: int) -> None:
         """The engine gets them when it next wakes."""
         self._version, self._engine_is_current = version, False
 
-    def save_checkpoint(self, folder: Path) -> None:
-        self._use("weights", "optimizer")
-        self._actor.save_checkpoint(folder)
+    def join_bridge(self, place: BridgePlace | None) -> None:
+        self._bridge = Bridge(place, self._settings.device) if place else None
 
-    def load_checkpoint(self, folder: Path) -> None:
+    def send_weights(self) -> None:
+        """To samplers on other devices. All ranks gather, and the one on the bridge sends."""
+        self._use("actor")
+        weights = self._actor.weights(self._settings.compute_dtype)
+        if self._bridge:
+            self._bridge.send(weights, self._settings.bucket_bytes)
+        for _ in weights:
+            pass
+
+    def write_weights(self, folder: Path) -> None:
+        """For a server to read."""
+        self._use("actor")
+        self._actor.write_weights(folder, self._settings.compute_dtype)
+
+    def save_checkpoint(self, role: str, folder: Path) -> None:
+        self._use(role, f"{role} optimizer")
+        (self._actor if role == "actor" else self._critic).save_checkpoint(folder)
+
+    def load_checkpoint(self, role: str, folder: Path) -> None:
         """The reference stays the model as it was loaded."""
-        self._use("weights", "optimizer")
-        self._actor.load_checkpoint(folder)
+        self._use(role, f"{role} optimizer")
+        (self._actor if role == "actor" else self._critic).load_checkpoint(folder)
 
     def save_pretrained(self, folder: Path) -> None:
-        self._use("weights")
+        self._use("actor")
         self._actor.save_pretrained(folder)
+
+    def _add_parkings(self, role: str, model: Policy, optimizer: Optimizer, weights: bool, moments: bool) -> None:
+        if weights:
+            self._parkings[role] = Parking(lambda: (*model.parameters(), *optimizer.masters))
+        if moments:
+            self._parkings[f"{role} optimizer"] = Parking(optimizer.moments)
+        self._use()
 
     def _use(self, *parts: str) -> None:
         """Of all that may be offloaded, have only these on the device."""

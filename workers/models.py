@@ -1,10 +1,11 @@
-"""Load the actor and its reference, whole or in shards, and give the torch engine its weights."""
+"""Load the actor, its reference and the critic, whole or in shards, and the torch engine's model."""
 
 from dataclasses import dataclass
 
 import torch
 
 from workers import lora
+from workers.critic import Critic, ValueModel
 from workers.optimizer import Optimizer
 from workers.policy import Policy
 from workers.ranks import Ranks
@@ -54,8 +55,26 @@ def load_models(settings: WorkerSettings, ranks: Ranks) -> Models:
             shard(policy, mesh, settings.sharding, settings.master_dtype, settings.compute_dtype)
     # FSDP makes its own working copies.
     optimizer = Optimizer(actor, settings.optimizer, None if sharded else settings.compute_dtype)
-    sampler = _sampler(plain, actor, settings) if settings.engine.name == "torch" else None
+    sampler = _sampler(plain, actor, settings) if settings.hybrid and settings.engine.name == "torch" else None
     return Models(actor, optimizer, reference, sampler, model, adapter)
+
+
+def load_critic(settings: WorkerSettings, ranks: Ranks) -> tuple[Critic, str]:
+    """Also gives the fingerprint of the model that it starts from."""
+    own, sharded = settings.critic, ranks.size > 1
+    assert own is not None
+    if sharded:
+        model = load_unconverted(own.model_path, settings.master_dtype, own.trust_remote_code, ValueModel)
+    else:
+        model = ValueModel.load(own.model_path, settings.master_dtype, settings.device, own.trust_remote_code)
+    identified = fingerprint(model.model)
+    if sharded:
+        mesh = make_mesh(settings.device, ranks, settings.sharding)
+        shard(model, mesh, settings.sharding, settings.master_dtype, settings.compute_dtype)
+    if own.gradient_checkpointing:
+        model.enable_gradient_checkpointing()
+    optimizer = Optimizer(model, own.optimizer, None if sharded else settings.compute_dtype)
+    return Critic(model, optimizer, own.budget, settings.head), identified
 
 
 def _sampler(plain: Policy, actor: Policy, settings: WorkerSettings) -> Policy:

@@ -4,7 +4,7 @@ import copy
 import inspect
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
@@ -39,14 +39,20 @@ class Policy(nn.Module):
     @classmethod
     def load(
         cls, path: str, dtype: torch.dtype | Literal["auto"], device: torch.device, trust_remote_code: bool
-    ) -> "Policy":
+    ) -> Self:
+        return cls(cls._load_as(AutoModelForCausalLM, path, dtype, device, trust_remote_code))
+
+    @staticmethod
+    def _load_as(
+        auto_class: Any, path: str, dtype: torch.dtype | Literal["auto"], device: torch.device, trust_remote_code: bool
+    ) -> PreTrainedModel:
         config = load_config(path, trust_remote_code)
         # With no precision in the config, "auto" is that of the weights themselves.
         config.dtype = None
         # transformers' default kernel leaves out the cap on attention scores without saying so.
         capped = getattr(config.get_text_config(), "attn_logit_softcapping", None) is not None
-        model = load_model(
-            AutoModelForCausalLM,
+        return load_model(
+            auto_class,
             path,
             dtype=dtype,
             device=device,
@@ -54,7 +60,6 @@ class Policy(nn.Module):
             attn_implementation="eager" if capped else None,
             **({"config": config} if dtype == "auto" else {}),
         )
-        return cls(model)
 
     @property
     def device(self) -> torch.device:
@@ -99,10 +104,7 @@ class Policy(nn.Module):
 
     def forward(self, pack: Pack, head: HeadSettings) -> tuple[Tensor, Tensor]:
         """The log-prob and entropy of each of the pack's targets: twice [tokens]."""
-        token_ids, positions, predictors, targets = (
-            torch.tensor(values, dtype=torch.long).to(self.device, non_blocking=True)
-            for values in (pack.token_ids, pack.positions, pack.predictors, pack.targets)
-        )
+        token_ids, positions, predictors, targets = self._on_device(pack)
         if not self.shares_prompt:
             return score_logits(self._last_logits(token_ids, len(targets)) / head.temperature, targets)
         hidden = self.hidden_states(token_ids, positions, PackedAttention(pack.segments, self.device))
@@ -138,6 +140,10 @@ class Policy(nn.Module):
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, hidden] -> [rows, vocabulary] in float32, for sampling."""
         return finish_logits(self.model.get_output_embeddings()(hidden), logit_transform(self.model.config))
+
+    def _on_device(self, pack: Pack) -> list[Tensor]:
+        columns = (pack.token_ids, pack.positions, pack.predictors, pack.targets)
+        return [torch.tensor(values, dtype=torch.long).to(self.device, non_blocking=True) for values in columns]
 
     def _last_logits(self, token_ids: Tensor, count: int) -> Tensor:
         options: dict[str, Any] = {"use_cache": False}

@@ -1,6 +1,7 @@
 """This process's place among those that share a model, and whole tensors from their shards."""
 
 import math
+import socket
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -26,27 +27,39 @@ class Ranks:
         return int(values)
 
 
+def open_store(address: str) -> dist.TCPStore:
+    """Where ranks meet. Its port is taken here and kept, on this one address and not on all of the node's."""
+    listener = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
+    port = listener.getsockname()[1]
+    return dist.TCPStore(address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+
+
 def whole(tensor: Tensor) -> Tensor:
     """A sharded tensor, gathered. Every rank must ask, in the same order."""
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-def gathered(weights: Weights, dtype: torch.dtype, bucket_bytes: int) -> Iterator[tuple[str, Tensor]]:
-    """As `whole`, for weights that FSDP has cut, with one collective for each bucket of them."""
-    bucket: dict[str, DTensor] = {}
+def in_buckets(weights: Weights, bucket_bytes: int, item_size: int | None = None) -> Iterator[dict[str, Tensor]]:
+    """A weight that is larger than a bucket has one to itself. `item_size` is that of a precision to come."""
+    bucket: dict[str, Tensor] = {}
     filled = 0
     for name, weight in weights:
-        weight = weight.detach()
-        if not isinstance(weight, DTensor):
-            yield name, weight.to(dtype)
-            continue
-        if bucket and filled + weight.numel() * dtype.itemsize > bucket_bytes:
-            yield from _gather(bucket, dtype)
+        size = weight.numel() * (item_size or weight.element_size())
+        if bucket and filled + size > bucket_bytes:
+            yield bucket
             bucket, filled = {}, 0
-        bucket[name] = weight
-        filled += weight.numel() * dtype.itemsize
+        bucket[name] = weight.detach()
+        filled += size
     if bucket:
-        yield from _gather(bucket, dtype)
+        yield bucket
+
+
+def gathered(weights: Weights, dtype: torch.dtype, bucket_bytes: int) -> Iterator[tuple[str, Tensor]]:
+    """As `whole`, for weights that FSDP may have cut, with one collective for each bucket of them."""
+    for bucket in in_buckets(weights, bucket_bytes, dtype.itemsize):
+        if cut := {name: weight for name, weight in bucket.items() if isinstance(weight, DTensor)}:
+            yield from _gather(cut, dtype)
+        yield from ((name, weight.to(dtype)) for name, weight in bucket.items() if name not in cut)
 
 
 def _gather(bucket: dict[str, DTensor], dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:

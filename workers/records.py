@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -13,9 +14,21 @@ class Response:
     logprobs: list[float]
     # False where the policy did not write the token.
     loss_mask: list[bool]
-    # Whether an end token stopped it, as opposed to the length limit.
+    # Whether an end token stopped it, as opposed to the length limit or the end of a rollout.
     ended: bool
+    # Of the weights that wrote its first token.
     policy_version: int
+
+    def followed_by(self, rest: "Response") -> "Response":
+        if not self.token_ids:
+            return rest
+        return Response(
+            self.token_ids + rest.token_ids,
+            self.logprobs + rest.logprobs,
+            self.loss_mask + rest.loss_mask,
+            rest.ended,
+            self.policy_version,
+        )
 
 
 @dataclass(frozen=True)
@@ -26,8 +39,7 @@ class Group:
     responses: list[Response]
 
 
-@dataclass(frozen=True)
-class TokenScores:
+class TokenScores(NamedTuple):
     """A model's view of one response. Each tensor is [tokens], float32, on the CPU."""
 
     logprobs: Tensor
@@ -57,7 +69,29 @@ class LossInputs:
     ref_logprobs: Tensor | None
     advantages: Tensor
     mask: Tensor
+    sampler_logprobs: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class ValueGroup:
+    """A group with what the critic's loss needs: one [tokens] tensor a response in each list."""
+
+    group: Group
+    old_values: list[Tensor]
+    returns: list[Tensor]
+    needs_gradient: bool = True
+
+
+@dataclass(frozen=True)
+class ValueInputs:
+    """As `LossInputs`, for the critic."""
+
+    values: Tensor
+    old_values: Tensor
+    returns: Tensor
+    mask: Tensor
 
 
 # Gives a micro-batch's share of the loss and of each metric. Shares are added, never averaged.
 Loss = Callable[[LossInputs], tuple[Tensor, dict[str, Tensor]]]
+ValueLoss = Callable[[ValueInputs], tuple[Tensor, dict[str, Tensor]]]

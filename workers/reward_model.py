@@ -31,6 +31,8 @@ class RewardModel:
     vocabulary: int
     pad_id: int | None
     batches_exactly: bool
+    # POLAR's own class scores every token, and reads the last that its mask shows.
+    is_polar: bool = False
 
     @classmethod
     def read(
@@ -49,6 +51,15 @@ class RewardModel:
             pad_id=getattr(text, "pad_token_id", None),
             batches_exactly=_batches_exactly(config),
         )
+
+    @classmethod
+    def read_polar(cls, path: str, trust_remote_code: bool, vocabulary: int, section: str) -> "RewardModel":
+        config = load_config(path, trust_remote_code)
+        if not any(name.endswith("ForRewardModel") for name in config.architectures or ()):
+            raise WorkerError(
+                f"{path} is not a POLAR model (...ForRewardModel). Correct {section}.model_path or {section}.type."
+            )
+        return cls(path, trust_remote_code, section, 0, _position_limit(config), vocabulary, None, True, is_polar=True)
 
     def up_to_scored_token(self, ids: list[int]) -> list[int]:
         """transformers reads a decoder at its last token that is not padding, and vLLM at the very last."""

@@ -7,7 +7,7 @@ from typing import Protocol
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoModel, AutoModelForSequenceClassification
 
 from workers.errors import WorkerError
 from workers.loading import load_model
@@ -77,6 +77,8 @@ class _OnVllm:
         self._vllm.sleep(keep_weights=True)
 
     def scores(self, inputs: Sequence[list[int]]) -> list[float]:
+        if self._model.is_polar:
+            return self._vllm.score_last_tokens(inputs)
         if self._vllm.pools_last_token:
             inputs = list(map(self._model.up_to_scored_token, inputs))
         return [logits[self._model.label] for logits in self._vllm.classify(inputs)]
@@ -92,7 +94,7 @@ class _OnTorch:
         # Building a model may draw random numbers, which would change the training that follows.
         with torch.random.fork_rng(devices=[]):
             self._network = load_model(
-                AutoModelForSequenceClassification,
+                AutoModel if self._model.is_polar else AutoModelForSequenceClassification,
                 self._model.path,
                 dtype=settings.engine.dtype,
                 device=settings.device,
@@ -128,7 +130,7 @@ class _OnTorch:
     def _logits(self, rows: list[list[int]]) -> torch.Tensor:
         """[rows, labels]. Padding goes on the right, where it moves no token's position."""
         config, device = self._network.config.get_text_config(), self._network.device
-        own_pad = pad = self._model.pad_id
+        own_pad, pad = getattr(config, "pad_token_id", None), self._model.pad_id
         if pad is None or not 0 <= pad < self._model.vocabulary:
             # A decoder is read at its last token that is not padding. Without a padding token that is
             # the very last, and stays so if we pad with a token that ends no row.
@@ -139,6 +141,6 @@ class _OnTorch:
         mask = pad_sequence([torch.ones_like(row) for row in tensors], batch_first=True)
         config.pad_token_id = pad
         try:
-            return self._network(input_ids=input_ids.to(device), attention_mask=mask.to(device)).logits
+            return self._network(input_ids=input_ids.to(device), attention_mask=mask.to(device)).logits.view(len(rows), -1)
         finally:
             config.pad_token_id = own_pad

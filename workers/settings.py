@@ -39,6 +39,19 @@ class Offload:
     weights: bool = False
     optimizer: bool = False
     reference: bool = False
+    critic_weights: bool = False
+    critic_optimizer: bool = False
+
+
+@dataclass(frozen=True)
+class CriticSettings:
+    """Its precision and sharding are the actor's."""
+
+    model_path: str
+    trust_remote_code: bool
+    gradient_checkpointing: bool
+    optimizer: OptimizerSettings
+    budget: Budget
 
 
 @dataclass(frozen=True)
@@ -55,8 +68,11 @@ class WorkerSettings:
     sharding: Sharding
     offload: Offload
     engine: EngineSettings
+    # Whether that engine runs on the same devices.
+    hybrid: bool
     bucket_bytes: int
     update_budget: Budget
     old_budget: Budget
     # None where there is no reference.
     reference_budget: Budget | None
+    critic: CriticSettings | None

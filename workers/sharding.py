@@ -19,11 +19,14 @@ class Sharding:
     reshard_after_forward: bool = True
 
 
-def load_unconverted(path: str, buffer_dtype: torch.dtype, trust_remote_code: bool) -> Policy:
+def load_unconverted(
+    path: str, buffer_dtype: torch.dtype, trust_remote_code: bool, kind: type[Policy] = Policy
+) -> Policy:
     """On the CPU and in the file's precision, the weights stay a mapping of the file and take no memory."""
-    policy = Policy.load(path, "auto", torch.device("cpu"), trust_remote_code)
+    policy = kind.load(path, "auto", torch.device("cpu"), trust_remote_code)
     # Some buffers are computed in the precision of loading, which would make them differ from one process's.
-    computed = dict(blank_model(policy.model.config, buffer_dtype, trust_remote_code).named_buffers())
+    blank = blank_model(policy.model.config, buffer_dtype, trust_remote_code)
+    computed = dict((blank.base_model if policy.model is policy.model.base_model else blank).named_buffers())
     saved = saved_buffers(policy.model)
     for name, buffer in policy.model.named_buffers():
         buffer.data = buffer.to(computed[name].dtype) if name in saved else computed[name]

@@ -13,12 +13,14 @@ import torch.distributed.checkpoint as dcp
 from safetensors import SafetensorError
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, GenerationConfig, PretrainedConfig, PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.initialization import no_init_weights
 
 from workers.errors import WorkerError
 from workers.loading import load_config
 from workers.lora import ADAPTER
+from workers.ranks import Weights
 
 # Within a role's folder: the config, generation config and tokenizer, as transformers saves them.
 DESCRIPTION = "huggingface"
@@ -37,6 +39,20 @@ def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
     """The buffers that belong to a model's weights, as opposed to those that it computes when built."""
     saved = model.state_dict().keys()
     return {name: buffer for name, buffer in model.named_buffers() if name in saved}
+
+
+def as_in_a_file(model: PreTrainedModel, weights: Weights) -> Weights:
+    """vLLM knows the names and layouts of checkpoint files, which transformers changes as it loads some.
+
+    A tied weight comes under each of its names, since vLLM unties a model whose file has both.
+    """
+    sources, copies = dict(model.all_tied_weights_keys), dict[str, Tensor]()
+    for name, weight in weights:
+        copies |= {copy: weight for copy, source in sources.items() if source == name}
+        # A model whose file holds two different weights is not tied, whatever its config says.
+        sources.pop(name, None)
+        yield from revert_weight_conversion(model, {name: weight}).items()
+    yield from revert_weight_conversion(model, {n: w for n, w in copies.items() if n in sources}).items()
 
 
 @contextmanager
@@ -88,7 +104,7 @@ def blank_model(config: PretrainedConfig, dtype: torch.dtype, trust_remote_code:
 
 
 def write_pretrained(
-    model: PreTrainedModel, tensors: Iterable[tuple[str, Tensor]], generation: GenerationConfig, folder: Path
+    model: PreTrainedModel, tensors: Weights, generation: GenerationConfig, folder: Path
 ) -> None:
     """Fill a blank model with named weights and buffers, and save it as a transformers folder."""
     own = dict(model.named_parameters()) | saved_buffers(model)

@@ -1,7 +1,10 @@
 """vLLM inside a worker's process. The workers of a tensor-parallel group must all make the same calls."""
 
+import glob
 import os
 from collections.abc import Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -48,12 +51,17 @@ class Vllm:
             "disable_log_stats": True,
             "use_tqdm_on_load": False,
         }
+        source = path
+        if glob.has_magic(path):
+            # vLLM would read the folder's name as a pattern.
+            self._links = TemporaryDirectory()
+            Path(source := f"{self._links.name}/model").symlink_to(path)
         try:
             import vllm
 
             self._vllm = vllm
             self._llm = vllm.LLM(
-                path,
+                source,
                 trust_remote_code=trust_remote_code,
                 # Some folders also hold the model in Mistral's format, whose weights have other names.
                 config_format="hf",
@@ -90,14 +98,20 @@ class Vllm:
         if not self._llm.reset_prefix_cache():
             raise RuntimeError("vLLM kept its prefix cache, which holds results of the earlier weights")
 
-    def sample(self, prompts: Sequence[list[int]], options: Sequence[dict[str, Any]]) -> list[Any]:
-        """One `CompletionOutput` for each prompt and its `SamplingParams` options."""
-        outputs = self._llm.generate(
-            [{"prompt_token_ids": ids} for ids in prompts],
-            [self._vllm.SamplingParams(**own) for own in options],
-            use_tqdm=False,
-        )
-        return [output.outputs[0] for output in outputs]
+    def submit(self, name: str, prompt: list[int], options: dict[str, Any], *, streamed: bool) -> None:
+        """`options` are for `SamplingParams`. A streamed request reports every new token, others their end."""
+        kinds = self._vllm.sampling_params.RequestOutputKind
+        params = self._vllm.SamplingParams(**options, output_kind=kinds.DELTA if streamed else kinds.FINAL_ONLY)
+        self._llm.llm_engine.add_request(name, {"type": "token", "prompt_token_ids": prompt}, params)
+
+    def step(self) -> dict[str, Any]:
+        """One pass. Gives a `CompletionOutput` for each request that has something to report."""
+        return {output.request_id: output.outputs[0] for output in self._llm.llm_engine.step()}
+
+    def abort(self, names: list[str]) -> None:
+        self._llm.llm_engine.abort_request(names)
+        # A pass may be under way, which holds blocks of the cache until it is collected.
+        self.step()
 
     @property
     def pools_last_token(self) -> bool:
@@ -111,6 +125,16 @@ class Vllm:
             use_tqdm=False,
         )
         return [output.outputs.probs for output in outputs]
+
+    def score_last_tokens(self, inputs: Sequence[list[int]]) -> list[float]:
+        """For a model that scores every token."""
+        outputs = self._llm.encode(
+            [{"prompt_token_ids": ids} for ids in inputs],
+            pooling_params=self._vllm.PoolingParams(use_activation=False),
+            pooling_task="token_classify",
+            use_tqdm=False,
+        )
+        return [output.outputs.data[-1].item() for output in outputs]
 
 
 def _reload(worker: Any, weights: Weights) -> set[str]:

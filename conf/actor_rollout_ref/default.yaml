@@ -1,3 +1,5 @@
+# Sample on the trainer's devices. With false, on rollout.nnodes x rollout.n_gpus_per_node others.
+hybrid_engine: true
 # Seconds that a worker waits for the others in one collective operation.
 nccl_timeout: 600
 
@@ -38,6 +40,13 @@ actor:
   ppo_max_token_len_per_gpu: null
   # Tokens whose logits exist at one time. With null: 2048 on a GPU, 512 on a CPU.
   loss_chunk_size: null
+  policy_loss:
+    # vanilla (PPO's clipped loss), gspo or cispo. With the next key, the name of a function in that file.
+    loss_mode: vanilla
+    # A Python file with a loss of your own.
+    path: null
+    # Free-form: further keyword arguments for that loss.
+    kwargs: {}
   # The default for both sides of the clip.
   clip_ratio: 0.2
   # The ratio is clipped below at 1 minus this. With null, clip_ratio.
@@ -111,6 +120,21 @@ rollout:
   top_k: -1
   # Go on past end tokens to data.max_response_length, and train on every token.
   ignore_eos: false
+  # Start this share more groups than a step needs, and stop when enough are complete.
+  oversample_ratio: 0.0
+  # Keep what a step leaves over, and continue unfinished responses under the new weights.
+  partial_rollout: false
+  # The most steps by which a trained token may lag the policy. Without a hybrid engine, it also lets the next
+  # batch be sampled during training: from 1, or with partial_rollout from 2.
+  max_staleness: 0
+  # Seconds that one rollout may take. With null there is no limit.
+  timeout: null
+  # Nodes that sample, with hybrid_engine=false.
+  nnodes: 0
+  # Devices on each of those.
+  n_gpus_per_node: null
+  # The address of a vLLM server of yours, which then samples in place of any engine of the run's.
+  server_url: null
   # The sampler's precision: float32 or bfloat16. With auto, the actor's.
   dtype: auto
   # The sampler's share of the memory of a GPU or, on a CPU, of the machine: for torch its cache, for vLLM

@@ -7,8 +7,12 @@ val_files: null
 prompt_key: prompt
 # The column that holds images. A row that has any is refused, since prompts are text only.
 image_key: images
+# Further columns that rewards get, in extra_info under their own names.
+extra_keys: []
 # Prompts a step. An epoch's last, partial batch is dropped.
 train_batch_size: 1024
+# Groups that one round samples where groups are filtered. With null, train_batch_size.
+gen_batch_size: null
 # Tokens, counted after the chat template, with the generation prompt.
 max_prompt_length: 512
 # Tokens, with the end token.

@@ -1,5 +1,5 @@
-# The built-in rule that scores every row: gsm8k or json. With null, each row's data_source picks one.
-# Rules apply only where neither a function nor a model is set.
+# The built-in rule that scores every row: gsm8k, dapo_math, math_verify, json, json_exact or think_format.
+# With null, each row's data_source picks one. Rules apply only where neither a function nor a model is set.
 rule: null
 
 custom_reward_function:
@@ -10,9 +10,15 @@ custom_reward_function:
   # Free-form: further keyword arguments for the function.
   reward_kwargs: {}
 
+reward_manager:
+  # With batch, the function gets all responses in one call. naive and dapo both call it for each.
+  name: naive
+
 reward_model:
-  # Score with a sequence-classification model.
+  # Score with a model.
   enable: false
+  # classifier (a sequence classifier), or polar, which compares a response with the row's ground truth.
+  type: classifier
   # Its transformers folder or hub name.
   model_path: null
   # Run code that comes with that model or its tokenizer.
@@ -54,3 +60,65 @@ reward_model:
     engine_kwargs:
       # Free-form: further arguments for vllm.LLM.
       vllm: {}
+
+remote:
+  # The address of a server that runs the reward model: host:port or a URL.
+  url: null
+  # vllm, or for POLAR also lmdeploy or sglang.
+  server_type: vllm
+  # The name under which the server has the model, if it needs one.
+  model: null
+  # Seconds for one request.
+  timeout: 120
+  # Further tries after a passing fault.
+  max_retries: 6
+  # Inputs in one request.
+  batch_size: 16
+  # Requests at one time.
+  max_concurrency: 8
+  # The environment variable with a bearer token.
+  token_env: COHORT_REWARD_TOKEN
+  # Stop at start unless POLAR, local or remote, ranks a right answer above a wrong one.
+  sanity_check: true
+
+polar:
+  # The most tokens in all. The prompt loses its start to fit.
+  max_length: 16384
+  # The most tokens of the reference, and of the response.
+  max_response_length: 4096
+  # right keeps the head of a longer one, and left its tail.
+  response_cut_side: right
+  # sft, or pretrain for no newline after the prompt.
+  wrapper: sft
+  # Score only what follows the first </think>.
+  strip_think: false
+  # none, clamp ((score + 1) / 2, held between 0 and 1) or sigmoid.
+  score_transform: none
+
+# A weighted sum in place of one source. Under each name go any of the keys above, with weight (1.0) and
+# data_sources (null: all rows).
+sources: {}
+
+# The most processes for each reward function, and for rules that call a library.
+num_workers: 8
+# Seconds for one call in those, after which its process is killed.
+timeout: 60
+# When a response gets no score: stop the run, or skip the response.
+on_failure: stop
+# With skip, the run stops if more than this share of a step's or a validation's responses fail.
+max_failure_ratio: 0.1
+
+# Taken from the score of a response that the length limit cut off.
+missing_eos_penalty: 0.0
+reward_kwargs:
+  # The length at which the overlong penalty reaches its factor. With null, data.max_response_length.
+  max_resp_len: null
+  overlong_buffer_cfg:
+    # DAPO's penalty, which grows over the last tokens before that length.
+    enable: false
+    # Over how many tokens it grows.
+    len: 0
+    # What it reaches.
+    penalty_factor: 1.0
+    # Record it with each score.
+    log: false

@@ -15,12 +15,16 @@ n_gpus_per_node: null
 nnodes: 1
 # Seconds to wait for a Ray cluster's nodes to join and for their devices to be free.
 ray_wait_register_center_timeout: 300
-# Seeds everything: the order of rows, sampling, and the global generators that a reward function may use.
+# Seeds everything: the order of rows, sampling, a new adapter, and the generators that a reward function uses.
 seed: 1
 # Passes over the training rows.
 total_epochs: 30
 # Steps to train. If set, it wins over total_epochs.
 total_training_steps: null
+# With a critic, the actor is updated from this step on.
+critic_warmup: 0
+# Score finished groups while the others are still being sampled.
+overlap_stages: false
 # Validate before the first step, and log the result as step 0.
 val_before_train: true
 # Validate every so many steps, and after the last. Below 1: never.

@@ -1,6 +1,11 @@
-"""Advantage estimators."""
+"""Advantage estimators. Each gives advantages, or advantages and returns.
 
-from collections.abc import Hashable, Sequence
+`scores` and `baselines` are [responses]. `rewards`, `values` and `mask` are [responses, tokens], and so may
+the results be. What they hold outside the mask means nothing.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
 from torch import Tensor
@@ -23,3 +28,71 @@ def grpo(scores: Tensor, groups: Sequence[Hashable], *, normalize_by_std: bool, 
             centred, deviation = centred - centred.mean(), centred.std()
         advantages[rows] = centred / (deviation + epsilon) if normalize_by_std else centred
     return advantages
+
+
+def rloo(scores: Tensor, groups: Sequence[Hashable]) -> Tensor:
+    """Ahmadian et al. 2024: the baseline is the mean of the group's other responses."""
+    sizes = Counter(groups)
+    factors = [sizes[group] / max(sizes[group] - 1, 1) for group in groups]
+    return _centred(scores, groups) * scores.new_tensor(factors)
+
+
+def reinforce_plus_plus(rewards: Tensor, mask: Tensor, gamma: float) -> tuple[Tensor, Tensor]:
+    """Hu 2025."""
+    returns = _discounted(rewards, mask, gamma)
+    return whiten(returns, mask), returns
+
+
+def reinforce_plus_plus_baseline(scores: Tensor, mask: Tensor, groups: Sequence[Hashable]) -> Tensor:
+    """Hu 2025, with the group's mean as a baseline."""
+    return whiten(_centred(scores, groups)[:, None].expand(mask.shape), mask)
+
+
+def remax(rewards: Tensor, mask: Tensor, baselines: Tensor) -> tuple[Tensor, Tensor]:
+    """Li et al. 2023: the baseline is the score of a greedy response."""
+    returns = _discounted(rewards, mask, 1.0)
+    return returns - baselines[:, None], returns
+
+
+def gae(rewards: Tensor, mask: Tensor, values: Tensor, gamma: float, lam: float) -> tuple[Tensor, Tensor]:
+    """Schulman et al. 2015."""
+    next_values, following = torch.zeros_like(values), values.new_zeros(len(values))
+    for token in reversed(range(mask.shape[1])):
+        next_values[:, token] = following
+        following = torch.where(mask[:, token], values[:, token], following)
+    advantages = _discounted(rewards + gamma * next_values - values, mask, gamma * lam)
+    return whiten(advantages, mask), advantages + values
+
+
+def whiten(values: Tensor, mask: Tensor) -> Tensor:
+    """To mean 0 and variance 1 over all of the batch's tokens."""
+    valid = values[mask]
+    if len(valid) < 2:
+        return torch.zeros_like(values)
+    return (values - valid.mean()) / (valid.var() + 1e-8).sqrt()
+
+
+def _centred(scores: Tensor, groups: Sequence[Hashable]) -> Tensor:
+    return grpo(scores, groups, normalize_by_std=False, epsilon=0)
+
+
+def _discounted(rewards: Tensor, mask: Tensor, factor: float) -> Tensor:
+    """The sum from each token on. A hole in the mask is skipped, with its reward and without a discount."""
+    sums, following = torch.zeros_like(rewards), rewards.new_zeros(len(rewards))
+    for token in reversed(range(mask.shape[1])):
+        following = torch.where(mask[:, token], rewards[:, token] + factor * following, following)
+        sums[:, token] = following
+    return sums
+
+
+ESTIMATORS: dict[str, Callable[..., Tensor | tuple[Tensor, Tensor]]] = {
+    "gae": gae,
+    "grpo": grpo,
+    "group_norm": grpo,
+    "rloo": rloo,
+    "remax": remax,
+    "reinforce_plus_plus": reinforce_plus_plus,
+    "reinforce_plus_plus_baseline": reinforce_plus_plus_baseline,
+}
+# What an estimator may ask for, by naming it as a parameter.
+KEYWORDS = ("rewards", "scores", "mask", "groups", "values", "baselines", "gamma", "lam", "epsilon", "normalize_by_std")

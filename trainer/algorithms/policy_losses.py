@@ -1,10 +1,16 @@
-"""Policy losses. Each gives a loss for every token, and per-token metrics whose means are logged."""
+"""Policy losses. Each gives a loss for every token, and per-token metrics whose means are logged.
+
+All tensors are [responses, tokens], and zero outside the mask. A row's loss depends on that row alone.
+"""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+TokenLosses = tuple[Tensor, dict[str, Tensor]]
 
 
 @dataclass(frozen=True)
@@ -15,19 +21,47 @@ class Clipping:
     dual: float
 
 
-def clipped_loss(
-    logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, clipping: Clipping
-) -> tuple[Tensor, dict[str, Tensor]]:
-    """PPO (Schulman et al. 2017) with the dual clip (Ye et al. 2020). All tensors are [responses, tokens]."""
+def vanilla(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, clipping: Clipping) -> TokenLosses:
+    """PPO (Schulman et al. 2017) with the dual clip (Ye et al. 2020)."""
     log_ratio = (logprobs - old_logprobs).clamp(-20, 20)
-    ratio = log_ratio.exp()
-    free = -advantages * ratio
-    held = -advantages * ratio.clamp(1 - clipping.low, 1 + clipping.high)
-    clipped = held > free
-    loss = torch.where(clipped, held, free)
+    loss, clipped = _pessimistic(log_ratio.exp(), advantages, clipping)
     capped = torch.zeros_like(clipped)
     if math.isfinite(clipping.dual):
         cap = -advantages * clipping.dual
         capped = (advantages < 0) & (loss > cap)
         loss = torch.where(capped, cap, loss)
-    return loss, {"pg_clipfrac": clipped.to(loss), "pg_clipfrac_lower": capped.to(loss), "ppo_kl": -log_ratio}
+    return loss, {"pg_clipfrac": clipped, "pg_clipfrac_lower": capped, "ppo_kl": -log_ratio}
+
+
+def gspo(
+    logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, mask: Tensor, clipping: Clipping
+) -> TokenLosses:
+    """Zheng et al. 2025: every token has its response's geometric mean ratio, and its own gradient."""
+    log_ratio = logprobs - old_logprobs
+    of_response = log_ratio.sum(-1, keepdim=True) / mask.sum(-1, keepdim=True).clamp_min(1)
+    ratio = (logprobs - logprobs.detach() + of_response.detach()).clamp_max(10).exp()
+    loss, clipped = _pessimistic(ratio, advantages, clipping)
+    return loss, {"pg_clipfrac": clipped, "pg_clipfrac_lower": torch.zeros_like(loss), "ppo_kl": -log_ratio}
+
+
+def cispo(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, clipping: Clipping) -> TokenLosses:
+    """MiniMax 2025: the clipped ratio is only a weight, so a clipped token keeps its gradient."""
+    log_ratio = (logprobs - old_logprobs).detach().clamp(-20, 20)
+    ratio = log_ratio.exp()
+    weight = ratio.clamp(1 - clipping.low, 1 + clipping.high)
+    metrics = {"pg_clipfrac": weight != ratio, "pg_clipfrac_lower": torch.zeros_like(ratio), "ppo_kl": -log_ratio}
+    return -weight * advantages * logprobs, metrics
+
+
+def _pessimistic(ratio: Tensor, advantages: Tensor, clipping: Clipping) -> tuple[Tensor, Tensor]:
+    """The larger of the free and the clipped loss, and where that is the clipped one."""
+    free = -advantages * ratio
+    held = -advantages * ratio.clamp(1 - clipping.low, 1 + clipping.high)
+    clipped = held > free
+    # At a tie, `maximum` would split the gradient.
+    return torch.where(clipped, held, free), clipped
+
+
+LOSSES: dict[str, Callable[..., TokenLosses]] = {"vanilla": vanilla, "gspo": gspo, "cispo": cispo}
+# What a loss may ask for, by naming it as a parameter.
+KEYWORDS = ("logprobs", "old_logprobs", "advantages", "mask", "entropy", "ref_logprobs", "clipping")

@@ -18,6 +18,11 @@ FREE_FORM = (
     "reward.custom_reward_function.reward_kwargs",
     "actor_rollout_ref.rollout.engine_kwargs.vllm",
     "reward.reward_model.rollout.engine_kwargs.vllm",
+    "actor_rollout_ref.actor.policy_loss.kwargs",
+    "algorithm.adv_estimator_kwargs",
+    "algorithm.filter_groups.kwargs",
+    # Its names are free. The keys under each are checked.
+    "reward.sources",
     "ray_kwargs.ray_init",
 )
 

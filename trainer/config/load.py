@@ -1,7 +1,7 @@
 """Turn what Hydra composed into a `Config`, accounting for every key that was given."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,10 +9,10 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
-from trainer.config import checks
+from trainer.config import checks, sources
+from trainer.config.idle import idle_keys
 from trainer.config.keys import (
     MODEL,
-    REWARD_MODEL,
     Flat,
     defaults,
     flatten_config,
@@ -30,7 +30,6 @@ _USAGE = f"""\
 A run needs at least:
   data.train_files=FILE                 prompts, as parquet or JSONL
   {MODEL}.path=MODEL    a transformers folder or a hub name
-  algorithm.adv_estimator=grpo
 To see one work first, run the quickstart: python -m trainer.main_ppo --config-name quickstart"""
 
 
@@ -60,6 +59,8 @@ def load(composed: DictConfig, typed_keys: Collection[str] = ()) -> Loaded:
     if missing := [key for key in (rows, f"{MODEL}.path") if values[key] in (None, [])]:
         raise UserError(f"{' and '.join(missing)} must be set.\n{_USAGE}")
     refused = dict(_refusals(values))
+    named = sources.keys_of(values[sources.KEY])
+    values[sources.KEY] = sources.with_defaults(values[sources.KEY])
     try:
         config = Config.model_validate(nest({key: values[key] for key in defaults()}))
     except ValidationError as error:
@@ -67,7 +68,7 @@ def load(composed: DictConfig, typed_keys: Collection[str] = ()) -> Loaded:
     if problems := [*refused.values(), *checks.conflicts(config)]:
         raise UserError(*problems)
 
-    notes += _without_effect(given, checks.idle_keys(config))
+    notes += _without_effect([*given, *named], idle_keys(config))
     return Loaded(config, notes + list(checks.doubts(config)))
 
 
@@ -127,19 +128,20 @@ def _refusals(values: Flat) -> Iterator[tuple[str, str]]:
     for key, value in values.items():
         if REDACTED in str(value):
             yield key, f"{key} holds {REDACTED} in place of a secret. Give the secret again."
-        if value is None or (is_under(key, REWARD_MODEL) and not values[f"{REWARD_MODEL}.enable"]):
+        if value is None:
             continue
         if (name := _entry(key, UNSUPPORTED)) and value not in (entry := UNSUPPORTED[name]).off:
             setting = f"{key}={shown(value)}" if entry.off else key
             way_out = f"Set {key}={shown(entry.off[0])}." if entry.off else "Remove the key."
-            yield key, f"{setting}: {entry.feature} is not supported yet. {way_out} {entry.advice}".strip()
+            yield key, f"{setting}: {entry.feature} is not supported yet. {way_out}"
 
 
 def _invalid(error: ValidationError) -> Iterator[tuple[str, str]]:
     seen = set()
     for problem in error.errors():
         # Past the key, a location goes on with a list index or a branch of a union.
-        key = _entry(".".join(map(str, problem["loc"])), defaults())
+        location = ".".join(map(str, problem["loc"]))
+        key = sources.key_at(location) or _entry(location, defaults())
         assert key is not None
         if key in seen:
             continue
@@ -149,7 +151,7 @@ def _invalid(error: ValidationError) -> Iterator[tuple[str, str]]:
         yield key, f"{key}={shown(problem['input'])}: {reason}."
 
 
-def _without_effect(given: Flat, idle: Mapping[str, str]) -> list[str]:
+def _without_effect(given: Sequence[str], idle: Mapping[str, str]) -> list[str]:
     reasons = {**NO_EFFECT, **idle}
     keys_by_reason: dict[str, list[str]] = {}
     for key in given:

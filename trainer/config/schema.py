@@ -1,40 +1,16 @@
 """The type and range of every key. Defaults and explanations are in `conf/`."""
 
 import os
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Literal
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    ValidationInfo,
-    field_validator,
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from trainer.algorithms import aggregation, importance, kl, schedules
+from trainer.config.fields import (
+    AutoDtype, Beta, CountOrAll, Dtype, Engine, FreeForm, PositiveShare, Section, Seed, Share, Text, Texts, TopK, as_list,
 )
-
-from trainer.algorithms import aggregation, kl, schedules
-from trainer.config.keys import REF, REWARD_MODEL, ROLLOUT, Flat, flatten, nest
-
-_DTYPE_ALIASES = {"fp32": "float32", "float": "float32", "bf16": "bfloat16"}
-
-
-def _full_dtype_name(value: Any) -> Any:
-    return _DTYPE_ALIASES.get(value, value) if isinstance(value, str) else value
-
-
-def _as_list(value: Any) -> Any:
-    return [] if value is None else value if isinstance(value, list) else [value]
-
-
-def _count_or_all(value: int) -> int:
-    if value < 1 and value != -1:
-        raise ValueError("it should be at least 1, or -1 for all")
-    return value
+from trainer.config.keys import REF, ROLLOUT, Flat, flatten, nest
+from trainer.config.reward_schema import Reward, RewardModel
 
 
 def _resumable(contents: list[str]) -> list[str]:
@@ -43,39 +19,19 @@ def _resumable(contents: list[str]) -> list[str]:
     return contents
 
 
-Text = Annotated[str, Field(min_length=1)]
-Files = Annotated[list[Text], BeforeValidator(_as_list)]
-Dtype = Annotated[Literal["float32", "bfloat16"], BeforeValidator(_full_dtype_name)]
-AutoDtype = Annotated[Literal["auto", "float32", "bfloat16"], BeforeValidator(_full_dtype_name)]
-Share = Annotated[float, Field(ge=0, le=1)]
-PositiveShare = Annotated[float, Field(gt=0, le=1)]
-Beta = Annotated[float, Field(ge=0, lt=1)]
-TopK = Annotated[int, Field(ge=-1)]
-CountOrAll = Annotated[int, AfterValidator(_count_or_all)]
-Seed = Annotated[int, Field(ge=0, lt=2**32)]
-FreeForm = Annotated[dict[str, Any], BeforeValidator(lambda value: {} if value is None else value)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, protected_namespaces=()
-    )
-
-    @field_validator("*", mode="before")
-    @classmethod
-    def _no_boolean_for_a_number(cls, value: Any, info: ValidationInfo) -> Any:
-        annotation = cls.model_fields[str(info.field_name)].annotation
-        if isinstance(value, bool) and bool not in (annotation, *get_args(annotation)):
-            raise ValueError("it takes neither true nor false")
-        return value
+def _threshold(value: float | str) -> float | str:
+    importance.read_threshold(value)
+    return value
 
 
 class Data(Section):
-    train_files: Files
-    val_files: Files
+    train_files: Texts
+    val_files: Texts
     prompt_key: Text
     image_key: Text
+    extra_keys: Texts
     train_batch_size: PositiveInt
+    gen_batch_size: PositiveInt | None
     max_prompt_length: PositiveInt
     max_response_length: PositiveInt
     filter_overlong_prompts: bool
@@ -131,6 +87,12 @@ class CheckpointContents(Section):
     ]
 
 
+class PolicyLoss(Section):
+    loss_mode: Text
+    path: Text | None
+    kwargs: FreeForm
+
+
 class Actor(Section):
     ppo_mini_batch_size: PositiveInt
     ppo_epochs: PositiveInt
@@ -139,6 +101,7 @@ class Actor(Section):
     use_dynamic_bsz: bool
     ppo_max_token_len_per_gpu: PositiveInt | None
     loss_chunk_size: PositiveInt | None
+    policy_loss: PolicyLoss
     clip_ratio: NonNegativeFloat
     clip_ratio_low: NonNegativeFloat | None
     clip_ratio_high: NonNegativeFloat | None
@@ -180,25 +143,6 @@ class ValidationSampling(Section):
     top_k: TopK
 
 
-class EngineKwargs(Section):
-    vllm: FreeForm
-
-
-class Engine(Section):
-    name: Literal["auto", "torch", "vllm"]
-    dtype: AutoDtype
-    gpu_memory_utilization: PositiveShare
-    max_num_seqs: PositiveInt
-    max_num_batched_tokens: PositiveInt
-    free_cache_engine: bool
-    tensor_model_parallel_size: PositiveInt
-    enforce_eager: bool
-    enable_chunked_prefill: bool | None
-    enable_prefix_caching: bool | None
-    max_model_len: PositiveInt | None
-    engine_kwargs: EngineKwargs
-
-
 class WeightSync(Section):
     update_weights_bucket_megabytes: PositiveInt
 
@@ -209,6 +153,13 @@ class Rollout(ScoringPass, Engine):
     top_p: PositiveShare
     top_k: TopK
     ignore_eos: bool
+    oversample_ratio: NonNegativeFloat
+    partial_rollout: bool
+    max_staleness: NonNegativeInt
+    timeout: PositiveFloat | None
+    nnodes: NonNegativeInt
+    n_gpus_per_node: NonNegativeInt | None
+    server_url: Text | None
     checkpoint_engine: WeightSync
     val_kwargs: ValidationSampling
 
@@ -222,6 +173,7 @@ class Reference(ScoringPass):
 
 
 class ActorRolloutRef(Section):
+    hybrid_engine: bool
     nccl_timeout: PositiveFloat
     model: Model
     actor: Actor
@@ -229,36 +181,71 @@ class ActorRolloutRef(Section):
     ref: Reference
 
 
-class RewardFunction(Section):
+class CriticModel(Section):
+    path: Text | None
+    trust_remote_code: bool | None
+    enable_gradient_checkpointing: bool
+
+
+class CriticFsdp(Section):
+    param_offload: bool
+    optimizer_offload: bool
+
+
+class Critic(Section):
+    enable: bool | None
+    model: CriticModel
+    ppo_mini_batch_size: PositiveInt | None
+    ppo_epochs: PositiveInt | None
+    ppo_micro_batch_size_per_gpu: PositiveInt | None
+    use_dynamic_bsz: bool | None
+    ppo_max_token_len_per_gpu: PositiveInt | None
+    cliprange_value: Annotated[float, Field(gt=0, allow_inf_nan=True)]
+    loss_agg_mode: aggregation.Mode | None
+    optim: Optim
+    fsdp: CriticFsdp
+
+    def responses_a_pass(self, actor: Actor) -> int | None:
+        """None where a token budget decides."""
+        dynamic = actor.use_dynamic_bsz if self.use_dynamic_bsz is None else self.use_dynamic_bsz
+        return None if dynamic else self.ppo_micro_batch_size_per_gpu
+
+
+class KlControl(Section):
+    type: Literal["fixed", "adaptive"]
+    kl_coef: NonNegativeFloat
+    horizon: float
+    target_kl: PositiveFloat
+
+
+class RolloutCorrection(Section):
+    rollout_is: Literal[importance.Level, "none"] | None
+    rollout_is_threshold: Annotated[float | str, AfterValidator(_threshold)]
+    rollout_is_batch_normalize: bool
+    bypass_mode: bool
+
+
+class GroupFilter(Section):
+    enable: bool
+    metric: Text | None
+    max_num_gen_batches: int
     path: Text | None
     name: Text
-    reward_kwargs: FreeForm
-
-
-class RewardModelEngine(Engine):
-    name: Literal["torch", "vllm"]
-
-
-class RewardModel(Section):
-    enable: bool
-    model_path: Text | None
-    trust_remote_code: bool
-    label: int | str | None
-    max_length: PositiveInt | None
-    enable_resource_pool: bool
-    nnodes: NonNegativeInt
-    n_gpus_per_node: NonNegativeInt
-    rollout: RewardModelEngine
-
-
-class Reward(Section):
-    rule: Literal["gsm8k", "json"] | None
-    custom_reward_function: RewardFunction
-    reward_model: RewardModel
+    kwargs: FreeForm
 
 
 class Algorithm(Section):
-    adv_estimator: Literal["grpo"]
+    adv_estimator: Text
+    adv_estimator_path: Text | None
+    adv_estimator_kwargs: FreeForm
+    gamma: Share
+    lam: Share
+    use_kl_in_reward: bool
+    kl_penalty: kl.Estimator
+    kl_ctrl: KlControl
+    mask_truncated_responses: bool
+    rollout_correction: RolloutCorrection
+    filter_groups: GroupFilter
     norm_adv_by_std_in_grpo: bool
     adv_epsilon: PositiveFloat
 
@@ -267,7 +254,7 @@ class Trainer(Section):
     project_name: Text
     experiment_name: Text
     default_local_dir: Text
-    logger: Annotated[list[Literal["console", "wandb", "tensorboard", "file"]], BeforeValidator(_as_list)]
+    logger: Annotated[list[Literal["console", "wandb", "tensorboard", "file"]], BeforeValidator(as_list)]
     device: Literal["auto", "cpu", "cuda"]
     n_gpus_per_node: PositiveInt | None
     nnodes: PositiveInt
@@ -275,6 +262,8 @@ class Trainer(Section):
     seed: Seed
     total_epochs: PositiveInt
     total_training_steps: PositiveInt | None
+    critic_warmup: NonNegativeInt
+    overlap_stages: bool
     val_before_train: bool
     test_freq: int
     val_only: bool
@@ -296,6 +285,7 @@ class Ray(Section):
 class Config(Section):
     data: Data
     actor_rollout_ref: ActorRolloutRef
+    critic: Critic
     reward: Reward
     algorithm: Algorithm
     trainer: Trainer
@@ -316,21 +306,81 @@ class Config(Section):
     def ray_address(self) -> str:
         """Where the workers run, if they need Ray. `local` is a Ray of the run's own."""
         nodes = [model.nnodes for model in self.reward_models.values() if model.enable_resource_pool]
-        usual = "auto" if max([self.trainer.nnodes, *nodes]) > 1 else "local"
+        nodes += [self.trainer.nnodes, self.actor_rollout_ref.rollout.nnodes if self.has_sampler_pool else 0]
+        usual = "auto" if max(nodes) > 1 else "local"
         return str(self.ray_kwargs.ray_init.get("address") or os.environ.get("RAY_ADDRESS") or usual)
 
     @property
     def reward_models(self) -> dict[str, RewardModel]:
         """Those that run on the workers, by the name of their section."""
-        return {REWARD_MODEL: self.reward.reward_model} if self.reward.reward_model.enable else {}
+        return {
+            f"{section}.reward_model": source.reward_model
+            for section, source in self.reward.by_section.items()
+            if source.reward_model.enable and not source.remote.url
+        }
+
+    @property
+    def is_hybrid(self) -> bool:
+        """Whether the sampler runs on the trainer's devices."""
+        return self.actor_rollout_ref.hybrid_engine and not self.actor_rollout_ref.rollout.server_url
+
+    @property
+    def has_sampler_pool(self) -> bool:
+        return not self.actor_rollout_ref.hybrid_engine and not self.actor_rollout_ref.rollout.server_url
+
+    @property
+    def samples_ahead(self) -> bool:
+        """That takes one step of staleness, and carrying a response over takes another."""
+        rollout = self.actor_rollout_ref.rollout
+        return not self.is_hybrid and rollout.max_staleness > rollout.partial_rollout
+
+    @property
+    def scores_on_trainers(self) -> bool:
+        return any(not model.enable_resource_pool for model in self.reward_models.values())
+
+    @property
+    def overlap_obstacle(self) -> str | None:
+        if any(source.is_batched for source in self.reward.by_section.values()):
+            return "a batched reward function must get the whole batch"
+        return "a reward model shares the sampler's devices" if self.is_hybrid and self.scores_on_trainers else None
+
+    @property
+    def overlaps_scoring(self) -> bool:
+        return self.trainer.overlap_stages and not self.overlap_obstacle
+
+    @property
+    def overlong_limit(self) -> int:
+        return self.reward.reward_kwargs.max_resp_len or self.data.max_response_length
+
+    @property
+    def has_reference(self) -> bool:
+        return self.actor_rollout_ref.actor.use_kl_loss or self.algorithm.use_kl_in_reward
+
+    @property
+    def importance_level(self) -> importance.Level | None:
+        """Stale responses are corrected for, unless the user has said otherwise."""
+        correction = self.algorithm.rollout_correction
+        if correction.bypass_mode or correction.rollout_is == "none":
+            return None
+        stale = self.samples_ahead or self.actor_rollout_ref.rollout.partial_rollout
+        return correction.rollout_is or ("token" if stale else None)
+
+    @property
+    def needs_old_logprobs_first(self) -> bool:
+        """Whether something other than the loss reads them, so that the first update cannot supply its own."""
+        correction = self.algorithm.rollout_correction
+        normalises = self.importance_level is not None and correction.rollout_is_batch_normalize
+        return not correction.bypass_mode and (self.algorithm.use_kl_in_reward or normalises)
 
     @property
     def scoring_passes(self) -> dict[str, ScoringPass]:
-        """The passes without gradients that a step makes, by the name of their section."""
+        """The passes without gradients that a step may make, by the name of their section."""
         workers, passes = self.actor_rollout_ref, dict[str, ScoringPass]()
-        if workers.actor.ppo_mini_batch_size < self.data.train_batch_size:
+        several = workers.actor.ppo_mini_batch_size < self.data.train_batch_size
+        bypass = self.algorithm.rollout_correction.bypass_mode
+        if (several and not bypass) or self.needs_old_logprobs_first or self.trainer.critic_warmup > 1:
             passes[ROLLOUT] = workers.rollout
-        if workers.actor.use_kl_loss:
+        if self.has_reference:
             passes[REF] = workers.ref
         return passes
 

@@ -10,6 +10,7 @@ OVER_ALL_WORKERS = (
     f"{ACTOR}.ppo_micro_batch_size",
     f"{ROLLOUT}.log_prob_micro_batch_size",
     f"{REF}.log_prob_micro_batch_size",
+    "critic.ppo_micro_batch_size",
 )
 
 # Older name -> today's.
@@ -27,8 +28,10 @@ RENAMED = {
     "reward_model.reward_manager": "reward.reward_manager.name",
     "reward_model.overlong_buffer": "reward.reward_kwargs.overlong_buffer_cfg",
     **{key: f"{key}_per_gpu" for key in OVER_ALL_WORKERS},
-    f"{ACTOR}.grad_clip": f"{ACTOR}.optim.clip_grad",
-    f"{ACTOR}.optim.warmup_style": f"{ACTOR}.optim.lr_scheduler_type",
+    **{f"{role}.grad_clip": f"{role}.optim.clip_grad" for role in (ACTOR, "critic")},
+    **{f"{role}.optim.warmup_style": f"{role}.optim.lr_scheduler_type" for role in (ACTOR, "critic")},
+    "critic.model.fsdp_config": "critic.fsdp",
+    "critic.ulysses_sequence_parallel_size": "critic.fsdp.ulysses_sequence_parallel_size",
     **{
         f"{role}.ulysses_sequence_parallel_size": f"{role}.fsdp_config.ulysses_sequence_parallel_size"
         for role in (ACTOR, REF)
@@ -56,7 +59,7 @@ _WITHOUT_EFFECT = {
     "vLLM runs inside the workers, and logs only errors": _keys(ROLLOUT, "disable_log_stats mode"),
     f"{REWARD_MODEL}.max_length decides": _keys(f"{REWARD_MODEL}.rollout", "prompt_length response_length"),
     "passes never hold padding or the full logits": [
-        *_keys(MODEL, "use_remove_padding use_fused_kernels"),
+        *_keys((MODEL, "critic.model"), "use_remove_padding use_fused_kernels"),
         *_keys((ACTOR, REF, *_FSDP), "entropy_from_logits_with_chunking entropy_checkpointing"),
     ],
     "nothing is compiled": _keys((ACTOR, REF, *_FSDP), "use_torch_compile"),
@@ -68,34 +71,19 @@ _WITHOUT_EFFECT = {
     ),
     f"{MODEL}.trust_remote_code decides": ["data.trust_remote_code"],
     "validation is batched by the sampler": _keys("data", "val_batch_size validation_shuffle"),
-    "rewards are computed in the trainer's process": ["reward.num_workers"],
+    "reward functions run beside the driver, outside Ray": ["reward.num_cpus_per_worker"],
     "the reward model always batches by tokens": ["reward_model.use_dynamic_bsz"],
     "data.max_prompt_length and data.max_response_length decide": _keys(
         ROLLOUT, "prompt_length response_length"
     ),
     "Cohort chooses the attention kernel": [f"{MODEL}.override_config.attn_implementation"],
-    "GRPO has no critic and no discount": [
-        *_keys("critic", "strategy use_dynamic_bsz ppo_mini_batch_size ppo_epochs cliprange_value grad_clip"),
-        *_keys("critic", "ppo_micro_batch_size ppo_micro_batch_size_per_gpu ppo_max_token_len_per_gpu"),
-        *_keys("critic.model", "path use_remove_padding enable_gradient_checkpointing"),
-        *_keys(("critic.fsdp", "critic.model.fsdp_config"), "param_offload optimizer_offload"),
-        *_keys("critic.optim", "lr clip_grad"),
-        *_keys("algorithm", "gamma lam"),
-        "trainer.max_critic_ckpt_to_keep",
+    "the critic has the actor's precision and sharding": [
+        *_keys("critic.fsdp", "fsdp_size reshard_after_forward dtype model_dtype forward_prefetch use_orig_params"),
     ],
-    "there is no KL in the reward": _keys("algorithm", "kl_penalty")
-    + _keys("algorithm.kl_ctrl", "kl_coef type horizon target_kl"),
-    "groups are not filtered": [
-        *_keys("algorithm.filter_groups", "metric max_num_gen_batches"),
-        "data.gen_batch_size",
-    ],
-    "there are no importance weights": _keys(
-        "algorithm.rollout_correction", "rollout_is_threshold rollout_is_batch_normalize"
+    "the critic's passes all have one size": _keys(
+        "critic", "forward_micro_batch_size forward_micro_batch_size_per_gpu forward_max_token_len_per_gpu"
     ),
-    "there is no overlong penalty": [
-        *_keys("reward.reward_kwargs.overlong_buffer_cfg", "len penalty_factor log"),
-        "reward.reward_kwargs.max_resp_len",
-    ],
+    "a checkpoint is kept or removed whole": ["trainer.max_critic_ckpt_to_keep"],
 }
 
 # Key -> why it changes nothing.
@@ -108,55 +96,24 @@ class Unsupported:
 
     feature: str
     off: tuple[Any, ...]
-    advice: str = ""
 
 
-def _unsupported(keys: list[str], feature: str, *off: Any, advice: str = "") -> dict[str, Unsupported]:
-    return dict.fromkeys(keys, Unsupported(feature, off, advice))
+def _unsupported(keys: list[str], feature: str, *off: Any) -> dict[str, Unsupported]:
+    return dict.fromkeys(keys, Unsupported(feature, off))
 
 
 UNSUPPORTED = {
-    **_unsupported(["actor_rollout_ref.hybrid_engine"], "sampling on separate devices", True),
-    **_unsupported(_keys(ROLLOUT, "server_url timeout"), "sampling on separate devices", None),
-    **_unsupported(_keys(ROLLOUT, "max_staleness oversample_ratio"), "sampling ahead of training", 0),
-    **_unsupported([f"{ROLLOUT}.partial_rollout"], "partial rollout", False),
-    **_unsupported(["trainer.overlap_stages"], "overlapping stages", False),
-    **_unsupported(_keys(_FSDP, "offload_policy"), "offloading during a pass", False),
-    **_unsupported(_keys(_FSDP, "ulysses_sequence_parallel_size"), "sequence parallelism", 1),
+    **_unsupported(_keys((*_FSDP, "critic.fsdp"), "offload_policy"), "offloading during a pass", False),
+    **_unsupported(_keys((*_FSDP, "critic.fsdp"), "ulysses_sequence_parallel_size"), "sequence parallelism", 1),
     **_unsupported(_keys(_FSDP, "ep_size"), "expert parallelism", 1),
     **_unsupported([f"{MODEL}.freeze_vision_tower"], "training on images", False),
+    **_unsupported(["critic.model.lora_rank"], "LoRA for the critic", 0),
     **_unsupported(["trainer.default_hdfs_dir"], "HDFS", None),
-    **_unsupported(_keys((ACTOR, REF), "strategy"), "this training backend", "fsdp2", "fsdp"),
+    **_unsupported(_keys((ACTOR, REF, "critic"), "strategy"), "this training backend", "fsdp2", "fsdp"),
     **_unsupported([f"{ROLLOUT}.multi_turn.enable"], "multi-turn rollout", False),
     **_unsupported([f"{ROLLOUT}.do_sample"], "greedy training", True),
     **_unsupported(["data.reward_fn_key"], "another column for the data source", "data_source"),
-    **_unsupported(["trainer.critic_warmup"], "a critic", 0),
-    **_unsupported(["critic.enable"], "a critic", False),
-    **_unsupported(
-        ["algorithm.adv_estimator"],
-        "this estimator",
-        "grpo",
-        advice="For Dr. GRPO, also set algorithm.norm_adv_by_std_in_grpo=false.",
-    ),
-    **_unsupported([f"{ACTOR}.policy_loss.loss_mode"], "this loss", "vanilla"),
-    **_unsupported(
-        ["algorithm.use_kl_in_reward"],
-        "KL in the reward",
-        False,
-        advice=f"{ACTOR}.use_kl_loss=true puts it in the loss.",
-    ),
-    **_unsupported(["algorithm.filter_groups.enable"], "dynamic sampling", False),
-    **_unsupported(["algorithm.mask_truncated_responses"], "masking cut responses", False),
-    **_unsupported(
-        _keys("algorithm.rollout_correction", "rollout_is rollout_rs"), "rollout correction", None
-    ),
-    **_unsupported(["algorithm.rollout_correction.bypass_mode"], "rollout correction", False),
-    **_unsupported(["reward.reward_manager.name"], "this reward manager", "naive"),
-    **_unsupported(["reward.reward_kwargs.overlong_buffer_cfg.enable"], "the overlong penalty", False),
-    **_unsupported(["reward.missing_eos_penalty"], "the missing-EOS penalty", 0),
-    **_unsupported(["reward.remote.url"], "a remote reward", None),
-    **_unsupported(["reward.sources"], "mixing rewards"),
-    **_unsupported(["data.extra_keys"], "handing further columns to rewards", []),
+    **_unsupported(["algorithm.rollout_correction.rollout_rs"], "rejection sampling", None),
     **_unsupported(["distillation"], "distillation"),
     **_unsupported(["global_profiler", *_keys((ACTOR, ROLLOUT, REF), "profiler")], "verl's profiler"),
 }

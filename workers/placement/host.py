@@ -1,15 +1,16 @@
 """What runs in each worker process: it joins the other ranks, builds its workers, and passes calls on."""
 
-import socket
+import os
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
 import transformers
 
-from workers.ranks import Ranks
+from workers.ranks import Ranks, open_store
 
 
 class Host:
@@ -23,15 +24,16 @@ class Host:
         if gpu is not None:
             torch.cuda.set_device(gpu)
 
+    def use_interface_of(self, address: str) -> None:
+        """gloo would take the address of the host's name, which is often loopback."""
+        for name, own in psutil.net_if_addrs().items():
+            if any(entry.address == address for entry in own):
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+
     def open_rendezvous(self, address: str) -> int:
-        """On rank 0. The port is taken here and kept, on this one address and not on all of the node's."""
-        family = socket.AF_INET6 if ":" in address else socket.AF_INET
-        listener = socket.create_server((address, 0), family=family)
-        port = listener.getsockname()[1]
-        self._store = dist.TCPStore(
-            address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
-        return port
+        """On rank 0. Gives the port."""
+        self._store = open_store(address)
+        return self._store.port
 
     def join(self, ranks: Ranks, rendezvous: tuple[str, int], timeout: float, on_gpu: bool) -> None:
         transformers.logging.disable_progress_bar()

@@ -26,6 +26,8 @@ class Devices:
 @dataclass(frozen=True)
 class Cluster:
     trainers: Devices
+    # With None, sampling has no devices of its own.
+    samplers: Devices | None
     # `local` is a Ray of the run's own. With None, the one worker runs in this process.
     address: str | None
     # Passed to `ray.init`.
@@ -33,6 +35,10 @@ class Cluster:
     # Seconds to wait for nodes and devices, and for the other ranks in a collective.
     start_timeout: float
     collective_timeout: float
+
+    @property
+    def policy_devices(self) -> int:
+        return self.trainers.count + (self.samplers.count if self.samplers else 0)
 
 
 def holds(nodes: Sequence[float], pools: Sequence[Devices], a_worker: int = 1) -> bool:

@@ -3,18 +3,43 @@
 import heapq
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from workers.actor import Backward
+from torch import Tensor
+
 from workers.hybrid import Identity
-from workers.records import Group, Loss, TokenScores, TrainingGroup
+from workers.learner import Backward
+from workers.records import Group, Loss, TokenScores, TrainingGroup, ValueGroup, ValueLoss
 from workers.rollout.engine import Request, Sampling
 
 Item = TypeVar("Item")
-# Calls a method on every rank at once, each with its own arguments, and gives the results by rank.
-CallAll = Callable[[str, Sequence[tuple[Any, ...]]], list[Any]]
+
+
+@dataclass(frozen=True)
+class Handle:
+    """One worker in each process of a team."""
+
+    size: int
+    # Starts a method on every rank, each with its own arguments, and gives a future for each.
+    submit: Callable[[str, Sequence[tuple[Any, ...]]], list[Any]]
+    # The results of futures. It raises TimeoutError after so many seconds.
+    wait: Callable[[list[Any], float | None], list[Any]]
+
+    def call(self, method: str, arguments: Sequence[tuple[Any, ...]], timeout: float | None = None) -> list[Any]:
+        return self.wait(self.submit(method, arguments), timeout)
+
+    def everywhere(self, method: str, *arguments: Any, timeout: float | None = None) -> list[Any]:
+        return self.call(method, [arguments] * self.size, timeout)
+
+    def spread(
+        self, method: str, items: Sequence[Any], costs: Sequence[float], *arguments: Any, together: int = 1
+    ) -> tuple[list[list[int]], list[Any]]:
+        """Each run of `together` ranks works as one engine: all get the same items, and the first answers."""
+        shares = deal(costs, self.size // together)
+        calls = [([items[i] for i in share], *arguments) for share in shares for _ in range(together)]
+        return shares, self.call(method, calls)[::together]
 
 
 def deal(costs: Sequence[float], ranks: int) -> list[list[int]]:
@@ -41,63 +66,98 @@ def _tokens(group: Group) -> int:
     return len(group.prompt_ids) + sum(len(response.token_ids) for response in group.responses)
 
 
-def _spread(
-    call_all: CallAll,
-    size: int,
-    together: int,
-    method: str,
-    items: Sequence[Any],
-    costs: Sequence[float],
-    *arguments: Any,
-) -> list[Any]:
-    """Each run of `together` ranks works as one engine: all get the same items, and the first answers."""
-    shares = deal(costs, size // together)
-    calls = [([items[i] for i in share], *arguments) for share in shares for _ in range(together)]
-    return _in_order(shares, call_all(method, calls)[::together])
-
-
 class RewardPool:
-    def __init__(self, call_all: CallAll, size: int, tensor_parallel: int) -> None:
-        self._spread = partial(_spread, call_all, size, tensor_parallel)
+    def __init__(self, workers: Handle, tensor_parallel: int) -> None:
+        self._workers, self._together = workers, tensor_parallel
 
     def score(self, inputs: Sequence[list[int]]) -> list[float]:
-        return self._spread("score", inputs, list(map(len, inputs)))
+        return _in_order(*self._workers.spread("score", inputs, list(map(len, inputs)), together=self._together))
 
 
-class WorkerPool:
+class SamplerPool:
+    """All engines advance by the same number of tokens, so where a rollout is cut does not depend on timing."""
+
+    def __init__(self, workers: Handle, tensor_parallel: int, sync: Callable[[int], object]) -> None:
+        self._workers, self._together, self._sync = workers, tensor_parallel, sync
+        self._shares: list[list[int]] = []
+
+    def sync_weights(self, version: int) -> None:
+        self._sync(version)
+
+    def begin_rollout(self, requests: Sequence[Request], sampling: Sampling) -> None:
+        costs = [
+            len(request.prompt_ids)
+            + sampling.max_tokens * (sampling.n - sum(map(sampling.is_complete, request.begun)))
+            for request in requests
+        ]
+        self._shares, _ = self._workers.spread("begin_rollout", requests, costs, sampling, together=self._together)
+
+    def advance_rollout(self, tokens: int | None, timeout: float | None = None) -> dict[int, Group]:
+        return self._merged(self._workers.everywhere("advance_rollout", tokens, timeout=timeout))
+
+    def end_rollout(self) -> dict[int, Group]:
+        return self._merged(self._workers.everywhere("end_rollout"))
+
+    def _merged(self, results: list[dict[int, Group]]) -> dict[int, Group]:
+        by_engine = zip(self._shares, results[:: self._together], strict=True)
+        return {share[index]: group for share, groups in by_engine for index, group in groups.items()}
+
+
+class TrainerPool:
     """A group stays whole on one rank. A rank without work is called all the same, for the collectives."""
 
-    def __init__(self, call_all: CallAll, size: int, tensor_parallel: int) -> None:
-        self._call_all, self._size = call_all, size
-        self._over_ranks = partial(_spread, call_all, size, 1)
-        self._over_engines = partial(_spread, call_all, size, tensor_parallel)
+    def __init__(self, workers: Handle) -> None:
+        self._workers = workers
 
     def identity(self) -> Identity:
-        return self._everywhere("identity")[0]
+        return self._workers.everywhere("identity")[0]
 
     def require_file(self, file: Path) -> None:
-        self._everywhere("require_file", file)
-
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Group]:
-        costs = [len(request.prompt_ids) + sampling.n * sampling.max_tokens for request in requests]
-        return self._over_engines("generate", requests, costs, sampling)
+        self._workers.everywhere("require_file", file)
 
     def score_with_actor(self, groups: Sequence[Group]) -> list[list[TokenScores]]:
-        return self._over_ranks("score_with_actor", groups, list(map(_tokens, groups)))
+        return self._score("score_with_actor", groups)
 
     def score_with_reference(self, groups: Sequence[Group]) -> list[list[TokenScores]]:
-        return self._over_ranks("score_with_reference", groups, list(map(_tokens, groups)))
+        return self._score("score_with_reference", groups)
+
+    def score_with_critic(self, groups: Sequence[Group]) -> list[list[Tensor]]:
+        return self._score("score_with_critic", groups)
 
     def update(self, batch: Sequence[TrainingGroup], loss: Loss, lr: float) -> tuple[Backward, float]:
+        return self._update("update", batch, loss, lr)
+
+    def update_critic(self, batch: Sequence[ValueGroup], loss: ValueLoss, lr: float) -> tuple[Backward, float]:
+        return self._update("update_critic", batch, loss, lr)
+
+    def rest(self) -> None:
+        self._workers.everywhere("rest")
+
+    def write_weights(self, folder: Path) -> None:
+        self._workers.everywhere("write_weights", folder)
+
+    def save_checkpoint(self, role: str, folder: Path) -> None:
+        self._workers.everywhere("save_checkpoint", role, folder)
+
+    def load_checkpoint(self, role: str, folder: Path) -> None:
+        self._workers.everywhere("load_checkpoint", role, folder)
+
+    def save_pretrained(self, folder: Path) -> None:
+        self._workers.everywhere("save_pretrained", folder)
+
+    def _score(self, method: str, groups: Sequence[Group]) -> list[Any]:
+        return _in_order(*self._workers.spread(method, groups, list(map(_tokens, groups))))
+
+    def _update(
+        self, method: str, batch: Sequence[TrainingGroup | ValueGroup], loss: Loss | ValueLoss, lr: float
+    ) -> tuple[Backward, float]:
         # Ranks run the groups with a gradient together and then the others, so each kind is evened out.
-        shares: list[list[int]] = [[] for _ in range(self._size)]
+        shares: list[list[int]] = [[] for _ in range(self._workers.size)]
         for gradient in (True, False):
             kind = [index for index, item in enumerate(batch) if item.needs_gradient == gradient]
-            for share, dealt in zip(
-                shares, deal([_tokens(batch[i].group) for i in kind], self._size), strict=True
-            ):
+            for share, dealt in zip(shares, deal([_tokens(batch[i].group) for i in kind], len(shares)), strict=True):
                 share += [kind[i] for i in dealt]
-        results = self._call_all("update", [([batch[i] for i in share], loss, lr) for share in shares])
+        results = self._workers.call(method, [([batch[i] for i in share], loss, lr) for share in shares])
         backwards: list[Backward] = [backward for backward, _ in results]
         metrics: Counter[str] = Counter()
         for backward in backwards:
@@ -109,18 +169,3 @@ class WorkerPool:
             fed_tokens=[tokens for backward in backwards for tokens in backward.fed_tokens],
         )
         return merged, results[0][1]
-
-    def sync_weights(self, version: int) -> None:
-        self._everywhere("sync_weights", version)
-
-    def save_checkpoint(self, folder: Path) -> None:
-        self._everywhere("save_checkpoint", folder)
-
-    def load_checkpoint(self, folder: Path) -> None:
-        self._everywhere("load_checkpoint", folder)
-
-    def save_pretrained(self, folder: Path) -> None:
-        self._everywhere("save_pretrained", folder)
-
-    def _everywhere(self, method: str, *arguments: Any) -> list[Any]:
-        return self._call_all(method, [arguments] * self._size)

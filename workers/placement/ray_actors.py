@@ -18,7 +18,7 @@ from workers.errors import WorkerError
 from workers.hardware import usable_cpus
 from workers.placement.host import Host
 from workers.placement.layout import Cluster, Devices, holds
-from workers.placement.pool import CallAll
+from workers.placement.pool import Handle
 from workers.ranks import Ranks
 
 # How long a failure that may only echo another rank's waits for that one to show.
@@ -36,7 +36,8 @@ class _RayHost(Host):
             visible = os.environ.get("CUDA_VISIBLE_DEVICES")
             gpu = visible.split(",").index(assigned[0]) if visible else int(assigned[0])
         self.use_devices(threads, gpu)
-        return ray.util.get_node_ip_address()
+        self.use_interface_of(address := ray.util.get_node_ip_address())
+        return address
 
 
 class Team:
@@ -44,19 +45,23 @@ class Team:
 
     def __init__(self, actors: list[Any], threads: int, timeout: float, on_gpu: bool) -> None:
         self._actors = actors
-        address = self._on_all("take_place", [(threads,)] * len(actors))[0]
+        address = _results(self._submit("take_place", [(threads,)] * len(actors)))[0]
         (port,) = _results([actors[0].open_rendezvous.remote(address)])
+        self.rendezvous: tuple[str, int] = (address, port)
         ranks = [Ranks(rank, len(actors)) for rank in range(len(actors))]
-        self._on_all("join", [(own, (address, port), timeout, on_gpu) for own in ranks])
+        _results(self._submit("join", [(own, self.rendezvous, timeout, on_gpu) for own in ranks]))
 
-    def add(self, kind: Callable[[Any, Ranks], Any], settings: Any) -> CallAll:
+    def add(self, kind: Callable[[Any, Ranks], Any], settings: Any) -> Handle:
         """Build a worker in every process."""
-        worker = self._on_all("add", [(kind, settings)] * len(self._actors))[0]
-        return lambda method, arguments: self._on_all("call", [(worker, method, *own) for own in arguments])
+        worker = _results(self._submit("add", [(kind, settings)] * len(self._actors)))[0]
+        return Handle(
+            size=len(self._actors),
+            submit=lambda method, arguments: self._submit("call", [(worker, method, *own) for own in arguments]),
+            wait=_results,
+        )
 
-    def _on_all(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
-        calls = zip(self._actors, arguments, strict=True)
-        return _results([getattr(actor, method).remote(*own) for actor, own in calls])
+    def _submit(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+        return [getattr(actor, method).remote(*own) for actor, own in zip(self._actors, arguments, strict=True)]
 
 
 @contextmanager
@@ -152,14 +157,17 @@ def _places(
     ]
 
 
-def _results(calls: list[Any]) -> list[Any]:
+def _results(calls: list[Any], timeout: float | None = None) -> list[Any]:
     """The first failure ends the wait, since the other ranks may be waiting for the one that failed."""
     pending = calls
     results = {}
+    deadline = None if timeout is None else time.monotonic() + timeout
     while pending:
-        (done,), pending = ray.wait(pending)
+        done, pending = ray.wait(pending, timeout=deadline and max(0, deadline - time.monotonic()))
+        if not done:
+            raise TimeoutError
         try:
-            results[done] = ray.get(done)
+            results[done[0]] = ray.get(done[0])
         except RayError:
             raise _root_cause(calls) from None
     return [results[call] for call in calls]

@@ -1,6 +1,7 @@
 """The sampler's keys and values: one copy for each prompt, and a row for each running response."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +10,7 @@ from torch import Tensor
 from transformers import PretrainedConfig
 
 from workers.attention import Layer, PackedAttention, additive_mask, cap_scores
-from workers.packing import Pack
+from workers.packing import Pack, Segment
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,38 @@ class PrefillAttention:
         keys[self._slots, :, self._positions] = key
         values[self._slots, :, self._positions] = value
         return self._attention(layer, query, key, value)
+
+
+@dataclass(frozen=True)
+class Span:
+    """The first tokens of a response, and where its prompt and its own row are in the cache."""
+
+    slot: int
+    prompt_length: int
+    row: int
+    length: int
+
+
+class ResumeAttention:
+    """Attends over spans that follow cached prompts, and stores each one's keys and values in its row."""
+
+    def __init__(self, spans: Sequence[Span], prompts: Tensor, responses: Tensor) -> None:
+        self._spans, self._prompts, self._responses = spans, prompts, responses
+        segments, end = [], 0
+        for span in spans:
+            start, end = end + span.prompt_length, end + span.prompt_length + span.length
+            segments.append(Segment(range(start, end), range(start - span.prompt_length, start)))
+        self._attention = PackedAttention(segments, prompts.device)
+
+    def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        joined = []
+        for states, prompts, rows in zip((key, value), self._prompts[layer.index], self._responses[layer.index], strict=True):
+            parts = []
+            for span, own in zip(self._spans, states.split([s.length for s in self._spans]), strict=True):
+                rows[span.row, :, : span.length] = own.transpose(0, 1)
+                parts += [prompts[span.slot, :, : span.prompt_length].transpose(0, 1), own]
+            joined.append(torch.cat(parts))
+        return self._attention(layer, query, *joined)
 
 
 class DecodeAttention:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from workers.packing import Pack
 from workers.policy import Policy
-from workers.rollout.cache import DecodeAttention, PrefillAttention, TokenShape
+from workers.rollout.cache import DecodeAttention, PrefillAttention, ResumeAttention, Span, TokenShape
 from workers.rollout.engine import Sampling
 from workers.rollout.graphs import Replayer
 from workers.rollout.sampling import choose_tokens
@@ -90,6 +90,11 @@ class Decoder:
         self._layout = torch.zeros(4, capacity.rows, dtype=torch.long, device=device)
         self._replayer = Replayer[_Extent]() if device.type == "cuda" else None
 
+    @property
+    def stride(self) -> int:
+        """The most tokens that one `advance` draws."""
+        return _GPU_STEPS_BETWEEN_LOOKS if self._replayer else 1
+
     def prefill(self, prompts: Sequence[list[int]], slots: list[int]) -> None:
         pack = Pack()
         ends = [pack.add(prompt_ids)[-1] for prompt_ids in prompts]
@@ -108,10 +113,29 @@ class Decoder:
         logits = self._policy.logits(self._last_hidden[[row.slot for row in rows]])
         self._draw(logits, places, torch.zeros(len(rows), dtype=torch.long, device=self._device))
 
+    def resume(self, rows: list[Row], uniforms: Tensor, prefixes: Sequence[list[int]]) -> None:
+        """Start rows from tokens that they drew in an earlier rollout. Their prompts are prefilled."""
+        first = len(self.rows)
+        self.rows += rows
+        self._uniforms[first : len(self.rows)] = uniforms.to(self._device)
+        self._end[first : len(self.rows)] = 0
+        token_ids, positions, spans = [], [], []
+        for place, (row, prefix) in enumerate(zip(rows, prefixes, strict=True), first):
+            row.drawn = len(prefix)
+            self._tokens[place, : row.drawn] = torch.tensor(prefix)
+            # The last token is fed by the next step.
+            if fed := prefix[:-1]:
+                token_ids += fed
+                positions += range(row.prompt_length, row.prompt_length + len(fed))
+                spans.append(Span(row.slot, row.prompt_length, place, len(fed)))
+        if spans:
+            inputs = torch.tensor([token_ids, positions], device=self._device)
+            self._policy.hidden_states(inputs[0], inputs[1], ResumeAttention(spans, self._prompts, self._responses))
+
     def advance(self) -> None:
         """Draw one more token for every row, or on a GPU several."""
         drawn = max(row.drawn for row in self.rows)
-        steps = min(_GPU_STEPS_BETWEEN_LOOKS if self._replayer else 1, self._sampling.max_tokens - drawn)
+        steps = min(self.stride, self._sampling.max_tokens - drawn)
         lanes: Counter[int] = Counter()
         layout = []
         for row in self.rows:
@@ -137,17 +161,18 @@ class Decoder:
         places = [i for i, row in enumerate(self.rows) if ends[i] or row.drawn == self._sampling.max_tokens]
         if not places:
             return []
-        finished = []
-        for place, tokens, logprobs in zip(
-            places, self._tokens[places].cpu(), self._logprobs[places].cpu(), strict=True
-        ):
-            row = self.rows[place]
-            length = ends[place] or row.drawn
-            finished.append(
-                Finished(row, tokens[:length].tolist(), logprobs[:length].tolist(), ends[place] > 0)
-            )
+        finished = self.read(places)
         self._close_gaps(places)
         return finished
+
+    def read(self, places: Sequence[int]) -> list[Finished]:
+        """These rows, as far as they have got."""
+        stores = (store[list(places)].cpu() for store in (self._end, self._tokens, self._logprobs))
+        found = []
+        for place, end, tokens, logprobs in zip(places, *stores, strict=True):
+            length = int(end) or self.rows[place].drawn
+            found.append(Finished(self.rows[place], tokens[:length].tolist(), logprobs[:length].tolist(), bool(end)))
+        return found
 
     def _close_gaps(self, places: list[int]) -> None:
         remaining = len(self.rows) - len(places)

@@ -1,11 +1,12 @@
-"""What the loop asks of a rollout engine."""
+"""What the loop asks of a rollout engine, and the part of that which is the same for all."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from workers.ranks import Weights
-from workers.records import Group
+from workers.records import Group, Response
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,11 @@ class Sampling:
     # Below 1, there is no limit.
     top_k: int = -1
     ignore_eos: bool = False
+    # Whether the rollout may be cut short. Some engines are slower if they must be ready for that.
+    may_be_cut: bool = False
+
+    def is_complete(self, response: Response) -> bool:
+        return response.ended or len(response.token_ids) >= self.max_tokens
 
 
 @dataclass(frozen=True)
@@ -27,14 +33,94 @@ class Request:
     prompt_ids: list[int]
     # With a response's index in its group, this names the response's random stream.
     seed: tuple[int, ...]
+    # From a rollout that was cut short: each response as far as it got.
+    begun: Sequence[Response] = ()
+
+    def prefix(self, sample: int) -> list[int]:
+        return self.begun[sample].token_ids if self.begun else []
 
 
-class RolloutEngine(Protocol):
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Group]:
-        """One group for each request, in order."""
+# A request's index, and the index of one of its responses.
+Place = tuple[int, int]
 
+
+class Decoding(Protocol):
+    """An engine at work on some places. Its responses hold only the tokens that follow the prefix."""
+
+    # The tokens that a running response gains in one `step`.
+    stride: int
+
+    def step(self) -> dict[Place, Response]:
+        """One pass. Gives the responses that it completed."""
+
+    def close(self) -> dict[Place, Response]:
+        """Free the cache. Gives the responses that were running, as far as they got."""
+
+
+class Decodes(Protocol):
+    # Of the weights last loaded.
+    version: int
+
+    def decode(self, requests: Sequence[Request], places: Sequence[Place], sampling: Sampling) -> Decoding: ...
+
+
+class Rollout:
+    """Gathers an engine's responses into groups."""
+
+    def __init__(self, engine: Decodes, requests: Sequence[Request], sampling: Sampling) -> None:
+        self._prompts = [request.prompt_ids for request in requests]
+        empty = [Response([], [], [], ended=False, policy_version=engine.version)] * sampling.n
+        self._responses = {index: list(request.begun or empty) for index, request in enumerate(requests)}
+        self._sampling = sampling
+        places = [
+            (index, sample)
+            for index, responses in self._responses.items()
+            for sample, response in enumerate(responses)
+            if not sampling.is_complete(response)
+        ]
+        self._decoding = engine.decode(requests, places, sampling) if places else None
+        self._complete = self._responses.keys() - {index for index, _ in places}
+
+    def advance(self, tokens: int | None) -> dict[int, Group]:
+        """Go on for about so many tokens, or with None to the end. Gives the groups that became complete."""
+        drawn = 0
+        while self._decoding and len(self._complete) < len(self._responses) and (tokens is None or drawn < tokens):
+            for index in self._extend(self._decoding.step()):
+                if all(map(self._sampling.is_complete, self._responses[index])):
+                    self._complete.add(index)
+            drawn += self._decoding.stride
+        complete, self._complete = sorted(self._complete), set()
+        return {index: Group(self._prompts[index], self._responses.pop(index)) for index in complete}
+
+    def close(self) -> dict[int, Group]:
+        """Gives the other groups, as far as they got."""
+        if self._decoding:
+            self._extend(self._decoding.close())
+        return {index: Group(self._prompts[index], responses) for index, responses in self._responses.items()}
+
+    def _extend(self, found: dict[Place, Response]) -> set[int]:
+        for (index, sample), new in found.items():
+            self._responses[index][sample] = self._responses[index][sample].followed_by(new)
+        return {index for index, _ in found}
+
+
+class RolloutEngine(ABC):
+    version: int
+
+    @abstractmethod
     def load_weights(self, weights: Weights, version: int) -> None:
         """Replace every weight. Nothing computed under the earlier ones is used again."""
 
+    @abstractmethod
     def sleep(self) -> None:
         """Give back the device's memory, weights included. `load_weights` wakes the engine."""
+
+    @abstractmethod
+    def decode(self, requests: Sequence[Request], places: Sequence[Place], sampling: Sampling) -> Decoding: ...
+
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Group]:
+        """One whole group for each request, in order."""
+        rollout = Rollout(self, requests, sampling)
+        groups = rollout.advance(None)
+        rollout.close()
+        return list(groups.values())

@@ -1,13 +1,15 @@
 """Sampling for a model that cannot share the prompt: transformers' `generate`, with our choice of tokens."""
 
+from collections import deque
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList, PreTrainedModel
 
 from workers.records import Response
-from workers.rollout.engine import Request, Sampling
+from workers.rollout.engine import Place, Request, Sampling
 from workers.rollout.sampling import choose_tokens, finished_response, random_stream
 
 
@@ -24,23 +26,58 @@ class _Chooser(LogitsProcessor):
         return torch.full_like(scores, -torch.inf).scatter_(1, tokens[:, None], 0.0)
 
 
-def generate_plain(
+class PlainDecoding:
+    """A step generates some responses to one prompt whole, so the batch needs no padding."""
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        requests: Sequence[Request],
+        places: Sequence[Place],
+        sampling: Sampling,
+        end_ids: frozenset[int],
+        at_once: int,
+        version: int,
+    ) -> None:
+        self._generate = partial(_generate, model, sampling, end_ids, version)
+        self._requests, self._waiting = requests, deque(places)
+        # transformers' RWKV mixes up the rows of a batch when it decodes.
+        self._at_once = 1 if model.config.model_type == "rwkv" else at_once
+        self.stride = sampling.max_tokens
+
+    @torch.inference_mode()
+    def step(self) -> dict[Place, Response]:
+        places = [self._waiting.popleft()]
+        while self._waiting and len(places) < self._at_once and self._start(self._waiting[0]) == self._start(places[0]):
+            places.append(self._waiting.popleft())
+        responses = self._generate(self._requests[places[0][0]], [sample for _, sample in places])
+        return dict(zip(places, responses, strict=True))
+
+    def close(self) -> dict[Place, Response]:
+        return {}
+
+    def _start(self, place: Place) -> tuple[int, list[int]]:
+        return place[0], self._requests[place[0]].prefix(place[1])
+
+
+def _generate(
     model: PreTrainedModel,
-    request: Request,
-    samples: Sequence[int],
     sampling: Sampling,
     end_ids: frozenset[int],
     version: int,
+    request: Request,
+    samples: Sequence[int],
 ) -> list[Response]:
-    """The responses share one prompt, so the batch needs no padding."""
-    uniforms = torch.stack([random_stream(request, sample, sampling.max_tokens) for sample in samples])
+    prefix = request.prefix(samples[0])
+    streams = [random_stream(request, sample, sampling.max_tokens) for sample in samples]
+    uniforms = torch.stack(streams)[:, len(prefix) :]
     chooser = _Chooser(uniforms.to(model.device), sampling)
-    prompts = torch.tensor([request.prompt_ids] * len(samples), device=model.device)
+    prompts = torch.tensor([request.prompt_ids + prefix] * len(samples), device=model.device)
     # `generate` fills unset options from the model's own config, which may hold a repetition penalty.
     model.generation_config = GenerationConfig(
         do_sample=False,
         use_cache=True,
-        max_new_tokens=sampling.max_tokens,
+        max_new_tokens=sampling.max_tokens - len(prefix),
         eos_token_id=sorted(end_ids) or None,
         pad_token_id=min(end_ids, default=None),
     )

@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import torch
@@ -15,11 +16,11 @@ from workers.offload import storages
 from workers.packing import Budget, GroupShape, plan_micro_batches
 from workers.policy import Policy
 from workers.ranks import Weights
-from workers.records import Group, Response
+from workers.records import Response
 from workers.rollout.cache import TokenShape
 from workers.rollout.decoder import Capacity, Decoder, Finished, Row, stored_length
-from workers.rollout.engine import Request, Sampling
-from workers.rollout.plain import generate_plain
+from workers.rollout.engine import Decoding, Place, Request, RolloutEngine, Sampling
+from workers.rollout.plain import PlainDecoding
 from workers.rollout.sampling import finished_response, random_stream
 
 # Logits, log-probs, their order and their running sum, for one row and one entry of the vocabulary.
@@ -34,12 +35,12 @@ class EngineLimits:
     memory_bytes: int
 
 
-class TorchEngine:
+class TorchEngine(RolloutEngine):
     """Holds no cache between rollouts, so training has the memory and nothing stale can be reused."""
 
     def __init__(self, policy: Policy, end_ids: frozenset[int], limits: EngineLimits) -> None:
         self._policy, self._end_ids, self._limits = policy, end_ids, limits
-        self._version = 0
+        self.version = 0
         self._asleep = False
         # The memory that the engine has copied weights into, with its size.
         self._own: list[tuple[UntypedStorage, int]] = []
@@ -65,70 +66,18 @@ class TorchEngine:
                 f"The weight sync left out {len(waiting)} tensors, such as {next(iter(waiting))}"
             )
         self._own = [(storage, storage.nbytes()) for storage in storages(copied)]
-        self._version, self._asleep = version, False
+        self.version, self._asleep = version, False
 
     @torch.inference_mode()
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Group]:
+    def decode(self, requests: Sequence[Request], places: Sequence[Place], sampling: Sampling) -> Decoding:
         if self._asleep:
             raise RuntimeError("The engine has no weights")
-        if not requests:
-            return []
+        policy, limits = self._policy, self._limits
         end_ids = frozenset() if sampling.ignore_eos else self._end_ids
-        if not self._policy.shares_prompt:
-            return [self._plain_group(request, sampling, end_ids) for request in requests]
+        if not policy.shares_prompt:
+            return PlainDecoding(policy.model, requests, places, sampling, end_ids, limits.running_responses, self.version)
         capacity = self._capacity(requests, sampling)
-        responses: dict[tuple[int, int], Response] = {}
-        with packed_weights(self._policy, capacity.rows):
-            for done in self._decode(requests, sampling, end_ids, capacity):
-                response = finished_response(done.token_ids, done.logprobs, done.ended, self._version)
-                responses[done.row.request, done.row.sample] = response
-        return [
-            Group(request.prompt_ids, [responses[index, sample] for sample in range(sampling.n)])
-            for index, request in enumerate(requests)
-        ]
-
-    def _decode(
-        self, requests: Sequence[Request], sampling: Sampling, end_ids: frozenset[int], capacity: Capacity
-    ) -> Iterator[Finished]:
-        decoder = Decoder(self._policy, sampling, end_ids, capacity)
-        # Prompts that run together are padded to the longest, so similar lengths go together.
-        order = sorted(range(len(requests)), key=lambda index: -len(requests[index].prompt_ids))
-        waiting = deque((index, sample) for index in order for sample in range(sampling.n))
-        slots: dict[int, int] = {}
-        finished: Counter[int] = Counter()
-        while waiting or decoder.rows:
-            free_slots = sorted(set(range(capacity.prompts)) - set(slots.values()), reverse=True)
-            rows: list[Row] = []
-            while waiting and len(decoder.rows) + len(rows) < capacity.rows:
-                index, sample = waiting[0]
-                if index not in slots:
-                    if not free_slots:
-                        break
-                    slots[index] = free_slots.pop()
-                rows.append(Row(index, sample, slots[index], len(requests[index].prompt_ids)))
-                waiting.popleft()
-            if rows:
-                self._start(decoder, rows, requests, sampling)
-            else:
-                decoder.advance()
-            for done in decoder.retire():
-                finished[done.row.request] += 1
-                if finished[done.row.request] == sampling.n:
-                    del slots[done.row.request]
-                yield done
-
-    def _start(
-        self, decoder: Decoder, rows: list[Row], requests: Sequence[Request], sampling: Sampling
-    ) -> None:
-        # A group's first row brings its prompt. Later ones find it in the cache.
-        shapes = {i: GroupShape(row.prompt_length, [0]) for i, row in enumerate(rows) if row.sample == 0}
-        for batch in plan_micro_batches(shapes, Budget(tokens=self._limits.prefill_tokens)):
-            firsts = [rows[i] for i, _ in batch.pieces]
-            decoder.prefill(
-                [requests[row.request].prompt_ids for row in firsts], [row.slot for row in firsts]
-            )
-        streams = [random_stream(requests[row.request], row.sample, sampling.max_tokens) for row in rows]
-        decoder.admit(rows, torch.stack(streams))
+        return _SharedDecoding(policy, requests, places, sampling, end_ids, capacity, limits.prefill_tokens, self.version)
 
     def _capacity(self, requests: Sequence[Request], sampling: Sampling) -> Capacity:
         """As many rows as the memory holds with their prompts; what is left goes to further prompts."""
@@ -155,13 +104,91 @@ class TorchEngine:
             "data.max_response_length or data.max_prompt_length."
         )
 
-    def _plain_group(self, request: Request, sampling: Sampling, end_ids: frozenset[int]) -> Group:
-        responses: list[Response] = []
-        # transformers' RWKV mixes up the rows of a batch when it decodes.
-        at_once = 1 if self._policy.model.config.model_type == "rwkv" else self._limits.running_responses
-        for start in range(0, sampling.n, at_once):
-            samples = range(start, min(start + at_once, sampling.n))
-            responses += generate_plain(
-                self._policy.model, request, samples, sampling, end_ids, self._version
-            )
-        return Group(request.prompt_ids, responses)
+
+class _SharedDecoding:
+    """Admits waiting responses as running ones retire. A prompt has a slot while any of its responses is left."""
+
+    def __init__(
+        self,
+        policy: Policy,
+        requests: Sequence[Request],
+        places: Sequence[Place],
+        sampling: Sampling,
+        end_ids: frozenset[int],
+        capacity: Capacity,
+        prefill_tokens: int,
+        version: int,
+    ) -> None:
+        self._requests, self._sampling, self._capacity, self._version = requests, sampling, capacity, version
+        self._prefill_budget = Budget(tokens=prefill_tokens)
+        self._decoder = Decoder(policy, sampling, end_ids, capacity)
+        self.stride = self._decoder.stride
+        # Prompts that run together are padded to the longest, so similar lengths go together.
+        self._waiting = deque(sorted(places, key=lambda place: -len(requests[place[0]].prompt_ids)))
+        self._left = Counter(index for index, _ in places)
+        self._slots: dict[int, int] = {}
+        self._packing = ExitStack()
+        self._packing.enter_context(packed_weights(policy, capacity.rows))
+
+    @torch.inference_mode()
+    def step(self) -> dict[Place, Response]:
+        if not self._admit():
+            self._decoder.advance()
+        finished = self._decoder.retire()
+        for done in finished:
+            self._left[done.row.request] -= 1
+            if not self._left[done.row.request]:
+                del self._slots[done.row.request]
+        return self._responses(finished)
+
+    @torch.inference_mode()
+    def close(self) -> dict[Place, Response]:
+        self._packing.close()
+        running = self._decoder.read(range(len(self._decoder.rows)))
+        del self._decoder
+        return self._responses(running)
+
+    def _admit(self) -> bool:
+        decoder, requests = self._decoder, self._requests
+        free_slots = sorted(set(range(self._capacity.prompts)) - set(self._slots.values()), reverse=True)
+        rows: list[Row] = []
+        new_prompts: dict[int, GroupShape] = {}
+        while self._waiting and len(decoder.rows) + len(rows) < self._capacity.rows:
+            index, sample = self._waiting[0]
+            if index not in self._slots:
+                if not free_slots:
+                    break
+                self._slots[index] = free_slots.pop()
+                new_prompts[index] = GroupShape(len(requests[index].prompt_ids), [0])
+            rows.append(Row(index, sample, self._slots[index], len(requests[index].prompt_ids)))
+            self._waiting.popleft()
+        for batch in plan_micro_batches(new_prompts, self._prefill_budget):
+            indices = [index for index, _ in batch.pieces]
+            decoder.prefill([requests[i].prompt_ids for i in indices], [self._slots[i] for i in indices])
+
+        if fresh := [row for row in rows if not self._prefix(row)]:
+            decoder.admit(fresh, self._uniforms(fresh))
+        begun = {
+            i: GroupShape(row.prompt_length + len(prefix), [0])
+            for i, row in enumerate(rows)
+            if (prefix := self._prefix(row))
+        }
+        for batch in plan_micro_batches(begun, self._prefill_budget):
+            part = [rows[i] for i, _ in batch.pieces]
+            decoder.resume(part, self._uniforms(part), list(map(self._prefix, part)))
+        return bool(rows)
+
+    def _prefix(self, row: Row) -> list[int]:
+        return self._requests[row.request].prefix(row.sample)
+
+    def _uniforms(self, rows: list[Row]) -> torch.Tensor:
+        length = self._sampling.max_tokens
+        return torch.stack([random_stream(self._requests[row.request], row.sample, length) for row in rows])
+
+    def _responses(self, found: list[Finished]) -> dict[Place, Response]:
+        responses = {}
+        for done in found:
+            new = slice(len(self._prefix(done.row)), None)
+            response = finished_response(done.token_ids[new], done.logprobs[new], done.ended, self._version)
+            responses[done.row.request, done.row.sample] = response
+        return responses

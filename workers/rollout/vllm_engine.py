@@ -8,16 +8,18 @@ import torch
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
+from workers.errors import WorkerError
 from workers.loading import load_outline
 from workers.ranks import Weights
-from workers.records import Group, Response
-from workers.rollout.engine import Request, Sampling
+from workers.records import Response
+from workers.rollout.engine import Decoding, Place, Request, RolloutEngine, Sampling
 from workers.rollout.sampling import finished_response
+from workers.state import as_in_a_file
 from workers.settings import EngineSettings
 from workers.vllm_library import Vllm
 
 
-class VllmEngine:
+class VllmEngine(RolloutEngine):
     """It starts without weights, and never reads the model's files for them."""
 
     def __init__(
@@ -32,35 +34,28 @@ class VllmEngine:
             path, trust_remote_code, device, settings, load_format="dummy", logprobs_mode="processed_logprobs"
         )
         self._outline, self._end_ids = load_outline(path, trust_remote_code), end_ids
-        self._version: int | None = None
+        self.version, self._has_weights = 0, False
         self._asleep: set[str] = set()
         if settings.sleeps:
             self.sleep()
 
     def sleep(self) -> None:
         self._vllm.sleep(keep_weights=False)
-        self._asleep, self._version = {"weights", "kv_cache"}, None
+        self._asleep, self._has_weights = {"weights", "kv_cache"}, False
 
     def load_weights(self, weights: Weights, version: int) -> None:
         # The cache wakes later, so that its memory is free while the trainer gathers weights.
         self._wake("weights")
-        self._version = None
+        self._has_weights = False
         self._vllm.load_weights(as_in_a_file(self._outline, weights))
-        self._version = version
+        self.version, self._has_weights = version, True
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Group]:
-        if self._version is None:
+    def decode(self, requests: Sequence[Request], places: Sequence[Place], sampling: Sampling) -> Decoding:
+        if not self._has_weights:
             raise RuntimeError("The engine has no weights")
         self._wake("kv_cache")
         end_ids = frozenset() if sampling.ignore_eos else self._end_ids
-        # A request a response gives each its own seed. The prefix cache shares the prompt among them.
-        samples = [(request, sample) for request in requests for sample in range(sampling.n)]
-        outputs = self._vllm.sample(
-            [request.prompt_ids for request, _ in samples],
-            [_options(request, sample, sampling, end_ids) for request, sample in samples],
-        )
-        responses = (_response(output, end_ids, self._version) for output in outputs)
-        return [Group(r.prompt_ids, [next(responses) for _ in range(sampling.n)]) for r in requests]
+        return _VllmDecoding(self._vllm, requests, places, sampling, end_ids, self.version)
 
     def _wake(self, part: str) -> None:
         if part in self._asleep:
@@ -68,24 +63,14 @@ class VllmEngine:
             self._asleep.remove(part)
 
 
-def as_in_a_file(outline: PreTrainedModel, weights: Weights) -> Weights:
-    """vLLM knows the names and layouts of checkpoint files, which transformers changes as it loads some.
-
-    A tied weight comes under each of its names, since vLLM unties a model whose file has both.
-    """
-    sources, copies = dict(outline.all_tied_weights_keys), dict[str, torch.Tensor]()
-    for name, weight in weights:
-        copies |= {copy: weight for copy, source in sources.items() if source == name}
-        # A model whose file holds two different weights is not tied, whatever its config says.
-        sources.pop(name, None)
-        yield from revert_weight_conversion(outline, {name: weight}).items()
-    yield from revert_weight_conversion(outline, {n: w for n, w in copies.items() if n in sources}).items()
-
-
-def _options(request: Request, sample: int, sampling: Sampling, end_ids: frozenset[int]) -> dict[str, Any]:
+def sampling_options(
+    request: Request, sample: int, drawn: int, sampling: Sampling, end_ids: frozenset[int]
+) -> dict[str, Any]:
+    """For a response that has `drawn` tokens so far. vLLM's library and its server take the same names."""
     return {
-        "seed": int(np.random.default_rng([*request.seed, sample]).integers(2**63)),
-        "max_tokens": sampling.max_tokens,
+        # A seed starts its stream from the beginning, so a continued response needs a new one.
+        "seed": int(np.random.default_rng([*request.seed, sample, drawn]).integers(2**63)),
+        "max_tokens": sampling.max_tokens - drawn,
         "temperature": sampling.temperature,
         "top_p": sampling.top_p,
         "top_k": max(sampling.top_k, 0),
@@ -93,11 +78,50 @@ def _options(request: Request, sample: int, sampling: Sampling, end_ids: frozens
         "ignore_eos": True,
         "stop_token_ids": sorted(end_ids),
         "logprobs": 0,
-        "detokenize": False,
     }
 
 
-def _response(output: Any, end_ids: frozenset[int], version: int) -> Response:
-    token_ids = list(output.token_ids)
-    logprobs = [by_token[token].logprob for token, by_token in zip(token_ids, output.logprobs, strict=True)]
-    return finished_response(token_ids, logprobs, token_ids[-1] in end_ids, version)
+class _VllmDecoding:
+    """A request a response gives each its own seed. The prefix cache shares the prompt among them."""
+
+    stride = 1
+
+    def __init__(
+        self,
+        vllm: Vllm,
+        requests: Sequence[Request],
+        places: Sequence[Place],
+        sampling: Sampling,
+        end_ids: frozenset[int],
+        version: int,
+    ) -> None:
+        self._vllm, self._end_ids, self._version = vllm, end_ids, version
+        self._running: dict[str, tuple[Place, list[int], list[float]]] = {}
+        for index, sample in places:
+            request, prefix = requests[index], requests[index].prefix(sample)
+            options = sampling_options(request, sample, len(prefix), sampling, end_ids) | {"detokenize": False}
+            vllm.submit(f"{index}-{sample}", request.prompt_ids + prefix, options, streamed=sampling.may_be_cut)
+            self._running[f"{index}-{sample}"] = ((index, sample), [], [])
+
+    def step(self) -> dict[Place, Response]:
+        finished = []
+        for name, output in self._vllm.step().items():
+            if output.finish_reason not in (None, "stop", "length"):
+                raise WorkerError(f"vLLM gave up a response ({output.finish_reason}). Its log may say why.")
+            _, token_ids, logprobs = self._running[name]
+            token_ids += output.token_ids
+            logprobs += (own[token].logprob for token, own in zip(output.token_ids, output.logprobs, strict=True))
+            if output.finish_reason:
+                finished.append(name)
+        return self._take(finished)
+
+    def close(self) -> dict[Place, Response]:
+        if self._running:
+            self._vllm.abort(list(self._running))
+        return self._take([name for name, (_, token_ids, _) in self._running.items() if token_ids])
+
+    def _take(self, names: list[str]) -> dict[Place, Response]:
+        return {
+            place: finished_response(token_ids, logprobs, token_ids[-1] in self._end_ids, self._version)
+            for place, token_ids, logprobs in map(self._running.pop, names)
+        }

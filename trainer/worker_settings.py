@@ -1,0 +1,106 @@
+"""Say what the workers are to do, for a config that `fit_to_machine` gave."""
+
+import torch
+
+from trainer.config.keys import ACTOR, REF, ROLLOUT
+from trainer.config.schema import Config, Optim, ScoringPass
+from trainer.errors import UserError
+from trainer.machine import cluster_of, from_anywhere, torch_dtype
+from workers.head import HeadSettings
+from workers.lora import Lora
+from workers.optimizer import OptimizerSettings
+from workers.packing import Budget
+from workers.settings import CriticSettings, EngineSettings, Offload, WorkerSettings
+from workers.sharding import Sharding
+
+
+def _sharding(config: Config) -> Sharding:
+    settings, workers = config.actor_rollout_ref.actor.fsdp_config, cluster_of(config).trainers.count
+    size = workers if settings.fsdp_size == -1 else min(settings.fsdp_size, workers)
+    if workers % size:
+        fitting = [size for size in range(1, workers + 1) if workers % size == 0]
+        raise UserError(
+            f"{ACTOR}.fsdp_config.fsdp_size={size} does not divide the {workers} workers. "
+            f"Choose from {fitting}."
+        )
+    return Sharding(size, settings.reshard_after_forward)
+
+
+def worker_settings(
+    config: Config, longest_prompt: int, engine: EngineSettings, lora: Lora | None, has_critic: bool = False
+) -> WorkerSettings:
+    workers, device = config.actor_rollout_ref, torch.device(config.trainer.device)
+    actor, rollout, critic = workers.actor, workers.rollout, config.critic
+    longest = longest_prompt + config.data.max_response_length
+    # A CPU gains little from larger passes, and has no memory to spare for them.
+    usual_tokens = max(longest, 16384 if device.type == "cuda" else longest_prompt + 1024)
+
+    def by_tokens(key: str, tokens: int | None) -> Budget:
+        if tokens is not None and tokens < longest:
+            raise UserError(
+                f"{key}={tokens} cannot hold the longest prompt ({longest_prompt} tokens) with a response of "
+                f"data.max_response_length={config.data.max_response_length}. Set it to {longest} or more."
+            )
+        return Budget(tokens=tokens or usual_tokens)
+
+    def actor_tokens() -> Budget:
+        return by_tokens(f"{ACTOR}.ppo_max_token_len_per_gpu", actor.ppo_max_token_len_per_gpu)
+
+    def scoring_budget(section: str, scoring: ScoringPass) -> Budget:
+        if responses := scoring.responses_a_pass(actor):
+            return Budget(sequences=responses)
+        if tokens := scoring.log_prob_max_token_len_per_gpu:
+            return by_tokens(f"{section}.log_prob_max_token_len_per_gpu", tokens)
+        return actor_tokens()
+
+    def critic_settings() -> CriticSettings:
+        if responses := critic.responses_a_pass(actor):
+            budget = Budget(sequences=responses)
+        elif tokens := critic.ppo_max_token_len_per_gpu:
+            budget = by_tokens("critic.ppo_max_token_len_per_gpu", tokens)
+        else:
+            budget = actor_tokens()
+        return CriticSettings(*critic_model(config), critic.model.enable_gradient_checkpointing, _optimizer(critic.optim), budget)
+
+    update_budget = Budget(sequences=actor.responses_a_pass) if actor.responses_a_pass else actor_tokens()
+    budgets = {
+        section: scoring_budget(section, scoring) for section, scoring in config.scoring_passes.items()
+    }
+    assert actor.loss_chunk_size is not None
+    return WorkerSettings(
+        model_path=from_anywhere(workers.model.path),
+        trust_remote_code=workers.model.trust_remote_code,
+        device=device,
+        master_dtype=torch_dtype(actor.fsdp_config.model_dtype),
+        compute_dtype=torch_dtype(actor.fsdp_config.dtype),
+        gradient_checkpointing=workers.model.enable_gradient_checkpointing,
+        lora=lora,
+        optimizer=_optimizer(actor.optim),
+        head=HeadSettings(rollout.temperature, actor.loss_chunk_size),
+        sharding=_sharding(config),
+        offload=Offload(
+            actor.fsdp_config.param_offload,
+            actor.fsdp_config.optimizer_offload,
+            workers.ref.fsdp_config.param_offload,
+            critic.fsdp.param_offload,
+            critic.fsdp.optimizer_offload,
+        ),
+        engine=engine,
+        hybrid=config.is_hybrid,
+        bucket_bytes=rollout.checkpoint_engine.update_weights_bucket_megabytes * 2**20,
+        update_budget=update_budget,
+        old_budget=budgets.get(ROLLOUT, update_budget),
+        reference_budget=budgets.get(REF),
+        critic=critic_settings() if has_critic else None,
+    )
+
+
+def critic_model(config: Config) -> tuple[str, bool]:
+    """Its path, and whether its code is trusted."""
+    own, policy = config.critic.model, config.actor_rollout_ref.model
+    trusted = policy.trust_remote_code if own.trust_remote_code is None else own.trust_remote_code
+    return from_anywhere(own.path or policy.path), trusted
+
+
+def _optimizer(optim: Optim) -> OptimizerSettings:
+    return OptimizerSettings((optim.betas[0], optim.betas[1]), optim.eps, optim.weight_decay, optim.clip_grad)
