@@ -4,6 +4,8 @@ import json
 import re
 from typing import Any, NoReturn
 
+from reward.think_format import after_thinking
+
 MAX_DEPTH = 100
 
 _FENCE = "```"
@@ -28,7 +30,7 @@ def parse_object(text: str) -> dict[str, Any]:
 
 def find_object(response: str) -> dict[str, Any] | None:
     """The object that a response gives as its answer, or None if it has no single valid one."""
-    text = _after_thinking(response)
+    text = after_thinking(response)
     opening = _OBJECT_START.search(text)
     if opening is None:
         return None
@@ -40,14 +42,6 @@ def find_object(response: str) -> dict[str, Any] | None:
         return parse_object(text[opening.start() : end])
     except ValueError:
         return None
-
-
-def _after_thinking(response: str) -> str:
-    _, closed, rest = response.partition("</think>")
-    if closed:
-        return rest
-    # An object in thinking that never ends is a draft.
-    return "" if response.lstrip().startswith("<think>") else response
 
 
 def _stands_as_answer(before: str, after: str) -> bool:

@@ -1,23 +1,65 @@
-"""Score each row with the built-in rule that its data source names."""
+"""Score each row with a built-in rule: the one that is asked for, or the one that its data source names."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
-from reward import gsm8k, json_match
-from reward.errors import RewardError, quote
+from reward import dapo_math, gsm8k, json_match, math_equivalence, think_format
+from reward.errors import RewardError, describe, quote
 from reward.records import Answer, Question, Score
 
+_Value = TypeVar("_Value")
+_Grader = Callable[[Answer], Score]
 
-class _Rule(NamedTuple):
-    read_truth: Callable[[Any], Any]
-    grade: Callable[[str, Any], Score]
-
-
-_RULES = {
-    "gsm8k": _Rule(gsm8k.read_truth, gsm8k.grade),
-    "json": _Rule(json_match.read_truth, json_match.grade),
+_TRUTH = "reward_model.ground_truth"
+_RULE_OF_SOURCE = {
+    "openai/gsm8k": "gsm8k",
+    "json_output": "json",
+    "math_dapo": "dapo_math",
+    "math": "dapo_math",
+    "math_dapo_reasoning": "dapo_math",
 }
-_RULE_OF_SOURCE = {"openai/gsm8k": "gsm8k", "json_output": "json"}
+_AIME_PREFIX = "aime"
+
+
+class _UnusableRow(Exception):
+    """Its message completes "the <name> rule ..."."""
+
+
+def _gsm8k(question: Question) -> _Grader:
+    truth = _read(gsm8k.read_truth, question.ground_truth, _TRUTH)
+    return lambda answer: gsm8k.grade(answer.text, truth)
+
+
+def _dapo_math(question: Question) -> _Grader:
+    truth = _read(dapo_math.read_truth, question.ground_truth, _TRUTH)
+    return lambda answer: dapo_math.grade(answer.text, truth)
+
+
+def _math_verify(question: Question) -> _Grader:
+    truth = _read(math_equivalence.read_truth, question.ground_truth, _TRUTH)
+    return lambda answer: math_equivalence.grade(think_format.tagged_text(answer), truth)
+
+
+def _json(question: Question) -> _Grader:
+    target = _json_target(question)
+    return lambda answer: json_match.grade(think_format.tagged_text(answer), target)
+
+
+def _json_exact(question: Question) -> _Grader:
+    target = _json_target(question)
+    return lambda answer: json_match.grade_exact(think_format.tagged_text(answer), target)
+
+
+# Each reads what it needs from a row, and gives the function that grades that row's answers.
+_RULES: dict[str, Callable[[Question], _Grader]] = {
+    "gsm8k": _gsm8k,
+    "json": _json,
+    "json_exact": _json_exact,
+    "dapo_math": _dapo_math,
+    "math_verify": _math_verify,
+    "think_format": lambda question: think_format.grade,
+}
+RULE_NAMES: tuple[str, ...] = tuple(_RULES)
 
 
 class RuleReward:
@@ -26,38 +68,86 @@ class RuleReward:
     def __init__(self, rule: str | None) -> None:
         if rule is not None and rule not in _RULES:
             raise RewardError(f"reward.rule={rule} is not a built-in rule. Choose from: {', '.join(_RULES)}.")
+        if rule == "math_verify":
+            math_equivalence.load_library()
         self._rule = rule
         self.name = "built-in rules, by data_source" if rule is None else f"built-in rule {rule}"
 
     def check(self, questions: Iterable[Question]) -> None:
         for question in questions:
-            self._rule_and_truth(question)
+            self._grader(question)
+
+    def needs_time_limit(self, question: Question) -> bool:
+        """Whether grading this row calls a library that a response can keep busy without end."""
+        rule = self._rule_name(question)
+        has_schema = not _is_absent(question.extra_info.get("schema"))
+        return rule == "math_verify" or (rule in ("json", "json_exact") and has_schema)
 
     def score(self, answers: Sequence[Answer]) -> list[Score]:
-        scores = []
-        for answer in answers:
-            rule, truth = self._rule_and_truth(answer.question)
-            scores.append(rule.grade(answer.text, truth))
-        return scores
+        return [self._score(answer) for answer in answers]
 
-    def _rule_and_truth(self, question: Question) -> tuple[_Rule, Any]:
-        name = self._rule or _RULE_OF_SOURCE.get(question.data_source)
+    def _score(self, answer: Answer) -> Score:
+        grade = self._grader(answer.question)
+        try:
+            return grade(answer)
+        except Exception as error:
+            raise RewardError(
+                f"{answer.question.where}: the {self._rule_name(answer.question)} rule failed on the "
+                f"response {quote(answer.text)} ({describe(error)})."
+            ) from error
+
+    def _grader(self, question: Question) -> _Grader:
+        name = self._rule_name(question)
+        try:
+            return _RULES[name](question)
+        except _UnusableRow as error:
+            raise RewardError(f"{question.where}: the {name} rule {error}") from error
+
+    def _rule_name(self, question: Question) -> str:
+        source = question.data_source
+        name = self._rule or ("dapo_math" if source.startswith(_AIME_PREFIX) else _RULE_OF_SOURCE.get(source))
         if name is None:
             raise RewardError(
-                f"{question.where}: no built-in rule scores data_source {quote(question.data_source)} "
-                f"(there are rules for {', '.join(_RULE_OF_SOURCE)}). Set reward.rule to "
-                f"{' or '.join(_RULES)}, give a function with reward.custom_reward_function.path, "
+                f"{question.where}: no built-in rule scores data_source {quote(source)} (there are rules "
+                f"for {', '.join(_RULE_OF_SOURCE)}, {_AIME_PREFIX}*). Set reward.rule to one of "
+                f"{', '.join(_RULES)}, give a function with reward.custom_reward_function.path, "
                 "or a model with reward.reward_model.enable=true and reward.reward_model.model_path."
             )
-        if question.ground_truth is None:
-            raise RewardError(
-                f"{question.where}: the {name} rule needs reward_model.ground_truth, and this row has none. "
-                "Add it or remove the row."
+        return name
+
+
+def _json_target(question: Question) -> json_match.Target:
+    raw_schema, other_answers = question.extra_info.get("schema"), question.extra_info.get("other_answers")
+    schema = (
+        None if _is_absent(raw_schema) else _read(json_match.read_schema, raw_schema, "extra_info.schema")
+    )
+    if _is_absent(question.ground_truth) and _is_absent(other_answers):
+        if schema is None:
+            raise _UnusableRow(
+                f"needs {_TRUTH} or extra_info.schema, and this row has neither. Add one or remove the row."
             )
-        try:
-            return _RULES[name], _RULES[name].read_truth(question.ground_truth)
-        except ValueError as error:
-            raise RewardError(
-                f"{question.where}: the {name} rule cannot use reward_model.ground_truth "
-                f"{quote(question.ground_truth)}: {error}. Correct or remove the row."
-            ) from error
+        return json_match.Target([], schema)
+    truths = [_read(json_match.read_truth, question.ground_truth, _TRUTH)]
+    if schema is not None and (fault := schema.fault(truths[0])):
+        raise _UnusableRow(
+            f"can never give full marks: {_TRUTH} breaks extra_info.schema ({fault}). Correct one of them."
+        )
+    if not _is_absent(other_answers):
+        truths += _read(json_match.read_other_answers, other_answers, "extra_info.other_answers")
+    return json_match.Target(truths, schema)
+
+
+def _is_absent(value: Any) -> bool:
+    """Tables often hold blank text where a row has no value."""
+    return value is None or (isinstance(value, str) and not value.strip())
+
+
+def _read(reader: Callable[[Any], _Value], value: Any, field: str) -> _Value:
+    if value is None:
+        raise _UnusableRow(f"needs {field}, and this row has none. Add it or remove the row.")
+    try:
+        return reader(value)
+    except ValueError as error:
+        raise _UnusableRow(
+            f"cannot use {field} {quote(value)}: {error}. Correct or remove the row."
+        ) from error

@@ -2,19 +2,18 @@ import json
 import time
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
-from reward.json_match import grade, read_truth
+from reward import json_match
+from reward.json_match import Target, read_truth
 from reward.json_text import MAX_DEPTH, find_object
 from tests.cases import reference_cases
+from tests.reward.rule_cases import seeded
 
 TRUTH = {"name": "Iris", "age": 31, "city": "Oslo"}
 RIGHT = json.dumps(TRUTH)
 
-seeded = settings(
-    derandomize=True, database=None, deadline=None, max_examples=100, suppress_health_check=list(HealthCheck)
-)
 fragments = st.sampled_from(
     [*'{}[]":,\\ \n1é', "```", "```json", "<think>", "</think>", '"age"', "31", "NaN", "true", RIGHT]
 )
@@ -28,11 +27,18 @@ values = st.recursive(
 objects = st.dictionaries(strings, values, min_size=1, max_size=4)
 
 
+def grade(response, truth):
+    return json_match.grade(response, Target([truth]))
+
+
 @pytest.mark.parametrize("case", reference_cases("rule_rewards", "complex_json/"))
 def test_reference(case):
     scores = list(map(grade, case["inputs"]["responses"], case["inputs"]["ground_truths"]))
     assert [score.parts["acc"] for score in scores] == case["outputs"]["our_acc"]
     assert [score.value == 1 for score in scores] == case["outputs"]["our_acc"]
+    targets = [Target([truth]) for truth in case["inputs"]["ground_truths"]]
+    exact = map(json_match.grade_exact, case["inputs"]["responses"], targets)
+    assert [score.value for score in exact] == case["outputs"]["our_acc"]
 
 
 def test_each_step_towards_the_answer_pays():
@@ -131,3 +137,44 @@ def test_any_text_scores_within_bounds(text):
     score = grade(text, TRUTH)
     assert 0 <= score.value <= 1
     assert (score.value == 1) == (score.parts["acc"] == 1) == (find_object(text) == TRUTH)
+
+
+@pytest.mark.parametrize(
+    ("answer", "share"),
+    [
+        ({"who": {"name": "Iris", "age": 31}, "tags": ["a", "b"]}, 1),
+        ({"who": {"name": "Iris", "age": 32}, "tags": ["a", "b"]}, 3 / 4),
+        ({"who": {"name": "Iris", "age": 31, "job": None}, "tags": ["a", "b"]}, 5 / 6),
+        ({"who": {"name": "Iris", "age": 31}, "tags": ["a"]}, 3 / 4),
+        ({"who": {"name": "Iris", "age": 31}, "tags": ["a", "b", "a", "b"]}, 3 / 4),
+        ({"who": {"name": "Iris", "age": 31}, "tags": ["b", "a"]}, 1 / 2),
+        ({"who": [{"name": "Iris", "age": 31}], "tags": {}}, 0),
+        ({"name": "Iris", "age": 31}, 0),
+    ],
+)
+def test_nested_values_share_their_fields_credit(answer, share):
+    score = grade(json.dumps(answer), {"who": {"name": "Iris", "age": 31}, "tags": ["a", "b"]})
+    assert (score.value, score.parts["acc"]) == (pytest.approx(0.2 + 0.8 * share), share == 1)
+
+
+def test_one_wrong_value_at_the_bottom_is_not_an_exact_match():
+    truth, answer = ('{"same": 0, "next":' * 90 + leaf + "}" * 90 for leaf in "12")
+    score = grade(answer, read_truth(truth))
+    assert (score.parts["acc"], score.value < 1) == (0, True)
+
+
+@seeded
+@given(objects, objects, values)
+def test_an_extra_key_inside_a_value_never_pays(truth, guess, value):
+    def reward(inner):
+        return grade("</think>" + json.dumps({"inner": [inner]}), {"inner": [truth]}).value
+
+    assert reward({**guess, "extra": value}) <= reward(guess)
+    assert reward({**truth, "extra": value}) < reward(truth) == 1
+
+
+@seeded
+@given(*[st.dictionaries(st.sampled_from("abcde"), st.integers(0, 2), min_size=1)] * 2)
+def test_a_flat_truth_pays_by_the_share_of_right_keys(truth, guess):
+    share = len(truth.items() & guess.items()) / len(truth | guess)
+    assert grade(json.dumps(guess), truth).value == 0.2 + 0.8 * share

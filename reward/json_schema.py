@@ -1,0 +1,124 @@
+"""JSON Schema validity. A schema is checked whole before use, and nothing is ever fetched for it."""
+
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+from graphlib import CycleError, TopologicalSorter
+from typing import Any
+
+from jsonschema import Draft202012Validator, SchemaError, validators
+from referencing import Registry
+from referencing.exceptions import Unresolvable
+from referencing.jsonschema import specification_with
+
+from reward.errors import quote
+from reward.json_text import parse_object
+
+# jsonschema's default registry downloads what it lacks, and reads file: addresses. This one cannot.
+_NOTHING_TO_FETCH: Registry[Any] = Registry()
+_LATEST_DRAFT = "http://json-schema.org/schema"
+
+
+class Schema:
+    def __init__(self, text: str) -> None:
+        """Raises ValueError for a schema that could fail on some response, or that no object satisfies."""
+        schema = parse_object(text)
+        draft = _draft_of(schema)
+        try:
+            _check_keywords(schema, draft)
+            _check_references(schema, draft)
+        except RecursionError:
+            raise ValueError("it is nested too deeply to check") from None
+        types = schema.get("type", "object")
+        if "object" not in (types if isinstance(types, list) else [types]):
+            raise ValueError(f"its type is {quote(types)}, but an answer is an object; put it under a key")
+        self._validator = draft(schema, registry=_NOTHING_TO_FETCH)
+
+    def fault(self, value: Any) -> str | None:
+        """Where and how the value breaks the schema, or None if it is valid."""
+        try:
+            error = next(self._validator.iter_errors(value), None)
+        except RecursionError:
+            # Schemas that loop are refused, so the value's own depth is the cause.
+            return "it is nested too deeply to check"
+        except OverflowError:
+            return "it holds a number too large to check"
+        return None if error is None else f"{quote(error.json_path)} fails {quote(error.validator)}"
+
+
+read_schema = lru_cache(maxsize=1024)(Schema)
+
+
+def _draft_of(schema: dict[str, Any]) -> Any:
+    name = schema.get("$schema", _LATEST_DRAFT)
+    if isinstance(name, str):
+        if name.rstrip("#") == _LATEST_DRAFT:
+            return Draft202012Validator
+        if draft := validators.validator_for(schema, default=None):
+            return draft
+    raise ValueError(f"its $schema {quote(name)} is no known draft; leave it out to use 2020-12")
+
+
+def _check_keywords(schema: Any, draft: Any) -> None:
+    try:
+        draft.check_schema(schema)
+    except SchemaError as error:
+        hint = "; in parquet, save schemas as JSON text" if error.instance is None else ""
+        raise ValueError(
+            f"{quote(error.instance)} at {quote(error.json_path)} is not valid JSON Schema{hint}"
+        ) from None
+    except OverflowError as error:
+        raise ValueError(f"a pattern in it cannot be compiled ({error})") from None
+
+
+def _check_references(schema: dict[str, Any], draft: Any) -> None:
+    """Follow every reference now, since the validator meets one only when a response leads it there."""
+    specification = specification_with(draft.ID_OF(draft.META_SCHEMA))
+    root = specification.create_resource(schema)
+    pending = [(root, _NOTHING_TO_FETCH.resolver_with_root(root))]
+    applied_to_same_value: dict[int, list[int]] = {}
+    while pending:
+        resource, resolver = pending.pop()
+        node = resource.contents
+        if not isinstance(node, dict) or id(node) in applied_to_same_value:
+            continue
+        _check_key_patterns(node)
+        applied = applied_to_same_value[id(node)] = [id(branch) for branch in _branches(node)]
+        pending += [(child, resolver.in_subresource(child)) for child in resource.subresources()]
+        for reference in (node[key] for key in ("$ref", "$dynamicRef") if key in node):
+            try:
+                target = resolver.lookup(reference)
+            except (Unresolvable, ValueError, TypeError, AttributeError):
+                raise ValueError(
+                    f"its $ref {quote(reference)} points at nothing inside it, and nothing is fetched; "
+                    "copy the target under $defs"
+                ) from None
+            if id(target.contents) not in applied_to_same_value:
+                # The target may lie under a keyword that the draft does not know, and so did not check.
+                _check_keywords(target.contents, draft)
+            applied.append(id(target.contents))
+            pending.append((specification.create_resource(target.contents), target.resolver))
+    try:
+        TopologicalSorter(applied_to_same_value).prepare()
+    except CycleError:
+        raise ValueError("its references form a loop that never reaches a field") from None
+
+
+def _branches(node: dict[str, Any]) -> Iterator[Any]:
+    """The subschemas that judge the same value as `node` does."""
+    yield from (node[key] for key in ("not", "if", "then", "else") if key in node)
+    for key in ("allOf", "anyOf", "oneOf"):
+        if isinstance(node.get(key), list):
+            yield from node[key]
+    for key in ("dependentSchemas", "dependencies"):
+        if isinstance(node.get(key), dict):
+            yield from node[key].values()
+
+
+def _check_key_patterns(node: dict[str, Any]) -> None:
+    """Draft 4 does not check these itself."""
+    for pattern in node.get("patternProperties", ()):
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise ValueError(f"its pattern {quote(pattern)} cannot be compiled ({error})") from None

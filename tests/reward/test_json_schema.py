@@ -1,0 +1,119 @@
+import json
+import urllib.request
+
+import pytest
+
+from reward.errors import RewardError
+from reward.rules import RuleReward
+from tests.reward.rule_cases import row, score
+
+TRUTH = {"name": "Iris", "age": 31}
+SCHEMA = {
+    "type": "object",
+    "properties": {"name": {"type": "string"}, "age": {"$ref": "#/$defs/age"}},
+    "required": ["name", "age"],
+    "additionalProperties": False,
+    "$defs": {"age": {"type": "integer", "minimum": 0}},
+}
+DRAFT_4 = "http://json-schema.org/draft-04/schema#"
+
+
+@pytest.mark.parametrize("save", [dict, json.dumps])
+@pytest.mark.parametrize(
+    ("response", "schema_alone", "with_truth"),
+    [
+        ("Iris is 31.", 0, 0),
+        ('{"name": "Iris", "age": 31} {"name": "Iris", "age": 31}', 0, 0),
+        ('{"name": "Iris", "age": -1, "age": 31}', 0, 0),
+        ('{"name": "Tom", "age": true}', 0.2, 0.2),
+        ('{"name": "Tom", "age": 7}', 1, 0.4),
+        ('{"name": "Iris", "age": "31"}', 0.2, 0.5),
+        ('{"name": "Iris", "age": 31, "job": null}', 0.2, 0.6),
+        ('{"name": "Iris", "age": 7}', 1, 0.7),
+        ('{"name": "Iris", "age": 31.0}', 1, 1),
+    ],
+)
+def test_scores_with_a_schema(save, response, schema_alone, with_truth):
+    for truth, expected in [(None, schema_alone), (TRUTH, with_truth)]:
+        partial, exact = (
+            score(rule, response, truth, schema=save(SCHEMA)) for rule in ("json", "json_exact")
+        )
+        assert partial.value == pytest.approx(expected)
+        assert partial.parts["json_schema_valid"] == (schema_alone == 1)
+        assert exact.value == exact.parts["acc"] == partial.parts["acc"] == (expected == 1)
+
+
+@pytest.mark.parametrize("save", [list, json.dumps])
+def test_the_nearest_accepted_answer_counts(save):
+    others = save([{"n": 1}, {"n": 1, "unit": "in"}])
+    responses = ['{"n": 1}', '{"n": 1, "unit": "in"}', '{"n": 1, "unit": "ft"}']
+    values = [score("json", text, {"n": 1, "unit": "inch"}, other_answers=others).value for text in responses]
+    assert values == pytest.approx([1, 1, 0.6])
+
+
+def test_the_named_draft_applies():
+    schema = {"$schema": DRAFT_4, "properties": {"n": {"minimum": 1, "exclusiveMinimum": True}}}
+    assert [score("json_exact", f'{{"n": {n}}}', schema=schema).value for n in (1, 2)] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("schema", "message"),
+    [
+        ("{oops", "Expecting property name"),
+        ({}, "no fields"),
+        (["object"], "not an object"),
+        ({"type": "dict"}, r"'dict' at '\$.type'"),
+        ({"type": "array"}, "put it under a key"),
+        ({"properties": {"a": None}}, "save schemas as JSON text"),
+        ({"properties": {"a": {"pattern": "("}}}, "not valid JSON Schema"),
+        ({"$schema": DRAFT_4, "patternProperties": {"(": {}}}, "cannot be compiled"),
+        ({"$schema": "mine"}, "no known draft"),
+        ({"$schema": 7}, "no known draft"),
+        ({"properties": {"a": {"$ref": "#/$defs/gone"}}}, "points at nothing"),
+        ({"$ref": "#/parts/a", "parts": {"a": {"type": "dict"}}}, "not valid JSON Schema"),
+        ({"$ref": "#/parts/a", "parts": {"a": {"items": {"$ref": "other.json"}}}}, "points at nothing"),
+        ({"properties": {"a": {"anyOf": [{"$ref": "#/properties/a"}]}}}, "loop"),
+    ],
+)
+def test_a_bad_schema_is_refused_at_start(schema, message):
+    with pytest.raises(RewardError, match=rf"row 7: the json rule cannot use extra_info\.schema .*{message}"):
+        RuleReward("json").check([row(schema=schema)])
+
+
+def test_a_reference_is_never_fetched(tmp_path, monkeypatch):
+    opened = []
+    monkeypatch.setattr(urllib.request, "urlopen", opened.append)
+    (tmp_path / "age.json").write_text('{"type": "integer"}')
+    for address in [(tmp_path / "age.json").as_uri(), "https://schemas.invalid/age.json"]:
+        with pytest.raises(RewardError, match=r"row 7.*nothing is fetched"):
+            score("json", '{"age": 1}', schema={"properties": {"age": {"$ref": address}}})
+    assert opened == []
+
+
+def test_references_by_id_and_anchor_work_inside_a_schema():
+    parts = {"a": {"$id": "a.json", "type": "integer"}, "b": {"$anchor": "b", "type": "string"}}
+    fields = {"a": {"$ref": "a.json"}, "b": {"$ref": "#b"}}
+    schema = {"$id": "https://schemas.invalid/root.json", "$defs": parts, "properties": fields}
+    responses = ['{"a": 1, "b": ""}', '{"a": ""}', '{"b": 1}']
+    assert [score("json_exact", text, schema=schema).value for text in responses] == [1, 0, 0]
+
+
+def test_a_truth_that_breaks_its_schema_is_refused():
+    with pytest.raises(RewardError, match=r"row 7.*breaks extra_info\.schema.*age.*minimum"):
+        RuleReward("json").check([row({"name": "Iris", "age": -1}, schema=SCHEMA)])
+
+
+@pytest.mark.parametrize("others", ["[", {"a": 1}, [1]])
+def test_unusable_other_answers_are_refused(others):
+    with pytest.raises(RewardError, match=r"row 7.*extra_info\.other_answers"):
+        RuleReward("json").check([row(TRUTH, other_answers=others)])
+
+
+def test_extreme_answers_are_invalid_and_do_not_crash():
+    child = {"$ref": "#"}
+    for _ in range(8):
+        child = {"allOf": [child]}
+    schema = {"properties": {"a": child, "n": {"multipleOf": 0.5}}}
+    assert score("json", '{"a": {"a": {"n": 1.5}}}', schema=schema).value == 1
+    for response in ['{"a":' * 100 + "1" + "}" * 100, '{"n": 1e999}', '{"n": ' + "9" * 400 + "}"]:
+        assert score("json", response, schema=schema).value == 0.2
