@@ -32,9 +32,20 @@ def convert_data_set(
     convert: Converter,
     default_fraction: float = DEFAULT_TEST_FRACTION,
 ) -> None:
-    source = _open_source(args.local_dataset_path, hub_set)
+    path = args.local_dataset_path
+    source = hub_source(hub_set) if path is None else local_source(path, hub_set.config)
+    convert_source(source, folder, convert, args.test_fraction, default_fraction)
+
+
+def convert_source(
+    source: Source,
+    folder: Path,
+    convert: Converter,
+    test_fraction: float | None,
+    default_fraction: float = DEFAULT_TEST_FRACTION,
+) -> None:
     _refuse_to_overwrite(source, folder)
-    if args.test_fraction is not None:
+    if test_fraction is not None:
         # The source's test rows are often a benchmark: they are left out, never mixed into training.
         source = Source(source.train, [], source.test + source.unused)
     _print_source(source)
@@ -44,21 +55,11 @@ def convert_data_set(
     rows: Iterator[tuple[Side, dict[str, Any]]]
     if source.test:
         rows = keep_split(train, _conversations(source.test, convert, dropped), dropped)
-    elif args.test_fraction == 0:
+    elif test_fraction == 0:
         rows = (("train", row) for conversation in train for row in conversation.rows)
     else:
-        rows = hold_out(train, args.test_fraction or default_fraction)
+        rows = hold_out(train, test_fraction or default_fraction, folder)
     save_and_report(folder, _numbered(rows), dropped)
-
-
-def _open_source(path: str | None, hub_set: HubSet) -> Source:
-    if path is None:
-        return hub_source(hub_set)
-    if not path:
-        raise DataError(
-            f"--local_dataset_path is empty. Name the raw data, or omit it to use {hub_set.name}."
-        )
-    return local_source(path, hub_set.config)
 
 
 def _refuse_to_overwrite(source: Source, folder: Path) -> None:

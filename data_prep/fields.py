@@ -1,5 +1,6 @@
 """Taking typed values out of a record, with errors that name the row and the field."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from data_prep.errors import DataError, excerpt
@@ -25,6 +26,30 @@ def text_field(record: Record, column: str, way_out: str) -> str:
     if not isinstance(value, str):
         raise wrong_value(record.where, column, value, "text")
     return value
+
+
+def first_filled(record: Record, paths: Sequence[str]) -> tuple[str, Any]:
+    """The first of these columns, or `column.key` paths, with a value. With none, the first and None."""
+    for path in paths:
+        column, _, key = path.partition(".")
+        value = record.fields.get(column)
+        if key:
+            value = optional_object(record, column).get(key)
+        if value is not None and not (isinstance(value, str) and not value.strip()):
+            return path, value
+    return paths[0], None
+
+
+def optional_object(record: Record, column: str) -> dict[str, Any]:
+    value = structure(record.fields.get(column), record.where, column)
+    if not isinstance(value, dict | None):
+        raise wrong_value(record.where, column, value, "an object with named fields")
+    return value or {}
+
+
+def optional_text(value: Any) -> str | None:
+    """For ids, since a parquet column has one type and files mix numbers with names."""
+    return None if value is None else str(value)
 
 
 def structure(value: Any, where: str, field: str) -> Any:

@@ -15,7 +15,8 @@ from data_prep.splitting import Conversation
 _HUB_SET = HubSet("openai/gsm8k", "main")
 _DATA_SOURCE = "openai/gsm8k"
 _INSTRUCTION = 'Let\'s think step by step and output the final answer after "####".'
-_FINAL_ANSWER = re.compile(r"#### (-?\.?[0-9][0-9.,]*)")
+# OpenAI's file of model solutions ends its own with "A: 18". A fraction is not read as its numerator.
+_FINAL_ANSWER = re.compile(r"(?:#### |^A: )(-?\.?[0-9][0-9.,]*+)(?!/)", re.MULTILINE)
 _COLUMNS_ADVICE = "GSM8K rows have 'question' and 'answer'; a file with 'prompt' rows needs no converting."
 
 
@@ -29,12 +30,18 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def _convert(record: Record, dropped: Counter[str]) -> Conversation | None:
     question = text_field(record, "question", _COLUMNS_ADVICE)
-    answer = text_field(record, "answer", _COLUMNS_ADVICE)
+    column = (
+        "ground_truth"
+        if record.fields.get("answer") is None and "ground_truth" in record.fields
+        else "answer"
+    )
+    answer = text_field(record, column, _COLUMNS_ADVICE)
     if not question.strip():
         dropped["rows with an empty question"] += 1
         return None
-    final = _FINAL_ANSWER.search(answer)
-    if final is None:
+    numbers = _FINAL_ANSWER.findall(answer)
+    final = numbers[-1].replace(",", "").rstrip(".") if numbers else ""
+    if not final or final.count(".") > 1:
         dropped["rows with no number after '#### ' in the answer"] += 1
         return None
     row = row_fields(
@@ -42,7 +49,7 @@ def _convert(record: Record, dropped: Counter[str]) -> Conversation | None:
         prompt=[{"role": "user", "content": f"{question} {_INSTRUCTION}"}],
         ability="math",
         style="rule",
-        ground_truth=final[1].replace(",", ""),
+        ground_truth=final,
         extra_info={"answer": answer, "question": question},
     )
     return Conversation([question], [row])

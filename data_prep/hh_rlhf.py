@@ -101,8 +101,12 @@ def _transcript(record: Record, column: str) -> str:
 
 def _shared_prompt(chosen: str, rejected: str) -> str:
     """Both transcripts up to the last marker that they share; a reply can hold markers of its own."""
-    ends = [marker.end() for marker in _MARKER.finditer(chosen)]
-    return next((chosen[:end] for end in reversed(ends) if rejected.startswith(chosen[:end])), "")
+    end = 0
+    for marker in _MARKER.finditer(chosen):
+        if not rejected.startswith(chosen[end : marker.end()], end):
+            break
+        end = marker.end()
+    return chosen[:end]
 
 
 def _alternating_turns(transcript: str) -> list[Message]:

@@ -1,14 +1,15 @@
-"""Generate a task from nothing: extract three named fields from a sentence as one JSON object."""
+"""Generate tasks that ask for one JSON object, or convert your own rows of prompt, schema and answer."""
 
+import argparse
 import hashlib
 import json
-import math
 import random
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Literal
+from functools import partial
+from typing import Any, Literal
 
+from data_prep import bfcl
 from data_prep.command import (
     DEFAULT_TEST_FRACTION,
     command_parser,
@@ -16,106 +17,80 @@ from data_prep.command import (
     save_folder,
     short_errors,
 )
+from data_prep.conversion import convert_source
 from data_prep.errors import DataError
+from data_prep.json_rows import DATA_SOURCE, convert_row
+from data_prep.json_tasks import LEVELS, Task, tasks
 from data_prep.output import SIDES
 from data_prep.reader import Record
 from data_prep.schema import row_fields
+from data_prep.sources import local_source
+from data_prep.splitting import Conversation
 
-_DATA_SOURCE = "json_output"
-_INSTRUCTION = (
-    "Sentence: {sentence}\nExtract the {keys}. Reply with one JSON object that has exactly those keys."
-)
 _ONE_TEST_SENTENCE_IN = 5
-
-_NAMES = (
-    *("Alice", "Ben", "Carla", "David", "Emma", "Frank", "Grace", "Henry", "Iris", "Jack"),
-    *("Kate", "Leo", "Maria", "Noah", "Omar", "Paul", "Rosa", "Sam", "Tom", "Victor"),
-)
-_CITIES = (
-    *("Athens", "Berlin", "Boston", "Cairo", "Chicago", "Delhi", "Dublin", "Lima", "London", "Madrid"),
-    *("Moscow", "Oslo", "Paris", "Prague", "Rome", "Seoul", "Sydney", "Tokyo", "Toronto", "Vienna"),
-)
-_JOBS = (
-    *("baker", "chef", "dentist", "doctor", "driver", "farmer", "judge", "lawyer", "nurse", "painter"),
-    *("pilot", "poet", "sailor", "singer", "tailor", "teacher", "clerk", "waiter", "welder", "writer"),
-)
-
-
-@dataclass(frozen=True)
-class _Topic:
-    """Sentences about the same three fields, and the values that each field can take."""
-
-    templates: tuple[str, ...]
-    values: dict[str, Sequence[str | int]]
-
-    @property
-    def size(self) -> int:
-        return len(self.templates) * math.prod(len(choices) for choices in self.values.values())
-
-    def example(self, number: int) -> tuple[str, dict[str, str | int]]:
-        """The sentence and answer with this number, from 0 to size - 1."""
-        answer = {}
-        for key, choices in self.values.items():
-            number, choice = divmod(number, len(choices))
-            answer[key] = choices[choice]
-        return self.templates[number].format(**answer), answer
-
-
-_TOPICS = (
-    _Topic(
-        (
-            "{name} is {age} years old and lives in {city}.",
-            "{name}, aged {age}, has moved to {city}.",
-            "At {age}, {name} still lives in {city}.",
-        ),
-        {"name": _NAMES, "age": range(20, 70), "city": _CITIES},
-    ),
-    _Topic(
-        (
-            "{name} works as a {job} in {city}.",
-            "{name} is a {job} from {city}.",
-            "In {city} we met {name}, a {job}.",
-        ),
-        {"name": _NAMES, "job": _JOBS, "city": _CITIES},
-    ),
-    _Topic(
-        (
-            "{name} visited {city} in {year}.",
-            "In {year}, {name} moved to {city}.",
-            "{name} was born in {city} in {year}.",
-        ),
-        {"name": _NAMES, "city": _CITIES, "year": range(1975, 2020)},
-    ),
-)
+_GENERATOR_DEFAULTS = {"rows": 1000, "seed": 0, "level": 1}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = command_parser("json_output", __doc__)
-    parser.add_argument("--rows", type=int, default=1000, help="rows in both files together (default 1000)")
-    parser.add_argument("--seed", type=int, default=0, help="picks the sentences (default 0)")
-    parser.set_defaults(test_fraction=DEFAULT_TEST_FRACTION)
+    generated = parser.add_argument_group("generated tasks")
+    generated.add_argument("--rows", type=int, help="rows in both files together (default 1000)")
+    generated.add_argument("--seed", type=int, help="picks the sentences (default 0)")
+    generated.add_argument(
+        "--level",
+        type=int,
+        choices=LEVELS,
+        help="1: three flat fields (default); 2: a nested object; 3: a list of objects; 4: a whole order",
+    )
+    own = parser.add_argument_group("your own rows")
+    own.add_argument("--local_dataset_path", metavar="FILE_OR_DIR", help="the raw data, as parquet or JSON")
+    own.add_argument("--answers_path", metavar="FILE", help="the accepted answers to BFCL questions")
     args = parser.parse_args(argv)
+    given = {name: value for name in _GENERATOR_DEFAULTS if (value := getattr(args, name)) is not None}
     with short_errors():
-        sizes = _split_sizes(args.rows, args.test_fraction)
-        rows = (
-            (side, record.fields)
-            for side in SIDES
-            for record in generate_records(side, sizes[side], args.seed)
-        )
-        save_and_report(save_folder(args), rows, dropped=Counter())
+        if args.local_dataset_path is None:
+            _generate(args, **(_GENERATOR_DEFAULTS | given))
+        elif given:
+            raise DataError(f"--{next(iter(given))} is for generated tasks. Omit it or --local_dataset_path.")
+        else:
+            _convert_files(args)
 
 
-def generate_records(split: Literal["train", "test"], rows: int, seed: int = 0) -> Iterator[Record]:
+def generate_records(
+    split: Literal["train", "test"], rows: int, seed: int = 0, level: int = 1
+) -> Iterator[Record]:
     """Distinct rows in verl's schema. A sentence belongs to one split, whatever the seed and the size."""
     made = 0
-    for sentence, answer in _shuffled_examples(random.Random(f"{split} {seed}")):
+    for task in tasks(level, random.Random(f"{split} {seed}")):
         if made >= rows:
             return
-        if _split_of(sentence) == split:
+        if _split_of(task.text) == split:
             made += 1
-            yield _record(sentence, answer, split, made - 1)
+            yield _record(task, split, made - 1)
     if made < rows:
         raise DataError(f"The JSON task has {made:,} different {split} rows, not {rows:,}. Ask for fewer.")
+
+
+def _generate(args: argparse.Namespace, rows: int, seed: int, level: int) -> None:
+    if args.answers_path is not None:
+        raise DataError("--answers_path needs the questions too. Name them with --local_dataset_path.")
+    sizes = _split_sizes(rows, DEFAULT_TEST_FRACTION if args.test_fraction is None else args.test_fraction)
+    sided = (
+        (side, record.fields) for side in SIDES for record in generate_records(side, sizes[side], seed, level)
+    )
+    save_and_report(save_folder(args), sided, dropped=Counter())
+
+
+def _convert_files(args: argparse.Namespace) -> None:
+    folder = save_folder(args)
+    source, answers = bfcl.take_answers(local_source(args.local_dataset_path), args.answers_path)
+    convert_source(source, folder, partial(_convert, answers), args.test_fraction)
+
+
+def _convert(answers: dict[str, Record], record: Record, dropped: Counter[str]) -> Conversation | None:
+    if bfcl.is_question(record):
+        return bfcl.convert_question(record, answers, dropped)
+    return convert_row(record, dropped)
 
 
 def _split_sizes(rows: int, test_fraction: float) -> dict[str, int]:
@@ -126,28 +101,24 @@ def _split_sizes(rows: int, test_fraction: float) -> dict[str, int]:
     return {"train": rows - test, "test": test}
 
 
-def _shuffled_examples(rng: random.Random) -> Iterator[tuple[str, dict[str, str | int]]]:
-    numbered = [(topic, number) for topic in _TOPICS for number in range(topic.size)]
-    rng.shuffle(numbered)
-    return (topic.example(number) for topic, number in numbered)
-
-
 def _split_of(sentence: str) -> str:
     digest = int.from_bytes(hashlib.sha256(sentence.encode()).digest())
     return "test" if digest % _ONE_TEST_SENTENCE_IN == 0 else "train"
 
 
-def _record(sentence: str, answer: dict[str, str | int], split: str, index: int) -> Record:
-    keys = "{}, {} and {}".format(*answer)
+def _record(task: Task, split: str, index: int) -> Record:
+    extra_info: dict[str, Any] = {"split": split, "index": index}
+    if task.schema is not None:
+        extra_info["schema"] = json.dumps(task.schema)
     fields = row_fields(
-        data_source=_DATA_SOURCE,
-        prompt=[{"role": "user", "content": _INSTRUCTION.format(keys=keys, sentence=sentence)}],
+        data_source=DATA_SOURCE,
+        prompt=[{"role": "user", "content": f"Sentence: {task.text}\n{task.request}"}],
         ability="json",
         style="rule",
-        ground_truth=json.dumps(answer),
-        extra_info={"split": split, "index": index},
+        ground_truth=json.dumps(task.answer),
+        extra_info=extra_info,
     )
-    return Record(f"{_DATA_SOURCE} {split}, row {index + 1}", fields)
+    return Record(f"{DATA_SOURCE} {split}, row {index + 1}", fields)
 
 
 if __name__ == "__main__":

@@ -4,12 +4,16 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any, TextIO
 
 from data_prep.errors import DataError, excerpt
 
 CHUNK_CHARS = 1 << 20
 MAX_ROW_CHARS = 1 << 26
+# Low enough that copying, pickling and printing a row, which all recurse, never fail.
+MAX_DEPTH = 128
+_TOO_DEEP = f"nested too deeply (the limit is {MAX_DEPTH} levels)"
 
 # A byte-order mark between rows is what joining files with `cat` leaves.
 _BLANK = re.compile(r"[\s\ufeff]*")
@@ -34,9 +38,10 @@ def decode_json(text: str) -> Any:
     """Decode a structure saved as JSON text, by the rules for a row. Raises ValueError."""
     try:
         value = _DECODER.decode(text)
+        _check_depth(text, value)
         _check_surrogates(text, value)
     except RecursionError:
-        raise ValueError("it is nested too deeply") from None
+        raise ValueError(f"it is {_TOO_DEEP}") from None
     return value
 
 
@@ -67,6 +72,25 @@ def _object_without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 _DECODER = json.JSONDecoder(object_pairs_hook=_object_without_repeats)
+
+
+def _check_length(where: str, length: int) -> None:
+    if length > MAX_ROW_CHARS:
+        raise DataError(
+            f"{where} is longer than {MAX_ROW_CHARS:,} characters. Give each example its own row."
+        ) from None
+
+
+def _check_depth(source: str, value: Any) -> None:
+    if source.count("{") + source.count("[") <= MAX_DEPTH:
+        return
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(MAX_DEPTH):
+        children = chain.from_iterable(item.values() if isinstance(item, dict) else item for item in level)
+        level = [child for child in children if isinstance(child, dict | list)]
+        if not level:
+            return
+    raise ValueError(f"it is {_TOO_DEEP}")
 
 
 def _check_surrogates(source: str, value: Any) -> None:
@@ -109,18 +133,18 @@ class _Cursor:
         while True:
             try:
                 value, end = _DECODER.raw_decode(self._text, self._position)
-                _check_surrogates(self._text[self._position : end], value)
+                _check_length(where, end - self._position)
+                source = self._text[self._position : end]
+                _check_depth(source, value)
+                _check_surrogates(source, value)
             except json.JSONDecodeError as error:
                 if not self._may_be_cut_short(error):
                     raise self._syntax_error(where, error) from None
-                if len(self._text) - self._position > MAX_ROW_CHARS:
-                    raise DataError(
-                        f"{where} is longer than {MAX_ROW_CHARS:,} characters. Give each example its own row."
-                    ) from None
+                _check_length(where, len(self._text) - self._position)
                 if not self._read_more():
                     raise self._syntax_error(where, error) from None
             except RecursionError:
-                raise DataError(f"{where} is nested too deeply. Flatten or remove this row.") from None
+                raise DataError(f"{where} is {_TOO_DEEP}. Flatten or remove this row.") from None
             except ValueError as error:
                 raise DataError(f"{where}: {error}. Mend or remove this row.") from None
             else:
@@ -146,7 +170,7 @@ class _Cursor:
     def _read_more(self) -> bool:
         pending = self._text[self._position :]
         # Doubling keeps the repeated attempts at a long row linear in its length.
-        chunk = self._stream.read(max(CHUNK_CHARS, len(pending)))
+        chunk = self._stream.read(max(CHUNK_CHARS, min(len(pending), MAX_ROW_CHARS - len(pending))))
         if not chunk:
             return False
         self._text, self._position = pending + chunk, 0

@@ -1,9 +1,10 @@
 """Chat messages: the names that roles go by, and content given as typed parts."""
 
+import re
 from typing import Any
 
 from data_prep.errors import DataError, excerpt
-from data_prep.fields import wrong_value
+from data_prep.fields import structure, wrong_value
 
 Message = dict[str, Any]
 
@@ -20,6 +21,22 @@ _ROLES = {
     "model": "assistant",
     "tool": "tool",
 }
+# Narrow enough to leave alone a text that happens to open with a bracket or with other JSON.
+_OPENS_OBJECT_LIST = re.compile(r"\s*\[\s*\{")
+_OPENS_OBJECT = re.compile(r"\s*\{")
+_ROLE_FIELD = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(_ROLES)})["']""", re.IGNORECASE)
+
+
+def decoded_messages(value: Any, where: str, field: str) -> Any:
+    """A list of messages that was saved as JSON text, decoded; anything else as it is."""
+    saved = isinstance(value, str) and _OPENS_OBJECT_LIST.match(value) and _ROLE_FIELD.search(value)
+    return structure(value, where, field) if saved else value
+
+
+def decoded_message(value: Any, where: str, field: str) -> Any:
+    """One message that was saved as JSON text, decoded; anything else as it is."""
+    saved = isinstance(value, str) and _OPENS_OBJECT.match(value) and _ROLE_FIELD.search(value)
+    return structure(value, where, field) if saved else value
 
 
 def standard_role(role: Any, where: str, field: str) -> str:

@@ -74,12 +74,20 @@ def _publish(staging: Path, folder: Path) -> None:
         output_file(staging, "test").replace(test)
 
 
+def _nulls_as_text(kind: pa.DataType) -> pa.DataType:
+    """Every optional field that a preprocessor writes is text, which the first rows may not show."""
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_nulls_as_text(field.type)) for field in kind])
+    return pa.string() if pa.types.is_null(kind) else kind
+
+
 class _RowWriter:
     """A parquet file written in groups of bounded size. The first group fixes the column types."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._file: pq.ParquetWriter | None = None
+        self._schema: pa.Schema | None = None
         self._pending: list[dict[str, Any]] = []
         self._pending_chars = 0
 
@@ -92,10 +100,10 @@ class _RowWriter:
     def flush(self) -> None:
         if not self._pending:
             return
-        table = pa.Table.from_pylist(self._pending)
         if self._file is None:
-            self._file = pq.ParquetWriter(self._path, table.schema.with_metadata({_WRITER_MARK: b"1"}))
-        self._file.write_table(table)
+            self._schema = pa.schema(_nulls_as_text(pa.infer_type(self._pending)), {_WRITER_MARK: b"1"})
+            self._file = pq.ParquetWriter(self._path, self._schema)
+        self._file.write_table(pa.Table.from_pylist(self._pending, self._schema))
         self._pending, self._pending_chars = [], 0
 
     def close(self) -> None:

@@ -4,7 +4,7 @@ import codecs
 import gzip
 import io
 import zlib
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,8 @@ from data_prep.json_stream import json_values
 
 _PARQUET_MAGIC = b"PAR1"
 _GZIP_MAGIC = b"\x1f\x8b"
-_PARQUET_BATCH_ROWS = 1024
+_PARQUET_BATCH_ROWS = 256
+MAX_PARQUET_ROW_BYTES = 1 << 26
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Record:
     fields: dict[str, Any]
 
 
-def read_records(path: str | Path) -> Iterator[Record]:
+def read_records(path: str | Path) -> Generator[Record, None, None]:
     """Stream the rows of a parquet, JSON Lines or JSON array file; the last two may be gzipped."""
     empty = True
     for where, value in _read_values(path):
@@ -80,6 +81,7 @@ def _parquet_rows(file: io.BufferedReader, name: str) -> Iterator[tuple[str, Any
     row = 0
     try:
         for batch in pq.ParquetFile(file).iter_batches(_PARQUET_BATCH_ROWS, use_threads=False):
+            _check_row_sizes(batch, name, row)
             for fields in batch.to_pylist(maps_as_pydicts="strict"):
                 row += 1
                 yield f"{name}, row {row}", fields
@@ -88,3 +90,14 @@ def _parquet_rows(file: io.BufferedReader, name: str) -> Iterator[tuple[str, Any
             f"{name} is a damaged or incomplete parquet file ({excerpt(str(error), 120)}). "
             "Copy or export it again."
         ) from None
+
+
+def _check_row_sizes(batch: pa.RecordBatch, name: str, rows_before: int) -> None:
+    if batch.nbytes <= MAX_PARQUET_ROW_BYTES:
+        return
+    for index in range(len(batch)):
+        if batch.slice(index, 1).nbytes > MAX_PARQUET_ROW_BYTES:
+            raise DataError(
+                f"{name}, row {rows_before + index + 1} is larger than {MAX_PARQUET_ROW_BYTES:,} bytes. "
+                "Give each example its own row."
+            )

@@ -1,17 +1,13 @@
 """verl's row schema: what the trainer reads and the preprocessors write."""
 
-import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from data_prep.errors import DataError
-from data_prep.fields import missing_column, structure, wrong_value
-from data_prep.messages import Message, content_text, standard_role
+from data_prep.errors import DataError, excerpt
+from data_prep.fields import missing_column, optional_object, wrong_value
+from data_prep.messages import Message, content_text, decoded_message, decoded_messages, standard_role
 from data_prep.reader import Record
-
-# Narrow enough to leave alone a plain prompt that happens to open with a bracket or with other JSON.
-_OPENS_OBJECT_LIST = re.compile(r"\s*\[\s*\{")
-_MESSAGE_KEY = re.compile(r"""["'](role|from)["']\s*:\s*["'](system|user|human|assistant|gpt)["']""", re.I)
 
 
 @dataclass(frozen=True)
@@ -25,8 +21,8 @@ class Row:
     where: str
 
 
-def parse_row(record: Record, prompt_key: str = "prompt") -> Row:
-    """Check a record against the schema. Only the prompt is required."""
+def parse_row(record: Record, prompt_key: str = "prompt", extra_keys: Sequence[str] = ()) -> Row:
+    """Check a record against the schema. It needs a prompt, and the `extra_keys` to copy into extra_info."""
     if prompt_key not in record.fields:
         raise missing_column(
             record,
@@ -38,9 +34,9 @@ def parse_row(record: Record, prompt_key: str = "prompt") -> Row:
         raise wrong_value(record.where, "data_source", data_source, "text")
     return Row(
         data_source=data_source or "unknown",
-        prompt=_parse_prompt(record.fields[prompt_key], record.where, prompt_key),
-        ground_truth=_optional_object(record, "reward_model").get("ground_truth"),
-        extra_info=_optional_object(record, "extra_info"),
+        prompt=parse_prompt(record.fields[prompt_key], record.where, prompt_key),
+        ground_truth=optional_object(record, "reward_model").get("ground_truth"),
+        extra_info=_extra_info(record, extra_keys),
         where=record.where,
     )
 
@@ -64,16 +60,25 @@ def row_fields(
     }
 
 
-def _optional_object(record: Record, column: str) -> dict[str, Any]:
-    value = structure(record.fields.get(column), record.where, column)
-    if not isinstance(value, dict | None):
-        raise wrong_value(record.where, column, value, "an object with named fields")
-    return value or {}
+def _extra_info(record: Record, extra_keys: Sequence[str]) -> dict[str, Any]:
+    extra_info = dict(optional_object(record, "extra_info"))
+    for key in extra_keys:
+        if key not in record.fields:
+            raise missing_column(record, repr(key), "Add it, or take it out of data.extra_keys.")
+        value, present = record.fields[key], extra_info.get(key)
+        # Null is how parquet fills a gap, so it clashes with nothing.
+        if present is None:
+            extra_info[key] = value
+        elif value is not None and (value != present or isinstance(value, bool) != isinstance(present, bool)):
+            raise DataError(
+                f"{record.where}: {key} is {excerpt(value)}, but extra_info.{key} is {excerpt(present)}. "
+                "Rename one of them, or take the column out of data.extra_keys."
+            )
+    return extra_info
 
 
-def _parse_prompt(prompt: Any, where: str, field: str) -> list[Message] | str:
-    if isinstance(prompt, str) and _OPENS_OBJECT_LIST.match(prompt) and _MESSAGE_KEY.search(prompt):
-        prompt = structure(prompt, where, field)
+def parse_prompt(prompt: Any, where: str, field: str) -> list[Message] | str:
+    prompt = decoded_messages(prompt, where, field)
     if isinstance(prompt, str) and prompt.strip():
         return prompt
     if not isinstance(prompt, list) or not prompt:
@@ -82,6 +87,7 @@ def _parse_prompt(prompt: Any, where: str, field: str) -> list[Message] | str:
 
 
 def _parse_message(message: Any, where: str, field: str) -> Message:
+    message = decoded_message(message, where, field)
     if not isinstance(message, dict):
         raise wrong_value(where, field, message, 'a message like {"role": "user", "content": "..."}')
     # Parquet gives every message the keys of all the others, and templates test whether a key is there.

@@ -1,15 +1,17 @@
 """Convert ShareGPT chats to one row for each assistant turn, with that turn as the ground truth."""
 
+import argparse
 import hashlib
 import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from data_prep.command import command_parser, save_folder, short_errors
 from data_prep.conversion import add_source_flag, convert_data_set
 from data_prep.fields import missing_column, structure, wrong_value
-from data_prep.messages import Message, content_text, standard_role
+from data_prep.messages import Message, content_text, decoded_message, decoded_messages, standard_role
 from data_prep.reader import Record
 from data_prep.schema import row_fields
 from data_prep.sources import HubSet
@@ -26,12 +28,28 @@ _REASONING_PARTS = ("reasoning", "thinking")
 def main(argv: Sequence[str] | None = None) -> None:
     parser = command_parser("sharegpt", __doc__)
     add_source_flag(parser, _HUB_SET)
+    # Each row repeats all that came before it, so without limits a chat's output grows with its square.
+    for flag, default, what in [
+        ("--max_turns", 500, "after this many exchanges of a chat"),
+        ("--max_prompt_chars", 4_000_000, "whose prompt has more characters than this"),
+    ]:
+        help_text = f"drop the replies {what} (default {default:,})"
+        parser.add_argument(flag, metavar="N", type=_positive, default=default, help=help_text)
     args = parser.parse_args(argv)
+    convert = partial(_convert, max_turns=args.max_turns, max_prompt_chars=args.max_prompt_chars)
     with short_errors():
-        convert_data_set(args, save_folder(args), _HUB_SET, _convert)
+        convert_data_set(args, save_folder(args), _HUB_SET, convert)
 
 
-def _convert(record: Record, dropped: Counter[str]) -> Conversation | None:
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def _convert(
+    record: Record, dropped: Counter[str], max_turns: int, max_prompt_chars: int
+) -> Conversation | None:
     turns = _read_turns(record)
     if not turns:
         dropped["conversations with no turns"] += 1
@@ -41,9 +59,15 @@ def _convert(record: Record, dropped: Counter[str]) -> Conversation | None:
     bad_reply = turns[-1] if _is_marked_bad(record) else None
     conversation_id = _conversation_id(record, turns)
 
-    rows, history = [], system
+    rows, history = [], list(system)
+    characters = sum(len(message["content"]) for message in system)
     for index, (question, reply) in enumerate(pairs):
-        if not question["content"].strip():
+        characters += len(question["content"])
+        if index >= max_turns:
+            dropped[f"replies past --max_turns {max_turns}"] += 1
+        elif characters > max_prompt_chars:
+            dropped[f"replies whose prompt is over --max_prompt_chars {max_prompt_chars}"] += 1
+        elif not question["content"].strip():
             dropped["replies to an empty user turn"] += 1
         elif not reply["content"].strip():
             dropped["empty replies"] += 1
@@ -60,7 +84,8 @@ def _convert(record: Record, dropped: Counter[str]) -> Conversation | None:
                     extra_info={"id": conversation_id, "turn": index},
                 )
             )
-        history = [*history, question, reply]
+        history += [question, reply]
+        characters += len(reply["content"])
     if not rows:
         return None
     return Conversation([message["content"] for message in [*system, pairs[0][0]]], rows)
@@ -81,13 +106,22 @@ def _read_turns(record: Record) -> list[Message]:
     # Preference data keeps the last reply in a column of its own.
     chosen = record.fields.get("chosen")
     if chosen is not None and turns and turns[-1]["role"] != "assistant":
-        reply = {"role": "assistant", "content": chosen} if isinstance(chosen, str) else chosen
-        turns.append(_read_turn(reply, record.where, "chosen"))
+        turns.append(_chosen_reply(chosen, record.where))
     return turns
+
+
+def _chosen_reply(chosen: Any, where: str) -> Message:
+    """From a text, a turn, or a list of turns that ends with the reply."""
+    chosen = decoded_message(decoded_messages(chosen, where, "chosen"), where, "chosen")
+    if isinstance(chosen, str):
+        return {"role": "assistant", "content": chosen}
+    return _read_turn(chosen[-1] if isinstance(chosen, list) and chosen else chosen, where, "chosen")
 
 
 def _read_turn(turn: Any, where: str, field: str) -> Message:
     """A turn with a standard role and text content. Calls to tools and their results get the role "tool"."""
+    if isinstance(turn, str) and turn.lstrip().startswith("{"):
+        turn = structure(turn, where, field)
     if not isinstance(turn, dict):
         raise wrong_value(where, field, turn, 'a turn like {"from": "human", "value": "..."}')
     role_key, content_key = _filled_key(turn, "from", "role"), _filled_key(turn, "value", "content")
@@ -96,7 +130,7 @@ def _read_turn(turn: Any, where: str, field: str) -> Message:
     parts = content if isinstance(content, list) else []
     calls_tool = turn.get("tool_calls") or turn.get("function_call")
     if (
-        role.lower() in _TOOL_ROLES
+        role.strip().lower() in _TOOL_ROLES
         or calls_tool
         or any(_part_type(part) in _TOOL_CALL_PARTS for part in parts)
     ):

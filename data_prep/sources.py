@@ -41,6 +41,8 @@ class Source:
 
 def local_source(path: str, config: str | None = None) -> Source:
     """A file, or a folder's data files. `config` picks that subfolder of a copy of a hub set."""
+    if not path:
+        raise DataError("--local_dataset_path is empty. Name the raw data, or omit the flag.")
     folder = expand_home(path)
     if not folder.is_dir():
         return Source([Part(path, read_records(path), folder)], [], [])

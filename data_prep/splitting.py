@@ -5,10 +5,14 @@ import json
 import pickle
 import tempfile
 import unicodedata
+from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from data_prep.errors import DataError
 from data_prep.output import Side
@@ -26,24 +30,27 @@ class Conversation:
     rows: list[dict[str, Any]]
 
     @property
-    def key(self) -> bytes:
+    def key(self) -> int:
         # Copies that passed through different editors differ in spacing and in how accents are encoded.
         words = [unicodedata.normalize("NFKC", text).split() for text in self.opening]
-        return hashlib.blake2b(json.dumps(words).encode(), digest_size=8).digest()
+        return int.from_bytes(hashlib.blake2b(json.dumps(words).encode(), digest_size=8).digest())
 
 
-def hold_out(conversations: Iterable[Conversation], fraction: float) -> Iterator[tuple[Side, dict[str, Any]]]:
+def hold_out(
+    conversations: Iterable[Conversation], fraction: float, folder: Path
+) -> Iterator[tuple[Side, dict[str, Any]]]:
     """Give about `fraction` of the rows to test, and some to each side. Input order plays no part."""
-    sizes: Counter[bytes] = Counter()
+    row_keys = array("Q")
     records = 0
     # The sides are known only after the last record, and the rows may not fit in memory.
-    with tempfile.TemporaryFile() as spool:
+    # They wait in the output folder, since the temporary folder is often memory too.
+    with tempfile.TemporaryFile(dir=folder) as spool:
         for conversation in conversations:
             key = conversation.key
-            sizes[key] += len(conversation.rows)
+            row_keys.extend([key] * len(conversation.rows))
             pickle.dump((key, conversation.rows), spool)
             records += 1
-        test_keys = _test_keys(sizes, fraction)
+        test_keys = _test_keys(row_keys, fraction)
         spool.seek(0)
         for _ in range(records):
             key, rows = pickle.load(spool)
@@ -73,18 +80,20 @@ def keep_split(
         )
 
 
-def _test_keys(sizes: Counter[bytes], fraction: float) -> set[bytes]:
-    if len(sizes) < 2:
+def _test_keys(row_keys: "array[int]", fraction: float) -> set[int]:
+    all_keys, sizes = np.unique(np.frombuffer(row_keys, np.uint64), return_counts=True)
+    if len(all_keys) < 2:
         raise DataError(
             "All rows open with the same message, so they count as one conversation and cannot be split. "
             "Add more data, or pass --test_fraction 0."
         )
-    wanted = max(1, round(fraction * sizes.total()))
-    keys: set[bytes] = set()
-    taken = 0
-    for key in sorted(sizes):
+    room = max(1, round(fraction * len(row_keys)))
+    keys: set[int] = set()
+    for key, size in zip(map(int, all_keys), map(int, sizes), strict=True):
+        if room == 0 or len(keys) == len(all_keys) - 1:
+            break
         # Passing over what does not fit stops a common opening, such as "hi", from swelling the test side.
-        if taken + sizes[key] <= wanted and len(keys) < len(sizes) - 1:
+        if size <= room:
             keys.add(key)
-            taken += sizes[key]
-    return keys or {min(sizes, key=lambda key: (sizes[key], key))}
+            room -= size
+    return keys or {int(all_keys[sizes.argmin()])}

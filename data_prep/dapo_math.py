@@ -1,0 +1,80 @@
+"""Convert DAPO-Math-17k, or other problems with a short final answer, to rows for the dapo_math rule."""
+
+import hashlib
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+from decimal import Decimal
+from functools import partial
+
+from data_prep.command import command_parser, save_folder, short_errors
+from data_prep.conversion import add_source_flag, convert_data_set
+from data_prep.fields import first_filled, missing_column, optional_text, wrong_value
+from data_prep.questions import contents, read_question, with_request
+from data_prep.reader import Record
+from data_prep.schema import row_fields
+from data_prep.sources import HubSet
+from data_prep.splitting import Conversation
+
+_HUB_SET = HubSet("BytedTsinghua-SIA/DAPO-Math-17k")
+_DATA_SOURCE = "math_dapo"
+_PROMPT_COLUMNS = ("prompt", "problem", "question")
+_ANSWER_COLUMNS = ("reward_model.ground_truth", "label", "answer", "ground_truth")
+_REQUEST = 'End your reply with a line that has "Answer: " and then the final answer alone.'
+# A bare "Answer:" at the end of a line is a cue to begin, not a request for the format.
+_ASKS_FOR_ANSWER_LINE = re.compile(r"""Answer: *["'`$<\\]""")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = command_parser("dapo_math", __doc__)
+    add_source_flag(parser, _HUB_SET)
+    args = parser.parse_args(argv)
+    with short_errors():
+        convert_data_set(args, save_folder(args), _HUB_SET, partial(_convert, seen=set()))
+
+
+def _convert(record: Record, dropped: Counter[str], seen: set[bytes]) -> Conversation | None:
+    chat = read_question(record, _PROMPT_COLUMNS, dropped)
+    if chat is None:
+        return None
+    answer = _read_answer(record)
+    if answer is None or "\n" in answer:
+        dropped["rows with no answer" if answer is None else "rows whose answer is more than one line"] += 1
+        return None
+    # Copies of the public set list each problem many times over.
+    digest = hashlib.blake2b(json.dumps([chat, answer]).encode(), digest_size=16).digest()
+    if digest in seen:
+        dropped["repeats of an earlier row"] += 1
+        return None
+    seen.add(digest)
+    asks = any(map(_ASKS_FOR_ANSWER_LINE.search, contents(chat)))
+    row = row_fields(
+        data_source=_DATA_SOURCE,
+        prompt=chat if asks else with_request(chat, _REQUEST),
+        ability="math",
+        style="rule",
+        ground_truth=answer,
+        extra_info={"id": optional_text(first_filled(record, ("id", "extra_info.index"))[1])},
+    )
+    return Conversation(contents(chat), [row])
+
+
+def _read_answer(record: Record) -> str | None:
+    if not any(column.partition(".")[0] in record.fields for column in _ANSWER_COLUMNS):
+        wanted = " or ".join(map(repr, _ANSWER_COLUMNS))
+        raise missing_column(record, wanted, "Put the final answer in one of these.")
+    column, answer = first_filled(record, _ANSWER_COLUMNS)
+    if answer is None:
+        return None
+    if isinstance(answer, str):
+        return answer.strip()
+    if type(answer) is int or (isinstance(answer, float) and math.isfinite(answer)):
+        # A column that holds one decimal stores 88 as 88.0, which a response writes as 88.
+        return format(Decimal(str(answer)), "f").removesuffix(".0")
+    raise wrong_value(record.where, column, answer, "the final answer, as a number or as text")
+
+
+if __name__ == "__main__":
+    main()
