@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 from data_prep.errors import DataError, excerpt, printable
 from data_prep.fields import structure, wrong_value
 from data_prep.json_rows import json_conversation, object_text, schema_text
+from data_prep.json_schemas import answer_fault
 from data_prep.questions import as_chat
 from data_prep.reader import Record, read_records
 from data_prep.sources import Part, Source
@@ -68,7 +69,7 @@ def convert_question(
     field = "function[0].parameters"
     parameters = _standard_schema(structure(function.get("parameters"), record.where, field))
     schema = schema_text(parameters, record.where, field)
-    accepted = _accepted_answers(answers.get(_id(record)), dropped) if answers else []
+    accepted = _accepted_answers(answers.get(_id(record)), schema, dropped) if answers else []
     if accepted is None:
         return None
     task = f"Give the arguments for calling {function['name']}. {function.get('description') or ''}".strip()
@@ -79,8 +80,10 @@ def _holds_answers(path: Path | None) -> bool:
     # A pipe can be read only once.
     if path is None or not path.is_file():
         return False
-    with closing(read_records(path)) as records:
+    # A broken file is reported when its turn comes, if it is to be read at all.
+    with suppress(DataError), closing(read_records(path)) as records:
         return next(records).fields.keys() == {"id", "ground_truth"}
+    return False
 
 
 def _id(record: Record) -> str:
@@ -112,7 +115,7 @@ def _standard_schema(schema: Any) -> Any:
     return standard
 
 
-def _accepted_answers(record: Record | None, dropped: Counter[str]) -> list[str] | None:
+def _accepted_answers(record: Record | None, schema: str, dropped: Counter[str]) -> list[str] | None:
     """Every accepted set of arguments as JSON text, or None if the question is dropped."""
     if record is None:
         dropped["questions with no row in the answers"] += 1
@@ -129,10 +132,12 @@ def _accepted_answers(record: Record | None, dropped: Counter[str]) -> list[str]
     except _TooManyAnswers:
         dropped[f"questions with over {_MOST_ANSWERS:,} accepted answers"] += 1
         return None
-    if not accepted:
-        dropped["questions whose answer has no arguments"] += 1
+    texts = (object_text(answer, record.where, "ground_truth[0]") for answer in accepted)
+    valid = [text for text in texts if answer_fault(text, schema) is None]
+    if not valid:
+        dropped["questions with no answer that has arguments and follows the schema"] += 1
         return None
-    return [object_text(answer, record.where, "ground_truth[0]") for answer in accepted]
+    return valid
 
 
 def _expand(value: Any, where: str) -> list[Any]:

@@ -2,11 +2,11 @@
 
 import json
 from collections import Counter
-from functools import lru_cache
 from typing import Any
 
-from data_prep.errors import DataError, excerpt
+from data_prep.errors import DataError
 from data_prep.fields import first_filled, missing_column, optional_text, structure, wrong_value
+from data_prep.json_schemas import answer_fault, schema_fault
 from data_prep.messages import Message
 from data_prep.questions import contents, read_question, with_request
 from data_prep.reader import Record
@@ -33,6 +33,10 @@ def convert_row(record: Record, dropped: Counter[str]) -> Conversation | None:
         return None
     schema = None if schema is None else schema_text(schema, record.where, schema_column)
     answers = [] if answer is None else [object_text(answer, record.where, answer_column)]
+    if schema and answers and (fault := answer_fault(answers[0], schema)):
+        raise DataError(
+            f"{record.where}: {answer_column} does not follow {schema_column}: {fault}. Mend or remove this row."
+        )
     return json_conversation(record, chat, schema, answers)
 
 
@@ -69,27 +73,9 @@ def object_text(value: Any, where: str, field: str) -> str:
 
 def schema_text(value: Any, where: str, field: str) -> str:
     text = object_text(value, where, field)
-    if fault := _schema_fault(text):
+    if fault := schema_fault(text):
         raise DataError(f"{where}: {field} is not a valid JSON Schema: {fault}. Mend or remove this row.")
     return text
-
-
-@lru_cache(maxsize=1024)
-def _schema_fault(text: str) -> str | None:
-    # Imported here so that the trainer, which reads the generated task from this package, does not load it.
-    from jsonschema import Draft202012Validator, SchemaError, validators
-
-    schema = json.loads(text)
-    if not isinstance(schema.get("$schema", ""), str):
-        return "$schema must be the address of a draft"
-    try:
-        validators.validator_for(schema, default=Draft202012Validator).check_schema(schema)
-    except SchemaError as error:
-        hint = " (in parquet, save schemas as JSON text)" if error.instance is None else ""
-        return f"{excerpt(error.instance)} is not allowed at {excerpt(error.json_path)}{hint}"
-    except (RecursionError, OverflowError):
-        return "it is too deep or too large to check"
-    return None
 
 
 def _asking_for_json(chat: list[Message], schema: str | None) -> list[Message]:

@@ -1,5 +1,6 @@
 """Writing train.parquet and test.parquet so that a failure leaves the earlier pair as it was."""
 
+import pickle
 import tempfile
 from collections import Counter
 from collections.abc import Iterable
@@ -15,7 +16,7 @@ from data_prep.errors import DataError
 Side = Literal["train", "test"]
 SIDES: tuple[Side, ...] = ("train", "test")
 
-_ROW_GROUP_CHARS = 1 << 24
+_ROW_GROUP_BYTES = 1 << 24
 _WRITER_MARK = b"cohort.data_prep"
 
 
@@ -89,12 +90,13 @@ class _RowWriter:
         self._file: pq.ParquetWriter | None = None
         self._schema: pa.Schema | None = None
         self._pending: list[dict[str, Any]] = []
-        self._pending_chars = 0
+        self._pending_bytes = 0
 
     def add(self, fields: dict[str, Any]) -> None:
         self._pending.append(fields)
-        self._pending_chars += len(str(fields))
-        if self._pending_chars >= _ROW_GROUP_CHARS:
+        # The quickest measure of a nested value: str() would take half of a conversion's time.
+        self._pending_bytes += len(pickle.dumps(fields))
+        if self._pending_bytes >= _ROW_GROUP_BYTES:
             self.flush()
 
     def flush(self) -> None:
@@ -104,7 +106,7 @@ class _RowWriter:
             self._schema = pa.schema(_nulls_as_text(pa.infer_type(self._pending)), {_WRITER_MARK: b"1"})
             self._file = pq.ParquetWriter(self._path, self._schema)
         self._file.write_table(pa.Table.from_pylist(self._pending, self._schema))
-        self._pending, self._pending_chars = [], 0
+        self._pending, self._pending_bytes = [], 0
 
     def close(self) -> None:
         if self._file is not None:

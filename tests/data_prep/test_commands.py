@@ -80,7 +80,7 @@ def test_no_test_file_outlives_its_train_file(prepare, split_source):
 
 
 def test_a_failure_keeps_the_earlier_output(prepare, write_jsonl, tmp_path, monkeypatch):
-    monkeypatch.setattr(output, "_ROW_GROUP_CHARS", 1)
+    monkeypatch.setattr(output, "_ROW_GROUP_BYTES", 1)
     assert len(prepare(gsm8k, write_jsonl(problems(range(10))))["train"]) == 9
     before = snapshot(tmp_path / "out")
     with pytest.raises(SystemExit, match="line 4: answer is 5"):

@@ -1,11 +1,13 @@
+import hashlib
 import json
 
 import pytest
 
-from data_prep import json_output
+from data_prep import json_output, json_tasks
 from data_prep.errors import DataError
 from data_prep.json_output import generate_records
 from data_prep.schema import parse_row
+from tests.data_prep.scoring import scores
 
 
 def prompts(split, rows, seed):
@@ -44,3 +46,49 @@ def test_the_command_writes_the_generated_rows(prepare):
     assert list(prepare(json_output, None, "--rows", 1, "--test_fraction", 0)) == ["train"]
     with pytest.raises(SystemExit, match="Ask for 2 or more"):
         prepare(json_output, None, "--rows", 1)
+
+
+def test_the_rows_that_the_quickstart_is_tuned_on_stay_the_same():
+    rows = [*generate_records("train", 2048), *generate_records("test", 256)]
+    assert hashlib.sha256(repr(rows).encode()).hexdigest().startswith("38c0dcd56a5d0c22")
+
+
+def leaves(value, key=None):
+    if isinstance(value, dict):
+        return [leaf for name, inner in value.items() for leaf in [(name, None), *leaves(inner, name)]]
+    return (
+        [leaf for inner in value for leaf in leaves(inner, key)]
+        if isinstance(value, list)
+        else [(key, value)]
+    )
+
+
+@pytest.mark.parametrize("level", [2, 3, 4])
+def test_harder_levels_ask_for_what_their_reward_accepts(prepare, level):
+    files = prepare(json_output, None, "--level", level, "--rows", 100)
+    rows = files["train"] + files["test"]
+    assert len({row["prompt"][0]["content"] for row in rows}) == 100
+    for row in rows:
+        sentence, request = row["prompt"][0]["content"].split("\n")
+        truth = row["reward_model"]["ground_truth"]
+        assert any(isinstance(value, dict) for value in json.loads(truth).values())
+        for key, value in leaves(json.loads(truth)):
+            assert f'"{key}"' in request
+            assert isinstance(value, bool | None) or str(value) in sentence
+        assert "JSON object" in request
+        assert level == 2 or row["extra_info"]["schema"] in request
+        assert scores(row, truth, sentence) == [1, 0]
+
+
+def test_a_harder_level_that_runs_out_says_so(monkeypatch):
+    for words in ("_NAMES", "_JOBS", "_CITIES"):
+        monkeypatch.setattr(json_tasks, words, ("one",))
+    with pytest.raises(DataError, match="different train rows, not 151"):
+        list(generate_records("train", 151, level=2))
+
+
+def test_flags_of_the_other_mode_are_refused(prepare):
+    with pytest.raises(SystemExit, match="--level is for generated tasks"):
+        prepare(json_output, "rows.jsonl", "--level", 1)
+    with pytest.raises(SystemExit, match="--answers_path needs the questions"):
+        prepare(json_output, None, "--answers_path", "answers.jsonl")

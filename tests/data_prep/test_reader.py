@@ -4,10 +4,13 @@ import json
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from data_prep import json_stream
+from data_prep import json_stream, reader
 from data_prep.errors import DataError
 from data_prep.reader import read_records
+from tests.reward.rule_cases import seeded
 
 ROWS = [
     {"text": 'naïve 火星 🙂 \u2028 "], {', "n": 1, "nested": {"list": [1.5, None], "flag": True}},
@@ -110,3 +113,55 @@ def test_missing_files_and_folders_are_refused(tmp_path):
         list(read_records(tmp_path / "\x1b[2J"))
     with pytest.raises(DataError, match="is a folder"):
         list(read_records(tmp_path))
+
+
+def test_the_row_size_limit_is_exact_in_json_and_holds_in_parquet(tmp_path, monkeypatch):
+    monkeypatch.setattr(json_stream, "MAX_ROW_CHARS", 100)
+    monkeypatch.setattr(reader, "MAX_PARQUET_ROW_BYTES", 100)
+    with pytest.raises(DataError, match="line 2 is longer than 100"):
+        read(tmp_path, b'{"a":"%s"}\n{"a":"%s"}' % (b"x" * 92, b"x" * 93))
+    pq.write_table(pa.table({"a": ["x" * 60, "x" * 60, "x" * 200]}), tmp_path / "a.parquet")
+    with pytest.raises(DataError, match="row 3 is larger than 100 bytes"):
+        list(read_records(tmp_path / "a.parquet"))
+
+
+def test_nesting_is_allowed_up_to_the_limit(tmp_path):
+    allowed, refused = (b'{"a":' + b"[" * depth + b"]" * depth + b', "b": "[["}' for depth in (127, 128))
+    with pytest.raises(DataError, match=r"line 2: it is nested too deeply .*128 levels"):
+        read(tmp_path, allowed + b"\n" + refused)
+    with pytest.raises(ValueError, match="128 levels"):
+        json_stream.decode_json(refused.decode())
+
+
+texts = st.text('a"\\\n\r{}[],é🙂\u2028\ufeff\0', max_size=5)
+values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | texts,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(texts, inner, max_size=3),
+    max_leaves=4,
+)
+
+
+@seeded
+@given(st.lists(st.dictionaries(texts, values, max_size=3), min_size=1, max_size=3), st.data())
+def test_any_rows_survive_any_way_of_saving_them(tmp_path, monkeypatch, rows, data):
+    def pick(*choices):
+        return data.draw(st.sampled_from(choices))
+
+    monkeypatch.setattr(json_stream, "CHUNK_CHARS", pick(1, 7, 4096))
+    lines = [json.dumps(row, ensure_ascii=pick(True, False), indent=pick(None, 1)) for row in rows]
+    text = pick("\n".join(lines), "\n\n".join(lines) + "\n", f"[{','.join(lines)}]")
+    content = text.replace("\n", pick("\n", "\r\n")).encode(pick("utf-8", "utf-8-sig", "utf-16"))
+    records = read(tmp_path, pick(content, gzip.compress(content, mtime=0)))
+    assert repr([record.fields for record in records]) == repr(rows)
+
+
+@seeded
+@given(st.sampled_from(sorted(SHAPES)), st.integers(0, 300), st.integers(0, 300), st.binary(max_size=3))
+def test_damage_gives_rows_or_an_error_that_names_the_file(tmp_path, shape, start, lost, noise):
+    try:
+        records = read(tmp_path, SHAPES[shape][:start] + noise + SHAPES[shape][start + lost :])
+    except DataError as error:
+        assert str(error).startswith(str(tmp_path / "data.jsonl"))
+        assert str(error).isprintable()
+    else:
+        assert {type(record.fields) for record in records} == {dict}

@@ -1,5 +1,7 @@
 import json
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from data_prep.errors import DataError
@@ -23,6 +25,7 @@ def test_only_the_prompt_is_required():
     "prompt",
     [
         json.dumps(CHAT),
+        [json.dumps(CHAT[0])],
         [{"role": "Human", "content": "Hi there"}],
         [{"role": "user", "content": "Hi there", "tool_calls": None}],
         [{"role": "user", "content": [{"type": "text", "text": "Hi "}, {"type": "text", "value": "there"}]}],
@@ -80,10 +83,71 @@ def test_a_bad_row_is_named_with_its_field(fields, message):
 
 @needs_sample_data
 @pytest.mark.parametrize(
-    "name", ["polar/derived_hh_rlhf.parquet", "dapo_math/sample.parquet", "xtuner_rl/gsm8k_val.jsonl"]
+    "name",
+    [
+        "polar/derived_hh_rlhf.parquet",
+        "dapo_math/sample.parquet",
+        "xtuner_rl/gsm8k_train.jsonl",
+        "xtuner_rl/gsm8k_val.jsonl",
+    ],
 )
 def test_files_from_other_trainers_load(name):
     for record in read_records(SAMPLE_DATA / name):
         row = parse_row(record)
         assert row.prompt[-1]["role"] == "user"
         assert row.ground_truth == record.fields["reward_model"]["ground_truth"]
+
+
+@needs_sample_data
+def test_polars_example_pair_loads_with_its_columns():
+    for record in read_records(SAMPLE_DATA / "polar" / "readme_pair.jsonl"):
+        row = parse_row(record, extra_keys=["reference"])
+        assert row.extra_info == {"reference": [{"role": "assistant", "content": "Beijing."}]}
+
+
+def parse_with_tag(**fields):
+    return parse_row(Record("a.jsonl, line 3", {"prompt": "Hi", **fields}), "prompt", ["tag"]).extra_info
+
+
+def test_extra_keys_join_extra_info_without_changing_the_record():
+    extra_info = {"index": 1}
+    assert parse_with_tag(tag="[1]", other=2, extra_info=extra_info) == {"index": 1, "tag": "[1]"}
+    assert extra_info == {"index": 1}
+    assert parse_with_tag(tag=None) == {"tag": None}
+
+
+@pytest.mark.parametrize(("column", "inside"), [(0, 0), (0, None), (None, 0)])
+def test_an_equal_value_or_a_null_is_no_clash(column, inside):
+    assert parse_with_tag(tag=column, extra_info={"tag": inside}) == {"tag": 0}
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({}, "no column 'tag'.*data.extra_keys"),
+        ({"tag": 1, "extra_info": '{"tag": 2}'}, "tag is 1, but extra_info.tag is 2"),
+        ({"tag": 1, "extra_info": {"tag": True}}, "tag is 1, but extra_info.tag is True"),
+    ],
+)
+def test_a_missing_or_clashing_extra_key_is_named(fields, message):
+    with pytest.raises(DataError, match=rf"^a\.jsonl, line 3.*{message}"):
+        parse_with_tag(**fields)
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.jsonl"])
+def test_values_come_from_a_file_as_the_plain_objects_that_were_written(tmp_path, write_jsonl, name):
+    values = [2**53 + 1, None, 0], ["007", "", '{"a": 1}'], [[1.0, 0.1], [], None], [True, False, None]
+    extras = [dict(zip("abcd", row, strict=True)) for row in zip(*values, strict=True)]
+    rows = [{"prompt": CHAT, "reward_model": {"ground_truth": extra}, **extra} for extra in extras]
+    write_jsonl(rows, "a.jsonl")
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
+    parsed = [parse_row(record, extra_keys=list("abcd")) for record in read_records(tmp_path / name)]
+    assert (
+        repr([row.ground_truth for row in parsed]) == repr([row.extra_info for row in parsed]) == repr(extras)
+    )
+
+
+def test_parquets_filling_of_uneven_messages_does_not_reach_the_prompt(tmp_path):
+    chats = [CHAT, [{**CHAT[0], "name": "Iris"}]]
+    pq.write_table(pa.Table.from_pylist([{"prompt": chat} for chat in chats]), tmp_path / "a.parquet")
+    assert [parse_row(record).prompt for record in read_records(tmp_path / "a.parquet")] == chats

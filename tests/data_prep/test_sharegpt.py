@@ -1,9 +1,12 @@
 import json
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from data_prep import sharegpt
 from tests.cases import SAMPLE_DATA, needs_sample_data
+from tests.reward.rule_cases import seeded
 
 
 def turns(*texts, role_key="from", content_key="value"):
@@ -37,6 +40,9 @@ PARTS = [{"type": "reasoning", "value": "hm"}, {"type": "text", "text": "d"}]
         {"conversations": turns(*CHAT[1:]), "system": "s"},
         {"conversations": turns(*CHAT[:-1]), "chosen": turns("gpt:d")[0], "rejected": turns("gpt:x")[0]},
         {"conversations": turns(*CHAT[:-1]), "chosen": "d"},
+        {"conversations": turns(*CHAT[:-1]), "chosen": json.dumps(turns("gpt:d")[0])},
+        {"conversations": turns(*CHAT[:-1]), "chosen": json.dumps(turns(*CHAT))},
+        {"conversations": [json.dumps(turn) for turn in turns(*CHAT)]},
         {"conversations": turns("System:s", "USER:a", "ChatGPT:b", "Human:c", "bing:d")},
         {"conversations": None, "messages": turns(*CHAT, role_key="role", content_key="content")},
         {"messages": [*turns(*CHAT[:-1]), {"role": "assistant", "content": PARTS}], "label": True},
@@ -106,3 +112,36 @@ def test_published_shapes_give_alternating_prompts_and_separate_sides(prepare):
             openings[side].add(str(row["prompt"][: len(row["prompt"]) - len(roles) + 1]))
     assert len(files["train"] + files["test"]) == 259
     assert not openings["train"] & openings["test"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "kept", "reason"),
+    [
+        ((), 500, "past --max_turns 500: 4,500"),
+        (("--max_turns", 3), 3, "past --max_turns 3: 4,997"),
+        (("--max_prompt_chars", 5), 3, "over --max_prompt_chars 5: 497"),
+    ],
+)
+def test_a_very_long_chat_gives_bounded_output(write_jsonl, tmp_path, capsys, flags, kept, reason):
+    source = write_jsonl([{"conversations": turns("human:a", "gpt:b") * 5000}])
+    paths = ("--local_dataset_path", source, "--local_save_dir", tmp_path / "out")
+    sharegpt.main([str(word) for word in (*paths, "--test_fraction", 0, *flags)])
+    report = capsys.readouterr().out
+    assert f"Rows kept: {kept}\n" in report
+    assert reason in report
+
+
+@settings(seeded, max_examples=30)
+@given(st.lists(st.sampled_from(["human", "User", "gpt", "BING", "system", "observation", "narrator"])))
+def test_any_order_of_roles_gives_prompts_that_alternate_and_precede_their_reply(prepare, write_jsonl, roles):
+    chat = [{"from": role, "value": str(place)} for place, role in enumerate([*roles, "human", "gpt"])]
+    for row in prepare(sharegpt, write_jsonl([{"conversations": chat}]), "--test_fraction", 0)["train"]:
+        dialogue = [message for message in row["prompt"] if message["role"] != "system"]
+        places = [
+            *(int(message["content"]) for message in dialogue),
+            int(row["reward_model"]["ground_truth"]),
+        ]
+        assert [message["role"] for message in dialogue] == ["user", "assistant"] * (len(dialogue) // 2) + [
+            "user"
+        ]
+        assert places == sorted(set(places))
