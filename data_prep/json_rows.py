@@ -35,7 +35,8 @@ def convert_row(record: Record, dropped: Counter[str]) -> Conversation | None:
     answers = [] if answer is None else [object_text(answer, record.where, answer_column)]
     if schema and answers and (fault := answer_fault(answers[0], schema)):
         raise DataError(
-            f"{record.where}: {answer_column} does not follow {schema_column}: {fault}. Mend or remove this row."
+            f"{record.where}: {answer_column} does not follow {schema_column}: {fault}. "
+            "Mend or remove this row."
         )
     return json_conversation(record, chat, schema, answers)
 

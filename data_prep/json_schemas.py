@@ -22,8 +22,8 @@ def schema_fault(schema: str) -> str | None:
     except SchemaError as error:
         hint = " (in parquet, save schemas as JSON text)" if error.instance is None else ""
         return f"{excerpt(error.instance)} is not allowed at {excerpt(error.json_path)}{hint}"
-    except (RecursionError, OverflowError):
-        return "it is too deep or too large to check"
+    except (RecursionError, OverflowError, ValueError) as error:
+        return f"it cannot be checked ({excerpt(error)})"
     return None
 
 

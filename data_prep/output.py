@@ -16,7 +16,7 @@ from data_prep.errors import DataError
 Side = Literal["train", "test"]
 SIDES: tuple[Side, ...] = ("train", "test")
 
-_ROW_GROUP_BYTES = 1 << 24
+_ROW_GROUP_BYTES = 1 << 23
 _WRITER_MARK = b"cohort.data_prep"
 
 

@@ -6,7 +6,7 @@ from functools import lru_cache
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
-from jsonschema import Draft202012Validator, SchemaError, validators
+import jsonschema
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import specification_with
@@ -16,7 +16,14 @@ from reward.json_text import parse_object
 
 # jsonschema's default registry downloads what it lacks, and reads file: addresses. This one cannot.
 _NOTHING_TO_FETCH: Registry[Any] = Registry()
-_LATEST_DRAFT = "http://json-schema.org/schema"
+_DRAFTS = {
+    "json-schema.org/draft-04/schema": jsonschema.Draft4Validator,
+    "json-schema.org/draft-06/schema": jsonschema.Draft6Validator,
+    "json-schema.org/draft-07/schema": jsonschema.Draft7Validator,
+    "json-schema.org/draft/2019-09/schema": jsonschema.Draft201909Validator,
+    "json-schema.org/draft/2020-12/schema": jsonschema.Draft202012Validator,
+    "json-schema.org/schema": jsonschema.Draft202012Validator,
+}
 
 
 class Schema:
@@ -50,19 +57,21 @@ read_schema = lru_cache(maxsize=1024)(Schema)
 
 
 def _draft_of(schema: dict[str, Any]) -> Any:
-    name = schema.get("$schema", _LATEST_DRAFT)
+    if "$schema" not in schema:
+        return jsonschema.Draft202012Validator
+    name = schema["$schema"]
     if isinstance(name, str):
-        if name.rstrip("#") == _LATEST_DRAFT:
-            return Draft202012Validator
-        if draft := validators.validator_for(schema, default=None):
-            return draft
-    raise ValueError(f"its $schema {quote(name)} is no known draft; leave it out to use 2020-12")
+        # Schemas in the wild mix up http and https.
+        address = name.partition("://")[2].rstrip("#")
+        if address in _DRAFTS:
+            return _DRAFTS[address]
+    raise ValueError(f"its $schema {quote(name)} is no known draft from 4 on; leave it out to use 2020-12")
 
 
 def _check_keywords(schema: Any, draft: Any) -> None:
     try:
         draft.check_schema(schema)
-    except SchemaError as error:
+    except jsonschema.SchemaError as error:
         hint = "; in parquet, save schemas as JSON text" if error.instance is None else ""
         raise ValueError(
             f"{quote(error.instance)} at {quote(error.json_path)} is not valid JSON Schema{hint}"
@@ -84,7 +93,11 @@ def _check_references(schema: dict[str, Any], draft: Any) -> None:
             continue
         _check_key_patterns(node)
         applied = applied_to_same_value[id(node)] = [id(branch) for branch in _branches(node)]
-        pending += [(child, resolver.in_subresource(child)) for child in resource.subresources()]
+        # Where `dependencies` mixes schemas with lists of names, subresources() gives both kinds or neither.
+        children = [*resource.subresources(), *map(specification.create_resource, _branches(node))]
+        pending += [
+            (child, resolver.in_subresource(child)) for child in children if isinstance(child.contents, dict)
+        ]
         for reference in (node[key] for key in ("$ref", "$dynamicRef") if key in node):
             try:
                 target = resolver.lookup(reference)

@@ -44,7 +44,11 @@ def test_edges(response, truth, value):
 
 
 @seeded
-@given(st.text(max_size=30), st.integers(), st.sampled_from(["%d", "$%d$", "\\boxed{%d}", "n = %d units"]))
+@given(
+    st.text("Answer: =$\n\\{}7", max_size=30).map(lambda text: text + "."),
+    st.integers(),
+    st.sampled_from(["%d", "$%d$", "\\boxed{%d}", "n = %d units"]),
+)
 def test_the_last_answer_line_decides(before, number, form):
     response = f"{before}\nAnswer: {number + 1}\nAnswer: {form % number}"
     assert (score("dapo_math", response, number).value, score("dapo_math", response, number + 1).value) == (

@@ -51,8 +51,14 @@ def test_the_nearest_accepted_answer_counts(save):
     assert values == pytest.approx([1, 1, 0.6])
 
 
-def test_the_named_draft_applies():
-    schema = {"$schema": DRAFT_4, "properties": {"n": {"minimum": 1, "exclusiveMinimum": True}}}
+def test_dependencies_may_mix_schemas_and_names():
+    schema = {"$schema": DRAFT_4, "dependencies": {"c": {"required": ["a"]}, "a": ["b"]}}
+    assert [score("json_exact", f'{{"{key}": 1}}', schema=schema).value for key in "abc"] == [0, 1, 0]
+
+
+@pytest.mark.parametrize("draft", [DRAFT_4, "https://json-schema.org/draft-04/schema"])
+def test_the_named_draft_applies(draft):
+    schema = {"$schema": draft, "properties": {"n": {"minimum": 1, "exclusiveMinimum": True}}}
     assert [score("json_exact", f'{{"n": {n}}}', schema=schema).value for n in (1, 2)] == [0, 1]
 
 
@@ -68,6 +74,7 @@ def test_the_named_draft_applies():
         ({"properties": {"a": {"pattern": "("}}}, "not valid JSON Schema"),
         ({"$schema": DRAFT_4, "patternProperties": {"(": {}}}, "cannot be compiled"),
         ({"$schema": "mine"}, "no known draft"),
+        ({"$schema": DRAFT_4, "dependencies": {"a": ["b"], "c": {"$ref": "#/gone"}}}, "points at nothing"),
         ({"$schema": 7}, "no known draft"),
         ({"properties": {"a": {"$ref": "#/$defs/gone"}}}, "points at nothing"),
         ({"$ref": "#/parts/a", "parts": {"a": {"type": "dict"}}}, "not valid JSON Schema"),
