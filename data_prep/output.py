@@ -17,6 +17,8 @@ Side = Literal["train", "test"]
 SIDES: tuple[Side, ...] = ("train", "test")
 
 _ROW_GROUP_BYTES = 1 << 23
+# In memory, a short row takes many times its saved size.
+_ROW_GROUP_ROWS = 8192
 _WRITER_MARK = b"cohort.data_prep"
 
 
@@ -96,7 +98,7 @@ class _RowWriter:
         self._pending.append(fields)
         # The quickest measure of a nested value: str() would take half of a conversion's time.
         self._pending_bytes += len(pickle.dumps(fields))
-        if self._pending_bytes >= _ROW_GROUP_BYTES:
+        if self._pending_bytes >= _ROW_GROUP_BYTES or len(self._pending) >= _ROW_GROUP_ROWS:
             self.flush()
 
     def flush(self) -> None:
