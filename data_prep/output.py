@@ -1,5 +1,6 @@
 """Writing train.parquet and test.parquet so that a failure leaves the earlier pair as it was."""
 
+import pickle
 import tempfile
 from collections import Counter
 from collections.abc import Iterable
@@ -15,7 +16,9 @@ from data_prep.errors import DataError
 Side = Literal["train", "test"]
 SIDES: tuple[Side, ...] = ("train", "test")
 
-_ROW_GROUP_CHARS = 1 << 24
+_ROW_GROUP_BYTES = 1 << 23
+# In memory, a short row takes many times its saved size.
+_ROW_GROUP_ROWS = 8192
 _WRITER_MARK = b"cohort.data_prep"
 
 
@@ -74,29 +77,38 @@ def _publish(staging: Path, folder: Path) -> None:
         output_file(staging, "test").replace(test)
 
 
+def _nulls_as_text(kind: pa.DataType) -> pa.DataType:
+    """Every optional field that a preprocessor writes is text, which the first rows may not show."""
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_nulls_as_text(field.type)) for field in kind])
+    return pa.string() if pa.types.is_null(kind) else kind
+
+
 class _RowWriter:
     """A parquet file written in groups of bounded size. The first group fixes the column types."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._file: pq.ParquetWriter | None = None
+        self._schema: pa.Schema | None = None
         self._pending: list[dict[str, Any]] = []
-        self._pending_chars = 0
+        self._pending_bytes = 0
 
     def add(self, fields: dict[str, Any]) -> None:
         self._pending.append(fields)
-        self._pending_chars += len(str(fields))
-        if self._pending_chars >= _ROW_GROUP_CHARS:
+        # The quickest measure of a nested value: str() would take half of a conversion's time.
+        self._pending_bytes += len(pickle.dumps(fields))
+        if self._pending_bytes >= _ROW_GROUP_BYTES or len(self._pending) >= _ROW_GROUP_ROWS:
             self.flush()
 
     def flush(self) -> None:
         if not self._pending:
             return
-        table = pa.Table.from_pylist(self._pending)
         if self._file is None:
-            self._file = pq.ParquetWriter(self._path, table.schema.with_metadata({_WRITER_MARK: b"1"}))
-        self._file.write_table(table)
-        self._pending, self._pending_chars = [], 0
+            self._schema = pa.schema(_nulls_as_text(pa.infer_type(self._pending)), {_WRITER_MARK: b"1"})
+            self._file = pq.ParquetWriter(self._path, self._schema)
+        self._file.write_table(pa.Table.from_pylist(self._pending, self._schema))
+        self._pending, self._pending_bytes = [], 0
 
     def close(self) -> None:
         if self._file is not None:
