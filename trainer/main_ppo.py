@@ -41,16 +41,18 @@ def _run_job(composed: DictConfig, overrides: Sequence[str]) -> int:
         loaded = load(composed, [command_line.key_of(override) for override in overrides])
         console.hide_secrets(loaded.config.model_dump())
         config = sweeps.for_job(loaded.config, name) if in_sweep else loaded.config
+        preemption.require_resuming_if_requeued(config.trainer.resume_mode)
         stop = preemption.StopRequest(saves=config.trainer.save_freq > 0)
         with stop.listening():
             # transformers takes seconds to import, which a mistyped key should not have to wait for.
             from trainer.run import train
 
             train(config, loaded.notes, console, stop, in_sweep=in_sweep)
-        if in_sweep and stop.signal_name:
+        if in_sweep and stop.signal_name and not stop.under_submitit:
             raise preemption.Preempted(f"Stopped the sweep, as {stop.signal_name} asked. Run again to go on.")
     except preemption.Preempted as stopped:
         console.say(str(stopped))
+        stop.hand_back()
         return preemption.EXIT_STATUS
     except (UserError, DataError, RewardError, WorkerError, OSError) as error:
         console.error(str(error))
@@ -60,6 +62,25 @@ def _run_job(composed: DictConfig, overrides: Sequence[str]) -> int:
         console.crash()
         return 1
     return 0
+
+
+def _run_launched_job(composed: DictConfig, overrides: Sequence[str]) -> None:
+    """In a process of its own, from which only an exception gets back to the launcher."""
+    hydra_config = HydraConfig.get()
+    sweeps.require_one_task(hydra_config)
+    job = f"The job {sweeps.job_name(hydra_config, overrides)}"
+    logs = f"Its log, like the other jobs', is in {sweeps.log_folder(hydra_config)}."
+    try:
+        status = _run_job(composed, overrides)
+    except RuntimeError as refusal:
+        raise preemption.Preempted(
+            f"{job} saved a checkpoint, and submitit says: {refusal} Run the sweep again to go on, or raise "
+            f"hydra.launcher.max_num_timeout or hydra.launcher.timeout_min. {logs}"
+        ) from None
+    if status == preemption.EXIT_STATUS:
+        raise preemption.Preempted(f"{job} saved and stopped. Run the sweep again to go on. {logs}")
+    if status:
+        raise UserError(f"{job} failed. {logs}")
 
 
 @contextmanager
@@ -73,19 +94,16 @@ def _hydra_reading(arguments: list[str]) -> Iterator[None]:
         sys.argv = original
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    """Run a command line, by default the process's own, and return its exit status."""
-    arguments = sys.argv[1:] if arguments is None else arguments
+def _run_command(arguments: Sequence[str]) -> int:
     overrides, _ = command_line.split_arguments(arguments)
     statuses: list[int] = []
 
     @hydra.main(config_path=str(CONF), config_name="ppo_trainer", version_base="1.3")
     def job(composed: DictConfig) -> None:
-        if preemption.EXIT_STATUS not in statuses:
+        if sweeps.is_launched_elsewhere(HydraConfig.get()):
+            _run_launched_job(composed, overrides)
+        elif preemption.EXIT_STATUS not in statuses:
             statuses.append(_run_job(composed, overrides))
-        # Any other launcher runs jobs in processes of their own, where the status would be lost.
-        if statuses[-1] and not HydraConfig.get().launcher._target_.endswith(".BasicLauncher"):
-            raise UserError("A job did not finish. Its log says why.")
 
     try:
         with TemporaryDirectory() as scratch, _hydra_reading(command_line.for_hydra(arguments, scratch)):
@@ -93,7 +111,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         Console().error("Interrupted.")
         return 130
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError, UserError, OSError) as error:
+    except preemption.Preempted as stopped:
+        Console().say(str(stopped))
+        return preemption.EXIT_STATUS
+    # submitit reports a refused submission and a lost job as a RuntimeError.
+    except (
+        HydraException,
+        OmegaConfBaseException,
+        yaml.YAMLError,
+        UserError,
+        OSError,
+        RuntimeError,
+    ) as error:
         console = Console()
         # The line could not be parsed, so any word of a value with a secret may be the secret.
         values = (override.partition("=")[2] for override in overrides if has_secret(override))
@@ -101,6 +130,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
         console.error(str(error).partition("\nConfig search path")[0].strip())
         return 1
     return max(statuses, default=0)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command line, by default the process's own, and return its exit status."""
+    # This one stands if the process is killed.
+    preemption.report_status(1)
+    status = _run_command(sys.argv[1:] if arguments is None else arguments)
+    preemption.report_status(status)
+    return status
 
 
 if __name__ == "__main__":

@@ -1,8 +1,12 @@
 """Prepare a user's arguments for Hydra."""
 
+import os
 import re
+import time
 from collections.abc import Sequence
 from pathlib import Path
+
+from omegaconf import OmegaConf
 
 from trainer.config.keys import CONF
 
@@ -15,7 +19,9 @@ _QUIET_HYDRA = (
     "hydra.output_subdir=null",
     "hydra/job_logging=none",
     "hydra/hydra_logging=none",
+    "++hydra.callbacks.cohort._target_=trainer.config.sweeps.LaunchReport",
 )
+BASIC_LAUNCHER = "hydra._internal.core_plugins.basic_launcher.BasicLauncher"
 
 
 def key_of(override: str) -> str:
@@ -48,10 +54,21 @@ def for_hydra(arguments: Sequence[str], scratch: str) -> list[str]:
         return f"++{override.removeprefix('+')}"
 
     own = [setting for setting in _QUIET_HYDRA if key_of(setting) not in map(key_of, overrides)]
-    # Hydra always records a sweep's command line. Only another launcher needs that folder to last.
-    if not {"hydra/launcher", "hydra.sweep.dir"} & set(map(key_of, overrides)):
-        own.append(f"hydra.sweep.dir='{scratch}'")
+    if "hydra.sweep.dir" not in map(key_of, overrides):
+        own.append(f"hydra.sweep.dir={_sweep_folder(scratch)}")
     return [*own, *map(forced, overrides), *map(_with_full_path, ["", *flags], flags)]
+
+
+def _sweep_folder(scratch: str) -> str:
+    """Hydra always records a sweep's command line. Only another launcher needs that folder to last.
+
+    A config file may choose the launcher, so this is an interpolation.
+    """
+    lasting = str(Path("multirun", f"{time.strftime('%Y-%m-%d/%H-%M-%S')}-{os.getpid()}").resolve())
+    OmegaConf.register_new_resolver(
+        "sweep_folder", lambda launcher: scratch if launcher == BASIC_LAUNCHER else lasting, replace=True
+    )
+    return "'${sweep_folder:${hydra.launcher._target_}}'"
 
 
 def _with_full_path(previous: str, flag: str) -> str:

@@ -1,16 +1,23 @@
-"""Give each job of a Hydra sweep folders and a name of its own."""
+"""Give each job of a Hydra sweep folders and a name of its own, whichever launcher runs it."""
 
 import hashlib
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any, cast
 
 from hydra.conf import HydraConf
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.utils import JobReturn
+from hydra.experimental.callback import Callback
+from hydra.types import RunMode
+from omegaconf import DictConfig
 
-from trainer.config.command_line import key_of
+from trainer.config.command_line import BASIC_LAUNCHER, key_of
 from trainer.config.schema import Config
 from trainer.config.secrets import has_secret
+from trainer.console import Console
+from trainer.errors import UserError
 
 _LONGEST_NAME = 150
 
@@ -45,3 +52,35 @@ def for_job(config: Config, name: str) -> Config:
 
     own = {key: str(for_this_job(Path(folder))) for key, folder in folders.items() if folder}
     return config.replace(own | {"trainer.experiment_name": f"{trainer.experiment_name}/{name}"})
+
+
+def is_launched_elsewhere(hydra: HydraConf) -> bool:
+    """Without -m, Hydra ignores the launcher."""
+    return hydra.mode == RunMode.MULTIRUN and hydra.launcher._target_ != BASIC_LAUNCHER
+
+
+def require_one_task(hydra: HydraConf) -> None:
+    if hydra.launcher.get("nodes", 1) * hydra.launcher.get("tasks_per_node", 1) > 1:
+        raise UserError(
+            "hydra.launcher.nodes and hydra.launcher.tasks_per_node must be 1, since each task would be a "
+            "trainer of its own. Set trainer.n_gpus_per_node for several workers on a node, and use "
+            "recipes/slurm/ray_job.sbatch for several nodes."
+        )
+
+
+def log_folder(hydra: HydraConf) -> str:
+    """submitit's, up to the part that stands for a job's id."""
+    return str(hydra.launcher.get("submitit_folder", hydra.sweep.dir)).partition("%")[0]
+
+
+class LaunchReport(Callback):
+    """What a launcher prints about its jobs."""
+
+    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        hydra = cast(HydraConf, config.hydra)
+        if is_launched_elsewhere(hydra):
+            Console().say(f"Launching the sweep and waiting for its jobs. Logs: {log_folder(hydra)}")
+
+    def on_job_end(self, config: DictConfig, job_return: JobReturn, **kwargs: Any) -> None:
+        # Hydra prints a failed job's overrides.
+        job_return.overrides = [item for item in job_return.overrides or () if not has_secret(item)]

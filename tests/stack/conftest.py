@@ -1,0 +1,3 @@
+from tests.trainer.conftest import train
+
+__all__ = ["train"]
