@@ -3,10 +3,11 @@
 import re
 import socket
 import tempfile
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
-from tests.namespaces import name_of, nodes, wait_until
+from tests.namespaces import MAY_JOIN, name_of, nodes, wait_until
 
 _CONFIG = """
 ClusterName=test
@@ -19,6 +20,7 @@ SlurmctldPidFile={folder}/slurmctld.pid
 SlurmdPidFile={folder}/slurmd-%n.pid
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
+TaskProlog={folder}/prolog
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SlurmdParameters=config_overrides
@@ -36,6 +38,11 @@ class Slurm:
         config = _CONFIG.format(host=host, address=machines[0].address, folder=folder, nodes="\n".join(lines))
         (folder / "slurm.conf").write_text(config)
         (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
+        # A task has the submitter's environment, and the second node's differs in this.
+        (folder / "prolog").write_text(
+            f'#!/bin/sh\n[ "$SLURMD_NODENAME" = n0 ] || echo export {MAY_JOIN}=1\n'
+        )
+        (folder / "prolog").chmod(0o755)
         for node in machines:
             node.environment["SLURM_CONF"] = str(folder / "slurm.conf")
 
@@ -57,6 +64,8 @@ class Slurm:
         """SLURM holds a requeued job for two minutes."""
         for line in self.run("squeue", "-h", "-r", "-t", "PENDING", "-o", "%i %r").splitlines():
             if line.endswith("BeginTime"):
+                # A start in the very second of the requeue would count as revoked with the old one.
+                time.sleep(2)
                 self.run("scontrol", "update", f"JobId={line.split()[0]}", "StartTime=now")
 
     def is_idle(self):

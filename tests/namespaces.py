@@ -1,6 +1,7 @@
 """Nodes for tests: network namespaces that reach each other and nothing else, and processes in them."""
 
 import os
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -13,6 +14,7 @@ import psutil
 from tests.local_ray import ray_environment
 
 INTERFACE = "cluster0"
+MAY_JOIN = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 
 
 def wait_until(condition, seconds, explain=lambda: "", interval=0.1):
@@ -98,11 +100,13 @@ def nodes(count, home):
     addresses = ["127.0.0.1"]
     if count == 2:
         addresses = ["10.77.0.1", "10.77.0.2"]
-        del environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"], environment["GLOO_SOCKET_IFNAME"]
+        del environment["GLOO_SOCKET_IFNAME"]
     made = []
     try:
         made.extend(Node(address, environment) for address in addresses)
         if count == 2:
+            # A head that is given its address does without this, and then seeks no route to the internet.
+            made[1].environment[MAY_JOIN] = "1"
             peer = ["peer", "name", INTERFACE, "netns", made[1].pid]
             made[0].run("ip", "link", "add", INTERFACE, "type", "veth", *peer)
             for node in made:
@@ -134,7 +138,8 @@ def _start_ray(machines, folder, cpus):
 def ray_cluster(count, cpus, env=None):
     # Not under pytest's folder, since a socket needs a short path.
     with tempfile.TemporaryDirectory(prefix="ray") as name, nodes(count, Path(name, "home")) as machines:
+        token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
         for node in machines:
-            node.environment |= env or {}
+            node.environment |= token | (env or {})
         _start_ray(machines, Path(name), cpus)
         yield machines
