@@ -19,6 +19,7 @@ SlurmdSpoolDir={folder}/spool-%n
 SlurmctldPidFile={folder}/slurmctld.pid
 SlurmdPidFile={folder}/slurmd-%n.pid
 ProctrackType=proctrack/linuxproc
+KillWait=15
 TaskPlugin=task/none
 TaskProlog={folder}/prolog
 SelectType=select/cons_tres

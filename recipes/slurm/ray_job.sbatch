@@ -33,13 +33,31 @@ note_signals() {
     trap 'touch "$COHORT_JOB_DIR/SIGTERM"' TERM
 }
 
+# Sets `address`. Left alone, gloo and Ray may take that of the host's name, which is often loopback.
+choose_address() {
+    local interface=$RAY_NETWORK_INTERFACE PATH=$PATH:/usr/sbin:/sbin peer
+    local way_out="Set RAY_NETWORK_INTERFACE to an interface that every node has."
+    if [[ $interface ]]; then
+        export NCCL_SOCKET_IFNAME=${NCCL_SOCKET_IFNAME:-$interface}
+        read -r _ _ _ address _ < <(ip -4 -oneline address show dev "$interface") ||
+            fail "$SLURMD_NODENAME has no IPv4 address on $interface. $way_out"
+        address=${address%/*}
+    else
+        read -r peer _ < <(getent ahostsv4 "$PEER_NODE")
+        [[ $(ip -4 -oneline route get "$peer") =~ dev\ ([^ ]+).*src\ ([0-9.]+) ]] ||
+            fail "$SLURMD_NODENAME has no IPv4 route to $PEER_NODE. $way_out"
+        interface=${BASH_REMATCH[1]} address=${BASH_REMATCH[2]}
+    fi
+    export GLOO_SOCKET_IFNAME=${GLOO_SOCKET_IFNAME:-$interface}
+}
+
 # SLURM's task on each node. It keeps Ray up until its standard input closes.
 run_node() {
     set -u
     mkdir -p -m 700 "$COHORT_JOB_DIR" || exit
     # SLURM announces a preemption's grace time to the tasks, and not to the batch script.
     note_signals
-    local address ray log=$COHORT_JOB_DIR/$SLURMD_NODENAME.log
+    local address ray ended=0 log=$COHORT_JOB_DIR/$SLURMD_NODENAME.log
     # Port 0 is any free one. Ray's defaults are fixed, and would collide with another job's.
     local options=(
         --block --temp-dir="$COHORT_JOB_DIR" --object-store-memory=$((OBJECT_STORE_MB * 2 ** 20))
@@ -48,11 +66,9 @@ run_node() {
     )
     # On the head, the folder is the batch script's to remove.
     [[ $1 == --head ]] || trap 'rm -rf "$COHORT_JOB_DIR"' EXIT
-    if [[ $RAY_NETWORK_INTERFACE ]]; then
-        read -r _ _ _ address _ < <(ip -4 -oneline address show dev "$RAY_NETWORK_INTERFACE") ||
-            fail "$SLURMD_NODENAME has no IPv4 address on $RAY_NETWORK_INTERFACE." \
-                "Set RAY_NETWORK_INTERFACE to an interface that every node has."
-        options+=(--node-ip-address="${address%/*}")
+    if ((NNODES > 1)); then
+        choose_address
+        options+=(--node-ip-address="$address")
     fi
     # Ray's processes inherit the blocked signals, and so stay up while the trainer saves.
     setsid "$PYTHON" -c '
@@ -63,13 +79,14 @@ main()' start "${options[@]}" "$@" &>"$log" &
     ray=$!
     # A status above 128 is a time-out or a signal, and not the end of the input.
     while read -r -t 1 || (($? > 128)); do
-        if ! kill -0 "$ray" 2>/dev/null; then
-            tail -n 30 "$log" >&2
-            fail "Ray ended on $SLURMD_NODENAME. Its last output is above."
-        fi
+        kill -0 "$ray" 2>/dev/null || { ended=1 && break; }
     done
-    { kill -KILL -- "-$ray" && wait "$ray"; } 2>/dev/null
-    exit 0
+    # The process first, since it may not have made its group yet.
+    { kill -KILL -- "$ray" "-$ray"; wait "$ray"; } 2>/dev/null
+    if ((ended)); then
+        tail -n 30 "$log" >&2
+        fail "Ray ended on $SLURMD_NODENAME. Its last output is above."
+    fi
 }
 
 # start_nodes COUNT SRUN_OPTION RAY_OPTION...
@@ -80,7 +97,7 @@ start_nodes() {
         for input in "${step_inputs[@]}"; do exec {input}>&-; done
         exec srun --nodes="$1" --ntasks="$1" "$2" --overlap --whole --cpu-bind=none --export=ALL \
             --kill-on-bad-exit=0 --wait=0 --input=all \
-            bash -c "$(declare -f fail note_signals run_node); run_node \"\$@\"" ray_node "${@:3}"
+            bash -c "$(declare -f fail note_signals choose_address run_node); run_node \"\$@\"" ray_node "${@:3}"
     )
     steps+=($!) step_inputs+=("$input")
 }
@@ -114,10 +131,12 @@ start_ray() {
     export RAY_USAGE_STATS_ENABLED=${RAY_USAGE_STATS_ENABLED:-0}
     if ((NNODES == 1)); then
         # Despite its name, this keeps Ray on loopback on any system.
-        export RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 RAY_NETWORK_INTERFACE=
-    elif [[ $RAY_NETWORK_INTERFACE ]]; then
-        export GLOO_SOCKET_IFNAME=${GLOO_SOCKET_IFNAME:-$RAY_NETWORK_INTERFACE}
-        export NCCL_SOCKET_IFNAME=${NCCL_SOCKET_IFNAME:-$RAY_NETWORK_INTERFACE}
+        export RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0
+    else
+        local other
+        other=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | grep -Fvx "$SLURMD_NODENAME" | tail -n 1)
+        PEER_NODE=$(scontrol show node "$other" | sed -En 's/.*NodeAddr=([^ ]+).*/\1/p')
+        export PEER_NODE
     fi
     # Without a token, anyone who can reach a node could run code as this job's owner.
     RAY_AUTH_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')
@@ -131,7 +150,7 @@ start_ray() {
         --head --port=0 --ray-client-server-port="$client_port" --include-dashboard=false
     wait_for "Ray's head on $SLURMD_NODENAME" test -s "$address_file"
     RAY_ADDRESS=$(<"$address_file")
-    export RAY_ADDRESS
+    export RAY_ADDRESS PEER_NODE=${RAY_ADDRESS%:*}
     ((NNODES == 1)) || start_nodes $((NNODES - 1)) --exclude="$SLURMD_NODENAME" --address="$RAY_ADDRESS"
     wait_for "all $NNODES nodes ($SLURM_JOB_NODELIST) to join Ray at $RAY_ADDRESS" all_nodes_joined
 }

@@ -89,7 +89,7 @@ def test_p3_a_job_on_two_nodes_saves_when_sigterm_reaches_all_of_ray(two_nodes, 
     options, folder = [STEADY, gated_reward(train), "trainer.save_freq=9"], tmp_path / "run"
     (tmp_path / "gate").touch()
     arguments = train.arguments(*options, f"trainer.default_local_dir={folder}")
-    job = Job(two_nodes, VERL_STYLE, *arguments, RAY_NETWORK_INTERFACE=INTERFACE)
+    job = Job(two_nodes, VERL_STYLE, *arguments)
     job.wait_for((tmp_path / "at_gate").exists)
     assert [len(node.workers()) for node in two_nodes.nodes] == [1, 1]
     job.signal("--signal=TERM")
@@ -104,16 +104,24 @@ def test_p3_a_job_on_two_nodes_saves_when_sigterm_reaches_all_of_ray(two_nodes, 
 
 
 def test_jobs_share_a_node_and_one_that_fails_or_is_cancelled_is_not_requeued(one_node, train):
-    # It answers scancel as the trainer does.
-    waiting = f"trap 'exit 75' TERM; {SHOW_CLUSTER} while true; do sleep 0.1; done"
-    cancelled = Job(one_node, waiting)
+    """One answers scancel as the trainer does, and one as a trainer in a long step."""
+    waiting = f"{SHOW_CLUSTER} while true; do sleep 0.1; done"
+    cancelled = Job(one_node, f"trap 'exit 75' TERM; {waiting}")
+    deaf = Job(one_node, f"trap '' TERM; {waiting}")
     failed = Job(one_node, SHOW_CLUSTER + VERL_STYLE, *train.arguments("trainer.sed=1"))
     failed.wait_for(lambda: "trainer.seed" in failed.log())
-    cancelled.wait_for(lambda: "CPUs:" in cancelled.log())
-    cancelled.signal()
+    for job in (cancelled, deaf):
+        job.wait_for(lambda job=job: "CPUs:" in job.log())
+        job.signal()
     assert failed.ending() == ("FAILED", 1, 0), failed.log()
-    assert cancelled.ending()[::2] == ("CANCELLED", 0), cancelled.log()
-    assert "CPUs: [2.0]" in failed.log() and "CPUs: [2.0]" in cancelled.log()
+    assert cancelled.ending()[::2] == deaf.ending()[::2] == ("CANCELLED", 0)
+    assert all("CPUs: [2.0]" in job.log() for job in (failed, cancelled, deaf))
+
+
+def test_ray_uses_the_named_interface(two_nodes, train):
+    job = Job(two_nodes, "echo $NNODES x $NGPUS_PER_NODE at $RAY_ADDRESS", RAY_NETWORK_INTERFACE=INTERFACE)
+    assert job.ending() == ("COMPLETED", 0, 0), job.log()
+    assert "Ray's nodes: 10.77.0.1 10.77.0.2" in job.log() and "2 x 1 at 10.77.0.1:" in job.log()
 
 
 @pytest.mark.parametrize(
@@ -122,7 +130,7 @@ def test_jobs_share_a_node_and_one_that_fails_or_is_cancelled_is_not_requeued(on
         (None, {}, "There is no recipe"),
         ("echo ran", {"NGPUS_PER_NODE": "3"}, "Raise sbatch's --cpus-per-task"),
         ("echo ran", {"RAY_NETWORK_INTERFACE": "ib9"}, "n0 has no IPv4 address on ib9"),
-        ("echo ran", {"RAY_NETWORK_INTERFACE": INTERFACE, "RAY_START_TIMEOUT": "1"}, "Waited 1 s in vain"),
+        ("echo ran", {"RAY_START_TIMEOUT": "1"}, "Waited 1 s in vain"),
     ],
     ids=["recipe", "cpus", "interface", "time-out"],
 )

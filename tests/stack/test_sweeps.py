@@ -57,35 +57,54 @@ def test_several_tasks_a_job_are_refused_also_when_a_file_chooses_the_launcher(n
     assert "Starting with" in job_logs()
 
 
-@pytest.mark.parametrize(("workers", "requeues"), [(2, 1), (1, 0)])
-def test_p3_a_slurm_job_saves_at_its_time_out_and_goes_on(train, tmp_path, workers, requeues):
-    """submitit has SLURM signal every process of the job, and so Ray's too."""
-    options = [STEADY, gated_reward(train), "trainer.seed=2"]
-    sweep = ["-m", "hydra/launcher=submitit_slurm", "hydra.launcher.timeout_min=10"]
-    sweep += [f"hydra.launcher.max_num_timeout={requeues}", f"hydra.launcher.cpus_per_task={workers}"]
-    sweep += [f"trainer.n_gpus_per_node={workers}", "ray_kwargs.ray_init.object_store_memory=200000000"]
-    sweep += ["trainer.seed=choice(2)", f"trainer.default_local_dir={tmp_path / 'sweep'}"]
-    folder, log = tmp_path / "sweep/seed=2", tmp_path / "log"
-    (tmp_path / "gate").touch()
-
-    def logs():
-        return log.read_text() + job_logs()
-
+@pytest.fixture
+def slurm():
     with local_slurm(1) as slurm:
-        launcher = slurm.start(*TRAINER, *train.arguments(*options[:2], *sweep), log=log)
-        wait_until(lambda: (tmp_path / "at_gate").exists() or launcher.poll() is not None, 240, logs)
-        assert launcher.poll() is None, logs()
-        slurm.run("scancel", "--signal=USR2", slurm.run("squeue", "-h", "-o", "%i"))
-        (tmp_path / "gate").unlink()
-        wait_until(slurm.is_idle, 240, logs, interval=0.5)
-        assert launcher.wait(60) == (0 if requeues else 75), logs()
-        wait_until(lambda: not slurm.leftovers(), 30, slurm.leftovers)
+        yield slurm
 
-    assert "Saved step 1 and stopped, as SIGUSR2 asked" in logs() and "Traceback" not in logs(), logs()
-    assert checkpoints.steps_in(folder) == [1]
-    if requeues:
-        assert "Resuming after step 1" in logs()
-        assert_matches(folder, train(*options))
-    else:
-        assert "raise hydra.launcher.max_num_timeout" in log.read_text()
-        assert run_in(folder).series("step") == [1]
+
+class SignalledSweep:
+    """One job on SLURM, every process of which gets a signal during the first step."""
+
+    def __init__(self, slurm, train, signal, *overrides):
+        self._slurm, self._log, self.folder = slurm, Path("log"), Path("sweep/seed=2")
+        options = [STEADY, gated_reward(train), "trainer.seed=choice(2)", "trainer.default_local_dir=sweep"]
+        options += ["-m", "hydra/launcher=submitit_slurm", "hydra.launcher.timeout_min=10"]
+        Path("gate").touch()
+        self.launcher = slurm.start(*TRAINER, *train.arguments(*options, *overrides), log=self._log)
+        wait_until(lambda: Path("at_gate").exists() or self.launcher.poll() is not None, 240, self.logs)
+        assert self.launcher.poll() is None, self.logs()
+        self.job = slurm.run("squeue", "-h", "-o", "%i")
+        slurm.run("scancel", f"--signal={signal}", self.job)
+        Path("gate").unlink()
+        wait_until(slurm.is_idle, 240, self.logs, interval=0.5)
+        assert f"Saved step 1 and stopped, as SIG{signal} asked" in self.logs(), self.logs()
+
+    def logs(self):
+        return self._log.read_text() + job_logs()
+
+    def status(self):
+        wait_until(lambda: self._slurm.is_idle() and self.launcher.poll() is not None, 240, self.logs, 0.5)
+        wait_until(lambda: not self._slurm.leftovers(), 30, self._slurm.leftovers)
+        assert "Traceback" not in self.logs(), self.logs()
+        return self.launcher.returncode
+
+
+def test_p3_a_slurm_job_with_two_workers_saves_at_its_time_out_and_goes_on(slurm, train):
+    options = ["hydra.launcher.max_num_timeout=1", "hydra.launcher.cpus_per_task=2"]
+    options += ["trainer.n_gpus_per_node=2", "ray_kwargs.ray_init.object_store_memory=200000000"]
+    sweep = SignalledSweep(slurm, train, "USR2", *options)
+    assert sweep.status() == 0 and "Resuming after step 1" in sweep.logs()
+    assert_matches(sweep.folder, train(STEADY, "trainer.seed=2"))
+
+
+def test_p3_a_slurm_job_that_may_not_be_requeued_saves_all_the_same(slurm, train):
+    sweep = SignalledSweep(slurm, train, "USR2")
+    assert sweep.status() == 75 and "raise hydra.launcher.max_num_timeout" in sweep.logs()
+    assert checkpoints.steps_in(sweep.folder) == run_in(sweep.folder).series("step") == [1]
+
+
+def test_p3_the_launcher_waits_for_a_job_that_slurm_preempts_and_requeues(slurm, train):
+    sweep = SignalledSweep(slurm, train, "TERM", "trainer.save_freq=9")
+    slurm.run("scontrol", "requeue", sweep.job)
+    assert sweep.status() == 0 and run_in(sweep.folder).series("step") == [1, 2]
