@@ -135,11 +135,11 @@ def _start_ray(machines, folder, cpus):
 
 
 @contextmanager
-def ray_cluster(count, cpus, env=None):
+def ray_cluster(count, cpus):
     # Not under pytest's folder, since a socket needs a short path.
     with tempfile.TemporaryDirectory(prefix="ray") as name, nodes(count, Path(name, "home")) as machines:
         token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
         for node in machines:
-            node.environment |= token | (env or {})
+            node.environment |= token
         _start_ray(machines, Path(name), cpus)
         yield machines

@@ -81,8 +81,12 @@ main()' start "${options[@]}" "$@" &>"$log" &
     while read -r -t 1 || (($? > 128)); do
         kill -0 "$ray" 2>/dev/null || { ended=1 && break; }
     done
-    # The process first, since it may not have made its group yet.
-    { kill -KILL -- "$ray" "-$ray"; wait "$ray"; } 2>/dev/null
+    {
+        # The process first, since it may not have made its group yet. Workers share only its session.
+        kill -KILL -- "$ray" "-$ray"
+        wait "$ray"
+        ps -o pid= -s "$ray" | xargs -r kill -KILL
+    } 2>/dev/null
     if ((ended)); then
         tail -n 30 "$log" >&2
         fail "Ray ended on $SLURMD_NODENAME. Its last output is above."

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.cluster_runs import STEADY, TRAINER, assert_matches, gated_reward
-from tests.namespaces import INTERFACE, ray_cluster, wait_until
+from tests.namespaces import ray_cluster, wait_until
 
 pytestmark = pytest.mark.stack
 
@@ -14,7 +14,7 @@ def test_two_nodes_give_the_samples_and_weights_of_one_process(train, tmp_path):
     sizes = ["trainer.nnodes=2", "trainer.n_gpus_per_node=1", f"trainer.default_local_dir={folder}"]
     (tmp_path / "gate").touch()
     # Each node has room for both workers.
-    with ray_cluster(2, cpus=2, env={"GLOO_SOCKET_IFNAME": INTERFACE}) as nodes:
+    with ray_cluster(2, cpus=2) as nodes:
         driver = nodes[0].start(*TRAINER, *train.arguments(*options, *sizes), log=log)
         wait_until(lambda: (tmp_path / "at_gate").exists() or driver.poll() is not None, 240, log.read_text)
         assert [len(node.workers()) for node in nodes] == [1, 1], log.read_text()
