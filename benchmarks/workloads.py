@@ -32,9 +32,7 @@ def random_model(folder: Path, **shape: Any) -> str:
         "num_attention_heads": 2,
     } | shape
     torch.manual_seed(0)
-    config = AutoConfig.for_model(
-        "llama", vocab_size=len(words), eos_token_id=0, **sizes
-    )
+    config = AutoConfig.for_model("llama", vocab_size=len(words), eos_token_id=0, **sizes)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     return str(folder)
 

@@ -39,6 +39,7 @@ def model_folder(tmp_path_factory):
 @pytest.fixture
 def train(tmp_path, model_folder, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("DRIVER_PID", str(os.getpid()))
     for name in ("WANDB_PROJECT", "WANDB_NAME", "WANDB_DIR", "TENSORBOARD_DIR"):
         monkeypatch.delenv(name, raising=False)
     return Runner(tmp_path, model_folder(), capsys)
@@ -59,7 +60,9 @@ def cluster(tmp_path_factory):
     """One that the runs did not start, as on a shared machine. It must outlive them."""
     with pytest.MonkeyPatch.context() as patch:
         # Always the same home, since Ray writes its token there only once a process.
-        for name, value in (ray_environment(tmp_path_factory.getbasetemp() / "home") | VLLM_ENVIRONMENT).items():
+        for name, value in (
+            ray_environment(tmp_path_factory.getbasetemp() / "home") | VLLM_ENVIRONMENT
+        ).items():
             patch.setenv(name, value)
         ray = pytest.importorskip("ray")
         ray.init(address="local", num_cpus=4, include_dashboard=False, object_store_memory=200 * 2**20)

@@ -13,4 +13,4 @@ VLLM_ENVIRONMENT = {
 }
 
 # For `save_tiny_model`: the CPU kernels take no smaller head.
-VLLM_SHAPE = {"hidden_size": 64, "head_dim": 32}
+VLLM_SHAPE = {"hidden_size": 128, "head_dim": 32}

@@ -57,12 +57,12 @@ def raises(extra_info, api_key=None, **_):
 
 
 def signalling(extra_info, **_):
-    # As noisy, but sends this process the signal named in the file `signal` when it meets row 5.
+    # As noisy, but sends the driver the signal named in the file `signal` when it meets row 5.
     if extra_info["index"] == 5 and os.path.exists("signal"):
         with open("signal") as file:
             number = signal.Signals[file.read()]
         os.remove("signal")
-        os.kill(os.getpid(), number)
+        os.kill(int(os.environ["DRIVER_PID"]), number)
     return random.random()
 
 

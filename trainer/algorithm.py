@@ -48,8 +48,9 @@ def choose_algorithm(config: Config) -> Algorithm:
     enabled = config.critic.enable
     if enabled is not None and enabled != chosen.has_critic:
         raise UserError(
-            f"algorithm.adv_estimator={config.algorithm.adv_estimator} {'needs a' if chosen.has_critic else 'uses no'} "
-            f"critic, but critic.enable={shown(enabled)}. Leave that key out, or choose another estimator."
+            f"algorithm.adv_estimator={config.algorithm.adv_estimator} "
+            f"{'needs a' if chosen.has_critic else 'uses no'} critic, but critic.enable={shown(enabled)}. "
+            "Leave that key out, or choose another estimator."
         )
     _try_loss(chosen.objective)
     return chosen
@@ -60,15 +61,21 @@ def doubts(config: Config, algorithm: Algorithm, steps: int) -> Iterator[str]:
     workers, critic = config.actor_rollout_ref, config.critic
     if workers.rollout.n == 1 and algorithm.compares_within_groups:
         yield (
-            f"{ROLLOUT}.n=1 leaves algorithm.adv_estimator={config.algorithm.adv_estimator} nothing to compare: "
-            "each raw score stands with no baseline. Set it to 2 or more."
+            f"{ROLLOUT}.n=1 leaves algorithm.adv_estimator={config.algorithm.adv_estimator} nothing to "
+            "compare: each raw score stands with no baseline. Set it to 2 or more."
         )
     optimizers = {ACTOR: workers.actor.optim} | ({"critic": critic.optim} if algorithm.has_critic else {})
     for section, optim in optimizers.items():
         if (warmup := schedule_of(optim, steps).warmup_steps) >= steps:
-            yield f"The warm-up of {warmup} steps lasts the whole run, so the rate never reaches {section}.optim.lr."
+            yield (
+                f"The warm-up of {warmup} steps lasts the whole run, so the rate never reaches "
+                f"{section}.optim.lr."
+            )
     if algorithm.has_critic and config.trainer.critic_warmup > steps:
-        yield f"trainer.critic_warmup={config.trainer.critic_warmup} is past the last step, so the actor never trains."
+        yield (
+            f"trainer.critic_warmup={config.trainer.critic_warmup} is past the last step, so the actor never "
+            "trains."
+        )
     if algorithm.has_critic and not critic.optim.lr:
         yield "critic.optim.lr=0, so the critic will not change."
 
@@ -98,7 +105,9 @@ def _objective(config: Config) -> Objective:
         loss.check(policy_losses.KEYWORDS, f"{ACTOR}.policy_loss.kwargs")
     else:
         loss = Function(policy_losses.LOSSES[own.loss_mode])
-    low, high = (actor.clip_ratio if side is None else side for side in (actor.clip_ratio_low, actor.clip_ratio_high))
+    low, high = (
+        actor.clip_ratio if side is None else side for side in (actor.clip_ratio_low, actor.clip_ratio_high)
+    )
     level = config.importance_level
     return Objective(
         clipping=policy_losses.Clipping(low, high, actor.clip_ratio_c),
@@ -115,7 +124,10 @@ def _try_loss(objective: Objective) -> None:
     """On made-up values, so that a user's mistake shows before any weights load."""
     old = -torch.rand(4, 2, 3, generator=torch.Generator().manual_seed(0))
     mask = torch.ones(2, 3, dtype=torch.bool)
-    objective(Totals(6, 2, 1), LossInputs(old[0].clone().requires_grad_(), -old[1], old[0], old[2], old[3], mask, old[0]))
+    objective(
+        Totals(6, 2, 1),
+        LossInputs(old[0].clone().requires_grad_(), -old[1], old[0], old[2], old[3], mask, old[0]),
+    )
 
 
 def _group_filter(config: Config) -> Function | None:
@@ -124,6 +136,8 @@ def _group_filter(config: Config) -> Function | None:
         return None
     if not settings.path:
         return Function(filters.metric_varies, {"metric": settings.metric})
-    function = Function(UserCode.read(settings.path, settings.name, "algorithm.filter_groups.path"), settings.kwargs)
+    function = Function(
+        UserCode.read(settings.path, settings.name, "algorithm.filter_groups.path"), settings.kwargs
+    )
     function.check(filters.KEYWORDS, "algorithm.filter_groups.kwargs")
     return function

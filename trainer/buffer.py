@@ -52,7 +52,7 @@ class Round:
 
 
 class Buffer:
-    """Oldest first. A group in its last allowed step is waited for, so long responses are not the ones lost."""
+    """Oldest first. A group in its last allowed step is waited for, so that long responses are not lost."""
 
     def __init__(self, rules: Rules, draws: Sequence[Draw] = ()) -> None:
         self._rules, self.draws = rules, list(draws)
@@ -64,7 +64,9 @@ class Buffer:
     def next_round(self, step: int) -> Round | None:
         """None once the step's batch is ready."""
         rules = self._rules
-        pending = sorted((draw for draw in self.draws if draw.scores is None), key=lambda draw: -draw.lag(step))
+        pending = sorted(
+            (draw for draw in self.draws if draw.scores is None), key=lambda draw: -draw.lag(step)
+        )
         due = sum(rules.keeps_tokens and draw.lag(step) >= rules.max_staleness for draw in pending)
         lacking = rules.batch - (len(self.draws) - len(pending))
         if lacking <= 0 and not due:

@@ -88,9 +88,7 @@ def unfinished_in(run: Path) -> list[Path]:
     return sorted(run.glob(draft_of(run / "global_step_*").name))
 
 
-def write(
-    run: Path, progress: Progress, origin: Origin, config: str, save: Callable[[Path], None]
-) -> None:
+def write(run: Path, progress: Progress, origin: Origin, config: str, save: Callable[[Path], None]) -> None:
     with written_aside(folder_of(run, progress.step)) as draft:
         draft.mkdir()
         save(draft)

@@ -13,7 +13,6 @@ from pydantic import BaseModel
 
 from reward.records import Failure, Score
 from trainer.buffer import Buffer, Draw, Round
-from trainer.config.schema import Config
 from trainer.errors import UserError
 from trainer.plan import Plan
 from trainer.prompts import PromptStream
@@ -59,13 +58,17 @@ class Collected:
 
 
 class Collector:
-    def __init__(self, plan: Plan, rollouts: Rollouts, scorer: Scorer, prompts: PromptStream, carried: Carried) -> None:
+    def __init__(
+        self, plan: Plan, rollouts: Rollouts, scorer: Scorer, prompts: PromptStream, carried: Carried
+    ) -> None:
         self._plan, self._config, self._algorithm = plan, plan.config, plan.algorithm
         self._rollouts, self._scorer, self.prompts = rollouts, scorer, prompts
         self._rules = plan.buffer
         self._buffer, self._tally = Buffer(self._rules, carried.draws), carried.tally
         rollout, limit = plan.config.actor_rollout_ref.rollout, plan.config.data.max_response_length
-        self._sampling = Sampling(rollout.n, limit, rollout.temperature, rollout.top_p, rollout.top_k, rollout.ignore_eos)
+        self._sampling = Sampling(
+            rollout.n, limit, rollout.temperature, rollout.top_p, rollout.top_k, rollout.ignore_eos
+        )
 
     @property
     def carried(self) -> Carried:
@@ -98,7 +101,9 @@ class Collector:
             "rollout/discarded_responses": tally.discarded + discarded,
             "rollout/carried_responses": sum(not self._sampling.is_complete(response) for response in left),
             "rollout/spare_responses": sum(map(self._sampling.is_complete, left)),
-            "rollout/unscored_responses": tally.unscored + sum(len(draw.responses) for draw in draws) - len(lags),
+            "rollout/unscored_responses": tally.unscored
+            + sum(len(draw.responses) for draw in draws)
+            - len(lags),
             "rollout/staleness/mean": statistics.fmean(lags),
             "rollout/staleness/max": max(lags),
             "training/epoch": self.prompts.epoch,
@@ -136,8 +141,14 @@ class Collector:
             for draw in draws:
                 if not draw.seed:
                     # A small data set may come round again within one step.
-                    index = self._plan.training.prompts[draw.row].index + starts[draw.row] * self._plan.training.rows_read
-                    draw.seed, starts[draw.row] = (self._config.trainer.seed, Stream.ROLLOUT, step, index), starts[draw.row] + 1
+                    index = (
+                        self._plan.training.prompts[draw.row].index
+                        + starts[draw.row] * self._plan.training.rows_read
+                    )
+                    draw.seed, starts[draw.row] = (
+                        (self._config.trainer.seed, Stream.ROLLOUT, step, index),
+                        starts[draw.row] + 1,
+                    )
                     tally.started += self._sampling.n
             complete = self._sample(draws, self._sampling, timings, planned)
             dropped = [draw for draw in complete if not self._passes(draw)]
@@ -149,10 +160,14 @@ class Collector:
         self._scorer.check_failures(tally.failures, tally.scored)
         tally.is_complete = True
 
-    def _sample(self, draws: Sequence[Draw], sampling: Sampling, timings: Timings, planned: Round | None = None) -> list[Draw]:
+    def _sample(
+        self, draws: Sequence[Draw], sampling: Sampling, timings: Timings, planned: Round | None = None
+    ) -> list[Draw]:
         """Advance the draws, and give those that are now complete and scored."""
         prompts = [self._plan.training.prompts[draw.row] for draw in draws]
-        requests = [Request(list(p.token_ids), d.seed, d.responses) for p, d in zip(prompts, draws, strict=True)]
+        requests = [
+            Request(list(p.token_ids), d.seed, d.responses) for p, d in zip(prompts, draws, strict=True)
+        ]
         until = (planned.needed, planned.due) if planned else (None, ())
         sampled = self._rollouts.run(prompts, requests, sampling, timings, *until)
         for index, draw in enumerate(draws):
@@ -173,12 +188,16 @@ class Collector:
     def _scored_group(self, draw: Draw) -> ScoredGroup:
         assert draw.scores is not None
         prompt = self._plan.training.prompts[draw.row]
-        return ScoredGroup.of(prompt, Group(list(prompt.token_ids), draw.responses), draw.scores, draw.baseline)
+        return ScoredGroup.of(
+            prompt, Group(list(prompt.token_ids), draw.responses), draw.scores, draw.baseline
+        )
 
     def _is_usable(self, item: ScoredGroup, draw: Draw) -> bool:
         """A lone survivor of its group would have its raw score for an advantage."""
         fewest = min(2, len(draw.responses)) if self._algorithm.compares_within_groups else 1
-        return len(item.scores) >= fewest and (item.baseline is not None or not self._algorithm.has_greedy_baseline)
+        return len(item.scores) >= fewest and (
+            item.baseline is not None or not self._algorithm.has_greedy_baseline
+        )
 
     def _passes(self, draw: Draw) -> bool:
         if not (keeps := self._algorithm.group_filter):
@@ -196,7 +215,10 @@ class Collector:
             extra_info=copy.deepcopy(question.extra_info),
         )
         if not isinstance(verdict, bool | np.bool_):
-            raise UserError(f"The filter {keeps} returned a {type(verdict).__name__}. It must return true to keep the group, or false.")
+            raise UserError(
+                f"The filter {keeps} returned a {type(verdict).__name__}. It must return true to keep the "
+                "group, or false."
+            )
         if not verdict:
             self._tally.filtered_groups += 1
             self._tally.filtered += len(responses)
@@ -211,20 +233,24 @@ class Collector:
             return
         self._scorer.check_failures(tally.failures, tally.scored)
         kept = sum(draw.scores is not None for draw in self._buffer.draws)
-        why = f"algorithm.filter_groups.max_num_gen_batches={limit} is used up" if over_limit else "it seems to keep none"
+        why = (
+            f"algorithm.filter_groups.max_num_gen_batches={limit} is used up"
+            if over_limit
+            else "it seems to keep none"
+        )
         advice = "Raise data.gen_batch_size."
         if tally.filtered_groups:
             last = self._last_dropped
             cut = sum(not response.ended for response in last.group.responses)
             advice = (
                 f"The last group dropped, of {last.prompt.question.where}, had the scores "
-                f"{[round(score.value, 3) for score in last.scores[:16]]} and {cut} responses cut at the length "
-                "limit. If all responses fail or all succeed, change the rows, the reward or "
+                f"{[round(score.value, 3) for score in last.scores[:16]]} and {cut} responses cut at the "
+                "length limit. If all responses fail or all succeed, change the rows, the reward or "
                 "data.max_response_length. Otherwise check the filter, or allow more rounds."
             )
         raise UserError(
-            f"At step {step}, the filter has kept {kept} groups and dropped {tally.filtered_groups} in {tally.rounds} "
-            f"rounds, and {why}. A step needs {self._rules.batch}. {advice}"
+            f"At step {step}, the filter has kept {kept} groups and dropped {tally.filtered_groups} in "
+            f"{tally.rounds} rounds, and {why}. A step needs {self._rules.batch}. {advice}"
         )
 
 

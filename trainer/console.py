@@ -9,8 +9,8 @@ from typing import Any, TextIO
 
 from tqdm import tqdm
 
-from trainer.metric_names import core_means
 from trainer.config.secrets import find_secrets, scrub
+from trainer.metric_names import core_means
 
 # Control codes but tab and newline, overrides of the writing direction, and halves of surrogate pairs.
 _NOT_TEXT = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")

@@ -5,10 +5,10 @@ from typing import Any
 
 from transformers import PretrainedConfig
 
+from trainer.config.fields import Engine
 from trainer.config.idle import changed_but_idle
 from trainer.config.keys import ROLLOUT
 from trainer.config.schema import Config
-from trainer.config.fields import Engine
 from trainer.errors import UserError
 from trainer.machine import torch_dtype
 from workers.placement.layout import Devices

@@ -21,7 +21,7 @@ from workers.records import Group, TokenScores
 
 @dataclass(frozen=True)
 class Experience:
-    """Tensors are [responses, tokens], with the responses of all groups in order, and zero outside the mask."""
+    """Tensors are [responses, tokens], with all groups' responses in order, and zero outside the mask."""
 
     groups: list[Group]
     mask: Tensor
@@ -39,7 +39,10 @@ class Experience:
         """Without padding. Copies, since a view that is sent to a worker takes all of its base along."""
         rows = iter(matrix)
         return [
-            [next(rows)[: len(response.token_ids)].to(torch.float32, copy=True) for response in group.responses]
+            [
+                next(rows)[: len(response.token_ids)].to(torch.float32, copy=True)
+                for response in group.responses
+            ]
             for group in self.groups
         ]
 
@@ -57,14 +60,18 @@ def sampler_logprobs(groups: Sequence[Group]) -> Tensor:
 
 
 class Assessor:
-    def __init__(self, config: Config, algorithm: Algorithm, trainers: Trainers, kl_coef: float | None) -> None:
+    def __init__(
+        self, config: Config, algorithm: Algorithm, trainers: Trainers, kl_coef: float | None
+    ) -> None:
         self._config, self._algorithm, self._trainers = config, algorithm, trainers
         # The weight of the KL in the reward, which an adaptive controller changes.
         self.kl_coef = config.algorithm.kl_ctrl.kl_coef if kl_coef is None else kl_coef
 
     def assess(self, batch: Sequence[ScoredGroup], timings: Timings) -> Experience:
         config, settings, trainers = self._config, self._config.algorithm, self._trainers
-        groups = [_without_cut(item.group) if settings.mask_truncated_responses else item.group for item in batch]
+        groups = [
+            _without_cut(item.group) if settings.mask_truncated_responses else item.group for item in batch
+        ]
         responses = [response for group in groups for response in group.responses]
         mask = matrix(torch.tensor(response.loss_mask) for response in responses)
         old = reference = values = None
@@ -82,7 +89,9 @@ class Assessor:
         with timings.of("adv"):
             rewards, metrics = torch.zeros(mask.shape, dtype=torch.float64), {}
             scores = [score.value for item in batch for score in item.scores]
-            rewards[range(len(scores)), [len(r.token_ids) - 1 for r in responses]] = rewards.new_tensor(scores)
+            rewards[range(len(scores)), [len(r.token_ids) - 1 for r in responses]] = rewards.new_tensor(
+                scores
+            )
             if settings.use_kl_in_reward:
                 assert reference is not None
                 before = logprobs_of(old) if old else sampler_logprobs(groups)
@@ -90,13 +99,19 @@ class Assessor:
             advantages, returns = self._estimate(batch, rewards, mask, values)
             importance = self._algorithm.objective.importance
             if importance and old and settings.rollout_correction.rollout_is_batch_normalize:
-                mean = importance.mean(importance.weights(logprobs_of(old), sampler_logprobs(groups), mask), mask)
+                mean = importance.mean(
+                    importance.weights(logprobs_of(old), sampler_logprobs(groups), mask), mask
+                )
                 importance = replace(importance, divisor=mean if mean > 1e-8 else 1.0)
-        return Experience(groups, mask, rewards, advantages, returns, values, old, reference, importance, metrics)
+        return Experience(
+            groups, mask, rewards, advantages, returns, values, old, reference, importance, metrics
+        )
 
     def _subtract_kl(self, rewards: Tensor, old: Tensor, reference: Tensor, mask: Tensor) -> dict[str, float]:
         control, used = self._config.algorithm.kl_ctrl, self.kl_coef
-        penalty, kl = reward_penalty(old.double(), reference.double(), mask, self._config.algorithm.kl_penalty)
+        penalty, kl = reward_penalty(
+            old.double(), reference.double(), mask, self._config.algorithm.kl_penalty
+        )
         rewards -= used * penalty
         if control.type == "adaptive":
             self.kl_coef = adapted_coefficient(used, kl, control.target_kl, len(mask), control.horizon)
@@ -123,12 +138,16 @@ class Assessor:
         is_pair = isinstance(returned, tuple) and len(returned) == 2
         parts = returned if is_pair else (returned, returned)
         shapes = (mask.shape, mask.shape[:1])
-        if not all(isinstance(part, Tensor) and part.shape in shapes for part in parts) or not (is_pair or values is None):
+        if not all(isinstance(part, Tensor) and part.shape in shapes for part in parts) or not (
+            is_pair or values is None
+        ):
             raise UserError(
                 f"The estimator {estimator} must return advantages as a [responses] or [responses, tokens] "
                 "tensor. If it reads values, it must return a pair of such: advantages and returns."
             )
-        advantages, returns = (torch.where(mask, part.detach().reshape(len(mask), -1), 0).double() for part in parts)
+        advantages, returns = (
+            torch.where(mask, part.detach().reshape(len(mask), -1), 0).double() for part in parts
+        )
         if not estimator.is_built_in and not (advantages.isfinite().all() and returns.isfinite().all()):
             raise UserError(f"The estimator {estimator} returned a value that is not finite.")
         return advantages, returns

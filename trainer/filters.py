@@ -6,7 +6,16 @@ from typing import Any
 from trainer.errors import UserError
 
 # What a filter may ask for, by naming it as a parameter.
-KEYWORDS = ("scores", "parts", "responses", "response_ids", "ended", "data_source", "ground_truth", "extra_info")
+KEYWORDS = (
+    "scores",
+    "parts",
+    "responses",
+    "response_ids",
+    "ended",
+    "data_source",
+    "ground_truth",
+    "extra_info",
+)
 _NAMES_OF_THE_SCORE = ("score", "seq_reward", "seq_final_reward")
 
 

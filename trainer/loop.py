@@ -44,7 +44,11 @@ class Loop:
     def run(self, stop: StopRequest, *, validate_first: bool) -> None:
         trainer, step = self._config.trainer, self.progress.step
         self._rollouts.samplers.sync_weights(version=step)
-        if validate_first and self._plan.validation.prompts and (trainer.val_before_train or trainer.val_only):
+        if (
+            validate_first
+            and self._plan.validation.prompts
+            and (trainer.val_before_train or trainer.val_only)
+        ):
             self._reporter.metrics(step, self._validate(step))
         while not self._is_over:
             step += 1
@@ -69,7 +73,11 @@ class Loop:
             self._reporter.failures(step, collected.failures)
             self._is_over = collected.is_last or step == self._plan.schedule.total_steps
             # A run that saves may be given more steps later, and then goes on as an unbroken one would.
-            ahead = config.samples_ahead and not collected.is_last and (not self._is_over or config.trainer.save_freq > 0)
+            ahead = (
+                config.samples_ahead
+                and not collected.is_last
+                and (not self._is_over or config.trainer.save_freq > 0)
+            )
             with self._collector.filling(step + 1, timings) if ahead else nullcontext():
                 experience = self._assessor.assess(collected.batch, timings)
                 self._reporter.training_responses(step, collected.batch, experience)
@@ -79,7 +87,9 @@ class Loop:
             with timings.of("update_weights"):
                 self._rollouts.samplers.sync_weights(version=step)
 
-        metrics |= batch_metrics(collected.batch, experience, config.data) | collected.metrics | updated.metrics
+        metrics |= (
+            batch_metrics(collected.batch, experience, config.data) | collected.metrics | updated.metrics
+        )
         mode, totals = self._plan.algorithm.objective.aggregation, totals_of(experience.groups, config)
         metrics |= policy_metrics(experience, updated.old_scores, mode, totals) | timings.metrics()
         seconds = timings.seconds["step"]
@@ -92,7 +102,9 @@ class Loop:
     def _validate(self, step: int) -> dict[str, float]:
         timings = Timings()
         with timings.of("testing"):
-            validated = validate(self._config, self._plan.validation.prompts, step, self._rollouts, self._scorer)
+            validated = validate(
+                self._config, self._plan.validation.prompts, step, self._rollouts, self._scorer
+            )
         self._reporter.failures(step, validated.failures)
         self._reporter.validation_responses(step, validated.batch)
         return validated.metrics | timings.metrics()

@@ -6,16 +6,10 @@ from pathlib import Path
 import torch
 
 from trainer.config.fields import Engine
-from trainer.config.keys import ACTOR, REF, REWARD_MODEL, ROLLOUT
-from trainer.config.schema import Config, ScoringPass
+from trainer.config.keys import ACTOR, REWARD_MODEL, ROLLOUT
+from trainer.config.schema import Config
 from trainer.errors import UserError
-from workers.head import HeadSettings
-from workers.lora import Lora
-from workers.optimizer import OptimizerSettings
-from workers.packing import Budget
 from workers.placement.layout import Cluster, Devices
-from workers.settings import EngineSettings, Offload, WorkerSettings
-from workers.sharding import Sharding
 
 
 def fit_to_machine(config: Config) -> Config:
@@ -34,7 +28,9 @@ def fit_to_machine(config: Config) -> Config:
         return default if value == "auto" else value
 
     actor_dtype = decided(workers.actor.fsdp_config.dtype, usual)
-    engine = "vllm" if workers.rollout.server_url or (on_gpu and importlib.util.find_spec("vllm")) else "torch"
+    engine = (
+        "vllm" if workers.rollout.server_url or (on_gpu and importlib.util.find_spec("vllm")) else "torch"
+    )
     sources = config.reward.model_dump()["sources"]
     for own in (source["reward_model"]["rollout"] for source in sources.values()):
         own["dtype"] = decided(own["dtype"], usual)
@@ -93,7 +89,13 @@ def cluster_of(config: Config) -> Cluster:
     engines += [config.actor_rollout_ref.rollout] if config.is_hybrid else []
     # vLLM takes over its process for good, so it never runs in the driver's.
     on_vllm = any(engine.name == "vllm" for engine in engines)
-    uses_ray = trainers.count > 1 or config.has_sampler_pool or reward_pools(config) or on_vllm or "address" in options
+    uses_ray = (
+        trainers.count > 1
+        or config.has_sampler_pool
+        or reward_pools(config)
+        or on_vllm
+        or "address" in options
+    )
     return Cluster(
         trainers=trainers,
         samplers=_sampler_pool(config),

@@ -5,6 +5,6 @@ from collections.abc import Mapping
 
 def core_means(metrics: Mapping[str, float]) -> dict[str, float]:
     """A validation's headline for each data source."""
-    return {name: value for name, value in metrics.items() if name.startswith("val-core/") and "/mean@" in name}
-
-
+    return {
+        name: value for name, value in metrics.items() if name.startswith("val-core/") and "/mean@" in name
+    }

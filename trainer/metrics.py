@@ -2,18 +2,17 @@
 
 import statistics
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from reward.records import Score
 from trainer.algorithms.aggregation import Mode, Totals, aggregate
 from trainer.config.schema import Data
 from trainer.experience import Experience, logprobs_of, matrix, sampler_logprobs
 from trainer.scoring import ScoredGroup
-from workers.records import Group, TokenScores
+from workers.records import TokenScores
 
 
 def numeric_parts(scores: Sequence[Score]) -> dict[str, list[float]]:
@@ -28,8 +27,10 @@ def numeric_parts(scores: Sequence[Score]) -> dict[str, list[float]]:
 
 def _spread(name: str, values: Tensor) -> dict[str, float]:
     """Nothing where every token is masked."""
-    found = {"mean": torch.mean, "max": torch.max, "min": torch.min} if len(values) else {}
-    return {f"{name}/{statistic}": reduce(values.double()).item() for statistic, reduce in found.items()}
+    if not len(values):
+        return {}
+    found = {"mean": values.double().mean(), "max": values.max(), "min": values.min()}
+    return {f"{name}/{statistic}": float(value) for statistic, value in found.items()}
 
 
 def batch_metrics(batch: Sequence[ScoredGroup], experience: Experience, data: Data) -> dict[str, float]:
@@ -42,7 +43,9 @@ def batch_metrics(batch: Sequence[ScoredGroup], experience: Experience, data: Da
     if experience.values is not None:
         metrics |= _spread("critic/values", values := experience.values[mask])
         if len(values) > 1:
-            metrics["critic/vf_explained_var"] = 1 - ((returns - values).var() / (returns.var() + 1e-5)).item()
+            metrics["critic/vf_explained_var"] = (
+                1 - ((returns - values).var() / (returns.var() + 1e-5)).item()
+            )
     metrics |= {f"reward/{name}/mean": statistics.fmean(part) for name, part in numeric_parts(scores).items()}
     by_group = experience.advantages.split([len(item.scores) for item in batch])
     metrics["training/flat_group_ratio"] = statistics.fmean(not group.any() for group in by_group)

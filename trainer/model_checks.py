@@ -50,10 +50,13 @@ def check_critic(path: str, trust_remote_code: bool, policy_tokenizer: PreTraine
     scoring_class(model, path)
     check_kind(path, model, "critic.model.path")
     # Added tokens, such as a reward model's padding, are never in a response.
-    if not policy_tokenizer.get_vocab().items() <= load_tokenizer(path, trust_remote_code).get_vocab().items():
+    if (
+        not policy_tokenizer.get_vocab().items()
+        <= load_tokenizer(path, trust_remote_code).get_vocab().items()
+    ):
         raise UserError(
-            f"critic.model.path={path} has another vocabulary than the policy, whose token ids it would read. "
-            "Give a model of the policy's family."
+            f"critic.model.path={path} has another vocabulary than the policy, whose token ids it would "
+            "read. Give a model of the policy's family."
         )
 
 

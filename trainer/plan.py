@@ -126,13 +126,23 @@ def _sampler(
     engine = engines.engine_settings(config, ROLLOUT, rollout, devices, model, longest)
     if not rollout.server_url:
         return engine, None
-    return engine, Server(ServerSettings(rollout.server_url, rollout.max_num_seqs, longest, workers.nccl_timeout))
+    return engine, Server(
+        ServerSettings(rollout.server_url, rollout.max_num_seqs, longest, workers.nccl_timeout)
+    )
 
 
 def _buffer_rules(config: Config) -> Rules:
     data, rollout = config.data, config.actor_rollout_ref.rollout
-    round_size = (data.gen_batch_size or data.train_batch_size) if config.algorithm.filter_groups.enable else None
-    return Rules(data.train_batch_size, round_size, rollout.oversample_ratio, rollout.partial_rollout, rollout.max_staleness)
+    round_size = (
+        (data.gen_batch_size or data.train_batch_size) if config.algorithm.filter_groups.enable else None
+    )
+    return Rules(
+        data.train_batch_size,
+        round_size,
+        rollout.oversample_ratio,
+        rollout.partial_rollout,
+        rollout.max_staleness,
+    )
 
 
 def _doubts_about_workers(config: Config, cluster: Cluster) -> Iterator[str]:
@@ -143,7 +153,10 @@ def _doubts_about_workers(config: Config, cluster: Cluster) -> Iterator[str]:
             f"idle, as a group stays on one worker. Set it to {workers} or more."
         )
     if actor.fsdp_config.fsdp_size > workers > 1:
-        yield f"{ACTOR}.fsdp_config.fsdp_size is more than the {workers} workers, so all hold one copy together."
+        yield (
+            f"{ACTOR}.fsdp_config.fsdp_size is more than the {workers} workers, so all hold one copy "
+            "together."
+        )
 
 
 def _load_rows(config: Config, renderer: Renderer, rules: Rules) -> tuple[PromptSet, PromptSet]:
@@ -174,8 +187,8 @@ def _check_enough_rows(config: Config, training: PromptSet, rules: Rules) -> Non
         )
     if kept < (started := rules.started_for(rules.round_size or batch)):
         raise UserError(
-            f"Too few rows for one round of {started} prompts: {training.describe()}. Give more rows, or lower "
-            f"data.gen_batch_size or {ROLLOUT}.oversample_ratio."
+            f"Too few rows for one round of {started} prompts: {training.describe()}. Give more rows, or "
+            f"lower data.gen_batch_size or {ROLLOUT}.oversample_ratio."
         )
 
 

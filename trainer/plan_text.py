@@ -75,7 +75,8 @@ def _machine(plan: Plan) -> str:
     return (
         f"{cluster.trainers.count} worker{'s' * (cluster.trainers.count > 1)} on {device}; "
         f"actor in {workers.actor.fsdp_config.dtype}, "
-        f"{workers.rollout.name} sampler in {workers.rollout.dtype}{_split(plan.workers.engine)}{_sampler_place(plan)}"
+        f"{workers.rollout.name} sampler in "
+        f"{workers.rollout.dtype}{_split(plan.workers.engine)}{_sampler_place(plan)}"
     )
 
 

@@ -116,7 +116,7 @@ def _encode(rows: list[Row], chosen: list[int], renderer: Renderer) -> Iterator[
 
 
 class PromptStream:
-    """Endless batches of places among so many prompts. The epoch and the position in it are its whole state."""
+    """Endless batches of places among so many prompts. The epoch and the position are its whole state."""
 
     def __init__(self, prompts: int, shuffle_seed: int | None, epoch: int, position: int) -> None:
         self._prompts, self._shuffle_seed = prompts, shuffle_seed

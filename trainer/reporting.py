@@ -1,21 +1,18 @@
 """Where a run's results go: metrics to the file, trackers and console; responses to dumps and console."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
-from trainer.config.keys import ACTOR, ROLLOUT
+from reward.records import Failure
 from trainer.console import Console
+from trainer.experience import Experience
 from trainer.plan import Plan
 from trainer.prompts import Prompt
 from trainer.run_folder import append_metrics, dump_folders, write_dump
 from trainer.scoring import ScoredGroup, Scorer
 from trainer.signals import Signals
-from trainer.experience import Experience
-from reward.records import Failure
 from trainer.trackers import Tracker
 
 
@@ -57,14 +54,17 @@ class Reporter:
     def failures(self, step: int, failures: Sequence[Failure]) -> None:
         if failures:
             self._console.warn(
-                f"At step {step}, {len(failures)} responses got no score and were left out. The first: {failures[0].message}"
+                f"At step {step}, {len(failures)} responses got no score and were left out. The first: "
+                f"{failures[0].message}"
             )
 
     def training_responses(self, step: int, batch: Sequence[ScoredGroup], experience: Experience) -> None:
         trainer = self._config.trainer
         self._signals.see_scores(batch)
         if dumps := self._dump_folders.get("trainer.rollout_data_dir"):
-            flat = iter((experience.advantages.sum(-1) / experience.mask.sum(-1).clamp_min(1)).float().tolist())
+            flat = iter(
+                (experience.advantages.sum(-1) / experience.mask.sum(-1).clamp_min(1)).float().tolist()
+            )
             lines = (line | {"advantage": next(flat)} for line in self._dump_lines(step, batch))
             write_dump(dumps, step, lines)
         self._show(f"Training responses at step {step}", batch, trainer.log_train_generations)
@@ -81,7 +81,9 @@ class Reporter:
             return
         (first_step, first), (last_step, last) = self._validations
         earlier = {item.prompt.index: item for item in first}
-        if not (pairs := [(earlier[item.prompt.index], item) for item in last if item.prompt.index in earlier]):
+        if not (
+            pairs := [(earlier[item.prompt.index], item) for item in last if item.prompt.index in earlier]
+        ):
             return
         before, after = max(pairs, key=lambda pair: abs(pair[1].scores[0].value - pair[0].scores[0].value))
         self._console.say("The validation answer whose score changed most")
@@ -115,7 +117,9 @@ class Reporter:
 
     def _show(self, title: str, batch: Sequence[ScoredGroup], count: int) -> None:
         # Each prompt's first response, then each one's second, so that a few show the most variety.
-        responses = sorted(((item, i) for item in batch for i in range(len(item.scores))), key=lambda pair: pair[1])[:count]
+        responses = sorted(
+            ((item, i) for item in batch for i in range(len(item.scores))), key=lambda pair: pair[1]
+        )[:count]
         if responses:
             self._console.say(title)
         for item, sample in responses:

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from trainer import checkpoints
-from trainer.checkpoints import Checkpoint, Origin, Progress
 from trainer.buffer import Buffer
+from trainer.checkpoints import Checkpoint, Origin, Progress
 from trainer.collection import Carried, Tally
 from trainer.config.keys import MODEL, ROLLOUT, flatten, shown
 from trainer.config.schema import Config
@@ -22,7 +22,10 @@ _DECIDE_SCORES = tuple(
 )
 _DECIDE_BUFFER = (
     *_DECIDE_SCORES,
-    *(f"{ROLLOUT}.{name}:" for name in ("n", "temperature", "top_p", "top_k", "ignore_eos", "partial_rollout")),
+    *(
+        f"{ROLLOUT}.{name}:"
+        for name in ("n", "temperature", "top_p", "top_k", "ignore_eos", "partial_rollout")
+    ),
     *("data.max_response_length", "algorithm.filter_groups.", "algorithm.adv_estimator"),
 )
 _DECIDE_VALIDATION = (*_DECIDE_SCORES, "data.val_", "data.max_", f"{ROLLOUT}.val_kwargs.")
@@ -90,20 +93,28 @@ def progress_to_continue(
         notes.append("The checkpoint has no critic, so a new one begins.")
     elif origin.critic and origin.critic != checkpoint.origin.critic:
         raise UserError(
-            f"The critic in {checkpoint.folder} started from other weights than this run's critic.model.path. "
-            f"Give that run's, use another trainer.default_local_dir, or {_START_ANEW}."
+            f"The critic in {checkpoint.folder} started from other weights than this run's "
+            f"critic.model.path. Give that run's, use another trainer.default_local_dir, or {_START_ANEW}."
         )
-    if any(change.startswith(("algorithm.kl_ctrl.kl_coef:", "algorithm.kl_ctrl.type:")) for change in changes):
+    if any(
+        change.startswith(("algorithm.kl_ctrl.kl_coef:", "algorithm.kl_ctrl.type:")) for change in changes
+    ):
         progress.kl_coef = None
     file = checkpoint.folder / checkpoints.BUFFER
     carried = Carried.model_validate(json.loads(file.read_bytes())) if file.exists() else Carried()
     if carried.draws and any(change.startswith(_DECIDE_BUFFER) for change in changes):
         carried.tally = Tally(discarded=Buffer.restart(carried.draws), started=carried.tally.started)
-        notes.append(f"The {carried.tally.discarded} responses in the buffer are sampled anew, under the changed settings.")
+        notes.append(
+            f"The {carried.tally.discarded} responses in the buffer are sampled anew, under the changed "
+            "settings."
+        )
     if origin.prompts != checkpoint.origin.prompts and not config.trainer.val_only:
         progress.epoch, progress.position = progress.epoch + 1, 0
         carried = Carried()
-        notes.append("The training prompts are not those of the saved run, so a new epoch begins, with an empty buffer.")
+        notes.append(
+            "The training prompts are not those of the saved run, so a new epoch begins, with an empty "
+            "buffer."
+        )
     run = Path(config.trainer.default_local_dir).expanduser()
     if checkpoint.folder.resolve().parent != run.resolve():
         progress.best = None

@@ -62,7 +62,11 @@ def build_reward(config: Config, stack: ExitStack) -> tuple[Mix, LocalModels]:
 
 
 def _source(config: Config, section: str, settings: reward_schema.Source, models: LocalModels) -> Source:
-    function, workers, timeout = settings.custom_reward_function, config.reward.num_workers, config.reward.timeout
+    function, workers, timeout = (
+        settings.custom_reward_function,
+        config.reward.num_workers,
+        config.reward.timeout,
+    )
     if function.path:
         return FunctionReward(
             function.path,
@@ -81,21 +85,37 @@ def _source(config: Config, section: str, settings: reward_schema.Source, models
 
 
 def _classifier(
-    config: Config, section: str, settings: reward_schema.Source, tokenizer: PreTrainedTokenizerBase, models: LocalModels
+    config: Config,
+    section: str,
+    settings: reward_schema.Source,
+    tokenizer: PreTrainedTokenizerBase,
+    models: LocalModels,
 ) -> Source:
     own, key = settings.reward_model, f"{section}.reward_model"
-    model = RewardModel.read(from_anywhere(str(own.model_path)), own.trust_remote_code, own.label, len(tokenizer), key)
+    model = RewardModel.read(
+        from_anywhere(str(own.model_path)), own.trust_remote_code, own.label, len(tokenizer), key
+    )
     on_vllm = not settings.remote.url and own.rollout.name == "vllm"
     limit = own.max_length or (own.rollout.max_model_len if on_vllm else None) or model.max_length
     _check_length(f"{key}.max_length", limit, model)
     backend = _remote(settings.remote) or _local(config, own, model, limit, models)
     return ModelReward(
-        tokenizer, backend, name=str(own.model_path), max_length=limit, label=model.label, pad_token_id=model.pad_id, section=section
+        tokenizer,
+        backend,
+        name=str(own.model_path),
+        max_length=limit,
+        label=model.label,
+        pad_token_id=model.pad_id,
+        section=section,
     )
 
 
 def _polar(
-    config: Config, section: str, settings: reward_schema.Source, tokenizer: PreTrainedTokenizerBase, models: LocalModels
+    config: Config,
+    section: str,
+    settings: reward_schema.Source,
+    tokenizer: PreTrainedTokenizerBase,
+    models: LocalModels,
 ) -> Source:
     own = settings.reward_model
     backend: Remote | ScoreIds | None = _remote(settings.remote)
@@ -118,7 +138,9 @@ def _polar(
 
 def _check_length(key: str, length: int | None, model: RewardModel) -> None:
     if length and model.max_length and length > model.max_length:
-        raise UserError(f"{key}={length} is more than the {model.max_length} tokens that {model.path} can read. Lower it.")
+        raise UserError(
+            f"{key}={length} is more than the {model.max_length} tokens that {model.path} can read. Lower it."
+        )
 
 
 def _remote(settings: reward_schema.Remote) -> Remote | None:
@@ -126,10 +148,16 @@ def _remote(settings: reward_schema.Remote) -> Remote | None:
 
 
 def _local(
-    config: Config, settings: reward_schema.RewardModel, model: RewardModel, longest: int | None, models: LocalModels
+    config: Config,
+    settings: reward_schema.RewardModel,
+    model: RewardModel,
+    longest: int | None,
+    models: LocalModels,
 ) -> ScoreIds:
     pool = reward_pools(config).get(model.section)
     devices, shape = pool or cluster_of(config).trainers, load_config(model.path, model.trust_remote_code)
     engine = engine_settings(config, f"{model.section}.rollout", settings.rollout, devices, shape, longest)
-    models.placed[model.section] = PlacedReward(RewardSettings(model, torch.device(config.trainer.device), engine), pool)
+    models.placed[model.section] = PlacedReward(
+        RewardSettings(model, torch.device(config.trainer.device), engine), pool
+    )
     return lambda ids: models.scorers[model.section](ids)

@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from trainer import checkpoints, resume, run_folder, trackers
 from trainer.checkpoints import Checkpoint, Origin, Progress
+from trainer.collection import Carried
 from trainer.config.keys import ACTOR, MODEL, ROLLOUT
 from trainer.config.schema import Config
 from trainer.console import Console
@@ -26,7 +27,6 @@ from trainer.scoring import Scorer
 from trainer.seeds import Stream, seed_global_generators
 from workers.placement.interface import Samplers, Trainers, start_workers
 from workers.rollout.server import ServerSampler
-from trainer.collection import Carried
 
 
 def train(
@@ -93,7 +93,10 @@ def _carry_out(
         trainers, samplers = _start(plan, folder, stack)
         identity = trainers.identity()
         origin = Origin(
-            model=identity.model, adapter=identity.adapter, critic=identity.critic, prompts=plan.training.fingerprint
+            model=identity.model,
+            adapter=identity.adapter,
+            critic=identity.critic,
+            prompts=plan.training.fingerprint,
         )
         progress, carried = Progress(), Carried()
         if checkpoint:

@@ -9,8 +9,8 @@ from pathlib import Path
 from trainer import checkpoints
 from trainer.checkpoints import Best, Origin, Progress
 from trainer.collection import Carried
-from trainer.metric_names import core_means
 from trainer.files import written_aside
+from trainer.metric_names import core_means
 from trainer.plan import Plan
 from trainer.run_folder import FINAL_MODEL, config_text
 from workers.placement.interface import Trainers
@@ -36,7 +36,9 @@ class Saver:
 
     def save_checkpoint(self, progress: Progress, carried: Carried) -> None:
         config = self._plan.config
-        checkpoints.write(self._folder, progress, self._origin, config_text(config), partial(self._write, carried))
+        checkpoints.write(
+            self._folder, progress, self._origin, config_text(config), partial(self._write, carried)
+        )
         checkpoints.prune(self._folder, config.trainer.max_actor_ckpt_to_keep, progress.best)
 
     def save_final_model(self) -> Path:

@@ -30,8 +30,12 @@ class ScoredGroup:
     def of(
         cls, prompt: Prompt, group: Group, outcomes: Sequence[Outcome | None], baseline: float | None = None
     ) -> "ScoredGroup":
-        pairs = [(r, score) for r, score in zip(group.responses, outcomes, strict=True) if isinstance(score, Score)]
-        return cls(prompt, Group(group.prompt_ids, [r for r, _ in pairs]), [score for _, score in pairs], baseline)
+        pairs = [
+            (r, score) for r, score in zip(group.responses, outcomes, strict=True) if isinstance(score, Score)
+        ]
+        return cls(
+            prompt, Group(group.prompt_ids, [r for r, _ in pairs]), [score for _, score in pairs], baseline
+        )
 
 
 class Scorer:
@@ -60,7 +64,9 @@ class Scorer:
 
     def text(self, response: Response, *, keep_special: bool = False) -> str:
         # Not every model marks its end tokens as special.
-        return self._decode([token for token in response.token_ids if token not in self._end_ids], keep_special)
+        return self._decode(
+            [token for token in response.token_ids if token not in self._end_ids], keep_special
+        )
 
     def prompt_text(self, prompt: Prompt) -> str:
         return self._decode(list(prompt.token_ids), keep_special=False)

@@ -24,7 +24,11 @@ class Signals:
     def see_scores(self, batch: Sequence[ScoredGroup]) -> None:
         scores = [score for item in batch for score in item.scores]
         sources = self._config.reward.sources
-        found = {f"The reward source {name}": [s.parts[key] for s in scores if key in s.parts] for name in sources if (key := f"{name}/score")}
+        found = {
+            f"The reward source {name}": [s.parts[key] for s in scores if key in s.parts]
+            for name in sources
+            if (key := f"{name}/score")
+        }
         for name, values in (found or {"The reward": [score.value for score in scores]}).items():
             if values:
                 first = self._only_value.setdefault(name, values[0])
@@ -35,10 +39,14 @@ class Signals:
         """Each with a name, if it is to be shown only once."""
         for name, value in self._only_value.items():
             if value is not None and self._steps_seen[name] >= _CONSTANT_STEPS:
-                yield name, (
-                    f"{name} has given {value:g} to every response for {self._steps_seen[name]} steps, so it teaches "
-                    "nothing. Look at some responses with trainer.log_train_generations=3, and check that the "
-                    "prompt asks for the format that the reward reads."
+                yield (
+                    name,
+                    (
+                        f"{name} has given {value:g} to every response for {self._steps_seen[name]} steps, "
+                        "so it teaches nothing. Look at some responses with "
+                        "trainer.log_train_generations=3, and check that the prompt asks for the format "
+                        "that the reward reads."
+                    ),
                 )
         if gap := self._sampler_gap(step, metrics):
             yield "gap", gap
@@ -47,9 +55,12 @@ class Signals:
 
     def _sampler_gap(self, step: int, metrics: Mapping[str, float]) -> str | None:
         actor, rollout = self._config.actor_rollout_ref.actor, self._config.actor_rollout_ref.rollout
-        gap, precisions = metrics.get("training/rollout_logprobs_diff_mean", 0), {actor.fsdp_config.dtype, rollout.dtype}
+        gap, precisions = (
+            metrics.get("training/rollout_logprobs_diff_mean", 0),
+            {actor.fsdp_config.dtype, rollout.dtype},
+        )
         on_vllm = rollout.name == "vllm"
-        # vLLM's log-probs are of the candidates that top-k and top-p leave, and stale ones of earlier weights.
+        # vLLM's log-probs are from after top-k and top-p, and stale ones from earlier weights.
         if metrics["rollout/staleness/max"] or (on_vllm and rollout.top_k > 0):
             return None
         if gap <= max(_LARGE_GAP[name] for name in precisions) - (math.log(rollout.top_p) if on_vllm else 0):

@@ -41,7 +41,11 @@ def totals_of(groups: Sequence[Group], config: Config) -> Totals:
 
 class Updater:
     def __init__(self, plan: Plan, trainers: Trainers, skipped_in_a_row: dict[str, int]) -> None:
-        self._config, self._objective, self._steps = plan.config, plan.algorithm.objective, plan.schedule.total_steps
+        self._config, self._objective, self._steps = (
+            plan.config,
+            plan.algorithm.objective,
+            plan.schedule.total_steps,
+        )
         self._trainers = trainers
         # For the actor and for the critic.
         self.skipped_in_a_row = dict(skipped_in_a_row)
@@ -50,7 +54,11 @@ class Updater:
         config, groups = self._config, experience.groups
         actor, bypass = config.actor_rollout_ref.actor, config.algorithm.rollout_correction.bypass_mode
         waits = experience.values is not None and step < config.trainer.critic_warmup
-        mini_batches = [] if waits else self._mini_batches(step, len(groups), actor.ppo_mini_batch_size, actor.ppo_epochs)
+        mini_batches = (
+            []
+            if waits
+            else self._mini_batches(step, len(groups), actor.ppo_mini_batch_size, actor.ppo_epochs)
+        )
         old = dict(enumerate(experience.old or ()))
         # The first update runs on the weights as they are now, so it gives its own old log-probs.
         free = set() if waits else set(range(len(groups)) if bypass else mini_batches[0])
@@ -64,9 +72,11 @@ class Updater:
             before = [own.logprobs for own in old[index]] if index in old else None
             if bypass:
                 before = [torch.tensor(response.logprobs) for response in groups[index].responses]
-            reference = experience.reference and [own.logprobs for own in experience.reference[index]]
+            reference = (
+                [own.logprobs for own in experience.reference[index]] if experience.reference else None
+            )
             needs_gradient = not objective.follows_advantages or any(map(torch.any, advantages[index]))
-            return TrainingGroup(groups[index], advantages[index], before, reference or None, needs_gradient)
+            return TrainingGroup(groups[index], advantages[index], before, reference, needs_gradient)
 
         results = []
         with timings.of("update_actor"):
@@ -90,13 +100,23 @@ class Updater:
         if experience.values is None:
             return {}
         actor, critic, groups = self._config.actor_rollout_ref.actor, self._config.critic, experience.groups
-        items = list(map(ValueGroup, groups, *map(experience.by_group, (experience.values, experience.returns))))
-        size, epochs = critic.ppo_mini_batch_size or actor.ppo_mini_batch_size, critic.ppo_epochs or actor.ppo_epochs
+        items = list(
+            map(ValueGroup, groups, *map(experience.by_group, (experience.values, experience.returns)))
+        )
+        size, epochs = (
+            critic.ppo_mini_batch_size or actor.ppo_mini_batch_size,
+            critic.ppo_epochs or actor.ppo_epochs,
+        )
         mode, lr = critic.loss_agg_mode or actor.loss_agg_mode, self._rate(critic.optim, step)
         results = []
         with timings.of("update_critic"):
             for indices in self._mini_batches(step, len(groups), size, epochs):
-                loss = partial(value_loss, critic.cliprange_value, mode, totals_of([groups[i] for i in indices], self._config))
+                loss = partial(
+                    value_loss,
+                    critic.cliprange_value,
+                    mode,
+                    totals_of([groups[i] for i in indices], self._config),
+                )
                 results.append(self._trainers.update_critic([items[i] for i in indices], loss, lr))
                 self._count_skip("critic", step, results[-1][1])
         return _means("critic", results, lr)
@@ -114,11 +134,13 @@ class Updater:
         return mini_batches
 
     def _count_skip(self, role: str, step: int, norm: float) -> None:
-        skipped = self.skipped_in_a_row[role] = 0 if math.isfinite(norm) else self.skipped_in_a_row.get(role, 0) + 1
+        skipped = self.skipped_in_a_row[role] = (
+            0 if math.isfinite(norm) else self.skipped_in_a_row.get(role, 0) + 1
+        )
         if skipped >= _SKIPS_IN_A_ROW_THAT_STOP:
             raise UserError(
-                f"Stopped at step {step}: the gradient was not finite in {skipped} updates of the {role} in a "
-                f"row. Lower {_SECTIONS[role]}.optim.lr, and check the scale of the reward."
+                f"Stopped at step {step}: the gradient was not finite in {skipped} updates of the {role} in "
+                f"a row. Lower {_SECTIONS[role]}.optim.lr, and check the scale of the reward."
             )
 
 
@@ -127,4 +149,7 @@ def _means(role: str, results: Sequence[tuple[Backward, float]], lr: float) -> d
     applied = [backward.metrics | {"grad_norm": norm} for backward, norm in results if math.isfinite(norm)]
     names = dict.fromkeys(name for update in applied for name in update)
     means = {name: statistics.fmean(update[name] for update in applied if name in update) for name in names}
-    return {f"{role}/{name}": value for name, value in (means | {"lr": lr, "skipped_updates": len(results) - len(applied)}).items()}
+    return {
+        f"{role}/{name}": value
+        for name, value in (means | {"lr": lr, "skipped_updates": len(results) - len(applied)}).items()
+    }

@@ -30,16 +30,22 @@ class Validated:
 def validation_sampling(config: Config) -> Sampling:
     rollout, own = config.actor_rollout_ref.rollout, config.actor_rollout_ref.rollout.val_kwargs
     temperature = own.temperature if own.do_sample else 0.0
-    return Sampling(own.n, config.data.max_response_length, temperature, own.top_p, own.top_k, rollout.ignore_eos)
+    return Sampling(
+        own.n, config.data.max_response_length, temperature, own.top_p, own.top_k, rollout.ignore_eos
+    )
 
 
-def validate(config: Config, prompts: Sequence[Prompt], step: int, rollouts: Rollouts, scorer: Scorer) -> Validated:
+def validate(
+    config: Config, prompts: Sequence[Prompt], step: int, rollouts: Rollouts, scorer: Scorer
+) -> Validated:
     sampling, seed = validation_sampling(config), config.trainer.seed
     requests = [Request(list(p.token_ids), (seed, Stream.VALIDATION, step, p.index)) for p in prompts]
     sampled = rollouts.run(prompts, requests, sampling, Timings())
     failures = [own for i in range(len(prompts)) for own in sampled.outcomes[i] if isinstance(own, Failure)]
     scorer.check_failures(failures, len(prompts) * sampling.n)
-    scored = (ScoredGroup.of(prompt, sampled.groups[i], sampled.outcomes[i]) for i, prompt in enumerate(prompts))
+    scored = (
+        ScoredGroup.of(prompt, sampled.groups[i], sampled.outcomes[i]) for i, prompt in enumerate(prompts)
+    )
     batch = [replace(item, uid=f"{step}-{item.prompt.index}") for item in scored if item.scores]
     if not batch:
         raise UserError(f"No validation response got a score. The first failure: {failures[0].message}")

@@ -60,7 +60,12 @@ def worker_settings(
             budget = by_tokens("critic.ppo_max_token_len_per_gpu", tokens)
         else:
             budget = actor_tokens()
-        return CriticSettings(*critic_model(config), critic.model.enable_gradient_checkpointing, _optimizer(critic.optim), budget)
+        return CriticSettings(
+            *critic_model(config),
+            critic.model.enable_gradient_checkpointing,
+            _optimizer(critic.optim),
+            budget,
+        )
 
     update_budget = Budget(sequences=actor.responses_a_pass) if actor.responses_a_pass else actor_tokens()
     budgets = {

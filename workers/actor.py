@@ -15,12 +15,25 @@ from workers.packing import Budget
 from workers.policy import Policy
 from workers.ranks import Weights, gathered, in_buckets
 from workers.records import LossInputs, TrainingGroup
-from workers.state import DESCRIPTION, as_in_a_file, blank_model, saved_buffers, transfer, write_description, write_pretrained
+from workers.state import (
+    DESCRIPTION,
+    as_in_a_file,
+    blank_model,
+    saved_buffers,
+    transfer,
+    write_description,
+    write_pretrained,
+)
 
 
 class Actor(Learner[TrainingGroup, LossInputs]):
     def __init__(
-        self, policy: Policy, optimizer: Optimizer, budget: Budget, head: HeadSettings, bucket_bytes: int = 2**29
+        self,
+        policy: Policy,
+        optimizer: Optimizer,
+        budget: Budget,
+        head: HeadSettings,
+        bucket_bytes: int = 2**29,
     ) -> None:
         super().__init__(policy, optimizer, budget, head)
         self._bucket_bytes = bucket_bytes
@@ -56,10 +69,14 @@ class Actor(Learner[TrainingGroup, LossInputs]):
 
     def write_weights(self, folder: Path, dtype: torch.dtype) -> None:
         """The weights alone, as in a model's files, and without ever holding more than a bucket of them."""
-        for number, bucket in enumerate(in_buckets(as_in_a_file(self.policy.model, self.weights(dtype)), self._bucket_bytes)):
+        for number, bucket in enumerate(
+            in_buckets(as_in_a_file(self.policy.model, self.weights(dtype)), self._bucket_bytes)
+        ):
             if self.policy.ranks.rank == 0:
                 with transfer("write", folder):
-                    tensors = {name: weight.to("cpu", copy=True).contiguous() for name, weight in bucket.items()}
+                    tensors = {
+                        name: weight.to("cpu", copy=True).contiguous() for name, weight in bucket.items()
+                    }
                     save_file(tensors, folder / f"model-{number:05}.safetensors", {"format": "pt"})
 
     @property
@@ -90,5 +107,7 @@ class Actor(Learner[TrainingGroup, LossInputs]):
             ref_logprobs=self._matrix(reference) if reference else None,
             advantages=self._matrix([item.advantages[i] for item, i in rows]),
             mask=self._mask(rows),
-            sampler_logprobs=self._matrix([torch.tensor(item.group.responses[i].logprobs) for item, i in rows]),
+            sampler_logprobs=self._matrix(
+                [torch.tensor(item.group.responses[i].logprobs) for item, i in rows]
+            ),
         )

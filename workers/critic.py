@@ -1,7 +1,7 @@
 """The value model under training. It shares the prompt as the policy does."""
 
 from collections.abc import Sequence
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
@@ -33,8 +33,8 @@ def scoring_class(config: PretrainedConfig, path: str) -> type | None:
         if any(name.endswith(ending) for name in config.architectures or ()):
             if config.num_labels != 1:
                 raise WorkerError(
-                    f"{path} has {config.num_labels} labels. Set critic.model.path to a language model, or to "
-                    "a reward model with one label."
+                    f"{path} has {config.num_labels} labels. Set critic.model.path to a language model, or "
+                    "to a reward model with one label."
                 )
             return auto_class
     return None
@@ -49,7 +49,7 @@ class ValueModel(Policy):
     ) -> Self:
         auto_class = scoring_class(load_config(path, trust_remote_code), path)
         whole = cls._load_as(auto_class or AutoModelForCausalLM, path, dtype, device, trust_remote_code)
-        body = whole.base_model
+        body: Any = whole.base_model
         if auto_class:
             body.value_head = next(part for part in whole.children() if isinstance(part, nn.Linear))
         else:
@@ -66,7 +66,9 @@ class ValueModel(Policy):
             hidden = self.hidden_states(token_ids, positions, PackedAttention(pack.segments, self.device))
         else:
             inputs = token_ids[None]
-            hidden = self.model(input_ids=inputs, attention_mask=torch.ones_like(inputs), use_cache=False)[0][0]
+            hidden = self.model(input_ids=inputs, attention_mask=torch.ones_like(inputs), use_cache=False)[0][
+                0
+            ]
         weight, *bias = (part.float() for part in self.model.get_submodule("value_head").parameters())
         values = nn.functional.linear(hidden.index_select(0, predictors).float(), weight, *bias)[:, 0]
         return values, torch.zeros_like(values)
@@ -74,7 +76,9 @@ class ValueModel(Policy):
 
 class Critic(Learner[ValueGroup, ValueInputs]):
     def values(self, groups: Sequence[Group]) -> list[list[Tensor]]:
-        return [[values for values, _ in group] for group in self.policy.score(groups, self._budget, self._head)]
+        return [
+            [values for values, _ in group] for group in self.policy.score(groups, self._budget, self._head)
+        ]
 
     def _inputs(
         self, rows: list[tuple[ValueGroup, int]], outputs: Sequence[Tensor], entropy: Sequence[Tensor]

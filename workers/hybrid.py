@@ -127,7 +127,9 @@ class HybridWorker(Sampler):
         self._use("critic")
         return self._critic.values(groups)
 
-    def update_critic(self, batch: Sequence[ValueGroup], loss: ValueLoss, lr: float) -> tuple[Backward, float]:
+    def update_critic(
+        self, batch: Sequence[ValueGroup], loss: ValueLoss, lr: float
+    ) -> tuple[Backward, float]:
         self._use("critic", "critic optimizer")
         backward = self._critic.backward(batch, loss)
         return backward, self._critic.optimizer.step(lr)
@@ -166,7 +168,9 @@ class HybridWorker(Sampler):
         self._use("actor")
         self._actor.save_pretrained(folder)
 
-    def _add_parkings(self, role: str, model: Policy, optimizer: Optimizer, weights: bool, moments: bool) -> None:
+    def _add_parkings(
+        self, role: str, model: Policy, optimizer: Optimizer, weights: bool, moments: bool
+    ) -> None:
         if weights:
             self._parkings[role] = Parking(lambda: (*model.parameters(), *optimizer.masters))
         if moments:

@@ -41,7 +41,9 @@ class Learner(ABC, Generic[Item, Inputs]):
         self._budget = budget
         self._head = head
 
-    def backward(self, batch: Sequence[Item], loss: Callable[[Inputs], tuple[Tensor, dict[str, Tensor]]]) -> Backward:
+    def backward(
+        self, batch: Sequence[Item], loss: Callable[[Inputs], tuple[Tensor, dict[str, Tensor]]]
+    ) -> Backward:
         """Add the gradient of `loss` over one mini-batch. `optimizer.step` then applies it."""
         groups = [item.group for item in batch]
         totals: dict[str, Tensor] = {}
@@ -57,7 +59,9 @@ class Learner(ABC, Generic[Item, Inputs]):
                     if micro_batch.pieces:
                         lengths = response_lengths(groups, micro_batch)
                         rows = [(batch[group], response) for group, response in micro_batch.rows]
-                        share, metrics = loss(self._inputs(rows, logprobs.split(lengths), entropy.split(lengths)))
+                        share, metrics = loss(
+                            self._inputs(rows, logprobs.split(lengths), entropy.split(lengths))
+                        )
                     else:
                         share, metrics = logprobs.sum() * 0, {}
                 if gradient:
@@ -84,14 +88,18 @@ class Learner(ABC, Generic[Item, Inputs]):
         self.optimizer.publish()
 
     @abstractmethod
-    def _inputs(self, rows: list[tuple[Item, int]], outputs: Sequence[Tensor], entropy: Sequence[Tensor]) -> Inputs:
+    def _inputs(
+        self, rows: list[tuple[Item, int]], outputs: Sequence[Tensor], entropy: Sequence[Tensor]
+    ) -> Inputs:
         """The loss's view of a micro-batch. Each row is a group and the index of one of its responses."""
 
     def _matrix(self, rows: Sequence[Tensor]) -> Tensor:
         return pad_sequence(list(rows), batch_first=True).to(self.policy.device, non_blocking=True)
 
     def _mask(self, rows: list[tuple[Item, int]]) -> Tensor:
-        return self._matrix([torch.tensor(item.group.responses[i].loss_mask, dtype=torch.bool) for item, i in rows])
+        return self._matrix(
+            [torch.tensor(item.group.responses[i].loss_mask, dtype=torch.bool) for item, i in rows]
+        )
 
     def _masters(self) -> dict[str, nn.Parameter]:
         names = (name for name, _ in self.policy.model.named_parameters())
@@ -109,5 +117,3 @@ class Learner(ABC, Generic[Item, Inputs]):
             "model": {name: tensor.detach() for name, tensor in saved.items()},
             "optimizer": {name: self.optimizer.state_of(master) for name, master in trained.items()},
         }
-
-

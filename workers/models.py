@@ -55,7 +55,9 @@ def load_models(settings: WorkerSettings, ranks: Ranks) -> Models:
             shard(policy, mesh, settings.sharding, settings.master_dtype, settings.compute_dtype)
     # FSDP makes its own working copies.
     optimizer = Optimizer(actor, settings.optimizer, None if sharded else settings.compute_dtype)
-    sampler = _sampler(plain, actor, settings) if settings.hybrid and settings.engine.name == "torch" else None
+    sampler = (
+        _sampler(plain, actor, settings) if settings.hybrid and settings.engine.name == "torch" else None
+    )
     return Models(actor, optimizer, reference, sampler, model, adapter)
 
 

@@ -44,7 +44,11 @@ class Policy(nn.Module):
 
     @staticmethod
     def _load_as(
-        auto_class: Any, path: str, dtype: torch.dtype | Literal["auto"], device: torch.device, trust_remote_code: bool
+        auto_class: Any,
+        path: str,
+        dtype: torch.dtype | Literal["auto"],
+        device: torch.device,
+        trust_remote_code: bool,
     ) -> PreTrainedModel:
         config = load_config(path, trust_remote_code)
         # With no precision in the config, "auto" is that of the weights themselves.
@@ -143,7 +147,9 @@ class Policy(nn.Module):
 
     def _on_device(self, pack: Pack) -> list[Tensor]:
         columns = (pack.token_ids, pack.positions, pack.predictors, pack.targets)
-        return [torch.tensor(values, dtype=torch.long).to(self.device, non_blocking=True) for values in columns]
+        return [
+            torch.tensor(values, dtype=torch.long).to(self.device, non_blocking=True) for values in columns
+        ]
 
     def _last_logits(self, token_ids: Tensor, count: int) -> Tensor:
         options: dict[str, Any] = {"use_cache": False}

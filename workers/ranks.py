@@ -29,9 +29,13 @@ class Ranks:
 
 def open_store(address: str) -> dist.TCPStore:
     """Where ranks meet. Its port is taken here and kept, on this one address and not on all of the node's."""
-    listener = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
+    listener = socket.create_server(
+        (address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET
+    )
     port = listener.getsockname()[1]
-    return dist.TCPStore(address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    return dist.TCPStore(
+        address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
 
 
 def whole(tensor: Tensor) -> Tensor:
@@ -39,7 +43,9 @@ def whole(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-def in_buckets(weights: Weights, bucket_bytes: int, item_size: int | None = None) -> Iterator[dict[str, Tensor]]:
+def in_buckets(
+    weights: Weights, bucket_bytes: int, item_size: int | None = None
+) -> Iterator[dict[str, Tensor]]:
     """A weight that is larger than a bucket has one to itself. `item_size` is that of a precision to come."""
     bucket: dict[str, Tensor] = {}
     filled = 0

@@ -141,6 +141,8 @@ class _OnTorch:
         mask = pad_sequence([torch.ones_like(row) for row in tensors], batch_first=True)
         config.pad_token_id = pad
         try:
-            return self._network(input_ids=input_ids.to(device), attention_mask=mask.to(device)).logits.view(len(rows), -1)
+            return self._network(input_ids=input_ids.to(device), attention_mask=mask.to(device)).logits.view(
+                len(rows), -1
+            )
         finally:
             config.pad_token_id = own_pad

@@ -55,7 +55,9 @@ class SamplerWorker(Sampler):
             self._engine = start_vllm(settings)
         else:
             path, dtype = settings.model_path, settings.engine.dtype
-            self._engine = start_torch(Policy.load(path, dtype, self._device, settings.trust_remote_code), settings)
+            self._engine = start_torch(
+                Policy.load(path, dtype, self._device, settings.trust_remote_code), settings
+            )
         if self._device == torch.device("cpu"):
             reuse_freed_memory()
 

@@ -99,9 +99,11 @@ class Vllm:
             raise RuntimeError("vLLM kept its prefix cache, which holds results of the earlier weights")
 
     def submit(self, name: str, prompt: list[int], options: dict[str, Any], *, streamed: bool) -> None:
-        """`options` are for `SamplingParams`. A streamed request reports every new token, others their end."""
+        """`options` are for `SamplingParams`. A streamed request reports each token, others their end."""
         kinds = self._vllm.sampling_params.RequestOutputKind
-        params = self._vllm.SamplingParams(**options, output_kind=kinds.DELTA if streamed else kinds.FINAL_ONLY)
+        params = self._vllm.SamplingParams(
+            **options, output_kind=kinds.DELTA if streamed else kinds.FINAL_ONLY
+        )
         self._llm.llm_engine.add_request(name, {"type": "token", "prompt_token_ids": prompt}, params)
 
     def step(self) -> dict[str, Any]:

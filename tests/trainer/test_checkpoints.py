@@ -19,7 +19,7 @@ from tests.cases import ROOT
 from tests.obvious import flat, plain_model
 from tests.runs import Run, chat_row, read_lines, write_rows
 from tests.tiny import CHAT_TEMPLATE, EOS, FAMILIES, save_tiny_model
-from trainer import checkpoints, export, loop
+from trainer import checkpoints, export, validation
 from workers.hybrid import HybridWorker
 
 # Everything that has a state or depends on the step: shuffling, an epoch's end, the schedule, the reference.
@@ -198,7 +198,9 @@ def test_a_newer_format_is_refused(train):
 
 def test_c3_c6_retention_keeps_the_newest_the_best_and_foreign_folders(train, tmp_path, monkeypatch):
     scores = iter([0.9, 0.1, 0.5, 0.4, 0.5, 0.2, 0.3, 0.1, 0.6])
-    monkeypatch.setattr(loop, "validation_metrics", lambda _: {"val-core/toy/acc/mean@1": next(scores)})
+    monkeypatch.setattr(
+        validation, "validation_metrics", lambda *_: {"val-core/toy/acc/mean@1": next(scores)}
+    )
     options = ["trainer.save_freq=3", "trainer.test_freq=1", "trainer.max_actor_ckpt_to_keep=2"]
     run = train.validated(*options, "trainer.total_training_steps=7")
     assert saved_steps(run) == [2, 6, 7]

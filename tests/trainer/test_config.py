@@ -14,8 +14,9 @@ from trainer.config.schema import Config
 from trainer.config.verl_keys import NO_EFFECT, RENAMED, UNSUPPORTED
 from trainer.engines import engine_settings
 from trainer.errors import UserError
-from trainer.machine import cluster_of, fit_to_machine, worker_settings
+from trainer.machine import cluster_of, fit_to_machine
 from trainer.main_ppo import main
+from trainer.worker_settings import worker_settings
 from workers.packing import Budget
 
 REQUIRED = ["data.train_files=rows.jsonl", "M.path=model", "algorithm.adv_estimator=grpo", "R.n=2"]

@@ -53,11 +53,11 @@ def call(request, folder):
     from workers.placement.ray_actors import reserve
 
     devices = Devices(1, size, "trainer")
-    with reserve(Cluster(devices, "auto", {}, 60, 120), [devices], on_gpu=False) as start_team:
-        call_all = start_team(devices).add(EngineProbe, arguments)
+    with reserve(Cluster(devices, None, "auto", {}, 60, 120), [devices], on_gpu=False) as start_team:
+        workers = start_team(devices).add(EngineProbe, arguments)
 
         def on_all(method, *values):
-            first, *others = call_all(method, [values] * size)
+            first, *others = workers.everywhere(method, *values)
             assert all(other == first for other in others)
             return first
 

@@ -59,7 +59,7 @@ def test_each_phase_has_only_its_own_parts_on_the_device(train, tmp_path, monkey
 
     keep(HybridWorker, "worker")
     keep(RewardWorker, "judge")
-    watch(TorchEngine, "generate", "sampling")
+    watch(TorchEngine, "decode", "sampling")
     watch(_OnTorch, "scores", "reward")
     watch(Policy, "score", "reference")
     watch(Actor, "backward", "update")

@@ -95,4 +95,15 @@ ESTIMATORS: dict[str, Callable[..., Tensor | tuple[Tensor, Tensor]]] = {
     "reinforce_plus_plus_baseline": reinforce_plus_plus_baseline,
 }
 # What an estimator may ask for, by naming it as a parameter.
-KEYWORDS = ("rewards", "scores", "mask", "groups", "values", "baselines", "gamma", "lam", "epsilon", "normalize_by_std")
+KEYWORDS = (
+    "rewards",
+    "scores",
+    "mask",
+    "groups",
+    "values",
+    "baselines",
+    "gamma",
+    "lam",
+    "epsilon",
+    "normalize_by_std",
+)

@@ -1,4 +1,4 @@
-"""A loss, an estimator or a filter, built in or from a user's file, called with the keywords that it names."""
+"""A loss, an estimator or a filter, built in or a user's, called with the keywords that it names."""
 
 import hashlib
 import inspect
@@ -41,7 +41,9 @@ class Function:
         return not isinstance(self.code, UserCode)
 
     def __str__(self) -> str:
-        return f"{self.code.name} of {self.code.file}" if isinstance(self.code, UserCode) else self.code.__name__
+        return (
+            f"{self.code.name} of {self.code.file}" if isinstance(self.code, UserCode) else self.code.__name__
+        )
 
     def names(self, keyword: str) -> bool:
         return keyword in inspect.signature(self._loaded).parameters
@@ -64,7 +66,9 @@ class Function:
         try:
             return function(**arguments)
         except (Exception, SystemExit) as error:
-            raise WorkerError(f"The function {self.code.name} failed: {_describe(error, self.code.file)}") from error
+            raise WorkerError(
+                f"The function {self.code.name} failed: {_describe(error, self.code.file)}"
+            ) from error
 
     @property
     def _loaded(self) -> Callable[..., Any]:
@@ -73,14 +77,22 @@ class Function:
     def _arguments(self, offered: Mapping[str, Any]) -> dict[str, Any]:
         parameters = inspect.signature(self._loaded).parameters
         takes_all = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
-        return {name: value for name, value in offered.items() if takes_all or name in parameters} | dict(self.settings)
+        return {name: value for name, value in offered.items() if takes_all or name in parameters} | dict(
+            self.settings
+        )
 
 
 def _load(code: UserCode) -> Callable[..., Any]:
     module = _run(code.file, code.source)
     if not callable(function := getattr(module, code.name, None)):
-        own = [name for name, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
-        raise WorkerError(f"{code.file} has no function {code.name} (it defines: {', '.join(own) or 'none'}).")
+        own = [
+            name
+            for name, value in vars(module).items()
+            if getattr(value, "__module__", None) == module.__name__
+        ]
+        raise WorkerError(
+            f"{code.file} has no function {code.name} (it defines: {', '.join(own) or 'none'})."
+        )
     return function
 
 
@@ -103,5 +115,9 @@ def _run(file: Path, source: bytes) -> ModuleType:
 
 
 def _describe(error: BaseException, file: Path) -> str:
-    lines = [line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_code.co_filename == str(file)]
+    lines = [
+        line
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_code.co_filename == str(file)
+    ]
     return f"{file}{f', line {lines[-1]}' if lines else ''}: {type(error).__name__}: {str(error)[:300]}"

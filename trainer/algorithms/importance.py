@@ -39,6 +39,6 @@ def read_threshold(threshold: float | str) -> tuple[float, float | None]:
         *lower, upper = map(float, str(threshold).split("_", 1))
     except ValueError:
         lower, upper = [], 0
-    if not 0 < min([upper, *lower]) or not max([upper, *lower]) == upper:
+    if not min([upper, *lower]) > 0 or not max([upper, *lower]) == upper:
         raise ValueError("it should be a number above 0, or 'L_U' with 0 < L <= U")
     return upper, lower[0] if lower else None

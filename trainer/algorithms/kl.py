@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 Estimator = Literal[
@@ -41,13 +42,17 @@ def estimate_kl(logprobs: Tensor, ref_logprobs: Tensor, estimator: Estimator) ->
     return value.detach() + (squared - squared.detach()) if estimator.endswith("+") else value
 
 
-def reward_penalty(old_logprobs: Tensor, ref_logprobs: Tensor, mask: Tensor, estimator: Estimator) -> tuple[Tensor, float]:
+def reward_penalty(
+    old_logprobs: Tensor, ref_logprobs: Tensor, mask: Tensor, estimator: Estimator
+) -> tuple[Tensor, float]:
     """[responses, tokens] thrice -> each token's KL, and the mean of each response's mean."""
     kl = torch.where(mask, estimate_kl(old_logprobs, ref_logprobs, estimator), 0)
     return kl, (kl.sum(-1) / mask.sum(-1).clamp_min(1)).mean().item()
 
 
-def adapted_coefficient(coefficient: float, kl: float, target: float, sequences: int, horizon: float) -> float:
+def adapted_coefficient(
+    coefficient: float, kl: float, target: float, sequences: int, horizon: float
+) -> float:
     """Ziegler et al. 2019."""
     error = min(max(kl / target - 1, -0.2), 0.2)
     return coefficient * (1 + error * sequences / horizon)

@@ -59,7 +59,9 @@ class Objective:
             assert inputs.sampler_logprobs is not None
             losses = losses * self.importance.weights(old, inputs.sampler_logprobs, inputs.mask)
         loss = reduce(losses)
-        metrics = {name: reduce(value.to(loss), "token-mean") for name, value in per_token.items()} | {"pg_loss": loss}
+        metrics = {name: reduce(value.to(loss), "token-mean") for name, value in per_token.items()} | {
+            "pg_loss": loss
+        }
         if self.entropy_coeff != 0:
             loss = loss - self.entropy_coeff * reduce(entropy)
         if self.kl_coef is not None:
@@ -73,8 +75,8 @@ class Objective:
         parts = [losses, *metrics.values()] if isinstance(metrics, dict) else [None]
         if not all(isinstance(part, Tensor) and part.shape == logprobs.shape for part in parts):
             raise WorkerError(
-                f"The loss {self.policy_loss} must return a [responses, tokens] tensor, or that and a dict of "
-                "such tensors. The trainer aggregates them, so that micro-batches change no result."
+                f"The loss {self.policy_loss} must return a [responses, tokens] tensor, or that and a dict "
+                "of such tensors. The trainer aggregates them, so that micro-batches change no result."
             )
         if logprobs.requires_grad and not losses.requires_grad:
             raise WorkerError(f"The loss {self.policy_loss} has no gradient. Compute it from logprobs.")

@@ -49,7 +49,11 @@ def cispo(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, clipping: 
     log_ratio = (logprobs - old_logprobs).detach().clamp(-20, 20)
     ratio = log_ratio.exp()
     weight = ratio.clamp(1 - clipping.low, 1 + clipping.high)
-    metrics = {"pg_clipfrac": weight != ratio, "pg_clipfrac_lower": torch.zeros_like(ratio), "ppo_kl": -log_ratio}
+    metrics = {
+        "pg_clipfrac": weight != ratio,
+        "pg_clipfrac_lower": torch.zeros_like(ratio),
+        "ppo_kl": -log_ratio,
+    }
     return -weight * advantages * logprobs, metrics
 
 

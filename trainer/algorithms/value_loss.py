@@ -7,9 +7,13 @@ from trainer.algorithms.aggregation import Mode, Totals, aggregate
 from workers.records import ValueInputs
 
 
-def value_loss(clip: float, mode: Mode, totals: Totals, inputs: ValueInputs) -> tuple[Tensor, dict[str, Tensor]]:
+def value_loss(
+    clip: float, mode: Mode, totals: Totals, inputs: ValueInputs
+) -> tuple[Tensor, dict[str, Tensor]]:
     """PPO's clipped squared error: a micro-batch's share of it and of its metrics."""
-    values, old, returns = (torch.where(inputs.mask, x, 0) for x in (inputs.values, inputs.old_values, inputs.returns))
+    values, old, returns = (
+        torch.where(inputs.mask, x, 0) for x in (inputs.values, inputs.old_values, inputs.returns)
+    )
     free, held = (values - returns).square(), (values.clamp(old - clip, old + clip) - returns).square()
     clipped = held > free
     loss = aggregate(torch.where(clipped, held, free), inputs.mask, mode, totals) / 2

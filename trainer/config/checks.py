@@ -65,8 +65,8 @@ def _reward_conflicts(config: Config) -> Iterator[str]:
     if buffer.enable and not 0 < buffer.len <= min(limit, config.data.max_response_length):
         yield (
             f"reward.reward_kwargs.overlong_buffer_cfg.len={buffer.len} must be at least 1, and within both "
-            f"data.max_response_length={config.data.max_response_length} and reward.reward_kwargs.max_resp_len. "
-            "A longer buffer would penalise every response."
+            f"data.max_response_length={config.data.max_response_length} and "
+            "reward.reward_kwargs.max_resp_len. A longer buffer would penalise every response."
         )
 
 
@@ -74,28 +74,40 @@ def _algorithm_conflicts(config: Config) -> Iterator[str]:
     algorithm, workers, batch = config.algorithm, config.actor_rollout_ref, config.data.train_batch_size
     loss, control = workers.actor.policy_loss, algorithm.kl_ctrl
     for key, name, path_key, path, known in (
-        ("algorithm.adv_estimator", algorithm.adv_estimator, "algorithm.adv_estimator_path", algorithm.adv_estimator_path, ESTIMATORS),
+        (
+            "algorithm.adv_estimator",
+            algorithm.adv_estimator,
+            "algorithm.adv_estimator_path",
+            algorithm.adv_estimator_path,
+            ESTIMATORS,
+        ),
         (f"{ACTOR}.policy_loss.loss_mode", loss.loss_mode, f"{ACTOR}.policy_loss.path", loss.path, LOSSES),
     ):
         if not path and name not in known:
-            yield f"{key}={name} is not built in. Choose from {', '.join(known)}, or name its file in {path_key}."
+            yield (
+                f"{key}={name} is not built in. Choose from {', '.join(known)}, or name its file in "
+                f"{path_key}."
+            )
     responses = batch * workers.rollout.n
     if algorithm.use_kl_in_reward and control.type == "adaptive" and control.horizon <= responses / 5:
         yield (
-            f"algorithm.kl_ctrl.horizon={control.horizon:g} must be above {responses / 5:g}, a fifth of a step's "
-            f"{responses} responses. Otherwise one step could make the KL's weight zero or negative."
+            f"algorithm.kl_ctrl.horizon={control.horizon:g} must be above {responses / 5:g}, a fifth of a "
+            f"step's {responses} responses. Otherwise one step could make the KL's weight zero or negative."
         )
     if algorithm.mask_truncated_responses and workers.rollout.ignore_eos:
         yield (
-            f"{ROLLOUT}.ignore_eos=true cuts every response, so algorithm.mask_truncated_responses=true would "
-            "leave nothing to train on. Turn one off."
+            f"{ROLLOUT}.ignore_eos=true cuts every response, so algorithm.mask_truncated_responses=true "
+            "would leave nothing to train on. Turn one off."
         )
 
 
 def _dataflow_conflicts(config: Config) -> Iterator[str]:
     rollout, group_filter = config.actor_rollout_ref.rollout, config.algorithm.filter_groups
     if group_filter.enable and not (group_filter.metric or group_filter.path):
-        yield "algorithm.filter_groups.enable=true needs algorithm.filter_groups.metric, such as acc, or its path."
+        yield (
+            "algorithm.filter_groups.enable=true needs algorithm.filter_groups.metric, such as acc, or its "
+            "path."
+        )
     if rollout.partial_rollout and not rollout.max_staleness:
         yield (
             f"{ROLLOUT}.partial_rollout=true trains on tokens from earlier steps. "
@@ -131,7 +143,10 @@ def doubts(config: Config) -> Iterator[str]:
     if config.trainer.val_only:
         return
     if rollout.partial_rollout and not (rollout.oversample_ratio or config.algorithm.filter_groups.enable):
-        yield f"{ROLLOUT}.partial_rollout=true has nothing to cut short. Set {ROLLOUT}.oversample_ratio above 0."
+        yield (
+            f"{ROLLOUT}.partial_rollout=true has nothing to cut short. Set {ROLLOUT}.oversample_ratio above "
+            "0."
+        )
     if rollout.n == 1 and config.algorithm.filter_groups.enable and not config.algorithm.filter_groups.path:
         yield f"With {ROLLOUT}.n=1, algorithm.filter_groups has nothing to compare and keeps every group."
     if rollout.ignore_eos and config.reward.missing_eos_penalty:

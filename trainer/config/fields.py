@@ -3,7 +3,14 @@
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import (
-    AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationInfo, field_validator,
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
 )
 
 _DTYPE_ALIASES = {"fp32": "float32", "float": "float32", "bf16": "bfloat16"}
@@ -67,5 +74,3 @@ class Engine(Section):
     enable_prefix_caching: bool | None
     max_model_len: PositiveInt | None
     engine_kwargs: EngineKwargs
-
-

@@ -44,7 +44,10 @@ def idle_keys(config: Config) -> dict[str, str]:
     mark(lora.uses_lora, "the reference is the actor without its training", REF, "fsdp_config")
     mark(None not in (actor.clip_ratio_low, actor.clip_ratio_high), "both sides are set", ACTOR, "clip_ratio")
     mark(
-        one_mini_batch and actor.ppo_epochs == 1 and not config.algorithm.rollout_correction.bypass_mode and not actor.policy_loss.path,
+        one_mini_batch
+        and actor.ppo_epochs == 1
+        and not config.algorithm.rollout_correction.bypass_mode
+        and not actor.policy_loss.path,
         "the ratio is always 1 with one update a step",
         ACTOR,
         "clip_ratio clip_ratio_low clip_ratio_high clip_ratio_c",
@@ -52,7 +55,12 @@ def idle_keys(config: Config) -> dict[str, str]:
     unscaled = actor.loss_agg_mode != "seq-mean-token-sum-norm"
     mark(unscaled, f"loss_agg_mode is {actor.loss_agg_mode}", ACTOR, "loss_scale_factor")
     for section, optim in ((f"{ACTOR}.optim", actor.optim), ("critic.optim", config.critic.optim)):
-        mark(optim.lr_scheduler_type == "constant", "the schedule is constant", section, "min_lr_ratio num_cycles")
+        mark(
+            optim.lr_scheduler_type == "constant",
+            "the schedule is constant",
+            section,
+            "min_lr_ratio num_cycles",
+        )
         mark((optim.lr_warmup_steps or 0) > 0, "lr_warmup_steps is set", section, "lr_warmup_steps_ratio")
     mark(
         not config.algorithm.norm_adv_by_std_in_grpo, "advantages are not divided", "algorithm", "adv_epsilon"
@@ -88,7 +96,12 @@ def _mark_algorithm(config: Config, mark: Mark) -> None:
     if not algorithm.adv_estimator_path:
         reads = inspect.signature(ESTIMATORS[algorithm.adv_estimator]).parameters
         reason = f"{algorithm.adv_estimator} does not read it"
-        keys = {"gamma": "gamma", "lam": "lam", "epsilon": "adv_epsilon", "normalize_by_std": "norm_adv_by_std_in_grpo"}
+        keys = {
+            "gamma": "gamma",
+            "lam": "lam",
+            "epsilon": "adv_epsilon",
+            "normalize_by_std": "norm_adv_by_std_in_grpo",
+        }
         mark(True, reason, "algorithm", " ".join(key for name, key in keys.items() if name not in reads))
         mark(True, "no estimator's file is set", "algorithm", "adv_estimator_kwargs")
         sections = " ".join(name for name in type(critic).model_fields if name != "enable")
@@ -96,14 +109,31 @@ def _mark_algorithm(config: Config, mark: Mark) -> None:
         mark("values" not in reads, f"{algorithm.adv_estimator} has no critic", "trainer", "critic_warmup")
         by_count = critic.responses_a_pass(actor)
         other = "ppo_max_token_len_per_gpu" if by_count else "ppo_micro_batch_size_per_gpu"
-        mark("values" in reads, f"the critic goes by {'responses' if by_count else 'tokens'}", "critic", other)
+        mark(
+            "values" in reads, f"the critic goes by {'responses' if by_count else 'tokens'}", "critic", other
+        )
     loss = actor.policy_loss
     mark(not loss.path, "no loss's file is set", f"{ACTOR}.policy_loss", "kwargs")
-    mark(not loss.path and loss.loss_mode != "vanilla", f"{loss.loss_mode} has no dual clip", ACTOR, "clip_ratio_c")
-    mark(algorithm.kl_ctrl.type == "fixed" and algorithm.use_kl_in_reward, "the controller is fixed", "algorithm.kl_ctrl", "horizon target_kl")
+    mark(
+        not loss.path and loss.loss_mode != "vanilla",
+        f"{loss.loss_mode} has no dual clip",
+        ACTOR,
+        "clip_ratio_c",
+    )
+    mark(
+        algorithm.kl_ctrl.type == "fixed" and algorithm.use_kl_in_reward,
+        "the controller is fixed",
+        "algorithm.kl_ctrl",
+        "horizon target_kl",
+    )
     mark(not algorithm.use_kl_in_reward, "there is no KL in the reward", "algorithm", "kl_penalty kl_ctrl")
     section = "algorithm.rollout_correction"
-    mark(not config.importance_level, "there are no importance weights", section, "rollout_is_threshold rollout_is_batch_normalize")
+    mark(
+        not config.importance_level,
+        "there are no importance weights",
+        section,
+        "rollout_is_threshold rollout_is_batch_normalize",
+    )
     mark(algorithm.rollout_correction.bypass_mode, "bypass_mode is on", section, "rollout_is")
 
 
@@ -112,9 +142,19 @@ def _mark_dataflow(config: Config, mark: Mark) -> None:
     section = "algorithm.filter_groups"
     mark(group_filter.path, "a function of your own filters", section, "metric")
     mark(not group_filter.path, "no filter's file is set", section, "name kwargs")
-    mark(not group_filter.enable, "groups are not filtered", section, "metric max_num_gen_batches path name kwargs")
+    mark(
+        not group_filter.enable,
+        "groups are not filtered",
+        section,
+        "metric max_num_gen_batches path name kwargs",
+    )
     mark(not group_filter.enable, "groups are not filtered", "data", "gen_batch_size")
-    mark(not config.has_sampler_pool, "sampling has no devices of its own in this run", ROLLOUT, "nnodes n_gpus_per_node")
+    mark(
+        not config.has_sampler_pool,
+        "sampling has no devices of its own in this run",
+        ROLLOUT,
+        "nnodes n_gpus_per_node",
+    )
     mark(config.has_sampler_pool, "the sampler has devices of its own", ROLLOUT, "free_cache_engine")
     engine = " ".join(name for name in Engine.model_fields if name not in ("name", "dtype", "max_num_seqs"))
     mark(rollout.server_url, "the server has its own settings", ROLLOUT, engine)
@@ -129,33 +169,74 @@ def _mark_rewards(config: Config, mark: Mark) -> None:
         _mark_source(section, source, mark)
     own = "custom_reward_function reward_model remote polar"
     mark(reward.sources, "reward.sources gives the reward", "reward", own)
-    pooled = any(source.custom_reward_function.path or not source.reward_model.enable for source in reward.by_section.values())
+    pooled = any(
+        source.custom_reward_function.path or not source.reward_model.enable
+        for source in reward.by_section.values()
+    )
     mark(not pooled, "only models give the reward", "reward", "num_workers timeout")
     mark(reward.on_failure == "stop", "a failure stops the run", "reward", "max_failure_ratio")
     off = not reward.reward_kwargs.overlong_buffer_cfg.enable
     mark(off, "there is no overlong penalty", "reward.reward_kwargs", "max_resp_len")
-    mark(off, "there is no overlong penalty", "reward.reward_kwargs.overlong_buffer_cfg", "len penalty_factor log")
+    mark(
+        off,
+        "there is no overlong penalty",
+        "reward.reward_kwargs.overlong_buffer_cfg",
+        "len penalty_factor log",
+    )
 
 
 def _mark_source(section: str, source: Source, mark: Mark) -> None:
     function, model, key = source.custom_reward_function, source.reward_model, f"{section}.reward_model"
-    mark(not function.path, "no function's path is set", f"{section}.custom_reward_function", "name reward_kwargs")
-    mark(source.reward_manager.name == "batch" and not function.path, "no function's path is set", section, "reward_manager")
+    mark(
+        not function.path,
+        "no function's path is set",
+        f"{section}.custom_reward_function",
+        "name reward_kwargs",
+    )
+    mark(
+        source.reward_manager.name == "batch" and not function.path,
+        "no function's path is set",
+        section,
+        "reward_manager",
+    )
     mark(function.path or model.enable, "a function or a model gives the reward", section, "rule")
-    placement, is_polar = "enable_resource_pool nnodes n_gpus_per_node rollout", model.enable and model.type == "polar"
+    placement, is_polar = (
+        "enable_resource_pool nnodes n_gpus_per_node rollout",
+        model.enable and model.type == "polar",
+    )
     mark(not is_polar, "the source is not POLAR", section, "polar remote.sanity_check")
-    mark(not source.remote.url, "no server's url is set", f"{section}.remote", "server_type model timeout max_retries batch_size max_concurrency token_env")
+    mark(
+        not source.remote.url,
+        "no server's url is set",
+        f"{section}.remote",
+        "server_type model timeout max_retries batch_size max_concurrency token_env",
+    )
     mark(is_polar, f"POLAR has one output, and {section}.polar.max_length", key, "label max_length")
     if not model.enable:
-        mark(True, f"{key}.enable is off", key, f"type model_path trust_remote_code label max_length {placement}")
+        mark(
+            True,
+            f"{key}.enable is off",
+            key,
+            f"type model_path trust_remote_code label max_length {placement}",
+        )
     elif source.remote.url:
         mark(True, "a server runs the model", key, placement)
     else:
         on_vllm = "gpu_memory_utilization tensor_model_parallel_size enforce_eager enable_chunked_prefill"
         on_vllm += " enable_prefix_caching max_model_len engine_kwargs"
         mark(model.rollout.name != "vllm", "only vLLM reads it", f"{key}.rollout", on_vllm)
-        mark(not model.enable_resource_pool, "the model shares the trainer's devices", key, "nnodes n_gpus_per_node")
-        mark(model.enable_resource_pool, "the model has devices of its own", f"{key}.rollout", "free_cache_engine")
+        mark(
+            not model.enable_resource_pool,
+            "the model shares the trainer's devices",
+            key,
+            "nnodes n_gpus_per_node",
+        )
+        mark(
+            model.enable_resource_pool,
+            "the model has devices of its own",
+            f"{key}.rollout",
+            "free_cache_engine",
+        )
 
 
 def changed_but_idle(config: Config, keys: Iterable[str], reason: str) -> list[str]:

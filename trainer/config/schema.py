@@ -3,11 +3,32 @@
 import os
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
 
 from trainer.algorithms import aggregation, importance, kl, schedules
 from trainer.config.fields import (
-    AutoDtype, Beta, CountOrAll, Dtype, Engine, FreeForm, PositiveShare, Section, Seed, Share, Text, Texts, TopK, as_list,
+    AutoDtype,
+    Beta,
+    CountOrAll,
+    Dtype,
+    Engine,
+    FreeForm,
+    PositiveShare,
+    Section,
+    Seed,
+    Share,
+    Text,
+    Texts,
+    TopK,
+    as_list,
 )
 from trainer.config.keys import REF, ROLLOUT, Flat, flatten, nest
 from trainer.config.reward_schema import Reward, RewardModel
@@ -342,7 +363,11 @@ class Config(Section):
     def overlap_obstacle(self) -> str | None:
         if any(source.is_batched for source in self.reward.by_section.values()):
             return "a batched reward function must get the whole batch"
-        return "a reward model shares the sampler's devices" if self.is_hybrid and self.scores_on_trainers else None
+        return (
+            "a reward model shares the sampler's devices"
+            if self.is_hybrid and self.scores_on_trainers
+            else None
+        )
 
     @property
     def overlaps_scoring(self) -> bool:
@@ -367,7 +392,7 @@ class Config(Section):
 
     @property
     def needs_old_logprobs_first(self) -> bool:
-        """Whether something other than the loss reads them, so that the first update cannot supply its own."""
+        """Whether more than the loss reads them, so that the first update cannot supply its own."""
         correction = self.algorithm.rollout_correction
         normalises = self.importance_level is not None and correction.rollout_is_batch_normalize
         return not correction.bypass_mode and (self.algorithm.use_kl_in_reward or normalises)

@@ -25,7 +25,9 @@ def _given(sources: Any) -> dict[str, Flat]:
     found = {}
     for name, source in (sources or {}).items():
         if not isinstance(source, Mapping | None):
-            raise UserError(f"{KEY}.{name} is a section and takes no value. Set a key in it, such as its rule.")
+            raise UserError(
+                f"{KEY}.{name} is a section and takes no value. Set a key in it, such as its rule."
+            )
         if source is not None:
             found[str(name)] = flatten(source)
     return found

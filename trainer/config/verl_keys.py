@@ -78,7 +78,10 @@ _WITHOUT_EFFECT = {
     ),
     "Cohort chooses the attention kernel": [f"{MODEL}.override_config.attn_implementation"],
     "the critic has the actor's precision and sharding": [
-        *_keys("critic.fsdp", "fsdp_size reshard_after_forward dtype model_dtype forward_prefetch use_orig_params"),
+        *_keys(
+            "critic.fsdp",
+            "fsdp_size reshard_after_forward dtype model_dtype forward_prefetch use_orig_params",
+        ),
     ],
     "the critic's passes all have one size": _keys(
         "critic", "forward_micro_batch_size forward_micro_batch_size_per_gpu forward_max_token_len_per_gpu"
@@ -104,7 +107,9 @@ def _unsupported(keys: list[str], feature: str, *off: Any) -> dict[str, Unsuppor
 
 UNSUPPORTED = {
     **_unsupported(_keys((*_FSDP, "critic.fsdp"), "offload_policy"), "offloading during a pass", False),
-    **_unsupported(_keys((*_FSDP, "critic.fsdp"), "ulysses_sequence_parallel_size"), "sequence parallelism", 1),
+    **_unsupported(
+        _keys((*_FSDP, "critic.fsdp"), "ulysses_sequence_parallel_size"), "sequence parallelism", 1
+    ),
     **_unsupported(_keys(_FSDP, "ep_size"), "expert parallelism", 1),
     **_unsupported([f"{MODEL}.freeze_vision_tower"], "training on images", False),
     **_unsupported(["critic.model.lora_rank"], "LoRA for the critic", 0),

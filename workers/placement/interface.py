@@ -32,7 +32,9 @@ class Trainers(Protocol):
     def score_with_reference(self, groups: Sequence[Group]) -> list[list[TokenScores]]: ...
     def score_with_critic(self, groups: Sequence[Group]) -> list[list[Tensor]]: ...
     def update(self, batch: Sequence[TrainingGroup], loss: Loss, lr: float) -> tuple[Backward, float]: ...
-    def update_critic(self, batch: Sequence[ValueGroup], loss: ValueLoss, lr: float) -> tuple[Backward, float]: ...
+    def update_critic(
+        self, batch: Sequence[ValueGroup], loss: ValueLoss, lr: float
+    ) -> tuple[Backward, float]: ...
     def rest(self) -> None: ...
     def write_weights(self, folder: Path) -> None: ...
     def save_checkpoint(self, role: str, folder: Path) -> None: ...
@@ -94,7 +96,9 @@ def start_workers(
         for name, reward in rewards.items():
             engine = reward.settings.engine
             # A process holds at most one vLLM.
-            own = start_team(reward.pool or cluster.trainers) if reward.pool or engine.name == "vllm" else team
+            own = (
+                start_team(reward.pool or cluster.trainers) if reward.pool or engine.name == "vllm" else team
+            )
             scorers[name] = RewardPool(own.add(RewardWorker, reward.settings), engine.tensor_parallel).score
         trainers, samplers = team.add(HybridWorker, settings), None
         if settings.hybrid:
@@ -107,9 +111,13 @@ def start_workers(
         yield Started(TrainerPool(trainers), samplers, scorers)
 
 
-def _bridge(trainers: Handle, samplers: Handle, rendezvous: tuple[str, int], timeout: float) -> Callable[[int], object]:
+def _bridge(
+    trainers: Handle, samplers: Handle, rendezvous: tuple[str, int], timeout: float
+) -> Callable[[int], object]:
     """Joins the first trainer to all samplers. Gives the function that sends them the weights."""
-    first, *others = (BridgePlace(Ranks(rank, samplers.size + 1), rendezvous, timeout) for rank in range(samplers.size + 1))
+    first, *others = (
+        BridgePlace(Ranks(rank, samplers.size + 1), rendezvous, timeout) for rank in range(samplers.size + 1)
+    )
     joining = trainers.submit("join_bridge", [(first,)] + [(None,)] * (trainers.size - 1))
     trainers.wait(joining + samplers.submit("join_bridge", [(place,) for place in others]), None)
 

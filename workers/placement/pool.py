@@ -27,7 +27,9 @@ class Handle:
     # The results of futures. It raises TimeoutError after so many seconds.
     wait: Callable[[list[Any], float | None], list[Any]]
 
-    def call(self, method: str, arguments: Sequence[tuple[Any, ...]], timeout: float | None = None) -> list[Any]:
+    def call(
+        self, method: str, arguments: Sequence[tuple[Any, ...]], timeout: float | None = None
+    ) -> list[Any]:
         return self.wait(self.submit(method, arguments), timeout)
 
     def everywhere(self, method: str, *arguments: Any, timeout: float | None = None) -> list[Any]:
@@ -71,11 +73,13 @@ class RewardPool:
         self._workers, self._together = workers, tensor_parallel
 
     def score(self, inputs: Sequence[list[int]]) -> list[float]:
-        return _in_order(*self._workers.spread("score", inputs, list(map(len, inputs)), together=self._together))
+        return _in_order(
+            *self._workers.spread("score", inputs, list(map(len, inputs)), together=self._together)
+        )
 
 
 class SamplerPool:
-    """All engines advance by the same number of tokens, so where a rollout is cut does not depend on timing."""
+    """All engines advance by equally many tokens, so where a rollout is cut does not depend on timing."""
 
     def __init__(self, workers: Handle, tensor_parallel: int, sync: Callable[[int], object]) -> None:
         self._workers, self._together, self._sync = workers, tensor_parallel, sync
@@ -90,7 +94,9 @@ class SamplerPool:
             + sampling.max_tokens * (sampling.n - sum(map(sampling.is_complete, request.begun)))
             for request in requests
         ]
-        self._shares, _ = self._workers.spread("begin_rollout", requests, costs, sampling, together=self._together)
+        self._shares, _ = self._workers.spread(
+            "begin_rollout", requests, costs, sampling, together=self._together
+        )
 
     def advance_rollout(self, tokens: int | None, timeout: float | None = None) -> dict[int, Group]:
         return self._merged(self._workers.everywhere("advance_rollout", tokens, timeout=timeout))
@@ -127,7 +133,9 @@ class TrainerPool:
     def update(self, batch: Sequence[TrainingGroup], loss: Loss, lr: float) -> tuple[Backward, float]:
         return self._update("update", batch, loss, lr)
 
-    def update_critic(self, batch: Sequence[ValueGroup], loss: ValueLoss, lr: float) -> tuple[Backward, float]:
+    def update_critic(
+        self, batch: Sequence[ValueGroup], loss: ValueLoss, lr: float
+    ) -> tuple[Backward, float]:
         return self._update("update_critic", batch, loss, lr)
 
     def rest(self) -> None:
@@ -155,7 +163,9 @@ class TrainerPool:
         shares: list[list[int]] = [[] for _ in range(self._workers.size)]
         for gradient in (True, False):
             kind = [index for index, item in enumerate(batch) if item.needs_gradient == gradient]
-            for share, dealt in zip(shares, deal([_tokens(batch[i].group) for i in kind], len(shares)), strict=True):
+            for share, dealt in zip(
+                shares, deal([_tokens(batch[i].group) for i in kind], len(shares)), strict=True
+            ):
                 share += [kind[i] for i in dealt]
         results = self._workers.call(method, [([batch[i] for i in share], loss, lr) for share in shares])
         backwards: list[Backward] = [backward for backward, _ in results]

@@ -56,12 +56,16 @@ class Team:
         worker = _results(self._submit("add", [(kind, settings)] * len(self._actors)))[0]
         return Handle(
             size=len(self._actors),
-            submit=lambda method, arguments: self._submit("call", [(worker, method, *own) for own in arguments]),
+            submit=lambda method, arguments: self._submit(
+                "call", [(worker, method, *own) for own in arguments]
+            ),
             wait=_results,
         )
 
     def _submit(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
-        return [getattr(actor, method).remote(*own) for actor, own in zip(self._actors, arguments, strict=True)]
+        return [
+            getattr(actor, method).remote(*own) for actor, own in zip(self._actors, arguments, strict=True)
+        ]
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -28,15 +29,20 @@ class Bridge:
     def __init__(self, place: BridgePlace, device: torch.device) -> None:
         self._device, timeout = device, timedelta(seconds=place.timeout)
         store = dist.PrefixStore("bridge", dist.TCPStore(*place.rendezvous, timeout=timeout))
-        backend = dist.ProcessGroupNCCL if device.type == "cuda" else dist.ProcessGroupGloo
-        self._group = backend(store, place.ranks.rank, place.ranks.size, timeout)  # type: ignore[arg-type]
+        backend: Any = dist.ProcessGroupNCCL if device.type == "cuda" else dist.ProcessGroupGloo
+        self._group = backend(store, place.ranks.rank, place.ranks.size, timeout)
 
     def send(self, weights: Weights, bucket_bytes: int) -> None:
         for bucket in in_buckets(weights, bucket_bytes):
-            layout = [(name, str(weight.dtype).removeprefix("torch."), weight.shape) for name, weight in bucket.items()]
+            layout = [
+                (name, str(weight.dtype).removeprefix("torch."), weight.shape)
+                for name, weight in bucket.items()
+            ]
             self._send_bytes(torch.frombuffer(bytearray(json.dumps(layout), "utf-8"), dtype=torch.uint8))
             parts = [weight.reshape(-1).view(torch.uint8) for weight in bucket.values()]
-            self._send_bytes(torch.cat([p for part in parts for p in (part, part.new_zeros(-len(part) % _ALIGNMENT))]))
+            self._send_bytes(
+                torch.cat([p for part in parts for p in (part, part.new_zeros(-len(part) % _ALIGNMENT))])
+            )
         self._send_bytes(torch.empty(0, dtype=torch.uint8))
 
     def receive(self) -> Weights:
@@ -59,5 +65,5 @@ class Bridge:
     def _broadcast(self, tensor: Tensor) -> Tensor:
         tensor = tensor.to(self._device)
         if len(tensor):
-            self._group.broadcast([tensor], dist.BroadcastOptions()).wait()  # type: ignore[attr-defined]
+            self._group.broadcast([tensor], dist.BroadcastOptions()).wait()
         return tensor

@@ -84,7 +84,9 @@ class ResumeAttention:
 
     def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         joined = []
-        for states, prompts, rows in zip((key, value), self._prompts[layer.index], self._responses[layer.index], strict=True):
+        for states, prompts, rows in zip(
+            (key, value), self._prompts[layer.index], self._responses[layer.index], strict=True
+        ):
             parts = []
             for span, own in zip(self._spans, states.split([s.length for s in self._spans]), strict=True):
                 rows[span.row, :, : span.length] = own.transpose(0, 1)

@@ -119,7 +119,7 @@ class Decoder:
         self.rows += rows
         self._uniforms[first : len(self.rows)] = uniforms.to(self._device)
         self._end[first : len(self.rows)] = 0
-        token_ids, positions, spans = [], [], []
+        token_ids, positions, spans = list[int](), list[int](), list[Span]()
         for place, (row, prefix) in enumerate(zip(rows, prefixes, strict=True), first):
             row.drawn = len(prefix)
             self._tokens[place, : row.drawn] = torch.tensor(prefix)
@@ -130,7 +130,9 @@ class Decoder:
                 spans.append(Span(row.slot, row.prompt_length, place, len(fed)))
         if spans:
             inputs = torch.tensor([token_ids, positions], device=self._device)
-            self._policy.hidden_states(inputs[0], inputs[1], ResumeAttention(spans, self._prompts, self._responses))
+            self._policy.hidden_states(
+                inputs[0], inputs[1], ResumeAttention(spans, self._prompts, self._responses)
+            )
 
     def advance(self) -> None:
         """Draw one more token for every row, or on a GPU several."""
@@ -171,7 +173,9 @@ class Decoder:
         found = []
         for place, end, tokens, logprobs in zip(places, *stores, strict=True):
             length = int(end) or self.rows[place].drawn
-            found.append(Finished(self.rows[place], tokens[:length].tolist(), logprobs[:length].tolist(), bool(end)))
+            found.append(
+                Finished(self.rows[place], tokens[:length].tolist(), logprobs[:length].tolist(), bool(end))
+            )
         return found
 
     def _close_gaps(self, places: list[int]) -> None:

@@ -61,7 +61,9 @@ class Decodes(Protocol):
     # Of the weights last loaded.
     version: int
 
-    def decode(self, requests: Sequence[Request], places: Sequence[Place], sampling: Sampling) -> Decoding: ...
+    def decode(
+        self, requests: Sequence[Request], places: Sequence[Place], sampling: Sampling
+    ) -> Decoding: ...
 
 
 class Rollout:
@@ -84,7 +86,11 @@ class Rollout:
     def advance(self, tokens: int | None) -> dict[int, Group]:
         """Go on for about so many tokens, or with None to the end. Gives the groups that became complete."""
         drawn = 0
-        while self._decoding and len(self._complete) < len(self._responses) and (tokens is None or drawn < tokens):
+        while (
+            self._decoding
+            and len(self._complete) < len(self._responses)
+            and (tokens is None or drawn < tokens)
+        ):
             for index in self._extend(self._decoding.step()):
                 if all(map(self._sampling.is_complete, self._responses[index])):
                     self._complete.add(index)
@@ -116,7 +122,9 @@ class RolloutEngine(ABC):
         """Give back the device's memory, weights included. `load_weights` wakes the engine."""
 
     @abstractmethod
-    def decode(self, requests: Sequence[Request], places: Sequence[Place], sampling: Sampling) -> Decoding: ...
+    def decode(
+        self, requests: Sequence[Request], places: Sequence[Place], sampling: Sampling
+    ) -> Decoding: ...
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Group]:
         """One whole group for each request, in order."""

@@ -48,7 +48,11 @@ class PlainDecoding:
     @torch.inference_mode()
     def step(self) -> dict[Place, Response]:
         places = [self._waiting.popleft()]
-        while self._waiting and len(places) < self._at_once and self._start(self._waiting[0]) == self._start(places[0]):
+        while (
+            self._waiting
+            and len(places) < self._at_once
+            and self._start(self._waiting[0]) == self._start(places[0])
+        ):
             places.append(self._waiting.popleft())
         responses = self._generate(self._requests[places[0][0]], [sample for _, sample in places])
         return dict(zip(places, responses, strict=True))

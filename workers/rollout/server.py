@@ -37,7 +37,11 @@ class Server:
 
     def __init__(self, settings: ServerSettings) -> None:
         self.settings = settings
-        self._url = (settings.url if "://" in settings.url else f"http://{settings.url}").rstrip("/").removesuffix("/v1")
+        self._url = (
+            (settings.url if "://" in settings.url else f"http://{settings.url}")
+            .rstrip("/")
+            .removesuffix("/v1")
+        )
         token = os.environ.get("VLLM_API_KEY")
         try:
             self._client = httpx.Client(
@@ -48,7 +52,9 @@ class Server:
             )
         except (httpx.InvalidURL, ValueError):
             raise WorkerError(f"{_KEY} is not an address. Give host:port or an http(s) URL.") from None
-        self._model, positions = self._ask("/v1/models", None, lambda r: (r["data"][0]["id"], int(r["data"][0]["max_model_len"])))
+        self._model, positions = self._ask(
+            "/v1/models", None, lambda r: (r["data"][0]["id"], int(r["data"][0]["max_model_len"]))
+        )
         if positions < settings.longest_sequence:
             raise WorkerError(
                 f"The server at {self._url} holds {positions} tokens, and the longest sequence has "
@@ -56,11 +62,17 @@ class Server:
             )
         self._ask("/is_paused", None, dict)
         # With one candidate left, the processed log-prob is 0 and the raw one is not.
-        _, (logprob,) = self.complete([0], {"max_tokens": 1, "temperature": 1.0, "top_k": 1, "logprobs": 0}, settings.timeout)
+        _, (logprob,) = self.complete(
+            [0], {"max_tokens": 1, "temperature": 1.0, "top_k": 1, "logprobs": 0}, settings.timeout
+        )
         if logprob < -1e-6:
-            raise WorkerError(f"The server at {self._url} gives log-probs from before the temperature. {_HOW_TO_SERVE}")
+            raise WorkerError(
+                f"The server at {self._url} gives log-probs from before the temperature. {_HOW_TO_SERVE}"
+            )
 
-    def complete(self, prompt: list[int], options: dict[str, Any], timeout: float | None) -> tuple[list[int], list[float]]:
+    def complete(
+        self, prompt: list[int], options: dict[str, Any], timeout: float | None
+    ) -> tuple[list[int], list[float]]:
         # The server would fill these from the model's generation config.
         neutral = {"repetition_penalty": 1.0, "min_p": 0.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
         body = {"model": self._model, "prompt": prompt, "return_token_ids": True} | neutral | options
@@ -68,7 +80,10 @@ class Server:
         def read(reply: Any) -> tuple[list[int], list[float]]:
             choice = reply["choices"][0]
             pairs = list(zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True))
-            if not 0 < len(pairs) <= options["max_tokens"] or choice["finish_reason"] not in ("stop", "length"):
+            if not 0 < len(pairs) <= options["max_tokens"] or choice["finish_reason"] not in (
+                "stop",
+                "length",
+            ):
                 raise ValueError(f"{len(pairs)} tokens, ended by {choice['finish_reason']!r}")
             return [int(token) for token, _ in pairs], [float(logprob) for _, logprob in pairs]
 
@@ -76,35 +91,58 @@ class Server:
 
     def load_weights(self, folder: Path) -> None:
         reload = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
-        for route, body in (("/pause", {}), ("/collective_rpc", reload), ("/reset_prefix_cache", {}), ("/resume", {})):
+        for route, body in (
+            ("/pause", {}),
+            ("/collective_rpc", reload),
+            ("/reset_prefix_cache", {}),
+            ("/resume", {}),
+        ):
             self._ask(route, body, None)
 
     def close(self) -> None:
         self._client.close()
 
-    def _ask(self, route: str, body: Any, read: Callable[[Any], Any] | None, timeout: float | None = 0) -> Any:
+    def _ask(
+        self, route: str, body: Any, read: Callable[[Any], Any] | None, timeout: float | None = 0
+    ) -> Any:
         """With no body it is a GET. A `timeout` of 0 is the usual one."""
         limit = httpx.Timeout(self.settings.timeout if timeout == 0 else timeout, connect=30)
         try:
             reply = self._client.request("GET" if body is None else "POST", route, json=body, timeout=limit)
         except httpx.HTTPError as error:
-            raise WorkerError(f"The server at {self._url} did not answer {route} ({error!r}). Check {_KEY}.") from None
+            raise WorkerError(
+                f"The server at {self._url} did not answer {route} ({error!r}). Check {_KEY}."
+            ) from None
         if not reply.is_success:
             advice = _HOW_TO_SERVE if reply.status_code == 404 else "Its log may say why."
             if route == "/collective_rpc":
-                advice = "It must serve the policy's architecture, and see the run folder under the same path."
-            raise WorkerError(f"The server at {self._url} answered {route} with {reply.status_code}: {reply.text[:300]!r}. {advice}")
+                advice = (
+                    "It must serve the policy's architecture, and see the run folder under the same path."
+                )
+            raise WorkerError(
+                f"The server at {self._url} answered {route} with {reply.status_code}: {reply.text[:300]!r}. "
+                f"{advice}"
+            )
         try:
             return read(reply.json()) if read else None
         except (ValueError, LookupError, TypeError) as error:
-            raise WorkerError(f"The server at {self._url} did not answer {route} as vLLM does ({error!r}).") from None
+            raise WorkerError(
+                f"The server at {self._url} did not answer {route} as vLLM does ({error!r})."
+            ) from None
 
 
 class ServerSampler:
     """`write_weights` has the trainers write the actor's weights into a folder."""
 
-    def __init__(self, server: Server, end_ids: frozenset[int], folder: Path, write_weights: Callable[[Path], None]) -> None:
-        self._server, self._end_ids, self._folder, self._write_weights = server, end_ids, folder, write_weights
+    def __init__(
+        self, server: Server, end_ids: frozenset[int], folder: Path, write_weights: Callable[[Path], None]
+    ) -> None:
+        self._server, self._end_ids, self._folder, self._write_weights = (
+            server,
+            end_ids,
+            folder,
+            write_weights,
+        )
         self.version = 0
 
     def sync_weights(self, version: int) -> None:
@@ -157,7 +195,11 @@ class _Requests:
         try:
             for place in self._collect():
                 (index, sample), drawn = place, self._drawn[place]
-                if drawn.ended or len(self._requests[index].prefix(sample) + drawn.token_ids) == self._sampling.max_tokens:
+                if (
+                    drawn.ended
+                    or len(self._requests[index].prefix(sample) + drawn.token_ids)
+                    == self._sampling.max_tokens
+                ):
                     finished[place] = self._drawn.pop(place)
         except BaseException:
             self.close()

@@ -75,9 +75,13 @@ class TorchEngine(RolloutEngine):
         policy, limits = self._policy, self._limits
         end_ids = frozenset() if sampling.ignore_eos else self._end_ids
         if not policy.shares_prompt:
-            return PlainDecoding(policy.model, requests, places, sampling, end_ids, limits.running_responses, self.version)
+            return PlainDecoding(
+                policy.model, requests, places, sampling, end_ids, limits.running_responses, self.version
+            )
         capacity = self._capacity(requests, sampling)
-        return _SharedDecoding(policy, requests, places, sampling, end_ids, capacity, limits.prefill_tokens, self.version)
+        return _SharedDecoding(
+            policy, requests, places, sampling, end_ids, capacity, limits.prefill_tokens, self.version
+        )
 
     def _capacity(self, requests: Sequence[Request], sampling: Sampling) -> Capacity:
         """As many rows as the memory holds with their prompts; what is left goes to further prompts."""
@@ -106,7 +110,7 @@ class TorchEngine(RolloutEngine):
 
 
 class _SharedDecoding:
-    """Admits waiting responses as running ones retire. A prompt has a slot while any of its responses is left."""
+    """Admits waiting responses as running ones retire. A prompt has a slot until its last one ends."""
 
     def __init__(
         self,

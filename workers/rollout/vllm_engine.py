@@ -5,8 +5,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import PreTrainedModel
-from transformers.core_model_loading import revert_weight_conversion
 
 from workers.errors import WorkerError
 from workers.loading import load_outline
@@ -14,8 +12,8 @@ from workers.ranks import Weights
 from workers.records import Response
 from workers.rollout.engine import Decoding, Place, Request, RolloutEngine, Sampling
 from workers.rollout.sampling import finished_response
-from workers.state import as_in_a_file
 from workers.settings import EngineSettings
+from workers.state import as_in_a_file
 from workers.vllm_library import Vllm
 
 
@@ -99,8 +97,12 @@ class _VllmDecoding:
         self._running: dict[str, tuple[Place, list[int], list[float]]] = {}
         for index, sample in places:
             request, prefix = requests[index], requests[index].prefix(sample)
-            options = sampling_options(request, sample, len(prefix), sampling, end_ids) | {"detokenize": False}
-            vllm.submit(f"{index}-{sample}", request.prompt_ids + prefix, options, streamed=sampling.may_be_cut)
+            options = sampling_options(request, sample, len(prefix), sampling, end_ids) | {
+                "detokenize": False
+            }
+            vllm.submit(
+                f"{index}-{sample}", request.prompt_ids + prefix, options, streamed=sampling.may_be_cut
+            )
             self._running[f"{index}-{sample}"] = ((index, sample), [], [])
 
     def step(self) -> dict[Place, Response]:
@@ -110,7 +112,9 @@ class _VllmDecoding:
                 raise WorkerError(f"vLLM gave up a response ({output.finish_reason}). Its log may say why.")
             _, token_ids, logprobs = self._running[name]
             token_ids += output.token_ids
-            logprobs += (own[token].logprob for token, own in zip(output.token_ids, output.logprobs, strict=True))
+            logprobs += (
+                own[token].logprob for token, own in zip(output.token_ids, output.logprobs, strict=True)
+            )
             if output.finish_reason:
                 finished.append(name)
         return self._take(finished)

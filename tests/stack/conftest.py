@@ -1,3 +1,0 @@
-from tests.trainer.conftest import train
-
-__all__ = ["train"]
