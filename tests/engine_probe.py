@@ -4,6 +4,7 @@ import torch
 
 from tests.obvious import plain_model
 from workers.policy import Policy
+from workers.rollout.engine import Rollout
 from workers.rollout.torch_engine import EngineLimits, TorchEngine
 from workers.rollout.vllm_engine import VllmEngine
 
@@ -32,6 +33,11 @@ class EngineProbe:
         self._engine.load_weights(
             list(changed_model(self._folder, version).named_parameters())[leave_out:], version
         )
+
+    def cut(self, requests, sampling, tokens):
+        rollout = Rollout(self._engine, requests, sampling)
+        groups = rollout.advance(tokens) | rollout.close()
+        return [groups[index] for index in range(len(requests))]
 
     def __getattr__(self, name):
         return getattr(self._engine, name)

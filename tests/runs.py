@@ -147,7 +147,7 @@ class Runner:
     """Two steps on 4 of 10 prompts with 3 responses each, unless overrides say otherwise."""
 
     def __init__(self, folder, model, capsys):
-        self.folder, self._capsys, self._count = folder, capsys, 0
+        self.folder, self.model, self._capsys, self._count = folder, model, capsys, 0
         (folder / "rewards.py").write_text(REWARDS)
         self.train_file = write_rows(folder / "train.jsonl", map(chat_row, range(10)))
         self.val_file = write_rows(folder / "val.jsonl", map(chat_row, range(20, 25)))

@@ -150,7 +150,8 @@ class Assessor:
         )
         if not estimator.is_built_in and not (advantages.isfinite().all() and returns.isfinite().all()):
             raise UserError(f"The estimator {estimator} returned a value that is not finite.")
-        return advantages, returns
+        # As the workers will get them.
+        return advantages.float().double(), returns.float().double()
 
 
 def _without_cut(group: Group) -> Group:

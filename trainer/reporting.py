@@ -62,9 +62,7 @@ class Reporter:
         trainer = self._config.trainer
         self._signals.see_scores(batch)
         if dumps := self._dump_folders.get("trainer.rollout_data_dir"):
-            flat = iter(
-                (experience.advantages.sum(-1) / experience.mask.sum(-1).clamp_min(1)).float().tolist()
-            )
+            flat = iter((experience.advantages.sum(-1) / experience.mask.sum(-1).clamp_min(1)).tolist())
             lines = (line | {"advantage": next(flat)} for line in self._dump_lines(step, batch))
             write_dump(dumps, step, lines)
         self._show(f"Training responses at step {step}", batch, trainer.log_train_generations)

@@ -73,7 +73,7 @@ def _is_done(
         )
     skips = trainer.resume_mode == "auto" and (in_sweep or (checkpoint is not None and not trainer.val_only))
     # With saving on, a finished run has its last step saved. An earlier checkpoint is a step to go back to.
-    reached = max(run_folder.logged_steps(folder), default=0) if checkpoint else 0
+    reached = max([0, *run_folder.logged_steps(folder), *checkpoints.steps_in(folder)]) if checkpoint else 0
     goes_back = checkpoint is not None and checkpoint.progress.step < reached and trainer.save_freq > 0
     done = skips and not goes_back and run_folder.has_finished(folder, plan.config, plan.training.fingerprint)
     if done:

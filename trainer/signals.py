@@ -61,7 +61,7 @@ class Signals:
         )
         on_vllm = rollout.name == "vllm"
         # vLLM's log-probs are from after top-k and top-p, and stale ones from earlier weights.
-        if metrics["rollout/staleness/max"] or (on_vllm and rollout.top_k > 0):
+        if (rollout.max_staleness and metrics["rollout/staleness/max"]) or (on_vllm and rollout.top_k > 0):
             return None
         if gap <= max(_LARGE_GAP[name] for name in precisions) - (math.log(rollout.top_p) if on_vllm else 0):
             return None

@@ -10,9 +10,11 @@ from hypothesis import strategies as st
 
 from trainer.algorithms.advantages import grpo
 from trainer.algorithms.aggregation import Mode, Totals
+from trainer.algorithms.functions import Function
+from trainer.algorithms.importance import Importance
 from trainer.algorithms.kl import Estimator
 from trainer.algorithms.objective import Objective
-from trainer.algorithms.policy_losses import Clipping
+from trainer.algorithms.policy_losses import LOSSES, Clipping
 from workers.records import LossInputs
 
 
@@ -34,21 +36,29 @@ def test_l4_advantages_follow_their_rows_through_reordering(order):
 def evaluate(objective, values, mask):
     logprobs, entropy = values[0].clone().requires_grad_(), values[1].clone().requires_grad_()
     loss, metrics = objective(
-        Totals(mask.sum().item(), len(mask), 8), LossInputs(logprobs, entropy, *values[2:], mask)
+        Totals(mask.sum().item(), len(mask), 8), LossInputs(logprobs, entropy, *values[2:], mask, values[3])
     )
     loss.backward()
     return torch.cat([torch.stack(list(metrics.values())), logprobs.grad.flatten(), entropy.grad.flatten()])
 
 
-@pytest.mark.parametrize("dual", [3.0, math.inf])
+@pytest.mark.parametrize(("loss", "dual"), [("vanilla", 3.0), *((name, math.inf) for name in LOSSES)])
 @pytest.mark.parametrize("mode", get_args(Mode))
-def test_l5_masked_places_large_gaps_and_empty_masks(mode, dual):
+def test_l5_masked_places_large_gaps_and_empty_masks(mode, loss, dual):
     generator = torch.Generator().manual_seed(0)
     values, mask = torch.randn(5, 4, 6, generator=generator), torch.rand(4, 6, generator=generator) < 0.6
     mask[1] = False
     values[4, 0] = 0
     for estimator in get_args(Estimator):
-        objective = Objective(Clipping(0.2, 0.2, dual), mode, 0.1, 0.1, estimator)
+        objective = Objective(
+            Clipping(0.2, 0.2, dual),
+            mode,
+            0.1,
+            0.1,
+            estimator,
+            Function(LOSSES[loss]),
+            Importance("sequence", 2),
+        )
         expected = evaluate(objective, values, mask)
         for poison in (math.nan, math.inf, -math.inf, 1e30):
             assert torch.equal(evaluate(objective, values.masked_fill(~mask, poison), mask), expected)

@@ -1,49 +1,119 @@
 """The formulas against values computed with verl, xtuner, verifiers and MindSpeed-RL."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
 
 from tests.cases import reference_cases
-from trainer.algorithms.advantages import grpo
+from trainer.algorithms.advantages import ESTIMATORS
 from trainer.algorithms.aggregation import Totals, aggregate
-from trainer.algorithms.kl import estimate_kl
+from trainer.algorithms.functions import Function
+from trainer.algorithms.importance import Importance, read_threshold
+from trainer.algorithms.kl import adapted_coefficient, estimate_kl, reward_penalty
 from trainer.algorithms.objective import Objective
-from trainer.algorithms.policy_losses import Clipping
+from trainer.algorithms.policy_losses import LOSSES, Clipping
 from trainer.algorithms.schedules import Schedule
-from workers.records import LossInputs
+from trainer.algorithms.value_loss import value_loss
+from workers.records import LossInputs, ValueInputs
 
 
 def assert_matches(actual, expected, atol=1e-5):
     torch.testing.assert_close(actual, torch.tensor(expected, dtype=actual.dtype), rtol=1e-4, atol=atol)
 
 
+def tensors_of(case):
+    return {
+        name: torch.tensor(v, dtype=torch.float64)
+        for name, v in case["inputs"].items()
+        if name not in ("group", "n")
+    }
+
+
+# For a group of one, these peers give NaN, which is noted there as their defect.
 @pytest.mark.parametrize(
-    "case",
-    reference_cases(
-        "advantages",
-        "grpo/",
-        "dr_grpo/",
-        "verifiers_scale_",
-        *(
-            f"{peer}/contiguous_{inputs}"
-            for peer in ("group_norm", "xtuner_grpo")
-            for inputs in ("groups", "tiny")
-        ),
-    ),
+    "case", [case for case in reference_cases("advantages", "") if not case.id.endswith("_n1")]
 )
 def test_advantages(case):
-    inputs, params, outputs = case["inputs"], case["params"], case["outputs"]
-    scores = torch.tensor(inputs["scores"], dtype=torch.float64)
-    groups = inputs.get("group") or [row // inputs["n"] for row in range(len(scores))]
-    advantages = grpo(
-        scores, groups, normalize_by_std=params["estimator"] != "dr_grpo", epsilon=params.get("epsilon", 1e-6)
+    inputs, params, outputs = tensors_of(case), case["params"], case["outputs"]
+    mask, name = inputs["response_mask"].bool(), params["estimator"]
+    found = Function(ESTIMATORS[name.removeprefix("dr_")])(
+        scores=inputs["scores"],
+        rewards=inputs.get("token_level_rewards"),
+        mask=mask,
+        groups=case["inputs"].get("group") or [row // case["inputs"]["n"] for row in range(len(mask))],
+        values=inputs.get("values"),
+        baselines=inputs.get("reward_baselines"),
+        gamma=params.get("gamma"),
+        lam=params.get("lam"),
+        epsilon=params.get("epsilon", 1e-6),
+        normalize_by_std=name != "dr_grpo",
     )
-    if "sequence_advantages" in outputs:
-        assert_matches(advantages, outputs["sequence_advantages"])
-    else:
-        assert_matches(advantages[:, None] * torch.tensor(inputs["response_mask"]), outputs["advantages"])
+    results = (
+        dict(zip(("advantages", "returns"), found, strict=True))
+        if isinstance(found, tuple)
+        else {"advantages": found}
+    )
+    for key, expected in outputs.items():
+        if key == "sequence_advantages":
+            assert_matches(found, expected)
+        else:
+            assert_matches(
+                results[key].view(len(mask), -1).expand(mask.shape)[mask],
+                torch.tensor(expected)[mask].tolist(),
+            )
+
+
+@pytest.mark.parametrize("case", reference_cases("aggregation_and_value_loss", "value/"))
+def test_value_loss(case):
+    inputs, params, outputs = tensors_of(case), case["params"], case["outputs"]
+    values, mask = inputs["vpreds"].requires_grad_(), inputs["mask"].bool()
+    totals = Totals(mask.sum().item(), mask.any(-1).sum().item(), mask.shape[1])
+    loss, metrics = value_loss(
+        params["cliprange_value"],
+        params["loss_agg_mode"],
+        totals,
+        ValueInputs(values, inputs["values"], inputs["returns"], mask),
+    )
+    loss.backward()
+    assert_matches(loss, outputs["loss"])
+    assert_matches(metrics["vf_clipfrac"], outputs["vf_clipfrac"])
+    assert_matches(values.grad, outputs["grad_vpreds"])
+
+
+@pytest.mark.parametrize("case", reference_cases("kl_and_rollout_correction", "adaptive/"))
+def test_the_adaptive_controller(case):
+    params, weight = case["params"], case["params"]["init_kl_coef"]
+    updates = zip(
+        case["inputs"]["updates_current_kl_and_n_steps"], case["outputs"]["coef_after_each"], strict=True
+    )
+    for (kl, sequences), expected in updates:
+        weight = adapted_coefficient(weight, kl, params["target_kl"], sequences, params["horizon"])
+        assert weight == pytest.approx(expected, rel=1e-6)
+
+
+@pytest.mark.parametrize("case", reference_cases("kl_and_rollout_correction", "kl_in_reward/"))
+def test_kl_in_the_reward(case):
+    inputs, params, outputs = tensors_of(case), case["params"], case["outputs"]
+    mask, weight = inputs["response_mask"].bool(), params["init_kl_coef"]
+    penalty, kl = reward_penalty(inputs["old_log_prob"], inputs["ref_log_prob"], mask, params["kl_penalty"])
+    assert_matches(inputs["token_level_scores"] - weight * penalty, outputs["token_level_rewards"])
+    assert kl == pytest.approx(outputs["actor/reward_kl_penalty"], rel=1e-5)
+    after = adapted_coefficient(weight, kl, params["target_kl"], len(mask), params["horizon"])
+    assert after == pytest.approx(outputs["coef_after"], rel=1e-5)
+
+
+@pytest.mark.parametrize("case", reference_cases("kl_and_rollout_correction", "is/"))
+def test_importance_weights(case):
+    inputs, params = tensors_of(case), case["params"]
+    importance = Importance(params["rollout_is"], *read_threshold(params["rollout_is_threshold"]))
+    arguments = inputs["old_log_prob"], inputs["rollout_log_prob"], inputs["response_mask"].bool()
+    if params["rollout_is_batch_normalize"]:
+        importance = replace(
+            importance, divisor=importance.mean(importance.weights(*arguments), arguments[2])
+        )
+    assert_matches(importance.weights(*arguments), case["outputs"]["weights"])
 
 
 @pytest.mark.parametrize("case", reference_cases("aggregation_and_value_loss", "agg/"))
@@ -61,9 +131,12 @@ def test_aggregation(case):
 def objective_of(case):
     params = case["params"]
     match case["id"].partition("/")[0]:
-        case "vanilla":
+        case "vanilla" | "gspo" | "cispo" as name:
             clipping = Clipping(params["clip_ratio_low"], params["clip_ratio_high"], params["clip_ratio_c"])
-            return Objective(clipping, params["loss_agg_mode"])
+            importance = Importance("token", math.inf) if params["use_rollout_is_weights"] else None
+            return Objective(
+                clipping, params["loss_agg_mode"], policy_loss=Function(LOSSES[name]), importance=importance
+            )
         case "xtuner_vanilla":
             clipping = Clipping(params["cliprange_low"], params["cliprange_high"], params["clip_ratio_c"])
             return Objective(clipping, "token-mean")
@@ -75,11 +148,7 @@ def objective_of(case):
     return Objective(clipping, modes[params["loss_type"]], kl_coef=params["beta"])
 
 
-LOSS_CASES = reference_cases("policy_losses", "vanilla/", "xtuner_vanilla/", "verifiers_", "mindspeed_grpo/")
-
-
-# The /is/ cases weight tokens by importance, which the trainer does not offer.
-@pytest.mark.parametrize("case", [case for case in LOSS_CASES if "/is/" not in case.id])
+@pytest.mark.parametrize("case", reference_cases("policy_losses", ""))
 def test_policy_loss(case):
     inputs = {name: torch.tensor(values, dtype=torch.float64) for name, values in case["inputs"].items()}
     params, objective = case["params"], objective_of(case)
@@ -94,6 +163,7 @@ def test_policy_loss(case):
             ref_logprobs=inputs["ref_log_prob"] if objective.kl_coef else None,
             advantages=inputs["advantages"],
             mask=mask,
+            sampler_logprobs=inputs["old_log_prob"] - inputs["rollout_is_weights"].log(),
         ),
     )
     loss.backward()

@@ -37,7 +37,7 @@ AT_START = [
     (["FN.path=null"], ["data_source 'toy'", "reward.rule"]),
     (["FN.path=null", "reward.rule=json"], ["line 1", "JSON object"]),
     (["FN.path=null", "RM.enable=true"], ["reward.reward_model.model_path"]),
-    (["RM.enable=true", "RM.model_path=x"], ["one reward"]),
+    (["RM.enable=true", "RM.model_path=x"], ["under reward.sources"]),
     (["A.ppo_mini_batch_size=8"], ["ppo_mini_batch_size=8", "set it to 4"]),
     (["A.ppo_max_token_len_per_gpu=40"], ["ppo_max_token_len_per_gpu=40", "Set it to 46 or more"]),
     (["trainer.test_freq=5"], ["data.val_files"]),
@@ -53,7 +53,7 @@ AT_START = [
     (["data.train_max_samples=0"], ["-1 for all"]),
     (["trainer.experiment_name=${nothing}"], ["trainer.experiment_name", "nothing"]),
     (["A.optim=1e-6"], ["actor.optim is a section", "optim.lr"]),
-    (["algorithm.adv_estimator=gae"], ["Set algorithm.adv_estimator=grpo"]),
+    (["algorithm.adv_estimator=gea"], ["not built in", "gae, grpo"]),
 ]
 
 
@@ -67,7 +67,7 @@ def test_refused_at_start(train, no_weights, overrides, words):
 def test_no_arguments_says_what_is_required(train, capsys):
     assert main([]) == 1
     message = capsys.readouterr().err
-    for words in ("data.train_files", "model.path", "adv_estimator=grpo", "--config-name quickstart"):
+    for words in ("data.train_files", "model.path", "--config-name quickstart"):
         assert words in message
     assert sorted(path.name for path in train.folder.iterdir()) == ["rewards.py", "train.jsonl", "val.jsonl"]
 

@@ -62,7 +62,7 @@ def test_dumps_hold_every_field_in_order_of_prompt_and_sample(train):
 
 def scored(source, *scores):
     prompt = Prompt(0, Question(source, "", None, {}, ""), [])
-    return ScoredGroup(prompt, None, [], [Score(value, parts) for value, parts in scores])
+    return ScoredGroup(prompt, None, [Score(value, parts) for value, parts in scores])
 
 
 def test_validation_statistics():
@@ -72,8 +72,8 @@ def test_validation_statistics():
         scored("a", right, right, right),
         scored("b", *[(2.0, {})] * 3),
     ]
-    metrics = validation_metrics(batch)
-    assert metrics == validation_metrics(batch[::-1])
+    metrics = validation_metrics(batch, 4)
+    assert metrics == validation_metrics(batch[::-1], 4)
     core = {
         name: value for name, value in metrics.items() if name.startswith("val-core/") and "/std" not in name
     }
@@ -96,7 +96,7 @@ def test_a_part_is_averaged_over_the_rows_that_have_it():
         scored("a", (1.0, {"extra": None})),
         scored("a", (1.0, {"extra": 10**400})),
     ]
-    assert validation_metrics(batch) == {"val-aux/a/extra/mean@1": 4, "val-core/a/reward/mean@1": 2 / 3}
+    assert validation_metrics(batch, 1) == {"val-aux/a/extra/mean@1": 4, "val-core/a/reward/mean@1": 2 / 3}
 
 
 def test_a_second_run_sets_the_first_ones_files_aside(train, tmp_path):

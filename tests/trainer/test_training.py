@@ -128,7 +128,7 @@ def test_only_later_mini_batches_get_a_pass_for_old_logprobs(train, monkeypatch)
     monkeypatch.setattr(HybridWorker, "score_with_actor", lambda w, g: scored.append(len(g)) or score(w, g))
     assert train("A.ppo_epochs=2").series("actor/ppo_kl")[0] != 0
     train("A.ppo_mini_batch_size=1")
-    assert scored == [0, 0, 3, 3]
+    assert scored == [3, 3]
 
 
 def test_l4_flat_groups_are_counted_and_skip_the_backward_pass(train, monkeypatch):

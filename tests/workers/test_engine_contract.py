@@ -1,5 +1,6 @@
 """What every rollout engine promises: T1, T3, T5, T6, W1, W2 and W3."""
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -134,6 +135,30 @@ def test_w1_a_sleeping_engine_samples_only_after_new_weights(call, generate, fol
         generate(REQUESTS, Sampling(2, 8))
     call("load", 3)
     assert_sampled_by(generate(REQUESTS, Sampling(2, 8)), folder, 3)
+
+
+def test_w1_a_cut_rollout_goes_on_under_new_weights(call, generate, folder):
+    sampling = Sampling(3, 20, may_be_cut=True)
+    begun = call("cut", REQUESTS, sampling, 5)
+    lengths = {len(r.token_ids) for group in begun for r in group.responses if not r.ended}
+    assert 0 in lengths and 0 < max(lengths) <= 5
+    call("load", 2)
+    groups = generate(
+        [replace(r, begun=group.responses) for r, group in zip(REQUESTS, begun, strict=True)], sampling
+    )
+    models = [changed_model(folder, version) for version in (1, 2)]
+    for before, after in zip(begun, groups, strict=True):
+        for start, whole in zip(before.responses, after.responses, strict=True):
+            cut = len(start.token_ids)
+            old, new = (plain_scores(model, after.prompt_ids, whole.token_ids)[0] for model in models)
+            torch.testing.assert_close(
+                torch.tensor(whole.logprobs), flat([old[:cut], new[cut:]]), atol=2e-4, rtol=0
+            )
+            assert whole.token_ids[:cut] == start.token_ids and sampling.is_complete(whole)
+            assert (
+                whole.policy_version == (1 if cut else 2)
+                and len(whole.loss_mask) == len(whole.token_ids) <= 20
+            )
 
 
 def test_w2_a_sync_that_misses_a_tensor_is_an_error(call):

@@ -14,10 +14,11 @@ from workers.head import HeadSettings
 from workers.loading import load_end_ids
 from workers.packing import Budget
 from workers.policy import Policy
+from workers.records import Response
 from workers.rollout import decoder, torch_engine
 from workers.rollout.cache import TokenShape
 from workers.rollout.decoder import Decoder
-from workers.rollout.engine import Request, Sampling
+from workers.rollout.engine import Request, Rollout, Sampling
 from workers.rollout.sampling import choose_tokens
 from workers.rollout.torch_engine import EngineLimits, TorchEngine
 
@@ -112,6 +113,33 @@ def test_the_gpus_bursts_and_rounded_lengths_change_no_token(model_folder, famil
     for module in (decoder, torch_engine):
         monkeypatch.setattr(module, "stored_length", lambda length, _: length + -length % 64)
     assert tokens_of(engine.generate(requests, sampling)) == expected
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "gpt2"])
+def test_cutting_and_continuing_under_the_same_weights_changes_no_token(model_folder, family, device):
+    engine = make_engine(model_folder(family), device, EngineLimits(7, 30, 2**30))
+    requests, sampling = make_requests(), Sampling(3, 30)
+    expected = engine.generate(requests, sampling)
+    # Even a model that generates a group at a time must take up another engine's leftovers.
+    requests = [
+        dataclasses.replace(
+            request,
+            begun=[
+                Response(
+                    r.token_ids[:k], r.logprobs[:k], r.loss_mask[:k], r.ended and k >= len(r.token_ids), 0
+                )
+                for k, r in zip((0, 1, 6), group.responses, strict=True)
+            ],
+        )
+        for request, group in zip(requests, expected, strict=True)
+    ]
+    for tokens in (1, 2, 5, 3):
+        rollout = Rollout(engine, requests, sampling)
+        groups = rollout.advance(tokens) | rollout.close()
+        requests = [dataclasses.replace(r, begun=groups[i].responses) for i, r in enumerate(requests)]
+    groups = engine.generate(requests, sampling)
+    assert tokens_of(groups) == tokens_of(expected)
+    assert_logprobs_match(groups, plain_model(model_folder(family), device), 1.0)
 
 
 def test_t6_no_two_responses_share_a_random_stream(model_folder):
