@@ -69,9 +69,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path, help="for the runs and for curves.png")
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
-    parser.add_argument("--steps", type=int, default=9)
+    parser.add_argument("--steps", type=int, default=6)
     args = parser.parse_args()
-    common = [f"trainer.total_training_steps={args.steps}", "trainer.test_freq=3", "data.val_max_samples=32"]
+    common = [f"trainer.total_training_steps={args.steps}", "trainer.test_freq=2", "data.val_max_samples=32"]
+    common.append(f"{_ACTOR}.optim.lr=2e-5")
     curves: dict[str, list[dict[int, float]]] = {name: [] for name in ALGORITHMS}
     for seed in args.seeds:
         for number, (name, overrides) in enumerate(ALGORITHMS.items()):

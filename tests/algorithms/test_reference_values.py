@@ -108,7 +108,7 @@ def test_kl_in_the_reward(case):
 def test_importance_weights(case):
     inputs, params = tensors_of(case), case["params"]
     importance = Importance(params["rollout_is"], *read_threshold(params["rollout_is_threshold"]))
-    arguments = inputs["old_log_prob"], inputs["rollout_log_prob"], inputs["response_mask"].bool()
+    arguments = inputs["log_ratio_old_minus_rollout"], 0, inputs["response_mask"].bool()
     if params["rollout_is_batch_normalize"]:
         importance = replace(
             importance, divisor=importance.mean(importance.weights(*arguments), arguments[2])

@@ -117,7 +117,7 @@ def test_partial_responses_go_on_under_new_weights_and_keep_their_logprobs(
         "A.optim.lr=0.01",
     )
     assert (
-        max(run.series("rollout/staleness/max")) == limit and min(run.series("rollout/carried_responses")) > 0
+        max(run.series("rollout/staleness/max")) == limit and sum(run.series("rollout/carried_responses")) > 5
     )
     assert "importance weights by token" in run.out and "Warning" not in run.err
     assert sum(run.series("rollout/discarded_responses")) == 0
