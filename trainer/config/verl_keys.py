@@ -13,8 +13,9 @@ OVER_ALL_WORKERS = (
     "critic.ppo_micro_batch_size",
 )
 
-# Older name -> today's.
+# Older name -> today's. The first that fits is taken, so a key stands before its section.
 RENAMED = {
+    "custom_reward_function.overlong_buffer": "reward.reward_kwargs.overlong_buffer_cfg",
     "custom_reward_function": "reward.custom_reward_function",
     **{
         f"reward_model.{name}": f"{REWARD_MODEL}.{name}"
@@ -30,6 +31,8 @@ RENAMED = {
     **{key: f"{key}_per_gpu" for key in OVER_ALL_WORKERS},
     **{f"{role}.grad_clip": f"{role}.optim.clip_grad" for role in (ACTOR, "critic")},
     **{f"{role}.optim.warmup_style": f"{role}.optim.lr_scheduler_type" for role in (ACTOR, "critic")},
+    # verl's sampler obeys these two, whatever the data's keys say.
+    **{f"{ROLLOUT}.{part}_length": f"data.max_{part}_length" for part in ("prompt", "response")},
     "critic.model.fsdp_config": "critic.fsdp",
     "critic.ulysses_sequence_parallel_size": "critic.fsdp.ulysses_sequence_parallel_size",
     **{
@@ -45,25 +48,44 @@ def _keys(sections: str | tuple[str, ...], names: str) -> list[str]:
 
 
 _FSDP = (f"{ACTOR}.fsdp_config", f"{REF}.fsdp_config")
+_MODELS = (MODEL, "critic.model")
+_ENGINES = (ROLLOUT, f"{REWARD_MODEL}.rollout")
+_OPTIMIZERS = (f"{ACTOR}.optim", "critic.optim")
 
+# Only keys that, in verl, change speed, memory or rounding. One that changes what is learnt goes below.
 _WITHOUT_EFFECT = {
     "FSDP2 has no such setting": _keys(_FSDP, "forward_prefetch use_orig_params"),
+    "Cohort chooses the units of sharding": _keys((*_FSDP, "critic.fsdp"), "wrap_policy"),
+    "param_offload and optimizer_offload decide": _keys((*_FSDP, "critic.fsdp"), "grad_offload"),
+    "files are read where they are": _keys((*_MODELS, "data", "reward_model.model"), "use_shm"),
+    "the sampler always gets merged weights": [f"{MODEL}.lora.merge"],
+    "the reward model is loaded from its own files": [f"{REWARD_MODEL}.rollout.load_format"],
+    "only vLLM's arguments are read": _keys(_ENGINES, "engine_kwargs.sglang engine_kwargs.trtllm"),
+    "vLLM's own settings go under engine_kwargs.vllm": _keys(_ENGINES, "cudagraph_capture_sizes"),
+    "there are no agent loops": [f"{ROLLOUT}.agent.num_workers"],
+    "the entropy is always logged": [f"{ACTOR}.calculate_entropy"],
+    "the prompt is shared wherever the model allows it": [f"{ACTOR}.use_prefix_grouper"],
+    "the critic is always saved with its optimizer": ["critic.checkpoint.save_contents"],
+    "a step waits for its checkpoint": _keys((ACTOR, "critic"), "checkpoint.async_save"),
     "the reference is sharded like the actor": _keys(f"{REF}.fsdp_config", "reshard_after_forward fsdp_size"),
     "the sampler always gets its weights from the actor": _keys(ROLLOUT, "load_format layered_summon"),
     "the reward model is not sharded by FSDP": _keys(
-        "reward_model.model.fsdp_config", "param_offload fsdp_size"
+        "reward_model.model.fsdp_config", "param_offload fsdp_size wrap_policy reshard_after_forward"
     ),
     "the reference has no optimizer": [f"{REF}.fsdp_config.optimizer_offload"],
     "groups are always balanced by tokens": ["trainer.balance_batch"],
     "there is one kind of worker": ["trainer.use_legacy_worker_impl"],
-    "vLLM runs inside the workers, and logs only errors": _keys(ROLLOUT, "disable_log_stats mode"),
+    "vLLM runs inside the workers, and logs only errors": [
+        *_keys(_ENGINES, "disable_log_stats"),
+        f"{ROLLOUT}.mode",
+    ],
     f"{REWARD_MODEL}.max_length decides": _keys(f"{REWARD_MODEL}.rollout", "prompt_length response_length"),
     "passes never hold padding or the full logits": [
-        *_keys((MODEL, "critic.model"), "use_remove_padding use_fused_kernels"),
+        *_keys((*_MODELS, ACTOR, "reward_model.model"), "use_remove_padding use_fused_kernels"),
         *_keys((ACTOR, REF, *_FSDP), "entropy_from_logits_with_chunking entropy_checkpointing"),
     ],
-    "nothing is compiled": _keys((ACTOR, REF, *_FSDP), "use_torch_compile"),
-    "activations stay on the device": [f"{MODEL}.enable_activation_offload"],
+    "nothing is compiled": _keys((ACTOR, REF, *_FSDP, "critic.fsdp"), "use_torch_compile"),
+    "activations stay on the device": _keys(_MODELS, "enable_activation_offload"),
     "the reference has the actor's precision": _keys(f"{REF}.fsdp_config", "dtype model_dtype"),
     "the sampler's log-probs are always kept": [f"{ROLLOUT}.calculate_log_probs"],
     "rows are read once, at start": _keys(
@@ -72,11 +94,12 @@ _WITHOUT_EFFECT = {
     f"{MODEL}.trust_remote_code decides": ["data.trust_remote_code"],
     "validation is batched by the sampler": _keys("data", "val_batch_size validation_shuffle"),
     "reward functions run beside the driver, outside Ray": ["reward.num_cpus_per_worker"],
-    "the reward model always batches by tokens": ["reward_model.use_dynamic_bsz"],
-    "data.max_prompt_length and data.max_response_length decide": _keys(
-        ROLLOUT, "prompt_length response_length"
+    "the reward model always batches by tokens": _keys(
+        "reward_model", "use_dynamic_bsz micro_batch_size forward_max_token_len_per_gpu"
     ),
-    "Cohort chooses the attention kernel": [f"{MODEL}.override_config.attn_implementation"],
+    "Cohort chooses the kernels": _keys(
+        _MODELS, "override_config.attn_implementation use_liger fused_kernel_options tiled_mlp"
+    ),
     "the critic has the actor's precision and sharding": [
         *_keys(
             "critic.fsdp",
@@ -111,14 +134,61 @@ UNSUPPORTED = {
         _keys((*_FSDP, "critic.fsdp"), "ulysses_sequence_parallel_size"), "sequence parallelism", 1
     ),
     **_unsupported(_keys(_FSDP, "ep_size"), "expert parallelism", 1),
-    **_unsupported([f"{MODEL}.freeze_vision_tower"], "training on images", False),
+    **_unsupported(_keys((MODEL, ACTOR), "freeze_vision_tower"), "training on images", False),
     **_unsupported(["critic.model.lora_rank"], "LoRA for the critic", 0),
     **_unsupported(["trainer.default_hdfs_dir"], "HDFS", None),
-    **_unsupported(_keys((ACTOR, REF, "critic"), "strategy"), "this training backend", "fsdp2", "fsdp"),
+    **_unsupported(
+        _keys((ACTOR, REF, *_FSDP, "critic", "critic.fsdp", "reward_model"), "strategy"),
+        "this training backend",
+        "fsdp2",
+        "fsdp",
+    ),
     **_unsupported([f"{ROLLOUT}.multi_turn.enable"], "multi-turn rollout", False),
     **_unsupported([f"{ROLLOUT}.do_sample"], "greedy training", True),
     **_unsupported(["data.reward_fn_key"], "another column for the data source", "data_source"),
     **_unsupported(["algorithm.rollout_correction.rollout_rs"], "rejection sampling", None),
+    **_unsupported(["algorithm.rollout_correction.loss_type"], "another loss for bypass_mode", "ppo_clip"),
+    **_unsupported(["algorithm.use_pf_ppo"], "resampling by reward", False),
+    **_unsupported(["reward_model.ulysses_sequence_parallel_size"], "sequence parallelism", 1),
+    **_unsupported(
+        _keys(_ENGINES, "data_parallel_size expert_parallel_size pipeline_model_parallel_size"),
+        "splitting an engine other than by tensor_model_parallel_size",
+        1,
+    ),
+    **_unsupported(_keys(_ENGINES, "quantization"), "a quantised engine"),
+    **_unsupported([f"{ROLLOUT}.over_sample_rate"], "aborting requests other than by oversample_ratio", 0),
+    **_unsupported(_keys(_OPTIMIZERS, "optimizer"), "another optimizer", "AdamW"),
+    **_unsupported(_keys(_OPTIMIZERS, "optimizer_impl"), "another optimizer", "torch.optim"),
+    **_unsupported(_keys(_OPTIMIZERS, "override_optimizer_config"), "passing arguments to the optimizer"),
+    **_unsupported(_keys(_OPTIMIZERS, "zero_indexed_step"), "a schedule that counts from 1", True),
+    **_unsupported(
+        _keys(
+            _MODELS,
+            "override_config.attention_dropout override_config.embd_pdrop override_config.resid_pdrop",
+        ),
+        "dropout",
+        0,
+    ),
+    **_unsupported(
+        _keys(_MODELS, "hf_config_path override_config.max_position_embeddings override_config.rope_scaling"),
+        "a config other than the model's own config.json",
+    ),
+    **_unsupported([*_keys(_MODELS, "tokenizer_path"), "data.tokenizer"], "a tokenizer from another folder"),
+    **_unsupported(
+        _keys((*_MODELS, "reward_model.model"), "external_lib"), "importing a library for a model"
+    ),
+    **_unsupported([f"{MODEL}.lora.rank"], "setting LoRA other than by lora_rank", 0),
+    **_unsupported(
+        [*_keys((ROLLOUT, *_FSDP), "seed"), *_keys((ACTOR, "critic"), "data_loader_seed")],
+        "a seed besides trainer.seed and data.seed",
+    ),
+    **_unsupported(_keys("data", "custom_cls sampler"), "a data set or sampler class of your own"),
+    **_unsupported(
+        ["sandbox_fusion.url", *_keys(("reward", "reward_model"), "sandbox_fusion.url")], "a code sandbox"
+    ),
     **_unsupported(["distillation"], "distillation"),
-    **_unsupported(["global_profiler", *_keys((ACTOR, ROLLOUT, REF), "profiler")], "verl's profiler"),
+    **_unsupported(
+        ["global_profiler", "trainer.profile_steps", *_keys((ACTOR, ROLLOUT, REF, "critic"), "profiler")],
+        "verl's profiler",
+    ),
 }
