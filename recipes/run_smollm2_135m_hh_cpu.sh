@@ -25,8 +25,11 @@ REWARD_MODEL_PATH=${REWARD_MODEL_PATH:-distilbert/distilbert-base-uncased-finetu
 # Set it empty for a reward model with one label.
 REWARD_LABEL=${REWARD_LABEL-POSITIVE}
 
-PROJECT_NAME=${PROJECT_NAME:-cohort}
-EXPERIMENT_NAME=${EXPERIMENT_NAME:-smollm2_135m_hh_cpu}
+PROJECT_NAME=${PROJECT_NAME:-${WANDB_PROJECT:-cohort}}
+EXPERIMENT_NAME=${EXPERIMENT_NAME:-${WANDB_NAME:-smollm2_135m_hh_cpu}}
+NNODES=${NNODES:-1}
+# CPU workers a node.
+NGPUS_PER_NODE=${NGPUS_PER_NODE:-1}
 TOTAL_TRAINING_STEPS=${TOTAL_TRAINING_STEPS:-20}
 TEST_FREQ=${TEST_FREQ:-10}
 
@@ -66,6 +69,8 @@ TRAINER=(
     trainer.device=cpu
     "trainer.project_name=\"$PROJECT_NAME\""
     "trainer.experiment_name=\"$EXPERIMENT_NAME\""
+    "trainer.nnodes=$NNODES"
+    "trainer.n_gpus_per_node=$NGPUS_PER_NODE"
     "trainer.total_training_steps=$TOTAL_TRAINING_STEPS"
     "trainer.test_freq=$TEST_FREQ"
     trainer.log_val_generations=1

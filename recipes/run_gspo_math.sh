@@ -1,0 +1,88 @@
+#!/usr/bin/env bash
+# GSPO on competition maths: one ratio for a whole response, and no KL term.
+#
+#   python -m data_prep.dapo_math --local_save_dir data/dapo_math
+#   bash recipes/run_gspo_math.sh [key=value ...]
+#
+# Each prompt asks for the "Answer:" line that the rule reads.
+# With one update a step the ratio is always 1, so keep UPDATES_A_STEP above that.
+set -euo pipefail
+
+PYTHON=${PYTHON:-python3}
+DATA_DIR=${DATA_DIR:-data/dapo_math}
+TRAIN_FILE=${TRAIN_FILE:-$DATA_DIR/train.parquet}
+TEST_FILE=${TEST_FILE:-$DATA_DIR/test.parquet}
+VAL_MAX_SAMPLES=${VAL_MAX_SAMPLES:-512}
+TRAIN_BATCH_SIZE=${TRAIN_BATCH_SIZE:-512}
+MAX_PROMPT_LENGTH=${MAX_PROMPT_LENGTH:-2048}
+MAX_RESPONSE_LENGTH=${MAX_RESPONSE_LENGTH:-8192}
+
+MODEL_PATH=${MODEL_PATH:-Qwen/Qwen2.5-7B-Instruct}
+ACTOR_LR=${ACTOR_LR:-1e-6}
+UPDATES_A_STEP=${UPDATES_A_STEP:-4}
+PPO_MINI_BATCH_SIZE=${PPO_MINI_BATCH_SIZE:-$(((TRAIN_BATCH_SIZE + UPDATES_A_STEP - 1) / UPDATES_A_STEP))}
+# The ratio is a geometric mean over tokens, so it strays far less from 1 than a token's does.
+CLIP_RATIO_LOW=${CLIP_RATIO_LOW:-0.0003}
+CLIP_RATIO_HIGH=${CLIP_RATIO_HIGH:-0.0004}
+
+ROLLOUT_N=${ROLLOUT_N:-16}
+ROLLOUT_TP=${ROLLOUT_TP:-1}
+ROLLOUT_GPU_MEM_UTIL=${ROLLOUT_GPU_MEM_UTIL:-0.7}
+
+PROJECT_NAME=${PROJECT_NAME:-${WANDB_PROJECT:-cohort}}
+EXPERIMENT_NAME=${EXPERIMENT_NAME:-${WANDB_NAME:-gspo_math}}
+NNODES=${NNODES:-1}
+NGPUS_PER_NODE=${NGPUS_PER_NODE:-8}
+TOTAL_TRAINING_STEPS=${TOTAL_TRAINING_STEPS:-200}
+SAVE_FREQ=${SAVE_FREQ:-20}
+TEST_FREQ=${TEST_FREQ:-10}
+
+# The inner quotes are for Hydra, which would otherwise read a comma or a bracket in a path as syntax.
+DATA=(
+    "data.train_files=\"$TRAIN_FILE\""
+    "data.val_files=\"$TEST_FILE\""
+    "data.val_max_samples=$VAL_MAX_SAMPLES"
+    "data.train_batch_size=$TRAIN_BATCH_SIZE"
+    "data.max_prompt_length=$MAX_PROMPT_LENGTH"
+    "data.max_response_length=$MAX_RESPONSE_LENGTH"
+    data.filter_overlong_prompts=true
+)
+
+ALGORITHM=(
+    algorithm.adv_estimator=grpo
+    actor_rollout_ref.actor.policy_loss.loss_mode=gspo
+    actor_rollout_ref.actor.loss_agg_mode=seq-mean-token-mean
+    "actor_rollout_ref.actor.clip_ratio_low=$CLIP_RATIO_LOW"
+    "actor_rollout_ref.actor.clip_ratio_high=$CLIP_RATIO_HIGH"
+)
+
+ACTOR=(
+    "actor_rollout_ref.model.path=\"$MODEL_PATH\""
+    "actor_rollout_ref.actor.optim.lr=$ACTOR_LR"
+    "actor_rollout_ref.actor.ppo_mini_batch_size=$PPO_MINI_BATCH_SIZE"
+    actor_rollout_ref.actor.fsdp_config.param_offload=true
+    actor_rollout_ref.actor.fsdp_config.optimizer_offload=true
+)
+
+ROLLOUT=(
+    "actor_rollout_ref.rollout.n=$ROLLOUT_N"
+    "actor_rollout_ref.rollout.tensor_model_parallel_size=$ROLLOUT_TP"
+    "actor_rollout_ref.rollout.gpu_memory_utilization=$ROLLOUT_GPU_MEM_UTIL"
+)
+
+REWARD=(
+    reward.rule=dapo_math
+)
+
+TRAINER=(
+    "trainer.project_name=\"$PROJECT_NAME\""
+    "trainer.experiment_name=\"$EXPERIMENT_NAME\""
+    "trainer.nnodes=$NNODES"
+    "trainer.n_gpus_per_node=$NGPUS_PER_NODE"
+    "trainer.save_freq=$SAVE_FREQ"
+    "trainer.test_freq=$TEST_FREQ"
+    "trainer.total_training_steps=$TOTAL_TRAINING_STEPS"
+)
+
+exec "$PYTHON" -m trainer.main_ppo \
+    "${DATA[@]}" "${ALGORITHM[@]}" "${ACTOR[@]}" "${ROLLOUT[@]}" "${REWARD[@]}" "${TRAINER[@]}" "$@"
