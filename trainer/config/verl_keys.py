@@ -149,6 +149,8 @@ UNSUPPORTED = {
     **_unsupported(["algorithm.rollout_correction.rollout_rs"], "rejection sampling", None),
     **_unsupported(["algorithm.rollout_correction.loss_type"], "another loss for bypass_mode", "ppo_clip"),
     **_unsupported(["algorithm.use_pf_ppo"], "resampling by reward", False),
+    **_unsupported([f"{ACTOR}.use_token_level_loss"], "averaging other than by loss_agg_mode", True),
+    **_unsupported([f"{MODEL}.torch_dtype"], "setting the precision other than under fsdp_config"),
     **_unsupported(["reward_model.ulysses_sequence_parallel_size"], "sequence parallelism", 1),
     **_unsupported(
         _keys(_ENGINES, "data_parallel_size expert_parallel_size pipeline_model_parallel_size"),
