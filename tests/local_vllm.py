@@ -1,5 +1,21 @@
 """vLLM's CPU build for tests: on loopback only, and with no usage reports."""
 
+import json
+import os
+import signal
+import socket
+import subprocess
+import time
+from contextlib import contextmanager, suppress
+
+import httpx
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForSequenceClassification
+
+from tests.tiny import tiny_tokenizer
+
 VLLM_ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
@@ -14,3 +30,58 @@ VLLM_ENVIRONMENT = {
 
 # For `save_tiny_model`: the CPU kernels take no smaller head.
 VLLM_SHAPE = {"hidden_size": 128, "head_dim": 32}
+POLAR_SHAPE = VLLM_SHAPE | {
+    "auto_class": AutoModelForSequenceClassification,
+    "hidden_size": 64,
+    "num_attention_heads": 2,
+}
+
+
+def save_as_polar(llama, folder):
+    """The weights of a one-label Llama in the layout of POLAR's class, which computes the same function."""
+    weights = load_file(llama / "model.safetensors")
+    config = json.loads((llama / "config.json").read_text())
+    for layer in range(config["num_hidden_layers"]):
+        prefix = f"model.layers.{layer}.self_attn"
+        parts = [weights.pop(f"{prefix}.{part}_proj.weight") for part in "qkv"]
+        by_head = [part.unflatten(0, (config["num_key_value_heads"], -1)) for part in parts]
+        weights[f"{prefix}.wqkv.weight"] = torch.cat(by_head, dim=1).flatten(0, 1)
+    names = {
+        "embed_tokens": "tok_embeddings", "self_attn": "attention", "o_proj": "wo", "mlp": "feed_forward",
+        "gate_proj": "w1", "down_proj": "w2", "up_proj": "w3", "input_layernorm": "attention_norm",
+        "post_attention_layernorm": "ffn_norm", "score": "v_head",
+    }  # fmt: skip
+    renamed = {".".join(names.get(word, word) for word in key.split(".")): weights[key] for key in weights}
+    tiny_tokenizer().save_pretrained(folder)
+    save_file(renamed, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config | {"architectures": ["InternLM2ForRewardModel"]}))
+
+
+@contextmanager
+def vllm_server(command, log, variables):
+    """Starts it, and gives a function that waits for its address."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [*command, "--host", "127.0.0.1", "--port", str(port)]
+    command += ["--dtype", "float32", "--enforce-eager", "--max-model-len", "256"]
+    environment = os.environ | VLLM_ENVIRONMENT | {"HF_HUB_OFFLINE": "1"} | variables
+    with log.open("w") as output:
+        server = subprocess.Popen(
+            command, env=environment, stdout=output, stderr=output, start_new_session=True
+        )
+
+    def address():
+        deadline = time.monotonic() + 400
+        while server.poll() is None and time.monotonic() < deadline:
+            with suppress(httpx.TransportError):
+                if httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False).is_success:
+                    return f"127.0.0.1:{port}"
+            time.sleep(0.5)
+        pytest.fail(f"vLLM did not start:\n{log.read_text()[-6000:]}")
+
+    try:
+        yield address
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(server.pid, signal.SIGKILL)
+        server.wait()

@@ -1,5 +1,6 @@
 """Whole runs on real vLLM."""
 
+import json
 import os
 import subprocess
 import sys
@@ -12,9 +13,11 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from data_prep import hh_rlhf
 from data_prep.reader import read_records
 from tests.cases import ROOT, SAMPLE_DATA, needs_sample_data
-from tests.local_vllm import VLLM_SHAPE
-from tests.runs import TWO, Run
-from tests.tiny import EOS, FAMILIES, save_tiny_model
+from tests.local_vllm import POLAR_SHAPE, VLLM_SHAPE, save_as_polar, vllm_server
+from tests.obvious import plain_model, plain_scores
+from tests.runs import TWO, Run, chat_row
+from tests.tiny import EOS, FAMILIES, VOCABULARY, save_tiny_model, tiny_tokenizer
+from trainer import export
 
 pytestmark = pytest.mark.stack
 
@@ -67,6 +70,94 @@ def test_w1_a_tensor_parallel_engine_follows_a_lora_adapter(train, cluster, tmp_
     assert "tensor parallel over 2" in run.out
     assert_sampler_follows(run)
     assert run.series("actor/kl_loss")[-1] > 0.01
+
+
+def test_vllm_on_its_own_device_samples_ahead_and_continues_cut_responses(train, cluster, tmp_path):
+    """With POLAR's architecture on a vLLM of its own as the reward."""
+    model = save_tiny_model(tmp_path / "model", eos_token_id=list(range(2, VOCABULARY, 12)), **VLLM_SHAPE)
+    save_tiny_model(tmp_path / "llama", num_labels=1, **POLAR_SHAPE)
+    save_as_polar(tmp_path / "llama", tmp_path / "polar")
+    options = [
+        f"M.path={model}",
+        *VLLM,
+        *FAST,
+        "trainer.total_training_steps=5",
+        "data.max_response_length=30",
+    ]
+    options += [
+        "actor_rollout_ref.hybrid_engine=false",
+        "R.nnodes=1",
+        "R.n_gpus_per_node=1",
+        "trainer.overlap_stages=true",
+    ]
+    options += ["R.max_staleness=2", "R.partial_rollout=true", "R.oversample_ratio=0.75"]
+    options += [
+        "FN.path=null",
+        "reward.reward_model={enable:true,type:polar,model_path:polar,enable_resource_pool:true,nnodes:1,n_gpus_per_node:1}",
+    ]
+    options += [
+        "RM.rollout.name=vllm",
+        "reward.polar={max_length:512,max_response_length:200}",
+        "reward.remote.sanity_check=false",
+    ]
+    run = train(*options, "trainer.save_freq=1")
+    assert max(run.series("rollout/staleness/max")) == 2 and sum(run.series("rollout/carried_responses")) > 0
+    assert run.series("training/rollout_probs_diff_mean")[0] < 1e-4
+
+    # Step 4 trains on tokens of versions 1 and 2, and what it leaves in the buffer is of versions 2 and 3.
+    assert export.main([str(run.folder / "global_step_3"), str(tmp_path / "version3")]) == 0
+    policy, prompts = (
+        plain_model(tmp_path / "version3"),
+        {line["extra_info"]["index"]: line["prompt_ids"] for s in range(1, 6) for line in run.dump(s)},
+    )
+    draws = json.loads((run.folder / "global_step_4/buffer.json").read_text())["draws"]
+    newest = [
+        (d["row"], r) for d in draws for r in d["responses"] if r["policy_version"] == 3 and r["token_ids"]
+    ]
+    assert newest
+    for row, response in newest:
+        expected, _ = plain_scores(policy, prompts[row], response["token_ids"], 0.7)
+        assert response["logprobs"] == pytest.approx(expected.tolist(), abs=2e-4)
+
+    judge = AutoModelForSequenceClassification.from_pretrained(tmp_path / "llama")
+    for line in run.dump(1):
+        lead = chat_row(line["extra_info"]["index"])["prompt"][0]["content"] + "\n"
+        ids = tiny_tokenizer().encode(
+            f"{lead}{line['gts']}<|reward|>{lead}{line['output']}[UNUSED_TOKEN_130]"
+        )
+        assert line["score"] == pytest.approx(judge(torch.tensor([ids])).logits.item(), abs=1e-4)
+
+
+def test_a_users_own_server_follows_the_actor(train, tmp_path):
+    model = save_tiny_model(tmp_path / "model", eos_token_id=list(range(2, VOCABULARY, 12)), **VLLM_SHAPE)
+    command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", model]
+    command += ["--logprobs-mode", "processed_logprobs"]
+    with vllm_server(command, tmp_path / "server.log", {"VLLM_SERVER_DEV_MODE": "1"}) as address:
+        options = [f"M.path={model}", *FAST, f"R.server_url={address()}", "R.timeout=300"]
+        run = train.validated(*options, "M.lora_rank=4", "trainer.test_freq=3")
+        assert (
+            "on the server at" in run.out
+            and "Warning" not in run.err
+            and not (run.folder / ".weights").exists()
+        )
+        assert_sampler_follows(run)
+        # The server now has the last run's weights, which the next must replace.
+        flow = [
+            "R.max_staleness=2",
+            "R.partial_rollout=true",
+            "R.oversample_ratio=0.75",
+            "data.max_response_length=32",
+        ]
+        ahead = train(*options, *flow, "trainer.total_training_steps=4")
+        assert ahead.series("training/rollout_probs_diff_mean")[0] < 1e-4
+        assert (
+            max(ahead.series("rollout/staleness/max")) == 2
+            and sum(ahead.series("rollout/carried_responses")) > 0
+        )
+        assert "holds 256 tokens" in train.refused(*options, "data.max_response_length=300")
+        other = save_tiny_model(tmp_path / "other", num_hidden_layers=3, **VLLM_SHAPE)
+        assert "the policy's architecture" in train.refused(*options, f"M.path={other}")
+    assert "did not answer /v1/models" in train.refused(*options)
 
 
 def test_a_setting_that_vllm_refuses_is_a_clear_error(train, cluster, tmp_path):

@@ -195,9 +195,7 @@ def test_a_cut_response_gives_no_gradient_but_counts_in_its_group(train, tmp_pat
     expected = [line["advantage"] * keep for line, keep in zip(plain.dump(1), ended, strict=True)]
     assert [line["advantage"] for line in masked.dump(1)] == pytest.approx(expected)
     lengths = [len(line["response_ids"]) * keep for line, keep in zip(plain.dump(1), ended, strict=True)]
-    assert masked.series("actor/pg_loss") == pytest.approx(
-        [-statistics.fmean(expected, lengths)], abs=1e-5
-    )
+    assert masked.series("actor/pg_loss") == pytest.approx([-statistics.fmean(expected, lengths)], abs=1e-5)
     assert train("algorithm.mask_truncated_responses=true", "data.max_response_length=1").series(
         "actor/grad_norm"
     ) == [0, 0]

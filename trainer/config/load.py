@@ -68,7 +68,8 @@ def load(composed: DictConfig, typed_keys: Collection[str] = ()) -> Loaded:
     if problems := [*refused.values(), *checks.conflicts(config)]:
         raise UserError(*problems)
 
-    notes += _without_effect([*given, *named], idle_keys(config))
+    # Setting a key to null takes it back, and asks for no effect.
+    notes += _without_effect([*(key for key in given if given[key] is not None), *named], idle_keys(config))
     return Loaded(config, notes + list(checks.doubts(config)))
 
 

@@ -63,7 +63,9 @@ class Server:
         self._ask("/is_paused", None, dict)
         # With one candidate left, the processed log-prob is 0 and the raw one is not.
         _, (logprob,) = self.complete(
-            [0], {"max_tokens": 1, "temperature": 1.0, "top_k": 1, "logprobs": 0}, settings.timeout
+            [0],
+            {"max_tokens": 1, "temperature": 1.0, "allowed_token_ids": [0], "logprobs": 0},
+            settings.timeout,
         )
         if logprob < -1e-6:
             raise WorkerError(

@@ -1,0 +1,78 @@
+"""What sampling ahead and partial rollouts save: python -m benchmarks.dataflow
+
+Each is timed beside the same run without it, on a random Llama and two CPU cores.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from benchmarks.workloads import common_arguments, random_model
+
+_ROLLOUT = "actor_rollout_ref.rollout"
+_SHAPE = {"hidden_size": 384, "intermediate_size": 1024, "num_hidden_layers": 6, "num_attention_heads": 6}
+_WARM_UP_STEPS = 2
+
+
+def means(folder: Path, arguments: list[str]) -> dict[str, float]:
+    subprocess.run(
+        [sys.executable, "-m", "trainer.main_ppo", *arguments], check=True, stdout=subprocess.DEVNULL
+    )
+    # The last step samples no further batch, so it would flatter sampling ahead.
+    steps = list(map(json.loads, (folder / "run/metrics.jsonl").read_text().splitlines()))[_WARM_UP_STEPS:-1]
+    return {name: statistics.fmean(step[name] for step in steps) for name in steps[0]}
+
+
+def sampling_ahead(folder: Path, steps: int) -> None:
+    """One sampling and one training worker, on a core each."""
+    model = random_model(folder / "model", **_SHAPE)
+    arguments = common_arguments(folder, model, 2, 16, n=4, response_tokens=96, steps=steps)
+    arguments += [
+        "actor_rollout_ref.hybrid_engine=false",
+        f"{_ROLLOUT}.nnodes=1",
+        f"{_ROLLOUT}.n_gpus_per_node=1",
+    ]
+    arguments += ["+ray_kwargs.ray_init.num_cpus=2"]
+    in_turn, ahead = (means(folder, [*arguments, f"{_ROLLOUT}.max_staleness={limit}"]) for limit in (0, 1))
+    for name, found in (("In turn", in_turn), ("One step stale", ahead)):
+        step, sampling, training = (found[f"timing_s/{phase}"] for phase in ("step", "gen", "update_actor"))
+        print(
+            f"{name}: {3600 / step:,.0f} steps an hour ({sampling:.2f} s sampling, {training:.2f} s training)"
+        )
+    print(f"Sampling ahead is {in_turn['timing_s/step'] / ahead['timing_s/step']:.2f} times as fast")
+
+
+def partial_rollouts(folder: Path, steps: int) -> None:
+    """One token in 32 is an end token, so lengths are about geometric. At a rate of 0 they stay so."""
+    model = random_model(folder / "model", **_SHAPE)
+    (Path(model) / "generation_config.json").write_text(json.dumps({"eos_token_id": list(range(0, 512, 32))}))
+    arguments = common_arguments(folder, model, 4, 16, n=4, response_tokens=256, steps=steps)
+    arguments += [f"{_ROLLOUT}.ignore_eos=false", "actor_rollout_ref.actor.optim.lr=0"]
+    carrying = [
+        f"{_ROLLOUT}.{key}" for key in ("oversample_ratio=1", "partial_rollout=true", "max_staleness=3")
+    ]
+    whole, partial = means(folder, arguments), means(folder, [*arguments, *carrying])
+    for name, found in (("Whole rollouts", whole), ("Partial rollouts", partial)):
+        print(
+            f"{name}: {found['timing_s/gen']:.2f} s sampling a step; responses have "
+            f"{found['response_length/mean']:.1f} tokens, and a step's longest "
+            f"{found['response_length/max']:.0f}"
+        )
+    print(f"Partial rollouts cut the time by {1 - partial['timing_s/gen'] / whole['timing_s/gen']:.0%}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--steps", type=int, default=23)
+    steps = parser.parse_args().steps
+    for measure in (sampling_ahead, partial_rollouts):
+        with TemporaryDirectory() as scratch:
+            measure(Path(scratch), steps)
+
+
+if __name__ == "__main__":
+    main()
