@@ -68,6 +68,8 @@ class _OnVllm:
             settings.engine,
             runner="pooling",
             load_format="hf",
+            # `classify` asks for the tokenizer, even with token ids.
+            skip_tokenizer_init=False,
         )
 
     def wake(self) -> None:
