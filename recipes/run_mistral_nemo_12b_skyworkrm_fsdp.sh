@@ -63,6 +63,8 @@ ACTOR=(
     "actor_rollout_ref.actor.ppo_mini_batch_size=$PPO_MINI_BATCH_SIZE"
     "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=$PPO_MICRO_BATCH_SIZE_PER_GPU"
     actor_rollout_ref.actor.use_kl_loss=false
+    # On 80 GB, AdamW's 11 GiB would not fit beside the reward model's share.
+    actor_rollout_ref.actor.fsdp_config.optimizer_offload=true
 )
 
 ROLLOUT=(

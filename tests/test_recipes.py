@@ -139,7 +139,7 @@ VALUES = {
 
 # Settings of the original jobs that change nothing here. No other recipe has any.
 IDLE = {
-    POLAR: "A.clip_ratio_c trainer.val_before_train",
+    POLAR: "A.clip_ratio_c",
     JSON: "A.clip_ratio_c data.val_files data.val_max_samples",
     SKYWORK: """data.val_files data.return_raw_chat data.truncation reward.num_workers
         RM.rollout.prompt_length RM.rollout.response_length""",

@@ -14,6 +14,7 @@ def plan_lora(config: Config) -> lora.Lora | None:
     if not model.uses_lora:
         return None
     start = model.lora_adapter_path and from_anywhere(model.lora_adapter_path)
+    outline = load_outline(model.path, model.trust_remote_code)
     if start:
         settings = lora.read_config(start)
         for name, saved in (("lora_rank", settings.r), ("lora_alpha", settings.lora_alpha)):
@@ -22,8 +23,10 @@ def plan_lora(config: Config) -> lora.Lora | None:
                     f"{MODEL}.{name}={shown(given)}, but the adapter {start} has {saved}. Leave the key out."
                 )
     else:
-        settings = lora.new_config(
-            model.lora_rank, model.lora_alpha, model.target_modules, model.exclude_modules
-        )
-    lora.add_layers(load_outline(model.path, model.trust_remote_code), settings)
+        targets = model.target_modules
+        # To PEFT, the router and the fused experts would count as linear layers too.
+        if targets == "all-linear" and any(name.endswith(".experts") for name, _ in outline.named_modules()):
+            targets = lora.linear_layer_names(outline)
+        settings = lora.new_config(model.lora_rank, model.lora_alpha, targets, model.exclude_modules)
+    lora.add_layers(outline, settings)
     return lora.Lora(settings, start, int(generator(config.trainer.seed, Stream.ADAPTER).integers(2**63)))

@@ -16,7 +16,7 @@ KEYWORDS = (
     "ground_truth",
     "extra_info",
 )
-_NAMES_OF_THE_SCORE = ("score", "seq_reward", "seq_final_reward")
+_NAMES_OF_THE_SCORE = ("score", "reward", "seq_reward", "seq_final_reward")
 
 
 def metric_varies(scores: Sequence[float], parts: Sequence[dict[str, Any]], metric: str) -> bool:

@@ -58,6 +58,8 @@ class Actor(Learner[TrainingGroup, LossInputs]):
     def save_pretrained(self, folder: Path) -> None:
         """Write the master weights as a transformers folder, with an adapter both merged and by itself."""
         model, dtype = self.policy.model, next(iter(self._trained().values())).dtype
+        # First, so that no rank waits in a collective while the whole model is written.
+        self._save_adapter(folder)
         if self.policy.ranks.rank == 0:
             # The model has been loaded, so any code of its own is trusted already.
             blank = blank_model(model.config, dtype, model._auto_class is not None)
@@ -65,7 +67,6 @@ class Actor(Learner[TrainingGroup, LossInputs]):
         else:
             for _ in self.weights(dtype):
                 pass  # This rank only gives its shards.
-        self._save_adapter(folder)
 
     def write_weights(self, folder: Path, dtype: torch.dtype) -> None:
         """The weights alone, as in a model's files, and without ever holding more than a bucket of them."""

@@ -149,24 +149,29 @@ class HybridWorker(Sampler):
             self._bridge.send(weights, self._settings.bucket_bytes)
         for _ in weights:
             pass
+        self.rest()
 
     def write_weights(self, folder: Path) -> None:
         """For a server to read."""
         self._use("actor")
         self._actor.write_weights(folder, self._settings.compute_dtype)
+        self.rest()
 
     def save_checkpoint(self, role: str, folder: Path) -> None:
         self._use(role, f"{role} optimizer")
         (self._actor if role == "actor" else self._critic).save_checkpoint(folder)
+        self.rest()
 
     def load_checkpoint(self, role: str, folder: Path) -> None:
         """The reference stays the model as it was loaded."""
         self._use(role, f"{role} optimizer")
         (self._actor if role == "actor" else self._critic).load_checkpoint(folder)
+        self.rest()
 
     def save_pretrained(self, folder: Path) -> None:
         self._use("actor")
         self._actor.save_pretrained(folder)
+        self.rest()
 
     def _add_parkings(
         self, role: str, model: Policy, optimizer: Optimizer, weights: bool, moments: bool

@@ -42,7 +42,10 @@ def load_config(path: str, trust_remote_code: bool) -> PretrainedConfig:
 
 def load_tokenizer(path: str, trust_remote_code: bool) -> PreTrainedTokenizerBase:
     with reading("tokenizer", path) as source:
-        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
+        # Beside vLLM, transformers would prefer Mistral's own tokenizer, which has no chat template.
+        tokenizer = AutoTokenizer.from_pretrained(
+            source, trust_remote_code=trust_remote_code, mistral_format=False
+        )
     # For a folder without tokenizer files, transformers may build one that knows only special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise WorkerError(f"{path} has no tokenizer. Save the model's tokenizer into that folder.")

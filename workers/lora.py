@@ -82,8 +82,7 @@ def add_layers(model: PreTrainedModel, config: LoraConfig, adapter: str = _TRAIN
 
     targets = config.target_modules
     shown = targets if isinstance(targets, str) else f"[{','.join(sorted(targets or ()))}]"
-    linear = sorted({n.rpartition(".")[2] for n, m in model.base_model.named_modules() if _is_linear(m)})
-    advice = f"Set {_KEYS}.target_modules to a list from: {', '.join(linear)}."
+    advice = f"Set {_KEYS}.target_modules to a list from: {', '.join(linear_layer_names(model))}."
     inside = {id(module) for module in model.base_model.modules()}
     config = copy.deepcopy(config)
     config.fan_in_fan_out = any(type(module).__name__ == "Conv1D" for module in model.modules())
@@ -155,7 +154,7 @@ def merged(model: PreTrainedModel, base: Weights, adapter: Mapping[str, Tensor])
             down, up = (adapter[f"{module}.lora_{part}.{_TRAINED}.weight"].float() for part in "AB")
             factors = (down.T, up.T) if layers[module].fan_in_fan_out else (up, down)
             total = torch.addmm(weight.float(), *factors, alpha=layers[module].scaling[_TRAINED])
-            weight = total.to(weight.dtype)
+            weight = _rounded_without_bias(total, name) if weight.dtype == torch.bfloat16 else total
         yield name, weight
 
 
@@ -165,6 +164,19 @@ def write_adapter(model: PreTrainedModel, adapter: Mapping[str, Tensor], folder:
     config.save_pretrained(str(folder))
     tensors = {_saved_name(name): weight.cpu().clone() for name, weight in adapter.items()}
     save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+
+
+def _rounded_without_bias(values: Tensor, name: str) -> Tensor:
+    """To bfloat16, up or down by chance. To the nearest, a young adapter would round back to the base."""
+    generator = torch.Generator(values.device).manual_seed(zlib.crc32(name.encode()))
+    noise = torch.randint(2**16, values.shape, generator=generator, dtype=torch.int32, device=values.device)
+    return noise.add_(values.view(torch.int32)).bitwise_and_(-(2**16)).view(torch.float32).bfloat16()
+
+
+def linear_layer_names(model: PreTrainedModel) -> list[str]:
+    return sorted(
+        {name.rpartition(".")[2] for name, part in model.base_model.named_modules() if _is_linear(part)}
+    )
 
 
 def _layers(model: nn.Module) -> dict[str, Any]:

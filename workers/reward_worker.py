@@ -70,6 +70,7 @@ class _OnVllm:
             load_format="hf",
             # `classify` asks for the tokenizer, even with token ids.
             skip_tokenizer_init=False,
+            tokenizer_mode="hf",
         )
 
     def wake(self) -> None:

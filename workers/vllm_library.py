@@ -24,7 +24,8 @@ OWN_OPTIONS = frozenset({
 _DEFAULT_ENVIRONMENT = {
     "VLLM_LOGGING_LEVEL": "ERROR",
     "VLLM_NO_USAGE_STATS": "1",
-    # It reaches across GPUs, and Ray shows a worker only its own.
+    # These reach across GPUs, and Ray shows a worker only its own.
+    "VLLM_ALLREDUCE_USE_FLASHINFER": "0",
     "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
 }
 
@@ -43,7 +44,8 @@ class Vllm:
             WORLD_SIZE=str(dist.get_world_size()),
             LOCAL_RANK=str(torch.cuda.current_device() if on_gpu else 0),
         )
-        options = {
+        self._section = settings.section
+        options: dict[str, Any] = {
             "max_num_seqs": settings.max_sequences,
             "max_num_batched_tokens": settings.max_tokens,
             "skip_tokenizer_init": True,
@@ -51,6 +53,8 @@ class Vllm:
             "disable_log_stats": True,
             "use_tqdm_on_load": False,
         }
+        if settings.tensor_parallel > 1:
+            options["compilation_config"] = {"pass_config": {"fuse_allreduce_rms": False}}
         source = path
         if glob.has_magic(path):
             # vLLM would read the folder's name as a pattern.
@@ -88,7 +92,14 @@ class Vllm:
         """`weights`, `kv_cache`, or with neither, both."""
         # vLLM takes memory from the driver, and cannot use what torch holds in reserve.
         torch.cuda.empty_cache()
-        self._llm.wake_up(tags=list(parts) or None)
+        try:
+            self._llm.wake_up(tags=list(parts) or None)
+        except RuntimeError as error:
+            raise WorkerError(
+                f"vLLM cannot wake, most often for lack of memory beside the trainer: {error}\nLower "
+                f"{self._section}.gpu_memory_utilization, or turn on the actor's "
+                "fsdp_config.optimizer_offload and param_offload."
+            ) from error
 
     def load_weights(self, weights: Weights) -> None:
         """By their names in a checkpoint. vLLM fuses them, and keeps this rank's slice."""
@@ -111,7 +122,9 @@ class Vllm:
         return {output.request_id: output.outputs[0] for output in self._llm.llm_engine.step()}
 
     def abort(self, names: list[str]) -> None:
-        self._llm.llm_engine.abort_request(names)
+        # Given several, vLLM frees them in an order that differs between the ranks of an engine.
+        for name in names:
+            self._llm.llm_engine.abort_request([name])
         # A pass may be under way, which holds blocks of the cache until it is collected.
         self.step()
 

@@ -2,9 +2,12 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
+from importlib.resources import files
 
+import httpx
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -18,6 +21,7 @@ from tests.obvious import plain_model, plain_scores
 from tests.runs import TWO, Run, chat_row
 from tests.tiny import EOS, FAMILIES, VOCABULARY, save_tiny_model, tiny_tokenizer
 from trainer import export
+from workers.loading import load_tokenizer
 
 pytestmark = pytest.mark.stack
 
@@ -157,6 +161,9 @@ def test_a_users_own_server_follows_the_actor(train, tmp_path):
         assert "holds 256 tokens" in train.refused(*options, "data.max_response_length=300")
         other = save_tiny_model(tmp_path / "other", num_hidden_layers=3, **VLLM_SHAPE)
         assert "the policy's architecture" in train.refused(*options, f"M.path={other}")
+        assert httpx.get(f"http://{address()}/is_paused", trust_env=False).json() == {"is_paused": False}
+        httpx.post(f"http://{address()}/pause", trust_env=False)
+        assert "is paused" in train.refused(*options)
     assert "did not answer /v1/models" in train.refused(*options)
 
 
@@ -164,6 +171,12 @@ def test_a_setting_that_vllm_refuses_is_a_clear_error(train, cluster, tmp_path):
     model = save_tiny_model(tmp_path / "model", **VLLM_SHAPE)
     run = train.attempt(f"M.path={model}", *VLLM, "+R.engine_kwargs.vllm.no_such_option=1")
     assert run.status == 1 and "vLLM cannot start" in run.err and "no_such_option" in run.err
+
+
+def test_a_mistral_folder_keeps_its_chat_template_beside_vllms_libraries(tmp_path):
+    save_tiny_model(tmp_path, "mistral")
+    shutil.copy(files("mistral_common") / "data/tekken_240718.json", tmp_path / "tekken.json")
+    assert load_tokenizer(str(tmp_path), False).chat_template == tiny_tokenizer().chat_template
 
 
 @needs_sample_data

@@ -83,7 +83,7 @@ def idle_keys(config: Config) -> dict[str, str]:
     mark(never, "no validation runs", "data", "val_files val_max_samples")
     mark(never, "no validation runs", section, "n do_sample temperature top_p top_k")
     mark(never, "no validation runs", "trainer", "log_val_generations validation_data_dir")
-    mark(not data.val_files, "no validation runs", "trainer", "val_before_train")
+    mark(trainer.val_before_train and not data.val_files, "no validation runs", "trainer", "val_before_train")
 
     _mark_algorithm(config, mark)
     _mark_dataflow(config, mark)

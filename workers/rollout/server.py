@@ -4,6 +4,7 @@ import os
 import shutil
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -60,7 +61,10 @@ class Server:
                 f"The server at {self._url} holds {positions} tokens, and the longest sequence has "
                 f"{settings.longest_sequence}. Start it with a higher --max-model-len."
             )
-        self._ask("/is_paused", None, dict)
+        if self._ask("/is_paused", None, lambda reply: reply["is_paused"]):
+            raise WorkerError(
+                f"The server at {self._url} is paused. If no other run uses it, POST to its /resume."
+            )
         # With one candidate left, the processed log-prob is 0 and the raw one is not.
         _, (logprob,) = self.complete(
             [0],
@@ -93,13 +97,15 @@ class Server:
 
     def load_weights(self, folder: Path) -> None:
         reload = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
-        for route, body in (
-            ("/pause", {}),
-            ("/collective_rpc", reload),
-            ("/reset_prefix_cache", {}),
-            ("/resume", {}),
-        ):
-            self._ask(route, body, None)
+        self._ask("/pause", {}, None)
+        try:
+            self._ask("/collective_rpc", reload, None)
+            self._ask("/reset_prefix_cache", {}, None)
+        except BaseException:
+            with suppress(WorkerError):
+                self._ask("/resume", {}, None)
+            raise
+        self._ask("/resume", {}, None)
 
     def close(self) -> None:
         self._client.close()
