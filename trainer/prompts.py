@@ -1,4 +1,4 @@
-"""Read, choose and tokenise prompts, and deal them out in batches."""
+"""Choose prompts among the rows, hold them to the length limit, and deal them out in batches."""
 
 import zlib
 from array import array
@@ -8,20 +8,13 @@ from functools import cached_property
 
 import numpy as np
 
-from data_prep.json_output import generate_records
-from data_prep.reader import Record, read_records
-from data_prep.schema import Row, parse_row
 from reward.records import Question
 from trainer.config.schema import Data
 from trainer.errors import UserError
 from trainer.rendering import Renderer
+from trainer.rows import Rows
 from trainer.seeds import Stream, generator
-
-_BUILT_IN = {
-    "builtin:json_output/train": lambda: generate_records("train", 2048),
-    "builtin:json_output/test": lambda: generate_records("test", 256),
-}
-_ROWS_TOKENISED_AT_ONCE = 1024
+from trainer.tokenising import tokenise
 
 
 @dataclass(frozen=True)
@@ -32,19 +25,62 @@ class Prompt:
     token_ids: Sequence[int]
 
 
+class Prompts:
+    """Each prompt is made when it is asked for. `spans` has its start and end in `ids`."""
+
+    def __init__(self, rows: Rows, indices: np.ndarray, ids: np.ndarray, spans: np.ndarray) -> None:
+        self._rows, self._indices, self._ids, self._spans = rows, indices, ids, spans
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, place: int) -> Prompt:
+        index, (start, end) = int(self._indices[place]), self._spans[place].tolist()
+        return Prompt(index, self._rows[index], array("i", self._ids[start:end].tobytes()))
+
+    def __iter__(self) -> Iterator[Prompt]:
+        return map(self.__getitem__, range(len(self)))
+
+    def questions(self) -> Iterator[Question]:
+        return map(self._rows.__getitem__, self._indices.data)
+
+    @cached_property
+    def extremes(self) -> list[Prompt]:
+        """The longest and the one with the highest token id: a model that can read these can read all."""
+        if not self:
+            return []
+        bounds = self._spans.ravel()
+        # Every other stretch is what lies between two prompts.
+        highest = np.maximum.reduceat(self._ids[: bounds[-1]], bounds[:-1])[::2]
+        return [self[int(np.diff(self._spans).argmax())], self[int(highest.argmax())]]
+
+
+class Questions:
+    """The rows of several sets, for a reader that goes through them more than once."""
+
+    def __init__(self, *sets: Prompts) -> None:
+        self._sets = sets
+
+    def __iter__(self) -> Iterator[Question]:
+        for prompts in self._sets:
+            yield from prompts.questions()
+
+
 @dataclass(frozen=True)
 class PromptSet:
-    prompts: list[Prompt]
+    prompts: Prompts
     rows_read: int
     # After `*_max_samples`, before the length filter.
     rows_chosen: int
-    truncated: int
+    truncated: int = 0
+    cache_use: str = ""
+    notes: Sequence[str] = ()
 
     @cached_property
     def fingerprint(self) -> str:
-        checksum = 0
+        checksum, separator = 0, array("i", [-1])
         for prompt in self.prompts:
-            checksum = zlib.crc32(array("i", [-1, *prompt.token_ids]), checksum)
+            checksum = zlib.crc32(separator + array("i", prompt.token_ids), checksum)
             question = prompt.question
             told = ascii((question.data_source, question.ground_truth, question.extra_info))
             checksum = zlib.crc32(told.encode(), checksum)
@@ -57,62 +93,42 @@ class PromptSet:
             "truncated": self.truncated,
         }
         details = [f"{count:,} {what}" for what, count in changes.items() if count]
-        return ", ".join([f"{len(self.prompts):,} of {self.rows_read:,} rows", *details])
+        kept = f"{len(self.prompts):,} of {self.rows_read:,} rows"
+        return ", ".join(filter(None, [kept, *details, self.cache_use]))
 
 
 def load_prompts(
-    files: Sequence[str], max_samples: int, data: Data, seed: int, renderer: Renderer
+    files: Sequence[str], max_samples: int, data: Data, seed: int, renderer: Renderer | None
 ) -> PromptSet:
-    rows = [_text_row(record, data) for file in files for record in _records(file)]
-    if any(not isinstance(row.prompt, str) for row in rows):
-        renderer.check_template()
-    chosen = list(range(len(rows)))
+    """Without a renderer, the prompts have no tokens and so no length limit."""
+    rows = Rows(files, data)
+    chosen = np.arange(len(rows))
     if 0 < max_samples < len(rows):
-        order = generator(seed, Stream.ROW_CHOICE).permutation(chosen).tolist() if data.shuffle else chosen
-        chosen = sorted(order[:max_samples])
+        order = generator(seed, Stream.ROW_CHOICE).permutation(chosen) if data.shuffle else chosen
+        chosen = np.sort(order[:max_samples])
+    if renderer is None:
+        prompts = Prompts(rows, chosen, np.empty(0, np.int32), np.zeros((len(chosen), 2), int))
+        return PromptSet(prompts, len(rows), len(chosen))
 
-    prompts, truncated = [], 0
-    for index, ids in _encode(rows, chosen, renderer):
-        row = rows[index]
-        if len(ids) > data.max_prompt_length:
-            if data.filter_overlong_prompts:
-                continue
-            if data.truncation == "error":
-                raise UserError(
-                    f"{row.where}: the prompt has {len(ids):,} tokens, more than data.max_prompt_length="
-                    f"{data.max_prompt_length}. Raise that, drop such rows with "
-                    "data.filter_overlong_prompts=true, or cut them with data.truncation=left."
-                )
-            ids = renderer.truncate(ids, data.max_prompt_length, data.truncation)
-            truncated += 1
-        question = Question(row.data_source, row.prompt, row.ground_truth, row.extra_info, row.where)
-        # An array takes a tenth of the memory of a list of integers.
-        prompts.append(Prompt(index, question, array("i", ids)))
-    return PromptSet(prompts, len(rows), len(chosen), truncated)
-
-
-def _records(file: str) -> Iterator[Record]:
-    if not file.startswith("builtin:"):
-        return read_records(file)
-    if file not in _BUILT_IN:
-        raise UserError(f"There is no {file}. The built-in data is {' and '.join(_BUILT_IN)}.")
-    return _BUILT_IN[file]()
-
-
-def _text_row(record: Record, data: Data) -> Row:
-    for column in (data.image_key, "videos"):
-        if record.fields.get(column):
+    if rows.has_chats:
+        renderer.check_template()
+    found = tokenise(rows, chosen, renderer, data.cache_dir)
+    lengths, ids, limit = found.tokens.lengths, found.tokens.ids, data.max_prompt_length
+    starts = np.cumsum(lengths, dtype=np.int64) - lengths
+    kept = lengths <= limit if data.filter_overlong_prompts else np.ones(len(chosen), bool)
+    overlong = np.flatnonzero(kept & (lengths > limit))
+    for place in overlong:
+        if data.truncation == "error":
             raise UserError(
-                f"{record.where}: the column {column} is not empty, but only text prompts are supported yet. "
-                "Remove such rows, or the column if the text stands alone."
+                f"{rows[chosen[place]].where}: the prompt has {lengths[place]:,} tokens, more than "
+                f"data.max_prompt_length={limit}. Raise that, drop such rows with "
+                "data.filter_overlong_prompts=true, or cut them with data.truncation=left."
             )
-    return parse_row(record, data.prompt_key, data.extra_keys)
-
-
-def _encode(rows: list[Row], chosen: list[int], renderer: Renderer) -> Iterator[tuple[int, list[int]]]:
-    for start in range(0, len(chosen), _ROWS_TOKENISED_AT_ONCE):
-        part = chosen[start : start + _ROWS_TOKENISED_AT_ONCE]
-        yield from zip(part, renderer.encode([rows[index] for index in part]), strict=True)
+        own = ids[starts[place] : starts[place] + lengths[place]]
+        own[:limit] = renderer.truncate(own.tolist(), limit, data.truncation)
+    spans = np.column_stack([starts, starts + np.minimum(lengths, limit, dtype=np.int64)])
+    prompts = Prompts(rows, chosen[kept], ids, spans[kept])
+    return PromptSet(prompts, len(rows), len(chosen), len(overlong), found.cache_use, found.notes)
 
 
 class PromptStream:

@@ -32,3 +32,6 @@ train_max_samples: -1
 val_max_samples: -1
 # Free-form: variables for the chat template, such as enable_thinking.
 apply_chat_template_kwargs: {}
+# Where the token ids of large data (10,000 rows or 10 MB of prompts) are kept for the next start.
+# With null they are not kept.
+cache_dir: ${oc.env:XDG_CACHE_HOME,'~/.cache'}/cohort/tokens

@@ -62,6 +62,7 @@ class Data(Section):
     train_max_samples: CountOrAll
     val_max_samples: CountOrAll
     apply_chat_template_kwargs: FreeForm
+    cache_dir: Text | None
 
 
 class Model(Section):

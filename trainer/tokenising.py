@@ -1,0 +1,70 @@
+"""The token ids of a run's rows: from the cache if it has them, else from the tokenizer."""
+
+import hashlib
+from array import array
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from data_prep.reader import expand_home
+from trainer.progress import with_progress
+from trainer.rendering import Renderer
+from trainer.rows import Rows
+from trainer.token_cache import Damaged, Entry, Tokens
+
+_ROWS_AT_ONCE = 1024
+# Below both, tokenising takes a few seconds at most.
+_CACHED_FROM_ROWS = 10_000
+_CACHED_FROM_BYTES = 10_000_000
+
+
+@dataclass(frozen=True)
+class Tokenised:
+    tokens: Tokens
+    # What the cache did, for the plan.
+    cache_use: str = ""
+    notes: list[str] = field(default_factory=list)
+
+
+def tokenise(rows: Rows, chosen: np.ndarray, renderer: Renderer, cache_dir: str | None) -> Tokenised:
+    """The ids are whole, so one entry serves every length limit."""
+    size = rows.prompt_bytes * len(chosen) // max(1, len(rows))
+    if not cache_dir or (len(chosen) < _CACHED_FROM_ROWS and size < _CACHED_FROM_BYTES):
+        return Tokenised(_encode(rows, chosen, renderer))
+    folder, notes = expand_home(cache_dir), []
+    key = f"{rows.prompt_digest} {hashlib.sha256(chosen.data).hexdigest()} {renderer.fingerprint}"
+    entry = Entry(folder, key)
+    try:
+        if cached := entry.read():
+            if all(renderer.now(form) == text for form, text in cached.clock.items()):
+                return Tokenised(cached, f"token ids from the cache in {folder}")
+            notes.append(
+                "The chat template prints the date or time, which has changed, so the prompts were tokenised "
+                "again. To keep them the same, set the template's date in data.apply_chat_template_kwargs."
+            )
+            del cached
+    except (Damaged, OSError) as error:
+        notes.append(f"The cached token ids in {entry.file} cannot be used ({error}), and were made again.")
+    tokens = _encode(rows, chosen, renderer)
+    try:
+        entry.write(tokens)
+    except OSError as error:
+        notes.append(
+            f"Token ids cannot be cached in {folder} ({error.strerror or error}), so the next start will "
+            "tokenise again. Set data.cache_dir to another folder, or to null."
+        )
+        return Tokenised(tokens, notes=notes)
+    return Tokenised(tokens, f"token ids now cached in {folder}", notes)
+
+
+def _encode(rows: Rows, chosen: np.ndarray, renderer: Renderer) -> Tokens:
+    def each_prompt() -> Iterator[list[int]]:
+        for start in range(0, len(chosen), _ROWS_AT_ONCE):
+            yield from renderer.encode([rows[i] for i in chosen[start : start + _ROWS_AT_ONCE].tolist()])
+
+    lengths, ids = array("i"), array("i")
+    for own in with_progress(each_prompt(), "Tokenising prompts", len(chosen)):
+        lengths.append(len(own))
+        ids.fromlist(own)
+    return Tokens(np.frombuffer(lengths, np.int32), np.frombuffer(ids, np.int32), dict(renderer.clock))
