@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -56,14 +56,17 @@ class Mix:
 
     def check(self, questions: Iterable[Question]) -> list[str]:
         """Refuse rows that cannot be scored, and probe servers. Gives notes for the user."""
-        questions = list(questions)
-        examples = {question.data_source: question for question in reversed(questions)}
+        # Rows that can be gone through again are not copied, since there may be millions.
+        questions = list(questions) if isinstance(questions, Iterator) else questions
+        examples: dict[str, Question] = {}
+        for question in questions:
+            examples.setdefault(question.data_source, question)
         for question in examples.values():
             self._require_covered(question)
         notes = []
         for term in self._terms:
-            covered = [question for question in questions if term.covers(question)]
-            term.source.check(covered)
+            term.source.check(filter(term.covers, questions))
+            covered = any(map(term.covers, examples.values()))
             absent = sorted(set(term.data_sources or ()) - examples.keys())
             if term.name is not None and (absent or not covered):
                 effect = (

@@ -103,7 +103,7 @@ class Loop:
         timings = Timings()
         with timings.of("testing"):
             validated = validate(
-                self._config, self._plan.validation.prompts, step, self._rollouts, self._scorer
+                self._config, list(self._plan.validation.prompts), step, self._rollouts, self._scorer
             )
         self._reporter.failures(step, validated.failures)
         self._reporter.validation_responses(step, validated.batch)

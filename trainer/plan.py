@@ -17,7 +17,7 @@ from trainer.config.keys import ACTOR, ROLLOUT
 from trainer.config.schema import Config
 from trainer.errors import UserError
 from trainer.machine import cluster_of, fit_to_machine
-from trainer.prompts import PromptSet, load_prompts
+from trainer.prompts import PromptSet, Questions, load_prompts
 from trainer.rendering import Renderer
 from trainer.rewards import LocalModels, build_reward
 from trainer.worker_settings import critic_model, worker_settings
@@ -81,8 +81,9 @@ def make_plan(requested: Config, stack: ExitStack) -> Plan:
 
     rules = _buffer_rules(config)
     training, validation = _load_rows(config, renderer, rules)
-    prompts = training.prompts + validation.prompts
-    notes += reward.check(prompt.question for prompt in prompts)
+    prompts = training.prompts.extremes + validation.prompts.extremes
+    notes += [*training.notes, *validation.notes]
+    notes += reward.check(Questions(training.prompts, validation.prompts))
     notes += model_checks.check_prompts(config, model_config, prompts)
     cluster, schedule = cluster_of(config), _schedule(config, len(training.prompts))
     if schedule.total_steps:
@@ -95,7 +96,7 @@ def make_plan(requested: Config, stack: ExitStack) -> Plan:
 
     longest_sequence = max(len(prompt.token_ids) for prompt in prompts) + data.max_response_length
     engine, server = _sampler(config, cluster, model_config, longest_sequence)
-    longest = max((len(prompt.token_ids) for prompt in training.prompts), default=0)
+    longest = max((len(prompt.token_ids) for prompt in training.prompts.extremes), default=0)
     return Plan(
         config=config,
         tokenizer=tokenizer,
