@@ -153,6 +153,7 @@ class Runner:
         self.val_file = write_rows(folder / "val.jsonl", map(chat_row, range(20, 25)))
         self._base = [
             f"data.train_files={self.train_file}",
+            f"data.cache_dir={folder / 'cache'}",
             "data.train_batch_size=4",
             "data.max_response_length=8",
             f"M.path={model}",

@@ -1,0 +1,199 @@
+"""The cache of token ids changes no prompt, and is never trusted when stale or damaged."""
+
+import os
+import zlib
+from array import array
+from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
+
+import numpy as np
+import pytest
+
+from tests.runs import chat_row, write_rows
+from tests.tiny import CHAT_TEMPLATE, tiny_tokenizer
+from tests.trainer.test_config import loaded
+from trainer import progress, rendering, token_cache, tokenising
+from trainer.prompts import load_prompts
+from trainer.rendering import Renderer
+from trainer.token_cache import Entry, Tokens
+
+DATED = (
+    "{% if date is not defined and '7' in messages[0].content %}{{ strftime_now('%d %b') }}{% endif %}"
+    + CHAT_TEMPLATE
+)
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(tokenising, "_CACHED_FROM_ROWS", 5)
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def load(tmp_path, cache):
+    rows = [chat_row(index, other=f"Text {index}") for index in range(12)]
+    usual = loaded(f"data.cache_dir={cache}").config.data
+
+    def load(rows=rows, tokenizer=None, variables=None, samples=-1, seed=0, **keys):
+        files = [write_rows(tmp_path / "rows.jsonl", rows)]
+        renderer = Renderer(tokenizer or tiny_tokenizer(), variables or {})
+        return load_prompts(files, samples, usual.model_copy(update=keys), seed, renderer)
+
+    return load
+
+
+def is_cached(found):
+    return "from the cache" in found.describe()
+
+
+def test_a_restart_tokenises_no_row_and_trains_alike(train, cache, monkeypatch):
+    first = train()
+    assert f"token ids now cached in {cache}" in first.out
+    monkeypatch.setattr(Renderer, "encode", lambda *_: pytest.fail("tokenised again"))
+    second = train()
+    assert f"token ids from the cache in {cache}" in second.out
+    assert (second.results, second.dump(2)) == (first.results, first.dump(2))
+
+
+@pytest.mark.parametrize(
+    "keys", [{"filter_overlong_prompts": True}, {"truncation": "left"}, {"truncation": "middle"}]
+)
+def test_one_entry_serves_every_length_limit(load, keys):
+    whole = list(load().prompts)
+    limit = len(whole[5].token_ids)
+    found = load(max_prompt_length=limit, **keys)
+    assert is_cached(found)
+    cut = Renderer(tiny_tokenizer(), {}).truncate
+    expected = [list(prompt.token_ids) for prompt in whole[:6]]
+    if "truncation" in keys:
+        expected += [cut(list(prompt.token_ids), limit, keys["truncation"]) for prompt in whole[6:]]
+    assert [list(prompt.token_ids) for prompt in found.prompts] == expected
+    longest, highest = found.prompts.extremes
+    assert (len(longest.token_ids), max(highest.token_ids)) == (limit, max(map(max, expected)))
+    assert list(load().prompts) == whole
+
+
+def test_the_fingerprint_is_the_one_that_checkpoints_hold(load):
+    found, checksum = load(), 0
+    for index, prompt in enumerate(found.prompts):
+        told = ascii(("toy", str(index), {"index": index})).encode()
+        checksum = zlib.crc32(array("i", [-1, *prompt.token_ids]).tobytes() + told, checksum)
+    assert found.fingerprint == f"{checksum:08x}"
+
+
+def test_whatever_decides_the_ids_has_its_own_entry(load, monkeypatch):
+    extended = tiny_tokenizer()
+    extended.add_tokens(["Question"])
+    load()
+    for change in (
+        {"rows": [chat_row(index, "Other" if index == 6 else None) for index in range(12)]},
+        {"prompt_key": "other"},
+        {"prompt_key": "other", "tokenizer": tiny_tokenizer(adds_bos=False)},
+        {"tokenizer": extended},
+        {"tokenizer": tiny_tokenizer("Hello" + CHAT_TEMPLATE)},
+        {"variables": {"add_generation_prompt": False}},
+        {"samples": 6},
+        {"samples": 6, "seed": 1},
+    ):
+        assert not is_cached(load(**change)), change
+        again = load(**change)
+        assert is_cached(again)
+        assert list(again.prompts) == list(load(**change, cache_dir=None).prompts)
+    for module, name in ((rendering.tokenizers, "__version__"), (token_cache, "FORMAT_VERSION")):
+        monkeypatch.setattr(module, name, "another")
+        assert not is_cached(load())
+
+
+def test_other_columns_come_from_the_file(load):
+    load()
+    found = load([chat_row(index, data_source="new") for index in range(12)])
+    assert is_cached(found)
+    assert {question.data_source for question in found.prompts.questions()} == {"new"}
+
+
+def test_a_template_that_prints_the_date_is_cached_for_the_day(load, cache, monkeypatch):
+    def on(day, hour, **options):
+        class Clock:
+            now = staticmethod(lambda: datetime(2030, 3, day, hour))
+
+        monkeypatch.setattr(rendering, "datetime", Clock)
+        return load(tokenizer=tiny_tokenizer(DATED), **options)
+
+    on(1, 8)
+    assert is_cached(on(1, 20))
+    later = on(2, 8)
+    assert "prints the date" in later.notes[0]
+    assert tiny_tokenizer().decode(list(later.prompts[7].token_ids)).startswith("02 Mar")
+    assert len(list(cache.iterdir())) == 1
+    on(2, 8, variables={"date": "fixed"})
+    assert is_cached(on(3, 8, variables={"date": "fixed"}))
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda content: b"",
+        lambda content: content[:-3],
+        lambda content: content + bytes(4),
+        lambda content: content[:-4] + bytes(4),
+        lambda content: content.replace(b'"prompts": 12', b'"prompts": 11'),
+    ],
+)
+def test_damage_is_rebuilt_with_a_note(load, cache, damage):
+    expected = list(load().prompts)
+    (file,) = cache.iterdir()
+    file.write_bytes(damage(file.read_bytes()))
+    found = load()
+    assert list(found.prompts) == expected
+    assert f"{file} cannot be used" in found.notes[0]
+    assert is_cached(load())
+
+
+def test_an_unwritable_cache_is_a_warning(train, cache):
+    cache.write_text("a file")
+    assert "Warning: Token ids cannot be cached" in train().err
+
+
+def test_small_data_and_null_write_nothing(load, cache):
+    assert load(samples=4).cache_use == load(cache_dir=None).cache_use == ""
+    assert not cache.exists()
+
+
+def test_the_default_folder_follows_xdg(monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", "/somewhere")
+    assert loaded().config.data.cache_dir == "/somewhere/cohort/tokens"
+    monkeypatch.delenv("XDG_CACHE_HOME")
+    assert loaded().config.data.cache_dir == "~/.cache/cohort/tokens"
+
+
+def test_writers_at_the_same_time_never_show_half_an_entry(cache):
+    tokens = Tokens(np.array([100_000], np.int32), np.arange(100_000, dtype=np.int32), {})
+
+    def write_and_read(_):
+        Entry(cache, "key").write(tokens)
+        return Entry(cache, "key").read().ids
+
+    with ThreadPoolExecutor(8) as pool:
+        assert all((ids == tokens.ids).all() for ids in pool.map(write_and_read, range(16)))
+    assert len(list(cache.iterdir())) == 1
+
+
+def test_only_entries_that_were_long_unused_are_removed(load, cache):
+    load()
+    (used,) = cache.iterdir()
+    load(samples=6)
+    (unused,) = set(cache.iterdir()) - {used}
+    (cache / "mine.tokens").touch()
+    for file in cache.iterdir():
+        os.utime(file, (0, 0))
+    load()
+    load(samples=7)
+    assert [file.exists() for file in (used, unused, cache / "mine.tokens")] == [True, False, True]
+
+
+def test_a_long_pass_shows_its_progress(load, monkeypatch, capsys):
+    load(cache_dir=None)
+    assert not capsys.readouterr().out
+    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", 0)
+    load()
+    assert "Tokenising prompts: 6 of 12" in capsys.readouterr().out
