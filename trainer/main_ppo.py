@@ -1,142 +1,37 @@
 """Train: python -m trainer.main_ppo key=value ..."""
 
-import os
-import re
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from tempfile import TemporaryDirectory
+from collections.abc import Sequence
 
-import hydra
-import yaml
-from hydra.core.hydra_config import HydraConfig
-from hydra.errors import HydraException
-from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
-
-from data_prep.errors import DataError
-from reward.errors import RewardError
 from trainer import preemption
-from trainer.config import command_line, sweeps
-from trainer.config.keys import CONF
+from trainer.command import Job, run_command
+from trainer.config import sweeps
 from trainer.config.load import load
-from trainer.config.secrets import has_secret
-from trainer.console import Console
-from trainer.errors import UserError
-from workers.errors import WorkerError
 
 __all__ = ["main"]
 
 
-def _run_job(composed: DictConfig, overrides: Sequence[str]) -> int:
-    """Run one job, and return its exit status. A user's mistake gets a message and no traceback."""
-    console, hydra_config = Console(), HydraConfig.get()
-    console.hide_secrets(OmegaConf.to_container(composed))
-    in_sweep = hydra_config.mode == RunMode.MULTIRUN
-    try:
-        if in_sweep:
-            name = sweeps.job_name(hydra_config, overrides)
-            console.say(f"Sweep job {hydra_config.job.num}: {name}")
-        loaded = load(composed, [command_line.key_of(override) for override in overrides])
-        console.hide_secrets(loaded.config.model_dump())
-        config = sweeps.for_job(loaded.config, name) if in_sweep else loaded.config
-        preemption.require_resuming_if_requeued(config.trainer.resume_mode)
-        stop = preemption.StopRequest(saves=config.trainer.save_freq > 0)
-        with stop.listening():
-            # transformers takes seconds to import, which a mistyped key should not have to wait for.
-            from trainer.run import train
+def _train(job: Job) -> None:
+    loaded, in_sweep = load(job.composed, job.typed_keys), job.sweep_name is not None
+    job.console.hide_secrets(loaded.config.model_dump())
+    config = sweeps.for_job(loaded.config, job.sweep_name) if job.sweep_name else loaded.config
+    preemption.require_resuming_if_requeued(config.trainer.resume_mode)
+    stop = preemption.StopRequest(saves=config.trainer.save_freq > 0)
+    job.when_preempted.callback(stop.hand_back)
+    with stop.listening():
+        # transformers takes seconds to import, which a mistyped key should not have to wait for.
+        from trainer.run import train
 
-            train(config, loaded.notes, console, stop, in_sweep=in_sweep)
-        if in_sweep and stop.signal_name and not stop.under_submitit:
-            raise preemption.Preempted(f"Stopped the sweep, as {stop.signal_name} asked. Run again to go on.")
-    except preemption.Preempted as stopped:
-        console.say(str(stopped))
-        stop.hand_back()
-        return preemption.EXIT_STATUS
-    except (UserError, DataError, RewardError, WorkerError, OSError) as error:
-        console.error(str(error))
-        return 1
-    except Exception:
-        # Left to Hydra, the report would repeat the command line with its secrets.
-        console.crash()
-        return 1
-    return 0
-
-
-def _run_launched_job(composed: DictConfig, overrides: Sequence[str]) -> None:
-    """In a process of its own, from which only an exception gets back to the launcher."""
-    hydra_config = HydraConfig.get()
-    sweeps.require_one_task(hydra_config)
-    job = f"The job {sweeps.job_name(hydra_config, overrides)}"
-    logs = f"Its log, like the other jobs', is in {sweeps.log_folder(hydra_config)}."
-    try:
-        status = _run_job(composed, overrides)
-    except RuntimeError as refusal:
-        raise preemption.Preempted(
-            f"{job} saved a checkpoint, and submitit says: {refusal} Run the sweep again to go on, or raise "
-            f"hydra.launcher.max_num_timeout or hydra.launcher.timeout_min. {logs}"
-        ) from None
-    if status == preemption.EXIT_STATUS:
-        raise preemption.Preempted(f"{job} saved and stopped. Run the sweep again to go on. {logs}")
-    if status:
-        raise UserError(f"{job} failed. {logs}")
-
-
-@contextmanager
-def _hydra_reading(arguments: list[str]) -> Iterator[None]:
-    """Hydra takes its arguments from `sys.argv`, and with this variable leaves its errors to the caller."""
-    original, sys.argv = sys.argv, [sys.argv[0], *arguments]
-    os.environ["HYDRA_FULL_ERROR"] = "1"
-    try:
-        yield
-    finally:
-        sys.argv = original
-
-
-def _run_command(arguments: Sequence[str]) -> int:
-    overrides, _ = command_line.split_arguments(arguments)
-    statuses: list[int] = []
-
-    @hydra.main(config_path=str(CONF), config_name="ppo_trainer", version_base="1.3")
-    def job(composed: DictConfig) -> None:
-        if sweeps.is_launched_elsewhere(HydraConfig.get()):
-            _run_launched_job(composed, overrides)
-        elif preemption.EXIT_STATUS not in statuses:
-            statuses.append(_run_job(composed, overrides))
-
-    try:
-        with TemporaryDirectory() as scratch, _hydra_reading(command_line.for_hydra(arguments, scratch)):
-            job()
-    except KeyboardInterrupt:
-        Console().error("Interrupted.")
-        return 130
-    except preemption.Preempted as stopped:
-        Console().say(str(stopped))
-        return preemption.EXIT_STATUS
-    # submitit reports a refused submission and a lost job as a RuntimeError.
-    except (
-        HydraException,
-        OmegaConfBaseException,
-        yaml.YAMLError,
-        UserError,
-        OSError,
-        RuntimeError,
-    ) as error:
-        console = Console()
-        # The line could not be parsed, so any word of a value with a secret may be the secret.
-        values = (override.partition("=")[2] for override in overrides if has_secret(override))
-        console.hide_secrets({"secret": [word for value in values for word in re.findall(r"[\w-]+", value)]})
-        console.error(str(error).partition("\nConfig search path")[0].strip())
-        return 1
-    return max(statuses, default=0)
+        train(config, loaded.notes, job.console, stop, in_sweep=in_sweep)
+    if in_sweep and stop.signal_name and not stop.under_submitit:
+        raise preemption.Preempted(f"Stopped the sweep, as {stop.signal_name} asked. Run again to go on.")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command line, by default the process's own, and return its exit status."""
     # This one stands if the process is killed.
     preemption.report_status(1)
-    status = _run_command(sys.argv[1:] if arguments is None else arguments)
+    status = run_command(_train, sys.argv[1:] if arguments is None else arguments)
     preemption.report_status(status)
     return status
 
