@@ -1,4 +1,4 @@
-"""Ask a reward server for scores: in batches, a few at a time, with deadlines and retries."""
+"""Ask a server for scores or responses: in batches, a few at a time, with deadlines and retries."""
 
 import asyncio
 import ipaddress
@@ -10,19 +10,30 @@ from collections.abc import Generator, Sequence
 from concurrent.futures import CancelledError, as_completed
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
-from typing import Any
+from typing import Any, Generic, Protocol, TypeVar
 
 import httpx
 
 from reward.errors import RewardError, printable
 from reward.remote import Remote, check_limits, endpoint, read_token
-from reward.wire import Wire
 
 # vLLM's /pooling writes about 25 bytes for each token, so this is room for 160,000 tokens an input.
 MAX_REPLY_BYTES_PER_INPUT = 4 * 2**20
 _QUOTED_BYTES = 2**14
 _FIRST_PAUSE_SECONDS = 0.5
 _LONGEST_PAUSE_SECONDS = 60
+_Value = TypeVar("_Value", covariant=True)
+
+
+class Exchange(Protocol[_Value]):
+    """Like `Wire`: what a request holds, and how its reply is read."""
+
+    @property
+    def route(self) -> str: ...
+
+    def body(self, batch: list[Any]) -> dict[str, Any]: ...
+
+    def read(self, reply: Any, count: int) -> Sequence[_Value]: ...
 
 
 class _Fault(Exception):
@@ -35,14 +46,15 @@ class _PassingFault(_Fault):
         self.retry_after = retry_after
 
 
-class Client:
+class Client(Generic[_Value]):
     """Requests run on an event loop in a thread of its own, where a deadline can cancel them."""
 
-    def __init__(self, remote: Remote, wire: Wire, section: str) -> None:
-        check_limits(remote, section)
-        self.url = endpoint(remote.url, wire.route, section)
-        self._remote, self._wire, self._keys = remote, wire, f"{section}.remote"
-        self._token = read_token(remote.token_env, section)
+    def __init__(self, remote: Remote, wire: Exchange[_Value], keys: str) -> None:
+        """`keys` is the section that `remote` was read from."""
+        check_limits(remote, keys)
+        self.url = endpoint(remote.url, wire.route, keys)
+        self._remote, self._wire, self._keys = remote, wire, keys
+        self._token = read_token(remote, keys)
         # Uncompressed, so that the size limit holds for what we keep in memory.
         headers = {"Accept-Encoding": "identity", "Content-Type": "application/json"}
         if self._token:
@@ -63,7 +75,7 @@ class Client:
         self._thread.start()
         self._submitting = threading.Lock()
 
-    def values(self, inputs: Sequence[Any]) -> Generator[tuple[int, float | str], None, None]:
+    def values(self, inputs: Sequence[Any]) -> Generator[tuple[int, _Value | str], None, None]:
         """Each input's index and its value, or why it has none. Closing the generator cancels the rest."""
         size = self._remote.batch_size
         requests = {}
@@ -100,7 +112,7 @@ class Client:
         await self._http.aclose()
         await self._loop.shutdown_asyncgens()
 
-    async def _batch_values(self, batch: list[Any]) -> Sequence[float | str]:
+    async def _batch_values(self, batch: list[Any]) -> Sequence[_Value | str]:
         # A request keeps its slot while it pauses, so that a struggling server gets less work.
         async with self._slots:
             tries, pause = 0, _FIRST_PAUSE_SECONDS
@@ -118,8 +130,8 @@ class Client:
                 await asyncio.sleep(min(wanted, _LONGEST_PAUSE_SECONDS))
                 pause *= 2
 
-    async def _request(self, batch: list[Any]) -> list[float]:
-        content = json.dumps(self._wire.fields | {self._wire.inputs_key: batch})
+    async def _request(self, batch: list[Any]) -> Sequence[_Value]:
+        content = json.dumps(self._wire.body(batch))
         limit = MAX_REPLY_BYTES_PER_INPUT * len(batch)
         try:
             async with (
@@ -147,9 +159,8 @@ class Client:
         try:
             return self._wire.read(reply, len(batch))
         except ValueError as error:
-            raise _Fault(
-                f"it sent {error} ({self._keys}.server_type={self._remote.server_type}): {self._quote(body)}"
-            ) from None
+            kind = self._remote.server_type and f" ({self._keys}.server_type={self._remote.server_type})"
+            raise _Fault(f"it sent {error}{kind}: {self._quote(body)}") from None
 
     def _refusal(self, response: httpx.Response, body: bytes) -> _Fault:
         status = response.status_code
@@ -159,7 +170,7 @@ class Client:
         if status in (401, 403):
             cause += f" (it needs a valid token in the environment variable {self._remote.token_env})"
         elif status in (404, 405):
-            cause += f" (check {self._keys}.url, .server_type and .model)"
+            cause += f" (check {self._keys}.url{self._remote.server_type and ', .server_type'} and .model)"
         elif status < 400:
             cause += f" (redirects are not followed: set {self._keys}.url to the final address)"
         return _Fault(cause)

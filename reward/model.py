@@ -42,7 +42,9 @@ class ModelReward:
         self._is_remote = isinstance(model, Remote)
         self._backend: Backend
         if isinstance(model, Remote):
-            client = Client(model, classifier_wire(model.server_type, model.model, label, section), section)
+            client = Client(
+                model, classifier_wire(model.server_type, model.model, label, section), f"{section}.remote"
+            )
             self._backend, self._model = client, f"{self._model} at {client.url}"
         else:
             self._backend = Local(model, self._model)

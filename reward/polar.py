@@ -49,7 +49,9 @@ class PolarReward:
         self._is_remote = isinstance(model, Remote)
         self._backend: Backend
         if isinstance(model, Remote):
-            client = Client(model, polar_wire(model.server_type, model.model, name, section), section)
+            client = Client(
+                model, polar_wire(model.server_type, model.model, name, section), f"{section}.remote"
+            )
             self._backend, self.name = client, f"{self.name} at {client.url}"
         else:
             self._backend = Local(model, self.name)

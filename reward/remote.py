@@ -16,31 +16,30 @@ DEFAULT_TOKEN_ENV = "COHORT_REWARD_TOKEN"
 @dataclass(frozen=True)
 class Remote:
     url: str
-    server_type: str
+    server_type: str  # empty where there is only one kind
     model: str | None
     timeout: float  # seconds for one request, from connecting to the reply's last byte
     max_retries: int
     batch_size: int
     max_concurrency: int
     token_env: str = DEFAULT_TOKEN_ENV
+    optional_token_env: str = DEFAULT_TOKEN_ENV  # the one variable that may be unset
 
 
-def check_limits(remote: Remote, section: str) -> None:
+def check_limits(remote: Remote, keys: str) -> None:
     if not 0 < remote.timeout < math.inf:
-        raise RewardError(
-            f"{section}.remote.timeout={remote.timeout}: set it to a number of seconds above 0."
-        )
+        raise RewardError(f"{keys}.timeout={remote.timeout}: set it to a number of seconds above 0.")
     for key, least in (("max_retries", 0), ("batch_size", 1), ("max_concurrency", 1)):
         if (value := getattr(remote, key)) < least:
-            raise RewardError(f"{section}.remote.{key}={value}: set it to {least} or more.")
+            raise RewardError(f"{keys}.{key}={value}: set it to {least} or more.")
 
 
-def endpoint(url: str, route: str, section: str) -> str:
+def endpoint(url: str, route: str, keys: str) -> str:
     """The URL of `route`, from host:port, a base URL or the full one. Errors never repeat a secret in it."""
     if re.search(r"[@?#]", url):
         raise RewardError(
-            f"{section}.remote.url must have no user, password, query or fragment. Put a token in the "
-            f"environment variable that {section}.remote.token_env names."
+            f"{keys}.url must have no user, password, query or fragment. Put a token in the "
+            f"environment variable that {keys}.token_env names."
         )
     try:
         parts = urlsplit(url if "://" in url else f"http://{url}")
@@ -48,17 +47,15 @@ def endpoint(url: str, route: str, section: str) -> str:
     except (ValueError, httpx.InvalidURL):
         usable = False
     if not usable or not url.isprintable() or " " in url:
-        raise RewardError(
-            f"{section}.remote.url={url!r} is not an address. Give host:port or an http(s) URL."
-        )
+        raise RewardError(f"{keys}.url={url!r} is not an address. Give host:port or an http(s) URL.")
     return parts._replace(path=parts.path.rstrip("/").removesuffix(route) + route).geturl()
 
 
-def read_token(token_env: str, section: str) -> str | None:
-    token = os.environ.get(token_env, "").strip()
+def read_token(remote: Remote, keys: str) -> str | None:
+    token = os.environ.get(remote.token_env, "").strip()
     # The messages leave the name out, in case the token itself was given in its place.
-    subject = f"The environment variable that {section}.remote.token_env names"
-    if not token and token_env != DEFAULT_TOKEN_ENV:
+    subject = f"The environment variable that {keys}.token_env names"
+    if not token and remote.token_env != remote.optional_token_env:
         raise RewardError(f"{subject} is not set. Export it with the server's token, or leave the key out.")
     if not re.fullmatch(r"[!-~]*", token):
         raise RewardError(

@@ -14,6 +14,9 @@ class Wire(NamedTuple):
     items: Callable[[Any], Any]
     value: Callable[[Any], Any]
 
+    def body(self, batch: list[Any]) -> dict[str, Any]:
+        return self.fields | {self.inputs_key: batch}
+
     def read(self, reply: Any, count: int) -> list[float]:
         """The scores, finite or not. Raises ValueError, saying what is wrong, for any other reply."""
         try:
