@@ -16,7 +16,8 @@ from workers.errors import WorkerError
 __all__ = ["main"]
 
 
-def export(source: Path, target: Path, *, adapter_only: bool = False, base_model: str | None = None) -> None:
+def export(source: Path, target: Path, *, adapter_only: bool = False, base_model: str | None = None) -> int:
+    """Gives the checkpoint's step."""
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UserError(f"{target} exists and is not an empty folder. Give a new one.")
     if steps := checkpoints.steps_in(source):
@@ -67,6 +68,7 @@ def export(source: Path, target: Path, *, adapter_only: bool = False, base_model
         else:
             export_checkpoint(actor, draft, dtype, trusted)
         load_tokenizer(str(actor / DESCRIPTION), trusted).save_pretrained(draft)
+    return checkpoint.progress.step
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

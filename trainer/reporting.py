@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from reward.records import Failure
+from trainer.config.schema import Config
 from trainer.console import Console
 from trainer.experience import Experience
-from trainer.plan import Plan
 from trainer.prompts import Prompt
 from trainer.run_folder import append_metrics, dump_folders, write_dump
 from trainer.scoring import ScoredGroup, Scorer
@@ -19,18 +19,19 @@ from trainer.trackers import Tracker
 class Reporter:
     def __init__(
         self,
-        plan: Plan,
+        config: Config,
+        total_steps: int,
         folder: Path,
         trackers: Sequence[Tracker],
         console: Console,
         scorer: Scorer,
         steps_done: int,
     ) -> None:
-        self._config, self._total_steps = plan.config, plan.schedule.total_steps
+        self._config, self._total_steps = config, total_steps
         self._folder, self._trackers, self._console, self._scorer = folder, trackers, console, scorer
-        self._signals = Signals(plan.config)
+        self._signals = Signals(config)
         self._started, self._steps_done = time.monotonic(), steps_done
-        self._dump_folders = dump_folders(plan.config)
+        self._dump_folders = dump_folders(config)
         # The first validation and the latest, by step.
         self._validations: list[tuple[int, Sequence[ScoredGroup]]] = []
 

@@ -40,7 +40,7 @@ def train(
         console.table(describe(plan))
         for note in (*notes, *plan.notes):
             console.warn(note)
-        stack.enter_context(_explaining_memory(plan))
+        stack.enter_context(explaining_memory(plan))
         folder = stack.enter_context(run_folder.claim(plan.config, console.say))
         checkpoint = resume.find_checkpoint(plan.config)
         if not _is_done(plan, folder, checkpoint, in_sweep, console):
@@ -48,7 +48,7 @@ def train(
 
 
 @contextmanager
-def _explaining_memory(plan: Plan) -> Iterator[None]:
+def explaining_memory(plan: Plan) -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError as error:
@@ -90,7 +90,7 @@ def _carry_out(
     with ExitStack() as stack:
         # wandb may refuse, which should not have to wait for the weights.
         sinks = [stack.enter_context(trackers.wandb(config, folder))] if "wandb" in trainer.logger else []
-        trainers, samplers = _start(plan, folder, stack)
+        trainers, samplers = start(plan, folder, stack)
         identity = trainers.identity()
         origin = Origin(
             model=identity.model,
@@ -112,7 +112,7 @@ def _carry_out(
             sinks.append(stack.enter_context(trackers.tensorboard(folder, continued_step)))
 
         scorer = Scorer(plan.reward, plan.tokenizer, plan.end_ids)
-        reporter = Reporter(plan, folder, sinks, console, scorer, progress.step)
+        reporter = Reporter(config, plan.schedule.total_steps, folder, sinks, console, scorer, progress.step)
         saver = Saver(plan, trainers, folder, origin)
         if continues and progress.step not in run_folder.logged_steps(folder):
             reporter.metrics(progress.step, {k: v for k, v in progress.metrics.items() if v is not None})
@@ -135,7 +135,7 @@ def _conclude(plan: Plan, folder: Path, saver: Saver, last: int, seconds: float,
         console.say(f"Trained model: {saver.save_final_model()}")
 
 
-def _start(plan: Plan, folder: Path, stack: ExitStack) -> tuple[Trainers, Samplers]:
+def start(plan: Plan, folder: Path, stack: ExitStack) -> tuple[Trainers, Samplers]:
     started = stack.enter_context(start_workers(plan.workers, plan.reward_models.placed, plan.cluster))
     with NamedTemporaryFile(dir=folder.resolve(), prefix=".probe") as probe:
         started.trainers.require_file(Path(probe.name))

@@ -50,7 +50,7 @@ class Scorer:
                 prompt.question,
                 self.text(response),
                 self.text(response, keep_special=True),
-                tokens=len(response.token_ids),
+                tokens=self.length(response),
                 ended=response.ended,
                 seed=int(np.random.SeedSequence([Stream.GLOBAL, *seed, sample]).generate_state(1)[0]),
             )
@@ -61,6 +61,9 @@ class Scorer:
         failures = iter(scored.failures)
         outcomes = (score or next(failures) for score in scored.scores)
         return [[next(outcomes) for _ in group.responses] for _, _, group in items]
+
+    def length(self, response: Response) -> int:
+        return len(response.token_ids)
 
     def text(self, response: Response, *, keep_special: bool = False) -> str:
         # Not every model marks its end tokens as special.
