@@ -6,4 +6,5 @@ defaults:
   - algorithm: default
   - trainer: default
   - ray_kwargs: default
+  - eval: default
   - _self_

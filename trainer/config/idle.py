@@ -18,7 +18,7 @@ def idle_keys(config: Config) -> dict[str, str]:
     data, trainer = config.data, config.trainer
     workers = config.actor_rollout_ref
     actor = workers.actor
-    idle: dict[str, str] = {}
+    idle = {"eval": "only trainer.main_eval reads it"}
 
     def mark(condition: object, reason: str, section: str, names: str) -> None:
         if condition:

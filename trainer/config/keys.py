@@ -24,6 +24,7 @@ FREE_FORM = (
     # Its names are free. The keys under each are checked.
     "reward.sources",
     "ray_kwargs.ray_init",
+    "eval.endpoint.extra_body",
 )
 
 MODEL, ACTOR, ROLLOUT, REF = (f"actor_rollout_ref.{name}" for name in ("model", "actor", "rollout", "ref"))

@@ -1,7 +1,7 @@
 """Turn what Hydra composed into a `Config`, accounting for every key that was given."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,7 +40,11 @@ class Loaded:
     notes: list[str]
 
 
-def load(composed: DictConfig, typed_keys: Collection[str] = ()) -> Loaded:
+def load(
+    composed: DictConfig,
+    typed_keys: Collection[str] = (),
+    idle: Callable[[Config], Mapping[str, str]] = idle_keys,
+) -> Loaded:
     """`typed_keys` are those on the command line: they count as given even at their default value."""
     notes: list[str] = []
     given = {
@@ -68,7 +72,7 @@ def load(composed: DictConfig, typed_keys: Collection[str] = ()) -> Loaded:
     if problems := [*refused.values(), *checks.conflicts(config)]:
         raise UserError(*problems)
 
-    notes += _without_effect([*given, *named], idle_keys(config))
+    notes += _without_effect([*given, *named], idle(config))
     return Loaded(config, notes + list(checks.doubts(config)))
 
 

@@ -304,6 +304,24 @@ class Ray(Section):
     ray_init: FreeForm
 
 
+class Endpoint(Section):
+    url: Text | None
+    model: Text | None
+    token_env: Text
+    timeout: PositiveFloat
+    max_retries: NonNegativeInt
+    max_concurrency: PositiveInt
+    extra_body: FreeForm
+
+
+class Eval(Section):
+    output_dir: Text | None
+    step: NonNegativeInt | None
+    pass_threshold: float
+    base_model: Text | None
+    endpoint: Endpoint
+
+
 class Config(Section):
     data: Data
     actor_rollout_ref: ActorRolloutRef
@@ -312,6 +330,7 @@ class Config(Section):
     algorithm: Algorithm
     trainer: Trainer
     ray_kwargs: Ray
+    eval: Eval
 
     @property
     def data_seed(self) -> int:
