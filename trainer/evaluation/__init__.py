@@ -1,0 +1,1 @@
+"""Score a model on the validation rows, outside a training run."""

@@ -1,0 +1,160 @@
+"""Sample on an OpenAI-compatible server, which takes and gives text."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlsplit
+
+import numpy as np
+
+from reward.client import Client
+from reward.mix import Mix
+from reward.remote import Remote, endpoint
+from trainer.config.keys import defaults
+from trainer.config.schema import Config
+from trainer.errors import UserError
+from trainer.progress import with_progress
+from trainer.prompts import Prompt
+from trainer.scoring import Scorer
+from workers.records import Group, Response
+from workers.rollout.engine import Request, Sampling
+
+_KEYS = "eval.endpoint"
+_CHAT, _TEXT = "/chat/completions", "/completions"
+_OWN_FIELDS = {"messages", "prompt", "n", "stream", "echo"}
+
+
+@dataclass(frozen=True)
+class Reply(Response):
+    """A response without token ids."""
+
+    text: str
+    # As the server counts them. 0 if it does not say.
+    tokens: int
+
+
+class ReplyScorer(Scorer):
+    def __init__(self, reward: Mix) -> None:
+        self._reward, self.check_failures, self.close = reward, reward.check_failures, reward.close
+
+    def length(self, response: Response) -> int:
+        assert isinstance(response, Reply)
+        return response.tokens
+
+    def text(self, response: Response, *, keep_special: bool = False) -> str:
+        assert isinstance(response, Reply)
+        return response.text
+
+    def prompt_text(self, prompt: Prompt) -> str:
+        given = prompt.question.prompt
+        return given if isinstance(given, str) else "".join(f"{m['role']}\n{m['content']}\n" for m in given)
+
+
+@dataclass(frozen=True)
+class _Completion:
+    """A request asks for one response, since not every server takes `n`."""
+
+    route: str
+    needs_length: bool
+
+    def body(self, batch: list[Any]) -> dict[str, Any]:
+        return dict(batch[0])
+
+    def read(self, reply: Any, count: int) -> list[Reply]:
+        try:
+            (choice,) = reply["choices"]
+            reason, tokens = choice["finish_reason"], (reply.get("usage") or {}).get("completion_tokens")
+            text = _message_text(choice["message"], reason) if self.route == _CHAT else choice["text"]
+            # JSON can hold half of a surrogate pair, which no reward could read.
+            text = text.encode(errors="replace").decode()
+        except (AttributeError, LookupError, TypeError, ValueError):
+            raise ValueError("a reply that does not hold one response's text") from None
+        if reason not in ("stop", "length"):
+            raise ValueError("a response whose finish_reason is neither stop nor length")
+        has_length = type(tokens) is int and tokens >= 0
+        if self.needs_length and not has_length:
+            raise ValueError("no usage.completion_tokens, which the overlong penalty needs")
+        return [Reply([], [], [], reason == "stop", 0, text, tokens if has_length else 0)]
+
+
+def _message_text(message: Any, reason: str) -> str:
+    """A server may take the reasoning out of the text. In training, the reward would have seen it."""
+    content = message["content"]
+    if reasoning := message.get("reasoning") or message.get("reasoning_content"):
+        is_cut_short = reason == "length" and not content
+        return "<think>" + reasoning + ("" if is_cut_short else "</think>" + (content or ""))
+    if content is None:
+        return "" if reason == "length" else message.get("refusal")
+    return content
+
+
+class EndpointSampler:
+    """It stands in for the samplers, in a rollout that has one request for each of `prompts`."""
+
+    def __init__(self, config: Config, prompts: Sequence[Prompt], stack: ExitStack) -> None:
+        self._config, self._prompts, own = config, prompts, config.eval.endpoint
+        if taken := sorted(own.extra_body.keys() & _OWN_FIELDS):
+            raise UserError(f"{_KEYS}.extra_body.{taken[0]} follows from the rows and other keys. Remove it.")
+        base = endpoint(str(own.url), "", _KEYS).removesuffix(_CHAT).removesuffix(_TEXT)
+        self.url = base if urlsplit(base).path else f"{base}/v1"
+        remote = Remote(
+            **own.model_dump(exclude={"url", "extra_body"}),
+            url=self.url,
+            server_type="",
+            batch_size=1,
+            optional_token_env=defaults()[f"{_KEYS}.token_env"],
+        )
+        needs_length = config.reward.reward_kwargs.overlong_buffer_cfg.enable
+        self._clients = {
+            route: stack.enter_context(closing(Client(remote, _Completion(route, needs_length), _KEYS)))
+            for route in dict.fromkeys(map(_route, prompts))
+        }
+
+    def sync_weights(self, version: int) -> None:
+        """The weights are the server's."""
+
+    def begin_rollout(self, requests: Sequence[Request], sampling: Sampling) -> None:
+        self._requests, self._sampling = requests, sampling
+
+    def advance_rollout(self, tokens: int | None, timeout: float | None = None) -> dict[int, Group]:
+        """To the end. Leaving a failed request out would flatter the model, as long responses fail most."""
+        samples, replies = range(self._sampling.n), dict[tuple[int, int], Response]()
+        for route, client in self._clients.items():
+            places = [(i, j) for i, p in enumerate(self._prompts) if _route(p) == route for j in samples]
+            with closing(client.values([self._body(*place) for place in places])) as results:
+                for index, result in with_progress(results, "Responses", len(places)):
+                    if isinstance(result, str):
+                        where = self._prompts[places[index][0]].question.where
+                        raise UserError(f"The endpoint {client.url} gave no response to {where}: {result}.")
+                    replies[places[index]] = result
+        return {i: Group([], [replies[i, j] for j in samples]) for i in range(len(self._prompts))}
+
+    def end_rollout(self) -> dict[int, Group]:
+        return {}
+
+    def _body(self, index: int, sample: int) -> dict[str, Any]:
+        prompt, sampling, own = (
+            self._prompts[index].question.prompt,
+            self._sampling,
+            self._config.eval.endpoint,
+        )
+        variables, samples = self._config.data.apply_chat_template_kwargs, sampling.temperature > 0
+        fields: dict[str, Any] = {
+            "model": own.model,
+            "prompt" if isinstance(prompt, str) else "messages": prompt,
+            "max_tokens": sampling.max_tokens,
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p if samples else None,
+            # Some servers take only 32 bits.
+            "seed": int(np.random.default_rng([*self._requests[index].seed, sample]).integers(2**31)),
+            # These are not in OpenAI's API, so they are sent only if they were asked for.
+            "top_k": sampling.top_k if samples and sampling.top_k > 0 else None,
+            "ignore_eos": sampling.ignore_eos or None,
+            "chat_template_kwargs": None if isinstance(prompt, str) else variables or None,
+        }
+        return {name: value for name, value in (fields | own.extra_body).items() if value is not None}
+
+
+def _route(prompt: Prompt) -> str:
+    return _TEXT if isinstance(prompt.question.prompt, str) else _CHAT

@@ -1,0 +1,83 @@
+"""Find out what a model path names, and make it something that the workers can load."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from transformers.utils import find_adapter_config_file
+
+from trainer import checkpoints
+from trainer.config.keys import MODEL
+from trainer.config.schema import Config
+from trainer.errors import UserError
+from trainer.export import export
+from trainer.machine import from_anywhere
+from workers.errors import WorkerError
+from workers.loading import load_config, load_tokenizer, reading
+from workers.lora import read_config
+
+
+@dataclass(frozen=True)
+class Loadable:
+    description: str
+    path: str
+    adapter: str | None = None
+    chat_template: str | None = None
+    step: int = 0
+    notes: list[str] = field(default_factory=list)
+
+
+def find_model(config: Config, scratch: Path) -> Loadable:
+    """A checkpoint is exported into `scratch`."""
+    model = config.actor_rollout_ref.model
+    folder = Path(model.path).expanduser()
+    if _is_written_by_a_run(folder):
+        try:
+            step = export(folder, scratch / "model", base_model=config.eval.base_model)
+        except UserError as error:
+            raise UserError(str(error).replace("--base-model", "eval.base_model")) from None
+        return Loadable(f"{model.path}, the checkpoint of step {step}", str(scratch / "model"), step=step)
+    with reading("config", model.path) as source:
+        is_adapter = find_adapter_config_file(source) is not None
+    if is_adapter:
+        return _adapter(config, model.path, config.eval.base_model or _base_of(model.path))
+    if config.eval.base_model:
+        raise UserError(f"{model.path} is a whole model and not an adapter. Leave out eval.base_model.")
+    if not (adapter := model.lora_adapter_path):
+        return Loadable(model.path, model.path)
+    # In a run's keys, this is the adapter that the run started from, which its exports already contain.
+    if (base := _base_of(adapter)) and from_anywhere(base) == from_anywhere(model.path):
+        return Loadable(f"{model.path} with the adapter {adapter}", model.path, adapter)
+    note = (
+        f"{MODEL}.lora_adapter_path is not applied, as that adapter was made for {base!r}. To score it on "
+        f"another model, give the adapter as {MODEL}.path and the model as eval.base_model."
+    )
+    return Loadable(model.path, model.path, notes=[note])
+
+
+def _is_written_by_a_run(folder: Path) -> bool:
+    """A checkpoint, even a damaged one, or a folder of them. Export tells the user what is wrong."""
+    if any((folder / name).exists() for name in ("config.json", "adapter_config.json")):
+        return False
+    is_named = re.fullmatch(r"global_step_\d+", folder.name)
+    return bool(is_named or (folder / checkpoints.ACTOR).is_dir() or checkpoints.steps_in(folder))
+
+
+def _base_of(adapter: str) -> str:
+    return read_config(adapter).base_model_name_or_path or ""
+
+
+def _adapter(config: Config, adapter: str, base: str) -> Loadable:
+    trusted = config.actor_rollout_ref.model.trust_remote_code
+    advice = f"Give the model under the adapter {adapter} as eval.base_model."
+    if not base:
+        raise UserError(f"The adapter names no base model. {advice}")
+    try:
+        load_config(base, trusted)
+    except WorkerError as error:
+        raise UserError(f"{error}\n{advice}") from None
+    # An adapter may have been trained with another template than its base has.
+    has_tokenizer = (Path(adapter).expanduser() / "tokenizer_config.json").exists()
+    tokenizer = load_tokenizer(adapter, trusted) if has_tokenizer else None
+    template = tokenizer.get_chat_template() if tokenizer and tokenizer.chat_template else None
+    return Loadable(f"{base} with the adapter {adapter}", base, adapter, template)

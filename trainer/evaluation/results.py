@@ -1,0 +1,68 @@
+"""An evaluation's folder, and its estimates as metrics and as text."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from trainer.config.schema import Config
+from trainer.console import Console
+from trainer.errors import UserError
+from trainer.evaluation.estimates import Estimate, Summary
+
+
+@contextmanager
+def new_folder(config: Config, sweep_name: str | None) -> Iterator[Path]:
+    """One that no other evaluation has, even one that starts at the same time. If left empty, it goes."""
+    parent = Path(config.eval.output_dir or Path(config.trainer.default_local_dir, "eval"), sweep_name or "")
+    try:
+        parent.expanduser().mkdir(parents=True, exist_ok=True)
+        for number in itertools.count(1):
+            with suppress(FileExistsError):
+                (folder := parent.expanduser() / str(number)).mkdir()
+                break
+    except OSError as error:
+        raise UserError(
+            f"Cannot make a folder in {parent} ({error.strerror}). Set eval.output_dir to another."
+        ) from None
+    try:
+        yield folder
+    finally:
+        with suppress(OSError):
+            folder.rmdir()
+
+
+def as_metrics(summaries: Mapping[str, Summary]) -> dict[str, float]:
+    metrics: dict[str, float] = {}
+    for source, summary in summaries.items():
+        named = {f"{v}/{name}": own[name] for v, own in summary.variables.items() for name in own}
+        for name, estimate in (named | summary.passes).items():
+            key = f"eval/{source}/{name}"
+            metrics |= {
+                key: estimate.value,
+                f"{key}/stderr": estimate.error,
+                f"{key}/prompts": estimate.prompts,
+            }
+    return metrics
+
+
+def show(summaries: Mapping[str, Summary], console: Console) -> None:
+    for source, summary in summaries.items():
+        console.say(f"Scores on {_one_line(source)}: {summary.prompts:,} prompts, +/- one standard error")
+        rows = {_one_line(name): _lines(own, summary.prompts) for name, own in summary.variables.items()}
+        passes = f"{_lines(summary.passes, summary.prompts)}\nA response passes if {summary.pass_rule}."
+        console.table(rows | {"Passes": passes})
+
+
+def _one_line(name: str) -> str:
+    return name.replace("\n", "\\n")
+
+
+def _lines(estimates: Mapping[str, Estimate], prompts: int) -> str:
+    def line(name: str, estimate: Estimate) -> str:
+        error = "" if math.isnan(estimate.error) else f" +/- {estimate.error:.4f}"
+        fewer = f" ({estimate.prompts:,} prompts)" if estimate.prompts < prompts else ""
+        return f"{name:<9} {estimate.value:.4f}{error}{fewer}"
+
+    return "\n".join(line(*item) for item in estimates.items())

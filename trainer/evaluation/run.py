@@ -1,0 +1,76 @@
+"""One evaluation from start to end: set up, validate, report."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+import transformers
+
+from reward.records import Score
+from trainer.config.keys import ROLLOUT
+from trainer.config.schema import Config
+from trainer.console import Console
+from trainer.evaluation import results
+from trainer.evaluation.estimates import summarise
+from trainer.evaluation.settings import without_unread_keys
+from trainer.evaluation.setups import Setup, on_endpoint, on_workers
+from trainer.files import write_text
+from trainer.reporting import Reporter
+from trainer.rollouts import Rollouts
+from trainer.run_folder import METRICS, config_text
+from trainer.seeds import Stream, seed_global_generators
+from trainer.validation import Validated, validate, validation_sampling
+
+
+def evaluate(requested: Config, notes: Sequence[str], console: Console, sweep_name: str | None) -> None:
+    transformers.logging.disable_progress_bar()
+    seed_global_generators(requested.trainer.seed, Stream.START, step=0)
+    config = without_unread_keys(requested)
+    with ExitStack() as stack:
+        folder = stack.enter_context(results.new_folder(config, sweep_name))
+        setup = on_endpoint(config, stack) if config.eval.endpoint.url else on_workers(config, folder, stack)
+        step = setup.step if config.eval.step is None else config.eval.step
+        console.say("Plan")
+        console.table(setup.plan | {"Sampling": _sampling(config, step), "Results": str(folder)})
+        for note in (*notes, *setup.notes, *_doubts(config)):
+            console.warn(note)
+        samplers = setup.start()
+        samplers.sync_weights(version=step)
+        rollouts = Rollouts(setup.config, samplers, setup.scorer)
+        validated = validate(setup.config, setup.prompts, step, rollouts, setup.scorer)
+        write_text(folder / "config.yaml", config_text(requested))
+        _report(setup, validated, step, folder, console)
+
+
+def _sampling(config: Config, step: int) -> str:
+    sampling = validation_sampling(config)
+    how = f"at temperature {sampling.temperature:g}, seeded as at step {step}"
+    how = how if sampling.temperature else "greedy"
+    return f"{sampling.n} a prompt, of up to {sampling.max_tokens} tokens, {how}"
+
+
+def _doubts(config: Config) -> list[str]:
+    sampling, keys = validation_sampling(config), f"{ROLLOUT}.val_kwargs"
+    if sampling.n == 1 or sampling.temperature:
+        return []
+    return [
+        f"The {sampling.n} greedy responses to a prompt are all alike, so best@k and pass@k add nothing. "
+        f"Set {keys}.do_sample=true and {keys}.temperature."
+    ]
+
+
+def _report(setup: Setup, validated: Validated, step: int, folder: Path, console: Console) -> None:
+    by_source: dict[str, list[list[Score]]] = {}
+    for item in validated.batch:
+        by_source.setdefault(item.prompt.question.data_source, []).append(item.scores)
+    n, threshold = validation_sampling(setup.config).n, setup.config.eval.pass_threshold
+    summaries = {source: summarise(groups, n, threshold) for source, groups in sorted(by_source.items())}
+
+    (samples := folder / "samples").mkdir()
+    places = {"trainer.default_local_dir": str(folder), "trainer.validation_data_dir": str(samples)}
+    reporter = Reporter(setup.config.replace(places), step, folder, [], console, setup.scorer, step)
+    reporter.failures(step, validated.failures)
+    reporter.validation_responses(step, validated.batch)
+    reporter.metrics(step, validated.metrics | results.as_metrics(summaries))
+    results.show(summaries, console)
+    console.say(f"Metrics: {folder / METRICS}\nSamples: {samples / f'{step}.jsonl'}")

@@ -1,0 +1,100 @@
+"""Read a training run's keys for an evaluation, and put those that it has no use for out of the way."""
+
+import math
+from collections.abc import Collection
+
+from omegaconf import DictConfig, OmegaConf
+
+from trainer.config.idle import idle_keys
+from trainer.config.keys import ACTOR, MODEL, REF, ROLLOUT, Flat, defaults, flatten_config, is_under, nest
+from trainer.config.load import Loaded, load
+from trainer.config.schema import Config
+from trainer.errors import UserError
+
+_USAGE = f"""\
+An evaluation needs at least:
+  data.val_files=FILE                   prompts, as parquet or JSONL
+  {MODEL}.path=MODEL    a hub name, a model or adapter folder, or a global_step_N checkpoint
+or, in place of the model:
+  eval.endpoint.url=URL                 an OpenAI-compatible server"""
+
+
+def _keys(section: str, names: str = "", *, but: str = "") -> list[str]:
+    """The keys under some names in a section, by default under all. Names are parted by spaces."""
+
+    def is_named(key: str, names: str) -> bool:
+        return any(is_under(key, f"{section}.{name}") for name in names.split())
+
+    inside = (key for key in defaults() if is_under(key, section))
+    return [key for key in inside if (not names or is_named(key, names)) and not is_named(key, but)]
+
+
+_FOR_TRAINING = [
+    *_keys("data", "train_files train_batch_size gen_batch_size train_max_samples"),
+    *_keys(MODEL, "enable_gradient_checkpointing lora_rank lora_alpha target_modules exclude_modules"),
+    *_keys(ACTOR, but="fsdp_config"),
+    f"{ACTOR}.fsdp_config.optimizer_offload",
+    *_keys(ROLLOUT, "n temperature top_p top_k oversample_ratio partial_rollout max_staleness"),
+    *(key for key in _keys(ROLLOUT) if ".log_prob_" in key),
+    *(key for section in (REF, "critic", "algorithm") for key in _keys(section)),
+    *_keys(
+        "trainer",
+        "logger total_epochs total_training_steps critic_warmup val_before_train test_freq "
+        "log_train_generations rollout_data_dir validation_data_dir save_freq max_actor_ckpt_to_keep "
+        "resume_mode resume_from_path save_final_model",
+    ),
+]
+# The weights on a run's sampling server must stay the run's.
+_FOR_SEPARATE_SAMPLERS = [
+    "actor_rollout_ref.hybrid_engine",
+    *_keys(ROLLOUT, "nnodes n_gpus_per_node server_url"),
+]
+_FOR_A_LOCAL_MODEL = [
+    *_keys("data", "max_prompt_length filter_overlong_prompts truncation cache_dir"),
+    *_keys("actor_rollout_ref", but="rollout.val_kwargs rollout.ignore_eos"),
+    *_keys("trainer", "nnodes n_gpus_per_node ray_wait_register_center_timeout overlap_stages"),
+    *_keys("ray_kwargs"),
+    "eval.base_model",
+]
+
+
+def load_settings(composed: DictConfig, typed_keys: Collection[str]) -> Loaded:
+    """The config as the user gave it, with notes on the keys that an evaluation does not read."""
+    given, path = flatten_config(composed, resolve=False), f"{MODEL}.path"
+    if not given.get("data.val_files") or not (given.get(path) or given.get("eval.endpoint.url")):
+        raise UserError(f"Rows and a model must be set.\n{_USAGE}")
+    stand_ins = {"trainer.val_only": True} | ({} if given.get(path) else {path: "endpoint"})
+
+    def idle(config: Config) -> dict[str, str]:
+        usual = {key: reason for key, reason in idle_keys(config).items() if key != "eval"}
+        unread = _unread(config)
+        reasons = unread | {key: reason for key, reason in usual.items() if key not in unread}
+        return {key: reason for key, reason in reasons.items() if key not in stand_ins}
+
+    return load(OmegaConf.create(nest(given | stand_ins)), typed_keys, idle)
+
+
+def _unread(config: Config) -> dict[str, str]:
+    """Each key with the reason."""
+    if config.eval.endpoint.url:
+        unread = dict.fromkeys(_FOR_A_LOCAL_MODEL, "the endpoint runs the model")
+    else:
+        unread = dict.fromkeys(_keys("eval.endpoint"), "eval.endpoint.url is not set")
+        unread |= dict.fromkeys(_FOR_SEPARATE_SAMPLERS, "an evaluation samples on the trainer's devices")
+    if config.eval.output_dir:
+        unread["trainer.default_local_dir"] = "eval.output_dir is set"
+    return unread | dict.fromkeys(_FOR_TRAINING, "nothing is trained")
+
+
+def without_unread_keys(config: Config) -> Config:
+    usual = flatten_config(OmegaConf.create(nest(dict(defaults()))), resolve=True)
+    # The path has no default.
+    values: Flat = {key: usual[key] for key in _unread(config) if key != f"{MODEL}.path"}
+    rollout, trainer = config.actor_rollout_ref.rollout, config.trainer
+    if rollout.server_url:
+        values |= {f"{ROLLOUT}.name": "auto", f"{ROLLOUT}.tensor_model_parallel_size": 1}
+    elif config.has_sampler_pool and trainer.n_gpus_per_node:
+        # The size was chosen for other devices.
+        size = math.gcd(rollout.tensor_model_parallel_size, trainer.nnodes * trainer.n_gpus_per_node)
+        values[f"{ROLLOUT}.tensor_model_parallel_size"] = size
+    return config.replace(values | {"trainer.logger": []})

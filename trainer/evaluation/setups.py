@@ -1,0 +1,93 @@
+"""Get a model ready to be validated: on the run's own workers, or behind an endpoint."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from trainer.config.keys import MODEL
+from trainer.config.schema import Config
+from trainer.evaluation.endpoint import EndpointSampler, ReplyScorer
+from trainer.evaluation.model import find_model
+from trainer.machine import fit_to_machine
+from trainer.plan import make_plan
+from trainer.plan_text import describe
+from trainer.prompts import Prompt, load_prompts
+from trainer.rewards import build_reward
+from trainer.run import explaining_memory, start
+from trainer.scoring import Scorer
+from workers.placement.interface import Samplers
+from workers.ranks import Ranks
+from workers.reward_worker import RewardWorker
+
+
+@dataclass(frozen=True)
+class Setup:
+    config: Config
+    prompts: list[Prompt]
+    scorer: Scorer
+    # A checkpoint's, else 0.
+    step: int
+    plan: dict[str, str]
+    notes: list[str]
+    # Loads the weights.
+    start: Callable[[], Samplers]
+
+
+def on_workers(config: Config, folder: Path, stack: ExitStack) -> Setup:
+    # In the results' folder, which all nodes see and which has room for a model.
+    scratch = stack.enter_context(TemporaryDirectory(dir=folder.resolve(), prefix=".export"))
+    model, template = find_model(config, Path(scratch)), config.actor_rollout_ref.model.custom_chat_template
+    values = {
+        f"{MODEL}.path": model.path,
+        f"{MODEL}.lora_adapter_path": model.adapter,
+        f"{MODEL}.custom_chat_template": template or model.chat_template,
+    }
+    plan = make_plan(config.replace(values), stack)
+    stack.enter_context(explaining_memory(plan))
+    lines = {label: text for label, text in describe(plan).items() if label != "Run folder"}
+    return Setup(
+        plan.config,
+        list(plan.validation.prompts),
+        Scorer(plan.reward, plan.tokenizer, plan.end_ids),
+        model.step,
+        lines | {"Model": model.description},
+        model.notes + plan.notes,
+        lambda: start(plan, folder, stack)[1],
+    )
+
+
+def on_endpoint(config: Config, stack: ExitStack) -> Setup:
+    config, data, notes = _with_reward_models_in_this_process(config), config.data, []
+    if config.reward_models:
+        notes.append("With an endpoint, local reward models run in this process, on the torch engine.")
+    reward, models = build_reward(config, stack)
+    rows = load_prompts(data.val_files, data.val_max_samples, data, config.data_seed, None)
+    prompts = list(rows.prompts)
+    sampler = EndpointSampler(config, prompts, stack)
+    notes += reward.check(prompt.question for prompt in prompts)
+
+    def load_reward_models() -> Samplers:
+        for name, placed in models.placed.items():
+            models.scorers[name] = RewardWorker(placed.settings, Ranks()).score
+        reward.check_loaded()
+        return sampler
+
+    plan = {
+        "Model": f"{config.eval.endpoint.model or 'the one served'} at {sampler.url}",
+        "Validation": rows.describe(),
+        "Reward": reward.name,
+    }
+    return Setup(config, prompts, ReplyScorer(reward), 0, plan, notes, load_reward_models)
+
+
+def _with_reward_models_in_this_process(config: Config) -> Config:
+    if not config.reward_models:
+        return config
+    tree = config.model_dump()
+    for source in (tree["reward"], *tree["reward"]["sources"].values()):
+        source["reward_model"]["enable_resource_pool"] = False
+        source["reward_model"]["rollout"]["name"] = "torch"
+    tree["trainer"]["n_gpus_per_node"] = 1
+    return fit_to_machine(Config.model_validate(tree))

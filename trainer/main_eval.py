@@ -1,0 +1,27 @@
+"""Score a model on data.val_files: python -m trainer.main_eval key=value ..."""
+
+import sys
+from collections.abc import Sequence
+
+from trainer.command import Job, run_command
+from trainer.evaluation.settings import load_settings
+
+__all__ = ["main"]
+
+
+def _evaluate(job: Job) -> None:
+    loaded = load_settings(job.composed, job.typed_keys)
+    job.console.hide_secrets(loaded.config.model_dump())
+    # transformers takes seconds to import, which a mistyped key should not have to wait for.
+    from trainer.evaluation.run import evaluate
+
+    evaluate(loaded.config, loaded.notes, job.console, job.sweep_name)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command line, by default the process's own, and return its exit status."""
+    return run_command(_evaluate, sys.argv[1:] if arguments is None else arguments)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
