@@ -13,7 +13,7 @@ from trainer.config.verl_keys import NO_EFFECT, UNSUPPORTED
 from trainer.main_ppo import main
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-MODULES = {"trainer.main_ppo", "trainer.export", "trainer.algorithms"}
+MODULES = {"trainer.main_ppo", "trainer.main_eval", "trainer.export", "trainer.algorithms"}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -23,7 +23,7 @@ def test_keys_and_links_exist(page):
     assert [link for link in links if not (page.parent / link).exists()] == []
 
     known = [*defaults(), *NO_EFFECT, *UNSUPPORTED]
-    keys = re.findall(r"(?<![\w./])(?:data|actor_rollout_ref|reward|algorithm|trainer)(?:\.\w+)+", text)
+    keys = re.findall(r"(?<![\w./])(?:data|actor_rollout_ref|reward|algorithm|trainer|eval)(?:\.\w+)+", text)
     keys = {key for key in keys if key not in MODULES and not key.endswith((".md", ".py"))}
     assert keys or page.name == "architecture.md"
     assert [key for key in keys if not any(is_under(key, k) or is_under(k, key) for k in known)] == []
