@@ -1,10 +1,20 @@
-"""Evaluations through the command line, with the keys of a `Runner`'s runs."""
+"""Evaluations with the keys of a `Runner`'s runs. Only `command` goes through Hydra, which is slow."""
 
 import re
+from contextlib import ExitStack
 from pathlib import Path
 
+import pytest
+from omegaconf import OmegaConf
+
+from reward.errors import RewardError
 from tests.runs import Run
-from trainer.main_eval import main
+from trainer.command import Job
+from trainer.config.command_line import key_of
+from trainer.console import Console
+from trainer.errors import UserError
+from trainer.main_eval import _evaluate, main
+from workers.errors import WorkerError
 
 
 class Evaluator:
@@ -12,23 +22,27 @@ class Evaluator:
         self._train, self._capsys = train, capsys
         self._base = [f"data.val_files={train.val_file}", *overrides]
 
+    def arguments(self, *overrides):
+        return self._train.arguments(*self._base, *overrides)
+
     def command(self, *arguments):
         self._capsys.readouterr()
-        status = main(arguments)
+        return self._result(main(arguments))
+
+    def __call__(self, *overrides):
+        self._capsys.readouterr()
+        arguments = self.arguments(*overrides)
+        _evaluate(
+            Job(OmegaConf.from_dotlist(arguments), list(map(key_of, arguments)), None, Console(), ExitStack())
+        )
+        return self._result(0)
+
+    def refused(self, *overrides):
+        with pytest.raises((UserError, RewardError, WorkerError)) as refusal:
+            self(*overrides)
+        return str(refusal.value)
+
+    def _result(self, status):
         out, err = self._capsys.readouterr()
         named = re.search(r"^Metrics: (.*)", out, re.M)
         return Run(status, out, err, named and Path(named[1]).parent.resolve())
-
-    def attempt(self, *overrides):
-        return self.command(*self._train.arguments(*self._base, *overrides))
-
-    def __call__(self, *overrides):
-        result = self.attempt(*overrides)
-        assert result.status == 0, result.err
-        return result
-
-    def refused(self, *overrides):
-        result = self.attempt(*overrides)
-        assert (result.status, result.folder) == (1, None)
-        assert "Traceback" not in result.err, result.err
-        return result.err.partition("Error: ")[2]

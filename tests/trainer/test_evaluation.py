@@ -132,7 +132,8 @@ def test_the_printed_and_written_estimates_are_those_of_the_samples(evaluate):
 
 
 def test_each_job_of_a_sweep_has_its_own_folder(evaluate, tmp_path):
-    evaluate(*SAMPLED, "eval.output_dir=scores", "trainer.seed=1,2", "-m")
+    keys = evaluate.arguments(*SAMPLED, "eval.output_dir=scores", "trainer.seed=1,2")
+    assert evaluate.command("-m", *keys).status == 0
     first, second = ((tmp_path / f"scores/seed={seed}/1/samples/0.jsonl").read_text() for seed in (1, 2))
     assert first != second
 

@@ -72,10 +72,10 @@ class _Completion:
             raise ValueError("a reply that does not hold one response's text") from None
         if reason not in ("stop", "length"):
             raise ValueError("a response whose finish_reason is neither stop nor length")
-        has_length = type(tokens) is int and tokens >= 0
-        if self.needs_length and not has_length:
+        length = tokens if type(tokens) is int and tokens >= 0 else None
+        if self.needs_length and length is None:
             raise ValueError("no usage.completion_tokens, which the overlong penalty needs")
-        return [Reply([], [], [], reason == "stop", 0, text, tokens if has_length else 0)]
+        return [Reply([], [], [], reason == "stop", 0, text, length or 0)]
 
 
 def _message_text(message: Any, reason: str) -> str:

@@ -87,9 +87,8 @@ def _unread(config: Config) -> dict[str, str]:
 
 
 def without_unread_keys(config: Config) -> Config:
-    usual = flatten_config(OmegaConf.create(nest(dict(defaults()))), resolve=True)
     # The path has no default.
-    values: Flat = {key: usual[key] for key in _unread(config) if key != f"{MODEL}.path"}
+    values: Flat = {key: defaults()[key] for key in _unread(config) if key != f"{MODEL}.path"}
     rollout, trainer = config.actor_rollout_ref.rollout, config.trainer
     if rollout.server_url:
         values |= {f"{ROLLOUT}.name": "auto", f"{ROLLOUT}.tensor_model_parallel_size": 1}
