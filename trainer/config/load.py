@@ -72,7 +72,8 @@ def load(
     if problems := [*refused.values(), *checks.conflicts(config)]:
         raise UserError(*problems)
 
-    notes += _without_effect([*given, *named], idle(config))
+    # Setting a key to null takes it back, and asks for no effect.
+    notes += _without_effect([*(key for key in given if given[key] is not None), *named], idle(config))
     return Loaded(config, notes + list(checks.doubts(config)))
 
 
