@@ -25,4 +25,4 @@ def penalise(score: Score, answer: Answer, overlong: Overlong | None, missing_eo
             parts = parts | {"overlong_reward": change, "overlong": change < 0}
     if not answer.ended:
         value -= missing_eos_penalty
-    return Score(value, parts)
+    return Score(value, parts, before_penalties=score.value)

@@ -36,6 +36,7 @@ class Score:
     parts: dict[str, Any]
     # A function that returns a bare number has it recorded as `acc`, though it may be no accuracy.
     acc_is_implied: bool = field(default=False, compare=False)
+    before_penalties: float | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)

@@ -76,6 +76,11 @@ def doubts(config: Config, algorithm: Algorithm, steps: int) -> Iterator[str]:
             f"trainer.critic_warmup={config.trainer.critic_warmup} is past the last step, so the actor never "
             "trains."
         )
+    if algorithm.has_critic and (critic.ppo_mini_batch_size or 0) > config.data.train_batch_size:
+        yield (
+            "critic.ppo_mini_batch_size is more than data.train_batch_size, so an update takes the whole "
+            "batch."
+        )
     if algorithm.has_critic and not critic.optim.lr:
         yield "critic.optim.lr=0, so the critic will not change."
 

@@ -5,7 +5,7 @@ import statistics
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -18,13 +18,17 @@ from trainer.plan import Plan
 from trainer.prompts import PromptStream
 from trainer.rollouts import Rollouts
 from trainer.scoring import ScoredGroup, Scorer
-from trainer.seeds import Stream
+from trainer.seeds import Stream, seeded_globally
 from trainer.timing import Timings
 from workers.records import Group
 from workers.rollout.engine import Request, Sampling
 
 # A filter that drops at least so many groups in a row, and two whole rounds, is taken to keep nothing.
 _HOPELESS_GROUPS = 256
+
+
+class HopelessFilter(UserError):
+    """The filter keeps too few groups to fill a batch."""
 
 
 class Tally(BaseModel):
@@ -69,6 +73,10 @@ class Collector:
         self._sampling = Sampling(
             rollout.n, limit, rollout.temperature, rollout.top_p, rollout.top_k, rollout.ignore_eos
         )
+        # A lone survivor of its group would have its raw score for an advantage.
+        self._fewest_scores = min(2, rollout.n) if plan.algorithm.compares_within_groups else 1
+        self._last_dropped: ScoredGroup | None = None
+        self.failure: BaseException | None = None
 
     @property
     def carried(self) -> Carried:
@@ -77,10 +85,11 @@ class Collector:
     @property
     def is_out_of_epochs(self) -> bool:
         """Further rounds use up rows, so a filtered run has fewer steps than its rows would give."""
-        trainer, size = self._config.trainer, self._rules.round_size
-        if trainer.total_training_steps or size is None or self._tally.is_complete:
+        trainer, rows = self._config.trainer, len(self._plan.training.prompts)
+        if trainer.total_training_steps or self._rules.round_size is None or self._tally.is_complete:
             return False
-        return self.prompts.epoch_of_next(self._rules.started_for(size)) >= trainer.total_epochs
+        undrawn = (trainer.total_epochs - self.prompts.epoch) * rows - self.prompts.position
+        return undrawn + len(self._buffer.draws) < self._rules.batch
 
     def take(self, step: int, timings: Timings) -> Collected:
         self._fill(step, timings)
@@ -90,7 +99,7 @@ class Collector:
         for draw in draws:
             item, repeats[draw.row] = self._scored_group(draw), repeats[draw.row] + 1
             suffix = f".{repeats[draw.row]}" if repeats[draw.row] > 1 else ""
-            if self._is_usable(item, draw):
+            if self._is_usable(item):
                 batch.append(replace(item, uid=f"{step}-{item.prompt.index}{suffix}"))
         if not batch:
             raise UserError(f"No group of step {step} is left to train on. {_first(tally.failures)}")
@@ -118,37 +127,43 @@ class Collector:
 
     @contextmanager
     def filling(self, step: int, timings: Timings) -> Iterator[None]:
-        """Collect that step's batch in the background during the block, which has the trainers' devices."""
+        """Collect that step's batch in the background during the block, which has the trainers' devices.
+
+        If that fails, the block's work still counts. The error is left in `failure`, and the batch undone.
+        """
         with ThreadPoolExecutor(1) as background:
             try:
                 with self._rollouts.trainer_devices:
                     done = background.submit(self._fill, step, timings)
                     yield
-                done.result()
+                self.failure = done.exception()
             except BaseException:
                 self._rollouts.cancelled.set()
                 self._scorer.close()
                 raise
+        if self.failure:
+            self._tally = Tally(
+                started=self._tally.started, discarded=self._buffer.restart(self._buffer.draws)
+            )
 
     def _fill(self, step: int, timings: Timings) -> None:
         tally, starts, dropped_in_a_row = self._tally, Counter[int](), 0
         tally.discarded += self._buffer.expire(step)
         while planned := self._buffer.next_round(step):
             self._check_rounds(step, planned, dropped_in_a_row)
-            new = [Draw(row) for row in self.prompts.take(planned.new_prompts)]
+            # Where rounds differ in size from the batch, no row at an epoch's end need be dropped.
+            whole_batches = not (self._rules.round_size or self._rules.oversample_ratio)
+            take = self.prompts.take if whole_batches else self.prompts.take_across_epochs
+            new = list(map(Draw, take(planned.new_prompts)))
             self._buffer.draws += new
             draws = planned.carried + new
             for draw in draws:
                 if not draw.seed:
                     # A small data set may come round again within one step.
-                    index = (
-                        self._plan.training.prompts[draw.row].index
-                        + starts[draw.row] * self._plan.training.rows_read
-                    )
-                    draw.seed, starts[draw.row] = (
-                        (self._config.trainer.seed, Stream.ROLLOUT, step, index),
-                        starts[draw.row] + 1,
-                    )
+                    index = self._plan.training.prompts[draw.row].index
+                    index += starts[draw.row] * self._plan.training.rows_read
+                    draw.seed = (self._config.trainer.seed, Stream.ROLLOUT, step, index)
+                    starts[draw.row] += 1
                     tally.started += self._sampling.n
             complete = self._sample(draws, self._sampling, timings, planned)
             dropped = [draw for draw in complete if not self._passes(draw)]
@@ -192,28 +207,29 @@ class Collector:
             prompt, Group(list(prompt.token_ids), draw.responses), draw.scores, draw.baseline
         )
 
-    def _is_usable(self, item: ScoredGroup, draw: Draw) -> bool:
-        """A lone survivor of its group would have its raw score for an advantage."""
-        fewest = min(2, len(draw.responses)) if self._algorithm.compares_within_groups else 1
-        return len(item.scores) >= fewest and (
-            item.baseline is not None or not self._algorithm.has_greedy_baseline
-        )
+    def _is_usable(self, item: ScoredGroup) -> bool:
+        lacks_baseline = self._algorithm.has_greedy_baseline and item.baseline is None
+        return len(item.scores) >= self._fewest_scores and not lacks_baseline
 
     def _passes(self, draw: Draw) -> bool:
         if not (keeps := self._algorithm.group_filter):
             return True
         item = self._scored_group(draw)
         question, responses = item.prompt.question, item.group.responses
-        verdict = bool(responses) and keeps(
-            scores=[score.value for score in item.scores],
-            parts=[dict(score.parts) for score in item.scores],
-            responses=None if keeps.is_built_in else list(map(self._scorer.text, responses)),
-            response_ids=[list(response.token_ids) for response in responses],
-            ended=[response.ended for response in responses],
-            data_source=question.data_source,
-            ground_truth=copy.deepcopy(question.ground_truth),
-            extra_info=copy.deepcopy(question.extra_info),
-        )
+        if len(responses) < self._fewest_scores:
+            self._tally.unscored += len(draw.responses)
+            return False
+        with nullcontext() if keeps.is_built_in else seeded_globally(*draw.seed):
+            verdict = keeps(
+                scores=[score.value for score in item.scores],
+                parts=[dict(score.parts) for score in item.scores],
+                responses=None if keeps.is_built_in else list(map(self._scorer.text, responses)),
+                response_ids=[list(response.token_ids) for response in responses],
+                ended=[response.ended for response in responses],
+                data_source=question.data_source,
+                ground_truth=copy.deepcopy(question.ground_truth),
+                extra_info=copy.deepcopy(question.extra_info),
+            )
         if not isinstance(verdict, bool | np.bool_):
             raise UserError(
                 f"The filter {keeps} returned a {type(verdict).__name__}. It must return true to keep the "
@@ -238,9 +254,8 @@ class Collector:
             if over_limit
             else "it seems to keep none"
         )
-        advice = "Raise data.gen_batch_size."
-        if tally.filtered_groups:
-            last = self._last_dropped
+        advice = f"Raise data.gen_batch_size. {_first(tally.failures)}"
+        if last := self._last_dropped:
             cut = sum(not response.ended for response in last.group.responses)
             advice = (
                 f"The last group dropped, of {last.prompt.question.where}, had the scores "
@@ -248,7 +263,7 @@ class Collector:
                 "length limit. If all responses fail or all succeed, change the rows, the reward or "
                 "data.max_response_length. Otherwise check the filter, or allow more rounds."
             )
-        raise UserError(
+        raise HopelessFilter(
             f"At step {step}, the filter has kept {kept} groups and dropped {tally.filtered_groups} in "
             f"{tally.rounds} rounds, and {why}. A step needs {self._rules.batch}. {advice}"
         )

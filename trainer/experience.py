@@ -14,6 +14,7 @@ from trainer.algorithms.kl import adapted_coefficient, reward_penalty
 from trainer.config.schema import Config
 from trainer.errors import UserError
 from trainer.scoring import ScoredGroup
+from trainer.seeds import Stream, seeded_globally
 from trainer.timing import Timings
 from workers.placement.interface import Trainers
 from workers.records import Group, TokenScores
@@ -67,7 +68,7 @@ class Assessor:
         # The weight of the KL in the reward, which an adaptive controller changes.
         self.kl_coef = config.algorithm.kl_ctrl.kl_coef if kl_coef is None else kl_coef
 
-    def assess(self, batch: Sequence[ScoredGroup], timings: Timings) -> Experience:
+    def assess(self, step: int, batch: Sequence[ScoredGroup], timings: Timings) -> Experience:
         config, settings, trainers = self._config, self._config.algorithm, self._trainers
         groups = [
             _without_cut(item.group) if settings.mask_truncated_responses else item.group for item in batch
@@ -96,7 +97,8 @@ class Assessor:
                 assert reference is not None
                 before = logprobs_of(old) if old else sampler_logprobs(groups)
                 metrics = self._subtract_kl(rewards, before, logprobs_of(reference), mask)
-            advantages, returns = self._estimate(batch, rewards, mask, values)
+            with seeded_globally(config.trainer.seed, Stream.MINI_BATCHES, step):
+                advantages, returns = self._estimate(batch, rewards, mask, values)
             importance = self._algorithm.objective.importance
             if importance and old and settings.rollout_correction.rollout_is_batch_normalize:
                 mean = importance.mean(

@@ -1,9 +1,10 @@
 """The training loop."""
 
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
+from reward.errors import RewardError
 from trainer.checkpoints import Progress
-from trainer.collection import Carried, Collector
+from trainer.collection import Carried, Collector, HopelessFilter
 from trainer.experience import Assessor
 from trainer.metrics import batch_metrics, policy_metrics
 from trainer.plan import Plan
@@ -14,8 +15,9 @@ from trainer.rollouts import Rollouts
 from trainer.saving import Saver, best_after
 from trainer.scoring import Scorer
 from trainer.timing import Timings
-from trainer.updates import Updater, totals_of
+from trainer.updates import Updater
 from trainer.validation import validate
+from workers.errors import WorkerError
 from workers.placement.interface import Samplers, Trainers
 
 
@@ -54,6 +56,8 @@ class Loop:
             step += 1
             metrics = self._step(step)
             try:
+                if failure := self._collector.failure:
+                    self._keep_step(step, metrics, failure)
                 if trainer.test_freq > 0 and (step % trainer.test_freq == 0 or self._is_over):
                     metrics |= self._validate(step)
                 stopping = stop.signal_name is not None and not self._is_over
@@ -79,25 +83,37 @@ class Loop:
                 and (not self._is_over or config.trainer.save_freq > 0)
             )
             with self._collector.filling(step + 1, timings) if ahead else nullcontext():
-                experience = self._assessor.assess(collected.batch, timings)
+                experience = self._assessor.assess(step, collected.batch, timings)
                 self._reporter.training_responses(step, collected.batch, experience)
                 metrics = self._updater.update_critic(step, experience, timings)
                 updated = self._updater.update_actor(step, experience, timings)
                 self._trainers.rest()
-            with timings.of("update_weights"):
-                self._rollouts.samplers.sync_weights(version=step)
+            if not self._collector.failure:
+                with timings.of("update_weights"):
+                    self._rollouts.samplers.sync_weights(version=step)
 
         metrics |= (
             batch_metrics(collected.batch, experience, config.data) | collected.metrics | updated.metrics
         )
-        mode, totals = self._plan.algorithm.objective.aggregation, totals_of(experience.groups, config)
-        metrics |= policy_metrics(experience, updated.old_scores, mode, totals) | timings.metrics()
+        metrics |= policy_metrics(experience, updated.old_scores, self._config) | timings.metrics()
         seconds = timings.seconds["step"]
         return metrics | {
             "training/global_step": step,
             "perf/time_per_step": seconds,
             "perf/throughput": metrics["perf/total_num_tokens"] / seconds / self._plan.cluster.policy_devices,
         }
+
+    def _keep_step(self, step: int, metrics: dict[str, float], failure: BaseException) -> None:
+        """The step was trained, and collecting the next batch failed. After the last, nothing needs it."""
+        if self._is_over and isinstance(failure, RewardError | HopelessFilter):
+            self._reporter.warn(f"A batch for a step after the last could not be collected: {failure}")
+            self._rollouts.samplers.sync_weights(version=step)
+            return
+        if self._config.trainer.save_freq > 0:
+            # What stopped the samplers may have stopped the trainers too.
+            with suppress(WorkerError):
+                self._checkpoint(step, metrics, forced=True)
+        raise failure
 
     def _validate(self, step: int) -> dict[str, float]:
         timings = Timings()

@@ -2,16 +2,17 @@
 
 import statistics
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from reward.records import Score
-from trainer.algorithms.aggregation import Mode, Totals, aggregate
-from trainer.config.schema import Data
+from trainer.algorithms.aggregation import aggregate
+from trainer.config.schema import Config, Data
 from trainer.experience import Experience, logprobs_of, matrix, sampler_logprobs
 from trainer.scoring import ScoredGroup
+from trainer.updates import totals_of
 from workers.records import TokenScores
 
 
@@ -47,8 +48,10 @@ def batch_metrics(batch: Sequence[ScoredGroup], experience: Experience, data: Da
                 1 - ((returns - values).var() / (returns.var() + 1e-5)).item()
             )
     metrics |= {f"reward/{name}/mean": statistics.fmean(part) for name, part in numeric_parts(scores).items()}
-    by_group = experience.advantages.split([len(item.scores) for item in batch])
-    metrics["training/flat_group_ratio"] = statistics.fmean(not group.any() for group in by_group)
+    metrics["training/flat_group_ratio"] = statistics.fmean(
+        len(item.scores) > 1 and len({score.value for score in item.scores}) == 1 for item in batch
+    )
+    metrics["training/trained_tokens"] = int(mask.sum())
 
     response_lengths = torch.tensor([len(response.token_ids) for response in responses])
     prompt_lengths = torch.tensor(
@@ -64,14 +67,19 @@ def batch_metrics(batch: Sequence[ScoredGroup], experience: Experience, data: Da
 
 
 def policy_metrics(
-    experience: Experience, old_scores: Sequence[Sequence[TokenScores]], mode: Mode, totals: Totals
+    experience: Experience, scores: Mapping[int, Sequence[TokenScores]], config: Config
 ) -> dict[str, float]:
     """The entropy before the step's updates, and how far the sampler's view was from the actor's."""
-    mask, entropy = experience.mask, matrix(own.entropy for group in old_scores for own in group)
-    metrics = {"actor/entropy": aggregate(entropy, mask, mode, totals).item()}
+    groups, old_scores = [experience.groups[index] for index in scores], list(scores.values())
+    mask = matrix(torch.tensor(response.loss_mask) for group in groups for response in group.responses)
+    entropy, mode = (
+        matrix(own.entropy for group in old_scores for own in group),
+        config.actor_rollout_ref.actor.loss_agg_mode,
+    )
+    metrics = {"actor/entropy": aggregate(entropy, mask, mode, totals_of(groups, config)).item()}
     if not mask.any():
         return metrics
-    actor, sampler = logprobs_of(old_scores), sampler_logprobs(experience.groups)
+    actor, sampler = logprobs_of(old_scores), sampler_logprobs(groups)
     if experience.importance:
         metrics |= _spread("rollout_corr/weight", experience.importance.weights(actor, sampler, mask)[mask])
     gap = (actor.exp() - sampler.exp())[mask].abs()

@@ -139,16 +139,17 @@ class PromptStream:
         self.epoch, self.position = epoch, position
         self._order = self._epoch_order()
 
-    def epoch_of_next(self, count: int) -> int:
-        """What is left of an epoch is dropped if it does not fill the batch."""
-        return self.epoch + (self.position + count > self._prompts)
-
     def take(self, count: int) -> list[int]:
-        if self.epoch_of_next(count) > self.epoch:
+        """What is left of an epoch is dropped if it does not fill the batch."""
+        if self.position + count > self._prompts:
             self.epoch, self.position = self.epoch + 1, 0
             self._order = self._epoch_order()
         self.position += count
         return self._order[self.position - count : self.position].tolist()
+
+    def take_across_epochs(self, count: int) -> list[int]:
+        left = min(count, self._prompts - self.position)
+        return self.take(left) + self.take(count - left)
 
     def _epoch_order(self) -> np.ndarray:
         if self._shuffle_seed is None:

@@ -52,6 +52,9 @@ class Reporter:
         if "console" in self._config.trainer.logger:
             self._console.step(step, metrics, seconds_left)
 
+    def warn(self, text: str) -> None:
+        self._console.warn(text)
+
     def failures(self, step: int, failures: Sequence[Failure]) -> None:
         if failures:
             self._console.warn(

@@ -1,6 +1,7 @@
 """Choose the checkpoint that a run continues from, and say how the run differs from the one that saved it."""
 
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,26 +10,27 @@ from trainer import checkpoints
 from trainer.buffer import Buffer
 from trainer.checkpoints import Checkpoint, Origin, Progress
 from trainer.collection import Carried, Tally
-from trainer.config.keys import MODEL, ROLLOUT, flatten, shown
+from trainer.config.keys import MODEL, ROLLOUT, Flat, flatten, shown
 from trainer.config.schema import Config
 from trainer.config.secrets import redact
 from trainer.errors import UserError
 
 _START_ANEW = "start anew with trainer.resume_mode=disable, which sets the folder's files aside"
 _DECIDE_ADAPTER = (f"{MODEL}.lora_", f"{MODEL}.target_modules", f"{MODEL}.exclude_modules")
-_DECIDE_SCORES = tuple(
-    f"reward.{name}"
-    for name in ("rule", "custom_", "reward_", "remote.", "polar.", "sources", "missing_eos_penalty")
+# These say where and how fast a reward runs, and not what it gives.
+_LEAVE_SCORES = re.compile(
+    r"reward\.(sources\.[^.]+\.)?(remote\.(?!model:)|num_workers|timeout|on_failure|max_failure_ratio"
+    r"|reward_model\.(rollout\.|enable_resource_pool|nnodes|n_gpus_per_node|trust_remote_code))"
 )
 _DECIDE_BUFFER = (
-    *_DECIDE_SCORES,
     *(
         f"{ROLLOUT}.{name}:"
         for name in ("n", "temperature", "top_p", "top_k", "ignore_eos", "partial_rollout")
     ),
-    *("data.max_response_length", "algorithm.filter_groups.", "algorithm.adv_estimator"),
+    *(f"algorithm.filter_groups.{name}" for name in ("enable", "metric", "path", "name", "kwargs")),
+    *("reward.", "data.max_response_length", "algorithm.adv_estimator"),
 )
-_DECIDE_VALIDATION = (*_DECIDE_SCORES, "data.val_", "data.max_", f"{ROLLOUT}.val_kwargs.")
+_DECIDE_VALIDATION = ("reward.", "data.val_", "data.max_", f"{ROLLOUT}.val_kwargs.")
 
 
 def find_checkpoint(config: Config) -> Checkpoint | None:
@@ -62,11 +64,19 @@ def find_checkpoint(config: Config) -> Checkpoint | None:
 
 
 def _changed_settings(saved: dict[str, Any], config: Config) -> Iterator[str]:
-    before, now = flatten(saved), flatten(redact(config.model_dump()))
+    def by_key(tree: dict[str, Any]) -> Flat:
+        named = tree["reward"].get("sources") or {}
+        return flatten(tree) | {"reward.sources": sorted(named)} | flatten(named, "reward.sources.")
+
+    before, now = by_key(saved), by_key(redact(config.model_dump()))
     for key, value in now.items():
         # A key that the saving version lacked had its default then, and cannot be compared.
         if before.get(key, value) != value and not key.startswith("trainer.resume_"):
             yield f"{key}: {shown(before[key])} -> {shown(value)}"
+
+
+def _any_decides(changes: list[str], prefixes: tuple[str, ...]) -> bool:
+    return any(change.startswith(prefixes) and not _LEAVE_SCORES.match(change) for change in changes)
 
 
 def progress_to_continue(
@@ -102,7 +112,7 @@ def progress_to_continue(
         progress.kl_coef = None
     file = checkpoint.folder / checkpoints.BUFFER
     carried = Carried.model_validate(json.loads(file.read_bytes())) if file.exists() else Carried()
-    if carried.draws and any(change.startswith(_DECIDE_BUFFER) for change in changes):
+    if carried.draws and _any_decides(changes, _DECIDE_BUFFER):
         carried.tally = Tally(discarded=Buffer.restart(carried.draws), started=carried.tally.started)
         notes.append(
             f"The {carried.tally.discarded} responses in the buffer are sampled anew, under the changed "
@@ -118,7 +128,7 @@ def progress_to_continue(
     run = Path(config.trainer.default_local_dir).expanduser()
     if checkpoint.folder.resolve().parent != run.resolve():
         progress.best = None
-    rescored = any(change.startswith(_DECIDE_VALIDATION) for change in changes)
+    rescored = _any_decides(changes, _DECIDE_VALIDATION)
     if progress.best and (rescored or progress.best.step not in checkpoints.steps_in(run)):
         why = "validation has changed" if rescored else "its checkpoint is gone"
         notes.append(f"Step {progress.best.step} no longer counts as the best, as {why}.")

@@ -74,7 +74,8 @@ class Rollouts:
                     complete |= self._advance(stretch, started, len(complete), needed)
                     # One call at a time takes all that waits, so a slow reward still gets large batches.
                     if self._overlaps and (scoring is None or scoring.done()):
-                        scoring = scoring and scoring.result()
+                        if scoring and scoring.exception():
+                            break
                         if waiting := sorted(complete.keys() - outcomes.keys()):
                             scoring = background.submit(score, waiting)
                 unfinished = self.samplers.end_rollout()

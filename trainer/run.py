@@ -24,7 +24,7 @@ from trainer.preemption import StopRequest
 from trainer.reporting import Reporter
 from trainer.saving import Saver
 from trainer.scoring import Scorer
-from trainer.seeds import Stream, seed_global_generators
+from trainer.seeds import Stream, seeded_globally
 from workers.placement.interface import Samplers, Trainers, start_workers
 from workers.rollout.server import ServerSampler
 
@@ -33,9 +33,9 @@ def train(
     config: Config, notes: Sequence[str], console: Console, stop: StopRequest, *, in_sweep: bool
 ) -> None:
     transformers.logging.disable_progress_bar()
-    seed_global_generators(config.trainer.seed, Stream.START, step=0)
     with ExitStack() as stack:
-        plan = make_plan(config, stack)
+        with seeded_globally(config.trainer.seed, Stream.START):
+            plan = make_plan(config, stack)
         console.say("Plan")
         console.table(describe(plan))
         for note in (*notes, *plan.notes):
@@ -107,6 +107,12 @@ def _carry_out(
         if continues:
             checkpoints.point_to(folder, progress)
         run_folder.prepare(folder, config, continued_step, console.say)
+        former = checkpoint.progress.best if checkpoint and continues and not progress.best else None
+        if former and former.step != progress.step and trainer.max_actor_ckpt_to_keep:
+            # It was the best by the earlier settings, and the limit would now remove it.
+            run_folder.set_aside(
+                folder, list(folder.glob(checkpoints.folder_of(folder, former.step).name)), console.say
+            )
         checkpoints.prune(folder, trainer.max_actor_ckpt_to_keep, progress.best)
         if "tensorboard" in trainer.logger:
             sinks.append(stack.enter_context(trackers.tensorboard(folder, continued_step)))

@@ -141,15 +141,15 @@ def prepare(folder: Path, config: Config, continued_step: int | None, say: Say) 
         if later := [line for step, line in lines.items() if step > kept]:
             write_text(folder / _LATER_METRICS, "".join(later))
         write_text(folder / METRICS, "".join(line for step, line in lines.items() if step <= kept))
-    _set_aside(folder, [folder / name for name in (*names, _LATER_METRICS) if (folder / name).exists()], say)
+    set_aside(folder, [folder / name for name in (*names, _LATER_METRICS) if (folder / name).exists()], say)
     for dumps in dump_folders(config).values():
         files = [file for file in dumps.glob("*.jsonl") if file.stem.isdecimal() and int(file.stem) > kept]
-        _set_aside(dumps, files, say)
+        set_aside(dumps, files, say)
     write_text(folder / _CONFIG, config_text(config))
     (folder / METRICS).touch()
 
 
-def _set_aside(folder: Path, files: list[Path], say: Say) -> None:
+def set_aside(folder: Path, files: list[Path], say: Say) -> None:
     if files:
         places = (folder / "earlier_runs" / str(number) for number in itertools.count(1))
         place = next(place for place in places if not place.exists())

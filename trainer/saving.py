@@ -9,6 +9,7 @@ from pathlib import Path
 from trainer import checkpoints
 from trainer.checkpoints import Best, Origin, Progress
 from trainer.collection import Carried
+from trainer.config.secrets import find_secrets, scrub
 from trainer.files import written_aside
 from trainer.metric_names import core_means
 from trainer.plan import Plan
@@ -51,7 +52,10 @@ class Saver:
         for role in self._origin.roles:
             self._trainers.save_checkpoint(role, (checkpoint / role).resolve())
         if carried.draws:
-            (checkpoint / checkpoints.BUFFER).write_text(json.dumps(carried.model_dump()), encoding="utf-8")
+            fields, secrets = carried.model_dump(), list(find_secrets(self._plan.config.model_dump()))
+            for failure in fields["tally"]["failures"]:
+                failure["message"] = scrub(failure["message"], secrets)
+            (checkpoint / checkpoints.BUFFER).write_text(json.dumps(fields), encoding="utf-8")
         folder = checkpoint / checkpoints.ACTOR
         if "hf_model" in self._plan.config.actor_rollout_ref.actor.checkpoint.save_contents:
             self._trainers.save_pretrained((folder / DESCRIPTION).resolve())

@@ -1,10 +1,15 @@
 """Random streams are derived from what they are for, so none depends on what was drawn before it."""
 
 import random
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import IntEnum
 
 import numpy as np
 import torch
+
+_GLOBAL_GENERATORS = threading.Lock()
 
 
 class Stream(IntEnum):
@@ -25,9 +30,12 @@ def generator(seed: int, stream: Stream, *identity: int) -> np.random.Generator:
     return np.random.default_rng([seed, stream, *identity])
 
 
-def seed_global_generators(seed: int, stream: Stream, step: int) -> None:
-    """Cohort draws nothing from them, but a user's own code may."""
-    derived = int(generator(seed, Stream.GLOBAL, stream, step).integers(2**32))
-    random.seed(derived)
-    np.random.seed(derived)
-    torch.manual_seed(derived)
+@contextmanager
+def seeded_globally(seed: int, *identity: int) -> Iterator[None]:
+    """Cohort draws nothing from the global generators, but a user's own function may, on either thread."""
+    derived = int(generator(seed, Stream.GLOBAL, *identity).integers(2**32))
+    with _GLOBAL_GENERATORS:
+        random.seed(derived)
+        np.random.seed(derived)
+        torch.manual_seed(derived)
+        yield

@@ -29,7 +29,7 @@ class Signals:
             for name in sources
             if (key := f"{name}/score")
         }
-        for name, values in (found or {"The reward": [score.value for score in scores]}).items():
+        for name, values in (found or {"The reward": [score.before_penalties for score in scores]}).items():
             if values:
                 first = self._only_value.setdefault(name, values[0])
                 self._only_value[name] = first if all(value == first for value in values) else None
@@ -48,6 +48,14 @@ class Signals:
                         "that the reward reads."
                     ),
                 )
+        if not metrics["training/trained_tokens"]:
+            yield (
+                "masked",
+                (
+                    f"At step {step}, every response was cut off and masked, so nothing was trained on. "
+                    "Raise data.max_response_length, or turn algorithm.mask_truncated_responses off."
+                ),
+            )
         if gap := self._sampler_gap(step, metrics):
             yield "gap", gap
         if skipped := metrics["actor/skipped_updates"] + metrics.get("critic/skipped_updates", 0):

@@ -29,8 +29,8 @@ _SECTIONS = {"actor": ACTOR, "critic": "critic"}
 @dataclass(frozen=True)
 class Updated:
     metrics: dict[str, float]
-    # For each response of each group, under the weights before the step's updates.
-    old_scores: list[list[TokenScores]]
+    # By group, under the weights before the step's updates. In bypass mode, only the first update's groups.
+    old_scores: dict[int, list[TokenScores]]
 
 
 def totals_of(groups: Sequence[Group], config: Config) -> Totals:
@@ -66,7 +66,10 @@ class Updater:
             if later := sorted(set(range(len(groups))) - free - old.keys()):
                 old |= zip(later, self._trainers.score_with_actor([groups[i] for i in later]), strict=True)
         objective = replace(self._objective, importance=experience.importance)
-        advantages, lr = experience.by_group(experience.advantages), self._rate(actor.optim, step)
+        advantages = experience.by_group(experience.advantages)
+        # The actor's schedule begins with its first update.
+        waited = max(config.trainer.critic_warmup - 1, 0) if experience.values is not None else 0
+        lr = 0.0 if waits else self._rate(actor.optim, step - waited)
 
         def for_loss(index: int) -> TrainingGroup:
             before = [own.logprobs for own in old[index]] if index in old else None
@@ -78,12 +81,13 @@ class Updater:
             needs_gradient = not objective.follows_advantages or any(map(torch.any, advantages[index]))
             return TrainingGroup(groups[index], advantages[index], before, reference, needs_gradient)
 
-        results = []
+        results: list[tuple[Backward, float]] = []
         with timings.of("update_actor"):
             for indices in mini_batches:
                 loss = partial(objective, totals_of([groups[i] for i in indices], config))
                 backward, norm = self._trainers.update(list(map(for_loss, indices)), loss, lr)
-                old = dict(zip(indices, backward.scores, strict=True)) | old
+                if not results:
+                    old = dict(zip(indices, backward.scores, strict=True)) | old
                 self._count_skip("actor", step, norm)
                 results.append((backward, norm))
 
@@ -94,7 +98,7 @@ class Updater:
         }
         if objective.kl_coef is not None:
             metrics["actor/kl_coef"] = objective.kl_coef
-        return Updated(metrics, [old[index] for index in range(len(groups))])
+        return Updated(metrics, dict(sorted(old.items())))
 
     def update_critic(self, step: int, experience: Experience, timings: Timings) -> dict[str, float]:
         if experience.values is None:

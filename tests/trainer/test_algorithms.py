@@ -312,3 +312,30 @@ def test_what_cannot_learn_is_flagged(train, settings, words):
 
 def test_ppo_with_one_response_a_prompt_is_not_flagged(train):
     assert "Warning" not in train(*GAE, "R.n=1").err
+
+
+def test_the_actors_warm_up_waits_for_the_critics(train):
+    run = train(
+        *GAE, "trainer.critic_warmup=3", "A.optim.lr_warmup_steps=2", "trainer.total_training_steps=5"
+    )
+    assert run.series("actor/lr") == [0, 0, 0, 5e-4, 1e-3] and run.series("critic/lr") == [1e-3] * 5
+
+
+def test_t5_in_bypass_mode_the_gap_is_still_the_samplers(train):
+    run = train("algorithm.rollout_correction.bypass_mode=true", "A.ppo_mini_batch_size=1", "A.optim.lr=0.01")
+    assert max(run.series("training/rollout_logprobs_diff_mean")) < 1e-4 and "Warning" not in run.err
+
+
+def test_l4_flat_groups_are_counted_under_any_estimator(train):
+    run = train(
+        *CHOICES["reinforce_plus_plus_baseline"],
+        *ADAPTIVE_KL,
+        "FN.name=flat_on_even_rows",
+        "data.shuffle=false",
+    )
+    assert run.series("training/flat_group_ratio") == [0.5, 0.5]
+
+
+def test_a_step_with_every_response_masked_is_warned_of(train):
+    run = train("algorithm.mask_truncated_responses=true", "data.max_response_length=1")
+    assert run.err.count("nothing was trained on") == 1

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 import torch
@@ -9,7 +10,9 @@ import torch
 from tests.obvious import plain_model, plain_scores
 from tests.runs import STEADY, TWO, assert_close_runs
 from tests.tiny import VOCABULARY, save_tiny_model
-from trainer import checkpoints
+from trainer import checkpoints, collection
+from trainer.buffer import Buffer
+from trainer.config.schema import Config
 from trainer.scoring import Scorer
 from trainer.updates import Updater
 from workers.hybrid import HybridWorker
@@ -81,6 +84,7 @@ def test_filtering_ends_a_run_when_its_epochs_are_used_up(train):
         (["algorithm.filter_groups.metric=null"], ["needs algorithm.filter_groups.metric"]),
         (["data.gen_batch_size=11"], ["one round of 11 prompts"]),
         (["R.partial_rollout=true"], ["max_staleness to 1 or more"]),
+        (["algorithm.filter_groups.max_num_gen_batches=3", "data.gen_batch_size=1"], ["cannot fill"]),
         ([APART[0]], ["needs devices to sample on"]),
         (["R.timeout=1e-9"], ["rollout.timeout=1e-09 seconds"]),
     ],
@@ -225,3 +229,110 @@ def test_p1_a_sampler_that_hangs_ends_the_run_at_the_time_limit(train, cluster, 
     assert "timeout=2 seconds, with 0 of 4" in train.refused(
         "+ray_kwargs.ray_init.address=auto", "R.timeout=2"
     )
+
+
+OWN = """
+import random
+
+def keep_group():
+    return random.random() < 0.6
+
+def noisy(scores):
+    return scores + random.random()
+
+def fails_on_row_8(extra_info, api_key, **_):
+    if extra_info["index"] in (8, 9):
+        raise KeyError(api_key)
+    return random.random()
+
+def mostly_fails(**_):
+    return random.random() if random.random() < 0.6 else None
+"""
+
+
+@pytest.fixture
+def own(tmp_path):
+    (tmp_path / "own.py").write_text(OWN)
+
+
+@pytest.fixture
+def ahead(monkeypatch, own):
+    """The loop's part of sampling ahead. The one worker serves both threads in turn."""
+    start = ThreadPoolExecutor.submit
+
+    def in_turn(pool, function, *arguments):
+        future = start(pool, function, *arguments)
+        wait([future])
+        return future
+
+    monkeypatch.setattr(Config, "samples_ahead", True)
+    monkeypatch.setattr(
+        collection, "ThreadPoolExecutor", type("InTurn", (ThreadPoolExecutor,), {"submit": in_turn})
+    )
+    monkeypatch.setattr(Buffer, "expire", lambda *_: 0)
+    return [
+        "FN.path=own.py",
+        "FN.name=fails_on_row_8",
+        "+FN.reward_kwargs.api_key=sk-hidden",
+        "data.shuffle=false",
+        "trainer.save_freq=9",
+    ]
+
+
+def test_a_failure_in_the_next_batch_does_not_cost_the_trained_step(train, ahead):
+    options = [*ahead, "data.train_batch_size=3", "A.ppo_mini_batch_size=3"]
+    finished = train(*options)
+    assert (
+        "a step after the last could not be collected" in finished.err
+        and (finished.folder / "final_model").exists()
+    )
+    stopped = train.attempt(*options, "trainer.total_training_steps=5")
+    assert stopped.status == 1 and "line 9" in stopped.err
+    assert stopped.series("step") == [1, 2] and checkpoints.steps_in(stopped.folder) == [2]
+    mended = train(
+        *options,
+        "trainer.total_training_steps=3",
+        "FN.path=rewards.py",
+        "FN.name=noisy",
+        folder=stopped.folder,
+    )
+    assert {line["extra_info"]["index"] for line in mended.dump(3)} == {6, 7, 8}
+
+
+def test_f4_a_failures_message_takes_no_secret_into_the_buffer(train, ahead):
+    run = train(
+        *ahead,
+        "data.train_batch_size=3",
+        "A.ppo_mini_batch_size=3",
+        "reward.on_failure=skip",
+        "reward.max_failure_ratio=0.5",
+    )
+    saved = (run.folder / "global_step_2/buffer.json").read_text()
+    assert "KeyError" in saved and "sk-hidden" not in saved
+
+
+def test_c1_holds_for_a_filter_and_an_estimator_that_draw_random_numbers(train, own):
+    options = ["algorithm.filter_groups={enable:true,path:own.py}", "trainer.save_freq=1"]
+    options += ["algorithm.adv_estimator_path=own.py", "algorithm.adv_estimator=noisy"]
+    whole = train(*options)
+    results = whole.results
+    (whole.folder / checkpoints.LATEST).write_text("1")
+    assert train(*options, folder=whole.folder).results == results
+
+
+def test_a_filtered_batch_is_full_also_where_responses_are_skipped(train, own):
+    skip = [
+        "FN.path=own.py",
+        "FN.name=mostly_fails",
+        "reward.on_failure=skip",
+        "reward.max_failure_ratio=0.9",
+    ]
+    run = train(*FILTER, *skip, "trainer.total_training_steps=4")
+    assert [len({line["uid"] for line in run.dump(step)}) for step in range(1, 5)] == [4] * 4
+    assert run.series("rollout/filtered_groups") == [0] * 4 and max(run.series("train/num_gen_batches")) > 1
+
+
+def test_d4_large_rounds_still_train_on_a_whole_epoch(train):
+    epoch = ["trainer.total_training_steps=null", "trainer.total_epochs=1", "data.gen_batch_size=7"]
+    run = train(*FILTER, "FN.name=compute_score", *epoch)
+    assert len({line["extra_info"]["index"] for step in (1, 2) for line in run.dump(step)}) == 8

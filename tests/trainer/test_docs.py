@@ -20,7 +20,7 @@ MODULES = {"trainer.main_ppo", "trainer.main_eval", "trainer.export", "trainer.a
 def test_keys_and_links_exist(page):
     text = page.read_text().replace("`A.", "`actor_rollout_ref.actor.")
     links = re.findall(r"\]\(([^)#]+)[^)]*\)", text)
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    assert [link for link in links if "://" not in link and not (page.parent / link).exists()] == []
 
     known = [*defaults(), *NO_EFFECT, *UNSUPPORTED]
     keys = re.findall(r"(?<![\w./])(?:data|actor_rollout_ref|reward|algorithm|trainer|eval)(?:\.\w+)+", text)

@@ -11,6 +11,7 @@ from transformers import AutoModelForSequenceClassification
 from tests.reward_server import RewardServer, reply
 from tests.runs import chat_row, write_rows
 from tests.tiny import VOCABULARY, save_tiny_model, tiny_tokenizer
+from trainer import checkpoints, validation
 
 MORE = """
 import time
@@ -241,5 +242,35 @@ def test_polar_runs_locally_with_its_own_class(train, tmp_path, monkeypatch):
 
 
 def test_r9_a_constant_reward_is_reported_once(train):
-    run = train("FN.path=null", "reward.rule=gsm8k", "trainer.total_training_steps=5")
+    run = train(
+        "FN.path=null",
+        "reward.rule=gsm8k",
+        "reward.missing_eos_penalty=0.5",
+        "trainer.total_training_steps=5",
+    )
     assert run.err.count("The reward has given 0 to every response") == 1
+
+
+def test_c5_a_resume_names_a_sources_key_and_keeps_the_best_checkpoint(train, monkeypatch):
+    scores = iter(range(9, 0, -1))
+    monkeypatch.setattr(
+        validation, "validation_metrics", lambda *_: {"val-core/toy/acc/mean@1": next(scores)}
+    )
+    source = (
+        "+reward.sources.json_keys.custom_reward_function={path:rewards.py,reward_kwargs:{cost_per_token:1}}"
+    )
+    options = [
+        "FN.path=null",
+        source,
+        "trainer.save_freq=1",
+        "trainer.test_freq=1",
+        "trainer.max_actor_ckpt_to_keep=1",
+    ]
+    folder = train.validated(*options).folder
+    options += ["+reward.sources.json_keys.remote.timeout=9", "reward.num_workers=1"]
+    train.validated(*options, "trainer.total_training_steps=3", folder=folder)
+    assert checkpoints.steps_in(folder) == [1, 3]
+    change = "+reward.sources.json_keys.custom_reward_function.reward_kwargs.cost_per_token=2"
+    run = train.validated(*options, change, "trainer.total_training_steps=4", folder=folder)
+    assert f"applied: {change[1:-2]}: 1 -> 2" in run.err and "no longer counts as the best" in run.err
+    assert checkpoints.steps_in(folder) == [4] and list(folder.glob("earlier_runs/*/global_step_1"))

@@ -108,6 +108,12 @@ def _dataflow_conflicts(config: Config) -> Iterator[str]:
             "algorithm.filter_groups.enable=true needs algorithm.filter_groups.metric, such as acc, or its "
             "path."
         )
+    batch, rounds = config.data.train_batch_size, group_filter.max_num_gen_batches
+    if group_filter.enable and 0 < rounds * (config.data.gen_batch_size or batch) < batch:
+        yield (
+            f"algorithm.filter_groups.max_num_gen_batches={rounds} rounds of data.gen_batch_size="
+            f"{config.data.gen_batch_size} cannot fill data.train_batch_size={batch}. Raise one of them."
+        )
     if rollout.partial_rollout and not rollout.max_staleness:
         yield (
             f"{ROLLOUT}.partial_rollout=true trains on tokens from earlier steps. "

@@ -26,7 +26,11 @@ def idle_keys(config: Config) -> dict[str, str]:
 
     pass_keys = "log_prob_micro_batch_size_per_gpu log_prob_use_dynamic_bsz log_prob_max_token_len_per_gpu"
     mark(actor.use_dynamic_bsz, "use_dynamic_bsz is on", ACTOR, "ppo_micro_batch_size_per_gpu")
+    algorithm, critic = config.algorithm, config.critic
+    # Whether a user's estimator has one is known only once its file is loaded.
+    has_critic = algorithm.adv_estimator == "gae" or bool(algorithm.adv_estimator_path)
     tokens_read = not actor.responses_a_pass
+    tokens_read |= has_critic and not (critic.responses_a_pass(actor) or critic.ppo_max_token_len_per_gpu)
     for section, scoring in config.scoring_passes.items():
         by_count = scoring.responses_a_pass(actor)
         mark(not by_count, "the pass goes by tokens", section, "log_prob_micro_batch_size_per_gpu")
@@ -35,7 +39,12 @@ def idle_keys(config: Config) -> dict[str, str]:
     mark(not tokens_read, "passes go by a number of responses", ACTOR, "ppo_max_token_len_per_gpu")
     one_mini_batch = actor.ppo_mini_batch_size == data.train_batch_size
     mark(ROLLOUT not in config.scoring_passes, "the old log-probs need no pass", ROLLOUT, pass_keys)
-    mark(one_mini_batch, "a step has one mini-batch", ACTOR, "shuffle")
+    mark(
+        one_mini_batch and not (has_critic and critic.ppo_mini_batch_size),
+        "a step has one mini-batch",
+        ACTOR,
+        "shuffle",
+    )
     mark(not actor.use_kl_loss, "use_kl_loss is off", ACTOR, "kl_loss_coef kl_loss_type")
     mark(not config.has_reference, "there is no KL term", REF, f"{pass_keys} fsdp_config")
     lora = workers.model
@@ -52,7 +61,7 @@ def idle_keys(config: Config) -> dict[str, str]:
         ACTOR,
         "clip_ratio clip_ratio_low clip_ratio_high clip_ratio_c",
     )
-    unscaled = actor.loss_agg_mode != "seq-mean-token-sum-norm"
+    unscaled = "seq-mean-token-sum-norm" not in (actor.loss_agg_mode, has_critic and critic.loss_agg_mode)
     mark(unscaled, f"loss_agg_mode is {actor.loss_agg_mode}", ACTOR, "loss_scale_factor")
     for section, optim in ((f"{ACTOR}.optim", actor.optim), ("critic.optim", config.critic.optim)):
         mark(
@@ -67,6 +76,9 @@ def idle_keys(config: Config) -> dict[str, str]:
     )
 
     mark(data.filter_overlong_prompts, "overlong prompts are dropped", "data", "truncation")
+    mark(trainer.save_freq < 1, "trainer.save_freq is off", "trainer", "max_actor_ckpt_to_keep")
+    whole_model = "hf_model" in actor.checkpoint.save_contents
+    mark(whole_model and trainer.save_freq < 1, "trainer.save_freq is off", ACTOR, "checkpoint")
     mark(not data.shuffle, "data.shuffle is off", "data", "seed")
     mark(trainer.total_training_steps, "total_training_steps is set", "trainer", "total_epochs")
     mark(trainer.val_only, "val_only is on", "trainer", "save_final_model rollout_data_dir save_freq")

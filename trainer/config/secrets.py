@@ -12,7 +12,7 @@ _SECRET_NAME = re.compile(
 )
 _ORDINARY_NAME = re.compile(
     r"(^|_)((prompt|image|answer|question|label|field|column|score|sort|extra|required|fn)_keys?"
-    r"|(bos|eos|pad|sep|stop|start|end|think|answer)_token)$"
+    r"|(bos|eos|pad|sep|stop|start|end|think|answer|per)_token)$"
 )
 # The user part of a URL, and a query parameter that is named like a secret.
 _IN_URL = re.compile(r"://([^/@\s]+)@|[?&][\w-]*(?:key|token|secret|password|sig)=([^&\s]+)", re.I)
@@ -25,11 +25,16 @@ def is_secret_name(name: object) -> bool:
     return bool(_SECRET_NAME.search(words)) and not _ORDINARY_NAME.search(words)
 
 
-def find_secrets(value: Any, *, secret: bool = False) -> Iterator[str]:
+def _is_secret(parent: object, name: object) -> bool:
+    """The names of reward sources are labels, whatever they end in."""
+    return parent != "sources" and is_secret_name(name)
+
+
+def find_secrets(value: Any, *, secret: bool = False, parent: object = None) -> Iterator[str]:
     """The secret texts in a tree of plain values."""
     if isinstance(value, Mapping):
         for name, item in value.items():
-            yield from find_secrets(item, secret=secret or is_secret_name(name))
+            yield from find_secrets(item, secret=secret or _is_secret(parent, name), parent=name)
     elif isinstance(value, list | tuple):
         for item in value:
             yield from find_secrets(item, secret=secret)
@@ -45,11 +50,13 @@ def has_secret(override: str) -> bool:
     return any(map(is_secret_name, names)) or bool(_IN_URL.search(override))
 
 
-def redact(value: Any) -> Any:
+def redact(value: Any, parent: object = None) -> Any:
     """A copy of a tree of plain values, without its secrets."""
     if isinstance(value, Mapping):
         return {
-            name: REDACTED if is_secret_name(name) and not isinstance(item, bool | None) else redact(item)
+            name: REDACTED
+            if _is_secret(parent, name) and not isinstance(item, bool | None)
+            else redact(item, name)
             for name, item in value.items()
         }
     if isinstance(value, list | tuple):

@@ -18,13 +18,11 @@ from trainer.files import write_text
 from trainer.reporting import Reporter
 from trainer.rollouts import Rollouts
 from trainer.run_folder import METRICS, config_text
-from trainer.seeds import Stream, seed_global_generators
 from trainer.validation import Validated, validate, validation_sampling
 
 
 def evaluate(requested: Config, notes: Sequence[str], console: Console, sweep_name: str | None) -> None:
     transformers.logging.disable_progress_bar()
-    seed_global_generators(requested.trainer.seed, Stream.START, step=0)
     config = without_unread_keys(requested)
     with ExitStack() as stack:
         folder = stack.enter_context(results.new_folder(config, sweep_name))
