@@ -174,8 +174,9 @@ def test_overlap_scores_during_sampling_and_changes_no_result(train, varied, mon
     assert "line 6" in train.refused(f"M.path={varied}", *failing)
 
 
-def test_samplers_on_their_own_devices_give_the_hybrid_result(train, cluster, model_folder):
-    model = model_folder("llama-tied-biased")
+def test_samplers_on_their_own_devices_give_the_hybrid_result(train, cluster, tmp_path):
+    # Its weights fill several buckets, and two ranks cannot halve their rows.
+    model = save_tiny_model(tmp_path / "model", tie_word_embeddings=True, intermediate_size=3001)
     options = [
         f"M.path={model}",
         STEADY,
