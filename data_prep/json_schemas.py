@@ -24,16 +24,22 @@ def schema_fault(schema: str) -> str | None:
         return f"{excerpt(error.instance)} is not allowed at {excerpt(error.json_path)}{hint}"
     except (RecursionError, OverflowError, ValueError) as error:
         return f"it cannot be checked ({excerpt(error)})"
+    if not content.keys() & _draft_of(content).VALIDATORS:
+        return "it has no keyword such as type or properties; if it wraps a schema, give that by itself"
     return None
 
 
 def answer_fault(answer: str, schema: str) -> str | None:
+    from jsonschema import validators
     from referencing import Registry
     from referencing.exceptions import Unresolvable
 
     content = json.loads(schema)
     # jsonschema's default registry downloads what it lacks. An empty one cannot.
-    validator = _draft_of(content)(content, registry=Registry())
+    # Its multipleOf fails 19.99 against 0.01. The reward's is exact, and checks every answer at start.
+    validator = validators.extend(_draft_of(content), {"multipleOf": lambda *_: ()})(
+        content, registry=Registry()
+    )
     try:
         error = next(validator.iter_errors(json.loads(answer)), None)
     except Unresolvable as missing:

@@ -10,6 +10,10 @@ class RewardError(Exception):
     """A reward cannot give a score. The message is shown without a traceback."""
 
 
+class GradingError(RewardError):
+    """A rule failed on one response, which the failure policy may skip."""
+
+
 def quote(value: Any) -> str:
     """A value of any size as one short line, with control codes escaped."""
     shortener = reprlib.Repr()

@@ -1,8 +1,10 @@
 """JSON Schema validity. A schema is checked whole before use, and nothing is ever fetched for it."""
 
+import math
 import re
 from collections.abc import Iterator
-from functools import lru_cache
+from fractions import Fraction
+from functools import cache, lru_cache
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
@@ -39,7 +41,12 @@ class Schema:
         types = schema.get("type", "object")
         if "object" not in (types if isinstance(types, list) else [types]):
             raise ValueError(f"its type is {quote(types)}, but an answer is an object; put it under a key")
-        self._validator = draft(schema, registry=_NOTHING_TO_FETCH)
+        if not schema.keys() & draft.VALIDATORS:
+            raise ValueError(
+                "it has no keyword such as type or properties, so every object would follow it; "
+                "if it wraps a schema, give that by itself"
+            )
+        self._validator = _with_decimal_multiples(draft)(schema, registry=_NOTHING_TO_FETCH)
 
     def fault(self, value: Any) -> str | None:
         """Where and how the value breaks the schema, or None if it is valid."""
@@ -54,6 +61,19 @@ class Schema:
 
 
 read_schema = lru_cache(maxsize=1024)(Schema)
+
+
+@cache
+def _with_decimal_multiples(draft: Any) -> Any:
+    """In binary, 19.99 is no multiple of 0.01."""
+
+    def multiple_of(validator: Any, step: float, value: Any, _schema: Any) -> Iterator[Exception]:
+        if validator.is_type(value, "number") and (
+            abs(value) == math.inf or Fraction(str(value)) % Fraction(str(step))
+        ):
+            yield jsonschema.ValidationError(f"it is not a multiple of {step}")
+
+    return jsonschema.validators.extend(draft, {"multipleOf": multiple_of})
 
 
 def _draft_of(schema: dict[str, Any]) -> Any:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from reward.backends import Backend, Local, ScoreIds, model_outcomes
@@ -13,6 +15,7 @@ from reward.outcomes import collect
 from reward.polar_input import PolarEncoder, PolarSettings, as_text
 from reward.records import Answer, Failure, Question, Score
 from reward.remote import Remote
+from reward.think_format import tagged_text
 from reward.wire import polar_wire
 
 if TYPE_CHECKING:
@@ -44,6 +47,7 @@ class PolarReward:
         self.name = f"POLAR model {name}"
         self._tokenizer = tokenizer
         self._encoder = PolarEncoder(tokenizer, settings, section)
+        self._strips_think = settings.strip_think
         self._transform = _TRANSFORMS.get(settings.score_transform)
         self._sanity_check, self._section = sanity_check, section
         self._is_remote = isinstance(model, Remote)
@@ -81,7 +85,11 @@ class PolarReward:
         self._backend.close()
 
     def _raw_scores(self, answers: Sequence[Answer], fail_fast: bool) -> list[Score | Failure]:
-        encoded = [self._encoder.encode(*_prompt_and_reference(item.question), item.text) for item in answers]
+        texts = [tagged_text(item) if self._strips_think else item.text for item in answers]
+        encoded = [
+            self._encoder.encode(*_prompt_and_reference(item.question), text)
+            for item, text in zip(answers, texts, strict=True)
+        ]
         inputs = [
             item.text if self._is_remote else self._tokenizer.encode(item.text, verbose=False)
             for item in encoded
@@ -111,4 +119,19 @@ def _prompt_and_reference(question: Question) -> tuple[str, str]:
                 "Correct or remove the row."
             ) from error
 
-    return read("the prompt", question.prompt), read("reward_model.ground_truth", question.ground_truth)
+    reference = read("reward_model.ground_truth", _messages_if_saved_as_text(question.ground_truth))
+    if not reference.strip():
+        raise RewardError(
+            f"{question.where}: POLAR needs a reference, and reward_model.ground_truth is blank. Correct or "
+            "remove the row."
+        )
+    return read("the prompt", question.prompt), reference
+
+
+def _messages_if_saved_as_text(value: Any) -> Any:
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        with suppress(ValueError, RecursionError):
+            items = json.loads(value)
+            if items and all(isinstance(item, dict) and {"role", "content"} <= item.keys() for item in items):
+                return items
+    return value

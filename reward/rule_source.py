@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Protocol
 
-from reward.errors import RewardError, describe
+from reward.errors import GradingError, RewardError, describe
 from reward.outcomes import Outcomes, collect
 from reward.pool import Call, Lost, Pool
 from reward.records import Answer, Failure, Question, Score
@@ -19,6 +19,8 @@ class Rule(Protocol):
 
     def check(self, questions: Iterable[Question]) -> None: ...
 
+    def load_libraries(self) -> None: ...
+
     def needs_time_limit(self, question: Question) -> bool: ...
 
     def score(self, answers: Sequence[Answer]) -> list[Score]: ...
@@ -29,11 +31,14 @@ class _RuleJob:
     rule: Rule
 
     def load(self) -> Handler:
-        return self.grade
+        self.rule.load_libraries()
+        return lambda item: self.rule.check([item]) if isinstance(item, Question) else self.grade(item)
 
     def grade(self, answer: Answer) -> Score | Lost:
         try:
             return self.rule.score([answer])[0]
+        except GradingError as error:
+            return Lost(describe(error.__cause__ or error))
         except RewardError:
             raise
         except Exception as error:  # A library can raise anything on a model's output.
@@ -49,7 +54,19 @@ class RuleSource:
         self._pool = Pool(self._job, name=rule.name, num_workers=num_workers, timeout=timeout)
 
     def check(self, questions: Iterable[Question]) -> None:
-        self._rule.check(questions)
+        limited = []
+        for question in questions:
+            if self._rule.needs_time_limit(question):
+                limited.append(question)
+            else:
+                self._rule.check([question])
+        with closing(self._pool.run([Call(0, question) for question in limited])) as replies:
+            for position, reply in replies:
+                if isinstance(reply, Lost):
+                    raise RewardError(
+                        f"{limited[position].where}: the {self.name} cannot check this row's ground truth: "
+                        f"{reply.cause}. Correct or remove the row."
+                    )
 
     def check_loaded(self) -> None:
         """It has no weights."""

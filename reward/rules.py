@@ -1,10 +1,11 @@
 """Score each row with a built-in rule: the one that is asked for, or the one that its data source names."""
 
+import importlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from reward import dapo_math, gsm8k, json_match, math_equivalence, think_format
-from reward.errors import RewardError, describe, quote
+from reward.errors import GradingError, RewardError, describe, quote
 from reward.records import Answer, Question, Score
 
 _Value = TypeVar("_Value")
@@ -77,6 +78,13 @@ class RuleReward:
         for question in questions:
             self._grader(question)
 
+    def load_libraries(self) -> None:
+        """In a new process, so that the first call's time limit is not spent on importing."""
+        if self._rule == "math_verify":
+            math_equivalence.load_library()
+        else:
+            importlib.import_module("reward.json_schema")
+
     def needs_time_limit(self, question: Question) -> bool:
         """Whether grading this row calls a library that a response can keep busy without end."""
         rule = self._rule_name(question)
@@ -91,7 +99,7 @@ class RuleReward:
         try:
             return grade(answer)
         except Exception as error:
-            raise RewardError(
+            raise GradingError(
                 f"{answer.question.where}: the {self._rule_name(answer.question)} rule failed on the "
                 f"response {quote(answer.text)} ({describe(error)})."
             ) from error

@@ -1,5 +1,6 @@
 """Score a model on data.val_files: python -m trainer.main_eval key=value ..."""
 
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -15,7 +16,12 @@ def _evaluate(job: Job) -> None:
     # transformers takes seconds to import, which a mistyped key should not have to wait for.
     from trainer.evaluation.run import evaluate
 
-    evaluate(loaded.config, loaded.notes, job.console, job.sweep_name)
+    # An exit that unwinds, so that a model exported for this evaluation is removed.
+    earlier = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        evaluate(loaded.config, loaded.notes, job.console, job.sweep_name)
+    finally:
+        signal.signal(signal.SIGTERM, earlier or signal.SIG_DFL)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -1,9 +1,13 @@
 import json
 import urllib.request
+from contextlib import closing
 
 import pytest
 
+from data_prep.json_schemas import answer_fault, schema_fault
 from reward.errors import RewardError
+from reward.records import Answer, Question
+from reward.rule_source import RuleSource
 from reward.rules import RuleReward
 from tests.reward.rule_cases import row, score
 
@@ -122,5 +126,38 @@ def test_extreme_answers_are_invalid_and_do_not_crash():
         child = {"allOf": [child]}
     schema = {"properties": {"a": child, "n": {"multipleOf": 0.5}}}
     assert score("json", '{"a": {"a": {"n": 1.5}}}', schema=schema).value == 1
-    for response in ['{"a":' * 100 + "1" + "}" * 100, '{"n": 1e999}', '{"n": ' + "9" * 400 + "}"]:
+    assert score("json", '{"n": ' + "9" * 400 + "}", schema=schema).value == 1
+    for response in ['{"a":' * 100 + "1" + "}" * 100, '{"n": 1e999}']:
         assert score("json", response, schema=schema).value == 0.2
+
+
+@pytest.mark.parametrize("schema", [{"name": "person", "schema": SCHEMA}, {"name": "string"}])
+def test_a_schema_that_constrains_nothing_is_refused(schema):
+    with pytest.raises(RewardError, match="no keyword such as type"):
+        RuleReward("json").check([schema_row(schema)])
+    assert "no keyword such as type" in schema_fault(json.dumps(schema))
+
+
+def schema_row(schema, truth=None):
+    return Question("json_output", "", truth, {"schema": schema}, "row 1")
+
+
+@pytest.mark.parametrize(("price", "valid"), [("19.99", 1), ("1e2", 1), ("19.995", 0), ("1e999", 0)])
+def test_multiples_are_decimal(price, valid):
+    schema, text = {"properties": {"a": {"multipleOf": 0.01}}}, f'{{"a": {price}}}'
+    (found,) = RuleReward("json_exact").score([Answer(schema_row(schema), text, text)])
+    assert found.value == valid and answer_fault('{"a": 19.99}', json.dumps(schema)) is None
+
+
+def test_r4_r5_a_librarys_error_can_be_skipped_and_a_truths_check_has_the_time_limit():
+    clashing = {"patternProperties": {"(?i)^a": {}, "(?i)^b": {}}, "additionalProperties": False}
+    endless = schema_row({"properties": {"a": {"pattern": r"^(\w+\s?)*$"}}}, {"a": "a" * 60 + "!"})
+    with closing(RuleSource(RuleReward("json"), num_workers=1, timeout=2)) as source:
+        (failure,) = source.score([Answer(schema_row(clashing), '{"c": 1}', '{"c": 1}')])
+        assert "row 1" in failure.message and "global flags" in failure.message
+        with pytest.raises(RewardError, match=r"breaks extra_info\.schema"):
+            source.check([schema_row(SCHEMA, {"name": 1})])
+        with pytest.raises(
+            RewardError, match=r"row 1: .* cannot check this row's ground truth: it took longer"
+        ):
+            source.check([endless])

@@ -198,3 +198,17 @@ def test_the_recipe_refuses_an_unknown_server():
     result = serve("tgi")
     assert (result.returncode, result.stdout) == (2, "")
     assert "SERVER_TYPE=tgi" in result.stderr
+
+
+def test_hidden_think_tags_and_references_saved_as_text_are_read():
+    def read(truth, text="THOUGHTanswer", raw="<think>THOUGHT</think>answer"):
+        seen = []
+        reward = polar(lambda inputs: seen.extend(inputs) or [0.0], strip_think=True)
+        reward.score([Answer(Question("chat", "Q", truth, {}, "row 1"), text, raw)])
+        return TOKENIZER.decode(seen[0], skip_special_tokens=True)
+
+    expected = f"Q\nref{SEPARATOR}Q\nanswer{SCORED_TOKEN}"
+    assert read("ref") == read('[{"role": "assistant", "content": "ref"}]') == expected
+    assert read('[{"a": 1}]') == expected.replace("ref", '[{"a": 1}]')
+    with pytest.raises(RewardError, match=r"row 1: .* is blank"):
+        read(" ")

@@ -192,6 +192,8 @@ from reward.records import Score
 
 class Rule:
     name = "built-in rule slow"
+    def load_libraries(self):
+        time.sleep(0.7)
     def needs_time_limit(self, question):
         return question.data_source == "library"
     def score(self, answers):

@@ -1,13 +1,17 @@
 """Rewards in whole runs: several sources, failures, penalties and servers. R4, R7, R8, R9 and D1."""
 
 import json
+import os
 import statistics
+import subprocess
+import sys
 
 import psutil
 import pytest
 import torch
 from transformers import AutoModelForSequenceClassification
 
+from tests.cases import ROOT
 from tests.reward_server import RewardServer, reply
 from tests.runs import chat_row, write_rows
 from tests.tiny import VOCABULARY, save_tiny_model, tiny_tokenizer
@@ -274,3 +278,10 @@ def test_c5_a_resume_names_a_sources_key_and_keeps_the_best_checkpoint(train, mo
     run = train.validated(*options, change, "trainer.total_training_steps=4", folder=folder)
     assert f"applied: {change[1:-2]}: 1 -> 2" in run.err and "no longer counts as the best" in run.err
     assert checkpoints.steps_in(folder) == [4] and list(folder.glob("earlier_runs/*/global_step_1"))
+
+
+def test_r6_a_reward_py_in_the_working_folder_shadows_nothing(train, tmp_path):
+    (tmp_path / "rewards.py").rename(tmp_path / "reward.py")
+    command = [sys.executable, "-m", "trainer.main_ppo", *train.arguments("FN.path=reward.py")]
+    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True, text=True)
+    assert done.returncode == 0 and "Finished all 2 steps" in done.stdout, done.stderr
