@@ -36,6 +36,8 @@ def sampling_ahead(folder: Path, steps: int) -> None:
         f"{_ROLLOUT}.nnodes=1",
         f"{_ROLLOUT}.n_gpus_per_node=1",
     ]
+    # Checkpointing brings training near to the length of sampling.
+    arguments += ["actor_rollout_ref.model.enable_gradient_checkpointing=true"]
     arguments += ["+ray_kwargs.ray_init.num_cpus=2"]
     in_turn, ahead = (means(folder, [*arguments, f"{_ROLLOUT}.max_staleness={limit}"]) for limit in (0, 1))
     for name, found in (("In turn", in_turn), ("One step stale", ahead)):
