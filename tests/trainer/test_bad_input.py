@@ -29,7 +29,7 @@ AT_START = [
     (["A.optim.betas=[0.9]"], ["betas=[0.9]", "at least 2"]),
     (["A.strategy=megatron"], ["strategy=fsdp2"]),
     (["+critic.optm.lr=1"], ["Did you mean critic.optim.lr?"]),
-    (["+M.quantization=awq"], ["Remove it"]),
+    (["+M.gguf_file=model.gguf"], ["Remove it"]),
     (["data=absent"], ["data/absent"]),
     (["R.n=[1"], ["override"]),
     (["FN.path=absent.py"], ["absent.py"]),

@@ -72,8 +72,8 @@ def test_validation_statistics():
         scored("a", right, right, right),
         scored("b", *[(2.0, {})] * 3),
     ]
-    metrics = validation_metrics(batch, 4)
-    assert metrics == validation_metrics(batch[::-1], 4)
+    metrics = validation_metrics(batch, 3)
+    assert metrics == validation_metrics(batch[::-1], 3)
     core = {
         name: value for name, value in metrics.items() if name.startswith("val-core/") and "/std" not in name
     }

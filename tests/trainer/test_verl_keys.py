@@ -85,6 +85,7 @@ WORKING = {
     "sharding": """
         A.fsdp_config.param_offload=True A.fsdp_config.optimizer_offload=True A.fsdp_config.fsdp_size=32
         A.fsdp_config.reshard_after_forward=False A.fsdp_config.dtype=bfloat16
+        trainer.save_freq=5
         A.fsdp_config.model_dtype=float32 A.checkpoint.save_contents=['model','optimizer','extra','hf_model']
         actor_rollout_ref.nccl_timeout=14400 +ray_kwargs.ray_init.num_gpus=4
         ray_kwargs.ray_init.runtime_env.py_executable=null
