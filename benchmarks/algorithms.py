@@ -17,7 +17,7 @@ ALGORITHMS = {
     "GRPO": [],
     "DAPO": [
         "algorithm.filter_groups.enable=true",
-        "algorithm.filter_groups.metric=score",
+        "algorithm.filter_groups.metric=acc",
         f"{_ACTOR}.ppo_mini_batch_size=2",
         f"{_ACTOR}.clip_ratio_high=0.28",
         f"{_ACTOR}.clip_ratio_c=10",
