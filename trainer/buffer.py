@@ -37,6 +37,11 @@ class Rules:
     keeps_tokens: bool
     max_staleness: int
 
+    @property
+    def draws_whole_batches(self) -> bool:
+        """Otherwise rounds differ in size from the batch, and no row at an epoch's end need be dropped."""
+        return not (self.round_size or self.oversample_ratio)
+
     def started_for(self, needed: int) -> int:
         # Rounded, since 1.1 * 10 is a little more than 11.
         return math.ceil(round((1 + self.oversample_ratio) * needed, 6))

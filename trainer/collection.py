@@ -151,9 +151,7 @@ class Collector:
         tally.discarded += self._buffer.expire(step)
         while planned := self._buffer.next_round(step):
             self._check_rounds(step, planned, dropped_in_a_row)
-            # Where rounds differ in size from the batch, no row at an epoch's end need be dropped.
-            whole_batches = not (self._rules.round_size or self._rules.oversample_ratio)
-            take = self.prompts.take if whole_batches else self.prompts.take_across_epochs
+            take = self.prompts.take if self._rules.draws_whole_batches else self.prompts.take_across_epochs
             new = list(map(Draw, take(planned.new_prompts)))
             self._buffer.draws += new
             draws = planned.carried + new

@@ -97,10 +97,11 @@ def make_plan(requested: Config, stack: ExitStack) -> Plan:
     longest_sequence = max(len(prompt.token_ids) for prompt in prompts) + data.max_response_length
     engine, server = _sampler(config, cluster, model_config, longest_sequence)
     longest = max((len(prompt.token_ids) for prompt in training.prompts.extremes), default=0)
+    end_ids = load_end_ids(model.path, model_config, tokenizer)
     return Plan(
         config=config,
         tokenizer=tokenizer,
-        end_ids=load_end_ids(model.path, model.trust_remote_code),
+        end_ids=end_ids,
         training=training,
         validation=validation,
         reward=reward,
@@ -108,7 +109,7 @@ def make_plan(requested: Config, stack: ExitStack) -> Plan:
         algorithm=algorithm,
         buffer=rules,
         server=server and stack.enter_context(closing(server)),
-        workers=worker_settings(config, longest, engine, lora, has_critic),
+        workers=worker_settings(config, longest, engine, lora, end_ids, has_critic),
         cluster=cluster,
         schedule=schedule,
         longest_prompt=longest,

@@ -43,11 +43,7 @@ def describe(plan: Plan) -> dict[str, str]:
         "Updates": updates,
         "Micro-batches": _micro_batches(plan),
         "Steps": f"{plan.schedule.total_steps:,} in total; an epoch has {steps_an_epoch:,}"
-        + (
-            f" and drops the last {remainder} rows"
-            if remainder and not (plan.buffer.round_size or plan.buffer.oversample_ratio)
-            else ""
-        ),
+        + (f" and drops the last {remainder} rows" if remainder and plan.buffer.draws_whole_batches else ""),
         "Checkpoints": _checkpoints(plan),
         "Final model": "saved" if config.trainer.save_final_model else "not saved (trainer.save_final_model)",
     }

@@ -27,7 +27,12 @@ def _sharding(config: Config) -> Sharding:
 
 
 def worker_settings(
-    config: Config, longest_prompt: int, engine: EngineSettings, lora: Lora | None, has_critic: bool = False
+    config: Config,
+    longest_prompt: int,
+    engine: EngineSettings,
+    lora: Lora | None,
+    end_ids: frozenset[int],
+    has_critic: bool = False,
 ) -> WorkerSettings:
     workers, device = config.actor_rollout_ref, torch.device(config.trainer.device)
     actor, rollout, critic = workers.actor, workers.rollout, config.critic
@@ -75,6 +80,7 @@ def worker_settings(
     return WorkerSettings(
         model_path=from_anywhere(workers.model.path),
         trust_remote_code=workers.model.trust_remote_code,
+        end_ids=end_ids,
         device=device,
         master_dtype=torch_dtype(actor.fsdp_config.model_dtype),
         compute_dtype=torch_dtype(actor.fsdp_config.dtype),

@@ -74,12 +74,9 @@ def load_model(
     return model.to(device).eval()
 
 
-def load_end_ids(path: str, trust_remote_code: bool) -> frozenset[int]:
+def load_end_ids(path: str, config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase) -> frozenset[int]:
     """Every token that ends a response. Chat models often name theirs in only one of three places."""
-    sources: list[Any] = [
-        load_config(path, trust_remote_code).get_text_config(),
-        load_tokenizer(path, trust_remote_code),
-    ]
+    sources: list[Any] = [config.get_text_config(), tokenizer]
     with reading("generation config", path) as source:
         if cached_file(source, GENERATION_CONFIG_NAME, _raise_exceptions_for_missing_entries=False):
             sources.append(GenerationConfig.from_pretrained(source))

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 
 from workers.hardware import reuse_freed_memory, total_memory
-from workers.loading import load_end_ids
 from workers.policy import Policy
 from workers.ranks import Ranks
 from workers.records import Group
@@ -18,14 +17,15 @@ from workers.settings import WorkerSettings
 
 def start_vllm(settings: WorkerSettings) -> RolloutEngine:
     path, trusted = settings.model_path, settings.trust_remote_code
-    return VllmEngine(path, trusted, settings.device, settings.engine, load_end_ids(path, trusted))
+    return VllmEngine(path, trusted, settings.device, settings.engine, settings.end_ids)
 
 
 def start_torch(policy: Policy, settings: WorkerSettings) -> RolloutEngine:
     engine = settings.engine
     memory = int(engine.memory_share * total_memory(settings.device))
-    end_ids = load_end_ids(settings.model_path, settings.trust_remote_code)
-    return TorchEngine(policy, end_ids, EngineLimits(engine.max_sequences, engine.max_tokens, memory))
+    return TorchEngine(
+        policy, settings.end_ids, EngineLimits(engine.max_sequences, engine.max_tokens, memory)
+    )
 
 
 class Sampler:

@@ -58,6 +58,7 @@ class CriticSettings:
 class WorkerSettings:
     model_path: str
     trust_remote_code: bool
+    end_ids: frozenset[int]
     device: torch.device
     master_dtype: torch.dtype
     compute_dtype: torch.dtype

@@ -1,18 +1,11 @@
 """A model behind a real vLLM server gets the responses and scores that it gets locally."""
 
-import os
-import signal
-import socket
-import subprocess
 import sys
-import time
-from contextlib import suppress
 
-import httpx
 import pytest
 
 from tests.evaluations import Evaluator
-from tests.local_vllm import VLLM_ENVIRONMENT, VLLM_SHAPE
+from tests.local_vllm import VLLM_SHAPE, vllm_server
 from tests.runs import chat_row, write_rows
 from tests.tiny import save_tiny_model
 
@@ -26,32 +19,9 @@ def model(tmp_path):
 
 @pytest.fixture
 def address(model, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
     command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", model]
-    command += ["--host", "127.0.0.1", "--port", str(port), "--generation-config", "vllm"]
-    command += ["--dtype", "float32", "--enforce-eager", "--max-model-len", "256"]
-    environment, log = os.environ | VLLM_ENVIRONMENT | {"HF_HUB_OFFLINE": "1"}, tmp_path / "server.log"
-    with log.open("w") as output:
-        server = subprocess.Popen(
-            command, env=environment, stdout=output, stderr=output, start_new_session=True
-        )
-
-    def wait():
-        deadline = time.monotonic() + 400
-        while server.poll() is None and time.monotonic() < deadline:
-            with suppress(httpx.TransportError):
-                if httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False).is_success:
-                    return f"127.0.0.1:{port}"
-            time.sleep(0.5)
-        pytest.fail(f"vLLM did not start:\n{log.read_text()[-6000:]}")
-
-    try:
+    with vllm_server([*command, "--generation-config", "vllm"], tmp_path / "server.log", {}) as wait:
         yield wait()
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(server.pid, signal.SIGKILL)
-        server.wait()
 
 
 def test_a_served_model_scores_as_it_does_locally(train, capsys, model, address):

@@ -225,7 +225,7 @@ def test_keys_that_change_only_speed_and_memory_reach_the_worker():
         config = fit_to_machine(loaded("trainer.device=cpu", *overrides).config)
         devices, rollout = cluster_of(config).trainers, config.actor_rollout_ref.rollout
         return worker_settings(
-            config, 100, engine_settings(config, "R", rollout, devices, tiny_config(), 612), None
+            config, 100, engine_settings(config, "R", rollout, devices, tiny_config(), 612), None, frozenset()
         )
 
     usual = settings()

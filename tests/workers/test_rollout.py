@@ -8,7 +8,7 @@ import torch
 from transformers import GenerationConfig
 
 from tests.obvious import flat, plain_model, plain_scores, random_groups
-from tests.tiny import END, EOS, FAMILIES, TURN, VOCABULARY, save_tiny_model
+from tests.tiny import END, EOS, FAMILIES, TURN, VOCABULARY, save_tiny_model, tiny_tokenizer
 from workers.errors import WorkerError
 from workers.head import HeadSettings
 from workers.loading import load_end_ids
@@ -174,7 +174,7 @@ def test_a_limit_of_one_token(model_folder, family, device):
 def test_t3_end_tokens_come_from_every_place_that_names_one(tmp_path):
     save_tiny_model(tmp_path, eos_token_id=TURN)
     GenerationConfig(eos_token_id=[END, 9]).save_pretrained(tmp_path)
-    assert load_end_ids(str(tmp_path), False) == {TURN, END, 9, EOS}
+    assert load_end_ids(str(tmp_path), plain_model(tmp_path).config, tiny_tokenizer()) == {TURN, END, 9, EOS}
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
