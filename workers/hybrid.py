@@ -23,6 +23,7 @@ from workers.rollout.bridge import Bridge, BridgePlace
 from workers.rollout.engine import Request, Sampling
 from workers.sampler import Sampler, start_torch, start_vllm
 from workers.settings import WorkerSettings
+from workers.usage import Usage, usage_of
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,9 @@ class HybridWorker(Sampler):
 
     def identity(self) -> Identity:
         return self._identity
+
+    def usage(self) -> list[Usage]:
+        return [usage_of(self._settings.device)]
 
     def require_file(self, file: Path) -> None:
         """For a file that the driver has just made: shards written elsewhere would be lost unnoticed."""

@@ -13,6 +13,11 @@ device: auto
 n_gpus_per_node: null
 # Nodes. More than one need a running Ray cluster.
 nnodes: 1
+# The memory of one GPU in GiB, which trainer.check holds its estimate against. With null: the visible
+# GPU's, else 80, and with device=cpu a worker's share of the machine's.
+gpu_memory_gib: null
+# One device's peak rate in TFLOP/s, for perf/mfu. With null, that of a known GPU, or a CPU's measured rate.
+peak_tflops: null
 # Seconds to wait for a Ray cluster's nodes to join and for their devices to be free.
 ray_wait_register_center_timeout: 300
 # Seeds everything: the order of rows, sampling, a new adapter, and the generators that a reward function uses.

@@ -280,6 +280,8 @@ class Trainer(Section):
     device: Literal["auto", "cpu", "cuda"]
     n_gpus_per_node: PositiveInt | None
     nnodes: PositiveInt
+    gpu_memory_gib: PositiveFloat | None
+    peak_tflops: PositiveFloat | None
     ray_wait_register_center_timeout: PositiveFloat
     seed: Seed
     total_epochs: PositiveInt

@@ -13,6 +13,7 @@ from workers.hybrid import Identity
 from workers.learner import Backward
 from workers.records import Group, Loss, TokenScores, TrainingGroup, ValueGroup, ValueLoss
 from workers.rollout.engine import Request, Sampling
+from workers.usage import Usage
 
 Item = TypeVar("Item")
 
@@ -117,6 +118,9 @@ class TrainerPool:
 
     def identity(self) -> Identity:
         return self._workers.everywhere("identity")[0]
+
+    def usage(self) -> list[Usage]:
+        return [own for (own,) in self._workers.everywhere("usage")]
 
     def require_file(self, file: Path) -> None:
         self._workers.everywhere("require_file", file)
