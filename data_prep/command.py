@@ -57,6 +57,16 @@ def save_folder(args: argparse.Namespace) -> Path:
     return expand_home(folder)
 
 
+def split_sizes(rows: int, test_fraction: float | None) -> dict[str, int]:
+    """For a generated task."""
+    fraction = DEFAULT_TEST_FRACTION if test_fraction is None else test_fraction
+    least = 2 if fraction else 1
+    if rows < least:
+        raise DataError(f"--rows {rows} would leave a file empty. Ask for {least} or more.")
+    test = min(max(1, round(rows * fraction)), rows - 1) if fraction else 0
+    return {"train": rows - test, "test": test}
+
+
 def save_and_report(folder: Path, rows: Iterable[tuple[Side, dict[str, Any]]], dropped: Counter[str]) -> None:
     """Write the rows and print the summary. `dropped` may fill up while the rows are being read."""
     counts = write_sides(folder, rows)

@@ -11,11 +11,11 @@ from typing import Any, Literal
 
 from data_prep import bfcl
 from data_prep.command import (
-    DEFAULT_TEST_FRACTION,
     command_parser,
     save_and_report,
     save_folder,
     short_errors,
+    split_sizes,
 )
 from data_prep.conversion import convert_source
 from data_prep.errors import DataError
@@ -74,7 +74,7 @@ def generate_records(
 def _generate(args: argparse.Namespace, rows: int, seed: int, level: int) -> None:
     if args.answers_path is not None:
         raise DataError("--answers_path needs the questions too. Name them with --local_dataset_path.")
-    sizes = _split_sizes(rows, DEFAULT_TEST_FRACTION if args.test_fraction is None else args.test_fraction)
+    sizes = split_sizes(rows, args.test_fraction)
     sided = (
         (side, record.fields) for side in SIDES for record in generate_records(side, sizes[side], seed, level)
     )
@@ -91,14 +91,6 @@ def _convert(answers: dict[str, Record], record: Record, dropped: Counter[str]) 
     if bfcl.is_question(record):
         return bfcl.convert_question(record, answers, dropped)
     return convert_row(record, dropped)
-
-
-def _split_sizes(rows: int, test_fraction: float) -> dict[str, int]:
-    least = 2 if test_fraction else 1
-    if rows < least:
-        raise DataError(f"--rows {rows} would leave a file empty. Ask for {least} or more.")
-    test = min(max(1, round(rows * test_fraction)), rows - 1) if test_fraction else 0
-    return {"train": rows - test, "test": test}
 
 
 def _split_of(sentence: str) -> str:

@@ -4,7 +4,7 @@ import importlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
-from reward import dapo_math, gsm8k, json_match, math_equivalence, think_format
+from reward import dapo_math, exact_match, gsm8k, json_match, math_equivalence, think_format
 from reward.errors import GradingError, RewardError, describe, quote
 from reward.records import Answer, Question, Score
 
@@ -15,6 +15,7 @@ _TRUTH = "reward_model.ground_truth"
 _RULE_OF_SOURCE = {
     "openai/gsm8k": "gsm8k",
     "json_output": "json",
+    "shapes": "exact_match",
     "math_dapo": "dapo_math",
     "math": "dapo_math",
     "math_dapo_reasoning": "dapo_math",
@@ -41,6 +42,11 @@ def _math_verify(question: Question) -> _Grader:
     return lambda answer: math_equivalence.grade(think_format.tagged_text(answer), truth)
 
 
+def _exact_match(question: Question) -> _Grader:
+    truth = _read(exact_match.read_truth, question.ground_truth, _TRUTH)
+    return lambda answer: exact_match.grade(answer.text, truth)
+
+
 def _json(question: Question) -> _Grader:
     target = _json_target(question)
     return lambda answer: json_match.grade(think_format.tagged_text(answer), target)
@@ -58,6 +64,7 @@ _RULES: dict[str, Callable[[Question], _Grader]] = {
     "json_exact": _json_exact,
     "dapo_math": _dapo_math,
     "math_verify": _math_verify,
+    "exact_match": _exact_match,
     "think_format": lambda question: think_format.grade,
 }
 RULE_NAMES: tuple[str, ...] = tuple(_RULES)

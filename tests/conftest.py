@@ -1,4 +1,5 @@
 import os
+from functools import cache
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from tests.local_ray import ray_environment
 from tests.local_vllm import VLLM_ENVIRONMENT
 from tests.runs import Runner
 from tests.tiny import FAMILIES, save_tiny_model
+from tests.tiny_vision import save_tiny_vision_model
 
 # Nothing in the tests may report to a service.
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_DISABLE_TELEMETRY="1")
@@ -34,6 +36,12 @@ def model_folder(tmp_path_factory):
         return folders[family]
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def vision_folder(tmp_path_factory):
+    """The same, for one of `VISION_FAMILIES`."""
+    return cache(lambda family: save_tiny_vision_model(tmp_path_factory.mktemp(family), family))
 
 
 @pytest.fixture

@@ -15,6 +15,7 @@ CHAT_TEMPLATE = (
 
 # Windows are shorter than most test prompts, and caps low enough to bite.
 _MIXED_LAYERS = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 SHARING_FAMILIES = {
     "llama": {"model_type": "llama"},
     "llama-tied-biased": {"model_type": "llama", "tie_word_embeddings": True, "attention_bias": True},
@@ -35,12 +36,15 @@ SHARING_FAMILIES = {
     "olmo2": {"model_type": "olmo2"},
     "phi3": {"model_type": "phi3", "sliding_window": 6},
     "smollm3": {"model_type": "smollm3", "no_rope_layer_interval": 2},
+    "mixtral": {"model_type": "mixtral", "num_local_experts": 4, "sliding_window": 6},
+    "olmoe": {"model_type": "olmoe", "num_experts": 6, "num_experts_per_tok": 2},
+    "qwen3_moe": {"model_type": "qwen3_moe", "mlp_only_layers": [0], **_EXPERTS},
 }
 PLAIN_FAMILIES = {
     "gpt2": {"model_type": "gpt2"},
     "opt": {"model_type": "opt", "ffn_dim": 48, "init_std": 0.2, "dropout": 0.5},
     "mamba": {"model_type": "mamba", "state_size": 4},
-    "mixtral": {"model_type": "mixtral", "num_local_experts": 4},
+    "qwen2_moe": {"model_type": "qwen2_moe", "shared_expert_intermediate_size": 16, **_EXPERTS},
     "llama-dynamic-rope": {
         "model_type": "llama",
         "rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4},

@@ -1,5 +1,7 @@
 """The LoRA settings of a run, checked against the model before any weights load."""
 
+import re
+
 from trainer.config.keys import MODEL, defaults, shown
 from trainer.config.schema import Config
 from trainer.errors import UserError
@@ -7,6 +9,7 @@ from trainer.machine import from_anywhere
 from trainer.seeds import Stream, generator
 from workers import lora
 from workers.loading import load_outline
+from workers.vision import tower_of
 
 
 def plan_lora(config: Config) -> lora.Lora | None:
@@ -28,5 +31,19 @@ def plan_lora(config: Config) -> lora.Lora | None:
         if targets == "all-linear" and any(name.endswith(".experts") for name, _ in outline.named_modules()):
             targets = lora.linear_layer_names(outline)
         settings = lora.new_config(model.lora_rank, model.lora_alpha, targets, model.exclude_modules)
+    tower = [name for name, part in outline.named_modules() if part in tower_of(outline)]
+    if tower and model.freeze_vision_tower and not start:
+        settings.exclude_modules = _also_excluding(tower, model.exclude_modules)
     lora.add_layers(outline, settings)
+    names = (name for part in tower_of(outline) for name, _ in part.named_parameters(prefix="tower"))
+    if model.freeze_vision_tower and any(map(lora.is_adapter_weight, names)):
+        raise UserError(
+            f"The adapter {start} also changes the vision tower. Set {MODEL}.freeze_vision_tower=false."
+        )
     return lora.Lora(settings, start, int(generator(config.trainer.seed, Stream.ADAPTER).integers(2**63)))
+
+
+def _also_excluding(modules: list[str], given: str | list[str] | None) -> str:
+    """PEFT takes a pattern for a whole name, or a list of names' endings."""
+    others = [given] if isinstance(given, str) else [rf"(.*\.)?{re.escape(name)}" for name in given or ()]
+    return "|".join([*others, *(rf"{re.escape(name)}\..*" for name in modules)])

@@ -14,6 +14,7 @@ from pydantic import BaseModel
 from reward.records import Failure, Score
 from trainer.buffer import Buffer, Draw, Round
 from trainer.errors import UserError
+from trainer.image_features import ImageFeatures
 from trainer.plan import Plan
 from trainer.prompts import PromptStream
 from trainer.rollouts import Rollouts
@@ -21,7 +22,7 @@ from trainer.scoring import ScoredGroup, Scorer
 from trainer.seeds import Stream, seeded_globally
 from trainer.timing import Timings
 from workers.records import Group
-from workers.rollout.engine import Request, Sampling
+from workers.rollout.engine import Sampling
 
 # A filter that drops at least so many groups in a row, and two whole rounds, is taken to keep nothing.
 _HOPELESS_GROUPS = 256
@@ -63,11 +64,17 @@ class Collected:
 
 class Collector:
     def __init__(
-        self, plan: Plan, rollouts: Rollouts, scorer: Scorer, prompts: PromptStream, carried: Carried
+        self,
+        plan: Plan,
+        rollouts: Rollouts,
+        scorer: Scorer,
+        features: ImageFeatures,
+        prompts: PromptStream,
+        carried: Carried,
     ) -> None:
         self._plan, self._config, self._algorithm = plan, plan.config, plan.algorithm
         self._rollouts, self._scorer, self.prompts = rollouts, scorer, prompts
-        self._rules = plan.buffer
+        self._features, self._rules = features, plan.buffer
         self._buffer, self._tally = Buffer(self._rules, carried.draws), carried.tally
         rollout, limit = plan.config.actor_rollout_ref.rollout, plan.config.data.max_response_length
         self._sampling = Sampling(
@@ -178,9 +185,8 @@ class Collector:
     ) -> list[Draw]:
         """Advance the draws, and give those that are now complete and scored."""
         prompts = [self._plan.training.prompts[draw.row] for draw in draws]
-        requests = [
-            Request(list(p.token_ids), d.seed, d.responses) for p, d in zip(prompts, draws, strict=True)
-        ]
+        requests = [p.request(d.seed, d.responses) for p, d in zip(prompts, draws, strict=True)]
+        requests = self._features.for_sampling(requests, timings)
         until = (planned.needed, planned.due) if planned else (None, ())
         sampled = self._rollouts.run(prompts, requests, sampling, timings, *until)
         for index, draw in enumerate(draws):

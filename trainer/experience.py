@@ -13,6 +13,7 @@ from trainer.algorithms.importance import Importance
 from trainer.algorithms.kl import adapted_coefficient, reward_penalty
 from trainer.config.schema import Config
 from trainer.errors import UserError
+from trainer.image_features import ImageFeatures
 from trainer.scoring import ScoredGroup
 from trainer.seeds import Stream, seeded_globally
 from trainer.timing import Timings
@@ -62,17 +63,24 @@ def sampler_logprobs(groups: Sequence[Group]) -> Tensor:
 
 class Assessor:
     def __init__(
-        self, config: Config, algorithm: Algorithm, trainers: Trainers, kl_coef: float | None
+        self,
+        config: Config,
+        algorithm: Algorithm,
+        trainers: Trainers,
+        features: ImageFeatures,
+        kl_coef: float | None,
     ) -> None:
         self._config, self._algorithm, self._trainers = config, algorithm, trainers
+        self._features = features
         # The weight of the KL in the reward, which an adaptive controller changes.
         self.kl_coef = config.algorithm.kl_ctrl.kl_coef if kl_coef is None else kl_coef
 
     def assess(self, step: int, batch: Sequence[ScoredGroup], timings: Timings) -> Experience:
         config, settings, trainers = self._config, self._config.algorithm, self._trainers
-        groups = [
-            _without_cut(item.group) if settings.mask_truncated_responses else item.group for item in batch
-        ]
+        groups = [replace(item.group, images=item.prompt.images()) for item in batch]
+        groups = self._features.for_training(groups, timings)
+        if settings.mask_truncated_responses:
+            groups = list(map(_without_cut, groups))
         responses = [response for group in groups for response in group.responses]
         mask = matrix(torch.tensor(response.loss_mask) for response in responses)
         old = reference = values = None
@@ -158,4 +166,4 @@ class Assessor:
 
 def _without_cut(group: Group) -> Group:
     masked = [r if r.ended else replace(r, loss_mask=[False] * len(r.token_ids)) for r in group.responses]
-    return Group(group.prompt_ids, masked)
+    return replace(group, responses=masked)

@@ -35,7 +35,9 @@ def export(source: Path, target: Path, *, adapter_only: bool = False, base_model
     import transformers
 
     from trainer.machine import torch_dtype
-    from workers.loading import load_model, load_tokenizer
+    from workers.families import model_class, reads_images
+    from workers.images import copy_processor
+    from workers.loading import load_config, load_model, load_tokenizer
     from workers.lora import ADAPTER, read_config
     from workers.state import DESCRIPTION, export_checkpoint, export_merged, fingerprint
 
@@ -43,6 +45,7 @@ def export(source: Path, target: Path, *, adapter_only: bool = False, base_model
     settings, actor = flatten(checkpoint.config), source / checkpoints.ACTOR
     trusted = settings[f"{MODEL}.trust_remote_code"]
     dtype = torch_dtype(settings[f"{ACTOR}.fsdp_config.model_dtype"])
+    description = load_config(str(actor / DESCRIPTION), trusted)
     target.parent.mkdir(parents=True, exist_ok=True)
     with written_aside(target) as draft:
         if adapter_only:
@@ -52,7 +55,7 @@ def export(source: Path, target: Path, *, adapter_only: bool = False, base_model
             advice = "Give the model that the run started from with --base-model."
             try:
                 base = load_model(
-                    transformers.AutoModelForCausalLM,
+                    model_class(description),
                     path,
                     dtype=dtype,
                     device=torch.device("cpu"),
@@ -68,6 +71,8 @@ def export(source: Path, target: Path, *, adapter_only: bool = False, base_model
         else:
             export_checkpoint(actor, draft, dtype, trusted)
         load_tokenizer(str(actor / DESCRIPTION), trusted).save_pretrained(draft)
+        if reads_images(description):
+            copy_processor(str(actor / DESCRIPTION), draft)
     return checkpoint.progress.step
 
 

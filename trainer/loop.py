@@ -6,6 +6,7 @@ from reward.errors import RewardError
 from trainer.checkpoints import Progress
 from trainer.collection import Carried, Collector, HopelessFilter
 from trainer.experience import Assessor
+from trainer.image_features import ImageFeatures
 from trainer.metrics import batch_metrics, policy_metrics
 from trainer.plan import Plan
 from trainer.preemption import Preempted, StopRequest
@@ -38,8 +39,9 @@ class Loop:
         self._rollouts = Rollouts(plan.config, samplers, scorer)
         shuffle_seed = plan.config.data_seed if plan.config.data.shuffle else None
         prompts = PromptStream(len(plan.training.prompts), shuffle_seed, progress.epoch, progress.position)
-        self._collector = Collector(plan, self._rollouts, scorer, prompts, carried)
-        self._assessor = Assessor(plan.config, plan.algorithm, trainers, progress.kl_coef)
+        features = ImageFeatures(plan, trainers)
+        self._collector = Collector(plan, self._rollouts, scorer, features, prompts, carried)
+        self._assessor = Assessor(plan.config, plan.algorithm, trainers, features, progress.kl_coef)
         self._updater = Updater(plan, trainers, progress.skipped_in_a_row)
         self._is_over = progress.step >= plan.schedule.total_steps or self._collector.is_out_of_epochs
 

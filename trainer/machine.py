@@ -94,6 +94,8 @@ def cluster_of(config: Config) -> Cluster:
         or config.has_sampler_pool
         or reward_pools(config)
         or on_vllm
+        # FSDP needs a process group, which the driver's process never has.
+        or config.offloads_in_passes
         or "address" in options
     )
     return Cluster(

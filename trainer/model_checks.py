@@ -9,8 +9,12 @@ from trainer.config.idle import changed_but_idle
 from trainer.config.keys import ACTOR, MODEL, REF, ROLLOUT
 from trainer.config.schema import Config
 from trainer.errors import UserError
-from trainer.prompts import Prompt
+from trainer.machine import from_anywhere
+from trainer.prompts import Prompt, PromptSet
+from trainer.worker_settings import critic_model
 from workers.critic import scoring_class
+from workers.families import VISION_PARTS, reads_images
+from workers.images import ImageSettings
 from workers.loading import load_config, load_tokenizer
 
 _PASS_KEYS = ("log_prob_micro_batch_size_per_gpu", "log_prob_max_token_len_per_gpu")
@@ -23,6 +27,8 @@ _TORCH_ENGINE_KEYS = (f"{ROLLOUT}.gpu_memory_utilization", f"{ROLLOUT}.max_num_b
 
 
 def check_kind(path: str, model: PretrainedConfig, key: str = f"{MODEL}.path") -> list[str]:
+    if reads_images(model):
+        return []
     own_code = "AutoModelForCausalLM" in getattr(model, "auto_map", {})
     known = type(model) in AutoModelForCausalLM._model_mapping
     multimodal = hasattr(model, "vision_config")
@@ -30,8 +36,8 @@ def check_kind(path: str, model: PretrainedConfig, key: str = f"{MODEL}.path") -
     encoder = type(model) in AutoModelForMaskedLM._model_mapping and not getattr(model, "is_decoder", False)
     if multimodal and not (known or own_code):
         raise UserError(
-            f"{key}={path} is a {model.model_type} model for text and images, which is not supported "
-            "yet. Give its language model, saved by itself."
+            f"{key}={path} is a {model.model_type} model for text and images, which is not supported. "
+            f"Give one of the types {', '.join(VISION_PARTS)}, or its language model, saved by itself."
         )
     if not (known or own_code) or encoder or model.is_encoder_decoder:
         raise UserError(
@@ -81,6 +87,31 @@ def check_prompts(config: Config, model: PretrainedConfig, prompts: Sequence[Pro
     if not getattr(text, "rope_parameters", None) or config.actor_rollout_ref.rollout.name == "vllm":
         raise UserError(problem)
     return [problem]
+
+
+def image_settings(
+    config: Config, model: PretrainedConfig, sets: Sequence[PromptSet], has_critic: bool
+) -> tuple[ImageSettings | None, list[str]]:
+    """Also gives notes."""
+    own = config.actor_rollout_ref.model
+    if not reads_images(model):
+        keys = (f"{MODEL}.freeze_vision_tower", "data.mm_processor_kwargs")
+        return None, changed_but_idle(config, keys, "the model reads only text")
+    most = max((len(images) for rows in sets for images in rows.prompts.stored_images), default=0)
+    if most and config.actor_rollout_ref.rollout.server_url:
+        raise UserError(
+            f"Images cannot be sent to {ROLLOUT}.server_url. Remove that key, to sample on the run's devices."
+        )
+    if most and has_critic:
+        path, trusted = critic_model(config)
+        if load_config(path, trusted).model_type != model.model_type:
+            raise UserError(
+                f"The prompts have images, so critic.model.path={path} must be a {model.model_type} model "
+                "too."
+            )
+    return ImageSettings(
+        from_anywhere(own.path), config.data.mm_processor_kwargs, own.freeze_vision_tower, most
+    ), []
 
 
 def keys_idle_on_the_plain_path(config: Config, engine: str) -> list[str]:

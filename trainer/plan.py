@@ -18,7 +18,7 @@ from trainer.config.schema import Config
 from trainer.errors import UserError
 from trainer.machine import cluster_of, fit_to_machine
 from trainer.prompts import PromptSet, Questions, load_prompts
-from trainer.rendering import Renderer
+from trainer.rendering import Renderer, load_renderer
 from trainer.rewards import LocalModels, build_reward
 from trainer.worker_settings import critic_model, worker_settings
 from workers.families import plain_path_reason
@@ -67,9 +67,7 @@ def make_plan(requested: Config, stack: ExitStack) -> Plan:
     if plain_path := plain_path_reason(model_config):
         notes += model_checks.keys_idle_on_the_plain_path(requested, rollout.name)
     tokenizer = load_tokenizer(model.path, model.trust_remote_code)
-    if model.custom_chat_template:
-        tokenizer.chat_template = model.custom_chat_template
-    renderer = Renderer(tokenizer, data.apply_chat_template_kwargs)
+    renderer = load_renderer(config, model_config, tokenizer)
     notes += [
         f"No effect, as the chat template does not read it: data.apply_chat_template_kwargs.{name}"
         for name in renderer.unread_variables()
@@ -85,6 +83,8 @@ def make_plan(requested: Config, stack: ExitStack) -> Plan:
     notes += [*training.notes, *validation.notes]
     notes += reward.check(Questions(training.prompts, validation.prompts))
     notes += model_checks.check_prompts(config, model_config, prompts)
+    images, idle = model_checks.image_settings(config, model_config, (training, validation), has_critic)
+    notes += idle
     cluster, schedule = cluster_of(config), _schedule(config, len(training.prompts))
     if schedule.total_steps:
         notes += doubts(config, algorithm, schedule.total_steps)
@@ -109,7 +109,7 @@ def make_plan(requested: Config, stack: ExitStack) -> Plan:
         algorithm=algorithm,
         buffer=rules,
         server=server and stack.enter_context(closing(server)),
-        workers=worker_settings(config, longest, engine, lora, end_ids, has_critic),
+        workers=worker_settings(config, longest, engine, lora, end_ids, has_critic, images),
         cluster=cluster,
         schedule=schedule,
         longest_prompt=longest,

@@ -2,19 +2,23 @@
 
 import zlib
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from reward.records import Question
 from trainer.config.schema import Data
 from trainer.errors import UserError
+from trainer.image_column import Stored
+from trainer.image_places import ImageSpans, image_sizes, place_images
 from trainer.rendering import Renderer
 from trainer.rows import Rows
 from trainer.seeds import Stream, generator
 from trainer.tokenising import tokenise
+from workers.records import Image, Response
+from workers.rollout.engine import Request
 
 
 @dataclass(frozen=True)
@@ -23,26 +27,45 @@ class Prompt:
     index: int
     question: Question
     token_ids: Sequence[int]
+    # Reads them, since most who ask for a prompt do not need its images.
+    images: Callable[[], Sequence[Image]] = tuple
+
+    def request(self, seed: tuple[int, ...], begun: Sequence[Response] = ()) -> Request:
+        return Request(list(self.token_ids), seed, begun, self.images())
 
 
 class Prompts:
     """Each prompt is made when it is asked for. `spans` has its start and end in `ids`."""
 
-    def __init__(self, rows: Rows, indices: np.ndarray, ids: np.ndarray, spans: np.ndarray) -> None:
+    def __init__(
+        self, rows: Rows, indices: np.ndarray, ids: np.ndarray, spans: np.ndarray, image_spans: ImageSpans
+    ) -> None:
         self._rows, self._indices, self._ids, self._spans = rows, indices, ids, spans
+        self._image_spans = image_spans
 
     def __len__(self) -> int:
         return len(self._indices)
 
     def __getitem__(self, place: int) -> Prompt:
         index, (start, end) = int(self._indices[place]), self._spans[place].tolist()
-        return Prompt(index, self._rows[index], array("i", self._ids[start:end].tobytes()))
+        return Prompt(
+            index, self._rows[index], array("i", self._ids[start:end].tobytes()), partial(self._images, index)
+        )
 
     def __iter__(self) -> Iterator[Prompt]:
         return map(self.__getitem__, range(len(self)))
 
     def questions(self) -> Iterator[Question]:
         return map(self._rows.__getitem__, self._indices.data)
+
+    @cached_property
+    def stored_images(self) -> list[list[Stored]]:
+        """Of each prompt that has any."""
+        return [self._rows.images[index] for index in self._indices.data if index in self._rows.images]
+
+    def _images(self, index: int) -> list[Image]:
+        pairs = zip(self._rows.images.get(index, ()), self._image_spans.get(index, ()), strict=True)
+        return [Image(self._rows.image_column.read(stored), span) for stored, span in pairs]
 
     @cached_property
     def extremes(self) -> list[Prompt]:
@@ -84,6 +107,8 @@ class PromptSet:
             question = prompt.question
             told = ascii((question.data_source, question.ground_truth, question.extra_info))
             checksum = zlib.crc32(told.encode(), checksum)
+        for images in self.prompts.stored_images:
+            checksum = zlib.crc32(array("I", [stored.checksum for stored in images]), checksum)
         return f"{checksum:08x}"
 
     def describe(self) -> str:
@@ -107,13 +132,15 @@ def load_prompts(
         order = generator(seed, Stream.ROW_CHOICE).permutation(chosen) if data.shuffle else chosen
         chosen = np.sort(order[:max_samples])
     if renderer is None:
-        prompts = Prompts(rows, chosen, np.empty(0, np.int32), np.zeros((len(chosen), 2), int))
+        unplaced = {index: [range(0)] * len(sizes) for index, sizes in image_sizes(rows, chosen).items()}
+        prompts = Prompts(rows, chosen, np.empty(0, np.int32), np.zeros((len(chosen), 2), int), unplaced)
         return PromptSet(prompts, len(rows), len(chosen))
 
     if rows.has_chats:
         renderer.check_template()
     found = tokenise(rows, chosen, renderer, data.cache_dir)
-    lengths, ids, limit = found.tokens.lengths, found.tokens.ids, data.max_prompt_length
+    lengths, ids, image_spans = place_images(rows, chosen, found.tokens, renderer.images)
+    limit, keep = data.max_prompt_length, partial(renderer.kept_places, data.truncation)
     starts = np.cumsum(lengths, dtype=np.int64) - lengths
     kept = lengths <= limit if data.filter_overlong_prompts else np.ones(len(chosen), bool)
     overlong = np.flatnonzero(kept & (lengths > limit))
@@ -125,9 +152,13 @@ def load_prompts(
                 "data.filter_overlong_prompts=true, or cut them with data.truncation=left."
             )
         own = ids[starts[place] : starts[place] + lengths[place]]
-        own[:limit] = renderer.truncate(own.tolist(), limit, data.truncation)
+        if renderer.images and (index := int(chosen[place])) in image_spans:
+            cut = renderer.images.truncate(own.tolist(), image_spans[index], limit, keep, rows[index].where)
+            own[:limit], image_spans[index] = cut
+        else:
+            own[:limit] = own[keep(own.tolist(), limit)]
     spans = np.column_stack([starts, starts + np.minimum(lengths, limit, dtype=np.int64)])
-    prompts = Prompts(rows, chosen[kept], ids, spans[kept])
+    prompts = Prompts(rows, chosen[kept], ids, spans[kept], image_spans)
     return PromptSet(prompts, len(rows), len(chosen), len(overlong), found.cache_use, found.notes)
 
 

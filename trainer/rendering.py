@@ -12,16 +12,29 @@ from typing import Any
 import jinja2
 import tokenizers
 import transformers
-from transformers import PreTrainedTokenizerBase
+from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
 from reward.records import Question
 from trainer.config.keys import MODEL
+from trainer.config.schema import Config
 from trainer.errors import UserError
+from trainer.image_column import PLACEHOLDER, as_parts
+from trainer.image_tokens import ImageTokens
+from workers.families import reads_images
+
+_MARKER = "Is this sentence kept"
 
 
 class Renderer:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, template_variables: dict[str, Any]) -> None:
-        self._tokenizer, self._variables = tokenizer, template_variables
+    """For a model that reads images, each is one placeholder here, which `images` then expands."""
+
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        template_variables: dict[str, Any],
+        images: ImageTokens | None = None,
+    ) -> None:
+        self._tokenizer, self._variables, self.images = tokenizer, template_variables, images
         # The start token, if the tokenizer puts one before plain text.
         first = tokenizer.encode("a")[:1]
         self._start = first if first == [tokenizer.bos_token_id] else []
@@ -35,7 +48,7 @@ class Renderer:
         """All that decides a prompt's ids, but for the clock."""
         versions = [library.__version__ for library in (transformers, tokenizers, jinja2)]
         settings = (versions, type(self._tokenizer).__name__, self._tokenizer.chat_template, self._variables)
-        digest = hashlib.sha256(repr(settings).encode())
+        digest = hashlib.sha256(repr((*settings, self.images and self.images.text)).encode())
         # Its saved form is whole for every kind of tokenizer, and holds any code of its own.
         with TemporaryDirectory() as folder:
             self._tokenizer.save_pretrained(folder)
@@ -52,12 +65,11 @@ class Renderer:
 
     def check_template(self) -> None:
         """A template that leaves the user's text out would have the model train on one fixed prompt."""
-        marker = "Is this sentence kept"
         try:
-            text = self._text(Question("", [{"role": "user", "content": marker}], None, {}, ""))
+            text = self._text(Question("", [{"role": "user", "content": _MARKER}], None, {}, ""))
         except UserError:
             return  # It may accept the rows all the same, and their own errors name them.
-        if marker not in text:
+        if _MARKER not in text:
             raise UserError(
                 "The chat template leaves the user's message out of the prompt. "
                 f"Set {MODEL}.custom_chat_template to a template that writes it: its text, not a file's path."
@@ -76,30 +88,60 @@ class Renderer:
                 raise UserError(f"{row.where}: the prompt has no tokens. Mend the row or the chat template.")
         return encoded
 
-    def truncate(self, ids: list[int], limit: int, side: str) -> list[int]:
+    def kept_places(self, side: str, ids: list[int], limit: int) -> list[int]:
+        """Those of the tokens that truncation leaves."""
+        places = list(range(len(ids)))
         if side == "right":
-            return ids[:limit]
+            return places[:limit]
         head = limit // 2 if side == "middle" else 0
         if self._start and ids[:1] == self._start and limit > 1:
             head = max(head, 1)
-        return ids[:head] + ids[head - limit :]
+        return places[:head] + places[head - limit :]
+
+    @cached_property
+    def _reads_parts(self) -> bool:
+        """A template for text alone would print the list of parts as it stands, or fail."""
+        try:
+            text = self._render([{"role": "user", "content": as_parts(f"{PLACEHOLDER}{_MARKER}")}])
+        except Exception:  # A template is a program, and may raise anything.
+            return False
+        return _MARKER in text and "'type'" not in text
+
+    def _marked(self, text: str) -> str:
+        return text.replace(PLACEHOLDER, self.images.text) if self.images else text
+
+    def _render(self, messages: list[dict[str, Any]]) -> str:
+        options = {"add_generation_prompt": True, "strftime_now": self._tell_time, **self._variables}
+        return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **options))
 
     def _tell_time(self, format: str) -> str:
         return self.clock.setdefault(format, self.now(format))
 
     def _text(self, row: Question) -> str:
         if isinstance(row.prompt, str):
-            return row.prompt
+            return self._marked(row.prompt)
         if not self._tokenizer.chat_template and "chat_template" not in self._variables:
             raise UserError(
                 f"{row.where}: the prompt is a list of messages, but the model has no chat template. "
                 f"Use an instruction-tuned model, set {MODEL}.custom_chat_template, or give plain text."
             )
         try:
-            options = {"add_generation_prompt": True, "strftime_now": self._tell_time, **self._variables}
-            return str(self._tokenizer.apply_chat_template(row.prompt, tokenize=False, **options))
+            if not self.images:
+                return self._render(row.prompt)
+            form = as_parts if self._reads_parts else self._marked
+            return self._render([message | {"content": form(message["content"])} for message in row.prompt])
         except Exception as error:  # A template is a program, and may raise anything.
             raise UserError(
                 f"{row.where}: the chat template cannot render this prompt ({error}). Mend the row, "
                 f"data.apply_chat_template_kwargs or {MODEL}.custom_chat_template."
             ) from error
+
+
+def load_renderer(config: Config, model: PretrainedConfig, tokenizer: PreTrainedTokenizerBase) -> Renderer:
+    """It leaves the run's chat template in the tokenizer, with which it is saved."""
+    own, images = config.actor_rollout_ref.model, None
+    if reads_images(model):
+        images = ImageTokens(own.path, model, tokenizer, config.data.mm_processor_kwargs)
+    if template := own.custom_chat_template or (images and images.chat_template):
+        tokenizer.chat_template = template
+    return Renderer(tokenizer, config.data.apply_chat_template_kwargs, images)

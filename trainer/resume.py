@@ -16,7 +16,12 @@ from trainer.config.secrets import redact
 from trainer.errors import UserError
 
 _START_ANEW = "start anew with trainer.resume_mode=disable, which sets the folder's files aside"
-_DECIDE_ADAPTER = (f"{MODEL}.lora_", f"{MODEL}.target_modules", f"{MODEL}.exclude_modules")
+_DECIDE_ADAPTER = (
+    f"{MODEL}.lora_",
+    f"{MODEL}.target_modules",
+    f"{MODEL}.exclude_modules",
+    f"{MODEL}.freeze_vision_tower",
+)
 # These say where and how fast a reward runs, and not what it gives.
 _LEAVE_SCORES = re.compile(
     r"reward\.(sources\.[^.]+\.)?(remote\.(?!model:)|num_workers|timeout|on_failure|max_failure_ratio"
@@ -28,9 +33,9 @@ _DECIDE_BUFFER = (
         for name in ("n", "temperature", "top_p", "top_k", "ignore_eos", "partial_rollout")
     ),
     *(f"algorithm.filter_groups.{name}" for name in ("enable", "metric", "path", "name", "kwargs")),
-    *("reward.", "data.max_response_length", "algorithm.adv_estimator"),
+    *("reward.", "data.max_response_length", "data.mm_", "algorithm.adv_estimator"),
 )
-_DECIDE_VALIDATION = ("reward.", "data.val_", "data.max_", f"{ROLLOUT}.val_kwargs.")
+_DECIDE_VALIDATION = ("reward.", "data.val_", "data.mm_", "data.max_", f"{ROLLOUT}.val_kwargs.")
 
 
 def find_checkpoint(config: Config) -> Checkpoint | None:
@@ -96,6 +101,11 @@ def progress_to_continue(
             f"The run in {checkpoint.folder} had other LoRA settings or started from another adapter "
             f"({named or 'its files have changed'}). Give that run's, use another trainer.default_local_dir, "
             f"or {_START_ANEW}."
+        )
+    if frozen := [change for change in changes if change.startswith(f"{MODEL}.freeze_vision_tower: true")]:
+        raise UserError(
+            f"The run in {checkpoint.folder} has no optimizer state for its vision tower ({frozen[0]}). Keep "
+            f"the tower frozen, or export the checkpoint and start a new run from it."
         )
     progress = checkpoint.progress.model_copy()
     notes = [f"Changed since the checkpoint, and applied: {change}" for change in changes]

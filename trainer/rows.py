@@ -11,6 +11,7 @@ from data_prep.schema import Row, parse_row
 from reward.records import Question
 from trainer.config.schema import Data
 from trainer.errors import UserError
+from trainer.image_column import ImageColumn, Stored, with_placeholders
 from trainer.progress import with_progress
 
 _BUILT_IN = {
@@ -26,8 +27,14 @@ class Rows:
         self._packed, self._bounds = bytearray(), array("q", [0])
         self.has_chats, self.prompt_bytes = False, 0
         digest = hashlib.sha256()
-        for record in with_progress((record for file in files for record in _records(file)), "Reading rows"):
-            row = _text_row(record, data)
+        # By row, for those that have any.
+        self.images, self.image_column = dict[int, list[Stored]](), ImageColumn(data.image_key)
+        for file, record in with_progress(
+            ((f, record) for f in files for record in _records(f)), "Reading rows"
+        ):
+            if images := self.image_column.add(record, file):
+                self.images[len(self)] = images
+            row = _parse(record, data, bool(images))
             fields = (row.data_source, row.prompt, row.ground_truth, row.extra_info, row.where)
             self._packed += pickle.dumps(fields)
             self._bounds.append(len(self._packed))
@@ -52,11 +59,11 @@ def _records(file: str) -> Iterator[Record]:
     return _BUILT_IN[file]()
 
 
-def _text_row(record: Record, data: Data) -> Row:
-    for column in (data.image_key, "videos"):
-        if record.fields.get(column):
-            raise UserError(
-                f"{record.where}: the column {column} is not empty, but only text prompts are supported yet. "
-                "Remove such rows, or the column if the text stands alone."
-            )
+def _parse(record: Record, data: Data, has_images: bool) -> Row:
+    if record.fields.get("videos"):
+        raise UserError(
+            f"{record.where}: the column videos is not empty, but videos are not supported. Remove such "
+            "rows, or the column if the text stands alone."
+        )
+    record = with_placeholders(record, data.prompt_key) if has_images else record
     return parse_row(record, data.prompt_key, data.extra_keys)

@@ -96,6 +96,8 @@ class Updater:
             "perf/micro_batches": sum(backward.micro_batches for backward, _ in results),
             "perf/max_rank_tokens": max(map(sum, by_rank), default=0),
         }
+        if experts := max((backward.experts for backward, _ in results), default=0):
+            metrics["perf/experts_per_rank"] = experts
         if objective.kl_coef is not None:
             metrics["actor/kl_coef"] = objective.kl_coef
         return Updated(metrics, dict(sorted(old.items())))

@@ -15,7 +15,7 @@ from trainer.rollouts import Rollouts
 from trainer.scoring import ScoredGroup, Scorer
 from trainer.seeds import Stream, generator
 from trainer.timing import Timings
-from workers.rollout.engine import Request, Sampling
+from workers.rollout.engine import Sampling
 
 _DRAWS = 1000
 
@@ -39,7 +39,7 @@ def validate(
     config: Config, prompts: Sequence[Prompt], step: int, rollouts: Rollouts, scorer: Scorer
 ) -> Validated:
     sampling, seed = validation_sampling(config), config.trainer.seed
-    requests = [Request(list(p.token_ids), (seed, Stream.VALIDATION, step, p.index)) for p in prompts]
+    requests = [p.request((seed, Stream.VALIDATION, step, p.index)) for p in prompts]
     sampled = rollouts.run(prompts, requests, sampling, Timings())
     failures = [own for i in range(len(prompts)) for own in sampled.outcomes[i] if isinstance(own, Failure)]
     scorer.check_failures(failures, len(prompts) * sampling.n)

@@ -1,29 +1,24 @@
 """Say what the workers are to do, for a config that `fit_to_machine` gave."""
 
+import math
+from dataclasses import replace
+
 import torch
 
 from trainer.config.keys import ACTOR, REF, ROLLOUT
 from trainer.config.schema import Config, Optim, ScoringPass
 from trainer.errors import UserError
 from trainer.machine import cluster_of, from_anywhere, torch_dtype
+from trainer.parallel import actor_sharding, critic_sharding, reference_sharding
+from workers.families import reads_images
 from workers.head import HeadSettings
+from workers.images import ImageSettings
+from workers.loading import load_config
 from workers.lora import Lora
 from workers.optimizer import OptimizerSettings
 from workers.packing import Budget
 from workers.settings import CriticSettings, EngineSettings, Offload, WorkerSettings
 from workers.sharding import Sharding
-
-
-def _sharding(config: Config) -> Sharding:
-    settings, workers = config.actor_rollout_ref.actor.fsdp_config, cluster_of(config).trainers.count
-    size = workers if settings.fsdp_size == -1 else min(settings.fsdp_size, workers)
-    if workers % size:
-        fitting = [size for size in range(1, workers + 1) if workers % size == 0]
-        raise UserError(
-            f"{ACTOR}.fsdp_config.fsdp_size={size} does not divide the {workers} workers. "
-            f"Choose from {fitting}."
-        )
-    return Sharding(size, settings.reshard_after_forward)
 
 
 def worker_settings(
@@ -33,46 +28,61 @@ def worker_settings(
     lora: Lora | None,
     end_ids: frozenset[int],
     has_critic: bool = False,
+    images: ImageSettings | None = None,
 ) -> WorkerSettings:
     workers, device = config.actor_rollout_ref, torch.device(config.trainer.device)
     actor, rollout, critic = workers.actor, workers.rollout, config.critic
     longest = longest_prompt + config.data.max_response_length
     # A CPU gains little from larger passes, and has no memory to spare for them.
-    usual_tokens = max(longest, 16384 if device.type == "cuda" else longest_prompt + 1024)
+    usual_tokens = 16384 if device.type == "cuda" else longest_prompt + 1024
+    count = cluster_of(config).trainers.count
+    sharding = actor_sharding(config, count)
+    shardings = {ROLLOUT: sharding, REF: reference_sharding(config, sharding, count)}
 
-    def by_tokens(key: str, tokens: int | None) -> Budget:
-        if tokens is not None and tokens < longest:
+    def by_tokens(key: str, tokens: int | None, model: Sharding) -> Budget:
+        least = math.ceil(longest / model.sequence_parallel)
+        if tokens is not None and tokens < least:
             raise UserError(
                 f"{key}={tokens} cannot hold the longest prompt ({longest_prompt} tokens) with a response of "
-                f"data.max_response_length={config.data.max_response_length}. Set it to {longest} or more."
+                f"data.max_response_length={config.data.max_response_length}. Set it to {least} or more."
             )
-        return Budget(tokens=tokens or usual_tokens)
+        return Budget(tokens=tokens or max(least, usual_tokens))
 
-    def actor_tokens() -> Budget:
-        return by_tokens(f"{ACTOR}.ppo_max_token_len_per_gpu", actor.ppo_max_token_len_per_gpu)
+    def actor_tokens(model: Sharding) -> Budget:
+        return by_tokens(f"{ACTOR}.ppo_max_token_len_per_gpu", actor.ppo_max_token_len_per_gpu, model)
 
     def scoring_budget(section: str, scoring: ScoringPass) -> Budget:
         if responses := scoring.responses_a_pass(actor):
             return Budget(sequences=responses)
         if tokens := scoring.log_prob_max_token_len_per_gpu:
-            return by_tokens(f"{section}.log_prob_max_token_len_per_gpu", tokens)
-        return actor_tokens()
+            return by_tokens(f"{section}.log_prob_max_token_len_per_gpu", tokens, shardings[section])
+        return actor_tokens(shardings[section])
 
     def critic_settings() -> CriticSettings:
+        path, trusted = critic_model(config)
+        own = critic_sharding(config, path, trusted, sharding, count)
         if responses := critic.responses_a_pass(actor):
             budget = Budget(sequences=responses)
         elif tokens := critic.ppo_max_token_len_per_gpu:
-            budget = by_tokens("critic.ppo_max_token_len_per_gpu", tokens)
+            budget = by_tokens("critic.ppo_max_token_len_per_gpu", tokens, own)
         else:
-            budget = actor_tokens()
+            budget = actor_tokens(own)
         return CriticSettings(
-            *critic_model(config),
+            path,
+            trusted,
             critic.model.enable_gradient_checkpointing,
             _optimizer(critic.optim),
             budget,
+            own,
+            # The policy's features would mean nothing to another model.
+            replace(images, is_frozen=images.is_frozen and path == images.model_path)
+            if images and reads_images(load_config(path, trusted))
+            else None,
         )
 
-    update_budget = Budget(sequences=actor.responses_a_pass) if actor.responses_a_pass else actor_tokens()
+    update_budget = (
+        Budget(sequences=actor.responses_a_pass) if actor.responses_a_pass else actor_tokens(sharding)
+    )
     budgets = {
         section: scoring_budget(section, scoring) for section, scoring in config.scoring_passes.items()
     }
@@ -88,13 +98,15 @@ def worker_settings(
         lora=lora,
         optimizer=_optimizer(actor.optim),
         head=HeadSettings(rollout.temperature, actor.loss_chunk_size),
-        sharding=_sharding(config),
+        sharding=sharding,
+        reference_sharding=shardings[REF],
+        images=images,
         offload=Offload(
-            actor.fsdp_config.param_offload,
-            actor.fsdp_config.optimizer_offload,
-            workers.ref.fsdp_config.param_offload,
-            critic.fsdp.param_offload,
-            critic.fsdp.optimizer_offload,
+            actor.fsdp_config.param_offload and not sharding.on_host,
+            actor.fsdp_config.optimizer_offload and not sharding.on_host,
+            workers.ref.fsdp_config.param_offload and not shardings[REF].on_host,
+            critic.fsdp.param_offload and not critic.fsdp.offload_policy,
+            critic.fsdp.optimizer_offload and not critic.fsdp.offload_policy,
         ),
         engine=engine,
         hybrid=config.is_hybrid,

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from workers import lora
 from workers.head import HeadSettings
+from workers.images import copy_processor
 from workers.learner import Learner
 from workers.optimizer import Optimizer
 from workers.packing import Budget
@@ -54,6 +55,7 @@ class Actor(Learner[TrainingGroup, LossInputs]):
         self._save_adapter(folder)
         if self.policy.ranks.rank == 0:
             write_description(self.policy.model, folder / DESCRIPTION)
+            self._save_processor(folder / DESCRIPTION)
 
     def save_pretrained(self, folder: Path) -> None:
         """Write the master weights as a transformers folder, with an adapter both merged and by itself."""
@@ -64,6 +66,7 @@ class Actor(Learner[TrainingGroup, LossInputs]):
             # The model has been loaded, so any code of its own is trusted already.
             blank = blank_model(model.config, dtype, model._auto_class is not None)
             write_pretrained(blank, self.weights(dtype), model.generation_config, folder)
+            self._save_processor(folder)
         else:
             for _ in self.weights(dtype):
                 pass  # This rank only gives its shards.
@@ -88,6 +91,10 @@ class Actor(Learner[TrainingGroup, LossInputs]):
         """Whole, and empty without LoRA."""
         parts = ((name, master) for name, master in self._trained().items() if lora.is_adapter_weight(name))
         return dict(gathered(parts, torch.float32, self._bucket_bytes))
+
+    def _save_processor(self, folder: Path) -> None:
+        if self.policy.vision:
+            copy_processor(self.policy.vision.settings.model_path, folder)
 
     def _save_adapter(self, folder: Path) -> None:
         if (adapter := self._adapter()) and self.policy.ranks.rank == 0:

@@ -6,18 +6,16 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor, nn
 from transformers import (
-    AutoModelForCausalLM,
     AutoModelForSequenceClassification,
     AutoModelForTokenClassification,
     PretrainedConfig,
 )
 
-from workers.attention import PackedAttention
 from workers.errors import WorkerError
+from workers.families import model_class
 from workers.head import HeadSettings
 from workers.learner import Learner
 from workers.loading import load_config
-from workers.packing import Pack
 from workers.policy import Policy
 from workers.records import Group, ValueGroup, ValueInputs
 
@@ -47,8 +45,9 @@ class ValueModel(Policy):
     def load(
         cls, path: str, dtype: torch.dtype | Literal["auto"], device: torch.device, trust_remote_code: bool
     ) -> Self:
-        auto_class = scoring_class(load_config(path, trust_remote_code), path)
-        whole = cls._load_as(auto_class or AutoModelForCausalLM, path, dtype, device, trust_remote_code)
+        config = load_config(path, trust_remote_code)
+        auto_class = scoring_class(config, path)
+        whole = cls._load_as(auto_class or model_class(config), path, dtype, device, trust_remote_code)
         body: Any = whole.base_model
         if auto_class:
             body.value_head = next(part for part in whole.children() if isinstance(part, nn.Linear))
@@ -59,19 +58,16 @@ class ValueModel(Policy):
                 nn.init.zeros_(weight)
         return cls(body)
 
-    def forward(self, pack: Pack, head: HeadSettings) -> tuple[Tensor, Tensor]:
+    def _score(self, hidden: Tensor, targets: Tensor, head: HeadSettings) -> tuple[Tensor, Tensor]:
         """The value at the position that predicts each target. A value has no entropy, so that is zero."""
-        token_ids, positions, predictors, _ = self._on_device(pack)
-        if self.shares_prompt:
-            hidden = self.hidden_states(token_ids, positions, PackedAttention(pack.segments, self.device))
-        else:
-            inputs = token_ids[None]
-            hidden = self.model(input_ids=inputs, attention_mask=torch.ones_like(inputs), use_cache=False)[0][
-                0
-            ]
         weight, *bias = (part.float() for part in self.model.get_submodule("value_head").parameters())
-        values = nn.functional.linear(hidden.index_select(0, predictors).float(), weight, *bias)[:, 0]
+        values = nn.functional.linear(hidden.float(), weight, *bias)[:, 0]
         return values, torch.zeros_like(values)
+
+    def _score_plainly(self, token_ids: Tensor, targets: Tensor, head: HeadSettings) -> tuple[Tensor, Tensor]:
+        inputs = token_ids[None]
+        hidden = self.model(input_ids=inputs, attention_mask=torch.ones_like(inputs), use_cache=False)[0][0]
+        return self._score(hidden[len(hidden) - len(targets) :], targets, head)
 
 
 class Critic(Learner[ValueGroup, ValueInputs]):

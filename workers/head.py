@@ -88,6 +88,9 @@ class _ChunkedHead(torch.autograd.Function):
             if ctx.needs_input_grad[1]:
                 share = matmul(grad.T, hidden[rows])
                 grad_weight = share.float() if grad_weight is None else grad_weight.add_(share)
+        if ctx.needs_input_grad[1] and not len(hidden):
+            # FSDP sums the gradients that exist, so all ranks must have the same ones.
+            grad_weight = torch.zeros_like(weight)
         return grad_hidden, None if grad_weight is None else grad_weight.to(weight.dtype), None, None, None
 
 

@@ -18,7 +18,7 @@ from workers.offload import Parking
 from workers.optimizer import Optimizer
 from workers.policy import Policy
 from workers.ranks import Ranks
-from workers.records import Group, Loss, TokenScores, TrainingGroup, ValueGroup, ValueLoss
+from workers.records import Encoded, Group, Image, Loss, TokenScores, TrainingGroup, ValueGroup, ValueLoss
 from workers.rollout.bridge import Bridge, BridgePlace
 from workers.rollout.engine import Request, Sampling
 from workers.sampler import Sampler, start_torch, start_vllm
@@ -49,8 +49,6 @@ class HybridWorker(Sampler):
         models = load_models(settings, ranks)
         if models.sampler:
             self._engine = start_torch(models.sampler, settings)
-        if settings.gradient_checkpointing:
-            models.actor.enable_gradient_checkpointing()
         self._actor = Actor(
             models.actor, models.optimizer, settings.update_budget, settings.head, settings.bucket_bytes
         )
@@ -106,6 +104,12 @@ class HybridWorker(Sampler):
         """Free what can be freed. A model in another process cannot use what torch holds in reserve."""
         self._use()
         torch.cuda.empty_cache()
+
+    def encode_images(self, images: Sequence[Image]) -> list[Encoded]:
+        self._use("actor")
+        encoded = self._actor.policy.encode_images(images)
+        self._actor.policy.release_gathered_weights()
+        return encoded
 
     def score_with_actor(self, groups: Sequence[Group]) -> list[list[TokenScores]]:
         self._use("actor")

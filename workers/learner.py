@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from workers import lora
+from workers.experts import expert_modules, experts_here
 from workers.head import HeadSettings
 from workers.optimizer import Optimizer
 from workers.packing import Budget, MicroBatch
@@ -32,6 +33,8 @@ class Backward:
     micro_batches: int
     # One count for each rank.
     fed_tokens: list[int]
+    # Those that a rank computes in a layer.
+    experts: int = 0
 
 
 class Learner(ABC, Generic[Item, Inputs]):
@@ -76,7 +79,8 @@ class Learner(ABC, Generic[Item, Inputs]):
             metrics={name: total.item() for name, total in totals.items()},
             scores=by_group(groups, scores),
             micro_batches=len(outputs),
-            fed_tokens=[sum(micro_batch.tokens for micro_batch, _, _ in outputs)],
+            fed_tokens=[sum(self.policy.fed_tokens(micro_batch) for micro_batch, _, _ in outputs)],
+            experts=max(map(experts_here, expert_modules(self.policy)), default=0),
         )
 
     def save_checkpoint(self, folder: Path) -> None:

@@ -8,7 +8,6 @@ from typing import Any, Literal
 import torch
 from transformers import (
     AutoConfig,
-    AutoModelForCausalLM,
     AutoTokenizer,
     GenerationConfig,
     PretrainedConfig,
@@ -18,6 +17,7 @@ from transformers import (
 from transformers.utils import GENERATION_CONFIG_NAME, cached_file
 
 from workers.errors import WorkerError
+from workers.families import model_class
 
 
 @contextmanager
@@ -91,4 +91,4 @@ def load_outline(path: str, trust_remote_code: bool) -> PreTrainedModel:
     """A causal model's layers and shapes, without weights."""
     config = load_config(path, trust_remote_code)
     with reading("config", path), torch.device("meta"):
-        return AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
+        return model_class(config).from_config(config, trust_remote_code=trust_remote_code)

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 import torch
 
 from workers import lora
+from workers.compiling import compile_blocks
 from workers.critic import Critic, ValueModel
 from workers.optimizer import Optimizer
 from workers.policy import Policy
 from workers.ranks import Ranks
 from workers.settings import WorkerSettings
-from workers.sharding import load_unconverted, make_mesh, shard
+from workers.sharding import Sharding, load_unconverted, shard
 from workers.state import fingerprint
 
 
@@ -28,14 +29,14 @@ class Models:
 
 
 def load_models(settings: WorkerSettings, ranks: Ranks) -> Models:
-    path, trusted, sharded = settings.model_path, settings.trust_remote_code, ranks.size > 1
+    path, trusted, sharded = settings.model_path, settings.trust_remote_code, _is_sharded(settings, ranks)
     # Weights that do not train need no master copy.
     stored = settings.compute_dtype if settings.lora else settings.master_dtype
     actor = (
         load_unconverted(path, stored, trusted)
         if sharded
         else Policy.load(path, stored, settings.device, trusted)
-    )
+    ).read_images(settings.images)
     model, adapter, has_reference = fingerprint(actor.model), "", settings.reference_budget is not None
     plain = actor.with_weights(actor.parameters())
     if settings.lora:
@@ -49,10 +50,8 @@ def load_models(settings: WorkerSettings, ranks: Ranks) -> Models:
             weight if sharded else weight.to(settings.compute_dtype, copy=True)
             for weight in plain.parameters()
         )
-    if sharded:
-        mesh = make_mesh(settings.device, ranks, settings.sharding)
-        for policy in filter(None, (reference, actor)):
-            shard(policy, mesh, settings.sharding, settings.master_dtype, settings.compute_dtype)
+        _prepare(reference, settings, settings.reference_sharding, sharded, checkpointing=False)
+    _prepare(actor, settings, settings.sharding, sharded, settings.gradient_checkpointing)
     # FSDP makes its own working copies.
     optimizer = Optimizer(actor, settings.optimizer, None if sharded else settings.compute_dtype)
     sampler = (
@@ -63,27 +62,38 @@ def load_models(settings: WorkerSettings, ranks: Ranks) -> Models:
 
 def load_critic(settings: WorkerSettings, ranks: Ranks) -> tuple[Critic, str]:
     """Also gives the fingerprint of the model that it starts from."""
-    own, sharded = settings.critic, ranks.size > 1
+    own, sharded = settings.critic, _is_sharded(settings, ranks)
     assert own is not None
     if sharded:
         model = load_unconverted(own.model_path, settings.master_dtype, own.trust_remote_code, ValueModel)
     else:
         model = ValueModel.load(own.model_path, settings.master_dtype, settings.device, own.trust_remote_code)
     identified = fingerprint(model.model)
-    if sharded:
-        mesh = make_mesh(settings.device, ranks, settings.sharding)
-        shard(model, mesh, settings.sharding, settings.master_dtype, settings.compute_dtype)
-    if own.gradient_checkpointing:
-        model.enable_gradient_checkpointing()
+    _prepare(model.read_images(own.images), settings, own.sharding, sharded, own.gradient_checkpointing)
     optimizer = Optimizer(model, own.optimizer, None if sharded else settings.compute_dtype)
     return Critic(model, optimizer, own.budget, settings.head), identified
+
+
+def _is_sharded(settings: WorkerSettings, ranks: Ranks) -> bool:
+    return ranks.size > 1 or settings.offloads_in_passes
+
+
+def _prepare(
+    policy: Policy, settings: WorkerSettings, sharding: Sharding, sharded: bool, checkpointing: bool
+) -> None:
+    if sharded:
+        shard(policy, settings.device, sharding, settings.master_dtype, settings.compute_dtype)
+    if sharding.compiles:
+        compile_blocks(policy.blocks())
+    if checkpointing:
+        policy.enable_gradient_checkpointing()
 
 
 def _sampler(plain: Policy, actor: Policy, settings: WorkerSettings) -> Policy:
     """It reads the actor's own memory, wherever that holds the weight that it needs while it samples."""
     shared = {}
     if (
-        actor.ranks.size == 1
+        not actor.sharded_on
         and not settings.offload.weights
         and settings.engine.dtype == settings.compute_dtype
     ):

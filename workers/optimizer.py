@@ -42,8 +42,12 @@ class Optimizer:
                     weight.register_post_accumulate_grad_hook(partial(_move_gradient, master))
             self.masters.append(master)
         self._trained = [master for master in self.masters if master.requires_grad]
+        # One operation cannot span meshes, and split experts have their own.
+        by_mesh: dict[object, list[nn.Parameter]] = {}
+        for master in self._trained:
+            by_mesh.setdefault(getattr(master, "device_mesh", None), []).append(master)
         self._adamw = torch.optim.AdamW(
-            self._trained,
+            [{"params": masters} for masters in by_mesh.values()],
             betas=settings.betas,
             eps=settings.eps,
             weight_decay=settings.weight_decay,
@@ -57,12 +61,13 @@ class Optimizer:
             # A backward pass that was left out is a zero gradient: momentum and weight decay still act.
             if master.grad is None:
                 master.grad = torch.zeros_like(master)
-        gradients = [master.grad for master in self._trained if master.grad is not None]
-        norm = whole(nn.utils.get_total_norm(gradients)).item()
+        gradients = [[master.grad for master in group["params"]] for group in self._adamw.param_groups]
+        norm = math.hypot(*(whole(nn.utils.get_total_norm(own)).item() for own in gradients))
         if math.isfinite(norm):
-            if norm > self._clip_grad:
-                torch._foreach_mul_(gradients, self._clip_grad / (norm + 1e-6))
-            self._adamw.param_groups[0]["lr"] = lr
+            for group, own in zip(self._adamw.param_groups, gradients, strict=True):
+                group["lr"] = lr
+                if norm > self._clip_grad:
+                    torch._foreach_mul_(own, self._clip_grad / (norm + 1e-6))
             self._adamw.step()
             self.publish()
         self._adamw.zero_grad()

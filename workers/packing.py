@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from workers.records import Image
+
 
 @dataclass(frozen=True)
 class Budget:
@@ -88,10 +90,16 @@ class Pack:
     # For every response token in order: its id, and the index of the fed token that predicts it.
     targets: list[int] = field(default_factory=list)
     predictors: list[int] = field(default_factory=list)
+    # By where their prompt lies.
+    images: dict[range, Sequence[Image]] = field(default_factory=dict)
 
-    def add(self, prompt_ids: Sequence[int], responses: Sequence[Sequence[int]] = ()) -> range:
+    def add(
+        self, prompt_ids: Sequence[int], responses: Sequence[Sequence[int]] = (), images: Sequence[Image] = ()
+    ) -> range:
         """Append a group, and return where its prompt lies."""
         prompt = self._feed(prompt_ids, range(0))
+        if images:
+            self.images[prompt] = images
         for response_ids in responses:
             if response_ids:
                 self.targets += response_ids

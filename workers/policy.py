@@ -3,24 +3,30 @@
 import copy
 import inspect
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from torch.utils.checkpoint import checkpoint
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from workers.attention import Attention, PackedAttention, install_attention
 from workers.errors import WorkerError
-from workers.families import logit_transform, plain_path_reason
+from workers.families import VISION_PARTS, logit_transform, model_class, plain_path_reason
 from workers.head import HeadSettings, finish_logits, score_hidden, score_logits
+from workers.images import ImageSettings
 from workers.loading import load_config, load_model
+from workers.mapping import load_mapped
 from workers.matmul import use_fast_linear
 from workers.packing import Budget, GroupShape, MicroBatch, Pack, plan_micro_batches
 from workers.ranks import Ranks
-from workers.records import Group, TokenScores
+from workers.records import Encoded, Group, Image, TokenScores
+from workers.sequence import SequenceSplit
+from workers.vision import Feed, Vision, tower_of
 
 
 class Policy(nn.Module):
@@ -29,8 +35,11 @@ class Policy(nn.Module):
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
         self.model = model.eval()
-        # Those that the weights are spread over.
+        # Those that the weights are spread over, and where they then compute.
         self.ranks = Ranks()
+        self.sharded_on: torch.device | None = None
+        self.split: SequenceSplit | None = None
+        self.vision: Vision | None = None
         self.shares_prompt = plain_path_reason(model.config) is None
         if self.shares_prompt:
             install_attention(model)
@@ -40,7 +49,9 @@ class Policy(nn.Module):
     def load(
         cls, path: str, dtype: torch.dtype | Literal["auto"], device: torch.device, trust_remote_code: bool
     ) -> Self:
-        return cls(cls._load_as(AutoModelForCausalLM, path, dtype, device, trust_remote_code))
+        """With "auto", the weights stay a mapping of their files, for `workers.sharding` to cut."""
+        auto_class = model_class(load_config(path, trust_remote_code))
+        return cls(cls._load_as(auto_class, path, dtype, device, trust_remote_code))
 
     @staticmethod
     def _load_as(
@@ -53,6 +64,11 @@ class Policy(nn.Module):
         config = load_config(path, trust_remote_code)
         # With no precision in the config, "auto" is that of the weights themselves.
         config.dtype = None
+        for name in config.sub_configs:
+            if part := getattr(config, name, None):
+                part.dtype = None
+        if dtype == "auto" and (mapped := load_mapped(auto_class, path, copy.deepcopy(config))):
+            return mapped
         # transformers' default kernel leaves out the cap on attention scores without saying so.
         capped = getattr(config.get_text_config(), "attn_logit_softcapping", None) is not None
         return load_model(
@@ -67,7 +83,12 @@ class Policy(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return self.model.device
+        return self.sharded_on or self.model.device
+
+    def read_images(self, settings: ImageSettings | None) -> Self:
+        if settings:
+            self.vision = Vision(self.model, settings)
+        return self
 
     def with_weights(self, weights: Iterable[Tensor]) -> "Policy":
         """A frozen copy that uses the given tensors, one for each of `parameters()`, without copying them."""
@@ -78,10 +99,9 @@ class Policy(nn.Module):
         return copy.deepcopy(self, memo=replacements)
 
     def blocks(self) -> list[nn.Module]:
-        """The layers, as units of checkpointing and sharding."""
-        names = self.model._no_split_modules or ()
-        blocks: list[nn.Module] = [m for m in self.modules() if isinstance(m, GradientCheckpointingLayer)]
-        return blocks or [m for m in self.modules() if type(m).__name__.removeprefix("FSDP") in names]
+        """The language model's layers, as units of checkpointing, sharding and compiling."""
+        names, modules = self.model._no_split_modules or (), list(self._language_model.modules())
+        return _layers(modules) or [m for m in modules if type(m).__name__.removeprefix("FSDP") in names]
 
     def enable_gradient_checkpointing(self) -> None:
         """transformers' own switch acts only in training mode, which also turns dropout on."""
@@ -90,7 +110,7 @@ class Policy(nn.Module):
                 f"{type(self.model).__name__} names no layers to checkpoint. "
                 "Set actor_rollout_ref.model.enable_gradient_checkpointing=false."
             )
-        for block in blocks:
+        for block in blocks + _layers(m for part in tower_of(self.model) for m in part.modules()):
             block.forward = partial(_checkpointed, block.forward)
 
     def micro_batches(self, groups: dict[int, Group], budget: Budget) -> list[MicroBatch]:
@@ -100,21 +120,34 @@ class Policy(nn.Module):
             )
             for index, group in groups.items()
         }
+        if self.split and budget.tokens:
+            budget = Budget(budget.tokens * self.split.group.size(), budget.sequences)
         batches = plan_micro_batches(shapes, budget if self.shares_prompt else Budget(sequences=1))
         # Every pass gathers weights from all ranks, so a rank with less to do makes empty passes.
         return batches + [
             MicroBatch() for _ in range(self.ranks.most(len(batches), self.device) - len(batches))
         ]
 
+    def fed_tokens(self, batch: MicroBatch) -> int:
+        """Those that pass through this rank's layers."""
+        return len(self.split.stretch(batch.tokens)) if self.split else batch.tokens
+
     def forward(self, pack: Pack, head: HeadSettings) -> tuple[Tensor, Tensor]:
         """The log-prob and entropy of each of the pack's targets: twice [tokens]."""
-        token_ids, positions, predictors, targets = self._on_device(pack)
         if not self.shares_prompt:
-            return score_logits(self._last_logits(token_ids, len(targets)) / head.temperature, targets)
-        hidden = self.hidden_states(token_ids, positions, PackedAttention(pack.segments, self.device))
-        weight = self.model.get_output_embeddings().weight
-        transform = logit_transform(self.model.config)
-        return score_hidden(hidden.index_select(0, predictors), weight, targets, transform, head)
+            return self._score_plainly(self._ints(pack.token_ids), self._ints(pack.targets), head)
+        feed, attention = self.feed(pack), PackedAttention(pack.segments, self.device)
+        if not (split := self.split):
+            hidden = self.hidden_states(feed, attention).index_select(0, self._ints(pack.predictors))
+            return self._score(hidden, self._ints(pack.targets), head)
+        own = split.stretch(len(pack.token_ids))
+        places = [place for place, predictor in enumerate(pack.predictors) if predictor in own]
+        feed = Feed(split.cut(feed.tokens), split.cut(feed.positions), list(map(split.cut, feed.additions)))
+        hidden = self.hidden_states(feed, split.around(attention, len(pack.token_ids)))
+        hidden = hidden.index_select(0, self._ints([pack.predictors[i] - own.start for i in places]))
+        scores = self._score(hidden, self._ints([pack.targets[i] for i in places]), head)
+        logprobs, entropy = (split.join(part, self._ints(places), len(pack.targets)) for part in scores)
+        return logprobs, entropy
 
     @torch.no_grad()
     def score(self, groups: Sequence[Group], budget: Budget, head: HeadSettings) -> list[list[TokenScores]]:
@@ -127,15 +160,39 @@ class Policy(nn.Module):
 
     def release_gathered_weights(self) -> None:
         """Without a backward pass to follow, FSDP may keep whole weights in place of the shards."""
-        if self.ranks.size > 1:
-            for unit in (*self.blocks(), self):
-                unit.reshard()  # type: ignore[operator]
+        for unit in self.modules() if self.sharded_on else ():
+            if isinstance(unit, FSDPModule):
+                unit.reshard()
 
-    def hidden_states(self, token_ids: Tensor, positions: Tensor, attention: Attention) -> Tensor:
-        """[tokens], [tokens] -> [tokens, hidden]. Only for a model that shares the prompt."""
-        output = self.model.base_model(
-            input_ids=token_ids[None],
-            position_ids=positions[None],
+    @torch.no_grad()
+    def encode_images(self, images: Sequence[Image]) -> list[Encoded]:
+        """On the CPU."""
+        assert self.vision is not None
+        found = (self.vision.encode(image, self.device) for image in images)
+        return [Encoded(features.cpu(), grid) for features, grid in found]
+
+    def feed(self, pack: Pack) -> Feed:
+        token_ids = self._ints(pack.token_ids)
+        if not self.vision:
+            assert not pack.images
+            return Feed(token_ids, self._ints(pack.positions))
+        feed = self.vision.feed(pack, token_ids)
+        if self.sharded_on and not pack.images and torch.is_grad_enabled():
+            # FSDP sums the gradients that exist, so a rank without images must have the tower's too.
+            weights = [weight for part in tower_of(self.model) for weight in part.parameters()]
+            return replace(feed, tokens=feed.tokens + sum(weight[:0].sum() for weight in weights))
+        return feed
+
+    def hidden_states(self, feed: Feed, attention: Attention) -> Tensor:
+        """[tokens, hidden]. Only for a model that shares the prompt."""
+        tokens, positions = feed.tokens, feed.positions
+        inputs: dict[str, Any] = {"input_ids" if tokens.ndim == 1 else "inputs_embeds": tokens[None]}
+        if feed.additions:
+            everywhere = tokens.new_ones(1, len(tokens), dtype=torch.bool)
+            inputs |= {"deepstack_visual_embeds": feed.additions, "visual_pos_masks": everywhere}
+        output = self._language_model(
+            **inputs,
+            position_ids=positions[None] if positions.ndim == 1 else positions.T[:, None],
             use_cache=False,
             cohort_attention=attention,
         )
@@ -143,21 +200,36 @@ class Policy(nn.Module):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, hidden] -> [rows, vocabulary] in float32, for sampling."""
-        return finish_logits(self.model.get_output_embeddings()(hidden), logit_transform(self.model.config))
+        return finish_logits(
+            self.model.get_output_embeddings()(hidden), logit_transform(self.model.config.get_text_config())
+        )
 
-    def _on_device(self, pack: Pack) -> list[Tensor]:
-        columns = (pack.token_ids, pack.positions, pack.predictors, pack.targets)
-        return [
-            torch.tensor(values, dtype=torch.long).to(self.device, non_blocking=True) for values in columns
-        ]
+    @property
+    def _language_model(self) -> nn.Module:
+        parts, body = VISION_PARTS.get(self.model.config.model_type), self.model.base_model
+        return body.get_submodule(parts.language_model) if parts else body
 
-    def _last_logits(self, token_ids: Tensor, count: int) -> Tensor:
+    def _ints(self, values: Sequence[int]) -> Tensor:
+        return torch.tensor(values, dtype=torch.long).to(self.device, non_blocking=True)
+
+    def _score(self, hidden: Tensor, targets: Tensor, head: HeadSettings) -> tuple[Tensor, Tensor]:
+        weight = self.model.get_output_embeddings().weight
+        return score_hidden(
+            hidden, weight, targets, logit_transform(self.model.config.get_text_config()), head
+        )
+
+    def _score_plainly(self, token_ids: Tensor, targets: Tensor, head: HeadSettings) -> tuple[Tensor, Tensor]:
+        """One sequence, whose last tokens predict the targets."""
         options: dict[str, Any] = {"use_cache": False}
         if "logits_to_keep" in inspect.signature(self.model.forward).parameters:
-            options["logits_to_keep"] = max(count, 1)
+            options["logits_to_keep"] = max(len(targets), 1)
         inputs = token_ids[None]
         logits = self.model(input_ids=inputs, attention_mask=torch.ones_like(inputs), **options).logits[0]
-        return logits[len(logits) - count :].float()
+        return score_logits(logits[len(logits) - len(targets) :].float() / head.temperature, targets)
+
+
+def _layers(modules: Iterable[nn.Module]) -> list[nn.Module]:
+    return [module for module in modules if isinstance(module, GradientCheckpointingLayer)]
 
 
 def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -169,9 +241,11 @@ def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
 def pack_of(groups: Sequence[Group], batch: MicroBatch) -> Pack:
     pack = Pack()
     for index, responses in batch.pieces:
-        pack.add(groups[index].prompt_ids, [groups[index].responses[i].token_ids for i in responses])
+        group = groups[index]
+        pack.add(group.prompt_ids, [group.responses[i].token_ids for i in responses], group.images)
     if not batch.pieces:
-        pack.add([0], [[0]])
+        # Two tokens, since a compiled layer would be compiled again for one.
+        pack.add([0, 0], [[0]])
     return pack
 
 

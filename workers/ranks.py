@@ -4,10 +4,12 @@ import math
 import socket
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import TypeGuard
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import _functional_collectives as collectives
 from torch.distributed.tensor import DTensor
 
 Weights = Iterable[tuple[str, Tensor]]
@@ -38,6 +40,14 @@ def open_store(address: str) -> dist.TCPStore:
     )
 
 
+def exchange(
+    rows: Tensor, group: dist.ProcessGroup, sent: list[int] | None = None, received: list[int] | None = None
+) -> Tensor:
+    """All-to-all, with a gradient. The counts are of rows for and from each rank, and by default equal."""
+    arriving = collectives.all_to_all_single_autograd(rows.contiguous(), received, sent, group)
+    return collectives.wait_tensor(arriving)
+
+
 def whole(tensor: Tensor) -> Tensor:
     """A sharded tensor, gathered. Every rank must ask, in the same order."""
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
@@ -63,9 +73,17 @@ def in_buckets(
 def gathered(weights: Weights, dtype: torch.dtype, bucket_bytes: int) -> Iterator[tuple[str, Tensor]]:
     """As `whole`, for weights that FSDP may have cut, with one collective for each bucket of them."""
     for bucket in in_buckets(weights, bucket_bytes, dtype.itemsize):
-        if cut := {name: weight for name, weight in bucket.items() if isinstance(weight, DTensor)}:
+        if cut := {name: weight for name, weight in bucket.items() if _is_cut_once(weight)}:
             yield from _gather(cut, dtype)
-        yield from ((name, weight.to(dtype)) for name, weight in bucket.items() if name not in cut)
+        for name, weight in bucket.items():
+            if name not in cut:
+                device = weight.device_mesh.device_type if isinstance(weight, DTensor) else weight.device
+                yield name, whole(weight.to(device, dtype))
+
+
+def _is_cut_once(weight: Tensor) -> TypeGuard[DTensor]:
+    """By FSDP alone, as opposed to experts that are split among ranks too."""
+    return isinstance(weight, DTensor) and "experts" not in (weight.device_mesh.mesh_dim_names or ())
 
 
 def _gather(bucket: dict[str, DTensor], dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:

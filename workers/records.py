@@ -1,7 +1,7 @@
 """What passes between the loop and the workers. Token ids are never padded and never encoded again."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torch import Tensor
@@ -31,12 +31,32 @@ class Response:
         )
 
 
+class Encoded(NamedTuple):
+    """What a vision tower made of an image."""
+
+    # [1 + the layers that get additions, the image's tokens, hidden]
+    features: Tensor
+    # [1, 3]: frames, rows and columns of patches, for a model that places them on a grid.
+    grid: Tensor | None
+
+
+@dataclass(frozen=True)
+class Image:
+    # The content of its file.
+    data: bytes = field(repr=False)
+    # The prompt's tokens that the processor put in place of its one placeholder.
+    span: range
+    # Set once a step, where the tower is frozen.
+    encoded: Encoded | None = field(default=None, compare=False)
+
+
 @dataclass(frozen=True)
 class Group:
     """One prompt and its responses."""
 
     prompt_ids: list[int]
     responses: list[Response]
+    images: Sequence[Image] = ()
 
 
 class TokenScores(NamedTuple):

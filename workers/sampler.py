@@ -17,7 +17,7 @@ from workers.settings import WorkerSettings
 
 def start_vllm(settings: WorkerSettings) -> RolloutEngine:
     path, trusted = settings.model_path, settings.trust_remote_code
-    return VllmEngine(path, trusted, settings.device, settings.engine, settings.end_ids)
+    return VllmEngine(path, trusted, settings.device, settings.engine, settings.end_ids, settings.images)
 
 
 def start_torch(policy: Policy, settings: WorkerSettings) -> RolloutEngine:
@@ -55,9 +55,8 @@ class SamplerWorker(Sampler):
             self._engine = start_vllm(settings)
         else:
             path, dtype = settings.model_path, settings.engine.dtype
-            self._engine = start_torch(
-                Policy.load(path, dtype, self._device, settings.trust_remote_code), settings
-            )
+            policy = Policy.load(path, dtype, self._device, settings.trust_remote_code)
+            self._engine = start_torch(policy.read_images(settings.images), settings)
         if self._device == torch.device("cpu"):
             reuse_freed_memory()
 

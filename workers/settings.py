@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from workers.head import HeadSettings
+from workers.images import ImageSettings
 from workers.lora import Lora
 from workers.optimizer import OptimizerSettings
 from workers.packing import Budget
@@ -45,13 +46,15 @@ class Offload:
 
 @dataclass(frozen=True)
 class CriticSettings:
-    """Its precision and sharding are the actor's."""
+    """Its precision is the actor's."""
 
     model_path: str
     trust_remote_code: bool
     gradient_checkpointing: bool
     optimizer: OptimizerSettings
     budget: Budget
+    sharding: Sharding
+    images: ImageSettings | None
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,9 @@ class WorkerSettings:
     optimizer: OptimizerSettings
     head: HeadSettings
     sharding: Sharding
+    reference_sharding: Sharding
+    # None for a model that reads only text.
+    images: ImageSettings | None
     offload: Offload
     engine: EngineSettings
     # Whether that engine runs on the same devices.
@@ -77,3 +83,10 @@ class WorkerSettings:
     # None where there is no reference.
     reference_budget: Budget | None
     critic: CriticSettings | None
+
+    @property
+    def offloads_in_passes(self) -> bool:
+        """FSDP does that, so even a single worker is then sharded."""
+        return any(own.on_host for own in (self.sharding, self.reference_sharding)) or bool(
+            self.critic and self.critic.sharding.on_host
+        )

@@ -1,22 +1,44 @@
-"""Spread a policy's weights over the ranks with FSDP2."""
+"""Spread a policy over the ranks: its weights with FSDP2, and perhaps its experts and its sequences."""
 
 from dataclasses import dataclass
+from datetime import timedelta
+from functools import cache, partial
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+    register_fsdp_forward_method,
+)
 
+from workers.experts import expert_modules, split_experts
+from workers.mapping import read_weights
 from workers.policy import Policy
 from workers.ranks import Ranks
+from workers.sequence import SequenceSplit
 from workers.state import blank_model, saved_buffers
 
 
 @dataclass(frozen=True)
 class Sharding:
+    """How one model is spread and run."""
+
     # Ranks that hold one copy of the weights between them. With None, all.
     group_size: int | None = None
     reshard_after_forward: bool = True
+    # Ranks that split each sequence, and each layer's experts.
+    sequence_parallel: int = 1
+    expert_parallel: int = 1
+    # Whether weights, gradients and optimizer live in the host's memory, and only a layer visits the device.
+    on_host: bool = False
+    compiles: bool = False
+    # Seconds that a rank waits for the others in one collective.
+    timeout: float = 600
 
 
 def load_unconverted(
@@ -33,30 +55,51 @@ def load_unconverted(
     return policy
 
 
-def make_mesh(device: torch.device, ranks: Ranks, sharding: Sharding) -> DeviceMesh:
-    size = sharding.group_size or ranks.size
-    if size == ranks.size:
-        return init_device_mesh(device.type, (size,))
-    return init_device_mesh(device.type, (ranks.size // size, size), mesh_dim_names=("replicate", "shard"))
-
-
 def shard(
     policy: Policy,
-    mesh: DeviceMesh,
+    device: torch.device,
     sharding: Sharding,
     master_dtype: torch.dtype,
     compute_dtype: torch.dtype,
 ) -> None:
     """One block at a time is converted and cut, so no rank ever holds the whole model."""
-    precision = MixedPrecisionPolicy(compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    ranks, mesh = Ranks(dist.get_rank(), dist.get_world_size()), partial(_mesh, device.type, sharding.timeout)
+    size = sharding.group_size or ranks.size
+    copies = {"replicate": ranks.size // size} if size < ranks.size else {}
+    cut = partial(
+        fully_shard,
+        mp_policy=MixedPrecisionPolicy(compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
+        offload_policy=CPUOffloadPolicy(device.type == "cuda") if sharding.on_host else OffloadPolicy(),
+        reshard_after_forward=sharding.reshard_after_forward,
+    )
     done: set[nn.Module] = set()
     # The root keeps the embedding and the head, since the chunked head reads the head's weight directly.
+    # It also keeps a vision tower, which ranks call unequally often.
     for unit in (*reversed(policy.blocks()), policy):
         for module in set(unit.modules()) - done:
+            read_weights(module)
             for weight in module.parameters(recurse=False):
                 weight.data = weight.data.to(master_dtype if weight.requires_grad else compute_dtype)
-            done.add(module)
-        fully_shard(
-            unit, mesh=mesh, mp_policy=precision, reshard_after_forward=sharding.reshard_after_forward
+        for module in expert_modules(unit) if sharding.expert_parallel > 1 else ():
+            if module not in done:
+                own = mesh(**copies, shard=size // sharding.expert_parallel, experts=sharding.expert_parallel)
+                split_experts(module, own["experts"])
+                cut(module, mesh=own[(*copies, "shard")])
+        done.update(unit.modules())
+        cut(unit, mesh=mesh(**copies, shard=size))
+    register_fsdp_forward_method(policy, "encode_images")
+    policy.ranks, policy.sharded_on = ranks, device
+    if (together := sharding.sequence_parallel) > 1:
+        policy.split = SequenceSplit(
+            mesh(data=ranks.size // together, sequence=together).get_group("sequence")
         )
-    policy.ranks = Ranks(mesh.get_rank(), mesh.size())
+
+
+@cache
+def _mesh(device_type: str, timeout: float, **sizes: int) -> DeviceMesh:
+    """Shared by all models, since each group of ranks takes memory on a GPU. The last size is neighbours'."""
+    mesh = init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    for group in mesh.get_all_groups():
+        # A mesh's groups do not inherit the limit, and there is no public way to give them one.
+        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=timeout), group)
+    return mesh

@@ -12,14 +12,16 @@ import torch
 import torch.distributed.checkpoint as dcp
 from safetensors import SafetensorError
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, GenerationConfig, PretrainedConfig, PreTrainedModel
+from transformers import GenerationConfig, PretrainedConfig, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.initialization import no_init_weights
 
 from workers.errors import WorkerError
+from workers.families import model_class
 from workers.loading import load_config
 from workers.lora import ADAPTER
+from workers.mapping import named_weights
 from workers.ranks import Weights
 
 # Within a role's folder: the config, generation config and tokenizer, as transformers saves them.
@@ -29,7 +31,7 @@ DESCRIPTION = "huggingface"
 def fingerprint(model: PreTrainedModel) -> str:
     """Tells models apart by a sample of every weight, whatever precision they were loaded in."""
     checksum = 0
-    for name, weight in model.named_parameters():
+    for name, weight in named_weights(model):
         sample = weight.detach().flatten()[:: max(1, weight.numel() // 1024)].bfloat16().float().cpu()
         checksum = zlib.crc32(name.encode() + sample.numpy().tobytes(), checksum)
     return f"{checksum:08x}"
@@ -96,7 +98,7 @@ def write_description(model: PreTrainedModel, folder: Path) -> None:
 def blank_model(config: PretrainedConfig, dtype: torch.dtype, trust_remote_code: bool) -> PreTrainedModel:
     """On the CPU. Its weights are unwritten memory, which costs nothing until it is filled."""
     with no_init_weights():
-        model = AutoModelForCausalLM.from_config(
+        model = model_class(config).from_config(
             copy.deepcopy(config), dtype=dtype, trust_remote_code=trust_remote_code
         )
     model.tie_weights()

@@ -19,6 +19,7 @@ OWN_OPTIONS = frozenset({
     "config_format", "distributed_executor_backend", "dtype", "enable_sleep_mode", "generation_config",
     "gpu_memory_utilization", "load_format", "logprobs_mode", "model", "override_generation_config", "runner",
     "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "trust_remote_code",
+    "mm_processor_kwargs",
 })  # fmt: skip
 
 _DEFAULT_ENVIRONMENT = {
@@ -106,20 +107,37 @@ class Vllm:
         (missing,) = self._llm.collective_rpc(_reload, args=(weights,))
         if missing:
             raise RuntimeError(f"The weight sync left out {len(missing)} tensors, such as {min(missing)}")
+        if self._llm.llm_engine.model_config.is_multimodal_model:
+            self._llm.llm_engine.reset_encoder_cache()
         if not self._llm.reset_prefix_cache():
             raise RuntimeError("vLLM kept its prefix cache, which holds results of the earlier weights")
 
-    def submit(self, name: str, prompt: list[int], options: dict[str, Any], *, streamed: bool) -> None:
-        """`options` are for `SamplingParams`. A streamed request reports each token, others their end."""
+    def submit(
+        self,
+        name: str,
+        prompt: list[int],
+        images: Sequence[tuple[str, Any]],
+        options: dict[str, Any],
+        *,
+        streamed: bool,
+    ) -> None:
+        """Images have names. `options` are for `SamplingParams`. A streamed request reports each token."""
         kinds = self._vllm.sampling_params.RequestOutputKind
         params = self._vllm.SamplingParams(
             **options, output_kind=kinds.DELTA if streamed else kinds.FINAL_ONLY
         )
-        self._llm.llm_engine.add_request(name, {"type": "token", "prompt_token_ids": prompt}, params)
+        engine = self._llm.llm_engine
+        inputs: dict[str, Any] = {"type": "token", "prompt_token_ids": prompt}
+        if images:
+            names, pictures = map(list, zip(*images, strict=True))
+            given = {"multi_modal_data": {"image": pictures}, "multi_modal_uuids": {"image": names}}
+            (inputs,) = engine.renderer.render_cmpl([{"prompt_token_ids": prompt} | given])
+        engine.add_request(name, inputs, params)
 
-    def step(self) -> dict[str, Any]:
-        """One pass. Gives a `CompletionOutput` for each request that has something to report."""
-        return {output.request_id: output.outputs[0] for output in self._llm.llm_engine.step()}
+    def step(self) -> dict[str, tuple[list[int], Any]]:
+        """One pass. Gives the prompt and a `CompletionOutput` of each request that has news."""
+        outputs = self._llm.llm_engine.step()
+        return {output.request_id: (output.prompt_token_ids, output.outputs[0]) for output in outputs}
 
     def abort(self, names: list[str]) -> None:
         # Given several, vLLM frees them in an order that differs between the ranks of an engine.

@@ -22,6 +22,8 @@ model:
   exclude_modules: null
   # A PEFT LoRA adapter to start from, as a folder or a hub name. It brings its own rank, alpha and layers.
   lora_adapter_path: null
+  # Train only the language model of a model that reads images. An image is then encoded once a step.
+  freeze_vision_tower: false
 
 actor:
   # Prompts an optimizer update, at most data.train_batch_size. A step's last update takes what is left.
@@ -35,11 +37,14 @@ actor:
   ppo_micro_batch_size_per_gpu: null
   # Go by the token budget even where a number of responses is set.
   use_dynamic_bsz: false
-  # The token budget of a pass, in which a shared prompt counts once. It must hold the longest sequence.
+  # The token budget of a pass, in which a shared prompt counts once. It must hold the longest sequence,
+  # or a worker's share of it under sequence parallelism.
   # With null: 16384 on a GPU, the longest prompt plus 1024 on a CPU, and more if a sequence needs it.
   ppo_max_token_len_per_gpu: null
   # Tokens whose logits exist at one time. With null: 2048 on a GPU, 512 on a CPU.
   loss_chunk_size: null
+  # Compile the model's layers, once for all lengths. The first step then takes a minute or two longer.
+  use_torch_compile: false
   policy_loss:
     # vanilla (PPO's clipped loss), gspo or cispo. With the next key, the name of a function in that file.
     loss_mode: vanilla
@@ -102,10 +107,16 @@ actor:
     fsdp_size: -1
     # Free a layer's gathered weights after its forward pass, and gather them again for the backward pass.
     reshard_after_forward: true
+    # Workers that split each sequence between them. It must divide the workers and the attention heads.
+    ulysses_sequence_parallel_size: 1
+    # Workers that split each layer's experts between them. It must divide fsdp_size and the experts.
+    ep_size: 1
     # Keep the actor's weights in the host's memory while it samples, and while rewards and the reference run.
     param_offload: false
     # Keep AdamW's state in the host's memory except during updates.
     optimizer_offload: false
+    # Keep weights, gradients and AdamW in the host's memory, and bring each layer to the GPU for its turn.
+    offload_policy: false
 
 rollout:
   # The engine that samples: torch or vllm. With auto: vllm on a GPU where it is installed, else torch.
@@ -187,6 +198,12 @@ ref:
   log_prob_use_dynamic_bsz: null
   # The token budget of that pass. With null, the actor's.
   log_prob_max_token_len_per_gpu: null
+  # As the actor's. With null, the actor's value.
+  use_torch_compile: null
   fsdp_config:
+    # As the actor's. With null, the actor's value.
+    ulysses_sequence_parallel_size: null
     # Keep the reference's weights in the host's memory except during its pass.
     param_offload: false
+    # Keep them there during its pass too, and bring each layer to the GPU for its turn.
+    offload_policy: false

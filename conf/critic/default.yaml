@@ -44,7 +44,15 @@ optim:
   # Periods of the cosine.
   num_cycles: 0.5
 fsdp:
+  # As the actor's. With null, the actor's value.
+  ulysses_sequence_parallel_size: null
+  # As the actor's. With null, the actor's value if the critic has experts.
+  ep_size: null
+  # As the actor's. With null, the actor's value.
+  use_torch_compile: null
   # Keep the critic's weights in the host's memory except during its passes.
   param_offload: false
   # Keep its optimizer's state in the host's memory except during its updates.
   optimizer_offload: false
+  # As the actor's.
+  offload_policy: false

@@ -5,7 +5,7 @@ train_files: null
 val_files: null
 # The column that holds the prompt: a list of messages, or plain text.
 prompt_key: prompt
-# The column that holds images. A row that has any is refused, since prompts are text only.
+# The column that holds a row's images, as bytes or local paths: one for each <image> in the prompt.
 image_key: images
 # Further columns that rewards get, in extra_info under their own names.
 extra_keys: []
@@ -32,6 +32,8 @@ train_max_samples: -1
 val_max_samples: -1
 # Free-form: variables for the chat template, such as enable_thinking.
 apply_chat_template_kwargs: {}
+# Free-form: settings for the model's image processor, such as do_image_splitting or size.
+mm_processor_kwargs: {}
 # Where the token ids of large data (10,000 rows or 10 MB of prompts) are kept for the next start.
 # With null they are not kept.
 cache_dir: ${oc.env:XDG_CACHE_HOME,'~/.cache'}/cohort/tokens

@@ -95,9 +95,9 @@ def test_a_broken_config_file_is_named(train, tmp_path):
     assert 'bad.yaml", line 2' in train.refused("--config-path", "mine", "--config-name", "bad")
 
 
-def test_rows_with_images_are_refused(train, no_weights, tmp_path):
-    rows = write_rows(tmp_path / "seen.jsonl", [chat_row(0, images=[]), chat_row(1, images=["a.png"])])
-    assert "line 2: the column images" in train.refused(f"data.train_files={rows}")
+def test_rows_with_videos_are_refused(train, no_weights, tmp_path):
+    rows = write_rows(tmp_path / "seen.jsonl", [chat_row(0, videos=[]), chat_row(1, videos=["a.mp4"])])
+    assert "line 2: the column videos" in train.refused(f"data.train_files={rows}")
 
 
 def test_rotary_positions_past_the_trained_length_are_flagged(train, tmp_path):

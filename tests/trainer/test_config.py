@@ -201,8 +201,8 @@ def test_f2_older_names_work_and_say_so(old, new):
 def test_an_older_name_that_contradicts_the_new_one_is_refused():
     with pytest.raises(UserError, match="the two differ"):
         loaded("A.grad_clip=0.5", "A.optim.clip_grad=1.0")
-    with pytest.raises(UserError, match="sequence parallelism"):
-        loaded("A.ulysses_sequence_parallel_size=2")
+    with pytest.raises(UserError, match="the two differ"):
+        loaded("A.ulysses_sequence_parallel_size=2", "A.fsdp_config.ulysses_sequence_parallel_size=4")
 
 
 @pytest.mark.parametrize(

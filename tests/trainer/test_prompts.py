@@ -54,9 +54,8 @@ def test_t2_the_start_token_appears_once_where_it_is_expected(tokenizer, prompt,
 def test_d3_truncation_sides(side, adds_bos, expected):
     tokenizer = tiny_tokenizer(adds_bos=adds_bos)
     renderer = Renderer(tokenizer, {})
-    assert (
-        tokenizer.decode(renderer.truncate(renderer.encode([row_of("abcdefghij")])[0], 5, side)) == expected
-    )
+    (ids,) = renderer.encode([row_of("abcdefghij")])
+    assert tokenizer.decode([ids[place] for place in renderer.kept_places(side, ids, 5)]) == expected
 
 
 def test_d3_t4_the_limit_counts_the_templated_prompt_everywhere(train):

@@ -174,8 +174,11 @@ OLDER = {
         critic.grad_clip=2.0 critic.optim.clip_grad=2.0
         A.optim.warmup_style=cosine A.optim.lr_scheduler_type=cosine
         critic.optim.warmup_style=cosine critic.optim.lr_scheduler_type=cosine
-        A.ulysses_sequence_parallel_size=1 A.fsdp_config.ulysses_sequence_parallel_size=1
-        F.ulysses_sequence_parallel_size=1 F.fsdp_config.ulysses_sequence_parallel_size=1
+        A.ulysses_sequence_parallel_size=2 A.fsdp_config.ulysses_sequence_parallel_size=2
+        F.ulysses_sequence_parallel_size=4 F.fsdp_config.ulysses_sequence_parallel_size=4
+        critic.ulysses_sequence_parallel_size=2 critic.fsdp.ulysses_sequence_parallel_size=2
+        A.fsdp_config.use_torch_compile=True A.use_torch_compile=True
+        A.freeze_vision_tower=True M.freeze_vision_tower=True
         critic.model.fsdp_config.param_offload=True critic.fsdp.param_offload=True
         R.prompt_length=1024 data.max_prompt_length=1024
         R.response_length=2048 data.max_response_length=2048
@@ -210,7 +213,7 @@ def test_two_names_with_two_values_are_refused(settings):
 WITHOUT_EFFECT = """
     data.return_raw_chat=True data.filter_overlong_prompts_workers=8 data.val_batch_size=1312
     M.use_remove_padding=True M.use_fused_kernels=True M.enable_activation_offload=True M.use_shm=True
-    M.use_liger=True +M.lora.merge=True A.use_torch_compile=False F.use_torch_compile=False
+    M.use_liger=True +M.lora.merge=True F.fsdp_config.ep_size=2
     A.entropy_from_logits_with_chunking=True F.entropy_from_logits_with_chunking=True
     A.entropy_checkpointing=True F.entropy_checkpointing=True A.fsdp_config.entropy_checkpointing=True
     A.fsdp_config.forward_prefetch=True F.fsdp_config.forward_prefetch=True A.fsdp_config.use_orig_params=True
@@ -236,9 +239,8 @@ def test_a_key_without_effect_changes_nothing_and_is_reported():
 
 def test_a_missing_feature_may_be_switched_off():
     result = loaded("""
-        A.strategy=fsdp2 F.strategy=fsdp critic.strategy=fsdp2 A.fsdp_config.offload_policy=False
-        F.fsdp_config.offload_policy=False A.fsdp_config.ulysses_sequence_parallel_size=1
-        F.fsdp_config.ulysses_sequence_parallel_size=1 +M.override_config.attention_dropout=0.
+        A.strategy=fsdp2 F.strategy=fsdp critic.strategy=fsdp2
+        reward_model.ulysses_sequence_parallel_size=1 +M.override_config.attention_dropout=0.
         +M.override_config.embd_pdrop=0. +M.override_config.resid_pdrop=0. R.data_parallel_size=1
         A.optim.optimizer=AdamW trainer.default_hdfs_dir=null
     """)
@@ -248,8 +250,7 @@ def test_a_missing_feature_may_be_switched_off():
 
 def test_a_missing_feature_that_is_on_is_refused_by_name():
     settings = """
-        A.strategy=megatron A.fsdp_config.offload_policy=True F.fsdp_config.offload_policy=True
-        A.fsdp_config.ulysses_sequence_parallel_size=4 F.fsdp_config.ulysses_sequence_parallel_size=4
+        A.strategy=megatron reward_model.ulysses_sequence_parallel_size=4 critic.model.lora_rank=8
         distillation.enabled=True global_profiler.tool=nsys A.profiler.enable=True
         +M.override_config.max_position_embeddings=32768 +M.override_config.attention_dropout=0.1
         algorithm.use_pf_ppo=True A.optim.optimizer=Muon R.multi_turn.enable=True R.seed=7

@@ -7,7 +7,8 @@ from transformers import AutoModelForSequenceClassification
 from tests.obvious import flat, flat_gradient, plain_model, plain_scores, random_groups, relative_error
 from tests.tiny import FAMILIES, SHARING_FAMILIES, VOCABULARY, save_tiny_model
 from workers import matmul
-from workers.attention import Layer, PackedAttention
+from workers.attention import PackedAttention
+from workers.attention_kernels import Layer
 from workers.errors import WorkerError
 from workers.families import SHARED_PROMPT_MODEL_TYPES
 from workers.head import HeadSettings

@@ -26,9 +26,8 @@ def idle_keys(config: Config) -> dict[str, str]:
 
     pass_keys = "log_prob_micro_batch_size_per_gpu log_prob_use_dynamic_bsz log_prob_max_token_len_per_gpu"
     mark(actor.use_dynamic_bsz, "use_dynamic_bsz is on", ACTOR, "ppo_micro_batch_size_per_gpu")
-    algorithm, critic = config.algorithm, config.critic
-    # Whether a user's estimator has one is known only once its file is loaded.
-    has_critic = algorithm.adv_estimator == "gae" or bool(algorithm.adv_estimator_path)
+    critic = config.critic
+    has_critic = config.may_have_critic
     tokens_read = not actor.responses_a_pass
     tokens_read |= has_critic and not (critic.responses_a_pass(actor) or critic.ppo_max_token_len_per_gpu)
     for section, scoring in config.scoring_passes.items():
@@ -46,11 +45,22 @@ def idle_keys(config: Config) -> dict[str, str]:
         "shuffle",
     )
     mark(not actor.use_kl_loss, "use_kl_loss is off", ACTOR, "kl_loss_coef kl_loss_type")
-    mark(not config.has_reference, "there is no KL term", REF, f"{pass_keys} fsdp_config")
+    mark(not config.has_reference, "there is no KL term", REF, f"{pass_keys} use_torch_compile fsdp_config")
     lora = workers.model
     mark(not lora.uses_lora, "LoRA is off", MODEL, "lora_alpha target_modules exclude_modules")
     mark(lora.lora_adapter_path, "the adapter brings its own", MODEL, "target_modules exclude_modules")
-    mark(lora.uses_lora, "the reference is the actor without its training", REF, "fsdp_config")
+    mark(
+        lora.uses_lora,
+        "the reference is the actor without its training",
+        REF,
+        "use_torch_compile fsdp_config",
+    )
+    for section, fsdp, names in (
+        (f"{ACTOR}.fsdp_config", actor.fsdp_config, "param_offload optimizer_offload"),
+        (f"{REF}.fsdp_config", workers.ref.fsdp_config, "param_offload"),
+        ("critic.fsdp", critic.fsdp, "param_offload optimizer_offload"),
+    ):
+        mark(fsdp.offload_policy, "offload_policy already keeps all on the host", section, names)
     mark(None not in (actor.clip_ratio_low, actor.clip_ratio_high), "both sides are set", ACTOR, "clip_ratio")
     mark(
         one_mini_batch

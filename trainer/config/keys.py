@@ -15,6 +15,7 @@ CONF = Path(__file__).resolve().parents[2] / "conf"
 
 FREE_FORM = (
     "data.apply_chat_template_kwargs",
+    "data.mm_processor_kwargs",
     "reward.custom_reward_function.reward_kwargs",
     "actor_rollout_ref.rollout.engine_kwargs.vllm",
     "reward.reward_model.rollout.engine_kwargs.vllm",

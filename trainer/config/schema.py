@@ -62,6 +62,7 @@ class Data(Section):
     train_max_samples: CountOrAll
     val_max_samples: CountOrAll
     apply_chat_template_kwargs: FreeForm
+    mm_processor_kwargs: FreeForm
     cache_dir: Text | None
 
 
@@ -75,6 +76,7 @@ class Model(Section):
     target_modules: Text | Annotated[list[Text], Field(min_length=1)]
     exclude_modules: Text | list[Text] | None
     lora_adapter_path: Text | None
+    freeze_vision_tower: bool
 
     @property
     def uses_lora(self) -> bool:
@@ -99,8 +101,11 @@ class Fsdp(Section):
     model_dtype: Dtype
     fsdp_size: CountOrAll
     reshard_after_forward: bool
+    ulysses_sequence_parallel_size: PositiveInt
+    ep_size: PositiveInt
     param_offload: bool
     optimizer_offload: bool
+    offload_policy: bool
 
 
 class CheckpointContents(Section):
@@ -123,6 +128,7 @@ class Actor(Section):
     use_dynamic_bsz: bool
     ppo_max_token_len_per_gpu: PositiveInt | None
     loss_chunk_size: PositiveInt | None
+    use_torch_compile: bool
     policy_loss: PolicyLoss
     clip_ratio: NonNegativeFloat
     clip_ratio_low: NonNegativeFloat | None
@@ -187,10 +193,13 @@ class Rollout(ScoringPass, Engine):
 
 
 class ReferenceFsdp(Section):
+    ulysses_sequence_parallel_size: PositiveInt | None
     param_offload: bool
+    offload_policy: bool
 
 
 class Reference(ScoringPass):
+    use_torch_compile: bool | None
     fsdp_config: ReferenceFsdp
 
 
@@ -210,8 +219,12 @@ class CriticModel(Section):
 
 
 class CriticFsdp(Section):
+    ulysses_sequence_parallel_size: PositiveInt | None
+    ep_size: PositiveInt | None
+    use_torch_compile: bool | None
     param_offload: bool
     optimizer_offload: bool
+    offload_policy: bool
 
 
 class Critic(Section):
@@ -398,6 +411,21 @@ class Config(Section):
     @property
     def overlong_limit(self) -> int:
         return self.reward.reward_kwargs.max_resp_len or self.data.max_response_length
+
+    @property
+    def offloads_in_passes(self) -> bool:
+        """Whether a model that the run may have has `offload_policy`."""
+        workers = self.actor_rollout_ref
+        return (
+            workers.actor.fsdp_config.offload_policy
+            or (workers.ref.fsdp_config.offload_policy and self.has_reference and not workers.model.uses_lora)
+            or (self.critic.fsdp.offload_policy and self.may_have_critic)
+        )
+
+    @property
+    def may_have_critic(self) -> bool:
+        """Whether a user's estimator has one is known only once its file is loaded."""
+        return self.algorithm.adv_estimator == "gae" or bool(self.algorithm.adv_estimator_path)
 
     @property
     def has_reference(self) -> bool:

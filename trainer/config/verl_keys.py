@@ -39,6 +39,8 @@ RENAMED = {
         f"{role}.ulysses_sequence_parallel_size": f"{role}.fsdp_config.ulysses_sequence_parallel_size"
         for role in (ACTOR, REF)
     },
+    **{f"{role}.fsdp_config.use_torch_compile": f"{role}.use_torch_compile" for role in (ACTOR, REF)},
+    f"{ACTOR}.freeze_vision_tower": f"{MODEL}.freeze_vision_tower",
 }
 
 
@@ -67,7 +69,9 @@ _WITHOUT_EFFECT = {
     "the prompt is shared wherever the model allows it": [f"{ACTOR}.use_prefix_grouper"],
     "the critic is always saved with its optimizer": ["critic.checkpoint.save_contents"],
     "a step waits for its checkpoint": _keys((ACTOR, "critic"), "checkpoint.async_save"),
-    "the reference is sharded like the actor": _keys(f"{REF}.fsdp_config", "reshard_after_forward fsdp_size"),
+    "the reference is sharded like the actor": _keys(
+        f"{REF}.fsdp_config", "reshard_after_forward fsdp_size ep_size"
+    ),
     "the sampler always gets its weights from the actor": _keys(ROLLOUT, "load_format layered_summon"),
     "the reward model is not sharded by FSDP": _keys(
         "reward_model.model.fsdp_config", "param_offload fsdp_size wrap_policy reshard_after_forward"
@@ -84,7 +88,6 @@ _WITHOUT_EFFECT = {
         *_keys((*_MODELS, ACTOR, "reward_model.model"), "use_remove_padding use_fused_kernels"),
         *_keys((ACTOR, REF, *_FSDP), "entropy_from_logits_with_chunking entropy_checkpointing"),
     ],
-    "nothing is compiled": _keys((ACTOR, REF, *_FSDP, "critic.fsdp"), "use_torch_compile"),
     "activations stay on the device": _keys(_MODELS, "enable_activation_offload"),
     "the reference has the actor's precision": _keys(f"{REF}.fsdp_config", "dtype model_dtype"),
     "the sampler's log-probs are always kept": [f"{ROLLOUT}.calculate_log_probs"],
@@ -129,12 +132,6 @@ def _unsupported(keys: list[str], feature: str, *off: Any) -> dict[str, Unsuppor
 
 
 UNSUPPORTED = {
-    **_unsupported(_keys((*_FSDP, "critic.fsdp"), "offload_policy"), "offloading during a pass", False),
-    **_unsupported(
-        _keys((*_FSDP, "critic.fsdp"), "ulysses_sequence_parallel_size"), "sequence parallelism", 1
-    ),
-    **_unsupported(_keys(_FSDP, "ep_size"), "expert parallelism", 1),
-    **_unsupported(_keys((MODEL, ACTOR), "freeze_vision_tower"), "training on images", False),
     **_unsupported(["critic.model.lora_rank"], "LoRA for the critic", 0),
     **_unsupported(["trainer.default_hdfs_dir"], "HDFS", None),
     **_unsupported(
@@ -151,7 +148,9 @@ UNSUPPORTED = {
     **_unsupported(["algorithm.use_pf_ppo"], "resampling by reward", False),
     **_unsupported([f"{ACTOR}.use_token_level_loss"], "averaging other than by loss_agg_mode", True),
     **_unsupported([f"{MODEL}.torch_dtype"], "setting the precision other than under fsdp_config"),
-    **_unsupported(["reward_model.ulysses_sequence_parallel_size"], "sequence parallelism", 1),
+    **_unsupported(
+        ["reward_model.ulysses_sequence_parallel_size"], "sequence parallelism for a reward model", 1
+    ),
     **_unsupported(
         _keys(_ENGINES, "data_parallel_size expert_parallel_size pipeline_model_parallel_size"),
         "splitting an engine other than by tensor_model_parallel_size",

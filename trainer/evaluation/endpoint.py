@@ -10,14 +10,17 @@ import numpy as np
 
 from reward.client import Client
 from reward.mix import Mix
+from reward.records import Question
 from reward.remote import Remote, endpoint
 from trainer.config.keys import defaults
 from trainer.config.schema import Config
 from trainer.errors import UserError
+from trainer.image_column import PLACEHOLDER, as_parts
 from trainer.progress import with_progress
 from trainer.prompts import Prompt
 from trainer.scoring import Scorer
-from workers.records import Group, Response
+from workers.images import data_url
+from workers.records import Group, Image, Response
 from workers.rollout.engine import Request, Sampling
 
 _KEYS = "eval.endpoint"
@@ -139,6 +142,8 @@ class EndpointSampler:
             self._sampling,
             self._config.eval.endpoint,
         )
+        if images := self._prompts[index].images():
+            prompt = _with_images(self._prompts[index].question, images)
         variables, samples = self._config.data.apply_chat_template_kwargs, sampling.temperature > 0
         fields: dict[str, Any] = {
             "model": own.model,
@@ -154,6 +159,18 @@ class EndpointSampler:
             "chat_template_kwargs": None if isinstance(prompt, str) else variables or None,
         }
         return {name: value for name, value in (fields | own.extra_body).items() if value is not None}
+
+
+def _with_images(question: Question, images: Sequence[Image]) -> list[dict[str, Any]]:
+    """Each image goes inside the request."""
+    messages = [] if isinstance(question.prompt, str) else question.prompt
+    if sum(message["content"].count(PLACEHOLDER) for message in messages) != len(images):
+        raise UserError(
+            f"{question.where}: for an endpoint, the prompt must be a list of messages with {PLACEHOLDER} "
+            f"once for each of the row's {len(images)} images."
+        )
+    parts = [{"type": "image_url", "image_url": {"url": data_url(image.data)}} for image in images]
+    return [message | {"content": as_parts(message["content"], parts)} for message in messages]
 
 
 def _route(prompt: Prompt) -> str:

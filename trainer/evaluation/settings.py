@@ -31,9 +31,13 @@ def _keys(section: str, names: str = "", *, but: str = "") -> list[str]:
 
 _FOR_TRAINING = [
     *_keys("data", "train_files train_batch_size gen_batch_size train_max_samples"),
-    *_keys(MODEL, "enable_gradient_checkpointing lora_rank lora_alpha target_modules exclude_modules"),
+    *_keys(
+        MODEL,
+        "enable_gradient_checkpointing lora_rank lora_alpha target_modules exclude_modules "
+        "freeze_vision_tower",
+    ),
     *_keys(ACTOR, but="fsdp_config"),
-    f"{ACTOR}.fsdp_config.optimizer_offload",
+    *_keys(f"{ACTOR}.fsdp_config", "optimizer_offload ulysses_sequence_parallel_size"),
     *_keys(ROLLOUT, "n temperature top_p top_k oversample_ratio partial_rollout max_staleness"),
     *(key for key in _keys(ROLLOUT) if ".log_prob_" in key),
     *(key for section in (REF, "critic", "algorithm") for key in _keys(section)),
@@ -50,7 +54,7 @@ _FOR_SEPARATE_SAMPLERS = [
     *_keys(ROLLOUT, "nnodes n_gpus_per_node server_url"),
 ]
 _FOR_A_LOCAL_MODEL = [
-    *_keys("data", "max_prompt_length filter_overlong_prompts truncation cache_dir"),
+    *_keys("data", "max_prompt_length filter_overlong_prompts truncation cache_dir mm_processor_kwargs"),
     *_keys("actor_rollout_ref", but="rollout.val_kwargs rollout.ignore_eos"),
     *_keys("trainer", "nnodes n_gpus_per_node ray_wait_register_center_timeout overlap_stages"),
     *_keys("ray_kwargs"),

@@ -15,7 +15,7 @@ from workers.learner import Backward
 from workers.placement.layout import Cluster, Devices
 from workers.placement.pool import Handle, RewardPool, SamplerPool, TrainerPool
 from workers.ranks import Ranks
-from workers.records import Group, Loss, TokenScores, TrainingGroup, ValueGroup, ValueLoss
+from workers.records import Encoded, Group, Image, Loss, TokenScores, TrainingGroup, ValueGroup, ValueLoss
 from workers.reward_worker import RewardSettings, RewardWorker
 from workers.rollout.bridge import BridgePlace
 from workers.rollout.engine import Request, Sampling
@@ -30,6 +30,7 @@ class Trainers(Protocol):
     def identity(self) -> Identity: ...
     def usage(self) -> list[Usage]: ...
     def require_file(self, file: Path) -> None: ...
+    def encode_images(self, images: Sequence[Image]) -> list[Encoded]: ...
     def score_with_actor(self, groups: Sequence[Group]) -> list[list[TokenScores]]: ...
     def score_with_reference(self, groups: Sequence[Group]) -> list[list[TokenScores]]: ...
     def score_with_critic(self, groups: Sequence[Group]) -> list[list[Tensor]]: ...
@@ -110,7 +111,7 @@ def start_workers(
             workers = start_team(cluster.samplers).add(SamplerWorker, settings)
             sync = _bridge(trainers, workers, team.rendezvous, cluster.collective_timeout)
             samplers = SamplerPool(workers, settings.engine.tensor_parallel, sync)
-        yield Started(TrainerPool(trainers), samplers, scorers)
+        yield Started(TrainerPool(trainers, settings), samplers, scorers)
 
 
 def _bridge(

@@ -11,8 +11,10 @@ from torch import Tensor
 
 from workers.hybrid import Identity
 from workers.learner import Backward
-from workers.records import Group, Loss, TokenScores, TrainingGroup, ValueGroup, ValueLoss
+from workers.records import Encoded, Group, Image, Loss, TokenScores, TrainingGroup, ValueGroup, ValueLoss
 from workers.rollout.engine import Request, Sampling
+from workers.settings import WorkerSettings
+from workers.sharding import Sharding
 from workers.usage import Usage
 
 Item = TypeVar("Item")
@@ -111,10 +113,15 @@ class SamplerPool:
 
 
 class TrainerPool:
-    """A group stays whole on one rank. A rank without work is called all the same, for the collectives."""
+    """A group stays whole on one rank, or on one run of ranks that split its sequences.
 
-    def __init__(self, workers: Handle) -> None:
+    A rank without work is called all the same, for the collectives.
+    """
+
+    def __init__(self, workers: Handle, settings: WorkerSettings) -> None:
         self._workers = workers
+        self._actor, self._reference = settings.sharding, settings.reference_sharding
+        self._critic = settings.critic.sharding if settings.critic else settings.sharding
 
     def identity(self) -> Identity:
         return self._workers.everywhere("identity")[0]
@@ -125,22 +132,25 @@ class TrainerPool:
     def require_file(self, file: Path) -> None:
         self._workers.everywhere("require_file", file)
 
+    def encode_images(self, images: Sequence[Image]) -> list[Encoded]:
+        return _in_order(*self._workers.spread("encode_images", images, [len(i.span) for i in images]))
+
     def score_with_actor(self, groups: Sequence[Group]) -> list[list[TokenScores]]:
-        return self._score("score_with_actor", groups)
+        return self._score("score_with_actor", self._actor, groups)
 
     def score_with_reference(self, groups: Sequence[Group]) -> list[list[TokenScores]]:
-        return self._score("score_with_reference", groups)
+        return self._score("score_with_reference", self._reference, groups)
 
     def score_with_critic(self, groups: Sequence[Group]) -> list[list[Tensor]]:
-        return self._score("score_with_critic", groups)
+        return self._score("score_with_critic", self._critic, groups)
 
     def update(self, batch: Sequence[TrainingGroup], loss: Loss, lr: float) -> tuple[Backward, float]:
-        return self._update("update", batch, loss, lr)
+        return self._update("update", self._actor, batch, loss, lr)
 
     def update_critic(
         self, batch: Sequence[ValueGroup], loss: ValueLoss, lr: float
     ) -> tuple[Backward, float]:
-        return self._update("update_critic", batch, loss, lr)
+        return self._update("update_critic", self._critic, batch, loss, lr)
 
     def rest(self) -> None:
         self._workers.everywhere("rest")
@@ -157,21 +167,29 @@ class TrainerPool:
     def save_pretrained(self, folder: Path) -> None:
         self._workers.everywhere("save_pretrained", folder)
 
-    def _score(self, method: str, groups: Sequence[Group]) -> list[Any]:
-        return _in_order(*self._workers.spread(method, groups, list(map(_tokens, groups))))
+    def _score(self, method: str, model: Sharding, groups: Sequence[Group]) -> list[Any]:
+        costs = list(map(_tokens, groups))
+        return _in_order(*self._workers.spread(method, groups, costs, together=model.sequence_parallel))
 
     def _update(
-        self, method: str, batch: Sequence[TrainingGroup | ValueGroup], loss: Loss | ValueLoss, lr: float
+        self,
+        method: str,
+        model: Sharding,
+        batch: Sequence[TrainingGroup | ValueGroup],
+        loss: Loss | ValueLoss,
+        lr: float,
     ) -> tuple[Backward, float]:
         # Ranks run the groups with a gradient together and then the others, so each kind is evened out.
-        shares: list[list[int]] = [[] for _ in range(self._workers.size)]
+        together = model.sequence_parallel
+        shares: list[list[int]] = [[] for _ in range(self._workers.size // together)]
         for gradient in (True, False):
             kind = [index for index, item in enumerate(batch) if item.needs_gradient == gradient]
             for share, dealt in zip(
                 shares, deal([_tokens(batch[i].group) for i in kind], len(shares)), strict=True
             ):
                 share += [kind[i] for i in dealt]
-        results = self._workers.call(method, [([batch[i] for i in share], loss, lr) for share in shares])
+        calls = [([batch[i] for i in share], loss, lr) for share in shares for _ in range(together)]
+        results = self._workers.call(method, calls)[::together]
         backwards: list[Backward] = [backward for backward, _ in results]
         metrics: Counter[str] = Counter()
         for backward in backwards:
@@ -181,5 +199,6 @@ class TrainerPool:
             scores=_in_order(shares, [backward.scores for backward in backwards]),
             micro_batches=max(backward.micro_batches for backward in backwards),
             fed_tokens=[tokens for backward in backwards for tokens in backward.fed_tokens],
+            experts=backwards[0].experts,
         )
         return merged, results[0][1]

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from transformers import PretrainedConfig
 
-from workers.attention import Layer, PackedAttention, additive_mask, cap_scores
+from workers.attention import PackedAttention
+from workers.attention_kernels import Layer, additive_mask, cap_scores
 from workers.packing import Pack, Segment
 
 
@@ -24,6 +25,7 @@ class TokenShape:
 
     @classmethod
     def of(cls, config: PretrainedConfig, dtype: torch.dtype) -> "TokenShape":
+        config = config.get_text_config()
         head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         return cls(config.num_hidden_layers, config.num_key_value_heads, head_size, dtype)
 

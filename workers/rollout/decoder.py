@@ -7,12 +7,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from workers.experts import expert_modules
 from workers.packing import Pack
 from workers.policy import Policy
 from workers.rollout.cache import DecodeAttention, PrefillAttention, ResumeAttention, Span, TokenShape
-from workers.rollout.engine import Sampling
+from workers.rollout.engine import Request, Sampling
 from workers.rollout.graphs import Replayer
 from workers.rollout.sampling import choose_tokens
+from workers.vision import Feed
 
 # On a GPU the host looks at the rows only this often, since each look stalls the device.
 _GPU_STEPS_BETWEEN_LOOKS = 16
@@ -71,13 +73,15 @@ class Decoder:
         self.rows: list[Row] = []
         self._policy, self._sampling = policy, sampling
         self._device = device = policy.device
-        config, dtype = policy.model.config, policy.model.dtype
+        config, dtype = policy.model.config.get_text_config(), policy.model.dtype
         shape = TokenShape.of(config, dtype)
         self._prompts = shape.allocate(
             capacity.prompts, stored_length(capacity.prompt_length, device), device
         )
         self._responses = shape.allocate(capacity.rows, stored_length(sampling.max_tokens, device), device)
         self._last_hidden = torch.zeros(capacity.prompts, config.hidden_size, dtype=dtype, device=device)
+        # How far the positions after each prompt are from a plain count of its tokens.
+        self._shifts = torch.zeros(capacity.prompts, dtype=torch.long, device=device)
         self._is_end = torch.isin(torch.arange(config.vocab_size), torch.tensor(sorted(end_ids))).to(device)
 
         per_token = (capacity.rows, sampling.max_tokens)
@@ -88,21 +92,21 @@ class Decoder:
         self._end = torch.zeros(capacity.rows, dtype=torch.long, device=device)
         # Slot, lane, prompt length and tokens drawn, for each row.
         self._layout = torch.zeros(4, capacity.rows, dtype=torch.long, device=device)
-        self._replayer = Replayer[_Extent]() if device.type == "cuda" else None
+        # On some GPUs the experts' kernel reads its sizes on the host, which a graph cannot hold.
+        self._replayer = Replayer[_Extent]() if device.type == "cuda" and not expert_modules(policy) else None
 
     @property
     def stride(self) -> int:
         """The most tokens that one `advance` draws."""
-        return _GPU_STEPS_BETWEEN_LOOKS if self._replayer else 1
+        return _GPU_STEPS_BETWEEN_LOOKS if self._device.type == "cuda" else 1
 
-    def prefill(self, prompts: Sequence[list[int]], slots: list[int]) -> None:
+    def prefill(self, requests: Sequence[Request], slots: list[int]) -> None:
         pack = Pack()
-        ends = [pack.add(prompt_ids)[-1] for prompt_ids in prompts]
-        token_ids, positions = torch.tensor([pack.token_ids, pack.positions], device=self._device)
-        hidden = self._policy.hidden_states(
-            token_ids, positions, PrefillAttention(pack, slots, self._prompts)
-        )
-        self._last_hidden[slots] = hidden[ends]
+        prompts = [pack.add(request.prompt_ids, images=request.images) for request in requests]
+        feed = self._policy.feed(pack)
+        hidden = self._policy.hidden_states(feed, PrefillAttention(pack, slots, self._prompts))
+        self._last_hidden[slots] = hidden[[prompt[-1] for prompt in prompts]]
+        self._shifts[slots] = self._shifts.new_tensor([feed.shifts.get(prompt, 0) for prompt in prompts])
 
     def admit(self, rows: list[Row], uniforms: Tensor) -> None:
         """Start rows whose prompts are prefilled, by drawing their first token."""
@@ -129,10 +133,10 @@ class Decoder:
                 positions += range(row.prompt_length, row.prompt_length + len(fed))
                 spans.append(Span(row.slot, row.prompt_length, place, len(fed)))
         if spans:
-            inputs = torch.tensor([token_ids, positions], device=self._device)
-            self._policy.hidden_states(
-                inputs[0], inputs[1], ResumeAttention(spans, self._prompts, self._responses)
-            )
+            slots = [span.slot for span in spans for _ in range(span.length)]
+            inputs = torch.tensor([token_ids, positions, slots], device=self._device)
+            feed = Feed(inputs[0], inputs[1] + self._shifts[inputs[2]])
+            self._policy.hidden_states(feed, ResumeAttention(spans, self._prompts, self._responses))
 
     def advance(self) -> None:
         """Draw one more token for every row, or on a GPU several."""
@@ -155,7 +159,8 @@ class Decoder:
         if self._replayer:
             self._replayer.run(self._step, extent, steps)
         else:
-            self._step(extent)
+            for _ in range(steps):
+                self._step(extent)
 
     def retire(self) -> list[Finished]:
         """Take out the rows that have ended or reached the limit."""
@@ -208,7 +213,9 @@ class Decoder:
             offset=offset,
         )
         token_ids = self._tokens[places].gather(1, offset[:, None])[:, 0]
-        hidden = self._policy.hidden_states(token_ids, prompt_length + offset, attention)
+        hidden = self._policy.hidden_states(
+            Feed(token_ids, prompt_length + offset + self._shifts[slot]), attention
+        )
         self._draw(self._policy.logits(hidden), places, drawn)
         drawn += 1
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from workers.ranks import Weights
-from workers.records import Group, Response
+from workers.records import Group, Image, Response
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ class Request:
     seed: tuple[int, ...]
     # From a rollout that was cut short: each response as far as it got.
     begun: Sequence[Response] = ()
+    images: Sequence[Image] = ()
 
     def prefix(self, sample: int) -> list[int]:
         return self.begun[sample].token_ids if self.begun else []

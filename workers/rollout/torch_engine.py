@@ -91,12 +91,13 @@ class TorchEngine(RolloutEngine):
             # The weights and optimizer stay on the GPU, and prefill needs room beside the cache.
             memory = min(memory, int(0.8 * free_memory(device)))
         longest = max(len(request.prompt_ids) for request in requests)
-        token_bytes = TokenShape.of(model.config, model.dtype).bytes
+        config = model.config.get_text_config()
+        token_bytes = TokenShape.of(config, model.dtype).bytes
         prompt_bytes = stored_length(longest, device) * token_bytes
         row_bytes = stored_length(sampling.max_tokens, device) * token_bytes
         # A decode step also holds attention scores: for each row, and for every lane of every prompt.
-        scores = model.config.num_attention_heads * (longest + sampling.max_tokens)
-        row_bytes += model.config.vocab_size * _SAMPLING_BYTES + 4 * scores * _SCORE_BYTES
+        scores = config.num_attention_heads * (longest + sampling.max_tokens)
+        row_bytes += config.vocab_size * _SAMPLING_BYTES + 4 * scores * _SCORE_BYTES
         prompt_bytes += min(sampling.n, self._limits.running_responses) * scores * _SCORE_BYTES
         for rows in range(min(len(requests) * sampling.n, self._limits.running_responses), 0, -1):
             prompts = (memory - rows * row_bytes) // prompt_bytes
@@ -168,7 +169,7 @@ class _SharedDecoding:
             self._waiting.popleft()
         for batch in plan_micro_batches(new_prompts, self._prefill_budget):
             indices = [index for index, _ in batch.pieces]
-            decoder.prefill([requests[i].prompt_ids for i in indices], [self._slots[i] for i in indices])
+            decoder.prefill([requests[i] for i in indices], [self._slots[i] for i in indices])
 
         if fresh := [row for row in rows if not self._prefix(row)]:
             decoder.admit(fresh, self._uniforms(fresh))

@@ -1,12 +1,15 @@
 """The rollout engine on vLLM."""
 
+import hashlib
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import torch
 
 from workers.errors import WorkerError
+from workers.images import ImageSettings, decode
 from workers.loading import load_outline
 from workers.ranks import Weights
 from workers.records import Response
@@ -27,10 +30,18 @@ class VllmEngine(RolloutEngine):
         device: torch.device,
         settings: EngineSettings,
         end_ids: frozenset[int],
+        images: ImageSettings | None = None,
     ) -> None:
-        self._vllm = Vllm(
-            path, trust_remote_code, device, settings, load_format="dummy", logprobs_mode="processed_logprobs"
-        )
+        role: dict[str, Any] = {"load_format": "dummy", "logprobs_mode": "processed_logprobs"}
+        if images:
+            role |= {
+                # Its processor needs the tokenizer.
+                "skip_tokenizer_init": False,
+                "mm_processor_kwargs": dict(images.options),
+                # With a limit of 0, vLLM would leave the tower out.
+                "limit_mm_per_prompt": {"image": max(1, images.most_a_prompt), "video": 0},
+            }
+        self._vllm = Vllm(path, trust_remote_code, device, settings, **role)
         self._outline, self._end_ids = load_outline(path, trust_remote_code), end_ids
         self.version, self._has_weights = 0, False
         self._asleep: set[str] = set()
@@ -53,7 +64,8 @@ class VllmEngine(RolloutEngine):
             raise RuntimeError("The engine has no weights")
         self._wake("kv_cache")
         end_ids = frozenset() if sampling.ignore_eos else self._end_ids
-        return _VllmDecoding(self._vllm, requests, places, sampling, end_ids, self.version)
+        token = getattr(self._outline.config, "image_token_id", 0)
+        return _VllmDecoding(self._vllm, requests, places, sampling, end_ids, token, self.version)
 
     def _wake(self, part: str) -> None:
         if part in self._asleep:
@@ -79,6 +91,16 @@ def sampling_options(
     }
 
 
+def _inputs(request: Request, image_token: int) -> tuple[list[int], list[tuple[str, Any]]]:
+    """vLLM wants one placeholder for an image, and encodes images of the same name only once."""
+    token_ids = list(request.prompt_ids)
+    for image in reversed(request.images):
+        token_ids[image.span.start : image.span.stop] = [image_token]
+    return token_ids, [
+        (hashlib.sha256(image.data).hexdigest(), decode(image.data)) for image in request.images
+    ]
+
+
 class _VllmDecoding:
     """A request a response gives each its own seed. The prefix cache shares the prompt among them."""
 
@@ -91,23 +113,35 @@ class _VllmDecoding:
         places: Sequence[Place],
         sampling: Sampling,
         end_ids: frozenset[int],
+        image_token: int,
         version: int,
     ) -> None:
         self._vllm, self._end_ids, self._version = vllm, end_ids, version
         self._running: dict[str, tuple[Place, list[int], list[float]]] = {}
+        # As the actor will read them, for the responses whose images vLLM has yet to place.
+        self._prompts = dict[str, list[int]]()
+        inputs = lru_cache(1)(lambda index: _inputs(requests[index], image_token))
         for index, sample in places:
             request, prefix = requests[index], requests[index].prefix(sample)
             options = sampling_options(request, sample, len(prefix), sampling, end_ids) | {
                 "detokenize": False
             }
+            token_ids, images = inputs(index)
             vllm.submit(
-                f"{index}-{sample}", request.prompt_ids + prefix, options, streamed=sampling.may_be_cut
+                f"{index}-{sample}", token_ids + prefix, images, options, streamed=sampling.may_be_cut
             )
+            if images:
+                self._prompts[f"{index}-{sample}"] = request.prompt_ids + prefix
             self._running[f"{index}-{sample}"] = ((index, sample), [], [])
 
     def step(self) -> dict[Place, Response]:
         finished = []
-        for name, output in self._vllm.step().items():
+        for name, (prompt_ids, output) in self._vllm.step().items():
+            if self._prompts.pop(name, prompt_ids) != prompt_ids:
+                raise WorkerError(
+                    "vLLM gave an image other tokens than the model's processor did. Check "
+                    "data.mm_processor_kwargs, or set actor_rollout_ref.rollout.name=torch."
+                )
             if output.finish_reason not in (None, "stop", "length"):
                 raise WorkerError(f"vLLM gave up a response ({output.finish_reason}). Its log may say why.")
             _, token_ids, logprobs = self._running[name]

@@ -1,0 +1,74 @@
+"""Generate a task with images: name the colour and the kind of a drawn shape."""
+
+import io
+import math
+import random
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from PIL import Image, ImageDraw
+
+from data_prep.command import command_parser, save_and_report, save_folder, short_errors, split_sizes
+from data_prep.output import SIDES
+from data_prep.schema import row_fields
+
+__all__ = ["main"]
+
+_SIZE = 256
+_COLOURS = {
+    "red": (220, 30, 30),
+    "green": (30, 160, 50),
+    "blue": (30, 70, 220),
+    "yellow": (240, 210, 20),
+    "purple": (140, 40, 180),
+    "black": (15, 15, 15),
+}
+# Each shape's corners, as distances from its centre that go round it evenly.
+_SHAPES = {"circle": [1.0] * 72, "square": [1.0] * 4, "triangle": [1.0] * 3, "star": [1.0, 0.42] * 5}
+_QUESTION = "<image>What is the colour and the shape? Answer in two words."
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = command_parser("shapes", __doc__)
+    parser.add_argument("--rows", type=int, default=1000, help="rows in both files together (default 1000)")
+    parser.add_argument("--seed", type=int, default=0, help="picks the pictures (default 0)")
+    args = parser.parse_args(argv)
+    with short_errors():
+        sizes = split_sizes(args.rows, args.test_fraction)
+        rows = ((side, _row(side, index, args.seed)) for side in SIDES for index in range(sizes[side]))
+        save_and_report(save_folder(args), rows, dropped=Counter())
+
+
+def _row(split: str, index: int, seed: int) -> dict[str, Any]:
+    chance = random.Random(f"{split} {seed} {index}")
+    colour, shape = chance.choice(list(_COLOURS)), chance.choice(list(_SHAPES))
+    fields = row_fields(
+        data_source="shapes",
+        prompt=[{"role": "user", "content": _QUESTION}],
+        ability="vision",
+        style="rule",
+        ground_truth=f"{colour} {shape}",
+        extra_info={"split": split, "index": index},
+    )
+    return fields | {"images": [{"bytes": _draw(colour, shape, chance)}]}
+
+
+def _draw(colour: str, shape: str, chance: random.Random) -> bytes:
+    radius, corners = chance.uniform(0.18, 0.4) * _SIZE, _SHAPES[shape]
+    x, y = (chance.uniform(radius, _SIZE - radius) for _ in range(2))
+    # Nearly upright, since a square on its corner has another name.
+    turn = chance.uniform(-0.2, 0.2) + (math.pi / 4 if shape == "square" else 0)
+    angles = [turn + 2 * math.pi * corner / len(corners) for corner in range(len(corners))]
+    points = [
+        (x + radius * reach * math.sin(angle), y - radius * reach * math.cos(angle))
+        for reach, angle in zip(corners, angles, strict=True)
+    ]
+    picture, file = Image.new("RGB", (_SIZE, _SIZE), "white"), io.BytesIO()
+    ImageDraw.Draw(picture).polygon(points, fill=_COLOURS[colour])
+    picture.save(file, "PNG")
+    return file.getvalue()
+
+
+if __name__ == "__main__":
+    main()

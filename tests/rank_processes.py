@@ -1,0 +1,112 @@
+"""Ranks on gloo over loopback, without Ray, and what they compute for comparing with plain transformers."""
+
+import multiprocessing
+import os
+from concurrent.futures import FIRST_EXCEPTION, ProcessPoolExecutor, wait
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+
+from workers.actor import Actor
+from workers.compiling import compile_blocks
+from workers.critic import ValueModel
+from workers.experts import expert_modules
+from workers.head import HeadSettings
+from workers.optimizer import Optimizer, OptimizerSettings
+from workers.packing import Budget
+from workers.policy import Policy
+from workers.ranks import whole
+from workers.records import TrainingGroup
+from workers.sharding import load_unconverted, shard
+
+HEAD = HeadSettings(temperature=0.7, chunk_size=5)
+ADAMW = OptimizerSettings((0.9, 0.999), 1e-3, 0.01, 0.5)
+
+
+def _join(file, rank, size):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    store = dist.FileStore(file, size)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=120))
+
+
+@contextmanager
+def rank_processes(size, folder):
+    """Gives a function that runs a function on all ranks, and gives their results."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__])
+    with ExitStack() as stack:
+        pools = [
+            stack.enter_context(ProcessPoolExecutor(1, context, _join, (str(folder / "store"), rank, size)))
+            for rank in range(size)
+        ]
+
+        def everywhere(function, *arguments, **options):
+            futures = [pool.submit(function, *arguments, **options) for pool in pools]
+            for future in wait(futures, return_when=FIRST_EXCEPTION).done:
+                future.result()
+            return [future.result() for future in futures]
+
+        yield everywhere
+
+
+def weights_of(response):
+    """How much each token's log-prob counts in `loss`."""
+    return torch.tensor(response.token_ids).float().sin()
+
+
+def loss(inputs):
+    return ((inputs.logprobs + 0.3 * inputs.entropy) * inputs.advantages)[inputs.mask].sum(), {}
+
+
+def sharded_actor(folder, sharding, budget, images=None, is_critic=False, checkpointing=True):
+    policy = load_unconverted(folder, torch.float32, False, ValueModel if is_critic else Policy)
+    shard(policy.read_images(images), torch.device("cpu"), sharding, torch.float32, torch.float32)
+    if sharding.compiles:
+        compile_blocks(policy.blocks())
+    if checkpointing:
+        policy.enable_gradient_checkpointing()
+    return Actor(policy, Optimizer(policy, ADAMW, None), budget, HEAD)
+
+
+def backward(actor, groups, sharding):
+    together = sharding.sequence_parallel
+    own = groups[dist.get_rank() // together :: dist.get_world_size() // together]
+    return actor.backward(
+        [TrainingGroup(g, list(map(weights_of, g.responses)), None, None) for g in own], loss
+    )
+
+
+def one_update(folder, groups, sharding, budget=Budget(), **options):  # noqa: B008
+    """Tensors go back as arrays, since a pool would send them as shared memory."""
+    actor = sharded_actor(folder, sharding, budget, **options)
+    found = backward(actor, groups, sharding)
+    trained = [(name, w) for name, w in actor.policy.model.named_parameters() if w.requires_grad]
+    result = {
+        "logprobs": [[own.logprobs.numpy() for own in group] for group in found.scores],
+        "gradient": {name: whole(weight.grad).numpy().copy() for name, weight in trained},
+        "fed": found.fed_tokens[0],
+        "experts": found.experts,
+        "held_experts": sum(
+            w.to_local().numel() if isinstance(w, DTensor) else w.numel()
+            for module in expert_modules(actor.policy)
+            for w in module.parameters()
+        ),
+        "norm": actor.optimizer.step(0.01),
+    }
+    return result | {
+        "weights": {name: weight.numpy().copy() for name, weight in actor.weights(torch.float32)}
+    }
+
+
+def update_between_checkpoints(folder, groups, sharding, source, target):
+    actor = sharded_actor(folder, sharding, Budget())
+    if source:
+        actor.load_checkpoint(source)
+    backward(actor, groups, sharding)
+    actor.optimizer.step(0.01)
+    actor.save_checkpoint(target)
+    actor.save_pretrained(target / "whole")

@@ -1,0 +1,238 @@
+"""Whole runs on rows with images."""
+
+import base64
+import shutil
+import socket
+
+import PIL.Image
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+from peft import PeftModel
+
+from data_prep import shapes
+from data_prep.reader import read_records
+from tests.obvious import flat
+from tests.runs import chat_row, write_rows
+from tests.tiny import VOCABULARY
+from tests.tiny_vision import picture, plain_inputs, plain_vision_model
+from trainer import checkpoints, export
+from workers.images import decode
+from workers.vision import Vision, tower_of
+
+FROZEN = "M.freeze_vision_tower=true"
+
+
+def pictured(index, text="<image>Question", **fields):
+    return chat_row(
+        index, f"{text} {index}", **({"images": [{"bytes": picture(seed=index), "path": None}]} | fields)
+    )
+
+
+def parquet(path, rows):
+    pq.write_table(pa.Table.from_pylist(list(rows)), path)
+    return f"data.train_files={path}"
+
+
+def inline(data):
+    return f"data:image/png;base64,{base64.b64encode(data).decode()}"
+
+
+@pytest.fixture
+def seeing(vision_folder, tmp_path):
+    rows = parquet(tmp_path / "seen.parquet", [*map(pictured, range(7)), pictured(7, "Text", images=[])])
+    return lambda family="idefics3": [f"M.path={vision_folder(family)}", rows]
+
+
+@pytest.fixture
+def encodings(monkeypatch):
+    """The images that a tower has really been run on."""
+    found, encode = [], Vision.encode
+
+    def counting(self, image, device):
+        result = encode(self, image, device)
+        found.extend([image.data] * (result is not image.encoded))
+        return result
+
+    monkeypatch.setattr(Vision, "encode", counting)
+    return found
+
+
+def tower(model):
+    return flat(weight for part in tower_of(model) for weight in part.parameters())
+
+
+@pytest.mark.parametrize("family", ["idefics3", "qwen2_5_vl"])
+def test_a_run_trains_the_tower_resumes_and_exports(train, seeing, vision_folder, tmp_path, family):
+    options = [*seeing(family), "trainer.save_freq=1", "A.use_kl_loss=true", "A.ppo_mini_batch_size=2"]
+    run = train(*options)
+    assert max(run.series("training/rollout_logprobs_diff_mean")) < 1e-4
+    trained, start = plain_vision_model(run.folder / "final_model"), plain_vision_model(vision_folder(family))
+    assert not torch.equal(tower(trained), tower(start))
+
+    again = shutil.copytree(run.folder, tmp_path / "again")
+    (again / checkpoints.LATEST).write_text("1")
+    assert train(*options, folder=again).results == run.results
+    assert export.main([str(run.folder / "global_step_2"), str(tmp_path / "out")]) == 0
+    assert torch.equal(flat(plain_vision_model(tmp_path / "out").parameters()), flat(trained.parameters()))
+    folders = (vision_folder(family), tmp_path / "out", run.folder / "final_model")
+    first, *others = (dict(plain_inputs(str(folder), "<image>?", [picture()])) for folder in folders)
+    torch.testing.assert_close(others, [first, first])
+
+
+def test_a_frozen_tower_encodes_each_image_once_a_step(train, seeing, vision_folder, encodings):
+    options = [*seeing(), "A.use_kl_loss=true", "A.ppo_epochs=2", "A.ppo_micro_batch_size_per_gpu=1"]
+    options += ["A.ppo_mini_batch_size=2", "algorithm.adv_estimator=gae", "trainer.save_freq=2"]
+    run = train(*options, FROZEN)
+    assert sorted(encodings) == sorted(picture(seed=index) for index in range(7))
+    assert max(run.series("training/rollout_logprobs_diff_mean")) < 1e-4
+    trained, start = (
+        plain_vision_model(run.folder / "final_model"),
+        plain_vision_model(vision_folder("idefics3")),
+    )
+    assert torch.equal(tower(trained), tower(start))
+    assert not torch.equal(trained.lm_head.weight, start.lm_head.weight)
+    assert "no optimizer state" in train.refused(
+        *options, "trainer.total_training_steps=3", folder=run.folder
+    )
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_lora_leaves_a_frozen_tower_alone(train, seeing, vision_folder, tmp_path, frozen):
+    options = [*seeing("qwen3_vl"), "M.lora_rank=2", "M.exclude_modules=[q_proj]", "trainer.save_freq=2"]
+    run = train(*options, f"M.freeze_vision_tower={frozen}", "A.use_kl_loss=true")
+    assert max(run.series("training/rollout_logprobs_diff_mean")) < 1e-4
+    assert export.main([str(run.folder / "global_step_2"), str(tmp_path / "out")]) == 0
+    trained, start = plain_vision_model(tmp_path / "out"), plain_vision_model(vision_folder("qwen3_vl"))
+    assert torch.equal(tower(trained), tower(start)) == frozen
+    ours, theirs = (model.model.language_model.layers[0].self_attn for model in (trained, start))
+    assert torch.equal(ours.q_proj.weight, theirs.q_proj.weight)
+    assert not torch.equal(ours.v_proj.weight, theirs.v_proj.weight)
+    merged = PeftModel.from_pretrained(start, run.folder / "final_model/lora_adapter").merge_and_unload()
+    torch.testing.assert_close(flat(merged.parameters()), flat(trained.parameters()))
+
+
+def test_every_way_of_storing_an_image_gives_the_same_run(train, vision_folder, tmp_path):
+    (tmp_path / "data").mkdir()
+    for index in range(4):
+        (tmp_path / f"data/{index}.png").write_bytes(picture(seed=index))
+    entries = ["0.png", [{"image": f"file://{tmp_path}/data/1.png"}], [{"bytes": None, "path": "data/2.png"}]]
+    rows = [pictured(i, images=None, pictures=e) for i, e in enumerate([*entries, [inline(picture(seed=3))]])]
+    rows[1]["prompt"][0]["content"] = [
+        {"type": "image", "text": None},
+        {"type": "text", "text": "Question 1"},
+    ]
+    options = [f"M.path={vision_folder('idefics3')}", "trainer.total_training_steps=1"]
+    run = train(
+        *options,
+        f"data.train_files={write_rows(tmp_path / 'data/rows.jsonl', rows)}",
+        "data.image_key=pictures",
+    )
+    assert run.results == train(*options, parquet(tmp_path / "rows.parquet", map(pictured, range(4)))).results
+
+
+@pytest.mark.parametrize("side", ["left", "right", "middle"])
+def test_truncation_cuts_only_text(train, vision_folder, tmp_path, side):
+    text = "a" * 30 + "<image>" + "b" * 30 + "<image>" + "c" * 30
+    rows = (pictured(index, text, images=[picture(), picture(16, 40)]) for index in range(4))
+    options = [f"M.path={vision_folder('qwen2_vl')}", parquet(tmp_path / "long.parquet", rows)]
+    options += [f"data.truncation={side}", "trainer.total_training_steps=1"]
+    run = train(*options, "data.max_prompt_length=30")
+    (pad, _, start, end), ids = range(VOCABULARY, VOCABULARY + 4), run.dump(1)[0]["prompt_ids"]
+    assert len(ids) == 30
+    assert [token for token in ids if token >= VOCABULARY] == [
+        start,
+        *[pad] * 6,
+        end,
+        start,
+        *[pad] * 10,
+        end,
+    ]
+    assert run.series("training/rollout_logprobs_diff_mean")[0] < 1e-4
+    assert "row 1: the images alone have 20 tokens" in train.refused(*options, "data.max_prompt_length=20")
+
+
+def too_large():
+    PIL.Image.new("1", (9000, 9000)).save("large.png")
+    return "large.png"
+
+
+@pytest.mark.parametrize(
+    ("text", "images", "message"),
+    [
+        ("<image>", ["absent.png"], "images[0]: there is no file 'absent.png'"),
+        ("<image>", ["."], "images[0]: there is no file"),
+        ("<image>", ["a\0" * 5000], "images[0]: there is no file"),
+        ("<image><image>", [inline(picture()), inline(picture()[:200])], "images[1] is damaged"),
+        ("<image>", [inline(b"%!PS-Adobe-3.0 EPSF-3.0")], "images[0] is not an image"),
+        ("<image>", ["data:image/png;base64,*"], "images[0] is damaged"),
+        ("<image>", too_large, "images[0] has more than 67,108,864 pixels"),
+        ("<image>", [None], "images[0] is None"),
+        ("<image>", [{"image": "a.png", "max_pixels": 9}], "images[0] has the field 'max_pixels'"),
+        ("<image>", [inline(picture(2000, 4))], "the model's processor cannot take an image of 2000 x 4"),
+        (
+            "<image><image>",
+            [inline(picture())],
+            "the prompt has 2 placeholders for images, but the row has 1",
+        ),
+        ("None", [inline(picture())], "the prompt has 0 placeholders for images, but the row has 1"),
+        ("<image>", [], "the prompt has 1 placeholders for images, but the row has 0"),
+    ],
+    ids=lambda value: value[:30] if isinstance(value, str) else "",
+)
+def test_a_bad_image_names_its_row(train, vision_folder, no_weights, tmp_path, text, images, message):
+    rows = [*map(chat_row, range(4)), chat_row(4, text, images=images() if callable(images) else images)]
+    file = write_rows(tmp_path / "bad.jsonl", rows)
+    assert f"line 5: {message}" in train.refused(
+        f"M.path={vision_folder('qwen2_vl')}", f"data.train_files={file}"
+    )
+
+
+def test_nothing_is_fetched(train, vision_folder, no_weights, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        url = f"http://127.0.0.1:{server.getsockname()[1]}/a.png"
+        part = chat_row(0, [{"type": "image", "image": url}], images=[inline(picture())])
+        entries = (url, {"image": url}, {"path": url}, {"url": url}, {"image_url": {"url": url}})
+        for row in (part, *(chat_row(0, "<image>", images=[entry]) for entry in entries)):
+            file = write_rows(tmp_path / "far.jsonl", [row] * 4)
+            assert "line 1: " in train.refused(
+                f"M.path={vision_folder('idefics3')}", f"data.train_files={file}"
+            )
+        server.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            server.accept()
+
+
+def test_settings_that_cannot_serve_images_are_refused(train, seeing, model_folder, no_weights):
+    assert "row 1: images[0] is an image, but" in train.refused(seeing()[1])
+    assert "do_image_splitting" in train.refused(
+        *seeing(), "+data.mm_processor_kwargs.do_image_spliting=false"
+    )
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        url = f"http://127.0.0.1:{server.getsockname()[1]}"
+        assert "Images cannot be sent" in train.refused(*seeing(), f"R.server_url={url}")
+
+
+def test_an_image_that_changes_during_a_run_stops_it(train, vision_folder, tmp_path):
+    (tmp_path / "a.png").write_bytes(picture())
+    (tmp_path / "spoil.py").write_text("def compute_score(**_):\n    return open('a.png', 'a').write(' ')\n")
+    file = write_rows(tmp_path / "rows.jsonl", [chat_row(i, "<image>", images=["a.png"]) for i in range(4)])
+    options = [f"M.path={vision_folder('idefics3')}", f"data.train_files={file}", "FN.path=spoil.py"]
+    assert "has changed since the run began" in train.refused(*options)
+
+
+def test_the_generated_task_shows_what_its_answer_says(tmp_path):
+    shapes.main(["--local_save_dir", str(tmp_path), "--rows", "60"])
+    rows = [
+        record.fields for side in ("train", "test") for record in read_records(tmp_path / f"{side}.parquet")
+    ]
+    assert len({row["images"][0]["bytes"] for row in rows}) == len(rows) == 60
+    fills = {"triangle": (0.45, 0.56), "star": (0.3, 0.42), "circle": (0.75, 0.81), "square": (0.68, 1.01)}
+    for row in rows:
+        colour, shape = row["reward_model"]["ground_truth"].split()
+        image = decode(row["images"][0]["bytes"])
+        (area, found), _ = sorted(image.getcolors(), key=lambda pair: sum(pair[1]))
+        left, top, right, bottom = image.point(lambda value: 255 - value).getbbox()
+        assert found == shapes._COLOURS[colour]
+        assert fills[shape][0] < area / ((right - left) * (bottom - top)) < fills[shape][1]

@@ -1,0 +1,224 @@
+"""Sequence and expert parallelism and offloading, on real ranks, against plain transformers in one process."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForTokenClassification
+
+from tests.obvious import flat, flat_gradient, plain_model, plain_scores, random_groups, relative_error
+from tests.rank_processes import (
+    ADAMW,
+    HEAD,
+    one_update,
+    rank_processes,
+    update_between_checkpoints,
+    weights_of,
+)
+from tests.tiny import FAMILIES, save_tiny_model
+from tests.tiny_vision import our_prompt, picture, plain_inputs, plain_vision_model, plain_vision_scores
+from workers.images import ImageSettings
+from workers.packing import Budget
+from workers.records import Group, Response
+from workers.sharding import Sharding
+from workers.state import export_checkpoint
+
+# The first has a prompt so long that one rank of two scores no token. The last is a pack of one token.
+SHAPES = [(40, [3, 1]), (11, [7, 1, 12, 2]), (4, [8]), (2, [9, 3]), (1, [1])]
+SEQUENCE, EXPERTS = Sharding(sequence_parallel=2), Sharding(expert_parallel=2)
+BOTH = Sharding(sequence_parallel=2, expert_parallel=2)
+
+
+@pytest.fixture(scope="module")
+def two(tmp_path_factory):
+    with rank_processes(2, tmp_path_factory.mktemp("two")) as everywhere:
+        yield everywhere
+
+
+@pytest.fixture(scope="module")
+def four(tmp_path_factory):
+    with rank_processes(4, tmp_path_factory.mktemp("four")) as everywhere:
+        yield everywhere
+
+
+def plain_backward(model, groups, scores=None):
+    scores = scores or (lambda group, ids: plain_scores(model, group.prompt_ids, ids, HEAD.temperature))
+    found = []
+    for group in groups:
+        rows = [scores(group, response.token_ids) for response in group.responses]
+        for (logprobs, entropy), response in zip(rows, group.responses, strict=True):
+            ((logprobs + 0.3 * entropy) @ weights_of(response)).backward()
+        found.append([logprobs.detach().numpy() for logprobs, _ in rows])
+    return found
+
+
+def plain_step(model, optimizer=None):
+    optimizer = optimizer or torch.optim.AdamW(
+        model.parameters(), 0.01, ADAMW.betas, ADAMW.eps, ADAMW.weight_decay
+    )
+    norm = torch.nn.utils.clip_grad_norm_(model.parameters(), ADAMW.clip_grad)
+    optimizer.step()
+    optimizer.zero_grad()
+    return optimizer, norm.item()
+
+
+def in_order_of(model, arrays):
+    return flat(torch.from_numpy(arrays[name]) for name, _ in model.named_parameters())
+
+
+def assert_as_plain(results, sharding, model, groups, scores=None):
+    start, expected = flat(model.parameters()), plain_backward(model, groups, scores)
+    together = sharding.sequence_parallel
+    for rank, result in enumerate(results):
+        own = expected[rank // together :: len(results) // together]
+        for ours, theirs in zip(result["logprobs"], own, strict=True):
+            np.testing.assert_allclose(np.concatenate(ours), np.concatenate(theirs), atol=5e-5)
+    assert (
+        relative_error(in_order_of(model, results[0]["gradient"]), flat_gradient(model.parameters())) < 2e-5
+    )
+    norm = plain_step(model)[1]
+    for result in results:
+        assert result["norm"] == pytest.approx(norm, rel=1e-4)
+        assert (
+            relative_error(in_order_of(model, result["weights"]) - start, flat(model.parameters()) - start)
+            < 1e-3
+        )
+
+
+@pytest.mark.parametrize("budget", [Budget(), Budget(tokens=12), Budget(sequences=1)], ids=str)
+@pytest.mark.parametrize("family", ["llama-tied-biased", "gemma2"])
+def test_sequence_parallel_2(two, model_folder, family, budget):
+    folder, groups = model_folder(family), random_groups(SHAPES)
+    assert_as_plain(two(one_update, folder, groups, SEQUENCE, budget), SEQUENCE, plain_model(folder), groups)
+
+
+def test_a_rank_feeds_its_share_of_the_tokens_and_has_that_budget(two, model_folder):
+    results = two(one_update, model_folder(), random_groups([(21, [11] * 4)]), SEQUENCE, Budget(tokens=31))
+    assert [result["fed"] for result in results] == [math.ceil((21 + 4 * 10) / 2)] * 2
+
+
+@pytest.mark.parametrize(
+    ("family", "sharding"),
+    [
+        ("qwen3", SEQUENCE),
+        ("qwen2", replace(SEQUENCE, group_size=2, reshard_after_forward=False)),
+        # More ranks than key heads.
+        ("llama", Sharding(sequence_parallel=4)),
+        ("qwen3_moe", BOTH),
+        ("mixtral", replace(EXPERTS, group_size=2)),
+        ("mixtral", Sharding(expert_parallel=4, on_host=True)),
+        # Three experts for two ranks to hold.
+        ("olmoe", EXPERTS),
+    ],
+)
+def test_with_data_parallelism(four, model_folder, family, sharding):
+    folder, groups = model_folder(family), random_groups(SHAPES)
+    results = four(one_update, folder, groups, sharding, Budget(tokens=20))
+    assert_as_plain(results, sharding, plain_model(folder), groups)
+
+
+@pytest.mark.parametrize(
+    ("family", "sharding"),
+    [
+        *((family, EXPERTS) for family in ("qwen3_moe", "mixtral", "qwen2_moe")),
+        ("mixtral", Sharding()),
+        ("qwen3_moe", replace(BOTH, on_host=True)),
+    ],
+)
+def test_expert_parallel_2(two, model_folder, family, sharding):
+    folder, groups = model_folder(family), random_groups(SHAPES)
+    results, model = two(one_update, folder, groups, sharding, Budget(tokens=20)), plain_model(folder)
+    assert [result["experts"] for result in results] == [4 // sharding.expert_parallel] * 2
+    in_all = sum(weight.numel() for name, weight in model.named_parameters() if ".experts." in name)
+    assert [result["held_experts"] for result in results] == [in_all // 2] * 2
+    assert_as_plain(results, sharding, model, groups)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("used", [(0, 1), (0, 3)], ids=["a rank gets nothing", "an expert gets nothing"])
+def test_experts_without_tokens(two, tmp_path, used, checkpointing):
+    """A large constant in every embedding reaches the routers, which then always choose the same experts."""
+    model = plain_model(save_tiny_model(tmp_path, **FAMILIES["mixtral"]))
+    with torch.no_grad():
+        model.get_input_embeddings().weight[:, 0] = 40
+        for layer in model.model.layers:
+            layer.mlp.gate.weight[:, 0] = torch.tensor(
+                [1.0 if expert in used else -1.0 for expert in range(4)]
+            )
+    model.save_pretrained(tmp_path)
+    groups = random_groups(SHAPES[1:2])
+    results = two(one_update, str(tmp_path), groups, EXPERTS, checkpointing=checkpointing)
+    gradient = results[0]["gradient"]["model.layers.0.mlp.experts.down_proj"]
+    assert [bool(own.any()) for own in gradient] == [expert in used for expert in range(4)]
+    assert_as_plain(results, EXPERTS, model, groups)
+
+
+def test_offloading_in_passes(two, model_folder):
+    folder, groups, sharding = (
+        model_folder("llama-tied-biased"),
+        random_groups(SHAPES),
+        Sharding(on_host=True),
+    )
+    assert_as_plain(
+        two(one_update, folder, groups, sharding, Budget(tokens=20)), sharding, plain_model(folder), groups
+    )
+
+
+def test_a_critic_split_by_sequence_and_experts(two, tmp_path):
+    auto_class = AutoModelForTokenClassification
+    folder = save_tiny_model(tmp_path, auto_class=auto_class, num_labels=1, **FAMILIES["qwen3_moe"])
+    groups, model = random_groups(SHAPES), auto_class.from_pretrained(folder).eval()
+
+    def values(group, ids):
+        own = model(torch.tensor([group.prompt_ids + ids])).logits[0, len(group.prompt_ids) - 1 : -1, 0]
+        return own, 0
+
+    results = two(one_update, folder, groups, BOTH, Budget(tokens=12), is_critic=True)
+    for result in results:
+        for kind in ("gradient", "weights"):
+            arrays = result[kind].items()
+            result[kind] = {f"model.{k}".replace("model.value_head", "score"): array for k, array in arrays}
+    assert_as_plain(results, BOTH, model, groups, values)
+
+
+@pytest.mark.parametrize(("family", "sharding"), [("idefics3", Sharding()), ("qwen3_vl_moe", BOTH)])
+def test_images_on_some_ranks(two, vision_folder, family, sharding):
+    folder = vision_folder(family)
+    rows = [("A<image>and<image>?", [picture(), picture(16, 40, 1)]), ("Only text", [])]
+    responses = [
+        Response(ids, [0.0] * len(ids), [True] * len(ids), True, 0) for ids in ([9, 8, 7, 6], [20, 21])
+    ]
+    groups = [Group(ids, responses, images) for ids, images in (our_prompt(folder, *row) for row in rows)]
+    inputs = {id(group): plain_inputs(folder, *row) for group, row in zip(groups, rows, strict=True)}
+    model = plain_vision_model(folder)
+    results = two(one_update, folder, groups, sharding, images=ImageSettings(folder, {}, False))
+    assert_as_plain(
+        results,
+        sharding,
+        model,
+        groups,
+        lambda group, ids: plain_vision_scores(model, inputs[id(group)], ids, HEAD.temperature),
+    )
+
+
+def test_checkpoints_move_between_layouts_and_export(two, four, model_folder, tmp_path):
+    folder, groups = model_folder("olmoe"), random_groups(SHAPES)
+    model, optimizer, source = plain_model(folder), None, None
+    start = flat(model.parameters())
+    layouts = [
+        (two, EXPERTS),
+        (four, BOTH),
+        (two, Sharding(on_host=True)),
+        (four, replace(EXPERTS, group_size=2)),
+    ]
+    for step, (ranks, sharding) in enumerate([*layouts, (four, EXPERTS), (two, SEQUENCE)]):
+        target = tmp_path / str(step)
+        ranks(update_between_checkpoints, folder, groups, sharding, source, target)
+        plain_backward(model, groups)
+        optimizer, source = plain_step(model, optimizer)[0], target
+        export_checkpoint(target, target / "export", torch.float32, False)
+        saved, exported = (flat(plain_model(target / name).parameters()) for name in ("whole", "export"))
+        assert torch.equal(saved, exported)
+        assert relative_error(saved - start, flat(model.parameters()) - start) < 1e-3

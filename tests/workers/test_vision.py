@@ -1,0 +1,182 @@
+"""Models that read images, against their own processors and plain transformers."""
+
+import io
+from dataclasses import replace
+
+import PIL.Image
+import pytest
+import torch
+
+from tests.obvious import flat, flat_gradient, random_groups, relative_error
+from tests.tiny import VOCABULARY
+from tests.tiny_vision import (
+    VISION_FAMILIES,
+    our_prompt,
+    picture,
+    plain_inputs,
+    plain_vision_model,
+    plain_vision_scores,
+)
+from workers.families import VISION_PARTS
+from workers.head import HeadSettings
+from workers.images import ImageSettings, decode
+from workers.packing import Budget
+from workers.policy import Policy, pack_of
+from workers.records import Group
+from workers.rollout.engine import Request, Sampling
+from workers.rollout.torch_engine import EngineLimits, TorchEngine
+from workers.vision import tower_of
+
+HEAD = HeadSettings(0.7, 5)
+ROWS = [
+    ("<image>What is it?", [picture()]),
+    ("No image", []),
+    ("Is <image> like <image><image>?", [picture(16, 40, 1), picture(40, 24, 2, "JPEG"), picture(16, 40, 1)]),
+]
+
+
+def load(folder, device="cpu", frozen=False, options=None):
+    policy = Policy.load(folder, torch.float32, torch.device(device), False)
+    return policy.read_images(ImageSettings(folder, options or {}, frozen))
+
+
+def groups_of(folder, rows=ROWS, options=None):
+    responses = [group.responses for group in random_groups([(1, [6, 1, 4]), (1, [3]), (1, [2, 5])])]
+    prompts = (our_prompt(folder, *row, options) for row in rows)
+    return [Group(ids, own, images) for (ids, images), own in zip(prompts, responses, strict=False)]
+
+
+def count_encodings(policy):
+    calls = []
+    tower_of(policy.model)[0].register_forward_hook(lambda *_: calls.append(1))
+    return calls
+
+
+def test_every_type_is_compared():
+    assert VISION_FAMILIES.keys() == VISION_PARTS.keys()
+
+
+@pytest.mark.parametrize("family", VISION_FAMILIES)
+def test_ids_scores_and_gradient_equal_plain_transformers(vision_folder, family, device):
+    folder = vision_folder(family)
+    policy, model, groups = load(folder, device), plain_vision_model(folder, device), groups_of(folder)
+    policy.enable_gradient_checkpointing()
+    calls, (batch,) = count_encodings(policy), policy.micro_batches(dict(enumerate(groups)), Budget())
+    ours = torch.stack(policy(pack_of(groups, batch), HEAD))
+    assert len(calls) == sum(len(pictures) for _, pictures in ROWS)
+
+    inputs = [plain_inputs(folder, *row) for row in ROWS]
+    assert [group.prompt_ids for group in groups] == [own["input_ids"][0].tolist() for own in inputs]
+    rows = [
+        plain_vision_scores(model, inputs[g], groups[g].responses[i].token_ids, HEAD.temperature)
+        for g, i in batch.rows
+    ]
+    theirs = torch.cat(list(map(torch.stack, rows)), dim=1)
+    torch.testing.assert_close(ours, theirs, atol=5e-5, rtol=0)
+    for scores in (ours, theirs):
+        scores.sin().sum().backward()
+    for part, plain in zip((*tower_of(policy.model), policy), (*tower_of(model), model), strict=True):
+        assert relative_error(flat_gradient(part.parameters()), flat_gradient(plain.parameters())) < 5e-5
+
+
+@pytest.mark.parametrize("family", VISION_FAMILIES)
+def test_the_sampler_agrees_with_the_actor_also_after_a_pause(vision_folder, family, device):
+    folder = vision_folder(family)
+    policy = load(folder, device)
+    # Few rows at a time, so that a slot serves several prompts.
+    engine = TorchEngine(policy, frozenset(), EngineLimits(4, 64, 2**28))
+    requests = [Request(g.prompt_ids, (i,), images=g.images) for i, g in enumerate(groups_of(folder))]
+    calls = count_encodings(policy)
+    begun = engine.generate(requests, Sampling(3, 4, HEAD.temperature))
+    assert len(calls) == sum(len(pictures) for _, pictures in ROWS)
+    requests = [
+        replace(request, begun=group.responses) for request, group in zip(requests, begun, strict=True)
+    ]
+    sampled = engine.generate(requests, Sampling(3, 9, HEAD.temperature))
+    groups = [replace(group, images=request.images) for group, request in zip(sampled, requests, strict=True)]
+    scored = flat(own.logprobs for group in policy.score(groups, Budget(), HEAD) for own in group)
+    drawn = torch.tensor([value for group in groups for own in group.responses for value in own.logprobs])
+    assert len(drawn) == 3 * 3 * 9
+    torch.testing.assert_close(drawn, scored, atol=5e-5, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["idefics3", "qwen3_vl"])
+def test_a_frozen_towers_features_stand_in_for_it(vision_folder, family, device):
+    folder = vision_folder(family)
+    policy, groups = load(folder, device, frozen=True), groups_of(folder)
+    assert not any(weight.requires_grad for part in tower_of(policy.model) for weight in part.parameters())
+    expected = policy.score(groups, Budget(), HEAD)
+    encoded = [
+        replace(
+            g,
+            images=[
+                replace(i, encoded=e) for i, e in zip(g.images, policy.encode_images(g.images), strict=True)
+            ],
+        )
+        for g in groups
+    ]
+    calls = count_encodings(policy)
+    torch.testing.assert_close(policy.score(encoded, Budget(), HEAD), expected, atol=0, rtol=0)
+    assert not calls
+    # A tower that trains must not read what another made.
+    calls = count_encodings(trained := load(folder, device))
+    trained.score(encoded, Budget(), HEAD)
+    assert len(calls) == 4
+
+
+def test_a_response_may_hold_the_image_token(vision_folder):
+    folder = vision_folder("qwen2_5_vl")
+    policy, (group, *_) = load(folder), groups_of(folder)
+    first = group.responses[0]
+    odd = replace(
+        group, responses=[replace(first, token_ids=[*first.token_ids[:3], VOCABULARY, 7, 7]), first]
+    )
+    ((changed, usual),) = policy.score([odd], Budget(), HEAD)
+    torch.testing.assert_close(changed.logprobs[:3], usual.logprobs[:3])
+    assert changed.logprobs.isfinite().all()
+
+
+def test_the_processors_settings_reach_tokens_and_pixels(vision_folder):
+    for family, options in (
+        ("idefics3", {"do_image_splitting": False}),
+        ("qwen2_vl", {"size": {"shortest_edge": 64, "longest_edge": 128}}),
+    ):
+        folder = vision_folder(family)
+        (group,), (usual,) = groups_of(folder, ROWS[:1], options), groups_of(folder, ROWS[:1])
+        assert len(group.prompt_ids) < len(usual.prompt_ids)
+        ((ours, *_),) = load(folder, options=options).score([group], Budget(), HEAD)
+        inputs, ids = plain_inputs(folder, *ROWS[0], **options), group.responses[0].token_ids
+        theirs, _ = plain_vision_scores(plain_vision_model(folder), inputs, ids, HEAD.temperature)
+        torch.testing.assert_close(ours.logprobs, theirs, atol=5e-5, rtol=0)
+
+
+@pytest.mark.hub
+@pytest.mark.stack
+def test_smolvlm_equals_plain_transformers_and_its_sampler(device):
+    name, options = "HuggingFaceTB/SmolVLM-256M-Instruct", {"do_image_splitting": False}
+    row, head = ("<image>What is this?", [picture(200, 120)]), HeadSettings(1.0, 64)
+    policy, (ids, (image,)) = load(name, device, True, options), our_prompt(name, *row, options)
+    inputs = plain_inputs(name, *row, **options)
+    assert ids == inputs["input_ids"][0].tolist()
+    images = [replace(image, encoded=policy.encode_images([image])[0])]
+    engine = TorchEngine(policy, frozenset(), EngineLimits(4, 256, 2**30))
+    (group,) = engine.generate([Request(ids, (0,), images=images)], Sampling(2, 8))
+    (scores,) = policy.score([replace(group, images=images)], Budget(), head)
+    for own, response in zip(scores, group.responses, strict=True):
+        torch.testing.assert_close(own.logprobs, torch.tensor(response.logprobs), atol=2e-4, rtol=0)
+    with torch.no_grad():
+        plain, _ = plain_vision_scores(plain_vision_model(name, device), inputs, group.responses[1].token_ids)
+    torch.testing.assert_close(scores[1].logprobs, plain.cpu(), atol=2e-4, rtol=0)
+
+
+def saved(image, form="PNG", **options):
+    image.save(file := io.BytesIO(), form, **options)
+    return file.getvalue()
+
+
+def test_an_image_is_decoded_as_a_viewer_shows_it():
+    assert decode(saved(PIL.Image.new("RGBA", (2, 2), (0, 0, 0, 0)))).getpixel((0, 0)) == (255, 255, 255)
+    assert decode(saved(PIL.Image.new("L", (2, 2), 7))).getpixel((0, 0)) == (7, 7, 7)
+    assert decode(saved(PIL.Image.new("I;16", (2, 2), 2**15))).getpixel((0, 0)) == (128, 128, 128)
+    (turned := PIL.Image.Exif())[274] = 6
+    assert decode(saved(PIL.Image.new("RGB", (8, 2)), "JPEG", exif=turned)).size == (2, 8)

@@ -1,0 +1,59 @@
+"""Check the images of a run's rows, and make room for each in its prompt."""
+
+from array import array
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from trainer.config.keys import MODEL
+from trainer.errors import UserError
+from trainer.image_column import Stored
+from trainer.image_tokens import ImageTokens
+from trainer.progress import with_progress
+from trainer.rows import Rows
+from trainer.token_cache import Tokens
+from workers.families import VISION_PARTS
+from workers.hardware import usable_cpus
+from workers.images import decode
+
+# By row: where each of its images lies in its prompt.
+ImageSpans = dict[int, list[range]]
+
+
+def image_sizes(rows: Rows, chosen: np.ndarray) -> dict[int, list[tuple[int, int]]]:
+    """Each is decoded whole, so that a damaged one is found now and not in the middle of the run."""
+
+    def size(stored: Stored) -> tuple[int, int]:
+        try:
+            return decode(rows.image_column.read(stored)).size
+        except ValueError as error:
+            raise UserError(f"{stored.where} {error}.") from None
+
+    indices = [index for index in chosen.data if index in rows.images] if rows.images else []
+    with ThreadPoolExecutor(min(usable_cpus(), 8)) as pool:
+        sizes = pool.map(lambda index: list(map(size, rows.images[index])), indices)
+        return dict(zip(indices, with_progress(sizes, "Checking images", len(indices)), strict=True))
+
+
+def place_images(
+    rows: Rows, chosen: np.ndarray, tokens: Tokens, images: ImageTokens | None
+) -> tuple[np.ndarray, np.ndarray, ImageSpans]:
+    """Each prompt's length and all ids, as in `tokens` but with the placeholders expanded."""
+    if images is None:
+        for index in rows.images.keys() and sorted(rows.images.keys() & set(chosen.data)):
+            raise UserError(
+                f"{rows.images[index][0].where} is an image, but {MODEL}.path reads only text here. Give a "
+                f"model of one of the types {', '.join(VISION_PARTS)}, or remove such rows."
+            )
+        return tokens.lengths, tokens.ids, {}
+    sizes, lengths, ids, spans, end = image_sizes(rows, chosen), array("i"), array("i"), ImageSpans(), 0
+    for index, length in zip(chosen.data, tokens.lengths.tolist(), strict=True):
+        end += length
+        own, found = images.expand(
+            tokens.ids[end - length : end].tolist(), sizes.get(index, []), rows[index].where
+        )
+        lengths.append(len(own))
+        ids.fromlist(own)
+        if found:
+            spans[index] = found
+    return np.frombuffer(lengths, np.int32), np.frombuffer(ids, np.int32), spans

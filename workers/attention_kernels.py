@@ -1,0 +1,184 @@
+"""Causal attention over a shared prefix, in memory that grows with the tokens and not with their square.
+
+Queries are [tokens, heads, size], and keys and values [tokens, key heads, size].
+"""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
+
+from workers.errors import WorkerError
+
+# Queries that meet their keys at one time, where a mask or the scores have to exist.
+_MASKED_QUERIES = 256
+_TAKES_GROUPED_QUERIES = "enable_gqa" in inspect.signature(varlen_attn).parameters
+
+
+@dataclass(frozen=True)
+class Layer:
+    """How one layer attends."""
+
+    index: int
+    scale: float
+    # A token sees itself and the `window - 1` before it.
+    window: int | None
+    softcap: float | None
+
+
+def cap_scores(scores: Tensor, softcap: float | None) -> Tensor:
+    return scores if softcap is None else torch.tanh(scores / softcap) * softcap
+
+
+def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
+
+
+def _as_batch(states: Tensor) -> Tensor:
+    return states.transpose(0, 1).unsqueeze(0)
+
+
+def _as_tokens(states: Tensor) -> Tensor:
+    return states.squeeze(0).transpose(0, 1)
+
+
+class Part(NamedTuple):
+    """Some queries and some of the keys that they see: their own causally, or a prefix wholly."""
+
+    queries: slice
+    keys: slice
+    is_causal: bool
+
+
+def has_merging_kernel(layer: Layer, query: Tensor, longest: int) -> bool:
+    """The operators that also give a row's log-sum-exp are private, so their presence is checked."""
+    return (
+        query.is_cpu
+        and layer.softcap is None
+        and (layer.window is None or layer.window >= longest)
+        and hasattr(torch.ops.aten, "_scaled_dot_product_flash_attention_for_cpu_backward")
+    )
+
+
+class MergedParts(torch.autograd.Function):
+    """Softmax over several parts is the parts' results, weighted by their sums. Causal parts come first."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, parts: Sequence[Part], scale: float
+    ) -> Tensor:
+        output, sums = query.new_empty(query.shape), query.new_empty(query.shape[:2], dtype=torch.float32)
+        for rows, keys, is_causal in parts:
+            states = map(_as_batch, (query[rows], key[keys], value[keys]))
+            found = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+                *states, 0.0, is_causal, scale=scale
+            )
+            own, own_sums = map(_as_tokens, found)
+            if not is_causal:
+                share = (own_sums - sums[rows]).sigmoid_().unsqueeze(-1)
+                own, own_sums = output[rows].float().lerp_(own.float(), share), own_sums.logaddexp(sums[rows])
+            output[rows], sums[rows] = own, own_sums
+        ctx.save_for_backward(query, key, value, output, sums)
+        ctx.parts, ctx.scale = parts, scale
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        """Given the merged output and sums, the kernel gives each part's exact share of the gradient."""
+        query, key, value, output, sums = ctx.saved_tensors
+        totals = [states.new_zeros(states.shape, dtype=torch.float32) for states in (query, key, value)]
+        for rows, keys, is_causal in ctx.parts:
+            states = map(
+                _as_batch, (grad[rows], query[rows], key[keys], value[keys], output[rows], sums[rows])
+            )
+            shares = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+                *states, 0.0, is_causal, scale=ctx.scale
+            )
+            for total, place, share in zip(totals, (rows, keys, keys), shares, strict=True):
+                total[place].add_(_as_tokens(share))
+        return *(total.to(query.dtype) for total in totals), None, None
+
+
+def has_varlen_kernel(layer: Layer, query: Tensor) -> bool:
+    return (
+        query.is_cuda
+        and query.dtype != torch.float32
+        and query.shape[-1] % 8 == 0
+        and query.shape[-1] <= 256
+        and torch.cuda.get_device_capability(query.device) >= (8, 0)
+        and (layer.softcap is None or flash_attn_kernel() is not None)
+    )
+
+
+@cache
+def flash_attn_kernel() -> Callable[..., Tensor] | None:
+    # Version 4 has the same package name, and no such function.
+    if not find_spec("flash_attn_2_cuda"):
+        return None
+    try:
+        from flash_attn import flash_attn_varlen_func
+    except ImportError as error:
+        raise WorkerError(
+            f"flash-attn is installed but does not load: {error}\nBuild it for this torch, or uninstall it "
+            "to use torch's own kernel."
+        ) from error
+    return flash_attn_varlen_func
+
+
+def attend_varlen(
+    layer: Layer, query: Tensor, key: Tensor, value: Tensor, starts: Tensor, longest: tuple[int, int]
+) -> Tensor:
+    """`starts` has the sequences' boundaries among queries and among keys. Masks are aligned at the end."""
+    window = (-1 if layer.window is None else layer.window - 1, 0)
+    if kernel := flash_attn_kernel():
+        options = {"softmax_scale": layer.scale, "softcap": layer.softcap or 0.0, "window_size": window}
+        return kernel(query, key, value, *starts, *longest, causal=True, **options)
+    grouped: dict[str, Any] = {"enable_gqa": True} if _TAKES_GROUPED_QUERIES else {}
+    if not grouped:
+        key, value = _for_each_head(query, key, value)
+    output = varlen_attn(
+        query, key, value, starts[0], starts[1], *longest, scale=layer.scale, window_size=window, **grouped
+    )
+    assert isinstance(output, Tensor)
+    return output
+
+
+def _for_each_head(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    repeats = query.shape[1] // key.shape[1]
+    return key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
+
+
+def attend_masked(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """For any device and layer. The queries are those of the last keys. No mask or score is kept."""
+    outputs, end = [], len(key) - len(query)
+    for own in query.split(_MASKED_QUERIES):
+        start = 0 if layer.window is None else max(0, end - layer.window + 1)
+        end += len(own)
+        states = (layer, own, key[start:end], value[start:end])
+        if torch.is_grad_enabled():
+            outputs.append(checkpoint(_under_a_mask, *states, use_reentrant=False, preserve_rng_state=False))
+        else:
+            outputs.append(_under_a_mask(*states))
+    return torch.cat(outputs)
+
+
+def _under_a_mask(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    lead = len(key) - len(query)
+    visible = torch.ones(len(query), len(key), dtype=torch.bool, device=query.device).tril_(lead)
+    if layer.window is not None:
+        visible.triu_(lead - layer.window + 1)
+    mask = additive_mask(visible, query.dtype)
+    query, key, value = map(_as_batch, (query, *_for_each_head(query, key, value)))
+    if layer.softcap is None:
+        return _as_tokens(scaled_dot_product_attention(query, key, value, attn_mask=mask, scale=layer.scale))
+    # No fused kernel in torch caps the scores.
+    scores = cap_scores((query @ key.transpose(-1, -2)).float() * layer.scale, layer.softcap) + mask
+    return _as_tokens(scores.softmax(-1).to(value.dtype) @ value)
