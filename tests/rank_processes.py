@@ -28,6 +28,7 @@ ADAMW = OptimizerSettings((0.9, 0.999), 1e-3, 0.01, 0.5)
 
 def _join(file, rank, size):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ.pop("TORCH_COMPILE_DISABLE", None)
     torch.set_num_threads(1)
     store = dist.FileStore(file, size)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=120))
@@ -88,6 +89,7 @@ def one_update(folder, groups, sharding, budget=Budget(), **options):  # noqa: B
     result = {
         "logprobs": [[own.logprobs.numpy() for own in group] for group in found.scores],
         "gradient": {name: whole(weight.grad).numpy().copy() for name, weight in trained},
+        "graphs": torch._dynamo.utils.counters["stats"]["unique_graphs"],
         "fed": found.fed_tokens[0],
         "experts": found.experts,
         "held_experts": sum(

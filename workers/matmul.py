@@ -27,14 +27,19 @@ def cpu_prefers_onednn() -> bool:
     )
 
 
-@cache
+@torch.compiler.assume_constant_result
 def _onednn_repays_transposing() -> bool:
     """The backward products need transposed copies. Only with AVX-512 is oneDNN far enough ahead for that."""
     return torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
+@torch.compiler.assume_constant_result
+def _is_onednn_cpu() -> bool:
+    return cpu_prefers_onednn()
+
+
 def uses_onednn(weight: Tensor) -> bool:
-    return weight.device.type == "cpu" and weight.dtype == torch.float32 and cpu_prefers_onednn()
+    return weight.device.type == "cpu" and weight.dtype == torch.float32 and _is_onednn_cpu()
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

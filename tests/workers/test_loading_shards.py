@@ -10,6 +10,9 @@ import torch
 from tests.obvious import flat, plain_model
 from tests.tiny import save_tiny_model
 from workers.errors import WorkerError
+from workers.experts import expert_modules
+from workers.mapping import read_weights
+from workers.state import fingerprint
 from workers.hybrid import HybridWorker
 from workers.sharding import load_unconverted
 
@@ -27,6 +30,21 @@ def test_the_weights_stay_a_mapping_of_their_file_in_its_precision(tmp_path):
     )
     for weight in policy.parameters():
         assert any(int(start, 16) <= weight.data_ptr() < int(end, 16) for start, end in spans)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "olmoe", "qwen3_moe"])
+def test_experts_are_joined_only_when_their_layer_is_asked_for(tmp_path, model_folder, family):
+    model = plain_model(model_folder(family))
+    model.generation_config.top_k = model.generation_config.do_sample = True
+    model.save_pretrained(tmp_path, max_shard_size="30KB")
+    policy = load_unconverted(str(tmp_path), torch.float32, False)
+    modules = expert_modules(policy)
+    assert modules and all(module.unread.keys() == {"gate_up_proj", "down_proj"} for module in modules)
+    assert policy.model.generation_config.do_sample and policy.model.name_or_path == str(tmp_path)
+    assert fingerprint(policy.model) == fingerprint(model)
+    for module in modules:
+        read_weights(module)
+    assert torch.equal(flat(policy.parameters()), flat(model.parameters()))
 
 
 def test_a_run_folder_that_a_worker_cannot_see_is_refused(tmp_path):

@@ -1,4 +1,4 @@
-"""Sequence and expert parallelism and offloading, on real ranks, against plain transformers in one process."""
+"""Sequence and expert parallelism and offloading on real ranks, against plain transformers."""
 
 import math
 from dataclasses import replace
@@ -164,6 +164,14 @@ def test_offloading_in_passes(two, model_folder):
     assert_as_plain(
         two(one_update, folder, groups, sharding, Budget(tokens=20)), sharding, plain_model(folder), groups
     )
+
+
+@pytest.mark.stack
+def test_compiled_layers_split_by_sequence_and_experts(two, model_folder):
+    folder, groups, sharding = model_folder("mixtral"), random_groups(SHAPES[:4]), replace(BOTH, compiles=True)
+    results = two(one_update, folder, groups, sharding, Budget(tokens=12))
+    assert results[0]["graphs"] > 0
+    assert_as_plain(results, sharding, plain_model(folder), groups)
 
 
 def test_a_critic_split_by_sequence_and_experts(two, tmp_path):

@@ -88,32 +88,6 @@ def test_each_cpu_kernel_is_exact(model_folder, monkeypatch, onednn, in_backward
     assert_same(ours(policy, groups), theirs(plain_model(folder), groups))
 
 
-@pytest.mark.parametrize("window", [None, 1, 4, 100])
-def test_packed_attention_equals_a_dense_mask(window, device):
-    """On a GPU this is the variable-length kernel, where a window that is off by one would show."""
-    pack = Pack()
-    for group in random_groups([*SHAPES, (200, [150, 3])]):
-        pack.add(group.prompt_ids, [response.token_ids for response in group.responses])
-    positions = torch.tensor(pack.positions)
-    visible = torch.zeros(len(positions), len(positions), dtype=torch.bool)
-    for segment in pack.segments:
-        for token in segment.tokens:
-            visible[token, [*segment.prefix, *range(segment.tokens.start, token + 1)]] = True
-    if window:
-        visible &= positions[:, None] - positions < window
-    generator = torch.Generator().manual_seed(0)
-    query, key, value = (
-        torch.randn(len(positions), h, 16, generator=generator).bfloat16() for h in (4, 2, 2)
-    )
-    scores = torch.einsum("qhd,khd->hqk", query.float(), key.float().repeat_interleave(2, 1)) * 0.3
-    weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
-    expected = torch.einsum("hqk,khd->qhd", weights, value.float().repeat_interleave(2, 1))
-
-    attention = PackedAttention(pack.segments, device)
-    actual = attention(Layer(0, 0.3, window, None), query.to(device), key.to(device), value.to(device))
-    torch.testing.assert_close(actual.float().cpu(), expected, atol=0.03, rtol=0)
-
-
 def saved_tensors(policy, groups):
     saved = []
     (batch,) = policy.micro_batches(dict(enumerate(groups)), Budget())

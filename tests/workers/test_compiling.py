@@ -1,0 +1,56 @@
+"""Compiled layers give what plain transformers gives, and are compiled once for all lengths."""
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+
+from tests.obvious import plain_model, random_groups
+from tests.workers.test_policy import assert_same, ours, theirs
+from workers.compiling import compile_blocks
+from workers.errors import WorkerError
+from workers.policy import Policy
+
+# The first pack is as long as there are heads.
+PACKS = [[(2, [3])], [(11, [7, 1, 12, 2]), (4, [8])], [(70, [40, 9])], [(3, [4])], [(200, [5] * 8)]]
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+    counters.clear()
+
+
+def assert_exact_and_compiled_once(folder, device, checkpointing):
+    policy, graphs = Policy.load(folder, torch.float32, device, False), []
+    compile_blocks(policy.blocks())
+    if checkpointing:
+        policy.enable_gradient_checkpointing()
+    for groups in map(random_groups, PACKS):
+        policy.zero_grad()
+        assert_same(ours(policy, groups), theirs(plain_model(folder, device), groups))
+        graphs.append(counters["stats"]["unique_graphs"])
+    assert graphs[0] > 0 and set(graphs) == {graphs[0]}
+
+
+def test_the_traced_graphs(model_folder, monkeypatch):
+    """Without generating code, which takes most of the time."""
+    real = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda *given, **options: real(*given, backend="aot_eager", **options))
+    assert_exact_and_compiled_once(model_folder("mixtral"), torch.device("cpu"), checkpointing=True)
+
+
+@pytest.mark.stack
+def test_the_generated_code(model_folder, device):
+    assert_exact_and_compiled_once(model_folder("qwen3"), device, checkpointing=False)
+
+
+def test_a_missing_compiler_is_explained(model_folder, monkeypatch):
+    def backend(*_):
+        raise OSError("no g++")
+
+    real = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda *given, **options: real(*given, backend=backend, **options))
+    policy = Policy.load(model_folder(), torch.float32, torch.device("cpu"), False)
+    compile_blocks(policy.blocks())
+    with pytest.raises(WorkerError, match=r"no g\+\+[\s\S]*use_torch_compile=false"):
+        ours(policy, random_groups(PACKS[0]))
