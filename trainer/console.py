@@ -1,6 +1,7 @@
 """What a run prints. Text from users and models is printed as text, and secrets are not printed at all."""
 
 import re
+import shutil
 import sys
 import traceback
 from collections.abc import Iterator, Mapping
@@ -25,6 +26,9 @@ _STEP_LINE = (
     "critic/vf_loss",
     "timing_s/step",
 )
+# On a terminal, as many of these as fit on the line. Of the memories, the first that the run has.
+_SPEEDS = ("perf/throughput", "perf/mfu/actor")
+_MEMORIES = ("perf/max_memory_allocated_gb", "perf/cpu_memory_used_gb")
 
 
 class Console:
@@ -78,9 +82,14 @@ class Console:
         names = [name for name in _STEP_LINE if name in metrics]
         names += core_means(metrics)
         fields = [f"step:{step}", *(f"{name}:{metrics[name]:.4g}" for name in names)]
-        if seconds_left is not None:
-            fields.append(f"left:{tqdm.format_interval(seconds_left)}")
-        self.say(" - ".join(fields))
+        left = [] if seconds_left is None else [f"left:{tqdm.format_interval(seconds_left)}"]
+        width = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
+        memories = [name for name in _MEMORIES if name in metrics]
+        for name in [*filter(metrics.__contains__, _SPEEDS), *memories[:1]]:
+            field = f"{name}:{metrics[name]:.4g}"
+            if len(" - ".join([*fields, field, *left])) <= width:
+                fields.append(field)
+        self.say(" - ".join(fields + left))
 
     def _write(self, text: str, stream: TextIO) -> None:
         text = _NOT_TEXT.sub(lambda match: ascii(match[0])[1:-1], scrub(text, self._secrets))

@@ -7,11 +7,11 @@ from trainer.checkpoints import Progress
 from trainer.collection import Carried, Collector, HopelessFilter
 from trainer.experience import Assessor
 from trainer.metrics import batch_metrics, policy_metrics
+from trainer.performance import CountedRollouts, Meter
 from trainer.plan import Plan
 from trainer.preemption import Preempted, StopRequest
 from trainer.prompts import PromptStream
 from trainer.reporting import Reporter
-from trainer.rollouts import Rollouts
 from trainer.saving import Saver, best_after
 from trainer.scoring import Scorer
 from trainer.timing import Timings
@@ -35,12 +35,13 @@ class Loop:
     ) -> None:
         self._plan, self._config, self.progress = plan, plan.config, progress
         self._trainers, self._scorer, self._reporter, self._saver = trainers, scorer, reporter, saver
-        self._rollouts = Rollouts(plan.config, samplers, scorer)
+        self._rollouts = CountedRollouts(plan.config, samplers, scorer)
         shuffle_seed = plan.config.data_seed if plan.config.data.shuffle else None
         prompts = PromptStream(len(plan.training.prompts), shuffle_seed, progress.epoch, progress.position)
         self._collector = Collector(plan, self._rollouts, scorer, prompts, carried)
         self._assessor = Assessor(plan.config, plan.algorithm, trainers, progress.kl_coef)
         self._updater = Updater(plan, trainers, progress.skipped_in_a_row)
+        self._meter = Meter(plan, reporter.warn)
         self._is_over = progress.step >= plan.schedule.total_steps or self._collector.is_out_of_epochs
 
     def run(self, stop: StopRequest, *, validate_first: bool) -> None:
@@ -59,7 +60,7 @@ class Loop:
                 if failure := self._collector.failure:
                     self._keep_step(step, metrics, failure)
                 if trainer.test_freq > 0 and (step % trainer.test_freq == 0 or self._is_over):
-                    metrics |= self._validate(step)
+                    self._validate_trained(step, metrics, stop)
                 stopping = stop.signal_name is not None and not self._is_over
                 metrics |= self._checkpoint(step, metrics, forced=stopping)
             finally:
@@ -85,23 +86,19 @@ class Loop:
             with self._collector.filling(step + 1, timings) if ahead else nullcontext():
                 experience = self._assessor.assess(step, collected.batch, timings)
                 self._reporter.training_responses(step, collected.batch, experience)
-                metrics = self._updater.update_critic(step, experience, timings)
-                updated = self._updater.update_actor(step, experience, timings)
+                critic = self._updater.update_critic(step, experience, timings)
+                actor = self._updater.update_actor(step, experience, timings)
                 self._trainers.rest()
             if not self._collector.failure:
                 with timings.of("update_weights"):
                     self._rollouts.samplers.sync_weights(version=step)
 
-        metrics |= (
-            batch_metrics(collected.batch, experience, config.data) | collected.metrics | updated.metrics
-        )
-        metrics |= policy_metrics(experience, updated.old_scores, self._config) | timings.metrics()
-        seconds = timings.seconds["step"]
-        return metrics | {
-            "training/global_step": step,
-            "perf/time_per_step": seconds,
-            "perf/throughput": metrics["perf/total_num_tokens"] / seconds / self._plan.cluster.policy_devices,
-        }
+        metrics = critic.metrics | batch_metrics(collected.batch, experience, config.data) | collected.metrics
+        metrics |= actor.metrics | policy_metrics(experience, actor.old_scores, config) | timings.metrics()
+        metrics["training/global_step"] = step
+        passes = {"actor": actor.passes, "critic": critic.passes}
+        usage = [] if self._collector.failure else self._trainers.usage()
+        return metrics | self._meter.metrics(metrics["perf/total_num_tokens"], passes, timings, usage)
 
     def _keep_step(self, step: int, metrics: dict[str, float], failure: BaseException) -> None:
         """The step was trained, and collecting the next batch failed. After the last, nothing needs it."""
@@ -110,10 +107,24 @@ class Loop:
             self._rollouts.samplers.sync_weights(version=step)
             return
         if self._config.trainer.save_freq > 0:
-            # What stopped the samplers may have stopped the trainers too.
-            with suppress(WorkerError):
-                self._checkpoint(step, metrics, forced=True)
+            self._rescue(step, metrics)
         raise failure
+
+    def _validate_trained(self, step: int, metrics: dict[str, float], stop: StopRequest) -> None:
+        try:
+            metrics |= self._validate(step)
+        except Exception as failure:
+            # A worker that is stuck in a rollout would never answer the call to save.
+            on_ray = self._config.is_hybrid and self._plan.cluster.address is not None
+            is_stuck = on_ray and isinstance(failure.__context__, TimeoutError)
+            if (self._config.trainer.save_freq > 0 or stop.signal_name) and not is_stuck:
+                self._rescue(step, metrics)
+            raise
+
+    def _rescue(self, step: int, metrics: dict[str, float]) -> None:
+        """Save a trained step before a failure ends the run. It may have stopped the trainers too."""
+        with suppress(WorkerError):
+            self._checkpoint(step, metrics, forced=True)
 
     def _validate(self, step: int) -> dict[str, float]:
         timings = Timings()

@@ -10,6 +10,8 @@ class Timings:
 
     def __init__(self) -> None:
         self.seconds: dict[str, float] = {}
+        # In the phase `gen`.
+        self.sampled_tokens = 0
 
     @contextmanager
     def of(self, phase: str) -> Iterator[None]:

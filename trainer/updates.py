@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
@@ -27,10 +27,23 @@ _SECTIONS = {"actor": ACTOR, "critic": "critic"}
 
 
 @dataclass(frozen=True)
+class Passes:
+    """The groups that a step's updates went over, once for each pass."""
+
+    forward: list[Group] = field(default_factory=list)
+    backward: list[Group] = field(default_factory=list)
+
+    def add(self, batch: Sequence[TrainingGroup | ValueGroup]) -> None:
+        self.forward.extend(item.group for item in batch)
+        self.backward.extend(item.group for item in batch if item.needs_gradient)
+
+
+@dataclass(frozen=True)
 class Updated:
     metrics: dict[str, float]
+    passes: Passes
     # By group, under the weights before the step's updates. In bypass mode, only the first update's groups.
-    old_scores: dict[int, list[TokenScores]]
+    old_scores: dict[int, list[TokenScores]] = field(default_factory=dict)
 
 
 def totals_of(groups: Sequence[Group], config: Config) -> Totals:
@@ -81,11 +94,12 @@ class Updater:
             needs_gradient = not objective.follows_advantages or any(map(torch.any, advantages[index]))
             return TrainingGroup(groups[index], advantages[index], before, reference, needs_gradient)
 
-        results: list[tuple[Backward, float]] = []
+        results, passes = list[tuple[Backward, float]](), Passes()
         with timings.of("update_actor"):
             for indices in mini_batches:
                 loss = partial(objective, totals_of([groups[i] for i in indices], config))
-                backward, norm = self._trainers.update(list(map(for_loss, indices)), loss, lr)
+                passes.add(batch := list(map(for_loss, indices)))
+                backward, norm = self._trainers.update(batch, loss, lr)
                 if not results:
                     old = dict(zip(indices, backward.scores, strict=True)) | old
                 self._count_skip("actor", step, norm)
@@ -98,11 +112,11 @@ class Updater:
         }
         if objective.kl_coef is not None:
             metrics["actor/kl_coef"] = objective.kl_coef
-        return Updated(metrics, dict(sorted(old.items())))
+        return Updated(metrics, passes, dict(sorted(old.items())))
 
-    def update_critic(self, step: int, experience: Experience, timings: Timings) -> dict[str, float]:
+    def update_critic(self, step: int, experience: Experience, timings: Timings) -> Updated:
         if experience.values is None:
-            return {}
+            return Updated({}, Passes())
         actor, critic, groups = self._config.actor_rollout_ref.actor, self._config.critic, experience.groups
         items = list(
             map(ValueGroup, groups, *map(experience.by_group, (experience.values, experience.returns)))
@@ -112,7 +126,7 @@ class Updater:
             critic.ppo_epochs or actor.ppo_epochs,
         )
         mode, lr = critic.loss_agg_mode or actor.loss_agg_mode, self._rate(critic.optim, step)
-        results = []
+        results, passes = [], Passes()
         with timings.of("update_critic"):
             for indices in self._mini_batches(step, len(groups), size, epochs):
                 loss = partial(
@@ -121,9 +135,10 @@ class Updater:
                     mode,
                     totals_of([groups[i] for i in indices], self._config),
                 )
-                results.append(self._trainers.update_critic([items[i] for i in indices], loss, lr))
+                passes.add(batch := [items[i] for i in indices])
+                results.append(self._trainers.update_critic(batch, loss, lr))
                 self._count_skip("critic", step, results[-1][1])
-        return _means("critic", results, lr)
+        return Updated(_means("critic", results, lr), passes)
 
     def _rate(self, optim: Optim, step: int) -> float:
         return optim.lr * schedule_of(optim, self._steps).multiplier(step - 1)

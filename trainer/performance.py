@@ -1,0 +1,102 @@
+"""How fast a step ran, as tokens and as a share of the hardware's peak, and the memory that it took."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+
+from trainer.plan import Plan
+from trainer.prompts import Prompt
+from trainer.rollouts import Rollouts, Sampled
+from trainer.timing import Timings
+from trainer.updates import Passes
+from workers import arithmetic
+from workers.arithmetic import Costs, Lengths
+from workers.errors import WorkerError
+from workers.loading import load_outline
+from workers.lora import add_layers
+from workers.rollout.engine import Request, Sampling
+from workers.settings import WorkerSettings
+from workers.usage import Usage
+
+_GIB = 2**30
+
+
+class CountedRollouts(Rollouts):
+    """Counts new tokens where they are sampled, since a batch leaves some out and has older ones."""
+
+    def run(
+        self,
+        prompts: Sequence[Prompt],
+        requests: Sequence[Request],
+        sampling: Sampling,
+        timings: Timings,
+        needed: int | None = None,
+        due: Collection[int] = (),
+    ) -> Sampled:
+        sampled = super().run(prompts, requests, sampling, timings, needed, due)
+        after = sum(len(own.token_ids) for group in sampled.groups.values() for own in group.responses)
+        before = sum(len(own.token_ids) for request in requests for own in request.begun)
+        timings.sampled_tokens += after - before
+        return sampled
+
+
+class Meter:
+    def __init__(self, plan: Plan, warn: Callable[[str], None]) -> None:
+        self._plan, self._warn = plan, warn
+        self._costs: dict[str, Costs] = {}
+        try:
+            self._costs = _costs_by_role(plan.workers)
+        except WorkerError as error:
+            warn(f"There is no perf/mfu, as the model's arithmetic cannot be counted. {error}")
+
+    def metrics(
+        self, tokens: float, passes: dict[str, Passes], timings: Timings, usage: Sequence[Usage]
+    ) -> dict[str, float]:
+        """`passes` are those of each role's updates. `usage` is empty if the workers cannot be asked."""
+        seconds = timings.seconds
+        metrics = {
+            "perf/time_per_step": seconds["step"],
+            "perf/throughput": tokens / seconds["step"] / self._plan.cluster.policy_devices,
+        }
+        if timings.sampled_tokens:
+            metrics["perf/sampled_tokens_per_second"] = timings.sampled_tokens / seconds["gen"]
+        if not usage:
+            return metrics
+        if self._costs and (peak := self._peak_rate(usage)):
+            for role, own in passes.items():
+                if own.forward:
+                    needed = arithmetic.forward(self._costs[role], map(Lengths.of, own.forward))
+                    needed += arithmetic.backward(self._costs[role], map(Lengths.of, own.backward))
+                    metrics[f"perf/mfu/{role}"] = needed / seconds[f"update_{role}"] / peak
+        most = {
+            "perf/max_memory_allocated_gb": max(own.allocated for own in usage),
+            "perf/max_memory_reserved_gb": max(own.reserved for own in usage),
+            "perf/cpu_memory_used_gb": max(own.resident for own in usage),
+        }
+        return metrics | {name: size / _GIB for name, size in most.items() if size}
+
+    def _peak_rate(self, usage: Sequence[Usage]) -> float | None:
+        """Of all trainers together."""
+        if given := self._plan.config.trainer.peak_tflops:
+            return given * 1e12 * len(usage)
+        if unknown := next((own for own in usage if not own.peak_rates), None):
+            self._costs = {}
+            self._warn(
+                f"There is no perf/mfu, as the peak rate of the {unknown.device_name} is not known. Set "
+                "trainer.peak_tflops to its dense rate in the actor's precision."
+            )
+            return None
+        return sum(own.peak_rates[self._plan.workers.compute_dtype] for own in usage)
+
+
+def _costs_by_role(settings: WorkerSettings) -> dict[str, Costs]:
+    actor = load_outline(settings.model_path, settings.trust_remote_code)
+    if settings.lora:
+        add_layers(actor, settings.lora.config)
+    costs = {"actor": arithmetic.costs_of(actor)}
+    if settings.critic:
+        critic = load_outline(settings.critic.model_path, settings.critic.trust_remote_code)
+        # Its head gives one value.
+        costs["critic"] = replace(
+            arithmetic.costs_of(critic), head=critic.get_output_embeddings().weight.shape[-1]
+        )
+    return costs
