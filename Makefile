@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # A file stays in one process, since its tests may share a Ray cluster.
 PARALLEL ?= --numprocesses=2 --dist=loadfile
 
-.PHONY: install quickstart test test-stack lint format
+.PHONY: install quickstart test test-stack lint format docs
 
 install: $(VENV)/.installed
 
@@ -37,6 +37,10 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# docs/keys.md is made from conf/ and the schema.
+docs: install
+	$(BIN)/python -m trainer.key_reference docs/keys.md
 
 format: install
 	$(BIN)/ruff check --fix-only .

@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+import textwrap
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -9,18 +10,25 @@ from pathlib import Path
 from typing import Any
 
 from data_prep.errors import DataError, printable
+from data_prep.invocation import command_name
 from data_prep.output import Side, output_file, write_sides
 from data_prep.reader import expand_home
 
 DEFAULT_TEST_FRACTION = 0.1
+_HELP_WIDTH = 78
 
 
 def command_parser(
     module: str, description: str | None, save_dir: str | None = None
 ) -> argparse.ArgumentParser:
     """The flags about output. `save_dir` is the default of verl's script, where it has one."""
+    command = command_name(f"data_prep.{module}")
     parser = argparse.ArgumentParser(
-        f"python -m data_prep.{module}", description=description, allow_abbrev=False
+        command,
+        description=textwrap.fill(description or "", _HELP_WIDTH),
+        epilog=f"example:\n  {command} --local_dataset_path raw.jsonl --local_save_dir data/{module}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
     )
     parser.add_argument(
         "--local_save_dir",

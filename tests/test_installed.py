@@ -15,6 +15,7 @@ from tests.cases import ROOT
 from tests.runs import read_lines
 from tests.tiny import save_tiny_model
 
+PACKAGES = ("cohort_cli", "conf", "data_prep", "reward", "trainer", "workers")
 RECIPE = ROOT / "recipes" / "run_smollm2_135m_hh_cpu.sh"
 
 
@@ -34,7 +35,7 @@ def wheel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
     left_out = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "checkpoints", "wandb")
     # A copy, since building leaves files beside the source.
-    for name in ("benchmarks", "conf", "data_prep", "recipes", "reward", "tests", "trainer", "workers"):
+    for name in (*PACKAGES, "benchmarks", "recipes", "tests"):
         shutil.copytree(ROOT / name, folder / "source" / name, ignore=left_out)
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, folder / "source")
@@ -47,9 +48,19 @@ def wheel(tmp_path_factory):
 
 def test_the_wheel_holds_the_product_and_nothing_else(wheel):
     packed = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
-    packages = ("conf", "data_prep", "reward", "trainer", "workers")
-    files = (file for package in packages for file in (ROOT / package).rglob("*"))
+    files = (file for package in PACKAGES for file in (ROOT / package).rglob("*"))
     assert packed == {file.relative_to(ROOT).as_posix() for file in files if file.suffix in (".py", ".yaml")}
+
+
+def test_the_wheel_installs_the_command(wheel):
+    packed = zipfile.ZipFile(wheel)
+    (entry_points,) = (name for name in packed.namelist() if name.endswith("/entry_points.txt"))
+    assert packed.read(entry_points).decode().split() == [
+        "[console_scripts]",
+        "cohort",
+        "=",
+        "cohort_cli:main",
+    ]
 
 
 def test_the_wheel_trains_from_another_folder_without_the_optional_libraries(wheel, tmp_path, model_folder):

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 
-from trainer import preemption
+from trainer import own_packages, preemption
 from trainer.command import Job, run_command
 from trainer.config import sweeps
 from trainer.config.load import load
@@ -11,6 +11,7 @@ from trainer.config.load import load
 __all__ = ["main"]
 
 
+@own_packages.imported_first
 def _train(job: Job) -> None:
     loaded, in_sweep = load(job.composed, job.typed_keys), job.sweep_name is not None
     job.console.hide_secrets(loaded.config.model_dump())

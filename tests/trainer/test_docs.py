@@ -9,7 +9,7 @@ import pytest
 from data_prep import gsm8k
 from tests.cases import ROOT
 from trainer.config.keys import defaults, is_under
-from trainer.config.verl_keys import NO_EFFECT, UNSUPPORTED
+from trainer.config.verl_keys import NO_EFFECT, RENAMED, UNSUPPORTED
 from trainer.main_ppo import main
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -22,7 +22,7 @@ def test_keys_and_links_exist(page):
     links = re.findall(r"\]\(([^)#]+)[^)]*\)", text)
     assert [link for link in links if "://" not in link and not (page.parent / link).exists()] == []
 
-    known = [*defaults(), *NO_EFFECT, *UNSUPPORTED]
+    known = [*defaults(), *NO_EFFECT, *UNSUPPORTED, *RENAMED]
     keys = re.findall(r"(?<![\w./])(?:data|actor_rollout_ref|reward|algorithm|trainer|eval)(?:\.\w+)+", text)
     keys = {key for key in keys if key not in MODULES and not key.endswith((".md", ".py"))}
     assert keys or page.name == "architecture.md"

@@ -1,0 +1,5 @@
+import sys
+
+from cohort_cli import main
+
+sys.exit(main())
