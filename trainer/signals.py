@@ -182,7 +182,7 @@ class Signals:
 
     def _large_gap(self, step: int, metrics: Mapping[str, float]) -> str | None:
         gap, limit = metrics.get("training/rollout_logprobs_diff_mean", 0), self._gap_limit
-        if limit is None or gap <= limit or metrics.get("rollout/staleness/max"):
+        if limit is None or gap <= limit or (self._may_be_stale and metrics.get("rollout/staleness/max")):
             return None
         return (
             f"At step {step}, the sampler's log-probs are {gap:.3g} from the actor's on average, so the "

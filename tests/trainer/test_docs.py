@@ -6,6 +6,7 @@ import shlex
 
 import pytest
 
+from cohort_cli.commands import COMMANDS
 from data_prep import gsm8k
 from tests.cases import ROOT
 from trainer.config.keys import defaults, is_under
@@ -13,7 +14,7 @@ from trainer.config.verl_keys import NO_EFFECT, RENAMED, UNSUPPORTED
 from trainer.main_ppo import main
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-MODULES = {"trainer.main_ppo", "trainer.main_eval", "trainer.export", "trainer.algorithms"}
+MODULES = {"trainer.algorithms", *(command.module for command in COMMANDS.values())}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
