@@ -83,32 +83,37 @@ example:
   {cohort} export checkpoints/my/run/global_step_100 my-model"""
 
 _REPORT = """\
-usage: {cohort} report RUN ... -o FILE.html
+usage: {cohort} report RUN ... [-o FILE] [--max-mb MB]
 
 Write one HTML page, which works offline, on a live or finished run or a sweep.
 It shows responses where the run has set trainer.rollout_data_dir.
 
 arguments:
-  RUN                 a run's folder, or a sweep's
-  -o FILE.html        the page to write
+  RUN                 the folder of a run, a sweep, an evaluation or dumps
+  -o, --output FILE   the page to write (default report.html)
+  --max-mb MB         room for responses; with more, the page holds a sample
 
 examples:
   {cohort} report checkpoints/cohort/quickstart -o report.html
   {cohort} report checkpoints/my/first checkpoints/my/second -o both.html"""
 
 _RESCORE = f"""\
-usage: {{cohort}} rescore DUMPS KEY=VALUE ...
+usage: {{cohort}} rescore DUMPS [-o FOLDER] KEY=VALUE ...
 
 Score saved responses with another reward, without the policy.
 {_KEYS}
 
 arguments:
-  DUMPS               a run's trainer.rollout_data_dir or validation_data_dir
-  KEY=VALUE           the reward's keys, as for training
+  DUMPS               a dump, a folder of them, or a run's folder
+  -o, --output FOLDER a new or empty folder (default rescored/<n>)
+  KEY=VALUE           the whole reward, as for training
+  --config-path RUN --config-name config
+                      start from that run's keys, and not from the defaults
 
 examples:
   {{cohort}} rescore rollouts reward.custom_reward_function.path=new_reward.py
-  {{cohort}} rescore rollouts reward.rule=gsm8k"""
+  {{cohort}} rescore rollouts --config-path checkpoints/my/run \\
+      --config-name config reward.missing_eos_penalty=0.5"""
 
 COMMANDS = {
     "train": Command("train a model", "trainer.main_ppo", _TRAIN),

@@ -42,13 +42,17 @@ for words in json.loads(sys.argv[1]):
         assert not (HEAVY if words[1:] else HEAVY | {"numpy", "pyarrow"}) & set(modules)
 
 
-def test_the_help_names_only_keys_that_exist_and_all_of_exports_flags(capsys):
+def test_the_help_names_only_keys_that_exist():
     text = OVERVIEW + "".join(command.help or "" for command in COMMANDS.values())
     keys = set(re.findall(r"(?<![\w/])(?:data|actor_rollout_ref|reward|algorithm|trainer)(?:\.\w+)+", text))
     assert len(keys) > 5 and keys <= set(defaults())
+
+
+@pytest.mark.parametrize("name", ["export", "report", "rescore"])
+def test_the_help_has_the_flags_that_the_command_takes(name, capsys):
     with pytest.raises(SystemExit):
-        importlib.import_module("trainer.export").main(["--help"])
-    flags = [set(re.findall(r"--[\w-]+", own)) for own in (capsys.readouterr().out, COMMANDS["export"].help)]
+        importlib.import_module(COMMANDS[name].module).main(["--help"])
+    flags = [set(re.findall(r"--[\w-]+", own)) for own in (capsys.readouterr().out, COMMANDS[name].help)]
     assert flags[0] - {"--help"} == flags[1]
 
 

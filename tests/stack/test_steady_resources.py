@@ -6,6 +6,7 @@ from statistics import median
 import psutil
 import pytest
 
+from tests.local_ray import ray_environment
 from tests.runs import TWO
 from tests.tiny import save_tiny_model
 from trainer.reporting import Reporter
@@ -18,7 +19,7 @@ ALLOWED = {"MiB": 8, "files": 2, "threads": 2, "processes": 0}
 
 
 def holdings():
-    """Of this process and all its descendants, which with the `cluster` fixture include Ray's."""
+    """Of this process and all its descendants, which include Ray's."""
     total = dict.fromkeys(ALLOWED, 0)
     for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
         with suppress(psutil.NoSuchProcess):
@@ -66,5 +67,9 @@ def test_p5_in_one_process(train, monkeypatch):
     assert growth(train, monkeypatch) == {}
 
 
-def test_p5_on_ray_with_two_workers(cluster, train, monkeypatch):
-    assert growth(train, monkeypatch, TWO) == {}
+def test_p5_on_ray_with_two_workers(train, monkeypatch, tmp_path_factory):
+    # The run's own Ray gives its workers no more threads than there are cores.
+    for name, value in ray_environment(tmp_path_factory.getbasetemp() / "home").items():
+        monkeypatch.setenv(name, value)
+    store = f"ray_kwargs.ray_init.object_store_memory={200 * 2**20}"
+    assert growth(train, monkeypatch, TWO, store) == {}
