@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from tests.local_ray import ray_environment
-from tests.runs import TWO
+from tests.runs import TWO, chat_row, write_rows
 from tests.tiny import save_tiny_model
 from trainer.reporting import Reporter
 
@@ -41,7 +41,10 @@ def growth(train, monkeypatch, *overrides):
             samples.append(holdings())
 
     monkeypatch.setattr(Reporter, "metrics", measuring)
+    # oneDNN keeps a kernel for each shape up to a limit. With one length, that warm-up ends at once.
+    rows = write_rows("rows.jsonl", (chat_row(index, f"Question {index}") for index in range(10)))
     run = train.validated(
+        *(f"data.train_files={rows}", "R.ignore_eos=true"),
         f"M.path={save_tiny_model(train.folder / 'tiniest', num_hidden_layers=1)}",
         *("data.train_batch_size=2", "A.ppo_mini_batch_size=2", "R.n=2", "data.max_response_length=3"),
         *("A.optim.lr=1e-5", "reward.num_workers=2", "trainer.logger=[console,tensorboard]"),
