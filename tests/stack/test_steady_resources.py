@@ -1,5 +1,6 @@
 """P5: what a run's processes hold stays flat over 300 steps with validation, dumps and saves."""
 
+from collections import Counter
 from contextlib import suppress
 from statistics import median
 
@@ -20,13 +21,14 @@ ALLOWED = {"MiB": 8, "files": 2, "threads": 2, "processes": 0}
 
 def holdings():
     """Of this process and all its descendants, which include Ray's."""
-    total = dict.fromkeys(ALLOWED, 0)
+    total = Counter()
     for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
         with suppress(psutil.NoSuchProcess):
             # A zombie counts too: it is a process that nobody has waited for.
             total["processes"] += 1
             memory = process.memory_info()
-            total["MiB"] += (memory.rss - memory.shared) / 2**20
+            own = (memory.rss - memory.shared) / 2**20
+            total.update({"MiB": own, f"MiB of {process.pid} {process.name().partition('.')[0]}": own})
             total["files"] += process.num_fds()
             total["threads"] += process.num_threads()
     return total
@@ -59,10 +61,10 @@ def growth(train, monkeypatch, *overrides):
     assert len(list(run.folder.glob("rollouts/*"))) == STEPS
     assert len(list(run.folder.glob("validation/*"))) == STEPS // EVERY + 1
     early, late = (
-        {name: median(sample[name] for sample in span) for name in ALLOWED}
+        {name: median(sample[name] for sample in span) for name in samples[-1]}
         for span in (samples[5:10], samples[-5:])
     )
-    print(*(f"{name}: {early[name]:.1f} -> {late[name]:.1f}" for name in ALLOWED), sep=", ")
+    print(*(f"{name}: {early[name]:.1f} -> {late[name]:.1f}" for name in late), sep="\n")
     return {name: late[name] - early[name] for name in ALLOWED if late[name] - early[name] > ALLOWED[name]}
 
 

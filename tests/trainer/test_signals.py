@@ -63,8 +63,10 @@ def test_collapsing_entropy_is_warned_of_and_cut_responses_are_not_with_ignore_e
 def test_a_sampler_that_drifts_away_is_warned_of_before_its_gap_is_large(train, monkeypatch):
     monkeypatch.setattr(HybridWorker, "sync_weights", lambda *_, **__: None)
     options = ["R.dtype=bf16", "R.free_cache_engine=false", "R.ignore_eos=true", "data.max_response_length=2"]
-    (warning,) = warnings_of(train, *options, "A.optim.lr=2e-4", "trainer.total_training_steps=16")
-    assert warning.startswith("The gap between the sampler's log-probs and the actor's has grown")
+    options += ["A.optim.lr=8e-5", "A.optim.lr_warmup_steps=16", "trainer.total_training_steps=18"]
+    first, *later = warnings_of(train, *options)
+    assert first.startswith("The gap between the sampler's log-probs and the actor's has grown")
+    assert not any("has grown" in warning for warning in later)
 
 
 def test_a_reward_that_rises_while_validation_falls_is_warned_of(train):
