@@ -1,4 +1,4 @@
-"""Generate a task with images: name the colour and the kind of a drawn shape."""
+"""Generate a task with images: count the drawn shapes, or name their colour or kind."""
 
 import io
 import math
@@ -26,7 +26,12 @@ _COLOURS = {
 }
 # Each shape's corners, as distances from its centre that go round it evenly.
 _SHAPES = {"circle": [1.0] * 72, "square": [1.0] * 4, "triangle": [1.0] * 3, "star": [1.0, 0.42] * 5}
-_QUESTION = "<image>What is the colour and the shape? Answer in two words."
+_MOST = 4
+_QUESTIONS = {
+    "count": "How many shapes are there? Write only the digit.",
+    "colour": "What colour is drawn? Write only the colour.",
+    "shape": "What shape is drawn? Write only its name.",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -43,29 +48,32 @@ def main(argv: Sequence[str] | None = None) -> None:
 def _row(split: str, index: int, seed: int) -> dict[str, Any]:
     chance = random.Random(f"{split} {seed} {index}")
     colour, shape = chance.choice(list(_COLOURS)), chance.choice(list(_SHAPES))
+    count, asked = chance.randint(1, _MOST), chance.choice(list(_QUESTIONS))
     fields = row_fields(
         data_source="shapes",
-        prompt=[{"role": "user", "content": _QUESTION}],
+        prompt=[{"role": "user", "content": f"<image>{_QUESTIONS[asked]}"}],
         ability="vision",
         style="rule",
-        ground_truth=f"{colour} {shape}",
-        extra_info={"split": split, "index": index},
+        ground_truth={"count": str(count), "colour": colour, "shape": shape}[asked],
+        extra_info={"split": split, "index": index, "asked": asked},
     )
-    return fields | {"images": [{"bytes": _draw(colour, shape, chance)}]}
+    return fields | {"images": [{"bytes": _draw(colour, shape, count, chance)}]}
 
 
-def _draw(colour: str, shape: str, chance: random.Random) -> bytes:
-    radius, corners = chance.uniform(0.18, 0.4) * _SIZE, _SHAPES[shape]
-    x, y = (chance.uniform(radius, _SIZE - radius) for _ in range(2))
-    # Nearly upright, since a square on its corner has another name.
-    turn = chance.uniform(-0.2, 0.2) + (math.pi / 4 if shape == "square" else 0)
-    angles = [turn + 2 * math.pi * corner / len(corners) for corner in range(len(corners))]
-    points = [
-        (x + radius * reach * math.sin(angle), y - radius * reach * math.cos(angle))
-        for reach, angle in zip(corners, angles, strict=True)
-    ]
-    picture, file = Image.new("RGB", (_SIZE, _SIZE), "white"), io.BytesIO()
-    ImageDraw.Draw(picture).polygon(points, fill=_COLOURS[colour])
+def _draw(colour: str, shape: str, count: int, chance: random.Random) -> bytes:
+    """Each shape has a quarter of the picture to itself."""
+    picture, file, half = Image.new("RGB", (_SIZE, _SIZE), "white"), io.BytesIO(), _SIZE // 2
+    for quarter in chance.sample(range(_MOST), count):
+        radius, corners = chance.uniform(0.28, 0.45) * half, _SHAPES[shape]
+        x, y = (half * side + chance.uniform(radius + 2, half - radius - 2) for side in divmod(quarter, 2))
+        # Nearly upright, since a square on its corner has another name.
+        turn = chance.uniform(-0.2, 0.2) + (math.pi / 4 if shape == "square" else 0)
+        angles = [turn + 2 * math.pi * corner / len(corners) for corner in range(len(corners))]
+        points = [
+            (x + radius * reach * math.sin(angle), y - radius * reach * math.cos(angle))
+            for reach, angle in zip(corners, angles, strict=True)
+        ]
+        ImageDraw.Draw(picture).polygon(points, fill=_COLOURS[colour])
     picture.save(file, "PNG")
     return file.getvalue()
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# GRPO with LoRA on a model that reads images: SmolVLM learns to name a drawn shape. It runs on a CPU.
+# GRPO with LoRA on a model that reads images: SmolVLM learns to count and name shapes. It runs on a CPU.
 #
 #   python -m data_prep.shapes --local_save_dir data/shapes
 #   bash recipes/run_smolvlm_shapes_lora.sh [key=value ...]
@@ -10,22 +10,22 @@ DATA_DIR=${DATA_DIR:-data/shapes}
 TRAIN_FILE=${TRAIN_FILE:-$DATA_DIR/train.parquet}
 TEST_FILE=${TEST_FILE:-$DATA_DIR/test.parquet}
 TRAIN_BATCH_SIZE=${TRAIN_BATCH_SIZE:-4}
-VAL_MAX_SAMPLES=${VAL_MAX_SAMPLES:-32}
+VAL_MAX_SAMPLES=${VAL_MAX_SAMPLES:-48}
 MAX_PROMPT_LENGTH=${MAX_PROMPT_LENGTH:-256}
-MAX_RESPONSE_LENGTH=${MAX_RESPONSE_LENGTH:-6}
+MAX_RESPONSE_LENGTH=${MAX_RESPONSE_LENGTH:-4}
 
 MODEL_PATH=${MODEL_PATH:-HuggingFaceTB/SmolVLM-256M-Instruct}
 LORA_RANK=${LORA_RANK:-8}
 ACTOR_LR=${ACTOR_LR:-3e-4}
 PPO_MINI_BATCH_SIZE=${PPO_MINI_BATCH_SIZE:-$TRAIN_BATCH_SIZE}
-ROLLOUT_N=${ROLLOUT_N:-16}
+ROLLOUT_N=${ROLLOUT_N:-8}
 
 PROJECT_NAME=${PROJECT_NAME:-${WANDB_PROJECT:-cohort}}
 EXPERIMENT_NAME=${EXPERIMENT_NAME:-${WANDB_NAME:-smolvlm_shapes_lora}}
 NNODES=${NNODES:-1}
 NGPUS_PER_NODE=${NGPUS_PER_NODE:-1}
-TOTAL_TRAINING_STEPS=${TOTAL_TRAINING_STEPS:-8}
-TEST_FREQ=${TEST_FREQ:-8}
+TOTAL_TRAINING_STEPS=${TOTAL_TRAINING_STEPS:-12}
+TEST_FREQ=${TEST_FREQ:-12}
 
 # The inner quotes are for Hydra, which would otherwise read a comma or a bracket in a path as syntax.
 DATA=(

@@ -229,10 +229,15 @@ def test_the_generated_task_shows_what_its_answer_says(tmp_path):
     ]
     assert len({row["images"][0]["bytes"] for row in rows}) == len(rows) == 60
     fills = {"triangle": (0.45, 0.56), "star": (0.3, 0.42), "circle": (0.75, 0.81), "square": (0.68, 1.01)}
+    assert {row["extra_info"]["asked"] for row in rows} == {"count", "colour", "shape"}
     for row in rows:
-        colour, shape = row["reward_model"]["ground_truth"].split()
-        image = decode(row["images"][0]["bytes"])
-        (area, found), _ = sorted(image.getcolors(), key=lambda pair: sum(pair[1]))
-        left, top, right, bottom = image.point(lambda value: 255 - value).getbbox()
-        assert found == shapes._COLOURS[colour]
-        assert fills[shape][0] < area / ((right - left) * (bottom - top)) < fills[shape][1]
+        image, truth = decode(row["images"][0]["bytes"]), row["reward_model"]["ground_truth"]
+        quarters = (image.crop((x, y, x + 128, y + 128)) for x in (0, 128) for y in (0, 128))
+        drawn = [quarter for quarter in quarters if len(quarter.getcolors()) > 1]
+        (area, colour), _ = sorted(drawn[0].getcolors(), key=lambda pair: sum(pair[1]))
+        left, top, right, bottom = drawn[0].point(lambda value: 255 - value).getbbox()
+        fill = area / ((right - left) * (bottom - top))
+        if row["extra_info"]["asked"] == "shape":
+            assert fills[truth][0] < fill < fills[truth][1]
+        else:
+            assert truth == str(len(drawn)) or shapes._COLOURS[truth] == colour
