@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -117,6 +118,20 @@ def add_adapter(model: PreTrainedModel, lora: Lora, dtype: torch.dtype, *, for_r
         weight.requires_grad_(name in trained)
         if (value := values.get(name.replace(f".{_FROZEN}.", f".{_TRAINED}."))) is not None:
             weight.data = value.to(weight.device, dtype, copy=True)
+    for layer in _layers(model).values():
+        if isinstance(layer.base_layer, nn.Linear):
+            layer.forward = MethodType(_adapted, layer)
+
+
+def _adapted(layer: Any, inputs: Tensor) -> Tensor:
+    """PEFT's result in evaluation mode, with the adapter's term added in place."""
+    rows = inputs.flatten(0, -2)
+    output = layer.base_layer(rows)
+    for name in layer.active_adapters:
+        if name in layer.lora_A:
+            narrow = nn.functional.linear(rows, layer.lora_A[name].weight) * layer.scaling[name]
+            output = output.addmm_(narrow, layer.lora_B[name].weight.T)
+    return output.unflatten(0, inputs.shape[:-1])
 
 
 def describe_adapter(model: PreTrainedModel, lora: Lora) -> str:

@@ -5,8 +5,7 @@ private, so their presence is checked. The choice follows from the processor and
 so that runs repeat.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -16,21 +15,30 @@ from torch import Tensor, nn
 
 
 @cache
+def _has_onednn() -> bool:
+    operators = ("_linear_pointwise", "_reorder_linear_weight", "_is_mkldnn_bf16_supported")
+    return torch.backends.mkldnn.is_available() and all(hasattr(torch.ops.mkldnn, name) for name in operators)
+
+
+@cache
 def cpu_prefers_onednn() -> bool:
     description = Path("/proc/cpuinfo")
-    return (
-        torch.backends.mkldnn.is_available()
-        and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-        and hasattr(torch.ops.mkldnn, "_reorder_linear_weight")
-        and description.exists()
-        and "AuthenticAMD" in description.read_text()
-    )
+    return _has_onednn() and description.exists() and "AuthenticAMD" in description.read_text()
+
+
+def has_avx512() -> bool:
+    return torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def cpu_has_bfloat16() -> bool:
+    """Without it, torch's bfloat16 products are many times slower than float32."""
+    return _has_onednn() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 @torch.compiler.assume_constant_result
 def _onednn_repays_transposing() -> bool:
     """The backward products need transposed copies. Only with AVX-512 is oneDNN far enough ahead for that."""
-    return torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return has_avx512()
 
 
 @torch.compiler.assume_constant_result
@@ -39,14 +47,21 @@ def _is_onednn_cpu() -> bool:
 
 
 def uses_onednn(weight: Tensor) -> bool:
-    return weight.device.type == "cpu" and weight.dtype == torch.float32 and _is_onednn_cpu()
+    return weight.is_cpu and weight.dtype == torch.float32 and _is_onednn_cpu()
+
+
+def packs_for_decoding(weight: Tensor) -> bool:
+    """In bfloat16 torch calls oneDNN by itself, but lays the weight out again for every product."""
+    return uses_onednn(weight) or (weight.is_cpu and weight.dtype == torch.bfloat16 and cpu_has_bfloat16())
+
+
+def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`inputs @ weight.T + bias`, for use outside autograd."""
-    if uses_onednn(weight):
-        return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
-    return nn.functional.linear(inputs, weight, bias)
+    return (onednn_linear if uses_onednn(weight) else nn.functional.linear)(inputs, weight, bias)
 
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:
@@ -56,35 +71,41 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
     return left @ right
 
 
+def linear_gradients(
+    grad: Tensor, inputs: Tensor, weight: Tensor, wanted: Sequence[bool]
+) -> tuple[Any, Tensor | None, Tensor | None]:
+    """For the inputs, the weight and the bias."""
+    for_inputs, for_weight, for_bias = wanted
+    grad = grad.reshape(-1, grad.shape[-1])
+    return (
+        matmul(grad, weight).view(*inputs.shape[:-1], -1) if for_inputs else None,
+        matmul(grad.T, inputs.reshape(-1, inputs.shape[-1])) if for_weight else None,
+        grad.sum(0) if for_bias else None,
+    )
+
+
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(inputs, weight)
+        # A frozen weight's inputs are needed only for their shape.
+        ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else inputs.new_empty(*inputs.shape[:-1], 0), weight)
         return linear(inputs, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
         inputs, weight = ctx.saved_tensors
-        for_inputs, for_weight, for_bias = ctx.needs_input_grad
-        grad = grad.reshape(-1, grad.shape[-1])
-        return (
-            matmul(grad, weight).view(inputs.shape) if for_inputs else None,
-            matmul(grad.T, inputs.reshape(-1, inputs.shape[-1])) if for_weight else None,
-            grad.sum(0) if for_bias else None,
-        )
+        return linear_gradients(grad, inputs, weight, ctx.needs_input_grad)
 
 
 class FastLinear(nn.Linear):
     """An `nn.Linear` with the same parameters and results, on the kernel that suits them."""
-
-    packed_weight: Tensor | None = None
 
     def forward(self, input: Tensor) -> Tensor:
         if not uses_onednn(self.weight):
             return super().forward(input)
         if torch.is_grad_enabled():
             return _Linear.apply(input, self.weight, self.bias)
-        return linear(input, self.weight if self.packed_weight is None else self.packed_weight, self.bias)
+        return onednn_linear(input, self.weight, self.bias)
 
 
 def use_fast_linear(model: nn.Module) -> None:
@@ -94,19 +115,3 @@ def use_fast_linear(model: nn.Module) -> None:
             module.__class__ = FastLinear
 
 
-@contextmanager
-def packed_weights(model: nn.Module, rows: int) -> Iterator[None]:
-    """Keep a copy of the weights in oneDNN's own layout, which doubles the speed of products with few rows.
-
-    The copies last only for the block, so they cannot outlive an update of the weights.
-    """
-    layers = [
-        layer for layer in model.modules() if isinstance(layer, FastLinear) and uses_onednn(layer.weight)
-    ]
-    try:
-        for layer in layers:
-            layer.packed_weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), rows)
-        yield
-    finally:
-        for layer in layers:
-            layer.packed_weight = None

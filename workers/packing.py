@@ -97,16 +97,17 @@ class Pack:
         self, prompt_ids: Sequence[int], responses: Sequence[Sequence[int]] = (), images: Sequence[Image] = ()
     ) -> range:
         """Append a group, and return where its prompt lies."""
-        prompt = self._feed(prompt_ids, range(0))
+        prompt = self.append(prompt_ids, range(0))
         if images:
             self.images[prompt] = images
         for response_ids in responses:
             if response_ids:
                 self.targets += response_ids
-                self.predictors += [prompt[-1], *self._feed(response_ids[:-1], prompt)]
+                self.predictors += [prompt[-1], *self.append(response_ids[:-1], prompt)]
         return prompt
 
-    def _feed(self, token_ids: Sequence[int], prefix: range) -> range:
+    def append(self, token_ids: Sequence[int], prefix: range) -> range:
+        """Feed tokens that follow `prefix`, and return where they lie."""
         tokens = range(len(self.token_ids), len(self.token_ids) + len(token_ids))
         self.token_ids += token_ids
         self.positions += range(len(prefix), len(prefix) + len(token_ids))

@@ -17,6 +17,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from workers.attention import Attention, PackedAttention, install_attention
 from workers.errors import WorkerError
 from workers.families import VISION_PARTS, logit_transform, model_class, plain_path_reason
+from workers.fused import use_fused_layers
 from workers.head import HeadSettings, finish_logits, score_hidden, score_logits
 from workers.images import ImageSettings
 from workers.loading import load_config, load_model
@@ -44,6 +45,7 @@ class Policy(nn.Module):
         if self.shares_prompt:
             install_attention(model)
             use_fast_linear(model)
+            use_fused_layers(self.language_model)
 
     @classmethod
     def load(
@@ -100,7 +102,7 @@ class Policy(nn.Module):
 
     def blocks(self) -> list[nn.Module]:
         """The language model's layers, as units of checkpointing, sharding and compiling."""
-        names, modules = self.model._no_split_modules or (), list(self._language_model.modules())
+        names, modules = self.model._no_split_modules or (), list(self.language_model.modules())
         return _layers(modules) or [m for m in modules if type(m).__name__.removeprefix("FSDP") in names]
 
     def enable_gradient_checkpointing(self) -> None:
@@ -190,7 +192,7 @@ class Policy(nn.Module):
         if feed.additions:
             everywhere = tokens.new_ones(1, len(tokens), dtype=torch.bool)
             inputs |= {"deepstack_visual_embeds": feed.additions, "visual_pos_masks": everywhere}
-        output = self._language_model(
+        output = self.language_model(
             **inputs,
             position_ids=positions[None] if positions.ndim == 1 else positions.T[:, None],
             use_cache=False,
@@ -205,7 +207,7 @@ class Policy(nn.Module):
         )
 
     @property
-    def _language_model(self) -> nn.Module:
+    def language_model(self) -> nn.Module:
         parts, body = VISION_PARTS.get(self.model.config.model_type), self.model.base_model
         return body.get_submodule(parts.language_model) if parts else body
 

@@ -14,6 +14,8 @@ from workers.loading import load_model
 from workers.offload import Parking
 from workers.ranks import Ranks
 from workers.reward_model import RewardModel
+from workers.packing import Budget
+from workers.reward_sharing import SharingScorer, can_share
 from workers.settings import EngineSettings
 from workers.vllm_library import Vllm
 
@@ -105,6 +107,8 @@ class _OnTorch:
             )
         self._network.config.get_text_config().use_cache = False
         self._parking = Parking(self._network.parameters)
+        budget = Budget(self._max_tokens, settings.engine.max_sequences)
+        self._sharing = SharingScorer(self._network, budget) if can_share(self._network) else None
 
     def wake(self) -> None:
         self._parking.fetch()
@@ -114,6 +118,9 @@ class _OnTorch:
         torch.cuda.empty_cache()
 
     def scores(self, inputs: Sequence[list[int]]) -> list[float]:
+        if self._sharing:
+            logits = self._sharing.logits(list(map(self._model.up_to_scored_token, inputs)))
+            return logits[:, self._model.label].tolist()
         scores: dict[int, float] = {}
         for batch in self._batches(inputs):
             logits = self._logits([inputs[index] for index in batch])

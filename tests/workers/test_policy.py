@@ -97,7 +97,7 @@ def saved_tensors(policy, groups):
     return [tensor for tensor in saved if tensor.data_ptr() not in weights]
 
 
-def test_the_prompt_is_fed_once_and_no_logits_are_kept(model_folder):
+def test_the_prompt_is_fed_once_and_only_one_chunk_of_logits_is_kept(model_folder):
     policy = Policy.load(model_folder(), torch.float32, CPU, False)
     fed = []
     policy.model.model.layers[0].mlp.register_forward_hook(
@@ -105,7 +105,7 @@ def test_the_prompt_is_fed_once_and_no_logits_are_kept(model_folder):
     )
     saved = saved_tensors(policy, random_groups([(50, [10] * 8)]))
     assert fed == [50 + 8 * 9]
-    assert not any(VOCABULARY in tensor.shape for tensor in saved)
+    assert [tensor.shape for tensor in saved if VOCABULARY in tensor.shape] == [(HEAD.chunk_size, VOCABULARY)]
 
 
 def test_gradient_checkpointing_keeps_far_less(model_folder):

@@ -12,6 +12,7 @@ from torch import Tensor
 from workers.hybrid import Identity
 from workers.learner import Backward
 from workers.records import Encoded, Group, Image, Loss, TokenScores, TrainingGroup, ValueGroup, ValueLoss
+from workers.reward_sharing import runs_with_a_prefix
 from workers.rollout.engine import Request, Sampling
 from workers.settings import WorkerSettings
 from workers.sharding import Sharding
@@ -76,9 +77,14 @@ class RewardPool:
         self._workers, self._together = workers, tensor_parallel
 
     def score(self, inputs: Sequence[list[int]]) -> list[float]:
-        return _in_order(
-            *self._workers.spread("score", inputs, list(map(len, inputs)), together=self._together)
-        )
+        """Inputs that begin alike stay together, as far as that leaves every engine some."""
+        most = max(1, len(inputs) * self._together // self._workers.size)
+        runs = [own[i : i + most] for own, _ in runs_with_a_prefix(inputs) for i in range(0, len(own), most)]
+        costs = [sum(len(inputs[index]) for index in run) for run in runs]
+        dealt = deal(costs, self._workers.size // self._together)
+        shares = [[index for run in own for index in runs[run]] for own in dealt]
+        calls = [([inputs[i] for i in share],) for share in shares for _ in range(self._together)]
+        return _in_order(shares, self._workers.call("score", calls)[:: self._together])
 
 
 class SamplerPool:

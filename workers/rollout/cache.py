@@ -1,7 +1,7 @@
 """The sampler's keys and values: one copy for each prompt, and a row for each running response."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -116,38 +116,39 @@ class DecodeAttention:
         offset: Tensor,
     ) -> None:
         self._prompts, self._responses = prompts, responses
-        self._slot, self._lane, self._lanes = slot, lane, lanes
         self._prompt_length, self._offset = prompt_length, offset
-        self._row = torch.arange(len(slot), device=slot.device)
         self._masks: dict[int | None, Tensor] = {}
+        # A unit is one key head of one row. Its places are worked out once, for all layers.
+        rows, (slots, key_heads) = torch.arange(len(slot), device=slot.device), prompts.shape[2:4]
+        self._new = (rows[:, None], torch.arange(key_heads, device=slot.device), offset[:, None])
+        self._in_lanes = ((slot[:, None] * key_heads + self._new[1]) * lanes + lane[:, None]).flatten()
+        # A lane without a row repeats the first unit's work, which nothing reads.
+        units = torch.arange(len(self._in_lanes), device=slot.device)
+        self._of_lanes = slot.new_zeros(slots * key_heads * lanes).scatter_(0, self._in_lanes, units)
 
     def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        prompt_keys, prompt_values = self._prompts[layer.index]
         own_keys, own_values = self._responses[layer.index]
-        own_keys[self._row, :, self._offset] = key
-        own_values[self._row, :, self._offset] = value
+        own_keys.index_put_(self._new, key)
+        own_values.index_put_(self._new, value)
+        prompt_keys, prompt_values = self._prompts[layer.index].flatten(1, 2)
+        own_keys, own_values = own_keys.flatten(0, 1), own_values.flatten(0, 1)
 
-        query = query.unflatten(1, (key.shape[1], -1))
-        on_prompt = self._from_lanes(_scores(self._to_lanes(query), prompt_keys))
-        scores = torch.cat([on_prompt, _scores(query, own_keys)], dim=-1)
+        units = query.reshape(len(own_keys), -1, query.shape[2])
+        on_prompt = self._through_lanes(_scores, units, prompt_keys)
+        scores = torch.cat([on_prompt, _scores(units, own_keys)], dim=-1)
         if layer.softcap is None:
             scores = torch.add(self._mask(layer.window), scores, alpha=layer.scale)
         else:
             scores = cap_scores(scores * layer.scale, layer.softcap) + self._mask(layer.window)
         weights = scores.softmax(-1).to(value.dtype)
-        to_prompt, to_own = weights.split([prompt_keys.shape[-2], own_keys.shape[-2]], dim=-1)
-        output = self._from_lanes(self._to_lanes(to_prompt) @ prompt_values) + to_own @ own_values
-        return output.flatten(1, 2)
+        to_prompt, to_own = weights.split_with_sizes([prompt_keys.shape[1], own_keys.shape[1]], dim=-1)
+        output = self._through_lanes(torch.bmm, to_prompt, prompt_values).baddbmm_(to_own, own_values)
+        return output.view(query.shape)
 
-    def _to_lanes(self, rows: Tensor) -> Tensor:
-        """[rows, key heads, queries a key head, size] -> [slots, key heads, lanes x queries, size]."""
-        _, key_heads, queries, size = rows.shape
-        lanes = rows.new_zeros(self._prompts.shape[2], key_heads, self._lanes, queries, size)
-        lanes[self._slot, :, self._lane] = rows
-        return lanes.flatten(2, 3)
-
-    def _from_lanes(self, lanes: Tensor) -> Tensor:
-        return lanes.unflatten(2, (self._lanes, -1))[self._slot, :, self._lane]
+    def _through_lanes(self, product: Callable[[Tensor, Tensor], Tensor], units: Tensor, prompts: Tensor) -> Tensor:
+        """Each of [units, queries a key head, size] times its prompt's matrix."""
+        lanes = units.index_select(0, self._of_lanes).view(len(prompts), -1, units.shape[2])
+        return product(lanes, prompts).view(len(self._of_lanes), units.shape[1], -1).index_select(0, self._in_lanes)
 
     def _mask(self, window: int | None) -> Tensor:
         if window not in self._masks:
@@ -158,16 +159,13 @@ class DecodeAttention:
             if window is not None:
                 distance = torch.cat([prompt_length + offset - in_prompt, offset - in_response], dim=1)
                 visible &= distance < window
-            self._masks[window] = additive_mask(visible, torch.float32)[:, None, None]
+            self._masks[window] = additive_mask(visible, torch.float32).repeat_interleave(self._prompts.shape[3], 0)[:, None]
         return self._masks[window]
 
 
 def _scores(queries: Tensor, keys: Tensor) -> Tensor:
-    """[slots, key heads, queries, size], [slots, key heads, keys, size] -> float32 [..., queries, keys]."""
-    left, right = queries.flatten(0, 1), keys.flatten(0, 1).transpose(1, 2)
-    if left.is_cuda and left.dtype != torch.float32:
+    """[units, queries, size], [units, keys, size] -> float32 [units, queries, keys]."""
+    if queries.is_cuda and queries.dtype != torch.float32:
         # Rounding the scores would widen the gap to the actor, whose kernel keeps them in float32.
-        product = torch.bmm(left, right, out_dtype=torch.float32)
-    else:
-        product = torch.bmm(left, right).float()
-    return product.unflatten(0, queries.shape[:2])
+        return torch.bmm(queries, keys.mT, out_dtype=torch.float32)
+    return torch.bmm(queries, keys.mT).float()

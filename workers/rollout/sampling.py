@@ -5,10 +5,13 @@ import math
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from workers.errors import WorkerError
 from workers.records import Response
 from workers.rollout.engine import Request, Sampling
+
+_BLOCK = 128
 
 
 def random_stream(request: Request, sample: int, length: int) -> Tensor:
@@ -19,33 +22,44 @@ def random_stream(request: Request, sample: int, length: int) -> Tensor:
 def choose_tokens(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
     """[rows, vocabulary], [rows] -> each row's token, and its log-prob before top-k and top-p."""
     greedy = sampling.temperature == 0
-    logprobs = (logits if greedy or sampling.temperature == 1 else logits / sampling.temperature).log_softmax(
-        -1
-    )
+    shares = (logits if greedy or sampling.temperature == 1 else logits / sampling.temperature).softmax(-1)
     if greedy:
         tokens = logits.argmax(-1, keepdim=True)
     elif sampling.top_k < 1 and sampling.top_p == 1:
-        tokens = _invert(_cumulative(logprobs), uniforms)
+        tokens = _invert_by_blocks(shares, uniforms[:, None])
     else:
-        vocabulary = logprobs.shape[-1]
-        ranked, order = logprobs.topk(min(sampling.top_k, vocabulary) if sampling.top_k > 0 else vocabulary)
+        vocabulary = shares.shape[-1]
+        ranked, order = shares.topk(min(sampling.top_k, vocabulary) if sampling.top_k > 0 else vocabulary)
         cumulative = _cumulative(ranked)
         # The nucleus ends with the first token at which the sum reaches top_p.
         last = torch.searchsorted(cumulative, cumulative[:, -1:] * sampling.top_p)
         mass = cumulative.gather(-1, last.clamp_max_(ranked.shape[-1] - 1))
-        tokens = order.gather(-1, _invert(cumulative.clamp_max_(mass), uniforms))
-    return tokens[:, 0], logprobs.gather(-1, tokens)[:, 0]
+        tokens = order.gather(-1, _invert(cumulative.clamp_max_(mass), uniforms[:, None]))
+    return tokens[:, 0], shares.gather(-1, tokens)[:, 0].log()
 
 
-def _cumulative(logprobs: Tensor) -> Tensor:
+def _cumulative(shares: Tensor) -> Tensor:
     # In float32, rounding would swamp the probabilities of the many rare tokens.
-    return logprobs.exp().cumsum(-1, dtype=torch.float64)
+    return shares.cumsum(-1, dtype=torch.float64)
 
 
 def _invert(cumulative: Tensor, uniforms: Tensor) -> Tensor:
-    index = torch.searchsorted(cumulative, uniforms[:, None] * cumulative[:, -1:], right=True)
+    index = torch.searchsorted(cumulative, uniforms * cumulative[:, -1:], right=True)
     # Only a NaN can point past the end. `finished_response` reports it, which here would cost a host sync.
     return index.clamp_max_(cumulative.shape[-1] - 1)
+
+
+def _invert_by_blocks(shares: Tensor, uniforms: Tensor) -> Tensor:
+    """First a block of tokens and then one within it, since a running sum is far slower than a plain one."""
+    rows, vocabulary = shares.shape
+    blocks = (pad(shares, (0, -vocabulary % _BLOCK)) if vocabulary % _BLOCK else shares).view(rows, -1, _BLOCK)
+    masses = blocks.sum(-1)
+    cumulative = _cumulative(masses)
+    block = _invert(cumulative, uniforms)
+    beyond = cumulative.gather(-1, block) - uniforms * cumulative[:, -1:]
+    within = (1 - beyond / masses.gather(-1, block)).clamp_(0, 1 - 2**-40)
+    own = blocks.gather(1, block[:, :, None].expand(-1, -1, _BLOCK))[:, 0]
+    return (block * _BLOCK + _invert(_cumulative(own), within)).clamp_max_(vocabulary - 1)
 
 
 def finished_response(token_ids: list[int], logprobs: list[float], ended: bool, version: int) -> Response:

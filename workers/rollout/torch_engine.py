@@ -11,7 +11,7 @@ from torch import UntypedStorage
 
 from workers.errors import WorkerError
 from workers.hardware import free_memory
-from workers.matmul import packed_weights
+from workers.rollout.projections import prepared_for_decoding
 from workers.offload import storages
 from workers.packing import Budget, GroupShape, plan_micro_batches
 from workers.policy import Policy
@@ -133,7 +133,8 @@ class _SharedDecoding:
         self._left = Counter(index for index, _ in places)
         self._slots: dict[int, int] = {}
         self._packing = ExitStack()
-        self._packing.enter_context(packed_weights(policy, capacity.rows))
+        parents = [policy.model, *policy.language_model.modules()]
+        self._packing.enter_context(prepared_for_decoding(parents, capacity.rows))
 
     @torch.inference_mode()
     def step(self) -> dict[Place, Response]:
