@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from data_prep.invocation import command_name
 from trainer import checkpoints
 from trainer.config.keys import ACTOR, MODEL, flatten
 from trainer.console import Console
@@ -77,7 +78,7 @@ def export(source: Path, target: Path, *, adapter_only: bool = False, base_model
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m trainer.export", description=__doc__)
+    parser = argparse.ArgumentParser(prog=command_name("trainer.export"), description=__doc__)
     parser.add_argument("checkpoint", type=Path, help="a global_step_N folder")
     parser.add_argument("out", type=Path, help="the folder to write, which must be new or empty")
     parser.add_argument("--adapter-only", action="store_true", help="write a LoRA run's adapter alone")

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from trainer import own_packages
 from trainer.config.fields import Engine
 from trainer.config.keys import ACTOR, REWARD_MODEL, ROLLOUT
 from trainer.config.schema import Config
@@ -102,7 +103,7 @@ def cluster_of(config: Config) -> Cluster:
         trainers=trainers,
         samplers=_sampler_pool(config),
         address=config.ray_address if uses_ray else None,
-        ray_options=options,
+        ray_options=own_packages.for_ray(options),
         start_timeout=trainer.ray_wait_register_center_timeout,
         collective_timeout=config.actor_rollout_ref.nccl_timeout,
     )

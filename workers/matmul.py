@@ -5,6 +5,7 @@ private, so their presence is checked. The choice follows from the processor and
 so that runs repeat.
 """
 
+import os
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -109,6 +110,9 @@ class FastLinear(nn.Linear):
 
 
 def use_fast_linear(model: nn.Module) -> None:
+    # oneDNN keeps a kernel for each of the last 1,024 shapes, and nearly every pass has a new length.
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "128")
     for module in model.modules():
         if type(module) is nn.Linear and module.weight.device.type == "cpu" and cpu_prefers_onednn():
             # Changing the class keeps the parameter objects, and so tied weights and state-dict names.

@@ -181,8 +181,16 @@ def _reload(worker: Any, weights: Weights) -> set[str]:
         initialize_layerwise_reload(model)
         loaded = model.load_weights(iter(weights))
         finalize_layerwise_reload(model, worker.model_config)
-        # On a CPU the head multiplies by a packed copy, which a reload leaves stale if its weight is tied.
         for module in model.modules():
-            if type(module).__name__ == "ParallelLMHead" and hasattr(module, "cpu_linear"):
-                module.quant_method.process_weights_after_loading(module)
+            _pack_for_a_cpu(module)
     return set() if loaded is None else wanted - set(loaded)
+
+
+def _pack_for_a_cpu(module: Any) -> None:
+    """vLLM's CPU kernels read packed weights. A reload leaves a tied head's stale, and experts' unpacked."""
+    method: Any = getattr(module, "quant_method", None)
+    if type(module).__name__ == "ParallelLMHead" and hasattr(module, "cpu_linear"):
+        method.process_weights_after_loading(module)
+    experts: Any = getattr(getattr(method, "moe_kernel", None), "fused_experts", None)
+    if type(experts).__name__.endswith("CPUUnquantizedExperts") and hasattr(module, "w13_weight"):
+        experts.process_weights_after_loading(module)

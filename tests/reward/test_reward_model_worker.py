@@ -6,7 +6,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from reward.model import ModelReward
 from reward.records import Answer, Question
-from tests.tiny import BOS, EOS, PAD, VOCABULARY, save_tiny_model, tiny_tokenizer
+from tests.tiny import BOS, EOS, FAMILIES, PAD, VOCABULARY, save_tiny_model, tiny_tokenizer
 from workers.errors import WorkerError
 from workers.ranks import Ranks
 from workers.reward_model import RewardModel
@@ -46,7 +46,8 @@ def worker(path, label=None, max_tokens=4096, max_sequences=999):
 
 
 def logits_alone(path, rows, label=0):
-    model = AutoModelForSequenceClassification.from_pretrained(path)
+    """Eagerly, since the default kernel leaves out Gemma 2's cap on attention scores."""
+    model = AutoModelForSequenceClassification.from_pretrained(path, attn_implementation="eager")
     with torch.no_grad():
         return [model(torch.tensor([row])).logits[0, label].item() for row in rows]
 
@@ -77,10 +78,30 @@ def test_without_a_padding_token_every_token_can_end_a_row(tmp_path):
     assert worker(path)(rows) == pytest.approx(logits_alone(path, rows), abs=2e-5)
 
 
-def test_batches_keep_within_both_limits(tmp_path):
-    model, shapes = worker(save_classifier(tmp_path), max_tokens=20, max_sequences=3), []
-    network = model.__self__._engine._network
+def watched(model):
+    """Also gives the shapes of the passes that it will make."""
+    shapes, network = [], model.__self__._engine._network
     network.get_input_embeddings().register_forward_pre_hook(lambda _, ids: shapes.append(ids[0].shape))
+    return model, shapes
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "qwen3_moe"])
+def test_a_decoder_reads_each_prompt_once(tmp_path, family):
+    path, rng = save_classifier(tmp_path, **FAMILIES[family]), random.Random(0)
+    system = [BOS, *rng.choices(range(5, VOCABULARY), k=4)]
+    prompts = [[*system, first, *rng.choices(range(5, VOCABULARY), k=34)] for first in (10, 11)]
+    rows = [[*prompt, first, 7, EOS] for first in (20, 21, 22) for prompt in prompts]
+    for limits, passes in (({}, [98]), ({"max_tokens": 60}, [49, 49]), ({"max_sequences": 2}, [46, 46, 86])):
+        model, shapes = watched(worker(path, **limits))
+        assert model(rows) == pytest.approx(logits_alone(path, rows), abs=2e-5)
+        assert shapes == [(1, tokens) for tokens in passes]
+    # Equal inputs, one that begins another, and one of a single token.
+    rows += [rows[0], rows[1][:-1], prompts[0], [BOS]]
+    assert worker(path)(rows) == pytest.approx(logits_alone(path, rows), abs=2e-5)
+
+
+def test_padded_batches_keep_within_both_limits(tmp_path):
+    model, shapes = watched(worker(save_classifier(tmp_path, "bert"), max_tokens=20, max_sequences=3))
     model([[BOS] * length for length in (2, 9, 25, 2, 10, 3, 2)])
     assert shapes == [(1, 25), (2, 10), (3, 3), (1, 2)]
 

@@ -11,7 +11,7 @@ from tests.runs import STEADY, TWO, assert_close_runs
 from tests.stack.test_vllm_runs import FAST, VLLM, assert_sampler_follows
 from tests.tiny import FAMILIES, save_tiny_model
 from tests.tiny_vision import plain_vision_model
-from tests.trainer.test_images import FROZEN, parquet, pictured
+from tests.trainer.test_images import FROZEN, parquet, pictured, tower
 from trainer import checkpoints
 
 pytestmark = pytest.mark.stack
@@ -64,4 +64,4 @@ def test_a_frozen_tower_on_two_workers(train, cluster, vision_folder, tmp_path):
         flat(plain_vision_model(folder).parameters()) for folder in (model, *(r.folder / "final_model" for r in runs))
     )
     assert relative_error(two - start, one - start) < 1e-3
-    assert torch.equal(two == start, one == start)
+    assert torch.equal(*(tower(plain_vision_model(folder)) for folder in (model, runs[0].folder / "final_model")))

@@ -76,7 +76,7 @@ def test_a_run_equals_obvious_grpo_on_its_own_samples(train, model_folder, famil
 def test_the_reward_of_a_toy_task_rises(train, precision, device):
     run = train.validated(
         *(f"trainer.device={device}", f"A.fsdp_config.dtype={precision}", "FN.name=letters", "R.n=8"),
-        *("A.optim.lr=1e-2", "trainer.total_training_steps=20", "trainer.test_freq=20"),
+        *("A.optim.lr=1e-2", "trainer.total_training_steps=20", "trainer.test_freq=20", "R.ignore_eos=true"),
     )
     before, after = run.series("val-core/toy/acc/mean@1")
     assert after > before + 0.4

@@ -263,3 +263,18 @@ def test_tokens_follow_the_configured_distribution(options, weights, device):
     shares, expected = tokens.cpu().bincount(minlength=5) / len(tokens), torch.tensor(weights) / sum(weights)
     torch.testing.assert_close(shares, expected, atol=1e-3, rtol=0)
     assert not shares[expected == 0].any()
+
+
+@pytest.mark.parametrize("vocabulary", [5, 128, 1000])
+def test_drawing_by_blocks_inverts_the_whole_running_sum(vocabulary):
+    generator = torch.Generator().manual_seed(0)
+    logits = 4 * torch.randn(500, vocabulary, generator=generator)
+    # Tokens that are ruled out, at both ends and in whole blocks.
+    logits[:, 0] = logits[:, -1] = logits[:, 128:400] = -torch.inf
+    uniforms = torch.rand(500, dtype=torch.float64, generator=generator)
+    uniforms[:2] = torch.tensor([0, 1 - 2**-53], dtype=torch.float64)
+    tokens, logprobs = choose_tokens(logits, uniforms, Sampling(1, 1))
+    cumulative = logits.double().softmax(-1).cumsum(-1)
+    assert torch.equal(tokens[2:], torch.searchsorted(cumulative, uniforms[:, None], right=True)[2:, 0])
+    assert logprobs.isfinite().all()
+    torch.testing.assert_close(logprobs, logits.log_softmax(-1).gather(-1, tokens[:, None])[:, 0])

@@ -85,7 +85,8 @@ def reserve(
             actors: list[Any] = []
             for place in places[pool]:
                 options = {"num_cpus": 0, "num_gpus": _GPU_SHARE * on_gpu, "scheduling_strategy": place}
-                actors.append(ray.remote(_RayHost).options(**options).remote())
+                # Ray would keep a record of every call, and grow with the run.
+                actors.append(ray.remote(_RayHost).options(**options, enable_task_events=False).remote())
                 stack.callback(ray.kill, actors[-1])
             return Team(actors, threads, cluster.collective_timeout, on_gpu)
 
