@@ -7,13 +7,20 @@ from typing import Any
 
 from reward.records import Failure
 from trainer.config.schema import Config
+from trainer.config.secrets import find_secrets, scrub
 from trainer.console import Console
+from trainer.dumps import part_fields
 from trainer.experience import Experience
 from trainer.prompts import Prompt
-from trainer.run_folder import append_metrics, dump_folders, write_dump
+from trainer.run_folder import append_metrics, append_warning, dump_folders, write_dump
 from trainer.scoring import ScoredGroup, Scorer
 from trainer.signals import Signals
-from trainer.trackers import Tracker
+from trainer.trackers import Tables, Tracker
+
+
+def mean_advantages(experience: Experience) -> list[float]:
+    """Over each response's tokens."""
+    return (experience.advantages.sum(-1) / experience.mask.sum(-1).clamp_min(1)).tolist()
 
 
 class Reporter:
@@ -32,13 +39,18 @@ class Reporter:
         self._signals = Signals(config)
         self._started, self._steps_done = time.monotonic(), steps_done
         self._dump_folders = dump_folders(config)
+        self._secrets = list(find_secrets(config.model_dump()))
+        self._warned: set[str] = set()
+        # They go to the trackers with their step's metrics.
+        self._tables: Tables = {}
         # The first validation and the latest, by step.
         self._validations: list[tuple[int, Sequence[ScoredGroup]]] = []
 
     def metrics(self, step: int, metrics: Mapping[str, float]) -> None:
         append_metrics(self._folder, step, metrics)
         for tracker in self._trackers:
-            tracker(step, metrics)
+            tracker(step, metrics, self._tables)
+        self._tables = {}
         seconds_left = None
         if step == self._steps_done:
             self._started = time.monotonic()
@@ -46,36 +58,42 @@ class Reporter:
             seconds_left = (
                 (time.monotonic() - self._started) / (step - self._steps_done) * (self._total_steps - step)
             )
+        if "training/trained_tokens" in metrics:  # Signals reads a training step's metrics.
             for name, warning in self._signals.warnings(step, metrics):
-                self._console.warn(warning, once=name)
+                self.warn(warning, step, name)
         self._console.advance(step)
         if "console" in self._config.trainer.logger:
             self._console.step(step, metrics, seconds_left)
 
-    def warn(self, text: str) -> None:
-        self._console.warn(text)
+    def warn(self, text: str, step: int | None = None, name: str | None = None) -> None:
+        """Of the warnings that share a name, only the first is given."""
+        if (name or text) not in self._warned:
+            self._warned.add(name or text)
+            self._console.warn(text, once=name)
+            append_warning(self._folder, step, name, scrub(text, self._secrets))
 
     def failures(self, step: int, failures: Sequence[Failure]) -> None:
         if failures:
-            self._console.warn(
+            self.warn(
                 f"At step {step}, {len(failures)} responses got no score and were left out. The first: "
-                f"{failures[0].message}"
+                f"{failures[0].message}",
+                step,
             )
 
     def training_responses(self, step: int, batch: Sequence[ScoredGroup], experience: Experience) -> None:
         trainer = self._config.trainer
         self._signals.see_scores(batch)
         if dumps := self._dump_folders.get("trainer.rollout_data_dir"):
-            flat = iter((experience.advantages.sum(-1) / experience.mask.sum(-1).clamp_min(1)).tolist())
+            flat = iter(mean_advantages(experience))
             lines = (line | {"advantage": next(flat)} for line in self._dump_lines(step, batch))
             write_dump(dumps, step, lines)
-        self._show(f"Training responses at step {step}", batch, trainer.log_train_generations)
+        self._show("Training", "train/generations", step, batch, trainer.log_train_generations)
 
     def validation_responses(self, step: int, batch: Sequence[ScoredGroup]) -> None:
         trainer = self._config.trainer
         if dumps := self._dump_folders.get("trainer.validation_data_dir"):
             write_dump(dumps, step, self._dump_lines(step, batch))
-        self._show(f"Validation responses at step {step}", batch, trainer.log_val_generations)
+        self._show("Validation", "val/generations", step, batch, trainer.log_val_generations)
         self._validations[1:] = [(step, batch)]
 
     def before_and_after(self) -> None:
@@ -101,9 +119,10 @@ class Reporter:
         for item in batch:
             question, prompt_text = item.prompt.question, self._scorer.prompt_text(item.prompt)
             for response, score in zip(item.group.responses, item.scores, strict=True):
+                text, raw_text = self._scorer.text(response), self._scorer.text(response, keep_special=True)
                 fields = {
                     "input": prompt_text,
-                    "output": self._scorer.text(response),
+                    "output": text,
                     "gts": question.ground_truth,
                     "score": score.value,
                     "step": step,
@@ -112,18 +131,22 @@ class Reporter:
                     "extra_info": question.extra_info,
                     "prompt_ids": item.group.prompt_ids,
                     "response_ids": response.token_ids,
+                    # The rest of what a reward reads, so that it can be applied again.
+                    "raw_prompt": question.prompt,
+                    "raw_output": None if raw_text == text else raw_text,
+                    "response_tokens": self._scorer.length(response),
+                    "response_ended": response.ended,
                 }
-                taken = {*fields, "advantage"}
-                parts = {name: part for name, part in score.parts.items() if name != "score"}
-                yield fields | {f"reward/{k}" if k in taken else k: part for k, part in parts.items()}
+                yield fields | part_fields(score.parts)
 
-    def _show(self, title: str, batch: Sequence[ScoredGroup], count: int) -> None:
+    def _show(self, kind: str, table: str, step: int, batch: Sequence[ScoredGroup], count: int) -> None:
         # Each prompt's first response, then each one's second, so that a few show the most variety.
         responses = sorted(
             ((item, i) for item in batch for i in range(len(item.scores))), key=lambda pair: pair[1]
         )[:count]
         if responses:
-            self._console.say(title)
+            self._console.say(f"{kind} responses at step {step}")
+            self._tables[table] = [self._table_row(step, item, sample) for item, sample in responses]
         for item, sample in responses:
             self._console.table(
                 {
@@ -132,6 +155,18 @@ class Reporter:
                     "Score": f"{item.scores[sample].value:.4g}",
                 }
             )
+
+    def _table_row(self, step: int, item: ScoredGroup, sample: int) -> dict[str, Any]:
+        return {
+            "step": step,
+            "uid": item.uid,
+            "data_source": item.prompt.question.data_source,
+            "input": self._scorer.prompt_text(item.prompt),
+            "output": self._text(item, sample),
+            # A column has one type.
+            "gts": str(item.prompt.question.ground_truth),
+            "score": item.scores[sample].value,
+        }
 
     def _text(self, item: ScoredGroup, sample: int) -> str:
         return self._scorer.text(item.group.responses[sample])

@@ -38,13 +38,13 @@ def train(
             plan = make_plan(config, stack)
         console.say("Plan")
         console.table(describe(plan))
-        for note in (*notes, *plan.notes):
+        for note in (notes := [*notes, *plan.notes]):
             console.warn(note)
         stack.enter_context(explaining_memory(plan))
         folder = stack.enter_context(run_folder.claim(plan.config, console.say))
         checkpoint = resume.find_checkpoint(plan.config)
         if not _is_done(plan, folder, checkpoint, in_sweep, console):
-            _carry_out(plan, folder, checkpoint, console, stop)
+            _carry_out(plan, folder, checkpoint, notes, console, stop)
 
 
 @contextmanager
@@ -84,12 +84,20 @@ def _is_done(
 
 
 def _carry_out(
-    plan: Plan, folder: Path, checkpoint: Checkpoint | None, console: Console, stop: StopRequest
+    plan: Plan,
+    folder: Path,
+    checkpoint: Checkpoint | None,
+    notes: list[str],
+    console: Console,
+    stop: StopRequest,
 ) -> None:
     config, trainer = plan.config, plan.config.trainer
+    continues = checkpoint is not None and checkpoint.folder.resolve().parent == folder.resolve()
     with ExitStack() as stack:
-        # wandb may refuse, which should not have to wait for the weights.
-        sinks = [stack.enter_context(trackers.wandb(config, folder))] if "wandb" in trainer.logger else []
+        sinks = []
+        if "wandb" in trainer.logger:
+            # wandb may refuse, which should not have to wait for the weights.
+            sinks.append(stack.enter_context(trackers.wandb(config, folder, continues=continues)))
         trainers, samplers = start(plan, folder, stack)
         identity = trainers.identity()
         origin = Origin(
@@ -100,9 +108,9 @@ def _carry_out(
         )
         progress, carried = Progress(), Carried()
         if checkpoint:
-            progress, carried = _restore(plan, checkpoint, origin, trainers, console)
+            progress, carried, changes = _restore(plan, checkpoint, origin, trainers, console)
+            notes = notes + changes
         # Only now that the run can start are an earlier one's files touched.
-        continues = checkpoint is not None and checkpoint.folder.resolve().parent == folder.resolve()
         continued_step = progress.step if continues else None
         if continues:
             checkpoints.point_to(folder, progress)
@@ -119,6 +127,8 @@ def _carry_out(
 
         scorer = Scorer(plan.reward, plan.tokenizer, plan.end_ids)
         reporter = Reporter(config, plan.schedule.total_steps, folder, sinks, console, scorer, progress.step)
+        for note in notes:
+            reporter.warn(note)
         saver = Saver(plan, trainers, folder, origin)
         if continues and progress.step not in run_folder.logged_steps(folder):
             reporter.metrics(progress.step, {k: v for k, v in progress.metrics.items() if v is not None})
@@ -156,7 +166,7 @@ def start(plan: Plan, folder: Path, stack: ExitStack) -> tuple[Trainers, Sampler
 
 def _restore(
     plan: Plan, checkpoint: Checkpoint, origin: Origin, trainers: Trainers, console: Console
-) -> tuple[Progress, Carried]:
+) -> tuple[Progress, Carried, list[str]]:
     progress, carried, notes = resume.progress_to_continue(checkpoint, origin, plan.config)
     console.say(f"Resuming after step {progress.step}, from {checkpoint.folder}")
     for note in notes:
@@ -164,4 +174,4 @@ def _restore(
     for role in origin.roles:
         if role in checkpoint.origin.roles:
             trainers.load_checkpoint(role, (checkpoint.folder / role).resolve())
-    return progress, carried
+    return progress, carried, list(notes)

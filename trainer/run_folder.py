@@ -1,32 +1,57 @@
 """The files of a run. Nothing that another run wrote is ever overwritten."""
 
+from __future__ import annotations
+
 import fcntl
 import itertools
 import json
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, TYPE_CHECKING, Any
 
 import yaml
 
 from trainer import checkpoints
-from trainer.config.schema import Config
+from trainer.config.keys import Flat, flatten
 from trainer.config.secrets import redact
+from trainer.dumps import files_in
 from trainer.errors import UserError
 from trainer.files import discard, json_line, write_text, written_aside
 
+if TYPE_CHECKING:
+    # It imports torch, which a report does without.
+    from trainer.config.schema import Config
+
 FINAL_MODEL = "final_model"
 METRICS = "metrics.jsonl"
-_CONFIG = "config.yaml"
-_FINISHED = ".finished"
+WARNINGS = "warnings.jsonl"
+WANDB_RUN = "wandb_run.json"
+CONFIG = "config.yaml"
+FINISHED = ".finished"
+LOCK = ".lock"
 _LATER_METRICS = "metrics_after_the_checkpoint.jsonl"
+_LATER_WARNINGS = "warnings_after_the_checkpoint.jsonl"
 
 Say = Callable[[str], None]
 
 
 def config_text(config: Config) -> str:
     return yaml.safe_dump(redact(config.model_dump()), sort_keys=False, allow_unicode=True)
+
+
+def read_config(folder: Path) -> Flat:
+    """Unchecked, as another version may have written it."""
+    try:
+        tree = yaml.load((folder / CONFIG).read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+        if isinstance(tree, dict):
+            return flatten(redact(tree))
+    except OSError as error:
+        raise UserError(f"{CONFIG} cannot be read ({error.strerror}).") from None
+    except (yaml.YAMLError, ValueError, RecursionError):
+        pass
+    raise UserError(f"{CONFIG} is damaged, so the settings and the place of the dumps are unknown.")
 
 
 def output_folder(config: Config) -> Path:
@@ -51,9 +76,9 @@ def claim(config: Config, say: Say) -> Iterator[Path]:
             )
     for key, dumps in dump_folders(config).items():
         _make_folder(key, dumps)
-    with (folder / ".lock").open("w") as lock:
+    with (folder / LOCK).open("w") as lock:
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            _take(lock)
         except BlockingIOError:
             raise UserError(
                 f"Another run is writing to {folder}. Give this one another trainer.experiment_name or "
@@ -62,6 +87,25 @@ def claim(config: Config, say: Say) -> Iterator[Path]:
         except OSError as error:
             say(f"{folder} cannot be locked ({error.strerror}), so a second run in it would go unnoticed.")
         yield folder
+
+
+def _take(lock: IO[str]) -> None:
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        # `is_claimed` holds it for a moment.
+        time.sleep(0.2)
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def is_claimed(folder: Path) -> bool:
+    """Whether a run is writing to the folder, as far as its file system tells."""
+    try:
+        with (folder / LOCK).open() as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 def _is_result_of(model: Path, folder: Path) -> bool:
@@ -107,12 +151,12 @@ def logged_steps(folder: Path) -> dict[int, str]:
 
 def mark_finished(folder: Path, prompts: str) -> None:
     """A run's last act. `prompts` is the fingerprint of its rows."""
-    write_text(folder / _FINISHED, prompts)
+    write_text(folder / FINISHED, prompts)
 
 
 def has_finished(folder: Path, config: Config, prompts: str) -> bool:
     """Whether a run with this very config and these rows has done all its work here."""
-    expected = {folder / _FINISHED: prompts, folder / _CONFIG: config_text(config)}
+    expected = {folder / FINISHED: prompts, folder / CONFIG: config_text(config)}
     same = all(file.exists() and file.read_text(encoding="utf-8") == text for file, text in expected.items())
     return same and not lacks_final_model(folder, config)
 
@@ -124,7 +168,7 @@ def lacks_final_model(folder: Path, config: Config) -> bool:
 
 def prepare(folder: Path, config: Config, continued_step: int | None, say: Say) -> None:
     """Set aside what an earlier run left: all of it, or what came after the step that this run continues."""
-    discard(folder / _FINISHED)
+    discard(folder / FINISHED)
     for draft in checkpoints.unfinished_in(folder):
         discard(draft)
         say(f"Removed {draft}, a checkpoint that was left incomplete.")
@@ -135,18 +179,37 @@ def prepare(folder: Path, config: Config, continued_step: int | None, say: Say) 
     ]
     if continued_step is None:
         # The pointer goes first, so that it never names a checkpoint that has gone.
-        names = [checkpoints.LATEST, checkpoints.BEST, *names, _CONFIG, METRICS, "tensorboard"]
+        names = [checkpoints.LATEST, checkpoints.BEST, *names, CONFIG, METRICS, WARNINGS]
+        names += ["tensorboard", WANDB_RUN]
     else:
         lines = logged_steps(folder)
         if later := [line for step, line in lines.items() if step > kept]:
             write_text(folder / _LATER_METRICS, "".join(later))
         write_text(folder / METRICS, "".join(line for step, line in lines.items() if step <= kept))
-    set_aside(folder, [folder / name for name in (*names, _LATER_METRICS) if (folder / name).exists()], say)
+        _split_warnings(folder, kept)
+    names += [_LATER_METRICS, _LATER_WARNINGS]
+    set_aside(folder, [folder / name for name in names if (folder / name).exists()], say)
     for dumps in dump_folders(config).values():
-        files = [file for file in dumps.glob("*.jsonl") if file.stem.isdecimal() and int(file.stem) > kept]
-        set_aside(dumps, files, say)
-    write_text(folder / _CONFIG, config_text(config))
+        set_aside(dumps, [file for step, file in files_in(dumps).items() if step > kept], say)
+    write_text(folder / CONFIG, config_text(config))
     (folder / METRICS).touch()
+
+
+def _split_warnings(folder: Path, kept: int) -> None:
+    """A line that cannot be read, as one that a kill cut off, goes with the later ones."""
+
+    def stays(line: str) -> bool:
+        try:
+            return line.endswith("\n") and (json.loads(line)["step"] or 0) <= kept
+        except (ValueError, KeyError, TypeError):
+            return False
+
+    if (folder / WARNINGS).exists():
+        with (folder / WARNINGS).open(encoding="utf-8", errors="replace") as file:
+            lines = list(file)
+        if later := list(itertools.filterfalse(stays, lines)):
+            write_text(folder / _LATER_WARNINGS, "".join(later))
+            write_text(folder / WARNINGS, "".join(filter(stays, lines)))
 
 
 def set_aside(folder: Path, files: list[Path], say: Say) -> None:
@@ -162,6 +225,11 @@ def set_aside(folder: Path, files: list[Path], say: Say) -> None:
 def append_metrics(folder: Path, step: int, metrics: Mapping[str, float]) -> None:
     with (folder / METRICS).open("a", encoding="utf-8") as file:
         file.write(json_line({"step": step, **metrics}))
+
+
+def append_warning(folder: Path, step: int | None, name: str | None, text: str) -> None:
+    with (folder / WARNINGS).open("a", encoding="utf-8", errors="backslashreplace") as file:
+        file.write(json_line({"step": step, "name": name, "text": text}))
 
 
 def write_dump(folder: Path, step: int, lines: Iterable[Mapping[str, Any]]) -> None:

@@ -4,12 +4,27 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
 
 from trainer.config.schema import Config
 from trainer.config.secrets import redact
 from trainer.errors import UserError
+from trainer.files import write_text
+from trainer.run_folder import WANDB_RUN
 
-Tracker = Callable[[int, Mapping[str, float]], None]
+# The rows of each table of responses, by its name.
+Tables = dict[str, list[dict[str, Any]]]
+Tracker = Callable[[int, Mapping[str, float], Tables], None]
+
+_STEP = "training/global_step"
+
+
+class _WandbRun(BaseModel):
+    id: str
+    # The first of wandb's own steps that is still free.
+    next_step: int
 
 
 @contextmanager
@@ -22,13 +37,28 @@ def _needing_package(name: str) -> Iterator[None]:
         ) from error
 
 
+def _earlier_wandb_run(file: Path) -> _WandbRun | None:
+    try:
+        return _WandbRun.model_validate_json(file.read_bytes()) if file.exists() else None
+    except ValidationError:
+        raise UserError(f"{file} does not name a wandb run. Remove it to start a new one.") from None
+
+
 @contextmanager
-def wandb(config: Config, folder: Path) -> Iterator[Tracker]:
+def wandb(config: Config, folder: Path, *, continues: bool) -> Iterator[Tracker]:
+    """wandb drops what is logged to a step that it has passed, as a resumed run's first steps may be.
+
+    Its own count then runs ahead, so the charts go by ours.
+    """
     with _needing_package("wandb"):
         import wandb
 
+    file = folder / WANDB_RUN
+    earlier = _earlier_wandb_run(file) if continues else None
     try:
         run = wandb.init(
+            id=earlier.id if earlier else None,
+            resume="allow" if earlier else None,
             project=config.trainer.project_name,
             name=config.trainer.experiment_name,
             dir=os.environ.get("WANDB_DIR") or folder,
@@ -37,13 +67,27 @@ def wandb(config: Config, folder: Path) -> Iterator[Tracker]:
             settings=wandb.Settings(x_disable_meta=True, console="off"),
         )
     except wandb.Error as error:
+        anew = f" If the run {earlier.id} is gone from wandb, remove {file}." if earlier else ""
         raise UserError(
             f"wandb did not start: {error}\nRun `wandb login`, set WANDB_MODE=offline, or take wandb out of "
-            "trainer.logger."
+            f"trainer.logger.{anew}"
         ) from error
+    run.define_metric("*", step_metric=_STEP)
+    state = _WandbRun(id=run.id, next_step=earlier.next_step if earlier else 0)
+
+    def log(step: int, metrics: Mapping[str, float], tables: Tables) -> None:
+        own_step = max(step, state.next_step)
+        state.next_step = own_step + 1
+        write_text(file, state.model_dump_json())
+        media = {
+            name: wandb.Table(columns=list(rows[0]), data=[list(row.values()) for row in rows])
+            for name, rows in tables.items()
+        }
+        run.log({**metrics, **media, _STEP: step}, step=own_step, commit=True)
+
     exit_code = 1
     try:
-        yield lambda step, metrics: run.log(dict(metrics), step=step, commit=True)
+        yield log
         exit_code = 0
     finally:
         run.finish(exit_code=exit_code)
@@ -60,7 +104,7 @@ def tensorboard(folder: Path, continued_step: int | None) -> Iterator[Tracker]:
         os.environ.get("TENSORBOARD_DIR") or folder / "tensorboard", purge_step=purge_step
     ) as writer:
 
-        def log(step: int, metrics: Mapping[str, float]) -> None:
+        def log(step: int, metrics: Mapping[str, float], _: Tables) -> None:
             for name, value in metrics.items():
                 writer.add_scalar(name, value, step)
             writer.flush()

@@ -52,6 +52,7 @@ def test_dumps_hold_every_field_in_order_of_prompt_and_sample(train):
     assert [line["uid"] for line in lines] == [f"2-{row}" for row in range(4, 8) for _ in range(3)]
     fields = {"input", "output", "gts", "score", "step", "uid", "data_source", "extra_info", "acc", "pred"}
     fields |= {"prompt_ids", "response_ids", "reward/uid"}
+    fields |= {"raw_prompt", "raw_output", "response_tokens", "response_ended"}
     assert set(run.dump(0, "validation")[0]) == fields
     assert set(lines[0]) == fields | {"advantage"}
     assert lines[0]["input"] == "user\nQuestion 4????assistant\n"
@@ -172,6 +173,71 @@ def test_wandb_and_tensorboard_get_every_metric_and_no_secret(train, monkeypatch
     assert [
         path for path in run.folder.rglob("*") if path.is_file() and SECRET.encode() in path.read_bytes()
     ] == []
+
+
+def test_wandb_gets_the_responses_and_a_resumed_job_continues_its_run(train, tmp_path, monkeypatch):
+    for name in ("WANDB_DATA_DIR", "WANDB_CACHE_DIR"):
+        monkeypatch.setenv(name, str(tmp_path / name))
+    folder, seen = tmp_path / "tracked", set()
+
+    def job(*options):
+        shown = ["trainer.log_train_generations=5", "trainer.log_val_generations=2"]
+        run = train.validated("trainer.logger=wandb", "trainer.save_freq=1", *shown, *options, folder=folder)
+        (file,) = set(folder.glob("wandb/offline-run-*/*.wandb")) - seen
+        seen.add(file)
+        return (
+            run,
+            file,
+            [(logged["_step"], logged["training/global_step"]) for logged in wandb_history(file)],
+        )
+
+    run, first, steps = job()
+    assert steps == [(0, 0), (1, 1), (2, 2)]
+    for name, step, kind, places in (
+        ("train", 2, "rollouts", [0, 3, 6, 9, 1]),
+        ("val", 0, "validation", [0, 1]),
+    ):
+        (file,) = first.parent.glob(f"files/media/table/{name}/generations_{step}_*.json")
+        table = json.loads(file.read_text())
+        assert {"input", "output", "score", "step"} <= set(table["columns"])
+        lines = [run.dump(step, kind)[place] for place in places]
+        assert table["data"] == [[line[column] for column in table["columns"]] for line in lines]
+
+    # As after a kill between checkpoints: wandb has had step 2, and would drop it the second time.
+    (folder / "latest_checkpointed_iteration.txt").write_text("1")
+    _, resumed, steps = job("trainer.total_training_steps=3")
+    assert resumed.name == first.name and steps == [(3, 2), (4, 3)]
+    _, fresh, steps = job("trainer.resume_mode=disable", "trainer.total_training_steps=1")
+    assert fresh.name != first.name and steps == [(0, 0), (1, 1)]
+
+
+def test_warnings_are_kept_as_shown_and_set_aside_like_metrics(train, tmp_path):
+    (tmp_path / "failing.py").write_text(
+        "def compute_score(solution_str, extra_info, api_key, **_):\n"
+        "    assert extra_info['index'] % 4, api_key\n"
+        "    return len(solution_str)\n"
+    )
+    options = ["FN.path=failing.py", f"+FN.reward_kwargs.api_key={SECRET}", "data.shuffle=false"]
+    options += [
+        "reward.on_failure=skip",
+        "reward.max_failure_ratio=0.5",
+        "trainer.save_freq=1",
+        "A.optim.lr=0",
+    ]
+    run = train(*options)
+    file, lines = run.folder / "warnings.jsonl", read_lines(run.folder / "warnings.jsonl")
+    assert "".join(f"Warning: {line['text']}\n" for line in lines) == run.err
+    assert [(line["step"], line["name"]) for line in lines] == [(None, None), (1, None), (2, None)]
+    assert REDACTED in file.read_text() and SECRET not in file.read_text()
+
+    file.write_text(file.read_text() + '{"step": 1, "te')
+    (run.folder / "latest_checkpointed_iteration.txt").write_text("1")
+    train(*options, "trainer.total_training_steps=3", folder=run.folder)
+    assert [line["step"] for line in read_lines(file) if line["step"]] == [1, 2, 3]
+    assert read_lines(run.folder / "earlier_runs/1/warnings_after_the_checkpoint.jsonl") == lines[2:]
+    kept = read_lines(file)
+    train("trainer.resume_mode=disable", "trainer.total_training_steps=1", folder=run.folder)
+    assert not file.exists() and read_lines(run.folder / "earlier_runs/2/warnings.jsonl") == kept
 
 
 def test_f4_a_secret_reaches_the_reward_but_not_its_error_message(train):
