@@ -1,0 +1,181 @@
+"""What a report reads and holds. tests/stack/test_report_page.py opens it in a browser."""
+
+import fcntl
+import math
+import shutil
+import subprocess
+import sys
+import tracemalloc
+from collections import Counter
+
+import pytest
+import yaml
+
+from tests.cases import ROOT
+from tests.evaluations import Evaluator
+from tests.reports import content_of, groups_in, make_report, response, write_run
+from tests.runs import write_rows
+from trainer.dumps import files_in, folders_of
+from trainer.report import main
+from trainer.report.responses import read_responses
+
+
+def only_run(folder, *arguments):
+    (run,) = content_of(make_report(folder, *arguments))["runs"]
+    return run | {"curves": dict(run["curves"]), "dumps": dict(run["dumps"])}
+
+
+def test_a_real_run_that_has_moved_is_reported_in_full(train, tmp_path, capsys):
+    run = train.validated("trainer.test_freq=2", "FN.name=detailed", "A.optim.lr=0")
+    evaluation = Evaluator(train, capsys)(f"trainer.default_local_dir={run.folder}")
+    assert len(groups_in(make_report(tmp_path, evaluation.folder), "validation")) == 5
+    run.folder = run.folder.rename(tmp_path / "moved")
+
+    found = only_run(tmp_path, run.folder)
+    assert (found["status"], found["gaps"]) == ("finished", [])
+    assert found["dumps"] == {"training": None, "validation": None}
+    assert "optim.lr=0" in found["warnings"][0]["text"]
+    for name in {name for step in run.metrics for name in step} - {"step"}:
+        assert found["curves"][name]["values"] == pytest.approx(run.series(name), rel=1e-5)
+    changed = {key for key, _, is_changed in found["config"] if is_changed}
+    assert "actor_rollout_ref.rollout.n" in changed and "actor_rollout_ref.rollout.top_p" not in changed
+    shown = [own for group in groups_in(tmp_path / "report.html") for own in group["responses"]]
+    assert [(own["text"], own["score"], own["advantage"], own["tokens"]) for own in shown] == [
+        (line["raw_output"] or line["output"], line["score"], line["advantage"], len(line["response_ids"]))
+        for line in run.dump(1) + run.dump(2)
+    ]
+    assert [name for name, _ in shown[0]["parts"]] == ["acc", "pred", "reward/uid"]
+    seen = Counter(group["prompt"] for group in groups_in(tmp_path / "report.html", "validation"))
+    assert list(seen.values()) == [2] * 5
+
+
+@pytest.mark.parametrize(
+    ("run", "home", "dumps", "place"),
+    [
+        ("work/out/run", "out/run", "dumps", "work/dumps"),
+        ("work/renamed", "/gone/run", "/gone/run/dumps", "work/renamed/dumps"),
+        ("copy/run", "/gone/run", "/gone/dumps", "copy/dumps"),
+        ("work/run", "run", "{}/elsewhere", "elsewhere"),
+        ("work/out/run", "{}/work/out/run", "dumps", "work/dumps"),
+        ("work/run/val_only", "run", "run/dumps", "work/run/dumps/val_only"),
+    ],
+)
+def test_dumps_are_found_from_another_working_folder(tmp_path, run, home, dumps, place):
+    for folder in (run, place):
+        (tmp_path / folder).mkdir(parents=True, exist_ok=True)
+    config = {"trainer.default_local_dir": home, "trainer.validation_data_dir": dumps}
+    config = {key: value.format(tmp_path) for key, value in config.items()}
+    assert folders_of(tmp_path / run, config) == {"validation": tmp_path / place}
+
+
+def cut(file, size=9):
+    file.write_bytes(file.read_bytes()[:-size])
+
+
+@pytest.mark.parametrize(
+    ("harm", "words", "steps", "groups"),
+    [
+        (lambda run: (run / ".finished").unlink(), "not finished. Its metrics end at step 3 of 1,000", 3, 6),
+        (lambda run: cut(run / "metrics.jsonl"), "metrics.jsonl is cut off in line 3", 2, 6),
+        (lambda run: cut(run / "rollouts/2.jsonl"), "rollouts/2.jsonl is cut off in line 4", 3, 6),
+        (lambda run: (run / "rollouts/2.jsonl").write_bytes(b"\xff\n[]\n{}\n"), "line 1 and 2 more", 3, 4),
+        (lambda run: (run / "warnings.jsonl").write_text('{"te'), "warnings.jsonl is cut off", 3, 6),
+        (lambda run: shutil.copy(run / "rollouts/1.jsonl", run / "rollouts/3.jsonl"), "another run's", 3, 6),
+        (lambda run: shutil.rmtree(run / "rollouts"), "training dumps were not found", 3, 0),
+        (lambda run: (run / "config.yaml").write_text("a: [1"), "config.yaml is damaged", 3, 0),
+    ],
+)
+def test_a_damaged_run_gives_a_partial_report_that_says_so(tmp_path, capsys, harm, words, steps, groups):
+    harm(folder := write_run(tmp_path / "run"))
+    found = only_run(tmp_path, folder)
+    assert words in found["gaps"][0] and f"is partial. {found['gaps'][0]}" in capsys.readouterr().err
+    assert found["curves"]["critic/score/mean"]["values"] == [step / 8 for step in range(1, steps + 1)]
+    assert (len(groups_in(tmp_path / "report.html")) if found["dumps"] else 0) == groups
+
+
+def test_an_empty_folder_and_a_live_run_say_what_they_are(tmp_path):
+    (tmp_path / "empty").mkdir()
+    assert only_run(tmp_path, tmp_path / "empty")["status"] == "empty"
+    folder = write_run(tmp_path / "run", finished=False)
+    (folder / "rollouts/.4.jsonl.partial").write_text('{"inp')
+    with (folder / ".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        assert only_run(tmp_path, folder)["gaps"] == [
+            "The run is still being written, and is at step 3 of 1,000."
+        ]
+    assert only_run(tmp_path, folder)["status"] == "unfinished"
+
+
+def test_a_sweep_names_its_jobs_and_the_keys_that_differ(tmp_path):
+    for name, lr, kwargs in (
+        ("a", 1e-6, {"x": 1, "y": 2}),
+        ("b", 1e-5, {"x": 1, "y": 3, "api_key": "sk-01234"}),
+    ):
+        file = write_run(tmp_path / "sweep" / name, lr=lr) / "config.yaml"
+        reward = {"reward": {"custom_reward_function": {"reward_kwargs": kwargs}}}
+        file.write_text(file.read_text() + yaml.safe_dump(reward))
+    write_run(tmp_path / "sweep/a/earlier_runs/1")
+    write_run(tmp_path / "sweep/a/eval/1")
+    found = content_of(page := make_report(tmp_path, tmp_path / "sweep", tmp_path / "sweep/b"))
+    assert [run["name"] for run in found["runs"]] == ["a", "b"]
+    assert [key.rpartition(".")[2] for key in found["differing"]] == ["lr", "y", "api_key"]
+    assert "sk-01234" not in page.read_text()
+
+
+def test_a_folder_of_dumps_gives_curves_of_its_own(tmp_path):
+    curves = only_run(tmp_path, write_run(tmp_path / "run") / "rollouts")["curves"]
+    assert {name: curve["values"] for name, curve in curves.items()} == {
+        "dumps/training/score": [0.125, 0.25, 0.375],
+        "dumps/training/length": [10.5] * 3,
+        "dumps/training/correlation": [1] * 3,
+    }
+
+
+def test_a_sample_keeps_every_step_and_whole_histories_and_says_so(tmp_path):
+    found = only_run(tmp_path, write_run(tmp_path / "run", steps=10, rows=20), "--max-mb", 0.03)
+    groups = groups_in(tmp_path / "report.html")
+    assert f"holds {len(groups)} of the 200 training groups" in found["dumps"]["training"]
+    seen = Counter(group["prompt"] for group in groups)
+    assert 40 < len(groups) < 80 and sum(count < 10 for count in seen.values()) <= 1
+
+
+def test_huge_dumps_are_read_in_part_and_in_little_memory(tmp_path):
+    for step in range(9):
+        write_rows(
+            tmp_path / f"{step}.jsonl", [response(step, row, 0, output="x" * 4000) for row in range(250)]
+        )
+    tracemalloc.start()
+    found = read_responses(files_in(tmp_path), 100_000, [])
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert list(found.curves["score"]) == [0, 4, 8] and found.groups_read == 750
+    assert 70_000 < sum(map(len, found.groups)) <= 100_000 and peak < 400_000
+
+
+def test_a_thinned_curve_keeps_its_ends_its_spikes_and_its_total(tmp_path):
+    values = [{777: 50, 1234: -50, 1500: math.nan, 1501: 10**400}.get(step, 1) for step in range(3000)]
+    write_rows(tmp_path / "metrics.jsonl", [{"step": step, "x": value} for step, value in enumerate(values)])
+    curve = only_run(tmp_path, tmp_path, "--max-mb", 0.001)["curves"]["x"]
+    points = dict(zip(curve["steps"], curve["values"], strict=True))
+    assert len(points) <= content_of(tmp_path / "report.html")["thinnedTo"] == 200
+    assert points.items() >= {0: 1, 777: 50, 1234: -50, 2999: 1}.items()
+    assert (curve["sum"], curve["notFinite"]) == (2996, 2)
+
+
+def test_mistakes_get_a_message_and_overwrite_nothing(tmp_path, capsys):
+    metrics = write_run(tmp_path / "run") / "metrics.jsonl"
+    before = metrics.read_text()
+    for arguments, words in (
+        ([tmp_path / "absent", "-o", tmp_path / "a.html"], "does not exist"),
+        ([metrics, "-o", tmp_path / "a.html"], "is a file"),
+        ([metrics.parent, "-o", metrics], "is not an HTML file"),
+    ):
+        assert main(list(map(str, arguments))) == 1 and words in capsys.readouterr().err
+    assert metrics.read_text() == before and not (tmp_path / "a.html").exists()
+
+
+def test_the_command_imports_no_model_library(tmp_path):
+    command = [sys.executable, "-X", "importtime", "-m", "trainer.report", write_run(tmp_path / "run")]
+    done = subprocess.run([*command, "-o", tmp_path / "a.html"], cwd=ROOT, capture_output=True, text=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == 0 and "yaml" in imported and not imported & {"torch", "transformers"}

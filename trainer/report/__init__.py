@@ -1,0 +1,48 @@
+"""Report on runs in one HTML file that works offline: python -m trainer.report RUN... -o FILE.html"""
+
+import argparse
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+__all__ = ["main"]
+
+
+def _megabytes(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text} is not a size above 0")
+    return float(text)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command line, by default the process's own, and return its exit status."""
+    parser = argparse.ArgumentParser(prog="python -m trainer.report", description=__doc__)
+    parser.add_argument(
+        "runs", nargs="+", metavar="RUN", help="the folder of a run, a sweep, an evaluation or dumps"
+    )
+    parser.add_argument(
+        "-o", "--output", default="report.html", metavar="FILE", help="the page (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--max-mb",
+        type=_megabytes,
+        default=25,
+        metavar="MB",
+        help="room for responses in the page; with more, it holds a sample (default: %(default)s)",
+    )
+    args = parser.parse_args(arguments)
+    # --help need not wait for these.
+    from trainer.console import Console
+    from trainer.errors import UserError
+    from trainer.report.page import write_report
+
+    console = Console()
+    try:
+        write_report(list(map(Path, args.runs)), Path(args.output), int(args.max_mb * 1e6), console)
+    except (UserError, OSError) as error:
+        console.error(str(error))
+        return 1
+    except KeyboardInterrupt:
+        console.error("Interrupted.")
+        return 130
+    return 0

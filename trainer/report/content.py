@@ -1,0 +1,134 @@
+"""What the page's scripts are given about each run. Names go in pairs, since they may be any text."""
+
+import json
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from trainer.config.keys import defaults, flatten, shown
+from trainer.dumps import KEYS, TRAINING
+from trainer.report.responses import Responses, read_responses, size_of
+from trainer.report.runs import Curve, Run
+
+_REWARD = "critic/score/mean"
+# These differ between any two runs, and decide nothing.
+_PLACES = {*KEYS.values(), "trainer.default_local_dir", "trainer.experiment_name"}
+# Curves get as much room as responses.
+_BYTES_A_POINT = 12
+_FEWEST_POINTS = 200
+_MOST_GAPS = 8
+
+
+def read_all_responses(runs: Sequence[Run], room: int) -> list[dict[str, Responses]]:
+    """For each run, by kind. The smallest go first, and leave what they do not need to the others."""
+    found: list[dict[str, Responses]] = [{} for _ in runs]
+    sets = sorted(
+        (size_of(files), index, kind)
+        for index, run in enumerate(runs)
+        for kind, files in run.dump_files.items()
+    )
+    for done, (_, index, kind) in enumerate(sets):
+        run = runs[index]
+        found[index][kind] = own = read_responses(run.dump_files[kind], room // (len(sets) - done), run.gaps)
+        room -= sum(map(len, own.groups))
+        if kind == TRAINING:
+            _compare_scores(run, own.curves.get("score", {}))
+        run.curves |= {f"dumps/{kind}/{name}": curve for name, curve in own.curves.items()}
+    return found
+
+
+def _compare_scores(run: Run, dumped: Curve) -> None:
+    """Another run may have written to the same folder since."""
+    for step, score in dumped.items():
+        logged = run.curves.get(_REWARD, {}).get(step)
+        if score is not None and logged is not None and not math.isclose(score, logged, abs_tol=1e-6):
+            file = run.dump_files[TRAINING][step]
+            run.gaps.append(f"The scores in {file} are not those logged. It is incomplete, or another run's.")
+            return
+
+
+def left_out(kind: str, responses: Responses) -> str | None:
+    kept, some_steps = len(responses.groups), responses.steps_read < responses.steps
+    if kept == responses.groups_read and not some_steps:
+        return None
+    steps = f" in {responses.steps_read:,} of {responses.steps:,} steps" if some_steps else ""
+    return (
+        f"The page holds {kept:,} of the {responses.groups_read:,} {kind} groups{steps}, chosen regardless "
+        "of score. Raise --max-mb for more."
+    )
+
+
+def content(runs: Sequence[Run], responses: Sequence[dict[str, Responses]], room: int) -> dict[str, Any]:
+    lengths = [len(curve) for run in runs for curve in run.curves.values()]
+    points = max(lengths, default=0)
+    while points > _FEWEST_POINTS and sum(min(length, points) for length in lengths) * _BYTES_A_POINT > room:
+        points = max(_FEWEST_POINTS, points // 2)
+    settings = [_settings(run) for run in runs]
+    known = list(filter(None, settings))
+    keys = dict.fromkeys(key for own in known for key in own if key not in _PLACES)
+    usual = {key: _shown(value) for key, value in defaults().items()}
+    return {
+        "differing": [key for key in keys if len({own.get(key) for own in known}) > 1],
+        "thinnedTo": points if points < max(lengths, default=0) else None,
+        "runs": [
+            {
+                "name": run.name,
+                "folder": str(run.folder),
+                "status": run.status,
+                "lastStep": run.last_step,
+                "gaps": gaps_of(run),
+                "warnings": run.warnings,
+                "config": [[key, text, _is_changed(text, usual.get(key))] for key, text in own.items()],
+                "curves": [[name, _curve(curve, points)] for name, curve in run.curves.items()],
+                "dumps": [[kind, left_out(kind, dumped[kind])] for kind in KEYS if kind in dumped],
+            }
+            for run, own, dumped in zip(runs, settings, responses, strict=True)
+        ],
+    }
+
+
+def gaps_of(run: Run) -> list[str]:
+    more = len(run.gaps) - _MOST_GAPS
+    return run.gaps[:_MOST_GAPS] + ([f"There are {more:,} more such gaps."] if more > 0 else [])
+
+
+def _settings(run: Run) -> dict[str, str]:
+    """Free-form sections are taken apart too, so that a sweep over one of their keys shows that key."""
+    flat: dict[str, str] = {}
+    for key, value in run.config.items():
+        inner = flatten(value, ".") if isinstance(value, dict) and value else {"": value}
+        flat |= {f"{key}{name}": _shown(item) for name, item in inner.items()}
+    return flat
+
+
+def _shown(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, dict) else shown(value)
+
+
+def _is_changed(text: str, default: str | None) -> bool:
+    """A default that is worked out, from other keys or the machine, cannot be compared."""
+    if default is None:
+        return text != "null"
+    try:
+        return float(text) != float(default)
+    except ValueError:
+        return text != default and default != "auto" and "${" not in default
+
+
+def _curve(curve: Curve, points: int) -> dict[str, Any]:
+    finite = {step: value for step in sorted(curve) if (value := curve[step]) is not None}
+    steps = sorted(curve)
+    if len(steps) > points:
+        # The extremes of each stretch, so that no spike is lost.
+        known, size = list(finite), math.ceil(2 * len(steps) / (points - 2))
+        stretches = (known[start : start + size] for start in range(0, len(known), size))
+        extremes = (pick(stretch, key=finite.__getitem__) for stretch in stretches for pick in (min, max))
+        steps = sorted({steps[0], steps[-1], *extremes})
+    return {
+        # The first alone stands for steps that follow each other.
+        "steps": steps[:1] if steps[-1] - steps[0] == len(steps) - 1 else steps,
+        "values": [float(f"{finite[step]:.6g}") if step in finite else None for step in steps],
+        "count": len(finite),
+        "notFinite": len(curve) - len(finite),
+        "sum": sum(finite.values()),
+    }

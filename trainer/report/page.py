@@ -1,0 +1,69 @@
+"""Put the page together: its style, its scripts, plotly's, and the data."""
+
+import base64
+import hashlib
+import time
+from collections.abc import Iterator, Sequence
+from importlib.resources import files
+from pathlib import Path
+from string import Template
+
+from trainer.console import Console
+from trainer.errors import UserError
+from trainer.files import written_aside
+from trainer.report.content import content, gaps_of, left_out, read_all_responses
+from trainer.report.embedding import embedded
+from trainer.report.responses import Responses
+from trainer.report.runs import Run, read_runs
+
+_SCRIPTS = ("elements", "plots", "overview", "sweep", "metrics", "groups", "prompts", "config", "main")
+
+
+def write_report(paths: Sequence[Path], output: Path, room: int, console: Console) -> None:
+    """`room` is for the responses, in bytes."""
+    target = output.expanduser().resolve()
+    if target.exists() and not (target.is_file() and target.suffix.lower() in (".html", ".htm")):
+        raise UserError(
+            f"{output} exists and is not an HTML file. Give -o another name, such as report.html."
+        )
+    runs = read_runs(paths)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with written_aside(target) as draft, draft.open("wb") as page:
+        responses = read_all_responses(runs, room)
+        page.writelines(_page(runs, responses, room))
+    for run, own in zip(runs, responses, strict=True):
+        for gap in gaps_of(run):
+            console.warn(f"The report on {run.name} is partial. {gap}")
+        for note in filter(None, map(left_out, own, own.values())):
+            console.say(f"{run.name}: {note}")
+    console.say(f"Wrote {output} ({target.stat().st_size / 1e6:.1f} MB)")
+
+
+def _page(runs: Sequence[Run], responses: Sequence[dict[str, Responses]], room: int) -> Iterator[bytes]:
+    own = files(__package__)
+    scripts = [
+        files("plotly").joinpath("package_data/plotly.min.js").read_text(encoding="utf-8"),
+        "\n".join(own.joinpath(f"{name}.js").read_text(encoding="utf-8") for name in _SCRIPTS),
+    ]
+    # The browser runs these two scripts and no other.
+    hashes = (base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts)
+    yield (
+        Template(own.joinpath("page.html").read_text(encoding="utf-8"))
+        .substitute(
+            scripts=" ".join(f"'sha256-{digest}'" for digest in hashes),
+            style=own.joinpath("style.css").read_text(encoding="utf-8"),
+        )
+        .encode()
+    )
+    made = {"made": time.strftime("%Y-%m-%d %H:%M %Z")}
+    yield _data("content", embedded(content(runs, responses, room) | made))
+    for index, by_kind in enumerate(responses):
+        for kind, found in by_kind.items():
+            yield _data(f"groups-{index}-{kind}", b"[%s]" % b",".join(found.groups))
+    for script in scripts:
+        yield f"<script>{script}</script>\n".encode()
+    yield b"</body>\n</html>\n"
+
+
+def _data(name: str, text: bytes) -> bytes:
+    return b'<script type="application/json" id="%s">%s</script>\n' % (name.encode(), text)

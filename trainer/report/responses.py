@@ -1,0 +1,181 @@
+"""Choose the groups that fit in a page. Dumps are read a group at a time, so their size does not matter."""
+
+import hashlib
+import heapq
+import itertools
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from trainer.dumps import Line, group_of, length_of, parts_of
+from trainer.json_lines import number, read_lines
+from trainer.progress import with_progress
+from trainer.report.embedding import embedded
+from trainer.report.runs import Curve
+
+# At most this many bytes of dumps are read for each byte of room. Beyond that, steps are skipped.
+_READ_FACTOR = 40
+
+
+@dataclass
+class Responses:
+    """Those of one kind of dump."""
+
+    steps: int
+    steps_read: int = 0
+    groups_read: int = 0
+    # As embedded JSON, in the order of the dumps.
+    groups: list[bytes] = field(default_factory=list)
+    # From all that was read: `score`, `length` and `correlation`.
+    curves: dict[str, Curve] = field(default_factory=dict)
+
+
+class _Sample:
+    """Keeps the items of the lowest rank that fit."""
+
+    def __init__(self, room: int) -> None:
+        self._room, self.used = room, 0
+        self._heap: list[tuple[int, int, bytes]] = []
+        self._refused = math.inf
+
+    def takes(self, rank: int) -> bool:
+        return rank < self._refused
+
+    def add(self, rank: int, place: int, item: bytes) -> None:
+        if self.takes(rank) and len(item) <= self._room:
+            heapq.heappush(self._heap, (-rank, place, item))
+            self.used += len(item)
+            self.shrink(self._room)
+
+    def shrink(self, room: int) -> None:
+        while self.used > room:
+            negated, _, dropped = heapq.heappop(self._heap)
+            self.used, self._refused = self.used - len(dropped), -negated
+
+    def by_place(self) -> dict[int, bytes]:
+        return {place: item for _, place, item in self._heap}
+
+
+def size_of(files: dict[int, Path]) -> int:
+    return sum(file.stat().st_size for file in files.values() if file.exists())
+
+
+def read_responses(files: dict[int, Path], room: int, gaps: list[str]) -> Responses:
+    """Prompts are ranked by a hash, so a prompt that is kept at one step is kept at all.
+
+    Up to half of the room goes to each step's first group, so that few steps are empty.
+    """
+    steps = _spread(list(files), room * _READ_FACTOR / max(size_of(files), 1))
+    found, sample, firsts = Responses(len(files), len(steps)), _Sample(room), _Sample(room // 2)
+    for step in with_progress(steps, "Reading dumps", len(steps)):
+        tally = _Tally()
+        for place, lines in enumerate(_groups(files[step], gaps)):
+            found.groups_read += 1
+            tally.add(lines)
+            prompt = _prompt_id(lines[0])
+            rank = int(prompt, 16)
+            if place == 0 or sample.takes(rank):
+                text = embedded(_group(step, prompt, lines))
+                for own in (sample, firsts) if place == 0 else (sample,):
+                    own.add(rank, found.groups_read, text)
+        for name, value in tally.values():
+            found.curves.setdefault(name, {})[step] = number(value)
+    if len(sample.by_place()) < found.groups_read:
+        sample.shrink(room - firsts.used)
+    found.groups = [text for _, text in sorted((sample.by_place() | firsts.by_place()).items())]
+    return found
+
+
+def _spread(steps: list[int], share: float) -> list[int]:
+    """Evenly, and always the first and the last."""
+    count = max(2, int(len(steps) * share))
+    return (
+        steps if count >= len(steps) else [steps[i * (len(steps) - 1) // (count - 1)] for i in range(count)]
+    )
+
+
+def _groups(file: Path, gaps: list[str]) -> Iterator[list[Line]]:
+    lines = read_lines(file, lambda line: isinstance(line.get("output"), str), gaps)
+    return (list(group) for _, group in itertools.groupby(lines, group_of))
+
+
+def _prompt_id(line: Line) -> str:
+    """From its content, so that it is the same in training and in validation."""
+    content = ascii([line.get(name) for name in ("data_source", "input", "gts")])
+    return hashlib.blake2b(content.encode(), digest_size=6).hexdigest()
+
+
+def _text(value: Any) -> str | None:
+    return value if isinstance(value, str | None) else json.dumps(value, ensure_ascii=False)
+
+
+def _messages(line: Line) -> list[list[str | None]]:
+    """Roles and contents."""
+    chat = line.get("raw_prompt")
+    if isinstance(chat, list) and chat and all(isinstance(message, dict) for message in chat):
+        return [[_text(message.get("role")), _text(message.get("content")) or ""] for message in chat]
+    return [[None, _text(line.get("input")) or ""]]
+
+
+def _group(step: int, prompt: str, lines: list[Line]) -> dict[str, Any]:
+    first = lines[0]
+    return {
+        "step": step,
+        "prompt": prompt,
+        "uid": _text(first.get("uid")),
+        "source": _text(first.get("data_source")),
+        "messages": _messages(first),
+        "truth": _text(first.get("gts")),
+        "extra": _text(first.get("extra_info") or None),
+        "responses": [
+            {
+                "text": _text(line.get("raw_output")) or line["output"],
+                "score": number(line.get("score")),
+                "old": number(line.get("old_score")),
+                "advantage": number(line.get("advantage")),
+                "tokens": number(length_of(line)),
+                "cut": line.get("response_ended") is False,
+                "parts": [
+                    [name, part if isinstance(part, float) else _text(part)]
+                    for name, part in parts_of(line).items()
+                ],
+            }
+            for line in lines
+        ],
+    }
+
+
+class _Tally:
+    """A step's means, and the correlation of length and score within its groups."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._score = self._length = self._product = self._score_square = self._length_square = 0.0
+
+    def add(self, lines: list[Line]) -> None:
+        scored = [(number(line.get("score")), number(length_of(line)) or 0) for line in lines]
+        if not (pairs := [(score, length) for score, length in scored if score is not None]):
+            return
+        scores, lengths = zip(*pairs, strict=True)
+        self._count += len(pairs)
+        self._score += sum(scores)
+        self._length += sum(lengths)
+        # Measured from the first, equal scores leave no rounding error to correlate.
+        mean_score = sum(score - scores[0] for score in scores) / len(pairs)
+        mean_length = sum(lengths) / len(pairs)
+        for score, length in pairs:
+            x, y = score - scores[0] - mean_score, length - mean_length
+            self._product += x * y
+            self._score_square += x * x
+            self._length_square += y * y
+
+    def values(self) -> Iterator[tuple[str, float]]:
+        if self._count:
+            yield "score", self._score / self._count
+        if self._length:
+            yield "length", self._length / self._count
+        if 0 < (square := self._score_square * self._length_square) < math.inf:
+            yield "correlation", self._product / math.sqrt(square)

@@ -1,0 +1,117 @@
+"""Find runs, and read all that they hold but their responses."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from trainer import dumps
+from trainer.config.keys import Flat
+from trainer.errors import UserError
+from trainer.json_lines import number, read_lines
+from trainer.run_folder import CONFIG, FINISHED, LOCK, METRICS, WARNINGS, is_claimed, read_config
+
+# A sweep of evaluations, in a project's folder, is this far down.
+_DEPTH = 3
+_NOT_RUNS = ("earlier_runs", "global_step_", "val_only", "wandb", ".")
+
+# Values by step. None stands for one that is not finite.
+Curve = dict[int, float | None]
+
+
+@dataclass
+class Run:
+    name: str
+    folder: Path
+    status: str = "finished"
+    config: Flat = field(default_factory=dict)
+    curves: dict[str, Curve] = field(default_factory=dict)
+    warnings: list[dict[str, Any]] = field(default_factory=list)
+    # The files of each kind of dump, by step.
+    dump_files: dict[str, dict[int, Path]] = field(default_factory=dict)
+    # Why the report on it is partial.
+    gaps: list[str] = field(default_factory=list)
+
+    @property
+    def last_step(self) -> int | None:
+        return max(map(max, self.curves.values()), default=None)
+
+
+def read_runs(paths: Sequence[Path]) -> list[Run]:
+    folders: dict[Path, None] = {}
+    for path in paths:
+        if not (folder := Path(os.path.expanduser(path))).is_dir():  # noqa: PTH111
+            problem = "is a file" if folder.exists() else "does not exist"
+            raise UserError(f"{path} {problem}. Give a run's folder, which is its trainer.default_local_dir.")
+        folders |= dict.fromkeys(found.resolve() for found in list(_runs_in(folder, _DEPTH)) or [folder])
+    shared = Path(os.path.commonpath([folder.parent for folder in folders]))
+    return [_read(Run(str(folder.relative_to(shared)), folder)) for folder in folders]
+
+
+def _runs_in(folder: Path, depth: int) -> Iterator[Path]:
+    if any(os.path.lexists(folder / name) for name in (METRICS, CONFIG, LOCK)):
+        yield folder
+        # A sweep's jobs may lie in the folder of a lone run, but its evaluations are not among them.
+        depth = min(depth, 1)
+    if depth and os.access(folder, os.R_OK | os.X_OK):
+        for inner in sorted(folder.iterdir()):
+            if inner.is_dir() and not inner.name.startswith(_NOT_RUNS):
+                yield from _runs_in(inner, depth - 1)
+
+
+def _read(run: Run) -> Run:
+    folder = run.folder
+    if not (folder / METRICS).exists() and (files := dumps.files_in(folder)):
+        run.status, run.dump_files = "dumps", {dumps.kind_of(next(iter(files.values()))): files}
+        return run
+    # Before the files, so that a run that ends meanwhile does not pass for whole.
+    is_running, is_marked = is_claimed(folder), (folder / FINISHED).exists()
+    try:
+        run.config = read_config(folder)
+    except UserError as error:
+        run.gaps.append(str(error))
+    if (folder / METRICS).exists():
+        for line in read_lines(folder / METRICS, lambda line: _is_step(line.get("step")), run.gaps):
+            step = line.pop("step")
+            for name, value in line.items():
+                if isinstance(value, int | float | None):
+                    run.curves.setdefault(name, {})[step] = number(value)
+    if (folder / WARNINGS).exists():
+        lines = read_lines(folder / WARNINGS, lambda line: isinstance(line.get("text"), str), run.gaps)
+        # A resumed run repeats those of its start.
+        steps = {line["text"]: line.get("step") for line in lines}
+        run.warnings = [{"step": number(step), "text": text} for text, step in steps.items()]
+    _find_dumps(run)
+    _judge(run, is_running, is_marked)
+    return run
+
+
+def _is_step(value: Any) -> bool:
+    return isinstance(value, int) and 0 <= value < 2**53
+
+
+def _find_dumps(run: Run) -> None:
+    for kind, folder in dumps.folders_of(run.folder, run.config).items():
+        if folder is None:
+            key = dumps.KEYS[kind]
+            run.gaps.append(f"The {kind} dumps were not found. The run had {key}={run.config[key]}.")
+        elif files := dumps.files_in(folder):
+            run.dump_files[kind] = files
+
+
+def _judge(run: Run, is_running: bool, is_marked: bool) -> None:
+    last, total = run.last_step, number(run.config.get("trainer.total_training_steps"))
+    reached = "before its first step" if last is None else f"at step {last:,}"
+    reached += f" of {total:,.0f}" if total and last is not None else ""
+    # An evaluation leaves no mark, and a copy may have lost it.
+    is_done = is_marked or run.config.get("trainer.val_only") or (total and last == total)
+    if is_running:
+        run.status, gap = "running", f"The run is still being written, and is {reached}."
+    elif last is None:
+        run.status, gap = "empty", f"The folder is empty of metrics: no step is in {METRICS}."
+    elif not is_done:
+        run.status, gap = "unfinished", f"The run has not finished. Its metrics end {reached}."
+    else:
+        return
+    run.gaps.insert(0, gap)
