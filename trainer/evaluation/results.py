@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from trainer.config.schema import Config
@@ -12,10 +12,14 @@ from trainer.errors import UserError
 from trainer.evaluation.estimates import Estimate, Summary
 
 
-@contextmanager
-def new_folder(config: Config, sweep_name: str | None) -> Iterator[Path]:
-    """One that no other evaluation has, even one that starts at the same time. If left empty, it goes."""
+def new_folder(config: Config, sweep_name: str | None) -> AbstractContextManager[Path]:
     parent = Path(config.eval.output_dir or Path(config.trainer.default_local_dir, "eval"), sweep_name or "")
+    return numbered_folder(parent, "Set eval.output_dir to another.")
+
+
+@contextmanager
+def numbered_folder(parent: Path, advice: str) -> Iterator[Path]:
+    """One that no other job has, even one that starts at the same time. If left empty, it goes."""
     try:
         parent.expanduser().mkdir(parents=True, exist_ok=True)
         for number in itertools.count(1):
@@ -23,9 +27,7 @@ def new_folder(config: Config, sweep_name: str | None) -> Iterator[Path]:
                 (folder := parent.expanduser() / str(number)).mkdir()
                 break
     except OSError as error:
-        raise UserError(
-            f"Cannot make a folder in {parent} ({error.strerror}). Set eval.output_dir to another."
-        ) from None
+        raise UserError(f"Cannot make a folder in {parent} ({error.strerror}). {advice}") from None
     try:
         yield folder
     finally:

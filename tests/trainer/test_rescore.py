@@ -1,0 +1,157 @@
+"""Saved dumps, scored again."""
+
+import json
+import re
+import statistics
+
+import pytest
+from transformers import AutoModelForSequenceClassification
+
+from tests.evaluations import Evaluator
+from tests.reports import content_of, groups_in, make_report
+from tests.reward_server import RewardServer
+from tests.runs import Run, long_form, write_rows
+from tests.tiny import save_tiny_model
+from trainer.rescore import main
+
+OWN = """
+def by_name(solution_str, api_key=None, **_):
+    return {"score": float(solution_str), "uid": "mine"}
+
+def whole_batch(solution_strs, **_):
+    return [len(text) / len(solution_strs) for text in solution_strs]
+"""
+
+
+@pytest.fixture
+def rescore(train, capsys):
+    (train.folder / "own.py").write_text(OWN)
+
+    def rescore(*arguments, status=0):
+        capsys.readouterr()
+        assert main([long_form(str(argument)) for argument in arguments]) == status, capsys.readouterr().err
+        out, err = capsys.readouterr()
+        assert "Traceback" not in err, err
+        named = re.search(r"^New dumps: (.*)", out, re.M)
+        return Run(status, out, err, named and train.folder / named[1])
+
+    return rescore
+
+
+def contents(folder):
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+def assert_reproduces(again, run, kind, steps):
+    for step in steps:
+        assert again.dump(step, kind) == [
+            line | {"old_score": line["score"]} for line in run.dump(step, kind)
+        ]
+
+
+def test_a_runs_own_reward_gives_its_dumps_and_metrics_again(train, rescore, tmp_path):
+    judge = save_tiny_model(tmp_path / "rm", auto_class=AutoModelForSequenceClassification, num_labels=1)
+    sources = {
+        "own": "{custom_reward_function:{path:rewards.py,name:detailed},weight:0.5}",
+        "batch": "{custom_reward_function:{path:own.py,name:whole_batch},reward_manager:{name:batch}}",
+        "rule": "{rule:gsm8k}",
+        "judge": f"{{reward_model:{{enable:true,model_path:{judge}}}}}",
+    }
+    run = train.validated(
+        "FN.path=null",
+        *(f"reward.sources.{name}={source}" for name, source in sources.items()),
+        "reward.reward_kwargs.overlong_buffer_cfg={enable:true,len:30,log:true}",
+        *("reward.missing_eos_penalty=0.25", "reward.num_workers=1", "data.max_response_length=40"),
+        *("algorithm.adv_estimator=reinforce_plus_plus_baseline", "algorithm.mask_truncated_responses=true"),
+        "A.use_kl_loss=true",
+    )
+    lines = run.dump(1) + run.dump(2)
+    assert {line["response_ended"] for line in lines} == {True, False}
+    assert any(line["raw_output"] for line in lines)
+    before = contents(run.folder)
+
+    again = rescore(run.folder, "--config-path", run.folder, "--config-name", "config")
+    assert again.folder == tmp_path / "rescored/1" and contents(run.folder) == before
+    assert_reproduces(again, run, "rollouts", [1, 2])
+    assert_reproduces(again, run, "validation", [0])
+    for ours, theirs in zip(again.metrics, run.metrics, strict=True):
+        assert len(ours) > 5 and ours == pytest.approx({name: theirs[name] for name in ours})
+    assert again.out.count("0 scores: 0 up, 0 down") == 2 and "largest" not in again.out
+
+
+def test_an_evaluations_samples_are_scored_on_a_server_without_the_policy(train, rescore, capsys, request):
+    with RewardServer("lmdeploy") as server:
+        polar = ["RM.enable=true", "RM.type=polar", f"RM.model_path={train.model}"]
+        polar += [f"reward.remote.url='{server.address}'", "reward.remote.server_type=lmdeploy"]
+        evaluation = Evaluator(train, capsys)("FN.path=null", *polar)
+        request.getfixturevalue("no_weights")
+        again = rescore(evaluation.folder, *polar)
+    saved = evaluation.dump(0, "samples")
+    assert len({line["score"] for line in saved}) > 1
+    assert again.dump(0, "validation") == [line | {"old_score": line["score"]} for line in saved]
+
+
+@pytest.fixture
+def dump(tmp_path):
+    """Each response is its new score. The groups: reversed, made flat, no longer flat, only scaled."""
+    scores = [([0, 1], [1, 0]), ([0, 1], [1, 1]), ([0, 0], [0, 9]), ([1, 2], [2, 4])]
+    lines = [
+        {"input": f"Q{row}", "output": str(new), "score": old, "uid": f"7-{row}", "step": 7, "gone": 1}
+        | {"response_tokens": 3, "advantage": 5}
+        for row, group in enumerate(scores)
+        for old, new in zip(*group, strict=True)
+    ]
+    write_rows(tmp_path / "saved.jsonl", lines)
+    return tmp_path / "saved.jsonl"
+
+
+BY_NAME = ("FN.path=own.py", "FN.name=by_name", "reward.num_workers=1")
+
+
+def test_a_changed_reward_is_compared_and_can_be_reported_on(rescore, dump, tmp_path):
+    options = ["algorithm.adv_estimator=rloo", "A.optim.lr=1", "+FN.reward_kwargs.api_key=sk-0123456789"]
+    again = rescore(dump, *BY_NAME, "-o", "new", *options)
+    old, new = [0, 1, 0, 1, 0, 0, 1, 2], [1, 0, 1, 1, 0, 9, 2, 4]
+    lines = again.dump(7)
+    assert [(line["old_score"], line["score"]) for line in lines] == list(zip(old, new, strict=True))
+    assert [line["advantage"] for line in lines] == [1, -1, 0, 0, -9, 9, -2, 2]
+    assert "gone" not in lines[0] and (lines[0]["uid"], lines[0]["reward/uid"]) == ("7-0", "mine")
+    for words in (
+        *("6 scores: 5 up, 1 down", "0.625 -> 2.25", f"{statistics.correlation(old, new):.3f}"),
+        *("changed in 3 of 4 groups", "1 -> 1: 1 became flat, 1 ceased"),
+    ):
+        assert words in again.out
+    assert re.findall("largest changes: (.*)", again.out)[:2] == ["0 -> 9", "2 -> 4"]
+    assert re.fullmatch(r"Warning: No effect, as rescoring .*: actor_rollout_ref.actor.optim.lr\n", again.err)
+    assert b"sk-0123456789" not in b"".join(contents(again.folder).values())
+
+    page = make_report(tmp_path, again.folder)
+    assert [(run["status"], run["gaps"]) for run in content_of(page)["runs"]] == [("finished", [])]
+    assert [(own["old"], own["score"]) for own in groups_in(page)[2]["responses"]] == [(0, 0), (0, 9)]
+
+
+def test_a_failure_stops_it_or_is_left_out_as_in_training(rescore, dump, tmp_path):
+    dump.write_text(dump.read_text().replace('"9"', '"nine"'))
+    assert "saved.jsonl, group 7-2" in rescore(dump, *BY_NAME, status=1).err
+    assert list((tmp_path / "rescored").iterdir()) == []
+    again = rescore(dump, *BY_NAME, "reward.on_failure=skip", "reward.max_failure_ratio=0.2")
+    assert "1 responses got no score" in again.err and "adv_estimator=gae needs a critic" in again.out
+    assert [line["advantage"] for line in again.dump(7)] == [None] * 7
+
+
+def test_bad_input_is_refused_and_nothing_is_overwritten(rescore, dump, tmp_path):
+    (tmp_path / "none").mkdir()
+    (tmp_path / "cut.jsonl").write_text(dump.read_text()[:-9])
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": "Hi"}) + "\n")
+    before = contents(tmp_path)
+    for arguments, words in (
+        (["absent"], "absent does not exist"),
+        (["none"], "has no dumps"),
+        (["cut.jsonl"], "cut off in line 8"),
+        (["rows.jsonl"], "damaged in line 1"),
+        ([dump, "-o", tmp_path], "not an empty folder"),
+        ([dump, "reward.rul=gsm8k"], "Did you mean reward.rule?"),
+        ([dump, "reward.missing_eos_penalty=1"], "lacks response_ended"),
+    ):
+        assert words in rescore(*arguments, status=1).err
+    assert contents(tmp_path) == before

@@ -1,0 +1,54 @@
+"""Score saved dumps with another reward: python -m trainer.rescore DUMPS key=value ..."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+__all__ = ["main"]
+
+_KEYS = """\
+The keys are those of training, and start from their defaults. Give the whole reward:
+  reward.custom_reward_function.path=my_reward.py
+or start from a run's own:
+  --config-path RUN --config-name config reward.missing_eos_penalty=0.5
+With algorithm.adv_estimator=grpo, the new dumps also have advantages."""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command line, by default the process's own, and return its exit status."""
+    parser = argparse.ArgumentParser(
+        prog="python -m trainer.rescore",
+        usage="%(prog)s DUMPS [-o FOLDER] key=value ...",
+        description=__doc__,
+        epilog=_KEYS,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "dumps",
+        type=Path,
+        metavar="DUMPS",
+        help="a dump, a folder of them, or a run's or evaluation's folder",
+    )
+    parser.add_argument(
+        "-o", "--output", type=Path, metavar="FOLDER", help="a new or empty folder (default: rescored/<n>)"
+    )
+    args, keys = parser.parse_known_args(arguments)
+    # --help need not wait for torch.
+    from trainer.command import Job, run_command
+    from trainer.rescoring.settings import load_settings
+
+    def work(job: Job) -> None:
+        loaded = load_settings(job.composed, job.typed_keys)
+        job.console.hide_secrets(loaded.config.model_dump())
+        # transformers takes seconds to import, which a mistyped key should not have to wait for.
+        from trainer.rescoring.run import rescore
+
+        rescore(args.dumps, args.output, loaded, job.console, job.sweep_name)
+
+    return run_command(work, keys)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""Score saved dumps again, through the reward code of training and without the policy."""

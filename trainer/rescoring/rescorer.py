@@ -1,0 +1,76 @@
+"""Score one dump."""
+
+from pathlib import Path
+
+from reward.mix import Mix
+from trainer import dumps
+from trainer.config.schema import Config
+from trainer.console import Console
+from trainer.dumps import TRAINING, Line
+from trainer.errors import UserError
+from trainer.prompts import Prompt
+from trainer.rescoring import saved
+from trainer.rescoring.advantages import Advantages
+from trainer.scoring import ScoredGroup
+from workers.records import Group, Response
+
+
+class Rescorer:
+    def __init__(self, config: Config, reward: Mix, advantages: Advantages | None, console: Console) -> None:
+        self._config, self._reward, self._advantages, self._console = config, reward, advantages, console
+        self._checked: set[str] = set()
+
+    def score(self, kind: str, step: int, file: Path) -> tuple[list[list[Line]], list[ScoredGroup]]:
+        """A file is one call to the reward, as its step was."""
+        groups = saved.read_groups(file)
+        lines = [line for group in groups for line in group]
+        if lacking := next((name for line in lines for name in saved.lacks(self._config, line)), None):
+            raise UserError(f"{file} lacks {lacking}. Leave that out of the reward.")
+        answers = [
+            [saved.answer_of(line, saved.question_of(line, file), i) for i, line in enumerate(group)]
+            for group in groups
+        ]
+        # A check also probes servers, so it is made once for each data source.
+        if unchecked := [
+            own[0].question for own in answers if own[0].question.data_source not in self._checked
+        ]:
+            for note in self._reward.check(unchecked):
+                self._console.warn(note)
+            self._reward.check_loaded()
+            self._checked |= {question.data_source for question in unchecked}
+        scored = self._reward.score([answer for own in answers for answer in own])
+        self._reward.check_failures(scored.failures, len(lines))
+        if scored.failures:
+            self._console.warn(
+                f"In {file}, {len(scored.failures)} responses got no score and were left out. The first: "
+                f"{scored.failures[0].message}"
+            )
+
+        scores, rescored, batch = iter(scored.scores), [], list[ScoredGroup]()
+        for group, own in zip(groups, answers, strict=True):
+            kept = [(line, a, score) for line, a in zip(group, own, strict=True) if (score := next(scores))]
+            if not kept:
+                continue
+            rescored.append([_with_score(line, score.value, score.parts) for line, _, score in kept])
+            # An estimator reads only their lengths, and whether they ended.
+            responses = [Response([0] * a.tokens, [], [True] * a.tokens, a.ended, 0) for _, a, _ in kept]
+            prompt = Prompt(len(batch), own[0].question, [])
+            batch.append(ScoredGroup(prompt, Group([], responses), [score for _, _, score in kept]))
+        if kind == TRAINING and batch:
+            self._add_advantages([line for group in rescored for line in group], step, batch)
+        return rescored, batch
+
+    def _add_advantages(self, lines: list[Line], step: int, batch: list[ScoredGroup]) -> None:
+        if not self._advantages or self._advantages.obstacle:
+            return
+        if not all(map(dumps.length_of, lines)):
+            self._console.warn("Dumps without the responses' lengths get no advantages.")
+            return
+        for line, value in zip(lines, self._advantages.of(step, batch), strict=True):
+            line["advantage"] = value
+
+
+def _with_score(line: Line, score: float, parts: Line) -> Line:
+    """The old reward's parts go. A null advantage still marks a dump of training."""
+    fields = {name: None if name == "advantage" else line[name] for name in line if name in dumps.FIELDS}
+    return fields | {"score": score, "old_score": line["score"]} | dumps.part_fields(parts)

@@ -1,0 +1,94 @@
+"""Find dumps, and turn their lines back into what the reward was given."""
+
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from data_prep.reader import expand_home
+from reward.records import Answer, Question
+from trainer import dumps
+from trainer.config.schema import Config
+from trainer.dumps import Line
+from trainer.errors import UserError
+from trainer.json_lines import number, read_lines
+from trainer.run_folder import CONFIG, read_config
+
+_TYPES = {
+    "data_source": str,
+    "extra_info": dict,
+    "raw_prompt": list | str,
+    "raw_output": str,
+    "response_ended": bool,
+    "reward_seed": int,
+}
+
+
+def find_dumps(given: Path) -> dict[str, dict[int, Path]]:
+    """By kind and step."""
+    path = expand_home(given)
+    if not path.exists():
+        raise UserError(f"{given} does not exist. Give the dumps first, and then the keys.")
+    if path.is_file():
+        step = int(path.stem) if path.stem.isdecimal() else read_groups(path)[0][0].get("step")
+        return {dumps.kind_of(path): {step if isinstance(step, int) and step > 0 else 0: path}}
+    if files := dumps.files_in(path):
+        return {dumps.kind_of(next(iter(files.values()))): files}
+    folders = dumps.folders_of(path, read_config(path) if (path / CONFIG).exists() else {})
+    found = {kind: files for kind, folder in folders.items() if folder and (files := dumps.files_in(folder))}
+    if not found:
+        raise UserError(
+            f"{given} has no dumps, which are named <step>.jsonl. A run writes them if it is given "
+            f"{' or '.join(dumps.KEYS.values())}."
+        )
+    return found
+
+
+def read_groups(file: Path) -> list[list[Line]]:
+    groups: dict[str, list[Line]] = {}
+    gaps: list[str] = []
+    for line in read_lines(file, _is_response, gaps):
+        groups.setdefault(dumps.group_of(line), []).append(line)
+    if gaps or not groups:
+        raise UserError(
+            f"{gaps[0] if gaps else f'{file} is empty.'} Each line of a dump is an object with a text as "
+            "`input` and `output`, and a number as `score`. Mend the file, or copy it again."
+        )
+    return list(groups.values())
+
+
+def _is_response(line: Line) -> bool:
+    texts = all(isinstance(line.get(name), str) for name in ("input", "output"))
+    others = all(line.get(name) is None or isinstance(line[name], kind) for name, kind in _TYPES.items())
+    return texts and others and number(line.get("score")) is not None
+
+
+def question_of(line: Line, file: Path) -> Question:
+    where = f"{file}, group {line['uid']}" if line.get("uid") else str(file)
+    prompt, extra_info = line.get("raw_prompt") or line["input"], line.get("extra_info") or {}
+    return Question(line.get("data_source") or "unknown", prompt, line.get("gts"), extra_info, where)
+
+
+def answer_of(line: Line, question: Question, sample: int) -> Answer:
+    seed = line.get("reward_seed")
+    return Answer(
+        question,
+        line["output"],
+        line.get("raw_output") or line["output"],
+        tokens=dumps.length_of(line) or 0,
+        ended=line.get("response_ended") is not False,
+        seed=zlib.crc32(ascii((dumps.group_of(line), sample)).encode()) if seed is None else seed,
+    )
+
+
+def lacks(config: Config, line: Line) -> Iterator[str]:
+    """What the reward reads, and a dump from another trainer does not hold."""
+    reward = config.reward
+    if reward.missing_eos_penalty and line.get("response_ended") is None:
+        yield "response_ended, which reward.missing_eos_penalty reads"
+    # An endpoint that does not count tokens leaves 0.
+    if reward.reward_kwargs.overlong_buffer_cfg.enable and not dumps.length_of(line) and line["output"]:
+        yield "response_tokens, which the overlong penalty reads"
+    if any(source.reward_model.enable for source in reward.by_section.values()) and not line.get(
+        "raw_prompt"
+    ):
+        yield "raw_prompt, the messages that a reward model reads"
