@@ -76,6 +76,7 @@ def test_a_runs_own_reward_gives_its_dumps_and_metrics_again(train, rescore, tmp
     assert_reproduces(again, run, "validation", [0])
     for ours, theirs in zip(again.metrics, run.metrics, strict=True):
         assert len(ours) > 5 and ours == pytest.approx({name: theirs[name] for name in ours})
+    assert content_of(make_report(tmp_path, run.folder, again.folder))["differing"] == []
     assert again.out.count("0 scores: 0 up, 0 down") == 2 and "largest" not in again.out
 
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -66,9 +67,8 @@ def content(runs: Sequence[Run], responses: Sequence[dict[str, Responses]], room
     settings = [_settings(run) for run in runs]
     known = list(filter(None, settings))
     keys = dict.fromkeys(key for own in known for key in own if key not in _PLACES)
-    usual = {key: _shown(value) for key, value in defaults().items()}
     return {
-        "differing": [key for key in keys if len({own.get(key) for own in known}) > 1],
+        "differing": [key for key in keys if _differs(key, [own.get(key) for own in known])],
         "thinnedTo": points if points < max(lengths, default=0) else None,
         "runs": [
             {
@@ -78,7 +78,7 @@ def content(runs: Sequence[Run], responses: Sequence[dict[str, Responses]], room
                 "lastStep": run.last_step,
                 "gaps": gaps_of(run),
                 "warnings": run.warnings,
-                "config": [[key, text, _is_changed(text, usual.get(key))] for key, text in own.items()],
+                "config": [[key, text, _is_changed(key, text)] for key, text in own.items()],
                 "curves": [[name, _curve(curve, points)] for name, curve in run.curves.items()],
                 "dumps": [[kind, left_out(kind, dumped[kind])] for kind in KEYS if kind in dumped],
             }
@@ -105,10 +105,17 @@ def _shown(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, dict) else shown(value)
 
 
-def _is_changed(text: str, default: str | None) -> bool:
+def _differs(key: str, values: list[str | None]) -> bool:
+    """A rescoring records few keys. To lack one is a difference only in a free-form section."""
+    given = {value for value in values if value is not None}
+    is_own = key not in defaults() and any(_is_changed(key, value) for value in given)
+    return len(given) > 1 or (None in values and is_own)
+
+
+def _is_changed(key: str, text: str) -> bool:
     """A default that is worked out, from other keys or the machine, cannot be compared."""
-    if default is None:
-        return text != "null"
+    # A reward source has the defaults of the short form.
+    default = _shown(defaults().get(re.sub(r"^reward\.sources\.[^.]+\.", "reward.", key)))
     try:
         return float(text) != float(default)
     except ValueError:

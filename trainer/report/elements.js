@@ -56,6 +56,7 @@ const signed = (value) => (value > 0 ? "+" : "") + format(value);
 
 function duration(seconds) {
   if (!isNumber(seconds)) return "–";
+  if (seconds < 0.1) return `${Math.round(seconds * 1000)} ms`;
   if (seconds < 120) return `${format(seconds)} s`;
   return seconds < 7200 ? `${format(seconds / 60)} min` : `${format(seconds / 3600)} h`;
 }

@@ -40,12 +40,15 @@ function related(title, subtitle, names, label) {
   if (runs.length > 1 || names.length === 1) {
     return names.slice(0, 4).map((name) => curveCard(names.length > 1 ? label(name) : title, name, [[name, label(name)]]));
   }
-  return curveCard(title, subtitle, names.slice(0, COLORS.length).map((name) => [name, label(name)]));
+  const rest = names.length > COLORS.length && `, ${COLORS.length} of ${names.length}`;
+  return curveCard(title, [subtitle, rest], names.slice(0, COLORS.length).map((name) => [name, label(name)]));
 }
 
 function headlineCards() {
   // A reward's own `score` is the headline again.
-  const parts = metricNames.filter((name) => /^reward\/(?!score\/mean$).*\/mean$/s.test(name));
+  const all = metricNames.filter((name) => /^reward\/(?!score\/mean$).*\/mean$/s.test(name));
+  const sources = all.filter((name) => name.endsWith("/score/mean"));
+  const parts = sources.length > 1 ? sources : all;
   return [
     headline("Reward", REWARD, "dumps/training/score"),
     VALIDATIONS.length
@@ -133,9 +136,9 @@ function lengthCard(run) {
     const unit = dots.every(({ response }) => response.tokens) ? "tokens" : "characters";
     const share = dots.length < scored.length || run.dumps.get(kind) ? "A sample of " : "";
     fill(subtitle, `${share}${count(dots.length, `${kind} response`)}. Click one to read its group.`);
-    const colorbar = { thickness: 8, outlinewidth: 0, title: { text: "step" }, nticks: 5, tickformat: ",d" };
     const colorscale = [[0, "#f5b04c"], [0.5, "#d9568b"], [1, "#3c4fd8"]];
     const steps = dots.map(({ group }) => group.step);
+    const colorbar = { thickness: 8, outlinewidth: 0, title: { text: "step" }, nticks: 5, ...stepAxis(steps) };
     const isOneStep = lowest(steps) === highest(steps);
     const trace = {
       mode: "markers",

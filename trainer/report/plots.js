@@ -87,9 +87,12 @@ function curveCard(title, subtitle, metrics) {
     )
     .filter((line) => line.curve);
   if (!lines.length) return null;
+  const steps = lines.flatMap((line) => line.curve.steps);
   const chart = plot(() => ({
     traces: lines.flatMap(lineTraces),
-    xaxis: stepAxis(lines.flatMap((line) => line.curve.steps)),
+    xaxis: { ...stepAxis(steps), ...(highest(steps) === lowest(steps) && { tickvals: steps }) },
+    // A share that stays at 0 would otherwise get an axis from -1.
+    yaxis: lines.every((line) => line.curve.values.every((value) => !value)) ? { range: [-0.05, 1] } : {},
     hovermode: lines.length > 10 ? "closest" : "x unified",
   }));
   chart.classList.add("curve");

@@ -100,11 +100,13 @@ def _metrics(kind: str, batch: list[ScoredGroup]) -> dict[str, float]:
         return validation_metrics(batch, max(len(item.scores) for item in batch))
     scores = [score for item in batch for score in item.scores]
     values = [score.value for score in scores]
+    lengths = [len(response.token_ids) for item in batch for response in item.group.responses]
     flat = (len(item.scores) > 1 and len({score.value for score in item.scores}) == 1 for item in batch)
     return {
         "critic/score/mean": statistics.fmean(values),
         "critic/score/max": max(values),
         "critic/score/min": min(values),
+        "response_length/mean": statistics.fmean(lengths),
         "training/flat_group_ratio": statistics.fmean(flat),
         **{f"reward/{name}/mean": statistics.fmean(part) for name, part in numeric_parts(scores).items()},
     }
