@@ -138,6 +138,17 @@ def test_a_sweeps_table_sorts_and_its_curves_are_overlaid(open_report, tmp_path)
     expect(page.locator(".tally")).to_have_text("6 groups")
 
 
+def test_smoothing_goes_by_steps_and_can_be_turned_off(open_report, tmp_path):
+    lines = [{"step": step, "critic/score/mean": step % 2} for step in range(40)]
+    write_rows(tmp_path / "metrics.jsonl", [*lines, {"step": 200, "critic/score/mean": 5}])
+    page = open_report(tmp_path)
+    (_, _, logged), (_, _, smooth) = traces(chart(page, "Reward"))
+    assert logged == [0, 1] * 20 + [5]
+    assert [*smooth[:2], smooth[-1]] == pytest.approx([0, 1 / 1.6, 5])
+    page.get_by_role("slider").fill("0")
+    assert [y for _, _, y in traces(chart(page, "Reward"))] == [logged]
+
+
 def test_markup_stays_text_everywhere(open_report, tmp_path):
     text = f"{MARKUP} \ud800"
     for name, key in ((NAME, MARKUP), ("plain", "other")):

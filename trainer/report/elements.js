@@ -75,7 +75,7 @@ function h(selector, ...children) {
 }
 
 function fill(element, ...children) {
-  element.querySelectorAll(".js-plotly-plot").forEach(Plotly.purge);
+  element.querySelectorAll(".js-plotly-plot").forEach((plot) => Plotly.purge(plot));
   element.replaceChildren();
   for (const child of children.flat(Infinity)) if (child || child === 0) element.append(child);
   return element;

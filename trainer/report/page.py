@@ -42,8 +42,8 @@ def write_report(paths: Sequence[Path], output: Path, room: int, console: Consol
 def _page(runs: Sequence[Run], responses: Sequence[dict[str, Responses]], room: int) -> Iterator[bytes]:
     own = files(__package__)
     scripts = [
-        files("plotly").joinpath("package_data/plotly.min.js").read_text(encoding="utf-8"),
         "\n".join(own.joinpath(f"{name}.js").read_text(encoding="utf-8") for name in _SCRIPTS),
+        files("plotly").joinpath("package_data/plotly.min.js").read_text(encoding="utf-8"),
     ]
     # The browser runs these two scripts and no other.
     hashes = (base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts)

@@ -8,16 +8,16 @@ const FEW_POINTS = 30;
 const plain = (text) => text.replace(/&/g, "&amp;").replace(/</g, "&lt;").replace(/>/g, "&gt;");
 const themed = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`);
 
-const undrawn = new IntersectionObserver(
-  (entries) => {
-    for (const { target } of entries.filter((entry) => entry.isIntersecting)) {
-      undrawn.unobserve(target);
-      // One a task, so that the page answers meanwhile.
-      setTimeout(() => target.isConnected && target.draw());
-    }
-  },
-  { rootMargin: "100px" },
-);
+// plotly comes last in the page, so that all else can be read while it starts.
+const plotlyLoaded = new Promise((resolve) => addEventListener("DOMContentLoaded", resolve));
+
+const undrawn = new IntersectionObserver((entries) => {
+  for (const { target } of entries.filter((entry) => entry.isIntersecting)) {
+    undrawn.unobserve(target);
+    // One a task, so that the page answers meanwhile.
+    plotlyLoaded.then(() => setTimeout(() => target.isConnected && target.draw()));
+  }
+});
 
 /** `figure` gives the traces and what is particular in the layout. `onpoint` gets a clicked point. */
 function plot(figure, onpoint) {
@@ -50,14 +50,17 @@ function plot(figure, onpoint) {
 const stepAxis = (steps) => (highest(steps) - lowest(steps) < 6 ? { dtick: 1 } : {});
 const axisTitle = (text) => ({ title: { text, standoff: 6, font: { size: 11 } } });
 
-/** An exponential mean, corrected for its start. */
-function smoothed(values) {
+/** An exponential mean, corrected for its start. It decays by steps, so that a sparse curve does not lag. */
+function smoothed({ steps, values }) {
   let total = 0;
   let weight = 0;
-  return values.map((value) => {
+  let previous = steps[0];
+  return values.map((value, place) => {
     if (value === null) return null;
-    total = total * state.smoothing + value;
-    weight = weight * state.smoothing + 1;
+    const kept = state.smoothing ** (steps[place] - previous);
+    previous = steps[place];
+    total = total * kept + value;
+    weight = weight * kept + 1;
     return total / weight;
   });
 }
@@ -69,7 +72,7 @@ function lineTraces({ label, color, curve }) {
   // The hover gives the logged value, not the smoothed one.
   return [
     { ...trace, mode: "lines", opacity: 0.2, line: { color, width: 1 }, hoverinfo: "skip" },
-    { ...trace, mode: "lines", y: smoothed(curve.values), customdata: curve.values, hovertemplate: "%{customdata:.4~g}" },
+    { ...trace, mode: "lines", y: smoothed(curve), customdata: curve.values, hovertemplate: "%{customdata:.4~g}" },
   ];
 }
 
