@@ -37,6 +37,8 @@ class Score:
     # A function that returns a bare number has it recorded as `acc`, though it may be no accuracy.
     acc_is_implied: bool = field(default=False, compare=False)
     before_penalties: float | None = field(default=None, compare=False)
+    # Its answer's, with which a reward that draws random numbers gives this score again.
+    seed: int = field(default=0, compare=False)
 
 
 @dataclass(frozen=True)

@@ -15,5 +15,7 @@ def ray_environment(home):
         "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path]),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        # By default its workers would get next to nothing of a busy machine.
+        "RAY_worker_niceness": "0",
         "GLOO_SOCKET_IFNAME": "lo",
     }

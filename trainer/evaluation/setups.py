@@ -59,7 +59,7 @@ def on_workers(config: Config, folder: Path, stack: ExitStack) -> Setup:
 
 
 def on_endpoint(config: Config, stack: ExitStack) -> Setup:
-    config, data, notes = _with_reward_models_in_this_process(config), config.data, []
+    config, data, notes = with_reward_models_in_this_process(config), config.data, []
     if config.reward_models:
         notes.append("With an endpoint, local reward models run in this process, on the torch engine.")
     reward, models = build_reward(config, stack)
@@ -82,7 +82,7 @@ def on_endpoint(config: Config, stack: ExitStack) -> Setup:
     return Setup(config, prompts, ReplyScorer(reward), 0, plan, notes, load_reward_models)
 
 
-def _with_reward_models_in_this_process(config: Config) -> Config:
+def with_reward_models_in_this_process(config: Config) -> Config:
     if not config.reward_models:
         return config
     tree = config.model_dump()
