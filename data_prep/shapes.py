@@ -28,9 +28,9 @@ _COLOURS = {
 _SHAPES = {"circle": [1.0] * 72, "square": [1.0] * 4, "triangle": [1.0] * 3, "star": [1.0, 0.42] * 5}
 _MOST = 4
 _QUESTIONS = {
-    "count": "How many shapes are there? Write only the digit.",
-    "colour": "What colour is drawn? Write only the colour.",
-    "shape": "What shape is drawn? Write only its name.",
+    "count": "Count the shapes, and write nothing else.",
+    "colour": "Name the colour, and nothing else.",
+    "shape": "Name the shape in the singular, and nothing else.",
 }
 
 
