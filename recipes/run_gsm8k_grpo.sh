@@ -83,5 +83,9 @@ TRAINER=(
     "trainer.total_training_steps=$TOTAL_TRAINING_STEPS"
 )
 
-exec "$PYTHON" -m trainer.main_ppo \
+# With CHECK=1, the run is checked and not started.
+COMMAND=trainer.main_ppo
+[[ ${CHECK:-0} == 0 ]] || COMMAND=trainer.check
+
+exec "$PYTHON" -m "$COMMAND" \
     "${DATA[@]}" "${ALGORITHM[@]}" "${ACTOR[@]}" "${ROLLOUT[@]}" "${REWARD[@]}" "${TRAINER[@]}" "$@"

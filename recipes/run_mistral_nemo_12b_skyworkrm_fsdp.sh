@@ -98,4 +98,8 @@ TRAINER=(
     trainer.val_before_train=false
 )
 
-exec "$PYTHON" -m trainer.main_ppo "${DATA[@]}" "${ACTOR[@]}" "${ROLLOUT[@]}" "${REWARD[@]}" "${TRAINER[@]}" "$@"
+# With CHECK=1, the run is checked and not started.
+COMMAND=trainer.main_ppo
+[[ ${CHECK:-0} == 0 ]] || COMMAND=trainer.check
+
+exec "$PYTHON" -m "$COMMAND" "${DATA[@]}" "${ACTOR[@]}" "${ROLLOUT[@]}" "${REWARD[@]}" "${TRAINER[@]}" "$@"

@@ -152,5 +152,9 @@ TRAINER=(
     "trainer.val_before_train=$VAL_BEFORE_TRAIN"
 )
 
-exec "$PYTHON" -m trainer.main_ppo \
+# With CHECK=1, the run is checked and not started.
+COMMAND=trainer.main_ppo
+[[ ${CHECK:-0} == 0 ]] || COMMAND=trainer.check
+
+exec "$PYTHON" -m "$COMMAND" \
     "${DATA[@]}" "${ALGORITHM[@]}" "${ACTOR[@]}" "${ROLLOUT[@]}" "${REWARD[@]}" "${TRAINER[@]}" "$@"

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -62,10 +62,15 @@ class Mix:
         for question in questions:
             examples.setdefault(question.data_source, question)
         for question in examples.values():
-            self._require_covered(question)
-        notes = []
+            self.require_covered(question)
         for term in self._terms:
             term.source.check(filter(term.covers, questions))
+        return self.coverage_notes(examples)
+
+    def coverage_notes(self, examples: Mapping[str, Question]) -> list[str]:
+        """`examples` has a row of each data source."""
+        notes = []
+        for term in self._terms:
             covered = any(map(term.covers, examples.values()))
             absent = sorted(set(term.data_sources or ()) - examples.keys())
             if term.name is not None and (absent or not covered):
@@ -87,7 +92,7 @@ class Mix:
     def score(self, answers: Sequence[Answer]) -> Scored:
         """Under the stop policy, a failure is raised as RewardError."""
         for answer in answers:
-            self._require_covered(answer.question)
+            self.require_covered(answer.question)
         results: list[list[tuple[Term, Score | Failure]]] = [[] for _ in answers]
         for term in self._terms:
             indices = [index for index, answer in enumerate(answers) if term.covers(answer.question)]
@@ -115,7 +120,7 @@ class Mix:
             for term in self._terms:
                 closers.callback(term.source.close)
 
-    def _require_covered(self, question: Question) -> None:
+    def require_covered(self, question: Question) -> None:
         if not any(term.covers(question) for term in self._terms):
             keys = " or ".join(f"reward.sources.{term.name}.data_sources" for term in self._terms)
             raise RewardError(

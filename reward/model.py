@@ -53,9 +53,12 @@ class ModelReward:
             self.name += " (no chat template: it reads the response alone)"
 
     def check(self, questions: Iterable[Question]) -> None:
-        self._encoder.check(questions)
+        self.check_rows(questions)
         if self._is_remote:
             self.score([_PROBE], fail_fast=True)
+
+    def check_rows(self, questions: Iterable[Question]) -> None:
+        self._encoder.check(questions)
 
     def check_loaded(self) -> None:
         """No pair of responses is ranked alike by every classifier, so there is nothing to try."""

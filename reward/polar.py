@@ -61,10 +61,13 @@ class PolarReward:
             self._backend = Local(model, self.name)
 
     def check(self, questions: Iterable[Question]) -> None:
-        for question in questions:
-            _prompt_and_reference(question)
+        self.check_rows(questions)
         if self._is_remote:
             self._probe()
+
+    def check_rows(self, questions: Iterable[Question]) -> None:
+        for question in questions:
+            _prompt_and_reference(question)
 
     def check_loaded(self) -> None:
         if not self._is_remote:

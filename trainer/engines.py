@@ -32,7 +32,6 @@ def engine_settings(
     """`longest` is the most tokens that a sequence can have, if that is known. A server has no `devices`."""
     on_vllm = engine.name == "vllm" and devices is not None
     if on_vllm and devices:
-        _check_installed(config, section)
         _check_tensor_parallel(section, engine.tensor_model_parallel_size, devices, model)
     return EngineSettings(
         name=engine.name,
@@ -67,13 +66,17 @@ def keys_idle_without_vllm(config: Config) -> list[str]:
     return changed_but_idle(config, (f"{ROLLOUT}.{name}" for name in _ONLY_FOR_VLLM), "only vLLM reads it")
 
 
-def _check_installed(config: Config, section: str) -> None:
-    # The driver of a run on another cluster needs no vLLM of its own.
-    if config.ray_address == "local" and not importlib.util.find_spec("vllm"):
-        raise UserError(
-            f"{section}.name=vllm, but vLLM is not installed. Install Cohort with its gpu extra, or set "
-            f"{section}.name=torch."
-        )
+def require_vllm(config: Config) -> None:
+    rollout = config.actor_rollout_ref.rollout
+    local: dict[str, Engine] = {f"{name}.rollout": own.rollout for name, own in config.reward_models.items()}
+    local |= {} if rollout.server_url else {ROLLOUT: rollout}
+    for section, engine in local.items():
+        # The driver of a run on another cluster needs no vLLM of its own.
+        if engine.name == "vllm" and config.ray_address == "local" and not importlib.util.find_spec("vllm"):
+            raise UserError(
+                f"{section}.name=vllm, but vLLM is not installed. Install Cohort with its gpu extra, or set "
+                f"{section}.name=torch."
+            )
 
 
 def _check_tensor_parallel(section: str, size: int, devices: Devices, model: PretrainedConfig) -> None:

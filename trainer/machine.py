@@ -1,6 +1,7 @@
 """Fill in the settings that depend on the machine, and say which devices the run asks for."""
 
 import importlib.util
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -9,18 +10,23 @@ from trainer.config.fields import Engine
 from trainer.config.keys import ACTOR, REWARD_MODEL, ROLLOUT
 from trainer.config.schema import Config
 from trainer.errors import UserError
+from workers.hardware import total_memory
 from workers.placement.layout import Cluster, Devices
 
 
 def fit_to_machine(config: Config) -> Config:
-    """The same config with every `auto` decided."""
+    """The same config with every `auto` decided, if this machine can run it."""
+    fitted = decide_autos(config)
+    require_gpus(config, fitted)
+    return fitted
+
+
+def decide_autos(config: Config) -> Config:
     trainer, workers = config.trainer, config.actor_rollout_ref
     has_gpu = torch.cuda.is_available()
     several = trainer.nnodes * (trainer.n_gpus_per_node or 1) > 1
     on_gpu = trainer.device == "cuda" or (trainer.device == "auto" and (has_gpu or several))
-    visible = torch.cuda.device_count() if has_gpu else 0
-    pooled = sum(pool.count for pool in (*reward_pools(config).values(), _sampler_pool(config)) if pool)
-    a_node = trainer.n_gpus_per_node or (max(1, visible - pooled) if on_gpu else 1)
+    a_node = trainer.n_gpus_per_node or (max(1, visible_gpus() - _pooled(config)) if on_gpu else 1)
     bfloat16 = on_gpu and (not has_gpu or torch.cuda.is_bf16_supported(including_emulation=False))
     usual = "bfloat16" if bfloat16 else "float32"
 
@@ -34,10 +40,12 @@ def fit_to_machine(config: Config) -> Config:
     sources = config.reward.model_dump()["sources"]
     for own in (source["reward_model"]["rollout"] for source in sources.values()):
         own["dtype"] = decided(own["dtype"], usual)
-    fitted = config.replace(
+    return config.replace(
         {
             "trainer.device": "cuda" if on_gpu else "cpu",
             "trainer.n_gpus_per_node": a_node,
+            # It changes nothing in a run, so no saved config may differ by it.
+            "trainer.gpu_memory_gib": None,
             f"{ACTOR}.fsdp_config.dtype": actor_dtype,
             f"{ACTOR}.loss_chunk_size": workers.actor.loss_chunk_size or (2048 if on_gpu else 512),
             f"{ROLLOUT}.name": decided(workers.rollout.name, engine),
@@ -46,15 +54,42 @@ def fit_to_machine(config: Config) -> Config:
             "reward.sources": sources,
         }
     )
+
+
+def visible_gpus() -> int:
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def require_gpus(requested: Config, fitted: Config) -> None:
+    cluster, pooled, visible = cluster_of(fitted), _pooled(fitted), visible_gpus()
+    a_node = cluster.trainers.a_node
     # The driver of a run on an existing cluster needs no GPU of its own.
-    if on_gpu and cluster_of(fitted).address in (None, "local") and visible < a_node + pooled:
+    if fitted.trainer.device == "cuda" and cluster.address in (None, "local") and visible < a_node + pooled:
         others = f", with {pooled} for other pools," if pooled else ""
         raise UserError(
-            f"trainer.device={trainer.device} and trainer.n_gpus_per_node={a_node}{others} ask for GPUs, but "
-            f"torch sees {visible or 'no GPU'}. Ask for no more than there are, set RAY_ADDRESS to a "
-            "cluster, or set trainer.device=cpu for CPU workers."
+            f"trainer.device={requested.trainer.device} and trainer.n_gpus_per_node={a_node}{others} ask for "
+            f"GPUs, but torch sees {visible or 'no GPU'}. Ask for no more than there are, set RAY_ADDRESS to "
+            "a cluster, or set trainer.device=cpu for CPU workers."
         )
-    return fitted
+
+
+def device_memory(fitted: Config) -> int | None:
+    """The bytes of this machine's GPU, if it has one, or a CPU worker's share of its memory."""
+    device = torch.device(fitted.trainer.device)
+    if device.type == "cpu":
+        return total_memory(device) // (cluster_of(fitted).trainers.a_node + _pooled(fitted))
+    return total_memory(device) if visible_gpus() else None
+
+
+def doubts_about_memory(requested: Config, fitted: Config) -> Iterator[str]:
+    """Only trainer.check reads the key. A run speaks of it where the check was told too much."""
+    stated, is_local = requested.trainer.gpu_memory_gib, cluster_of(fitted).address in (None, "local")
+    # A GPU has up to a tenth less than its name says.
+    if stated and is_local and (actual := device_memory(fitted)) and actual < 0.9 * stated * 2**30:
+        yield (
+            f"trainer.gpu_memory_gib={stated:g}, but a device here has {actual / 2**30:.1f} GiB, so "
+            "trainer.check may have passed a run that does not fit. The key limits nothing in a run."
+        )
 
 
 def torch_dtype(name: str) -> torch.dtype:
@@ -78,6 +113,10 @@ def reward_pools(config: Config) -> dict[str, Devices]:
 def _sampler_pool(config: Config) -> Devices | None:
     rollout = config.actor_rollout_ref.rollout
     return Devices(rollout.nnodes, rollout.n_gpus_per_node or 0, ROLLOUT) if config.has_sampler_pool else None
+
+
+def _pooled(config: Config) -> int:
+    return sum(pool.count for pool in (*reward_pools(config).values(), _sampler_pool(config)) if pool)
 
 
 def cluster_of(config: Config) -> Cluster:

@@ -1,6 +1,6 @@
 """Everything that can be known and checked before any weights load."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
@@ -16,13 +16,15 @@ from trainer.config.idle import changed_but_idle
 from trainer.config.keys import ACTOR, ROLLOUT
 from trainer.config.schema import Config
 from trainer.errors import UserError
-from trainer.machine import cluster_of, fit_to_machine
+from trainer.machine import cluster_of, decide_autos, doubts_about_memory, require_gpus
 from trainer.prompts import PromptSet, Questions, load_prompts
 from trainer.rendering import Renderer
 from trainer.rewards import LocalModels, build_reward
+from trainer.steps import Steps, step
 from trainer.worker_settings import critic_model, worker_settings
 from workers.families import plain_path_reason
 from workers.loading import load_config, load_end_ids, load_tokenizer
+from workers.lora import Lora
 from workers.placement.layout import Cluster
 from workers.rollout.server import Server, ServerSettings
 from workers.settings import EngineSettings, WorkerSettings
@@ -43,6 +45,8 @@ class Plan:
     tokenizer: PreTrainedTokenizerBase
     end_ids: frozenset[int]
     training: PromptSet
+    # How many are kept. `trainer.check` may hold only a sample of them.
+    training_rows: int
     validation: PromptSet
     reward: Mix
     reward_models: LocalModels
@@ -60,77 +64,218 @@ class Plan:
 
 def make_plan(requested: Config, stack: ExitStack) -> Plan:
     """`stack` ends the reward's processes, and the connections to servers."""
-    config = fit_to_machine(requested)
-    data, model, rollout = config.data, config.actor_rollout_ref.model, config.actor_rollout_ref.rollout
-    model_config = load_config(model.path, model.trust_remote_code)
-    notes = model_checks.check_kind(model.path, model_config)
-    if plain_path := plain_path_reason(model_config):
-        notes += model_checks.keys_idle_on_the_plain_path(requested, rollout.name)
-    tokenizer = load_tokenizer(model.path, model.trust_remote_code)
-    if model.custom_chat_template:
-        tokenizer.chat_template = model.custom_chat_template
-    renderer = Renderer(tokenizer, data.apply_chat_template_kwargs)
-    notes += [
-        f"No effect, as the chat template does not read it: data.apply_chat_template_kwargs.{name}"
-        for name in renderer.unread_variables()
-    ]
-    algorithm, lora = choose_algorithm(config), plan_lora(config)
-    if has_critic := algorithm.has_critic and not config.trainer.val_only:
-        model_checks.check_critic(*critic_model(config), tokenizer)
-    reward, reward_models = build_reward(config, stack)
-
-    rules = _buffer_rules(config)
-    training, validation = _load_rows(config, renderer, rules)
-    prompts = training.prompts.extremes + validation.prompts.extremes
-    notes += [*training.notes, *validation.notes]
-    notes += reward.check(Questions(training.prompts, validation.prompts))
-    notes += model_checks.check_prompts(config, model_config, prompts)
-    cluster, schedule = cluster_of(config), _schedule(config, len(training.prompts))
-    if schedule.total_steps:
-        notes += doubts(config, algorithm, schedule.total_steps)
-        notes += _doubts_about_workers(config, cluster)
-    if cluster.address is None:
-        notes += changed_but_idle(requested, _KEYS_FOR_SEVERAL_WORKERS, "the one worker runs in this process")
-    if rollout.name != "vllm":
-        notes += engines.keys_idle_without_vllm(requested)
-
-    longest_sequence = max(len(prompt.token_ids) for prompt in prompts) + data.max_response_length
-    engine, server = _sampler(config, cluster, model_config, longest_sequence)
-    longest = max((len(prompt.token_ids) for prompt in training.prompts.extremes), default=0)
-    end_ids = load_end_ids(model.path, model_config, tokenizer)
-    return Plan(
-        config=config,
-        tokenizer=tokenizer,
-        end_ids=end_ids,
-        training=training,
-        validation=validation,
-        reward=reward,
-        reward_models=reward_models,
-        algorithm=algorithm,
-        buffer=rules,
-        server=server and stack.enter_context(closing(server)),
-        workers=worker_settings(config, longest, engine, lora, end_ids, has_critic),
-        cluster=cluster,
-        schedule=schedule,
-        longest_prompt=longest,
-        plain_path=plain_path,
-        notes=notes,
-    )
+    planner = Planner(requested, stack)
+    for name in planner.step_names():
+        getattr(planner, name)
+    return planner.plan
 
 
-def _sampler(
-    config: Config, cluster: Cluster, model: PretrainedConfig, longest: int
-) -> tuple[EngineSettings, Server | None]:
-    workers, rollout = config.actor_rollout_ref, config.actor_rollout_ref.rollout
-    if rollout.name == "vllm":
-        engines.check_vllm_sampling(config)
-    devices = None if rollout.server_url else cluster.samplers or cluster.trainers
-    engine = engines.engine_settings(config, ROLLOUT, rollout, devices, model, longest)
-    if not rollout.server_url:
-        return engine, None
-    return engine, Server(
-        ServerSettings(rollout.server_url, rollout.max_num_seqs, longest, workers.nccl_timeout)
-    )
+class Planner(Steps):
+    """A run takes these steps in order, and stops at the first that fails. `trainer.check` goes on."""
+
+    def __init__(self, requested: Config, stack: ExitStack) -> None:
+        super().__init__()
+        self.requested, self.stack = requested, stack
+        self.notes: list[str] = []
+
+    @step
+    def config(self) -> Config:
+        return decide_autos(self.requested)
+
+    @step
+    def machine_check(self) -> None:
+        require_gpus(self.requested, self.config)
+        engines.require_vllm(self.config)
+        self.notes += doubts_about_memory(self.requested, self.config)
+
+    @step
+    def model_config(self) -> PretrainedConfig:
+        model = self.config.actor_rollout_ref.model
+        found = load_config(model.path, model.trust_remote_code)
+        self.notes += model_checks.check_kind(model.path, found)
+        return found
+
+    @step
+    def plain_path(self) -> str | None:
+        if reason := plain_path_reason(self.model_config):
+            engine = self.config.actor_rollout_ref.rollout.name
+            self.notes += model_checks.keys_idle_on_the_plain_path(self.requested, engine)
+        return reason
+
+    @step
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        model = self.config.actor_rollout_ref.model
+        tokenizer = load_tokenizer(model.path, model.trust_remote_code)
+        if model.custom_chat_template:
+            tokenizer.chat_template = model.custom_chat_template
+        return tokenizer
+
+    @step
+    def renderer(self) -> Renderer:
+        renderer = Renderer(self.tokenizer, self.config.data.apply_chat_template_kwargs)
+        self.notes += [
+            f"No effect, as the chat template does not read it: data.apply_chat_template_kwargs.{name}"
+            for name in renderer.unread_variables()
+        ]
+        return renderer
+
+    @step
+    def algorithm(self) -> Algorithm:
+        return choose_algorithm(self.config)
+
+    @step
+    def lora(self) -> Lora | None:
+        return plan_lora(self.config)
+
+    @property
+    def has_critic(self) -> bool:
+        return self.algorithm.has_critic and not self.config.trainer.val_only
+
+    @step
+    def critic_check(self) -> None:
+        if self.has_critic:
+            model_checks.check_critic(*critic_model(self.config), self.tokenizer)
+
+    @step
+    def rewards(self) -> tuple[Mix, LocalModels]:
+        return build_reward(self.config, self.stack)
+
+    @property
+    def buffer(self) -> Rules:
+        return _buffer_rules(self.config)
+
+    @step
+    def training(self) -> PromptSet:
+        """A set that the run will not use is empty."""
+        data = self.config.data
+        return self.load_rows(
+            [] if self.config.trainer.val_only else data.train_files, data.train_max_samples
+        )
+
+    @step
+    def training_rows(self) -> int:
+        return len(self.training.prompts)
+
+    @step
+    def training_check(self) -> None:
+        if not self.config.trainer.val_only:
+            _check_enough_rows(self.config, self.training, self.training_rows)
+
+    @step
+    def validation(self) -> PromptSet:
+        data = self.config.data
+        return self.load_rows(data.val_files if self.config.validates else [], data.val_max_samples)
+
+    @step
+    def validation_check(self) -> None:
+        if self.config.validates and not self.validation.prompts:
+            raise UserError(
+                f"data.val_files leaves nothing to validate on: {self.validation.describe()}. "
+                "Give other rows, or raise data.max_prompt_length."
+            )
+
+    def load_rows(self, files: Sequence[str], max_samples: int) -> PromptSet:
+        rows = load_prompts(files, max_samples, self.config.data, self.config.data_seed, self.renderer)
+        self.notes += rows.notes
+        return rows
+
+    @step
+    def reward_check(self) -> None:
+        reward, _ = self.rewards
+        self.notes += reward.check(Questions(self.training.prompts, self.validation.prompts))
+
+    @step
+    def prompt_check(self) -> None:
+        if prompts := self.training.prompts.extremes + self.validation.prompts.extremes:
+            self.notes += model_checks.check_prompts(self.config, self.model_config, prompts)
+
+    @step
+    def longest_prompts(self) -> tuple[int, int]:
+        """In the training rows, and in all."""
+        training, validation = (
+            max((len(prompt.token_ids) for prompt in rows.prompts.extremes), default=0)
+            for rows in (self.training, self.validation)
+        )
+        return training, max(training, validation)
+
+    @step
+    def schedule(self) -> Schedule:
+        config = self.config
+        schedule = _schedule(config, self.training_rows)
+        if schedule.total_steps:
+            self.notes += doubts(config, self.algorithm, schedule.total_steps)
+            self.notes += _doubts_about_workers(config, cluster_of(config))
+        return schedule
+
+    @step
+    def cluster(self) -> Cluster:
+        cluster = cluster_of(self.config)
+        if cluster.address is None:
+            reason = "the one worker runs in this process"
+            self.notes += changed_but_idle(self.requested, _KEYS_FOR_SEVERAL_WORKERS, reason)
+        if self.config.actor_rollout_ref.rollout.name != "vllm":
+            self.notes += engines.keys_idle_without_vllm(self.requested)
+        return cluster
+
+    @step
+    def sampling_check(self) -> None:
+        if self.config.actor_rollout_ref.rollout.name == "vllm":
+            engines.check_vllm_sampling(self.config)
+
+    @property
+    def longest_sequence(self) -> int:
+        return self.longest_prompts[1] + self.config.data.max_response_length
+
+    @step
+    def engine(self) -> EngineSettings:
+        rollout = self.config.actor_rollout_ref.rollout
+        devices = None if rollout.server_url else self.cluster.samplers or self.cluster.trainers
+        return engines.engine_settings(
+            self.config, ROLLOUT, rollout, devices, self.model_config, self.longest_sequence
+        )
+
+    @step
+    def server(self) -> Server | None:
+        workers, rollout = self.config.actor_rollout_ref, self.config.actor_rollout_ref.rollout
+        if not rollout.server_url:
+            return None
+        settings = ServerSettings(
+            rollout.server_url, rollout.max_num_seqs, self.longest_sequence, workers.nccl_timeout
+        )
+        return self.stack.enter_context(closing(Server(settings)))
+
+    @step
+    def end_ids(self) -> frozenset[int]:
+        return load_end_ids(self.config.actor_rollout_ref.model.path, self.model_config, self.tokenizer)
+
+    @step
+    def workers(self) -> WorkerSettings:
+        return worker_settings(
+            self.config, self.longest_prompts[0], self.engine, self.lora, self.end_ids, self.has_critic
+        )
+
+    @step
+    def plan(self) -> Plan:
+        reward, reward_models = self.rewards
+        return Plan(
+            config=self.config,
+            tokenizer=self.tokenizer,
+            end_ids=self.end_ids,
+            training=self.training,
+            training_rows=self.training_rows,
+            validation=self.validation,
+            reward=reward,
+            reward_models=reward_models,
+            algorithm=self.algorithm,
+            buffer=self.buffer,
+            server=self.server,
+            workers=self.workers,
+            cluster=self.cluster,
+            schedule=self.schedule,
+            longest_prompt=self.longest_prompts[0],
+            plain_path=self.plain_path,
+            notes=self.notes,
+        )
 
 
 def _buffer_rules(config: Config) -> Rules:
@@ -161,24 +306,8 @@ def _doubts_about_workers(config: Config, cluster: Cluster) -> Iterator[str]:
         )
 
 
-def _load_rows(config: Config, renderer: Renderer, rules: Rules) -> tuple[PromptSet, PromptSet]:
-    """The training and the validation rows. A set that the run will not use is empty."""
-    data, trains = config.data, not config.trainer.val_only
-    train_files, val_files = data.train_files if trains else [], data.val_files if config.validates else []
-    training = load_prompts(train_files, data.train_max_samples, data, config.data_seed, renderer)
-    if trains:
-        _check_enough_rows(config, training, rules)
-    validation = load_prompts(val_files, data.val_max_samples, data, config.data_seed, renderer)
-    if val_files and not validation.prompts:
-        raise UserError(
-            f"data.val_files leaves nothing to validate on: {validation.describe()}. "
-            "Give other rows, or raise data.max_prompt_length."
-        )
-    return training, validation
-
-
-def _check_enough_rows(config: Config, training: PromptSet, rules: Rules) -> None:
-    kept, batch = len(training.prompts), config.data.train_batch_size
+def _check_enough_rows(config: Config, training: PromptSet, kept: int) -> None:
+    batch, rules = config.data.train_batch_size, _buffer_rules(config)
     if kept < batch:
         ways_out = [f"set data.train_batch_size to {kept} or less"] if kept else []
         if kept < training.rows_chosen:

@@ -16,7 +16,7 @@ def describe(plan: Plan) -> dict[str, str]:
     config, workers = plan.config, plan.config.actor_rollout_ref
     actor, n, batch = workers.actor, workers.rollout.n, config.data.train_batch_size
     mini_batches, short = divmod(batch, actor.ppo_mini_batch_size)
-    steps_an_epoch, remainder = divmod(len(plan.training.prompts), batch)
+    steps_an_epoch, remainder = divmod(plan.training_rows, batch)
     updates = (
         f"{(mini_batches + bool(short)) * actor.ppo_epochs} a step, "
         f"each on {actor.ppo_mini_batch_size} prompts ({actor.ppo_mini_batch_size * n} responses)"
@@ -68,7 +68,7 @@ def _machine(plan: Plan) -> str:
         )
         device += f", FSDP2 over {plan.workers.sharding.group_size})" if cluster.trainers.count > 1 else ")"
     elif plan.workers.device.type == "cuda":
-        device = f"cuda ({torch.cuda.get_device_name()})"
+        device = f"cuda ({torch.cuda.get_device_name()})" if torch.cuda.is_available() else "cuda"
     else:
         onednn = cpu_prefers_onednn() and not plan.plain_path and plan.workers.compute_dtype == torch.float32
         device = f"cpu ({torch.get_num_threads()} threads{', oneDNN' if onednn else ''})"

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -33,15 +33,15 @@ _DECIDE_BUFFER = (
 _DECIDE_VALIDATION = ("reward.", "data.val_", "data.max_", f"{ROLLOUT}.val_kwargs.")
 
 
-def find_checkpoint(config: Config) -> Checkpoint | None:
+def find_checkpoint(
+    config: Config, read: Callable[[Path, str], Checkpoint] = checkpoints.read
+) -> Checkpoint | None:
     trainer = config.trainer
     if trainer.resume_mode == "disable":
         return None
     if trainer.resume_mode == "resume_path":
         assert trainer.resume_from_path is not None
-        return checkpoints.read(
-            Path(trainer.resume_from_path).expanduser(), "Check trainer.resume_from_path."
-        )
+        return read(Path(trainer.resume_from_path).expanduser(), "Check trainer.resume_from_path.")
 
     run = Path(trainer.default_local_dir).expanduser()
     steps, pointer = checkpoints.steps_in(run), run / checkpoints.LATEST
@@ -60,7 +60,7 @@ def find_checkpoint(config: Config) -> Checkpoint | None:
     way_out = f"Restore it, or {_START_ANEW}."
     if others := [other for other in steps if other != step]:
         way_out = f"To go on from step {others[-1]}, write that number into {pointer}."
-    return checkpoints.read(checkpoints.folder_of(run, step), way_out)
+    return read(checkpoints.folder_of(run, step), way_out)
 
 
 def _changed_settings(saved: dict[str, Any], config: Config) -> Iterator[str]:

@@ -39,26 +39,32 @@ class LocalModels:
 
 def build_reward(config: Config, stack: ExitStack) -> tuple[Mix, LocalModels]:
     """`stack` ends the processes and connections of the sources."""
-    reward, models, terms = config.reward, LocalModels(), []
-    for section, settings in reward.by_section.items():
-        source = _source(config, section, settings, models)
-        stack.callback(source.close)
-        if isinstance(settings, reward_schema.WeightedSource):
-            name = section.removeprefix("reward.sources.")
-            terms.append(Term(source, name, settings.weight, settings.data_sources))
-        else:
-            terms.append(Term(source))
+    models = LocalModels()
+    terms = [build_term(config, section, models, stack) for section in config.reward.by_section]
+    return mix_of(config, terms), models
+
+
+def build_term(config: Config, section: str, models: LocalModels, stack: ExitStack) -> Term:
+    settings = config.reward.by_section[section]
+    source = _source(config, section, settings, models)
+    stack.callback(source.close)
+    if isinstance(settings, reward_schema.WeightedSource):
+        return Term(source, section.removeprefix("reward.sources."), settings.weight, settings.data_sources)
+    return Term(source)
+
+
+def mix_of(config: Config, terms: list[Term]) -> Mix:
+    reward = config.reward
     buffer, overlong = reward.reward_kwargs.overlong_buffer_cfg, None
     if buffer.enable:
         overlong = Overlong(config.overlong_limit, buffer.len, buffer.penalty_factor, buffer.log)
-    mix = Mix(
+    return Mix(
         terms,
         on_failure=reward.on_failure,
         max_failure_ratio=reward.max_failure_ratio,
         overlong=overlong,
         missing_eos_penalty=reward.missing_eos_penalty,
     )
-    return mix, models
 
 
 def _source(config: Config, section: str, settings: reward_schema.Source, models: LocalModels) -> Source:

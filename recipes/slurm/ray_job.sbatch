@@ -197,7 +197,8 @@ run_recipe() {
     if ((status == 0 || trainer_status == SAVED_AND_STOPPED)); then status=$trainer_status; fi
 }
 
-[[ ${SLURM_JOB_ID:-} && ${SLURMD_NODENAME:-} ]] || fail "Submit this script with sbatch."
+[[ ${SLURM_JOB_ID:-} && ${SLURMD_NODENAME:-} ]] ||
+    fail "Submit this script with sbatch. To check a recipe first: CHECK=1 NNODES=2 NGPUS_PER_NODE=8 bash RECIPE"
 steps=() step_inputs=()
 # Not under TMPDIR, which is often too long for the paths of Ray's sockets.
 COHORT_JOB_DIR=$(mktemp -d "${RAY_TMPDIR:-/tmp}/cohort.XXXXXX")
@@ -224,6 +225,8 @@ job=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}
 job=${job:-$SLURM_JOB_ID}
 
 say "Job $job, start $((${SLURM_RESTART_COUNT:-0} + 1)), on $SLURM_JOB_NODELIST"
+# sbatch passes on a CHECK that was exported for the login node, and the job would end with status 0.
+[[ ${CHECK:-0} == 0 ]] || say "CHECK=$CHECK is set, so a recipe of Cohort's only checks its run, and trains nothing."
 start_ray
 run_recipe "$@"
 clean_up

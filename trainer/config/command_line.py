@@ -59,6 +59,16 @@ def for_hydra(arguments: Sequence[str], scratch: str) -> list[str]:
     return [*own, *map(forced, overrides), *map(_with_full_path, ["", *flags], flags)]
 
 
+def without_launcher(arguments: Sequence[str]) -> list[str]:
+    """A sweep's jobs then run in this process, whatever the command line or a config file chooses.
+
+    Hydra still composes the chosen launcher first, and so refuses a key that it does not have.
+    """
+    kept = [argument for argument in arguments if key_of(argument) != "hydra.sweep.dir"]
+    overrides, flags = split_arguments(kept)
+    return [*overrides, "hydra.launcher=null", f"++hydra.launcher._target_={BASIC_LAUNCHER}", *flags]
+
+
 def _sweep_folder(scratch: str) -> str:
     """Hydra always records a sweep's command line. Only another launcher needs that folder to last.
 

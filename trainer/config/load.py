@@ -15,6 +15,7 @@ from trainer.config.keys import (
     MODEL,
     Flat,
     defaults,
+    flatten,
     flatten_config,
     is_under,
     nearest,
@@ -40,12 +41,20 @@ class Loaded:
     notes: list[str]
 
 
+def _refuse(*problems: str) -> None:
+    raise UserError(*problems)
+
+
 def load(
     composed: DictConfig,
     typed_keys: Collection[str] = (),
     idle: Callable[[Config], Mapping[str, str]] = idle_keys,
+    report: Callable[..., None] = _refuse,
 ) -> Loaded:
-    """`typed_keys` are those on the command line: they count as given even at their default value."""
+    """`typed_keys` are those on the command line: they count as given even at their default value.
+
+    If `report` takes problems without raising, loading goes on without the keys that are unknown or invalid.
+    """
     notes: list[str] = []
     given = {
         key: value
@@ -55,8 +64,9 @@ def load(
     given = _translate(given, notes)
     # A null in place of a section leaves the section as it is.
     given = {key: value for key, value in given.items() if value is not None or not _keys_inside(key)}
-    if problems := [problem for key in given if (problem := _unknown(key))]:
-        raise UserError(*problems)
+    if unknown := {key: problem for key in given if (problem := _unknown(key))}:
+        report(*unknown.values())
+        given = _without(given, unknown)
 
     values = _resolve({**defaults(), **given})
     rows = "data.val_files" if values["trainer.val_only"] else "data.train_files"
@@ -64,17 +74,46 @@ def load(
         raise UserError(f"{' and '.join(missing)} must be set.\n{_USAGE}")
     refused = dict(_refusals(values))
     named = sources.keys_of(values[sources.KEY])
-    values[sources.KEY] = sources.with_defaults(values[sources.KEY])
     try:
-        config = Config.model_validate(nest({key: values[key] for key in defaults()}))
+        sources.with_defaults(values[sources.KEY])
+    except UserError as error:
+        report(str(error))
+        given = _without(given, [key for key in named if sources.key_at(key) != key])
+        values = _resolve({**defaults(), **given})
+    try:
+        config = _validated(values)
     except ValidationError as error:
-        raise UserError(*(dict(_invalid(error)) | refused).values()) from None
-    if problems := [*refused.values(), *checks.conflicts(config)]:
-        raise UserError(*problems)
+        invalid = dict(_invalid(error))
+        report(*(invalid | refused).values())
+        try:
+            config = _validated(_resolve({**defaults(), **_without(given, invalid)}))
+        except ValidationError:
+            raise UserError(*invalid.values()) from None
+    conflicts = list(checks.conflicts(config))
+    if refused or conflicts:
+        report(*refused.values(), *conflicts)
+    if conflicts:
+        return Loaded(config, notes)
 
     # Setting a key to null takes it back, and asks for no effect.
     notes += _without_effect([*(key for key in given if given[key] is not None), *named], idle(config))
     return Loaded(config, notes + list(checks.doubts(config)))
+
+
+def _validated(values: Flat) -> Config:
+    values = values | {sources.KEY: sources.with_defaults(values[sources.KEY])}
+    return Config.model_validate(nest({key: values[key] for key in defaults()}))
+
+
+def _without(given: Flat, keys: Collection[str]) -> Flat:
+    kept = {key: value for key, value in given.items() if key not in keys}
+    if any(key.startswith(f"{sources.KEY}.") for key in keys):
+        kept[sources.KEY] = {
+            name: nest({k: v for k, v in flatten(own).items() if f"{sources.KEY}.{name}.{k}" not in keys})
+            for name, own in kept[sources.KEY].items()
+            if isinstance(own, Mapping)
+        }
+    return kept
 
 
 def _entry(key: str, table: Mapping[str, Any]) -> str | None:

@@ -1,0 +1,74 @@
+"""Make up a right and a wrong answer to a row, from its ground truth."""
+
+import json
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from reward.polar_input import as_text
+from reward.records import Question
+from reward.truth_text import truth_text
+
+# The first is the truth by itself.
+FORMS = (
+    "{}",
+    "#### {}",
+    "Answer: {}",
+    "\\boxed{{{}}}",
+    "<answer>{}</answer>",
+    "```json\n{}\n```",
+    "<think>Let me see.</think>\n{}",
+    "<think>Let me see.</think>\n<answer>{}</answer>",
+)
+ANY_ANSWER = "I am glad to help. Here is what I think."
+_NONSENSE = "Purple elephants hum quietly."
+
+
+def reference(question: Question) -> str:
+    """Empty for a row without a truth."""
+    truth = _truth(question)
+    # An object that is saved as text keeps its spelling, for a function that compares texts.
+    return _text(question.ground_truth if isinstance(truth, dict) else truth).strip()
+
+
+def wrong(question: Question, others: Sequence[Question]) -> str:
+    """Of the truth's own kind, so that a reward for the form alone cannot tell the two apart."""
+    truth, right = _truth(question), reference(question)
+    if isinstance(truth, dict) and truth:
+        return json.dumps(_spoiled(truth))
+    if re.fullmatch(r"-?\d{1,100}(\.\d+)?", right):
+        whole, point, fraction = right.partition(".")
+        return f"{int(whole) + 17}{point}{fraction}"
+    texts = (text for text in map(reference, others) if text and right.lower() not in text.lower())
+    return next(texts, _NONSENSE)
+
+
+def _truth(question: Question) -> Any:
+    """Tables often hold objects and lists as JSON text."""
+    truth = question.ground_truth
+    if isinstance(truth, str) and truth.lstrip().startswith(("{", "[")):
+        with suppress(ValueError, RecursionError):
+            parsed = json.loads(truth)
+            if isinstance(parsed, dict) or as_text(parsed):
+                return parsed
+    return truth
+
+
+def _text(truth: Any) -> str:
+    for read in (as_text, truth_text):
+        with suppress(ValueError):
+            return read(truth)
+    if isinstance(truth, list) and truth and all(isinstance(item, str) for item in truth):
+        return truth[0]  # Any of them is right.
+    return "" if truth is None else json.dumps(truth, default=str, ensure_ascii=False)
+
+
+def _spoiled(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _spoiled(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_spoiled, value))
+    if isinstance(value, bool):
+        return not value
+    return value + 17 if isinstance(value, int | float) else _NONSENSE

@@ -1,0 +1,87 @@
+"""What a check has found so far."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from data_prep.errors import DataError
+from reward.errors import RewardError
+from trainer.console import Console
+from trainer.errors import UserError
+from workers.errors import WorkerError
+
+MISTAKES = (UserError, DataError, RewardError, WorkerError, OSError)
+_ROWS_NAMED = 5
+
+
+def kind_of(message: str, where: str) -> str:
+    """A message without its row, numbers and quotations."""
+    return re.sub(r"""(?<!\w)'[^']*'|"[^"]*"|\d[\d,.]*""", "", message.replace(where, ""))
+
+
+class Findings:
+    def __init__(self, console: Console) -> None:
+        self.console = console
+        self.problems: list[str] = []
+        self.warnings: list[str] = []
+        self.unchecked: list[str] = []
+        self._config_is_wrong = False
+
+    def add(self, *problems: str) -> None:
+        """Steps that need a failed one fail with its message, which is listed once."""
+        for text in problems:
+            several = re.match(r"\d+ problems:\n- ", text)
+            for problem in text.split("\n- ")[1:] if several else [text]:
+                if problem not in self.problems:
+                    self.problems.append(problem)
+
+    def add_config_problems(self, *problems: str) -> None:
+        self._config_is_wrong = True
+        self.add(*problems)
+
+    def add_for_rows(self, faults: Sequence[tuple[str, str]]) -> None:
+        """Each fault is a row's place and its message. Rows whose messages are alike make one problem."""
+        alike: dict[str, list[tuple[str, str]]] = {}
+        for where, message in faults:
+            alike.setdefault(kind_of(message, where), []).append((where, message))
+        for (_, first), *others in alike.values():
+            places = "; ".join(where for where, _ in others[:_ROWS_NAMED])
+            more = f"; and {len(others) - _ROWS_NAMED:,} more" if len(others) > _ROWS_NAMED else ""
+            self.add(f"{first}\n  Likewise: {places}{more}." if others else first)
+
+    @contextmanager
+    def noting(self, skipped: str | None = None) -> Iterator[None]:
+        """A mistake in the block becomes a problem, and the check goes on. `skipped` names the block."""
+        try:
+            yield
+            return
+        except MISTAKES as error:
+            self.add(str(error))
+        except Exception:
+            # The code of a run may count on what the config's own checks have just refused.
+            if not self._config_is_wrong:
+                raise
+        if skipped:
+            self.unchecked.append(f"{skipped}, until the problems below are mended.")
+
+    def section(self, title: str, lines: Mapping[str, str]) -> None:
+        self.console.say(f"\n{title}")
+        if lines:
+            self.console.table(lines)
+
+    def conclude(self) -> None:
+        """Raises if there is a problem."""
+        if self.unchecked:
+            self.console.say("\nNot checked")
+            for text in dict.fromkeys(self.unchecked):
+                self.console.say(f"  - {text}")
+        self.console.say("")
+        for text in self.warnings:
+            self.console.warn(text)
+        if self._config_is_wrong:
+            self.console.warn(
+                "Unknown and invalid keys were left out, so other problems may follow from them."
+            )
+        if self.problems:
+            raise UserError(*self.problems)
+        self.console.say("No problem found.")

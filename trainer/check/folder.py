@@ -1,0 +1,100 @@
+"""What a run would find in its folder, and do there. Nothing is written."""
+
+import json
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import yaml
+
+from trainer import checkpoints, resume, run, run_folder
+from trainer.check.findings import Findings
+from trainer.check.planner import CheckPlanner
+from trainer.checkpoints import Checkpoint, Origin, Progress
+from trainer.config.keys import MODEL, flatten
+from trainer.config.schema import Config
+from trainer.machine import from_anywhere
+from workers import lora
+from workers.loading import load_outline
+
+
+def nearest_existing(folder: Path) -> Path:
+    folder = folder.absolute()
+    return next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+
+
+def check_places(config: Config, findings: Findings) -> None:
+    own = run_folder.output_folder(config)
+    for key, folder in ({"trainer.default_local_dir": own} | run_folder.dump_folders(config)).items():
+        found = nearest_existing(folder)
+        if not found.is_dir():
+            findings.add(f"Cannot make the folder {folder}, as {found} is no folder. Set {key} to another.")
+        elif not os.access(found, os.W_OK | os.X_OK):
+            findings.add(f"Cannot write to {folder}, as {found} is not writable. Set {key} to another.")
+    policy = config.actor_rollout_ref.model
+    models = [policy.path, policy.lora_adapter_path, config.critic.model.path]
+    models += [source.reward_model.model_path for source in config.reward.by_section.values()]
+    for model in filter(None, models):
+        if run_folder._is_result_of(Path(model).expanduser().resolve(), own.resolve()):
+            findings.add(
+                f"The model {model} is the result of the run in {own}, which this run would replace. "
+                "Give this run another trainer.experiment_name or trainer.default_local_dir."
+            )
+
+
+def check_resuming(planner: CheckPlanner, findings: Findings, *, in_sweep: bool) -> None:
+    config, say = planner.config, findings.console.say
+    folder = run_folder.output_folder(config)
+    checkpoint = resume.find_checkpoint(config, _read_lightly)
+    findings.section("Start", {})
+    if checkpoint:
+        origin = _origin(planner, checkpoint, findings)
+        progress, _, notes = resume.progress_to_continue(checkpoint, origin, config)
+        findings.warnings += notes
+        findings.unchecked.append("The checksums of the checkpoint's files. Their sizes are right.")
+    has_plan = not isinstance(planner.outcomes["plan"], Exception)
+    if has_plan and run._is_done(planner.plan, folder, checkpoint, in_sweep, findings.console):
+        return
+    if checkpoint:
+        say(f"  The run would resume after step {progress.step}, from {checkpoint.folder}.")
+    elif (folder / run_folder.METRICS).exists() or checkpoints.steps_in(folder):
+        say(f"  The run would start anew, and set aside the files of an earlier one in {folder}.")
+    else:
+        say(f"  The run would start anew in {folder}.")
+
+
+def _read_lightly(folder: Path, way_out: str) -> Checkpoint:
+    """Checksums would take minutes on a large model. At any sign of damage, a run's own reading says what."""
+    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError, yaml.YAMLError):
+        manifest = json.loads((folder / "checkpoint.json").read_bytes())
+        is_whole = all(
+            (folder / name).stat().st_size == size for name, (size, _) in manifest["files"].items()
+        )
+        config = yaml.safe_load((folder / "config.yaml").read_text(encoding="utf-8"))
+        if is_whole and manifest["format_version"] <= checkpoints.FORMAT_VERSION and "reward" in config:
+            return Checkpoint(folder, Progress(**manifest["progress"]), Origin(**manifest["origin"]), config)
+    return checkpoints.read(folder, way_out)
+
+
+def _origin(planner: CheckPlanner, checkpoint: Checkpoint, findings: Findings) -> Origin:
+    """A fingerprint that takes weights, or all rows' tokens, is taken to be the saved one."""
+    saved, model = checkpoint.origin, planner.config.actor_rollout_ref.model
+    if from_anywhere(earlier := flatten(checkpoint.config)[f"{MODEL}.path"]) != from_anywhere(model.path):
+        findings.warnings.append(
+            f"The checkpoint's run started from {earlier}. Unless {MODEL}.path={model.path} has the same "
+            "weights, this run will be refused."
+        )
+    adapter = ""
+    if planner.lora and planner.lora.start:
+        adapter = saved.adapter or "another"
+    elif planner.lora:
+        outline = load_outline(model.path, model.trust_remote_code)
+        lora.add_layers(outline, planner.lora.config)
+        adapter = lora.describe_adapter(outline, planner.lora)
+    rows = planner.sample("training")
+    return Origin(
+        model=saved.model,
+        adapter=adapter,
+        critic=(saved.critic or "new") if planner.has_critic else "",
+        prompts=rows.fingerprint if rows and rows.is_whole else saved.prompts,
+    )

@@ -1,0 +1,44 @@
+"""Score responses with plain transformers, one sequence at a time, as the self-test's yardstick."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+
+from workers.hardware import free_memory
+from workers.loading import load_model
+from workers.records import Group
+from workers.settings import WorkerSettings
+
+
+@torch.no_grad()
+def plain_logprobs(
+    path: str, adapter: str | None, groups: Sequence[Group], settings: WorkerSettings
+) -> Tensor:
+    """Those of all response tokens, end to end. It runs here, on a GPU if the model fits on one."""
+    model = load_model(
+        AutoModelForCausalLM,
+        path,
+        dtype=settings.compute_dtype,
+        device=torch.device("cpu"),
+        trust_remote_code=settings.trust_remote_code,
+        attn_implementation="eager",
+    )
+    device = settings.device if torch.cuda.is_available() else torch.device("cpu")
+    if device.type == "cuda" and model.get_memory_footprint() > 0.7 * free_memory(device):
+        device = torch.device("cpu")
+    network: torch.nn.Module = model
+    if adapter:
+        from peft import PeftModel
+
+        network = PeftModel.from_pretrained(model, adapter, torch_device="cpu")
+    network.to(device).eval()
+    found = []
+    for group in groups:
+        for response in group.responses:
+            ids = torch.tensor([group.prompt_ids + response.token_ids], device=device)
+            logits = network(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
+            scaled = logits[0, len(group.prompt_ids) - 1 : -1].float() / settings.head.temperature
+            found.append(scaled.log_softmax(-1).gather(-1, ids[0, len(group.prompt_ids) :, None])[:, 0].cpu())
+    return torch.cat(found)

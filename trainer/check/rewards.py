@@ -1,0 +1,188 @@
+"""Try each source of the reward on the rows, and on a reference answer, a wrong one and an empty one."""
+
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+from reward.errors import RewardError, quote
+from reward.mix import Term
+from reward.model import ModelReward
+from reward.polar import PolarReward
+from reward.records import Answer, Failure, Question, Score
+from trainer.check import answers
+from trainer.check.findings import Findings, kind_of
+from trainer.check.planner import CheckPlanner
+from trainer.check.rows import is_dropped
+from trainer.prompts import Prompt
+
+_SECONDS_FOR_ROWS = 3
+_ROWS_AT_ONCE = 256
+_PROBED_ROWS = 3
+_PROBED_DATA_SOURCES = 12
+
+
+class RewardCheck:
+    def __init__(self, planner: CheckPlanner, findings: Findings) -> None:
+        self._planner, self._findings = planner, findings
+        self._terms, self._config = planner.terms, planner.config
+        self._local = [name for name in self._terms if f"{name}.reward_model" in self._config.reward_models]
+        # A few rows of each data source, and the rows that a source has refused.
+        self._examples: dict[str, list[Question]] = {}
+        self._refused: set[str] = set()
+        self._causes: set[str] = set()
+
+    def check(self, *, loads_models: bool) -> None:
+        self._gather_examples()
+        lines: dict[str, str] = {}
+        for section, term in self._terms.items():
+            self._check_rows(section, term)
+            if section not in self._local:
+                with self._findings.noting():
+                    term.source.check([])
+                    lines |= self._probe(term)
+            elif not loads_models:
+                self._findings.unchecked.append(
+                    f"The scores of the {term.source.name}, which is not loaded. --model loads and tries it."
+                )
+        self._show(lines)
+        with self._findings.noting():
+            mix, _ = self._planner.rewards
+            examples = {name: rows[0] for name, rows in self._examples.items()}
+            self._findings.warnings += mix.coverage_notes(examples) if examples else []
+            for question in examples.values():
+                with self._findings.noting():
+                    mix.require_covered(question)
+
+    def probe_loaded_models(self) -> None:
+        with self._findings.noting():
+            self._show({k: v for name in self._local for k, v in self._probe(self._terms[name]).items()})
+
+    def _show(self, lines: dict[str, str]) -> None:
+        if lines:
+            self._findings.section(f"Rewards, unweighted, as the mean of up to {_PROBED_ROWS} rows", lines)
+
+    def _prompts(self) -> Iterator[Prompt]:
+        """Each set's rows in turn, so that a large one does not use up all the time."""
+        sets = itertools.zip_longest(*(reading.prompts for reading in self._planner.readings))
+        return filter(None, itertools.chain.from_iterable(sets))
+
+    def _is_dropped(self, prompt: Prompt) -> bool:
+        has_tokenizer = not isinstance(self._planner.outcomes["renderer"], Exception)
+        return has_tokenizer and is_dropped(prompt, self._config.data, self._planner.renderer)
+
+    def _gather_examples(self) -> None:
+        tries: dict[str, int] = {}
+        for prompt in self._prompts():
+            name = prompt.question.data_source
+            if len(self._examples.get(name, ())) < 4 * _PROBED_ROWS and tries.get(name, 0) < 1000:
+                tries[name] = tries.get(name, 0) + 1
+                if not self._is_dropped(prompt):
+                    self._examples.setdefault(name, []).append(prompt.question)
+
+    def _check_rows(self, section: str, term: Term) -> None:
+        source = term.source
+        check = source.check_rows if isinstance(source, ModelReward | PolarReward) else source.check
+        covered = (prompt for prompt in self._prompts() if term.covers(prompt.question))
+        faults, done, deadline = [], 0, None
+        while part := list(itertools.islice(covered, _ROWS_AT_ONCE)):
+            if deadline and time.monotonic() > deadline:
+                self._findings.unchecked.append(
+                    f"Whether {section} can score any but the first {done:,} of its rows. A run checks all."
+                )
+                break
+            for prompt, message in _refusals(check, part):
+                self._refused.add(prompt.question.where)
+                if not self._is_dropped(prompt):
+                    faults.append((prompt.question.where, message))
+            done, deadline = done + len(part), deadline or time.monotonic() + _SECONDS_FOR_ROWS
+        self._findings.add_for_rows(faults)
+
+    def _probe(self, term: Term) -> dict[str, str]:
+        usable = {
+            name: [row for row in rows if row.where not in self._refused]
+            for name, rows in self._examples.items()
+            if term.covers(rows[0])
+        }
+        names = [name for name, rows in usable.items() if rows]
+        if len(names) > _PROBED_DATA_SOURCES:
+            self._findings.unchecked.append(
+                f"What the {term.source.name} gives on {len(names) - _PROBED_DATA_SOURCES} more data sources."
+            )
+        lines = [self._probe_rows(term, usable[name]) for name in names[:_PROBED_DATA_SOURCES]]
+        return {term.name or "reward": "\n".join([term.source.name, *lines])} if lines else {}
+
+    def _probe_rows(self, term: Term, rows: list[Question]) -> str:
+        name, with_truth = quote(rows[0].data_source), [row for row in rows if answers.reference(row)]
+        probed = (with_truth or rows)[:_PROBED_ROWS]
+        right = [answers.reference(row) or answers.ANY_ANSWER for row in probed]
+        # A model reads prose. A rule or a function may look for its answer in one place.
+        forms = answers.FORMS[:1] if isinstance(term.source, ModelReward | PolarReward) else answers.FORMS
+        by_form = self._scores(term, [(probed[0], form.format(right[0])) for form in forms])
+        best = max(range(len(forms)), key=lambda index: _or_lowest(by_form[index]))
+        form = forms[best]
+        texts = {"reference" if with_truth else "some text": list(map(form.format, right))}
+        if with_truth:
+            texts["wrong"] = [form.format(answers.wrong(row, rows)) for row in probed]
+        texts["empty"] = [""] * len(probed)
+        means = {}
+        for kind, own in texts.items():
+            scores = [s for s in self._scores(term, list(zip(probed, own, strict=True))) if s is not None]
+            means[kind] = statistics.fmean(scores) if scores else None
+
+        figures = ", ".join(
+            f"{kind} {'failed' if mean is None else f'{mean:.3g}'}" for kind, mean in means.items()
+        )
+        if not with_truth:
+            return f"{name}: {figures}; its rows have no ground truth"
+        reference = means.pop("reference")
+        unbeaten = [
+            kind
+            for kind, mean in means.items()
+            if mean is not None and reference is not None and mean >= reference
+        ]
+        pays_for_form = best > 0 and unbeaten == ["wrong"] and means["wrong"] == reference
+        beside_others = sum(other.covers(rows[0]) for other in self._terms.values()) > 1
+        line = f"{name}: {figures}; the reference is {quote(texts['reference'][0])}"
+        if pays_for_form and beside_others:
+            return f"{line}, and only its form counts"
+        if unbeaten:
+            self._findings.warnings.append(
+                f"On data_source {name}, the {term.source.name} gives the reference answer no more than the "
+                f"{' or the '.join(unbeaten)} one ({figures}), as for {probed[0].where}. Unless it wants "
+                "another form of answer or is not about the truth, it teaches nothing or the wrong thing."
+            )
+        return line
+
+    def _scores(self, term: Term, pairs: Sequence[tuple[Question, str]]) -> list[float | None]:
+        results = term.source.score([Answer(question, text, text) for question, text in pairs])
+        for (question, text), result in zip(pairs, results, strict=True):
+            if isinstance(result, Failure):
+                self._note_failure(question, text, result)
+        return [result.value if isinstance(result, Score) else None for result in results]
+
+    def _note_failure(self, question: Question, text: str, failure: Failure) -> None:
+        """Once for each cause, whatever the row and the answer."""
+        stops = self._config.reward.on_failure == "stop"
+        found = self._findings.problems if stops else self._findings.warnings
+        cause = kind_of(failure.message, question.where)
+        if cause not in self._causes:
+            self._causes.add(cause)
+            effect = "In a run, that stops it." if stops else "A run leaves such responses out."
+            found.append(f"{failure.message} The response was {quote(text)}. {effect}")
+
+
+def _or_lowest(score: float | None) -> float:
+    return -float("inf") if score is None else score
+
+
+def _refusals(check: Callable[[list[Question]], None], prompts: list[Prompt]) -> Iterator[tuple[Prompt, str]]:
+    """A check stops at its first bad row, so it is repeated on halves."""
+    try:
+        check([prompt.question for prompt in prompts])
+    except RewardError as error:
+        if len(prompts) == 1:
+            yield prompts[0], str(error)
+        else:
+            yield from _refusals(check, prompts[: len(prompts) // 2])
+            yield from _refusals(check, prompts[len(prompts) // 2 :])

@@ -1,0 +1,174 @@
+"""Start the run's own workers on its own model, and compare what must be equal."""
+
+import gc
+import math
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+from torch import Tensor
+
+from trainer.check.findings import Findings
+from trainer.check.folder import nearest_existing
+from trainer.check.plain import plain_logprobs
+from trainer.check.trial import GROUPS_A_WORKER, RESPONSES, Trial, apart, sampled_logprobs
+from trainer.config.keys import ACTOR, ROLLOUT
+from trainer.errors import UserError
+from trainer.plan import Plan
+from trainer.run import explaining_memory, start
+from trainer.run_folder import output_folder
+from workers.packing import Budget
+from workers.records import Group
+
+# The mean gap between two log-probs of a token, and the relative gap between two norms of a gradient.
+_LOGPROBS = {torch.float32: 1e-3, torch.bfloat16: 0.08}
+_GRADIENT = {torch.float32: 1e-3, torch.bfloat16: 0.05}
+# Colder samples would all have a log-prob near 0, whatever the model.
+_LOWEST_TEMPERATURE = 0.7
+_PLACES_A_PASS = GROUPS_A_WORKER * RESPONSES
+_RATES = [1e-5 * 3**times for times in range(10)]
+# How many tolerances an update must move the log-probs, for old weights to be told from new.
+_MOVEMENT = 4
+
+SAMPLER, SHARING, SPLITTING, EXPORT = (
+    "Sampler equals actor",
+    "Shared prompt equals plain",
+    "Gradient ignores splitting",
+    "Export equals policy",
+)
+_MEANING = {
+    SAMPLER: f"The run would learn from another policy's samples. Try the other engine in {ROLLOUT}.name.",
+    SHARING: "The run would train on wrong log-probs or gradients.",
+    SPLITTING: "The run would depend on its micro-batches. A loss of your own must not mix responses.",
+    EXPORT: "The saved model would not be the one that was trained.",
+}
+
+
+@dataclass(frozen=True)
+class Gap:
+    check: str
+    what: str
+    size: float
+    tolerance: float
+
+    @property
+    def passes(self) -> bool:
+        return self.size <= self.tolerance
+
+    def describe(self) -> str:
+        return f"{self.what}: {self.size:.2g} (tolerance {self.tolerance:g})"
+
+
+@dataclass(frozen=True)
+class _Observed:
+    gaps: list[Gap]
+    groups: list[Group]
+    # The actor's log-probs: with the prompt shared, as it began, and with the responses apart, as exported.
+    first: Tensor
+    last: Tensor
+
+
+def self_test(plan: Plan, findings: Findings, when_loaded: Callable[[], None]) -> None:
+    if not (plan.training.prompts or plan.validation.prompts):
+        raise UserError("The self-test needs a prompt, and no row is left.")
+    plan = _for_the_test(plan)
+    settings = plan.workers
+    # Beside the run folder, which all nodes see and where there is room for a model.
+    place = nearest_existing(output_folder(plan.config).resolve().parent)
+    with TemporaryDirectory(dir=place, prefix=".check") as name, explaining_memory(plan):
+        scratch = Path(name)
+        seen = _observe(plan, scratch, when_loaded)
+        # Workers in this process must give their memory back first.
+        plan.reward_models.scorers.clear()
+        gc.collect()
+        adapter = settings.lora.start if settings.lora else None
+        plain = plain_logprobs(
+            settings.model_path, adapter, seen.groups, settings
+        )
+        exported = plain_logprobs(str(scratch / "model"), None, seen.groups, settings)
+    tolerance = _LOGPROBS[settings.compute_dtype]
+    gaps = [
+        Gap(SHARING, "log-probs", _gap(seen.first, plain), tolerance),
+        *seen.gaps,
+        Gap(EXPORT, "log-probs after an update", _gap(seen.last, exported), tolerance),
+    ]
+    lines = {}
+    for check, meaning in _MEANING.items():
+        own = [gap for gap in gaps if gap.check == check]
+        failed = "; ".join(gap.describe() for gap in own if not gap.passes)
+        lines[check] = f"{'FAILED' if failed else 'ok'}; {'; '.join(gap.describe() for gap in own)}"
+        if failed:
+            rounding = f" To rule out rounding, set {ACTOR}.fsdp_config.dtype=float32."
+            hint = rounding if settings.compute_dtype != torch.float32 else ""
+            findings.add(f'The self-test "{check}" failed, with a gap in {failed}. {meaning}{hint}')
+    responses = len(seen.groups) * RESPONSES
+    findings.section(f"Self-test, on {responses} responses with {len(seen.first)} tokens", lines)
+
+
+def _for_the_test(plan: Plan) -> Plan:
+    """A limit on a pass's responses lets the test decide how an update is split."""
+    settings = plan.workers
+    budget = settings.update_budget
+    room = budget.tokens or (budget.sequences or 1) * (
+        plan.longest_prompt + plan.config.data.max_response_length
+    )
+    head = replace(settings.head, temperature=max(settings.head.temperature, _LOWEST_TEMPERATURE))
+    return replace(plan, workers=replace(settings, update_budget=Budget(room, _PLACES_A_PASS), head=head))
+
+
+def _observe(plan: Plan, scratch: Path, when_loaded: Callable[[], None]) -> _Observed:
+    settings = plan.workers
+    own, of_gradient = _LOGPROBS[settings.compute_dtype], _GRADIENT[settings.compute_dtype]
+    # A server's precision is its own.
+    of_sampler = max(own, _LOGPROBS[torch.bfloat16 if plan.server else settings.engine.dtype])
+    with ExitStack() as stack:
+        trainers, samplers = start(plan, scratch, stack)
+        when_loaded()
+        if plan.server:
+            # It outlives the test, and must not keep the test's update.
+            (scratch / "start").mkdir()
+            trainers.write_weights(scratch / "start")
+            stack.callback(plan.server.load_weights, scratch / "start")
+        trial = Trial(plan, trainers, samplers)
+        groups = trial.sample(0)
+        singles = apart(groups)
+        shared, before = trial.score(groups), trial.score(singles)
+        together = trial.update(singles, before)
+        one_by_one = trial.update(singles, before, fillers=_PLACES_A_PASS - 1)
+        gaps = [
+            Gap(SAMPLER, "log-probs", _gap(sampled_logprobs(groups), before), of_sampler),
+            Gap(SHARING, "gradient", _relative(trial.update(groups, before), together), of_gradient),
+            Gap(SPLITTING, "gradient", _relative(one_by_one, together), of_gradient),
+        ]
+        after = _move(trial, singles, before, _MOVEMENT * of_sampler)
+        fresh = apart(trial.sample(1))
+        later = _gap(sampled_logprobs(fresh), trial.score(fresh))
+        trainers.save_pretrained(scratch / "model")
+    return _Observed(
+        [*gaps, Gap(SAMPLER, "log-probs after an update", later, of_sampler)], groups, shared, after
+    )
+
+
+def _move(trial: Trial, groups: list[Group], before: Tensor, enough: float) -> Tensor:
+    """Updates at a rising rate, until the log-probs have changed by so much. Gives the new ones."""
+    for rate in _RATES:
+        trial.update(groups, before, rate)
+        after = trial.score(groups)
+        if _gap(before, after) >= enough:
+            return after
+    raise UserError(
+        f"In the self-test, {len(_RATES)} updates at rates up to {_RATES[-1]:.2g} changed the log-probs by "
+        f"only {_gap(before, after):.2g}, so the run would learn nothing. Check the loss and the model's "
+        "weights."
+    )
+
+
+def _gap(one: Tensor, other: Tensor) -> float:
+    return (one - other).abs().mean().item()
+
+
+def _relative(norm: float, expected: float) -> float:
+    return abs(norm - expected) / expected if expected else math.inf
