@@ -39,7 +39,9 @@ def main() -> None:
                 f"trainer.default_local_dir={name}/run",
             ]
             started, used = time.perf_counter(), _cpu_seconds()
-            done = subprocess.run([sys.executable, "-m", "trainer.check", *overrides], capture_output=True, text=True)
+            done = subprocess.run(
+                [sys.executable, "-m", "trainer.check", *overrides], capture_output=True, text=True
+            )
             seconds, used = time.perf_counter() - started, _cpu_seconds() - used
         if done.returncode:
             sys.exit(f"The check ended with status {done.returncode}:\n{done.stdout}{done.stderr}")

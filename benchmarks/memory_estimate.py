@@ -91,7 +91,9 @@ _CASES = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
-    parser.add_argument("--cases", type=int, nargs="+", choices=range(1, len(_CASES) + 1), help="default: all")
+    parser.add_argument(
+        "--cases", type=int, nargs="+", choices=range(1, len(_CASES) + 1), help="default: all"
+    )
     args = parser.parse_args()
 
     print("| Run | Parameters | Estimate, GiB | Peak, GiB | Error |\n|---|---|---|---|---|")
@@ -101,7 +103,10 @@ def main() -> None:
             with tempfile.TemporaryDirectory() as folder:
                 parameters, estimate, peak = _measure(case, Path(folder), args.device)
             errors.append(estimate / peak - 1)
-            print(f"| {name} | {parameters / 1e6:.0f}M | {estimate:.1f} | {peak:.2f} | {errors[-1]:+.0%} |", flush=True)
+            print(
+                f"| {name} | {parameters / 1e6:.0f}M | {estimate:.1f} | {peak:.2f} | {errors[-1]:+.0%} |",
+                flush=True,
+            )
     if max(map(abs, errors)) > _TOLERANCE:
         sys.exit(f"An estimate is off by more than {_TOLERANCE:.0%}.")
 
@@ -109,9 +114,15 @@ def main() -> None:
 def _measure(case: Case, folder: Path, device: str) -> tuple[int, float, float]:
     parameters = int(_python("-c", _SAVE_MODEL, str(folder / "model"), json.dumps(case.model)))
     prompts, prompt, n, response = case.sizes
-    arguments = common_arguments(folder, str(folder / "model"), prompts, prompt, n=n, response_tokens=response, steps=2)
+    arguments = common_arguments(
+        folder, str(folder / "model"), prompts, prompt, n=n, response_tokens=response, steps=2
+    )
     (folder / "reward.py").write_text(_REWARD)
-    arguments += [f"trainer.device={device}", "trainer.n_gpus_per_node=1", "actor_rollout_ref.rollout.name=torch"]
+    arguments += [
+        f"trainer.device={device}",
+        "trainer.n_gpus_per_node=1",
+        "actor_rollout_ref.rollout.name=torch",
+    ]
     arguments += case.overrides
     table = _python("-m", "trainer.check", *arguments).partition("\nMemory of")[2].partition("\n\n")[0]
     phases = re.findall(r"  ([\d.]+) \(.*runtime ([\d.]+)", table)

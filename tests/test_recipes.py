@@ -16,6 +16,7 @@ from tests.cases import ROOT
 from tests.reward_server import RewardServer
 from tests.runs import Run, long_form, write_rows
 from tests.tiny import save_tiny_model, tiny_tokenizer
+from trainer import check
 from trainer.algorithm import choose_algorithm, doubts
 from trainer.config import command_line
 from trainer.config.keys import CONF, flatten
@@ -49,7 +50,7 @@ def arguments_of(tmp_path_factory):
             env={"PATH": os.environ["PATH"], "PYTHON": stub} | {k: str(v) for k, v in variables.items()},
             text=True,
         ).split("\0")[:-1]
-        assert printed[:2] == ["-m", "trainer.main_ppo"]
+        assert printed[:2] == ["-m", "trainer.check" if variables.get("CHECK") else "trainer.main_ppo"]
         return printed[2:]
 
     return arguments
@@ -172,6 +173,7 @@ def test_a_recipe_has_the_common_form(composed, arguments_of, recipe):
     assert_has(config, "trainer.nnodes=2 trainer.n_gpus_per_node=4 A.optim.lr=0.5")
     assert (config.trainer.project_name, config.trainer.experiment_name) == (ODD_NAME, "mine")
     assert 'trainer.experiment_name="theirs"' in arguments_of(recipe, **variables)
+    assert arguments_of(recipe, CHECK=1) == arguments_of(recipe, CHECK=0) == arguments_of(recipe)
 
 
 SKYWORK_VARIABLES = """
@@ -297,11 +299,40 @@ TINY_RUNS = {
 }
 
 
+def tiny_files(recipe, place, server):
+    folder, _ = TINY_RUNS[recipe]
+    return {
+        "TRAIN_FILE": place / folder / "train.parquet",
+        "TEST_FILE": place / folder / "test.parquet",
+        "GSM8K_DIR": place / "gsm8k",
+        "DAPO_MATH_DIR": place / "dapo_math",
+        "MODEL_PATH": place / "policy",
+        "REWARD_MODEL_PATH": place / ("sentiment" if recipe == SMOLLM else "judge"),
+        "REWARD_SERVER_URL": server.address,
+    }
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_recipe_passes_its_check_with_all_its_gpus(
+    recipe, arguments_of, place, tmp_path, capsys, monkeypatch, no_weights
+):
+    monkeypatch.chdir(tmp_path)
+    with RewardServer("lmdeploy") as server:
+        sizes = pairs(
+            "TRAIN_BATCH_SIZE=4 PPO_MINI_BATCH_SIZE=2 MAX_RESPONSE_LENGTH=512 MAX_PROMPT_LENGTH=512"
+        )
+        status = check.main(arguments_of(recipe, CHECK=1, **sizes | tiny_files(recipe, place, server)))
+    out, err = capsys.readouterr()
+    assert status == 0, err
+    assert "Memory of one device" in out and "reference answer no more" not in err
+    assert not list(tmp_path.iterdir())
+
+
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_recipe_trains_two_steps_at_tiny_size(
     recipe, arguments_of, place, request, tmp_path, capsys, monkeypatch
 ):
-    folder, own_metric = TINY_RUNS[recipe]
+    _, own_metric = TINY_RUNS[recipe]
     monkeypatch.chdir(tmp_path)
     overrides = ["trainer.device=cpu", "trainer.total_training_steps=2"]
     if recipe in (POLAR, JSON):
@@ -310,15 +341,7 @@ def test_a_recipe_trains_two_steps_at_tiny_size(
         # tests/stack/test_vllm_runs.py runs it on vLLM.
         overrides += ["R.name=torch", "RM.rollout.name=torch"]
     with RewardServer("lmdeploy") as server:
-        variables = pairs(TINY) | {
-            "TRAIN_FILE": place / folder / "train.parquet",
-            "TEST_FILE": place / folder / "test.parquet",
-            "GSM8K_DIR": place / "gsm8k",
-            "DAPO_MATH_DIR": place / "dapo_math",
-            "MODEL_PATH": place / "policy",
-            "REWARD_MODEL_PATH": place / ("sentiment" if recipe == SMOLLM else "judge"),
-            "REWARD_SERVER_URL": server.address,
-        }
+        variables = pairs(TINY) | tiny_files(recipe, place, server)
         status = main(arguments_of(recipe, *overrides, **variables))
     out, err = capsys.readouterr()
     assert status == 0, err

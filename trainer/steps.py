@@ -17,6 +17,10 @@ class Steps:
         members = (member for kind in reversed(cls.__mro__) for member in vars(kind).values())
         return list(dict.fromkeys(member.name for member in members if isinstance(member, step)))
 
+    def has_taken(self, name: str) -> bool:
+        """Whether the step has been taken, and did not fail."""
+        return name in self.outcomes and not isinstance(self.outcomes[name], Exception)
+
     def redone(self, *names: str, **results: Any) -> Self:
         """A copy that takes the named steps again, and has other results for some."""
         other = copy.copy(self)

@@ -8,7 +8,7 @@ from trainer.check.memory import Estimate, estimate, gib
 from trainer.check.planner import CheckPlanner
 from trainer.check.workload import Workloads
 from trainer.config import checks
-from trainer.config.keys import ACTOR, MODEL, REF, ROLLOUT, Flat, shown
+from trainer.config.keys import ACTOR, MODEL, REF, ROLLOUT, Flat, flatten, shown
 
 _SHARES = (0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1)
 # A change that removes less of the excess is not worth its cost.
@@ -28,27 +28,35 @@ class Change:
 
 
 def advise(planner: CheckPlanner, workloads: Workloads, now: Estimate) -> tuple[list[Change], Change | None]:
-    """The single changes that help and, if none but the costly ones is enough, several that fit together."""
+    """The single changes that help and, where the mildest is not enough, several that fit together."""
+
+    conflicts = set(checks.conflicts(planner.config))
 
     def tried(values: Flat) -> Change | None:
+        """None for settings that a run would refuse."""
         try:
             other = planner.varied(values)
-            if set(checks.conflicts(other.config)) - set(checks.conflicts(planner.config)):
-                return None
-            return Change(values, estimate(workloads.of(other)))
+            if set(checks.conflicts(other.config)) <= conflicts:
+                return Change(values, estimate(workloads.of(other)))
         except MISTAKES:
-            return None
+            pass
+        return None
 
     def best(base: Change, choices: list[Flat]) -> Change | None:
-        """The first of those that help most."""
-        found = min(
-            filter(None, (tried(base.values | choice) for choice in choices)),
-            key=lambda change: change.result.excess,
-            default=None,
-        )
-        return found if found and found.result.excess < (1 - _LEAST_HELP) * base.result.excess else None
+        """The mildest choice beyond which the next gains little."""
+        found = base
+        for change in filter(None, (tried(base.values | choice) for choice in choices)):
+            if change.result.excess < (1 - _LEAST_HELP) * found.result.excess:
+                found = change
+            if not found.result.excess:
+                break
+        return None if found is base else found
 
-    start, options = Change({}, now), list(_options(planner))
+    def is_new(choice: Flat) -> bool:
+        return any(key not in present or present[key] != value for key, value in choice.items())
+
+    start, present = Change({}, now), flatten(planner.config.model_dump())
+    options = [list(filter(is_new, choices)) for choices in _options(planner)]
     singles = list(filter(None, (best(start, choices) for choices in options)))
     together = start
     for choices in options:
@@ -97,7 +105,8 @@ def _options(planner: CheckPlanner) -> Iterator[list[Flat]]:
         yield [{f"{section}.free_cache_engine": True}]
         shares = sorted(_SHARES, key=lambda share: abs(share - engine.gpu_memory_utilization))
         yield [{f"{section}.gpu_memory_utilization": share} for share in shares]
-        yield smaller(f"{section}.max_num_seqs", engine.max_num_seqs)
+        if engine.name != "vllm":
+            yield smaller(f"{section}.max_num_seqs", engine.max_num_seqs)
         yield smaller(f"{section}.max_num_batched_tokens", engine.max_num_batched_tokens, 512)
         size = engine.tensor_model_parallel_size
         yield [{f"{section}.tensor_model_parallel_size": size * times} for times in (2, 4, 8)]

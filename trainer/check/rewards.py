@@ -34,13 +34,13 @@ class RewardCheck:
 
     def check(self, *, loads_models: bool) -> None:
         self._gather_examples()
-        lines: dict[str, str] = {}
+        lines: list[str] = []
         for section, term in self._terms.items():
             self._check_rows(section, term)
             if section not in self._local:
                 with self._findings.noting():
                     term.source.check([])
-                    lines |= self._probe(term)
+                    lines += self._probe(term)
             elif not loads_models:
                 self._findings.unchecked.append(
                     f"The scores of the {term.source.name}, which is not loaded. --model loads and tries it."
@@ -56,11 +56,12 @@ class RewardCheck:
 
     def probe_loaded_models(self) -> None:
         with self._findings.noting():
-            self._show({k: v for name in self._local for k, v in self._probe(self._terms[name]).items()})
+            self._show([line for name in self._local for line in self._probe(self._terms[name])])
 
-    def _show(self, lines: dict[str, str]) -> None:
+    def _show(self, lines: list[str]) -> None:
         if lines:
-            self._findings.section(f"Rewards, unweighted, as the mean of up to {_PROBED_ROWS} rows", lines)
+            self._findings.section(f"Rewards, unweighted, as the mean of up to {_PROBED_ROWS} rows", {})
+            self._findings.console.say("\n".join(lines))
 
     def _prompts(self) -> Iterator[Prompt]:
         """Each set's rows in turn, so that a large one does not use up all the time."""
@@ -68,7 +69,7 @@ class RewardCheck:
         return filter(None, itertools.chain.from_iterable(sets))
 
     def _is_dropped(self, prompt: Prompt) -> bool:
-        has_tokenizer = not isinstance(self._planner.outcomes["renderer"], Exception)
+        has_tokenizer = self._planner.has_taken("renderer")
         return has_tokenizer and is_dropped(prompt, self._config.data, self._planner.renderer)
 
     def _gather_examples(self) -> None:
@@ -98,7 +99,7 @@ class RewardCheck:
             done, deadline = done + len(part), deadline or time.monotonic() + _SECONDS_FOR_ROWS
         self._findings.add_for_rows(faults)
 
-    def _probe(self, term: Term) -> dict[str, str]:
+    def _probe(self, term: Term) -> list[str]:
         usable = {
             name: [row for row in rows if row.where not in self._refused]
             for name, rows in self._examples.items()
@@ -109,8 +110,9 @@ class RewardCheck:
             self._findings.unchecked.append(
                 f"What the {term.source.name} gives on {len(names) - _PROBED_DATA_SOURCES} more data sources."
             )
-        lines = [self._probe_rows(term, usable[name]) for name in names[:_PROBED_DATA_SOURCES]]
-        return {term.name or "reward": "\n".join([term.source.name, *lines])} if lines else {}
+        lines = [f"    {self._probe_rows(term, usable[name])}" for name in names[:_PROBED_DATA_SOURCES]]
+        title = f"{term.name}: {term.source.name}" if term.name else term.source.name
+        return [f"  {title}", *lines] if lines else []
 
     def _probe_rows(self, term: Term, rows: list[Question]) -> str:
         name, with_truth = quote(rows[0].data_source), [row for row in rows if answers.reference(row)]

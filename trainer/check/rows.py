@@ -63,7 +63,7 @@ class Sample(PromptSet):
     most_tokens: int = 0
 
     def describe(self) -> str:
-        about = "" if self.is_whole or self.kept + self.truncated == self.rows_chosen else "about "
+        about = "" if self.is_whole else "about "
         changes = {
             "left out by max_samples": self.rows_read - self.rows_chosen - self.bad,
             "bad": self.bad,

@@ -2,6 +2,7 @@
 
 import gc
 import math
+import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -77,7 +78,8 @@ def self_test(plan: Plan, findings: Findings, when_loaded: Callable[[], None]) -
     plan = _for_the_test(plan)
     settings = plan.workers
     # Beside the run folder, which all nodes see and where there is room for a model.
-    place = nearest_existing(output_folder(plan.config).resolve().parent)
+    folder = output_folder(plan.config).resolve()
+    place = nearest_existing(folder.parent if os.access(folder.parent, os.W_OK) else folder)
     with TemporaryDirectory(dir=place, prefix=".check") as name, explaining_memory(plan):
         scratch = Path(name)
         seen = _observe(plan, scratch, when_loaded)
@@ -85,9 +87,7 @@ def self_test(plan: Plan, findings: Findings, when_loaded: Callable[[], None]) -
         plan.reward_models.scorers.clear()
         gc.collect()
         adapter = settings.lora.start if settings.lora else None
-        plain = plain_logprobs(
-            settings.model_path, adapter, seen.groups, settings
-        )
+        plain = plain_logprobs(settings.model_path, adapter, seen.groups, settings)
         exported = plain_logprobs(str(scratch / "model"), None, seen.groups, settings)
     tolerance = _LOGPROBS[settings.compute_dtype]
     gaps = [

@@ -61,7 +61,10 @@ def _sharing(plan: Plan) -> dict[str, str]:
     if plan.config.trainer.val_only or plan.plain_path or not plan.training.prompts:
         return {}
     n, data = plan.config.actor_rollout_ref.rollout.n, plan.config.data
-    prompt = round(np.mean([len(own.token_ids) for own in plan.training.prompts]))
+    assert isinstance(plan.training, Sample)
+    limit, lengths = data.max_prompt_length, plan.training.lengths
+    kept = [min(own, limit) for own in lengths if own <= limit or not data.filter_overlong_prompts]
+    prompt = round(np.mean(kept or [limit]))
     lines = []
     for response in dict.fromkeys((data.max_response_length, max(1, data.max_response_length // 4))):
         batches = plan_micro_batches({0: GroupShape(prompt, [response] * n)}, plan.workers.update_budget)

@@ -48,7 +48,7 @@ class Trial:
         sampling = Sampling(RESPONSES, tokens, self._plan.workers.head.temperature, ignore_eos=True)
         self._samplers.sync_weights(version)
         self._samplers.begin_rollout(self._requests, sampling)
-        groups = self._samplers.advance_rollout(None, self._plan.config.actor_rollout_ref.rollout.timeout)
+        groups = self._samplers.advance_rollout(None)
         self._samplers.end_rollout()
 
         def cut(own: Response, place: int) -> Response:

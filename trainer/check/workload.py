@@ -112,7 +112,10 @@ class Workloads:
                 self._footprint(own.model_path, own.trust_remote_code, settings.compute_dtype),
                 own.gradient_checkpointing,
                 own.budget,
-                min(config.critic.ppo_mini_batch_size or actor.ppo_mini_batch_size, config.data.train_batch_size),
+                min(
+                    config.critic.ppo_mini_batch_size or actor.ppo_mini_batch_size,
+                    config.data.train_batch_size,
+                ),
                 offload.critic_weights,
                 offload.critic_optimizer,
             )

@@ -1,0 +1,174 @@
+"""The estimate counts the tensors that really exist, follows each key, and advises what it says helps."""
+
+import re
+from contextlib import ExitStack
+from dataclasses import replace
+
+import pytest
+import torch
+from omegaconf import OmegaConf
+
+from tests.obvious import random_groups
+from tests.tiny import tiny_config, tiny_tokenizer
+from trainer.check import passes
+from trainer.check.findings import Findings
+from trainer.check.memory import estimate
+from trainer.check.planner import CheckPlanner
+from trainer.check.workload import GIB, Workloads
+from trainer.config.keys import defaults, nest
+from trainer.config.load import load
+from trainer.console import Console
+from workers.hybrid import HybridWorker
+from workers.policy import pack_of
+from workers.ranks import Ranks
+from workers.rollout.engine import Request, Sampling
+
+EIGHT_GPUS = (
+    *("trainer.device=cuda", "trainer.n_gpus_per_node=8", "trainer.gpu_memory_gib=80", "R.name=vllm"),
+    *("data.max_response_length=4000", "R.n=8"),
+)
+# Llama 3's, with 8,030,261,248 parameters.
+LARGE = {
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "vocab_size": 128256,
+    "max_position_embeddings": 8192,
+}
+PARAMETERS = 8_030_261_248
+
+
+def outline_folder(folder, model_type="llama", **shape):
+    tiny_config(model_type, **LARGE | shape).save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return f"M.path={folder}"
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    return outline_folder(tmp_path_factory.mktemp("large"))
+
+
+@pytest.fixture(scope="module")
+def workloads():
+    return Workloads()
+
+
+@pytest.fixture
+def planned(train):
+    def planner(*overrides):
+        tree = OmegaConf.merge(nest(dict(defaults())), OmegaConf.from_dotlist(train.arguments(*overrides)))
+        return CheckPlanner(load(tree).config, ExitStack(), Findings(Console()), runs_here=False)
+
+    return planner
+
+
+def bytes_of(tensors):
+    return sum({t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}.values())
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [("llama", ()), ("qwen3", ("A.fsdp_config.dtype=bfloat16",)), ("gemma3", ("M.lora_rank=4",))],
+)
+def test_weights_and_activations_are_those_of_a_real_worker(planned, model_folder, family, overrides):
+    planner = planned(f"M.path={model_folder(family)}", "M.enable_gradient_checkpointing=false", *overrides)
+    work = Workloads().of(planner)
+    actor = HybridWorker(planner.workers, Ranks())._actor
+    actor.optimizer.step(0)
+    weights = [*actor.policy.parameters(), *actor.optimizer.masters]
+    parts = estimate(work).phases["Update"]
+    assert (parts["actor"], parts["actor's AdamW"]) == (
+        bytes_of(weights),
+        bytes_of(actor.optimizer.moments()),
+    )
+
+    groups, saved = random_groups([(work.prompt, [work.response] * work.n)] * 4), []
+    (batch,) = actor.policy.micro_batches(dict(enumerate(groups)), planner.workers.update_budget)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        actor.policy(pack_of(groups, batch), planner.workers.head)
+    shape = passes.largest_pass(work, work.actor.model, work.actor.budget, 4)
+    room = passes.working_room(work.actor.model.widths, shape.tokens, work.compute_bytes)
+    real = bytes_of([*saved, *weights]) - bytes_of(weights)
+    assert shape.tokens == batch.tokens
+    assert passes.activations(work, work.actor, shape) - room == pytest.approx(real, rel=0.1)
+
+
+def test_the_cache_is_the_torch_engines(planned):
+    planner = planned("data.max_response_length=1000", "R.max_num_seqs=6")
+    work, worker = Workloads().of(planner), HybridWorker(planner.workers, Ranks())
+    worker.begin_rollout([Request([1] * work.prompt, (i,)) for i in range(4)], Sampling(3, 1000))
+    decoder = worker._rollout._decoding._decoder
+    real = bytes_of([decoder._prompts, decoder._responses])
+    # The rest is room for a step's logits and attention scores.
+    assert real < estimate(work).phases["Sampling"]["cache"] < 1.5 * real
+
+
+def test_each_key_moves_its_own_part(planned, large, workloads):
+    def phases(*overrides):
+        return estimate(workloads.of(planned(large, *EIGHT_GPUS, *overrides))).phases
+
+    usual = phases()
+    update = usual["Update"]
+    assert (update["actor"], update["actor's AdamW"]) == (PARAMETERS * 4 // 8, PARAMETERS * 8 // 8)
+    assert usual["Sampling"]["sampler"] == 40 * GIB and "sampler" not in update
+    assert phases("R.free_cache_engine=false")["Update"]["sampler"] == 40 * GIB
+    assert phases("A.fsdp_config.fsdp_size=2")["Update"]["actor"] == 4 * update["actor"]
+    assert phases("A.fsdp_config.reshard_after_forward=false")["Update"]["gathered weights"] == 2 * PARAMETERS
+    assert phases("A.loss_chunk_size=1024")["Update"]["logits"] == update["logits"] // 2
+    assert (
+        phases("M.enable_gradient_checkpointing=false")["Update"]["activations"] > 8 * update["activations"]
+    )
+    assert phases("A.ppo_max_token_len_per_gpu=8192")["Update"]["activations"] == pytest.approx(
+        update["activations"] / 2, rel=0.01
+    )
+    offloaded = phases("A.fsdp_config.param_offload=true", "A.fsdp_config.optimizer_offload=true")
+    assert set(offloaded["Sampling"]) == {"sampler", "runtime"} and offloaded["Update"] == update
+    assert phases("A.use_kl_loss=true")["Sampling"]["reference"] == PARAMETERS * 2 // 8
+    adapted = phases("A.use_kl_loss=true", "M.lora_rank=8")["Reference"]
+    assert "reference" not in adapted and adapted["actor's AdamW"] < update["actor's AdamW"] / 100
+    assert phases("algorithm.adv_estimator=gae")["Critic"]["critic"] == (PARAMETERS - 128256 * 4096) * 4 // 8
+    apart = phases("actor_rollout_ref.hybrid_engine=false", "R.nnodes=1", "R.n_gpus_per_node=2")
+    assert set(apart["Sampling, on its own devices"]) == {"sampler", "runtime"}
+
+    work = workloads.of(planned(large, *EIGHT_GPUS, "R.n=16", "A.ppo_max_token_len_per_gpu=70000"))
+    whole, halved = (estimate(replace(work, sequence_parallel=size)).phases["Update"] for size in (1, 2))
+    assert halved["activations"] == pytest.approx(whole["activations"] / 2, rel=0.01)
+    on_host = estimate(replace(work, offload_policy=True)).phases["Update"]
+    assert not on_host["actor"] and not on_host["actor's AdamW"] and on_host["gathered weights"]
+
+
+def test_experts_count_as_weights_and_are_gathered_in_shares(planned, tmp_path):
+    work = Workloads().of(
+        planned(outline_folder(tmp_path / "moe", "mixtral", num_local_experts=8), *EIGHT_GPUS)
+    )
+    experts = 8 * 3 * 4096 * 14336
+    assert work.actor.model.weights.experts == 32 * experts and not work.actor.model.untraced
+    whole, shared = (estimate(replace(work, expert_parallel=size)).phases["Update"] for size in (1, 4))
+    assert whole["gathered weights"] - shared["gathered weights"] == 2 * 2 * experts * 3 // 4
+
+
+@pytest.mark.parametrize(
+    ("overrides", "helpful", "useless"),
+    [
+        (("M.enable_gradient_checkpointing=false",), "enable_gradient_checkpointing=true", "offload"),
+        (("R.gpu_memory_utilization=0.95",), "optimizer_offload=true", "checkpointing"),
+        (("R.gpu_memory_utilization=0.1",), "tensor_model_parallel_size=4", "offload"),
+        (("trainer.gpu_memory_gib=24", "R.tensor_model_parallel_size=2"), "Together", "checkpointing"),
+    ],
+)
+def test_the_advice_gives_the_figure_that_following_it_does(check, large, overrides, helpful, useless):
+    [problem] = check(large, *EIGHT_GPUS, *overrides).problems
+    assert helpful in problem and useless not in problem
+    keys, peak = re.findall(r"\n +(?:Together, )?(.*): a peak of ([\d.]+) GiB.*which fits", problem)[-1]
+    followed = check(large, *EIGHT_GPUS, *overrides, *keys.split())
+    assert followed.status == 0
+    assert max(map(float, re.findall(r"  ([\d.]+) \(", followed.section("Memory")))) == float(peak)
+
+
+def test_a_model_that_cannot_be_traced_is_estimated_and_says_so(check, model_folder):
+    checked = check(f"M.path={model_folder('llama-dynamic-rope')}")
+    assert "Update" in checked.section("Memory") and "cannot be traced" in checked.section("Not checked")

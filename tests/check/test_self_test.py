@@ -1,0 +1,118 @@
+"""The self-test passes on sound workers, and a planted fault fails exactly its own comparison."""
+
+import re
+from dataclasses import replace
+
+import pytest
+
+from tests.runs import TWO
+from trainer.algorithms.aggregation import Totals
+from trainer.algorithms.objective import Objective
+from trainer.check.self_test import EXPORT, SAMPLER, SHARING, SPLITTING
+from workers import lora
+from workers.actor import Actor
+from workers.hybrid import HybridWorker
+from workers.packing import Pack
+
+LORA = ("M.lora_rank=4", "A.use_kl_loss=true")
+BFLOAT16 = "A.fsdp_config.dtype=bfloat16"
+
+
+def failed(checked):
+    verdicts = dict(re.findall(r"\n  (\S.*?)  +(ok|FAILED);.*tolerance", checked.section("Self-test")))
+    assert list(verdicts) == [SAMPLER, SHARING, SPLITTING, EXPORT], checked.err
+    failures = [name for name, verdict in verdicts.items() if verdict == "FAILED"]
+    assert len(checked.problems) == len(failures)
+    return failures
+
+
+def responses_see_their_siblings(monkeypatch):
+    feed = Pack._feed
+
+    def leaky(self, token_ids, prefix):
+        tokens = feed(self, token_ids, prefix)
+        if tokens and prefix:
+            self.segments[-1] = replace(self.segments[-1], prefix=range(prefix.start, tokens.start))
+        return tokens
+
+    monkeypatch.setattr(Pack, "_feed", leaky)
+
+
+def the_sync_is_skipped(monkeypatch):
+    monkeypatch.setattr(HybridWorker, "sync_weights", lambda self, version: None)
+
+
+def each_micro_batch_takes_its_own_mean(monkeypatch):
+    loss = Objective.__call__
+
+    def own_mean(self, totals, inputs):
+        return loss(self, Totals(int(inputs.mask.sum()), len(inputs.mask), totals.scale_factor), inputs)
+
+    monkeypatch.setattr(Objective, "__call__", own_mean)
+
+
+def the_export_drops_the_adapter(monkeypatch):
+    save, merged = Actor.save_pretrained, lora.merged
+
+    def without_adapter(self, folder):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(
+                lora, "merged", lambda m, base, own: merged(m, base, {n: 0 * w for n, w in own.items()})
+            )
+            save(self, folder)
+
+    monkeypatch.setattr(Actor, "save_pretrained", without_adapter)
+
+
+@pytest.mark.parametrize("precision", [(), (BFLOAT16,)], ids=["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    ("plant", "name"),
+    [
+        (responses_see_their_siblings, SHARING),
+        (the_sync_is_skipped, SAMPLER),
+        (each_micro_batch_takes_its_own_mean, SPLITTING),
+        (the_export_drops_the_adapter, EXPORT),
+    ],
+)
+def test_a_planted_fault_fails_its_own_comparison(check, monkeypatch, plant, name, precision):
+    plant(monkeypatch)
+    # A sampler that stays awake keeps the weights that it has.
+    assert failed(check("--model", *LORA, "R.free_cache_engine=false", *precision)) == [name]
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [
+        ("llama", ()),
+        ("gemma2", (BFLOAT16, "A.fsdp_config.param_offload=true", "R.temperature=0.1", "R.top_p=0.9")),
+        ("mixtral", ("algorithm.adv_estimator=gae", "A.loss_agg_mode=seq-mean-token-mean")),
+    ],
+)
+def test_sound_workers_pass_and_nothing_is_left(check, train, model_folder, family, overrides):
+    before = set(train.folder.iterdir())
+    assert failed(check("--model", f"M.path={model_folder(family)}", *overrides)) == []
+    assert {path.name for path in set(train.folder.iterdir()) - before} <= {"__pycache__"}
+
+
+def test_a_starting_adapter_is_part_of_the_plain_model(check, train):
+    adapter = train("M.lora_rank=4", "A.optim.lr=0.05").folder / "final_model/lora_adapter"
+    assert failed(check("--model", f"M.lora_adapter_path={adapter}")) == []
+
+
+def test_a_users_loss_that_mixes_responses_is_caught(check, train):
+    code = (
+        "def mine(logprobs, advantages, **_):\n    return -advantages * logprobs / "
+        "logprobs.detach().abs().sum()\n"
+    )
+    (train.folder / "loss.py").write_text(code)
+    assert SPLITTING in failed(check("--model", "A.policy_loss.path=loss.py", "A.policy_loss.loss_mode=mine"))
+
+
+@pytest.mark.stack
+@pytest.mark.parametrize(
+    "overrides",
+    [(TWO, *LORA), ("R.name=vllm", "R.enforce_eager=true", "R.gpu_memory_utilization=0.15")],
+    ids=["fsdp", "vllm"],
+)
+def test_workers_on_ray_pass(check, cluster, overrides):
+    assert failed(check("--model", *overrides)) == []
