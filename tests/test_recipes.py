@@ -312,6 +312,7 @@ def tiny_files(recipe, place, server):
     }
 
 
+@pytest.mark.stack
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_recipe_passes_its_check_with_all_its_gpus(
     recipe, arguments_of, place, tmp_path, capsys, monkeypatch, no_weights

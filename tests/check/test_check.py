@@ -153,6 +153,7 @@ def test_a_cluster_is_checked_without_gpus_or_vllm(check, monkeypatch, no_weight
         assert "torch sees no GPU" in check(*CLUSTER, "--model").problems[0]
 
 
+@pytest.mark.stack
 def test_a_sweep_is_checked_here_and_nothing_is_submitted(check, train):
     before = files_under(train.folder)
     launcher = ("hydra/launcher=submitit_slurm", "hydra.launcher.partition=gpu", "hydra.sweep.dir=logs")
@@ -164,6 +165,7 @@ def test_a_sweep_is_checked_here_and_nothing_is_submitted(check, train):
     assert "must be 1" in check("-m", launcher[0], "hydra.launcher.nodes=2").err
 
 
+@pytest.mark.stack
 def test_it_says_what_becomes_of_a_checkpoint(check, train):
     folder = train.folder / "run"
     train("trainer.save_freq=2", folder=folder)

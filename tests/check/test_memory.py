@@ -3,15 +3,18 @@
 import re
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 from omegaconf import OmegaConf
+from transformers import AutoModelForCausalLM, Gemma3Config
 
 from tests.obvious import random_groups
 from tests.tiny import tiny_config, tiny_tokenizer
 from trainer.check import passes
 from trainer.check.findings import Findings
+from trainer.check.footprint import footprint_of
 from trainer.check.memory import estimate
 from trainer.check.planner import CheckPlanner
 from trainer.check.workload import GIB, Workloads
@@ -39,6 +42,7 @@ LARGE = {
     "max_position_embeddings": 8192,
 }
 PARAMETERS = 8_030_261_248
+slow = partial(pytest.param, marks=pytest.mark.stack)
 
 
 def outline_folder(folder, model_type="llama", **shape):
@@ -155,9 +159,9 @@ def test_experts_count_as_weights_and_are_gathered_in_shares(planned, tmp_path):
     ("overrides", "helpful", "useless"),
     [
         (("M.enable_gradient_checkpointing=false",), "enable_gradient_checkpointing=true", "offload"),
-        (("R.gpu_memory_utilization=0.95",), "optimizer_offload=true", "checkpointing"),
-        (("R.gpu_memory_utilization=0.1",), "tensor_model_parallel_size=4", "offload"),
-        (("trainer.gpu_memory_gib=24", "R.tensor_model_parallel_size=2"), "Together", "checkpointing"),
+        slow(("R.gpu_memory_utilization=0.95",), "optimizer_offload=true", "checkpointing"),
+        slow(("R.gpu_memory_utilization=0.1",), "tensor_model_parallel_size=4", "offload"),
+        slow(("trainer.gpu_memory_gib=24", "R.tensor_model_parallel_size=2"), "Together", "checkpointing"),
     ],
 )
 def test_the_advice_gives_the_figure_that_following_it_does(check, large, overrides, helpful, useless):
@@ -172,3 +176,15 @@ def test_the_advice_gives_the_figure_that_following_it_does(check, large, overri
 def test_a_model_that_cannot_be_traced_is_estimated_and_says_so(check, model_folder):
     checked = check(f"M.path={model_folder('llama-dynamic-rope')}")
     assert "Update" in checked.section("Memory") and "cannot be traced" in checked.section("Not checked")
+
+
+def test_a_vision_tower_counts_as_weights_and_keeps_no_activations_for_text():
+    vision = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 3, "num_attention_heads": 2}
+    text = tiny_config("gemma3_text")
+    with torch.device("meta"):
+        alone = AutoModelForCausalLM.from_config(tiny_config("gemma3_text"))
+        both = AutoModelForCausalLM.from_config(Gemma3Config(text_config=text, vision_config=vision))
+    parameters = both.num_parameters()
+    alone, both = (footprint_of(outline, torch.float32) for outline in (alone, both))
+    assert both.weights.total == parameters > alone.weights.total
+    assert both.widths == alone.widths and len(both.saved) == 2 and not both.untraced

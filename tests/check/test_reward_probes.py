@@ -80,6 +80,7 @@ def test_a_server_is_asked_and_its_failure_is_one_problem(probe, train):
     assert "401" in problem
 
 
+@pytest.mark.stack
 def test_a_local_model_is_loaded_only_for_the_self_test(probe, train):
     judge = save_tiny_model(
         train.folder / "judge", auto_class=AutoModelForSequenceClassification, num_labels=1

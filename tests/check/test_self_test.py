@@ -2,10 +2,13 @@
 
 import re
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
+from tests.local_vllm import VLLM_SHAPE
 from tests.runs import TWO
+from tests.tiny import save_tiny_model
 from trainer.algorithms.aggregation import Totals
 from trainer.algorithms.objective import Objective
 from trainer.check.self_test import EXPORT, SAMPLER, SHARING, SPLITTING
@@ -16,6 +19,7 @@ from workers.packing import Pack
 
 LORA = ("M.lora_rank=4", "A.use_kl_loss=true")
 BFLOAT16 = "A.fsdp_config.dtype=bfloat16"
+slow = partial(pytest.param, marks=pytest.mark.stack)
 
 
 def failed(checked):
@@ -64,7 +68,7 @@ def the_export_drops_the_adapter(monkeypatch):
     monkeypatch.setattr(Actor, "save_pretrained", without_adapter)
 
 
-@pytest.mark.parametrize("precision", [(), (BFLOAT16,)], ids=["float32", "bfloat16"])
+@pytest.mark.parametrize("precision", [(), slow((BFLOAT16,))], ids=["float32", "bfloat16"])
 @pytest.mark.parametrize(
     ("plant", "name"),
     [
@@ -84,8 +88,8 @@ def test_a_planted_fault_fails_its_own_comparison(check, monkeypatch, plant, nam
     ("family", "overrides"),
     [
         ("llama", ()),
-        ("gemma2", (BFLOAT16, "A.fsdp_config.param_offload=true", "R.temperature=0.1", "R.top_p=0.9")),
-        ("mixtral", ("algorithm.adv_estimator=gae", "A.loss_agg_mode=seq-mean-token-mean")),
+        slow("gemma2", (BFLOAT16, "A.fsdp_config.param_offload=true", "R.temperature=0.1", "R.top_p=0.9")),
+        slow("mixtral", ("algorithm.adv_estimator=gae", "A.loss_agg_mode=seq-mean-token-mean")),
     ],
 )
 def test_sound_workers_pass_and_nothing_is_left(check, train, model_folder, family, overrides):
@@ -94,11 +98,13 @@ def test_sound_workers_pass_and_nothing_is_left(check, train, model_folder, fami
     assert {path.name for path in set(train.folder.iterdir()) - before} <= {"__pycache__"}
 
 
+@pytest.mark.stack
 def test_a_starting_adapter_is_part_of_the_plain_model(check, train):
     adapter = train("M.lora_rank=4", "A.optim.lr=0.05").folder / "final_model/lora_adapter"
     assert failed(check("--model", f"M.lora_adapter_path={adapter}")) == []
 
 
+@pytest.mark.stack
 def test_a_users_loss_that_mixes_responses_is_caught(check, train):
     code = (
         "def mine(logprobs, advantages, **_):\n    return -advantages * logprobs / "
@@ -109,10 +115,11 @@ def test_a_users_loss_that_mixes_responses_is_caught(check, train):
 
 
 @pytest.mark.stack
-@pytest.mark.parametrize(
-    "overrides",
-    [(TWO, *LORA), ("R.name=vllm", "R.enforce_eager=true", "R.gpu_memory_utilization=0.15")],
-    ids=["fsdp", "vllm"],
-)
-def test_workers_on_ray_pass(check, cluster, overrides):
-    assert failed(check("--model", *overrides)) == []
+def test_sharded_workers_on_ray_pass(check, cluster):
+    assert failed(check("--model", TWO, *LORA)) == []
+
+
+@pytest.mark.stack
+def test_vllm_passes(check, cluster, tmp_path):
+    model = save_tiny_model(tmp_path / "model", **VLLM_SHAPE)
+    assert failed(check("--model", f"M.path={model}", "R.name=vllm", "R.enforce_eager=true")) == []

@@ -54,7 +54,9 @@ def check_resuming(planner: CheckPlanner, findings: Findings, *, in_sweep: bool)
         findings.unchecked.append("The checksums of the checkpoint's files. Their sizes are right.")
     rows = planner.sample("training")
     # From a sample of the rows, the number of steps is only an estimate.
-    knows_last_step = config.trainer.total_training_steps or (rows and (rows.is_whole or rows.most_tokens <= config.data.max_prompt_length))
+    knows_last_step = config.trainer.total_training_steps or (
+        rows and (rows.is_whole or rows.most_tokens <= config.data.max_prompt_length)
+    )
     can_tell = knows_last_step and planner.has_taken("plan")
     if can_tell and run._is_done(planner.plan, folder, checkpoint, in_sweep, findings.console):
         return

@@ -16,8 +16,8 @@ from trainer.prompts import Prompt, Prompts, PromptSet, load_prompts
 from trainer.rendering import Renderer
 
 # Up to both, all rows are tokenised. Beyond, so many are drawn, and the longest texts are added.
-SAMPLED_ROWS = 10_000
-_SAMPLED_CHARACTERS = 5_000_000
+SAMPLED_ROWS = 4_000
+_SAMPLED_CHARACTERS = 3_000_000
 _FEWEST_SAMPLED = 200
 _LONGEST_SHARE = 0.05
 _ROWS_AT_ONCE = 256
@@ -155,10 +155,10 @@ def sample_rows(reading: Reading, data: Data, renderer: Renderer, findings: Find
 
 
 def is_dropped(prompt: Prompt, data: Data, renderer: Renderer) -> bool:
+    if not data.filter_overlong_prompts:
+        return False
     (tokenised,) = _tokenised([prompt], renderer, [])
-    return data.filter_overlong_prompts and bool(
-        tokenised and len(tokenised.token_ids) > data.max_prompt_length
-    )
+    return tokenised is not None and len(tokenised.token_ids) > data.max_prompt_length
 
 
 def _choose(rows: Prompts) -> tuple[set[int], set[int]]:
