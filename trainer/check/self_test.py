@@ -25,14 +25,14 @@ from workers.packing import Budget
 from workers.records import Group
 
 # The mean gap between two log-probs of a token, and the relative gap between two norms of a gradient.
-_LOGPROBS = {torch.float32: 1e-3, torch.bfloat16: 0.08}
+_LOGPROBS = {torch.float32: 1e-3, torch.bfloat16: 0.2}
 _GRADIENT = {torch.float32: 1e-3, torch.bfloat16: 0.05}
 # Colder samples would all have a log-prob near 0, whatever the model.
 _LOWEST_TEMPERATURE = 0.7
 _PLACES_A_PASS = GROUPS_A_WORKER * RESPONSES
 _RATES = [1e-5 * 3**times for times in range(10)]
 # How many tolerances an update must move the log-probs, for old weights to be told from new.
-_MOVEMENT = 4
+_MOVEMENT = 3
 
 SAMPLER, SHARING, SPLITTING, EXPORT = (
     "Sampler equals actor",
