@@ -42,7 +42,12 @@ _MODELS: dict[str, dict[str, Any]] = {
     "qwen3": {},
     # Capped scores and a window, which no fused kernel on a CPU serves.
     "gemma2": {"sliding_window": 1024, "num_attention_heads": 2},
-    "qwen3_moe": {"hidden_size": 512, "num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 768},
+    "qwen3_moe": {
+        "hidden_size": 512,
+        "num_experts": 16,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 768,
+    },
 }
 _LENGTHS = (1600, 4000, 8000, 16000)
 
@@ -93,16 +98,24 @@ def _measure(case: Case, folder: Path) -> str:
     if modules := expert_modules(policy):
         weights = [weight for module in modules for weight in module.parameters()]
         states = (optimizer.state_of(weight) for weight in weights)
-        held = [*weights, *(w.grad for w in weights), *(s[k] for s in states for k in ("exp_avg", "exp_avg_sq"))]
+        held: list[Any] = [
+            *weights,
+            *(w.grad for w in weights),
+            *(s[k] for s in states for k in ("exp_avg", "exp_avg_sq")),
+        ]
         stored = sum(tensor.to_local().nbytes for tensor in held) / 2**20
-        text += f"; experts' weights, gradients and AdamW {stored:.0f} MiB; {experts_here(modules[0])} computed"
+        text += (
+            f"; experts' weights, gradients and AdamW {stored:.0f} MiB; {experts_here(modules[0])} computed"
+        )
     return text
 
 
 def _rank(rank: int, size: int, cases: Sequence[Case], folder: Path) -> None:
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(max(1, torch.get_num_threads() // size))
-    dist.init_process_group("gloo", store=dist.FileStore(str(folder / f"store{size}"), size), rank=rank, world_size=size)
+    dist.init_process_group(
+        "gloo", store=dist.FileStore(str(folder / f"store{size}"), size), rank=rank, world_size=size
+    )
     for case in cases:
         text, own = _measure(case, folder), case.sharding
         if rank == 0:
@@ -116,8 +129,12 @@ def main() -> None:
     # glibc then hands freed tensors back at once, so the resident size follows what is alive.
     os.environ.update(MALLOC_MMAP_THRESHOLD_="16384", MALLOC_TRIM_THRESHOLD_="0", GLOO_SOCKET_IFNAME="lo")
     transformers.logging.disable_progress_bar()
-    alone = [Case(model, tokens) for model in ("qwen3", "gemma2") for tokens in _LENGTHS] + [Case("qwen3_moe", 256)]
-    two = [Case("qwen3", 8000, Sharding(sequence_parallel=size), on) for on in (False, True) for size in (1, 2)]
+    alone = [Case(model, tokens) for model in ("qwen3", "gemma2") for tokens in _LENGTHS] + [
+        Case("qwen3_moe", 256)
+    ]
+    two = [
+        Case("qwen3", 8000, Sharding(sequence_parallel=size), on) for on in (False, True) for size in (1, 2)
+    ]
     two += [Case("qwen3_moe", 256, Sharding(expert_parallel=size)) for size in (1, 2)]
     with tempfile.TemporaryDirectory() as name:
         for model, own in _MODELS.items():

@@ -49,7 +49,11 @@ def wheel(tmp_path_factory):
 def test_the_wheel_holds_the_product_and_nothing_else(wheel):
     packed = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
     files = (file for package in PACKAGES for file in (ROOT / package).rglob("*"))
-    assert packed == {file.relative_to(ROOT).as_posix() for file in files if file.suffix in (".py", ".yaml", ".html", ".css", ".js")}
+    assert packed == {
+        file.relative_to(ROOT).as_posix()
+        for file in files
+        if file.suffix in (".py", ".yaml", ".html", ".css", ".js")
+    }
 
 
 def test_the_wheel_installs_the_command(wheel):

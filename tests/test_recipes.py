@@ -10,12 +10,14 @@ import pytest
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from transformers import AutoModelForSequenceClassification
 
-from data_prep import dapo_math, gsm8k, hh_rlhf, json_output, sharegpt
+from data_prep import dapo_math, gsm8k, hh_rlhf, json_output, shapes, sharegpt
 from data_prep.reader import read_records
 from tests.cases import ROOT
 from tests.reward_server import RewardServer
 from tests.runs import Run, long_form, write_rows
 from tests.tiny import save_tiny_model, tiny_tokenizer
+from tests.tiny_vision import save_tiny_vision_model
+from trainer import check
 from trainer.algorithm import choose_algorithm, doubts
 from trainer.config import command_line
 from trainer.config.keys import CONF, flatten
@@ -29,6 +31,7 @@ POLAR, JSON = "run_sharegpt_polar_lora", "run_complex_json_lora"
 SKYWORK, SMOLLM = "run_mistral_nemo_12b_skyworkrm_fsdp", "run_smollm2_135m_hh_cpu"
 DAPO, GSM8K, GSPO = "run_dapo_math", "run_gsm8k_grpo", "run_gspo_math"
 PPO, MIXED = "run_hh_ppo_reward_model", "run_mixed_rewards_adaptive_kl"
+SMOLVLM = "run_smolvlm_shapes_lora"
 ODD_NAME = "a folder, with [odd] names"
 
 
@@ -49,7 +52,7 @@ def arguments_of(tmp_path_factory):
             env={"PATH": os.environ["PATH"], "PYTHON": stub} | {k: str(v) for k, v in variables.items()},
             text=True,
         ).split("\0")[:-1]
-        assert printed[:2] == ["-m", "trainer.main_ppo"]
+        assert printed[:2] == ["-m", "trainer.check" if variables.get("CHECK") else "trainer.main_ppo"]
         return printed[2:]
 
     return arguments
@@ -134,6 +137,7 @@ VALUES = {
         algorithm.adv_estimator=group_norm algorithm.use_kl_in_reward=true algorithm.kl_penalty=low_var_kl
         algorithm.kl_ctrl.type=adaptive algorithm.kl_ctrl.kl_coef=0.001
     """,
+    SMOLVLM: "M.freeze_vision_tower=true M.lora_rank=8 R.n=8",
     SMOLLM: "trainer.device=cpu RM.label=POSITIVE trainer.n_gpus_per_node=1",
 }
 
@@ -172,6 +176,7 @@ def test_a_recipe_has_the_common_form(composed, arguments_of, recipe):
     assert_has(config, "trainer.nnodes=2 trainer.n_gpus_per_node=4 A.optim.lr=0.5")
     assert (config.trainer.project_name, config.trainer.experiment_name) == (ODD_NAME, "mine")
     assert 'trainer.experiment_name="theirs"' in arguments_of(recipe, **variables)
+    assert arguments_of(recipe, CHECK=1) == arguments_of(recipe, CHECK=0) == arguments_of(recipe)
 
 
 SKYWORK_VARIABLES = """
@@ -258,6 +263,8 @@ def place(tmp_path_factory):
         raw = write_rows(place / f"{name}.jsonl", rows)
         preprocessor.main(["--local_dataset_path", raw, "--local_save_dir", str(place / name)])
     json_output.main(["--level", "2", "--rows", "20", "--local_save_dir", str(place / "json_output")])
+    shapes.main(["--rows", "20", "--local_save_dir", str(place / "shapes")])
+    save_tiny_vision_model(place / "seeing", "idefics3")
 
     # Whole answers as single tokens let a random model earn each rule's reward now and then.
     tokenizer = tiny_tokenizer()
@@ -289,6 +296,7 @@ TINY_RUNS = {
     JSON: ("json_output", "json_fields"),
     SKYWORK: ("hh_rlhf/rl", "timing_s/save_checkpoint"),
     SMOLLM: ("hh_rlhf/rl", "val-core/Dahoas/full-hh-rlhf/reward/mean@8"),
+    SMOLVLM: ("shapes", "timing_s/encode_images"),
     DAPO: ("dapo_math", "train/num_gen_batches"),
     GSM8K: ("gsm8k", "val-core/openai/gsm8k/acc"),
     GSPO: ("dapo_math", "val-core/math_dapo/acc"),
@@ -297,28 +305,53 @@ TINY_RUNS = {
 }
 
 
+def tiny_files(recipe, place, server):
+    folder, _ = TINY_RUNS[recipe]
+    return {
+        "TRAIN_FILE": place / folder / "train.parquet",
+        "TEST_FILE": place / folder / "test.parquet",
+        "GSM8K_DIR": place / "gsm8k",
+        "DAPO_MATH_DIR": place / "dapo_math",
+        "MODEL_PATH": place / ("seeing" if recipe == SMOLVLM else "policy"),
+        "REWARD_MODEL_PATH": place / ("sentiment" if recipe == SMOLLM else "judge"),
+        "REWARD_SERVER_URL": server.address,
+    }
+
+
+@pytest.mark.stack
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_recipe_passes_its_check_with_all_its_gpus(
+    recipe, arguments_of, place, tmp_path, capsys, monkeypatch, no_weights
+):
+    monkeypatch.chdir(tmp_path)
+    with RewardServer("lmdeploy") as server:
+        sizes = pairs(
+            "TRAIN_BATCH_SIZE=4 PPO_MINI_BATCH_SIZE=2 MAX_RESPONSE_LENGTH=512 MAX_PROMPT_LENGTH=512"
+        )
+        status = check.main(arguments_of(recipe, CHECK=1, **sizes | tiny_files(recipe, place, server)))
+    out, err = capsys.readouterr()
+    assert status == 0, err
+    assert "Memory of one device" in out and "reference answer no more" not in err
+    assert not list(tmp_path.iterdir())
+
+
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_recipe_trains_two_steps_at_tiny_size(
     recipe, arguments_of, place, request, tmp_path, capsys, monkeypatch
 ):
-    folder, own_metric = TINY_RUNS[recipe]
+    _, own_metric = TINY_RUNS[recipe]
     monkeypatch.chdir(tmp_path)
     overrides = ["trainer.device=cpu", "trainer.total_training_steps=2"]
     if recipe in (POLAR, JSON):
         request.getfixturevalue("cluster")
+    if recipe == SMOLVLM:
+        # A random model never gives the one right word.
+        overrides.append("A.entropy_coeff=0.01")
     if recipe == SKYWORK:
         # tests/stack/test_vllm_runs.py runs it on vLLM.
         overrides += ["R.name=torch", "RM.rollout.name=torch"]
     with RewardServer("lmdeploy") as server:
-        variables = pairs(TINY) | {
-            "TRAIN_FILE": place / folder / "train.parquet",
-            "TEST_FILE": place / folder / "test.parquet",
-            "GSM8K_DIR": place / "gsm8k",
-            "DAPO_MATH_DIR": place / "dapo_math",
-            "MODEL_PATH": place / "policy",
-            "REWARD_MODEL_PATH": place / ("sentiment" if recipe == SMOLLM else "judge"),
-            "REWARD_SERVER_URL": server.address,
-        }
+        variables = pairs(TINY) | tiny_files(recipe, place, server)
         status = main(arguments_of(recipe, *overrides, **variables))
     out, err = capsys.readouterr()
     assert status == 0, err

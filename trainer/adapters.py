@@ -2,6 +2,9 @@
 
 import re
 
+from torch import nn
+from transformers import PreTrainedModel
+
 from trainer.config.keys import MODEL, defaults, shown
 from trainer.config.schema import Config
 from trainer.errors import UserError
@@ -29,7 +32,7 @@ def plan_lora(config: Config) -> lora.Lora | None:
         targets = model.target_modules
         # To PEFT, the router and the fused experts would count as linear layers too.
         if targets == "all-linear" and any(name.endswith(".experts") for name, _ in outline.named_modules()):
-            targets = lora.linear_layer_names(outline)
+            targets = _linear_layers(outline, model.freeze_vision_tower)
         settings = lora.new_config(model.lora_rank, model.lora_alpha, targets, model.exclude_modules)
     tower = [name for name, part in outline.named_modules() if part in tower_of(outline)]
     if tower and model.freeze_vision_tower and not start:
@@ -41,6 +44,19 @@ def plan_lora(config: Config) -> lora.Lora | None:
             f"The adapter {start} also changes the vision tower. Set {MODEL}.freeze_vision_tower=false."
         )
     return lora.Lora(settings, start, int(generator(config.trainer.seed, Stream.ADAPTER).integers(2**63)))
+
+
+def _linear_layers(model: PreTrainedModel, is_frozen: bool) -> list[str]:
+    """A tower's are named with their parent, since one of its convolutions has a linear layer's name."""
+    tower = {part for whole in tower_of(model) for part in whole.modules()}
+    layers = (
+        (name, part in tower)
+        for name, part in model.base_model.named_modules()
+        if isinstance(part, nn.Linear)
+    )
+    return sorted(
+        {".".join(name.split(".")[-1 - sees :]) for name, sees in layers if not (sees and is_frozen)}
+    )
 
 
 def _also_excluding(modules: list[str], given: str | list[str] | None) -> str:

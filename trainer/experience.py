@@ -67,7 +67,7 @@ class Assessor:
         config: Config,
         algorithm: Algorithm,
         trainers: Trainers,
-        features: ImageFeatures,
+        features: ImageFeatures | None,
         kl_coef: float | None,
     ) -> None:
         self._config, self._algorithm, self._trainers = config, algorithm, trainers
@@ -78,7 +78,8 @@ class Assessor:
     def assess(self, step: int, batch: Sequence[ScoredGroup], timings: Timings) -> Experience:
         config, settings, trainers = self._config, self._config.algorithm, self._trainers
         groups = [replace(item.group, images=item.prompt.images()) for item in batch]
-        groups = self._features.for_training(groups, timings)
+        if self._features:
+            groups = self._features.for_training(groups, timings)
         if settings.mask_truncated_responses:
             groups = list(map(_without_cut, groups))
         responses = [response for group in groups for response in group.responses]

@@ -63,6 +63,8 @@ class ImageColumn:
         if isinstance(source, str):
             file = _find(source, where, folder)
             return Stored(where, file, zlib.crc32(_read_file(file, where)))
+        if len(source) > _MAX_BYTES:
+            raise UserError(f"{where} is larger than {_MAX_BYTES:,} bytes. Scale it down.")
         start = self._spool.tell()
         self._spool.write(source)
         self._spool.flush()

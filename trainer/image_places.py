@@ -20,14 +20,24 @@ from workers.images import decode
 ImageSpans = dict[int, list[range]]
 
 
-def image_sizes(rows: Rows, chosen: np.ndarray) -> dict[int, list[tuple[int, int]]]:
-    """Each is decoded whole, so that a damaged one is found now and not in the middle of the run."""
+def image_size(data: bytes, where: str) -> tuple[int, int]:
+    """It is decoded whole, so that a damaged one is found now and not in the middle of the run."""
+    try:
+        return decode(data).size
+    except ValueError as error:
+        raise UserError(f"{where} {error}.") from None
 
+
+def unreadable_image(where: str) -> UserError:
+    return UserError(
+        f"{where} is an image, but {MODEL}.path reads only text here. Give a model of one of the types "
+        f"{', '.join(VISION_PARTS)}, or remove such rows."
+    )
+
+
+def _sizes(rows: Rows, chosen: np.ndarray) -> dict[int, list[tuple[int, int]]]:
     def size(stored: Stored) -> tuple[int, int]:
-        try:
-            return decode(rows.image_column.read(stored)).size
-        except ValueError as error:
-            raise UserError(f"{stored.where} {error}.") from None
+        return image_size(rows.image_column.read(stored), stored.where)
 
     indices = [index for index in chosen.data if index in rows.images] if rows.images else []
     with ThreadPoolExecutor(min(usable_cpus(), 8)) as pool:
@@ -40,13 +50,10 @@ def place_images(
 ) -> tuple[np.ndarray, np.ndarray, ImageSpans]:
     """Each prompt's length and all ids, as in `tokens` but with the placeholders expanded."""
     if images is None:
-        for index in rows.images.keys() and sorted(rows.images.keys() & set(chosen.data)):
-            raise UserError(
-                f"{rows.images[index][0].where} is an image, but {MODEL}.path reads only text here. Give a "
-                f"model of one of the types {', '.join(VISION_PARTS)}, or remove such rows."
-            )
+        if rows.images and (pictured := rows.images.keys() & set(chosen.data)):
+            raise unreadable_image(rows.images[min(pictured)][0].where)
         return tokens.lengths, tokens.ids, {}
-    sizes, lengths, ids, spans, end = image_sizes(rows, chosen), array("i"), array("i"), ImageSpans(), 0
+    sizes, lengths, ids, spans, end = _sizes(rows, chosen), array("i"), array("i"), ImageSpans(), 0
     for index, length in zip(chosen.data, tokens.lengths.tolist(), strict=True):
         end += length
         own, found = images.expand(

@@ -19,7 +19,8 @@ class ImageTokens:
         self, path: str, model: PretrainedConfig, tokenizer: PreTrainedTokenizerBase, options: dict[str, Any]
     ) -> None:
         self._processor: Any = load_processor(path, tokenizer)
-        self._options, self._token = options, model.image_token_id
+        self._token = model.image_token_id
+        self.options = options = _with_areas_as_size(options, self._processor.image_processor, model)
         # The Qwen-VL family's templates put a token before and after the placeholder.
         self._frame = [getattr(model, f"vision_{side}_token_id", None) for side in ("start", "end")]
         framed = [token for token in (self._frame[0], self._token, self._frame[1]) if token is not None]
@@ -84,7 +85,7 @@ class ImageTokens:
                     text=[self._processor.image_token],
                     images=[[PIL.Image.new("RGB", size)]],
                     text_kwargs={"add_special_tokens": False},
-                    images_kwargs=dict(self._options),
+                    images_kwargs=dict(self.options),
                 )
             except Exception as error:  # Each processor refuses a shape or a setting in its own way.
                 raise UserError(
@@ -93,3 +94,14 @@ class ImageTokens:
                 ) from error
             self._by_size[size] = list(found["input_ids"][0])
         return self._by_size[size]
+
+
+def _with_areas_as_size(options: dict[str, Any], processor: Any, model: PretrainedConfig) -> dict[str, Any]:
+    """Qwen-VL's users know these two names, which some versions of transformers ignore unless both are set."""
+    names = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
+    if not (options.keys() & names and hasattr(model, "vision_start_token_id")):
+        return options
+    if "size" in options:
+        raise UserError(f"{_KEY} has both size and min_pixels or max_pixels. Keep one kind.")
+    size = {edge: options.get(name, processor.size[edge]) for name, edge in names.items()}
+    return {name: value for name, value in options.items() if name not in names} | {"size": size}

@@ -1,6 +1,7 @@
 """What a model's config tells about whether it can serve a run. Checks raise, or return notes."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, PretrainedConfig, PreTrainedTokenizerBase
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -10,7 +11,7 @@ from trainer.config.keys import ACTOR, MODEL, REF, ROLLOUT
 from trainer.config.schema import Config
 from trainer.errors import UserError
 from trainer.machine import from_anywhere
-from trainer.prompts import Prompt, PromptSet
+from trainer.prompts import Prompt
 from trainer.worker_settings import critic_model
 from workers.critic import scoring_class
 from workers.families import VISION_PARTS, reads_images
@@ -27,6 +28,8 @@ _TORCH_ENGINE_KEYS = (f"{ROLLOUT}.gpu_memory_utilization", f"{ROLLOUT}.max_num_b
 
 
 def check_kind(path: str, model: PretrainedConfig, key: str = f"{MODEL}.path") -> list[str]:
+    if getattr(model, "quantization_config", None):
+        raise UserError(f"{key}={path} is quantised, and cannot be trained. Give the model's full weights.")
     if reads_images(model):
         return []
     own_code = "AutoModelForCausalLM" in getattr(model, "auto_map", {})
@@ -90,14 +93,10 @@ def check_prompts(config: Config, model: PretrainedConfig, prompts: Sequence[Pro
 
 
 def image_settings(
-    config: Config, model: PretrainedConfig, sets: Sequence[PromptSet], has_critic: bool
-) -> tuple[ImageSettings | None, list[str]]:
-    """Also gives notes."""
+    config: Config, model: PretrainedConfig, options: dict[str, Any], most: int, has_critic: bool
+) -> ImageSettings:
+    """`most` is the most images in a prompt."""
     own = config.actor_rollout_ref.model
-    if not reads_images(model):
-        keys = (f"{MODEL}.freeze_vision_tower", "data.mm_processor_kwargs")
-        return None, changed_but_idle(config, keys, "the model reads only text")
-    most = max((len(images) for rows in sets for images in rows.prompts.stored_images), default=0)
     if most and config.actor_rollout_ref.rollout.server_url:
         raise UserError(
             f"Images cannot be sent to {ROLLOUT}.server_url. Remove that key, to sample on the run's devices."
@@ -109,9 +108,7 @@ def image_settings(
                 f"The prompts have images, so critic.model.path={path} must be a {model.model_type} model "
                 "too."
             )
-    return ImageSettings(
-        from_anywhere(own.path), config.data.mm_processor_kwargs, own.freeze_vision_tower, most
-    ), []
+    return ImageSettings(from_anywhere(own.path), options, own.freeze_vision_tower, most)
 
 
 def keys_idle_on_the_plain_path(config: Config, engine: str) -> list[str]:

@@ -16,7 +16,7 @@ def describe(plan: Plan) -> dict[str, str]:
     config, workers = plan.config, plan.config.actor_rollout_ref
     actor, n, batch = workers.actor, workers.rollout.n, config.data.train_batch_size
     mini_batches, short = divmod(batch, actor.ppo_mini_batch_size)
-    steps_an_epoch, remainder = divmod(len(plan.training.prompts), batch)
+    steps_an_epoch, remainder = divmod(plan.training_rows, batch)
     updates = (
         f"{(mini_batches + bool(short)) * actor.ppo_epochs} a step, "
         f"each on {actor.ppo_mini_batch_size} prompts ({actor.ppo_mini_batch_size * n} responses)"
@@ -36,6 +36,7 @@ def describe(plan: Plan) -> dict[str, str]:
     training = {
         "Algorithm": _algorithm(plan),
         "Trains": _adapter(plan),
+        **_layout(plan),
         "Training data": f"{plan.training.describe()}; the longest prompt has {plan.longest_prompt:,} tokens",
         "Step": f"{batch} prompts x {n} samples = {batch * n} responses "
         f"of up to {config.data.max_response_length} tokens",
@@ -68,7 +69,7 @@ def _machine(plan: Plan) -> str:
         )
         device += f", FSDP2 over {plan.workers.sharding.group_size})" if cluster.trainers.count > 1 else ")"
     elif plan.workers.device.type == "cuda":
-        device = f"cuda ({torch.cuda.get_device_name()})"
+        device = f"cuda ({torch.cuda.get_device_name()})" if torch.cuda.is_available() else "cuda"
     else:
         onednn = cpu_prefers_onednn() and not plan.plain_path and plan.workers.compute_dtype == torch.float32
         device = f"cpu ({torch.get_num_threads()} threads{', oneDNN' if onednn else ''})"
@@ -127,6 +128,20 @@ def _dataflow(plan: Plan) -> dict[str, str]:
     return {"Dataflow": text} if text else {}
 
 
+def _layout(plan: Plan) -> dict[str, str]:
+    sharding, images = plan.workers.sharding, plan.workers.images
+    parts = {
+        f"each sequence is split over {sharding.sequence_parallel} workers": sharding.sequence_parallel > 1,
+        f"each layer's experts are split over {sharding.expert_parallel} workers": sharding.expert_parallel
+        > 1,
+        "weights and optimizer stay on the host": sharding.on_host,
+        "the layers are compiled": sharding.compiles,
+        "the vision tower is frozen": images and images.is_frozen,
+    }
+    text = "; ".join(text for text, applies in parts.items() if applies)
+    return {"Layout": text} if text else {}
+
+
 def _adapter(plan: Plan) -> str:
     if not (lora := plan.workers.lora):
         return "all weights"
@@ -138,8 +153,9 @@ def _micro_batches(plan: Plan) -> str:
     workers = plan.config.actor_rollout_ref
     budget = Budget(sequences=1) if plan.plain_path else plan.workers.update_budget
     longest = GroupShape(plan.longest_prompt, [plan.config.data.max_response_length] * workers.rollout.n)
-    groups = math.ceil(workers.actor.ppo_mini_batch_size / plan.cluster.trainers.count)
-    batches = plan_micro_batches(dict.fromkeys(range(groups), longest), budget)
+    together = plan.workers.sharding.sequence_parallel
+    groups = math.ceil(workers.actor.ppo_mini_batch_size * together / plan.cluster.trainers.count)
+    batches = plan_micro_batches(dict.fromkeys(range(groups), longest), budget.over(together))
     size = f"{budget.tokens:,} tokens" if budget.tokens else f"{budget.sequences} responses"
     text = f"{len(batches)} an update a worker at full length, of up to {size}"
     pieces = sum(len(batch.pieces) for batch in batches) // groups

@@ -12,7 +12,7 @@ from reward.records import Question
 from trainer.config.schema import Data
 from trainer.errors import UserError
 from trainer.image_column import Stored
-from trainer.image_places import ImageSpans, image_sizes, place_images
+from trainer.image_places import ImageSpans, place_images
 from trainer.rendering import Renderer
 from trainer.rows import Rows
 from trainer.seeds import Stream, generator
@@ -62,6 +62,10 @@ class Prompts:
     def stored_images(self) -> list[list[Stored]]:
         """Of each prompt that has any."""
         return [self._rows.images[index] for index in self._indices.data if index in self._rows.images]
+
+    @property
+    def most_images(self) -> int:
+        return max(map(len, self.stored_images), default=0)
 
     def _images(self, index: int) -> list[Image]:
         pairs = zip(self._rows.images.get(index, ()), self._image_spans.get(index, ()), strict=True)
@@ -125,14 +129,14 @@ class PromptSet:
 def load_prompts(
     files: Sequence[str], max_samples: int, data: Data, seed: int, renderer: Renderer | None
 ) -> PromptSet:
-    """Without a renderer, the prompts have no tokens and so no length limit."""
+    """Without a renderer, the prompts have no tokens and so no length limit. Images are not decoded."""
     rows = Rows(files, data)
     chosen = np.arange(len(rows))
     if 0 < max_samples < len(rows):
         order = generator(seed, Stream.ROW_CHOICE).permutation(chosen) if data.shuffle else chosen
         chosen = np.sort(order[:max_samples])
     if renderer is None:
-        unplaced = {index: [range(0)] * len(sizes) for index, sizes in image_sizes(rows, chosen).items()}
+        unplaced = {index: [range(0)] * len(images) for index, images in rows.images.items()}
         prompts = Prompts(rows, chosen, np.empty(0, np.int32), np.zeros((len(chosen), 2), int), unplaced)
         return PromptSet(prompts, len(rows), len(chosen))
 
@@ -140,26 +144,27 @@ def load_prompts(
         renderer.check_template()
     found = tokenise(rows, chosen, renderer, data.cache_dir)
     lengths, ids, image_spans = place_images(rows, chosen, found.tokens, renderer.images)
-    limit, keep = data.max_prompt_length, partial(renderer.kept_places, data.truncation)
+    limit = data.max_prompt_length
     starts = np.cumsum(lengths, dtype=np.int64) - lengths
     kept = lengths <= limit if data.filter_overlong_prompts else np.ones(len(chosen), bool)
     overlong = np.flatnonzero(kept & (lengths > limit))
     for place in overlong:
         if data.truncation == "error":
-            raise UserError(
-                f"{rows[chosen[place]].where}: the prompt has {lengths[place]:,} tokens, more than "
-                f"data.max_prompt_length={limit}. Raise that, drop such rows with "
-                "data.filter_overlong_prompts=true, or cut them with data.truncation=left."
-            )
-        own = ids[starts[place] : starts[place] + lengths[place]]
-        if renderer.images and (index := int(chosen[place])) in image_spans:
-            cut = renderer.images.truncate(own.tolist(), image_spans[index], limit, keep, rows[index].where)
-            own[:limit], image_spans[index] = cut
-        else:
-            own[:limit] = own[keep(own.tolist(), limit)]
+            raise UserError(too_long(rows[chosen[place]].where, lengths[place], limit))
+        own, index = ids[starts[place] : starts[place] + lengths[place]], int(chosen[place])
+        own[:limit], image_spans[index] = renderer.truncate(
+            own.tolist(), image_spans.get(index, []), limit, data.truncation, rows[index].where
+        )
     spans = np.column_stack([starts, starts + np.minimum(lengths, limit, dtype=np.int64)])
     prompts = Prompts(rows, chosen[kept], ids, spans[kept], image_spans)
     return PromptSet(prompts, len(rows), len(chosen), len(overlong), found.cache_use, found.notes)
+
+
+def too_long(where: str, length: int, limit: int) -> str:
+    return (
+        f"{where}: the prompt has {length:,} tokens, more than data.max_prompt_length={limit}. Raise that, "
+        "drop such rows with data.filter_overlong_prompts=true, or cut them with data.truncation=left."
+    )
 
 
 class PromptStream:

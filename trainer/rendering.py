@@ -4,7 +4,7 @@ import hashlib
 import inspect
 from collections.abc import Sequence
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 import jinja2
 import tokenizers
 import transformers
-from transformers import PretrainedConfig, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 from reward.records import Question
 from trainer.config.keys import MODEL
@@ -21,6 +21,7 @@ from trainer.errors import UserError
 from trainer.image_column import PLACEHOLDER, as_parts
 from trainer.image_tokens import ImageTokens
 from workers.families import reads_images
+from workers.loading import load_config
 
 _MARKER = "Is this sentence kept"
 
@@ -88,6 +89,15 @@ class Renderer:
                 raise UserError(f"{row.where}: the prompt has no tokens. Mend the row or the chat template.")
         return encoded
 
+    def truncate(
+        self, ids: list[int], images: list[range], limit: int, side: str, where: str
+    ) -> tuple[list[int], list[range]]:
+        """Also gives where the images then lie."""
+        keep = partial(self.kept_places, side)
+        if self.images and images:
+            return self.images.truncate(ids, images, limit, keep, where)
+        return [ids[place] for place in keep(ids, limit)], []
+
     def kept_places(self, side: str, ids: list[int], limit: int) -> list[int]:
         """Those of the tokens that truncation leaves."""
         places = list(range(len(ids)))
@@ -137,10 +147,10 @@ class Renderer:
             ) from error
 
 
-def load_renderer(config: Config, model: PretrainedConfig, tokenizer: PreTrainedTokenizerBase) -> Renderer:
+def load_renderer(config: Config, tokenizer: PreTrainedTokenizerBase) -> Renderer:
     """It leaves the run's chat template in the tokenizer, with which it is saved."""
     own, images = config.actor_rollout_ref.model, None
-    if reads_images(model):
+    if reads_images(model := load_config(own.path, own.trust_remote_code)):
         images = ImageTokens(own.path, model, tokenizer, config.data.mm_processor_kwargs)
     if template := own.custom_chat_template or (images and images.chat_template):
         tokenizer.chat_template = template

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,8 @@ from trainer.config.keys import MODEL, ROLLOUT, Flat, flatten, shown
 from trainer.config.schema import Config
 from trainer.config.secrets import redact
 from trainer.errors import UserError
+from workers.families import reads_images
+from workers.loading import load_config
 
 _START_ANEW = "start anew with trainer.resume_mode=disable, which sets the folder's files aside"
 _DECIDE_ADAPTER = (
@@ -38,15 +40,15 @@ _DECIDE_BUFFER = (
 _DECIDE_VALIDATION = ("reward.", "data.val_", "data.mm_", "data.max_", f"{ROLLOUT}.val_kwargs.")
 
 
-def find_checkpoint(config: Config) -> Checkpoint | None:
+def find_checkpoint(
+    config: Config, read: Callable[[Path, str], Checkpoint] = checkpoints.read
+) -> Checkpoint | None:
     trainer = config.trainer
     if trainer.resume_mode == "disable":
         return None
     if trainer.resume_mode == "resume_path":
         assert trainer.resume_from_path is not None
-        return checkpoints.read(
-            Path(trainer.resume_from_path).expanduser(), "Check trainer.resume_from_path."
-        )
+        return read(Path(trainer.resume_from_path).expanduser(), "Check trainer.resume_from_path.")
 
     run = Path(trainer.default_local_dir).expanduser()
     steps, pointer = checkpoints.steps_in(run), run / checkpoints.LATEST
@@ -65,7 +67,7 @@ def find_checkpoint(config: Config) -> Checkpoint | None:
     way_out = f"Restore it, or {_START_ANEW}."
     if others := [other for other in steps if other != step]:
         way_out = f"To go on from step {others[-1]}, write that number into {pointer}."
-    return checkpoints.read(checkpoints.folder_of(run, step), way_out)
+    return read(checkpoints.folder_of(run, step), way_out)
 
 
 def _changed_settings(saved: dict[str, Any], config: Config) -> Iterator[str]:
@@ -102,10 +104,13 @@ def progress_to_continue(
             f"({named or 'its files have changed'}). Give that run's, use another trainer.default_local_dir, "
             f"or {_START_ANEW}."
         )
-    if frozen := [change for change in changes if change.startswith(f"{MODEL}.freeze_vision_tower: true")]:
+    frozen = [change for change in changes if change.startswith(f"{MODEL}.freeze_vision_tower:")]
+    model = config.actor_rollout_ref.model
+    if frozen and reads_images(load_config(model.path, model.trust_remote_code)):
+        # One way the optimizer lacks its state, and the other the reference would read a trained tower.
         raise UserError(
-            f"The run in {checkpoint.folder} has no optimizer state for its vision tower ({frozen[0]}). Keep "
-            f"the tower frozen, or export the checkpoint and start a new run from it."
+            f"The run in {checkpoint.folder} cannot change what trains ({frozen[0]}). Keep that key, or "
+            "export the checkpoint and start a new run from it."
         )
     progress = checkpoint.progress.model_copy()
     notes = [f"Changed since the checkpoint, and applied: {change}" for change in changes]

@@ -34,7 +34,7 @@ class Rows:
         ):
             if images := self.image_column.add(record, file):
                 self.images[len(self)] = images
-            row = _parse(record, data, bool(images))
+            row = parse_prompt_row(record, data, bool(images))
             fields = (row.data_source, row.prompt, row.ground_truth, row.extra_info, row.where)
             self._packed += pickle.dumps(fields)
             self._bounds.append(len(self._packed))
@@ -59,7 +59,7 @@ def _records(file: str) -> Iterator[Record]:
     return _BUILT_IN[file]()
 
 
-def _parse(record: Record, data: Data, has_images: bool) -> Row:
+def parse_prompt_row(record: Record, data: Data, has_images: bool) -> Row:
     if record.fields.get("videos"):
         raise UserError(
             f"{record.where}: the column videos is not empty, but videos are not supported. Remove such "

@@ -33,7 +33,9 @@ def as_one_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
         try:
             return chosen[0](*arguments)
         except torch._dynamo.exc.ShortenTraceback as error:
-            warnings.warn(f"The output head runs unfused, and so more slowly. {_explained(error)}", stacklevel=1)
+            warnings.warn(
+                f"The output head runs unfused, and so more slowly. {_explained(error)}", stacklevel=1
+            )
             chosen[0] = partial(function)
             return function(*arguments)
 

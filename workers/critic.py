@@ -61,7 +61,7 @@ class ValueModel(Policy):
     def _score(self, hidden: Tensor, targets: Tensor, head: HeadSettings) -> tuple[Tensor, Tensor]:
         """The value at the position that predicts each target. A value has no entropy, so that is zero."""
         weight, *bias = (part.float() for part in self.model.get_submodule("value_head").parameters())
-        values = nn.functional.linear(hidden.float(), weight, *bias)[:, 0]
+        values = nn.functional.linear(hidden.float(), weight, *bias)[:, 0].clone()
         return values, torch.zeros_like(values)
 
     def _score_plainly(self, token_ids: Tensor, targets: Tensor, head: HeadSettings) -> tuple[Tensor, Tensor]:

@@ -81,7 +81,9 @@ def _by_rows(function: Callable[..., Any], output: Tensor, *arguments: Any) -> l
         return [as_one_kernel(function)(output, *arguments)]
     size = max(torch.get_num_threads(), _CPU_TILE // output.shape[1])
     return [
-        function(*(own[start : start + size] if isinstance(own, Tensor) else own for own in (output, *arguments)))
+        function(
+            *(own[start : start + size] if isinstance(own, Tensor) else own for own in (output, *arguments))
+        )
         for start in range(0, len(output), size)
     ]
 

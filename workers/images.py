@@ -3,7 +3,6 @@
 import base64
 import io
 import shutil
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -33,24 +32,27 @@ def decode(data: bytes) -> PIL.Image.Image:
     """Upright and in RGB, with white behind what is transparent. The ValueError says what is wrong."""
     too_large = ValueError(f"has more than {MAX_PIXELS:,} pixels. Scale it down")
     try:
-        with warnings.catch_warnings(action="ignore"):
-            image = PIL.Image.open(io.BytesIO(data), formats=_FORMATS)
-            if image.width * image.height <= MAX_PIXELS:
-                upright = PIL.ImageOps.exif_transpose(image)
-                if upright.mode.startswith("I;16"):
-                    # Pillow would clip it to white.
-                    upright = PIL.Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
-                if not upright.has_transparency_data:
-                    return upright.convert("RGB")
-                white = PIL.Image.new("RGBA", upright.size, "white")
-                return PIL.Image.alpha_composite(white, upright.convert("RGBA")).convert("RGB")
+        image = PIL.Image.open(io.BytesIO(data), formats=_FORMATS)
+        if image.width * image.height <= MAX_PIXELS and image.mode not in ("F", "I"):
+            return _in_rgb(PIL.ImageOps.exif_transpose(image))
     except PIL.Image.DecompressionBombError:
         raise too_large from None
     except PIL.UnidentifiedImageError:
         raise ValueError(f"is not an image in one of the formats {', '.join(_FORMATS)}") from None
     except Exception as error:  # Each format's decoder has errors of its own.
         raise ValueError(f"is damaged ({error})") from None
+    if image.mode in ("F", "I"):
+        raise ValueError("has 32-bit pixels, whose range is unknown. Save it with 8 or 16 bits")
     raise too_large
+
+
+def _in_rgb(image: PIL.Image.Image) -> PIL.Image.Image:
+    if image.mode.startswith("I;16"):
+        # Pillow would clip it to white.
+        image = PIL.Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        image = PIL.Image.alpha_composite(PIL.Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
 
 
 def data_url(data: bytes) -> str:
@@ -72,8 +74,11 @@ class Pixels:
     def __init__(self, settings: ImageSettings) -> None:
         self._settings = settings
 
-    def __call__(self, data: bytes) -> Mapping[str, Tensor]:
-        return self._processor(decode(data), return_tensors="pt", **self._settings.options)
+    def __call__(self, *images: bytes) -> dict[str, Tensor]:
+        """For the images of one prompt."""
+        found = self._processor([list(map(decode, images))], return_tensors="pt", **self._settings.options)
+        names = ("pixel_values", "pixel_attention_mask", "image_grid_thw")
+        return {name: found[name] for name in names if name in found}
 
     @cached_property
     def _processor(self) -> Any:

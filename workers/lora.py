@@ -83,7 +83,7 @@ def add_layers(model: PreTrainedModel, config: LoraConfig, adapter: str = _TRAIN
 
     targets = config.target_modules
     shown = targets if isinstance(targets, str) else f"[{','.join(sorted(targets or ()))}]"
-    advice = f"Set {_KEYS}.target_modules to a list from: {', '.join(linear_layer_names(model))}."
+    advice = f"Set {_KEYS}.target_modules to a list from: {', '.join(_linear_layer_names(model))}."
     inside = {id(module) for module in model.base_model.modules()}
     config = copy.deepcopy(config)
     config.fan_in_fan_out = any(type(module).__name__ == "Conv1D" for module in model.modules())
@@ -100,6 +100,8 @@ def add_layers(model: PreTrainedModel, config: LoraConfig, adapter: str = _TRAIN
         # The output head's weight is read directly, which would leave its adapter out.
         if not isinstance(layer, Linear) or id(layer.get_base_layer()) not in inside:
             raise WorkerError(f"LoRA goes only on linear layers in a model's blocks, not on {name}. {advice}")
+        if isinstance(layer.base_layer, nn.Linear):
+            layer.forward = MethodType(_adapted, layer)  # type: ignore[method-assign]
     for target in [] if isinstance(targets, str) else sorted(targets or ()):
         if not any(f".{name}".endswith(f".{target}") for name in layers):
             raise WorkerError(f"The LoRA target {target} matches no layer. {advice}")
@@ -118,9 +120,6 @@ def add_adapter(model: PreTrainedModel, lora: Lora, dtype: torch.dtype, *, for_r
         weight.requires_grad_(name in trained)
         if (value := values.get(name.replace(f".{_FROZEN}.", f".{_TRAINED}."))) is not None:
             weight.data = value.to(weight.device, dtype, copy=True)
-    for layer in _layers(model).values():
-        if isinstance(layer.base_layer, nn.Linear):
-            layer.forward = MethodType(_adapted, layer)
 
 
 def _adapted(layer: Any, inputs: Tensor) -> Tensor:
@@ -188,7 +187,7 @@ def _rounded_without_bias(values: Tensor, name: str) -> Tensor:
     return noise.add_(values.view(torch.int32)).bitwise_and_(-(2**16)).view(torch.float32).bfloat16()
 
 
-def linear_layer_names(model: PreTrainedModel) -> list[str]:
+def _linear_layer_names(model: PreTrainedModel) -> list[str]:
     return sorted(
         {name.rpartition(".")[2] for name, part in model.base_model.named_modules() if _is_linear(part)}
     )

@@ -42,7 +42,7 @@ def load_mapped(auto_class: Any, path: str, config: PretrainedConfig) -> PreTrai
     if any(name in stored for name in model.all_tied_weights_keys):
         return None
     model.tie_weights()
-    experts = expert_modules(model)
+    experts, unused = expert_modules(model), set(stored)
     for name, weight in model.named_parameters():
         owner, _, own_name = name.rpartition(".")
         module = model.get_submodule(owner)
@@ -52,6 +52,7 @@ def load_mapped(auto_class: Any, path: str, config: PretrainedConfig) -> PreTrai
         places = revert_weight_conversion(model, {name: numbers})
         if len(places) != count or not places.keys() <= stored.keys():
             return None
+        unused -= places.keys()
         parts = [stored[key] for key in sorted(places, key=lambda key: int(places[key]))]
         if (sum(map(len, parts)), *parts[0].shape[1:]) != (
             weight.flatten(0, 1) if module in experts else weight
@@ -61,7 +62,7 @@ def load_mapped(auto_class: Any, path: str, config: PretrainedConfig) -> PreTrai
             module.unread = getattr(module, "unread", {}) | {own_name: _reader(parts, weight.shape)}
         else:
             weight.data = parts[0]
-    return model.eval()
+    return None if unused else model.eval()
 
 
 def named_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:

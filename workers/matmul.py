@@ -89,7 +89,9 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         # A frozen weight's inputs are needed only for their shape.
-        ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else inputs.new_empty(*inputs.shape[:-1], 0), weight)
+        ctx.save_for_backward(
+            inputs if ctx.needs_input_grad[1] else inputs.new_empty(*inputs.shape[:-1], 0), weight
+        )
         return linear(inputs, weight, bias)
 
     @staticmethod
@@ -117,5 +119,3 @@ def use_fast_linear(model: nn.Module) -> None:
         if type(module) is nn.Linear and module.weight.device.type == "cpu" and cpu_prefers_onednn():
             # Changing the class keeps the parameter objects, and so tied weights and state-dict names.
             module.__class__ = FastLinear
-
-

@@ -3,11 +3,12 @@
 import math
 from dataclasses import dataclass
 from functools import partial
+from typing import cast
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
-
-from workers.ranks import whole
+from torch.distributed.tensor import DTensor
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class Optimizer:
             if master.grad is None:
                 master.grad = torch.zeros_like(master)
         gradients = [[master.grad for master in group["params"]] for group in self._adamw.param_groups]
-        norm = math.hypot(*(whole(nn.utils.get_total_norm(own)).item() for own in gradients))
+        norm = math.hypot(*(_norm(own) for own in gradients))
         if math.isfinite(norm):
             for group, own in zip(self._adamw.param_groups, gradients, strict=True):
                 group["lr"] = lr
@@ -89,6 +90,19 @@ class Optimizer:
             state["step"] = torch.zeros((), device=master.device)
             state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(master), torch.zeros_like(master)
         return state
+
+
+def _norm(gradients: list[Tensor]) -> float:
+    """Of gradients that are cut in the same way."""
+    first = gradients[0]
+    if not isinstance(first, DTensor):
+        return nn.utils.get_total_norm(gradients).item()
+    own = nn.utils.get_total_norm([gradient.to_local() for gradient in cast(list[DTensor], gradients)])
+    squares = own.to(first.device_mesh.device_type, torch.float64).square()
+    for dimension, placement in enumerate(first.placements):
+        if not placement.is_replicate():
+            dist.all_reduce(squares, group=first.device_mesh.get_group(dimension))
+    return math.sqrt(squares.item())
 
 
 def _move_gradient(master: nn.Parameter, weight: Tensor) -> None:

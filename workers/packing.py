@@ -13,6 +13,10 @@ class Budget:
     tokens: int | None = None
     sequences: int | None = None
 
+    def over(self, ranks: int) -> "Budget":
+        """For so many ranks that split a micro-batch's tokens between them."""
+        return Budget(self.tokens and self.tokens * ranks, self.sequences)
+
     def holds(self, tokens: int, sequences: int) -> bool:
         return (self.tokens is None or tokens <= self.tokens) and (
             self.sequences is None or sequences <= self.sequences

@@ -122,8 +122,8 @@ class Policy(nn.Module):
             )
             for index, group in groups.items()
         }
-        if self.split and budget.tokens:
-            budget = Budget(budget.tokens * self.split.group.size(), budget.sequences)
+        if self.split:
+            budget = budget.over(self.split.group.size())
         batches = plan_micro_batches(shapes, budget if self.shares_prompt else Budget(sequences=1))
         # Every pass gathers weights from all ranks, so a rank with less to do makes empty passes.
         return batches + [

@@ -1,4 +1,4 @@
-"""A reward model that reads a prompt once for all its responses, wherever its template puts the prompt first."""
+"""A reward model that reads a prompt once for all its responses, if its template begins with the prompt."""
 
 from collections.abc import Sequence
 

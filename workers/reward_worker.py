@@ -12,9 +12,9 @@ from transformers import AutoModel, AutoModelForSequenceClassification
 from workers.errors import WorkerError
 from workers.loading import load_model
 from workers.offload import Parking
+from workers.packing import Budget
 from workers.ranks import Ranks
 from workers.reward_model import RewardModel
-from workers.packing import Budget
 from workers.reward_sharing import SharingScorer, can_share
 from workers.settings import EngineSettings
 from workers.vllm_library import Vllm

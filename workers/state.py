@@ -53,7 +53,11 @@ def as_in_a_file(model: PreTrainedModel, weights: Weights) -> Weights:
         copies |= {copy: weight for copy, source in sources.items() if source == name}
         # A model whose file holds two different weights is not tied, whatever its config says.
         sources.pop(name, None)
-        yield from revert_weight_conversion(model, {name: weight}).items()
+        if model.config.model_type == "qwen3_vl_moe" and ".experts." in name:
+            # Its files hold each expert transposed, which transformers undoes only on the way in.
+            yield name, weight.mT.contiguous()
+        else:
+            yield from revert_weight_conversion(model, {name: weight}).items()
     yield from revert_weight_conversion(model, {n: w for n, w in copies.items() if n in sources}).items()
 
 

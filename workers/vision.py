@@ -47,8 +47,7 @@ class Vision:
         if image.encoded and self.settings.is_frozen:
             return image.encoded
         pixels = self._pixels(image.data)
-        names = ("pixel_values", "pixel_attention_mask", "image_grid_thw")
-        inputs = {name: pixels[name].to(device) for name in names if name in pixels}
+        inputs = {name: tensor.to(device) for name, tensor in pixels.items()}
         output = self._body.get_image_features(**inputs, return_dict=True)
         layers = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
         rows = [layer.flatten(0, -2) if isinstance(layer, Tensor) else torch.cat(layer) for layer in layers]

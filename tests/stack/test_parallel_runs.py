@@ -55,13 +55,18 @@ def test_vllm_follows_a_tower_that_trains(train, cluster, vision_folder, tmp_pat
 
 def test_a_frozen_tower_on_two_workers(train, cluster, vision_folder, tmp_path):
     model = vision_folder("qwen2_5_vl")
-    rows = parquet(tmp_path / "seen.parquet", [pictured(0), *(pictured(i, "Text", images=[]) for i in (1, 2, 3))])
+    rows = parquet(
+        tmp_path / "seen.parquet", [pictured(0), *(pictured(i, "Text", images=[]) for i in (1, 2, 3))]
+    )
     options = [f"M.path={model}", rows, FROZEN, STEADY, "A.use_kl_loss=true"]
     runs = train(*options, TWO), train(*options)
     for ours, theirs in zip(*(run.results for run in runs), strict=True):
         assert ours == pytest.approx(theirs, rel=1e-3, abs=2e-5)
     start, two, one = (
-        flat(plain_vision_model(folder).parameters()) for folder in (model, *(r.folder / "final_model" for r in runs))
+        flat(plain_vision_model(folder).parameters())
+        for folder in (model, *(r.folder / "final_model" for r in runs))
     )
     assert relative_error(two - start, one - start) < 1e-3
-    assert torch.equal(*(tower(plain_vision_model(folder)) for folder in (model, runs[0].folder / "final_model")))
+    assert torch.equal(
+        *(tower(plain_vision_model(folder)) for folder in (model, runs[0].folder / "final_model"))
+    )

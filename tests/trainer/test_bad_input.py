@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from transformers import AutoModelForMaskedLM, Mistral3Config, MptConfig
+from transformers import AutoModelForMaskedLM, LlamaConfig, Mistral3Config, MptConfig
 
 from tests.runs import chat_row, read_lines, write_rows
 from tests.tiny import save_tiny_model
@@ -85,6 +85,8 @@ def test_models_that_cannot_serve_are_refused(train, no_weights, tmp_path):
     assert "only 100 tokens" in train.refused(f"M.path={save_tiny_model(tmp_path / 'few', vocab_size=100)}")
     MptConfig(max_seq_len=40).save_pretrained(short)
     assert "40 positions" in train.refused(f"M.path={short}")
+    LlamaConfig(quantization_config={"quant_method": "fp8"}).save_pretrained(short)
+    assert "is quantised" in train.refused(f"M.path={short}")
     Mistral3Config().save_pretrained(short)
     assert "text and images" in train.refused(f"M.path={short}")
 

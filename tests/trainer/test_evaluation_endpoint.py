@@ -11,6 +11,8 @@ from tests.evaluations import Evaluator
 from tests.reward_server import RewardServer, disconnect, endless, hang, reply
 from tests.runs import chat_row, write_rows
 from tests.tiny import save_tiny_model, tiny_tokenizer
+from tests.tiny_vision import picture
+from tests.trainer.test_images import inline
 
 SAMPLED = ["R.val_kwargs.do_sample=true", "R.val_kwargs.temperature=0.7", "R.val_kwargs.n=3"]
 ONE_ROW = ["data.val_max_samples=1", "data.shuffle=false"]
@@ -165,3 +167,12 @@ def test_a_local_reward_model_scores_the_endpoint(evaluate, server, tmp_path):
     ids = torch.tensor([tiny_tokenizer().apply_chat_template(messages)["input_ids"]])
     expected = AutoModelForSequenceClassification.from_pretrained(folder)(ids).logits.item()
     assert result.dump(0, "samples")[0]["score"] == pytest.approx(expected, abs=1e-4)
+
+
+def test_images_go_inside_the_request(evaluate, server):
+    rows = [chat_row(0, "Is <image> like <image>?", images=[inline(picture()), inline(picture(seed=1))])]
+    evaluate(f"data.val_files={write_rows('seen.jsonl', rows)}")
+    ((message,),) = (request.body["messages"] for request in server.requests)
+    assert [part.get("text") or part["image_url"]["url"] for part in message["content"]] == [
+        *("Is ", inline(picture()), " like ", inline(picture(seed=1)), "?")
+    ]

@@ -74,6 +74,7 @@ def test_a_run_trains_the_tower_resumes_and_exports(train, seeing, vision_folder
     again = shutil.copytree(run.folder, tmp_path / "again")
     (again / checkpoints.LATEST).write_text("1")
     assert train(*options, folder=again).results == run.results
+    assert "cannot change" in train.refused(*options, FROZEN, "trainer.total_training_steps=3", folder=again)
     assert export.main([str(run.folder / "global_step_2"), str(tmp_path / "out")]) == 0
     assert torch.equal(flat(plain_vision_model(tmp_path / "out").parameters()), flat(trained.parameters()))
     folders = (vision_folder(family), tmp_path / "out", run.folder / "final_model")
@@ -93,24 +94,34 @@ def test_a_frozen_tower_encodes_each_image_once_a_step(train, seeing, vision_fol
     )
     assert torch.equal(tower(trained), tower(start))
     assert not torch.equal(trained.lm_head.weight, start.lm_head.weight)
-    assert "no optimizer state" in train.refused(
+    assert "cannot change what trains" in train.refused(
         *options, "trainer.total_training_steps=3", folder=run.folder
     )
 
 
-@pytest.mark.parametrize("frozen", [False, True])
-def test_lora_leaves_a_frozen_tower_alone(train, seeing, vision_folder, tmp_path, frozen):
-    options = [*seeing("qwen3_vl"), "M.lora_rank=2", "M.exclude_modules=[q_proj]", "trainer.save_freq=2"]
+@pytest.mark.parametrize(
+    ("family", "frozen"), [("qwen3_vl", True), ("qwen3_vl_moe", False), ("qwen3_vl_moe", True)]
+)
+def test_lora_leaves_a_frozen_tower_alone(train, seeing, vision_folder, tmp_path, family, frozen):
+    options = [*seeing(family), "M.lora_rank=2", "M.exclude_modules=[q_proj]", "trainer.save_freq=2"]
     run = train(*options, f"M.freeze_vision_tower={frozen}", "A.use_kl_loss=true")
     assert max(run.series("training/rollout_logprobs_diff_mean")) < 1e-4
     assert export.main([str(run.folder / "global_step_2"), str(tmp_path / "out")]) == 0
-    trained, start = plain_vision_model(tmp_path / "out"), plain_vision_model(vision_folder("qwen3_vl"))
+    trained, start = plain_vision_model(tmp_path / "out"), plain_vision_model(vision_folder(family))
     assert torch.equal(tower(trained), tower(start)) == frozen
     ours, theirs = (model.model.language_model.layers[0].self_attn for model in (trained, start))
     assert torch.equal(ours.q_proj.weight, theirs.q_proj.weight)
     assert not torch.equal(ours.v_proj.weight, theirs.v_proj.weight)
     merged = PeftModel.from_pretrained(start, run.folder / "final_model/lora_adapter").merge_and_unload()
     torch.testing.assert_close(flat(merged.parameters()), flat(trained.parameters()))
+
+
+def test_a_limit_on_pixels_works_by_itself(train, seeing):
+    limited = train(
+        *seeing("qwen2_vl"), "+data.mm_processor_kwargs.max_pixels=256", "trainer.total_training_steps=1"
+    )
+    assert {line["prompt_ids"].count(VOCABULARY) for line in limited.dump(1)} - {0} == {2}
+    assert limited.series("training/rollout_logprobs_diff_mean")[0] < 1e-4
 
 
 def test_every_way_of_storing_an_image_gives_the_same_run(train, vision_folder, tmp_path):
@@ -153,6 +164,11 @@ def test_truncation_cuts_only_text(train, vision_folder, tmp_path, side):
     assert "row 1: the images alone have 20 tokens" in train.refused(*options, "data.max_prompt_length=20")
 
 
+def floats():
+    PIL.Image.new("F", (16, 16), 0.5).save("floats.tiff")
+    return "floats.tiff"
+
+
 def too_large():
     PIL.Image.new("1", (9000, 9000)).save("large.png")
     return "large.png"
@@ -168,6 +184,7 @@ def too_large():
         ("<image>", [inline(b"%!PS-Adobe-3.0 EPSF-3.0")], "images[0] is not an image"),
         ("<image>", ["data:image/png;base64,*"], "images[0] is damaged"),
         ("<image>", too_large, "images[0] has more than 67,108,864 pixels"),
+        ("<image>", floats, "images[0] has 32-bit pixels"),
         ("<image>", [None], "images[0] is None"),
         ("<image>", [{"image": "a.png", "max_pixels": 9}], "images[0] has the field 'max_pixels'"),
         ("<image>", [inline(picture(2000, 4))], "the model's processor cannot take an image of 2000 x 4"),

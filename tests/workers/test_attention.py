@@ -23,7 +23,9 @@ def pack_of_shapes(shapes):
 
 def random_states(tokens, dtype=torch.float32, device="cpu"):
     generator = torch.Generator().manual_seed(0)
-    return [torch.randn(tokens, h, 16, generator=generator).to(device, dtype).requires_grad_() for h in (4, 2, 2)]
+    return [
+        torch.randn(tokens, h, 16, generator=generator).to(device, dtype).requires_grad_() for h in (4, 2, 2)
+    ]
 
 
 def under(visible, query, key, value, scale, softcap=None):
@@ -48,7 +50,9 @@ def assert_as_a_dense_mask(layer, device="cpu", dtype=torch.float32, tolerance=2
     expected = under(visible, *exact, layer.scale, layer.softcap)
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
     grad = torch.randn(expected.shape, generator=torch.Generator().manual_seed(1))
-    for ours, theirs in zip(torch.autograd.grad(actual, states, grad), torch.autograd.grad(expected, exact, grad), strict=True):
+    for ours, theirs in zip(
+        torch.autograd.grad(actual, states, grad), torch.autograd.grad(expected, exact, grad), strict=True
+    ):
         torch.testing.assert_close(ours.cpu().float(), theirs, atol=5 * tolerance, rtol=tolerance)
 
 
@@ -64,8 +68,10 @@ def test_bfloat16_and_its_gradient(window, device):
     assert_as_a_dense_mask(Layer(0, 0.3, window, None), device, torch.bfloat16, 0.03)
 
 
-def as_documented(query, key, value, query_starts, key_starts, longest_query, longest_key, scale, window, softcap=None):
-    """What both variable-length kernels promise: each sequence by itself, with its window aligned at the end."""
+def as_documented(
+    query, key, value, query_starts, key_starts, longest_query, longest_key, scale, window, softcap=None
+):
+    """What both variable-length kernels promise: each sequence alone, its window aligned at the end."""
     assert query_starts.dtype == key_starts.dtype == torch.int32
     assert (query_starts[-1], key_starts[-1]) == (len(query), len(key))
     assert (longest_query, longest_key) == (query_starts.diff().max(), key_starts.diff().max())
@@ -83,7 +89,9 @@ def test_the_arguments_for_a_gpus_kernel(monkeypatch, kernel, window):
     """Stand-ins prove our boundaries, windows and repeated keys. They say nothing of the kernels."""
 
     def flash(*states, softmax_scale, causal, window_size, softcap):
-        return as_documented(*states, softmax_scale, (window_size[0], 0 if causal else window_size[1]), softcap)
+        return as_documented(
+            *states, softmax_scale, (window_size[0], 0 if causal else window_size[1]), softcap
+        )
 
     def varlen(*states, scale, window_size, **grouped):
         assert grouped == ({"enable_gqa": True} if kernel == "torch" else {})
@@ -99,7 +107,9 @@ def test_the_arguments_for_a_gpus_kernel(monkeypatch, kernel, window):
     assert_as_a_dense_mask(Layer(0, 0.3, window, 1.5 if kernel == "flash-attn" else None))
 
 
-@pytest.mark.parametrize("layer", [Layer(0, 0.3, None, None), Layer(0, 0.3, 300, None), Layer(0, 0.3, None, 2.0)])
+@pytest.mark.parametrize(
+    "layer", [Layer(0, 0.3, None, None), Layer(0, 0.3, 300, None), Layer(0, 0.3, None, 2.0)]
+)
 def test_what_the_backward_pass_keeps_is_linear_in_the_length(layer):
     def kept(length):
         storages, pack = {}, pack_of_shapes([(length, [length + 1] * 2)])

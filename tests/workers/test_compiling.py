@@ -6,8 +6,8 @@ from torch._dynamo.utils import counters
 
 from tests.obvious import plain_model, random_groups
 from tests.workers.test_policy import assert_same, ours, theirs
-from workers.compiling import as_one_kernel, compile_blocks
 from workers import head
+from workers.compiling import as_one_kernel, compile_blocks
 from workers.errors import WorkerError
 from workers.policy import Policy
 

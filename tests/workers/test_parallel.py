@@ -168,7 +168,11 @@ def test_offloading_in_passes(two, model_folder):
 
 @pytest.mark.stack
 def test_compiled_layers_split_by_sequence_and_experts(two, model_folder):
-    folder, groups, sharding = model_folder("mixtral"), random_groups(SHAPES[:4]), replace(BOTH, compiles=True)
+    folder, groups, sharding = (
+        model_folder("mixtral"),
+        random_groups(SHAPES[:4]),
+        replace(BOTH, compiles=True),
+    )
     results = two(one_update, folder, groups, sharding, Budget(tokens=12))
     assert results[0]["graphs"] > 0
     assert_as_plain(results, sharding, plain_model(folder), groups)

@@ -7,13 +7,11 @@ from transformers import AutoModelForSequenceClassification
 from tests.obvious import flat, flat_gradient, plain_model, plain_scores, random_groups, relative_error
 from tests.tiny import FAMILIES, SHARING_FAMILIES, VOCABULARY, save_tiny_model
 from workers import matmul
-from workers.attention import PackedAttention
-from workers.attention_kernels import Layer
 from workers.errors import WorkerError
 from workers.families import SHARED_PROMPT_MODEL_TYPES
 from workers.head import HeadSettings
 from workers.loading import load_config, load_tokenizer
-from workers.packing import Budget, Pack
+from workers.packing import Budget
 from workers.policy import Policy, pack_of
 
 SHAPES = [(11, [7, 1, 12, 2]), (1, [3, 9]), (4, [8])]

@@ -7,7 +7,9 @@ from torch import nn
 from workers import matmul
 from workers.rollout.projections import prepared_for_decoding
 
-pytestmark = pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="torch has no oneDNN")
+pytestmark = pytest.mark.skipif(
+    not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="torch has no oneDNN"
+)
 
 
 @pytest.mark.parametrize("biased", ["", "qkvo", "q"])
@@ -20,7 +22,9 @@ def test_every_kernel_and_number_of_rows(monkeypatch, dtype, rows, wide, biased)
     monkeypatch.setattr(matmul, "cpu_prefers_onednn", lambda: True)
     monkeypatch.setattr(matmul, "has_avx512", lambda: wide)
     sizes = {"q": 32, "k": 8, "v": 8, "o": 24}
-    layers = nn.ModuleDict({f"{name}_proj": nn.Linear(24, size, name in biased, dtype=dtype) for name, size in sizes.items()})
+    layers = nn.ModuleDict(
+        {f"{name}_proj": nn.Linear(24, size, name in biased, dtype=dtype) for name, size in sizes.items()}
+    )
     inputs = [torch.randn(1, count, 24, dtype=dtype) for count in (1, 4, 5, 8, 13, 16, 17, 100)]
     expected = [[layer(own) for layer in layers.values()] for own in inputs]
     with prepared_for_decoding([layers], rows):

@@ -25,6 +25,7 @@ from workers.policy import Policy, pack_of
 from workers.records import Group
 from workers.rollout.engine import Request, Sampling
 from workers.rollout.torch_engine import EngineLimits, TorchEngine
+from workers.state import as_in_a_file
 from workers.vision import tower_of
 
 HEAD = HeadSettings(0.7, 5)
@@ -180,3 +181,13 @@ def test_an_image_is_decoded_as_a_viewer_shows_it():
     assert decode(saved(PIL.Image.new("I;16", (2, 2), 2**15))).getpixel((0, 0)) == (128, 128, 128)
     (turned := PIL.Image.Exif())[274] = 6
     assert decode(saved(PIL.Image.new("RGB", (8, 2)), "JPEG", exif=turned)).size == (2, 8)
+
+
+def test_qwen3_vl_moes_experts_go_out_as_its_published_files_hold_them(vision_folder):
+    model = plain_vision_model(vision_folder("qwen3_vl_moe"))
+    sent, experts = (
+        dict(as_in_a_file(model, model.named_parameters())),
+        "model.language_model.layers.0.mlp.experts",
+    )
+    assert sent[f"{experts}.gate_up_proj"].shape == (4, 128, 32)
+    assert torch.equal(sent[f"{experts}.down_proj"].mT, model.get_parameter(f"{experts}.down_proj"))

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -16,6 +17,7 @@ from trainer.config.keys import defaults
 from trainer.config.schema import Config
 from trainer.errors import UserError
 from trainer.image_column import PLACEHOLDER, as_parts
+from trainer.image_places import image_size
 from trainer.progress import with_progress
 from trainer.prompts import Prompt
 from trainer.scoring import Scorer
@@ -62,7 +64,8 @@ class _Completion:
     needs_length: bool
 
     def body(self, batch: list[Any]) -> dict[str, Any]:
-        return dict(batch[0])
+        """Made only now, since the images of all requests together may not fit in memory."""
+        return dict(batch[0]())
 
     def read(self, reply: Any, count: int) -> list[Reply]:
         try:
@@ -99,6 +102,11 @@ class EndpointSampler:
         self._config, self._prompts, own = config, prompts, config.eval.endpoint
         if taken := sorted(own.extra_body.keys() & _OWN_FIELDS):
             raise UserError(f"{_KEYS}.extra_body.{taken[0]} follows from the rows and other keys. Remove it.")
+        for prompt in prompts:
+            _check_images(prompt.question, prompt.images())
+        self._content = lru_cache(1)(
+            lambda index: _with_images(prompts[index].question, prompts[index].images())
+        )
         base = endpoint(str(own.url), "", _KEYS).removesuffix(_CHAT).removesuffix(_TEXT)
         self.url = base if urlsplit(base).path else f"{base}/v1"
         remote = Remote(
@@ -125,7 +133,7 @@ class EndpointSampler:
         samples, replies = range(self._sampling.n), dict[tuple[int, int], Response]()
         for route, client in self._clients.items():
             places = [(i, j) for i, p in enumerate(self._prompts) if _route(p) == route for j in samples]
-            with closing(client.values([self._body(*place) for place in places])) as results:
+            with closing(client.values([partial(self._body, *place) for place in places])) as results:
                 for index, result in with_progress(results, "Responses", len(places)):
                     if isinstance(result, str):
                         where = self._prompts[places[index][0]].question.where
@@ -137,13 +145,7 @@ class EndpointSampler:
         return {}
 
     def _body(self, index: int, sample: int) -> dict[str, Any]:
-        prompt, sampling, own = (
-            self._prompts[index].question.prompt,
-            self._sampling,
-            self._config.eval.endpoint,
-        )
-        if images := self._prompts[index].images():
-            prompt = _with_images(self._prompts[index].question, images)
+        prompt, sampling, own = self._content(index), self._sampling, self._config.eval.endpoint
         variables, samples = self._config.data.apply_chat_template_kwargs, sampling.temperature > 0
         fields: dict[str, Any] = {
             "model": own.model,
@@ -161,16 +163,23 @@ class EndpointSampler:
         return {name: value for name, value in (fields | own.extra_body).items() if value is not None}
 
 
-def _with_images(question: Question, images: Sequence[Image]) -> list[dict[str, Any]]:
-    """Each image goes inside the request."""
+def _check_images(question: Question, images: Sequence[Image]) -> None:
     messages = [] if isinstance(question.prompt, str) else question.prompt
-    if sum(message["content"].count(PLACEHOLDER) for message in messages) != len(images):
+    if images and sum(message["content"].count(PLACEHOLDER) for message in messages) != len(images):
         raise UserError(
             f"{question.where}: for an endpoint, the prompt must be a list of messages with {PLACEHOLDER} "
             f"once for each of the row's {len(images)} images."
         )
+    for number, image in enumerate(images, 1):
+        image_size(image.data, f"{question.where}: image {number}")
+
+
+def _with_images(question: Question, images: Sequence[Image]) -> list[dict[str, Any]] | str:
+    """Each image goes inside the request."""
+    if not images or isinstance(question.prompt, str):
+        return question.prompt
     parts = [{"type": "image_url", "image_url": {"url": data_url(image.data)}} for image in images]
-    return [message | {"content": as_parts(message["content"], parts)} for message in messages]
+    return [message | {"content": as_parts(message["content"], parts)} for message in question.prompt]
 
 
 def _route(prompt: Prompt) -> str:

@@ -32,7 +32,7 @@ class Advantages:
         }
         self.obstacle = next((reason for reason, holds in needs.items() if holds), None)
         # Without those needs, it asks nothing of the workers.
-        self._assessor = Assessor(config, algorithm, cast(Trainers, None), None)
+        self._assessor = Assessor(config, algorithm, cast(Trainers, None), None, None)
 
     def describe(self) -> str:
         return f"none, as {self.obstacle}" if self.obstacle else self._name

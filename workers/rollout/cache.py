@@ -145,10 +145,16 @@ class DecodeAttention:
         output = self._through_lanes(torch.bmm, to_prompt, prompt_values).baddbmm_(to_own, own_values)
         return output.view(query.shape)
 
-    def _through_lanes(self, product: Callable[[Tensor, Tensor], Tensor], units: Tensor, prompts: Tensor) -> Tensor:
+    def _through_lanes(
+        self, product: Callable[[Tensor, Tensor], Tensor], units: Tensor, prompts: Tensor
+    ) -> Tensor:
         """Each of [units, queries a key head, size] times its prompt's matrix."""
         lanes = units.index_select(0, self._of_lanes).view(len(prompts), -1, units.shape[2])
-        return product(lanes, prompts).view(len(self._of_lanes), units.shape[1], -1).index_select(0, self._in_lanes)
+        return (
+            product(lanes, prompts)
+            .view(len(self._of_lanes), units.shape[1], -1)
+            .index_select(0, self._in_lanes)
+        )
 
     def _mask(self, window: int | None) -> Tensor:
         if window not in self._masks:
@@ -159,7 +165,9 @@ class DecodeAttention:
             if window is not None:
                 distance = torch.cat([prompt_length + offset - in_prompt, offset - in_response], dim=1)
                 visible &= distance < window
-            self._masks[window] = additive_mask(visible, torch.float32).repeat_interleave(self._prompts.shape[3], 0)[:, None]
+            self._masks[window] = additive_mask(visible, torch.float32).repeat_interleave(
+                self._prompts.shape[3], 0
+            )[:, None]
         return self._masks[window]
 
 

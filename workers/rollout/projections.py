@@ -20,7 +20,11 @@ class _Joint:
 
     def __init__(self, layers: Sequence[nn.Linear], rows: int) -> None:
         self._sizes = [layer.out_features for layer in layers]
-        weight = torch.cat([layer.weight for layer in layers]) if len(layers) > 1 else layers[0].weight.detach()
+        weight = (
+            torch.cat([layer.weight.detach() for layer in layers])
+            if len(layers) > 1
+            else layers[0].weight.detach()
+        )
         biases = [layer.bias for layer in layers if layer.bias is not None]
         self._bias = torch.cat(biases) if biases else None
         self._is_left = rows <= _FEW_ROWS and weight.dtype == torch.float32 and not matmul.has_avx512()

@@ -52,7 +52,9 @@ def _invert(cumulative: Tensor, uniforms: Tensor) -> Tensor:
 def _invert_by_blocks(shares: Tensor, uniforms: Tensor) -> Tensor:
     """First a block of tokens and then one within it, since a running sum is far slower than a plain one."""
     rows, vocabulary = shares.shape
-    blocks = (pad(shares, (0, -vocabulary % _BLOCK)) if vocabulary % _BLOCK else shares).view(rows, -1, _BLOCK)
+    blocks = (pad(shares, (0, -vocabulary % _BLOCK)) if vocabulary % _BLOCK else shares).view(
+        rows, -1, _BLOCK
+    )
     masses = blocks.sum(-1)
     cumulative = _cumulative(masses)
     block = _invert(cumulative, uniforms)

@@ -11,7 +11,6 @@ from torch import UntypedStorage
 
 from workers.errors import WorkerError
 from workers.hardware import free_memory
-from workers.rollout.projections import prepared_for_decoding
 from workers.offload import storages
 from workers.packing import Budget, GroupShape, plan_micro_batches
 from workers.policy import Policy
@@ -21,6 +20,7 @@ from workers.rollout.cache import TokenShape
 from workers.rollout.decoder import Capacity, Decoder, Finished, Row, stored_length
 from workers.rollout.engine import Decoding, Place, Request, RolloutEngine, Sampling
 from workers.rollout.plain import PlainDecoding
+from workers.rollout.projections import prepared_for_decoding
 from workers.rollout.sampling import finished_response, random_stream
 
 # Logits, log-probs, their order and their running sum, for one row and one entry of the vocabulary.
