@@ -97,7 +97,7 @@ class ImageTokens:
 
 
 def _with_areas_as_size(options: dict[str, Any], processor: Any, model: PretrainedConfig) -> dict[str, Any]:
-    """Qwen-VL's users know these two names, which some versions of transformers ignore unless both are set."""
+    """Qwen-VL's users know these names, which some versions of transformers ignore unless both are set."""
     names = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
     if not (options.keys() & names and hasattr(model, "vision_start_token_id")):
         return options
