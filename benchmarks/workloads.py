@@ -1,11 +1,14 @@
-"""Rows, a reward and a tiny model for benchmarks that run the trainer."""
+"""Workloads, rows, a reward and random models for benchmarks that run the trainer."""
 
 import json
 import random
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LEARNING_RATE = 1e-6
+DTYPES = ("float32", "bfloat16")
 _WORDS = ("the", "a", "river", "stone", "light", "runs", "over", "under", "green", "old", "town", "and")
 _REWARD = """
 import zlib
@@ -15,16 +18,62 @@ def compute_score(solution_str, **_):
 """
 
 
-def random_model(folder: Path, **shape: Any) -> str:
-    """A small Llama that reads one token a word of the benchmarks' prompts."""
-    import torch
-    from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+@dataclass(frozen=True)
+class Workload:
+    """A GRPO step with one update."""
 
-    words = ["</s>", *_WORDS, *(f"word{number}" for number in range(499))]
+    prompts: int
+    n: int
+    prompt_tokens: int
+    response_tokens: int
+    ignore_eos: bool = True
+    kl_coef: float = 0.0
+    lora_rank: int = 0
+    dtype: str = "float32"
+
+    @property
+    def responses(self) -> int:
+        return self.prompts * self.n
+
+    def arguments(self) -> list[str]:
+        """Those beyond `common_arguments`, which they follow."""
+        return [
+            f"actor_rollout_ref.model.lora_rank={self.lora_rank}",
+            f"actor_rollout_ref.actor.optim.lr={LEARNING_RATE}",
+            f"actor_rollout_ref.actor.use_kl_loss={self.kl_coef > 0}",
+            *([f"actor_rollout_ref.actor.kl_loss_coef={self.kl_coef}"] if self.kl_coef else []),
+            f"actor_rollout_ref.actor.fsdp_config.dtype={self.dtype}",
+            f"actor_rollout_ref.rollout.dtype={self.dtype}",
+            f"actor_rollout_ref.rollout.ignore_eos={self.ignore_eos}",
+        ]
+
+
+WORKLOADS = {
+    "chat": Workload(2, 8, 256, 64, kl_coef=0.001),
+    "lora": Workload(1, 16, 256, 64, kl_coef=0.001, lora_rank=8),
+    "math": Workload(4, 8, 64, 160, ignore_eos=False),
+}
+
+
+def word_tokenizer(size: int) -> Any:
+    """One token a word, and a chat template that adds none. Its end token is 0."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    words = ["</s>", *_WORDS, *(f"word{number}" for number in range(size - 1 - len(_WORDS)))]
     core = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, "word0"))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>").save_pretrained(folder)
+    template = "{% for message in messages %}{{ message.content }} {% endfor %}"
+    return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>", chat_template=template)
+
+
+def random_model(folder: Path, vocab_size: int = 512, **shape: Any) -> str:
+    """A small Llama that reads one token a word of the benchmarks' prompts."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM, logging
+
+    logging.disable_progress_bar()
+    word_tokenizer(vocab_size).save_pretrained(folder)
     sizes = {
         "hidden_size": 32,
         "intermediate_size": 64,
@@ -32,9 +81,24 @@ def random_model(folder: Path, **shape: Any) -> str:
         "num_attention_heads": 2,
     } | shape
     torch.manual_seed(0)
-    config = AutoConfig.for_model("llama", vocab_size=len(words), eos_token_id=0, **sizes)
+    config = AutoConfig.for_model("llama", vocab_size=vocab_size, eos_token_id=0, **sizes)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     return str(folder)
+
+
+def reduced_model(folder: Path, layers: int) -> str:
+    """SmolLM2-135M's shape with fewer than its 30 layers. The head shrinks too, and so keeps its share."""
+    return random_model(
+        folder,
+        vocab_size=round(49152 * layers / 30 / 64) * 64,
+        hidden_size=576,
+        intermediate_size=1536,
+        num_hidden_layers=layers,
+        num_attention_heads=9,
+        num_key_value_heads=3,
+        max_position_embeddings=8192,
+        tie_word_embeddings=True,
+    )
 
 
 def common_arguments(

@@ -1,0 +1,38 @@
+"""The speeds that an H100 is to reach."""
+
+from typing import Any
+
+
+def marks_of(speed: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    """From the results of the speed tasks. Compiled layers count where they are faster."""
+
+    def figure(task: str, name: str) -> float | None:
+        return speed.get(task, {}).get(name)
+
+    def ratio(slower: float | None, faster: float | None) -> float | None:
+        return slower / faster if slower and faster else None
+
+    best = min(("cohort", "compiled"), key=lambda task: figure(task, "update_s") or float("inf"))
+    baseline = "trl" if figure("trl", "step_s") else "transformers"
+    sharing = ratio(figure("without_sharing", "update_s"), figure("cohort", "update_s"))
+    if figure("without_sharing", "gradient_checkpointing") != figure("cohort", "gradient_checkpointing"):
+        sharing = None
+    step = ratio(figure(baseline, "step_s"), figure(best, "step_s"))
+    found = {
+        "sharing": (sharing, 2.5, "the update, times as fast as without sharing"),
+        "share_of_peak": (
+            figure(best, "share_of_peak"),
+            0.4,
+            f"the update's share of peak arithmetic ({best})",
+        ),
+        "step": (step, 3.0, f"the step, times as fast as {baseline} ({best})"),
+    }
+    return {
+        name: {
+            "status": "not measured" if value is None else "met" if value >= needed else "NOT MET",
+            "what": what,
+            "value": value,
+            "needed": needed,
+        }
+        for name, (value, needed, what) in found.items()
+    }

@@ -1,0 +1,129 @@
+"""Each technique, and how to turn it off from outside the product."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from typing import Any, Literal
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+
+from benchmarks.measuring import NotReached, replaced
+from benchmarks.rig import PHASES
+from workers.attention import PackedAttention
+from workers.head import HeadSettings, score_logits
+from workers.packing import Pack
+from workers.policy import Policy
+from workers.records import Group
+from workers.rollout.engine import Sampling
+
+Off = Callable[[], AbstractContextManager[object]]
+
+
+@dataclass(frozen=True)
+class Technique:
+    label: str
+    # Which summary row it belongs to.
+    kind: Literal["sharing", "kernel", "other"]
+    # Those of `PHASES` that it touches.
+    phases: Sequence[str]
+    off: Off
+    # Whether it acts while the model loads. It is then turned off in a process of its own.
+    at_load: bool = False
+
+
+def _apart(_: object, groups: list[Group]) -> list[Group]:
+    return [Group(group.prompt_ids, [response]) for group in groups for response in group.responses]
+
+
+def _full_logits(policy: Policy, pack: Pack, head: HeadSettings) -> tuple[Tensor, Tensor]:
+    hidden = policy.hidden_states(policy.feed(pack), PackedAttention(pack.segments, policy.device))
+    logits = policy.model.get_output_embeddings()(hidden)[pack.predictors]
+    return score_logits(logits.float() / head.temperature, torch.tensor(pack.targets))
+
+
+def _multinomial(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
+    logprobs = logits.log_softmax(-1)
+    tokens = torch.multinomial(logprobs.exp(), 1)
+    return tokens[:, 0], logprobs.gather(-1, tokens)[:, 0]
+
+
+def _unfused_adamw() -> AbstractContextManager[None]:
+    step = torch.optim.AdamW.step
+
+    def unfused(adamw: Any) -> None:
+        with ExitStack() as stack:
+            for group in adamw.param_groups:
+                stack.enter_context(patch.dict(group, fused=False))
+            step(adamw)
+
+    return replaced("torch.optim.AdamW.step", unfused)
+
+
+_MODEL = ("gen", "ref", "passes")
+
+# fmt: off
+TECHNIQUES = {
+    "share-passes": Technique(
+        "Shared prompt in the passes", "sharing", ("ref", "passes"),
+        lambda: replaced("benchmarks.rig.Rig.for_passes", _apart),
+    ),
+    "share-sampler": Technique(
+        "Shared prompt in the sampler", "sharing", ("gen",),
+        lambda: replaced("benchmarks.rig.Rig.for_sampler", _apart),
+    ),
+    "old-pass": Technique(
+        "No pass for old log-probs", "other", ("old",),
+        lambda: replaced("benchmarks.rig.Rig.needs_old_pass", lambda _: True),
+    ),
+    "head": Technique(
+        "Head on responses, in chunks", "kernel", ("ref", "passes"),
+        lambda: replaced("workers.policy.Policy.forward", _full_logits),
+    ),
+    "onednn": Technique(
+        "oneDNN's products", "kernel", _MODEL,
+        lambda: replaced("workers.matmul.cpu_prefers_onednn", lambda: False),
+    ),
+    "packed": Technique(
+        "Packed weights in decoding", "kernel", ("gen",),
+        lambda: replaced("workers.rollout.torch_engine.packed_weights", lambda *_: nullcontext()),
+    ),
+    "adamw": Technique("Fused AdamW", "kernel", ("adamw",), _unfused_adamw),
+    "sampling": Technique(
+        "Sampling by the inverse CDF", "kernel", ("gen",),
+        lambda: replaced("workers.rollout.decoder.choose_tokens", _multinomial),
+    ),
+    "attention": Technique(
+        "Merged attention", "kernel", _MODEL,
+        lambda: replaced("workers.attention_kernels.has_merging_kernel", lambda *_: False),
+    ),
+    "malloc": Technique(
+        "glibc keeps freed memory", "kernel", PHASES,
+        lambda: replaced("workers.hybrid.reuse_freed_memory", lambda: None), at_load=True,
+    ),
+}
+# fmt: on
+
+
+def _all_of(kind: Literal["sharing", "kernel"], label: str) -> Technique:
+    members = [own for own in TECHNIQUES.values() if own.kind == kind]
+
+    @contextmanager
+    def off() -> Iterator[None]:
+        # One patch may well cut off the way to another. Each is checked in its own row.
+        with ExitStack() as stack:
+            for own in members:
+                stack.enter_context(suppress(NotReached))
+                stack.enter_context(own.off())
+            yield
+
+    phases = [phase for phase in PHASES if any(phase in own.phases for own in members)]
+    return Technique(label, "other", phases, off, any(own.at_load for own in members))
+
+
+ROWS = TECHNIQUES | {
+    "sharing": _all_of("sharing", "All sharing, with kernels on"),
+    "kernels": _all_of("kernel", "All kernels, with sharing on"),
+    "noise": Technique("Nothing, which shows the noise", "other", PHASES, nullcontext),
+}

@@ -1,0 +1,286 @@
+"""The benchmark programs, on tiny models. No test depends on how fast anything is."""
+
+import json
+import os
+import subprocess
+import sys
+import warnings
+from contextlib import nullcontext
+from dataclasses import replace
+
+import pytest
+import torch
+
+from benchmarks import ablation, decode, gpu_check, growth, step_time
+from benchmarks.gpu import tasks
+from benchmarks.gpu.marks import marks_of
+from benchmarks.gpu.syncs import host_syncs
+from benchmarks.measuring import ROOT, in_fresh_process, peak_gib, replaced
+from benchmarks.techniques import ROWS, Technique
+from benchmarks.timed_runs import Run, Step
+from benchmarks.word_problems import chat_length, prompts_of
+from benchmarks.workloads import Workload, random_model, reduced_model
+from tests.tiny import tiny_tokenizer
+from workers import arithmetic, attention, head
+from workers.arithmetic import Costs, Lengths
+from workers.loading import load_outline
+from workers.rollout import decoder
+
+SMALL = Workload(2, 3, 12, 5, kl_coef=0.001)
+# The libraries of Cohort and its tests that neither torch nor transformers brings, but for PIL and psutil.
+ABSENT = "ray vllm wandb hydra omegaconf pytest peft datasets pyarrow pydantic tensorboard jsonschema trl"
+# A new process runs this file's top level again, so it holds for the one that does the work too.
+GPU_CHECK = """
+import socket, sys
+sys.modules.update(dict.fromkeys({absent!r}.split()))
+socket.socket.connect = socket.getaddrinfo = None
+{planted}
+if __name__ == "__main__":
+    from benchmarks.gpu_check import main
+    sys.exit(main())
+"""
+# One check that fails, one whose process dies, and one that raises.
+FAULTS = """
+if __name__ != "__main__":
+    import os
+    from benchmarks.gpu.exactness import Checks
+    from workers import head
+    backward = head._ChunkedHead.backward
+    head._ChunkedHead.backward = staticmethod(lambda ctx, chosen, entropy: backward(ctx, 2 * chosen, entropy))
+    Checks.splitting = lambda self: os._exit(1)
+    Checks.graphs = lambda self: 1 / 0
+"""
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return random_model(tmp_path_factory.mktemp("model"), num_hidden_layers=2, initializer_range=0.2)
+
+
+def last_json(capsys):
+    return json.loads(capsys.readouterr().out.splitlines()[-1])
+
+
+def run_gpu_check(folder, *arguments, planted=""):
+    (script := folder / "check.py").write_text(GPU_CHECK.format(absent=ABSENT, planted=planted))
+    command = [
+        sys.executable,
+        script,
+        "--device",
+        "cpu",
+        "--tiny",
+        "--output",
+        folder / "out.json",
+        *arguments,
+    ]
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
+    assert (folder / "out.json").exists(), done.stderr
+    return done, json.loads((folder / "out.json").read_text())
+
+
+def statuses(part):
+    return {name: found["status"] for name, found in part.items()}
+
+
+def test_gpu_check_needs_only_torch_and_transformers(tmp_path):
+    done, report = run_gpu_check(tmp_path, "--no-compile")
+    assert done.returncode == 0, done.stdout
+    assert list(statuses(report["exactness"]).values()) == (["passed"] * 5 + ["does not apply"] * 3) * 5
+    speed = report["speed"]
+    assert speed["trl"]["status"] == "does not apply"
+    for other in ("without_sharing", "transformers"):
+        assert speed[other]["gradient_norm"] == pytest.approx(speed["cohort"]["gradient_norm"], rel=0.02)
+    assert report["marks"]["step"]["value"] == speed["transformers"]["step_s"] / speed["cohort"]["step_s"]
+
+
+@pytest.mark.stack
+def test_a_failing_check_hides_no_other(tmp_path):
+    done, report = run_gpu_check(tmp_path, "--families", "llama", "--no-compile", "--profile", planted=FAULTS)
+    assert done.returncode == 1
+    assert list(statuses(report["exactness"]).values()) == [
+        *("passed", "passed", "FAILED", "ERROR", "passed", "ERROR"),
+        *("does not apply", "does not apply"),
+    ]
+    assert "Not passed: llama/gradient, llama/splitting, llama/graphs" in done.stdout
+    assert report["speed"]["profile"]["update_kernels"][0] in done.stdout
+
+
+@pytest.mark.stack
+def test_gpu_check_keeps_its_deadline(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setattr(gpu_check, "_CHECK_SECONDS", (1000, 1000))
+    monkeypatch.setattr(gpu_check, "_SPEED_SECONDS", {"cohort": (0, 0.001)})
+    output = tmp_path / "out.json"
+    assert gpu_check.main(["--device", "cpu", "--tiny", "--output", str(output)]) == 1
+    report = json.loads(output.read_text())
+    assert set(statuses(report["exactness"]).values()) == {"out of time"}
+    assert report["speed"]["cohort"]["reason"] == "it was stopped"
+    assert set(statuses(report["marks"]).values()) == {"not measured"}
+
+
+def _without(field):
+    layer = attention.Layer
+    return attention, "Layer", lambda *values: replace(layer(*values), **{field: None})
+
+
+def _hotter_sampler():
+    choose = decoder.choose_tokens
+    return decoder, "choose_tokens", lambda logits, *rest: choose(logits * 0.9, *rest)
+
+
+def _lost_prompt_gradient():
+    call = attention.PackedAttention.__call__
+    return attention.PackedAttention, "__call__", lambda *own: call(*own[:3], own[3].detach(), own[4])
+
+
+def _hotter_head():
+    finish = head.finish_logits
+    return head, "finish_logits", lambda *values: finish(*values).mul_(0.95)
+
+
+@pytest.mark.parametrize(
+    ("family", "check", "fault"),
+    [
+        ("mistral", "logprobs", lambda: _without("window")),
+        ("gemma2", "logprobs", lambda: _without("softcap")),
+        ("llama", "entropy", _hotter_head),
+        ("llama", "gradient", _lost_prompt_gradient),
+        ("qwen3", "sampler", _hotter_sampler),
+    ],
+)
+def test_exactness_checks_see_a_planted_fault(monkeypatch, family, check, fault):
+    monkeypatch.setattr(tasks, "_held", {})
+    monkeypatch.setattr(*fault())
+    assert tasks.perform("cpu", True, family, check)["status"] == "FAILED"
+
+
+def test_syncs_are_listed_by_line(device):
+    with host_syncs(device) as (watch, lines):
+        value = torch.ones(1, device=device)
+        watch(True)
+        warnings.warn("something else", stacklevel=1)
+        if device.type == "cuda":
+            value.item()
+        else:
+            warnings.warn("called a synchronizing CUDA operation", stacklevel=1)
+    assert [line.rpartition(":")[0] for line in lines] == [__file__]
+
+
+def test_marks_compare_like_with_like():
+    speed = {
+        "cohort": {"update_s": 2.0, "step_s": 6.0, "share_of_peak": 0.3, "gradient_checkpointing": False},
+        "compiled": {"update_s": 1.0, "step_s": 5.0, "share_of_peak": 0.6},
+        "without_sharing": {"update_s": 4.0, "gradient_checkpointing": False},
+        "trl": {"status": "ERROR"},
+        "transformers": {"step_s": 15.0},
+    }
+    found = [(mark["value"], mark["status"]) for mark in marks_of(speed).values()]
+    assert found == [(2.0, "NOT MET"), (0.6, "met"), (3.0, "met")]
+    speed["without_sharing"]["gradient_checkpointing"] = True
+    assert marks_of(speed)["sharing"]["status"] == "not measured"
+
+
+def test_every_technique_can_be_turned_off_with_the_same_result(model):
+    names = [name for name, technique in ROWS.items() if not technique.at_load]
+    rows = ablation.ablate(model, SMALL, names, 1)["without"]
+    assert {name: row.get("same") for name, row in rows.items()} == dict.fromkeys(names, True)
+
+
+def test_ablation_notices_a_changed_result_and_an_idle_patch(model, monkeypatch):
+    off = {
+        "wrong": lambda: replaced("workers.head.finish_logits", lambda output, *_: output * 0.99),
+        "idle": lambda: replaced("workers.hybrid.start_vllm", nullcontext),
+    }
+    for name, own in off.items():
+        monkeypatch.setitem(ROWS, name, Technique(name, "other", ("passes",), own))
+    rows = ablation.ablate(model, SMALL, list(off), 1)["without"]
+    assert rows["wrong"]["same"] is False
+    assert rows["idle"] == {"not_measured": "workers.hybrid.start_vllm was never called"}
+
+
+@pytest.mark.stack
+def test_ablation_of_what_acts_at_load(model, capsys):
+    assert ablation.main(["malloc", "kernels", "--model", model, "--workload", "lora", "--repeats", "1"]) == 0
+    assert [row["same"] for row in last_json(capsys)["without"].values()] == [True, True]
+
+
+def test_the_reduced_model_keeps_the_heads_share(tmp_path):
+    costs = arithmetic.costs_of(load_outline(reduced_model(tmp_path, 1), False))
+    assert costs.head / costs.layers == pytest.approx(49152 * 576 / 106_168_320, rel=0.02)
+
+
+def test_a_process_has_a_peak_of_its_own():
+    assert 0 < in_fresh_process(peak_gib) < 0.1 < peak_gib()
+
+
+def test_prompts_have_their_length_and_end_with_a_question():
+    tokenizer = tiny_tokenizer()
+    prompts = prompts_of(tokenizer, 6, 400)
+    assert len(set(prompts)) == 6
+    assert all(385 <= chat_length(tokenizer, own) <= 400 and own.endswith("?") for own in prompts)
+
+
+def test_a_step_is_one_update_and_the_next_sampling():
+    def step(seconds, length, scores):
+        return Step({"gen": seconds, "update_actor": 10 * seconds}, [length] * 2, scores, seconds)
+
+    steps = [step(1, 3, [0, 1]), step(2, 4, [0, 1]), step(3, 5, [1, 1]), step(4, 6, [0, 1])]
+    run = Run(steps, [5, 100, 123, 157], 0, 0)
+    assert (run.step_s, run.phase_s("gen"), run.phase_s("update_actor")) == (28.5, 3.5, 25)
+
+    costs, work = Costs(7, 0, 5, 3, {None: 1}), Workload(1, 2, 10, 6)
+    four, five, six = (arithmetic.forward(costs, [Lengths(10, [size] * 2)]) for size in (4, 5, 6))
+    # A backward pass is two forward ones. The third step's equal scores need none, unless there is a KL loss.
+    assert step_time.necessary_operations(costs, work, run, [10] * 4) == (3 * four + five + five + six) / 2
+    with_kl = step_time.necessary_operations(costs, replace(work, kl_coef=0.1), run, [10] * 4)
+    assert with_kl == (4 * four + 4 * five + five + six) / 2
+
+
+@pytest.mark.stack
+def test_step_time_runs_the_trainer(model, capsys):
+    assert step_time.main(["chat", "--model", model, "--steps", "3"]) == 0
+    ours = last_json(capsys)["cohort"]
+    costs = arithmetic.costs_of(load_outline(model, False))
+    # Sampling, the reference, and three for training.
+    assert ours["necessary_tflop"] * 1e12 == pytest.approx(
+        5 * arithmetic.forward(costs, [Lengths(256, [64] * 8)] * 2)
+    )
+    assert ours["response_tokens"] == 64
+    assert min(ours[name] for name in ("gen_s", "ref_s", "update_actor_s", "start_up_s", "peak_gib")) > 0
+
+
+@pytest.mark.stack
+def test_growth_gives_each_point_its_own_peak(model, capsys):
+    assert growth.main(["--model", model, "--sizes", "n", "--factors", "10"]) == 0
+    usual, grown = last_json(capsys).values()
+    assert (usual["tokens"], grown["tokens"]) == (5120, 51200)
+    assert grown["peak_gib"] > usual["peak_gib"]
+
+
+@pytest.mark.stack
+def test_decode_times_both_kinds_of_batch(model, capsys):
+    assert (
+        decode.main(["--model", model, "--engines", "torch", "--threads", "1", "--response-tokens", "8"]) == 0
+    )
+    found = last_json(capsys)["torch"]
+    assert len(found) == 2
+    for own in found.values():
+        seconds = own["prefill_s"] + 32 * 7 / own["decoding_tokens_per_s"]
+        assert own["overall_tokens_per_s"] == pytest.approx(32 * 8 / seconds)
+
+
+@pytest.mark.parametrize(
+    ("program", "arguments", "message"),
+    [
+        (ablation, ["nothing"], "there is no row nothing"),
+        (step_time, ["chat", "--tune-trl"], "--trl-python must name"),
+        (step_time, ["chat", "--steps", "2"], "must be 3 or more"),
+        (gpu_check, ["--output", "out.json", "--device", "cpu"], "needs --tiny"),
+        (gpu_check, ["--output", "no/such/folder.json"], "in a folder that exists"),
+    ],
+)
+def test_bad_arguments_are_refused(capsys, program, arguments, message):
+    with pytest.raises(SystemExit, match="2"):
+        program.main(arguments)
+    assert message in capsys.readouterr().err
