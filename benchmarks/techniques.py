@@ -86,8 +86,8 @@ TECHNIQUES = {
         lambda: replaced("workers.matmul.cpu_prefers_onednn", lambda: False),
     ),
     "packed": Technique(
-        "Packed weights in decoding", "kernel", ("gen",),
-        lambda: replaced("workers.rollout.torch_engine.packed_weights", lambda *_: nullcontext()),
+        "Joined, packed decode weights", "kernel", ("gen",),
+        lambda: replaced("workers.rollout.torch_engine.prepared_for_decoding", lambda *_: nullcontext()),
     ),
     "adamw": Technique("Fused AdamW", "kernel", ("adamw",), _unfused_adamw),
     "sampling": Technique(
@@ -97,6 +97,10 @@ TECHNIQUES = {
     "attention": Technique(
         "Merged attention", "kernel", _MODEL,
         lambda: replaced("workers.attention_kernels.has_merging_kernel", lambda *_: False),
+    ),
+    "fused": Technique(
+        "Fused norm and MLP", "kernel", _MODEL,
+        lambda: replaced("workers.policy.use_fused_layers", lambda _: None), at_load=True,
     ),
     "malloc": Technique(
         "glibc keeps freed memory", "kernel", PHASES,

@@ -28,7 +28,9 @@ from workers.rollout import decoder
 
 SMALL = Workload(2, 3, 12, 5, kl_coef=0.001)
 # The libraries of Cohort and its tests that neither torch nor transformers brings, but for PIL and psutil.
-ABSENT = "ray vllm wandb hydra omegaconf pytest peft datasets pyarrow pydantic tensorboard jsonschema trl"
+ABSENT = (
+    "ray vllm wandb hydra omegaconf pytest peft datasets pyarrow pydantic tensorboard jsonschema trl psutil"
+)
 # A new process runs this file's top level again, so it holds for the one that does the work too.
 GPU_CHECK = """
 import socket, sys

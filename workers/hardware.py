@@ -5,7 +5,6 @@ import os
 import platform
 from pathlib import Path
 
-import psutil
 import torch
 
 
@@ -19,7 +18,7 @@ def total_memory(device: torch.device) -> int:
     """In bytes. On a CPU, a container's or a scheduler's limit counts, not the whole machine."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    return min([psutil.virtual_memory().total, *_control_group_limits()])
+    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *_control_group_limits()])
 
 
 def _control_group_limits() -> list[int]:

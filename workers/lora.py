@@ -85,6 +85,7 @@ def add_layers(model: PreTrainedModel, config: LoraConfig, adapter: str = _TRAIN
     shown = targets if isinstance(targets, str) else f"[{','.join(sorted(targets or ()))}]"
     advice = f"Set {_KEYS}.target_modules to a list from: {', '.join(_linear_layer_names(model))}."
     inside = {id(module) for module in model.base_model.modules()}
+    linear = [f".{name}" for name, module in model.named_modules() if _is_linear(module)]
     config = copy.deepcopy(config)
     config.fan_in_fan_out = any(type(module).__name__ == "Conv1D" for module in model.modules())
     try:
@@ -103,7 +104,7 @@ def add_layers(model: PreTrainedModel, config: LoraConfig, adapter: str = _TRAIN
         if isinstance(layer.base_layer, nn.Linear):
             layer.forward = MethodType(_adapted, layer)  # type: ignore[method-assign]
     for target in [] if isinstance(targets, str) else sorted(targets or ()):
-        if not any(f".{name}".endswith(f".{target}") for name in layers):
+        if not any(name.endswith(f".{target}") for name in linear):
             raise WorkerError(f"The LoRA target {target} matches no layer. {advice}")
 
 

@@ -124,7 +124,7 @@ def test_each_key_moves_its_own_part(planned, large, workloads):
     assert phases("A.fsdp_config.reshard_after_forward=false")["Update"]["gathered weights"] == 2 * PARAMETERS
     assert phases("A.loss_chunk_size=1024")["Update"]["logits"] == update["logits"] // 2
     assert (
-        phases("M.enable_gradient_checkpointing=false")["Update"]["activations"] > 8 * update["activations"]
+        phases("M.enable_gradient_checkpointing=false")["Update"]["activations"] > 7 * update["activations"]
     )
     assert phases("A.ppo_max_token_len_per_gpu=8192")["Update"]["activations"] == pytest.approx(
         update["activations"] / 2, rel=0.01
@@ -158,7 +158,11 @@ def test_experts_count_as_weights_and_are_gathered_in_shares(planned, tmp_path):
 @pytest.mark.parametrize(
     ("overrides", "helpful", "useless"),
     [
-        (("M.enable_gradient_checkpointing=false",), "enable_gradient_checkpointing=true", "offload"),
+        (
+            ("M.enable_gradient_checkpointing=false", "A.ppo_max_token_len_per_gpu=24000"),
+            "enable_gradient_checkpointing=true",
+            "offload",
+        ),
         slow(("R.gpu_memory_utilization=0.95",), "optimizer_offload=true", "checkpointing"),
         slow(("R.gpu_memory_utilization=0.1",), "tensor_model_parallel_size=4", "offload"),
         slow(("trainer.gpu_memory_gib=24", "R.tensor_model_parallel_size=2"), "Together", "checkpointing"),

@@ -25,7 +25,7 @@ class _Joint:
             if len(layers) > 1
             else layers[0].weight.detach()
         )
-        biases = [layer.bias for layer in layers if layer.bias is not None]
+        biases = [layer.bias.detach() for layer in layers if layer.bias is not None]
         self._bias = torch.cat(biases) if biases else None
         self._is_left = rows <= _FEW_ROWS and weight.dtype == torch.float32 and not matmul.has_avx512()
         self._weight = weight if self._is_left else torch.ops.mkldnn._reorder_linear_weight(weight, rows)
