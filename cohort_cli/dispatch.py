@@ -50,8 +50,9 @@ def _unknown(typed: str, word: str, names: list[str]) -> str:
     # A key's value may be a secret.
     if "=" in word or word.startswith("-"):
         return f"`{typed}` takes {choices} before any key or flag."
-    (nearest,) = difflib.get_close_matches(word.lower(), names, n=1, cutoff=0)
-    return f"`{typed}` has no {word!r}. The nearest is `{typed} {nearest}`. It takes {choices}."
+    close = difflib.get_close_matches(word.lower(), names, n=1)
+    nearest = f" The nearest is `{typed} {close[0]}`." if close else ""
+    return f"`{typed}` has no {word!r}.{nearest} It takes {choices}."
 
 
 def _show_version() -> int:

@@ -80,6 +80,7 @@ def test_every_preprocessor_is_offered_and_names_the_command_as_typed(tmp_path, 
     [
         ("trian a=1", "The nearest is `cohort train`"),
         ("evaluate", "The nearest is `cohort eval`"),
+        ("data", "has no 'data'. It takes one of"),
         ("prep GSM", "The nearest is `cohort prep gsm8k`"),
         ("api_key=sk-123 train", "before any key or flag"),
         ("'\x1b[2J'", "has no '\\x1b[2J'"),

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from data_prep.invocation import command_name
-from trainer import checkpoints
+from trainer import checkpoints, run_folder
 from trainer.config.keys import ACTOR, MODEL, flatten
 from trainer.console import Console
 from trainer.errors import UserError
@@ -24,6 +24,15 @@ def export(source: Path, target: Path, *, adapter_only: bool = False, base_model
     if steps := checkpoints.steps_in(source):
         newest = checkpoints.folder_of(source, steps[-1])
         raise UserError(f"{source} is a run folder. Give one of its checkpoints, such as {newest}.")
+    if (source / run_folder.FINAL_MODEL).is_dir():
+        raise UserError(
+            f"{source} is a run folder with no checkpoint. Its model needs no export: "
+            f"it is in {source / run_folder.FINAL_MODEL}."
+        )
+    if (source / run_folder.METRICS).exists():
+        raise UserError(
+            f"{source} is a run folder with no checkpoint. A run saves them if trainer.save_freq is set."
+        )
     checkpoint = checkpoints.read(source)
     if not checkpoint.origin.adapter and (adapter_only or base_model):
         flag = "--adapter-only" if adapter_only else "--base-model"

@@ -38,9 +38,12 @@ def decide_autos(config: Config) -> Config:
     engine = (
         "vllm" if workers.rollout.server_url or (on_gpu and importlib.util.find_spec("vllm")) else "torch"
     )
-    sources = config.reward.model_dump()["sources"]
-    for own in (source["reward_model"]["rollout"] for source in sources.values()):
-        own["dtype"] = decided(own["dtype"], usual)
+    reward = config.reward.model_dump()
+    for source in (reward, *reward["sources"].values()):
+        # With no model to run, a decided value would be an idle key to whoever reads the saved config.
+        if source["reward_model"]["enable"] and not source["remote"]["url"]:
+            own = source["reward_model"]["rollout"]
+            own["dtype"] = decided(own["dtype"], usual)
     return config.replace(
         {
             "trainer.device": "cuda" if on_gpu else "cpu",
@@ -51,8 +54,8 @@ def decide_autos(config: Config) -> Config:
             f"{ACTOR}.loss_chunk_size": workers.actor.loss_chunk_size or (2048 if on_gpu else 512),
             f"{ROLLOUT}.name": decided(workers.rollout.name, engine),
             f"{ROLLOUT}.dtype": decided(workers.rollout.dtype, actor_dtype),
-            f"{REWARD_MODEL}.rollout.dtype": decided(config.reward.reward_model.rollout.dtype, usual),
-            "reward.sources": sources,
+            f"{REWARD_MODEL}.rollout.dtype": reward["reward_model"]["rollout"]["dtype"],
+            "reward.sources": reward["sources"],
         }
     )
 

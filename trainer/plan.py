@@ -220,6 +220,11 @@ class Planner(Steps):
         if schedule.total_steps:
             self.notes += doubts(config, self.algorithm, schedule.total_steps)
             self.notes += _doubts_about_workers(config, cluster_of(config))
+            if config.trainer.save_freq < 1 and not config.trainer.save_final_model:
+                self.notes.append(
+                    "This run saves no weights. Set trainer.save_final_model=true, or trainer.save_freq for "
+                    "checkpoints."
+                )
         return schedule
 
     @step

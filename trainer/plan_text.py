@@ -45,10 +45,21 @@ def describe(plan: Plan) -> dict[str, str]:
         "Micro-batches": _micro_batches(plan),
         "Steps": f"{plan.schedule.total_steps:,} in total; an epoch has {steps_an_epoch:,}"
         + (f" and drops the last {remainder} rows" if remainder and plan.buffer.draws_whole_batches else ""),
+        **_validations(plan),
         "Checkpoints": _checkpoints(plan),
         "Final model": "saved" if config.trainer.save_final_model else "not saved (trainer.save_final_model)",
     }
     return lines | ({} if config.trainer.val_only else training) | {"Run folder": str(output_folder(config))}
+
+
+def _validations(plan: Plan) -> dict[str, str]:
+    trainer = plan.config.trainer
+    if not plan.config.validates:
+        return {}
+    if trainer.test_freq < 1:
+        return {"Validates": "only before training (trainer.test_freq)"}
+    first = "before training, " if trainer.val_before_train else ""
+    return {"Validates": f"{first}every {trainer.test_freq} steps, and after the last"}
 
 
 def _checkpoints(plan: Plan) -> str:
@@ -72,7 +83,8 @@ def _machine(plan: Plan) -> str:
         device = f"cuda ({torch.cuda.get_device_name()})" if torch.cuda.is_available() else "cuda"
     else:
         onednn = cpu_prefers_onednn() and not plan.plain_path and plan.workers.compute_dtype == torch.float32
-        device = f"cpu ({torch.get_num_threads()} threads{', oneDNN' if onednn else ''})"
+        threads = torch.get_num_threads()
+        device = f"cpu ({threads} thread{'s' * (threads > 1)}{', oneDNN' if onednn else ''})"
     return (
         f"{cluster.trainers.count} worker{'s' * (cluster.trainers.count > 1)} on {device}; "
         f"actor in {workers.actor.fsdp_config.dtype}, "

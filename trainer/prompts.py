@@ -29,6 +29,7 @@ class Prompt:
     token_ids: Sequence[int]
     # Reads them, since most who ask for a prompt do not need its images.
     images: Callable[[], Sequence[Image]] = tuple
+    image_checksums: tuple[int, ...] = ()
 
     def request(self, seed: tuple[int, ...], begun: Sequence[Response] = ()) -> Request:
         return Request(list(self.token_ids), seed, begun, self.images())
@@ -48,9 +49,9 @@ class Prompts:
 
     def __getitem__(self, place: int) -> Prompt:
         index, (start, end) = int(self._indices[place]), self._spans[place].tolist()
-        return Prompt(
-            index, self._rows[index], array("i", self._ids[start:end].tobytes()), partial(self._images, index)
-        )
+        ids = array("i", self._ids[start:end].tobytes())
+        checksums = tuple(stored.checksum for stored in self._rows.images.get(index, ()))
+        return Prompt(index, self._rows[index], ids, partial(self._images, index), checksums)
 
     def __iter__(self) -> Iterator[Prompt]:
         return map(self.__getitem__, range(len(self)))
@@ -111,8 +112,7 @@ class PromptSet:
             question = prompt.question
             told = ascii((question.data_source, question.ground_truth, question.extra_info))
             checksum = zlib.crc32(told.encode(), checksum)
-        for images in self.prompts.stored_images:
-            checksum = zlib.crc32(array("I", [stored.checksum for stored in images]), checksum)
+            checksum = zlib.crc32(array("I", prompt.image_checksums), checksum)
         return f"{checksum:08x}"
 
     def describe(self) -> str:

@@ -37,7 +37,7 @@ def gamed(solution_str, extra_info, **_):
 
 def warnings_of(train, *overrides):
     (train.folder / "built.py").write_text(REWARDS)
-    run = train("trainer.save_final_model=false", "trainer.rollout_data_dir=null", *overrides)
+    run = train("trainer.rollout_data_dir=null", *overrides)
     found = [line.removeprefix("Warning: ") for line in run.err.splitlines()]
     for warning in found:
         keys = re.findall(r"\b(?:data|actor_rollout_ref|reward|algorithm|trainer)(?:\.\w+)+", warning)

@@ -31,7 +31,7 @@ _USAGE = f"""\
 A run needs at least:
   data.train_files=FILE                 prompts, as parquet or JSONL
   {MODEL}.path=MODEL    a transformers folder or a hub name
-To see one work first, run the quickstart: python -m trainer.main_ppo --config-name quickstart"""
+To see one work first, run the quickstart: cohort train --config-name quickstart"""
 
 
 @dataclass(frozen=True)

@@ -73,7 +73,9 @@ def load_settings(composed: DictConfig, typed_keys: Collection[str]) -> Loaded:
         usual = {key: reason for key, reason in idle_keys(config).items() if key != "eval"}
         unread = _unread(config)
         reasons = unread | {key: reason for key, reason in usual.items() if key not in unread}
-        return {key: reason for key, reason in reasons.items() if key not in stand_ins}
+        # A config file may well be a whole run's, with all that training reads.
+        expected = {key for key in _FOR_TRAINING if not any(is_under(key, typed) for typed in typed_keys)}
+        return {key: reason for key, reason in reasons.items() if key not in {*stand_ins, *expected}}
 
     return load(OmegaConf.create(nest(given | stand_ins)), typed_keys, idle)
 

@@ -76,7 +76,7 @@ def rescore(
             run_folder.append_metrics(draft, step, metrics[step])
         write_text(draft / run_folder.CONFIG, _config_text(config, folder, list(found)))
         run_folder.mark_finished(draft, "")
-    console.say(f"New dumps: {folder}\nTo read them: python -m trainer.report {shlex.quote(str(folder))}")
+    console.say(f"New dumps: {folder}\nTo read them: cohort report {shlex.quote(str(folder))}")
 
 
 @contextmanager
