@@ -78,7 +78,10 @@ TRAINER=(
 )
 
 # With CHECK=1, the run is checked and not started.
-COMMAND=trainer.main_ppo
-[[ ${CHECK:-0} == 0 ]] || COMMAND=trainer.check
+case ${CHECK:-0} in
+    0) COMMAND=trainer.main_ppo ;;
+    1) COMMAND=trainer.check ;;
+    *) echo "Error: CHECK=$CHECK must be 0 or 1." >&2 && exit 1 ;;
+esac
 
 exec "$PYTHON" -m "$COMMAND" "${DATA[@]}" "${ACTOR[@]}" "${ROLLOUT[@]}" "${REWARD[@]}" "${TRAINER[@]}" "$@"

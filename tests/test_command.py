@@ -48,7 +48,7 @@ def test_the_help_names_only_keys_that_exist():
     assert len(keys) > 5 and keys <= set(defaults())
 
 
-@pytest.mark.parametrize("name", ["export", "report", "rescore"])
+@pytest.mark.parametrize("name", ["check", "export", "report", "rescore"])
 def test_the_help_has_the_flags_that_the_command_takes(name, capsys):
     with pytest.raises(SystemExit):
         importlib.import_module(COMMANDS[name].module).main(["--help"])

@@ -179,6 +179,16 @@ def test_a_recipe_has_the_common_form(composed, arguments_of, recipe):
     assert arguments_of(recipe, CHECK=1) == arguments_of(recipe, CHECK=0) == arguments_of(recipe)
 
 
+@pytest.mark.parametrize("script", [*(f"{recipe}.sh" for recipe in RECIPES), "slurm/ray_job.sbatch"])
+def test_check_is_0_or_1_or_empty(script):
+    for value, is_refused in {"false": True, "00": True, "": False}.items():
+        variables = {"PATH": os.environ["PATH"], "PYTHON": "true", "CHECK": value}
+        done = subprocess.run(
+            ["bash", ROOT / "recipes" / script], env=variables, capture_output=True, text=True
+        )
+        assert (done.returncode == 1 and f"CHECK={value} must be 0 or 1" in done.stderr) == is_refused
+
+
 SKYWORK_VARIABLES = """
     TRAIN_FILE data.train_files data/full_hh_rlhf/rl/train.parquet
     TEST_FILE data.val_files data/full_hh_rlhf/rl/train.parquet

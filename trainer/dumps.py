@@ -1,19 +1,22 @@
 """The format of dumps, and where a run's are. Nothing heavy is imported, as a report must start at once."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from trainer.config.secrets import scrub
 from trainer.json_lines import Line, read_lines
 
 TRAINING, VALIDATION = "training", "validation"
 KEYS = {TRAINING: "trainer.rollout_data_dir", VALIDATION: "trainer.validation_data_dir"}
-# Where an evaluation keeps its dump.
-SAMPLES = "samples"
+# Where an evaluation keeps its dump, and the file that tells its folder from a run's.
+SAMPLES, EVALUATION_MARK = "samples", ".evaluation"
 
-# Whatever else a line holds is a part of the reward.
-FIELDS = frozenset(
+# Whatever else a line holds is a part of the reward. New fields take the prefix, and rename no part.
+_OWN_PREFIX = "cohort/"
+IMAGES = f"{_OWN_PREFIX}image_checksums"
+_FIELDS = frozenset(
     {
         *("input", "output", "gts", "score", "step", "uid", "data_source", "extra_info"),
         *("prompt_ids", "response_ids", "raw_prompt", "raw_output", "response_tokens", "response_ended"),
@@ -22,17 +25,49 @@ FIELDS = frozenset(
 )
 
 
-def part_fields(parts: Mapping[str, Any]) -> Line:
-    return {f"reward/{name}" if name in FIELDS else name: parts[name] for name in parts if name != "score"}
+def is_field(name: str) -> bool:
+    return name in _FIELDS or name.startswith(_OWN_PREFIX)
+
+
+def image_fields(checksums: Sequence[int]) -> Line:
+    return {IMAGES: [f"{checksum:08x}" for checksum in checksums]} if checksums else {}
+
+
+def part_fields(parts: Mapping[str, Any], secrets: list[str]) -> Line:
+    named = {f"reward/{name}" if is_field(name) else name: parts[name] for name in parts if name != "score"}
+    return _scrubbed(named, secrets)
+
+
+def _scrubbed(value: Any, secrets: list[str]) -> Any:
+    if isinstance(value, Mapping):
+        return {scrub(str(name), secrets): _scrubbed(item, secrets) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_scrubbed(item, secrets) for item in value]
+    # What JSON lacks, such as an exception, is written as its text.
+    return value if isinstance(value, int | float | None) else scrub(str(value), secrets)
 
 
 def parts_of(line: Line) -> Line:
-    return {name: value for name, value in line.items() if name not in FIELDS}
+    return {name: value for name, value in line.items() if not is_field(name)}
 
 
 def group_of(line: Line) -> str:
     """Older versions of verl write no `uid`."""
     return str(line.get("uid") or line.get("input"))
+
+
+def groups_in(file: Path, is_valid: Callable[[Line], bool], gaps: list[str]) -> Iterator[list[Line]]:
+    """In the order of their first lines.
+
+    verl interleaves groups. A first pass finds where each ends, so that only those still open take memory.
+    """
+    ends = {hash(group_of(line)): place for place, line in enumerate(read_lines(file, is_valid, []))}
+    begun: dict[str, list[Line]] = {}
+    for place, line in enumerate(read_lines(file, is_valid, gaps)):
+        begun.setdefault(group_of(line), []).append(line)
+        while begun and ends.get(hash(first := next(iter(begun))), place + 1) <= place:
+            yield begun.pop(first)
+    yield from begun.values()
 
 
 def length_of(line: Line) -> int | None:
@@ -52,7 +87,7 @@ def kind_of(file: Path) -> str:
 
 def folders_of(run: Path, config: Mapping[str, Any]) -> dict[str, Path | None]:
     """For each kind of dump that the run's flat config asks for, its folder if that can be found."""
-    if (run / SAMPLES).is_dir() and SAMPLES not in (Path(str(config.get(key))).name for key in KEYS.values()):
+    if (run / EVALUATION_MARK).exists():
         return {VALIDATION: run / SAMPLES}
     home = str(config.get("trainer.default_local_dir") or run)
     kinds = [VALIDATION] if config.get("trainer.val_only") else list(KEYS)

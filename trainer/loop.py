@@ -100,12 +100,12 @@ class Loop:
         metrics["training/global_step"] = step
         passes = {"actor": actor.passes, "critic": critic.passes}
         usage = [] if self._collector.failure else self._trainers.usage()
-        return metrics | self._meter.metrics(metrics["perf/total_num_tokens"], passes, timings, usage)
+        return metrics | self._meter.metrics(step, metrics["perf/total_num_tokens"], passes, timings, usage)
 
     def _keep_step(self, step: int, metrics: dict[str, float], failure: BaseException) -> None:
         """The step was trained, and collecting the next batch failed. After the last, nothing needs it."""
         if self._is_over and isinstance(failure, RewardError | HopelessFilter):
-            self._reporter.warn(f"A batch for a step after the last could not be collected: {failure}")
+            self._reporter.warn(f"A batch for a step after the last could not be collected: {failure}", step)
             self._rollouts.samplers.sync_weights(version=step)
             return
         if self._config.trainer.save_freq > 0:

@@ -40,16 +40,17 @@ class CountedRollouts(Rollouts):
 
 
 class Meter:
-    def __init__(self, plan: Plan, warn: Callable[[str], None]) -> None:
+    def __init__(self, plan: Plan, warn: Callable[[str, int | None], None]) -> None:
+        """`warn` takes a text and its step."""
         self._plan, self._warn = plan, warn
         self._costs: dict[str, Costs] = {}
         try:
             self._costs = _costs_by_role(plan.workers)
         except WorkerError as error:
-            warn(f"There is no perf/mfu, as the model's arithmetic cannot be counted. {error}")
+            warn(f"There is no perf/mfu, as the model's arithmetic cannot be counted. {error}", None)
 
     def metrics(
-        self, tokens: float, passes: dict[str, Passes], timings: Timings, usage: Sequence[Usage]
+        self, step: int, tokens: float, passes: dict[str, Passes], timings: Timings, usage: Sequence[Usage]
     ) -> dict[str, float]:
         """`passes` are those of each role's updates. `usage` is empty if the workers cannot be asked."""
         seconds = timings.seconds
@@ -61,7 +62,7 @@ class Meter:
             metrics["perf/sampled_tokens_per_second"] = timings.sampled_tokens / seconds["gen"]
         if not usage:
             return metrics
-        if self._costs and (peak := self._peak_rate(usage)):
+        if self._costs and (peak := self._peak_rate(step, usage)):
             for role, own in passes.items():
                 if own.forward:
                     needed = arithmetic.forward(self._costs[role], map(Lengths.of, own.forward))
@@ -74,7 +75,7 @@ class Meter:
         }
         return metrics | {name: size / _GIB for name, size in most.items() if size}
 
-    def _peak_rate(self, usage: Sequence[Usage]) -> float | None:
+    def _peak_rate(self, step: int, usage: Sequence[Usage]) -> float | None:
         """Of all trainers together."""
         if given := self._plan.config.trainer.peak_tflops:
             return given * 1e12 * len(usage)
@@ -82,7 +83,8 @@ class Meter:
             self._costs = {}
             self._warn(
                 f"There is no perf/mfu, as the peak rate of the {unknown.device_name} is not known. Set "
-                "trainer.peak_tflops to its dense rate in the actor's precision."
+                "trainer.peak_tflops to its dense rate in the actor's precision.",
+                step,
             )
             return None
         return sum(own.peak_rates[self._plan.workers.compute_dtype] for own in usage)

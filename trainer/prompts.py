@@ -11,7 +11,6 @@ import numpy as np
 from reward.records import Question
 from trainer.config.schema import Data
 from trainer.errors import UserError
-from trainer.image_column import Stored
 from trainer.image_places import ImageSpans, place_images
 from trainer.rendering import Renderer
 from trainer.rows import Rows
@@ -29,6 +28,7 @@ class Prompt:
     token_ids: Sequence[int]
     # Reads them, since most who ask for a prompt do not need its images.
     images: Callable[[], Sequence[Image]] = tuple
+    image_checksums: Sequence[int] = ()
 
     def request(self, seed: tuple[int, ...], begun: Sequence[Response] = ()) -> Request:
         return Request(list(self.token_ids), seed, begun, self.images())
@@ -48,9 +48,9 @@ class Prompts:
 
     def __getitem__(self, place: int) -> Prompt:
         index, (start, end) = int(self._indices[place]), self._spans[place].tolist()
-        return Prompt(
-            index, self._rows[index], array("i", self._ids[start:end].tobytes()), partial(self._images, index)
-        )
+        ids = array("i", self._ids[start:end].tobytes())
+        checksums = [stored.checksum for stored in self._rows.images.get(index, ())]
+        return Prompt(index, self._rows[index], ids, partial(self._images, index), checksums)
 
     def __iter__(self) -> Iterator[Prompt]:
         return map(self.__getitem__, range(len(self)))
@@ -58,14 +58,10 @@ class Prompts:
     def questions(self) -> Iterator[Question]:
         return map(self._rows.__getitem__, self._indices.data)
 
-    @cached_property
-    def stored_images(self) -> list[list[Stored]]:
-        """Of each prompt that has any."""
-        return [self._rows.images[index] for index in self._indices.data if index in self._rows.images]
-
     @property
     def most_images(self) -> int:
-        return max(map(len, self.stored_images), default=0)
+        images = self._rows.images
+        return max((len(images[index]) for index in self._indices.data if index in images), default=0)
 
     def _images(self, index: int) -> list[Image]:
         pairs = zip(self._rows.images.get(index, ()), self._image_spans.get(index, ()), strict=True)
@@ -105,15 +101,14 @@ class PromptSet:
 
     @cached_property
     def fingerprint(self) -> str:
-        checksum, separator = 0, array("i", [-1])
+        checksum, separator, images = 0, array("i", [-1]), array("I")
         for prompt in self.prompts:
             checksum = zlib.crc32(separator + array("i", prompt.token_ids), checksum)
             question = prompt.question
             told = ascii((question.data_source, question.ground_truth, question.extra_info))
             checksum = zlib.crc32(told.encode(), checksum)
-        for images in self.prompts.stored_images:
-            checksum = zlib.crc32(array("I", [stored.checksum for stored in images]), checksum)
-        return f"{checksum:08x}"
+            images.extend(prompt.image_checksums)
+        return f"{zlib.crc32(images, checksum):08x}"
 
     def describe(self) -> str:
         changes = {

@@ -10,10 +10,18 @@ from reward.records import Failure
 from trainer.config.schema import Config
 from trainer.config.secrets import find_secrets, scrub
 from trainer.console import Console
-from trainer.dumps import part_fields
+from trainer.dumps import image_fields, part_fields
 from trainer.experience import Experience
 from trainer.prompts import Prompt
-from trainer.run_folder import append_metrics, append_warning, dump_folders, logged_steps, write_dump
+from trainer.run_folder import (
+    append_metrics,
+    append_warning,
+    dump_folders,
+    given_warnings,
+    logged_steps,
+    outdated_metrics,
+    write_dump,
+)
 from trainer.scoring import ScoredGroup, Scorer
 from trainer.signals import Signals
 from trainer.trackers import Tables, Tracker
@@ -37,8 +45,8 @@ class Reporter:
     ) -> None:
         self._config, self._total_steps = config, total_steps
         self._folder, self._trackers, self._console, self._scorer = folder, trackers, console, scorer
-        self._signals = Signals(config)
-        self._signals.recall(map(json.loads, logged_steps(folder).values()))
+        self._signals = Signals(config, outdated_metrics(folder))
+        self._signals.recall(map(json.loads, logged_steps(folder).values()), given_warnings(folder))
         self._started, self._steps_done = time.monotonic(), steps_done
         self._dump_folders = dump_folders(config)
         self._secrets = list(find_secrets(config.model_dump()))
@@ -119,6 +127,7 @@ class Reporter:
     def _dump_lines(self, step: int, batch: Sequence[ScoredGroup]) -> Iterator[dict[str, Any]]:
         for item in batch:
             question, prompt_text = item.prompt.question, self._scorer.prompt_text(item.prompt)
+            images = image_fields(item.prompt.image_checksums)
             for response, score in zip(item.group.responses, item.scores, strict=True):
                 text, raw_text = self._scorer.text(response), self._scorer.text(response, keep_special=True)
                 fields = {
@@ -139,7 +148,7 @@ class Reporter:
                     "response_ended": response.ended,
                     "reward_seed": score.seed,
                 }
-                yield fields | part_fields(score.parts)
+                yield fields | images | part_fields(score.parts, self._secrets)
 
     def _show(self, kind: str, table: str, step: int, batch: Sequence[ScoredGroup], count: int) -> None:
         # Each prompt's first response, then each one's second, so that a few show the most variety.

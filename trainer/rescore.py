@@ -16,6 +16,14 @@ The keys are those of training, and start from their defaults. Give the whole re
 or start from a run's own:
   --config-path RUN --config-name config reward.missing_eos_penalty=0.5
 With algorithm.adv_estimator=grpo, the new dumps also have advantages."""
+# Hydra's flags that take a value, which would otherwise pass for DUMPS.
+_PASSED_ON = {
+    "--config-path": "-cp",
+    "--config-name": "-cn",
+    "--config-dir": "-cd",
+    "--cfg": "-c",
+    "--package": "-p",
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -37,7 +45,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "-o", "--output", type=Path, metavar="FOLDER", help="a new or empty folder (default: rescored/<n>)"
     )
+    for flag, short in _PASSED_ON.items():
+        parser.add_argument(flag, short, dest=flag, help=argparse.SUPPRESS)
     args, keys = parser.parse_known_args(arguments)
+    keys += [word for flag in _PASSED_ON if (value := getattr(args, flag)) for word in (flag, value)]
     # --help need not wait for torch.
     from trainer.command import Job, run_command
     from trainer.rescoring.settings import load_settings

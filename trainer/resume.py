@@ -10,7 +10,7 @@ from trainer import checkpoints
 from trainer.buffer import Buffer
 from trainer.checkpoints import Checkpoint, Origin, Progress
 from trainer.collection import Carried, Tally
-from trainer.config.keys import MODEL, ROLLOUT, Flat, flatten, shown
+from trainer.config.keys import ACTOR, MODEL, ROLLOUT, Flat, flatten, shown
 from trainer.config.schema import Config
 from trainer.config.secrets import redact
 from trainer.errors import UserError
@@ -38,6 +38,25 @@ _DECIDE_BUFFER = (
     *("reward.", "data.max_response_length", "data.mm_", "algorithm.adv_estimator"),
 )
 _DECIDE_VALIDATION = ("reward.", "data.val_", "data.mm_", "data.max_", f"{ROLLOUT}.val_kwargs.")
+# Stands among the changes when the training prompts are others.
+_ROWS = "rows:"
+_DECIDE_LENGTHS = (_ROWS, "data.max_response_length", f"{ROLLOUT}.ignore_eos")
+# The metrics that warnings follow over steps, by the start of their names, and what makes them incomparable.
+_DECIDE_METRICS = {
+    ("critic/score/", "reward/", "training/flat_group_ratio"): (_ROWS, *_DECIDE_BUFFER),
+    ("val-core/",): _DECIDE_VALIDATION,
+    ("response_length/clip_ratio",): _DECIDE_LENGTHS,
+    ("actor/entropy",): (
+        *_DECIDE_LENGTHS,
+        *(f"{ACTOR}.loss_agg_mode", f"{ACTOR}.loss_scale_factor", "data.train_batch_size"),
+        *(f"{ROLLOUT}.{name}:" for name in ("n", "temperature", "top_p", "top_k")),
+    ),
+    ("training/rollout_logprobs_diff_mean",): (
+        *(f"{ROLLOUT}.{name}:" for name in ("name", "dtype", "temperature", "top_p", "top_k", "server_url")),
+        *(f"{ROLLOUT}.partial_rollout", f"{ROLLOUT}.max_staleness", f"{ACTOR}.fsdp_config.dtype"),
+        *("actor_rollout_ref.hybrid_engine", "trainer.overlap_stages"),
+    ),
+}
 
 
 def find_checkpoint(
@@ -84,6 +103,13 @@ def _changed_settings(saved: dict[str, Any], config: Config) -> Iterator[str]:
 
 def _any_decides(changes: list[str], prefixes: tuple[str, ...]) -> bool:
     return any(change.startswith(prefixes) and not _LEAVE_SCORES.match(change) for change in changes)
+
+
+def changed_metrics(checkpoint: Checkpoint, origin: Origin, config: Config) -> list[str]:
+    """The starts of the names of metrics that will not compare with the saved run's."""
+    changes = list(_changed_settings(checkpoint.config, config))
+    changes += [_ROWS] if origin.prompts != checkpoint.origin.prompts else []
+    return [name for names, keys in _DECIDE_METRICS.items() if _any_decides(changes, keys) for name in names]
 
 
 def progress_to_continue(

@@ -43,7 +43,10 @@ def train(
         stack.enter_context(explaining_memory(plan))
         folder = stack.enter_context(run_folder.claim(plan.config, console.say))
         checkpoint = resume.find_checkpoint(plan.config)
-        if not _is_done(plan, folder, checkpoint, in_sweep, console):
+        require_within_schedule(plan, checkpoint)
+        if is_done(plan.config, folder, checkpoint, plan.training.fingerprint, in_sweep=in_sweep):
+            console.say(nothing_to_do(folder))
+        else:
             _carry_out(plan, folder, checkpoint, notes, console, stop)
 
 
@@ -61,26 +64,32 @@ def explaining_memory(plan: Plan) -> Iterator[None]:
         ) from error
 
 
-def _is_done(
-    plan: Plan, folder: Path, checkpoint: Checkpoint | None, in_sweep: bool, console: Console
-) -> bool:
-    """A run that left no checkpoint is skipped only in a sweep. Started by itself, it runs again."""
+def require_within_schedule(plan: Plan, checkpoint: Checkpoint | None) -> None:
     last, trainer = plan.schedule.total_steps, plan.config.trainer
     if checkpoint and checkpoint.progress.step > last and not trainer.val_only:
         raise UserError(
             f"The checkpoint {checkpoint.folder} is past this run's last step, {last}. Raise "
             "trainer.total_training_steps, or start anew with trainer.resume_mode=disable."
         )
+
+
+def is_done(
+    config: Config, folder: Path, checkpoint: Checkpoint | None, prompts: str | None, *, in_sweep: bool
+) -> bool:
+    """A run that left no checkpoint is skipped only in a sweep. Started by itself, it runs again.
+
+    `prompts` is the fingerprint of the rows. With None, they are taken to be the finished run's.
+    """
+    trainer = config.trainer
     skips = trainer.resume_mode == "auto" and (in_sweep or (checkpoint is not None and not trainer.val_only))
     # With saving on, a finished run has its last step saved. An earlier checkpoint is a step to go back to.
     reached = max([0, *run_folder.logged_steps(folder), *checkpoints.steps_in(folder)]) if checkpoint else 0
     goes_back = checkpoint is not None and checkpoint.progress.step < reached and trainer.save_freq > 0
-    done = skips and not goes_back and run_folder.has_finished(folder, plan.config, plan.training.fingerprint)
-    if done:
-        console.say(
-            f"Nothing to do: the run in {folder} has finished. trainer.resume_mode=disable repeats it."
-        )
-    return done
+    return skips and not goes_back and run_folder.has_finished(folder, config, prompts)
+
+
+def nothing_to_do(folder: Path) -> str:
+    return f"Nothing to do: the run in {folder} has finished. trainer.resume_mode=disable repeats it."
 
 
 def _carry_out(
@@ -115,6 +124,10 @@ def _carry_out(
         if continues:
             checkpoints.point_to(folder, progress)
         run_folder.prepare(folder, config, continued_step, console.say)
+        if checkpoint and continues:
+            run_folder.mark_outdated(
+                folder, progress.step, resume.changed_metrics(checkpoint, origin, config)
+            )
         former = checkpoint.progress.best if checkpoint and continues and not progress.best else None
         if former and former.step != progress.step and trainer.max_actor_ckpt_to_keep:
             # It was the best by the earlier settings, and the limit would now remove it.

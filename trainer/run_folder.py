@@ -19,6 +19,7 @@ from trainer.config.secrets import redact
 from trainer.dumps import files_in
 from trainer.errors import UserError
 from trainer.files import discard, json_line, write_text, written_aside
+from trainer.json_lines import number, read_lines
 
 if TYPE_CHECKING:
     # It imports torch, which a report does without.
@@ -33,8 +34,11 @@ FINISHED = ".finished"
 LOCK = ".lock"
 _LATER_METRICS = "metrics_after_the_checkpoint.jsonl"
 _LATER_WARNINGS = "warnings_after_the_checkpoint.jsonl"
+_OUTDATED = ".outdated_metrics.jsonl"
 
 Say = Callable[[str], None]
+# Values by step. None stands for one that is not finite.
+Curve = dict[int, float | None]
 
 
 def config_text(config: Config) -> str:
@@ -69,7 +73,7 @@ def claim(config: Config, say: Say) -> Iterator[Path]:
     models = [policy.path, policy.lora_adapter_path, config.critic.model.path]
     models += [source.reward_model.model_path for source in config.reward.by_section.values()]
     for model in filter(None, models):
-        if _is_result_of(Path(model).expanduser().resolve(), folder.resolve()):
+        if is_result_of(Path(model).expanduser().resolve(), folder.resolve()):
             raise UserError(
                 f"The model {model} is the result of the run in {folder}, which this run would replace. "
                 "Give this run another trainer.experiment_name or trainer.default_local_dir."
@@ -80,13 +84,17 @@ def claim(config: Config, say: Say) -> Iterator[Path]:
         try:
             _take(lock)
         except BlockingIOError:
-            raise UserError(
-                f"Another run is writing to {folder}. Give this one another trainer.experiment_name or "
-                "trainer.default_local_dir."
-            ) from None
+            raise UserError(in_use(folder)) from None
         except OSError as error:
             say(f"{folder} cannot be locked ({error.strerror}), so a second run in it would go unnoticed.")
         yield folder
+
+
+def in_use(folder: Path) -> str:
+    return (
+        f"Another run is writing to {folder}. Give this one another trainer.experiment_name or "
+        "trainer.default_local_dir."
+    )
 
 
 def _take(lock: IO[str]) -> None:
@@ -108,7 +116,7 @@ def is_claimed(folder: Path) -> bool:
     return False
 
 
-def _is_result_of(model: Path, folder: Path) -> bool:
+def is_result_of(model: Path, folder: Path) -> bool:
     results = [
         folder / FINAL_MODEL,
         *(checkpoints.folder_of(folder, n) for n in checkpoints.steps_in(folder)),
@@ -149,15 +157,62 @@ def logged_steps(folder: Path) -> dict[int, str]:
     return lines
 
 
+def read_curves(folder: Path, gaps: list[str]) -> dict[str, Curve]:
+    """What can be read of metrics.jsonl, by name."""
+    curves: dict[str, Curve] = {}
+    if (folder / METRICS).exists():
+        for line in read_lines(folder / METRICS, lambda line: _is_step(line.get("step")), gaps):
+            step = line.pop("step")
+            for name, value in line.items():
+                if isinstance(value, int | float | None):
+                    curves.setdefault(name, {})[step] = number(value)
+    return curves
+
+
+def _is_step(value: Any) -> bool:
+    return isinstance(value, int) and 0 <= value < 2**53
+
+
+def given_warnings(folder: Path) -> set[str]:
+    """The names in warnings.jsonl."""
+    lines = read_lines(folder / WARNINGS, lambda line: isinstance(line.get("name"), str), [])
+    return {line["name"] for line in lines}
+
+
+def mark_outdated(folder: Path, step: int, prefixes: Iterable[str]) -> None:
+    """The run goes on after `step` with settings that change these metrics. Later resumes must know too."""
+    lines = [line for line in _outdated_lines(folder) if line["step"] < step]
+    lines += [{"step": step, "prefix": prefix} for prefix in prefixes]
+    if lines:
+        write_text(folder / _OUTDATED, "".join(map(json_line, lines)))
+    else:
+        discard(folder / _OUTDATED)
+
+
+def outdated_metrics(folder: Path) -> dict[str, int]:
+    """For the start of a metric's name, the last step that had other settings for it."""
+    return {line["prefix"]: line["step"] for line in _outdated_lines(folder)}
+
+
+def _outdated_lines(folder: Path) -> Iterator[dict[str, Any]]:
+    return read_lines(
+        folder / _OUTDATED,
+        lambda line: _is_step(line.get("step")) and isinstance(line.get("prefix"), str),
+        [],
+    )
+
+
 def mark_finished(folder: Path, prompts: str) -> None:
     """A run's last act. `prompts` is the fingerprint of its rows."""
     write_text(folder / FINISHED, prompts)
 
 
-def has_finished(folder: Path, config: Config, prompts: str) -> bool:
-    """Whether a run with this very config and these rows has done all its work here."""
+def has_finished(folder: Path, config: Config, prompts: str | None) -> bool:
+    """Whether a run with this very config and these rows has done all its work here. None is any rows."""
     expected = {folder / FINISHED: prompts, folder / CONFIG: config_text(config)}
-    same = all(file.exists() and file.read_text(encoding="utf-8") == text for file, text in expected.items())
+    same = all(
+        file.exists() and text in (None, file.read_text(encoding="utf-8")) for file, text in expected.items()
+    )
     return same and not lacks_final_model(folder, config)
 
 
@@ -180,7 +235,7 @@ def prepare(folder: Path, config: Config, continued_step: int | None, say: Say) 
     if continued_step is None:
         # The pointer goes first, so that it never names a checkpoint that has gone.
         names = [checkpoints.LATEST, checkpoints.BEST, *names, CONFIG, METRICS, WARNINGS]
-        names += ["tensorboard", WANDB_RUN]
+        names += ["tensorboard", WANDB_RUN, _OUTDATED]
     else:
         lines = logged_steps(folder)
         if later := [line for step, line in lines.items() if step > kept]:
@@ -214,7 +269,7 @@ def _split_warnings(folder: Path, kept: int) -> None:
 
 def set_aside(folder: Path, files: list[Path], say: Say) -> None:
     if files:
-        places = (folder / "earlier_runs" / str(number) for number in itertools.count(1))
+        places = (folder / "earlier_runs" / str(n) for n in itertools.count(1))
         place = next(place for place in places if not place.exists())
         place.mkdir(parents=True)
         for file in files:

@@ -32,7 +32,9 @@ _NOT_BY_GROUP = ("gae", "reinforce_plus_plus", "remax")
 
 
 class Signals:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, outdated: Mapping[str, int] | None = None) -> None:
+        """`outdated` has, for the start of a metric's name, the last step that had other settings for it."""
+        self._outdated = outdated or {}
         self._config, self._constants = config, ConstantRewards(config)
         self._curves: dict[str, array[float]] = defaultdict(lambda: array("d"))
         # The scores of single responses so far.
@@ -43,19 +45,20 @@ class Signals:
     def see_scores(self, batch: Sequence[ScoredGroup]) -> None:
         self._constants.see([score for item in batch for score in item.scores])
 
-    def recall(self, lines: Iterable[Mapping[str, float | None]]) -> None:
-        """Go on from the lines of metrics.jsonl. What they would have been warned of is not said again."""
+    def recall(self, lines: Iterable[Mapping[str, float | None]], given: Iterable[str]) -> None:
+        """Go on from the lines of metrics.jsonl, and from the names of the warnings that were given."""
+        self._given.update(given)
         for line in lines:
-            metrics = _finite(line)
-            self._constants.recall(metrics)
-            self.warnings(int(metrics["step"]), metrics)
+            step = int(line["step"] or 0)
+            self._constants.recall(metrics := self._usable(step, line))
+            self._record(step, metrics)
 
     def warnings(self, step: int, metrics: Mapping[str, float]) -> Iterator[tuple[str | None, str]]:
         """Call it once for each logged step. A warning with a name is given only once."""
-        metrics, found = _finite(metrics), dict[str, str | None]()
+        metrics, found = self._usable(step, metrics), dict[str, str | None]()
+        self._record(step, metrics)
         skipped = metrics.get("actor/skipped_updates", 0) + metrics.get("critic/skipped_updates", 0)
         if "critic/score/mean" in metrics:
-            self._record(step, metrics)
             found |= self._constants.warnings(is_solved=self._is_solved)
             found |= {
                 "all_masked": self._all_masked(step, metrics),
@@ -66,14 +69,20 @@ class Signals:
             }
             if not found["sampler_gap"] and "sampler_gap" not in self._given:
                 found["growing_sampler_gap"] = self._growing_gap()
-        if validated := core_means(metrics):
-            self._validates_accuracy = all("/acc/mean@" in name for name in validated)
-            self._add(validation_step=step, validation=fmean(validated.values()))
+        if core_means(metrics):
             found["validation_falls"] = self._validation_falls()
         new = {name: text for name, text in found.items() if text and name not in self._given}
         self._given |= new.keys()
         skips = f"At step {step}, {skipped} updates were skipped, as their gradient was not finite."
         return iter([*new.items(), *([(None, skips)] if skipped else [])])
+
+    def _usable(self, step: int, metrics: Mapping[str, float | None]) -> dict[str, float]:
+        outdated = tuple(prefix for prefix, last in self._outdated.items() if step <= last)
+        return {
+            name: value
+            for name, value in metrics.items()
+            if value is not None and math.isfinite(value) and not name.startswith(outdated)
+        }
 
     def _add(self, **values: float | None) -> None:
         for name, value in values.items():
@@ -81,17 +90,18 @@ class Signals:
                 self._curves[name].append(value)
 
     def _record(self, step: int, metrics: Mapping[str, float]) -> None:
-        score, accuracy = metrics["critic/score/mean"], metrics.get("reward/acc/mean")
-        self._lowest = min(self._lowest, metrics.get("critic/score/min", score))
-        self._highest = max(self._highest, metrics.get("critic/score/max", score))
-        # A function's bare number is recorded as `acc` too.
-        is_accuracy = accuracy is not None and 0 <= accuracy <= 1 and not math.isclose(accuracy, score)
+        if (score := metrics.get("critic/score/mean")) is not None:
+            self._lowest = min(self._lowest, metrics.get("critic/score/min", score))
+            self._highest = max(self._highest, metrics.get("critic/score/max", score))
+            accuracy = metrics.get("reward/acc/mean")
+            # A function's bare number is recorded as `acc` too.
+            is_accuracy = accuracy is not None and 0 <= accuracy <= 1 and not math.isclose(accuracy, score)
+            self._add(step=step, score=score, accuracy=accuracy if is_accuracy else 1)
+        if validated := core_means(metrics):
+            self._validates_accuracy = all("/acc/mean@" in name for name in validated)
+            self._add(validation_step=step, validation=fmean(validated.values()))
         self._add(
-            step=step,
-            score=score,
-            accuracy=accuracy if is_accuracy else 1,
-            flat=metrics.get("training/flat_group_ratio"),
-            cut=metrics.get("response_length/clip_ratio"),
+            flat=metrics.get("training/flat_group_ratio"), cut=metrics.get("response_length/clip_ratio")
         )
         if (tokens := metrics.get("training/trained_tokens")) and "actor/entropy" in metrics:
             # Otherwise shorter responses would pass for a lower entropy.
@@ -237,7 +247,3 @@ class Signals:
             "heart. Read responses with trainer.log_val_generations=3, then mend the reward, add rows, or "
             f"set {ACTOR}.use_kl_loss=true. With trainer.save_freq on, the best step is kept."
         )
-
-
-def _finite(metrics: Mapping[str, float | None]) -> dict[str, float]:
-    return {name: value for name, value in metrics.items() if value is not None and math.isfinite(value)}

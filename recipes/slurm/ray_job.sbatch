@@ -197,6 +197,7 @@ run_recipe() {
     if ((status == 0 || trainer_status == SAVED_AND_STOPPED)); then status=$trainer_status; fi
 }
 
+[[ ${CHECK:-0} == [01] ]] || fail "CHECK=$CHECK must be 0 or 1."
 [[ ${SLURM_JOB_ID:-} && ${SLURMD_NODENAME:-} ]] ||
     fail "Submit this script with sbatch. To check a recipe first: CHECK=1 NNODES=2 NGPUS_PER_NODE=8 bash RECIPE"
 steps=() step_inputs=()

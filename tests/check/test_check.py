@@ -1,8 +1,10 @@
 """The check agrees with a run, goes on past every problem, and leaves no trace."""
 
+import fcntl
 import importlib.util
 import os
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -10,8 +12,8 @@ import torch
 
 from tests.runs import chat_row, write_rows
 from tests.tiny_vision import picture
-from tests.trainer.test_images import inline
-from trainer.check import rows
+from tests.trainer.test_images import inline, parquet, pictured
+from trainer.check import main, rows
 
 CLUSTER = ("trainer.device=cuda", "trainer.n_gpus_per_node=8", "R.name=vllm")
 
@@ -167,7 +169,6 @@ def test_a_sweep_is_checked_here_and_nothing_is_submitted(check, train):
     assert "must be 1" in check("-m", launcher[0], "hydra.launcher.nodes=2").err
 
 
-@pytest.mark.stack
 def test_it_says_what_becomes_of_a_checkpoint(check, train):
     folder = train.folder / "run"
     train("trainer.save_freq=2", folder=folder)
@@ -183,6 +184,58 @@ def test_it_says_what_becomes_of_a_checkpoint(check, train):
     assert files_under(folder) == before
     next(folder.glob("global_step_2/actor/*.distcp")).write_bytes(b"cut")
     assert "is damaged" in check(longer).problems[0]
+
+
+def test_a_finished_run_is_known_by_its_images_or_from_a_sample(check, train, vision_folder, monkeypatch):
+    def seeing(*other):
+        own = [*map(pictured, range(4)), pictured(4, "Text", images=[]), pictured(5, **dict(other))]
+        return parquet(train.folder / "seen.parquet", own)
+
+    options = [f"M.path={vision_folder('idefics3')}", "trainer.save_freq=1", "trainer.total_training_steps=1"]
+    train(*options, seeing(), folder=train.folder / "run")
+    whole = check(*options, seeing())
+    assert "Nothing to do" in whole.out and "already finished" not in whole.out
+    other = seeing(("images", [{"bytes": picture(seed=99), "path": None}]))
+    assert "prompts are not those of the saved run" in check(*options, other).err
+
+    monkeypatch.setattr(rows, "_FEWEST_SAMPLED", 4)
+    sampled = check(*options, other)
+    assert "Nothing to do" in sampled.section("Start")
+    assert "rows are the earlier run's" in sampled.section("Not checked")
+    assert "has already finished" in sampled.section("Not checked")
+
+
+def test_another_critic_or_starting_adapter_is_remarked_on(check, train):
+    folder, gae = train.folder / "run", ["algorithm.adv_estimator=gae", "trainer.total_training_steps=1"]
+    adapter = train("M.lora_rank=2", "trainer.total_training_steps=1").folder / "final_model/lora_adapter"
+    train(*gae, f"M.lora_adapter_path={adapter}", "trainer.save_freq=1", folder=folder)
+    assert "will be refused" not in check(*gae, f"M.lora_adapter_path={adapter}").err
+    others = [
+        f"critic.model.path={shutil.copytree(train.model, train.folder / 'critic')}",
+        f"M.lora_adapter_path={shutil.copytree(adapter, train.folder / 'adapter')}",
+    ]
+    keys = re.findall(r"Unless (\S+)=.* will be refused", check(*gae, *others).err)
+    assert keys == ["actor_rollout_ref.model.lora_adapter_path", "critic.model.path"]
+
+
+def test_a_live_runs_folder_and_models_without_weights_are_problems(check, train):
+    bare = shutil.copytree(train.model, train.folder / "bare", ignore=shutil.ignore_patterns("*.safetensors"))
+    (bare / "training_args.bin").touch()
+    (train.folder / "run").mkdir()
+    with (train.folder / "run/.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        checked = check(f"M.path={bare}", f"critic.model.path={bare}", "algorithm.adv_estimator=gae")
+    live, policy, critic = checked.problems
+    assert live.startswith("Another run is writing")
+    assert policy.startswith(f"actor_rollout_ref.model.path={bare} holds no weights")
+    assert critic.startswith(f"critic.model.path={bare} holds no weights")
+
+
+def test_the_help_is_the_checks_own_and_repeats_no_key(capsys):
+    with pytest.raises(SystemExit):
+        main(["+reward.custom_reward_function.reward_kwargs.api_key=sk-0123456789", "--help"])
+    shown = "".join(capsys.readouterr())
+    assert "--model" in shown and "sk-0123456789" not in shown
 
 
 def test_a_folder_that_is_not_writable_is_a_problem(check, train, monkeypatch):

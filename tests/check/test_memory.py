@@ -48,6 +48,7 @@ slow = partial(pytest.param, marks=pytest.mark.stack)
 def outline_folder(folder, model_type="llama", **shape):
     tiny_config(model_type, **LARGE | shape).save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
+    (folder / "model.safetensors").touch()
     return f"M.path={folder}"
 
 

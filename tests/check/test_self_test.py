@@ -13,7 +13,7 @@ from tests.tiny_vision import picture
 from tests.trainer.test_images import FROZEN, parquet, pictured
 from trainer.algorithms.aggregation import Totals
 from trainer.algorithms.objective import Objective
-from trainer.check.self_test import EXPORT, SAMPLER, SHARING, SPLITTING
+from trainer.check.self_test import DIRECTION, EXPORT, SAMPLER, SHARING, SPLITTING
 from workers import lora
 from workers.actor import Actor
 from workers.hybrid import HybridWorker
@@ -26,7 +26,7 @@ slow = partial(pytest.param, marks=pytest.mark.stack)
 
 def failed(checked):
     verdicts = dict(re.findall(r"\n  (\S.*?)  +(ok|FAILED);.*tolerance", checked.section("Self-test")))
-    assert list(verdicts) == [SAMPLER, SHARING, SPLITTING, EXPORT], checked.err
+    assert list(verdicts) == [SAMPLER, SHARING, SPLITTING, DIRECTION, EXPORT], checked.err
     failures = [name for name, verdict in verdicts.items() if verdict == "FAILED"]
     assert len(checked.problems) == len(failures)
     return failures
@@ -57,6 +57,16 @@ def each_micro_batch_takes_its_own_mean(monkeypatch):
     monkeypatch.setattr(Objective, "__call__", own_mean)
 
 
+def the_gradient_has_the_wrong_sign(monkeypatch):
+    loss = Objective.__call__
+
+    def flipped(self, totals, inputs):
+        value, metrics = loss(self, totals, inputs)
+        return -value, metrics
+
+    monkeypatch.setattr(Objective, "__call__", flipped)
+
+
 def the_export_drops_the_adapter(monkeypatch):
     save, merged = Actor.save_pretrained, lora.merged
 
@@ -77,6 +87,7 @@ def the_export_drops_the_adapter(monkeypatch):
         (responses_see_their_siblings, SHARING),
         (the_sync_is_skipped, SAMPLER),
         (each_micro_batch_takes_its_own_mean, SPLITTING),
+        (the_gradient_has_the_wrong_sign, DIRECTION),
         (the_export_drops_the_adapter, EXPORT),
     ],
 )

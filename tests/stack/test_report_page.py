@@ -225,3 +225,12 @@ def test_a_partial_or_sampled_report_says_so_in_the_page(open_report, tmp_path):
     page = open_report(write_run(tmp_path / "run", rows=20), "--max-mb", 0.005)
     visit(page, "Responses")
     expect(page.locator(".sampled")).to_contain_text("of the 60 training groups")
+
+
+def test_a_prompt_says_that_it_has_images(open_report, tmp_path):
+    lines = [response(1, 0, 0) | {"cohort/image_checksums": ["0000000a", "0000000b"]}]
+    (tmp_path / "dumps").mkdir()
+    write_rows(tmp_path / "dumps/1.jsonl", lines)
+    page = open_report(tmp_path / "dumps")
+    page.evaluate("go('responses')")
+    assert texts(page, ".prompt .blank") == ["This prompt has 2 images, which the report does not show."]

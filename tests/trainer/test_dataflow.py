@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.obvious import plain_model, plain_scores
-from tests.runs import STEADY, TWO, assert_close_runs
+from tests.runs import STEADY, TWO, assert_close_runs, read_lines
 from tests.tiny import VOCABULARY, save_tiny_model
 from trainer import checkpoints, collection
 from trainer.buffer import Buffer
@@ -287,6 +287,7 @@ def test_a_failure_in_the_next_batch_does_not_cost_the_trained_step(train, ahead
         "a step after the last could not be collected" in finished.err
         and (finished.folder / "final_model").exists()
     )
+    assert read_lines(finished.folder / "warnings.jsonl")[-1]["step"] == 2
     stopped = train.attempt(*options, "trainer.total_training_steps=5")
     assert stopped.status == 1 and "line 9" in stopped.err
     assert stopped.series("step") == [1, 2] and checkpoints.steps_in(stopped.folder) == [2]

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from tests.cases import ROOT
-from tests.runs import chat_row, write_rows
+from tests.runs import chat_row, read_lines, write_rows
 from trainer import checkpoints
 from trainer.console import Console
 from workers import arithmetic
@@ -55,6 +55,7 @@ def test_an_unknown_gpu_gets_its_memory_one_note_and_no_mfu(train, monkeypatch):
     monkeypatch.setattr(HybridWorker, "usage", lambda self: [replace(on_cpu(self)[0], **gpu)])
     run = train()
     assert run.err.count("Tiny GPU is not known. Set trainer.peak_tflops") == 1
+    assert [own["step"] for own in read_lines(run.folder / "warnings.jsonl") if "Tiny" in own["text"]] == [1]
     assert run.series("perf/mfu/actor") == []
     assert run.series("perf/max_memory_allocated_gb") == [1, 1]
     assert run.series("perf/max_memory_reserved_gb") == [2, 2]

@@ -18,6 +18,7 @@ from tests.runs import write_rows
 from trainer.dumps import files_in, folders_of
 from trainer.report import main
 from trainer.report.responses import read_responses
+from trainer.rescoring.saved import read_groups
 
 
 def only_run(folder, *arguments):
@@ -122,6 +123,29 @@ def test_a_sweep_names_its_jobs_and_the_keys_that_differ(tmp_path):
     assert "sk-01234" not in page.read_text()
 
 
+def test_only_a_runs_own_subfolders_are_passed_over(tmp_path):
+    runs = ["earlier_runs_again", "global_step_size=2", "val_only=True", "wandb_test"]
+    for name in (*runs, "global_step_2", "val_only", "wandb", ".draft"):
+        write_run(tmp_path / "sweep" / name)
+    assert [run["name"] for run in content_of(make_report(tmp_path, tmp_path / "sweep"))["runs"]] == runs
+
+
+def test_interleaved_lines_make_the_groups_that_rescoring_does(tmp_path):
+    lines = [response(1, row, i, uid=None) for i, row in enumerate([0, 1, 1, 2, 0, 2])]
+    write_rows(tmp_path / "1.jsonl", lines)
+    expected = [[lines[i] for i in places] for places in ([0, 4], [1, 2], [3, 5])]
+    assert read_groups(tmp_path / "1.jsonl") == expected
+    groups = groups_in(make_report(tmp_path, tmp_path), "validation")
+    assert [[own["text"] for own in group["responses"]] for group in groups] == [
+        [line["output"] for line in group] for group in expected
+    ]
+
+
+def test_a_flag_is_not_taken_by_its_start(tmp_path):
+    with pytest.raises(SystemExit):
+        main([str(tmp_path), "--out", str(tmp_path / "a.html")])
+
+
 def test_a_folder_of_dumps_gives_curves_of_its_own(tmp_path):
     curves = only_run(tmp_path, write_run(tmp_path / "run") / "rollouts")["curves"]
     assert {name: curve["values"] for name, curve in curves.items()} == {
@@ -145,7 +169,7 @@ def test_huge_dumps_are_read_in_part_and_in_little_memory(tmp_path):
             tmp_path / f"{step}.jsonl", [response(step, row, 0, output="x" * 4000) for row in range(250)]
         )
     tracemalloc.start()
-    found = read_responses(files_in(tmp_path), 100_000, [])
+    found = read_responses("training", files_in(tmp_path), 100_000, [])
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert list(found.curves["score"]) == [0, 4, 8] and found.groups_read == 750

@@ -2,7 +2,9 @@
 
 import json
 import re
+import shutil
 import statistics
+import zlib
 
 import pytest
 from transformers import AutoModelForSequenceClassification
@@ -12,11 +14,16 @@ from tests.reports import content_of, groups_in, make_report
 from tests.reward_server import RewardServer
 from tests.runs import Run, long_form, write_rows
 from tests.tiny import save_tiny_model
+from tests.tiny_vision import picture
+from tests.trainer.test_images import parquet, pictured
 from trainer.rescore import main
 
 OWN = """
 def by_name(solution_str, api_key=None, **_):
     return {"score": float(solution_str), "uid": "mine"}
+
+def leaky(api_key, **_):
+    return {"score": 0, "error": f"401 ?key={api_key}", "tries": [{api_key: api_key}], "cohort/mine": 1}
 
 def whole_batch(solution_strs, **_):
     return [len(text) / len(solution_strs) for text in solution_strs]
@@ -71,7 +78,8 @@ def test_a_runs_own_reward_gives_its_dumps_and_metrics_again(train, rescore, tmp
     assert any(line["raw_output"] for line in lines)
     before = contents(run.folder)
 
-    again = rescore(run.folder, "--config-path", run.folder, "--config-name", "config")
+    again = rescore("--config-path", run.folder, "--config-name", "config", run.folder)
+    assert "dtype" not in again.err
     assert again.folder == tmp_path / "rescored/1" and contents(run.folder) == before
     assert_reproduces(again, run, "rollouts", [1, 2])
     assert_reproduces(again, run, "validation", [0])
@@ -79,6 +87,50 @@ def test_a_runs_own_reward_gives_its_dumps_and_metrics_again(train, rescore, tmp
         assert len(ours) > 5 and ours == pytest.approx({name: theirs[name] for name in ours})
     assert content_of(make_report(tmp_path, run.folder, again.folder))["differing"] == []
     assert again.out.count("0 scores: 0 up, 0 down") == 2 and "largest" not in again.out
+
+
+@pytest.mark.parametrize("kind", ["rollouts", "validation"])
+def test_another_runs_dumps_are_refused(train, rescore, tmp_path, kind):
+    ours, theirs = (
+        train.validated("trainer.total_training_steps=1", f"FN.name={name}") for name in ("noisy", "letters")
+    )
+    shutil.copytree(theirs.folder / kind, ours.folder / kind, dirs_exist_ok=True)
+    assert re.search(f"{kind}/.*another run's", rescore(ours.folder, status=1).err)
+    (gap,) = content_of(make_report(tmp_path, ours.folder))["runs"][0]["gaps"]
+    assert re.search(f"{kind}/.*another run's", gap)
+
+
+def test_a_secret_in_a_part_reaches_no_dump_and_our_prefix_stays_ours(train, rescore):
+    leaky = ["FN.path=own.py", "FN.name=leaky", "+FN.reward_kwargs.api_key=sk-0123456789"]
+    run = train(*leaky, "trainer.total_training_steps=1")
+    again = rescore(run.folder, "--config-path", run.folder, "--config-name", "config", leaky[-1])
+    assert "No effect" not in again.err
+    for line in run.dump(1) + again.dump(1):
+        assert (line["error"], line["tries"]) == ("401 ?key=<redacted>", [{"<redacted>": "<redacted>"}])
+        assert line["reward/cohort/mine"] == 1 and "cohort/mine" not in line
+
+
+def test_prompts_that_differ_only_in_their_images_stay_apart(train, rescore, vision_folder, tmp_path):
+    rows = [pictured(0, images=[{"bytes": picture(seed=seed), "path": None}]) for seed in range(4)]
+    model = f"M.path={vision_folder('idefics3')}"
+    run = train(model, parquet(tmp_path / "seen.parquet", rows), "trainer.total_training_steps=1")
+    for result in (run, rescore(run.folder, "FN.path=rewards.py")):
+        checksums = {checksum for line in result.dump(1) for checksum in line["cohort/image_checksums"]}
+        assert checksums == {f"{zlib.crc32(picture(seed=seed)):08x}" for seed in range(4)}
+        groups = groups_in(make_report(tmp_path, result.folder))
+        assert len({group["prompt"] for group in groups}) == 4
+        assert {group["images"] for group in groups} == {1}
+        assert "cohort/image_checksums" not in dict(groups[0]["responses"][0]["parts"])
+
+
+def test_an_evaluation_has_its_own_samples_whatever_the_runs_dumps_are_named(
+    train, rescore, capsys, tmp_path
+):
+    (tmp_path / "samples").mkdir()
+    write_rows(tmp_path / "samples/1.jsonl", [{"input": "", "output": "", "score": 0, "advantage": 0}])
+    evaluation = Evaluator(train, capsys)(f"trainer.rollout_data_dir={tmp_path / 'samples'}")
+    assert len(rescore(evaluation.folder, "FN.path=rewards.py").dump(0, "validation")) == 5
+    assert len(groups_in(make_report(tmp_path, evaluation.folder), "validation")) == 5
 
 
 def test_an_evaluations_samples_are_scored_on_a_server_without_the_policy(train, rescore, capsys, request):

@@ -8,10 +8,12 @@ from omegaconf import OmegaConf
 
 from reward.records import Score
 from tests.cases import ROOT
-from tests.runs import long_form
+from tests.runs import long_form, read_lines
+from trainer.checkpoints import Checkpoint, Origin
 from trainer.config.keys import ACTOR, MODEL, ROLLOUT, defaults, is_under, nest
 from trainer.config.load import load
 from trainer.machine import fit_to_machine
+from trainer.resume import changed_metrics
 from trainer.scoring import ScoredGroup
 from trainer.signals import Signals
 from workers.hybrid import HybridWorker
@@ -80,7 +82,7 @@ def test_a_reward_that_rises_while_validation_falls_is_warned_of(train):
     assert re.match(r"Since step \d+, the training reward has risen .* validation has fallen", warning)
 
 
-def signals_of(*overrides):
+def config_of(*overrides):
     given = {"data.train_files": "rows", f"{MODEL}.path": "model", f"{ROLLOUT}.n": 8, "trainer.device": "cpu"}
     given |= {
         "algorithm.adv_estimator": "grpo",
@@ -88,7 +90,11 @@ def signals_of(*overrides):
         f"{ACTOR}.ppo_mini_batch_size": 4,
     }
     dotted = OmegaConf.from_dotlist(list(map(long_form, overrides)))
-    return Signals(fit_to_machine(load(OmegaConf.merge(nest(given), dotted)).config))
+    return fit_to_machine(load(OmegaConf.merge(nest(given), dotted)).config)
+
+
+def signals_of(*overrides):
+    return Signals(config_of(*overrides))
 
 
 NAMES = {
@@ -208,17 +214,56 @@ def test_a_resumed_run_is_warned_of_what_an_unbroken_one_is(resumed_at):
     unbroken, resumed = signals_of(), signals_of()
     early, late = given(unbroken, lines[:resumed_at]), given(unbroken, lines[resumed_at:])
     assert sorted(early + late) == ["cut_responses", "entropy_collapse", "validation_falls"]
-    resumed.recall(lines[:resumed_at])
+    resumed.recall(lines[:resumed_at], early)
     assert given(resumed, lines[resumed_at:]) == late
 
 
 def test_a_reward_that_varied_before_a_resume_is_not_called_constant():
     recalling, fresh = signals_of(), signals_of()
-    recalling.recall(lines_of(2))
+    recalling.recall(lines_of(2), [])
     for signals, expected in ((recalling, []), (fresh, ["constant_reward"])):
         for _ in range(3):
             signals.see_scores([ScoredGroup(None, None, [Score(1, {}, before_penalties=1)])])
         assert given(signals, lines_of(1, score=1, lowest=1)) == expected
+
+
+def test_only_a_warning_that_was_given_is_not_given_again():
+    lines = lines_of(cut=0.9)
+    for earlier, expected in (([], ["cut_responses"]), (["cut_responses"], [])):
+        (signals := signals_of()).recall(lines[:20], earlier)
+        assert given(signals, lines[20:]) == expected
+
+
+@pytest.mark.parametrize(
+    ("change", "curves", "expected"),
+    [
+        ("data.val_files=hard", {"score": ramp(0.1, 0.6, 30), "val": np.repeat([0.9, 0.1], 15)}, []),
+        (
+            "A.optim.lr=0.1",
+            {"score": ramp(0.1, 0.6, 30), "val": np.repeat([0.9, 0.1], 15)},
+            ["validation_falls"],
+        ),
+        ("A.loss_agg_mode=seq-mean-token-mean", {"entropy": np.repeat([100, 1], 15)}, []),
+        ("reward.missing_eos_penalty=1", {"entropy": np.repeat([1, 0.01], 15)}, ["entropy_collapse"]),
+        ("R.dtype=bf16", {"gap": np.repeat([1e-6, 0.05], 15)}, []),
+    ],
+)
+def test_a_curve_is_not_compared_across_a_change_of_its_keys(change, curves, expected):
+    before, after = config_of(), config_of(change)
+    lines = lines_of(**curves)
+    origin = Origin(model="", adapter="", critic="", prompts="")
+    changed = changed_metrics(Checkpoint(None, None, origin, before.model_dump()), origin, after)
+    (signals := Signals(after, dict.fromkeys(changed, 15))).recall(lines[:15], [])
+    assert given(signals, lines[15:]) == expected
+
+
+def test_a_new_reward_that_is_constant_is_warned_of_once_over_several_resumes(train):
+    (train.folder / "new.py").write_text("def compute_score(**_):\n    return 0.5\n")
+    folder = train("trainer.save_freq=1", "trainer.total_training_steps=1").folder
+    for last in (2, 4, 5):
+        train("trainer.save_freq=1", "FN.path=new.py", f"trainer.total_training_steps={last}", folder=folder)
+    named = [(line["step"], line["name"]) for line in read_lines(folder / "warnings.jsonl") if line["name"]]
+    assert named == [(4, "constant_reward")]
 
 
 def test_the_page_has_every_warning():

@@ -1,48 +1,35 @@
 """Check a run before it is queued: python -m trainer.check [--model] key=value ..."""
 
-import signal
-import sys
+import argparse
 from collections.abc import Sequence
 
-from omegaconf import OmegaConf
-
-from trainer.check.findings import Findings
-from trainer.command import Job, run_command
-from trainer.config import command_line, sweeps
-from trainer.config.load import load
+from data_prep.invocation import command_name
 
 __all__ = ["main"]
 
-_SELF_TEST = "--model"
-_TASK_KEYS = ("hydra.launcher.nodes", "hydra.launcher.tasks_per_node")
-
-
-def _check(job: Job, arguments: Sequence[str], with_model: bool) -> None:
-    findings = Findings(job.console)
-    if job.sweep_name is not None:
-        tasks = [own.lstrip("+") for own in arguments if command_line.key_of(own) in _TASK_KEYS]
-        with findings.noting():
-            if tasks:
-                sweeps.require_one_task(OmegaConf.from_dotlist(tasks).hydra)
-    with findings.noting():
-        loaded = load(job.composed, job.typed_keys, report=findings.add_config_problems)
-        job.console.hide_secrets(loaded.config.model_dump())
-        config = sweeps.for_job(loaded.config, job.sweep_name) if job.sweep_name else loaded.config
-        findings.warnings += loaded.notes
-        # transformers takes seconds to import, which a missing key should not have to wait for.
-        from trainer.check.survey import survey
-
-        # An exit that unwinds, so that the self-test's files are removed.
-        earlier = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-        try:
-            survey(config, findings, in_sweep=job.sweep_name is not None, with_model=with_model)
-        finally:
-            signal.signal(signal.SIGTERM, earlier or signal.SIG_DFL)
-    findings.conclude()
+_KEYS = """\
+The keys are those of training, and so are these flags:
+  --config-name NAME  start from NAME.yaml, such as the built-in quickstart
+  --config-dir DIR    a folder with such files of your own
+The exit status is 1 if the run has a problem."""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Check a command line, by default the process's own. The exit status is 1 if it has a problem."""
-    given = sys.argv[1:] if arguments is None else arguments
-    own = command_line.without_launcher([argument for argument in given if argument != _SELF_TEST])
-    return run_command(lambda job: _check(job, own, _SELF_TEST in given), own)
+    parser = argparse.ArgumentParser(
+        prog=command_name("trainer.check"),
+        usage="%(prog)s [--model] key=value ...",
+        description=__doc__,
+        epilog=_KEYS,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--model", action="store_true", help="load the model, and test it on this machine")
+    args, keys = parser.parse_known_args(arguments)
+    # --help need not wait for torch.
+    from trainer.check.job import check_job
+    from trainer.command import run_command
+    from trainer.config.command_line import without_launcher
+
+    own = without_launcher(keys)
+    return run_command(lambda job: check_job(job, own, args.model), own)

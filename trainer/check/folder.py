@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,8 +15,11 @@ from trainer.checkpoints import Checkpoint, Origin, Progress
 from trainer.config.keys import MODEL, flatten
 from trainer.config.schema import Config
 from trainer.machine import from_anywhere
+from trainer.worker_settings import critic_model
 from workers import lora
 from workers.loading import load_outline
+
+_ADAPTER = f"{MODEL}.lora_adapter_path"
 
 
 def nearest_existing(folder: Path) -> Path:
@@ -31,11 +35,13 @@ def check_places(config: Config, findings: Findings) -> None:
             findings.add(f"Cannot make the folder {folder}, as {found} is no folder. Set {key} to another.")
         elif not os.access(found, os.W_OK | os.X_OK):
             findings.add(f"Cannot write to {folder}, as {found} is not writable. Set {key} to another.")
+    if run_folder.is_claimed(own):
+        findings.add(run_folder.in_use(own))
     policy = config.actor_rollout_ref.model
     models = [policy.path, policy.lora_adapter_path, config.critic.model.path]
     models += [source.reward_model.model_path for source in config.reward.by_section.values()]
     for model in filter(None, models):
-        if run_folder._is_result_of(Path(model).expanduser().resolve(), own.resolve()):
+        if run_folder.is_result_of(Path(model).expanduser().resolve(), own.resolve()):
             findings.add(
                 f"The model {model} is the result of the run in {own}, which this run would replace. "
                 "Give this run another trainer.experiment_name or trainer.default_local_dir."
@@ -57,9 +63,19 @@ def check_resuming(planner: CheckPlanner, findings: Findings, *, in_sweep: bool)
     knows_last_step = config.trainer.total_training_steps or (
         rows and (rows.is_whole or rows.most_tokens <= config.data.max_prompt_length)
     )
-    can_tell = knows_last_step and planner.has_taken("plan")
-    if can_tell and run._is_done(planner.plan, folder, checkpoint, in_sweep, findings.console):
-        return
+    prompts = rows.fingerprint if rows and rows.is_whole else None
+    if rows and not rows.is_whole and (checkpoint or (in_sweep and (folder / run_folder.FINISHED).exists())):
+        findings.unchecked += [
+            "Whether the training rows are the earlier run's, as only a sample was tokenised. Start takes "
+            "them to be. With others, a resumed run begins a new epoch.",
+            "Whether the run has already finished, which it has only with the same rows.",
+        ]
+    if planner.has_taken("plan"):
+        if knows_last_step:
+            run.require_within_schedule(planner.plan, checkpoint)
+        if run.is_done(planner.plan.config, folder, checkpoint, prompts, in_sweep=in_sweep):
+            say(f"  {run.nothing_to_do(folder)}")
+            return
     if checkpoint:
         say(f"  The run would resume after step {progress.step}, from {checkpoint.folder}.")
     elif (folder / run_folder.METRICS).exists() or checkpoints.steps_in(folder):
@@ -81,17 +97,30 @@ def _read_lightly(folder: Path, way_out: str) -> Checkpoint:
     return checkpoints.read(folder, way_out)
 
 
+def _other_starts(planner: CheckPlanner, checkpoint: Checkpoint) -> Iterator[str]:
+    saved, config = flatten(checkpoint.config), planner.config
+    model, policy = config.actor_rollout_ref.model, saved[f"{MODEL}.path"]
+    paths = {f"{MODEL}.path": (policy, model.path)}
+    if model.lora_adapter_path and saved.get(_ADAPTER):
+        paths[_ADAPTER] = (saved[_ADAPTER], model.lora_adapter_path)
+    critic = saved.get("critic.model.path")
+    if planner.has_critic and checkpoint.origin.critic and (critic or config.critic.model.path):
+        paths["critic.model.path"] = (critic or policy, critic_model(config)[0])
+    for key, (earlier, now) in paths.items():
+        if from_anywhere(earlier) != from_anywhere(now):
+            yield (
+                f"The checkpoint's run started from {earlier}. Unless {key}={now} has the same weights, this "
+                "run will be refused."
+            )
+
+
 def _origin(planner: CheckPlanner, checkpoint: Checkpoint, findings: Findings) -> Origin:
     """A fingerprint that takes weights, or all rows' tokens, is taken to be the saved one."""
     saved, model = checkpoint.origin, planner.config.actor_rollout_ref.model
-    if from_anywhere(earlier := flatten(checkpoint.config)[f"{MODEL}.path"]) != from_anywhere(model.path):
-        findings.warnings.append(
-            f"The checkpoint's run started from {earlier}. Unless {MODEL}.path={model.path} has the same "
-            "weights, this run will be refused."
-        )
+    findings.warnings += _other_starts(planner, checkpoint)
     adapter = ""
     if planner.lora and planner.lora.start:
-        adapter = saved.adapter or "another"
+        adapter = saved.adapter if flatten(checkpoint.config).get(_ADAPTER) else "another"
     elif planner.lora:
         outline = load_outline(model.path, model.trust_remote_code)
         lora.add_layers(outline, planner.lora.config)

@@ -44,7 +44,7 @@ class Listed(Prompts):
 
     @property
     def most_images(self) -> int:
-        return max((len(prompt.images()) for prompt in self._prompts), default=0)
+        return max((len(prompt.image_checksums) for prompt in self._prompts), default=0)
 
     def questions(self) -> Iterator[Question]:
         return (prompt.question for prompt in self._prompts)
@@ -123,7 +123,7 @@ def _good_rows(file: str, data: Data, faults: list[tuple[str, str]]) -> Iterator
             faults.append((record.where, str(error)))
         else:
             question = Question(row.data_source, row.prompt, row.ground_truth, row.extra_info, row.where)
-            yield Prompt(0, question, [], partial(read, images))
+            yield Prompt(0, question, [], partial(read, images), [own.checksum for own in images])
 
 
 def sample_rows(reading: Reading, data: Data, renderer: Renderer, findings: Findings) -> Sample:

@@ -15,7 +15,7 @@ from torch import Tensor
 from trainer.check.findings import Findings
 from trainer.check.folder import nearest_existing
 from trainer.check.plain import plain_logprobs
-from trainer.check.trial import GROUPS_A_WORKER, RESPONSES, Trial, apart, sampled_logprobs
+from trainer.check.trial import GROUPS_A_WORKER, RESPONSES, Trial, advantages_of, apart, sampled_logprobs
 from trainer.config.keys import ACTOR, ROLLOUT
 from trainer.errors import UserError
 from trainer.plan import Plan
@@ -33,17 +33,21 @@ _PLACES_A_PASS = GROUPS_A_WORKER * RESPONSES
 _RATES = [1e-5 * 3**times for times in range(10)]
 # How many tolerances an update must move the log-probs, for old weights to be told from new.
 _MOVEMENT = 3
+# Beyond this share of an update's movement against the advantages, it has made the responses' odds worse.
+_AGAINST = 0.5
 
-SAMPLER, SHARING, SPLITTING, EXPORT = (
+SAMPLER, SHARING, SPLITTING, DIRECTION, EXPORT = (
     "Sampler equals actor",
     "Shared prompt equals plain",
     "Gradient ignores splitting",
+    "Update follows advantages",
     "Export equals policy",
 )
 _MEANING = {
     SAMPLER: f"The run would learn from another policy's samples. Try the other engine in {ROLLOUT}.name.",
     SHARING: "The run would train on wrong log-probs or gradients.",
     SPLITTING: "The run would depend on its micro-batches. A loss of your own must not mix responses.",
+    DIRECTION: "The run would learn to lower its reward. Check the sign of the loss.",
     EXPORT: "The saved model would not be the one that was trained.",
 }
 
@@ -143,27 +147,37 @@ def _observe(plan: Plan, scratch: Path, when_loaded: Callable[[], None]) -> _Obs
             Gap(SHARING, "gradient", _relative(trial.update(groups, before), together), of_gradient),
             Gap(SPLITTING, "gradient", _relative(one_by_one, together), of_gradient),
         ]
-        after = _move(trial, singles, before, _MOVEMENT * of_sampler)
+        moves = _moves(trial, singles, before, _MOVEMENT * of_sampler)
+        # The first that rounding does not explain, since a large update may overshoot.
+        moved = next(after for after in moves if _gap(before, after) >= own)
+        gaps.append(Gap(DIRECTION, "movement against them", _against(singles, moved - before), _AGAINST))
         fresh = apart(trial.sample(1))
         later = _gap(sampled_logprobs(fresh), trial.score(fresh))
         trainers.save_pretrained(scratch / "model")
     return _Observed(
-        [*gaps, Gap(SAMPLER, "log-probs after an update", later, of_sampler)], groups, shared, after
+        [*gaps, Gap(SAMPLER, "log-probs after an update", later, of_sampler)], groups, shared, moves[-1]
     )
 
 
-def _move(trial: Trial, groups: list[Group], before: Tensor, enough: float) -> Tensor:
-    """Updates at a rising rate, until the log-probs have changed by so much. Gives the new ones."""
+def _moves(trial: Trial, groups: list[Group], before: Tensor, enough: float) -> list[Tensor]:
+    """Updates at a rising rate, until the log-probs have changed by so much. Gives those after each."""
+    moves = []
     for rate in _RATES:
         trial.update(groups, before, rate)
-        after = trial.score(groups)
+        moves.append(after := trial.score(groups))
         if _gap(before, after) >= enough:
-            return after
+            return moves
     raise UserError(
         f"In the self-test, {len(_RATES)} updates at rates up to {_RATES[-1]:.2g} changed the log-probs by "
         f"only {_gap(before, after):.2g}, so the run would learn nothing. Check the loss and the model's "
         "weights."
     )
+
+
+def _against(groups: list[Group], change: Tensor) -> float:
+    """The share of the log-probs' change, weighted by the advantages, that has the wrong sign."""
+    gains = torch.cat(advantages_of(groups)) * change
+    return (gains.clamp_max(0).abs().sum() / gains.abs().sum()).item()
 
 
 def _gap(one: Tensor, other: Tensor) -> float:

@@ -15,6 +15,7 @@ from trainer.check.rewards import RewardCheck
 from trainer.check.rows import Sample
 from trainer.check.self_test import self_test
 from trainer.check.workload import Workloads, resident_at_start
+from trainer.config.keys import MODEL
 from trainer.config.schema import Config
 from trainer.machine import device_memory
 from trainer.plan import Plan
@@ -54,7 +55,7 @@ def survey(config: Config, findings: Findings, *, in_sweep: bool, with_model: bo
                 _ = planner.machine_check
                 self_test(planner.plan, findings, rewards.probe_loaded_models)
         else:
-            _note_weights(config, findings)
+            _check_weights(planner, findings)
 
 
 def _sharing(plan: Plan) -> dict[str, str]:
@@ -148,10 +149,20 @@ def _check_memory(planner: CheckPlanner, findings: Findings) -> None:
     findings.add("\n    ".join([f"The run is not expected to fit. {' '.join(causes)} {lead}", *ways]))
 
 
-def _note_weights(config: Config, findings: Findings) -> None:
+def _check_weights(planner: CheckPlanner, findings: Findings) -> None:
     findings.unchecked.append(
         "The model's weights, and how the workers compute with them. --model tests that."
     )
-    local = Path(config.actor_rollout_ref.model.path).expanduser()
-    if (local / "config.json").exists() and not [*local.glob("*.safetensors"), *local.glob("*.bin")]:
-        findings.warnings.append(f"{local} holds no weights. The run will need them.")
+    config = planner.config
+    paths = {f"{MODEL}.path": config.actor_rollout_ref.model.path}
+    for section, source in config.reward.by_section.items():
+        if source.reward_model.enable and source.reward_model.model_path and not source.remote.url:
+            paths[f"{section}.reward_model.model_path"] = source.reward_model.model_path
+    with findings.noting():
+        if config.critic.model.path and planner.has_critic:
+            paths["critic.model.path"] = config.critic.model.path
+    for key, path in paths.items():
+        local = Path(path).expanduser()
+        weights = [*local.glob("*.safetensors"), *local.glob("pytorch_model*.bin")]
+        if (local / "config.json").exists() and not any(file.exists() for file in weights):
+            findings.add(f"{key}={path} holds no weights. Copy them there, or give another folder.")

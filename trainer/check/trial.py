@@ -31,6 +31,12 @@ def sampled_logprobs(groups: Sequence[Group]) -> Tensor:
     return torch.tensor([value for group in groups for own in group.responses for value in own.logprobs])
 
 
+def advantages_of(groups: Sequence[Group]) -> list[Tensor]:
+    """Made up, for each response's tokens."""
+    lengths = [len(own.token_ids) for group in groups for own in group.responses]
+    return [torch.full((length,), (-1.0, 0.5, 1.5)[number % 3]) for number, length in enumerate(lengths)]
+
+
 class Trial:
     def __init__(self, plan: Plan, trainers: Trainers, samplers: Samplers) -> None:
         self._plan, self._trainers, self._samplers = plan, trainers, samplers
@@ -80,7 +86,7 @@ class Trial:
     def update(self, groups: Sequence[Group], logprobs: Tensor, lr: float = 0, *, fillers: int = 0) -> float:
         """The gradient's norm under the run's own loss. At a rate of 0, the weights stay as they are."""
         lengths = [len(own.token_ids) for group in groups for own in group.responses]
-        rows = iter(enumerate(logprobs.split(lengths)))
+        rows = zip(advantages_of(groups), logprobs.split(lengths), strict=True)
         batch = []
         for group in groups:
             own = [next(rows) for _ in group.responses]
@@ -89,7 +95,7 @@ class Trial:
                 replace(r, logprobs=row.tolist()) for r, (_, row) in zip(group.responses, own, strict=True)
             ]
             padding = [torch.zeros(1)] * fillers
-            advantages = [torch.full_like(row, (-1.0, 0.5, 1.5)[number % 3]) for number, row in own]
+            advantages = [advantage for advantage, _ in own]
             batch.append(
                 TrainingGroup(
                     replace(group, responses=responses + [_FILLER] * fillers),

@@ -10,6 +10,7 @@ from reward.records import Score
 from trainer.config.keys import ROLLOUT
 from trainer.config.schema import Config
 from trainer.console import Console
+from trainer.dumps import EVALUATION_MARK, SAMPLES
 from trainer.evaluation import results
 from trainer.evaluation.estimates import summarise
 from trainer.evaluation.settings import without_unread_keys
@@ -36,6 +37,7 @@ def evaluate(requested: Config, notes: Sequence[str], console: Console, sweep_na
         samplers.sync_weights(version=step)
         rollouts = Rollouts(setup.config, samplers, setup.scorer)
         validated = validate(setup.config, setup.prompts, step, rollouts, setup.scorer)
+        (folder / EVALUATION_MARK).touch()
         write_text(folder / "config.yaml", config_text(requested))
         _report(setup, validated, step, folder, console)
 
@@ -64,7 +66,7 @@ def _report(setup: Setup, validated: Validated, step: int, folder: Path, console
     n, threshold = validation_sampling(setup.config).n, setup.config.eval.pass_threshold
     summaries = {source: summarise(groups, n, threshold) for source, groups in sorted(by_source.items())}
 
-    (samples := folder / "samples").mkdir()
+    (samples := folder / SAMPLES).mkdir()
     places = {"trainer.default_local_dir": str(folder), "trainer.validation_data_dir": str(samples)}
     reporter = Reporter(setup.config.replace(places), step, folder, [], console, setup.scorer, step)
     reporter.failures(step, validated.failures)

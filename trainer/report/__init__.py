@@ -18,7 +18,9 @@ def _megabytes(text: str) -> float:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command line, by default the process's own, and return its exit status."""
-    parser = argparse.ArgumentParser(prog=command_name("trainer.report"), description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog=command_name("trainer.report"), description=__doc__, allow_abbrev=False
+    )
     parser.add_argument(
         "runs", nargs="+", metavar="RUN", help="the folder of a run, a sweep, an evaluation or dumps"
     )

@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from trainer.config.keys import defaults, flatten, shown
-from trainer.dumps import KEYS, TRAINING
+from trainer.dump_scores import mismatch
+from trainer.dumps import KEYS
 from trainer.report.responses import Responses, read_responses, size_of
-from trainer.report.runs import Curve, Run
+from trainer.report.runs import Run
+from trainer.run_folder import Curve
 
-_REWARD = "critic/score/mean"
 # These differ between any two runs, and decide nothing.
 _PLACES = {*KEYS.values(), "trainer.default_local_dir", "trainer.experiment_name"}
 # Curves get as much room as responses.
@@ -30,22 +31,13 @@ def read_all_responses(runs: Sequence[Run], room: int) -> list[dict[str, Respons
     )
     for done, (_, index, kind) in enumerate(sets):
         run = runs[index]
-        found[index][kind] = own = read_responses(run.dump_files[kind], room // (len(sets) - done), run.gaps)
+        files, all_logged = run.dump_files[kind], not run.gaps
+        found[index][kind] = own = read_responses(kind, files, room // (len(sets) - done), run.gaps)
         room -= sum(map(len, own.groups))
-        if kind == TRAINING:
-            _compare_scores(run, own.curves.get("score", {}))
+        if gap := mismatch(kind, files, own.scores, run.curves, all_logged=all_logged):
+            run.gaps.append(gap)
         run.curves |= {f"dumps/{kind}/{name}": curve for name, curve in own.curves.items()}
     return found
-
-
-def _compare_scores(run: Run, dumped: Curve) -> None:
-    """Another run may have written to the same folder since."""
-    for step, score in dumped.items():
-        logged = run.curves.get(_REWARD, {}).get(step)
-        if score is not None and logged is not None and not math.isclose(score, logged, abs_tol=1e-6):
-            file = run.dump_files[TRAINING][step]
-            run.gaps.append(f"The scores in {file} are not those logged. It is incomplete, or another run's.")
-            return
 
 
 def left_out(kind: str, responses: Responses) -> str | None:

@@ -44,6 +44,7 @@ function promptCard(group, heading, search) {
     "div.card.prompt",
     h("h3", heading),
     group.messages.map(([role, text]) => field(role ?? "prompt", text)),
+    group.images > 0 && h("i.blank", `This prompt has ${count(group.images, "image")}, which the report does not show.`),
     field("reference", group.truth),
     field("extra_info", group.extra),
   );

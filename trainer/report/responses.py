@@ -2,7 +2,6 @@
 
 import hashlib
 import heapq
-import itertools
 import json
 import math
 from collections.abc import Iterator
@@ -10,11 +9,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from trainer.dumps import Line, group_of, length_of, parts_of
-from trainer.json_lines import number, read_lines
+from trainer.dump_scores import MeanScores
+from trainer.dumps import IMAGES, Line, groups_in, length_of, parts_of
+from trainer.json_lines import number
 from trainer.progress import with_progress
 from trainer.report.embedding import embedded
-from trainer.report.runs import Curve
+from trainer.run_folder import Curve
 
 # At most this many bytes of dumps are read for each byte of room. Beyond that, steps are skipped.
 _READ_FACTOR = 40
@@ -31,6 +31,7 @@ class Responses:
     groups: list[bytes] = field(default_factory=list)
     # From all that was read: `score`, `length` and `correlation`.
     curves: dict[str, Curve] = field(default_factory=dict)
+    scores: dict[int, MeanScores] = field(default_factory=dict)
 
 
 class _Sample:
@@ -63,7 +64,7 @@ def size_of(files: dict[int, Path]) -> int:
     return sum(file.stat().st_size for file in files.values() if file.exists())
 
 
-def read_responses(files: dict[int, Path], room: int, gaps: list[str]) -> Responses:
+def read_responses(kind: str, files: dict[int, Path], room: int, gaps: list[str]) -> Responses:
     """Prompts are ranked by a hash, so a prompt that is kept at one step is kept at all.
 
     Up to half of the room goes to each step's first group, so that few steps are empty.
@@ -71,10 +72,11 @@ def read_responses(files: dict[int, Path], room: int, gaps: list[str]) -> Respon
     steps = _spread(list(files), room * _READ_FACTOR / max(size_of(files), 1))
     found, sample, firsts = Responses(len(files), len(steps)), _Sample(room), _Sample(room // 2)
     for step in with_progress(steps, "Reading dumps", len(steps)):
-        tally = _Tally()
-        for place, lines in enumerate(_groups(files[step], gaps)):
+        tally, found.scores[step] = _Tally(), MeanScores(kind)
+        for place, lines in enumerate(groups_in(files[step], _has_output, gaps)):
             found.groups_read += 1
             tally.add(lines)
+            found.scores[step].add(lines)
             prompt = _prompt_id(lines[0])
             rank = int(prompt, 16)
             if place == 0 or sample.takes(rank):
@@ -97,14 +99,13 @@ def _spread(steps: list[int], share: float) -> list[int]:
     )
 
 
-def _groups(file: Path, gaps: list[str]) -> Iterator[list[Line]]:
-    lines = read_lines(file, lambda line: isinstance(line.get("output"), str), gaps)
-    return (list(group) for _, group in itertools.groupby(lines, group_of))
+def _has_output(line: Line) -> bool:
+    return isinstance(line.get("output"), str)
 
 
 def _prompt_id(line: Line) -> str:
     """From its content, so that it is the same in training and in validation."""
-    content = ascii([line.get(name) for name in ("data_source", "input", "gts")])
+    content = ascii([line.get(name) for name in ("data_source", "input", "gts", IMAGES)])
     return hashlib.blake2b(content.encode(), digest_size=6).hexdigest()
 
 
@@ -128,6 +129,7 @@ def _group(step: int, prompt: str, lines: list[Line]) -> dict[str, Any]:
         "uid": _text(first.get("uid")),
         "source": _text(first.get("data_source")),
         "messages": _messages(first),
+        "images": len(images) if isinstance(images := first.get(IMAGES), list) else 0,
         "truth": _text(first.get("gts")),
         "extra": _text(first.get("extra_info") or None),
         "responses": [

@@ -1,6 +1,7 @@
 """Find runs, and read all that they hold but their responses."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,14 +11,21 @@ from trainer import dumps
 from trainer.config.keys import Flat
 from trainer.errors import UserError
 from trainer.json_lines import number, read_lines
-from trainer.run_folder import CONFIG, FINISHED, LOCK, METRICS, WARNINGS, is_claimed, read_config
+from trainer.run_folder import (
+    CONFIG,
+    FINISHED,
+    LOCK,
+    METRICS,
+    WARNINGS,
+    Curve,
+    is_claimed,
+    read_config,
+    read_curves,
+)
 
 # A sweep of evaluations, in a project's folder, is this far down.
 _DEPTH = 3
-_NOT_RUNS = ("earlier_runs", "global_step_", "val_only", "wandb", ".")
-
-# Values by step. None stands for one that is not finite.
-Curve = dict[int, float | None]
+_NOT_RUNS = re.compile(r"earlier_runs|global_step_\d+|val_only|wandb|\..*")
 
 
 @dataclass
@@ -56,7 +64,7 @@ def _runs_in(folder: Path, depth: int) -> Iterator[Path]:
         depth = min(depth, 1)
     if depth and os.access(folder, os.R_OK | os.X_OK):
         for inner in sorted(folder.iterdir()):
-            if inner.is_dir() and not inner.name.startswith(_NOT_RUNS):
+            if inner.is_dir() and not _NOT_RUNS.fullmatch(inner.name):
                 yield from _runs_in(inner, depth - 1)
 
 
@@ -71,12 +79,7 @@ def _read(run: Run) -> Run:
         run.config = read_config(folder)
     except UserError as error:
         run.gaps.append(str(error))
-    if (folder / METRICS).exists():
-        for line in read_lines(folder / METRICS, lambda line: _is_step(line.get("step")), run.gaps):
-            step = line.pop("step")
-            for name, value in line.items():
-                if isinstance(value, int | float | None):
-                    run.curves.setdefault(name, {})[step] = number(value)
+    run.curves = read_curves(folder, run.gaps)
     if (folder / WARNINGS).exists():
         lines = read_lines(folder / WARNINGS, lambda line: isinstance(line.get("text"), str), run.gaps)
         # A resumed run repeats those of its start.
@@ -85,10 +88,6 @@ def _read(run: Run) -> Run:
     _find_dumps(run)
     _judge(run, is_running, is_marked)
     return run
-
-
-def _is_step(value: Any) -> bool:
-    return isinstance(value, int) and 0 <= value < 2**53
 
 
 def _find_dumps(run: Run) -> None:

@@ -3,8 +3,10 @@
 from pathlib import Path
 
 from reward.mix import Mix
+from reward.records import Score
 from trainer import dumps
 from trainer.config.schema import Config
+from trainer.config.secrets import find_secrets
 from trainer.console import Console
 from trainer.dumps import TRAINING, Line
 from trainer.errors import UserError
@@ -19,6 +21,7 @@ class Rescorer:
     def __init__(self, config: Config, reward: Mix, advantages: Advantages | None, console: Console) -> None:
         self._config, self._reward, self._advantages, self._console = config, reward, advantages, console
         self._checked: set[str] = set()
+        self._secrets = list(find_secrets(config.model_dump()))
 
     def score(self, kind: str, step: int, file: Path) -> tuple[list[list[Line]], list[ScoredGroup]]:
         """A file is one call to the reward, as its step was."""
@@ -51,7 +54,7 @@ class Rescorer:
             kept = [(line, a, score) for line, a in zip(group, own, strict=True) if (score := next(scores))]
             if not kept:
                 continue
-            rescored.append([_with_score(line, score.value, score.parts) for line, _, score in kept])
+            rescored.append([_with_score(line, score, self._secrets) for line, _, score in kept])
             # An estimator reads only their lengths, and whether they ended.
             responses = [Response([0] * a.tokens, [], [True] * a.tokens, a.ended, 0) for _, a, _ in kept]
             prompt = Prompt(len(batch), own[0].question, [])
@@ -70,7 +73,9 @@ class Rescorer:
             line["advantage"] = value
 
 
-def _with_score(line: Line, score: float, parts: Line) -> Line:
+def _with_score(line: Line, score: Score, secrets: list[str]) -> Line:
     """The old reward's parts go. A null advantage still marks a dump of training."""
-    fields = {name: None if name == "advantage" else line[name] for name in line if name in dumps.FIELDS}
-    return fields | {"score": score, "old_score": line["score"]} | dumps.part_fields(parts)
+    fields = {name: None if name == "advantage" else line[name] for name in line if dumps.is_field(name)}
+    return (
+        fields | {"score": score.value, "old_score": line["score"]} | dumps.part_fields(score.parts, secrets)
+    )

@@ -8,10 +8,11 @@ from data_prep.reader import expand_home
 from reward.records import Answer, Question
 from trainer import dumps
 from trainer.config.schema import Config
+from trainer.dump_scores import MeanScores, mismatch
 from trainer.dumps import Line
 from trainer.errors import UserError
-from trainer.json_lines import number, read_lines
-from trainer.run_folder import CONFIG, read_config
+from trainer.json_lines import number
+from trainer.run_folder import CONFIG, FINISHED, read_config, read_curves
 
 _TYPES = {
     "data_source": str,
@@ -40,20 +41,32 @@ def find_dumps(given: Path) -> dict[str, dict[int, Path]]:
             f"{given} has no dumps, which are named <step>.jsonl. A run writes them if it is given "
             f"{' or '.join(dumps.KEYS.values())}."
         )
+    _require_own(path, found)
     return found
 
 
-def read_groups(file: Path) -> list[list[Line]]:
-    groups: dict[str, list[Line]] = {}
+def _require_own(run: Path, found: dict[str, dict[int, Path]]) -> None:
     gaps: list[str] = []
-    for line in read_lines(file, _is_response, gaps):
-        groups.setdefault(dumps.group_of(line), []).append(line)
+    curves = read_curves(run, gaps)
+    all_logged = (run / FINISHED).exists() and not gaps
+    for kind, files in found.items():
+        dumped = {step: MeanScores(kind, read_groups(file)) for step, file in files.items()}
+        if problem := mismatch(kind, files, dumped, curves, all_logged=all_logged):
+            raise UserError(
+                f"{problem} A run that shares {dumps.KEYS[kind]} moves earlier dumps to earlier_runs/ there. "
+                f"Give the folder of the dumps that you mean, in place of {run}."
+            )
+
+
+def read_groups(file: Path) -> list[list[Line]]:
+    gaps: list[str] = []
+    groups = list(dumps.groups_in(file, _is_response, gaps))
     if gaps or not groups:
         raise UserError(
             f"{gaps[0] if gaps else f'{file} is empty.'} Each line of a dump is an object with a text as "
             "`input` and `output`, and a number as `score`. Mend the file, or copy it again."
         )
-    return list(groups.values())
+    return groups
 
 
 def _is_response(line: Line) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from omegaconf import DictConfig, OmegaConf
 
 from trainer.config.idle import idle_keys
-from trainer.config.keys import MODEL, defaults, flatten_config, is_under, nest
+from trainer.config.keys import MODEL, defaults, flatten, flatten_config, is_under, nest
 from trainer.config.load import Loaded, load
 from trainer.config.schema import Config
 
@@ -17,6 +17,8 @@ _READ = (
     *("reward", "data.max_response_length", "trainer.device", "trainer.seed"),
     *(f"algorithm.{name}" for name in _ADVANTAGES.split()),
 )
+# A run saves what it chose for `auto`, also for a model that it does not have.
+_CHOSEN_BY_A_RUN = ".reward_model.rollout.dtype"
 _STAND_INS = {"trainer.val_only": True, "data.val_files": "dumps", f"{MODEL}.path": "none"}
 
 
@@ -33,5 +35,11 @@ def load_settings(composed: DictConfig, typed_keys: Collection[str]) -> Loaded:
 def _idle(config: Config, typed_keys: Collection[str]) -> dict[str, str]:
     """A config file may well be a whole run's, so of its keys only the reward's are remarked on."""
     unread = [key for key in defaults() if key in typed_keys and not is_read(key)]
-    usual = {key: reason for key, reason in idle_keys(config).items() if is_read(key)}
+    idle, named = idle_keys(config), flatten(config.reward.model_dump()["sources"], "reward.sources.")
+    usual = {
+        key: reason
+        for key in (*filter(is_read, defaults()), *named)
+        if (key in typed_keys or not key.endswith(_CHOSEN_BY_A_RUN))
+        and (reason := next((idle[name] for name in idle if is_under(key, name)), None))
+    }
     return usual | dict.fromkeys(unread, "rescoring reads only the keys of the reward and the advantages")

@@ -1,0 +1,38 @@
+"""Check one job of a command line."""
+
+import signal
+import sys
+from collections.abc import Sequence
+
+from omegaconf import OmegaConf
+
+from trainer.check.findings import Findings
+from trainer.command import Job
+from trainer.config import command_line, sweeps
+from trainer.config.load import load
+
+_TASK_KEYS = ("hydra.launcher.nodes", "hydra.launcher.tasks_per_node")
+
+
+def check_job(job: Job, arguments: Sequence[str], with_model: bool) -> None:
+    findings = Findings(job.console)
+    if job.sweep_name is not None:
+        tasks = [own.lstrip("+") for own in arguments if command_line.key_of(own) in _TASK_KEYS]
+        with findings.noting():
+            if tasks:
+                sweeps.require_one_task(OmegaConf.from_dotlist(tasks).hydra)
+    with findings.noting():
+        loaded = load(job.composed, job.typed_keys, report=findings.add_config_problems)
+        job.console.hide_secrets(loaded.config.model_dump())
+        config = sweeps.for_job(loaded.config, job.sweep_name) if job.sweep_name else loaded.config
+        findings.warnings += loaded.notes
+        # transformers takes seconds to import, which a missing key should not have to wait for.
+        from trainer.check.survey import survey
+
+        # An exit that unwinds, so that the self-test's files are removed.
+        earlier = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        try:
+            survey(config, findings, in_sweep=job.sweep_name is not None, with_model=with_model)
+        finally:
+            signal.signal(signal.SIGTERM, earlier or signal.SIG_DFL)
+    findings.conclude()
