@@ -27,6 +27,8 @@ _STEP_LINE = (
     "timing_s/step",
 )
 # On a terminal, as many of these as fit on the line. Of the memories, the first that the run has.
+# A line in a log file is also read by people.
+_LOG_WIDTH = 199
 _SPEEDS = ("perf/throughput", "perf/mfu/actor")
 _MEMORIES = ("perf/max_memory_allocated_gb", "perf/cpu_memory_used_gb")
 
@@ -83,7 +85,7 @@ class Console:
         names += core_means(metrics)
         fields = [f"step:{step}", *(f"{name}:{metrics[name]:.4g}" for name in names)]
         left = [] if seconds_left is None else [f"left:{tqdm.format_interval(seconds_left)}"]
-        width = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
+        width = shutil.get_terminal_size().columns if sys.stdout.isatty() else _LOG_WIDTH
         memories = [name for name in _MEMORIES if name in metrics]
         for name in [*filter(metrics.__contains__, _SPEEDS), *memories[:1]]:
             field = f"{name}:{metrics[name]:.4g}"

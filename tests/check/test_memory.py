@@ -48,6 +48,7 @@ slow = partial(pytest.param, marks=pytest.mark.stack)
 def outline_folder(folder, model_type="llama", **shape):
     tiny_config(model_type, **LARGE | shape).save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
+    (folder / "model.safetensors").touch()
     return f"M.path={folder}"
 
 
@@ -161,11 +162,11 @@ def test_experts_count_as_weights_and_are_gathered_in_shares(planned, tmp_path):
         (
             ("M.enable_gradient_checkpointing=false", "A.ppo_max_token_len_per_gpu=24000"),
             "enable_gradient_checkpointing=true",
-            "offload",
+            "optimizer_offload",
         ),
         slow(("R.gpu_memory_utilization=0.95",), "optimizer_offload=true", "checkpointing"),
         slow(("R.gpu_memory_utilization=0.1",), "tensor_model_parallel_size=4", "offload"),
-        slow(("trainer.gpu_memory_gib=24", "R.tensor_model_parallel_size=2"), "Together", "checkpointing"),
+        slow(("trainer.gpu_memory_gib=16", "R.tensor_model_parallel_size=2"), "Together", "checkpointing"),
     ],
 )
 def test_the_advice_gives_the_figure_that_following_it_does(check, large, overrides, helpful, useless):

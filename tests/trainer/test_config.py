@@ -281,3 +281,10 @@ def test_wandb_variables_win_over_defaults_but_not_over_keys(monkeypatch):
     assert (
         loaded("trainer.experiment_name=mine").config.trainer.default_local_dir == "checkpoints/project/mine"
     )
+
+
+def test_f4_the_help_prints_no_secret(train, capsys):
+    with pytest.raises(SystemExit):
+        main(train.arguments("+FN.reward_kwargs.api_key=hunter2-hunter2", "--help"))
+    shown = capsys.readouterr().out
+    assert "train_batch_size" in shown and "hunter2" not in shown

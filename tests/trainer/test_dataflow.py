@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.obvious import plain_model, plain_scores
-from tests.runs import STEADY, TWO, assert_close_runs
+from tests.runs import STEADY, TWO, assert_close_runs, read_lines
 from tests.tiny import VOCABULARY, save_tiny_model
 from trainer import checkpoints, collection
 from trainer.buffer import Buffer
@@ -188,6 +188,7 @@ def test_samplers_on_their_own_devices_give_the_hybrid_result(train, cluster, tm
     assert_close_runs(apart, train.validated(*options), model)
 
 
+@pytest.mark.stack
 def test_c1_the_next_batch_is_sampled_during_training(train, cluster, varied, monkeypatch):
     sampling, overlapped = threading.Event(), []
     begin, update = SamplerPool.begin_rollout, Updater.update_actor
@@ -217,6 +218,7 @@ def test_c1_the_next_batch_is_sampled_during_training(train, cluster, varied, mo
     assert resumed.results == results and torch.equal(resumed.weights, weights)
 
 
+@pytest.mark.stack
 def test_p1_a_sampler_that_hangs_ends_the_run_at_the_time_limit(train, cluster, monkeypatch):
     from workers.placement import ray_actors
 
@@ -287,6 +289,7 @@ def test_a_failure_in_the_next_batch_does_not_cost_the_trained_step(train, ahead
         "a step after the last could not be collected" in finished.err
         and (finished.folder / "final_model").exists()
     )
+    assert read_lines(finished.folder / "warnings.jsonl")[-1]["step"] == 2
     stopped = train.attempt(*options, "trainer.total_training_steps=5")
     assert stopped.status == 1 and "line 9" in stopped.err
     assert stopped.series("step") == [1, 2] and checkpoints.steps_in(stopped.folder) == [2]

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from tests.cases import ROOT
-from tests.runs import chat_row, write_rows
+from tests.runs import chat_row, read_lines, write_rows
 from trainer import checkpoints
 from trainer.console import Console
 from workers import arithmetic
@@ -33,7 +33,7 @@ def test_mfu_counts_each_prompt_once_and_no_backward_pass_for_a_flat_group(train
     assert metrics["perf/mfu/actor"] == pytest.approx(needed / metrics["timing_s/update_actor"] / 2e12)
     assert 0.95 < metrics["perf/cpu_memory_used_gb"] * 2**30 / psutil.Process().memory_info().rss < 50
     assert not {"perf/max_memory_allocated_gb", "perf/mfu/critic"} & set(metrics)
-    assert re.search(r"step:1 .* perf/throughput:.* perf/mfu/actor:.* perf/cpu_memory_used_gb:", run.out)
+    assert re.search(r"step:1 .* perf/throughput:.* perf/mfu/actor:", run.out)
 
 
 def test_sampled_tokens_count_dropped_groups_and_carried_ones_once(train):
@@ -55,6 +55,7 @@ def test_an_unknown_gpu_gets_its_memory_one_note_and_no_mfu(train, monkeypatch):
     monkeypatch.setattr(HybridWorker, "usage", lambda self: [replace(on_cpu(self)[0], **gpu)])
     run = train()
     assert run.err.count("Tiny GPU is not known. Set trainer.peak_tflops") == 1
+    assert [own["step"] for own in read_lines(run.folder / "warnings.jsonl") if "Tiny" in own["text"]] == [1]
     assert run.series("perf/mfu/actor") == []
     assert run.series("perf/max_memory_allocated_gb") == [1, 1]
     assert run.series("perf/max_memory_reserved_gb") == [2, 2]
@@ -66,6 +67,8 @@ def test_a_terminal_gets_the_speeds_that_fit(capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "70")
     Console().step(1, {"critic/score/mean": 0.5, "perf/throughput": 900, "perf/mfu/actor": 0.25}, 61)
     assert capsys.readouterr().out == "step:1 - critic/score/mean:0.5 - perf/throughput:900 - left:01:01\n"
+    Console().step(1, {"perf/mfu/actor": 0.25, "perf/cpu_memory_used_gb": 3}, None)
+    assert capsys.readouterr().out == "step:1 - perf/mfu/actor:0.25 - perf/cpu_memory_used_gb:3\n"
 
 
 def names_on_the_page():
@@ -95,7 +98,9 @@ def test_the_page_has_every_metric_and_no_other(train):
     assert undocumented(run) == []
     last = run.metrics[-1]
     never_logged = {name for name in names_on_the_page() if not re.search("[<@]", name)} - set(last)
-    assert never_logged == {"perf/max_memory_allocated_gb", "perf/max_memory_reserved_gb"}
+    # A GPU's, and those that the runs on experts and on images check.
+    others = "perf/max_memory_allocated_gb perf/max_memory_reserved_gb perf/experts_per_rank timing_s/encode_images"
+    assert never_logged == set(others.split())
     assert 0 < last["perf/mfu/actor"] < 1 and 0 < last["perf/mfu/critic"] < 1
 
 

@@ -66,6 +66,7 @@ def test_the_plain_path_and_a_reward_model_on_two_workers(train, cluster, model_
     assert_close_runs(train(*options, TWO), train(*options), model)
 
 
+@pytest.mark.stack
 def test_offloading_changes_nothing(train, cluster):
     options = ["A.use_kl_loss=true", "A.ppo_mini_batch_size=2", "trainer.save_freq=1", "trainer.test_freq=1"]
     offload = [
@@ -77,6 +78,7 @@ def test_offloading_changes_nothing(train, cluster):
         assert offloaded.results == plain.results and torch.equal(offloaded.weights, plain.weights)
 
 
+@pytest.mark.stack
 def test_a_reward_model_on_devices_of_its_own(train, cluster, model_folder, tmp_path):
     save_tiny_model(tmp_path / "rm", auto_class=AutoModelForSequenceClassification, num_labels=1)
     options = [STEADY, "FN.path=null", "RM.enable=true", "RM.model_path=rm"]
@@ -138,6 +140,7 @@ def is_gone(process):
         return True
 
 
+@pytest.mark.stack
 @pytest.mark.parametrize(
     ("victim", "number", "status", "words"),
     [

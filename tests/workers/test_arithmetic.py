@@ -36,7 +36,9 @@ def model_of(settings):
 
 def counted(work):
     """Without the products that make the rotary angles, which have no weights."""
-    with FlopCounterMode(display=False) as counter:
+    # torch counts this product only where it is not in place.
+    in_place = {torch.ops.aten.addmm_: lambda _, left, right, **__: 2 * left[0] * left[1] * right[1]}
+    with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
         result = work()
     angles = [sum(own.values()) for name, own in counter.get_flop_counts().items() if "rotary_emb" in name]
     return result, counter.get_total_flops() - sum(angles)
