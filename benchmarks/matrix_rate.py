@@ -7,7 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from workers.matmul import linear
+from workers import matmul
+from workers.matmul import linear, prefers_convolution
 
 # Rows, inputs and outputs: a small model's layers and head over a pack, and a square.
 _SHAPES = ((768, 576, 1536), (1536, 1536, 576), (512, 576, 8192), (1024, 1024, 1024))
@@ -27,6 +28,8 @@ def _kernels(inputs: Tensor, weight: Tensor) -> list[Callable[[], Tensor]]:
         kernels += [
             partial(onednn._linear_pointwise, inputs, own, None, "none", [], "") for own in (weight, packed)
         ]
+    if prefers_convolution(weight):
+        kernels.append(partial(matmul.packed(weight, len(inputs)), inputs, None))
     return kernels
 
 

@@ -85,7 +85,9 @@ def add_layers(model: PreTrainedModel, config: LoraConfig, adapter: str = _TRAIN
     shown = targets if isinstance(targets, str) else f"[{','.join(sorted(targets or ()))}]"
     advice = f"Set {_KEYS}.target_modules to a list from: {', '.join(_linear_layer_names(model))}."
     inside = {id(module) for module in model.base_model.modules()}
-    linear = [f".{name}".removesuffix(".base_layer") for name, part in model.named_modules() if _is_linear(part)]
+    linear = [
+        f".{name}".removesuffix(".base_layer") for name, part in model.named_modules() if _is_linear(part)
+    ]
     config = copy.deepcopy(config)
     config.fan_in_fan_out = any(type(module).__name__ == "Conv1D" for module in model.modules())
     try:

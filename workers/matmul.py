@@ -6,7 +6,7 @@ so that runs repeat.
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,10 +14,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+_LEAST_CONVOLVED, _MOST_UNPACKED, _LEAST_ROWS = 100_000, 5_000_000, 128
+# Padding, stride, dilation and groups.
+_POINTWISE = ([0, 0], [1, 1], [1, 1], 1)
+
 
 @cache
 def _has_onednn() -> bool:
-    operators = ("_linear_pointwise", "_reorder_linear_weight", "_is_mkldnn_bf16_supported")
+    operators = (
+        "_linear_pointwise",
+        "_reorder_linear_weight",
+        "_is_mkldnn_bf16_supported",
+        "_convolution_pointwise",
+        "_reorder_convolution_weight",
+    )
     return torch.backends.mkldnn.is_available() and all(hasattr(torch.ops.mkldnn, name) for name in operators)
 
 
@@ -60,9 +70,54 @@ def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) ->
     return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
 
 
+def prefers_convolution(weight: Tensor) -> bool:
+    """With AVX2, oneDNN's 1 x 1 convolution is a fifth faster than its product, but slow to set up."""
+    return uses_onednn(weight) and not has_avx512() and weight.numel() >= _LEAST_CONVOLVED
+
+
+def _convolves_as_it_is(inputs: Tensor, weight: Tensor) -> bool:
+    """An unpacked weight is laid out anew in each call, which only many rows repay."""
+    return (
+        not torch.compiler.is_compiling()
+        and prefers_convolution(weight)
+        and weight.numel() <= _MOST_UNPACKED
+        and inputs.shape[:-1].numel() >= _LEAST_ROWS
+    )
+
+
+def _as_image(rows: Tensor) -> Tensor:
+    """One line of pixels, with the channels last in memory."""
+    return rows.contiguous().view(1, 1, -1, rows.shape[-1]).permute(0, 3, 1, 2)
+
+
+def _as_rows(image: Tensor, like: Tensor) -> Tensor:
+    # Detached, since autograd lets nobody add in place to a view that a function of ours has made.
+    return image.permute(0, 2, 3, 1).reshape(*like.shape[:-1], -1).detach()
+
+
+def convolve(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """As `linear`, for a weight that is [outputs, inputs, 1, 1]."""
+    convolution = torch.ops.mkldnn._convolution_pointwise.default
+    return _as_rows(convolution(_as_image(inputs), weight, bias, *_POINTWISE, "none", [], ""), inputs)
+
+
+def packed(weight: Tensor, rows: int) -> Callable[[Tensor, Tensor | None], Tensor]:
+    """A function of the inputs and the bias, on a copy of the weight in oneDNN's own layout."""
+    if prefers_convolution(weight):
+        shape = [1, weight.shape[1], 1, rows]
+        own = torch.ops.mkldnn._reorder_convolution_weight(weight[:, :, None, None], *_POINTWISE, shape)
+        return lambda inputs, bias: convolve(inputs, own, bias)
+    own = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
+    return lambda inputs, bias: onednn_linear(inputs, own, bias)
+
+
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`inputs @ weight.T + bias`, for use outside autograd."""
-    return (onednn_linear if uses_onednn(weight) else nn.functional.linear)(inputs, weight, bias)
+    if not uses_onednn(weight):
+        return nn.functional.linear(inputs, weight, bias)
+    if _convolves_as_it_is(inputs, weight):
+        return convolve(inputs, weight[:, :, None, None], bias)
+    return onednn_linear(inputs, weight, bias)
 
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:
@@ -72,6 +127,17 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
     return left @ right
 
 
+def _input_gradient(grad: Tensor, weight: Tensor) -> Tensor:
+    if not _convolves_as_it_is(grad, weight):
+        return matmul(grad, weight)
+    shape_of_inputs = _as_image(grad.new_empty(len(grad), weight.shape[1]))
+    settings = (None, [1, 1], [0, 0], [1, 1], False, [0, 0], 1, [True, False, False])
+    found = torch.ops.aten.convolution_backward(
+        _as_image(grad), shape_of_inputs, weight[:, :, None, None], *settings
+    )
+    return _as_rows(found[0], grad)
+
+
 def linear_gradients(
     grad: Tensor, inputs: Tensor, weight: Tensor, wanted: Sequence[bool]
 ) -> tuple[Any, Tensor | None, Tensor | None]:
@@ -79,7 +145,7 @@ def linear_gradients(
     for_inputs, for_weight, for_bias = wanted
     grad = grad.reshape(-1, grad.shape[-1])
     return (
-        matmul(grad, weight).view(*inputs.shape[:-1], -1) if for_inputs else None,
+        _input_gradient(grad, weight).view(*inputs.shape[:-1], -1) if for_inputs else None,
         matmul(grad.T, inputs.reshape(-1, inputs.shape[-1])) if for_weight else None,
         grad.sum(0) if for_bias else None,
     )
@@ -108,13 +174,13 @@ class FastLinear(nn.Linear):
             return super().forward(input)
         if torch.is_grad_enabled():
             return _Linear.apply(input, self.weight, self.bias)
-        return onednn_linear(input, self.weight, self.bias)
+        return linear(input, self.weight, self.bias)
 
 
 def use_fast_linear(model: nn.Module) -> None:
     # oneDNN keeps a kernel for each of the last 1,024 shapes, and nearly every pass has a new length.
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(name, "128")
+        os.environ.setdefault(name, "256")
     for module in model.modules():
         if type(module) is nn.Linear and module.weight.device.type == "cpu" and cpu_prefers_onednn():
             # Changing the class keeps the parameter objects, and so tied weights and state-dict names.

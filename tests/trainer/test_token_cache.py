@@ -66,7 +66,9 @@ def test_one_entry_serves_every_length_limit(load, keys):
     cut = Renderer(tiny_tokenizer(), {}).truncate
     expected = [list(prompt.token_ids) for prompt in whole[:6]]
     if "truncation" in keys:
-        expected += [cut(list(prompt.token_ids), [], limit, keys["truncation"], "")[0] for prompt in whole[6:]]
+        expected += [
+            cut(list(prompt.token_ids), [], limit, keys["truncation"], "")[0] for prompt in whole[6:]
+        ]
     assert [list(prompt.token_ids) for prompt in found.prompts] == expected
     longest, highest = found.prompts.extremes
     assert (len(longest.token_ids), max(highest.token_ids)) == (limit, max(map(max, expected)))

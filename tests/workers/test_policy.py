@@ -2,11 +2,12 @@
 
 import pytest
 import torch
+from peft import inject_adapter_in_model
 from transformers import AutoModelForSequenceClassification
 
 from tests.obvious import flat, flat_gradient, plain_model, plain_scores, random_groups, relative_error
 from tests.tiny import FAMILIES, SHARING_FAMILIES, VOCABULARY, save_tiny_model
-from workers import matmul
+from workers import lora, matmul
 from workers.errors import WorkerError
 from workers.families import SHARED_PROMPT_MODEL_TYPES
 from workers.head import HeadSettings
@@ -84,6 +85,28 @@ def test_each_cpu_kernel_is_exact(model_folder, monkeypatch, onednn, in_backward
     policy = Policy.load(folder, torch.float32, CPU, False)
     assert isinstance(policy.model.lm_head, matmul.FastLinear) == onednn
     assert_same(ours(policy, groups), theirs(plain_model(folder), groups))
+
+
+@pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="torch has no oneDNN")
+@pytest.mark.parametrize("adapted", [False, True])
+def test_products_as_convolutions_are_exact(model_folder, monkeypatch, adapted):
+    calls, convolve = [], matmul.convolve
+    for name, value in {
+        "cpu_prefers_onednn": lambda: True,
+        "has_avx512": lambda: False,
+        "_LEAST_CONVOLVED": 0,
+    }.items():
+        monkeypatch.setattr(matmul, name, value)
+    monkeypatch.setattr(matmul, "convolve", lambda *given: calls.append(1) or convolve(*given))
+    folder, groups = model_folder("llama-tied-biased"), random_groups([*SHAPES, (150, [30])])
+    policy, model = Policy.load(folder, torch.float32, CPU, False), plain_model(folder)
+    if adapted:
+        config = lora.new_config(2, 4, "all-linear", None)
+        config.init_lora_weights = False
+        lora.add_layers(policy.model, config)
+        inject_adapter_in_model(config, model).load_state_dict(policy.model.state_dict())
+    assert_same(ours(policy, groups), theirs(model, groups))
+    assert len(calls) == 2 * 7
 
 
 def saved_tensors(policy, groups):

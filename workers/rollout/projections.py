@@ -11,8 +11,6 @@ from workers import matmul
 
 # Layers of one module that read the same input.
 _SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
-# With AVX2, oneDNN is fastest for so few rows when the weight is the left factor, and has no use for packing.
-_FEW_ROWS, _LANES = 16, 8
 
 
 class _Joint:
@@ -27,30 +25,22 @@ class _Joint:
         )
         biases = [layer.bias.detach() for layer in layers if layer.bias is not None]
         self._bias = torch.cat(biases) if biases else None
-        self._is_left = rows <= _FEW_ROWS and weight.dtype == torch.float32 and not matmul.has_avx512()
-        self._weight = weight if self._is_left else torch.ops.mkldnn._reorder_linear_weight(weight, rows)
+        self._product = matmul.packed(weight, rows)
         self._input: Tensor | None = None
         self._waiting: dict[int, Tensor] = {}
 
     def part(self, index: int, inputs: Tensor) -> Tensor:
         if len(self._sizes) == 1:
-            return self._product(inputs)
+            return self._product(inputs, self._bias)
         if inputs is not self._input or index not in self._waiting:
             self._input = inputs
-            self._waiting = dict(enumerate(self._product(inputs).split_with_sizes(self._sizes, -1)))
+            self._waiting = dict(
+                enumerate(self._product(inputs, self._bias).split_with_sizes(self._sizes, -1))
+            )
         output = self._waiting.pop(index)
         if not self._waiting:
             self._input = None
         return output
-
-    def _product(self, inputs: Tensor) -> Tensor:
-        if not self._is_left or (count := inputs.numel() // inputs.shape[-1]) > _FEW_ROWS:
-            return matmul.onednn_linear(inputs, self._weight, self._bias)
-        rows = inputs.reshape(count, -1)
-        if count % _LANES and count > _LANES // 2:
-            rows = nn.functional.pad(rows, (0, 0, 0, -count % _LANES))
-        output = matmul.onednn_linear(self._weight, rows.contiguous()).T[:count].contiguous()
-        return (output if self._bias is None else output.add_(self._bias)).view(*inputs.shape[:-1], -1)
 
 
 def _sets_of_layers(parent: nn.Module) -> Iterator[list[nn.Linear]]:
