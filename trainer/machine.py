@@ -39,11 +39,8 @@ def decide_autos(config: Config) -> Config:
         "vllm" if workers.rollout.server_url or (on_gpu and importlib.util.find_spec("vllm")) else "torch"
     )
     reward = config.reward.model_dump()
-    for source in (reward, *reward["sources"].values()):
-        # With no model to run, a decided value would be an idle key to whoever reads the saved config.
-        if source["reward_model"]["enable"] and not source["remote"]["url"]:
-            own = source["reward_model"]["rollout"]
-            own["dtype"] = decided(own["dtype"], usual)
+    for own in (source["reward_model"]["rollout"] for source in (reward, *reward["sources"].values())):
+        own["dtype"] = decided(own["dtype"], usual)
     return config.replace(
         {
             "trainer.device": "cuda" if on_gpu else "cpu",

@@ -87,7 +87,8 @@ def _convolves_as_it_is(inputs: Tensor, weight: Tensor) -> bool:
 
 def _as_image(rows: Tensor) -> Tensor:
     """One line of pixels, with the channels last in memory."""
-    return rows.contiguous().view(1, 1, -1, rows.shape[-1]).permute(0, 3, 1, 2)
+    size, channels = rows.numel(), rows.shape[-1]
+    return rows.contiguous().as_strided((1, channels, 1, size // channels), (size, 1, size, channels))
 
 
 def _as_rows(image: Tensor, like: Tensor) -> Tensor:

@@ -99,7 +99,10 @@ def test_the_page_has_every_metric_and_no_other(train):
     last = run.metrics[-1]
     never_logged = {name for name in names_on_the_page() if not re.search("[<@]", name)} - set(last)
     # A GPU's, and those that the runs on experts and on images check.
-    others = "perf/max_memory_allocated_gb perf/max_memory_reserved_gb perf/experts_per_rank timing_s/encode_images"
+    others = (
+        "perf/max_memory_allocated_gb perf/max_memory_reserved_gb perf/experts_per_rank "
+        "timing_s/encode_images"
+    )
     assert never_logged == set(others.split())
     assert 0 < last["perf/mfu/actor"] < 1 and 0 < last["perf/mfu/critic"] < 1
 
