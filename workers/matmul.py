@@ -116,9 +116,22 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     """`inputs @ weight.T + bias`, for use outside autograd."""
     if not uses_onednn(weight):
         return nn.functional.linear(inputs, weight, bias)
+    if torch.compiler.is_compiling():
+        return _opaque_linear(inputs, weight, bias)
     if _convolves_as_it_is(inputs, weight):
         return convolve(inputs, weight[:, :, None, None], bias)
     return onednn_linear(inputs, weight, bias)
+
+
+@torch.library.custom_op("cohort::linear", mutates_args=())
+def _opaque_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """torch's compiler takes oneDNN's operators only with weights that never change."""
+    return linear(inputs, weight, bias)
+
+
+@_opaque_linear.register_fake
+def _(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return inputs.new_empty(*inputs.shape[:-1], weight.shape[0])
 
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:

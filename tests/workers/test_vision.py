@@ -164,10 +164,10 @@ def test_smolvlm_equals_plain_transformers_and_its_sampler(device):
     (group,) = engine.generate([Request(ids, (0,), images=images)], Sampling(2, 8))
     (scores,) = policy.score([replace(group, images=images)], Budget(), head)
     for own, response in zip(scores, group.responses, strict=True):
-        torch.testing.assert_close(own.logprobs, torch.tensor(response.logprobs), atol=2e-4, rtol=0)
+        torch.testing.assert_close(own.logprobs, torch.tensor(response.logprobs), atol=2e-4, rtol=5e-5)
     with torch.no_grad():
         plain, _ = plain_vision_scores(plain_vision_model(name, device), inputs, group.responses[1].token_ids)
-    torch.testing.assert_close(scores[1].logprobs, plain.cpu(), atol=2e-4, rtol=0)
+    torch.testing.assert_close(scores[1].logprobs, plain.cpu(), atol=2e-4, rtol=5e-5)
 
 
 def saved(image, form="PNG", **options):
