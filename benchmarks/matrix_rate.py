@@ -29,7 +29,14 @@ def _kernels(inputs: Tensor, weight: Tensor) -> list[Callable[[], Tensor]]:
             partial(onednn._linear_pointwise, inputs, own, None, "none", [], "") for own in (weight, packed)
         ]
     if prefers_convolution(weight):
-        kernels.append(partial(matmul.packed(weight, len(inputs)), inputs, None))
+        settings = ([0, 0], [1, 1], [1, 1], 1, [1, weight.shape[1], 1, len(inputs)])
+        kernels.append(
+            partial(
+                matmul.convolve,
+                inputs,
+                onednn._reorder_convolution_weight(weight[:, :, None, None], *settings),
+            )
+        )
     return kernels
 
 

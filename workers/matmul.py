@@ -6,7 +6,7 @@ so that runs repeat.
 """
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -26,7 +26,6 @@ def _has_onednn() -> bool:
         "_reorder_linear_weight",
         "_is_mkldnn_bf16_supported",
         "_convolution_pointwise",
-        "_reorder_convolution_weight",
     )
     return torch.backends.mkldnn.is_available() and all(hasattr(torch.ops.mkldnn, name) for name in operators)
 
@@ -102,14 +101,9 @@ def convolve(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
     return _as_rows(convolution(_as_image(inputs), weight, bias, *_POINTWISE, "none", [], ""), inputs)
 
 
-def packed(weight: Tensor, rows: int) -> Callable[[Tensor, Tensor | None], Tensor]:
-    """A function of the inputs and the bias, on a copy of the weight in oneDNN's own layout."""
-    if prefers_convolution(weight):
-        shape = [1, weight.shape[1], 1, rows]
-        own = torch.ops.mkldnn._reorder_convolution_weight(weight[:, :, None, None], *_POINTWISE, shape)
-        return lambda inputs, bias: convolve(inputs, own, bias)
-    own = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
-    return lambda inputs, bias: onednn_linear(inputs, own, bias)
+def packed(weight: Tensor, rows: int) -> Tensor:
+    """A copy for `onednn_linear`. Packed for a convolution, it would be very slow at any other rows."""
+    return torch.ops.mkldnn._reorder_linear_weight(weight, rows)
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -63,7 +63,9 @@ def test_an_export_and_a_checkpoint_reproduce_the_last_validation(train, evaluat
     assert {file.relative_to(run.folder).parts[:2] for file in after.keys() - before.keys()} == {
         ("eval", number) for number in "1234"
     }
-    assert {file.name for file in run.folder.glob("eval/*/.*")} == {".evaluation"} and not (run.folder / "eval/5").exists()
+    assert {file.name for file in run.folder.glob("eval/*/.*")} == {".evaluation"} and not (
+        run.folder / "eval/5"
+    ).exists()
 
 
 def test_every_form_of_a_lora_run_has_its_adapter_once(train, evaluate, tmp_path):

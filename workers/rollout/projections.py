@@ -25,17 +25,19 @@ class _Joint:
         )
         biases = [layer.bias.detach() for layer in layers if layer.bias is not None]
         self._bias = torch.cat(biases) if biases else None
-        self._product = matmul.packed(weight, rows)
+        self._weight = matmul.packed(weight, rows)
         self._input: Tensor | None = None
         self._waiting: dict[int, Tensor] = {}
 
     def part(self, index: int, inputs: Tensor) -> Tensor:
         if len(self._sizes) == 1:
-            return self._product(inputs, self._bias)
+            return matmul.onednn_linear(inputs, self._weight, self._bias)
         if inputs is not self._input or index not in self._waiting:
             self._input = inputs
             self._waiting = dict(
-                enumerate(self._product(inputs, self._bias).split_with_sizes(self._sizes, -1))
+                enumerate(
+                    matmul.onednn_linear(inputs, self._weight, self._bias).split_with_sizes(self._sizes, -1)
+                )
             )
         output = self._waiting.pop(index)
         if not self._waiting:
