@@ -29,6 +29,7 @@ def _keys(section: str, names: str = "", *, but: str = "") -> list[str]:
     return [key for key in inside if (not names or is_named(key, names)) and not is_named(key, but)]
 
 
+_REWARD_ENGINE = "reward.reward_model.rollout"
 _FOR_TRAINING = [
     *_keys("data", "train_files train_batch_size gen_batch_size train_max_samples"),
     *_keys(
@@ -73,6 +74,9 @@ def load_settings(composed: DictConfig, typed_keys: Collection[str]) -> Loaded:
         usual = {key: reason for key, reason in idle_keys(config).items() if key != "eval"}
         unread = _unread(config)
         reasons = unread | {key: reason for key, reason in usual.items() if key not in unread}
+        if f"{_REWARD_ENGINE}.dtype" not in typed_keys and (reason := reasons.pop(_REWARD_ENGINE, None)):
+            # A run saves what it chose for `auto`, also for a model that it does not have.
+            reasons |= dict.fromkeys(_keys(_REWARD_ENGINE, but="dtype"), reason)
         # A config file may well be a whole run's, with all that training reads.
         expected = {key for key in _FOR_TRAINING if not any(is_under(key, typed) for typed in typed_keys)}
         return {key: reason for key, reason in reasons.items() if key not in {*stand_ins, *expected}}
