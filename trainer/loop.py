@@ -8,11 +8,12 @@ from trainer.collection import Carried, Collector, HopelessFilter
 from trainer.experience import Assessor
 from trainer.image_features import ImageFeatures
 from trainer.metrics import batch_metrics, policy_metrics
-from trainer.performance import CountedRollouts, Meter
+from trainer.performance import Meter
 from trainer.plan import Plan
 from trainer.preemption import Preempted, StopRequest
 from trainer.prompts import PromptStream
 from trainer.reporting import Reporter
+from trainer.rollouts import Rollouts
 from trainer.saving import Saver, best_after
 from trainer.scoring import Scorer
 from trainer.timing import Timings
@@ -36,7 +37,7 @@ class Loop:
     ) -> None:
         self._plan, self._config, self.progress = plan, plan.config, progress
         self._trainers, self._scorer, self._reporter, self._saver = trainers, scorer, reporter, saver
-        self._rollouts = CountedRollouts(plan.config, samplers, scorer)
+        self._rollouts = Rollouts(plan.config, samplers, scorer)
         shuffle_seed = plan.config.data_seed if plan.config.data.shuffle else None
         prompts = PromptStream(len(plan.training.prompts), shuffle_seed, progress.epoch, progress.position)
         features = ImageFeatures(plan, trainers)

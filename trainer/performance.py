@@ -1,11 +1,9 @@
 """How fast a step ran, as tokens and as a share of the hardware's peak, and the memory that it took."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from trainer.plan import Plan
-from trainer.prompts import Prompt
-from trainer.rollouts import Rollouts, Sampled
 from trainer.timing import Timings
 from trainer.updates import Passes
 from workers import arithmetic
@@ -13,30 +11,10 @@ from workers.arithmetic import Costs, Lengths
 from workers.errors import WorkerError
 from workers.loading import load_outline
 from workers.lora import add_layers
-from workers.rollout.engine import Request, Sampling
 from workers.settings import WorkerSettings
 from workers.usage import Usage
 
 _GIB = 2**30
-
-
-class CountedRollouts(Rollouts):
-    """Counts new tokens where they are sampled, since a batch leaves some out and has older ones."""
-
-    def run(
-        self,
-        prompts: Sequence[Prompt],
-        requests: Sequence[Request],
-        sampling: Sampling,
-        timings: Timings,
-        needed: int | None = None,
-        due: Collection[int] = (),
-    ) -> Sampled:
-        sampled = super().run(prompts, requests, sampling, timings, needed, due)
-        after = sum(len(own.token_ids) for group in sampled.groups.values() for own in group.responses)
-        before = sum(len(own.token_ids) for request in requests for own in request.begun)
-        timings.sampled_tokens += after - before
-        return sampled
 
 
 class Meter:

@@ -87,7 +87,12 @@ class Rollouts:
         finally:
             # After a failure, closing the reward ends whatever it is still doing.
             background.shutdown(wait=False)
-        return Sampled(complete | unfinished, outcomes)
+        groups = complete | unfinished
+        # New tokens are counted here, since a batch leaves some out and has older ones.
+        after = sum(len(own.token_ids) for group in groups.values() for own in group.responses)
+        before = sum(len(own.token_ids) for request in requests for own in request.begun)
+        timings.sampled_tokens += after - before
+        return Sampled(groups, outcomes)
 
     def _advance(self, tokens: int | None, started: float, complete: int, needed: int) -> dict[int, Group]:
         if self.cancelled.is_set():
