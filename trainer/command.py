@@ -99,9 +99,6 @@ def _hydra_reading(arguments: list[str]) -> Iterator[None]:
 
 def run_command(work: Work, arguments: Sequence[str]) -> int:
     """Do `work` for each job of a command line, and return the exit status."""
-    if {"-h", "--help"} & set(arguments):
-        # Hydra's help prints the config.
-        arguments = [argument for argument in arguments if not has_secret(argument)]
     overrides, _ = command_line.split_arguments(arguments)
     statuses: list[int] = []
 

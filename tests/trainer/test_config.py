@@ -1,6 +1,8 @@
 """F1 to F3: every key is known, explained, and either acts or says that it does not."""
 
 import re
+import subprocess
+import sys
 
 import pytest
 from omegaconf import OmegaConf
@@ -11,6 +13,7 @@ from tests.tiny import tiny_config
 from trainer.config.keys import CONF, FREE_FORM, defaults, flatten, is_under, shown
 from trainer.config.load import load
 from trainer.config.schema import Config
+from trainer.config.secrets import REDACTED
 from trainer.config.verl_keys import NO_EFFECT, RENAMED, UNSUPPORTED
 from trainer.engines import engine_settings
 from trainer.errors import UserError
@@ -288,3 +291,22 @@ def test_f4_the_help_prints_no_secret(train, capsys):
         main(train.arguments("+FN.reward_kwargs.api_key=hunter2-hunter2", "--help"))
     shown = capsys.readouterr().out
     assert "train_batch_size" in shown and "hunter2" not in shown
+
+
+@pytest.mark.parametrize("flags", ["--cfg job", "--cfg=all", "-c job --resolve"])
+def test_f4_a_printed_config_masks_typed_secrets(train, capsys, flags):
+    typed = [
+        "+FN.reward_kwargs.api_key=hunter2",
+        "+FN.reward_kwargs.headers={authorization:hunter2}",
+        "reward.remote.url='http://me:hunter2@judge'",
+    ]
+    assert main([*train.arguments(*typed, "trainer.seed=4321"), *flags.split()]) == 0
+    shown = capsys.readouterr().out
+    assert "seed: 4321" in shown and f"api_key: {REDACTED}" in shown and "hunter2" not in shown
+
+
+def test_f4_hydras_info_masks_them_too(tmp_path):
+    """In a process of its own, since the flag leaves Hydra's logging on."""
+    command = [sys.executable, "-m", "trainer.main_ppo", long_form("+FN.reward_kwargs.api_key=hunter2")]
+    shown = subprocess.check_output([*command, "--info", "config"], cwd=tmp_path, text=True)
+    assert f"api_key: {REDACTED}" in shown and "hunter2" not in shown

@@ -9,9 +9,12 @@ from pathlib import Path
 from omegaconf import OmegaConf
 
 from trainer.config.keys import CONF
+from trainer.config.secrets import REDACTED, has_secret
 
 _FOLDER_FLAGS = ("--config-path", "-cp", "--config-dir", "-cd")
 _SETS_A_KEY = re.compile(r"\+?([A-Za-z_][\w.-]*)=")
+# With one of these flags, Hydra prints the config and runs nothing.
+_PRINTS = re.compile(r"-h|--help|-i|--info(=.*)?|-c(job|hydra|all)?|--cfg(=.*)?")
 
 # The run folder is the one place where a run writes. Hydra's own copies and logs would hold secrets.
 _QUIET_HYDRA = (
@@ -41,6 +44,8 @@ def split_arguments(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
 def for_hydra(arguments: Sequence[str], scratch: str) -> list[str]:
     """Every `key=` and `+key=` becomes `++key=`, so that all three forms meet our own checks."""
     overrides, flags = split_arguments(arguments)
+    if any(map(_PRINTS.fullmatch, flags)):
+        overrides = list(map(_masked, overrides))
     folders = [CONF, *(Path(flag.rpartition("=")[2]) for flag in flags)]
 
     def forced(override: str) -> str:
@@ -67,6 +72,11 @@ def without_launcher(arguments: Sequence[str]) -> list[str]:
     kept = [argument for argument in arguments if key_of(argument) != "hydra.sweep.dir"]
     overrides, flags = split_arguments(kept)
     return [*overrides, "hydra.launcher=null", f"++hydra.launcher._target_={BASIC_LAUNCHER}", *flags]
+
+
+def _masked(override: str) -> str:
+    key, equals, _ = override.partition("=")
+    return f"{key}='{REDACTED}'" if equals and has_secret(override) else override
 
 
 def _sweep_folder(scratch: str) -> str:
