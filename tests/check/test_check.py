@@ -122,6 +122,13 @@ def test_one_mistake_is_one_problem(check, override, said):
     assert said in problem
 
 
+@pytest.mark.parametrize("override", ["trainer.sed=1", "A.ppo_mini_batch_size=5"])
+def test_it_warns_that_it_went_on_past_an_unknown_key_or_a_conflict(check, override):
+    checked = check(override)
+    assert len(checked.problems) == 1
+    assert "went on past mistakes in the config" in checked.err
+
+
 def test_a_sample_says_so_and_still_finds_the_one_long_row_and_the_one_bad_truth(check, train, monkeypatch):
     monkeypatch.setattr(rows, "SAMPLED_ROWS", 200)
     many = [chat_row(i, "x" * (1 + i % 100), data_source="openai/gsm8k") for i in range(2000)]

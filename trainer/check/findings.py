@@ -80,7 +80,7 @@ class Findings:
             self.console.warn(text)
         if self._config_is_wrong:
             self.console.warn(
-                "Unknown and invalid keys were left out, so other problems may follow from them."
+                "The check went on past mistakes in the config, so other problems may follow from them."
             )
         if self.problems:
             raise UserError(*self.problems)
