@@ -46,6 +46,14 @@ def plan_lora(config: Config) -> lora.Lora | None:
     return lora.Lora(settings, start, int(generator(config.trainer.seed, Stream.ADAPTER).integers(2**63)))
 
 
+def adapted_outline(path: str, trust_remote_code: bool, adapter: lora.Lora | None) -> PreTrainedModel:
+    """A model without weights, with the layers of its adapter if it has one."""
+    outline = load_outline(path, trust_remote_code)
+    if adapter:
+        lora.add_layers(outline, adapter.config)
+    return outline
+
+
 def _linear_layers(model: PreTrainedModel, is_frozen: bool) -> list[str]:
     """A tower's are named with their parent, since one of its convolutions has a linear layer's name."""
     tower = {part for whole in tower_of(model) for part in whole.modules()}

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from trainer.adapters import adapted_outline
 from trainer.plan import Plan
 from trainer.timing import Timings
 from trainer.updates import Passes
@@ -10,7 +11,6 @@ from workers import arithmetic
 from workers.arithmetic import Costs, Lengths
 from workers.errors import WorkerError
 from workers.loading import load_outline
-from workers.lora import add_layers
 from workers.settings import WorkerSettings
 from workers.usage import Usage
 
@@ -69,9 +69,7 @@ class Meter:
 
 
 def _costs_by_role(settings: WorkerSettings) -> dict[str, Costs]:
-    actor = load_outline(settings.model_path, settings.trust_remote_code)
-    if settings.lora:
-        add_layers(actor, settings.lora.config)
+    actor = adapted_outline(settings.model_path, settings.trust_remote_code, settings.lora)
     costs = {"actor": arithmetic.costs_of(actor)}
     if settings.critic:
         critic = load_outline(settings.critic.model_path, settings.critic.trust_remote_code)

@@ -29,7 +29,7 @@ class Models:
 
 
 def load_models(settings: WorkerSettings, ranks: Ranks) -> Models:
-    path, trusted, sharded = settings.model_path, settings.trust_remote_code, _is_sharded(settings, ranks)
+    path, trusted, sharded = settings.model_path, settings.trust_remote_code, settings.is_sharded(ranks.size)
     # Weights that do not train need no master copy.
     stored = settings.compute_dtype if settings.lora else settings.master_dtype
     actor = (
@@ -62,7 +62,7 @@ def load_models(settings: WorkerSettings, ranks: Ranks) -> Models:
 
 def load_critic(settings: WorkerSettings, ranks: Ranks) -> tuple[Critic, str]:
     """Also gives the fingerprint of the model that it starts from."""
-    own, sharded = settings.critic, _is_sharded(settings, ranks)
+    own, sharded = settings.critic, settings.is_sharded(ranks.size)
     assert own is not None
     if sharded:
         model = load_unconverted(own.model_path, settings.master_dtype, own.trust_remote_code, ValueModel)
@@ -72,10 +72,6 @@ def load_critic(settings: WorkerSettings, ranks: Ranks) -> tuple[Critic, str]:
     _prepare(model.read_images(own.images), settings, own.sharding, sharded, own.gradient_checkpointing)
     optimizer = Optimizer(model, own.optimizer, None if sharded else settings.compute_dtype)
     return Critic(model, optimizer, own.budget, settings.head), identified
-
-
-def _is_sharded(settings: WorkerSettings, ranks: Ranks) -> bool:
-    return ranks.size > 1 or settings.offloads_in_passes
 
 
 def _prepare(

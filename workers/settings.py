@@ -84,9 +84,7 @@ class WorkerSettings:
     reference_budget: Budget | None
     critic: CriticSettings | None
 
-    @property
-    def offloads_in_passes(self) -> bool:
-        """FSDP does that, so even a single worker is then sharded."""
-        return any(own.on_host for own in (self.sharding, self.reference_sharding)) or bool(
-            self.critic and self.critic.sharding.on_host
-        )
+    def is_sharded(self, workers: int) -> bool:
+        """Even a single worker is, if a model lives on the host: FSDP does that offloading."""
+        shardings = (self.sharding, self.reference_sharding, self.critic and self.critic.sharding)
+        return workers > 1 or any(own.on_host for own in shardings if own)

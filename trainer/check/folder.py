@@ -9,6 +9,7 @@ from pathlib import Path
 import yaml
 
 from trainer import checkpoints, resume, run, run_folder
+from trainer.adapters import adapted_outline
 from trainer.check.findings import Findings
 from trainer.check.planner import CheckPlanner
 from trainer.checkpoints import Checkpoint, Origin, Progress
@@ -17,7 +18,6 @@ from trainer.config.schema import Config
 from trainer.machine import from_anywhere
 from trainer.worker_settings import critic_model
 from workers import lora
-from workers.loading import load_outline
 
 _ADAPTER = f"{MODEL}.lora_adapter_path"
 
@@ -122,8 +122,7 @@ def _origin(planner: CheckPlanner, checkpoint: Checkpoint, findings: Findings) -
     if planner.lora and planner.lora.start:
         adapter = saved.adapter if flatten(checkpoint.config).get(_ADAPTER) else "another"
     elif planner.lora:
-        outline = load_outline(model.path, model.trust_remote_code)
-        lora.add_layers(outline, planner.lora.config)
+        outline = adapted_outline(model.path, model.trust_remote_code, planner.lora)
         adapter = lora.describe_adapter(outline, planner.lora)
     rows = planner.sample("training")
     return Origin(

@@ -8,14 +8,15 @@ import psutil
 import torch
 from transformers import AutoModel
 
+from trainer.adapters import adapted_outline
 from trainer.check.footprint import Footprint, Widths, count_parameters, footprint_of
 from trainer.check.planner import CheckPlanner
 from trainer.engines import engine_settings
 from trainer.machine import device_memory, reward_pools
 from workers import lora
 from workers.images import ImageSettings
-from workers.loading import load_config, load_outline, reading
-from workers.matmul import cpu_prefers_onednn
+from workers.loading import load_config, reading
+from workers.matmul import packs_for_decoding
 from workers.packing import Budget
 from workers.settings import EngineSettings
 from workers.vision import tower_of
@@ -144,13 +145,13 @@ class Workloads:
             runtime=GIB * min(workers, 2) if on_gpu else resident_at_start(),
             master_bytes=settings.master_dtype.itemsize,
             compute_bytes=settings.compute_dtype.itemsize,
-            packs_weights=not on_gpu and settings.engine.dtype == torch.float32 and cpu_prefers_onednn(),
+            packs_weights=not on_gpu and packs_for_decoding(settings.engine.dtype),
             workers=workers,
             fsdp_size=settings.sharding.group_size or workers,
             reshards=settings.sharding.reshard_after_forward,
             sequence_parallel=settings.sharding.sequence_parallel,
             expert_parallel=settings.sharding.expert_parallel,
-            is_sharded=workers > 1 or settings.offloads_in_passes,
+            is_sharded=settings.is_sharded(workers),
             trains=not config.trainer.val_only,
             actor=Learned(
                 policy,
@@ -188,11 +189,9 @@ class Workloads:
     ) -> Footprint:
         key = (path, dtype, images and images.is_frozen, adapter and adapter.config.r)
         if key not in self._footprints:
-            outline = load_outline(path, trusted)
+            outline = adapted_outline(path, trusted, adapter)
             for part in tower_of(outline) if images and images.is_frozen else ():
                 part.requires_grad_(False)
-            if adapter:
-                lora.add_layers(outline, adapter.config)
             self._footprints[key] = footprint_of(outline, dtype)
         return self._footprints[key]
 
