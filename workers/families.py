@@ -65,7 +65,7 @@ def plain_path_reason(config: PretrainedConfig) -> str | None:
         return f"the shared prompt is not verified for model type {config.model_type}"
     if not type(config).__module__.startswith("transformers."):
         return "the model brings its own code"
-    if getattr(config, "use_bidirectional_attention", False):
+    if getattr(config, "use_bidirectional_attention", False) or not getattr(config, "is_causal", True):
         return "the model's attention is not causal"
     rope = config.rope_parameters or {}
     # Models with several kinds of layer hold one set of parameters for each kind.

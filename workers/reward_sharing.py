@@ -1,7 +1,9 @@
 """A reward model that reads a prompt once for all its responses, if its template begins with the prompt."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -24,23 +26,34 @@ def can_share(network: PreTrainedModel) -> bool:
 
 
 def runs_with_a_prefix(inputs: Sequence[list[int]]) -> list[tuple[list[int], int]]:
-    """Sets of the inputs' indices, each with the number of first tokens that its inputs have in common.
+    """Sets of the inputs' indices, each with the number of first tokens that its inputs share.
 
     Only tokens are compared, so any template is served. Every input keeps a last token of its own.
+    The sorted inputs are cut where that saves the most tokens. Joining them one by one would not do:
+    once a run shares only the template's first tokens, every later input seems to gain by joining it.
     """
-    runs: list[tuple[list[int], int]] = []
-    for index in sorted(range(len(inputs)), key=inputs.__getitem__):
-        own = inputs[index]
-        if runs:
-            members, length = runs[-1]
-            pairs = zip(inputs[members[0]][:length], own[:-1], strict=False)
-            common = next((i for i, (a, b) in enumerate(pairs) if a != b), min(length, len(own) - 1))
-            # It joins if more tokens are then saved than before.
-            if common * len(members) > length * (len(members) - 1):
-                runs[-1] = ([*members, index], common)
-                continue
-        runs.append(([index], len(own) - 1))
-    return runs
+    order = sorted(range(len(inputs)), key=inputs.__getitem__)
+    with_next = np.array([_common(inputs[a], inputs[b]) for a, b in pairwise(order)], dtype=np.int64)
+    # For the first so many inputs: the most tokens saved, and the size and prefix of the last run then.
+    saved, last_runs = np.zeros(len(order) + 1, dtype=np.int64), [(0, 0)]
+    for last in range(len(order)):
+        # By the number of earlier inputs in the last one's run.
+        lengths = np.concatenate([[0], np.minimum.accumulate(with_next[:last][::-1])])
+        totals = saved[last::-1] + lengths * np.arange(last + 1)
+        earlier = int(totals.argmax())
+        saved[last + 1] = totals[earlier]
+        last_runs.append((earlier + 1, int(lengths[earlier])))
+    runs, end = [], len(order)
+    while end:
+        size, length = last_runs[end]
+        runs.append((order[end - size : end], length))
+        end -= size
+    return runs[::-1]
+
+
+def _common(one: list[int], other: list[int]) -> int:
+    pairs = zip(one[:-1], other[:-1], strict=False)
+    return next((i for i, (a, b) in enumerate(pairs) if a != b), min(len(one), len(other)) - 1)
 
 
 class SharingScorer:
@@ -64,5 +77,7 @@ class SharingScorer:
                 ends |= {members[i]: pack.append(inputs[members[i]][length:], prefix)[-1] for i in chosen}
             attention = PackedAttention(pack.segments, self._policy.device)
             hidden = self._policy.hidden_states(self._policy.feed(pack), attention)
-            found.update(zip(ends, self._head(hidden[list(ends.values())]), strict=True))
+            # Indexing by a list would wait for the device, which then idles while the next pack is made.
+            places = torch.tensor(list(ends.values())).to(hidden.device, non_blocking=True)
+            found.update(zip(ends, self._head(hidden.index_select(0, places)), strict=True))
         return torch.stack([found[index] for index in range(len(inputs))])

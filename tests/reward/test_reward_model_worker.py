@@ -1,7 +1,9 @@
 import random
 
+import hypothesis
 import pytest
 import torch
+from hypothesis import strategies as st
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from reward.model import ModelReward
@@ -10,6 +12,7 @@ from tests.tiny import BOS, EOS, FAMILIES, PAD, VOCABULARY, save_tiny_model, tin
 from workers.errors import WorkerError
 from workers.ranks import Ranks
 from workers.reward_model import RewardModel
+from workers.reward_sharing import runs_with_a_prefix
 from workers.reward_worker import RewardSettings, RewardWorker
 from workers.settings import EngineSettings
 
@@ -17,6 +20,7 @@ MODELS = {
     "llama": ("llama", {}),
     "llama without padding": ("llama", {"pad_token_id": None}),
     "llama padded with the end token": ("llama", {"pad_token_id": EOS}),
+    "llama that also attends to later tokens": ("llama", {"is_causal": False}),
     "qwen3": ("qwen3", {}),
     "gpt2 without padding": ("gpt2", {"pad_token_id": None}),
     "bert": ("bert", {}),
@@ -98,6 +102,29 @@ def test_a_decoder_reads_each_prompt_once(tmp_path, family):
     # Equal inputs, one that begins another, and one of a single token.
     rows += [rows[0], rows[1][:-1], prompts[0], [BOS]]
     assert worker(path)(rows) == pytest.approx(logits_alone(path, rows), abs=2e-5)
+
+
+def test_a_lone_input_costs_later_groups_none_of_their_sharing():
+    groups = [[BOS, *[prompt] * 30, response, EOS] for prompt in (11, 12) for response in (20, 21, 22)]
+    assert runs_with_a_prefix([[BOS, 10, EOS], *groups]) == [([0], 0), ([1, 2, 3], 31), ([4, 5, 6], 31)]
+
+
+@hypothesis.settings(derandomize=True, deadline=None)
+@hypothesis.given(st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=6), max_size=7))
+def test_runs_save_as_much_as_any_cut_of_the_sorted_inputs(inputs):
+    def most_saved(rows):
+        def shared(run):
+            return max(k for k in range(min(map(len, run))) if all(row[:k] == run[0][:k] for row in run))
+
+        sizes = range(1, len(rows) + 1)
+        return max(((size - 1) * shared(rows[:size]) + most_saved(rows[size:]) for size in sizes), default=0)
+
+    runs = runs_with_a_prefix(inputs)
+    assert sorted(index for members, _ in runs for index in members) == list(range(len(inputs)))
+    for members, length in runs:
+        assert len({tuple(inputs[index][:length]) for index in members}) == 1
+        assert all(len(inputs[index]) > length for index in members)
+    assert sum((len(members) - 1) * length for members, length in runs) == most_saved(sorted(inputs))
 
 
 def test_padded_batches_keep_within_both_limits(tmp_path):
