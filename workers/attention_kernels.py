@@ -141,9 +141,8 @@ def attend_varlen(
     if kernel := flash_attn_kernel():
         options = {"softmax_scale": layer.scale, "softcap": layer.softcap or 0.0, "window_size": window}
         return kernel(query, key, value, *starts, *longest, causal=True, **options)
+    # The kernel serves grouped heads in every version. Only later ones want to be told.
     grouped: dict[str, Any] = {"enable_gqa": True} if _TAKES_GROUPED_QUERIES else {}
-    if not grouped:
-        key, value = _for_each_head(query, key, value)
     output = varlen_attn(
         query, key, value, starts[0], starts[1], *longest, scale=layer.scale, window_size=window, **grouped
     )
