@@ -7,11 +7,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from workers import matmul
-from workers.matmul import linear, prefers_convolution
+from workers.matmul import linear
+from workers.native.library import serves
+from workers.native.products import few_rows_linear
 
-# Rows, inputs and outputs: a small model's layers and head over a pack, and a square.
-_SHAPES = ((768, 576, 1536), (1536, 1536, 576), (512, 576, 8192), (1024, 1024, 1024))
+# Rows, inputs and outputs: a small model's layers and head over a pack, a square, and a head over few rows.
+_SHAPES = ((768, 576, 1536), (1536, 1536, 576), (512, 576, 8192), (1024, 1024, 1024), (128, 576, 6144))
 
 
 def _kernels(inputs: Tensor, weight: Tensor) -> list[Callable[[], Tensor]]:
@@ -28,15 +29,8 @@ def _kernels(inputs: Tensor, weight: Tensor) -> list[Callable[[], Tensor]]:
         kernels += [
             partial(onednn._linear_pointwise, inputs, own, None, "none", [], "") for own in (weight, packed)
         ]
-    if prefers_convolution(weight):
-        settings = ([0, 0], [1, 1], [1, 1], 1, [1, weight.shape[1], 1, len(inputs)])
-        kernels.append(
-            partial(
-                matmul.convolve,
-                inputs,
-                onednn._reorder_convolution_weight(weight[:, :, None, None], *settings),
-            )
-        )
+    if serves(inputs, weight):
+        kernels.append(partial(few_rows_linear, inputs, weight))
     return kernels
 
 

@@ -13,6 +13,7 @@ from benchmarks.measuring import NotReached, replaced
 from benchmarks.rig import PHASES
 from workers.attention import PackedAttention
 from workers.head import HeadSettings, score_logits
+from workers.native.library import Kernels
 from workers.packing import Pack
 from workers.policy import Policy
 from workers.records import Group
@@ -61,6 +62,24 @@ def _unfused_adamw() -> AbstractContextManager[None]:
     return replaced("torch.optim.AdamW.step", unfused)
 
 
+@contextmanager
+def _masked_attention() -> Iterator[None]:
+    with (
+        replaced("workers.attention.has_native_kernel", lambda *_: False),
+        replaced("workers.attention_kernels.has_merging_kernel", lambda *_: False),
+    ):
+        yield
+
+
+@contextmanager
+def _gradients_by_autograd() -> Iterator[None]:
+    with (
+        replaced("workers.head.gradient_in_place", lambda _: None),
+        replaced("workers.vocabulary.gradient_in_place", lambda _: None),
+    ):
+        yield
+
+
 _MODEL = ("gen", "ref", "passes")
 
 # fmt: off
@@ -81,12 +100,16 @@ TECHNIQUES = {
         "Head on responses, in chunks", "kernel", ("ref", "passes"),
         lambda: replaced("workers.policy.Policy.forward", _full_logits),
     ),
-    "onednn": Technique(
-        "oneDNN's products", "kernel", _MODEL,
-        lambda: replaced("workers.matmul.cpu_prefers_onednn", lambda: False),
+    "products": Technique(
+        "Products without MKL", "kernel", _MODEL,
+        lambda: replaced("workers.matmul.mkl_is_slow", lambda: False),
+    ),
+    "step": Technique(
+        "The decode step as one call", "kernel", ("gen",),
+        lambda: replaced("workers.rollout.decoder.has_native_step", lambda _: False),
     ),
     "packed": Technique(
-        "Joined, packed decode weights", "kernel", ("gen",),
+        "Joined, packed weights for oneDNN", "kernel", ("gen",),
         lambda: replaced("workers.rollout.torch_engine.prepared_for_decoding", lambda *_: nullcontext()),
     ),
     "adamw": Technique("Fused AdamW", "kernel", ("adamw",), _unfused_adamw),
@@ -94,9 +117,11 @@ TECHNIQUES = {
         "Sampling by the inverse CDF", "kernel", ("gen",),
         lambda: replaced("workers.rollout.decoder.choose_tokens", _multinomial),
     ),
-    "attention": Technique(
-        "Merged attention", "kernel", _MODEL,
-        lambda: replaced("workers.attention_kernels.has_merging_kernel", lambda *_: False),
+    "attention": Technique("Attention without a mask", "kernel", _MODEL, _masked_attention),
+    "in-place": Technique("Vocabulary's gradient in place", "kernel", ("passes",), _gradients_by_autograd),
+    "native": Technique(
+        "All of Cohort's C++ kernels", "other", _MODEL,
+        lambda: replaced("workers.native.library.kernels", lambda: Kernels(None)),
     ),
     "fused": Technique(
         "Fused norm and MLP", "kernel", _MODEL,

@@ -10,6 +10,7 @@ from tests.local_vllm import VLLM_ENVIRONMENT
 from tests.runs import Runner
 from tests.tiny import FAMILIES, save_tiny_model
 from tests.tiny_vision import save_tiny_vision_model
+from workers.native import library
 
 # Nothing in the tests may report to a service.
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_DISABLE_TELEMETRY="1")
@@ -23,6 +24,12 @@ def pytest_runtest_setup(item):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
     return torch.device(request.param)
+
+
+@pytest.fixture
+def torch_kernels(monkeypatch):
+    """As on a machine without a compiler."""
+    monkeypatch.setattr(library, "kernels", lambda: library.Kernels(None, "a test asks for torch's"))
 
 
 @pytest.fixture(scope="session")

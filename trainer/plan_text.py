@@ -6,7 +6,7 @@ import torch
 
 from trainer.plan import Plan
 from trainer.run_folder import output_folder
-from workers.matmul import cpu_prefers_onednn
+from workers.native import library
 from workers.packing import Budget, GroupShape, plan_micro_batches
 from workers.settings import EngineSettings
 
@@ -29,6 +29,7 @@ def describe(plan: Plan) -> dict[str, str]:
     lines = {
         "Model": f"{workers.model.path}; {path}",
         "Machine": _machine(plan),
+        **_cpu_kernels(plan),
         "Validation": plan.validation.describe() if plan.validation.prompts else "none",
         "Reward": plan.reward.name,
         **_reward_models(plan),
@@ -82,15 +83,23 @@ def _machine(plan: Plan) -> str:
     elif plan.workers.device.type == "cuda":
         device = f"cuda ({torch.cuda.get_device_name()})" if torch.cuda.is_available() else "cuda"
     else:
-        onednn = cpu_prefers_onednn() and not plan.plain_path and plan.workers.compute_dtype == torch.float32
         threads = torch.get_num_threads()
-        device = f"cpu ({threads} thread{'s' * (threads > 1)}{', oneDNN' if onednn else ''})"
+        device = f"cpu ({threads} thread{'s' * (threads > 1)})"
     return (
         f"{cluster.trainers.count} worker{'s' * (cluster.trainers.count > 1)} on {device}; "
         f"actor in {workers.actor.fsdp_config.dtype}, "
         f"{workers.rollout.name} sampler in "
         f"{workers.rollout.dtype}{_split(plan.workers.engine)}{_sampler_place(plan)}"
     )
+
+
+def _cpu_kernels(plan: Plan) -> dict[str, str]:
+    workers = plan.workers
+    in_float32 = torch.float32 in (workers.compute_dtype, workers.engine.dtype)
+    if workers.device.type != "cpu" or plan.plain_path or not in_float32:
+        return {}
+    missing = library.kernels().why_missing
+    return {"CPU kernels": f"torch's, which are slower than Cohort's ({missing})" if missing else "Cohort's"}
 
 
 def _split(engine: EngineSettings) -> str:

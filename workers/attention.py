@@ -15,6 +15,7 @@ from transformers import AttentionInterface, PreTrainedModel
 
 from workers import attention_kernels as kernels
 from workers.attention_kernels import Layer, Part
+from workers.native.attention import NativeAttention, has_native_kernel, segment_table
 from workers.packing import Segment
 
 _IMPLEMENTATION = "cohort"
@@ -79,6 +80,8 @@ class PackedAttention:
         self._longest = max(self._query_lengths), max(self._key_lengths)
 
     def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if has_native_kernel(layer, query):
+            return NativeAttention.apply(query, key, value, self._table, layer)
         if kernels.has_merging_kernel(layer, query, self._longest[1]):
             return kernels.MergedParts.apply(query, key, value, self._parts, layer.scale)
         # The other kernels want each sequence's keys in one piece, so a prompt's are repeated.
@@ -93,6 +96,10 @@ class PackedAttention:
             strict=True,
         )
         return torch.cat([kernels.attend_masked(layer, *states) for states in segments])
+
+    @cached_property
+    def _table(self) -> Tensor:
+        return segment_table(self._segments)
 
     @cached_property
     def _parts(self) -> list[Part]:

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from torch.nn.functional import rms_norm, silu
 
 from workers.matmul import FastLinear, linear, linear_gradients
+from workers.native import rows as native
+from workers.native.library import serves
 
 # Families whose classes compute exactly the formulas below. Each is compared with plain transformers.
 _FAMILIES = "Granite Llama Mistral Olmoe Qwen2 Qwen3 Qwen3Moe SmolLM3"
@@ -37,6 +39,8 @@ def _norm(module: Any, hidden: Tensor) -> Tensor:
 
 def _normed(hidden: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
     """Also gives the factor of each row."""
+    if serves(hidden, weight):
+        return native.normed(hidden, weight, epsilon)
     length = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True, dtype=torch.float32)
     factor = length.square_().div_(len(weight)).add_(epsilon).rsqrt_()
     return (hidden * factor).mul_(weight).to(hidden.dtype), factor
@@ -52,6 +56,8 @@ class _Norm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
         hidden, weight, factor = ctx.saved_tensors
+        if serves(hidden, weight):
+            return *native.norm_gradients(grad, hidden, weight, factor), None
         unit, scale = hidden * factor, weight.float()
         along = unit * grad
         grad_weight = along.flatten(0, -2).sum(0).to(weight.dtype) if ctx.needs_input_grad[1] else None
@@ -65,10 +71,25 @@ def _mlp(module: Any, hidden: Tensor) -> Tensor:
         return type(module).forward(module, hidden)
     gate, up, down = module.gate_proj(hidden), module.up_proj(hidden), module.down_proj
     if not torch.is_grad_enabled():
-        return down(silu(gate).mul_(up))
+        return down(_gated(gate, up))
     if type(down) in (nn.Linear, FastLinear):
         return _Gated.apply(gate, up, down.weight, down.bias)
     return down(_Gated.apply(gate, up, None, None))
+
+
+def _gated(gate: Tensor, up: Tensor) -> Tensor:
+    return native.gated(gate, up) if serves(gate, up) else silu(gate).mul_(up)
+
+
+def _gate_gradients(
+    grad: Tensor, gate: Tensor, up: Tensor, again: bool
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """For `gate` and `up`. With `again`, also the forward result."""
+    if serves(gate, up):
+        return native.gate_gradients(grad, gate, up, again)
+    opened = silu(gate)
+    product = opened * up if again else None
+    return torch.ops.aten.silu_backward(grad * up, gate), opened.mul_(grad), product
 
 
 class _Gated(torch.autograd.Function):
@@ -77,14 +98,18 @@ class _Gated(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(gate, up, weight)
-        product = silu(gate).mul_(up)
+        product = _gated(gate, up)
         return product if weight is None else linear(product, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         gate, up, weight = ctx.saved_tensors
-        opened, grad_weight, grad_bias = silu(gate), None, None
-        if weight is not None:
-            wanted = (True, *ctx.needs_input_grad[2:])
-            grad, grad_weight, grad_bias = linear_gradients(grad, opened * up, weight, wanted)
-        return torch.ops.aten.silu_backward(grad * up, gate), opened.mul_(grad), grad_weight, grad_bias
+        if weight is None:
+            return *_gate_gradients(grad, gate, up, False)[:2], None, None
+        for_weight, for_bias = ctx.needs_input_grad[2:]
+        inner, _, grad_bias = linear_gradients(grad, gate, weight, (True, False, for_bias))
+        grad_gate, grad_up, product = _gate_gradients(inner, gate, up, for_weight)
+        grad_weight = (
+            None if product is None else linear_gradients(grad, product, weight, (False, True, False))[1]
+        )
+        return grad_gate, grad_up, grad_weight, grad_bias

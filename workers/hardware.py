@@ -52,4 +52,4 @@ def reuse_freed_memory() -> None:
         trim_threshold, mmap_threshold = -1, -3
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(mmap_threshold, 256 * 2**20)
-        mallopt(trim_threshold, 2**31 - 1)
+        mallopt(trim_threshold, -1)

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from workers.compiling import as_one_kernel
 from workers.families import LogitTransform
-from workers.matmul import linear, matmul
+from workers.matmul import add_matmul, linear, matmul
+from workers.vocabulary import gradient_in_place
 
 # A CPU takes so many logits through all their steps at a time, so that they stay in its cache.
 _CPU_TILE = 2**18
@@ -121,21 +122,24 @@ class _ChunkedHead(torch.autograd.Function):
         factor = transform.scale / temperature
         by_chosen = torch.zeros_like(entropy) if grad_chosen is None else grad_chosen * factor
         columns = (entropy, by_chosen, None if grad_entropy is None else grad_entropy * factor)
-        grad_hidden, grad_weight = torch.empty_like(hidden), None
+        grad_hidden = torch.empty_like(hidden)
+        grad_weight = in_place = gradient_in_place(weight) if ctx.needs_input_grad[1] else None
         for rows in reversed(_chunks(len(hidden), ctx.settings.chunk_size)):
             if output is None:
                 output = linear(hidden[rows], weight)
             own = (None if column is None else column[rows, None] for column in columns)
             _by_rows(_into_gradient, output, targets[rows], *own, transform, temperature)
             grad_hidden[rows] = matmul(output, weight)
-            if ctx.needs_input_grad[1]:
-                share = matmul(output.T, hidden[rows])
-                grad_weight = share.float() if grad_weight is None else grad_weight.add_(share)
+            if grad_weight is not None:
+                add_matmul(grad_weight, output.T, hidden[rows])
+            elif ctx.needs_input_grad[1]:
+                grad_weight = matmul(output.T, hidden[rows]).float()
             output = None
         if ctx.needs_input_grad[1] and grad_weight is None:
             # FSDP sums the gradients that exist, so a rank without targets must have this one too.
             grad_weight = torch.zeros_like(weight)
-        return grad_hidden, None if grad_weight is None else grad_weight.to(weight.dtype), None, None, None
+        handed_on = None if grad_weight is None or in_place is not None else grad_weight.to(weight.dtype)
+        return grad_hidden, handed_on, None, None, None
 
 
 def _chunks(rows: int, size: int) -> list[slice]:

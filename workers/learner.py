@@ -56,23 +56,16 @@ class Learner(ABC, Generic[Item, Inputs]):
             chosen = {
                 index: item.group for index, item in enumerate(batch) if item.needs_gradient == gradient
             }
-            for micro_batch in self.policy.micro_batches(chosen, self._budget):
+            micro_batches = self.policy.micro_batches(chosen, self._budget)
+            if gradient and len(micro_batches) > 1 and self.policy.device.type == "cpu":
+                # Made during a pass, they would lie among its activations and leave the heap full of holes.
+                self.optimizer.allocate_gradients()
+            for micro_batch in micro_batches:
                 with torch.set_grad_enabled(gradient):
-                    logprobs, entropy = self.policy(pack_of(groups, micro_batch), self._head)
-                    if micro_batch.pieces:
-                        lengths = response_lengths(groups, micro_batch)
-                        rows = [(batch[group], response) for group, response in micro_batch.rows]
-                        share, metrics = loss(
-                            self._inputs(rows, logprobs.split(lengths), entropy.split(lengths))
-                        )
-                    else:
-                        share, metrics = logprobs.sum() * 0, {}
-                if gradient:
-                    # FSDP averages gradients over the ranks, and shares must add up.
-                    (share * self.policy.ranks.size).backward()
+                    logprobs, entropy, metrics = self._pass(batch, micro_batch, loss)
                 for name, value in metrics.items():
-                    totals[name] = totals.get(name, 0) + value.detach()
-                outputs.append((micro_batch, logprobs.detach(), entropy.detach()))
+                    totals[name] = totals.get(name, 0) + value
+                outputs.append((micro_batch, logprobs, entropy))
         self.policy.release_gathered_weights()
         scores = {row: score for output in outputs for row, score in split_scores(groups, *output).items()}
         return Backward(
@@ -90,6 +83,26 @@ class Learner(ABC, Generic[Item, Inputs]):
         """The optimizer keeps its settings, and takes only its moments and step counts."""
         read_tensors(self._state(), folder)
         self.optimizer.publish()
+
+    def _pass(
+        self,
+        batch: Sequence[Item],
+        micro_batch: MicroBatch,
+        loss: Callable[[Inputs], tuple[Tensor, dict[str, Tensor]]],
+    ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+        """Its graph ends with it, or the nodes would keep the heap in pieces too small for the next pass."""
+        groups = [item.group for item in batch]
+        logprobs, entropy = self.policy(pack_of(groups, micro_batch), self._head)
+        if micro_batch.pieces:
+            lengths = response_lengths(groups, micro_batch)
+            rows = [(batch[group], response) for group, response in micro_batch.rows]
+            share, metrics = loss(self._inputs(rows, logprobs.split(lengths), entropy.split(lengths)))
+        else:
+            share, metrics = logprobs.sum() * 0, {}
+        if torch.is_grad_enabled():
+            # FSDP averages gradients over the ranks, and shares must add up.
+            (share * self.policy.ranks.size).backward()
+        return logprobs.detach(), entropy.detach(), {name: value.detach() for name, value in metrics.items()}
 
     @abstractmethod
     def _inputs(

@@ -21,6 +21,7 @@ from transformers import PreTrainedModel
 
 from workers.errors import WorkerError
 from workers.loading import reading
+from workers.matmul import add_low_rank
 from workers.ranks import Weights
 
 # PEFT takes seconds to import, which a run without LoRA should not have to wait for.
@@ -131,8 +132,8 @@ def _adapted(layer: Any, inputs: Tensor) -> Tensor:
     output = layer.base_layer(rows)
     for name in layer.active_adapters:
         if name in layer.lora_A:
-            narrow = nn.functional.linear(rows, layer.lora_A[name].weight) * layer.scaling[name]
-            output = output.addmm_(narrow, layer.lora_B[name].weight.T)
+            down, up = layer.lora_A[name].weight, layer.lora_B[name].weight
+            output = add_low_rank(output, rows, down, up, layer.scaling[name])
     return output.unflatten(0, inputs.shape[:-1])
 
 

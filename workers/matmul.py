@@ -1,8 +1,8 @@
 """The fastest float32 matrix kernel for this CPU.
 
-On AMD processors torch's default, MKL, runs well below oneDNN. The operators that reach oneDNN are
-private, so their presence is checked. The choice follows from the processor and not from a timing,
-so that runs repeat.
+On AMD processors torch's default, MKL, runs well below our own kernels and oneDNN. The operators that
+reach oneDNN are private, so their presence is checked. The choice follows from the processor and not from
+a timing, so that runs repeat.
 """
 
 import os
@@ -14,29 +14,27 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_LEAST_CONVOLVED, _MOST_UNPACKED, _LEAST_ROWS = 100_000, 5_000_000, 128
-# Padding, stride, dilation and groups.
-_POINTWISE = ([0, 0], [1, 1], [1, 1], 1)
+from workers.native import library as native
+from workers.native.products import few_rows_linear, product
+
+# Up to here, reading a weight where it lies is faster than laying it out for a product.
+_FEW_ROWS = 128
 
 
 @cache
 def _has_onednn() -> bool:
-    operators = (
-        "_linear_pointwise",
-        "_reorder_linear_weight",
-        "_is_mkldnn_bf16_supported",
-        "_convolution_pointwise",
-    )
+    operators = ("_linear_pointwise", "_reorder_linear_weight", "_is_mkldnn_bf16_supported")
     return torch.backends.mkldnn.is_available() and all(hasattr(torch.ops.mkldnn, name) for name in operators)
 
 
 @cache
-def cpu_prefers_onednn() -> bool:
+def mkl_is_slow() -> bool:
     description = Path("/proc/cpuinfo")
     return _has_onednn() and description.exists() and "AuthenticAMD" in description.read_text()
 
 
-def has_avx512() -> bool:
+@torch.compiler.assume_constant_result
+def _has_avx512() -> bool:
     return torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
@@ -46,80 +44,52 @@ def cpu_has_bfloat16() -> bool:
 
 
 @torch.compiler.assume_constant_result
-def _onednn_repays_transposing() -> bool:
-    """The backward products need transposed copies. Only with AVX-512 is oneDNN far enough ahead for that."""
-    return has_avx512()
+def _avoids_mkl_here() -> bool:
+    return mkl_is_slow()
 
 
-@torch.compiler.assume_constant_result
-def _is_onednn_cpu() -> bool:
-    return cpu_prefers_onednn()
+def _avoids_mkl(weight: Tensor) -> bool:
+    return weight.is_cpu and weight.dtype == torch.float32 and _avoids_mkl_here()
 
 
-def uses_onednn(weight: Tensor) -> bool:
-    return weight.is_cpu and weight.dtype == torch.float32 and _is_onednn_cpu()
+def _takes_own_kernels(left: Tensor, right: Tensor) -> bool:
+    return _avoids_mkl(right) and not torch.compiler.is_compiling() and native.serves(left, right)
 
 
-def packs_for_decoding(weight: Tensor) -> bool:
-    """In bfloat16 torch calls oneDNN by itself, but lays the weight out again for every product."""
-    return uses_onednn(weight) or (weight.is_cpu and weight.dtype == torch.bfloat16 and cpu_has_bfloat16())
+def _takes_own_product(left: Tensor, right: Tensor) -> bool:
+    """Its blocks are sized for AVX2, and oneDNN is known to be fast with AVX-512."""
+    return _takes_own_kernels(left, right) and not _has_avx512()
+
+
+def packs_for_decoding(dtype: torch.dtype) -> bool:
+    """On a CPU. In bfloat16 torch calls oneDNN by itself, but lays the weight out again for every product."""
+    if dtype == torch.bfloat16:
+        return cpu_has_bfloat16()
+    return mkl_is_slow() and native.kernels().library is None
 
 
 def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
 
 
-def prefers_convolution(weight: Tensor) -> bool:
-    """With AVX2, oneDNN's 1 x 1 convolution is a fifth faster than its product, but slow to set up."""
-    return uses_onednn(weight) and not has_avx512() and weight.numel() >= _LEAST_CONVOLVED
-
-
-def _convolves_as_it_is(inputs: Tensor, weight: Tensor) -> bool:
-    """An unpacked weight is laid out anew in each call, which only many rows repay."""
-    return (
-        not torch.compiler.is_compiling()
-        and prefers_convolution(weight)
-        and weight.numel() <= _MOST_UNPACKED
-        and inputs.shape[:-1].numel() >= _LEAST_ROWS
-    )
-
-
-def _as_image(rows: Tensor) -> Tensor:
-    """One line of pixels, with the channels last in memory."""
-    size, channels = rows.numel(), rows.shape[-1]
-    return rows.contiguous().as_strided((1, channels, 1, size // channels), (size, 1, size, channels))
-
-
-def _as_rows(image: Tensor, like: Tensor) -> Tensor:
-    # Detached, since autograd lets nobody add in place to a view that a function of ours has made.
-    return image.permute(0, 2, 3, 1).reshape(*like.shape[:-1], -1).detach()
-
-
-def convolve(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """As `linear`, for a weight that is [outputs, inputs, 1, 1]."""
-    convolution = torch.ops.mkldnn._convolution_pointwise.default
-    return _as_rows(convolution(_as_image(inputs), weight, bias, *_POINTWISE, "none", [], ""), inputs)
-
-
-def packed(weight: Tensor, rows: int) -> Tensor:
-    """A copy for `onednn_linear`. Packed for a convolution, it would be very slow at any other rows."""
-    return torch.ops.mkldnn._reorder_linear_weight(weight, rows)
-
-
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`inputs @ weight.T + bias`, for use outside autograd."""
-    if not uses_onednn(weight):
+    if not _avoids_mkl(weight):
         return nn.functional.linear(inputs, weight, bias)
     if torch.compiler.is_compiling():
         return _opaque_linear(inputs, weight, bias)
-    if _convolves_as_it_is(inputs, weight):
-        return convolve(inputs, weight[:, :, None, None], bias)
-    return onednn_linear(inputs, weight, bias)
+    if inputs.shape[:-1].numel() <= _FEW_ROWS and native.serves(inputs, weight):
+        return few_rows_linear(inputs, weight, bias)
+    if not _takes_own_product(inputs, weight):
+        return onednn_linear(inputs, weight, bias)
+    output = product(inputs.reshape(-1, inputs.shape[-1]), weight.T)
+    # Detached, since autograd lets nobody add in place to a view that a function of ours has made.
+    return (output if bias is None else output.add_(bias)).view(*inputs.shape[:-1], -1).detach()
 
 
 @torch.library.custom_op("cohort::linear", mutates_args=())
 def _opaque_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """torch's compiler takes oneDNN's operators only with weights that never change."""
+    """torch's compiler cannot trace our kernels, and takes oneDNN's only with weights that never change."""
     return linear(inputs, weight, bias)
 
 
@@ -130,20 +100,19 @@ def _(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right` for two matrices, for use outside autograd."""
-    if uses_onednn(right) and _onednn_repays_transposing():
+    if _takes_own_product(left, right):
+        return product(left, right)
+    # oneDNN needs transposed copies, which only AVX-512 repays.
+    if _avoids_mkl(right) and _has_avx512():
         return linear(left.contiguous(), right.T.contiguous())
     return left @ right
 
 
-def _input_gradient(grad: Tensor, weight: Tensor) -> Tensor:
-    if not _convolves_as_it_is(grad, weight):
-        return matmul(grad, weight)
-    shape_of_inputs = _as_image(grad.new_empty(len(grad), weight.shape[1]))
-    settings = (None, [1, 1], [0, 0], [1, 1], False, [0, 0], 1, [True, False, False])
-    found = torch.ops.aten.convolution_backward(
-        _as_image(grad), shape_of_inputs, weight[:, :, None, None], *settings
-    )
-    return _as_rows(found[0], grad)
+def add_matmul(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """Add `left @ right` to `total`, with no copy of that size where the kernel allows."""
+    if _takes_own_product(left, right):
+        return product(left, right, into=total)
+    return total.add_(matmul(left, right))
 
 
 def linear_gradients(
@@ -153,7 +122,7 @@ def linear_gradients(
     for_inputs, for_weight, for_bias = wanted
     grad = grad.reshape(-1, grad.shape[-1])
     return (
-        _input_gradient(grad, weight).view(*inputs.shape[:-1], -1) if for_inputs else None,
+        matmul(grad, weight).view(*inputs.shape[:-1], -1) if for_inputs else None,
         matmul(grad.T, inputs.reshape(-1, inputs.shape[-1])) if for_weight else None,
         grad.sum(0) if for_bias else None,
     )
@@ -174,11 +143,43 @@ class _Linear(torch.autograd.Function):
         return linear_gradients(grad, inputs, weight, ctx.needs_input_grad)
 
 
+def add_low_rank(output: Tensor, inputs: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
+    """Add `scale * inputs @ down.T @ up.T` to the matrix `output`, in place."""
+    if _takes_own_kernels(inputs, down):
+        return _LowRank.apply(output, inputs, down, up, scale)
+    return output.addmm_(nn.functional.linear(inputs, down) * scale, up.T)
+
+
+class _LowRank(torch.autograd.Function):
+    """The factors take the place of the few rows, so that the long matrices are only read through."""
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, inputs: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
+        narrow = few_rows_linear(down, inputs).mul_(scale)
+        ctx.save_for_backward(inputs, down, up, narrow)
+        ctx.mark_dirty(output)
+        ctx.scale = scale
+        return product(narrow.T, up.T, into=output)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, down, up, narrow = ctx.saved_tensors
+        _, for_inputs, for_down, for_up, _ = ctx.needs_input_grad
+        of_narrow = few_rows_linear(up.T, grad).mul_(ctx.scale)
+        return (
+            grad,
+            product(of_narrow.T, down) if for_inputs else None,
+            product(of_narrow, inputs) if for_down else None,
+            product(narrow, grad).T.contiguous() if for_up else None,
+            None,
+        )
+
+
 class FastLinear(nn.Linear):
     """An `nn.Linear` with the same parameters and results, on the kernel that suits them."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if not uses_onednn(self.weight):
+        if not _avoids_mkl(self.weight):
             return super().forward(input)
         if torch.is_grad_enabled():
             return _Linear.apply(input, self.weight, self.bias)
@@ -190,6 +191,6 @@ def use_fast_linear(model: nn.Module) -> None:
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, "256")
     for module in model.modules():
-        if type(module) is nn.Linear and module.weight.device.type == "cpu" and cpu_prefers_onednn():
+        if type(module) is nn.Linear and module.weight.device.type == "cpu" and mkl_is_slow():
             # Changing the class keeps the parameter objects, and so tied weights and state-dict names.
             module.__class__ = FastLinear

@@ -56,12 +56,16 @@ class Optimizer:
         )
 
     @torch.no_grad()
-    def step(self, lr: float) -> float:
-        """Apply and clear the gradient, and return its norm before clipping. A non-finite one is dropped."""
+    def allocate_gradients(self) -> None:
         for master in self._trained:
-            # A backward pass that was left out is a zero gradient: momentum and weight decay still act.
             if master.grad is None:
                 master.grad = torch.zeros_like(master)
+
+    @torch.no_grad()
+    def step(self, lr: float) -> float:
+        """Apply and clear the gradient, and return its norm before clipping. A non-finite one is dropped."""
+        # A backward pass that was left out is a zero gradient: momentum and weight decay still act.
+        self.allocate_gradients()
         gradients = [[master.grad for master in group["params"]] for group in self._adamw.param_groups]
         norm = math.hypot(*(_norm(own) for own in gradients))
         if math.isfinite(norm):

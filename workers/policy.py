@@ -28,6 +28,7 @@ from workers.ranks import Ranks
 from workers.records import Encoded, Group, Image, TokenScores
 from workers.sequence import SequenceSplit
 from workers.vision import Feed, Vision, tower_of
+from workers.vocabulary import add_embedding_gradient_in_place
 
 
 class Policy(nn.Module):
@@ -46,6 +47,7 @@ class Policy(nn.Module):
             install_attention(model)
             use_fast_linear(model)
             use_fused_layers(self.language_model)
+            add_embedding_gradient_in_place(model.get_input_embeddings())
 
     @classmethod
     def load(

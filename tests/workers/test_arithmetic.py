@@ -62,6 +62,7 @@ def test_both_passes_equal_torchs_count(name):
     assert (arithmetic.forward(costs, ONE), arithmetic.backward(costs, ONE)) == passes(model)
 
 
+@pytest.mark.usefixtures("torch_kernels")  # torch counts only its own operations.
 def test_with_lora_frozen_weights_need_no_gradient_and_sampling_no_adapter():
     model = model_of(FAMILIES["llama"])
     plain = costs_of(model)

@@ -62,6 +62,11 @@ def test_float32_and_its_gradient(window, softcap, device):
     assert_as_a_dense_mask(Layer(0, 0.3, window, softcap), device)
 
 
+@pytest.mark.parametrize("window", [None, 1, 4, 290, 1000])
+def test_float32_on_torchs_cpu_kernels(window, torch_kernels):
+    assert_as_a_dense_mask(Layer(0, 0.3, window, None))
+
+
 @pytest.mark.parametrize("window", [None, 1, 4, 100])
 def test_bfloat16_and_its_gradient(window, device):
     """On a GPU this is the variable-length kernel, where a window that is off by one would show."""
@@ -85,7 +90,7 @@ def as_documented(
 
 @pytest.mark.parametrize("window", [None, 1, 4, 290])
 @pytest.mark.parametrize("kernel", ["flash-attn", "torch", "torch 2.11"])
-def test_the_arguments_for_a_gpus_kernel(monkeypatch, kernel, window):
+def test_the_arguments_for_a_gpus_kernel(monkeypatch, torch_kernels, kernel, window):
     """Stand-ins prove our boundaries, windows and repeated keys. They say nothing of the kernels."""
 
     def flash(*states, softmax_scale, causal, window_size, softcap):
@@ -95,7 +100,7 @@ def test_the_arguments_for_a_gpus_kernel(monkeypatch, kernel, window):
 
     def varlen(*states, scale, window_size, **grouped):
         assert grouped == ({"enable_gqa": True} if kernel == "torch" else {})
-        assert grouped or states[0].shape[1] == states[1].shape[1]
+        assert [own.shape[1] for own in states[:3]] == [4, 2, 2]
         return as_documented(*states, scale, window_size)
 
     monkeypatch.setattr(kernels, "has_merging_kernel", lambda *_: False)

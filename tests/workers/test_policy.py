@@ -6,7 +6,7 @@ from peft import inject_adapter_in_model
 from transformers import AutoModelForSequenceClassification
 
 from tests.obvious import flat, flat_gradient, plain_model, plain_scores, random_groups, relative_error
-from tests.tiny import FAMILIES, SHARING_FAMILIES, VOCABULARY, save_tiny_model
+from tests.tiny import FAMILIES, PAD, SHARING_FAMILIES, VOCABULARY, save_tiny_model
 from workers import lora, matmul
 from workers.errors import WorkerError
 from workers.families import SHARED_PROMPT_MODEL_TYPES
@@ -77,36 +77,42 @@ def test_every_sharing_model_type_is_compared():
 
 
 @pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="torch has no oneDNN")
-@pytest.mark.parametrize(("onednn", "in_backward"), [(False, False), (True, False), (True, True)])
-def test_each_cpu_kernel_is_exact(model_folder, monkeypatch, onednn, in_backward):
-    monkeypatch.setattr(matmul, "cpu_prefers_onednn", lambda: onednn)
-    monkeypatch.setattr(matmul, "_onednn_repays_transposing", lambda: in_backward)
-    folder, groups = model_folder("llama-tied-biased"), random_groups(SHAPES)
-    policy = Policy.load(folder, torch.float32, CPU, False)
-    assert isinstance(policy.model.lm_head, matmul.FastLinear) == onednn
-    assert_same(ours(policy, groups), theirs(plain_model(folder), groups))
-
-
-@pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="torch has no oneDNN")
 @pytest.mark.parametrize("adapted", [False, True])
-def test_products_as_convolutions_are_exact(model_folder, monkeypatch, adapted):
-    calls, convolve = [], matmul.convolve
-    for name, value in {
-        "cpu_prefers_onednn": lambda: True,
-        "has_avx512": lambda: False,
-        "_LEAST_CONVOLVED": 0,
-    }.items():
-        monkeypatch.setattr(matmul, name, value)
-    monkeypatch.setattr(matmul, "convolve", lambda *given: calls.append(1) or convolve(*given))
+@pytest.mark.parametrize("own_kernels", [False, True])
+@pytest.mark.parametrize(("amd", "avx512"), [(False, False), (True, False), (True, True)])
+def test_each_cpus_choice_of_kernels_is_exact(
+    request, model_folder, monkeypatch, amd, avx512, own_kernels, adapted
+):
+    monkeypatch.setattr(matmul, "mkl_is_slow", lambda: amd)
+    monkeypatch.setattr(matmul, "_has_avx512", lambda: avx512)
+    if not own_kernels:
+        request.getfixturevalue("torch_kernels")
     folder, groups = model_folder("llama-tied-biased"), random_groups([*SHAPES, (150, [30])])
     policy, model = Policy.load(folder, torch.float32, CPU, False), plain_model(folder)
+    assert isinstance(policy.model.lm_head, matmul.FastLinear) == amd
     if adapted:
         config = lora.new_config(2, 4, "all-linear", None)
         config.init_lora_weights = False
         lora.add_layers(policy.model, config)
         inject_adapter_in_model(config, model).load_state_dict(policy.model.state_dict())
     assert_same(ours(policy, groups), theirs(model, groups))
-    assert len(calls) == 2 * 7
+
+
+@pytest.mark.parametrize("family", ["llama", "llama-tied-biased", "gemma2"])
+def test_a_second_pass_adds_to_the_vocabularys_gradient_in_place(model_folder, family):
+    policy, model = (
+        Policy.load(model_folder(family), torch.float32, CPU, False),
+        plain_model(model_folder(family)),
+    )
+    first, second = random_groups(SHAPES[:1]), random_groups(SHAPES[1:])
+    # The padding token's row gets no gradient as an embedding, and a repeated token gets the sum.
+    second[1].prompt_ids[:] = [PAD, 7, 7, PAD]
+    ours(policy, first), theirs(model, first)
+    handed_on = []
+    for layer in (policy.model.get_input_embeddings(), policy.model.get_output_embeddings()):
+        layer.weight.register_hook(handed_on.append)
+    assert_same(ours(policy, second), theirs(model, second))
+    assert {grad.layout for grad in handed_on if grad is not None} == {torch.sparse_coo}
 
 
 def saved_tensors(policy, groups):

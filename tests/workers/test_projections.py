@@ -16,10 +16,10 @@ pytestmark = pytest.mark.skipif(
 @pytest.mark.parametrize("rows", [1, 16])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @torch.inference_mode()
-def test_any_number_of_rows(monkeypatch, dtype, rows, biased):
+def test_any_number_of_rows(monkeypatch, torch_kernels, dtype, rows, biased):
     if dtype == torch.bfloat16 and not matmul.cpu_has_bfloat16():
         pytest.skip("this CPU has no bfloat16")
-    monkeypatch.setattr(matmul, "cpu_prefers_onednn", lambda: True)
+    monkeypatch.setattr(matmul, "mkl_is_slow", lambda: True)
     sizes = {"q": 32, "k": 8, "v": 8, "o": 24}
     layers = nn.ModuleDict(
         {f"{name}_proj": nn.Linear(24, size, name in biased, dtype=dtype) for name, size in sizes.items()}

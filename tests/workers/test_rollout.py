@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -94,7 +95,9 @@ def test_t6_samples_do_not_depend_on_the_batch(model_folder, family, device):
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
-def test_the_gpus_bursts_and_rounded_lengths_change_no_token(model_folder, family, monkeypatch):
+def test_the_gpus_bursts_and_rounded_lengths_change_no_token(
+    model_folder, family, monkeypatch, torch_kernels
+):
     class Repeater:
         def run(self, step, shape, times):
             for _ in range(times):
@@ -113,6 +116,31 @@ def test_the_gpus_bursts_and_rounded_lengths_change_no_token(model_folder, famil
     for module in (decoder, torch_engine):
         monkeypatch.setattr(module, "stored_length", lambda length, _: length + -length % 64)
     assert tokens_of(engine.generate(requests, sampling)) == expected
+
+
+def test_spare_rows_let_a_graph_outlast_the_rows_that_end_and_change_nothing(
+    model_folder, monkeypatch, torch_kernels
+):
+    exact, rounded = [], []
+
+    def as_on_a_gpu(self, *arguments, construct=Decoder.__init__):
+        def run(step, shape, times):
+            exact.append(len(self.rows))
+            rounded.append(shape.rows)
+            step(shape)
+
+        construct(self, *arguments)
+        self._replayer = SimpleNamespace(run=run)
+
+    engine = make_engine(model_folder("mistral"), limits=EngineLimits(61, 8192, 2**30))
+    requests, sampling = make_requests(range(1, 14)), Sampling(11, 30)
+    expected = tokens_of(engine.generate(requests, sampling))
+    monkeypatch.setattr(Decoder, "__init__", as_on_a_gpu)
+    groups = engine.generate(requests, sampling)
+    assert tokens_of(groups) == expected
+    assert_logprobs_match(groups[:3], plain_model(model_folder("mistral")), 1.0)
+    assert all(count <= size < 1.25 * count for count, size in zip(exact, rounded, strict=True))
+    assert len(set(rounded)) < len(set(exact))
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "gpt2"])

@@ -123,8 +123,10 @@ class DecodeAttention:
         self._new = (rows[:, None], torch.arange(key_heads, device=slot.device), offset[:, None])
         self._in_lanes = ((slot[:, None] * key_heads + self._new[1]) * lanes + lane[:, None]).flatten()
         # A lane without a row repeats the first unit's work, which nothing reads.
+        # Where spare rows share a lane with a running one, that comes first.
         units = torch.arange(len(self._in_lanes), device=slot.device)
-        self._of_lanes = slot.new_zeros(slots * key_heads * lanes).scatter_(0, self._in_lanes, units)
+        self._of_lanes = slot.new_zeros(slots * key_heads * lanes)
+        self._of_lanes.scatter_reduce_(0, self._in_lanes, units, "amin", include_self=False)
 
     def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         own_keys, own_values = self._responses[layer.index]

@@ -13,6 +13,7 @@ from workers.policy import Policy
 from workers.rollout.cache import DecodeAttention, PrefillAttention, ResumeAttention, Span, TokenShape
 from workers.rollout.engine import Request, Sampling
 from workers.rollout.graphs import Replayer
+from workers.rollout.native_step import NativeStep, has_native_step
 from workers.rollout.sampling import choose_tokens
 from workers.vision import Feed
 
@@ -64,6 +65,12 @@ def stored_length(length: int, device: torch.device) -> int:
     return length + -length % _GPU_LENGTH_STEP if device.type == "cuda" else length
 
 
+def _rounded_count(count: int, most: int) -> int:
+    """Up by less than a quarter, to one of four sizes in each doubling."""
+    unit = 1 << max(0, count.bit_length() - 3)
+    return min(count + -count % unit, most)
+
+
 class Decoder:
     """Running rows always fill the first places of every store, so a step works on plain slices."""
 
@@ -94,6 +101,7 @@ class Decoder:
         self._layout = torch.zeros(4, capacity.rows, dtype=torch.long, device=device)
         # On some GPUs the experts' kernel reads its sizes on the host, which a graph cannot hold.
         self._replayer = Replayer[_Extent]() if device.type == "cuda" and not expert_modules(policy) else None
+        self._native = NativeStep(policy, self._prompts, self._responses) if has_native_step(policy) else None
 
     @property
     def stride(self) -> int:
@@ -148,11 +156,17 @@ class Decoder:
             layout.append((row.slot, lanes[row.slot], row.prompt_length, row.drawn))
             lanes[row.slot] += 1
             row.drawn += steps
-        self._layout[:, : len(layout)] = torch.tensor(layout).T.to(self._device)
+        rows, slots, widest = len(layout), max(lanes) + 1, max(lanes.values())
+        if self._replayer:
+            # Exact counts would need a new graph whenever a row ends. Spare rows share the first lane.
+            rows, slots = _rounded_count(rows, len(self._end)), _rounded_count(slots, len(self._shifts))
+            widest = _rounded_count(widest, self._sampling.n)
+            layout += [(*layout[0][:3], 1)] * (rows - len(layout))
+        self._layout[:, :rows] = torch.tensor(layout).T.to(self._device)
         extent = _Extent(
-            rows=len(layout),
-            slots=max(lanes) + 1,
-            lanes=max(lanes.values()),
+            rows=rows,
+            slots=slots,
+            lanes=widest,
             prompt_length=stored_length(max(row.prompt_length for row in self.rows), self._device),
             response_length=stored_length(drawn + steps - 1, self._device),
         )
@@ -203,20 +217,22 @@ class Decoder:
         places = slice(extent.rows)
         slot, lane, prompt_length, drawn = self._layout[:, places]
         offset = drawn - 1
-        attention = DecodeAttention(
-            self._prompts[:, :, : extent.slots, :, : extent.prompt_length],
-            self._responses[:, :, places, :, : extent.response_length],
-            slot=slot,
-            lane=lane,
-            lanes=extent.lanes,
-            prompt_length=prompt_length,
-            offset=offset,
-        )
         token_ids = self._tokens[places].gather(1, offset[:, None])[:, 0]
-        hidden = self._policy.hidden_states(
-            Feed(token_ids, prompt_length + offset + self._shifts[slot]), attention
-        )
-        self._draw(self._policy.logits(hidden), places, drawn)
+        feed = Feed(token_ids, prompt_length + offset + self._shifts[slot])
+        if self._native:
+            logits = self._native.logits(feed, slot, prompt_length, offset)
+        else:
+            attention = DecodeAttention(
+                self._prompts[:, :, : extent.slots, :, : extent.prompt_length],
+                self._responses[:, :, places, :, : extent.response_length],
+                slot=slot,
+                lane=lane,
+                lanes=extent.lanes,
+                prompt_length=prompt_length,
+                offset=offset,
+            )
+            logits = self._policy.logits(self._policy.hidden_states(feed, attention))
+        self._draw(logits, places, drawn)
         drawn += 1
 
     def _draw(self, logits: Tensor, places: slice, index: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""A CPU's linear layers as decoding wants them: few rows, and the same weights at every step."""
+"""Linear layers as oneDNN decodes fastest: few rows, and the same weights at every step."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -25,7 +25,7 @@ class _Joint:
         )
         biases = [layer.bias.detach() for layer in layers if layer.bias is not None]
         self._bias = torch.cat(biases) if biases else None
-        self._weight = matmul.packed(weight, rows)
+        self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
         self._input: Tensor | None = None
         self._waiting: dict[int, Tensor] = {}
 
@@ -49,7 +49,9 @@ def _sets_of_layers(parent: nn.Module) -> Iterator[list[nn.Linear]]:
     layers = {
         name: layer
         for name, layer in parent.named_children()
-        if isinstance(layer, nn.Linear) and matmul.packs_for_decoding(layer.weight)
+        if isinstance(layer, nn.Linear)
+        and layer.weight.is_cpu
+        and matmul.packs_for_decoding(layer.weight.dtype)
     }
     for names in _SIBLINGS:
         if layers.keys() >= set(names) and len({layers[name].bias is None for name in names}) == 1:

@@ -1,0 +1,207 @@
+"""The C++ kernels against torch and transformers, at sizes that fill no tile, for both vector widths."""
+
+import platform
+from functools import cache
+
+import pytest
+import torch
+from torch.nn.functional import linear, rms_norm, silu
+
+from tests.obvious import plain_model
+from tests.tiny import SHARING_FAMILIES, save_tiny_model
+from tests.workers.test_attention import pack_of_shapes, under
+from tests.workers.test_rollout import assert_logprobs_match, make_engine, make_requests
+from workers.attention import PackedAttention
+from workers.attention_kernels import Layer
+from workers.native import library, rows
+from workers.native.products import few_rows_linear, product
+from workers.rollout.engine import Rollout, Sampling
+from workers.rollout.native_step import NATIVE_STEP_MODEL_TYPES, has_native_step
+
+pytestmark = pytest.mark.skipif(
+    platform.system() != "Linux" or torch.backends.cpu.get_cpu_capability() not in library._TARGETS,
+    reason="the kernels need Linux and AVX2",
+)
+
+
+@cache
+def built_for(width):
+    """Without AVX-512, the compiler makes each wide vector of two narrow ones."""
+    if width == 16 and torch.backends.cpu.get_cpu_capability() == "AVX512":
+        return library.Kernels(library.load(library._TARGETS["AVX512"]))
+    return library.Kernels(library.load(f"-mavx2 -mfma -DWIDTH={width}"))
+
+
+@pytest.fixture(autouse=True, params=[(8, 1), (8, 3), (16, 2)], ids="width {0[0]}, {0[1]} threads".format)
+def kernels(request, monkeypatch):
+    width, threads = request.param
+    monkeypatch.setattr(library, "kernels", lambda: built_for(width))
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    torch.manual_seed(0)
+
+
+def whole_numbers(*shape):
+    """Their products and sums are exact in any order."""
+    return torch.randint(-9, 10, shape).float()
+
+
+def layouts(matrix):
+    wider = torch.full((2 * len(matrix) + 1, 2 * matrix.shape[1] + 1), torch.nan)
+    inside, spread = wider.clone()[1 : len(matrix) + 1, 1 : matrix.shape[1] + 1], wider[1::2, 1::2]
+    return matrix, matrix.T.contiguous().T, inside.copy_(matrix), spread.copy_(matrix)
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [(1, 1, 1), (5, 3, 7), (6, 8, 32), (49, 289, 33), (103, 600, 601), (9, 1, 50), (0, 3, 2), (3, 0, 2)],
+)
+def test_a_product_in_every_layout(sizes):
+    count, depth, columns = sizes
+    left, right, start = (
+        whole_numbers(count, depth),
+        whole_numbers(depth, columns),
+        whole_numbers(count, columns),
+    )
+    for own_left in layouts(left):
+        for own_right in layouts(right):
+            assert torch.equal(product(own_left, own_right), left @ right)
+            assert torch.equal(product(own_left, own_right, into=start.clone()), start + left @ right)
+
+
+def test_a_product_with_a_broadcast_gradient():
+    right = whole_numbers(20, 9)
+    for left in (torch.ones(1, 1), whole_numbers(1, 20), whole_numbers(13, 1)):
+        assert torch.equal(product(left.expand(13, 20), right), left.expand(13, 20) @ right)
+
+
+@pytest.mark.parametrize("count", [0, 1, 8, 9, 17, 24, 33, 40, 81])
+@pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (7, 23), (64, 24), (33, 413)])
+def test_few_rows(count, inputs, outputs):
+    given, weight = whole_numbers(1, count, inputs), whole_numbers(outputs, inputs)
+    for bias in (None, whole_numbers(outputs)):
+        assert torch.equal(few_rows_linear(given, weight, bias), linear(given, weight, bias))
+
+
+def test_a_rows_product_depends_on_neither_its_neighbours_nor_the_threads(monkeypatch):
+    given, weight = torch.randn(41, 700), torch.randn(310, 700)
+    expected = few_rows_linear(given, weight), product(given, weight.T)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
+    assert torch.equal(few_rows_linear(given[30:33], weight), expected[0][30:33])
+    assert torch.equal(product(given[30:33], weight.T), expected[1][30:33])
+
+
+@pytest.mark.parametrize("size", [1, 7, 16, 100])
+def test_the_norm_and_its_gradients(size):
+    hidden, weight, grad = torch.randn(2, 11, size), torch.randn(size), torch.randn(2, 11, size)
+    expected, backward = torch.func.vjp(lambda *own: rms_norm(own[0], [size], own[1], 0.1), hidden, weight)
+    output, factor = rows.normed(hidden, weight, 0.1)
+    torch.testing.assert_close(output, expected)
+    torch.testing.assert_close(rows.norm_gradients(grad, hidden, weight, factor), backward(grad))
+
+
+def test_the_gate_and_its_gradients_over_the_whole_range():
+    gate = torch.cat([torch.linspace(-120, 120, 10_001), torch.tensor([torch.nan, -1e30, 1e30])])
+    up, grad = torch.randn_like(gate), torch.randn_like(gate)
+    expected, backward = torch.func.vjp(lambda a, b: silu(a) * b, gate.double(), up.double())
+    close = {"check_dtype": False, "equal_nan": True}
+    torch.testing.assert_close(rows.gated(gate, up), expected, rtol=5e-7, atol=1e-30, **close)
+    found = rows.gate_gradients(grad, gate, up, True)
+    torch.testing.assert_close(found, (*backward(grad.double()), expected), rtol=2e-6, atol=1e-6, **close)
+
+
+@pytest.mark.parametrize("window", [None, 3, 49, 130])
+@pytest.mark.parametrize(("heads", "key_heads", "size"), [(9, 3, 64), (2, 2, 10), (7, 1, 40)])
+def test_attention_and_its_gradients(heads, key_heads, size, window):
+    pack = pack_of_shapes([(97, [50, 1, 2, 66]), (1, [3]), (48, [49])])
+    positions = torch.tensor(pack.positions)
+    visible = torch.zeros(len(positions), len(positions), dtype=torch.bool)
+    for segment in pack.segments:
+        visible[segment.tokens.start : segment.tokens.stop, [*segment.prefix, *segment.tokens]] = True
+    distance = positions[:, None] - positions
+    visible &= (distance >= 0) & (distance < (window or 1000))
+    states = [
+        torch.randn(len(positions), count, size, requires_grad=True) for count in (heads, *[key_heads] * 2)
+    ]
+    output = PackedAttention(pack.segments, torch.device("cpu"))(Layer(0, 0.3, window, None), *states)
+    assert type(output.grad_fn).__name__ == "NativeAttentionBackward"
+    expected, grad = under(visible, *(own.double() for own in states), 0.3).float(), torch.randn_like(output)
+    torch.testing.assert_close(output, expected)
+    found, wanted = (torch.autograd.grad(own, states, grad) for own in (output, expected))
+    torch.testing.assert_close(found, wanted, atol=3e-5, rtol=1e-5)
+
+
+ODD_SIZES = {"hidden_size": 42, "intermediate_size": 75, "num_attention_heads": 6, "head_dim": 72}
+SCALED_ROPE = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4, "original_max_position_embeddings": 512}
+
+
+@pytest.fixture(scope="module")
+def odd_folder(tmp_path_factory):
+    @cache
+    def folder(model_type):
+        extra = {"attention_bias": True, "mlp_bias": True, "rope_parameters": SCALED_ROPE}
+        windows = {"use_sliding_window": True, "sliding_window": 11, "max_window_layers": 1}
+        settings = SHARING_FAMILIES[model_type] | ODD_SIZES | {"initializer_range": 0.1}
+        path = tmp_path_factory.mktemp(model_type)
+        model = plain_model(
+            save_tiny_model(path, **settings | {"llama": extra, "qwen3": windows}.get(model_type, {}))
+        )
+        # Biases start at zero and norms at one, where leaving them out would not show.
+        for weight in model.parameters():
+            if weight.ndim == 1:
+                weight.data += 0.3 * torch.randn_like(weight)
+        model.save_pretrained(path)
+        return str(path)
+
+    return folder
+
+
+@pytest.mark.parametrize("model_type", NATIVE_STEP_MODEL_TYPES)
+def test_the_decode_step_gives_transformers_logprobs(odd_folder, model_type):
+    engine = make_engine(odd_folder(model_type), end_ids=frozenset(range(2, 261, 40)))
+    assert has_native_step(engine._policy)
+    groups = engine.generate(make_requests((70, 1, 9)), Sampling(7, 40))
+    assert_logprobs_match(groups, plain_model(odd_folder(model_type)), 1.0)
+
+
+@pytest.mark.parametrize("settings", [{"hidden_act": "gelu"}, {"head_dim": 12}, {"model_type": "granite"}])
+def test_a_model_that_the_step_does_not_know_goes_through_transformers(tmp_path, settings):
+    folder = save_tiny_model(tmp_path, **settings)
+    engine = make_engine(folder)
+    assert not has_native_step(engine._policy)
+    assert_logprobs_match(engine.generate(make_requests((9,)), Sampling(2, 5)), plain_model(folder), 1.0)
+
+
+def test_the_step_follows_a_weight_that_moves_and_refuses_one_that_is_freed(model_folder):
+    engine, requests, sampling = (
+        make_engine(model_folder(), end_ids=frozenset()),
+        make_requests(),
+        Sampling(2, 9),
+    )
+    expected, weight = (
+        engine.generate(requests, sampling),
+        engine._policy.model.model.layers[1].mlp.up_proj.weight,
+    )
+    rollout = Rollout(engine, requests, sampling)
+    rollout.advance(3)
+    old, weight.data = weight.data, weight.data.clone()
+    old.fill_(torch.nan)
+    assert list(rollout.advance(None).values()) == expected
+    rollout = Rollout(engine, requests, sampling)
+    rollout.advance(3)
+    weight.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="freed"):
+        rollout.advance(1)
+
+
+def test_sizes_that_do_not_fit_are_refused_before_any_memory_is_read():
+    attention = PackedAttention(pack_of_shapes([(5, [4])]).segments, torch.device("cpu"))
+    for wrong in (
+        lambda: product(torch.ones(2, 3), torch.ones(4, 2)),
+        lambda: product(torch.ones(2, 3), torch.ones(3, 2), into=torch.ones(2, 1)),
+        lambda: few_rows_linear(torch.ones(2, 3), torch.ones(4, 2)),
+        lambda: rows.normed(torch.ones(2, 3), torch.ones(2), 0.1),
+        lambda: rows.gated(torch.ones(2, 3), torch.ones(3)),
+        lambda: attention(Layer(0, 1, None, None), torch.ones(8, 2, 8), *torch.ones(2, 7, 2, 8)),
+    ):
+        with pytest.raises(ValueError):
+            wrong()

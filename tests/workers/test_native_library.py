@@ -1,0 +1,70 @@
+"""Building the kernels: the cache, and what a user is told when they cannot be built."""
+
+import shlex
+import shutil
+
+import pytest
+
+from tests.workers.test_native import pytestmark as pytestmark
+from workers.errors import WorkerError
+from workers.native import library
+
+find_kernels = library.kernels.__wrapped__
+
+
+@pytest.fixture
+def sources(tmp_path, monkeypatch):
+    """A source that compiles at once, and an empty cache."""
+    (folder := tmp_path / "some sources").mkdir()
+    (folder / "answer.cpp").write_text('extern "C" int answer() { return 1; }')
+    monkeypatch.setattr(library, "_SOURCES", folder)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.delenv(library.SWITCH, raising=False)
+    return folder
+
+
+def test_the_real_kernels_build_here():
+    assert find_kernels().why_missing == ""
+
+
+def test_a_build_is_kept_until_a_source_changes(sources, monkeypatch):
+    assert find_kernels().library.answer() == 1
+    with monkeypatch.context() as patch:
+        patch.setenv("CXX", "no-such-compiler")
+        assert find_kernels().library.answer() == 1
+    (sources / "answer.cpp").write_text('extern "C" int answer() { return 2; }')
+    assert find_kernels().library.answer() == 2
+
+
+@pytest.mark.parametrize("fault", ["no folder", "damaged file"])
+def test_an_unusable_cache_costs_only_a_build(sources, tmp_path, monkeypatch, fault):
+    other = tmp_path / "other"
+    if fault == "no folder":
+        other.write_text("")
+    else:
+        find_kernels()
+        (file,) = (shutil.copytree(tmp_path / "cache", other) / "cohort").iterdir()
+        file.write_text("cut")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(other))
+    assert find_kernels().library.answer() == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "reason"),
+    [
+        ("CXX", "no-such-compiler", "there is no C++ compiler no-such-compiler; install g++"),
+        ("CXX", shlex.join(["c++", "-Danswer=("]), "cannot build them: "),
+        ("CXX", "'c++", "there is no C++ compiler"),
+        (library.SWITCH, "0", "COHORT_CPU_KERNELS=0"),
+    ],
+)
+def test_the_reason_for_going_without(sources, monkeypatch, name, value, reason):
+    monkeypatch.setenv(name, value)
+    assert find_kernels().library is None
+    assert reason in find_kernels().why_missing
+
+
+def test_the_switch_takes_only_0_and_1(monkeypatch):
+    monkeypatch.setenv(library.SWITCH, "off")
+    with pytest.raises(WorkerError, match="must be 0 or 1, not 'off'"):
+        find_kernels()

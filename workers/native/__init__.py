@@ -1,0 +1,1 @@
+"""Float32 kernels for x86 processors, in C++ that is compiled on first use."""

@@ -1,0 +1,84 @@
+"""Attention over a whole pack in one call, with the shapes of workers/attention_kernels.py."""
+
+import math
+from collections.abc import Sequence
+from ctypes import Structure, addressof, c_float, c_long, c_void_p
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from workers.attention_kernels import Layer
+from workers.native.library import NO_WINDOW, address, call, fields, serves
+from workers.packing import Segment
+
+# Each split of the backward pass holds its own gradient of the keys and values.
+_MOST_SPLITS = 8
+
+
+class _Attention(Structure):
+    _fields_ = (
+        *fields(c_void_p, "segments query key value output log_sums"),
+        *fields(c_long, "segment_count heads key_heads keys size window"),
+        ("scale", c_float),
+    )
+
+
+def has_native_kernel(layer: Layer, query: Tensor) -> bool:
+    return layer.softcap is None and serves(query)
+
+
+def segment_table(segments: Sequence[Segment]) -> Tensor:
+    starts = accumulate((len(segment.tokens) for segment in segments), initial=0)
+    return torch.tensor(
+        [
+            (start, own.tokens.start, len(own.tokens), own.prefix.start, len(own.prefix))
+            for own, start in zip(segments, starts, strict=False)
+        ]
+    )
+
+
+def _described(layer: Layer, table: Tensor, tensors: Sequence[Tensor]) -> _Attention:
+    query, key = tensors[:2]
+    sizes = (len(table), query.shape[1], *key.shape, min(layer.window or NO_WINDOW, NO_WINDOW))
+    return _Attention(*map(address, (table, *tensors)), *sizes, layer.scale)
+
+
+def _check(query: Tensor, key: Tensor, value: Tensor, table: Tensor) -> None:
+    """A kernel would read past a tensor's end without a word."""
+    _, first_key, length, prefix_key, prefix_length = table.numpy().T
+    if (
+        not serves(key, value)
+        or value.shape != key.shape
+        or query.shape[1] % key.shape[1]
+        or (query.shape[0], query.shape[2]) != (length.sum(), key.shape[2])
+        or max((first_key + length).max(), (prefix_key + prefix_length).max()) > len(key)
+    ):
+        raise ValueError(f"The pack does not fit {query.shape}, {key.shape} and {value.shape}")
+
+
+class NativeAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, table: Tensor, layer: Layer) -> Tensor:
+        _check(query, key, value, table)
+        output, log_sums = query.new_empty(query.shape), query.new_empty(query.shape[:2])
+        by_head = (states.transpose(0, 1).contiguous() for states in (key, value))
+        tensors = (query.contiguous(), *by_head, output, log_sums)
+        described = _described(layer, table, tensors)
+        call("attention_forward", addressof(described), torch.get_num_threads())
+        ctx.save_for_backward(*tensors)
+        ctx.layer, ctx.table = layer, table
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        tensors, threads, grad = ctx.saved_tensors, torch.get_num_threads(), grad.contiguous()
+        described, (key_heads, keys, size) = _described(ctx.layer, ctx.table, tensors), tensors[1].shape
+        splits = min(threads // math.gcd(threads, key_heads), _MOST_SPLITS)
+        of_query = torch.empty_like(grad)
+        of_keys = grad.new_zeros(splits, 2, key_heads, keys, call("padded_head_size", size))
+        buffers = map(address, (grad, of_query, of_keys))
+        call("attention_backward", addressof(described), *buffers, splits, threads)
+        of_key, of_value = of_keys[..., :size].transpose(2, 3).sum(0)
+        return of_query, of_key, of_value, None, None

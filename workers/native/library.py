@@ -1,0 +1,127 @@
+"""Compile the kernels once for this kind of processor, keep them in the user's cache, and load them."""
+
+import hashlib
+import os
+import platform
+import shlex
+import subprocess
+from ctypes import CDLL, c_void_p
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+from torch import Tensor
+
+from workers.errors import WorkerError
+
+SWITCH = "COHORT_CPU_KERNELS"
+# Longer than any sequence, and within 32 bits.
+NO_WINDOW = 2**30
+_SOURCES = Path(__file__).parent
+# Without -ffast-math, so that NaNs and the order of sums are kept.
+_FLAGS = "-std=c++17 -O2 -mtune=haswell -ffp-contract=fast -fno-math-errno -fopenmp -fPIC -shared"
+# By torch's name for the instructions that it may use here.
+_TARGETS = {"AVX2": "-mavx2 -mfma -DWIDTH=8", "AVX512": "-mavx512f -mavx512dq -mavx512vl -mfma -DWIDTH=16"}
+
+
+class _Unavailable(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Kernels:
+    library: CDLL | None
+    why_missing: str = ""
+
+
+@cache
+def kernels() -> Kernels:
+    if (switch := os.environ.get(SWITCH) or "1") not in ("0", "1"):
+        raise WorkerError(f"{SWITCH} must be 0 or 1, not {switch!r}.")
+    if switch == "0":
+        return Kernels(None, f"{SWITCH}=0")
+    if platform.system() != "Linux" or not (target := _TARGETS.get(torch.backends.cpu.get_cpu_capability())):
+        return Kernels(None, "they need Linux and AVX2")
+    try:
+        return Kernels(load(target))
+    except _Unavailable as error:
+        return Kernels(None, str(error))
+
+
+def serves(*tensors: Tensor) -> bool:
+    """The kernels read memory directly, which a sharded or a traced tensor does not have."""
+    plain = (Tensor, torch.nn.Parameter)
+    return (
+        all(own.is_cpu and own.dtype == torch.float32 and type(own) in plain for own in tensors)
+        and kernels().library is not None
+    )
+
+
+def address(tensor: Tensor | None) -> int | None:
+    """Of a tensor that a kernel may read as one piece, or null."""
+    if tensor is None:
+        return None
+    if not tensor.is_contiguous():
+        raise ValueError("A kernel was given a tensor that is not contiguous")
+    return start_of(tensor)
+
+
+def start_of(tensor: Tensor) -> int:
+    if tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise ValueError("A kernel was given a tensor whose memory has been freed")
+    return tensor.data_ptr()
+
+
+def fields(kind: type, names: str) -> list[tuple[str, type]]:
+    """For a `ctypes.Structure`."""
+    return [(name, kind) for name in names.split()]
+
+
+def call(name: str, *arguments: int | None) -> int:
+    """Every kernel takes only addresses and whole numbers."""
+    return getattr(kernels().library, name)(*map(c_void_p, arguments))
+
+
+def load(target: str) -> CDLL:
+    flags = [*_FLAGS.split(), *target.split()]
+    sources = sorted([*_SOURCES.glob("*.cpp"), *_SOURCES.glob("*.h")])
+    # Nodes that share a home folder may differ in their C library.
+    described = [*flags, *platform.libc_ver(), *(source.read_text() for source in sources)]
+    name = f"kernels-{hashlib.sha256(repr(described).encode()).hexdigest()[:20]}.so"
+    try:
+        return _cached(name, flags)
+    except (OSError, RuntimeError):
+        # A home folder may be missing, full or read-only, or forbid running its files.
+        with TemporaryDirectory() as folder:
+            try:
+                return CDLL(str(_compile(flags, Path(folder) / name)))
+            except OSError as error:
+                raise _Unavailable(f"they do not load: {error}") from error
+
+
+def _cached(name: str, flags: list[str]) -> CDLL:
+    file = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "cohort" / name
+    if file.exists():
+        return CDLL(str(file))
+    file.parent.mkdir(parents=True, exist_ok=True)
+    # Other workers may be at the same work, and none may see half a file.
+    with TemporaryDirectory(dir=file.parent) as folder:
+        _compile(flags, Path(folder) / name).replace(file)
+    return CDLL(str(file))
+
+
+def _compile(flags: list[str], file: Path) -> Path:
+    compiler = os.environ.get("CXX") or "c++"
+    arguments = [*flags, *map(str, sorted(_SOURCES.glob("*.cpp"))), "-o", str(file)]
+    try:
+        command = [*shlex.split(compiler), *arguments]
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    except (OSError, ValueError):
+        raise _Unavailable(f"there is no C++ compiler {compiler}; install g++, or name one in CXX") from None
+    if done.returncode:
+        lines = done.stderr.splitlines() or [f"status {done.returncode}"]
+        cause = next((line for line in lines if "error" in line), lines[-1])
+        raise _Unavailable(f"{compiler} cannot build them: {cause[-200:]}")
+    return file
