@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from tests.runs import STEADY, assert_close_runs
 from tests.workers.test_native import pytestmark as pytestmark
 from workers.errors import WorkerError
 from workers.native import library
@@ -68,3 +69,12 @@ def test_the_switch_takes_only_0_and_1(monkeypatch):
     monkeypatch.setenv(library.SWITCH, "off")
     with pytest.raises(WorkerError, match="must be 0 or 1, not 'off'"):
         find_kernels()
+
+
+def test_a_run_without_them_says_why_and_learns_the_same(train, request):
+    own = train(STEADY)
+    request.getfixturevalue("torch_kernels")
+    plain = train(STEADY)
+    assert "slower than Cohort's (a test asks for torch's)" in " ".join(plain.out.split())
+    assert "CPU kernels" in own.out and "slower" not in own.out
+    assert_close_runs(own, plain, train.model)

@@ -4,7 +4,7 @@
 
 namespace {
 
-constexpr long ROWS = 6, PANEL = 2 * WIDTH, DEPTH = 288, COLUMNS = 288;
+constexpr long ROWS = 6, PANEL = 2 * WIDTH, DEPTH = 192, COLUMNS = 288;
 // A transposed left operand is copied this many rows at a time, so that whole cache lines are used.
 constexpr long STRIP = 8 * ROWS;
 
@@ -53,7 +53,12 @@ INLINE void multiply_rows(Operand left, const float* packed, long depth, Target 
         for (long r = 0; r < out.rows; r++) prefetch(out.at + r * out.row + c + PANEL - 1, PANEL);
         if (upcoming.at && c < ROWS * PANEL) prefetch(upcoming.at + c / PANEL * upcoming.across, depth);
         Tile<ROWS, 2> tile;
-        tile.add(left, {packed + c * depth, WIDTH, PANEL}, depth);
+        const Operand panel{packed + c * depth, WIDTH, PANEL};
+#pragma GCC unroll 4
+        for (long k = 0; k < depth; k++) {
+            __builtin_prefetch(panel.at + (k + 8) * PANEL);
+            tile.add_term(left, panel, k);
+        }
         if (out.rows == ROWS && c + PANEL <= out.columns) {
             tile.each([&](int r, int v, Vec& sum) {
                 float* to = out.at + r * out.row + c + v * WIDTH;
