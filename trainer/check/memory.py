@@ -176,6 +176,10 @@ class _Device:
         model, gradients = learned.model, self._trained_bytes(role)
         shape = passes.largest_pass(work, model, learned.budget, learned.mini_batch)
         embedding = model.widths.vocabulary * model.widths.hidden * (model.outside_blocks.trained > 0)
+        in_place = not (self._on_gpu or work.is_sharded or shape.is_the_only_one) and model.shares_prompt
+        if in_place and work.compute_bytes == _FLOAT:
+            # The head and the embedding add to the gradient that is there.
+            embedding = 0
         begins = Counter({"activations": passes.activations(work, learned, shape)})
         # Earlier micro-batches have left theirs.
         begins["gradients"] = 0 if shape.is_the_only_one else gradients
