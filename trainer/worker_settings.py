@@ -33,8 +33,8 @@ def worker_settings(
     workers, device = config.actor_rollout_ref, torch.device(config.trainer.device)
     actor, rollout, critic = workers.actor, workers.rollout, config.critic
     longest = longest_prompt + config.data.max_response_length
-    # A CPU gains little from larger passes, and has no memory to spare for them.
-    usual_tokens = 16384 if device.type == "cuda" else longest_prompt + 1024
+    # A CPU has no memory to spare for larger passes. The shorter a prompt, the cheaper a split group.
+    usual_tokens = 16384 if device.type == "cuda" else longest_prompt + min(1024, 512 + 3 * longest_prompt)
     count = cluster_of(config).trainers.count
     sharding = actor_sharding(config, count)
     shardings = {ROLLOUT: sharding, REF: reference_sharding(config, sharding, count)}

@@ -39,7 +39,7 @@ actor:
   use_dynamic_bsz: false
   # The token budget of a pass, in which a shared prompt counts once. It must hold the longest sequence,
   # or a worker's share of it under sequence parallelism.
-  # With null: 16384 on a GPU, the longest prompt plus 1024 on a CPU, and more if a sequence needs it.
+  # With null: 16384 on a GPU, and more if a sequence needs it. On a CPU, the longest prompt plus 512 to 1024.
   ppo_max_token_len_per_gpu: null
   # Tokens whose logits exist at one time. With null: 2048 on a GPU, 512 on a CPU.
   loss_chunk_size: null
