@@ -52,7 +52,7 @@ def test_the_wheel_holds_the_product_and_nothing_else(wheel):
     assert packed == {
         file.relative_to(ROOT).as_posix()
         for file in files
-        if file.suffix in (".py", ".yaml", ".html", ".css", ".js")
+        if file.suffix in (".py", ".yaml", ".html", ".css", ".js", ".cpp", ".h")
     }
 
 

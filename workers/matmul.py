@@ -19,6 +19,8 @@ from workers.native.products import few_rows_linear, product
 
 # Up to here, reading a weight where it lies is faster than laying it out for a product.
 _FEW_ROWS = 128
+# That kernel keeps one running sum, which over a vocabulary would lose the small terms.
+_LONGEST_SUM = 2**14
 
 
 @cache
@@ -78,7 +80,8 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
         return nn.functional.linear(inputs, weight, bias)
     if torch.compiler.is_compiling():
         return _opaque_linear(inputs, weight, bias)
-    if inputs.shape[:-1].numel() <= _FEW_ROWS and native.serves(inputs, weight):
+    is_small = inputs.shape[:-1].numel() <= _FEW_ROWS and inputs.shape[-1] <= _LONGEST_SUM
+    if is_small and native.serves(inputs, weight):
         return few_rows_linear(inputs, weight, bias)
     if not _takes_own_product(inputs, weight):
         return onednn_linear(inputs, weight, bias)

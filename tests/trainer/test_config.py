@@ -224,19 +224,24 @@ def test_a_warm_up_by_ratio_and_one_that_never_ends(train):
 
 
 def test_keys_that_change_only_speed_and_memory_reach_the_worker():
-    def settings(*overrides):
+    def settings(*overrides, prompt=100):
         config = fit_to_machine(loaded("trainer.device=cpu", *overrides).config)
         devices, rollout = cluster_of(config).trainers, config.actor_rollout_ref.rollout
         return worker_settings(
-            config, 100, engine_settings(config, "R", rollout, devices, tiny_config(), 612), None, frozenset()
+            config,
+            prompt,
+            engine_settings(config, "R", rollout, devices, tiny_config(), 612),
+            None,
+            frozenset(),
         )
 
     usual = settings()
     assert (usual.update_budget, usual.old_budget, usual.reference_budget) == (
-        Budget(1124),
-        Budget(1124),
+        Budget(912),
+        Budget(912),
         None,
     )
+    assert settings(prompt=300).update_budget == Budget(1324)
     assert settings("data.max_response_length=4000").update_budget == Budget(4100)
     other = settings(
         *(

@@ -7,10 +7,11 @@ import pytest
 import torch
 from torch.nn.functional import linear, rms_norm, silu
 
-from tests.obvious import plain_model
+from tests.obvious import plain_model, relative_error
 from tests.tiny import SHARING_FAMILIES, save_tiny_model
 from tests.workers.test_attention import pack_of_shapes, under
 from tests.workers.test_rollout import assert_logprobs_match, make_engine, make_requests
+from workers import matmul
 from workers.attention import PackedAttention
 from workers.attention_kernels import Layer
 from workers.native import library, rows
@@ -205,3 +206,12 @@ def test_sizes_that_do_not_fit_are_refused_before_any_memory_is_read():
     ):
         with pytest.raises(ValueError):
             wrong()
+
+
+@pytest.mark.parametrize("avx512", [False, True])
+def test_the_heads_gradient_keeps_the_small_terms_of_a_large_vocabulary(monkeypatch, avx512):
+    monkeypatch.setattr(matmul, "mkl_is_slow", lambda: True)
+    monkeypatch.setattr(matmul, "_has_avx512", lambda: avx512)
+    grad, weight = -torch.randn(4, 151_936).mul(4).softmax(-1), 0.02 * torch.randn(151_936, 16) + 0.02
+    grad[:, 5] += 1
+    assert relative_error(matmul.matmul(grad, weight).double(), grad.double() @ weight.double()) < 2e-5

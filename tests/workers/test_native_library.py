@@ -1,5 +1,6 @@
 """Building the kernels: the cache, and what a user is told when they cannot be built."""
 
+import re
 import shlex
 import shutil
 
@@ -56,16 +57,18 @@ def test_an_unusable_cache_costs_only_a_build(sources, tmp_path, monkeypatch, fa
         ("CXX", "no-such-compiler", "there is no C++ compiler no-such-compiler; install g++"),
         ("CXX", shlex.join(["c++", "-Danswer=("]), "cannot build them: "),
         ("CXX", "'c++", "there is no C++ compiler"),
-        (library.SWITCH, "0", "COHORT_CPU_KERNELS=0"),
     ],
 )
 def test_the_reason_for_going_without(sources, monkeypatch, name, value, reason):
     monkeypatch.setenv(name, value)
-    assert find_kernels().library is None
-    assert reason in find_kernels().why_missing
+    with pytest.warns(UserWarning, match=re.escape(reason)):
+        found = find_kernels()
+    assert found.library is None and reason in found.why_missing
 
 
 def test_the_switch_takes_only_0_and_1(monkeypatch):
+    monkeypatch.setenv(library.SWITCH, "0")
+    assert find_kernels() == library.Kernels(None, "COHORT_CPU_KERNELS=0")
     monkeypatch.setenv(library.SWITCH, "off")
     with pytest.raises(WorkerError, match="must be 0 or 1, not 'off'"):
         find_kernels()

@@ -4,7 +4,9 @@ import hashlib
 import os
 import platform
 import shlex
+import shutil
 import subprocess
+import warnings
 from ctypes import CDLL, c_void_p
 from dataclasses import dataclass
 from functools import cache
@@ -47,6 +49,8 @@ def kernels() -> Kernels:
     try:
         return Kernels(load(target))
     except _Unavailable as error:
+        # The plan speaks only of the driver's machine.
+        warnings.warn(f"This process runs on torch's slower CPU kernels, not Cohort's: {error}", stacklevel=1)
         return Kernels(None, str(error))
 
 
@@ -92,7 +96,7 @@ def load(target: str) -> CDLL:
     name = f"kernels-{hashlib.sha256(repr(described).encode()).hexdigest()[:20]}.so"
     try:
         return _cached(name, flags)
-    except (OSError, RuntimeError):
+    except (OSError, RuntimeError, _Unavailable):
         # A home folder may be missing, full or read-only, or forbid running its files.
         with TemporaryDirectory() as folder:
             try:
@@ -113,7 +117,8 @@ def _cached(name: str, flags: list[str]) -> CDLL:
 
 
 def _compile(flags: list[str], file: Path) -> Path:
-    compiler = os.environ.get("CXX") or "c++"
+    # GCC's OpenMP is torch's, while Clang's would start a second set of threads.
+    compiler = os.environ.get("CXX") or ("g++" if shutil.which("g++") else "c++")
     arguments = [*flags, *map(str, sorted(_SOURCES.glob("*.cpp"))), "-o", str(file)]
     try:
         command = [*shlex.split(compiler), *arguments]

@@ -105,7 +105,7 @@ extern "C" void product(const float* left, long left_across, long left_along, co
     const long block_columns = rounded_up(parts(columns, parts(columns, COLUMNS)), PANEL);
     const long across = parts(columns, block_columns);
     // Rows are split only to give all threads the same work, since each part copies the right block again.
-    const long splits = across >= 16 * threads ? 1 : threads / common_divisor(across, threads);
+    const long splits = least(threads / common_divisor(across, threads), parts(4 * threads, across));
     const long block_rows = rounded_up(parts(rows, splits), ROWS), down = parts(rows, block_rows);
 #pragma omp parallel num_threads(threads)
     {

@@ -22,12 +22,12 @@ template <class T> INLINE T most(T a, T b) { return a > b ? a : b; }
 INLINE long parts(long count, long size) { return (count + size - 1) / size; }
 INLINE long rounded_up(long count, long size) { return parts(count, size) * size; }
 
-template <class T = Vec> INLINE T load(const float* from) {
+// Not by memcpy, which GCC 9 takes through the stack, at a seventh of the speed.
+template <class T> struct __attribute__((packed, may_alias)) Unaligned {
     T value;
-    memcpy(&value, from, sizeof value);
-    return value;
-}
-template <class T> INLINE void store(float* to, T value) { memcpy(to, &value, sizeof value); }
+};
+template <class T = Vec> INLINE T load(const float* from) { return ((const Unaligned<T>*)from)->value; }
+template <class T> INLINE void store(float* to, T value) { ((Unaligned<T>*)to)->value = value; }
 template <class T = Vec> INLINE T all(float value) { return value - T{}; }
 
 INLINE void prefetch(const float* from, long count) {
