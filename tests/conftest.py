@@ -10,6 +10,7 @@ from tests.local_vllm import VLLM_ENVIRONMENT
 from tests.runs import Runner
 from tests.tiny import FAMILIES, save_tiny_model
 from tests.tiny_vision import save_tiny_vision_model
+from tests.workers.native_cases import built_for
 from workers.native import library
 
 # Nothing in the tests may report to a service.
@@ -30,6 +31,15 @@ def device(request):
 def torch_kernels(monkeypatch):
     """As on a machine without a compiler."""
     monkeypatch.setattr(library, "kernels", lambda: library.Kernels(None, "a test asks for torch's"))
+
+
+@pytest.fixture(params=[(8, 1), (8, 3), (16, 2)], ids="width {0[0]}, {0[1]} threads".format)
+def native_build(request, monkeypatch):
+    width, threads = request.param
+    monkeypatch.setattr(library, "kernels", lambda: built_for(width))
+    monkeypatch.setattr(library, "_has_amx", lambda: False)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    torch.manual_seed(0)
 
 
 @pytest.fixture(scope="session")

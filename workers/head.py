@@ -10,6 +10,8 @@ from torch import Tensor
 from workers.compiling import as_one_kernel
 from workers.families import LogitTransform
 from workers.matmul import add_matmul, linear, matmul
+from workers.native import logits as native
+from workers.native.library import serves
 from workers.vocabulary import gradient_in_place
 
 # A CPU takes so many logits through all their steps at a time, so that they stay in its cache.
@@ -89,6 +91,10 @@ def _by_rows(function: Callable[..., Any], output: Tensor, *arguments: Any) -> l
     ]
 
 
+def _has_native_kernel(output: Tensor, transform: LogitTransform) -> bool:
+    return transform.softcap is None and transform.scale > 0 and serves(output)
+
+
 class _ChunkedHead(torch.autograd.Function):
     """The backward pass computes each chunk's logits again, but for the last, which it starts from."""
 
@@ -105,7 +111,10 @@ class _ChunkedHead(torch.autograd.Function):
         for rows in _chunks(len(hidden), settings.chunk_size):
             del output
             output = linear(hidden[rows], weight)
-            found += _by_rows(_scores, output, targets[rows], transform, settings.temperature)
+            if _has_native_kernel(output, transform):
+                found.append(native.scores(output, targets[rows], transform.scale / settings.temperature))
+            else:
+                found += _by_rows(_scores, output, targets[rows], transform, settings.temperature)
         chosen, entropy = (column.clone() for column in torch.cat(found).T)
         ctx.save_for_backward(hidden, weight, targets, entropy, output)
         ctx.transform, ctx.settings = transform, settings
@@ -121,19 +130,26 @@ class _ChunkedHead(torch.autograd.Function):
         # The logits are linear in the head's output but for the cap, so the factor goes in once, here.
         factor = transform.scale / temperature
         by_chosen = torch.zeros_like(entropy) if grad_chosen is None else grad_chosen * factor
-        columns = (entropy, by_chosen, None if grad_entropy is None else grad_entropy * factor)
+        by_entropy = None if grad_entropy is None else grad_entropy * factor
         grad_hidden = torch.empty_like(hidden)
         grad_weight = in_place = gradient_in_place(weight) if ctx.needs_input_grad[1] else None
         for rows in reversed(_chunks(len(hidden), ctx.settings.chunk_size)):
             if output is None:
                 output = linear(hidden[rows], weight)
-            own = (None if column is None else column[rows, None] for column in columns)
-            _by_rows(_into_gradient, output, targets[rows], *own, transform, temperature)
+            if _has_native_kernel(output, transform):
+                of_entropy = None if by_entropy is None else by_entropy[rows]
+                native.into_gradient(output, targets[rows], factor, by_chosen[rows], of_entropy)
+            else:
+                own = (
+                    None if column is None else column[rows, None]
+                    for column in (entropy, by_chosen, by_entropy)
+                )
+                _by_rows(_into_gradient, output, targets[rows], *own, transform, temperature)
             grad_hidden[rows] = matmul(output, weight)
             if grad_weight is not None:
-                add_matmul(grad_weight, output.T, hidden[rows])
+                grad_weight = add_matmul(grad_weight.float(), output.T, hidden[rows])
             elif ctx.needs_input_grad[1]:
-                grad_weight = matmul(output.T, hidden[rows]).float()
+                grad_weight = matmul(output.T, hidden[rows])
             output = None
         if ctx.needs_input_grad[1] and grad_weight is None:
             # FSDP sums the gradients that exist, so a rank without targets must have this one too.

@@ -1,8 +1,9 @@
-"""The fastest float32 matrix kernel for this CPU.
+"""The fastest matrix kernel for this CPU.
 
-On AMD processors torch's default, MKL, runs well below our own kernels and oneDNN. The operators that
-reach oneDNN are private, so their presence is checked. The choice follows from the processor and not from
-a timing, so that runs repeat.
+Our own kernels come first for few rows, and in bfloat16 unless the CPU has AMX. For many rows in float32,
+MKL is torch's default and the best on Intel, while on AMD it comes after ours and oneDNN. The operators that
+reach oneDNN are private, so their presence is checked. The choice follows from the processor and not from a
+timing, so that runs repeat.
 """
 
 import os
@@ -18,7 +19,7 @@ from workers.native import library as native
 from workers.native.products import few_rows_linear, product
 
 # Up to here, reading a weight where it lies is faster than laying it out for a product.
-_FEW_ROWS = 128
+_FEW_ROWS, _FEW_ROWS_BESIDE_MKL = 128, 64
 # That kernel keeps one running sum, which over a vocabulary would lose the small terms.
 _LONGEST_SUM = 2**14
 
@@ -54,20 +55,27 @@ def _avoids_mkl(weight: Tensor) -> bool:
     return weight.is_cpu and weight.dtype == torch.float32 and _avoids_mkl_here()
 
 
-def _takes_own_kernels(left: Tensor, right: Tensor) -> bool:
-    return _avoids_mkl(right) and not torch.compiler.is_compiling() and native.serves(left, right)
+def _has_own_kernels(left: Tensor, right: Tensor) -> bool:
+    return not torch.compiler.is_compiling() and native.serves(left, right)
 
 
 def _takes_own_product(left: Tensor, right: Tensor) -> bool:
-    """Its blocks are sized for AVX2, and oneDNN is known to be fast with AVX-512."""
-    return _takes_own_kernels(left, right) and not _has_avx512()
+    return _has_own_kernels(left, right) and (right.dtype == torch.bfloat16 or mkl_is_slow())
+
+
+def _takes_few_rows(inputs: Tensor, weight: Tensor) -> bool:
+    if not _has_own_kernels(inputs, weight):
+        return False
+    depth = inputs.shape[-1]
+    fits = depth <= _LONGEST_SUM and depth * inputs.itemsize % 4 == 0
+    return fits and inputs.shape[:-1].numel() <= (_FEW_ROWS if mkl_is_slow() else _FEW_ROWS_BESIDE_MKL)
 
 
 def packs_for_decoding(dtype: torch.dtype) -> bool:
     """On a CPU. In bfloat16 torch calls oneDNN by itself, but lays the weight out again for every product."""
-    if dtype == torch.bfloat16:
-        return cpu_has_bfloat16()
-    return mkl_is_slow() and native.kernels().library is None
+    if native.serves_dtype(dtype):
+        return False
+    return cpu_has_bfloat16() if dtype == torch.bfloat16 else dtype == torch.float32 and mkl_is_slow()
 
 
 def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -76,18 +84,19 @@ def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) ->
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`inputs @ weight.T + bias`, for use outside autograd."""
-    if not _avoids_mkl(weight):
-        return nn.functional.linear(inputs, weight, bias)
-    if torch.compiler.is_compiling():
-        return _opaque_linear(inputs, weight, bias)
-    is_small = inputs.shape[:-1].numel() <= _FEW_ROWS and inputs.shape[-1] <= _LONGEST_SUM
-    if is_small and native.serves(inputs, weight):
-        return few_rows_linear(inputs, weight, bias)
+    if _takes_few_rows(inputs, weight):
+        return few_rows_linear(inputs, weight, bias).to(inputs.dtype)
     if not _takes_own_product(inputs, weight):
-        return onednn_linear(inputs, weight, bias)
-    output = product(inputs.reshape(-1, inputs.shape[-1]), weight.T)
+        if not _avoids_mkl(weight):
+            return nn.functional.linear(inputs, weight, bias)
+        return (_opaque_linear if torch.compiler.is_compiling() else onednn_linear)(inputs, weight, bias)
+    rows = inputs.reshape(-1, inputs.shape[-1])
+    if bias is None:
+        output = product(rows, weight.T)
+    else:
+        output = product(rows, weight.T, into=bias.float().repeat(len(rows), 1)).to(inputs.dtype)
     # Detached, since autograd lets nobody add in place to a view that a function of ours has made.
-    return (output if bias is None else output.add_(bias)).view(*inputs.shape[:-1], -1).detach()
+    return output.view(*inputs.shape[:-1], len(weight)).detach()
 
 
 @torch.library.custom_op("cohort::linear", mutates_args=())
@@ -112,7 +121,7 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
 
 
 def add_matmul(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    """Add `left @ right` to `total`, with no copy of that size where the kernel allows."""
+    """Add `left @ right` to `total`, in float32, with no copy of that size where the kernel allows."""
     if _takes_own_product(left, right):
         return product(left, right, into=total)
     return total.add_(matmul(left, right))
@@ -125,7 +134,7 @@ def linear_gradients(
     for_inputs, for_weight, for_bias = wanted
     grad = grad.reshape(-1, grad.shape[-1])
     return (
-        matmul(grad, weight).view(*inputs.shape[:-1], -1) if for_inputs else None,
+        matmul(grad, weight).view(*inputs.shape[:-1], weight.shape[1]) if for_inputs else None,
         matmul(grad.T, inputs.reshape(-1, inputs.shape[-1])) if for_weight else None,
         grad.sum(0) if for_bias else None,
     )
@@ -148,7 +157,7 @@ class _Linear(torch.autograd.Function):
 
 def add_low_rank(output: Tensor, inputs: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
     """Add `scale * inputs @ down.T @ up.T` to the matrix `output`, in place."""
-    if _takes_own_kernels(inputs, down):
+    if down.dtype == torch.float32 and _takes_own_product(inputs, down):
         return _LowRank.apply(output, inputs, down, up, scale)
     return output.addmm_(nn.functional.linear(inputs, down) * scale, up.T)
 
@@ -182,11 +191,11 @@ class FastLinear(nn.Linear):
     """An `nn.Linear` with the same parameters and results, on the kernel that suits them."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if not _avoids_mkl(self.weight):
-            return super().forward(input)
-        if torch.is_grad_enabled():
+        if not torch.is_grad_enabled():
+            return linear(input, self.weight, self.bias)
+        if _avoids_mkl(self.weight) or _takes_own_product(input, self.weight):
             return _Linear.apply(input, self.weight, self.bias)
-        return linear(input, self.weight, self.bias)
+        return super().forward(input)
 
 
 def use_fast_linear(model: nn.Module) -> None:
@@ -194,6 +203,6 @@ def use_fast_linear(model: nn.Module) -> None:
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, "256")
     for module in model.modules():
-        if type(module) is nn.Linear and module.weight.device.type == "cpu" and mkl_is_slow():
+        if type(module) is nn.Linear and module.weight.device.type == "cpu":
             # Changing the class keeps the parameter objects, and so tied weights and state-dict names.
             module.__class__ = FastLinear

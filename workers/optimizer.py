@@ -10,6 +10,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from workers.native.library import serves
+from workers.native.rows import add_to_floats
+
 
 @dataclass(frozen=True)
 class OptimizerSettings:
@@ -113,6 +116,8 @@ def _move_gradient(master: nn.Parameter, weight: Tensor) -> None:
     assert weight.grad is not None
     if master.grad is None:
         master.grad = weight.grad.to(master.dtype)
+    elif master.dtype == torch.float32 and serves(weight.grad) and master.grad.is_contiguous():
+        add_to_floats(master.grad, weight.grad)
     else:
         master.grad += weight.grad
     weight.grad = None

@@ -1,55 +1,27 @@
 """The C++ kernels against torch and transformers, at sizes that fill no tile, for both vector widths."""
 
-import platform
 from functools import cache
+from unittest.mock import Mock
 
 import pytest
 import torch
 from torch.nn.functional import linear, rms_norm, silu
 
 from tests.obvious import plain_model, relative_error
-from tests.tiny import SHARING_FAMILIES, save_tiny_model
+from tests.tiny import save_tiny_model
+from tests.workers.native_cases import each_build, layouts, save_odd_model, whole_numbers
 from tests.workers.test_attention import pack_of_shapes, under
 from tests.workers.test_rollout import assert_logprobs_match, make_engine, make_requests
 from workers import matmul
 from workers.attention import PackedAttention
 from workers.attention_kernels import Layer
-from workers.native import library, rows
+from workers.head import score_logits
+from workers.native import logits, rows
 from workers.native.products import few_rows_linear, product
 from workers.rollout.engine import Rollout, Sampling
 from workers.rollout.native_step import NATIVE_STEP_MODEL_TYPES, has_native_step
 
-pytestmark = pytest.mark.skipif(
-    platform.system() != "Linux" or torch.backends.cpu.get_cpu_capability() not in library._TARGETS,
-    reason="the kernels need Linux and AVX2",
-)
-
-
-@cache
-def built_for(width):
-    """Without AVX-512, the compiler makes each wide vector of two narrow ones."""
-    if width == 16 and torch.backends.cpu.get_cpu_capability() == "AVX512":
-        return library.Kernels(library.load(library._TARGETS["AVX512"]))
-    return library.Kernels(library.load(f"-mavx2 -mfma -DWIDTH={width}"))
-
-
-@pytest.fixture(autouse=True, params=[(8, 1), (8, 3), (16, 2)], ids="width {0[0]}, {0[1]} threads".format)
-def kernels(request, monkeypatch):
-    width, threads = request.param
-    monkeypatch.setattr(library, "kernels", lambda: built_for(width))
-    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
-    torch.manual_seed(0)
-
-
-def whole_numbers(*shape):
-    """Their products and sums are exact in any order."""
-    return torch.randint(-9, 10, shape).float()
-
-
-def layouts(matrix):
-    wider = torch.full((2 * len(matrix) + 1, 2 * matrix.shape[1] + 1), torch.nan)
-    inside, spread = wider.clone()[1 : len(matrix) + 1, 1 : matrix.shape[1] + 1], wider[1::2, 1::2]
-    return matrix, matrix.T.contiguous().T, inside.copy_(matrix), spread.copy_(matrix)
+pytestmark = each_build
 
 
 @pytest.mark.parametrize(
@@ -110,6 +82,21 @@ def test_the_gate_and_its_gradients_over_the_whole_range():
     torch.testing.assert_close(found, (*backward(grad.double()), expected), rtol=2e-6, atol=1e-6, **close)
 
 
+@pytest.mark.parametrize("with_entropy", [False, True])
+@pytest.mark.parametrize("vocabulary", [1, 7, 16, 1031, 151_936])
+def test_scores_of_logits_and_their_gradient(vocabulary, with_entropy):
+    output = 3 * torch.randn(6, vocabulary) + torch.tensor([0, 0, 0, 200, -200, 0])[:, None]
+    targets, (by_chosen, by_entropy) = torch.randint(vocabulary, (6,)), torch.randn(2, 6)
+    targets[0], targets[1], output[5, -1] = 0, vocabulary - 1, torch.nan
+    expected, backward = torch.func.vjp(lambda own: score_logits(own, targets), output.double() * 1.25)
+    close = {"check_dtype": False, "equal_nan": True, "atol": 3e-6, "rtol": 3e-6}
+    torch.testing.assert_close(logits.scores(output, targets, 1.25), torch.stack(expected, 1), **close)
+    logits.into_gradient(output, targets, 1.25, by_chosen, by_entropy if with_entropy else None)
+    (gradient,) = backward((by_chosen.double(), by_entropy.double() * with_entropy))
+    torch.testing.assert_close(output[:5], gradient[:5], **close)
+    assert output[5].isnan().all()
+
+
 @pytest.mark.parametrize("window", [None, 3, 49, 130])
 @pytest.mark.parametrize(("heads", "key_heads", "size"), [(9, 3, 64), (2, 2, 10), (7, 1, 40)])
 def test_attention_and_its_gradients(heads, key_heads, size, window):
@@ -131,29 +118,9 @@ def test_attention_and_its_gradients(heads, key_heads, size, window):
     torch.testing.assert_close(found, wanted, atol=3e-5, rtol=1e-5)
 
 
-ODD_SIZES = {"hidden_size": 42, "intermediate_size": 75, "num_attention_heads": 6, "head_dim": 72}
-SCALED_ROPE = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4, "original_max_position_embeddings": 512}
-
-
 @pytest.fixture(scope="module")
 def odd_folder(tmp_path_factory):
-    @cache
-    def folder(model_type):
-        extra = {"attention_bias": True, "mlp_bias": True, "rope_parameters": SCALED_ROPE}
-        windows = {"use_sliding_window": True, "sliding_window": 11, "max_window_layers": 1}
-        settings = SHARING_FAMILIES[model_type] | ODD_SIZES | {"initializer_range": 0.1}
-        path = tmp_path_factory.mktemp(model_type)
-        model = plain_model(
-            save_tiny_model(path, **settings | {"llama": extra, "qwen3": windows}.get(model_type, {}))
-        )
-        # Biases start at zero and norms at one, where leaving them out would not show.
-        for weight in model.parameters():
-            if weight.ndim == 1:
-                weight.data += 0.3 * torch.randn_like(weight)
-        model.save_pretrained(path)
-        return str(path)
-
-    return folder
+    return cache(lambda model_type: save_odd_model(tmp_path_factory.mktemp(model_type), model_type))
 
 
 @pytest.mark.parametrize("model_type", NATIVE_STEP_MODEL_TYPES)
@@ -202,6 +169,9 @@ def test_sizes_that_do_not_fit_are_refused_before_any_memory_is_read():
         lambda: few_rows_linear(torch.ones(2, 3), torch.ones(4, 2)),
         lambda: rows.normed(torch.ones(2, 3), torch.ones(2), 0.1),
         lambda: rows.gated(torch.ones(2, 3), torch.ones(3)),
+        lambda: logits.scores(torch.ones(2, 3), torch.tensor([0]), 1),
+        lambda: logits.scores(torch.ones(2, 3), torch.tensor([0, 3]), 1),
+        lambda: logits.into_gradient(torch.ones(1, 3), torch.tensor([-1]), 1, torch.ones(1), None),
         lambda: attention(Layer(0, 1, None, None), torch.ones(8, 2, 8), *torch.ones(2, 7, 2, 8)),
     ):
         with pytest.raises(ValueError):
@@ -215,3 +185,27 @@ def test_the_heads_gradient_keeps_the_small_terms_of_a_large_vocabulary(monkeypa
     grad, weight = -torch.randn(4, 151_936).mul(4).softmax(-1), 0.02 * torch.randn(151_936, 16) + 0.02
     grad[:, 5] += 1
     assert relative_error(matmul.matmul(grad, weight).double(), grad.double() @ weight.double()) < 2e-5
+
+
+@pytest.mark.parametrize(
+    ("amd", "dtype", "count", "kernel"),
+    [
+        (False, torch.float32, 64, "few_rows_linear"),
+        (False, torch.float32, 65, None),
+        (True, torch.float32, 128, "few_rows_linear"),
+        (True, torch.float32, 129, "product"),
+        (False, torch.bfloat16, 3, "few_rows_linear"),
+        (False, torch.bfloat16, 129, "product"),
+    ],
+)
+def test_which_kernel_a_layer_takes(monkeypatch, amd, dtype, count, kernel):
+    monkeypatch.setattr(matmul, "mkl_is_slow", lambda: amd)
+    spies = {name: Mock(wraps=getattr(matmul, name)) for name in ("few_rows_linear", "product")}
+    for name, spy in spies.items():
+        monkeypatch.setattr(matmul, name, spy)
+    layer, given = torch.nn.Linear(20, 9, dtype=dtype), torch.randn(1, count, 20, dtype=dtype)
+    expected = layer(given)
+    matmul.use_fast_linear(layer)
+    with torch.no_grad():
+        torch.testing.assert_close(layer(given), expected)
+    assert [name for name, spy in spies.items() if spy.called] == ([kernel] if kernel else [])

@@ -89,7 +89,8 @@ def test_each_cpus_choice_of_kernels_is_exact(
         request.getfixturevalue("torch_kernels")
     folder, groups = model_folder("llama-tied-biased"), random_groups([*SHAPES, (150, [30])])
     policy, model = Policy.load(folder, torch.float32, CPU, False), plain_model(folder)
-    assert isinstance(policy.model.lm_head, matmul.FastLinear) == amd
+    output = policy.model.lm_head(torch.ones(3, model.config.hidden_size))
+    assert (type(output.grad_fn).__name__ == "_LinearBackward") == amd
     if adapted:
         config = lora.new_config(2, 4, "all-linear", None)
         config.init_lora_weights = False

@@ -20,14 +20,15 @@ struct Attention {
 
 namespace {
 
-constexpr long PANEL = 2 * WIDTH, LANES = 3 * PANEL, KEYS = 48;
+// AVX-512 has twice the registers.
+constexpr long VECTORS = WIDTH == 16 ? 4 : 2, PANEL = VECTORS * WIDTH, LANES = WIDTH == 16 ? 64 : 48,
+               KEYS = 48;
 
-template <int ROWS>
-INLINE void multiply_rows(Operand left, long rows, const float* right, long columns, long stride, long depth,
-                          float* out, bool adds) {
+template <int ROWS> INLINE void multiply_rows(Operand left, long rows, const float* right, long columns,
+                                              long stride, long depth, float* out, bool adds) {
     for (; rows >= ROWS; rows -= ROWS, left.at += ROWS * left.across, out += ROWS * stride)
         for (long c = 0; c < columns; c += PANEL) {
-            Tile<ROWS, 2> tile;
+            Tile<ROWS, VECTORS> tile;
             tile.add(left, {right + c, WIDTH, stride}, depth);
             tile.each([&](int r, int v, Vec& sum) {
                 float* to = out + r * stride + c + v * WIDTH;

@@ -49,7 +49,7 @@ def _check(query: Tensor, key: Tensor, value: Tensor, table: Tensor) -> None:
     """A kernel would read past a tensor's end without a word."""
     _, first_key, length, prefix_key, prefix_length = table.numpy().T
     if (
-        not serves(key, value)
+        not serves(query, key, value)
         or value.shape != key.shape
         or query.shape[1] % key.shape[1]
         or (query.shape[0], query.shape[2]) != (length.sum(), key.shape[2])
@@ -59,26 +59,30 @@ def _check(query: Tensor, key: Tensor, value: Tensor, table: Tensor) -> None:
 
 
 class NativeAttention(torch.autograd.Function):
+    """It computes in float32, and keeps what the backward pass needs in the model's precision."""
+
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, table: Tensor, layer: Layer) -> Tensor:
         _check(query, key, value, table)
-        output, log_sums = query.new_empty(query.shape), query.new_empty(query.shape[:2])
-        by_head = (states.transpose(0, 1).contiguous() for states in (key, value))
-        tensors = (query.contiguous(), *by_head, output, log_sums)
+        states = (query.contiguous(), *(own.transpose(0, 1).contiguous() for own in (key, value)))
+        output, log_sums = (query.new_empty(query.shape[:end], dtype=torch.float32) for end in (3, 2))
+        tensors = [own.float() for own in (*states, output, log_sums)]
         described = _described(layer, table, tensors)
         call("attention_forward", addressof(described), torch.get_num_threads())
-        ctx.save_for_backward(*tensors)
+        output = output.to(query.dtype)
+        ctx.save_for_backward(*states, output, log_sums)
         ctx.layer, ctx.table = layer, table
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        tensors, threads, grad = ctx.saved_tensors, torch.get_num_threads(), grad.contiguous()
+        tensors, threads = [own.float() for own in ctx.saved_tensors], torch.get_num_threads()
+        dtype, grad = grad.dtype, grad.float().contiguous()
         described, (key_heads, keys, size) = _described(ctx.layer, ctx.table, tensors), tensors[1].shape
         splits = min(threads // math.gcd(threads, key_heads), _MOST_SPLITS)
         of_query = torch.empty_like(grad)
         of_keys = grad.new_zeros(splits, 2, key_heads, keys, call("padded_head_size", size))
         buffers = map(address, (grad, of_query, of_keys))
         call("attention_backward", addressof(described), *buffers, splits, threads)
-        of_key, of_value = of_keys[..., :size].transpose(2, 3).sum(0)
-        return of_query, of_key, of_value, None, None
+        of_key, of_value = of_keys[..., :size].transpose(2, 3).sum(0).to(dtype)
+        return of_query.to(dtype), of_key, of_value, None, None

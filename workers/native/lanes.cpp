@@ -2,30 +2,46 @@
 
 namespace {
 
-// Fetches the next block of weights at an even pace, so that memory works while the arithmetic does.
+// A tile's rows, for so many vectors. AVX-512 has twice the registers.
+constexpr int tile_rows(long vectors) { return WIDTH == 16 || vectors == 1 ? 8 : 12 / vectors; }
+
+// Fetches the next block of weights at an even pace, so that memory works while the arithmetic does. It takes
+// several stretches in turn, since a core reads a fifth faster from many pages than from one.
+constexpr long STRETCHES = 8;
 struct Fetch {
     const char* next;
     long pace;
 };
 
-template <int ROWS, int VECTORS>
-void project_block(const Projection& layer, long first, long last, const Vec* in, Vec* out, long stride,
-                   bool adds, Fetch& fetch) {
-    const long depth = layer.inputs, pace = fetch.pace;
+// How many floats would fill a row of the weight.
+template <class Number> INLINE long depth_of(const Projection<Number>& layer) {
+    return layer.inputs * sizeof(Number) / 4;
+}
+
+template <int ROWS, int VECTORS, class Number> void project_block(const Projection<Number>& layer, long first,
+                                                                  long last, const Vec* in, Vec* out,
+                                                                  long stride, bool adds, Fetch& fetch) {
+    const long depth = depth_of(layer), pace = fetch.pace, stretch = 4 * depth * OUTPUT_BLOCK / STRETCHES;
     const char* next = fetch.next;
     for (; first + ROWS <= last; first += ROWS, out += ROWS) {
-        const Operand weights{layer.weight + first * depth, depth, 1},
+        const Operand weights{(const float*)layer.weight + first * depth, depth, 1},
             lanes{(float*)in, depth * WIDTH, WIDTH};
         Tile<ROWS, VECTORS> tile;
+        const auto add = [&](long k) INLINED {
+            IS_BFLOAT<Number> ? tile.add_pairs(weights, lanes, k) : tile.add_term(weights, lanes, k);
+        };
         long k = 0;
-        for (; k + 2 <= depth; k += 2, next += 2 * pace) {
-            __builtin_prefetch(next, 0, 2);
-            tile.add_term(weights, lanes, k);
-            tile.add_term(weights, lanes, k + 1);
+        for (; k + 2 * STRETCHES <= depth; next += 2 * pace) {
+            const char* ahead = next;
+            for (const long end = k + 2 * STRETCHES; k < end; k += 2, ahead += stretch) {
+                __builtin_prefetch(ahead, 0, 2);
+                add(k);
+                add(k + 1);
+            }
         }
-        if (k < depth) tile.add_term(weights, lanes, k);
+        for (; k < depth; k++) add(k);
         tile.each([&](int r, int v, Vec& sum) {
-            const Vec value = layer.bias ? sum + layer.bias[first + r] : sum;
+            const Vec value = layer.bias ? sum + float(layer.bias[first + r]) : sum;
             out[v * stride + r] = adds ? out[v * stride + r] + value : value;
         });
     }
@@ -49,40 +65,49 @@ void out_of_lanes(const Vec* lanes, long stride, long features, float* rows, lon
         transpose((const float*)lanes, WIDTH, rows + r * row, row, features, least<long>(WIDTH, count - r));
 }
 
-void project(const Projection& layer, long first, long last, const Vec* in, long vectors, Vec* out,
-             long stride, bool adds) {
-    const long tiles = vectors == 1 ? 3 : 2 * vectors;
+template <class Number> void project(const Projection<Number>& layer, long first, long last, const Vec* in,
+                                     long vectors, Vec* out, long stride, bool adds,
+                                     const Number* next_weights) {
+    const long tiles = WIDTH == 16 || vectors == 1 ? OUTPUT_BLOCK / 8 * most(vectors / 2, 1L) : 2 * vectors;
     for (long start = first; start < last; start += OUTPUT_BLOCK) {
         const long end = least(start + OUTPUT_BLOCK, last);
-        Fetch fetch{(const char*)(layer.weight + end * layer.inputs), parts(4 * OUTPUT_BLOCK, tiles)};
+        Fetch fetch{(const char*)(end < last ? layer.weight + end * layer.inputs : next_weights),
+                    parts(4 * OUTPUT_BLOCK, tiles)};
         // Two vectors at a time, and three or one at the end.
         for (long v = 0, taken; v < vectors; v += taken) {
             taken = vectors - v <= 3 ? vectors - v : 2;
-            const auto block = taken == 2   ? project_block<6, 2>
-                               : taken == 3 ? project_block<4, 3>
-                                            : project_block<8, 1>;
-            block(layer, start, end, in + v * layer.inputs, out + v * stride + start - first, stride, adds,
+            const auto block = taken == 2   ? project_block<tile_rows(2), 2, Number>
+                               : taken == 3 ? project_block<tile_rows(3), 3, Number>
+                                            : project_block<tile_rows(1), 1, Number>;
+            block(layer, start, end, in + v * depth_of(layer), out + v * stride + start - first, stride, adds,
                   fetch);
         }
     }
 }
 
+template void project(const Projection<float>&, long, long, const Vec*, long, Vec*, long, bool, const float*);
+template void project(const Projection<Bfloat>&, long, long, const Vec*, long, Vec*, long, bool,
+                      const Bfloat*);
+
 // out[rows, outputs] = in[rows, inputs] @ weight.T + bias
-extern "C" void few_rows_linear(const float* in, const float* weight, const float* bias, float* out,
-                                long rows, long inputs, long outputs, long threads) {
+template <class Number> static void few_rows_linear(const Number* in, const Number* weight,
+                                                    const Number* bias, float* out, long rows, long inputs,
+                                                    long outputs, long threads) {
     if (!rows) return;
-    const Projection layer{weight, bias, inputs, outputs};
+    const Projection<Number> layer{weight, bias, inputs, outputs};
     const long vectors = parts(rows, WIDTH), span = 8 * OUTPUT_BLOCK;
-    Scratch<Vec> lanes(vectors * inputs);
-    into_lanes(in, rows, inputs, lanes);
+    Scratch<Vec> lanes(vectors * depth_of(layer));
+    into_lanes((const float*)in, rows, depth_of(layer), lanes);
 #pragma omp parallel num_threads(threads)
     {
         Scratch<Vec> found(vectors * span);
         const Share share(outputs, OUTPUT_BLOCK);
         for (long first = share.first; first < share.last; first += span) {
             const long last = least(first + span, share.last);
-            project(layer, first, last, lanes, vectors, found, span, false);
+            project(layer, first, last, lanes, vectors, found, span, false, weight + last * inputs);
             out_of_lanes(found, span, last - first, out + first, rows, outputs);
         }
     }
 }
+
+FOR_BOTH_TYPES(few_rows_linear)

@@ -4,8 +4,8 @@
 
 #include "simd.h"
 
-struct Projection {
-    const float *weight, *bias;  // [outputs][inputs], and [outputs] or null.
+template <class Number> struct Projection {
+    const Number *weight, *bias;  // [outputs][inputs], and [outputs] or null.
     long inputs, outputs;
 };
 
@@ -16,5 +16,17 @@ void into_lanes(const float* rows, long count, long features, Vec* lanes);
 void out_of_lanes(const Vec* lanes, long stride, long features, float* rows, long count, long row);
 
 // The outputs from `first` to `last` go to out[vector * stride + output - first], or are added there.
-void project(const Projection& layer, long first, long last, const Vec* in, long vectors, Vec* out,
-             long stride, bool adds);
+// For bfloat16 weights, a lane of `in` holds two neighbouring features, so their count must be even.
+// `next_weights` are those that the caller will read afterwards.
+template <class Number> void project(const Projection<Number>& layer, long first, long last, const Vec* in,
+                                     long vectors, Vec* out, long stride, bool adds,
+                                     const Number* next_weights);
+
+// `count` vectors of floats as `project` takes them. If they must change, they go to `room`, which may be
+// `in`.
+template <class Number> INLINE const Vec* as_input(const Vec* in, long count, Vec* room) {
+    if (!IS_BFLOAT<Number>) return in;
+    for (long i = 0; i < count; i += 2)
+        room[i / 2] = (Vec)(rounded_bits(in[i]) >> 16 | (rounded_bits(in[i + 1]) & 0xffff0000));
+    return room;
+}

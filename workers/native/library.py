@@ -7,7 +7,7 @@ import shlex
 import shutil
 import subprocess
 import warnings
-from ctypes import CDLL, c_void_p
+from ctypes import CDLL, CFUNCTYPE, c_void_p
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -47,20 +47,38 @@ def kernels() -> Kernels:
     if platform.system() != "Linux" or not (target := _TARGETS.get(torch.backends.cpu.get_cpu_capability())):
         return Kernels(None, "they need Linux and AVX2")
     try:
-        return Kernels(load(target))
+        return Kernels(load(with_bfloat16(target)))
     except _Unavailable as error:
         # The plan speaks only of the driver's machine.
         warnings.warn(f"This process runs on torch's slower CPU kernels, not Cohort's: {error}", stacklevel=1)
         return Kernels(None, str(error))
 
 
+@cache
+def _cpu_flags() -> frozenset[str]:
+    description = Path("/proc/cpuinfo")
+    return frozenset(description.read_text().split() if description.exists() else ())
+
+
+def with_bfloat16(target: str) -> str:
+    return f"{target} -DHAS_BFLOAT16" if "avx512" in target and "avx512_bf16" in _cpu_flags() else target
+
+
+def _has_amx() -> bool:
+    return "amx_bf16" in _cpu_flags()
+
+
+def serves_dtype(dtype: torch.dtype) -> bool:
+    """torch's bfloat16 kernels use AMX, which has many times the rate of the vectors that these use."""
+    is_ours = dtype == torch.float32 or (dtype == torch.bfloat16 and not _has_amx())
+    return is_ours and kernels().library is not None
+
+
 def serves(*tensors: Tensor) -> bool:
     """The kernels read memory directly, which a sharded or a traced tensor does not have."""
-    plain = (Tensor, torch.nn.Parameter)
-    return (
-        all(own.is_cpu and own.dtype == torch.float32 and type(own) in plain for own in tensors)
-        and kernels().library is not None
-    )
+    plain, dtype = (Tensor, torch.nn.Parameter), tensors[0].dtype
+    are_readable = all(own.is_cpu and own.dtype == dtype and type(own) in plain for own in tensors)
+    return are_readable and serves_dtype(dtype)
 
 
 def address(tensor: Tensor | None) -> int | None:
@@ -86,6 +104,14 @@ def fields(kind: type, names: str) -> list[tuple[str, type]]:
 def call(name: str, *arguments: int | None) -> int:
     """Every kernel takes only addresses and whole numbers."""
     return getattr(kernels().library, name)(*map(c_void_p, arguments))
+
+
+def call_for(dtype: torch.dtype, name: str, *arguments: int | None) -> None:
+    """A kernel that exists once for each precision."""
+    library = kernels().library
+    assert library is not None
+    found = c_void_p.in_dll(library, f"{name}_{str(dtype).removeprefix('torch.')}")
+    CFUNCTYPE(None)(found.value or 0)(*map(c_void_p, arguments))
 
 
 def load(target: str) -> CDLL:

@@ -1,127 +1,187 @@
 // A product of large matrices. Each thread copies a block of the right one into its own second-level cache,
 // and takes the left one past it, a few rows at a time. Any operand may be transposed, at no further cost.
+//
+// Sums are counted in terms: a float, or two bfloat16s that are neighbours in the sum, in a float's place.
 #include "simd.h"
 
 namespace {
 
-constexpr long ROWS = 6, PANEL = 2 * WIDTH, DEPTH = 192, COLUMNS = 288;
+// AVX-512 has twice the registers.
+constexpr long ROWS = WIDTH == 16 ? 8 : 6, VECTORS = WIDTH == 16 ? 3 : 2, PANEL = VECTORS * WIDTH;
+constexpr long DEPTH = WIDTH == 16 ? 288 : 192, COLUMNS = 288;
 // A transposed left operand is copied this many rows at a time, so that whole cache lines are used.
-constexpr long STRIP = 8 * ROWS;
+constexpr long STRIP = 48;
 
-// Into panels of [depth][PANEL], padded with zeros.
-void pack_right(Operand right, long columns, long depth, float* packed) {
-    if (columns % PANEL) memset(packed + columns / PANEL * PANEL * depth, 0, 4 * PANEL * depth);
-    if (right.along == 1) {
-        for (long c = 0; c < columns; c += 8) {
-            if (c + 8 < columns)
-                for (long i = 8; i < 16; i++) prefetch(right.at + (c + i) * right.across, depth);
-            float* to = packed + c / PANEL * PANEL * depth + c % PANEL;
-            transpose(right.at + c * right.across, right.across, to, PANEL, least(8L, columns - c), depth);
+// Element (i, k) is at[i * across + k * along]. If `along` is 1, each row holds whole terms.
+template <class Number> struct Matrix {
+    static constexpr long IN_A_TERM = 4 / sizeof(Number);
+    const Number* at;
+    long across, along, depth;
+
+    INLINE Matrix from(long i, long term) const {
+        return {at + i * across + term * IN_A_TERM * along, across, along, depth - term * IN_A_TERM};
+    }
+
+    // If `along` is 1.
+    INLINE Operand terms() const { return {(const float*)at, across / IN_A_TERM, 1}; }
+
+    // The other two if `across` is 1.
+    INLINE void prefetch_term(long term, long count) const {
+        for (long k = 0; k < IN_A_TERM; k++) prefetch(from(0, term).at + k * along, count);
+    }
+
+    INLINE void copy_first_term(long count, float* to) const {
+        if constexpr (IS_BFLOAT<Number>) {
+            using Wide = Bits<Vec8>::Wide;
+            long i = 0;
+            for (; depth > 1 && i + 8 <= count; i += 8)
+                store(to + i, (Wide)load<Vec8>(at + i) >> 16 | (Wide)load<Vec8>(at + along + i));
+            for (; i < count; i++)
+                store(to + i, at[i].bits | (depth > 1 ? unsigned(at[along + i].bits) << 16 : 0));
+        } else {
+            memcpy(to, at, 4 * count);
         }
-        return;
     }
-    const long whole = columns / PANEL * PANEL;
-    for (long k = 0; k < depth; k++) {
-        const float* row = right.at + k * right.along;
-        prefetch(row + 4 * right.along, columns);
-        for (long c = 0; c < whole; c += PANEL) memcpy(packed + c * depth + k * PANEL, row + c, 4 * PANEL);
-        if (whole < columns) memcpy(packed + whole * depth + k * PANEL, row + whole, 4 * (columns - whole));
-    }
-}
-
-// Into pieces of [depth][ROWS].
-void pack_transposed_left(Operand left, long rows, long depth, float* packed) {
-    const long whole = rows / ROWS * ROWS;
-    if (whole < rows) memset(packed + whole * depth, 0, 4 * ROWS * depth);
-    for (long k = 0; k < depth; k++) {
-        const float* column = left.at + k * left.along;
-        prefetch(column + 12 * left.along, STRIP);
-        for (long r = 0; r < whole; r += ROWS) memcpy(packed + r * depth + k * ROWS, column + r, 4 * ROWS);
-        if (whole < rows) memcpy(packed + whole * depth + k * ROWS, column + whole, 4 * (rows - whole));
-    }
-}
-
-struct Target {
-    float* at;
-    long row, rows, columns;
-    bool adds;
 };
 
-// `upcoming` is the next rows of the left operand, or null. One is fetched with each tile.
-INLINE void multiply_rows(Operand left, const float* packed, long depth, Target out, Operand upcoming) {
-    for (long c = 0; c < out.columns; c += PANEL) {
-        for (long r = 0; r < out.rows; r++) prefetch(out.at + r * out.row + c + PANEL - 1, PANEL);
-        if (upcoming.at && c < ROWS * PANEL) prefetch(upcoming.at + c / PANEL * upcoming.across, depth);
-        Tile<ROWS, 2> tile;
+// Into pieces of [depth][PIECE], padded with zeros. `across` is 1.
+template <long PIECE, class Number>
+void pack_by_terms(Matrix<Number> matrix, long count, long depth, long ahead, float* packed) {
+    const long whole = count / PIECE * PIECE;
+    if (whole < count) memset(packed + whole * depth, 0, 4 * PIECE * depth);
+    for (long k = 0; k < depth; k++) {
+        matrix.prefetch_term(k + ahead, count);
+        for (long i = 0; i < whole; i += PIECE)
+            matrix.from(i, k).copy_first_term(PIECE, packed + i * depth + k * PIECE);
+        if (whole < count)
+            matrix.from(whole, k).copy_first_term(count - whole, packed + whole * depth + k * PIECE);
+    }
+}
+
+// The same, into panels, where the terms lie side by side.
+void pack_by_columns(Operand right, long columns, long depth, float* packed) {
+    if (columns % PANEL) memset(packed + columns / PANEL * PANEL * depth, 0, 4 * PANEL * depth);
+    for (long c = 0; c < columns; c += 8) {
+        if (c + 8 < columns)
+            for (long i = 8; i < 16; i++) prefetch(right.at + (c + i) * right.across, depth);
+        float* to = packed + c / PANEL * PANEL * depth + c % PANEL;
+        transpose(right.at + c * right.across, right.across, to, PANEL, least(8L, columns - c), depth);
+    }
+}
+
+template <class Number> struct Rows {
+    Number* at;
+    long stride;
+    INLINE Number* of(long r, long c) const { return at + r * stride + c; }
+};
+
+// A product goes to `out`, with `earlier` added unless that is null.
+template <class Out> struct Target {
+    Rows<Out> out;
+    Rows<float> earlier;
+    long rows, columns;
+};
+
+// `upcoming` is the next rows of the left operand, or null. Some are fetched with each tile.
+template <class Number, class Out> INLINE void multiply_rows(Operand left, const float* packed, long depth,
+                                                             const Target<Out>& to, long first,
+                                                             Operand upcoming) {
+    const long rows = least(ROWS, to.rows - first);
+    const Rows<Out> out = to.out;
+    const Rows<float> earlier = to.earlier;
+    for (long c = 0; c < to.columns; c += PANEL) {
+        for (long r = first; r < first + rows; r++) {
+            prefetch(out.of(r, c + PANEL - 1), PANEL);
+            if (IS_BFLOAT<Out> && earlier.at) prefetch(earlier.of(r, c), PANEL);
+        }
+        if (upcoming.at)
+            for (long r = c / PANEL; r < ROWS; r += COLUMNS / PANEL)
+                prefetch(upcoming.at + r * upcoming.across, depth);
+        Tile<ROWS, VECTORS> tile;
         const Operand panel{packed + c * depth, WIDTH, PANEL};
 #pragma GCC unroll 4
         for (long k = 0; k < depth; k++) {
-            __builtin_prefetch(panel.at + (k + 8) * PANEL);
-            tile.add_term(left, panel, k);
+            prefetch(panel.at + (k + 8) * PANEL, PANEL);
+            IS_BFLOAT<Number> ? tile.add_pairs(left, panel, k) : tile.add_term(left, panel, k);
         }
-        if (out.rows == ROWS && c + PANEL <= out.columns) {
-            tile.each([&](int r, int v, Vec& sum) {
-                float* to = out.at + r * out.row + c + v * WIDTH;
-                store(to, out.adds ? sum + load(to) : sum);
+        if (rows == ROWS && c + PANEL <= to.columns) {
+            tile.each([&](int r, int v, Vec& sum) INLINED {
+                const long row = first + r, column = c + v * WIDTH;
+                store(out.of(row, column), earlier.at ? sum + load(earlier.of(row, column)) : sum);
             });
             continue;
         }
         float edge[ROWS][PANEL];
-        tile.each([&](int r, int v, Vec& sum) { store(&edge[r][v * WIDTH], sum); });
-        for (long r = 0; r < out.rows; r++)
-            for (long i = 0; i < least(PANEL, out.columns - c); i++) {
-                float& to = out.at[r * out.row + c + i];
-                to = out.adds ? edge[r][i] + to : edge[r][i];
-            }
+        tile.each([&](int r, int v, Vec& sum) INLINED { store(&edge[r][v * WIDTH], sum); });
+        for (long r = 0; r < rows; r++)
+            each_span(0, least(PANEL, to.columns - c), [&](Span s) INLINED {
+                const Vec sum = load(edge[r] + s.at);
+                s.put(out.of(first + r, c), earlier.at ? sum + s.of(earlier.of(first + r, c)) : sum);
+            });
     }
 }
 
-void multiply_block(Operand left, const float* packed, long depth, Target out, float* own) {
-    for (long r = 0; r < out.rows; r += ROWS) {
-        const Target part{out.at + r * out.row, out.row, least(ROWS, out.rows - r), out.columns, out.adds};
+template <class Number, class Out>
+void multiply_block(Matrix<Number> left, const float* packed, long depth, Target<Out> to, float* own) {
+    for (long r = 0; r < to.rows; r += ROWS)
         if (left.along == 1) {
             // Rows that lie a power of two apart would push each other out of the first-level cache.
             for (long i = 0; i < ROWS; i++)
-                memcpy(own + i * DEPTH, left.at + least(r + i, out.rows - 1) * left.across, 4 * depth);
-            const Operand upcoming{left.at + (r + ROWS) * left.across, left.across, 1};
-            multiply_rows({own, DEPTH, 1}, packed, depth, part, upcoming);
+                memcpy(own + i * DEPTH, left.from(least(r + i, to.rows - 1), 0).at, 4 * depth);
+            multiply_rows<Number>({own, DEPTH, 1}, packed, depth, to, r, left.from(r + ROWS, 0).terms());
         } else {
             if (r % STRIP == 0)
-                pack_transposed_left({left.at + r, 1, left.along}, least(STRIP, out.rows - r), depth, own);
-            multiply_rows({own + r % STRIP * depth, 1, ROWS}, packed, depth, part, {});
+                pack_by_terms<ROWS>(left.from(r, 0), least(STRIP, to.rows - r), depth, 12, own);
+            multiply_rows<Number>({own + r % STRIP * depth, 1, ROWS}, packed, depth, to, r, {});
         }
-    }
 }
 
 long common_divisor(long a, long b) { return b ? common_divisor(b, a % b) : a; }
 
-}  // namespace
-
-// out[rows, columns] = left @ right, or += with `adds`. Each operand has a stride of 1 in one direction.
-extern "C" void product(const float* left, long left_across, long left_along, const float* right,
-                        long right_across, long right_along, float* out, long rows, long columns, long depth,
-                        long adds, long threads) {
-    const long block_depth = parts(depth, parts(depth, DEPTH));
+// out[rows, columns] = left @ right, or else sums += left @ right. Each operand has a stride of 1 in one
+// direction.
+template <class Number> void product(const Number* left_at, long left_across, long left_along,
+                                     const Number* right_at, long right_across, long right_along, Number* out,
+                                     float* sums, long rows, long columns, long length, long threads) {
+    const Matrix<Number> left{left_at, left_across, left_along, length},
+        right{right_at, right_across, right_along, length};
+    const long depth = parts(length, left.IN_A_TERM), block_depth = parts(depth, parts(depth, DEPTH));
     const long block_columns = rounded_up(parts(columns, parts(columns, COLUMNS)), PANEL);
     const long across = parts(columns, block_columns);
+    // A result is rounded only once, so until then its sums need room of their own.
+    const bool needs_room = IS_BFLOAT<Number> && out && block_depth < depth;
     // Rows are split only to give all threads the same work, since each part copies the right block again.
     const long splits = least(threads / common_divisor(across, threads), parts(4 * threads, across));
     const long block_rows = rounded_up(parts(rows, splits), ROWS), down = parts(rows, block_rows);
 #pragma omp parallel num_threads(threads)
     {
-        Scratch<> packed(block_depth * block_columns), own(STRIP * DEPTH);
+        Scratch<> packed(block_depth * block_columns), own(STRIP * DEPTH),
+            room(needs_room * block_rows * block_columns);
 #pragma omp for schedule(dynamic) nowait
         for (long block = 0; block < across * down; block++) {
-            const long r = block % down * block_rows, c = block / down * block_columns;
-            Target target{out + r * columns + c, columns, least(block_rows, rows - r),
-                          least(block_columns, columns - c), adds != 0};
-            for (long k = 0; k < depth; k += block_depth, target.adds = true) {
+            const long r = block % down * block_rows, c = block / down * block_columns,
+                       start = r * columns + c;
+            const long height = least(block_rows, rows - r), width = least(block_columns, columns - c);
+            const Rows<float> partial = needs_room ? Rows<float>{room, block_columns}
+                                                   : Rows<float>{(out ? (float*)out : sums) + start, columns};
+            for (long k = 0; k < depth; k += block_depth) {
                 const long count = least(block_depth, depth - k);
-                pack_right({right + c * right_across + k * right_along, right_across, right_along},
-                           target.columns, count, packed);
-                multiply_block({left + r * left_across + k * left_along, left_across, left_along}, packed,
-                               count, target, own);
+                if (right.along == 1)
+                    pack_by_columns(right.from(c, k).terms(), width, count, packed);
+                else
+                    pack_by_terms<PANEL>(right.from(c, k), width, count, 4, packed);
+                const Rows<float> earlier = k || sums ? partial : Rows<float>{};
+                if (out && k + count == depth)
+                    multiply_block(left.from(r, k), packed, count,
+                                   Target<Number>{{out + start, columns}, earlier, height, width}, own);
+                else
+                    multiply_block(left.from(r, k), packed, count,
+                                   Target<float>{partial, earlier, height, width}, own);
             }
         }
     }
 }
+
+}  // namespace
+
+FOR_BOTH_TYPES(product)

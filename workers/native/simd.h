@@ -30,8 +30,54 @@ template <class T = Vec> INLINE T load(const float* from) { return ((const Unali
 template <class T> INLINE void store(float* to, T value) { ((Unaligned<T>*)to)->value = value; }
 template <class T = Vec> INLINE T all(float value) { return value - T{}; }
 
-INLINE void prefetch(const float* from, long count) {
-    for (long i = 0; i < count; i += LINE) __builtin_prefetch(from + i);
+// A bfloat16 is the upper half of a float. Kernels store it, and compute in floats.
+struct Bfloat {
+    unsigned short bits;
+    INLINE operator float() const {
+        const unsigned wide = unsigned(bits) << 16;
+        float value;
+        memcpy(&value, &wide, 4);
+        return value;
+    }
+};
+
+template <class Number> constexpr bool IS_BFLOAT = sizeof(Number) == 2;
+
+template <class T> struct Bits {
+    typedef unsigned Wide __attribute__((vector_size(sizeof(T))));
+    typedef unsigned short Narrow __attribute__((vector_size(sizeof(T) / 2)));
+};
+
+// The upper halves are the nearest bfloat16s, with ties to even.
+template <class T> INLINE auto rounded_bits(T value) {
+    using Wide = typename Bits<T>::Wide;
+    const Wide bits = (Wide)value;
+    return value == value ? bits + 0x7fff + (bits >> 16 & 1) : Wide{} + 0x7fc00000;
+}
+
+template <class T = Vec> INLINE T load(const Bfloat* from) {
+    const auto narrow = load<typename Bits<T>::Narrow>((const float*)from);
+    // GCC would convert each half by itself.
+    if constexpr (sizeof(T) == 32) return (T)_mm256_slli_epi32(_mm256_cvtepu16_epi32((__m128i)narrow), 16);
+#ifdef __AVX512F__
+    if constexpr (sizeof(T) == 64) return (T)_mm512_slli_epi32(_mm512_cvtepu16_epi32((__m256i)narrow), 16);
+#endif
+    return (T)(__builtin_convertvector(narrow, typename Bits<T>::Wide) << 16);
+}
+
+template <class T> INLINE void store(Bfloat* to, T value) {
+    store((float*)to, __builtin_convertvector(rounded_bits(value) >> 16, typename Bits<T>::Narrow));
+}
+
+// Gives `call_for` in library.py a kernel's address for each type of number.
+#define FOR_BOTH_TYPES(name)                     \
+    extern "C" {                                 \
+    void* name##_float32 = (void*)name<float>;   \
+    void* name##_bfloat16 = (void*)name<Bfloat>; \
+    }
+
+template <class Number> INLINE void prefetch(const Number* from, long count) {
+    for (long i = 0; i < count; i += 64 / sizeof(Number)) __builtin_prefetch(from + i);
 }
 
 // Within two units in the last place. It is 0 below -87 and infinite above 88.4, and keeps a NaN.
@@ -60,6 +106,32 @@ template <class T> INLINE float largest(T value) {
     float top = value[0];
     for (unsigned i = 1; i < sizeof value / 4; i++) top = most(top, value[i]);
     return top;
+}
+
+// The first `count` numbers of a vector. The other lanes are read as zero, and never written.
+struct Span {
+    long at, count;
+    template <class Number> INLINE Vec of(const Number* row) const {
+        if (count == WIDTH) return load(row + at);
+        Number whole[WIDTH] = {};
+        memcpy(whole, row + at, count * sizeof(Number));
+        return load(whole);
+    }
+    INLINE Vec only(Vec value, Vec spare) const {
+        for (long lane = count; lane < WIDTH; lane++) value[lane] = spare[lane];
+        return value;
+    }
+    template <class Number> INLINE void put(Number* row, Vec value) const {
+        if (count == WIDTH) return store(row + at, value);
+        Number whole[WIDTH];
+        store(whole, value);
+        memcpy(row + at, whole, count * sizeof(Number));
+    }
+};
+
+template <class Function> INLINE void each_span(long first, long last, Function function) {
+    for (; first + WIDTH <= last; first += WIDTH) function(Span{first, WIDTH});
+    if (first < last) function(Span{first, last - first});
 }
 
 // to[c * to_row + r] = from[r * from_row + c]
@@ -113,6 +185,32 @@ template <int ROWS, int VECTORS, class T = Vec> struct Tile {
         UNROLLED for (int r = 0; r < ROWS; r++) {
             const T factor = all<T>(left.at[r * left.across + k * left.along]);
             UNROLLED for (int v = 0; v < VECTORS; v++) sum[r][v] += factor * vectors[v];
+        }
+    }
+
+    // The same where each float's place holds two bfloat16s that are neighbours in the sum.
+    INLINE void add_pairs(Operand left, Operand right, long k) {
+        T vectors[VECTORS];
+        UNROLLED for (int v = 0; v < VECTORS; v++) vectors[v] =
+            load<T>(right.at + v * right.across + k * right.along);
+        UNROLLED for (int r = 0; r < ROWS; r++) {
+            const auto& pair = *(const Unaligned<unsigned>*)(left.at + r * left.across + k * left.along);
+            using Wide = typename Bits<T>::Wide;
+            const Wide pairs = Wide{} + pair.value;
+            UNROLLED for (int v = 0; v < VECTORS; v++) {
+#ifdef HAS_BFLOAT16
+                // Compilers have it only from GCC 10 on, and never join the broadcast to it.
+                T own = sum[r][v];
+                if constexpr (VECTORS == 1)
+                    asm("vdpbf16ps %2%{1to16%}, %1, %0" : "+v"(own) : "v"(vectors[v]), "m"(pair));
+                else
+                    asm("vdpbf16ps %2, %1, %0" : "+v"(own) : "v"(vectors[v]), "v"(pairs));
+                sum[r][v] = own;
+#else
+                sum[r][v] += (T)(pairs & 0xffff0000) * (T)((Wide)vectors[v] & 0xffff0000);
+                sum[r][v] += (T)(pairs << 16) * (T)((Wide)vectors[v] << 16);
+#endif
+            }
         }
     }
 

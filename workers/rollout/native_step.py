@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from workers.matmul import FastLinear
-from workers.native.library import NO_WINDOW, address, call, fields, serves
+from workers.native.library import NO_WINDOW, address, call_for, fields, serves
 from workers.native.products import few_rows_linear
 from workers.policy import Policy
 from workers.vision import Feed
@@ -53,6 +53,8 @@ def has_native_step(policy: Policy) -> bool:
         and body.layers[0].self_attn.head_dim % _HEAD_SIZE_UNIT == 0
         and all(type(own) in (nn.Linear, FastLinear) for block in body.layers for own in _projections(block))
         and serves(*body.parameters())
+        # Its products take bfloat16s in pairs.
+        and all(own.in_features * own.weight.itemsize % 4 == 0 for own in _projections(body.layers[0]))
     )
 
 
@@ -92,7 +94,7 @@ class NativeStep:
         """Feeds each row's token, and stores its keys and values at `offset`. All arguments are [rows]."""
         body, prompts, responses = self._body, self._prompts, self._responses
         self._follow_weights()
-        hidden = body.embed_tokens(feed.tokens)
+        hidden = body.embed_tokens(feed.tokens).float()
         angles = [own[0].contiguous() for own in body.rotary_emb(hidden, feed.positions[None])]
         step = _Step(
             addressof(self._blocks),
@@ -101,8 +103,9 @@ class NativeStep:
             *(cache.shape[dimension] for cache in (prompts, responses) for dimension in (2, 4)),
             body.norm.variance_epsilon,
         )
-        call("decode_step", addressof(step), torch.get_num_threads())
-        return few_rows_linear(body.norm(hidden[None])[0], self._head.weight, self._head.bias)
+        call_for(prompts.dtype, "decode_step", addressof(step), torch.get_num_threads())
+        normed = body.norm(hidden[None].to(prompts.dtype))[0]
+        return few_rows_linear(normed, self._head.weight, self._head.bias)
 
     def _follow_weights(self) -> None:
         """Sleeping and offloading free a weight's memory, and give it other memory later."""

@@ -1,0 +1,142 @@
+"""The C++ kernels in bfloat16: they compute in float32, and round once."""
+
+import pytest
+import torch
+from torch.nn.functional import linear
+
+from tests.obvious import flat, plain_model, plain_scores
+from tests.workers.native_cases import each_build, layouts, save_odd_model, whole_numbers
+from tests.workers.test_attention import assert_as_a_dense_mask
+from tests.workers.test_rollout import make_engine, make_requests
+from workers import matmul
+from workers.attention_kernels import Layer
+from workers.native import library, logits, rows
+from workers.native.products import few_rows_linear, product
+from workers.rollout.engine import Sampling
+from workers.rollout.native_step import NATIVE_STEP_MODEL_TYPES, has_native_step
+
+pytestmark = each_build
+BFLOAT = torch.bfloat16
+
+
+def assert_rounded_once(found, exact):
+    torch.testing.assert_close(found, exact.to(BFLOAT), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [(1, 1, 1), (1, 2, 1), (5, 3, 7), (8, 16, 48), (49, 577, 33), (103, 1200, 301), (9, 1, 50), (3, 0, 2)],
+)
+def test_a_product_in_every_layout(sizes):
+    count, depth, columns = sizes
+    left, right = whole_numbers(count, depth, dtype=BFLOAT), whole_numbers(columns, depth, dtype=BFLOAT)
+    start, exact = whole_numbers(count, columns), left.float() @ right.float().T
+    for own_left in layouts(left):
+        for own_right in layouts(right):
+            assert_rounded_once(product(own_left, own_right.T), exact)
+            assert torch.equal(product(own_left, own_right.T, into=start.clone()), start + exact)
+
+
+@pytest.mark.parametrize("depth", [1, 20, 21])
+def test_a_product_with_a_broadcast_gradient(depth):
+    right = whole_numbers(depth, 9, dtype=BFLOAT)
+    for shape in ((1, 1), (1, depth), (13, 1)):
+        left = whole_numbers(*shape, dtype=BFLOAT).expand(13, depth)
+        assert_rounded_once(product(left, right), left.float() @ right.float())
+
+
+@pytest.mark.parametrize("count", [0, 1, 17, 33, 81, 150])
+@pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (2, 23), (7, 23), (70, 413)])
+def test_a_linear_layer(count, inputs, outputs):
+    given, weight = whole_numbers(1, count, inputs), whole_numbers(outputs, inputs)
+    bias = whole_numbers(outputs)
+    for own in ((given, weight), (given, weight, bias)):
+        assert_rounded_once(matmul.linear(*(part.to(BFLOAT) for part in own)), linear(*own))
+
+
+def test_every_kind_of_number_is_read_and_rounded_as_torch_does():
+    numbers = torch.arange(-(2**15), 2**15 - 1, dtype=torch.int16).view(BFLOAT)
+    total = torch.ones(len(numbers))
+    rows.add_to_floats(total, numbers)
+    torch.testing.assert_close(total, numbers.float() + 1, rtol=0, atol=0, equal_nan=True)
+    # The gate passes these unchanged. The first gives ties, and both overflow.
+    for gate in (96, 127):
+        assert_rounded_once(rows.gated(torch.full_like(numbers, gate), numbers), gate * numbers.float())
+
+
+@pytest.mark.parametrize("size", [1, 7, 100])
+def test_the_norm_and_the_gate(size):
+    (hidden, up, grad), weight = torch.randn(3, 11, size, dtype=BFLOAT), torch.randn(size, dtype=BFLOAT)
+
+    def results(hidden, up, grad, weight):
+        output, factor = rows.normed(hidden, weight, 0.1)
+        of_norm = rows.norm_gradients(grad, hidden, weight, factor)
+        return output, *of_norm, rows.gated(hidden, up), *rows.gate_gradients(grad, hidden, up, True)
+
+    given = hidden, up, grad, weight
+    for found, exact in zip(results(*given), results(*(own.float() for own in given)), strict=True):
+        assert_rounded_once(found, exact)
+
+
+def test_scores_of_logits_and_their_gradient():
+    output, targets, weights = (
+        3 * torch.randn(5, 1031, dtype=BFLOAT),
+        torch.randint(1031, (5,)),
+        torch.randn(2, 5),
+    )
+    exact = output.float()
+    assert torch.equal(logits.scores(output, targets, 1.25), logits.scores(exact, targets, 1.25))
+    for own in (output, exact):
+        logits.into_gradient(own, targets, 1.25, *weights)
+    assert_rounded_once(output, exact)
+
+
+def test_attention_and_its_gradients():
+    assert_as_a_dense_mask(Layer(0, 0.3, 100, None), dtype=BFLOAT, tolerance=0.03)
+
+
+def distance_from_float32(folder, groups):
+    """That of the sampler's log-probs, and that of transformers' own in bfloat16."""
+    pairs = [(group.prompt_ids, own) for group in groups for own in group.responses]
+    exact, plain = (
+        flat(plain_scores(model, prompt, own.token_ids, 1.0)[0] for prompt, own in pairs)
+        for model in (plain_model(folder), plain_model(folder, dtype=BFLOAT))
+    )
+    found = flat(torch.tensor(own.logprobs) for _, own in pairs)
+    return (found - exact).abs().mean(), (plain - exact).abs().mean()
+
+
+@pytest.mark.parametrize(
+    ("model_type", "inner"), [*((name, 74) for name in NATIVE_STEP_MODEL_TYPES), ("llama", 75)]
+)
+def test_decoding_is_as_close_to_float32_as_transformers_is(tmp_path, model_type, inner):
+    folder = save_odd_model(tmp_path, model_type, intermediate_size=inner)
+    engine = make_engine(folder, end_ids=frozenset(range(2, 261, 40)), dtype=BFLOAT)
+    assert has_native_step(engine._policy) == (inner % 2 == 0)
+    ours, theirs = distance_from_float32(folder, engine.generate(make_requests((70, 1, 9)), Sampling(7, 30)))
+    assert ours < 1.2 * theirs
+
+
+def test_with_amx_bfloat16_is_left_to_torch(monkeypatch):
+    monkeypatch.setattr(matmul, "cpu_has_bfloat16", lambda: True)
+    assert library.serves(torch.ones(2, dtype=BFLOAT)) and not matmul.packs_for_decoding(BFLOAT)
+    monkeypatch.setattr(library, "_has_amx", lambda: True)
+    assert not library.serves(torch.ones(2, dtype=BFLOAT)) and matmul.packs_for_decoding(BFLOAT)
+    assert library.serves(torch.ones(2))
+
+
+def test_mixed_precisions_are_refused_before_any_memory_is_read():
+    narrow, wide = torch.ones(2, 2, dtype=BFLOAT), torch.ones(2, 2)
+    assert not library.serves(wide, narrow)
+    for wrong in (
+        lambda: product(wide, narrow),
+        lambda: product(narrow, narrow, into=narrow),
+        lambda: few_rows_linear(narrow, wide),
+        lambda: few_rows_linear(wide, wide, narrow[0]),
+        lambda: few_rows_linear(narrow[:, :1], narrow[:, :1]),
+        lambda: rows.normed(narrow, wide[0], 0.1),
+        lambda: rows.gated(wide, narrow),
+        lambda: rows.add_to_floats(narrow, narrow),
+    ):
+        with pytest.raises(ValueError):
+            wrong()
