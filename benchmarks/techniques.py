@@ -72,6 +72,15 @@ def _masked_attention() -> Iterator[None]:
 
 
 @contextmanager
+def _torchs_products() -> Iterator[None]:
+    with (
+        replaced("workers.matmul.mkl_is_slow", lambda: False),
+        replaced("workers.matmul._has_own_kernels", lambda *_: False),
+    ):
+        yield
+
+
+@contextmanager
 def _gradients_by_autograd() -> Iterator[None]:
     with (
         replaced("workers.head.gradient_in_place", lambda _: None),
@@ -100,10 +109,7 @@ TECHNIQUES = {
         "Head on responses, in chunks", "kernel", ("ref", "passes"),
         lambda: replaced("workers.policy.Policy.forward", _full_logits),
     ),
-    "products": Technique(
-        "Products without MKL", "kernel", _MODEL,
-        lambda: replaced("workers.matmul.mkl_is_slow", lambda: False),
-    ),
+    "products": Technique("Products other than torch's", "kernel", _MODEL, _torchs_products),
     "step": Technique(
         "The decode step as one call", "kernel", ("gen",),
         lambda: replaced("workers.rollout.decoder.has_native_step", lambda _: False),

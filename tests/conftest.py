@@ -33,6 +33,12 @@ def torch_kernels(monkeypatch):
     monkeypatch.setattr(library, "kernels", lambda: library.Kernels(None, "a test asks for torch's"))
 
 
+@pytest.fixture(params=[False, True], ids=["no AMX", "AMX"])
+def with_and_without_amx(request, monkeypatch):
+    """With it, bfloat16 runs on torch's kernels."""
+    monkeypatch.setattr(library, "_has_amx", lambda: request.param)
+
+
 @pytest.fixture(params=[(8, 1), (8, 3), (16, 2)], ids="width {0[0]}, {0[1]} threads".format)
 def native_build(request, monkeypatch):
     width, threads = request.param

@@ -92,7 +92,7 @@ def _by_rows(function: Callable[..., Any], output: Tensor, *arguments: Any) -> l
 
 
 def _has_native_kernel(output: Tensor, transform: LogitTransform) -> bool:
-    return transform.softcap is None and transform.scale > 0 and serves(output)
+    return not _is_fused(output) and transform.softcap is None and transform.scale > 0 and serves(output)
 
 
 class _ChunkedHead(torch.autograd.Function):

@@ -56,7 +56,8 @@ def _avoids_mkl(weight: Tensor) -> bool:
 
 
 def _has_own_kernels(left: Tensor, right: Tensor) -> bool:
-    return not torch.compiler.is_compiling() and native.serves(left, right)
+    is_plain = not torch.compiler.is_compiling() and not torch.is_autocast_enabled("cpu")
+    return is_plain and native.serves(left, right)
 
 
 def _takes_own_product(left: Tensor, right: Tensor) -> bool:
@@ -191,11 +192,11 @@ class FastLinear(nn.Linear):
     """An `nn.Linear` with the same parameters and results, on the kernel that suits them."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if not torch.is_grad_enabled():
-            return linear(input, self.weight, self.bias)
-        if _avoids_mkl(self.weight) or _takes_own_product(input, self.weight):
-            return _Linear.apply(input, self.weight, self.bias)
-        return super().forward(input)
+        # The same kernel with and without gradients, or a ratio would differ from 1 before any update.
+        weight = self.weight
+        if not (_avoids_mkl(weight) or _takes_own_product(input, weight) or _takes_few_rows(input, weight)):
+            return super().forward(input)
+        return (_Linear.apply if torch.is_grad_enabled() else linear)(input, weight, self.bias)
 
 
 def use_fast_linear(model: nn.Module) -> None:

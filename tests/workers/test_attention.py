@@ -68,6 +68,7 @@ def test_float32_on_torchs_cpu_kernels(window, torch_kernels):
 
 
 @pytest.mark.parametrize("window", [None, 1, 4, 100])
+@pytest.mark.usefixtures("with_and_without_amx")
 def test_bfloat16_and_its_gradient(window, device):
     """On a GPU this is the variable-length kernel, where a window that is off by one would show."""
     assert_as_a_dense_mask(Layer(0, 0.3, window, None), device, torch.bfloat16, 0.03)

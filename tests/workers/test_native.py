@@ -88,7 +88,10 @@ def test_scores_of_logits_and_their_gradient(vocabulary, with_entropy):
     output = 3 * torch.randn(6, vocabulary) + torch.tensor([0, 0, 0, 200, -200, 0])[:, None]
     targets, (by_chosen, by_entropy) = torch.randint(vocabulary, (6,)), torch.randn(2, 6)
     targets[0], targets[1], output[5, -1] = 0, vocabulary - 1, torch.nan
-    expected, backward = torch.func.vjp(lambda own: score_logits(own, targets), output.double() * 1.25)
+    output[0, 1:2] = -torch.inf
+    expected, backward = torch.func.vjp(
+        lambda own: score_logits(own, targets), output.double().clamp_min(-1e9) * 1.25
+    )
     close = {"check_dtype": False, "equal_nan": True, "atol": 3e-6, "rtol": 3e-6}
     torch.testing.assert_close(logits.scores(output, targets, 1.25), torch.stack(expected, 1), **close)
     logits.into_gradient(output, targets, 1.25, by_chosen, by_entropy if with_entropy else None)
@@ -207,5 +210,7 @@ def test_which_kernel_a_layer_takes(monkeypatch, amd, dtype, count, kernel):
     expected = layer(given)
     matmul.use_fast_linear(layer)
     with torch.no_grad():
-        torch.testing.assert_close(layer(given), expected)
+        found = layer(given)
+    torch.testing.assert_close(found, expected)
+    assert torch.equal(layer(given), found)
     assert [name for name, spy in spies.items() if spy.called] == ([kernel] if kernel else [])

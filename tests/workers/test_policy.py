@@ -62,6 +62,7 @@ def test_scores_and_gradient_equal_plain_transformers(model_folder, family, chec
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "gemma2"])
+@pytest.mark.usefixtures("with_and_without_amx")
 def test_bfloat16_is_as_close_to_float32_as_plain_transformers_is(model_folder, family, device):
     groups = random_groups([*SHAPES, (150, [140, 33, 70])])
     folder = model_folder(family)
@@ -89,7 +90,7 @@ def test_each_cpus_choice_of_kernels_is_exact(
         request.getfixturevalue("torch_kernels")
     folder, groups = model_folder("llama-tied-biased"), random_groups([*SHAPES, (150, [30])])
     policy, model = Policy.load(folder, torch.float32, CPU, False), plain_model(folder)
-    output = policy.model.lm_head(torch.ones(3, model.config.hidden_size))
+    output = policy.model.lm_head(torch.ones(200, model.config.hidden_size))
     assert (type(output.grad_fn).__name__ == "_LinearBackward") == amd
     if adapted:
         config = lora.new_config(2, 4, "all-linear", None)

@@ -6,6 +6,9 @@ namespace {
 // Floats are summed only over so many logits, or the many small terms would be lost.
 constexpr long RUN = 512;
 
+// Keeps a token that is ruled out from making a sum NaN, as 0 times infinity.
+INLINE Vec finite(Vec logprobs) { return most(all(-1e30f), logprobs); }
+
 // The distribution of a row's `logits * factor`, where the factor is positive.
 struct Distribution {
     float top, log_sum, entropy;
@@ -18,7 +21,8 @@ struct Distribution {
         for (long first = 0; first < size; first += RUN) {
             Vec shares{}, products{};
             each_span(first, least(first + RUN, size), [&](Span s) INLINED {
-                const Vec below = (s.of(logits) - top) * factor, share = s.only(exponential(below), Vec{});
+                const Vec below = finite((s.of(logits) - top) * factor),
+                          share = s.only(exponential(below), Vec{});
                 shares += share, products += share * below;
             });
             sum += total(shares), weighted += total(products);
@@ -49,7 +53,7 @@ template <class Number> void logits_gradient(Number* logits, const long* targets
         const Distribution row(own, size, factor);
         // d logprob / d logit = one-hot - p, and d entropy / d logit = -p * (log p + entropy).
         const auto gradient = [&](Span s) INLINED {
-            const Vec logprobs = (s.of(own) - row.top) * factor - row.log_sum;
+            const Vec logprobs = finite((s.of(own) - row.top) * factor - row.log_sum);
             return exponential(logprobs) * (-spread * (logprobs + row.entropy) - chosen);
         };
         const Span target{targets[r], 1};
