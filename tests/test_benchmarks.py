@@ -137,8 +137,8 @@ def _lost_prompt_gradient():
 
 
 def _hotter_head():
-    finish = head.finish_logits
-    return head, "finish_logits", lambda *values: finish(*values).mul_(0.95)
+    linear = head.linear
+    return head, "linear", lambda *values: linear(*values).mul_(0.95)
 
 
 @pytest.mark.parametrize(
@@ -191,7 +191,7 @@ def test_every_technique_can_be_turned_off_with_the_same_result(model):
 
 def test_ablation_notices_a_changed_result_and_an_idle_patch(model, monkeypatch):
     off = {
-        "wrong": lambda: replaced("workers.head.finish_logits", lambda output, *_: output * 0.99),
+        "wrong": lambda: replaced("workers.head.linear", lambda hidden, weight: hidden @ weight.T * 0.99),
         "idle": lambda: replaced("workers.hybrid.start_vllm", nullcontext),
     }
     for name, own in off.items():
