@@ -65,6 +65,8 @@ class Vllm:
             import vllm
 
             self._vllm = vllm
+            if not on_gpu:
+                _keep_to_gloo()
             self._llm = vllm.LLM(
                 source,
                 trust_remote_code=trust_remote_code,
@@ -168,6 +170,14 @@ class Vllm:
             use_tqdm=False,
         )
         return [output.outputs.data[-1].item() for output in outputs]
+
+
+def _keep_to_gloo() -> None:
+    """With AVX-512, ranks would share memory under one name for all engines on a machine."""
+    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+
+    communicator: Any = CpuCommunicator
+    communicator._all_group_ranks_share_shm_group_name = lambda _: False
 
 
 def _reload(worker: Any, weights: Weights) -> set[str]:
