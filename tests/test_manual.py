@@ -10,6 +10,7 @@ import re
 import runpy
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -338,4 +339,7 @@ def test_commands_in_the_prose_exist_with_their_flags(page):
         else:
             module = COMMANDS[words[0]].module
         source = Path(importlib.util.find_spec(module).origin).read_text()
-        assert [flag for flag in words if flag.startswith("--") and f'"{flag}"' not in source] == [], command
+        if others := {flag for flag in words if flag.startswith("--") and f'"{flag}"' not in source}:
+            # Another module may have added them. Asking takes seconds, so only these are asked for.
+            shown = subprocess.check_output([sys.executable, "-m", module, "--help"], text=True, cwd=ROOT)
+            assert others <= set(shown.split()), command
