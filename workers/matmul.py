@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from workers.native import library as native
-from workers.native.products import few_rows_linear, product
+from workers.native.products import few_rows_linear, fits_in_lanes, product
 
 # Up to here, reading a weight where it lies is faster than laying it out for a product.
 _FEW_ROWS, _FEW_ROWS_BESIDE_MKL = 128, 64
@@ -67,8 +67,7 @@ def _takes_own_product(left: Tensor, right: Tensor) -> bool:
 def _takes_few_rows(inputs: Tensor, weight: Tensor) -> bool:
     if not _has_own_kernels(inputs, weight):
         return False
-    depth = inputs.shape[-1]
-    fits = depth <= _LONGEST_SUM and depth * inputs.itemsize % 4 == 0
+    fits = inputs.shape[-1] <= _LONGEST_SUM and fits_in_lanes(weight)
     return fits and inputs.shape[:-1].numel() <= (_FEW_ROWS if mkl_is_slow() else _FEW_ROWS_BESIDE_MKL)
 
 

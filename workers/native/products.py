@@ -35,6 +35,11 @@ def _readable(operand: Tensor) -> Tensor:
     return copy
 
 
+def fits_in_lanes(weight: Tensor) -> bool:
+    """The products of few rows take bfloat16s in pairs."""
+    return weight.dtype != torch.bfloat16 or weight.shape[1] % 2 == 0
+
+
 def few_rows_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`inputs @ weight.T + bias` in float32, at about the speed at which the weight can be read."""
     outputs, depth = weight.shape
@@ -42,7 +47,7 @@ def few_rows_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) 
         raise ValueError(f"A layer of {tuple(weight.shape)} cannot take {tuple(inputs.shape)}")
     if inputs.dtype != weight.dtype or (bias is not None and bias.dtype != weight.dtype):
         raise ValueError(f"A layer in {weight.dtype} takes no other precision")
-    if weight.dtype == torch.bfloat16 and depth % 2:
+    if not fits_in_lanes(weight):
         raise ValueError("In bfloat16, a layer must have an even number of inputs")
     inputs, weight, out = (
         inputs.contiguous(),

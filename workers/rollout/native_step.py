@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from workers.matmul import FastLinear
 from workers.native.library import NO_WINDOW, address, call_for, fields, serves
-from workers.native.products import few_rows_linear
+from workers.native.products import few_rows_linear, fits_in_lanes
 from workers.policy import Policy
 from workers.vision import Feed
 
@@ -53,8 +53,7 @@ def has_native_step(policy: Policy) -> bool:
         and body.layers[0].self_attn.head_dim % _HEAD_SIZE_UNIT == 0
         and all(type(own) in (nn.Linear, FastLinear) for block in body.layers for own in _projections(block))
         and serves(*body.parameters())
-        # Its products take bfloat16s in pairs.
-        and all(own.in_features * own.weight.itemsize % 4 == 0 for own in _projections(body.layers[0]))
+        and all(fits_in_lanes(own.weight) for own in _projections(body.layers[0]))
     )
 
 
