@@ -10,9 +10,11 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
+from tests.full_disk import files_limited_to
 from workers.actor import Actor
 from workers.compiling import compile_blocks
 from workers.critic import ValueModel
+from workers.errors import WorkerError
 from workers.experts import expert_modules
 from workers.head import HeadSettings
 from workers.optimizer import Optimizer, OptimizerSettings
@@ -20,7 +22,7 @@ from workers.packing import Budget
 from workers.policy import Policy
 from workers.ranks import whole
 from workers.records import TrainingGroup
-from workers.sharding import load_unconverted, shard
+from workers.sharding import Sharding, load_unconverted, shard
 
 HEAD = HeadSettings(temperature=0.7, chunk_size=5)
 ADAMW = OptimizerSettings((0.9, 0.999), 1e-3, 0.01, 0.5)
@@ -112,3 +114,14 @@ def update_between_checkpoints(folder, groups, sharding, source, target):
     actor.optimizer.step(0.01)
     actor.save_checkpoint(target)
     actor.save_pretrained(target / "whole")
+
+
+def failed_saves(folder, target, sizes):
+    actor, messages = sharded_actor(folder, Sharding(), Budget()), []
+    for size in sizes:
+        try:
+            with files_limited_to(size):
+                actor.save_checkpoint(target / str(size))
+        except WorkerError as error:
+            messages.append(str(error))
+    return messages

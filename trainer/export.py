@@ -50,6 +50,7 @@ def export(source: Path, target: Path, *, adapter_only: bool = False, base_model
     from workers.loading import load_config, load_model, load_tokenizer
     from workers.lora import ADAPTER, read_config
     from workers.state import DESCRIPTION, export_checkpoint, export_merged, fingerprint
+    from workers.tokenizer_files import save_tokenizer
 
     transformers.logging.disable_progress_bar()
     settings, actor = flatten(checkpoint.config), source / checkpoints.ACTOR
@@ -80,7 +81,7 @@ def export(source: Path, target: Path, *, adapter_only: bool = False, base_model
             export_merged(actor, base, draft)
         else:
             export_checkpoint(actor, draft, dtype, trusted)
-        load_tokenizer(str(actor / DESCRIPTION), trusted).save_pretrained(draft)
+        save_tokenizer(load_tokenizer(str(actor / DESCRIPTION), trusted), draft)
         if reads_images(description):
             copy_processor(str(actor / DESCRIPTION), draft)
     return checkpoint.progress.step

@@ -22,6 +22,7 @@ from trainer.image_column import PLACEHOLDER, as_parts
 from trainer.image_tokens import ImageTokens
 from workers.families import reads_images
 from workers.loading import load_config
+from workers.tokenizer_files import save_tokenizer
 
 _MARKER = "Is this sentence kept"
 
@@ -52,7 +53,7 @@ class Renderer:
         digest = hashlib.sha256(repr((*settings, self.images and self.images.text)).encode())
         # Its saved form is whole for every kind of tokenizer, and holds any code of its own.
         with TemporaryDirectory() as folder:
-            self._tokenizer.save_pretrained(folder)
+            save_tokenizer(self._tokenizer, Path(folder))
             for file in sorted(filter(Path.is_file, Path(folder).rglob("*"))):
                 digest.update(file.name.encode() + hashlib.sha256(file.read_bytes()).digest())
         return digest.hexdigest()

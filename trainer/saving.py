@@ -16,6 +16,7 @@ from trainer.plan import Plan
 from trainer.run_folder import FINAL_MODEL, config_text
 from workers.placement.interface import Trainers
 from workers.state import DESCRIPTION
+from workers.tokenizer_files import save_tokenizer
 
 
 def best_after(progress: Progress, metrics: Mapping[str, float]) -> Best | None:
@@ -45,7 +46,7 @@ class Saver:
     def save_final_model(self) -> Path:
         with written_aside(self._folder / FINAL_MODEL) as draft:
             self._trainers.save_pretrained(draft.resolve())
-            self._plan.tokenizer.save_pretrained(draft)
+            save_tokenizer(self._plan.tokenizer, draft)
         return (self._folder / FINAL_MODEL).resolve()
 
     def _write(self, carried: Carried, checkpoint: Path) -> None:
@@ -59,4 +60,4 @@ class Saver:
         folder = checkpoint / checkpoints.ACTOR
         if "hf_model" in self._plan.config.actor_rollout_ref.actor.checkpoint.save_contents:
             self._trainers.save_pretrained((folder / DESCRIPTION).resolve())
-        self._plan.tokenizer.save_pretrained(folder / DESCRIPTION)
+        save_tokenizer(self._plan.tokenizer, folder / DESCRIPTION)

@@ -33,7 +33,14 @@ def tokenise(rows: Rows, chosen: np.ndarray, renderer: Renderer, cache_dir: str 
     if not cache_dir or (len(chosen) < _CACHED_FROM_ROWS and size < _CACHED_FROM_BYTES):
         return Tokenised(_encode(rows, chosen, renderer))
     folder, notes = expand_home(cache_dir), []
-    key = f"{rows.prompt_digest} {hashlib.sha256(chosen.data).hexdigest()} {renderer.fingerprint}"
+    try:
+        key = f"{rows.prompt_digest} {hashlib.sha256(chosen.data).hexdigest()} {renderer.fingerprint}"
+    except OSError as error:
+        notes.append(
+            "Token ids cannot be cached, as the temporary folder cannot be written "
+            f"({error.strerror or error}). Set TMPDIR to another folder."
+        )
+        return Tokenised(_encode(rows, chosen, renderer), notes=notes)
     entry = Entry(folder, key)
     try:
         if cached := entry.read():

@@ -69,17 +69,30 @@ def transfer(action: str, folder: Path) -> Iterator[None]:
             yield
     except dcp.CheckpointException as error:
         cause: BaseException = next(iter(error.failures.values()))[0]
-        # torch reports a failed write in its own words, with the system's reason behind them.
-        cause = cause.__context__ if isinstance(cause.__context__, OSError) else cause
         raise WorkerError(f"Cannot {action} {folder}: {cause}") from None
     except SafetensorError as error:
         raise WorkerError(f"Cannot {action} {folder}: {error}") from None
 
 
+class _Writer(dcp.FileSystemWriter):
+    """torch reports some failed writes in its own words, with the system's reason as their context.
+
+    An error loses its context on the way between ranks, so the reason is raised where the write failed.
+    """
+
+    def write_data(self, *arguments: Any, **options: Any) -> Any:
+        try:
+            return super().write_data(*arguments, **options)
+        except RuntimeError as error:
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            raise
+
+
 def write_tensors(tensors: dict[str, Any], folder: Path) -> None:
     """Where the model is sharded, every rank calls this and writes its own shards."""
     with transfer("write", folder):
-        dcp.save(tensors, storage_writer=dcp.FileSystemWriter(folder))
+        dcp.save(tensors, storage_writer=_Writer(folder))
 
 
 def read_tensors(tensors: dict[str, Any], folder: Path) -> None:

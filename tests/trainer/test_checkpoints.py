@@ -3,7 +3,6 @@
 import json
 import os
 import random
-import resource
 import shutil
 import signal
 import subprocess
@@ -13,13 +12,15 @@ import time
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from transformers import AutoTokenizer, GenerationConfig
+from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerBase
 
 from tests.cases import ROOT
+from tests.full_disk import files_limited_to
 from tests.obvious import flat, plain_model
 from tests.runs import Run, chat_row, read_lines, write_rows
 from tests.tiny import CHAT_TEMPLATE, EOS, FAMILIES, save_tiny_model
 from trainer import checkpoints, export, validation
+from trainer.run_folder import FINAL_MODEL
 from workers.hybrid import HybridWorker
 
 # Everything that has a state or depends on the step: shuffling, an epoch's end, the schedule, the reference.
@@ -120,16 +121,24 @@ def test_c2_an_incomplete_checkpoint_is_reported_and_never_resumed(train):
 
 def test_c2_a_write_error_fails_the_run_and_spares_the_last_checkpoint(train):
     options = ["trainer.save_freq=1", "trainer.max_actor_ckpt_to_keep=1"]
-    run, limits = train(*options), resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
-    try:
+    run = train(*options)
+    with files_limited_to(100_000):
         message = train.refused(*options, "trainer.total_training_steps=3", folder=run.folder)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert "Cannot write" in message and "File too large" in message
     assert saved_steps(run) == [2] and not checkpoints.unfinished_in(run.folder)
     longer = [*options, "trainer.total_training_steps=3"]
     assert_same_run(train(*longer, folder=run.folder), train(*longer))
+
+
+def test_c2_a_write_error_in_the_tokenizer_is_as_clear(train, tmp_path, monkeypatch, capsys):
+    run, save = train("trainer.save_freq=2"), PreTrainedTokenizerBase.save_pretrained
+    size = (run.folder / "global_step_2/actor/huggingface/tokenizer.json").stat().st_size
+    monkeypatch.setattr(PreTrainedTokenizerBase, "save_pretrained", files_limited_to(size - 1)(save))
+    assert "global_step_1: File too large" in train.refused("trainer.save_freq=1")
+    assert f"{FINAL_MODEL}: File too large" in train.refused("trainer.save_final_model=true")
+    assert export.main([str(run.folder / "global_step_2"), str(tmp_path / "out")]) != 0
+    assert "out: File too large" in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
 
 
 def test_c6_a_job_whose_last_save_failed_is_not_finished(train, monkeypatch):

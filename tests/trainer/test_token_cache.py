@@ -9,6 +9,7 @@ from datetime import datetime
 import numpy as np
 import pytest
 
+from tests.full_disk import files_limited_to
 from tests.runs import chat_row, write_rows
 from tests.tiny import CHAT_TEMPLATE, tiny_tokenizer
 from tests.trainer.test_config import loaded
@@ -154,6 +155,14 @@ def test_damage_is_rebuilt_with_a_note(load, cache, damage):
 def test_an_unwritable_cache_is_a_warning(train, cache):
     cache.write_text("a file")
     assert "Warning: Token ids cannot be cached" in train().err
+
+
+def test_a_full_temporary_folder_is_a_warning(load, cache):
+    with files_limited_to(3000):
+        found = load()
+    assert "Token ids cannot be cached" in found.notes[0] and "File too large" in found.notes[0]
+    assert list(found.prompts) == list(load(cache_dir=None).prompts)
+    assert not cache.exists()
 
 
 def test_small_data_and_null_write_nothing(load, cache):

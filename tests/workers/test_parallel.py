@@ -12,6 +12,7 @@ from tests.obvious import flat, flat_gradient, plain_model, plain_scores, random
 from tests.rank_processes import (
     ADAMW,
     HEAD,
+    failed_saves,
     one_update,
     rank_processes,
     update_between_checkpoints,
@@ -234,3 +235,10 @@ def test_checkpoints_move_between_layouts_and_export(two, four, model_folder, tm
         saved, exported = (flat(plain_model(target / name).parameters()) for name in ("whole", "export"))
         assert torch.equal(saved, exported)
         assert relative_error(saved - start, flat(model.parameters()) - start) < 1e-3
+
+
+def test_every_rank_names_the_reason_wherever_a_write_fails(two, model_folder, tmp_path):
+    sizes = range(500, 30_000, 1000)
+    for messages in two(failed_saves, model_folder("llama"), tmp_path, sizes):
+        assert len(messages) == len(sizes)
+        assert [message for message in messages if "File too large" not in message] == []
