@@ -10,7 +10,7 @@ from tests.local_vllm import VLLM_ENVIRONMENT
 from tests.runs import Runner
 from tests.tiny import FAMILIES, save_tiny_model
 from tests.tiny_vision import save_tiny_vision_model
-from tests.workers.native_cases import built_for
+from tests.workers.native_cases import BUILDS, build_name, built_for
 from workers.native import library
 
 # Nothing in the tests may report to a service.
@@ -33,17 +33,16 @@ def torch_kernels(monkeypatch):
     monkeypatch.setattr(library, "kernels", lambda: library.Kernels(None, "a test asks for torch's"))
 
 
-@pytest.fixture(params=[False, True], ids=["no AMX", "AMX"])
-def with_and_without_amx(request, monkeypatch):
-    """With it, bfloat16 runs on torch's kernels."""
-    monkeypatch.setattr(library, "_has_amx", lambda: request.param)
+@pytest.fixture(params=["our kernels", "torch's kernels"])
+def with_and_without_our_kernels(request):
+    if request.param == "torch's kernels":
+        request.getfixturevalue("torch_kernels")
 
 
-@pytest.fixture(params=[(8, 1), (8, 3), (16, 2)], ids="width {0[0]}, {0[1]} threads".format)
+@pytest.fixture(params=BUILDS, ids=build_name)
 def native_build(request, monkeypatch):
-    width, threads = request.param
-    monkeypatch.setattr(library, "kernels", lambda: built_for(width))
-    monkeypatch.setattr(library, "_has_amx", lambda: False)
+    kind, threads = request.param
+    monkeypatch.setattr(library, "kernels", lambda: built_for(kind))
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     torch.manual_seed(0)
 

@@ -95,11 +95,11 @@ def _machine(plan: Plan) -> str:
 
 def _cpu_kernels(plan: Plan) -> dict[str, str]:
     workers = plan.workers
-    in_float32 = torch.float32 in (workers.compute_dtype, workers.engine.dtype)
-    if workers.device.type != "cpu" or plan.plain_path or not in_float32:
+    dtypes = {workers.compute_dtype, workers.engine.dtype} & set(library.DTYPES)
+    if workers.device.type != "cpu" or plan.plain_path or not dtypes:
         return {}
-    missing = library.kernels().why_missing
-    return {"CPU kernels": f"torch's, which are slower than Cohort's ({missing})" if missing else "Cohort's"}
+    slower = f"torch's, which are slower than Cohort's ({library.kernels().why_missing})"
+    return {"CPU kernels": "Cohort's" if all(map(library.serves_dtype, dtypes)) else slower}
 
 
 def _split(engine: EngineSettings) -> str:

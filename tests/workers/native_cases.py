@@ -1,7 +1,10 @@
 """Builds of the C++ kernels, and inputs that fill no tile."""
 
 import platform
+import shlex
+import zlib
 from functools import cache
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,16 +20,29 @@ each_build = [
     ),
     pytest.mark.usefixtures("native_build"),
 ]
+# Kinds of build, each with a number of threads. Those on AMX's tiles differ only in bfloat16.
+BUILDS, TILED_BUILDS = [("narrow", 1), ("narrow", 3), ("wide", 2)], [("tiles", 1), ("tiles", 3)]
+build_name = "{0[0]}, {0[1]} threads".format
 ODD_SIZES = {"hidden_size": 42, "intermediate_size": 75, "num_attention_heads": 6, "head_dim": 72}
 SCALED_ROPE = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4, "original_max_position_embeddings": 512}
 
 
 @cache
-def built_for(width):
-    """Without AVX-512, the compiler makes each wide vector of two narrow ones."""
-    if width == 16 and torch.backends.cpu.get_cpu_capability() == "AVX512":
-        return library.Kernels(library.load(library.with_bfloat16(library._TARGETS["AVX512"])))
-    return library.Kernels(library.load(f"-mavx2 -mfma -DWIDTH={width}"))
+def built_for(kind):
+    """Without AVX-512, the compiler makes each wide vector of two narrow ones. AMX is then emulated too."""
+    has_avx512, has_tiles = torch.backends.cpu.get_cpu_capability() == "AVX512", kind == "tiles"
+    if kind == "narrow":
+        return library.Kernels(library.load("-mavx2 -mfma -DWIDTH=8"))
+    target = library._TARGETS["AVX512"] if has_avx512 else "-mavx2 -mfma -DWIDTH=16"
+    flags = library.bfloat16_extensions(target).split()
+    if not has_tiles:
+        flags = [flag for flag in flags if flag != "-DHAS_TILES"]
+    elif "-DHAS_TILES" not in flags:
+        emulation = Path(__file__).with_name("emulated_tiles.h")
+        # A build is kept under a hash of its flags, which must change with this file.
+        version = f"-DEMULATION={zlib.crc32(emulation.read_bytes())}"
+        flags += ["-DHAS_TILES", version, "-include", shlex.quote(str(emulation))]
+    return library.Kernels(library.load(" ".join([target, *flags])), has_tiles=has_tiles)
 
 
 def whole_numbers(*shape, dtype=torch.float32):

@@ -35,16 +35,21 @@ def under(visible, query, key, value, scale, softcap=None):
     return torch.einsum("hqk,khd->qhd", scores.masked_fill(~visible, -torch.inf).softmax(-1), value)
 
 
-def assert_as_a_dense_mask(layer, device="cpu", dtype=torch.float32, tolerance=2e-5):
-    pack = pack_of_shapes(SHAPES)
+def visible_in(pack, window):
     positions = torch.tensor(pack.positions)
     visible = torch.zeros(len(positions), len(positions), dtype=torch.bool)
     for segment in pack.segments:
         for token in segment.tokens:
             visible[token, [*segment.prefix, *range(segment.tokens.start, token + 1)]] = True
-    if layer.window:
-        visible &= positions[:, None] - positions < layer.window
-    states = random_states(len(positions), dtype, device)
+    if window:
+        visible &= positions[:, None] - positions < window
+    return visible
+
+
+def assert_as_a_dense_mask(layer, device="cpu", dtype=torch.float32, tolerance=2e-5):
+    pack = pack_of_shapes(SHAPES)
+    visible = visible_in(pack, layer.window)
+    states = random_states(len(visible), dtype, device)
     exact = [own.detach().cpu().float().requires_grad_() for own in states]
     actual = PackedAttention(pack.segments, torch.device(device))(layer, *states).cpu().float()
     expected = under(visible, *exact, layer.scale, layer.softcap)
@@ -68,7 +73,7 @@ def test_float32_on_torchs_cpu_kernels(window, torch_kernels):
 
 
 @pytest.mark.parametrize("window", [None, 1, 4, 100])
-@pytest.mark.usefixtures("with_and_without_amx")
+@pytest.mark.usefixtures("with_and_without_our_kernels")
 def test_bfloat16_and_its_gradient(window, device):
     """On a GPU this is the variable-length kernel, where a window that is off by one would show."""
     assert_as_a_dense_mask(Layer(0, 0.3, window, None), device, torch.bfloat16, 0.03)

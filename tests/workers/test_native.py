@@ -10,7 +10,7 @@ from torch.nn.functional import linear, rms_norm, silu
 from tests.obvious import plain_model, relative_error
 from tests.tiny import save_tiny_model
 from tests.workers.native_cases import each_build, layouts, save_odd_model, whole_numbers
-from tests.workers.test_attention import pack_of_shapes, under
+from tests.workers.test_attention import pack_of_shapes, under, visible_in
 from tests.workers.test_rollout import assert_logprobs_match, make_engine, make_requests
 from workers import matmul
 from workers.attention import PackedAttention
@@ -104,14 +104,9 @@ def test_scores_of_logits_and_their_gradient(vocabulary, with_entropy):
 @pytest.mark.parametrize(("heads", "key_heads", "size"), [(9, 3, 64), (2, 2, 10), (7, 1, 40)])
 def test_attention_and_its_gradients(heads, key_heads, size, window):
     pack = pack_of_shapes([(97, [50, 1, 2, 66]), (1, [3]), (48, [49])])
-    positions = torch.tensor(pack.positions)
-    visible = torch.zeros(len(positions), len(positions), dtype=torch.bool)
-    for segment in pack.segments:
-        visible[segment.tokens.start : segment.tokens.stop, [*segment.prefix, *segment.tokens]] = True
-    distance = positions[:, None] - positions
-    visible &= (distance >= 0) & (distance < (window or 1000))
+    visible = visible_in(pack, window)
     states = [
-        torch.randn(len(positions), count, size, requires_grad=True) for count in (heads, *[key_heads] * 2)
+        torch.randn(len(visible), count, size, requires_grad=True) for count in (heads, *[key_heads] * 2)
     ]
     output = PackedAttention(pack.segments, torch.device("cpu"))(Layer(0, 0.3, window, None), *states)
     assert type(output.grad_fn).__name__ == "NativeAttentionBackward"
@@ -132,6 +127,15 @@ def test_the_decode_step_gives_transformers_logprobs(odd_folder, model_type):
     assert has_native_step(engine._policy)
     groups = engine.generate(make_requests((70, 1, 9)), Sampling(7, 40))
     assert_logprobs_match(groups, plain_model(odd_folder(model_type)), 1.0)
+
+
+@pytest.mark.parametrize(("heads", "size"), [(2, 16), (10, 64), (14, 80)])
+def test_the_decode_step_with_any_number_of_heads_to_a_key_head(tmp_path, heads, size):
+    sizes = {"num_attention_heads": heads, "num_key_value_heads": 2, "head_dim": size}
+    folder = save_odd_model(tmp_path, "qwen3", **sizes)
+    engine = make_engine(folder, end_ids=frozenset())
+    assert has_native_step(engine._policy)
+    assert_logprobs_match(engine.generate(make_requests((70, 1)), Sampling(2, 20)), plain_model(folder), 1.0)
 
 
 @pytest.mark.parametrize("settings", [{"hidden_act": "gelu"}, {"head_dim": 12}, {"model_type": "granite"}])

@@ -1,21 +1,35 @@
 """The C++ kernels in bfloat16: they compute in float32, and round once."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.nn.functional import linear
 
-from tests.obvious import flat, plain_model, plain_scores
-from tests.workers.native_cases import each_build, layouts, save_odd_model, whole_numbers
-from tests.workers.test_attention import assert_as_a_dense_mask
+from tests.obvious import flat, plain_model, plain_scores, relative_error
+from tests.workers.native_cases import (
+    BUILDS,
+    TILED_BUILDS,
+    build_name,
+    each_build,
+    layouts,
+    save_odd_model,
+    whole_numbers,
+)
+from tests.workers.test_attention import assert_as_a_dense_mask, pack_of_shapes, under, visible_in
 from tests.workers.test_rollout import make_engine, make_requests
 from workers import matmul
+from workers.attention import PackedAttention
 from workers.attention_kernels import Layer
 from workers.native import library, logits, rows
 from workers.native.products import few_rows_linear, product
 from workers.rollout.engine import Sampling
 from workers.rollout.native_step import NATIVE_STEP_MODEL_TYPES, has_native_step
 
-pytestmark = each_build
+pytestmark = [
+    *each_build,
+    pytest.mark.parametrize("native_build", BUILDS + TILED_BUILDS, ids=build_name, indirect=True),
+]
 BFLOAT = torch.bfloat16
 
 
@@ -25,7 +39,19 @@ def assert_rounded_once(found, exact):
 
 @pytest.mark.parametrize(
     "sizes",
-    [(1, 1, 1), (1, 2, 1), (5, 3, 7), (8, 16, 48), (49, 577, 33), (103, 1200, 301), (9, 1, 50), (3, 0, 2)],
+    [
+        (1, 1, 1),
+        (1, 2, 1),
+        (5, 3, 7),
+        (8, 16, 48),
+        (49, 577, 33),
+        (103, 1200, 301),
+        (9, 1, 50),
+        (3, 0, 2),
+        (300, 610, 70),
+        (33, 600, 2500),
+        (810, 34, 800),
+    ],
 )
 def test_a_product_in_every_layout(sizes):
     count, depth, columns = sizes
@@ -46,7 +72,9 @@ def test_a_product_with_a_broadcast_gradient(depth):
 
 
 @pytest.mark.parametrize("count", [0, 1, 17, 33, 81, 150])
-@pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (2, 23), (7, 23), (70, 413)])
+@pytest.mark.parametrize(
+    ("inputs", "outputs"), [(1, 1), (2, 23), (7, 23), (70, 413), (32, 32), (96, 413), (64, 1001)]
+)
 def test_a_linear_layer(count, inputs, outputs):
     given, weight = whole_numbers(1, count, inputs), whole_numbers(outputs, inputs)
     bias = whole_numbers(outputs)
@@ -95,6 +123,56 @@ def test_attention_and_its_gradients():
     assert_as_a_dense_mask(Layer(0, 0.3, 100, None), dtype=BFLOAT, tolerance=0.03)
 
 
+@pytest.mark.parametrize("window", [None, 3, 65, 130])
+@pytest.mark.parametrize(("heads", "key_heads", "size"), [(9, 3, 64), (2, 2, 10), (7, 1, 72), (4, 2, 128)])
+def test_attention_is_closer_to_exact_than_plain_bfloat16_is(heads, key_heads, size, window):
+    pack = pack_of_shapes([(161, [50, 1, 2, 66]), (1, [3]), (64, [33])])
+    *states, grad = (
+        torch.randn(len(pack.positions), count, size, dtype=BFLOAT)
+        for count in (heads, key_heads, key_heads, heads)
+    )
+    visible = visible_in(pack, window)
+
+    def results(attend, dtype):
+        own = [given.to(dtype).detach().requires_grad_() for given in states]
+        output = attend(*own)
+        return [found.double() for found in (output, *torch.autograd.grad(output, own, grad.to(dtype)))]
+
+    ours = partial(PackedAttention(pack.segments, torch.device("cpu")), Layer(0, 0.2, window, None))
+    plain = partial(under, visible, scale=0.2)
+    found = results(ours, BFLOAT), results(plain, BFLOAT), results(plain, torch.float64)
+    for own, theirs, exact in zip(*found, strict=True):
+        assert relative_error(own, exact) < relative_error(theirs, exact)
+
+
+def test_a_sequences_attention_does_not_depend_on_the_rest_of_the_pack():
+    alone, pack = pack_of_shapes([(70, [40, 9])]), pack_of_shapes([(13, [5]), (70, [40, 9]), (3, [2])])
+    first = pack.segments[2].tokens.start
+    own, states = (
+        slice(first, first + len(alone.positions)),
+        torch.randn(3, len(alone.positions), 2, 32, dtype=BFLOAT),
+    )
+    among_nans = torch.full((3, len(pack.positions), 2, 32), torch.nan, dtype=BFLOAT)
+    among_nans[:, own] = states
+
+    def results(pack, states):
+        attend = PackedAttention(pack.segments, torch.device("cpu"))
+        output = attend(Layer(0, 0.2, None, None), *states.requires_grad_())
+        return torch.cat([output[None], *torch.autograd.grad(output, states, output.detach())])
+
+    torch.testing.assert_close(
+        results(pack, among_nans)[:, own], results(alone, states), rtol=2**-7, atol=1e-5
+    )
+
+
+def test_a_rows_product_depends_on_neither_its_neighbours_nor_the_threads(monkeypatch):
+    given, weight = torch.randn(41, 704, dtype=BFLOAT), torch.randn(310, 704, dtype=BFLOAT)
+    expected = few_rows_linear(given, weight), product(given, weight.T)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
+    assert torch.equal(few_rows_linear(given[30:33], weight), expected[0][30:33])
+    assert torch.equal(product(given[30:33], weight.T), expected[1][30:33])
+
+
 def distance_from_float32(folder, groups):
     """That of the sampler's log-probs, and that of transformers' own in bfloat16."""
     pairs = [(group.prompt_ids, own) for group in groups for own in group.responses]
@@ -107,22 +185,15 @@ def distance_from_float32(folder, groups):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "inner"), [*((name, 74) for name in NATIVE_STEP_MODEL_TYPES), ("llama", 75)]
+    ("model_type", "hidden", "inner"),
+    [*((name, 42, 74) for name in NATIVE_STEP_MODEL_TYPES), ("llama", 42, 75), ("llama", 96, 160)],
 )
-def test_decoding_is_as_close_to_float32_as_transformers_is(tmp_path, model_type, inner):
-    folder = save_odd_model(tmp_path, model_type, intermediate_size=inner)
+def test_decoding_is_as_close_to_float32_as_transformers_is(tmp_path, model_type, hidden, inner):
+    folder = save_odd_model(tmp_path, model_type, hidden_size=hidden, intermediate_size=inner)
     engine = make_engine(folder, end_ids=frozenset(range(2, 261, 40)), dtype=BFLOAT)
     assert has_native_step(engine._policy) == (inner % 2 == 0)
     ours, theirs = distance_from_float32(folder, engine.generate(make_requests((70, 1, 9)), Sampling(7, 30)))
     assert ours < 1.2 * theirs
-
-
-def test_with_amx_bfloat16_is_left_to_torch(monkeypatch):
-    monkeypatch.setattr(matmul, "cpu_has_bfloat16", lambda: True)
-    assert library.serves(torch.ones(2, dtype=BFLOAT)) and not matmul.packs_for_decoding(BFLOAT)
-    monkeypatch.setattr(library, "_has_amx", lambda: True)
-    assert not library.serves(torch.ones(2, dtype=BFLOAT)) and matmul.packs_for_decoding(BFLOAT)
-    assert library.serves(torch.ones(2))
 
 
 def test_mixed_precisions_are_refused_before_any_memory_is_read():

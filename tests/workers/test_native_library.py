@@ -5,6 +5,7 @@ import shlex
 import shutil
 
 import pytest
+import torch
 
 from tests.runs import STEADY, assert_close_runs
 from tests.workers.test_native import pytestmark as pytestmark
@@ -64,6 +65,32 @@ def test_the_reason_for_going_without(sources, monkeypatch, name, value, reason)
     with pytest.warns(UserWarning, match=re.escape(reason)):
         found = find_kernels()
     assert found.library is None and reason in found.why_missing
+
+
+def test_an_assembler_without_the_new_instructions_costs_only_bfloat16(sources, monkeypatch):
+    (sources / "new.cpp").write_text('#ifdef HAS_BFLOAT16\nasm("no_such_instruction");\n#endif\n')
+    monkeypatch.setattr(library, "bfloat16_extensions", lambda target: "-DHAS_BFLOAT16 -DHAS_TILES")
+    with pytest.warns(UserWarning, match="In bfloat16, this process runs on torch's.*no_such_instruction"):
+        found = find_kernels()
+    monkeypatch.setattr(library, "kernels", lambda: found)
+    assert library.serves_dtype(torch.float32)
+    assert not library.serves_dtype(torch.bfloat16) and not library.takes_tiles(torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("flags", "is_allowed", "expected"),
+    [
+        ("", True, ""),
+        ("avx512_bf16", True, "-DHAS_BFLOAT16"),
+        ("avx512_bf16 amx_bf16", False, "-DHAS_BFLOAT16"),
+        ("avx512_bf16 amx_bf16", True, "-DHAS_BFLOAT16 -DHAS_TILES"),
+    ],
+)
+def test_amx_needs_the_processor_and_the_systems_leave(monkeypatch, flags, is_allowed, expected):
+    monkeypatch.setattr(library, "_cpu_flags", flags.split)
+    monkeypatch.setattr(library, "_may_use_tiles", lambda: is_allowed)
+    assert library.bfloat16_extensions(library._TARGETS["AVX512"]) == expected
+    assert library.bfloat16_extensions(library._TARGETS["AVX2"]) == ""
 
 
 def test_the_switch_takes_only_0_and_1(monkeypatch):

@@ -62,7 +62,7 @@ def test_scores_and_gradient_equal_plain_transformers(model_folder, family, chec
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "gemma2"])
-@pytest.mark.usefixtures("with_and_without_amx")
+@pytest.mark.usefixtures("with_and_without_our_kernels")
 def test_bfloat16_is_as_close_to_float32_as_plain_transformers_is(model_folder, family, device):
     groups = random_groups([*SHAPES, (150, [140, 33, 70])])
     folder = model_folder(family)

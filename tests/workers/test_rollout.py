@@ -73,7 +73,7 @@ def test_t5_sampler_logprobs_are_the_models_at_the_temperature(model_folder, fam
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen3", "gemma2"])
-@pytest.mark.usefixtures("with_and_without_amx")
+@pytest.mark.usefixtures("with_and_without_our_kernels")
 def test_in_bfloat16_sampler_and_actor_stay_close(model_folder, family, device):
     policy = Policy.load(model_folder(family), torch.bfloat16, device, False)
     groups = TorchEngine(policy, frozenset([EOS]), ROOMY).generate(

@@ -1,28 +1,11 @@
 // Causal attention over a pack whose segments may share a prefix, and its gradient. Queries lie side by side
 // in the lanes of vectors and meet a block of keys at a time, so neither a mask nor all the scores ever
 // exist.
-#include "simd.h"
-
-// These two mirror the structures in attention.py.
-struct Segment {
-    long first_query, first_key, length, prefix_key, prefix_length;
-};
-
-struct Attention {
-    const Segment* segments;
-    const float* query;        // [queries][heads][size]
-    const float *key, *value;  // [key heads][keys][size]
-    float* output;             // As the queries.
-    float* log_sums;           // [queries][heads]
-    long segment_count, heads, key_heads, keys, size, window;
-    float scale;
-};
+#include "attention.h"
 
 namespace {
 
-// AVX-512 has twice the registers.
-constexpr long VECTORS = WIDTH == 16 ? 4 : 2, PANEL = VECTORS * WIDTH, LANES = WIDTH == 16 ? 64 : 48,
-               KEYS = 48;
+constexpr long KEYS = 48;
 
 template <int ROWS> INLINE void multiply_rows(Operand left, long rows, const float* right, long columns,
                                               long stride, long depth, float* out, bool adds) {
@@ -54,84 +37,25 @@ void add_to_keys(const float* shares, long keys, long lanes, const float* rows, 
     multiply_rows<6>({shares, LANES, 1}, keys, rows, padded, padded, lanes, out, true);
 }
 
-// Up to LANES of a segment's queries that share a key head, by token and then by head.
-struct Queries {
-    const Attention& of;
-    const Segment& segment;
-    long count, lanes;
-    long place[LANES];  // In [queries][heads].
-    int position[LANES];
-
-    Queries(const Attention& of, const Segment& segment, long key_head, long first)
-        : of(of), segment(segment) {
-        const long group = of.heads / of.key_heads;
-        count = least(LANES, segment.length * group - first);
-        lanes = rounded_up(count, PANEL);
-        for (long lane = 0; lane < LANES; lane++) {
-            const long own = first + least(lane, count - 1), token = own / group;
-            place[lane] = (segment.first_query + token) * of.heads + key_head * group + own % group;
-            position[lane] = segment.prefix_length + token;
-        }
-    }
-
-    // As rows[lane][padded] and as columns[size][LANES]. Spare lanes are zero.
-    void read(const float* from, float factor, long padded, float* rows, float* columns) const {
-        memset(rows, 0, 4 * lanes * padded);
-        for (long lane = 0; lane < count; lane++) {
-            const float* own = from + place[lane] * of.size;
+// As rows[lane][padded] and as columns[size][LANES]. Spare lanes are zero.
+void read(const Queries<float>& queries, const float* from, float factor, long padded, float* rows,
+          float* columns) {
+    const long size = queries.of.size;
+    memset(rows, 0, 4 * queries.lanes * padded);
+    for (long lane = 0; lane < queries.count; lane++) {
+        const float* own = from + queries.place[lane] * size;
 #pragma omp simd
-            for (long i = 0; i < of.size; i++) rows[lane * padded + i] = own[i] * factor;
-        }
-        transpose(rows, padded, columns, LANES, lanes, of.size);
+        for (long i = 0; i < size; i++) rows[lane * padded + i] = own[i] * factor;
     }
-
-    void write(const float* columns, const float* factors, float* rows, float* to) const {
-        transpose(columns, LANES, rows, of.size, of.size, lanes);
-        for (long lane = 0; lane < count; lane++) {
-            float* own = to + place[lane] * of.size;
-#pragma omp simd
-            for (long i = 0; i < of.size; i++) own[i] = rows[lane * of.size + i] * factors[lane];
-        }
-    }
-
-    // Calls back with each block of keys that any of them sees: its index, position and length.
-    template <class Function> INLINE void each_block(Function function) const {
-        const long prefix = segment.prefix_length, end = position[count - 1] + 1;
-        for (long at = most(0L, position[0] + 1 - of.window), keys; at < end; at += keys) {
-            keys = least(KEYS, (at < prefix ? prefix : end) - at);
-            function(at < prefix ? segment.prefix_key + at : segment.first_key + at - prefix, at, keys);
-        }
-    }
-
-    void hide_unseen(long at, long keys, float* scores) const {
-        if (at + keys - 1 <= position[0] && at > position[count - 1] - of.window) return;
-        using Ints = decltype(Vec{} < Vec{});
-        for (long lane = 0; lane < lanes; lane += WIDTH) {
-            Ints distance = load<Ints>((const float*)position + lane) - int(at);
-            for (long key = 0; key < keys; key++, distance -= 1) {
-                float* own = scores + key * LANES + lane;
-                store(own,
-                      (distance >= 0) & (distance < int(of.window)) ? load(own) : all(-__builtin_inff()));
-            }
-        }
-    }
-};
-
-// Calls back with every `splits`-th set of queries, from number `split` on.
-template <class Function>
-INLINE void each_queries(const Attention& of, long key_head, long split, long splits, Function function) {
-    long number = 0;
-    for (const Segment* segment = of.segments; segment < of.segments + of.segment_count; segment++)
-        for (long first = 0; first < segment->length * of.heads / of.key_heads; first += LANES)
-            if (number++ % splits == split) function(Queries(of, *segment, key_head, first));
+    transpose(rows, padded, columns, LANES, queries.lanes, size);
 }
 
 }  // namespace
 
 extern "C" long padded_head_size(long size) { return rounded_up(size, PANEL); }
 
-extern "C" void attention_forward(const Attention* given, long threads) {
-    const Attention& of = *given;
+extern "C" void attention_forward(const Attention<float>* given, long threads) {
+    const Attention<float>& of = *given;
     const long size = of.size, splits = 2 * threads;
 #pragma omp parallel num_threads(threads)
     {
@@ -139,13 +63,13 @@ extern "C" void attention_forward(const Attention* given, long threads) {
 #pragma omp for schedule(dynamic) nowait
         for (long task = 0; task < of.key_heads * splits; task++) {
             const long key_head = task / splits, start = key_head * of.keys * size;
-            each_queries(of, key_head, task % splits, splits, [&](const Queries& queries) {
+            each_queries(of, key_head, task % splits, splits, [&](const Queries<float>& queries) {
                 float tops[LANES], sums[LANES] = {};
                 // Finite, since a lane may see no key of the first block.
                 for (float& top : tops) top = -1e30f;
                 memset(mixed, 0, 4 * size * LANES);
-                queries.read(of.query, of.scale, size, rows, columns);
-                queries.each_block([&](long index, long at, long keys) {
+                read(queries, of.query, of.scale, size, rows, columns);
+                queries.each_block(KEYS, [&](long index, long at, long keys) {
                     meet(of.key + start + index * size, keys, size, columns, queries.lanes, scores);
                     queries.hide_unseen(at, keys, scores);
                     for (long lane = 0; lane < queries.lanes; lane += WIDTH) {
@@ -177,9 +101,9 @@ extern "C" void attention_forward(const Attention* given, long threads) {
 
 // `of_keys` is zeros of [splits][keys, values][key heads][keys][padded head size], to be summed over its
 // splits.
-extern "C" void attention_backward(const Attention* given, const float* grad, float* of_query, float* of_keys,
+extern "C" void attention_backward(const Attention<float>* given, const float* grad, float* of_query, float* of_keys,
                                    long splits, long threads) {
-    const Attention& of = *given;
+    const Attention<float>& of = *given;
     const long size = of.size, padded = padded_head_size(size), half = of.key_heads * of.keys * padded;
 #pragma omp parallel num_threads(threads)
     {
@@ -189,11 +113,11 @@ extern "C" void attention_backward(const Attention* given, const float* grad, fl
         for (long task = 0; task < of.key_heads * splits; task++) {
             const long key_head = task / splits, start = key_head * of.keys * size;
             float* of_key = of_keys + task % splits * 2 * half + key_head * of.keys * padded;
-            each_queries(of, key_head, task % splits, splits, [&](const Queries& queries) {
+            each_queries(of, key_head, task % splits, splits, [&](const Queries<float>& queries) {
                 const long lanes = queries.lanes;
                 float log_sums[LANES], means[LANES], scales[LANES];
-                queries.read(of.query, of.scale, padded, query_rows, query_columns);
-                queries.read(grad, 1, padded, grad_rows, grad_columns);
+                read(queries, of.query, of.scale, padded, query_rows, query_columns);
+                read(queries, grad, 1, padded, grad_rows, grad_columns);
                 for (long lane = 0; lane < lanes; lane++) {
                     const float* output = of.output + queries.place[lane] * size;
                     float mean = 0;
@@ -203,7 +127,7 @@ extern "C" void attention_backward(const Attention* given, const float* grad, fl
                     log_sums[lane] = of.log_sums[queries.place[lane]];
                 }
                 memset(found, 0, 4 * size * LANES);
-                queries.each_block([&](long index, long at, long keys) {
+                queries.each_block(KEYS, [&](long index, long at, long keys) {
                     const float* key = of.key + start + index * size;
                     meet(key, keys, size, query_columns, lanes, shares);
                     meet(of.value + start + index * size, keys, size, grad_columns, lanes, of_scores);

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from workers.attention_kernels import Layer
-from workers.native.library import NO_WINDOW, address, call, fields, serves
+from workers.native.library import NO_WINDOW, address, call, fields, serves, takes_tiles
 from workers.packing import Segment
 
 # Each split of the backward pass holds its own gradient of the keys and values.
@@ -58,17 +58,24 @@ def _check(query: Tensor, key: Tensor, value: Tensor, table: Tensor) -> None:
         raise ValueError(f"The pack does not fit {query.shape}, {key.shape} and {value.shape}")
 
 
+def _kernels_for(dtype: torch.dtype) -> tuple[str, torch.dtype]:
+    """How their names begin, and the precision that they read and write."""
+    return ("tile_attention", dtype) if takes_tiles(dtype) else ("attention", torch.float32)
+
+
 class NativeAttention(torch.autograd.Function):
-    """It computes in float32, and keeps what the backward pass needs in the model's precision."""
+    """It sums in float32, and keeps what the backward pass needs in the model's precision."""
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, table: Tensor, layer: Layer) -> Tensor:
         _check(query, key, value, table)
         states = (query.contiguous(), *(own.transpose(0, 1).contiguous() for own in (key, value)))
-        output, log_sums = (query.new_empty(query.shape[:end], dtype=torch.float32) for end in (3, 2))
-        tensors = [own.float() for own in (*states, output, log_sums)]
+        name, working = _kernels_for(query.dtype)
+        output = query.new_empty(query.shape, dtype=working)
+        log_sums = query.new_empty(query.shape[:2], dtype=torch.float32)
+        tensors = [*(own.to(working) for own in states), output, log_sums]
         described = _described(layer, table, tensors)
-        call("attention_forward", addressof(described), torch.get_num_threads())
+        call(f"{name}_forward", addressof(described), torch.get_num_threads())
         output = output.to(query.dtype)
         ctx.save_for_backward(*states, output, log_sums)
         ctx.layer, ctx.table = layer, table
@@ -76,13 +83,14 @@ class NativeAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        tensors, threads = [own.float() for own in ctx.saved_tensors], torch.get_num_threads()
-        dtype, grad = grad.dtype, grad.float().contiguous()
+        (*states, log_sums), (name, working) = ctx.saved_tensors, _kernels_for(grad.dtype)
+        tensors, threads = [*(own.to(working) for own in states), log_sums], torch.get_num_threads()
+        dtype, grad = grad.dtype, grad.to(working).contiguous()
         described, (key_heads, keys, size) = _described(ctx.layer, ctx.table, tensors), tensors[1].shape
         splits = min(threads // math.gcd(threads, key_heads), _MOST_SPLITS)
         of_query = torch.empty_like(grad)
-        of_keys = grad.new_zeros(splits, 2, key_heads, keys, call("padded_head_size", size))
+        of_keys = log_sums.new_zeros(splits, 2, key_heads, keys, call("padded_head_size", size))
         buffers = map(address, (grad, of_query, of_keys))
-        call("attention_backward", addressof(described), *buffers, splits, threads)
+        call(f"{name}_backward", addressof(described), *buffers, splits, threads)
         of_key, of_value = of_keys[..., :size].transpose(2, 3).sum(0).to(dtype)
         return of_query.to(dtype), of_key, of_value, None, None

@@ -1,5 +1,6 @@
 // One new token for each running response, through all layers of a model like Llama.
 #include "lanes.h"
+#include "row_attention.h"
 
 // These two mirror the structures in workers/rollout/native_step.py.
 template <class Number> struct Block {
@@ -58,75 +59,6 @@ template <class Number> void take_head(const Step<Number>& step, const float* la
     }
 }
 
-// Keys and values that lie in one piece.
-template <class Number> struct Run {
-    const Number *keys, *values;
-    long count;
-};
-
-// scores[head * stride + key]. It may write up to seven places too many.
-template <class Number>
-void score(const float* queries, long heads, long size, Run<Number> run, float* scores, long stride) {
-    for (long first = 0; first < run.count; first += 8) {
-        prefetch(run.keys + (first + 16) * size, 8 * size);
-        prefetch(run.values + first * size, 8 * size);
-        const Number* keys[8];
-        UNROLLED for (int i = 0; i < 8; i++) keys[i] = run.keys + least(first + i, run.count - 1) * size;
-        for (long head = 0; head < heads; head++) {
-            Vec8 sums[8] = {};
-            for (long d = 0; d < size; d += 8) {
-                const Vec8 query = load<Vec8>(queries + head * size + d);
-                UNROLLED for (int i = 0; i < 8; i++) sums[i] += query * load<Vec8>(keys[i] + d);
-            }
-            const Vec8 low =
-                _mm256_hadd_ps(_mm256_hadd_ps(sums[0], sums[1]), _mm256_hadd_ps(sums[2], sums[3]));
-            const Vec8 high =
-                _mm256_hadd_ps(_mm256_hadd_ps(sums[4], sums[5]), _mm256_hadd_ps(sums[6], sums[7]));
-            store(scores + head * stride + first,
-                  _mm256_permute2f128_ps(low, high, 0x20) + _mm256_permute2f128_ps(low, high, 0x31));
-        }
-    }
-}
-
-// Leaves the exponentials, and gives their sum.
-float soften(float* scores, long count, float scale) {
-    store(scores + count, all<Vec8>(-__builtin_inff()));
-    Vec8 tops = load<Vec8>(scores), sums{};
-    for (long i = 8; i < count; i += 8) tops = most(tops, load<Vec8>(scores + i));
-    const float top = largest(tops);
-    for (long i = 0; i < count; i += 8) {
-        const Vec8 share = exponential((load<Vec8>(scores + i) - top) * scale);
-        store(scores + i, share);
-        sums += share;
-    }
-    return total(sums);
-}
-
-template <int VECTORS, class Number>
-INLINE long mix(const float* shares, const Number* values, long count, long size, long d, float* out) {
-    for (; d + 8 * VECTORS <= size; d += 8 * VECTORS) {
-        Tile<1, VECTORS, Vec8> tile;
-        for (long k = 0; k < count; k++)
-            tile.each([&](int, int v, Vec8& sum)
-                          INLINED { sum += shares[k] * load<Vec8>(values + k * size + d + 8 * v); });
-        tile.each([&](int, int v, Vec8& sum) { store(out + d + 8 * v, load<Vec8>(out + d + 8 * v) + sum); });
-    }
-    return d;
-}
-
-template <class Number>
-void add_values(const float* shares, long stride, long heads, long size, Run<Number> run, float* out) {
-    // So few at a time that all heads find them in the first-level cache.
-    for (long first = 0; first < run.count; first += 32)
-        for (long head = 0; head < heads; head++) {
-            const float* own = shares + head * stride + first;
-            const Number* values = run.values + first * size;
-            const long count = least(32L, run.count - first);
-            const long done = mix<8>(own, values, count, size, 0, out + head * size);
-            mix<1>(own, values, count, size, done, out + head * size);
-        }
-}
-
 struct Lanes {
     Vec* at;
     long features;
@@ -166,12 +98,7 @@ template <class Number> void attend(const Step<Number>& step, long layer, long r
         const float* lane = queries.of(row, (key_head * heads + head) * size);
         take_head(step, lane, block.query_norm, row, block.rotates, query + head * size);
     }
-    score(query, heads, size, before, scores, stride);
-    score(query, heads, size, after, scores + of_prompt, stride);
-    for (long head = 0; head < heads; head++) sums[head] = soften(scores + head * stride, seen, block.scale);
-    memset(mixed, 0, 4 * heads * size);
-    add_values(scores, stride, heads, size, before, mixed);
-    add_values(scores + of_prompt, stride, heads, size, after, mixed);
+    attend_runs(Heads{query, mixed, sums, scores, size, stride, block.scale}, heads, before, after);
     // The result takes the queries' place.
     for (long head = 0; head < heads; head++) {
         float *lane = queries.of(row, (key_head * heads + head) * size), factor = 1 / sums[head];
@@ -181,7 +108,7 @@ template <class Number> void attend(const Step<Number>& step, long layer, long r
 
 template <class Number> Share project_share(const Projection<Number>& layer, const Projection<Number>& next,
                                             const Vec* in, long vectors, Vec* out, bool adds = false) {
-    const Share share(layer.outputs, OUTPUT_BLOCK), of_next(next.outputs, OUTPUT_BLOCK);
+    const Share share(layer.outputs, OUTPUT_UNIT<Number>), of_next(next.outputs, OUTPUT_UNIT<Number>);
     project(layer, share.first, share.last, in, vectors, out + share.first, layer.outputs, adds,
             next.weight + of_next.first * next.inputs);
     return share;

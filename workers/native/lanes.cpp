@@ -1,5 +1,7 @@
 #include "lanes.h"
 
+#include "tiles.h"
+
 namespace {
 
 // A tile's rows, for so many vectors. AVX-512 has twice the registers.
@@ -50,6 +52,45 @@ template <int ROWS, int VECTORS, class Number> void project_block(const Projecti
         if (first < last) project_block<1, VECTORS>(layer, first, last, in, out, stride, adds, fetch);
 }
 
+// Rows of the weight are a left factor as they lie, and lanes a right one.
+template <int VECTORS, class Number> INLINE void project_tiles(const Projection<Number>& layer, long first,
+                                                               const Vec* in, Vec* out, long stride,
+                                                               bool adds, Fetch& fetch) {
+    const long depth = depth_of(layer), stretch = 4 * depth * TILED_OUTPUT_BLOCK / STRETCHES;
+    const float* weights = (const float*)layer.weight + first * depth;
+    TileSums<VECTORS> sums;
+    for (long k = 0; k < depth; k += TILE) {
+        for (long line = 0; line < fetch.pace; line++, fetch.next += 64)
+            UNROLLED for (long i = 0; i < STRETCHES; i++) __builtin_prefetch(fetch.next + i * stretch, 0, 2);
+        sums.template add<true, false>({weights + k, TILE * depth, depth},
+                                       {(const float*)(in + k), depth * WIDTH, WIDTH});
+    }
+    Vec found[TILED_OUTPUT_BLOCK][VECTORS];
+    sums.put((float*)found, VECTORS * WIDTH);
+    for (long v = 0; v < VECTORS; v++)
+        for (long r = 0; r < TILED_OUTPUT_BLOCK; r++) {
+            const Vec value = layer.bias ? found[r][v] + float(layer.bias[first + r]) : found[r][v];
+            out[v * stride + r] = adds ? out[v * stride + r] + value : value;
+        }
+}
+
+// Gives the first output that it leaves to the vectors.
+template <class Number> long project_by_tiles(const Projection<Number>& layer, long first, long last,
+                                              const Vec* in, long vectors, Vec* out, long stride, bool adds,
+                                              const Number* next_weights) {
+    const long depth = depth_of(layer);
+    if (depth % TILE) return first;
+    const UsingTiles tiles;
+    for (long end; (end = first + TILED_OUTPUT_BLOCK) <= last; first = end, out += TILED_OUTPUT_BLOCK) {
+        Fetch fetch{(const char*)(end < last ? layer.weight + end * layer.inputs : next_weights),
+                    parts(TILED_OUTPUT_BLOCK / STRETCHES, parts(vectors, 2))};
+        for (long v = 0; v < vectors; v += 2)
+            v + 1 < vectors ? project_tiles<2>(layer, first, in + v * depth, out + v * stride, stride, adds, fetch)
+                            : project_tiles<1>(layer, first, in + v * depth, out + v * stride, stride, adds, fetch);
+    }
+    return first;
+}
+
 }  // namespace
 
 void into_lanes(const float* rows, long count, long features, Vec* lanes) {
@@ -69,7 +110,10 @@ template <class Number> void project(const Projection<Number>& layer, long first
                                      long vectors, Vec* out, long stride, bool adds,
                                      const Number* next_weights) {
     const long tiles = WIDTH == 16 || vectors == 1 ? OUTPUT_BLOCK / 8 * most(vectors / 2, 1L) : 2 * vectors;
-    for (long start = first; start < last; start += OUTPUT_BLOCK) {
+    long start = first;
+    if constexpr (TAKES_TILES<Number>)
+        start = project_by_tiles(layer, first, last, in, vectors, out, stride, adds, next_weights);
+    for (; start < last; start += OUTPUT_BLOCK) {
         const long end = least(start + OUTPUT_BLOCK, last);
         Fetch fetch{(const char*)(end < last ? layer.weight + end * layer.inputs : next_weights),
                     parts(4 * OUTPUT_BLOCK, tiles)};
@@ -95,13 +139,13 @@ template <class Number> static void few_rows_linear(const Number* in, const Numb
                                                     long outputs, long threads) {
     if (!rows) return;
     const Projection<Number> layer{weight, bias, inputs, outputs};
-    const long vectors = parts(rows, WIDTH), span = 8 * OUTPUT_BLOCK;
+    const long vectors = parts(rows, WIDTH), span = 8 * OUTPUT_UNIT<Number>;
     Scratch<Vec> lanes(vectors * depth_of(layer));
     into_lanes((const float*)in, rows, depth_of(layer), lanes);
 #pragma omp parallel num_threads(threads)
     {
         Scratch<Vec> found(vectors * span);
-        const Share share(outputs, OUTPUT_BLOCK);
+        const Share share(outputs, OUTPUT_UNIT<Number>);
         for (long first = share.first; first < share.last; first += span) {
             const long last = least(first + span, share.last);
             project(layer, first, last, lanes, vectors, found, span, false, weight + last * inputs);

@@ -9,8 +9,10 @@ template <class Number> struct Projection {
     long inputs, outputs;
 };
 
-// Weights are taken this many outputs at a time.
-constexpr long OUTPUT_BLOCK = 24;
+// Weights are taken this many outputs at a time, by vectors and by AMX's tiles.
+constexpr long OUTPUT_BLOCK = 24, TILED_OUTPUT_BLOCK = 32;
+// A share of the outputs starts at a multiple of this, so that each has the same kernel on any threads.
+template <class Number> constexpr long OUTPUT_UNIT = TAKES_TILES<Number> ? TILED_OUTPUT_BLOCK : OUTPUT_BLOCK;
 
 void into_lanes(const float* rows, long count, long features, Vec* lanes);
 void out_of_lanes(const Vec* lanes, long stride, long features, float* rows, long count, long row);
@@ -26,7 +28,6 @@ template <class Number> void project(const Projection<Number>& layer, long first
 // `in`.
 template <class Number> INLINE const Vec* as_input(const Vec* in, long count, Vec* room) {
     if (!IS_BFLOAT<Number>) return in;
-    for (long i = 0; i < count; i += 2)
-        room[i / 2] = (Vec)(rounded_bits(in[i]) >> 16 | (rounded_bits(in[i + 1]) & 0xffff0000));
+    for (long i = 0; i < count; i += 2) room[i / 2] = paired(in[i], in[i + 1]);
     return room;
 }

@@ -7,7 +7,8 @@ import shlex
 import shutil
 import subprocess
 import warnings
-from ctypes import CDLL, CFUNCTYPE, c_void_p
+from contextlib import suppress
+from ctypes import CDLL, CFUNCTYPE, c_long, c_void_p
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -19,6 +20,7 @@ from torch import Tensor
 from workers.errors import WorkerError
 
 SWITCH = "COHORT_CPU_KERNELS"
+DTYPES = (torch.float32, torch.bfloat16)
 # Longer than any sequence, and within 32 bits.
 NO_WINDOW = 2**30
 _SOURCES = Path(__file__).parent
@@ -26,6 +28,7 @@ _SOURCES = Path(__file__).parent
 _FLAGS = "-std=c++17 -O2 -mtune=haswell -ffp-contract=fast -fno-math-errno -fopenmp -fPIC -shared"
 # By torch's name for the instructions that it may use here.
 _TARGETS = {"AVX2": "-mavx2 -mfma -DWIDTH=8", "AVX512": "-mavx512f -mavx512dq -mavx512vl -mfma -DWIDTH=16"}
+_SLOWER = "runs on torch's slower CPU kernels, not Cohort's"
 
 
 class _Unavailable(Exception):
@@ -36,6 +39,9 @@ class _Unavailable(Exception):
 class Kernels:
     library: CDLL | None
     why_missing: str = ""
+    serves_bfloat16: bool = True
+    # Whether bfloat16 products run on AMX.
+    has_tiles: bool = False
 
 
 @cache
@@ -46,12 +52,20 @@ def kernels() -> Kernels:
         return Kernels(None, f"{SWITCH}=0")
     if platform.system() != "Linux" or not (target := _TARGETS.get(torch.backends.cpu.get_cpu_capability())):
         return Kernels(None, "they need Linux and AVX2")
+    extensions = bfloat16_extensions(target)
     try:
-        return Kernels(load(with_bfloat16(target)))
+        return Kernels(load(f"{target} {extensions}"), has_tiles="HAS_TILES" in extensions)
     except _Unavailable as error:
-        # The plan speaks only of the driver's machine.
-        warnings.warn(f"This process runs on torch's slower CPU kernels, not Cohort's: {error}", stacklevel=1)
-        return Kernels(None, str(error))
+        reason = str(error)
+    # An old assembler lacks only the newer instructions.
+    if extensions:
+        with suppress(_Unavailable):
+            plain = Kernels(load(target), reason, serves_bfloat16=False)
+            warnings.warn(f"In bfloat16, this process {_SLOWER}: {reason}", stacklevel=1)
+            return plain
+    # The plan speaks only of the driver's machine.
+    warnings.warn(f"This process {_SLOWER}: {reason}", stacklevel=1)
+    return Kernels(None, reason)
 
 
 @cache
@@ -60,18 +74,29 @@ def _cpu_flags() -> frozenset[str]:
     return frozenset(description.read_text().split() if description.exists() else ())
 
 
-def with_bfloat16(target: str) -> str:
-    return f"{target} -DHAS_BFLOAT16" if "avx512" in target and "avx512_bf16" in _cpu_flags() else target
+def bfloat16_extensions(target: str) -> str:
+    """The flags for this processor's instructions in that precision."""
+    if "avx512" not in target or "avx512_bf16" not in _cpu_flags():
+        return ""
+    return (
+        "-DHAS_BFLOAT16 -DHAS_TILES" if "amx_bf16" in _cpu_flags() and _may_use_tiles() else "-DHAS_BFLOAT16"
+    )
 
 
-def _has_amx() -> bool:
-    return "amx_bf16" in _cpu_flags()
+def _may_use_tiles() -> bool:
+    """Linux ends a process that uses AMX without asking. Where it refuses, torch has none either."""
+    arch_prctl, request_permission, tile_data = 158, 0x1023, 18
+    return CDLL(None).syscall(*map(c_long, (arch_prctl, request_permission, tile_data))) == 0
 
 
 def serves_dtype(dtype: torch.dtype) -> bool:
-    """torch's bfloat16 kernels use AMX, which has many times the rate of the vectors that these use."""
-    is_ours = dtype == torch.float32 or (dtype == torch.bfloat16 and not _has_amx())
-    return is_ours and kernels().library is not None
+    if dtype not in DTYPES or kernels().library is None:
+        return False
+    return dtype == torch.float32 or kernels().serves_bfloat16
+
+
+def takes_tiles(dtype: torch.dtype) -> bool:
+    return dtype == torch.bfloat16 and kernels().has_tiles
 
 
 def serves(*tensors: Tensor) -> bool:
@@ -115,7 +140,7 @@ def call_for(dtype: torch.dtype, name: str, *arguments: int | None) -> None:
 
 
 def load(target: str) -> CDLL:
-    flags = [*_FLAGS.split(), *target.split()]
+    flags = [*_FLAGS.split(), *shlex.split(target)]
     sources = sorted([*_SOURCES.glob("*.cpp"), *_SOURCES.glob("*.h")])
     # Nodes that share a home folder may differ in their C library.
     described = [*flags, *platform.libc_ver(), *(source.read_text() for source in sources)]
@@ -153,6 +178,6 @@ def _compile(flags: list[str], file: Path) -> Path:
         raise _Unavailable(f"there is no C++ compiler {compiler}; install g++, or name one in CXX") from None
     if done.returncode:
         lines = done.stderr.splitlines() or [f"status {done.returncode}"]
-        cause = next((line for line in lines if "error" in line), lines[-1])
+        cause = next((line for line in lines if "error" in line.lower()), lines[-1])
         raise _Unavailable(f"{compiler} cannot build them: {cause[-200:]}")
     return file

@@ -184,4 +184,11 @@ template <class Number> void product(const Number* left_at, long left_across, lo
 
 }  // namespace
 
+#ifdef HAS_TILES
+// tile_product.cpp has the other.
+extern "C" {
+void* product_float32 = (void*)product<float>;
+}
+#else
 FOR_BOTH_TYPES(product)
+#endif

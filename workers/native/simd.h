@@ -42,6 +42,11 @@ struct Bfloat {
 };
 
 template <class Number> constexpr bool IS_BFLOAT = sizeof(Number) == 2;
+#ifdef HAS_TILES
+template <class Number> constexpr bool TAKES_TILES = IS_BFLOAT<Number>;
+#else
+template <class Number> constexpr bool TAKES_TILES = false;
+#endif
 
 template <class T> struct Bits {
     typedef unsigned Wide __attribute__((vector_size(sizeof(T))));
@@ -67,6 +72,17 @@ template <class T = Vec> INLINE T load(const Bfloat* from) {
 
 template <class T> INLINE void store(Bfloat* to, T value) {
     store((float*)to, __builtin_convertvector(rounded_bits(value) >> 16, typename Bits<T>::Narrow));
+}
+
+// Two vectors as one of terms, with `low` first in each.
+INLINE Vec paired(Vec low, Vec high) {
+#ifdef HAS_BFLOAT16
+    const Bits<Vec>::Wide order = Bits<Vec>::Wide{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x10001 + 0x100000;
+    asm("vcvtne2ps2bf16 %0, %1, %0\n\tvpermw %0, %2, %0" : "+&v"(low) : "v"(high), "v"(order));
+    return low;
+#else
+    return (Vec)(rounded_bits(low) >> 16 | (rounded_bits(high) & 0xffff0000));
+#endif
 }
 
 // Gives `call_for` in library.py a kernel's address for each type of number.
