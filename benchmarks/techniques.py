@@ -84,7 +84,8 @@ def _torchs_products() -> Iterator[None]:
 def _gradients_by_autograd() -> Iterator[None]:
     with (
         replaced("workers.head.gradient_in_place", lambda _: None),
-        replaced("workers.vocabulary.gradient_in_place", lambda _: None),
+        replaced("workers.matmul.gradient_in_place", lambda _: None),
+        replaced("workers.gradients.gradient_in_place", lambda _: None),
     ):
         yield
 
@@ -124,13 +125,13 @@ TECHNIQUES = {
         lambda: replaced("workers.rollout.decoder.choose_tokens", _multinomial),
     ),
     "attention": Technique("Attention without a mask", "kernel", _MODEL, _masked_attention),
-    "in-place": Technique("Vocabulary's gradient in place", "kernel", ("passes",), _gradients_by_autograd),
+    "in-place": Technique("Gradients added in place", "kernel", ("passes",), _gradients_by_autograd),
     "native": Technique(
         "All of Cohort's C++ kernels", "other", _MODEL,
         lambda: replaced("workers.native.library.kernels", lambda: Kernels(None)),
     ),
     "fused": Technique(
-        "Fused norm and MLP", "kernel", _MODEL,
+        "Fused norm, MLP and rotation", "kernel", _MODEL,
         lambda: replaced("workers.policy.use_fused_layers", lambda _: None), at_load=True,
     ),
     "malloc": Technique(

@@ -10,6 +10,7 @@ from torch.nn.functional import rms_norm, silu
 from workers.matmul import FastLinear, linear, linear_gradients
 from workers.native import rows as native
 from workers.native.library import serves
+from workers.rotary import use_fused_rotation
 
 # Families whose classes compute exactly the formulas below. Each is compared with plain transformers.
 _FAMILIES = "Granite Llama Mistral Olmoe Qwen2 Qwen3 Qwen3Moe SmolLM3"
@@ -18,6 +19,7 @@ _MLPS = {f"{name}MLP" for name in f"{_FAMILIES} Cohere Olmo2 Qwen3VLText".split(
 
 
 def use_fused_layers(model: nn.Module) -> None:
+    use_fused_rotation(model)
     for module in model.modules():
         if type(module).__name__ in _NORMS:
             module.forward = MethodType(_norm, module)

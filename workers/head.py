@@ -9,10 +9,10 @@ from torch import Tensor
 
 from workers.compiling import as_one_kernel
 from workers.families import LogitTransform
+from workers.gradients import gradient_in_place
 from workers.matmul import add_matmul, linear, matmul
 from workers.native import logits as native
 from workers.native.library import serves
-from workers.vocabulary import gradient_in_place
 
 # A CPU takes so many logits through all their steps at a time, so that they stay in its cache.
 _CPU_TILE = 2**18

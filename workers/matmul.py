@@ -1,6 +1,6 @@
 """The fastest matrix kernel for this CPU.
 
-Our own kernels come first for few rows, and in bfloat16 unless the CPU has AMX. For many rows in float32,
+Our own kernels come first for few rows, and in bfloat16. For many rows in float32,
 MKL is torch's default and the best on Intel, while on AMD it comes after ours and oneDNN. The operators that
 reach oneDNN are private, so their presence is checked. The choice follows from the processor and not from a
 timing, so that runs repeat.
@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from workers.gradients import gradient_in_place
 from workers.native import library as native
 from workers.native.products import few_rows_linear, fits_in_lanes, product
 
@@ -124,20 +125,29 @@ def add_matmul(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
     """Add `left @ right` to `total`, in float32, with no copy of that size where the kernel allows."""
     if _takes_own_product(left, right):
         return product(left, right, into=total)
+    if right.dtype == total.dtype and not (_avoids_mkl(right) and _has_avx512()):
+        return total.addmm_(left, right)
     return total.add_(matmul(left, right))
 
 
 def linear_gradients(
     grad: Tensor, inputs: Tensor, weight: Tensor, wanted: Sequence[bool]
 ) -> tuple[Any, Tensor | None, Tensor | None]:
-    """For the inputs, the weight and the bias."""
+    """For the inputs, the weight and the bias. The weight's is None if it was added in place."""
     for_inputs, for_weight, for_bias = wanted
     grad = grad.reshape(-1, grad.shape[-1])
     return (
         matmul(grad, weight).view(*inputs.shape[:-1], weight.shape[1]) if for_inputs else None,
-        matmul(grad.T, inputs.reshape(-1, inputs.shape[-1])) if for_weight else None,
+        _weight_gradient(grad, inputs.reshape(-1, inputs.shape[-1]), weight) if for_weight else None,
         grad.sum(0) if for_bias else None,
     )
+
+
+def _weight_gradient(grad: Tensor, inputs: Tensor, weight: Tensor) -> Tensor | None:
+    if torch.compiler.is_compiling() or (total := gradient_in_place(weight)) is None:
+        return matmul(grad.T, inputs)
+    add_matmul(total, grad.T, inputs)
+    return None
 
 
 class _Linear(torch.autograd.Function):

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from workers.gradients import sum_gradient_in
 from workers.native.library import serves
 from workers.native.rows import add_to_floats
 
@@ -43,6 +44,7 @@ class Optimizer:
                 if weight.requires_grad:
                     master = nn.Parameter(original)
                     self._working_copies.append((weight, master))
+                    sum_gradient_in(master, weight)
                     weight.register_post_accumulate_grad_hook(partial(_move_gradient, master))
             self.masters.append(master)
         self._trained = [master for master in self.masters if master.requires_grad]
@@ -113,9 +115,13 @@ def _norm(gradients: list[Tensor]) -> float:
 
 
 def _move_gradient(master: nn.Parameter, weight: Tensor) -> None:
-    assert weight.grad is not None
+    if weight.grad is None:
+        # It was added in place.
+        return
     if master.grad is None:
         master.grad = weight.grad.to(master.dtype)
+    elif weight.grad.is_sparse:
+        master.grad += weight.grad.to(master.dtype)
     elif master.dtype == torch.float32 and serves(weight.grad) and master.grad.is_contiguous():
         add_to_floats(master.grad, weight.grad)
     else:

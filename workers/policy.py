@@ -18,6 +18,7 @@ from workers.attention import Attention, PackedAttention, install_attention
 from workers.errors import WorkerError
 from workers.families import VISION_PARTS, logit_transform, model_class, plain_path_reason
 from workers.fused import use_fused_layers
+from workers.gradients import add_embedding_gradient_in_place
 from workers.head import HeadSettings, finish_logits, score_hidden, score_logits
 from workers.images import ImageSettings
 from workers.loading import load_config, load_model
@@ -28,7 +29,6 @@ from workers.ranks import Ranks
 from workers.records import Encoded, Group, Image, TokenScores
 from workers.sequence import SequenceSplit
 from workers.vision import Feed, Vision, tower_of
-from workers.vocabulary import add_embedding_gradient_in_place
 
 
 class Policy(nn.Module):

@@ -14,6 +14,7 @@ from trainer.algorithms.aggregation import Mode, Totals
 from trainer.algorithms.objective import Objective
 from trainer.algorithms.policy_losses import Clipping
 from workers.actor import Actor
+from workers.gradients import _MASTER
 from workers.head import HeadSettings
 from workers.optimizer import Optimizer, OptimizerSettings
 from workers.packing import Budget
@@ -162,6 +163,28 @@ def test_l5_a_non_finite_gradient_leaves_weights_and_optimizer_untouched(model_f
             actor.backward(current, loss_for(POLICY_ONLY, current))
             assert math.isfinite(actor.optimizer.step(0.01)) == (current is batch)
     assert torch.equal(flat(hit.policy.parameters()), flat(spared.policy.parameters()))
+
+
+@pytest.mark.parametrize("family", ["llama", "llama-tied-biased"])
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.usefixtures("with_and_without_our_kernels")
+def test_bfloat16_passes_add_to_the_masters_gradient_in_place(model_folder, family, checkpointing):
+    folder = model_folder(family)
+    batch, gradients, handed_on = training_batch(folder), [], []
+    for in_place in (True, False):
+        actor = make_actor(folder, Budget(sequences=2), compute=torch.bfloat16)
+        if checkpointing:
+            actor.policy.enable_gradient_checkpointing()
+        for weight in () if in_place else actor.policy.parameters():
+            vars(weight).pop(_MASTER)
+        handed_on.append([])
+        actor.policy.model.model.layers[0].mlp.down_proj.weight.register_hook(handed_on[-1].append)
+        actor.backward(batch, loss_for(POLICY_ONLY, batch))
+        gradients.append([master.grad for master in actor.optimizer.masters])
+    assert checkpointing or not any(grad is not None for grad in handed_on[0])
+    assert sum(grad is not None for grad in handed_on[1]) == 5
+    for own, by_autograd in zip(*gradients, strict=True):
+        assert relative_error(own, by_autograd) < 2**-7
 
 
 def test_bfloat16_compute_keeps_small_updates_in_float32(model_folder, tmp_path, device):

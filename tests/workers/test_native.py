@@ -6,6 +6,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 from torch.nn.functional import linear, rms_norm, silu
+from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from tests.obvious import plain_model, relative_error
 from tests.tiny import save_tiny_model
@@ -70,6 +71,18 @@ def test_the_norm_and_its_gradients(size):
     output, factor = rows.normed(hidden, weight, 0.1)
     torch.testing.assert_close(output, expected)
     torch.testing.assert_close(rows.norm_gradients(grad, hidden, weight, factor), backward(grad))
+
+
+@pytest.mark.parametrize("size", [2, 10, 64, 72])
+def test_the_rotation_and_its_gradient(size):
+    (states, grad), (cosines, sines) = torch.randn(2, 2, 11, 3, size), torch.randn(2, 2, 11, size)
+    expected, backward = torch.func.vjp(
+        lambda own: apply_rotary_pos_emb(own, own, cosines, sines, 2)[0], states
+    )
+    torch.testing.assert_close(rows.rotated(states, cosines, sines, backward=False), expected)
+    torch.testing.assert_close(rows.rotated(grad, cosines, sines, backward=True), *backward(grad))
+    with pytest.raises(ValueError, match="cannot rotate"):
+        rows.rotated(states, cosines[:1], sines[:1], backward=False)
 
 
 def test_the_gate_and_its_gradients_over_the_whole_range():

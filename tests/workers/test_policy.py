@@ -1,5 +1,7 @@
 """The shared prompt and the chunked head give what plain transformers gives for one sequence at a time."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 from peft import inject_adapter_in_model
@@ -7,11 +9,12 @@ from transformers import AutoModelForSequenceClassification
 
 from tests.obvious import flat, flat_gradient, plain_model, plain_scores, random_groups, relative_error
 from tests.tiny import FAMILIES, PAD, SHARING_FAMILIES, VOCABULARY, save_tiny_model
-from workers import lora, matmul
+from workers import lora, matmul, rotary
 from workers.errors import WorkerError
 from workers.families import SHARED_PROMPT_MODEL_TYPES
 from workers.head import HeadSettings
 from workers.loading import load_config, load_tokenizer
+from workers.native import library
 from workers.packing import Budget
 from workers.policy import Policy, pack_of
 
@@ -71,6 +74,18 @@ def test_bfloat16_is_as_close_to_float32_as_plain_transformers_is(model_folder, 
     fast = ours(Policy.load(folder, torch.bfloat16, device, False), groups)
     for actual, rounded, expected in zip(fast, plain, exact, strict=True):
         assert relative_error(actual, expected) < 1.5 * relative_error(rounded, expected)
+
+
+@pytest.mark.parametrize("family", SHARING_FAMILIES)
+def test_a_listed_family_rotates_in_our_kernel_and_plain_models_do_not(model_folder, monkeypatch, family):
+    monkeypatch.setattr(rotary, "rotated", kernel := Mock(wraps=rotary.rotated))
+    policy, groups = Policy.load(model_folder(family), torch.float32, CPU, False), random_groups(SHAPES)
+    policy.score(groups, Budget(), HEAD)
+    is_listed = any(type(module).__name__ in rotary._ATTENTIONS for module in policy.modules())
+    assert kernel.called == (is_listed and library.serves_dtype(torch.float32))
+    kernel.reset_mock()
+    theirs(plain_model(model_folder(family)), groups)
+    assert not kernel.called
 
 
 def test_every_sharing_model_type_is_compared():

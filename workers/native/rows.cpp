@@ -67,6 +67,25 @@ template <class Number> void gate_backward(const Number* grad, const Number* gat
     }
 }
 
+// The states are [tokens][heads][size], and the angles [tokens][size]. `backward` gives the gradient.
+template <class Number> void rotate(const Number* in, const Number* cosines, const Number* sines, Number* out,
+                                    long tokens, long heads, long size, long backward, long threads) {
+    const long half = size / 2;
+#pragma omp parallel for num_threads(threads)
+    for (long token = 0; token < tokens; token++)
+        each_span(0, half, [&](Span s) INLINED {
+            const Number *cosine = cosines + token * size, *sine = sines + token * size;
+            const Vec keep_low = s.of(cosine), keep_high = s.of(cosine + half);
+            const Vec to_low = backward ? s.of(sine + half) : -s.of(sine),
+                      to_high = backward ? -s.of(sine) : s.of(sine + half);
+            for (long at = token * heads * size; at < (token + 1) * heads * size; at += size) {
+                const Vec low = s.of(in + at), high = s.of(in + at + half);
+                s.put(out + at, low * keep_low + high * to_low);
+                s.put(out + at + half, high * keep_high + low * to_high);
+            }
+        });
+}
+
 template <class Number> void add_to_floats(float* sums, const Number* terms, long count, long threads) {
 #pragma omp parallel num_threads(threads)
     {
@@ -81,4 +100,5 @@ FOR_BOTH_TYPES(norm_forward)
 FOR_BOTH_TYPES(norm_backward)
 FOR_BOTH_TYPES(gate_forward)
 FOR_BOTH_TYPES(gate_backward)
+FOR_BOTH_TYPES(rotate)
 FOR_BOTH_TYPES(add_to_floats)

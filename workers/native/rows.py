@@ -52,6 +52,17 @@ def gate_gradients(
     return of_gate, of_up, output
 
 
+def rotated(states: Tensor, cosines: Tensor, sines: Tensor, *, backward: bool) -> Tensor:
+    """[..., heads, size] by angles of [..., size], which pair each half of a head with the other."""
+    (*tokens, heads, size), (cosines, sines) = states.shape, _alike(cosines, sines)
+    if cosines.shape != (*tokens, size) or cosines.dtype != states.dtype or size % 2:
+        raise ValueError(f"Angles of {tuple(cosines.shape)} cannot rotate {tuple(states.shape)}")
+    states, output = states.contiguous(), states.new_empty(states.shape)
+    sizes = (cosines.shape[:-1].numel(), heads, size, backward, torch.get_num_threads())
+    call_for(states.dtype, "rotate", *map(address, (states, cosines, sines, output)), *sizes)
+    return output
+
+
 def add_to_floats(total: Tensor, terms: Tensor) -> None:
     """torch would first make a float32 copy of the terms."""
     if total.shape != terms.shape or total.dtype != torch.float32:

@@ -1,0 +1,60 @@
+"""Rotary positions in one trip through memory, where transformers takes five, and more for their gradient."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from workers.native.library import serves
+from workers.native.rows import rotated
+
+# Their function of this name computes exactly what the kernel does. Each is compared with plain transformers.
+_FAMILIES = "Granite Llama Mistral Mixtral Olmoe Qwen2 Qwen3 Qwen3Moe SmolLM3"
+_ATTENTIONS = {f"{name}Attention" for name in _FAMILIES.split()}
+_FUNCTION = "apply_rotary_pos_emb"
+
+
+def use_fused_rotation(model: nn.Module) -> None:
+    for module in model.modules():
+        if type(module).__name__ in _ATTENTIONS and _FUNCTION in type(module).forward.__code__.co_names:
+            module.forward = MethodType(_attention, module)
+
+
+def _attention(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    forward = type(module).forward
+    return (forward if torch.compiler.is_compiling() else _with_our_rotation(forward))(
+        module, *args, **kwargs
+    )
+
+
+@cache
+def _with_our_rotation(forward: FunctionType) -> Callable[..., Any]:
+    """A copy, so that the other models in this process keep transformers' own."""
+    names = forward.__globals__ | {_FUNCTION: partial(_rotate, forward.__globals__[_FUNCTION])}
+    copy = FunctionType(forward.__code__, names, None, forward.__defaults__, forward.__closure__)
+    copy.__kwdefaults__ = forward.__kwdefaults__
+    return copy
+
+
+def _rotate(
+    theirs: Callable[..., tuple[Tensor, Tensor]], query: Tensor, key: Tensor, cosines: Tensor, sines: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Twice [1, heads, tokens, size], and twice [1, tokens, size]."""
+    if not serves(query, key, cosines, sines):
+        return theirs(query, key, cosines, sines)
+    return _Rotation.apply(query, cosines, sines), _Rotation.apply(key, cosines, sines)
+
+
+class _Rotation(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, states: Tensor, cosines: Tensor, sines: Tensor) -> Tensor:
+        ctx.save_for_backward(cosines, sines)
+        return rotated(states.transpose(1, 2), cosines, sines, backward=False).transpose(1, 2)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        cosines, sines = ctx.saved_tensors
+        return rotated(grad.transpose(1, 2), cosines, sines, backward=True).transpose(1, 2), None, None
