@@ -100,12 +100,14 @@ class _Gated(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(gate, up, weight)
+        # Checkpointing gives back another tensor, which does not know the gradient.
+        ctx.weight = weight
         product = _gated(gate, up)
         return product if weight is None else linear(product, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        gate, up, weight = ctx.saved_tensors
+        (gate, up, _), weight = ctx.saved_tensors, ctx.weight
         if weight is None:
             return *_gate_gradients(grad, gate, up, False)[:2], None, None
         for_weight, for_bias = ctx.needs_input_grad[2:]

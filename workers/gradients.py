@@ -2,6 +2,7 @@
 
 Autograd would make up to three more tensors of that size in each pass, and go through memory again to add
 them. For each of the vocabulary's the heap also grows although it has room, in smaller pieces.
+Once a model has gradients, `torch.autograd.grad` would therefore change them.
 """
 
 import torch
@@ -17,7 +18,8 @@ def sum_gradient_in(master: nn.Parameter, working_copy: nn.Parameter) -> None:
 def gradient_in_place(weight: Tensor) -> Tensor | None:
     """A working copy has its master's. None before there is one, and for FSDP, which takes it away."""
     owner = getattr(weight, _MASTER, weight)
-    return owner.grad if weight.is_cpu and owner.is_leaf and owner.dtype == torch.float32 else None
+    fits = weight.is_cpu and owner.is_leaf and owner.dtype == torch.float32 and owner.is_contiguous()
+    return owner.grad if fits else None
 
 
 def add_embedding_gradient_in_place(embedding: nn.Module) -> None:

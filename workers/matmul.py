@@ -157,12 +157,13 @@ class _Linear(torch.autograd.Function):
         ctx.save_for_backward(
             inputs if ctx.needs_input_grad[1] else inputs.new_empty(*inputs.shape[:-1], 0), weight
         )
+        # Checkpointing gives back another tensor, which does not know the gradient.
+        ctx.weight = weight
         return linear(inputs, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-        inputs, weight = ctx.saved_tensors
-        return linear_gradients(grad, inputs, weight, ctx.needs_input_grad)
+        return linear_gradients(grad, ctx.saved_tensors[0], ctx.weight, ctx.needs_input_grad)
 
 
 def add_low_rank(output: Tensor, inputs: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:

@@ -181,10 +181,23 @@ def test_bfloat16_passes_add_to_the_masters_gradient_in_place(model_folder, fami
         actor.policy.model.model.layers[0].mlp.down_proj.weight.register_hook(handed_on[-1].append)
         actor.backward(batch, loss_for(POLICY_ONLY, batch))
         gradients.append([master.grad for master in actor.optimizer.masters])
-    assert checkpointing or not any(grad is not None for grad in handed_on[0])
+    assert not any(grad is not None for grad in handed_on[0])
     assert sum(grad is not None for grad in handed_on[1]) == 5
     for own, by_autograd in zip(*gradients, strict=True):
         assert relative_error(own, by_autograd) < 2**-7
+
+
+def test_weights_that_were_stored_transposed_get_the_same_gradient(model_folder):
+    folder, gradients = model_folder(), []
+    batch = training_batch(folder)
+    for is_transposed in (False, True):
+        policy = Policy.load(folder, torch.float32, torch.device("cpu"), False)
+        for weight in policy.parameters() if is_transposed else ():
+            weight.data = weight.data.t().contiguous().t()
+        actor = Actor(policy, Optimizer(policy, SETTINGS, torch.bfloat16), Budget(sequences=2), HEAD)
+        actor.backward(batch, loss_for(POLICY_ONLY, batch))
+        gradients.append(flat_gradient(actor.optimizer.masters))
+    assert relative_error(*gradients) < 2**-7
 
 
 def test_bfloat16_compute_keeps_small_updates_in_float32(model_folder, tmp_path, device):

@@ -81,7 +81,14 @@ def test_a_listed_family_rotates_in_our_kernel_and_plain_models_do_not(model_fol
     monkeypatch.setattr(rotary, "rotated", kernel := Mock(wraps=rotary.rotated))
     policy, groups = Policy.load(model_folder(family), torch.float32, CPU, False), random_groups(SHAPES)
     policy.score(groups, Budget(), HEAD)
-    is_listed = any(type(module).__name__ in rotary._ATTENTIONS for module in policy.modules())
+    is_listed = policy.model.config.model_type not in (
+        "cohere",
+        "gemma",
+        "gemma2",
+        "gemma3_text",
+        "olmo2",
+        "phi3",
+    )
     assert kernel.called == (is_listed and library.serves_dtype(torch.float32))
     kernel.reset_mock()
     theirs(plain_model(model_folder(family)), groups)
