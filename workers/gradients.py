@@ -1,4 +1,4 @@
-"""On a CPU, the embedding, the head and the layers on our products add to their gradient where it lies.
+"""On a CPU, the embedding, the head and the linear layers add to their gradient where it lies.
 
 Autograd would make up to three more tensors of that size in each pass, and go through memory again to add
 them. For each of the vocabulary's the heap also grows although it has room, in smaller pieces.
@@ -17,6 +17,8 @@ def sum_gradient_in(master: nn.Parameter, working_copy: nn.Parameter) -> None:
 
 def gradient_in_place(weight: Tensor) -> Tensor | None:
     """A working copy has its master's. None before there is one, and for FSDP, which takes it away."""
+    if torch.compiler.is_compiling():
+        return None
     owner = getattr(weight, _MASTER, weight)
     fits = weight.is_cpu and owner.is_leaf and owner.dtype == torch.float32 and owner.is_contiguous()
     return owner.grad if fits else None

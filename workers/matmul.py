@@ -89,7 +89,7 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
         return few_rows_linear(inputs, weight, bias).to(inputs.dtype)
     if not _takes_own_product(inputs, weight):
         if not _avoids_mkl(weight):
-            return nn.functional.linear(inputs, weight, bias)
+            return nn.functional.linear(inputs, weight, bias).detach()
         return (_opaque_linear if torch.compiler.is_compiling() else onednn_linear)(inputs, weight, bias)
     rows = inputs.reshape(-1, inputs.shape[-1])
     if bias is None:
@@ -144,7 +144,7 @@ def linear_gradients(
 
 
 def _weight_gradient(grad: Tensor, inputs: Tensor, weight: Tensor) -> Tensor | None:
-    if torch.compiler.is_compiling() or (total := gradient_in_place(weight)) is None:
+    if (total := gradient_in_place(weight)) is None:
         return matmul(grad.T, inputs)
     add_matmul(total, grad.T, inputs)
     return None
@@ -204,7 +204,8 @@ class FastLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         # The same kernel with and without gradients, or a ratio would differ from 1 before any update.
         weight = self.weight
-        if not (_avoids_mkl(weight) or _takes_own_product(input, weight) or _takes_few_rows(input, weight)):
+        is_ours = _avoids_mkl(weight) or _takes_own_product(input, weight) or _takes_few_rows(input, weight)
+        if not is_ours and gradient_in_place(weight) is None:
             return super().forward(input)
         return (_Linear.apply if torch.is_grad_enabled() else linear)(input, weight, self.bias)
 

@@ -101,8 +101,8 @@ extern "C" void attention_forward(const Attention<float>* given, long threads) {
 
 // `of_keys` is zeros of [splits][keys, values][key heads][keys][padded head size], to be summed over its
 // splits.
-extern "C" void attention_backward(const Attention<float>* given, const float* grad, float* of_query, float* of_keys,
-                                   long splits, long threads) {
+extern "C" void attention_backward(const Attention<float>* given, const float* grad, float* of_query,
+                                   float* of_keys, long splits, long threads) {
     const Attention<float>& of = *given;
     const long size = of.size, padded = padded_head_size(size), half = of.key_heads * of.keys * padded;
 #pragma omp parallel num_threads(threads)

@@ -75,8 +75,8 @@ template <class Number> struct Queries {
 };
 
 // Calls back with every `splits`-th set of queries, from number `split` on.
-template <class Number, class Function>
-INLINE void each_queries(const Attention<Number>& of, long key_head, long split, long splits, Function function) {
+template <class Number, class Function> INLINE void each_queries(const Attention<Number>& of, long key_head,
+                                                                 long split, long splits, Function function) {
     long number = 0;
     for (const Segment* segment = of.segments; segment < of.segments + of.segment_count; segment++)
         for (long first = 0; first < segment->length * of.heads / of.key_heads; first += LANES)

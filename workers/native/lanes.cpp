@@ -85,8 +85,9 @@ template <class Number> long project_by_tiles(const Projection<Number>& layer, l
         Fetch fetch{(const char*)(end < last ? layer.weight + end * layer.inputs : next_weights),
                     parts(TILED_OUTPUT_BLOCK / STRETCHES, parts(vectors, 2))};
         for (long v = 0; v < vectors; v += 2)
-            v + 1 < vectors ? project_tiles<2>(layer, first, in + v * depth, out + v * stride, stride, adds, fetch)
-                            : project_tiles<1>(layer, first, in + v * depth, out + v * stride, stride, adds, fetch);
+            v + 1 < vectors
+                ? project_tiles<2>(layer, first, in + v * depth, out + v * stride, stride, adds, fetch)
+                : project_tiles<1>(layer, first, in + v * depth, out + v * stride, stride, adds, fetch);
     }
     return first;
 }

@@ -39,7 +39,8 @@ template <class T> INLINE Vec8 folded(T value) {
 // The total of each.
 template <class T> INLINE Vec8 totals(const T (&sums)[8]) {
     Vec8 pairs[4];
-    UNROLLED for (int i = 0; i < 4; i++) pairs[i] = _mm256_hadd_ps(folded(sums[2 * i]), folded(sums[2 * i + 1]));
+    UNROLLED for (int i = 0; i < 4; i++) pairs[i] =
+        _mm256_hadd_ps(folded(sums[2 * i]), folded(sums[2 * i + 1]));
     const Vec8 low = _mm256_hadd_ps(pairs[0], pairs[1]), high = _mm256_hadd_ps(pairs[2], pairs[3]);
     return _mm256_permute2f128_ps(low, high, 0x20) + _mm256_permute2f128_ps(low, high, 0x31);
 }
@@ -53,10 +54,10 @@ template <int HEADS, class T, class Number> void score(const Heads& of, Run<Numb
         const Number* keys[8];
         UNROLLED for (int i = 0; i < 8; i++) keys[i] = run.keys + least(first + i, run.count - 1) * size;
         Tile<HEADS, 8, T> tile;
-        for (long d = 0; d < size; d += sizeof(T) / 4)
-            UNROLLED for (int i = 0; i < 8; i++) {
+        for (long d = 0; d < size; d += sizeof(T) / 4) UNROLLED for (int i = 0; i < 8; i++) {
                 const T key = load<T>(keys[i] + d);
-                UNROLLED for (int h = 0; h < HEADS; h++) tile.sum[h][i] += load<T>(of.queries + h * size + d) * key;
+                UNROLLED for (int h = 0; h < HEADS; h++) tile.sum[h][i] +=
+                    load<T>(of.queries + h * size + d) * key;
             }
         UNROLLED for (int h = 0; h < HEADS; h++) store(scores + h * of.stride + first, totals(tile.sum[h]));
     }
@@ -100,7 +101,8 @@ void add_values(const Heads& of, const float* shares, Run<Number> run) {
     for (long first = 0; first < run.count; first += 32) {
         const Number* values = run.values + first * of.size;
         const long count = least(32L, run.count - first);
-        const long done = mix<HEADS, HEADS == 1 && sizeof(T) == 32 ? 8 : 4, T>(of, shares + first, values, count, 0);
+        const long done = mix < HEADS, HEADS == 1 && sizeof(T) == 32 ? 8 : 4,
+                   T > (of, shares + first, values, count, 0);
         mix<HEADS, 1, T>(of, shares + first, values, count, done);
     }
 }

@@ -77,7 +77,8 @@ template <class T> INLINE void store(Bfloat* to, T value) {
 // Two vectors as one of terms, with `low` first in each.
 INLINE Vec paired(Vec low, Vec high) {
 #ifdef HAS_BFLOAT16
-    const Bits<Vec>::Wide order = Bits<Vec>::Wide{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x10001 + 0x100000;
+    const Bits<Vec>::Wide order =
+        Bits<Vec>::Wide{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x10001 + 0x100000;
     asm("vcvtne2ps2bf16 %0, %1, %0\n\tvpermw %0, %2, %0" : "+&v"(low) : "v"(high), "v"(order));
     return low;
 #else

@@ -42,7 +42,9 @@ struct Block {
     float* packed;
 
     INLINE long steps() const { return parts(keys, PAIR); }
-    INLINE Matrix of(const Bfloat* states) const { return {states + start, queries.of.size, 1, keys, queries.of.size}; }
+    INLINE Matrix of(const Bfloat* states) const {
+        return {states + start, queries.of.size, 1, keys, queries.of.size};
+    }
 
     // out[key][lane] = states[key] . columns[.][lane]
     void meet(const Bfloat* states, const float* columns, float* out) const {
@@ -54,12 +56,14 @@ struct Block {
     void score(const float* columns, float* scores) const {
         meet(queries.of.key, columns, scores);
         queries.hide_unseen(at, keys, scores);
-        for (long i = keys * LANES; i < steps() * PAIR * LANES; i += WIDTH) store(scores + i, all(-__builtin_inff()));
+        for (long i = keys * LANES; i < steps() * PAIR * LANES; i += WIDTH)
+            store(scores + i, all(-__builtin_inff()));
     }
 
     // Two neighbouring keys' shares, into a right factor of [key][lane].
     INLINE void put_for_lanes(float* factor, long key, long lane, Vec low, Vec high) const {
-        store(factor + place_of_tile(lane / TILE, key / PAIR, steps()) + key % PAIR / 2 * TILE, paired(low, high));
+        store(factor + place_of_tile(lane / TILE, key / PAIR, steps()) + key % PAIR / 2 * TILE,
+              paired(low, high));
     }
 
     // A key's shares in two vectors of lanes, into a left factor of [key][lane].
@@ -92,8 +96,8 @@ extern "C" void tile_attention_forward(const Attention<Bfloat>* given, long thre
     const long size = of.size, padded = rounded_up(size, PANEL), splits = 2 * threads;
 #pragma omp parallel num_threads(threads)
     {
-        Scratch<> rows(LANES * size), columns(padded * LANES / 2), mixed(padded * LANES), scores(KEYS * LANES),
-            shares(KEYS * LANES / 2), packed(KEYS * padded / 2);
+        Scratch<> rows(LANES * size), columns(padded * LANES / 2), mixed(padded * LANES),
+            scores(KEYS * LANES), shares(KEYS * LANES / 2), packed(KEYS * padded / 2);
         const UsingTiles tiles;
 #pragma omp for schedule(dynamic) nowait
         for (long task = 0; task < of.key_heads * splits; task++) {
@@ -146,8 +150,10 @@ extern "C" void tile_attention_backward(const Attention<Bfloat>* given, const Bf
     const long of_states = padded * LANES / 2, of_block = KEYS * LANES / 2;
 #pragma omp parallel num_threads(threads)
     {
-        Scratch<> query_rows(of_states), query_columns(of_states), grad_rows(of_states), grad_columns(of_states);
-        Scratch<> shares(of_block), of_scores(of_block), of_scores_paired(of_block), packed(KEYS * padded / 2);
+        Scratch<> query_rows(of_states), query_columns(of_states), grad_rows(of_states),
+            grad_columns(of_states);
+        Scratch<> shares(of_block), of_scores(of_block), of_scores_paired(of_block),
+            packed(KEYS * padded / 2);
         Scratch<> room(LANES * padded), found(padded * LANES), scores(KEYS * LANES), of_shares(KEYS * LANES);
         const UsingTiles tiles;
 #pragma omp for schedule(dynamic) nowait
@@ -165,7 +171,8 @@ extern "C" void tile_attention_backward(const Attention<Bfloat>* given, const Bf
                 for (long lane = 0; lane < LANES; lane++) {
                     const long start = queries.place[lane] * size;
                     Vec along{};
-                    each_span(0, size, [&](Span s) INLINED { along += s.of(of.output + start) * s.of(grad + start); });
+                    each_span(0, size,
+                              [&](Span s) INLINED { along += s.of(of.output + start) * s.of(grad + start); });
                     means[lane] = total(along), ones[lane] = 1;
                     // A spare lane gives every key a share of zero.
                     log_sums[lane] = lane < queries.count ? of.log_sums[queries.place[lane]] : 1e30f;
@@ -181,14 +188,16 @@ extern "C" void tile_attention_backward(const Attention<Bfloat>* given, const Bf
                             UNROLLED for (int k = 0; k < 2; k++) {
                                 UNROLLED for (int v = 0; v < 2; v++) {
                                     const long own = lane + v * WIDTH, i = (key + k) * LANES + own;
-                                    share[k][v] = exponential(load(scores + i) * scale - load(log_sums + own));
-                                    of_score[k][v] = share[k][v] * (load(of_shares + i) - load(means + own)) * scale;
+                                    share[k][v] =
+                                        exponential(load(scores + i) * scale - load(log_sums + own));
+                                    of_score[k][v] =
+                                        share[k][v] * (load(of_shares + i) - load(means + own)) * scale;
                                 }
                                 block.put_for_keys(shares, key + k, lane, share[k]);
                                 block.put_for_keys(of_scores, key + k, lane, of_score[k]);
                             }
-                            UNROLLED for (int v = 0; v < 2; v++)
-                                block.put_for_lanes(of_scores_paired, key, lane + v * WIDTH, of_score[0][v], of_score[1][v]);
+                            UNROLLED for (int v = 0; v < 2; v++) block.put_for_lanes(
+                                of_scores_paired, key, lane + v * WIDTH, of_score[0][v], of_score[1][v]);
                         }
                     block.add_to_lanes(of.key, of_scores_paired, found);
                     block.add_to_keys(of_scores, query_rows, padded, room, of_key + index * padded);

@@ -30,8 +30,10 @@ INLINE void transpose_tile(Wide (&rows)[TILE]) {
     UNROLLED for (int round = 0; round < 4; round++) {
         Wide next[TILE];
         UNROLLED for (int i = 0; i < 8; i++) {
-            next[2 * i] = SHUFFLED(rows[i], rows[i + 8], 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
-            next[2 * i + 1] = SHUFFLED(rows[i], rows[i + 8], 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31);
+            next[2 * i] =
+                SHUFFLED(rows[i], rows[i + 8], 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+            next[2 * i + 1] =
+                SHUFFLED(rows[i], rows[i + 8], 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31);
         }
         UNROLLED for (int i = 0; i < TILE; i++) rows[i] = next[i];
     }

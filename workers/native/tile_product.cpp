@@ -5,11 +5,9 @@
 
 namespace {
 
-#ifndef DEPTH
-constexpr long DEPTH = 576, COLUMNS = 768;
+constexpr long DEPTH = 768, COLUMNS = 576;
 // A transposed left operand is copied this many rows at a time, so that each page gives several cache lines.
 constexpr long STRIP = 128;
-#endif
 
 // Asks for a matrix a few cache lines at a time, so that memory works while the arithmetic does.
 struct Fetch {
@@ -111,17 +109,22 @@ static void tile_product(const Bfloat* left_at, long left_across, long left_alon
             Scratch<> packed(block_depth * width / 2), own(STRIP * block_depth / 2),
                 room(needs_room * height * width);
             const UsingTiles tiles;
-            const auto block_at = [&](long c, long k) { return right.part(c, least(width, last - c), k, block_depth); };
+            const auto block_at = [&](long c, long k) {
+                return right.part(c, least(width, last - c), k, block_depth);
+            };
             for (long c = first; c < last; c += width)
                 for (long k = 0; k < depth; k += block_depth) {
                     const bool ends = k + block_depth >= depth;
-                    const Matrix block = block_at(c, k), next = ends ? block_at(c + width, 0) : block_at(c, k + block_depth);
+                    const Matrix block = block_at(c, k),
+                                 next = ends ? block_at(c + width, 0) : block_at(c, k + block_depth);
                     const Matrix strips = left.part(r, height, k, block_depth);
                     pack<false>(block, packed);
-                    const Rows<float> partial = out ? Rows<float>{room, width} : Rows<float>{sums + r * columns + c, columns};
+                    const Rows<float> partial =
+                        out ? Rows<float>{room, width} : Rows<float>{sums + r * columns + c, columns};
                     const Rows<float> earlier = k || sums ? partial : Rows<float>{};
                     if (out && ends)
-                        multiply_block<Bfloat>(strips, packed, block.count, {out + r * columns + c, columns}, earlier, own, next);
+                        multiply_block<Bfloat>(strips, packed, block.count, {out + r * columns + c, columns},
+                                               earlier, own, next);
                     else
                         multiply_block<float>(strips, packed, block.count, partial, earlier, own, next);
                 }
