@@ -2,8 +2,8 @@
 
 Our own kernels come first for few rows, and in bfloat16. For many rows in float32,
 MKL is torch's default and the best on Intel. On AMD with AVX2 it is level with ours and oneDNN in the layers,
-and slower in the head. The operators that reach oneDNN are private, so their presence is checked. The choice
-follows from the processor and not from a timing, so that runs repeat.
+and slower in the head's forward pass. The operators that reach oneDNN are private, so their presence is
+checked. The choice follows from the processor and not from a timing, so that runs repeat.
 """
 
 import os
