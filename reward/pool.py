@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from reward.errors import RewardError
-from reward.worker_main import LOADED, REFUSED, Job
+from reward.worker_main import BEGUN, LOADED, REFUSED, Job
 from reward.worker_process import Surroundings, WorkerProcess
 
 # Over all workers. An async function usually calls a server, which a whole batch at once would flood.
@@ -76,8 +76,8 @@ class Pool:
         """Each call's index and its reply or Lost, as they finish. Closing the generator kills the rest."""
         backlog = _Backlog(calls, deque(range(len(calls))))
         with self._in_use:
-            for worker in [worker for worker in self._workers if worker.slots and worker.has_ended()]:
-                self._drop(worker)
+            for worker in self._workers:
+                worker.is_new = False
             grow_after = time.monotonic() + _TICK_SECONDS
             try:
                 while backlog.waiting or any(worker.deadlines for worker in self._workers):
@@ -168,8 +168,12 @@ class Pool:
                 raise RewardError(content)
             if subject == LOADED:
                 worker.slots = max(1, _MAX_ASYNC_CALLS // self._num_workers) if content else 1
+            elif subject == BEGUN:
+                worker.begun.add(content)
             else:
                 del worker.deadlines[subject]
+                worker.begun.remove(subject)
+                worker.is_new = False
                 yield subject, content
 
     def _drop(self, worker: WorkerProcess) -> str:
@@ -182,7 +186,10 @@ class Pool:
 
 
 def _blame(worker: WorkerProcess, cause: str, backlog: _Backlog) -> Iterator[tuple[int, Lost]]:
-    if len(worker.deadlines) == 1:
+    if not worker.begun and not worker.is_new:
+        # It was lost while idle. A new worker is not excused, or a call that none can receive would loop.
+        backlog.waiting.extendleft(reversed(worker.deadlines))
+    elif len(worker.deadlines) == 1:
         yield next(iter(worker.deadlines)), Lost(cause)
     else:
         backlog.suspects.update(worker.deadlines)

@@ -1,7 +1,8 @@
 """What a pool worker runs: load a job, then answer calls until the driver hangs up.
 
 The driver sends the job, then (index, seed, request) for each call. The worker sends (LOADED, whether
-the handler is async), then (index, reply) for each call, or (REFUSED, message) for a RewardError.
+the handler is async), then (BEGUN, index) and (index, reply) for each call, or (REFUSED, message) for a
+RewardError.
 """
 
 import asyncio
@@ -19,7 +20,7 @@ from reward.errors import RewardError
 from reward.keeper import fork_worker
 from reward.seeding import seed_generators, with_own_stream
 
-LOADED, REFUSED = "loaded", "refused"
+LOADED, BEGUN, REFUSED = "loaded", "begun", "refused"
 # A scheduler may send these to every process of a job. What they mean is for the driver to decide.
 DRIVER_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
@@ -58,6 +59,7 @@ def main(channel: int, lifeline: int, driver: int) -> None:
 def _serve(handler: Handler, inbox: Inbox, connection: socket.socket) -> None:
     while True:
         for index, seed, request in inbox.read():
+            connection.sendall(pack((BEGUN, index)))
             seed_generators(seed)
             reply = handler(request)
             signal.alarm(0)  # One that the call left set would strike another call.
@@ -68,6 +70,7 @@ async def _serve_concurrently(handler: Handler, inbox: Inbox, connection: socket
     loop, readable = asyncio.get_running_loop(), asyncio.Event()
 
     async def answer(index: int, seed: int, request: Any) -> None:
+        connection.sendall(pack((BEGUN, index)))
         connection.sendall(pack((index, await with_own_stream(handler(request), seed))))
 
     async with asyncio.TaskGroup() as calls:

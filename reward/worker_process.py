@@ -41,6 +41,8 @@ class WorkerProcess:
         self.started = time.monotonic()
         self.slots = 0  # How many calls it takes at once. 0 until it has loaded the job.
         self.deadlines: dict[int, float] = {}  # Of the calls under way, by index.
+        self.begun: set[int] = set()  # Those of them that have reached the handler.
+        self.is_new = True  # Until it has answered a call, or waited for one between two batches.
         self.unsent = bytearray(pack(job))
         self._connection, channel = socket.socketpair()
         self._lifeline, lifeline = socket.socketpair()
@@ -64,9 +66,6 @@ class WorkerProcess:
     def read(self) -> list[Any]:
         """Raises EOFError once the worker and all that it started have ended."""
         return self._inbox.read()
-
-    def has_ended(self) -> bool:
-        return self._keeper.poll() is not None
 
     def hang_up(self) -> None:
         """An idle worker then exits as a script does, flushing its files."""

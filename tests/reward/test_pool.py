@@ -12,6 +12,7 @@ import pytest
 
 from reward.errors import RewardError
 from reward.rule_source import RuleSource
+from reward.worker_process import WorkerProcess
 from tests.cases import ROOT
 from tests.reward.examples import answers, values
 
@@ -134,6 +135,48 @@ def test_a_worker_that_dies_while_idle_costs_no_answer(load, tmp_path):
     os.kill(worker, signal.SIGKILL)
     eventually(lambda: not is_alive(keeper))
     assert values(reward.score(answers(""))) == [1]
+
+
+@pytest.mark.parametrize("source", [RUNNER, ASYNC_RUNNER], ids=["plain", "async"])
+def test_a_call_handed_to_a_dead_worker_is_not_blamed_for_its_death(load, tmp_path, monkeypatch, source):
+    reward = load(source)
+    reward.score(answers("leave_orphan()"))
+    keeper, worker, _ = recorded_pids(tmp_path)
+    # The keeper is held up until the call is on its way, so the driver cannot know of the death.
+    os.kill(keeper, signal.SIGSTOP)
+    os.kill(worker, signal.SIGKILL)
+    post = WorkerProcess.post
+
+    def post_then_release(process, message):
+        monkeypatch.setattr(WorkerProcess, "post", post)
+        post(process, message)
+        os.kill(keeper, signal.SIGCONT)
+
+    monkeypatch.setattr(WorkerProcess, "post", post_then_release)
+    assert values(reward.score(answers(""))) == [1]
+
+
+def test_a_call_handed_to_a_stuck_worker_is_not_blamed_for_the_wait(load, tmp_path):
+    reward = load(RUNNER, timeout=1)
+    reward.score(answers("leave_orphan()"))
+    _, worker, _ = recorded_pids(tmp_path)
+    os.kill(worker, signal.SIGSTOP)
+    assert values(reward.score(answers(""))) == [1]
+    assert not is_alive(worker)
+
+
+@pytest.mark.parametrize("source", [RUNNER, ASYNC_RUNNER], ids=["plain", "async"])
+def test_a_call_that_crashed_its_worker_does_not_run_again(load, tmp_path, source):
+    reward = load(source)
+    reward.score(answers(""))
+    crash = "print('ran', file=open(folder / 'log', 'a'), flush=True); os._exit(3)"
+    assert values(reward.score(answers(crash))) == [None]
+    assert (tmp_path / "log").read_text() == "ran\n"
+
+
+def test_a_call_that_no_worker_survives_receiving_fails(load):
+    source = f"{RUNNER}\nimport pickle\npickle.loads = lambda _: os._exit(4)"
+    assert "its process crashed (exit status 4)" in load(source).score(answers(""))[0].message
 
 
 @pytest.mark.parametrize(("define", "pause"), [("def", "time.sleep"), ("async def", "await asyncio.sleep")])
