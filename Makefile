@@ -1,8 +1,11 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-# A file stays in one process, since its tests may share a Ray cluster.
-PARALLEL ?= --numprocesses=2 --dist=loadfile
+# A file stays in one process, since its tests may share a Ray cluster. xdist's own order would leave
+# the files with a few slow tests to the end, and one process idle.
+PARALLEL ?= --numprocesses=2 --dist=loadfile --no-loadscope-reorder
+# Images often set this, and each of the tests' many processes would then compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install quickstart test test-stack gpu-check lint format docs
 
