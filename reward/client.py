@@ -92,7 +92,8 @@ class Client(Generic[_Value]):
             raise RewardError(f"The connection to the reward server at {self.url} has been closed.") from None
         finally:
             with self._submitting:
-                for future in requests:
+                # Last first, or each one cancelled would free a slot for another to be sent.
+                for future in reversed(requests):
                     future.cancel()
 
     def close(self) -> None:

@@ -4,6 +4,7 @@ import math
 import selectors
 import threading
 import time
+import warnings
 import weakref
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
@@ -76,8 +77,10 @@ class Pool:
         """Each call's index and its reply or Lost, as they finish. Closing the generator kills the rest."""
         backlog = _Backlog(calls, deque(range(len(calls))))
         with self._in_use:
-            for worker in self._workers:
+            for worker in list(self._workers):
                 worker.is_new = False
+                if worker.slots and worker.has_ended():
+                    self._drop_idle(worker, backlog)
             grow_after = time.monotonic() + _TICK_SECONDS
             try:
                 while backlog.waiting or any(worker.deadlines for worker in self._workers):
@@ -154,6 +157,10 @@ class Pool:
         try:
             messages = worker.read()
         except EOFError:
+            # A new worker's death is not excused, or a call that none survives receiving would loop.
+            if worker.slots and not worker.begun and not worker.is_new:
+                self._drop_idle(worker, backlog)
+                return
             cause = f"its process crashed ({self._drop(worker)})"
             if not worker.slots:
                 raise RewardError(
@@ -180,16 +187,19 @@ class Pool:
         self._workers.remove(worker)
         return worker.end()
 
+    def _drop_idle(self, worker: WorkerProcess, backlog: _Backlog) -> None:
+        """It may have been dealt calls before its death showed. They are not at fault."""
+        backlog.waiting.extendleft(reversed(worker.deadlines))
+        cause = self._drop(worker)
+        warnings.warn(f"A process of the {self._name} died between calls ({cause}).", stacklevel=1)
+
     def _require_open(self) -> None:
         if self._closed:
             raise RewardError(f"The {self._name} has been closed.")
 
 
 def _blame(worker: WorkerProcess, cause: str, backlog: _Backlog) -> Iterator[tuple[int, Lost]]:
-    if not worker.begun and not worker.is_new:
-        # It was lost while idle. A new worker is not excused, or a call that none can receive would loop.
-        backlog.waiting.extendleft(reversed(worker.deadlines))
-    elif len(worker.deadlines) == 1:
+    if len(worker.deadlines) == 1:
         yield next(iter(worker.deadlines)), Lost(cause)
     else:
         backlog.suspects.update(worker.deadlines)

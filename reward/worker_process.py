@@ -67,6 +67,9 @@ class WorkerProcess:
         """Raises EOFError once the worker and all that it started have ended."""
         return self._inbox.read()
 
+    def has_ended(self) -> bool:
+        return self._keeper.poll() is not None
+
     def hang_up(self) -> None:
         """An idle worker then exits as a script does, flushing its files."""
         with suppress(OSError):

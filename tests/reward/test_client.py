@@ -94,16 +94,16 @@ def test_retry_after_is_followed_up_to_a_limit(connect, pauses):
 
 
 @pytest.mark.parametrize(
-    ("fault", "cause"),
+    ("fault", "timeout", "cause"),
     [
-        (hang, "reward.remote.timeout=0.3 seconds"),
-        (endless(b" ", pause=0.01), "reward.remote.timeout=0.3 seconds"),
-        (reply(502, "gateway"), "HTTP 502: 'gateway'"),
+        (hang, 0.3, "reward.remote.timeout=0.3 seconds"),
+        (endless(b" ", pause=0.01), 0.3, "reward.remote.timeout=0.3 seconds"),
+        (reply(502, "gateway"), 60, "HTTP 502: 'gateway'"),
     ],
     ids=["silent", "dripping", "down"],
 )
-def test_retries_are_bounded(connect, pauses, fault, cause):
-    _, reward = connect(*[fault] * 9, timeout=0.3, max_retries=1)
+def test_retries_are_bounded(connect, pauses, fault, timeout, cause):
+    _, reward = connect(*[fault] * 9, timeout=timeout, max_retries=1)
     message = reward.score(PAIR)[1].message
     assert all(part in message for part in ("judge", "row 2", cause, "reward.remote.max_retries=1"))
     assert len(pauses) == 1

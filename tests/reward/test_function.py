@@ -299,7 +299,8 @@ def test_the_function_may_use_alarms_and_processes_of_its_own(load):
                 signal.signal(signal.SIGALRM, lambda *_: 1 / 0)
                 try:
                     signal.setitimer(signal.ITIMER_REAL, 0.01)
-                    time.sleep(600)
+                    while True:
+                        time.sleep(0.01)
                 except ZeroDivisionError:
                     return 1
             if solution_str == "program":

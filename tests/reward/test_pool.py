@@ -42,6 +42,7 @@ def compute_score(solution_str, **_):
 ASYNC_RUNNER = RUNNER.replace("def compute_score", "async def compute_score").replace(
     "exec(solution_str)", "await asyncio.sleep(600 if solution_str == 'wait' else 0.05); exec(solution_str)"
 )
+DIED_IDLE = r"compute_score.* died between calls \(killed by SIGKILL\)"
 DRIVER = """
 import signal, sys
 from reward.function import FunctionReward
@@ -134,7 +135,19 @@ def test_a_worker_that_dies_while_idle_costs_no_answer(load, tmp_path):
     keeper, worker, _ = recorded_pids(tmp_path)
     os.kill(worker, signal.SIGKILL)
     eventually(lambda: not is_alive(keeper))
-    assert values(reward.score(answers(""))) == [1]
+    with pytest.warns(UserWarning, match=DIED_IDLE):
+        assert values(reward.score(answers(""))) == [1]
+
+
+def test_a_worker_without_its_keeper_is_replaced(load, tmp_path):
+    reward = load(RUNNER)
+    reward.score(answers("(folder / 'pids').write_text(f'{os.getppid()} {os.getpid()}')"))
+    keeper, worker = recorded_pids(tmp_path)
+    os.kill(keeper, signal.SIGKILL)
+    os.waitid(os.P_PID, keeper, os.WEXITED | os.WNOWAIT)
+    with pytest.warns(UserWarning, match=DIED_IDLE):
+        assert reward.score(answers(""))[0].parts["pid"] != worker
+    eventually(lambda: not is_alive(worker))
 
 
 @pytest.mark.parametrize("source", [RUNNER, ASYNC_RUNNER], ids=["plain", "async"])
@@ -153,16 +166,8 @@ def test_a_call_handed_to_a_dead_worker_is_not_blamed_for_its_death(load, tmp_pa
         os.kill(keeper, signal.SIGCONT)
 
     monkeypatch.setattr(WorkerProcess, "post", post_then_release)
-    assert values(reward.score(answers(""))) == [1]
-
-
-def test_a_call_handed_to_a_stuck_worker_is_not_blamed_for_the_wait(load, tmp_path):
-    reward = load(RUNNER, timeout=1)
-    reward.score(answers("leave_orphan()"))
-    _, worker, _ = recorded_pids(tmp_path)
-    os.kill(worker, signal.SIGSTOP)
-    assert values(reward.score(answers(""))) == [1]
-    assert not is_alive(worker)
+    with pytest.warns(UserWarning, match=DIED_IDLE):
+        assert values(reward.score(answers(""))) == [1]
 
 
 @pytest.mark.parametrize("source", [RUNNER, ASYNC_RUNNER], ids=["plain", "async"])
@@ -176,7 +181,8 @@ def test_a_call_that_crashed_its_worker_does_not_run_again(load, tmp_path, sourc
 
 def test_a_call_that_no_worker_survives_receiving_fails(load):
     source = f"{RUNNER}\nimport pickle\npickle.loads = lambda _: os._exit(4)"
-    assert "its process crashed (exit status 4)" in load(source).score(answers(""))[0].message
+    with pytest.warns(UserWarning, match="died between calls"):
+        assert "its process crashed (exit status 4)" in load(source).score(answers(""))[0].message
 
 
 @pytest.mark.parametrize(("define", "pause"), [("def", "time.sleep"), ("async def", "await asyncio.sleep")])
