@@ -160,6 +160,7 @@ def test_ppo_equals_the_obvious_way_on_its_own_samples(train, model_folder, tmp_
     assert relative_error(run.weights - start, flat(actor.parameters()) - start) < 5e-3
 
 
+@pytest.mark.stack
 def test_a_sharded_critic_and_own_functions_on_two_workers_equal_one(train, cluster, model_folder, own):
     model = model_folder("llama-tied-biased")
     options = [f"M.path={model}", *GAE, STEADY, "critic.ppo_mini_batch_size=3", "trainer.save_freq=1"]

@@ -81,6 +81,7 @@ def test_c1_logs_continue_without_lost_or_doubled_steps(train):
     assert [event.step for event in events][-3:] == [3, 4, 5] and [e.step for e in events].count(4) == 1
 
 
+@pytest.mark.stack
 def test_c1_c2_a_run_killed_at_random_moments_ends_as_the_unbroken_one(train, tmp_path):
     options = [
         *BUSY,

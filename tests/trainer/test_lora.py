@@ -136,6 +136,7 @@ def test_c1_c5_a_resume_is_exact_and_refuses_another_adapter(train, tmp_path):
     assert resumed.results == whole.results and torch.equal(resumed.weights, whole.weights)
 
 
+@pytest.mark.stack
 def test_two_workers_equal_one(train, cluster, model_folder, tmp_path):
     model = model_folder("llama-tied-biased")
     start = save_adapter(tmp_path / "start", model)

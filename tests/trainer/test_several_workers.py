@@ -50,6 +50,7 @@ def test_two_workers_equal_one_and_checkpoints_move_both_ways(train, cluster, mo
     assert again.results == two.results and torch.equal(again.weights, two.weights)
 
 
+@pytest.mark.stack
 def test_replicated_shards_with_flat_groups_and_a_bfloat16_file(train, cluster, tmp_path):
     model = save_tiny_model(tmp_path / "model", **FAMILIES["gemma2"])
     plain_model(model, dtype=torch.bfloat16).save_pretrained(model)
