@@ -69,15 +69,16 @@ examples:
       actor_rollout_ref.model.path=checkpoints/my/run/global_step_100"""
 
 _EXPORT = """\
-usage: {cohort} export [--adapter-only] [--base-model MODEL] CHECKPOINT OUT
+usage: {cohort} export [--adapter-only] [--base-model MODEL] [--dtype DTYPE] CHECKPOINT OUT
 
 Write a checkpoint's model as a folder that transformers loads.
 
 arguments:
-  CHECKPOINT          a global_step_N folder
+  CHECKPOINT          a global_step_N folder, or with --dtype a final_model
   OUT                 the folder to write, which must be new or empty
   --adapter-only      write a LoRA run's adapter alone
   --base-model MODEL  the model that a LoRA run started from, if it has moved
+  --dtype DTYPE       bfloat16 or float32; by default the precision that the run sampled in
 
 example:
   {cohort} export checkpoints/my/run/global_step_100 my-model"""

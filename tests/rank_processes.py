@@ -113,7 +113,18 @@ def update_between_checkpoints(folder, groups, sharding, source, target):
     backward(actor, groups, sharding)
     actor.optimizer.step(0.01)
     actor.save_checkpoint(target)
-    actor.save_pretrained(target / "whole")
+    actor.save_pretrained(target / "whole", torch.float32)
+
+
+def bfloat16_masters(folder, sharding, source, target):
+    """With their offsets, as a run starts or resumes."""
+    policy = load_unconverted(folder, torch.float32, False)
+    shard(policy, torch.device("cpu"), sharding, torch.float32, torch.bfloat16)
+    actor = Actor(policy, Optimizer(policy.model, ADAMW, torch.bfloat16), Budget(), HEAD)
+    if source:
+        actor.load_checkpoint(source)
+    actor.save_checkpoint(target)
+    return torch.cat([whole(master.detach()).flatten() for master in actor.optimizer.masters]).numpy()
 
 
 def failed_saves(folder, target, sizes):

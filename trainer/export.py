@@ -3,24 +3,39 @@
 import argparse
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from data_prep.invocation import command_name
 from trainer import checkpoints, run_folder
-from trainer.config.keys import ACTOR, MODEL, flatten
+from trainer.config.keys import ACTOR, MODEL, ROLLOUT, flatten
 from trainer.console import Console
 from trainer.errors import UserError
 from trainer.files import written_aside
 from workers.errors import WorkerError
 
+if TYPE_CHECKING:
+    import torch
+    from transformers import PreTrainedModel
+
 __all__ = ["main"]
 
 
-def export(source: Path, target: Path, *, adapter_only: bool = False, base_model: str | None = None) -> int:
-    """Gives the checkpoint's step."""
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise UserError(f"{target} exists and is not an empty folder. Give a new one.")
+def export(
+    source: Path,
+    target: Path,
+    *,
+    adapter_only: bool = False,
+    base_model: str | None = None,
+    dtype: str | None = None,
+) -> int:
+    """Write the policy that the run sampled from or, given a `dtype`, its masters in that precision.
+
+    Returns the checkpoint's step.
+    """
+    _require_new(target)
     if steps := checkpoints.steps_in(source):
         newest = checkpoints.folder_of(source, steps[-1])
         raise UserError(f"{source} is a run folder. Give one of its checkpoints, such as {newest}.")
@@ -39,64 +54,107 @@ def export(source: Path, target: Path, *, adapter_only: bool = False, base_model
         raise UserError(f"{source} was trained in full and has no adapter. Leave out {flag}.")
     if adapter_only and base_model:
         raise UserError("An adapter by itself needs no base model. Leave out --base-model.")
+    if adapter_only and dtype:
+        raise UserError("An adapter by itself is always in float32. Leave out --dtype.")
 
     # These take seconds to import, which a mistyped path should not have to wait for.
-    import torch
-    import transformers
-
     from trainer.machine import torch_dtype
-    from workers.families import model_class, reads_images
-    from workers.images import copy_processor
-    from workers.loading import load_config, load_model, load_tokenizer
+    from workers.export import export_checkpoint, export_merged
     from workers.lora import ADAPTER, read_config
-    from workers.state import DESCRIPTION, export_checkpoint, export_merged, fingerprint
-    from workers.tokenizer_files import save_tokenizer
+    from workers.state import DESCRIPTION, fingerprint
 
-    transformers.logging.disable_progress_bar()
     settings, actor = flatten(checkpoint.config), source / checkpoints.ACTOR
     trusted = settings[f"{MODEL}.trust_remote_code"]
-    dtype = torch_dtype(settings[f"{ACTOR}.fsdp_config.model_dtype"])
-    description = load_config(str(actor / DESCRIPTION), trusted)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with written_aside(target) as draft:
+    actor_dtype = torch_dtype(dtype or settings[f"{ACTOR}.fsdp_config.dtype"])
+    sampler_dtype = torch_dtype(dtype or settings[f"{ROLLOUT}.dtype"])
+    with _model_folder(target, actor / DESCRIPTION, trusted) as draft:
         if adapter_only:
             shutil.copytree(actor / ADAPTER, draft)
         elif checkpoint.origin.adapter:
             path = base_model or str(read_config(str(actor / ADAPTER)).base_model_name_or_path)
             advice = "Give the model that the run started from with --base-model."
             try:
-                base = load_model(
-                    model_class(description),
-                    path,
-                    dtype=dtype,
-                    device=torch.device("cpu"),
-                    trust_remote_code=trusted,
-                )
+                base = _load(path, actor / DESCRIPTION, actor_dtype, trusted)
             except WorkerError as error:
                 raise UserError(f"{error}\n{advice}") from None
             if fingerprint(base) != checkpoint.origin.model:
                 raise UserError(
                     f"{path} has other weights than those that the adapter was trained on. {advice}"
                 )
-            export_merged(actor, base, draft)
+            export_merged(actor, base, draft, sampler_dtype)
         else:
-            export_checkpoint(actor, draft, dtype, trusted)
-        save_tokenizer(load_tokenizer(str(actor / DESCRIPTION), trusted), draft)
-        if reads_images(description):
-            copy_processor(str(actor / DESCRIPTION), draft)
+            export_checkpoint(actor, draft, actor_dtype, sampler_dtype, trusted)
     return checkpoint.progress.step
+
+
+def convert_final_model(source: Path, target: Path, dtype: str) -> None:
+    """Write a run's final model in another precision."""
+    _require_new(target)
+    run = source.resolve().parent
+    trusted = (run / run_folder.CONFIG).exists() and run_folder.read_config(run)[f"{MODEL}.trust_remote_code"]
+
+    from trainer.machine import torch_dtype
+    from workers.export import export_model
+
+    with _model_folder(target, source, trusted) as draft:
+        export_model(_load(str(source), source, torch_dtype("float32"), trusted), draft, torch_dtype(dtype))
+
+
+def _require_new(target: Path) -> None:
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise UserError(f"{target} exists and is not an empty folder. Give a new one.")
+
+
+def _load(path: str, description: Path, dtype: "torch.dtype", trusted: bool) -> "PreTrainedModel":
+    import torch
+
+    from workers.families import model_class
+    from workers.loading import load_config, load_model
+
+    auto_class = model_class(load_config(str(description), trusted))
+    return load_model(auto_class, path, dtype=dtype, device=torch.device("cpu"), trust_remote_code=trusted)
+
+
+@contextmanager
+def _model_folder(target: Path, description: Path, trusted: bool) -> Iterator[Path]:
+    """Yield a place for the weights, then add the tokenizer and processor from `description`."""
+    import transformers
+
+    from workers.families import reads_images
+    from workers.images import copy_processor
+    from workers.loading import load_config, load_tokenizer
+    from workers.tokenizer_files import save_tokenizer
+
+    transformers.logging.disable_progress_bar()
+    config = load_config(str(description), trusted)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with written_aside(target) as draft:
+        yield draft
+        save_tokenizer(load_tokenizer(str(description), trusted), draft)
+        if reads_images(config):
+            copy_processor(str(description), draft)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog=command_name("trainer.export"), description=__doc__)
-    parser.add_argument("checkpoint", type=Path, help="a global_step_N folder")
+    parser.add_argument("checkpoint", type=Path, help="a global_step_N folder, or with --dtype a final_model")
     parser.add_argument("out", type=Path, help="the folder to write, which must be new or empty")
     parser.add_argument("--adapter-only", action="store_true", help="write a LoRA run's adapter alone")
     parser.add_argument("--base-model", help="the model that a LoRA run started from, if it has moved")
+    parser.add_argument(
+        "--dtype", choices=("bfloat16", "float32"), help="the precision to write, by default the sampler's"
+    )
     args, console = parser.parse_args(arguments), Console()
     try:
         source, target = args.checkpoint.expanduser(), args.out.expanduser().resolve()
-        export(source, target, adapter_only=args.adapter_only, base_model=args.base_model)
+        if source.name != run_folder.FINAL_MODEL:
+            export(
+                source, target, adapter_only=args.adapter_only, base_model=args.base_model, dtype=args.dtype
+            )
+        elif args.dtype and not (args.adapter_only or args.base_model):
+            convert_final_model(source, target, args.dtype)
+        else:
+            raise UserError(f"{source} needs no export. To convert its precision, give --dtype alone.")
     except (UserError, WorkerError, OSError) as error:
         console.error(str(error))
         return 1

@@ -16,7 +16,7 @@ from trainer.config.idle import changed_but_idle
 from trainer.config.keys import ACTOR, MODEL, ROLLOUT
 from trainer.config.schema import Config
 from trainer.errors import UserError
-from trainer.machine import cluster_of, decide_autos, doubts_about_memory, require_gpus
+from trainer.machine import cluster_of, decide_autos, doubts_about_memory, require_gpus, torch_dtype
 from trainer.prompts import PromptSet, Questions, load_prompts
 from trainer.rendering import Renderer, load_renderer
 from trainer.rewards import LocalModels, build_reward
@@ -260,7 +260,11 @@ class Planner(Steps):
         if not rollout.server_url:
             return None
         settings = ServerSettings(
-            rollout.server_url, rollout.max_num_seqs, self.longest_sequence, workers.nccl_timeout
+            rollout.server_url,
+            rollout.max_num_seqs,
+            self.longest_sequence,
+            torch_dtype(rollout.dtype),
+            workers.nccl_timeout,
         )
         return self.stack.enter_context(closing(Server(settings)))
 

@@ -16,6 +16,7 @@ from workers.packing import Budget
 from workers.policy import Policy
 from workers.ranks import Weights, gathered, in_buckets
 from workers.records import LossInputs, TrainingGroup
+from workers.rounding import rounded
 from workers.state import (
     DESCRIPTION,
     as_in_a_file,
@@ -40,15 +41,16 @@ class Actor(Learner[TrainingGroup, LossInputs]):
         self._bucket_bytes = bucket_bytes
 
     def weights(self, dtype: torch.dtype) -> Weights:
-        """Whole weights by their transformers names. Tied ones come once, and an adapter merged."""
-        masters = self._masters()
-        base = ((name, weight) for name, weight in masters.items() if not lora.is_adapter_weight(name))
-        if dtype == self._working_dtype:
-            # The same values, and perhaps the very memory that the sampler reads.
-            base = ((name, self.policy.model.get_parameter(name)) for name, _ in base)
-        weights = gathered(base, dtype, self._bucket_bytes)
-        yield from lora.merged(self.policy.model, weights, self._adapter())
-        yield from saved_buffers(self.policy.model).items()
+        """The policy for an engine in `dtype`, as whole weights by their transformers names.
+
+        Tied ones come once, and an adapter merged. Those that need no change are the actor's own memory.
+        """
+        model = self.policy.model
+        base = (pair for pair in model.named_parameters() if not lora.is_adapter_weight(pair[0]))
+        weights = gathered(base, self.optimizer.compute_dtype, self._bucket_bytes)
+        for name, weight in lora.merged(model, weights, self._adapter()):
+            yield name, rounded(name, weight, dtype)
+        yield from saved_buffers(model).items()
 
     def save_checkpoint(self, folder: Path) -> None:
         super().save_checkpoint(folder)
@@ -57,9 +59,9 @@ class Actor(Learner[TrainingGroup, LossInputs]):
             write_description(self.policy.model, folder / DESCRIPTION)
             self._save_processor(folder / DESCRIPTION)
 
-    def save_pretrained(self, folder: Path) -> None:
-        """Write the master weights as a transformers folder, with an adapter both merged and by itself."""
-        model, dtype = self.policy.model, next(iter(self._trained().values())).dtype
+    def save_pretrained(self, folder: Path, dtype: torch.dtype) -> None:
+        """Write `weights` as a transformers folder, with an adapter both merged and by itself."""
+        model = self.policy.model
         # First, so that no rank waits in a collective while the whole model is written.
         self._save_adapter(folder)
         if self.policy.ranks.rank == 0:
@@ -83,14 +85,11 @@ class Actor(Learner[TrainingGroup, LossInputs]):
                     }
                     save_file(tensors, folder / f"model-{number:05}.safetensors", {"format": "pt"})
 
-    @property
-    def _working_dtype(self) -> torch.dtype:
-        return next(self.policy.parameters()).dtype
-
     def _adapter(self) -> dict[str, Tensor]:
-        """Whole, and empty without LoRA."""
+        """As the actor computes with it, whole and in float32. Empty without LoRA."""
         parts = ((name, master) for name, master in self._trained().items() if lora.is_adapter_weight(name))
-        return dict(gathered(parts, torch.float32, self._bucket_bytes))
+        whole = gathered(parts, self.optimizer.compute_dtype, self._bucket_bytes)
+        return {name: weight.float() for name, weight in whole}
 
     def _save_processor(self, folder: Path) -> None:
         if self.policy.vision:

@@ -1,5 +1,6 @@
 """Expert parallelism: each rank holds some of a layer's experts, and tokens travel to them and back."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -21,11 +22,14 @@ def experts_here(module: Any) -> int:
     return getattr(module, "local_experts", module.num_experts)
 
 
-def split_experts(module: Any, mesh: DeviceMesh) -> None:
-    """The weights keep their names and whole shapes, so a checkpoint does not depend on the split."""
+def split_experts(module: Any, mesh: DeviceMesh, convert: Callable[[Tensor, bool], Tensor]) -> None:
+    """The weights keep their names and whole shapes, so a checkpoint does not depend on the split.
+
+    `convert` gets this rank's experts, and whether they train.
+    """
     for name, weight in list(module.named_parameters()):
         own = weight.detach().chunk(mesh.size())[mesh.get_local_rank()].to(mesh.device_type, copy=True)
-        cut = DTensor.from_local(own, mesh, [Shard(0)], run_check=False)
+        cut = DTensor.from_local(convert(own, weight.requires_grad), mesh, [Shard(0)], run_check=False)
         module.register_parameter(name, nn.Parameter(cut, weight.requires_grad))
     module.local_experts = module.num_experts // mesh.size()
     module.forward = partial(_dispatched, module, mesh.get_group())

@@ -87,7 +87,7 @@ class HybridWorker(Sampler):
         """A sleeping engine is awake only until `end_rollout`, and so never together with a reward model."""
         if not self._engine_is_current:
             self._use("actor")
-            self._engine.load_weights(self._actor.weights(self._settings.compute_dtype), self._version)
+            self._engine.load_weights(self._actor.weights(self._settings.engine.dtype), self._version)
             self._engine_is_current = True
         self._use()
         super().begin_rollout(requests, sampling)
@@ -152,7 +152,7 @@ class HybridWorker(Sampler):
     def send_weights(self) -> None:
         """To samplers on other devices. All ranks gather, and the one on the bridge sends."""
         self._use("actor")
-        weights = self._actor.weights(self._settings.compute_dtype)
+        weights = self._actor.weights(self._settings.engine.dtype)
         if self._bridge:
             self._bridge.send(weights, self._settings.bucket_bytes)
         for _ in weights:
@@ -162,7 +162,7 @@ class HybridWorker(Sampler):
     def write_weights(self, folder: Path) -> None:
         """For a server to read."""
         self._use("actor")
-        self._actor.write_weights(folder, self._settings.compute_dtype)
+        self._actor.write_weights(folder, self._settings.engine.dtype)
         self.rest()
 
     def save_checkpoint(self, role: str, folder: Path) -> None:
@@ -177,8 +177,9 @@ class HybridWorker(Sampler):
         self.rest()
 
     def save_pretrained(self, folder: Path) -> None:
+        """The very weights that the sampler gets, and so the policy that is validated."""
         self._use("actor")
-        self._actor.save_pretrained(folder)
+        self._actor.save_pretrained(folder, self._settings.engine.dtype)
         self.rest()
 
     def _add_parkings(

@@ -77,11 +77,13 @@ class Learner(ABC, Generic[Item, Inputs]):
         )
 
     def save_checkpoint(self, folder: Path) -> None:
-        write_tensors(self._state(), folder)
+        with self.optimizer.without_offsets():
+            write_tensors(self._state(), folder)
 
     def load_checkpoint(self, folder: Path) -> None:
         """The optimizer keeps its settings, and takes only its moments and step counts."""
-        read_tensors(self._state(), folder)
+        with self.optimizer.without_offsets():
+            read_tensors(self._state(), folder)
         self.optimizer.publish()
 
     def _pass(

@@ -164,15 +164,14 @@ def is_adapter_weight(name: str) -> bool:
 
 
 def merged(model: PreTrainedModel, base: Weights, adapter: Mapping[str, Tensor]) -> Weights:
-    """The base weights with the adapter added, under their plain names. The model is left as it is."""
+    """The base weights by their plain names, with the adapter added in float32. The model stays as it is."""
     layers = _layers(model)
     for name, weight in base:
         name = name.replace(".base_layer.", ".")
         if (module := name.removesuffix(".weight")) in layers:
             down, up = (adapter[f"{module}.lora_{part}.{_TRAINED}.weight"].float() for part in "AB")
             factors = (down.T, up.T) if layers[module].fan_in_fan_out else (up, down)
-            total = torch.addmm(weight.float(), *factors, alpha=layers[module].scaling[_TRAINED])
-            weight = _rounded_without_bias(total, name) if weight.dtype == torch.bfloat16 else total
+            weight = torch.addmm(weight.float(), *factors, alpha=layers[module].scaling[_TRAINED])
         yield name, weight
 
 
@@ -182,13 +181,6 @@ def write_adapter(model: PreTrainedModel, adapter: Mapping[str, Tensor], folder:
     config.save_pretrained(str(folder))
     tensors = {_saved_name(name): weight.cpu().clone() for name, weight in adapter.items()}
     save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
-
-
-def _rounded_without_bias(values: Tensor, name: str) -> Tensor:
-    """To bfloat16, up or down by chance. To the nearest, a young adapter would round back to the base."""
-    generator = torch.Generator(values.device).manual_seed(zlib.crc32(name.encode()))
-    noise = torch.randint(2**16, values.shape, generator=generator, dtype=torch.int32, device=values.device)
-    return noise.add_(values.view(torch.int32)).bitwise_and_(-(2**16)).view(torch.float32).bfloat16()
 
 
 def _linear_layer_names(model: PreTrainedModel) -> list[str]:

@@ -52,8 +52,7 @@ def load_models(settings: WorkerSettings, ranks: Ranks) -> Models:
         )
         _prepare(reference, settings, settings.reference_sharding, sharded, checkpointing=False)
     _prepare(actor, settings, settings.sharding, sharded, settings.gradient_checkpointing)
-    # FSDP makes its own working copies.
-    optimizer = Optimizer(actor, settings.optimizer, None if sharded else settings.compute_dtype)
+    optimizer = Optimizer(actor.model, settings.optimizer, settings.compute_dtype)
     sampler = (
         _sampler(plain, actor, settings) if settings.hybrid and settings.engine.name == "torch" else None
     )
@@ -70,7 +69,7 @@ def load_critic(settings: WorkerSettings, ranks: Ranks) -> tuple[Critic, str]:
         model = ValueModel.load(own.model_path, settings.master_dtype, settings.device, own.trust_remote_code)
     identified = fingerprint(model.model)
     _prepare(model.read_images(own.images), settings, own.sharding, sharded, own.gradient_checkpointing)
-    optimizer = Optimizer(model, own.optimizer, None if sharded else settings.compute_dtype)
+    optimizer = Optimizer(model.model, own.optimizer, settings.compute_dtype)
     return Critic(model, optimizer, own.budget, settings.head), identified
 
 

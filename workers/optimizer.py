@@ -1,6 +1,8 @@
 """AdamW with gradient clipping, on master weights where the model computes in a lower precision."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import cast
@@ -13,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from workers.gradients import sum_gradient_in
 from workers.native.library import serves
 from workers.native.rows import add_to_floats
+from workers.rounding import add_offsets
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,8 @@ class Optimizer:
     """Casts the model's weights to `compute_dtype` and keeps the originals, as FSDP's mixed precision does.
 
     Small updates vanish when added to bfloat16 weights, so gradients are summed and applied in the
-    precision that the model was loaded in.
+    precision that the model was loaded in. Such masters carry the offsets of `workers.rounding`, by their
+    names in `model`. A plain cast, ours or FSDP's, then rounds them without bias and at no cost in a step.
     """
 
     def __init__(
@@ -37,17 +41,25 @@ class Optimizer:
         # One for each of the model's parameters, in order.
         self.masters: list[nn.Parameter] = []
         self._working_copies: list[tuple[nn.Parameter, nn.Parameter]] = []
-        for weight in model.parameters():
+        self._with_offsets: dict[str, nn.Parameter] = {}
+        for name, weight in model.named_parameters():
             master = weight
-            if compute_dtype not in (None, weight.dtype):
+            # FSDP makes its own working copies.
+            if compute_dtype not in (None, weight.dtype) and not isinstance(weight, DTensor):
                 original, weight.data = weight.data, weight.data.to(compute_dtype)
                 if weight.requires_grad:
                     master = nn.Parameter(original)
                     self._working_copies.append((weight, master))
                     sum_gradient_in(master, weight)
                     weight.register_post_accumulate_grad_hook(partial(_move_gradient, master))
+            if master.requires_grad and (master.dtype, compute_dtype) == (torch.float32, torch.bfloat16):
+                # The policy starts as the model does in bfloat16, and so equal to its reference.
+                master.detach().copy_(master.detach().bfloat16())
+                self._with_offsets[name] = master
             self.masters.append(master)
+        self._add_offsets(1)
         self._trained = [master for master in self.masters if master.requires_grad]
+        self.compute_dtype = compute_dtype or self._trained[0].dtype
         # One operation cannot span meshes, and split experts have their own.
         by_mesh: dict[object, list[nn.Parameter]] = {}
         for master in self._trained:
@@ -89,6 +101,15 @@ class Optimizer:
         for weight, master in self._working_copies:
             weight.copy_(master)
 
+    @contextmanager
+    def without_offsets(self) -> Iterator[None]:
+        """The masters as a checkpoint holds them, so that it can be resumed in any precision."""
+        self._add_offsets(-1)
+        try:
+            yield
+        finally:
+            self._add_offsets(1)
+
     def moments(self) -> list[Tensor]:
         return [state[name] for state in self._adamw.state.values() for name in ("exp_avg", "exp_avg_sq")]
 
@@ -99,6 +120,10 @@ class Optimizer:
             state["step"] = torch.zeros((), device=master.device)
             state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(master), torch.zeros_like(master)
         return state
+
+    def _add_offsets(self, sign: int) -> None:
+        for name, master in self._with_offsets.items():
+            add_offsets(name, master, sign)
 
 
 def _norm(gradients: list[Tensor]) -> float:

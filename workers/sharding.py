@@ -6,7 +6,7 @@ from functools import cache, partial
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import (
     CPUOffloadPolicy,
@@ -22,6 +22,9 @@ from workers.policy import Policy
 from workers.ranks import Ranks
 from workers.sequence import SequenceSplit
 from workers.state import blank_model, saved_buffers
+
+# Public from torch 2.14 on, where the private name warns.
+_set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
 
 
 @dataclass(frozen=True)
@@ -72,19 +75,25 @@ def shard(
         offload_policy=CPUOffloadPolicy(device.type == "cuda") if sharding.on_host else OffloadPolicy(),
         reshard_after_forward=sharding.reshard_after_forward,
     )
+
+    def converted(values: Tensor, is_trained: bool) -> Tensor:
+        # In one call, torch would convert on the CPU and send twice the bytes.
+        return values.to(device).to(master_dtype if is_trained else compute_dtype)
+
     done: set[nn.Module] = set()
     # The root keeps the embedding and the head, since the chunked head reads the head's weight directly.
     # It also keeps a vision tower, which ranks call unequally often.
     for unit in (*reversed(policy.blocks()), policy):
-        for module in set(unit.modules()) - done:
+        split = set(expert_modules(unit)) if sharding.expert_parallel > 1 else set()
+        for module in (module for module in unit.modules() if module not in done):
             read_weights(module)
-            for weight in module.parameters(recurse=False):
-                weight.data = weight.data.to(master_dtype if weight.requires_grad else compute_dtype)
-        for module in expert_modules(unit) if sharding.expert_parallel > 1 else ():
-            if module not in done:
+            if module in split:
                 own = mesh(**copies, shard=size // sharding.expert_parallel, experts=sharding.expert_parallel)
-                split_experts(module, own["experts"])
+                split_experts(module, own["experts"], converted)
                 cut(module, mesh=own[(*copies, "shard")])
+            else:
+                for weight in module.parameters(recurse=False):
+                    weight.data = converted(weight.data, weight.requires_grad)
         done.update(unit.modules())
         cut(unit, mesh=mesh(**copies, shard=size))
     register_fsdp_forward_method(policy, "encode_images")
@@ -100,6 +109,6 @@ def _mesh(device_type: str, timeout: float, **sizes: int) -> DeviceMesh:
     """Shared by all models, since each group of ranks takes memory on a GPU. The last size is neighbours'."""
     mesh = init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
     for group in mesh.get_all_groups():
-        # A mesh's groups do not inherit the limit, and there is no public way to give them one.
-        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=timeout), group)
+        # A mesh's groups do not inherit the limit.
+        _set_timeout(timedelta(seconds=timeout), group)
     return mesh

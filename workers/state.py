@@ -19,8 +19,6 @@ from transformers.initialization import no_init_weights
 
 from workers.errors import WorkerError
 from workers.families import model_class
-from workers.loading import load_config
-from workers.lora import ADAPTER
 from workers.mapping import named_weights
 from workers.ranks import Weights
 
@@ -135,21 +133,3 @@ def write_pretrained(
     with transfer("write", folder):
         model.save_pretrained(folder)
     generation.to_json_file(folder / "generation_config.json")
-
-
-def export_checkpoint(role: Path, folder: Path, dtype: torch.dtype, trust_remote_code: bool) -> None:
-    """Write the model in a checkpoint's role folder as a transformers folder, in one process."""
-    description = role / DESCRIPTION
-    model = blank_model(load_config(str(description), trust_remote_code), dtype, trust_remote_code)
-    tensors = {name: weight.detach() for name, weight in model.named_parameters()} | saved_buffers(model)
-    read_tensors({"model": tensors}, role)
-    write_pretrained(model, tensors.items(), GenerationConfig.from_pretrained(description), folder)
-
-
-def export_merged(role: Path, base: PreTrainedModel, folder: Path) -> None:
-    """The same for a checkpoint that holds only an adapter, which is merged into `base`."""
-    from peft import PeftModel
-
-    model = PeftModel.from_pretrained(base, role / ADAPTER, torch_device="cpu").merge_and_unload()
-    tensors = dict(model.named_parameters()) | saved_buffers(model)
-    write_pretrained(model, tensors.items(), GenerationConfig.from_pretrained(role / DESCRIPTION), folder)

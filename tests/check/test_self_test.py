@@ -70,12 +70,12 @@ def the_gradient_has_the_wrong_sign(monkeypatch):
 def the_export_drops_the_adapter(monkeypatch):
     save, merged = Actor.save_pretrained, lora.merged
 
-    def without_adapter(self, folder):
+    def without_adapter(self, *arguments):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(
                 lora, "merged", lambda m, base, own: merged(m, base, {n: 0 * w for n, w in own.items()})
             )
-            save(self, folder)
+            save(self, *arguments)
 
     monkeypatch.setattr(Actor, "save_pretrained", without_adapter)
 

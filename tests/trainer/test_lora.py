@@ -12,7 +12,6 @@ from tests.obvious import flat, plain_model, plain_scores, relative_error
 from tests.runs import STEADY, TWO, assert_close_runs
 from tests.tiny import save_tiny_model
 from trainer import checkpoints, export
-from workers import lora
 from workers.hybrid import HybridWorker
 
 LORA = ["M.lora_rank=4", "M.lora_alpha=8", "A.optim.lr=0.01"]
@@ -108,23 +107,6 @@ def test_l3_the_reference_is_the_start_and_costs_no_model(
     run = train(*options, "trainer.total_training_steps=3", folder=train(*options).folder)
     first, *later = run.series("actor/kl_loss")
     assert len(calls) == 3 and first == 0 and min(later) > 1e-4
-
-
-def test_w1_an_adapter_far_below_bfloat16s_step_still_reaches_the_sampler(tmp_path):
-    model = plain_model(save_tiny_model(tmp_path, hidden_size=512, head_dim=128), dtype=torch.bfloat16)
-    lora.add_layers(model, lora.new_config(8, 8, ["q_proj"], None))
-    name, generator = "model.layers.0.self_attn.q_proj", torch.Generator().manual_seed(0)
-    down, up = (1e-2 * torch.randn(shape, generator=generator) for shape in ((8, 512), (512, 8)))
-    base = model.get_submodule(name).base_layer.weight.detach()
-
-    def change(up):
-        parts = {f"{name}.lora_A.default.weight": down, f"{name}.lora_B.default.weight": up}
-        ((_, weight),) = lora.merged(model, [(f"{name}.base_layer.weight", base)], parts)
-        return weight.float() - base.float()
-
-    wanted = (up / 20) @ down
-    assert (change(up / 20) * wanted).sum() / wanted.square().sum() == pytest.approx(1, abs=0.1)
-    assert torch.equal(change(up), change(up)) and not change(up * 0).any()
 
 
 def test_c1_c5_a_resume_is_exact_and_refuses_another_adapter(train, tmp_path):

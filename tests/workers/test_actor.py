@@ -217,8 +217,8 @@ def test_bfloat16_compute_keeps_small_updates_in_float32(model_folder, tmp_path,
     after = flat(mixed.optimizer.masters)
     assert (after - before).abs().median().item() == pytest.approx(1e-5, rel=0.1)
     assert torch.equal(flat(weight for _, weight in mixed.weights(torch.bfloat16)), after.bfloat16().float())
-    mixed.save_pretrained(tmp_path)
+    mixed.save_pretrained(tmp_path, torch.bfloat16)
     saved = plain_model(tmp_path, dtype="auto")
-    assert torch.equal(flat(saved.parameters()), after)
+    assert torch.equal(flat(saved.parameters()), after.bfloat16().float())
     assert saved.lm_head.weight is saved.model.embed_tokens.weight
     assert torch.equal(flat(mixed.optimizer.masters), after)

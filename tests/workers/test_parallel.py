@@ -12,6 +12,7 @@ from tests.obvious import flat, flat_gradient, plain_model, plain_scores, random
 from tests.rank_processes import (
     ADAMW,
     HEAD,
+    bfloat16_masters,
     failed_saves,
     one_update,
     rank_processes,
@@ -20,11 +21,12 @@ from tests.rank_processes import (
 )
 from tests.tiny import FAMILIES, save_tiny_model
 from tests.tiny_vision import our_prompt, picture, plain_inputs, plain_vision_model, plain_vision_scores
+from workers.export import export_checkpoint
 from workers.images import ImageSettings
+from workers.optimizer import Optimizer
 from workers.packing import Budget
 from workers.records import Group, Response
 from workers.sharding import Sharding
-from workers.state import export_checkpoint
 
 # The first has a prompt so long that one rank of two scores no token. The last is a pack of one token.
 SHAPES = [(40, [3, 1]), (11, [7, 1, 12, 2]), (4, [8]), (2, [9, 3]), (1, [1])]
@@ -231,10 +233,25 @@ def test_checkpoints_move_between_layouts_and_export(two, four, model_folder, tm
         ranks(update_between_checkpoints, folder, groups, sharding, source, target)
         plain_backward(model, groups)
         optimizer, source = plain_step(model, optimizer)[0], target
-        export_checkpoint(target, target / "export", torch.float32, False)
+        export_checkpoint(target, target / "export", torch.float32, torch.float32, False)
         saved, exported = (flat(plain_model(target / name).parameters()) for name in ("whole", "export"))
         assert torch.equal(saved, exported)
         assert relative_error(saved - start, flat(model.parameters()) - start) < 1e-3
+
+
+def test_rounding_offsets_do_not_depend_on_the_layout(two, four, model_folder, tmp_path):
+    folder, source = model_folder("olmoe"), None
+    expected = flat(Optimizer(plain_model(folder), ADAMW, torch.bfloat16).masters)
+    start = flat(plain_model(folder, dtype=torch.bfloat16).parameters())
+    assert torch.equal(expected.bfloat16().float(), start) and (expected != start).float().mean() > 0.99
+    layouts = [(four, Sharding()), (two, EXPERTS), (four, EXPERTS), (four, replace(EXPERTS, group_size=2))]
+    for step, (ranks, sharding) in enumerate(layouts):
+        for checkpoint in {None, source}:
+            for masters in ranks(
+                bfloat16_masters, folder, sharding, checkpoint, tmp_path / f"{step}-{bool(checkpoint)}"
+            ):
+                assert np.array_equal(masters, expected.numpy())
+        source = tmp_path / f"{step}-False"
 
 
 def test_every_rank_names_the_reason_wherever_a_write_fails(two, model_folder, tmp_path):

@@ -11,6 +11,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import httpx
+import torch
 
 from workers.errors import WorkerError
 from workers.records import Group, Response
@@ -29,6 +30,8 @@ class ServerSettings:
     url: str
     max_requests: int
     longest_sequence: int
+    # Of the weights that it is sent.
+    dtype: torch.dtype
     # Seconds for a request that is not part of a rollout.
     timeout: float
 
@@ -75,6 +78,16 @@ class Server:
             raise WorkerError(
                 f"The server at {self._url} gives log-probs from before the temperature. {_HOW_TO_SERVE}"
             )
+        if settings.dtype == torch.float32:
+            served = self._ask(
+                "/server_info?config_format=json", None, lambda r: r["vllm_config"]["model_config"]["dtype"]
+            )
+            if served != str(settings.dtype):
+                raise WorkerError(
+                    f"The server at {self._url} computes in {served}, and would round small updates of "
+                    "float32 weights away. Set actor_rollout_ref.rollout.dtype=bfloat16, or start it with "
+                    "--dtype float32."
+                )
 
     def complete(
         self, prompt: list[int], options: dict[str, Any], timeout: float | None
