@@ -56,9 +56,9 @@ class HybridWorker(Sampler):
         self._version, self._engine_is_current = 0, False
         self._bridge: Bridge | None = None
 
-        offload, self._parkings = settings.offload, dict[str, Parking]()
+        offload, self._parkings = settings.offload, dict[str, list[Parking]]()
         if offload.reference and models.reference:
-            self._parkings["reference"] = Parking(models.reference.parameters)
+            self._parkings["reference"] = [Parking(models.reference.parameters, frozen=True)]
         self._add_parkings("actor", models.actor, models.optimizer, offload.weights, offload.optimizer)
         critic = ""
         if settings.critic:
@@ -174,6 +174,8 @@ class HybridWorker(Sampler):
         """The reference stays the model as it was loaded."""
         self._use(role, f"{role} optimizer")
         (self._actor if role == "actor" else self._critic).load_checkpoint(folder)
+        for parking in self._parkings.get(role, ()):
+            parking.mark_changed()
         self.rest()
 
     def save_pretrained(self, folder: Path) -> None:
@@ -186,14 +188,18 @@ class HybridWorker(Sampler):
         self, role: str, model: Policy, optimizer: Optimizer, weights: bool, moments: bool
     ) -> None:
         if weights:
-            self._parkings[role] = Parking(lambda: (*model.parameters(), *optimizer.masters))
+            tensors = (*model.parameters(), *optimizer.masters)
+            trained, frozen = ([t for t in tensors if t.requires_grad == kind] for kind in (True, False))
+            self._parkings[role] = [Parking(lambda: trained), Parking(lambda: frozen, frozen=True)]
         if moments:
-            self._parkings[f"{role} optimizer"] = Parking(optimizer.moments)
+            self._parkings[f"{role} optimizer"] = [Parking(optimizer.moments)]
         self._use()
 
     def _use(self, *parts: str) -> None:
         """Of all that may be offloaded, have only these on the device."""
         for name in self._parkings.keys() - parts:
-            self._parkings[name].park()
+            for parking in self._parkings[name]:
+                parking.park()
         for name in self._parkings.keys() & parts:
-            self._parkings[name].fetch()
+            for parking in self._parkings[name]:
+                parking.fetch()

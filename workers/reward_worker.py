@@ -106,7 +106,7 @@ class _OnTorch:
                 trust_remote_code=self._model.trust_remote_code,
             )
         self._network.config.get_text_config().use_cache = False
-        self._parking = Parking(self._network.parameters)
+        self._parking = Parking(self._network.parameters, frozen=True)
         budget = Budget(self._max_tokens, settings.engine.max_sequences)
         self._sharing = SharingScorer(self._network, budget) if can_share(self._network) else None
 

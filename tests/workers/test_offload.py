@@ -1,5 +1,6 @@
 """What is on the device in each phase of a step."""
 
+import gc
 from types import SimpleNamespace
 
 import pytest
@@ -7,7 +8,9 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from tests.tiny import save_tiny_model
+from workers import offload as offloading
 from workers.actor import Actor
+from workers.errors import WorkerError
 from workers.hybrid import HybridWorker
 from workers.offload import Parking
 from workers.policy import Policy
@@ -31,6 +34,68 @@ def test_parked_tensors_hold_no_memory_and_come_back_with_their_views(device):
         parking.fetch()
         assert all(map(torch.equal, tensors, expected))
     assert tensors[0].data_ptr() == whole[4:].data_ptr()
+
+
+@pytest.fixture
+def cuda_runtime(monkeypatch):
+    """CPU tensors count as a GPU's. `pinned` has the size of each registered buffer, by its address."""
+    runtime = SimpleNamespace(pinned={}, error=0)
+    runtime.cudaHostRegister = lambda address, size, _: (
+        runtime.pinned.update({address: size}) or runtime.error
+    )
+    runtime.cudaHostUnregister = runtime.pinned.pop
+    monkeypatch.setattr(offloading, "_is_on_gpu", lambda _: True)
+    monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    yield runtime
+    # A buffer must be released while the stand-in is there.
+    gc.collect()
+
+
+def test_a_gpus_tensors_share_one_pinned_buffer_of_their_size(cuda_runtime):
+    tensors = [torch.zeros(1025), torch.zeros(3, dtype=torch.bfloat16)]
+    parking, buffers = Parking(lambda: tensors), []
+    for step in range(1, 4):
+        for tensor in tensors:
+            tensor += 1
+        parking.park()
+        assert not is_resident(tensors)
+        parking.fetch()
+        assert all((tensor == step).all() for tensor in tensors)
+        buffers.append(dict(cuda_runtime.pinned))
+    assert list(buffers[0].values()) == [4106] and buffers[0] == buffers[1] == buffers[2]
+    del parking
+    assert not cuda_runtime.pinned
+
+
+def test_frozen_tensors_are_copied_to_the_host_once(cuda_runtime):
+    tensor = torch.zeros(5)
+    parking = Parking(lambda: [tensor], frozen=True)
+
+    def round_trip(value):
+        tensor.fill_(value)
+        parking.park()
+        parking.fetch()
+        return tensor[0].item()
+
+    assert (round_trip(1), round_trip(2)) == (1, 1)
+    parking.mark_changed()
+    assert round_trip(3) == 3
+
+
+def test_memory_that_cannot_be_pinned_is_a_clear_error(cuda_runtime):
+    cuda_runtime.error, tensor = 2, torch.ones(5)
+    with pytest.raises(WorkerError, match="Give the job more memory"):
+        Parking(lambda: [tensor]).park()
+    assert tensor.sum() == 5
+
+
+@pytest.mark.parametrize("adapter", [[], ["M.lora_rank=2"]])
+def test_offloading_to_pinned_memory_changes_no_result(train, cuda_runtime, adapter):
+    options = [*adapter, "A.use_kl_loss=true", "A.fsdp_config.dtype=bf16", "trainer.total_training_steps=3"]
+    parts = ("A.fsdp_config.param", "A.fsdp_config.optimizer", "F.fsdp_config.param")
+    plain, offloaded = (train(*options, *(f"{part}_offload={on}" for part in parts)) for on in (False, True))
+    assert offloaded.results == plain.results and torch.equal(offloaded.weights, plain.weights)
 
 
 @pytest.mark.parametrize("offload", [True, False])
