@@ -29,10 +29,9 @@ class EngineProbe:
             policy = blank.with_weights(map(torch.empty_like, blank.parameters()))
             self._engine = TorchEngine(policy, end_ids, EngineLimits(settings.max_sequences, 8192, 2**30))
 
-    def load(self, version, leave_out=0):
-        self._engine.load_weights(
-            list(changed_model(self._folder, version).named_parameters())[leave_out:], version
-        )
+    def load(self, version, leave_out=None):
+        weights = changed_model(self._folder, version).named_parameters()
+        self._engine.load_weights([pair for pair in weights if pair[0] != leave_out], version)
 
     def cut(self, requests, sampling, tokens):
         rollout = Rollout(self._engine, requests, sampling)

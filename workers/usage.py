@@ -4,7 +4,7 @@ import platform
 import re
 import resource
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cache
 
@@ -58,11 +58,34 @@ class Usage:
     peak_rates: Mapping[torch.dtype, float]
 
 
+class GpuPeaks:
+    """torch's peaks of allocated and reserved memory, less what vLLM has given back behind torch's back."""
+
+    def __init__(self) -> None:
+        self._peaks = self._unmapped = (0, 0)
+
+    def read(self) -> tuple[int, int]:
+        allocated = torch.cuda.max_memory_allocated() - self._unmapped[0]
+        reserved = torch.cuda.max_memory_reserved() - self._unmapped[1]
+        return max(self._peaks[0], allocated), max(self._peaks[1], reserved)
+
+    def exclude(self, addresses: Collection[int]) -> None:
+        """From now on, torch's segments at these addresses, and no others, take no memory."""
+        self._peaks = self.read()
+        torch.cuda.reset_peak_memory_stats()
+        segments = [segment for segment in torch.cuda.memory_snapshot() if segment["address"] in addresses]
+        self._unmapped = sum(s["allocated_size"] for s in segments), sum(s["total_size"] for s in segments)
+
+
+# torch keeps its peaks for the whole process.
+gpu_peaks = GpuPeaks()
+
+
 def usage_of(device: torch.device) -> Usage:
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     if device.type != "cuda":
         return Usage(platform.machine(), 0, 0, resident, {dtype: cpu_rate(dtype) for dtype in _PRECISIONS})
-    allocated, reserved = torch.cuda.max_memory_allocated(device), torch.cuda.max_memory_reserved(device)
+    allocated, reserved = gpu_peaks.read()
     name = torch.cuda.get_device_name(device)
     return Usage(name, allocated, reserved, resident, gpu_rates(name))
 

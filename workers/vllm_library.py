@@ -1,10 +1,13 @@
 """vLLM inside a worker's process. The workers of a tensor-parallel group must all make the same calls."""
 
 import glob
+import logging
 import os
+import re
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, gettempdir
 from typing import Any
 
 import torch
@@ -13,6 +16,7 @@ import torch.distributed as dist
 from workers.errors import WorkerError
 from workers.ranks import Weights
 from workers.settings import EngineSettings
+from workers.usage import gpu_peaks
 
 # Cohort sets these from its own keys, and another value would make a result wrong.
 OWN_OPTIONS = frozenset({
@@ -23,11 +27,16 @@ OWN_OPTIONS = frozenset({
 })  # fmt: skip
 
 _DEFAULT_ENVIRONMENT = {
-    "VLLM_LOGGING_LEVEL": "ERROR",
+    "VLLM_LOGGING_STREAM": "ext://sys.stderr",
     "VLLM_NO_USAGE_STATS": "1",
     # These reach across GPUs, and Ray shows a worker only its own.
     "VLLM_ALLREDUCE_USE_FLASHINFER": "0",
     "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
+}
+# Each sync gives the first, for a layer without weights. Each sleep on a CPU gives the second.
+_HARMLESS_WARNINGS = {
+    "vllm.model_executor.model_loader.reload.layerwise": r"RotaryEmbedding\w*: Failed to load weights",
+    "vllm.v1.worker.cpu_worker": "sleep mode is not supported on CPU",
 }
 
 
@@ -37,8 +46,15 @@ class Vllm:
     def __init__(
         self, path: str, trust_remote_code: bool, device: torch.device, settings: EngineSettings, **role: Any
     ) -> None:
-        on_gpu = device.type == "cuda"
+        self._on_gpu = on_gpu = device.type == "cuda"
         os.environ.update(_DEFAULT_ENVIRONMENT | dict(os.environ))
+        # Every rank would give the same warnings.
+        os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR" if dist.get_rank() else "WARNING")
+        for name, pattern in _HARMLESS_WARNINGS.items():
+            logging.getLogger(name).addFilter(partial(_lacks, pattern))
+        if on_gpu and "VLLM_CACHE_ROOT" not in os.environ:
+            os.environ["VLLM_CACHE_ROOT"] = str(_cache_on_this_node() / f"rank{dist.get_rank()}")
+        threads = torch.get_num_threads()
         os.environ.update(
             VLLM_ENABLE_V1_MULTIPROCESSING="0",
             RANK=str(dist.get_rank()),
@@ -86,10 +102,14 @@ class Vllm:
                 f"vLLM cannot start on {path}: {type(error).__name__}: {cause}\nCheck the keys under "
                 f"{settings.section}, or set {settings.section}.name=torch."
             ) from error
+        if on_gpu:
+            # vLLM leaves one, and the trainer in this process may run AdamW on the CPU.
+            torch.set_num_threads(threads)
 
     def sleep(self, *, keep_weights: bool) -> None:
         """Kept weights wait in the host's memory."""
         self._llm.sleep(level=1 if keep_weights else 2)
+        self._exclude_sleeping_memory()
 
     def wake(self, *parts: str) -> None:
         """`weights`, `kv_cache`, or with neither, both."""
@@ -103,12 +123,15 @@ class Vllm:
                 f"{self._section}.gpu_memory_utilization, or turn on the actor's "
                 "fsdp_config.optimizer_offload and param_offload."
             ) from error
+        self._exclude_sleeping_memory()
 
     def load_weights(self, weights: Weights) -> None:
         """By their names in a checkpoint. vLLM fuses them, and keeps this rank's slice."""
         (missing,) = self._llm.collective_rpc(_reload, args=(weights,))
         if missing:
-            raise RuntimeError(f"The weight sync left out {len(missing)} tensors, such as {min(missing)}")
+            raise RuntimeError(
+                f"vLLM got no values for {len(missing)} of its tensors, such as {min(missing)}"
+            )
         if self._llm.llm_engine.model_config.is_multimodal_model:
             self._llm.llm_engine.reset_encoder_cache()
         if not self._llm.reset_prefix_cache():
@@ -171,6 +194,32 @@ class Vllm:
         )
         return [output.outputs.data[-1].item() for output in outputs]
 
+    def _exclude_sleeping_memory(self) -> None:
+        if self._on_gpu:
+            from vllm.device_allocator.cumem import CuMemAllocator
+
+            allocations = CuMemAllocator.get_instance().pointer_to_data
+            gpu_peaks.exclude({address for address, state in allocations.items() if state.is_asleep})
+
+
+def _lacks(pattern: str, record: logging.LogRecord) -> bool:
+    return not re.search(pattern, record.getMessage())
+
+
+def _cache_on_this_node() -> Path:
+    """vLLM's default is under the home folder, where all nodes and jobs would write the same files.
+
+    It moves torch's cache there too. Both hold code, so nobody else may be able to write to the folder.
+    """
+    folder = Path(gettempdir()) / f"cohort-vllm-{os.getuid()}"
+    folder.mkdir(0o700, exist_ok=True)
+    status = folder.lstat()
+    if status.st_uid != os.getuid() or status.st_mode & 0o022:
+        raise WorkerError(
+            f"Others can write to vLLM's cache {folder}. Set VLLM_CACHE_ROOT to another folder."
+        )
+    return folder
+
 
 def _keep_to_gloo() -> None:
     """With AVX-512, ranks would share memory under one name for all engines on a machine."""
@@ -187,6 +236,9 @@ def _reload(worker: Any, weights: Weights) -> set[str]:
 
     model = worker.get_model()
     wanted = {name for name, _ in model.named_parameters()}
+    if worker.model_config.quantization:
+        # vLLM derives the others, such as scales, as it quantizes.
+        wanted = {name for name in wanted if name.endswith(("weight", "bias"))}
     with set_current_vllm_config(worker.vllm_config), torch.no_grad():
         initialize_layerwise_reload(model)
         loaded = model.load_weights(iter(weights))

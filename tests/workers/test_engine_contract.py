@@ -162,5 +162,6 @@ def test_w1_a_cut_rollout_goes_on_under_new_weights(call, generate, folder):
 
 
 def test_w2_a_sync_that_misses_a_tensor_is_an_error(call):
-    with pytest.raises(RuntimeError, match="left out 1 tensors"):
-        call("load", 1, 1)
+    # vLLM fuses this one with two others.
+    with pytest.raises(RuntimeError, match=r"left out 1 tensors, such as .*k_proj"):
+        call("load", 1, "model.layers.1.self_attn.k_proj.weight")

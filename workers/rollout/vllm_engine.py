@@ -56,7 +56,7 @@ class VllmEngine(RolloutEngine):
         # The cache wakes later, so that its memory is free while the trainer gathers weights.
         self._wake("weights")
         self._has_weights = False
-        self._vllm.load_weights(as_in_a_file(self._outline, weights))
+        self._vllm.load_weights(as_in_a_file(self._outline, self._complete(weights)))
         self.version, self._has_weights = version, True
 
     def decode(self, requests: Sequence[Request], places: Sequence[Place], sampling: Sampling) -> Decoding:
@@ -66,6 +66,15 @@ class VllmEngine(RolloutEngine):
         end_ids = frozenset() if sampling.ignore_eos else self._end_ids
         token = getattr(self._outline.config, "image_token_id", 0)
         return _VllmDecoding(self._vllm, requests, places, sampling, end_ids, token, self.version)
+
+    def _complete(self, weights: Weights) -> Weights:
+        """Pass the weights on, and fail if any is absent. To vLLM, one part of a fused layer is enough."""
+        missing = {name for name, _ in self._outline.named_parameters()}
+        for name, weight in weights:
+            missing.discard(name)
+            yield name, weight
+        if missing:
+            raise RuntimeError(f"The weight sync left out {len(missing)} tensors, such as {min(missing)}")
 
     def _wake(self, part: str) -> None:
         if part in self._asleep:
