@@ -117,14 +117,19 @@ def update_between_checkpoints(folder, groups, sharding, source, target):
 
 
 def bfloat16_masters(folder, sharding, source, target):
-    """With their offsets, as a run starts or resumes."""
+    """With their offsets: at the start, and after a checkpoint was read and another written."""
     policy = load_unconverted(folder, torch.float32, False)
     shard(policy, torch.device("cpu"), sharding, torch.float32, torch.bfloat16)
     actor = Actor(policy, Optimizer(policy.model, ADAMW, torch.bfloat16), Budget(), HEAD)
+
+    def masters():
+        return torch.cat([whole(master.detach()).flatten() for master in actor.optimizer.masters]).numpy()
+
+    at_start = masters()
     if source:
         actor.load_checkpoint(source)
     actor.save_checkpoint(target)
-    return torch.cat([whole(master.detach()).flatten() for master in actor.optimizer.masters]).numpy()
+    return at_start, masters()
 
 
 def failed_saves(folder, target, sizes):

@@ -87,13 +87,16 @@ def _check_tensor_parallel(section: str, size: int, devices: Devices, model: Pre
     def fits(size: int) -> bool:
         # With more ranks than key heads, vLLM repeats each on several.
         splits = not heads or (heads % size == 0 and max(key_heads, size) % min(key_heads, size) == 0)
-        return splits and devices.count % size == 0
+        # An engine that spans nodes sends every token over the network, so it must fill them.
+        aligned = devices.a_node % size == 0 or size % devices.a_node == 0
+        return splits and aligned and devices.count % size == 0
 
     if not fits(size):
+        sizes = [size for size in range(1, devices.count + 1) if fits(size)]
         raise UserError(
             f"{section}.tensor_model_parallel_size={size} must divide the {devices.count} workers "
-            f"({devices.keys}) and split the model's {heads} attention heads and {key_heads} key heads "
-            f"evenly. Choose from {[size for size in range(1, devices.count + 1) if fits(size)]}."
+            f"({devices.keys}), stay within a node or fill whole nodes, and split the model's {heads} "
+            f"attention heads and {key_heads} key heads evenly. Choose from {sizes}."
         )
 
 

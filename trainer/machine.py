@@ -11,6 +11,7 @@ from trainer.config.fields import Engine
 from trainer.config.keys import ACTOR, REWARD_MODEL, ROLLOUT
 from trainer.config.schema import Config
 from trainer.errors import UserError
+from workers.gpu import gpu_problem
 from workers.hardware import total_memory
 from workers.placement.layout import Cluster, Devices
 
@@ -27,7 +28,7 @@ def decide_autos(config: Config) -> Config:
     has_gpu = torch.cuda.is_available()
     several = trainer.nnodes * (trainer.n_gpus_per_node or 1) > 1
     on_gpu = trainer.device == "cuda" or (trainer.device == "auto" and (has_gpu or several))
-    a_node = trainer.n_gpus_per_node or (max(1, visible_gpus() - _pooled(config)) if on_gpu else 1)
+    a_node = trainer.n_gpus_per_node or (on_gpu and _free_gpus_per_node(config)) or 1
     bfloat16 = on_gpu and (not has_gpu or torch.cuda.is_bf16_supported(including_emulation=False))
     usual = "bfloat16" if bfloat16 else "float32"
 
@@ -61,11 +62,28 @@ def visible_gpus() -> int:
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
+def _free_gpus_per_node(config: Config) -> int:
+    """Those that other pools leave to training, if all nodes are like this one. 0 if that is unclear."""
+    visible = visible_gpus()
+    if config.ray_address == "local":
+        return max(0, visible - _pooled(config))
+    return visible if all(pool.a_node == visible for pool in _other_pools(config)) else 0
+
+
 def require_gpus(requested: Config, fitted: Config) -> None:
     cluster, pooled, visible = cluster_of(fitted), _pooled(fitted), visible_gpus()
-    a_node = cluster.trainers.a_node
+    a_node, on_gpu = cluster.trainers.a_node, fitted.trainer.device == "cuda"
     # The driver of a run on an existing cluster needs no GPU of its own.
-    if fitted.trainer.device == "cuda" and cluster.address in (None, "local") and visible < a_node + pooled:
+    if cluster.address not in (None, "local"):
+        if on_gpu and not (requested.trainer.n_gpus_per_node or _free_gpus_per_node(fitted)):
+            reason = "another pool may share their nodes" if visible else "this machine has no GPU to go by"
+            raise UserError(f"Set trainer.n_gpus_per_node to the training workers on a node, as {reason}.")
+    elif requested.trainer.device != "cpu" and (problem := gpu_problem()):
+        raise UserError(
+            f"This machine has an NVIDIA GPU that torch cannot use: {problem}\n"
+            "To run on the CPU, set trainer.device=cpu."
+        )
+    elif on_gpu and visible < a_node + pooled:
         others = f", with {pooled} for other pools," if pooled else ""
         raise UserError(
             f"trainer.device={requested.trainer.device} and trainer.n_gpus_per_node={a_node}{others} ask for "
@@ -116,8 +134,12 @@ def _sampler_pool(config: Config) -> Devices | None:
     return Devices(rollout.nnodes, rollout.n_gpus_per_node or 0, ROLLOUT) if config.has_sampler_pool else None
 
 
+def _other_pools(config: Config) -> list[Devices]:
+    return [pool for pool in (*reward_pools(config).values(), _sampler_pool(config)) if pool]
+
+
 def _pooled(config: Config) -> int:
-    return sum(pool.count for pool in (*reward_pools(config).values(), _sampler_pool(config)) if pool)
+    return sum(pool.count for pool in _other_pools(config))
 
 
 def cluster_of(config: Config) -> Cluster:

@@ -3,37 +3,45 @@
 import ctypes
 import os
 import platform
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
+_MEMBERSHIP, _CONTROL_GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+
 
 def usable_cpus() -> int:
-    """Those of the allocation, not of the whole machine."""
+    """Those of the allocation and within a container's quota, not those of the whole machine."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(allowed, int(os.environ.get("SLURM_CPUS_PER_TASK") or allowed))
+    quotas = _limits("cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"], ["cpu.max"])
+    limits = [allowed, int(os.environ.get("SLURM_CPUS_PER_TASK") or allowed)]
+    return max(1, min(limits + [quota // period for quota, period in quotas]))
 
 
 def total_memory(device: torch.device) -> int:
     """In bytes. On a CPU, a container's or a scheduler's limit counts, not the whole machine."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *_control_group_limits()])
+    limits = [limit for (limit,) in _limits("memory", ["memory.limit_in_bytes"], ["memory.max"])]
+    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *limits])
 
 
-def _control_group_limits() -> list[int]:
-    membership, root = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
-    limits = []
-    for line in membership.read_text().splitlines() if membership.exists() else []:
+def _limits(controller: str, v1_files: list[str], v2_files: list[str]) -> Iterator[list[int]]:
+    """The numbers in those files, for each control group from ours upwards that sets a limit."""
+    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else []:
         _, controllers, name = line.split(":", 2)
-        if controllers in ("", "memory"):
+        if not controllers or controller in controllers.split(","):
             group = Path(name.lstrip("/"))
-            file = "memory.limit_in_bytes" if controllers else "memory.max"
             for folder in (group, *group.parents):
-                limit = root / controllers / folder / file
-                if limit.exists() and (text := limit.read_text().strip()).isdigit():
-                    limits.append(int(text))
-    return limits
+                files = [
+                    _CONTROL_GROUPS / controllers / folder / f
+                    for f in (v1_files if controllers else v2_files)
+                ]
+                words = [word for file in files if file.exists() for word in file.read_text().split()]
+                # "max" and -1 mean no limit.
+                if words and all(map(str.isdigit, words)):
+                    yield list(map(int, words))
 
 
 def free_memory(device: torch.device) -> int:

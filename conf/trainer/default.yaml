@@ -9,7 +9,8 @@ logger: [console]
 # cpu or cuda. With auto: cuda if a GPU is visible or several workers are asked for.
 device: auto
 # Workers a node, one for each GPU. With device=cpu they are CPU workers.
-# With null: the visible GPUs, else one. More than one worker run on Ray.
+# With null: the visible GPUs that no other pool takes, else one. On a cluster it must be set if the driver
+# has no GPU, or if another pool takes only part of a node. More than one worker run on Ray.
 n_gpus_per_node: null
 # Nodes. More than one need a running Ray cluster.
 nnodes: 1

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Bring up Ray over a SLURM allocation and run a recipe on it. docs/slurm.md has the details.
 #
-#   sbatch --nodes=2 --gpus-per-node=8 --cpus-per-task=64 --time=4:00:00 \
+#   sbatch --nodes=2 --gpus-per-node=8 --cpus-per-task=64 --mem=0 --time=4:00:00 \
 #       recipes/slurm/ray_job.sbatch RECIPE [key=value ...]
 #
 # sbatch runs a copy of this file, so it must not need any file beside it.

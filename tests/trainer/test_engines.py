@@ -30,6 +30,7 @@ def planned(train, monkeypatch):
         (["R.tensor_model_parallel_size=2"], "must divide the 1 workers"),
         (["R.tensor_model_parallel_size=3", "trainer.n_gpus_per_node=6"], "Choose from [1, 2]"),
         (["R.tensor_model_parallel_size=8", "trainer.n_gpus_per_node=8"], "Choose from [1, 2, 4]"),
+        (["R.tensor_model_parallel_size=4", "trainer.n_gpus_per_node=6", "trainer.nnodes=2"], "from [1, 2]."),
         (["R.max_model_len=20"], "cannot hold the longest sequence, of 46 tokens"),
         (["R.temperature=0.001"], "below vLLM's lowest"),
         (["+R.engine_kwargs.vllm.logprobs_mode=raw_logprobs"], "follows from other keys"),

@@ -246,12 +246,10 @@ def test_rounding_offsets_do_not_depend_on_the_layout(two, four, model_folder, t
     assert torch.equal(expected.bfloat16().float(), start) and (expected != start).float().mean() > 0.99
     layouts = [(four, Sharding()), (two, EXPERTS), (four, EXPERTS), (four, replace(EXPERTS, group_size=2))]
     for step, (ranks, sharding) in enumerate(layouts):
-        for checkpoint in {None, source}:
-            for masters in ranks(
-                bfloat16_masters, folder, sharding, checkpoint, tmp_path / f"{step}-{bool(checkpoint)}"
-            ):
-                assert np.array_equal(masters, expected.numpy())
-        source = tmp_path / f"{step}-False"
+        target = tmp_path / str(step)
+        for results in ranks(bfloat16_masters, folder, sharding, source, target):
+            assert all(np.array_equal(masters, expected.numpy()) for masters in results)
+        source = target
 
 
 def test_every_rank_names_the_reason_wherever_a_write_fails(two, model_folder, tmp_path):

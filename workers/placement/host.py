@@ -1,6 +1,7 @@
 """What runs in each worker process: it joins the other ranks, builds its workers, and passes calls on."""
 
 import os
+import platform
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -10,6 +11,8 @@ import torch
 import torch.distributed as dist
 import transformers
 
+from workers.errors import WorkerError
+from workers.gpu import configure_allocator, gpu_problem
 from workers.ranks import Ranks, open_store
 
 
@@ -22,6 +25,9 @@ class Host:
     def use_devices(self, threads: int, gpu: int | None) -> None:
         torch.set_num_threads(threads)
         if gpu is not None:
+            if problem := gpu_problem():
+                raise WorkerError(f"The node {platform.node()} cannot use its GPUs: {problem}")
+            configure_allocator()
             torch.cuda.set_device(gpu)
 
     def use_interface_of(self, address: str) -> None:

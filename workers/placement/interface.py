@@ -7,9 +7,12 @@ from functools import partial
 from pathlib import Path
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from workers.errors import WorkerError
+from workers.gpu import configure_allocator
+from workers.hardware import usable_cpus
 from workers.hybrid import HybridWorker, Identity
 from workers.learner import Backward
 from workers.placement.layout import Cluster, Devices
@@ -82,6 +85,10 @@ def start_workers(
 ) -> Iterator[Started]:
     """Reward models start first, and are asleep by the time that the policy's engine sizes its cache."""
     if cluster.address is None:
+        # torch counts the machine's cores, whatever a container's quota.
+        torch.set_num_threads(min(torch.get_num_threads(), usable_cpus()))
+        if settings.device.type == "cuda":
+            configure_allocator()
         scorers = {name: RewardWorker(reward.settings, Ranks()).score for name, reward in rewards.items()}
         worker = HybridWorker(settings, Ranks())
         yield Started(worker, worker if settings.hybrid else None, scorers)

@@ -28,22 +28,28 @@ _GPU_SHARE = 1 / 16
 
 
 class _RayHost(Host):
-    def take_place(self, threads: int) -> str:
-        """Gives the node's address."""
+    def take_place(self, threads: int | None) -> str:
+        """Gives the node's address. Without `threads`, it takes one GPU's share of the node's CPUs."""
         gpu = None
         if assigned := ray.get_runtime_context().get_accelerator_ids().get("GPU"):
             # Ray shows an actor only its own GPU, unless it has been told to leave the variable alone.
             visible = os.environ.get("CUDA_VISIBLE_DEVICES")
             gpu = visible.split(",").index(assigned[0]) if visible else int(assigned[0])
-        self.use_devices(threads, gpu)
+        self.use_devices(threads or _cpus_per_gpu(), gpu)
         self.use_interface_of(address := ray.util.get_node_ip_address())
         return address
+
+
+def _cpus_per_gpu() -> int:
+    here = ray.get_runtime_context().get_node_id()
+    resources = next(node["Resources"] for node in ray.nodes() if node["NodeID"] == here)
+    return max(1, int(min(resources["CPU"], usable_cpus()) // resources["GPU"]))
 
 
 class Team:
     """Processes that form one process group, one on each device of a pool."""
 
-    def __init__(self, actors: list[Any], threads: int, timeout: float, on_gpu: bool) -> None:
+    def __init__(self, actors: list[Any], threads: int | None, timeout: float, on_gpu: bool) -> None:
         self._actors = actors
         address = _results(self._submit("take_place", [(threads,)] * len(actors)))[0]
         (port,) = _results([actors[0].open_rendezvous.remote(address)])
@@ -77,8 +83,10 @@ def reserve(
     with ExitStack() as stack:
         own_cluster = stack.enter_context(_connected(cluster, workers))
         bundle = _bundle(pools, on_gpu, 0 if own_cluster else cluster.start_timeout)
-        # A local Ray may have been given more CPUs than there are, so that every worker has one.
-        threads = max(1, min(bundle["CPU"], usable_cpus() // workers)) if own_cluster else bundle["CPU"]
+        threads = None if on_gpu else bundle["CPU"]
+        if own_cluster:
+            # It may have been given more CPUs than there are, so that every worker has one.
+            threads = max(1, min(*_amounts("CPU"), usable_cpus()) // workers)
         places = {pool: _places(pool, bundle, cluster.start_timeout, stack) for pool in pools}
 
         def start_team(pool: Devices) -> Team:
@@ -135,6 +143,7 @@ def _bundle(pools: Sequence[Devices], on_gpu: bool, timeout: float) -> dict[str,
             )
         time.sleep(0.5)
     if on_gpu:
+        # Threads need no reservation, and a larger one could wait for other jobs' CPUs.
         return {"CPU": 1, "GPU": 1}
     return {"CPU": next(cpus for cpus in range(max(amounts), 0, -1) if holds(amounts, pools, cpus))}
 
