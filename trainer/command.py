@@ -35,6 +35,7 @@ class Job:
     typed_keys: list[str]
     # Such as `lr=1e-05,seed=2`. None outside a sweep.
     sweep_name: str | None
+    swept_keys: set[str]
     console: Console
     # Closed once the job has been preempted and has said so. What it raises gets to the launcher.
     when_preempted: ExitStack
@@ -47,12 +48,13 @@ def _run_job(work: Work, composed: DictConfig, overrides: Sequence[str]) -> int:
     """Run one job, and return its exit status. A user's mistake gets a message and no traceback."""
     console, hydra_config = Console(), HydraConfig.get()
     console.hide_secrets(OmegaConf.to_container(composed))
-    name, when_preempted = None, ExitStack()
+    name, swept, when_preempted = None, set[str](), ExitStack()
     try:
         if hydra_config.mode == RunMode.MULTIRUN:
             name = sweeps.job_name(hydra_config, overrides)
+            swept = sweeps.swept_keys(hydra_config, overrides)
             console.say(f"Sweep job {hydra_config.job.num}: {name}")
-        work(Job(composed, list(map(command_line.key_of, overrides)), name, console, when_preempted))
+        work(Job(composed, list(map(command_line.key_of, overrides)), name, swept, console, when_preempted))
     except preemption.Preempted as stopped:
         console.say(str(stopped))
         when_preempted.close()

@@ -265,6 +265,8 @@ class Planner(Steps):
             self.longest_sequence,
             torch_dtype(rollout.dtype),
             workers.nccl_timeout,
+            self.config.trainer.worker_timeout,
+            rollout.max_server_outage,
         )
         return self.stack.enter_context(closing(Server(settings)))
 

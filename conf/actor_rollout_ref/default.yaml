@@ -138,7 +138,7 @@ rollout:
   # The most steps by which a trained token may lag the policy. Without a hybrid engine, it also lets the next
   # batch be sampled during training: from 1, or with partial_rollout from 2.
   max_staleness: 0
-  # Seconds that one rollout may take. With null there is no limit.
+  # Seconds that one rollout may take in all. With null, only trainer.worker_timeout bounds it.
   timeout: null
   # Nodes that sample, with hybrid_engine=false.
   nnodes: 0
@@ -146,6 +146,8 @@ rollout:
   n_gpus_per_node: null
   # The address of a vLLM server of yours, which then samples in place of any engine of the run's.
   server_url: null
+  # Seconds for which that server may be away, as in a restart, before the run stops.
+  max_server_outage: 600
   # The sampler's precision: float32 or bfloat16. With auto, the actor's.
   dtype: auto
   # The sampler's share of the memory of a GPU or, on a CPU, of the machine: for torch its cache, for vLLM

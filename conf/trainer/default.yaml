@@ -21,6 +21,9 @@ gpu_memory_gib: null
 peak_tflops: null
 # Seconds to wait for a Ray cluster's nodes to join and for their devices to be free.
 ray_wait_register_center_timeout: 300
+# Seconds to wait for a worker on Ray to answer one call: loading, an update, a save, or 4,096 decoding
+# passes. A rollout server has as long for one response.
+worker_timeout: 10800
 # Seeds everything: the order of rows, sampling, a new adapter, and the generators that a reward function uses.
 seed: 1
 # Passes over the training rows.

@@ -180,6 +180,7 @@ def _mark_dataflow(config: Config, mark: Mark) -> None:
     mark(config.has_sampler_pool, "the sampler has devices of its own", ROLLOUT, "free_cache_engine")
     engine = " ".join(name for name in Engine.model_fields if name not in ("name", "dtype", "max_num_seqs"))
     mark(rollout.server_url, "the server has its own settings", ROLLOUT, engine)
+    mark(not rollout.server_url, "no server samples", ROLLOUT, "max_server_outage")
     on_policy = config.is_hybrid and not rollout.partial_rollout
     mark(on_policy, "a hybrid engine without partial_rollout is never behind", ROLLOUT, "max_staleness")
     mark(config.overlap_obstacle, str(config.overlap_obstacle), "trainer", "overlap_stages")

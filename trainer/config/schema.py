@@ -188,6 +188,7 @@ class Rollout(ScoringPass, Engine):
     nnodes: NonNegativeInt
     n_gpus_per_node: NonNegativeInt | None
     server_url: Text | None
+    max_server_outage: NonNegativeFloat
     checkpoint_engine: WeightSync
     val_kwargs: ValidationSampling
 
@@ -296,6 +297,7 @@ class Trainer(Section):
     gpu_memory_gib: PositiveFloat | None
     peak_tflops: PositiveFloat | None
     ray_wait_register_center_timeout: PositiveFloat
+    worker_timeout: PositiveFloat
     seed: Seed
     total_epochs: PositiveInt
     total_training_steps: PositiveInt | None

@@ -22,11 +22,15 @@ from trainer.errors import UserError
 _LONGEST_NAME = 150
 
 
-def job_name(hydra: HydraConf, overrides: Sequence[str]) -> str:
-    """Such as `lr=1e-05,seed=2`, from the swept keys among the command line's `overrides`."""
+def swept_keys(hydra: HydraConf, overrides: Sequence[str]) -> set[str]:
     parsed = OverridesParser.create().parse_overrides(list(overrides))
     swept = {key_of(override.get_key_element()) for override in parsed if override.is_sweep_override()}
-    swept |= set(map(key_of, hydra.sweeper.get("params") or ()))
+    return swept | set(map(key_of, hydra.sweeper.get("params") or ()))
+
+
+def job_name(hydra: HydraConf, overrides: Sequence[str]) -> str:
+    """Such as `lr=1e-05,seed=2`, from the swept keys among the command line's `overrides`."""
+    swept = swept_keys(hydra, overrides)
     values = {key_of(item): item.partition("=")[2] for item in hydra.overrides.task if key_of(item) in swept}
     short = [key.rpartition(".")[2] for key in values]
     names = short if len(set(short)) == len(short) else list(values)

@@ -34,6 +34,9 @@ class ServerSettings:
     dtype: torch.dtype
     # Seconds for a request that is not part of a rollout.
     timeout: float
+    # Seconds for one response, and for which the server may be away.
+    response_timeout: float
+    max_outage: float
 
 
 class Server:
