@@ -69,7 +69,8 @@ examples:
       actor_rollout_ref.model.path=checkpoints/my/run/global_step_100"""
 
 _EXPORT = """\
-usage: {cohort} export [--adapter-only] [--base-model MODEL] [--dtype DTYPE] CHECKPOINT OUT
+usage: {cohort} export [--adapter-only] [--base-model MODEL] [--dtype DTYPE]
+           [--trust-remote-code] CHECKPOINT OUT
 
 Write a checkpoint's model as a folder that transformers loads.
 
@@ -79,6 +80,7 @@ arguments:
   --adapter-only      write a LoRA run's adapter alone
   --base-model MODEL  the model that a LoRA run started from, if it has moved
   --dtype DTYPE       bfloat16 or float32; by default the precision that the run sampled in
+  --trust-remote-code run code that comes with the model
 
 example:
   {cohort} export checkpoints/my/run/global_step_100 my-model"""

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from data_prep.invocation import command_name
 from trainer import checkpoints, run_folder
-from trainer.config.keys import ACTOR, MODEL, ROLLOUT, flatten
+from trainer.config.keys import ACTOR, MODEL, ROLLOUT, Flat, flatten
 from trainer.console import Console
 from trainer.errors import UserError
 from trainer.files import written_aside
@@ -30,6 +30,7 @@ def export(
     adapter_only: bool = False,
     base_model: str | None = None,
     dtype: str | None = None,
+    trust_remote_code: bool = False,
 ) -> int:
     """Write the policy that the run sampled from or, given a `dtype`, its masters in that precision.
 
@@ -45,9 +46,7 @@ def export(
             f"it is in {source / run_folder.FINAL_MODEL}."
         )
     if (source / run_folder.METRICS).exists():
-        raise UserError(
-            f"{source} is a run folder with no checkpoint. A run saves them if trainer.save_freq is set."
-        )
+        raise UserError(f"{source} is a run folder with no checkpoint, and no final model.")
     checkpoint = checkpoints.read(source)
     if not checkpoint.origin.adapter and (adapter_only or base_model):
         flag = "--adapter-only" if adapter_only else "--base-model"
@@ -64,7 +63,7 @@ def export(
     from workers.state import DESCRIPTION, fingerprint
 
     settings, actor = flatten(checkpoint.config), source / checkpoints.ACTOR
-    trusted = settings[f"{MODEL}.trust_remote_code"]
+    trusted = _may_run_code(actor / DESCRIPTION, settings, trust_remote_code)
     actor_dtype = torch_dtype(dtype or settings[f"{ACTOR}.fsdp_config.dtype"])
     sampler_dtype = torch_dtype(dtype or settings[f"{ROLLOUT}.dtype"])
     with _model_folder(target, actor / DESCRIPTION, trusted) as draft:
@@ -87,17 +86,30 @@ def export(
     return checkpoint.progress.step
 
 
-def convert_final_model(source: Path, target: Path, dtype: str) -> None:
+def convert_final_model(source: Path, target: Path, dtype: str, trust_remote_code: bool) -> None:
     """Write a run's final model in another precision."""
     _require_new(target)
     run = source.resolve().parent
-    trusted = (run / run_folder.CONFIG).exists() and run_folder.read_config(run)[f"{MODEL}.trust_remote_code"]
+    settings = run_folder.read_config(run) if (run / run_folder.CONFIG).exists() else {}
+    trusted = _may_run_code(source, settings, trust_remote_code)
 
     from trainer.machine import torch_dtype
     from workers.export import export_model
 
     with _model_folder(target, source, trusted) as draft:
         export_model(_load(str(source), source, torch_dtype("float32"), trusted), draft, torch_dtype(dtype))
+
+
+def _may_run_code(description: Path, settings: Flat, is_allowed: bool) -> bool:
+    """Only if the run did, and the user allows it now: a checkpoint cannot vouch for its own code."""
+    has_code = any(b'"auto_map"' in file.read_bytes() for file in description.glob("*config.json"))
+    if not (has_code and settings.get(f"{MODEL}.trust_remote_code", is_allowed)):
+        return False
+    if not is_allowed:
+        raise UserError(
+            f"The model in {description} runs code of its own. If you trust it, give --trust-remote-code."
+        )
+    return True
 
 
 def _require_new(target: Path) -> None:
@@ -144,15 +156,21 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--dtype", choices=("bfloat16", "float32"), help="the precision to write, by default the sampler's"
     )
+    parser.add_argument("--trust-remote-code", action="store_true", help="run code that comes with the model")
     args, console = parser.parse_args(arguments), Console()
     try:
         source, target = args.checkpoint.expanduser(), args.out.expanduser().resolve()
         if source.name != run_folder.FINAL_MODEL:
             export(
-                source, target, adapter_only=args.adapter_only, base_model=args.base_model, dtype=args.dtype
+                source,
+                target,
+                adapter_only=args.adapter_only,
+                base_model=args.base_model,
+                dtype=args.dtype,
+                trust_remote_code=args.trust_remote_code,
             )
         elif args.dtype and not (args.adapter_only or args.base_model):
-            convert_final_model(source, target, args.dtype)
+            convert_final_model(source, target, args.dtype, args.trust_remote_code)
         else:
             raise UserError(f"{source} needs no export. To convert its precision, give --dtype alone.")
     except (UserError, WorkerError, OSError) as error:

@@ -17,6 +17,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.initialization import no_init_weights
 
+from workers.checkpoint_reader import SafeReader
 from workers.errors import WorkerError
 from workers.families import model_class
 from workers.mapping import named_weights
@@ -95,8 +96,9 @@ def write_tensors(tensors: dict[str, Any], folder: Path) -> None:
 
 def read_tensors(tensors: dict[str, Any], folder: Path) -> None:
     """Fill the tensors in place. They may be sharded in another way than when they were written."""
+    reader = SafeReader(folder)
     with transfer("read", folder):
-        dcp.load(tensors, storage_reader=dcp.FileSystemReader(folder))
+        dcp.load(tensors, storage_reader=reader)
 
 
 def write_description(model: PreTrainedModel, folder: Path) -> None:

@@ -33,9 +33,15 @@ def find_model(config: Config, scratch: Path) -> Loadable:
     folder = Path(model.path).expanduser()
     if _is_written_by_a_run(folder):
         try:
-            step = export(folder, scratch / "model", base_model=config.eval.base_model)
+            step = export(
+                folder,
+                scratch / "model",
+                base_model=config.eval.base_model,
+                trust_remote_code=model.trust_remote_code,
+            )
         except UserError as error:
-            raise UserError(str(error).replace("--base-model", "eval.base_model")) from None
+            message = str(error).replace("--trust-remote-code", f"{MODEL}.trust_remote_code=true")
+            raise UserError(message.replace("--base-model", "eval.base_model")) from None
         return Loadable(f"{model.path}, the checkpoint of step {step}", str(scratch / "model"), step=step)
     with reading("config", model.path) as source:
         is_adapter = find_adapter_config_file(source) is not None
