@@ -32,4 +32,3 @@ trainer:
   # Validation also runs after the last step.
   test_freq: 50
   log_val_generations: 1
-  save_final_model: true

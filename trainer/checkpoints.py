@@ -43,12 +43,26 @@ class Progress(BaseModel):
     # The step's own metrics, in case the run ends between saving and logging them.
     metrics: dict[str, int | float | None] = {}
 
+    @property
+    def known_metrics(self) -> dict[str, float]:
+        """JSON has lost those that were not finite."""
+        return {name: value for name, value in self.metrics.items() if value is not None}
 
-class Origin(BaseModel):
-    """Fingerprints of what a run started from."""
+
+class Inputs(BaseModel):
+    """Fingerprints of what a job reads, beyond its saved config. Empty ones are unknown."""
+
+    prompts: str
+    validation: str = ""
+    # By key: the SHA-256 of each Python file of the user's, and a salted digest of each value with a secret.
+    code: dict[str, str] = {}
+    secrets: dict[str, str] = {}
+
+
+class Origin(Inputs):
+    """With fingerprints of the models that a run started from."""
 
     model: str
-    prompts: str
     # Empty where the run has none.
     adapter: str = ""
     critic: str = ""
@@ -64,6 +78,8 @@ class _Manifest(BaseModel):
     origin: Origin
     # Each other file's size and CRC-32.
     files: dict[str, tuple[int, int]]
+    # Saved only to resume from, so the next checkpoint replaces it.
+    is_automatic: bool = False
 
 
 @dataclass(frozen=True)
@@ -88,14 +104,38 @@ def unfinished_in(run: Path) -> list[Path]:
     return sorted(run.glob(draft_of(run / "global_step_*").name))
 
 
-def write(run: Path, progress: Progress, origin: Origin, config: str, save: Callable[[Path], None]) -> None:
+def write(
+    run: Path,
+    progress: Progress,
+    origin: Origin,
+    config: str,
+    save: Callable[[Path], None],
+    *,
+    is_automatic: bool,
+) -> None:
     with written_aside(folder_of(run, progress.step)) as draft:
         draft.mkdir()
         save(draft)
         (draft / _CONFIG).write_text(config, encoding="utf-8")
         files = _measure(draft, _files_in(draft))
-        manifest = _Manifest(format_version=FORMAT_VERSION, progress=progress, origin=origin, files=files)
+        manifest = _Manifest(
+            format_version=FORMAT_VERSION,
+            progress=progress,
+            origin=origin,
+            files=files,
+            is_automatic=is_automatic,
+        )
         (draft / _MANIFEST).write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
+    point_to(run, progress)
+
+
+def update(run: Path, progress: Progress) -> None:
+    """Record a validation that came after its step's checkpoint. As the best, that one is then kept."""
+    file = folder_of(run, progress.step) / _MANIFEST
+    manifest = _Manifest.model_validate_json(file.read_bytes())
+    manifest.progress = progress
+    manifest.is_automatic &= not (progress.best and progress.best.step == progress.step)
+    write_text(file, manifest.model_dump_json(indent=1))
     point_to(run, progress)
 
 
@@ -108,9 +148,15 @@ def point_to(run: Path, progress: Progress) -> None:
 
 
 def prune(run: Path, keep: int | None, best: Best | None) -> None:
-    """Remove all but the newest `keep` and the best. A folder with a file that Cohort did not write stays."""
-    own = [step for step in steps_in(run) if _has_only_own_files(folder_of(run, step))]
-    for step in own[:-keep] if keep else []:
+    """Remove automatic checkpoints that have a successor, then all but the newest `keep` and the best.
+
+    A folder with a file that Cohort did not write stays.
+    """
+    steps = steps_in(run)
+    manifests = {step: found for step in steps if (found := _manifest_if_untouched(folder_of(run, step)))}
+    replaced = [step for step in manifests if manifests[step].is_automatic and step < max(manifests)]
+    others = [step for step in manifests if step not in replaced]
+    for step in replaced + (others[:-keep] if keep else []):
         if not best or step != best.step:
             # Renamed first, so that a kill cannot leave part of it under a checkpoint's name.
             folder = folder_of(run, step)
@@ -151,12 +197,12 @@ def _files_in(folder: Path) -> list[str]:
     return [path.relative_to(folder).as_posix() for path in sorted(folder.rglob("*")) if path.is_file()]
 
 
-def _has_only_own_files(folder: Path) -> bool:
+def _manifest_if_untouched(folder: Path) -> _Manifest | None:
     try:
         manifest = _Manifest.model_validate_json((folder / _MANIFEST).read_bytes())
     except (FileNotFoundError, ValueError):
-        return False
-    return set(_files_in(folder)) <= {*manifest.files, _MANIFEST}
+        return None
+    return manifest if set(_files_in(folder)) <= {*manifest.files, _MANIFEST} else None
 
 
 def _measure(folder: Path, names: list[str]) -> dict[str, tuple[int, int]]:

@@ -62,6 +62,15 @@ class Collected:
     is_last: bool
 
 
+def is_out_of_epochs(plan: Plan, epoch: int, position: int, carried: Carried) -> bool:
+    """Further rounds use up rows, so a filtered run has fewer steps than its rows would give."""
+    trainer, rules = plan.config.trainer, plan.buffer
+    if trainer.total_training_steps or rules.round_size is None or carried.tally.is_complete:
+        return False
+    undrawn = (trainer.total_epochs - epoch) * len(plan.training.prompts) - position
+    return undrawn + len(carried.draws) < rules.batch
+
+
 class Collector:
     def __init__(
         self,
@@ -85,18 +94,10 @@ class Collector:
         self._last_dropped: ScoredGroup | None = None
         self.failure: BaseException | None = None
 
-    @property
-    def carried(self) -> Carried:
-        return Carried(draws=self._buffer.draws, tally=self._tally)
-
-    @property
-    def is_out_of_epochs(self) -> bool:
-        """Further rounds use up rows, so a filtered run has fewer steps than its rows would give."""
-        trainer, rows = self._config.trainer, len(self._plan.training.prompts)
-        if trainer.total_training_steps or self._rules.round_size is None or self._tally.is_complete:
-            return False
-        undrawn = (trainer.total_epochs - self.prompts.epoch) * rows - self.prompts.position
-        return undrawn + len(self._buffer.draws) < self._rules.batch
+    def snapshot(self) -> Carried:
+        """Later collecting does not change it. Responses and scores are never changed in place."""
+        tally = self._tally.model_copy(update={"failures": list(self._tally.failures)})
+        return Carried(draws=list(map(copy.copy, self._buffer.draws)), tally=tally)
 
     def take(self, step: int, timings: Timings) -> Collected:
         self._fill(step, timings)
@@ -130,7 +131,8 @@ class Collector:
                 "rollout/filtered_groups": tally.filtered_groups,
                 "rollout/filtered_responses": tally.filtered,
             }
-        return Collected(batch, metrics, tally.failures, self.is_out_of_epochs)
+        is_last = is_out_of_epochs(self._plan, self.prompts.epoch, self.prompts.position, self.snapshot())
+        return Collected(batch, metrics, tally.failures, is_last)
 
     @contextmanager
     def filling(self, step: int, timings: Timings) -> Iterator[None]:

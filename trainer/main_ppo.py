@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from trainer import own_packages, preemption
 from trainer.command import Job, run_command
-from trainer.config import sweeps
 from trainer.config.load import load
+from trainer.jobs import name_job
 
 __all__ = ["main"]
 
@@ -15,9 +15,11 @@ __all__ = ["main"]
 def _train(job: Job) -> None:
     loaded, in_sweep = load(job.composed, job.typed_keys), job.sweep_name is not None
     job.console.hide_secrets(loaded.config.model_dump())
-    config = sweeps.for_job(loaded.config, job.sweep_name) if job.sweep_name else loaded.config
+    config = name_job(job, loaded)
     preemption.require_resuming_if_requeued(config.trainer.resume_mode)
-    stop = preemption.StopRequest(saves=config.trainer.save_freq > 0)
+    stop = preemption.StopRequest(
+        config.trainer.saves_checkpoints or config.trainer.save_final_model, job.console.say
+    )
     job.when_preempted.callback(stop.hand_back)
     with stop.listening():
         # transformers takes seconds to import, which a mistyped key should not have to wait for.
@@ -25,7 +27,7 @@ def _train(job: Job) -> None:
 
         train(config, loaded.notes, job.console, stop, in_sweep=in_sweep)
     if in_sweep and stop.signal_name and not stop.under_submitit:
-        raise preemption.Preempted(f"Stopped the sweep, as {stop.signal_name} asked. Run again to go on.")
+        stop.stop("Finished this job of the sweep", "Run again to go on.")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

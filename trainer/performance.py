@@ -30,7 +30,7 @@ class Meter:
     def metrics(
         self, step: int, tokens: float, passes: dict[str, Passes], timings: Timings, usage: Sequence[Usage]
     ) -> dict[str, float]:
-        """`passes` are those of each role's updates. `usage` is empty if the workers cannot be asked."""
+        """`passes` are those of each role's updates."""
         seconds = timings.seconds
         metrics = {
             "perf/time_per_step": seconds["step"],
@@ -38,8 +38,6 @@ class Meter:
         }
         if timings.sampled_tokens:
             metrics["perf/sampled_tokens_per_second"] = timings.sampled_tokens / seconds["gen"]
-        if not usage:
-            return metrics
         if self._costs and (peak := self._peak_rate(step, usage)):
             for role, own in passes.items():
                 if own.forward:

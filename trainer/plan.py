@@ -220,10 +220,10 @@ class Planner(Steps):
         if schedule.total_steps:
             self.notes += doubts(config, self.algorithm, schedule.total_steps)
             self.notes += _doubts_about_workers(config, cluster_of(config))
-            if config.trainer.save_freq < 1 and not config.trainer.save_final_model:
+            if not (config.trainer.saves_checkpoints or config.trainer.save_final_model):
                 self.notes.append(
-                    "This run saves no weights. Set trainer.save_final_model=true, or trainer.save_freq for "
-                    "checkpoints."
+                    "This run saves no weights, as trainer.save_final_model, trainer.save_interval_minutes "
+                    "and trainer.save_freq are all off."
                 )
         return schedule
 

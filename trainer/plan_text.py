@@ -65,11 +65,13 @@ def _validations(plan: Plan) -> dict[str, str]:
 
 def _checkpoints(plan: Plan) -> str:
     trainer = plan.config.trainer
+    minutes = trainer.save_interval_minutes
     if trainer.save_freq < 1:
-        return "none (trainer.save_freq)"
+        return f"every {minutes:g} minutes, and the last; the newest is kept" if minutes else "none"
     kept = f"the newest {trainer.max_actor_ckpt_to_keep}" if trainer.max_actor_ckpt_to_keep else "all"
     best = ", and the best validation's" if trainer.test_freq > 0 else ""
-    return f"every {trainer.save_freq} steps, and the last; {kept} are kept{best}"
+    between = f"\nand one to resume from after {minutes:g} minutes without any" if minutes else ""
+    return f"every {trainer.save_freq} steps, and the last; {kept} are kept{best}{between}"
 
 
 def _machine(plan: Plan) -> str:

@@ -1,18 +1,16 @@
 """Choose the checkpoint that a run continues from, and say how the run differs from the one that saved it."""
 
 import json
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from trainer import checkpoints
 from trainer.buffer import Buffer
+from trainer.changes import ROWS, Change, find_changes
 from trainer.checkpoints import Checkpoint, Origin, Progress
 from trainer.collection import Carried, Tally
-from trainer.config.keys import ACTOR, MODEL, ROLLOUT, Flat, flatten, shown
+from trainer.config.keys import ACTOR, MODEL, ROLLOUT, flatten
 from trainer.config.schema import Config
-from trainer.config.secrets import redact
 from trainer.errors import UserError
 from workers.families import reads_images
 from workers.loading import load_config
@@ -24,11 +22,6 @@ _DECIDE_ADAPTER = (
     f"{MODEL}.exclude_modules",
     f"{MODEL}.freeze_vision_tower",
 )
-# These say where and how fast a reward runs, and not what it gives.
-_LEAVE_SCORES = re.compile(
-    r"reward\.(sources\.[^.]+\.)?(remote\.(?!model:)|num_workers|timeout|on_failure|max_failure_ratio"
-    r"|reward_model\.(rollout\.|enable_resource_pool|nnodes|n_gpus_per_node|trust_remote_code))"
-)
 _DECIDE_BUFFER = (
     *(
         f"{ROLLOUT}.{name}:"
@@ -37,9 +30,18 @@ _DECIDE_BUFFER = (
     *(f"algorithm.filter_groups.{name}" for name in ("enable", "metric", "path", "name", "kwargs")),
     *("reward.", "data.max_response_length", "data.mm_", "algorithm.adv_estimator"),
 )
-_DECIDE_VALIDATION = ("reward.", "data.val_", "data.mm_", "data.max_", f"{ROLLOUT}.val_kwargs.")
-# Stands among the changes when the training prompts are others.
-_ROWS = "rows:"
+_DECIDE_VALIDATION = (
+    *("reward.", "data.val_", "data.mm_", "data.max_", "data.apply_chat_template_kwargs"),
+    *(
+        "data.prompt_key",
+        "data.image_key",
+        "data.extra_keys",
+        "data.truncation",
+        "data.filter_overlong_prompts:",
+    ),
+    *(f"{ROLLOUT}.val_kwargs.", f"{ROLLOUT}.ignore_eos", f"{MODEL}.custom_chat_template"),
+)
+_ROWS = f"{ROWS}:"
 _DECIDE_LENGTHS = (_ROWS, "data.max_response_length", f"{ROLLOUT}.ignore_eos")
 # The metrics that warnings follow over steps, by the start of their names, and what makes them incomparable.
 _DECIDE_METRICS = {
@@ -89,26 +91,13 @@ def find_checkpoint(
     return read(checkpoints.folder_of(run, step), way_out)
 
 
-def _changed_settings(saved: dict[str, Any], config: Config) -> Iterator[str]:
-    def by_key(tree: dict[str, Any]) -> Flat:
-        named = tree["reward"].get("sources") or {}
-        return flatten(tree) | {"reward.sources": sorted(named)} | flatten(named, "reward.sources.")
-
-    before, now = by_key(saved), by_key(redact(config.model_dump()))
-    for key, value in now.items():
-        # A key that the saving version lacked had its default then, and cannot be compared.
-        if before.get(key, value) != value and not key.startswith("trainer.resume_"):
-            yield f"{key}: {shown(before[key])} -> {shown(value)}"
-
-
-def _any_decides(changes: list[str], prefixes: tuple[str, ...]) -> bool:
-    return any(change.startswith(prefixes) and not _LEAVE_SCORES.match(change) for change in changes)
+def _any_decides(changes: list[Change], prefixes: tuple[str, ...]) -> bool:
+    return any(change.touches(*prefixes) for change in changes)
 
 
 def changed_metrics(checkpoint: Checkpoint, origin: Origin, config: Config) -> list[str]:
     """The starts of the names of metrics that will not compare with the saved run's."""
-    changes = list(_changed_settings(checkpoint.config, config))
-    changes += [_ROWS] if origin.prompts != checkpoint.origin.prompts else []
+    changes = find_changes(checkpoint.config, checkpoint.origin, config, origin)
     return [name for names, keys in _DECIDE_METRICS.items() if _any_decides(changes, keys) for name in names]
 
 
@@ -122,15 +111,15 @@ def progress_to_continue(
             f"{MODEL}.path={config.actor_rollout_ref.model.path} has other weights. Give that run's model, "
             f"use another trainer.default_local_dir, or {_START_ANEW}."
         )
-    changes = list(_changed_settings(checkpoint.config, config))
+    changes = find_changes(checkpoint.config, checkpoint.origin, config, origin)
     if origin.adapter != checkpoint.origin.adapter:
-        named = "; ".join(change for change in changes if change.startswith(_DECIDE_ADAPTER))
+        named = "; ".join(str(change) for change in changes if change.touches(*_DECIDE_ADAPTER))
         raise UserError(
             f"The run in {checkpoint.folder} had other LoRA settings or started from another adapter "
             f"({named or 'its files have changed'}). Give that run's, use another trainer.default_local_dir, "
             f"or {_START_ANEW}."
         )
-    frozen = [change for change in changes if change.startswith(f"{MODEL}.freeze_vision_tower:")]
+    frozen = [change for change in changes if change.touches(f"{MODEL}.freeze_vision_tower:")]
     model = config.actor_rollout_ref.model
     if frozen and reads_images(load_config(model.path, model.trust_remote_code)):
         # One way the optimizer lacks its state, and the other the reference would read a trained tower.
@@ -138,8 +127,10 @@ def progress_to_continue(
             f"The run in {checkpoint.folder} cannot change what trains ({frozen[0]}). Keep that key, or "
             "export the checkpoint and start a new run from it."
         )
-    progress = checkpoint.progress.model_copy()
-    notes = [f"Changed since the checkpoint, and applied: {change}" for change in changes]
+    progress = checkpoint.progress.model_copy(deep=True)
+    notes = [
+        f"Changed since the checkpoint, and applied: {change}" for change in changes if change.key != ROWS
+    ]
     if origin.critic and not checkpoint.origin.critic:
         notes.append("The checkpoint has no critic, so a new one begins.")
     elif origin.critic and origin.critic != checkpoint.origin.critic:
@@ -147,9 +138,7 @@ def progress_to_continue(
             f"The critic in {checkpoint.folder} started from other weights than this run's "
             f"critic.model.path. Give that run's, use another trainer.default_local_dir, or {_START_ANEW}."
         )
-    if any(
-        change.startswith(("algorithm.kl_ctrl.kl_coef:", "algorithm.kl_ctrl.type:")) for change in changes
-    ):
+    if _any_decides(changes, ("algorithm.kl_ctrl.kl_coef:", "algorithm.kl_ctrl.type:")):
         progress.kl_coef = None
     file = checkpoint.folder / checkpoints.BUFFER
     carried = Carried.model_validate(json.loads(file.read_bytes())) if file.exists() else Carried()

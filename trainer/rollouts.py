@@ -19,6 +19,8 @@ from workers.rollout.engine import Request, Sampling
 
 # The driver looks at a rollout this many times on the way to the length limit.
 _LOOKS = 64
+# Otherwise after so many decoding passes, so that trainer.worker_timeout bounds a stall and not a rollout.
+_PASSES_A_CALL = 4096
 
 
 class Cancelled(Exception):
@@ -55,7 +57,8 @@ class Rollouts:
         """It ends when `needed` groups are complete, by default all, and among them those at `due`."""
         needed = len(requests) if needed is None else needed
         sampling = replace(sampling, may_be_cut=max(needed, len(due)) < len(requests))
-        stretch = max(1, sampling.max_tokens // _LOOKS) if sampling.may_be_cut or self._is_watched else None
+        is_watched = sampling.may_be_cut or self._is_watched
+        stretch = max(1, sampling.max_tokens // _LOOKS) if is_watched else _PASSES_A_CALL
         complete: dict[int, Group] = {}
         outcomes: dict[int, list[Outcome]] = {}
 
@@ -94,7 +97,7 @@ class Rollouts:
         timings.sampled_tokens += after - before
         return Sampled(groups, outcomes)
 
-    def _advance(self, tokens: int | None, started: float, complete: int, needed: int) -> dict[int, Group]:
+    def _advance(self, tokens: int, started: float, complete: int, needed: int) -> dict[int, Group]:
         if self.cancelled.is_set():
             raise Cancelled
         left = None if self._timeout is None else started + self._timeout - time.monotonic()

@@ -10,14 +10,15 @@ import torch
 import transformers
 from tqdm import tqdm
 
-from trainer import checkpoints, resume, run_folder, trackers
-from trainer.checkpoints import Checkpoint, Origin, Progress
+from trainer import checkpoints, disk, jobs, resume, run_folder, trackers
+from trainer.changes import inputs_of
+from trainer.checkpoints import Checkpoint, Inputs, Origin, Progress
 from trainer.collection import Carried
 from trainer.config.keys import ACTOR, MODEL, ROLLOUT
 from trainer.config.schema import Config
 from trainer.console import Console
 from trainer.errors import UserError
-from trainer.loop import Loop
+from trainer.loop import Loop, is_over
 from trainer.plan import Plan, make_plan
 from trainer.plan_text import describe
 from trainer.preemption import StopRequest
@@ -25,6 +26,7 @@ from trainer.reporting import Reporter
 from trainer.saving import Saver
 from trainer.scoring import Scorer
 from trainer.seeds import Stream, seeded_globally
+from trainer.supervisor import Supervisor, needs_validation
 from workers.placement.interface import Samplers, Trainers, start_workers
 from workers.rollout.server import ServerSampler
 
@@ -43,11 +45,15 @@ def train(
         stack.enter_context(explaining_memory(plan))
         folder = stack.enter_context(run_folder.claim(plan.config, console.say))
         checkpoint = resume.find_checkpoint(plan.config)
-        require_within_schedule(plan, checkpoint)
-        if is_done(plan.config, folder, checkpoint, plan.training.fingerprint, in_sweep=in_sweep):
+        inputs = inputs_of(plan.config, plan.training.fingerprint, plan.validation.fingerprint)
+        if jobs.has_finished(plan.config, inputs, plan.schedule.total_steps, checkpoint, in_sweep=in_sweep):
             console.say(nothing_to_do(folder))
-        else:
-            _carry_out(plan, folder, checkpoint, notes, console, stop)
+            return
+        require_within_schedule(plan, checkpoint)
+        for note in disk.check_space(plan, folder, checkpoint.progress.step if checkpoint else 0):
+            console.warn(note)
+            notes.append(note)
+        _carry_out(plan, folder, inputs, checkpoint, notes, console, stop)
 
 
 @contextmanager
@@ -73,21 +79,6 @@ def require_within_schedule(plan: Plan, checkpoint: Checkpoint | None) -> None:
         )
 
 
-def is_done(
-    config: Config, folder: Path, checkpoint: Checkpoint | None, prompts: str | None, *, in_sweep: bool
-) -> bool:
-    """A run that left no checkpoint is skipped only in a sweep. Started by itself, it runs again.
-
-    `prompts` is the fingerprint of the rows. With None, they are taken to be the finished run's.
-    """
-    trainer = config.trainer
-    skips = trainer.resume_mode == "auto" and (in_sweep or (checkpoint is not None and not trainer.val_only))
-    # With saving on, a finished run has its last step saved. An earlier checkpoint is a step to go back to.
-    reached = max([0, *run_folder.logged_steps(folder), *checkpoints.steps_in(folder)]) if checkpoint else 0
-    goes_back = checkpoint is not None and checkpoint.progress.step < reached and trainer.save_freq > 0
-    return skips and not goes_back and run_folder.has_finished(folder, config, prompts)
-
-
 def nothing_to_do(folder: Path) -> str:
     return f"Nothing to do: the run in {folder} has finished. trainer.resume_mode=disable repeats it."
 
@@ -95,6 +86,7 @@ def nothing_to_do(folder: Path) -> str:
 def _carry_out(
     plan: Plan,
     folder: Path,
+    inputs: Inputs,
     checkpoint: Checkpoint | None,
     notes: list[str],
     console: Console,
@@ -113,7 +105,7 @@ def _carry_out(
             model=identity.model,
             adapter=identity.adapter,
             critic=identity.critic,
-            prompts=plan.training.fingerprint,
+            **inputs.model_dump(),
         )
         progress, carried = Progress(), Carried()
         if checkpoint:
@@ -123,7 +115,11 @@ def _carry_out(
         continued_step = progress.step if continues else None
         if continues:
             checkpoints.point_to(folder, progress)
-        run_folder.prepare(folder, config, continued_step, console.say)
+        logs_again = continues and (
+            needs_validation(plan, progress, is_last=is_over(plan, progress, carried))
+            or progress.step not in run_folder.logged_steps(folder)
+        )
+        run_folder.prepare(folder, config, inputs, continued_step, console.say, logs_again=logs_again)
         if checkpoint and continues:
             run_folder.mark_outdated(
                 folder, progress.step, resume.changed_metrics(checkpoint, origin, config)
@@ -136,21 +132,21 @@ def _carry_out(
             )
         checkpoints.prune(folder, trainer.max_actor_ckpt_to_keep, progress.best)
         if "tensorboard" in trainer.logger:
-            sinks.append(stack.enter_context(trackers.tensorboard(folder, continued_step)))
+            kept = None if continued_step is None else continued_step - logs_again
+            sinks.append(stack.enter_context(trackers.tensorboard(folder, kept)))
 
         scorer = Scorer(plan.reward, plan.tokenizer, plan.end_ids)
         reporter = Reporter(config, plan.schedule.total_steps, folder, sinks, console, scorer, progress.step)
         for note in notes:
             reporter.warn(note)
         saver = Saver(plan, trainers, folder, origin)
-        if continues and progress.step not in run_folder.logged_steps(folder):
-            reporter.metrics(progress.step, {k: v for k, v in progress.metrics.items() if v is not None})
         started = time.monotonic()
-        loop = Loop(plan, trainers, samplers, scorer, reporter, saver, progress, carried)
+        loop = Loop(plan, trainers, samplers, scorer, reporter, progress, carried)
+        supervisor = Supervisor(plan, loop, trainers, saver, reporter, console)
         with console.progress(progress.step, plan.schedule.total_steps):
-            loop.run(stop, validate_first=not continues)
+            supervisor.run(stop, continues=continues, is_logged=not logs_again)
         reporter.before_and_after()
-        _conclude(plan, folder, saver, loop.progress.step, time.monotonic() - started, console)
+        _conclude(plan, folder, saver, loop.state.progress.step, time.monotonic() - started, console)
         run_folder.mark_finished(folder, origin.prompts)
 
 

@@ -7,13 +7,14 @@ import itertools
 import json
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
 import yaml
 
 from trainer import checkpoints
+from trainer.checkpoints import Inputs
 from trainer.config.keys import Flat, flatten
 from trainer.config.secrets import redact
 from trainer.dumps import files_in
@@ -30,8 +31,10 @@ METRICS = "metrics.jsonl"
 WARNINGS = "warnings.jsonl"
 WANDB_RUN = "wandb_run.json"
 CONFIG = "config.yaml"
+INPUTS = "inputs.json"
 FINISHED = ".finished"
 LOCK = ".lock"
+_FOLDER_KEY = "trainer.default_local_dir"
 _LATER_METRICS = "metrics_after_the_checkpoint.jsonl"
 _LATER_WARNINGS = "warnings_after_the_checkpoint.jsonl"
 _OUTDATED = ".outdated_metrics.jsonl"
@@ -67,8 +70,8 @@ def output_folder(config: Config) -> Path:
 
 @contextmanager
 def claim(config: Config, say: Say) -> Iterator[Path]:
-    """Make the run's folders, and hold the run folder against other runs."""
-    folder = _make_folder("trainer.default_local_dir", output_folder(config))
+    """Make the run's folders, and hold them against other runs."""
+    folder = _make_folder(_FOLDER_KEY, output_folder(config))
     policy = config.actor_rollout_ref.model
     models = [policy.path, policy.lora_adapter_path, config.critic.model.path]
     models += [source.reward_model.model_path for source in config.reward.by_section.values()]
@@ -78,23 +81,28 @@ def claim(config: Config, say: Say) -> Iterator[Path]:
                 f"The model {model} is the result of the run in {folder}, which this run would replace. "
                 "Give this run another trainer.experiment_name or trainer.default_local_dir."
             )
-    for key, dumps in dump_folders(config).items():
-        _make_folder(key, dumps)
-    with (folder / LOCK).open("w") as lock:
-        try:
-            _take(lock)
-        except BlockingIOError:
-            raise UserError(in_use(folder)) from None
-        except OSError as error:
-            say(f"{folder} cannot be locked ({error.strerror}), so a second run in it would go unnoticed.")
+    with ExitStack() as stack:
+        for key, place in written_folders(config).items():
+            lock = stack.enter_context((_make_folder(key, place) / LOCK).open("w"))
+            try:
+                _take(lock)
+            except BlockingIOError:
+                raise UserError(in_use(key, place)) from None
+            except OSError as error:
+                say(f"{place} cannot be locked ({error.strerror}), so a second run in it would go unnoticed.")
         yield folder
 
 
-def in_use(folder: Path) -> str:
-    return (
-        f"Another run is writing to {folder}. Give this one another trainer.experiment_name or "
-        "trainer.default_local_dir."
-    )
+def written_folders(config: Config) -> dict[str, Path]:
+    """The run folder and those of the dumps, each once, by their keys."""
+    folders = {_FOLDER_KEY: output_folder(config)} | dump_folders(config)
+    first_keys = {folder.resolve(): key for key, folder in reversed(folders.items())}
+    return {key: folder for key, folder in folders.items() if key in first_keys.values()}
+
+
+def in_use(key: str, folder: Path) -> str:
+    keys = f"trainer.experiment_name or {key}" if key == _FOLDER_KEY else key
+    return f"Another run is writing to {folder}. Give this one another {keys}."
 
 
 def _take(lock: IO[str]) -> None:
@@ -207,13 +215,24 @@ def mark_finished(folder: Path, prompts: str) -> None:
     write_text(folder / FINISHED, prompts)
 
 
-def has_finished(folder: Path, config: Config, prompts: str | None) -> bool:
-    """Whether a run with this very config and these rows has done all its work here. None is any rows."""
-    expected = {folder / FINISHED: prompts, folder / CONFIG: config_text(config)}
-    same = all(
-        file.exists() and text in (None, file.read_text(encoding="utf-8")) for file, text in expected.items()
-    )
-    return same and not lacks_final_model(folder, config)
+def read_job(folder: Path) -> tuple[dict[str, Any], Inputs] | None:
+    """The config and the inputs of the job that last ran in the folder."""
+    if not (folder / CONFIG).exists():
+        return None
+    try:
+        config = yaml.safe_load((folder / CONFIG).read_bytes())
+        if not all(isinstance(config[section], dict) for section in ("trainer", "reward")):
+            raise TypeError
+        if (folder / INPUTS).exists():
+            return config, Inputs.model_validate_json((folder / INPUTS).read_bytes())
+    except (yaml.YAMLError, ValueError, LookupError, TypeError):
+        raise UserError(
+            f"{folder} has a {CONFIG} or an {INPUTS} that is damaged or is not a run's. Use another "
+            "trainer.default_local_dir, or move the file away."
+        ) from None
+    # Format 1 has no such file.
+    finished = folder / FINISHED
+    return config, Inputs(prompts=finished.read_text(encoding="utf-8") if finished.exists() else "")
 
 
 def lacks_final_model(folder: Path, config: Config) -> bool:
@@ -221,8 +240,13 @@ def lacks_final_model(folder: Path, config: Config) -> bool:
     return trainer.save_final_model and not trainer.val_only and not (folder / FINAL_MODEL).exists()
 
 
-def prepare(folder: Path, config: Config, continued_step: int | None, say: Say) -> None:
-    """Set aside what an earlier run left: all of it, or what came after the step that this run continues."""
+def prepare(
+    folder: Path, config: Config, inputs: Inputs, continued_step: int | None, say: Say, *, logs_again: bool
+) -> None:
+    """Set aside what an earlier run left: all of it, or what came after the step that this run continues.
+
+    If the run `logs_again` that step, its line of metrics is removed.
+    """
     discard(folder / FINISHED)
     for draft in checkpoints.unfinished_in(folder):
         discard(draft)
@@ -234,18 +258,21 @@ def prepare(folder: Path, config: Config, continued_step: int | None, say: Say) 
     ]
     if continued_step is None:
         # The pointer goes first, so that it never names a checkpoint that has gone.
-        names = [checkpoints.LATEST, checkpoints.BEST, *names, CONFIG, METRICS, WARNINGS]
+        names = [checkpoints.LATEST, checkpoints.BEST, *names, CONFIG, INPUTS, METRICS, WARNINGS]
         names += ["tensorboard", WANDB_RUN, _OUTDATED]
     else:
         lines = logged_steps(folder)
         if later := [line for step, line in lines.items() if step > kept]:
             write_text(folder / _LATER_METRICS, "".join(later))
-        write_text(folder / METRICS, "".join(line for step, line in lines.items() if step <= kept))
+        write_text(
+            folder / METRICS, "".join(line for step, line in lines.items() if step <= kept - logs_again)
+        )
         _split_warnings(folder, kept)
     names += [_LATER_METRICS, _LATER_WARNINGS]
     set_aside(folder, [folder / name for name in names if (folder / name).exists()], say)
     for dumps in dump_folders(config).values():
         set_aside(dumps, [file for step, file in files_in(dumps).items() if step > kept], say)
+    write_text(folder / INPUTS, inputs.model_dump_json(indent=1))
     write_text(folder / CONFIG, config_text(config))
     (folder / METRICS).touch()
 

@@ -2,6 +2,7 @@
 
 import json
 import statistics
+import time
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -30,24 +31,48 @@ def best_after(progress: Progress, metrics: Mapping[str, float]) -> Best | None:
 class Saver:
     def __init__(self, plan: Plan, trainers: Trainers, folder: Path, origin: Origin) -> None:
         self._plan, self._trainers, self._folder, self._origin = plan, trainers, folder, origin
+        self._trainer, self._saved_at = plan.config.trainer, time.monotonic()
+        # Of the latest save, whether or not it succeeded.
+        self.attempted_step = 0
 
     def is_due(self, progress: Progress, *, is_last: bool) -> bool:
-        frequency, step = self._plan.config.trainer.save_freq, progress.step
-        is_best = progress.best is not None and progress.best.step == step
-        return frequency > 0 and (step % frequency == 0 or is_last or is_best)
+        minutes = self._trainer.save_interval_minutes
+        is_time = minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
+        # With any checkpoint in the folder, a higher step limit resumes, and must do so from the last step.
+        ends_resumable = is_last and bool(minutes or checkpoints.steps_in(self._folder))
+        return is_time or ends_resumable or self._is_scheduled(progress, is_last)
 
-    def save_checkpoint(self, progress: Progress, carried: Carried) -> None:
-        config = self._plan.config
+    def save_checkpoint(self, progress: Progress, carried: Carried, *, is_last: bool) -> None:
+        self.attempted_step = progress.step
         checkpoints.write(
-            self._folder, progress, self._origin, config_text(config), partial(self._write, carried)
+            self._folder,
+            progress,
+            self._origin,
+            config_text(self._plan.config),
+            partial(self._write, carried),
+            is_automatic=not self._is_scheduled(progress, is_last),
         )
-        checkpoints.prune(self._folder, config.trainer.max_actor_ckpt_to_keep, progress.best)
+        checkpoints.prune(self._folder, self._trainer.max_actor_ckpt_to_keep, progress.best)
+        self._saved_at = time.monotonic()
+
+    def update_checkpoint(self, progress: Progress) -> None:
+        checkpoints.update(self._folder, progress)
+        checkpoints.prune(self._folder, self._trainer.max_actor_ckpt_to_keep, progress.best)
+
+    def newest_checkpoint(self) -> Path | None:
+        steps = checkpoints.steps_in(self._folder)
+        return checkpoints.folder_of(self._folder, steps[-1]) if steps else None
 
     def save_final_model(self) -> Path:
         with written_aside(self._folder / FINAL_MODEL) as draft:
             self._trainers.save_pretrained(draft.resolve())
             save_tokenizer(self._plan.tokenizer, draft)
         return (self._folder / FINAL_MODEL).resolve()
+
+    def _is_scheduled(self, progress: Progress, is_last: bool) -> bool:
+        frequency, step = self._trainer.save_freq, progress.step
+        is_best = progress.best is not None and progress.best.step == step
+        return frequency > 0 and (step % frequency == 0 or is_last or is_best)
 
     def _write(self, carried: Carried, checkpoint: Path) -> None:
         for role in self._origin.roles:

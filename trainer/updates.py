@@ -62,6 +62,7 @@ class Updater:
         self._trainers = trainers
         # For the actor and for the critic.
         self.skipped_in_a_row = dict(skipped_in_a_row)
+        self.applied = 0
 
     def update_actor(self, step: int, experience: Experience, timings: Timings) -> Updated:
         config, groups = self._config, experience.groups
@@ -102,7 +103,7 @@ class Updater:
                 backward, norm = self._trainers.update(batch, loss, lr)
                 if not results:
                     old = dict(zip(indices, backward.scores, strict=True)) | old
-                self._count_skip("actor", step, norm)
+                self._count_update("actor", step, norm)
                 results.append((backward, norm))
 
         by_rank = zip(*(backward.fed_tokens for backward, _ in results), strict=True)
@@ -139,7 +140,7 @@ class Updater:
                 )
                 passes.add(batch := [items[i] for i in indices])
                 results.append(self._trainers.update_critic(batch, loss, lr))
-                self._count_skip("critic", step, results[-1][1])
+                self._count_update("critic", step, results[-1][1])
         return Updated(_means("critic", results, lr), passes)
 
     def _rate(self, optim: Optim, step: int) -> float:
@@ -154,7 +155,8 @@ class Updater:
             mini_batches += [sorted(order[start : start + size]) for start in range(0, groups, size)]
         return mini_batches
 
-    def _count_skip(self, role: str, step: int, norm: float) -> None:
+    def _count_update(self, role: str, step: int, norm: float) -> None:
+        self.applied += math.isfinite(norm)
         skipped = self.skipped_in_a_row[role] = (
             0 if math.isfinite(norm) else self.skipped_in_a_row.get(role, 0) + 1
         )

@@ -2,6 +2,7 @@
 
 import platform
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -104,6 +105,18 @@ class HybridWorker(Sampler):
         """Free what can be freed. A model in another process cannot use what torch holds in reserve."""
         self._use()
         torch.cuda.empty_cache()
+
+    def abandon_step(self) -> int:
+        """Make room to save after a failure. Returns the number of updates that have touched the weights."""
+        # The engine may be what failed, and a checkpoint does not need it.
+        with suppress(Exception):
+            if hasattr(self, "_rollout"):
+                self.end_rollout()
+        learners = [self._actor, *([self._critic] if self._settings.critic else [])]
+        for learner in learners:
+            learner.optimizer.drop_gradients()
+            learner.policy.release_gathered_weights()
+        return sum(learner.optimizer.updates for learner in learners)
 
     def encode_images(self, images: Sequence[Image]) -> list[Encoded]:
         self._use("actor")

@@ -38,6 +38,8 @@ class Optimizer:
         self, model: nn.Module, settings: OptimizerSettings, compute_dtype: torch.dtype | None
     ) -> None:
         self._clip_grad = settings.clip_grad
+        # Those that have begun to change the weights.
+        self.updates = 0
         # One for each of the model's parameters, in order.
         self.masters: list[nn.Parameter] = []
         self._working_copies: list[tuple[nn.Parameter, nn.Parameter]] = []
@@ -86,13 +88,14 @@ class Optimizer:
         gradients = [[master.grad for master in group["params"]] for group in self._adamw.param_groups]
         norm = math.hypot(*(_norm(own) for own in gradients))
         if math.isfinite(norm):
+            self.updates += 1
             for group, own in zip(self._adamw.param_groups, gradients, strict=True):
                 group["lr"] = lr
                 if norm > self._clip_grad:
                     torch._foreach_mul_(own, self._clip_grad / (norm + 1e-6))
             self._adamw.step()
             self.publish()
-        self._adamw.zero_grad()
+        self.drop_gradients()
         return norm
 
     @torch.no_grad()
@@ -100,6 +103,9 @@ class Optimizer:
         """Give the model the master weights' values."""
         for weight, master in self._working_copies:
             weight.copy_(master)
+
+    def drop_gradients(self) -> None:
+        self._adamw.zero_grad()
 
     @contextmanager
     def without_offsets(self) -> Iterator[None]:

@@ -1,6 +1,7 @@
 # The project in wandb, and part of the run folder's default path.
 project_name: ${oc.env:WANDB_PROJECT,verl_examples}
-# The run's name in wandb, and part of the run folder's default path.
+# The run's name in wandb, and part of the run folder's default path. A job that names neither it nor a
+# folder is called run-<digest of its settings and files> instead.
 experiment_name: ${oc.env:WANDB_NAME,gsm8k}
 # The run folder. Each job of a sweep gets a subfolder.
 default_local_dir: checkpoints/${trainer.project_name}/${trainer.experiment_name}
@@ -50,6 +51,9 @@ rollout_data_dir: null
 validation_data_dir: null
 # Save a checkpoint every so many steps, after the last, and at each best validation. Below 1: never.
 save_freq: -1
+# Also save one when so many minutes have passed without any, and after the last step. The next checkpoint
+# replaces it. With null: never.
+save_interval_minutes: 30
 # How many of the newest checkpoints to keep, besides the best. With null, all.
 max_actor_ckpt_to_keep: null
 # auto continues from the run folder's latest checkpoint if it has one, resume_path from the next key's,
@@ -58,4 +62,4 @@ resume_mode: auto
 # A global_step_N folder, for resume_mode=resume_path.
 resume_from_path: null
 # After the last step, write the model as a transformers folder: final_model in the run folder.
-save_final_model: false
+save_final_model: true

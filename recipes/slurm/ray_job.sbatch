@@ -230,6 +230,10 @@ say "Job $job, start $((${SLURM_RESTART_COUNT:-0} + 1)), on $SLURM_JOB_NODELIST"
 [[ ${CHECK:-0} == 0 ]] || say "CHECK=$CHECK is set, so a recipe of Cohort's only checks its run, and trains nothing."
 start_ray
 run_recipe "$@"
+if [[ -e $COHORT_JOB_DIR/untrained && -e $COHORT_JOB_DIR/SIGUSR1 ]]; then
+    fail "The job was warned of its time limit before its first step, as it would be again if it were" \
+        "requeued. Submit it with a longer --time."
+fi
 clean_up
 if ((status == SAVED_AND_STOPPED)) && ! slurm_is_ending_the_job; then
     say "Requeueing job $job."

@@ -54,7 +54,7 @@ def call(request, folder):
     from workers.placement.ray_actors import reserve
 
     devices = Devices(1, size, "trainer")
-    with reserve(Cluster(devices, None, "auto", {}, 60, 120), [devices], on_gpu=False) as start_team:
+    with reserve(Cluster(devices, None, "auto", {}, 60, 120, 600), [devices], on_gpu=False) as start_team:
         workers = start_team(devices).add(EngineProbe, arguments)
 
         def on_all(method, *values):

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import yaml
 
-from trainer import checkpoints, resume, run, run_folder
+from trainer import checkpoints, disk, jobs, resume, run, run_folder
 from trainer.adapters import adapted_outline
+from trainer.changes import code_digests, inputs_of
 from trainer.check.findings import Findings
 from trainer.check.planner import CheckPlanner
 from trainer.checkpoints import Checkpoint, Origin, Progress
@@ -29,14 +30,14 @@ def nearest_existing(folder: Path) -> Path:
 
 def check_places(config: Config, findings: Findings) -> None:
     own = run_folder.output_folder(config)
-    for key, folder in ({"trainer.default_local_dir": own} | run_folder.dump_folders(config)).items():
+    for key, folder in run_folder.written_folders(config).items():
         found = nearest_existing(folder)
         if not found.is_dir():
             findings.add(f"Cannot make the folder {folder}, as {found} is no folder. Set {key} to another.")
         elif not os.access(found, os.W_OK | os.X_OK):
             findings.add(f"Cannot write to {folder}, as {found} is not writable. Set {key} to another.")
-    if run_folder.is_claimed(own):
-        findings.add(run_folder.in_use(own))
+        elif run_folder.is_claimed(folder):
+            findings.add(run_folder.in_use(key, folder))
     policy = config.actor_rollout_ref.model
     models = [policy.path, policy.lora_adapter_path, config.critic.model.path]
     models += [source.reward_model.model_path for source in config.reward.by_section.values()]
@@ -63,25 +64,37 @@ def check_resuming(planner: CheckPlanner, findings: Findings, *, in_sweep: bool)
     knows_last_step = config.trainer.total_training_steps or (
         rows and (rows.is_whole or rows.most_tokens <= config.data.max_prompt_length)
     )
-    prompts = rows.fingerprint if rows and rows.is_whole else None
-    if rows and not rows.is_whole and (checkpoint or (in_sweep and (folder / run_folder.FINISHED).exists())):
+    prompts = _fingerprint(planner, "training")
+    if rows and not rows.is_whole and (checkpoint or (folder / run_folder.CONFIG).exists()):
         findings.unchecked += [
             "Whether the training rows are the earlier run's, as only a sample was tokenised. Start takes "
-            "them to be. With others, a resumed run begins a new epoch.",
+            "them to be. With others, the run is refused.",
             "Whether the run has already finished, which it has only with the same rows.",
         ]
     if planner.has_taken("plan"):
-        if knows_last_step:
-            run.require_within_schedule(planner.plan, checkpoint)
-        if run.is_done(planner.plan.config, folder, checkpoint, prompts, in_sweep=in_sweep):
+        plan = planner.plan
+        inputs, last_step = (
+            inputs_of(plan.config, prompts, _fingerprint(planner, "validation")),
+            plan.schedule.total_steps,
+        )
+        if jobs.has_finished(plan.config, inputs, last_step, checkpoint, in_sweep=in_sweep):
             say(f"  {run.nothing_to_do(folder)}")
             return
+        if knows_last_step:
+            run.require_within_schedule(plan, checkpoint)
+        findings.warnings += disk.check_space(plan, folder, checkpoint.progress.step if checkpoint else 0)
     if checkpoint:
         say(f"  The run would resume after step {progress.step}, from {checkpoint.folder}.")
     elif (folder / run_folder.METRICS).exists() or checkpoints.steps_in(folder):
         say(f"  The run would start anew, and set aside the files of an earlier one in {folder}.")
     else:
         say(f"  The run would start anew in {folder}.")
+
+
+def _fingerprint(planner: CheckPlanner, name: str) -> str:
+    """Empty, and so unknown, from a sample of the rows."""
+    rows = planner.sample(name)
+    return rows.fingerprint if rows and rows.is_whole else ""
 
 
 def _read_lightly(folder: Path, way_out: str) -> Checkpoint:
@@ -124,10 +137,11 @@ def _origin(planner: CheckPlanner, checkpoint: Checkpoint, findings: Findings) -
     elif planner.lora:
         outline = adapted_outline(model.path, model.trust_remote_code, planner.lora)
         adapter = lora.describe_adapter(outline, planner.lora)
-    rows = planner.sample("training")
     return Origin(
         model=saved.model,
         adapter=adapter,
         critic=(saved.critic or "new") if planner.has_critic else "",
-        prompts=rows.fingerprint if rows and rows.is_whole else saved.prompts,
+        prompts=_fingerprint(planner, "training") or saved.prompts,
+        validation=_fingerprint(planner, "validation"),
+        code=code_digests(planner.config),
     )

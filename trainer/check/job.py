@@ -10,6 +10,7 @@ from trainer.check.findings import Findings
 from trainer.command import Job
 from trainer.config import command_line, sweeps
 from trainer.config.load import load
+from trainer.jobs import name_job
 
 _TASK_KEYS = ("hydra.launcher.nodes", "hydra.launcher.tasks_per_node")
 
@@ -24,7 +25,7 @@ def check_job(job: Job, arguments: Sequence[str], with_model: bool) -> None:
     with findings.noting():
         loaded = load(job.composed, job.typed_keys, report=findings.add_config_problems)
         job.console.hide_secrets(loaded.config.model_dump())
-        config = sweeps.for_job(loaded.config, job.sweep_name) if job.sweep_name else loaded.config
+        config = name_job(job, loaded)
         findings.warnings += loaded.notes
         # transformers takes seconds to import, which a missing key should not have to wait for.
         from trainer.check.survey import survey

@@ -88,10 +88,11 @@ def idle_keys(config: Config) -> dict[str, str]:
     mark(data.filter_overlong_prompts, "overlong prompts are dropped", "data", "truncation")
     mark(trainer.save_freq < 1, "trainer.save_freq is off", "trainer", "max_actor_ckpt_to_keep")
     whole_model = "hf_model" in actor.checkpoint.save_contents
-    mark(whole_model and trainer.save_freq < 1, "trainer.save_freq is off", ACTOR, "checkpoint")
+    mark(whole_model and not trainer.saves_checkpoints, "no checkpoints are saved", ACTOR, "checkpoint")
     mark(not data.shuffle, "data.shuffle is off", "data", "seed")
     mark(trainer.total_training_steps, "total_training_steps is set", "trainer", "total_epochs")
-    mark(trainer.val_only, "val_only is on", "trainer", "save_final_model rollout_data_dir save_freq")
+    writes = "save_final_model rollout_data_dir save_freq save_interval_minutes"
+    mark(trainer.val_only, "val_only is on", "trainer", writes)
     mark(
         trainer.resume_mode != "resume_path",
         f"resume_mode is {trainer.resume_mode}",

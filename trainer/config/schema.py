@@ -311,10 +311,15 @@ class Trainer(Section):
     rollout_data_dir: Text | None
     validation_data_dir: Text | None
     save_freq: int
+    save_interval_minutes: PositiveFloat | None
     max_actor_ckpt_to_keep: PositiveInt | None
     resume_mode: Literal["auto", "disable", "resume_path"]
     resume_from_path: Text | None
     save_final_model: bool
+
+    @property
+    def saves_checkpoints(self) -> bool:
+        return self.save_freq > 0 or self.save_interval_minutes is not None
 
 
 class Ray(Section):

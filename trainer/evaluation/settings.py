@@ -46,7 +46,7 @@ _FOR_TRAINING = [
         "trainer",
         "logger total_epochs total_training_steps critic_warmup val_before_train test_freq "
         "log_train_generations rollout_data_dir validation_data_dir save_freq max_actor_ckpt_to_keep "
-        "resume_mode resume_from_path save_final_model",
+        "resume_mode resume_from_path save_final_model save_interval_minutes",
     ),
 ]
 # The weights on a run's sampling server must stay the run's.

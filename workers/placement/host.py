@@ -31,10 +31,18 @@ class Host:
             torch.cuda.set_device(gpu)
 
     def use_interface_of(self, address: str) -> None:
-        """gloo would take the address of the host's name, which is often loopback."""
+        """gloo would take the address of the host's name, which is often loopback.
+
+        If Ray is on loopback, NCCL and vLLM must not listen on the network either.
+        """
+        is_loopback = address in ("127.0.0.1", "::1")
+        if is_loopback:
+            os.environ.setdefault("VLLM_HOST_IP", address)
         for name, own in psutil.net_if_addrs().items():
             if any(entry.address == address for entry in own):
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+                if is_loopback:
+                    os.environ.setdefault("NCCL_SOCKET_IFNAME", name)
 
     def open_rendezvous(self, address: str) -> int:
         """On rank 0. Gives the port."""

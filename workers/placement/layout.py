@@ -35,6 +35,8 @@ class Cluster:
     # Seconds to wait for nodes and devices, and for the other ranks in a collective.
     start_timeout: float
     collective_timeout: float
+    # Seconds to wait for the workers to answer one call.
+    call_timeout: float
 
     @property
     def policy_devices(self) -> int:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
+from workers.errors import WorkerError
 from workers.hybrid import Identity
 from workers.learner import Backward
 from workers.records import Encoded, Group, Image, Loss, TokenScores, TrainingGroup, ValueGroup, ValueLoss
@@ -19,6 +20,8 @@ from workers.sharding import Sharding
 from workers.usage import Usage
 
 Item = TypeVar("Item")
+# After a failure, a worker that takes longer is taken to be stuck.
+_ANSWER_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,8 @@ class Handle:
     size: int
     # Starts a method on every rank, each with its own arguments, and gives a future for each.
     submit: Callable[[str, Sequence[tuple[Any, ...]]], list[Any]]
-    # The results of futures. It raises TimeoutError after so many seconds.
+    # The results of futures. It raises TimeoutError after so many seconds, and at the cluster's limit a
+    # WorkerError.
     wait: Callable[[list[Any], float | None], list[Any]]
 
     def call(
@@ -160,6 +164,12 @@ class TrainerPool:
 
     def rest(self) -> None:
         self._workers.everywhere("rest")
+
+    def abandon_step(self) -> int:
+        try:
+            return max(self._workers.everywhere("abandon_step", timeout=_ANSWER_SECONDS))
+        except TimeoutError:
+            raise WorkerError(f"The workers did not answer within {_ANSWER_SECONDS} s.") from None
 
     def write_weights(self, folder: Path) -> None:
         self._workers.everywhere("write_weights", folder)

@@ -5,8 +5,9 @@ import os
 import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
+from unittest.mock import patch
 
 import ray
 import torch
@@ -49,24 +50,35 @@ def _cpus_per_gpu() -> int:
 class Team:
     """Processes that form one process group, one on each device of a pool."""
 
-    def __init__(self, actors: list[Any], threads: int | None, timeout: float, on_gpu: bool) -> None:
-        self._actors = actors
-        address = _results(self._submit("take_place", [(threads,)] * len(actors)))[0]
-        (port,) = _results([actors[0].open_rendezvous.remote(address)])
+    def __init__(self, actors: list[Any], threads: int | None, cluster: Cluster, on_gpu: bool) -> None:
+        self._actors, self._call_timeout, timeout = actors, cluster.call_timeout, cluster.collective_timeout
+        address = self._wait(self._submit("take_place", [(threads,)] * len(actors)))[0]
+        (port,) = self._wait([actors[0].open_rendezvous.remote(address)])
         self.rendezvous: tuple[str, int] = (address, port)
         ranks = [Ranks(rank, len(actors)) for rank in range(len(actors))]
-        _results(self._submit("join", [(own, self.rendezvous, timeout, on_gpu) for own in ranks]))
+        self._wait(self._submit("join", [(own, self.rendezvous, timeout, on_gpu) for own in ranks]))
 
     def add(self, kind: Callable[[Any, Ranks], Any], settings: Any) -> Handle:
         """Build a worker in every process."""
-        worker = _results(self._submit("add", [(kind, settings)] * len(self._actors)))[0]
+        worker = self._wait(self._submit("add", [(kind, settings)] * len(self._actors)))[0]
         return Handle(
             size=len(self._actors),
             submit=lambda method, arguments: self._submit(
                 "call", [(worker, method, *own) for own in arguments]
             ),
-            wait=_results,
+            wait=self._wait,
         )
+
+    def _wait(self, calls: list[Any], timeout: float | None = None) -> list[Any]:
+        if timeout is not None and timeout <= self._call_timeout:
+            return _results(calls, timeout)
+        try:
+            return _results(calls, self._call_timeout)
+        except TimeoutError:
+            raise WorkerError(
+                f"A worker did not answer within trainer.worker_timeout={self._call_timeout:g} seconds. "
+                "Check that it is not stuck, or raise the limit."
+            ) from None
 
     def _submit(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
         return [
@@ -96,7 +108,7 @@ def reserve(
                 # Ray would keep a record of every call, and grow with the run.
                 actors.append(ray.remote(_RayHost).options(**options, enable_task_events=False).remote())
                 stack.callback(ray.kill, actors[-1])
-            return Team(actors, threads, cluster.collective_timeout, on_gpu)
+            return Team(actors, threads, cluster, on_gpu)
 
         yield start_team
 
@@ -115,7 +127,8 @@ def _connected(cluster: Cluster, workers: int) -> Iterator[bool]:
     on_terminate = signal.getsignal(signal.SIGTERM)
     options.update(cluster.ray_options, address=cluster.address)
     try:
-        ray.init(**options)
+        with _on_loopback() if cluster.address == "local" else nullcontext():
+            ray.init(**options)
     except (ConnectionError, RuntimeError, TypeError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise WorkerError(
@@ -127,6 +140,16 @@ def _connected(cluster: Cluster, workers: int) -> Iterator[bool]:
         yield cluster.address == "local"
     finally:
         ray.shutdown()
+
+
+@contextmanager
+def _on_loopback() -> Iterator[None]:
+    """Despite its name, the variable works on any system. This process has read it already."""
+    with (
+        patch.dict(os.environ, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"),
+        patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+    ):
+        yield
 
 
 def _bundle(pools: Sequence[Devices], on_gpu: bool, timeout: float) -> dict[str, int]:
@@ -171,13 +194,13 @@ def _places(
     ]
 
 
-def _results(calls: list[Any], timeout: float | None = None) -> list[Any]:
+def _results(calls: list[Any], timeout: float) -> list[Any]:
     """The first failure ends the wait, since the other ranks may be waiting for the one that failed."""
     pending = calls
     results = {}
-    deadline = None if timeout is None else time.monotonic() + timeout
+    deadline = time.monotonic() + timeout
     while pending:
-        done, pending = ray.wait(pending, timeout=deadline and max(0, deadline - time.monotonic()))
+        done, pending = ray.wait(pending, timeout=max(0, deadline - time.monotonic()))
         if not done:
             raise TimeoutError
         try:

@@ -1,0 +1,59 @@
+"""Whether the run folder's disk has room for what the run will save."""
+
+import shutil
+from pathlib import Path
+
+from trainer import checkpoints
+from trainer.adapters import adapted_outline
+from trainer.errors import UserError
+from trainer.plan import Plan
+from workers.loading import load_outline
+
+# A trained weight is saved with AdamW's two moments.
+_COPIES = 3
+
+
+def check_space(plan: Plan, folder: Path, first_step: int) -> list[str]:
+    """Refuse a run that could not save, and return a warning for one that would fill the disk later."""
+    trainer, steps = plan.config.trainer, plan.schedule.total_steps - first_step
+    if trainer.val_only:
+        return []
+    checkpoint, final_model = _sizes(plan)
+    final_model *= trainer.save_final_model
+    # A checkpoint goes only after its successor is whole.
+    at_once = min(steps, 1 if checkpoints.steps_in(folder) else 2) * trainer.saves_checkpoints
+    needed = max(at_once * checkpoint, min(at_once, 1) * checkpoint + final_model)
+    free = shutil.disk_usage(
+        next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    ).free
+    sizes = f"{folder} has {_gib(free)} free, and a checkpoint takes {_gib(checkpoint)}"
+    if free < needed:
+        raise UserError(
+            f"{sizes}. This run needs {_gib(needed)}. Set trainer.default_local_dir to a larger disk, or "
+            "save less with trainer.save_interval_minutes=null, trainer.save_freq=-1 or "
+            "trainer.save_final_model=false."
+        )
+    kept = -(-steps // trainer.save_freq) if trainer.save_freq > 0 else 0
+    kept = min(kept, (trainer.max_actor_ckpt_to_keep or kept) + 1)
+    if free < kept * checkpoint + final_model:
+        return [f"{sizes}, so this run's {kept} will not fit. Lower trainer.max_actor_ckpt_to_keep."]
+    return []
+
+
+def _sizes(plan: Plan) -> tuple[int, int]:
+    """The bytes of a checkpoint and of the final model."""
+    settings = plan.workers
+    weights = list(
+        adapted_outline(settings.model_path, settings.trust_remote_code, settings.lora).parameters()
+    )
+    trained = sum(weight.numel() for weight in weights if weight.requires_grad)
+    final_model = sum(weight.numel() for weight in weights) * settings.engine.dtype.itemsize
+    if critic := settings.critic:
+        body = load_outline(critic.model_path, critic.trust_remote_code).base_model
+        trained += sum(weight.numel() for weight in body.parameters())
+    has_model = "hf_model" in plan.config.actor_rollout_ref.actor.checkpoint.save_contents
+    return _COPIES * trained * settings.master_dtype.itemsize + has_model * final_model, final_model
+
+
+def _gib(size: int) -> str:
+    return f"{size / 2**30:.3g} GiB"
