@@ -6,10 +6,11 @@ import json
 import random
 import threading
 import time
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import CancelledError, as_completed
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
+from time import monotonic
 from typing import Any, Generic, Protocol, TypeVar
 
 import httpx
@@ -22,6 +23,12 @@ MAX_REPLY_BYTES_PER_INPUT = 4 * 2**20
 _QUOTED_BYTES = 2**14
 _FIRST_PAUSE_SECONDS = 0.5
 _LONGEST_PAUSE_SECONDS = 60
+# An address that swallows packets should not take a whole request's time limit to show itself.
+_CONNECT_SECONDS = 10
+# A shorter outage is not worth a message.
+_QUIET_SECONDS = 3
+# These say that the server is away or busy. Any other 5xx may be the fault of the request itself.
+_AWAY_STATUSES = (408, 429, 502, 503, 504)
 _Value = TypeVar("_Value", covariant=True)
 
 
@@ -31,9 +38,14 @@ class Exchange(Protocol[_Value]):
     @property
     def route(self) -> str: ...
 
-    def body(self, batch: list[Any]) -> dict[str, Any]: ...
+    def body(self, batch: list[Any]) -> dict[str, Any] | None:
+        """With None, the request is a GET."""
 
     def read(self, reply: Any, count: int) -> Sequence[_Value]: ...
+
+
+class GaveUp(str):
+    """Why an input has no value, where a later try might have got one."""
 
 
 class _Fault(Exception):
@@ -41,9 +53,9 @@ class _Fault(Exception):
 
 
 class _PassingFault(_Fault):
-    def __init__(self, cause: str, retry_after: float = 0) -> None:
+    def __init__(self, cause: str, retry_after: float = 0, *, is_outage: bool = True) -> None:
         super().__init__(cause)
-        self.retry_after = retry_after
+        self.retry_after, self.is_outage = retry_after, is_outage
 
 
 class Client(Generic[_Value]):
@@ -61,7 +73,8 @@ class Client(Generic[_Value]):
             headers["Authorization"] = f"Bearer {self._token}"
         self._http = httpx.AsyncClient(
             headers=headers,
-            timeout=None,  # httpx limits each read, which a server that drips bytes would never trip.
+            # httpx limits each read, which a server that drips bytes would never trip.
+            timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS),
             follow_redirects=False,
             # We drop an idle connection before the servers do, which is after 5 seconds.
             limits=httpx.Limits(max_connections=None, keepalive_expiry=2),
@@ -74,18 +87,37 @@ class Client(Generic[_Value]):
         self._thread = threading.Thread(target=self._loop.run_forever, name="reward-client", daemon=True)
         self._thread.start()
         self._submitting = threading.Lock()
+        self._replies, self._has_warned = 0, False
 
-    def values(self, inputs: Sequence[Any]) -> Generator[tuple[int, _Value | str], None, None]:
-        """Each input's index and its value, or why it has none. Closing the generator cancels the rest."""
+    def values(
+        self, inputs: Sequence[Any], keep: Callable[[int, _Value], None] | None = None
+    ) -> Generator[tuple[int, _Value | str], None, None]:
+        """Each input's index and its value, or why it has none. Closing the generator cancels the rest.
+
+        `keep` gets each value on arrival, in another thread, even one that is then never yielded.
+        """
         size = self._remote.batch_size
         requests = {}
+        gone: list[GaveUp] = []
+
+        async def batch_values(start: int) -> Sequence[_Value | str]:
+            batch = list(inputs[start : start + size])
+            # A request keeps its slot while it pauses, so that a struggling server gets less work.
+            async with self._slots:
+                found = gone[0] if gone else await self._persist(batch, gone)
+            if isinstance(found, str):
+                return [found] * len(batch)
+            if keep:
+                for index, value in enumerate(found, start):
+                    keep(index, value)
+            return found
+
         try:
             with self._submitting:
                 if self._loop.is_closed():
                     raise CancelledError
                 for start in range(0, len(inputs), size):
-                    request = self._batch_values(list(inputs[start : start + size]))
-                    requests[asyncio.run_coroutine_threadsafe(request, self._loop)] = start
+                    requests[asyncio.run_coroutine_threadsafe(batch_values(start), self._loop)] = start
             for finished in as_completed(requests):
                 yield from enumerate(finished.result(), requests[finished])
         except CancelledError:
@@ -113,31 +145,49 @@ class Client(Generic[_Value]):
         await self._http.aclose()
         await self._loop.shutdown_asyncgens()
 
-    async def _batch_values(self, batch: list[Any]) -> Sequence[_Value | str]:
-        # A request keeps its slot while it pauses, so that a struggling server gets less work.
-        async with self._slots:
-            tries, pause = 0, _FIRST_PAUSE_SECONDS
-            while True:
-                tries += 1
-                try:
-                    return await self._request(batch)
-                except _PassingFault as fault:
-                    if tries > self._remote.max_retries:
-                        limit = f"{self._keys}.max_retries={self._remote.max_retries}"
-                        return [f"{fault}, at the last try that {limit} allows"] * len(batch)
-                    wanted = max(fault.retry_after, pause * self._jitter.uniform(1, 1.25))
-                except _Fault as fault:
-                    return [str(fault)] * len(batch)
-                await asyncio.sleep(min(wanted, _LONGEST_PAUSE_SECONDS))
-                pause *= 2
+    async def _persist(self, batch: list[Any], gone: list[GaveUp]) -> Sequence[_Value] | str:
+        """An outage that outlasts its limit goes into `gone`, so that later requests need not wait too."""
+        remote, began, replies = self._remote, monotonic(), self._replies
+        tries, errors, pause = 0, 0, _FIRST_PAUSE_SECONDS
+        while True:
+            try:
+                values = await self._request(batch)
+            except _PassingFault as fault:
+                tries, errors, waited = tries + 1, errors + (not fault.is_outage), monotonic() - began
+                # A server that has never answered is more likely a wrong address.
+                patience = remote.max_outage if self._replies else 0
+                if errors > remote.max_retries or (tries > remote.max_retries and not patience):
+                    limit = f"{self._keys}.max_retries={remote.max_retries}"
+                    return GaveUp(f"{fault}, at the last try that {limit} allows")
+                limit = f"{self._keys}.max_outage={patience:g} seconds"
+                if tries > remote.max_retries and waited >= patience:
+                    cause = GaveUp(f"{fault}, after {tries} tries over more than {limit}")
+                    if self._replies == replies:
+                        gone.append(cause)
+                    return cause
+                if patience and fault.is_outage and waited >= _QUIET_SECONDS and not self._has_warned:
+                    self._has_warned = True
+                    remote.warn(f"Waiting up to {limit} for the reward server at {self.url}: {fault}.")
+                wanted = max(fault.retry_after, pause * self._jitter.uniform(1, 1.25))
+            except _Fault as fault:
+                return str(fault)
+            else:
+                self._replies += 1
+                if self._has_warned:
+                    self._has_warned = False
+                    remote.warn(f"The reward server at {self.url} answers again.")
+                return values
+            await asyncio.sleep(min(wanted, _LONGEST_PAUSE_SECONDS))
+            pause *= 2
 
     async def _request(self, batch: list[Any]) -> Sequence[_Value]:
-        content = json.dumps(self._wire.body(batch))
+        fields = self._wire.body(batch)
+        method, content = ("GET", None) if fields is None else ("POST", json.dumps(fields))
         limit = MAX_REPLY_BYTES_PER_INPUT * len(batch)
         try:
             async with (
                 asyncio.timeout(self._remote.timeout),
-                self._http.stream("POST", self.url, content=content) as response,
+                self._http.stream(method, self.url, content=content) as response,
             ):
                 body = await _read_past(response, limit if response.is_success else _QUOTED_BYTES)
         except TimeoutError:
@@ -166,8 +216,9 @@ class Client(Generic[_Value]):
     def _refusal(self, response: httpx.Response, body: bytes) -> _Fault:
         status = response.status_code
         cause = f"it answered HTTP {status}: {self._quote(body)}"
-        if status in (408, 429) or status >= 500:
-            return _PassingFault(cause, _retry_after(response.headers.get("Retry-After", "")))
+        if status in _AWAY_STATUSES or (status >= 500 and status != httpx.codes.NOT_IMPLEMENTED):
+            pause = _retry_after(response.headers.get("Retry-After", ""))
+            return _PassingFault(cause, pause, is_outage=status in _AWAY_STATUSES)
         if status in (401, 403):
             cause += f" (it needs a valid token in the environment variable {self._remote.token_env})"
         elif status in (404, 405):

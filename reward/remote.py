@@ -3,6 +3,8 @@
 import math
 import os
 import re
+import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
@@ -24,6 +26,8 @@ class Remote:
     max_concurrency: int
     token_env: str = DEFAULT_TOKEN_ENV
     optional_token_env: str = DEFAULT_TOKEN_ENV  # the one variable that may be unset
+    max_outage: float = 0  # seconds for which a server that has answered before may be away
+    warn: Callable[[str], None] = warnings.warn  # tells the user of such a wait
 
 
 def check_limits(remote: Remote, keys: str) -> None:

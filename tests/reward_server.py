@@ -90,6 +90,9 @@ class RewardServer(ThreadingHTTPServer):
         self.shutdown()
         self.server_close()
 
+    def page(self, route):
+        return reply(404, {"detail": "Not Found"})
+
     def answer(self, route, body):
         match self.server_type, route:
             case "sglang", "/classify":
@@ -124,6 +127,9 @@ class _Handler(BaseHTTPRequestHandler):
             self.server.requests.append(Request(self.path, self.headers, body))
             fault = self.server.faults.pop(0) if self.server.faults else None
         (fault or self.server.answer(self.path, body))(self)
+
+    def do_GET(self):
+        self.server.page(self.path)(self)
 
     def log_message(self, *_):
         pass

@@ -12,6 +12,11 @@ _Item = TypeVar("_Item")
 _SECONDS_BETWEEN_LINES = 15
 
 
+def warn_of_wait(text: str) -> None:
+    """Shown each time, since a server may be away more than once."""
+    Console().warn(text)
+
+
 def with_progress(items: Iterable[_Item], what: str, total: int | None = None) -> Iterator[_Item]:
     """A short pass prints nothing."""
     started = last_line = time.monotonic()

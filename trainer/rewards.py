@@ -22,6 +22,7 @@ from trainer.config.schema import Config
 from trainer.engines import engine_settings
 from trainer.errors import UserError
 from trainer.machine import cluster_of, from_anywhere, reward_pools
+from trainer.progress import warn_of_wait
 from workers.loading import load_config, load_tokenizer
 from workers.placement.interface import PlacedReward
 from workers.reward_model import RewardModel
@@ -150,7 +151,9 @@ def _check_length(key: str, length: int | None, model: RewardModel) -> None:
 
 
 def _remote(settings: reward_schema.Remote) -> Remote | None:
-    return Remote(**settings.model_dump(exclude={"sanity_check"})) if settings.url else None
+    return (
+        Remote(**settings.model_dump(exclude={"sanity_check"}), warn=warn_of_wait) if settings.url else None
+    )
 
 
 def _local(

@@ -70,8 +70,10 @@ remote:
   model: null
   # Seconds for one request.
   timeout: 120
-  # Further tries after a passing fault.
+  # Further tries after a passing fault. At start, nothing more is waited for.
   max_retries: 6
+  # Seconds for which the server may then be away or busy, as in a restart, however many tries that takes.
+  max_outage: 600
   # Inputs in one request.
   batch_size: 16
   # Requests at one time.
@@ -101,7 +103,8 @@ sources: {}
 
 # The most processes for each reward function, and for rules that call a library.
 num_workers: 8
-# Seconds for one call in those, after which its process is killed.
+# Seconds for one call in those, after which its process is killed. For a function that is a failure, and for
+# a built-in rule a wrong answer.
 timeout: 60
 # When a response gets no score: stop the run, or skip the response.
 on_failure: stop

@@ -56,6 +56,7 @@ def pauses(monkeypatch):
         await sleep(0)
 
     monkeypatch.setattr(client.asyncio, "sleep", record)
+    monkeypatch.setattr(client, "monotonic", lambda: sum(asked))
     return asked
 
 
@@ -109,10 +110,45 @@ def test_retries_are_bounded(connect, pauses, fault, timeout, cause):
     assert len(pauses) == 1
 
 
+@pytest.mark.parametrize("fault", [disconnect, reply(429), reply(502), reply(503), reply(504), hang])
+def test_a_server_may_be_away_for_minutes(connect, pauses, monkeypatch, fault):
+    told = []
+    server, reward = connect(max_retries=1, max_outage=600, warn=told.append)
+    reward.score(PAIR)
+    if fault is hang:
+        limits, timeout = iter([0.01] * 12), asyncio.timeout
+        monkeypatch.setattr(client.asyncio, "timeout", lambda seconds: timeout(next(limits, seconds)))
+        answer = server.answer
+        server.answer = lambda *request: hang if len(pauses) < 12 else answer(*request)
+    else:
+        # An error as it warms up is the first that counts against max_retries.
+        server.faults += [*[fault] * 11, reply(500)]
+    assert values(reward.score(PAIR)) == [1, 2] and sum(pauses) > 300
+    waiting, back = told
+    assert "reward.remote.max_outage=600" in waiting and server.address in waiting and "answers again" in back
+
+
+def test_an_outage_is_waited_for_once_and_not_by_each_request(connect, pauses):
+    server, reward = connect(max_retries=1, max_outage=600, batch_size=1, max_concurrency=1, warn=print)
+    reward.score(PAIR)
+    server.faults += [reply(503)] * 99
+    assert all("reward.remote.max_outage=600" in failure.message for failure in reward.score(PAIR * 5))
+    assert 600 <= sum(pauses) < 660
+    server.faults.clear()
+    assert values(reward.score(PAIR)) == [1, 2]
+
+
+def test_an_error_on_one_input_is_no_outage(connect, pauses):
+    server, reward = connect(max_retries=1, max_outage=600, batch_size=1, max_concurrency=1)
+    reward.score(PAIR)
+    server.faults += [reply(500)] * 2
+    assert values(reward.score(PAIR)) == [None, 2] and len(pauses) == 1
+
+
 def test_the_probe_finds_that_nothing_listens(connect, pauses):
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))
-        _, reward = connect(url=f"127.0.0.1:{reserved.getsockname()[1]}", max_retries=2)
+        _, reward = connect(url=f"127.0.0.1:{reserved.getsockname()[1]}", max_retries=2, max_outage=600)
         with pytest.raises(RewardError, match=r"at http://127\.0\.0\.1:\d+/pooling .*connection failed"):
             reward.check([])
     assert len(pauses) == 2

@@ -11,8 +11,9 @@ import pytest
 import torch
 from transformers import AutoModelForSequenceClassification
 
+from reward import client
 from tests.cases import ROOT
-from tests.reward_server import RewardServer, reply
+from tests.reward_server import RewardServer, disconnect, reply
 from tests.runs import chat_row, write_rows
 from tests.tiny import VOCABULARY, save_tiny_model, tiny_tokenizer
 from trainer import checkpoints, validation
@@ -195,16 +196,21 @@ def test_length_penalties_count_generated_tokens(train, tmp_path):
     assert len({line["score"] - line["acc"] for line in lines}) > 2
 
 
-def test_r8_polar_on_a_server_survives_a_passing_fault_and_never_scores_a_failure(train):
+def test_r8_polar_on_a_server_survives_a_passing_fault_and_never_scores_a_failure(train, monkeypatch):
+    monkeypatch.setattr(client, "_FIRST_PAUSE_SECONDS", 1e-6)
+    monkeypatch.setattr(client, "_QUIET_SECONDS", 0, raising=False)
     with RewardServer("lmdeploy") as server:
         options = [
             *POLAR,
             f"RM.model_path={train.model}",
             f"reward.remote={{url:'{server.address}',server_type:lmdeploy}}",
         ]
-        server.faults.append(reply(503))
+        # None lets the start-up check through. What follows takes more than the default retries.
+        server.faults += [reply(503), None, *[disconnect, reply(503)] * 6]
         run = train(*options)
-        assert "Warning" not in run.err and all(-2 <= line["score"] <= 2 for line in run.dump(1))
+        waiting, back = run.err.splitlines()
+        assert "Waiting up to reward.remote.max_outage=600 seconds" in waiting and "answers again" in back
+        assert all(-2 <= line["score"] <= 2 for line in run.dump(1))
         assert min(line["score"] for line in run.dump(1)) < -1
 
 

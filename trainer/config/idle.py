@@ -233,7 +233,7 @@ def _mark_source(section: str, source: Source, mark: Mark) -> None:
         not source.remote.url,
         "no server's url is set",
         f"{section}.remote",
-        "server_type model timeout max_retries batch_size max_concurrency token_env",
+        "server_type model timeout max_retries max_outage batch_size max_concurrency token_env",
     )
     mark(is_polar, f"POLAR has one output, and {section}.polar.max_length", key, "label max_length")
     if not model.enable:

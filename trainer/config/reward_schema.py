@@ -47,6 +47,7 @@ class Remote(Section):
     model: Text | None
     timeout: PositiveFloat
     max_retries: NonNegativeInt
+    max_outage: NonNegativeFloat
     batch_size: PositiveInt
     max_concurrency: PositiveInt
     token_env: Text
