@@ -29,5 +29,8 @@ def printable(text: str) -> str:
 
 def describe(error: BaseException) -> str:
     """An exception as one short, printable line."""
-    cause = printable(str(error))
+    try:
+        cause = printable(str(error))
+    except (ValueError, RecursionError):  # It holds a number too long, or an expression too deep, to write.
+        cause = ""
     return f"{type(error).__name__}: {cause}" if cause else type(error).__name__

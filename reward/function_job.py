@@ -6,7 +6,7 @@ Requests and replies hold built-in types only, because the user's modules may di
 import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Mapping, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -31,9 +31,10 @@ class FunctionJob:
     kwargs: dict[str, Any]
     batched: bool
     section: str
+    texts: dict[str, bytes] = field(default_factory=dict)
 
     def load(self) -> Handler:
-        function = load_function(self.file, self.name, self.section)
+        function = load_function(self.file, self.name, self.section, self.texts)
         caller = _Caller(self, function)
         caller.check_signature()
         is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from reward.json_text import find_object, parse_object
-from reward.records import Score
+from reward.json_text import Unchecked, find_object, parse_object
+from reward.records import EXHAUSTED, Score
 
 if TYPE_CHECKING:
     from reward.json_schema import Schema
@@ -56,9 +56,13 @@ def grade(response: str, target: Target) -> Score:
     parts = {"json_parsed": float(given is not None)}
     if target.truths:
         parts["json_fields"] = max(_credit(given, truth) for truth in target.truths)
+    fault = None
     if target.schema is not None:
-        parts["json_schema_valid"] = float(given is not None and target.schema.fault(given) is None)
+        fault = "there is no object" if given is None else target.schema.fault(given)
+        parts["json_schema_valid"] = float(fault is None)
     exact = all(part == 1 for part in parts.values())
+    if isinstance(fault, Unchecked):
+        parts[EXHAUSTED] = 1.0
     return Score(1.0 if exact else _partial_score(parts), {"acc": float(exact), **parts})
 
 

@@ -13,8 +13,8 @@ from referencing import Registry
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import specification_with
 
-from reward.errors import quote
-from reward.json_text import parse_object
+from reward.errors import describe, quote
+from reward.json_text import Unchecked, parse_object
 
 # jsonschema's default registry downloads what it lacks, and reads file: addresses. This one cannot.
 _NOTHING_TO_FETCH: Registry[Any] = Registry()
@@ -54,9 +54,13 @@ class Schema:
             error = next(self._validator.iter_errors(value), None)
         except RecursionError:
             # Schemas that loop are refused, so the value's own depth is the cause.
-            return "it is nested too deeply to check"
+            return Unchecked("it is nested too deeply to check")
         except OverflowError:
-            return "it holds a number too large to check"
+            return Unchecked("it holds a number too large to check")
+        except (MemoryError, ImportError, OSError):
+            raise
+        except Exception as failure:  # Only some values lead the library to what it cannot handle.
+            return Unchecked(f"jsonschema fails on it with {describe(failure)}")
         return None if error is None else f"{quote(error.json_path)} fails {quote(error.validator)}"
 
 
@@ -149,8 +153,9 @@ def _branches(node: dict[str, Any]) -> Iterator[Any]:
 
 
 def _check_key_patterns(node: dict[str, Any]) -> None:
-    """Draft 4 does not check these itself."""
-    for pattern in node.get("patternProperties", ()):
+    """Draft 4 does not check these itself, and for additionalProperties the library joins them."""
+    patterns = list(node.get("patternProperties", ()))
+    for pattern in [*patterns, "|".join(patterns) if "additionalProperties" in node else ""]:
         try:
             re.compile(pattern)
         except re.error as error:

@@ -15,6 +15,10 @@ _OBJECT_START = re.compile(r'\{\s*["}]')
 _STRING_OR_BRACKET = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?|[\[\]{}]', re.DOTALL)
 
 
+class Unchecked(str):
+    """Why a value could not be checked against its schema, which makes it invalid."""
+
+
 def parse_object(text: str) -> dict[str, Any]:
     """Parse one non-empty object. Raises ValueError, also for repeated keys, NaN and deep nesting."""
     # Checked first because the parser recurses.

@@ -1,7 +1,7 @@
 """The math-verify rule: 1 if the response's final answer is mathematically equal to the truth, else 0.
 
-The library's own time-outs are off: they need the main thread, cannot stop native code, and turn a slow
-check into a wrong answer. The caller sets the limit.
+The library's own time-outs are off: they need the main thread, cannot stop native code, and leave no trace
+in the result. The caller sets the limit.
 """
 
 import logging
@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from reward.errors import RewardError, describe
-from reward.records import Score
+from reward.records import EXHAUSTED, Score
 from reward.think_format import after_thinking
 from reward.truth_text import truth_text
 
@@ -54,7 +54,8 @@ def grade(response: str, truth: list[Any]) -> Score:
         # If the library still accepts the truth itself, the fault lies in the response.
         if not _verify(library, truth, truth):
             raise
-        return Score(0.0, {"acc": 0.0, "math_parsed": 0.0, "math_error": 1.0, "pred": describe(error)})
+        wrong = {"acc": 0.0, "math_parsed": 0.0, "math_error": 1.0, "pred": describe(error)}
+        return Score(0.0, wrong | {EXHAUSTED: float(isinstance(error, RecursionError))})
     shown = next((reading for reading in given if isinstance(reading, str)), "")
     parts = {"acc": float(right), "math_parsed": float(bool(given)), "math_error": 0.0, "pred": shown[:300]}
     return Score(float(right), parts)
@@ -67,9 +68,11 @@ def _read_truth_text(text: str) -> list[Any]:
     delimited = any(mark in text.replace("\\$", "") for mark in _MATHS_DELIMITERS)
     try:
         readings = _parse(library, text if delimited else f"\\boxed{{{text}}}")
+        # `grade` relies on this, and should not find out only when some response leads it there.
+        is_usable = bool(readings) and _verify(library, readings, readings)
     except Exception as error:
         raise ValueError(f"math-verify fails on it ({describe(error)})") from error
-    if not readings:
+    if not is_usable:
         raise ValueError("math-verify finds no answer in it")
     return readings
 

@@ -33,6 +33,7 @@ class Lost(NamedTuple):
     """In place of the reply to a call that overran its time or took its process down."""
 
     cause: str
+    timed_out: bool = False
 
 
 @dataclass
@@ -93,6 +94,11 @@ class Pool:
                 for worker in [worker for worker in self._workers if worker.deadlines]:
                     self._drop(worker)
 
+    def renew(self) -> None:
+        """Later calls get new processes."""
+        with self._in_use:
+            _end_workers(self._workers)
+
     def close(self) -> None:
         self._closed = True
         with self._in_use:
@@ -145,7 +151,7 @@ class Pool:
             elif min(worker.deadlines.values(), default=math.inf) < now:
                 self._drop(worker)
                 cause = f"it took longer than reward.timeout={self._timeout:g} seconds, and was ended"
-                yield from _blame(worker, cause, backlog)
+                yield from _blame(worker, Lost(cause, timed_out=True), backlog)
             elif not worker.slots and now - worker.started > (limit := max(self._timeout, _LOAD_SECONDS)):
                 self._drop(worker)
                 raise RewardError(
@@ -167,14 +173,16 @@ class Pool:
                     f"Cannot load the {self._name}: {cause}. Check that a plain script can import it, and "
                     "that there is memory for reward.num_workers copies."
                 ) from None
-            yield from _blame(worker, cause, backlog)
+            yield from _blame(worker, Lost(cause), backlog)
             return
         for subject, content in messages:
             if subject == REFUSED:
                 self._drop(worker)
                 raise RewardError(content)
             if subject == LOADED:
-                worker.slots = max(1, _MAX_ASYNC_CALLS // self._num_workers) if content else 1
+                is_async, texts = content
+                worker.slots = max(1, _MAX_ASYNC_CALLS // self._num_workers) if is_async else 1
+                self._job.texts.update(texts | self._job.texts)
             elif subject == BEGUN:
                 worker.begun.add(content)
             else:
@@ -198,9 +206,9 @@ class Pool:
             raise RewardError(f"The {self._name} has been closed.")
 
 
-def _blame(worker: WorkerProcess, cause: str, backlog: _Backlog) -> Iterator[tuple[int, Lost]]:
+def _blame(worker: WorkerProcess, lost: Lost, backlog: _Backlog) -> Iterator[tuple[int, Lost]]:
     if len(worker.deadlines) == 1:
-        yield next(iter(worker.deadlines)), Lost(cause)
+        yield next(iter(worker.deadlines)), lost
     else:
         backlog.suspects.update(worker.deadlines)
         backlog.waiting.extendleft(reversed(worker.deadlines))

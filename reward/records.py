@@ -4,6 +4,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+# The part that is 1 where a response used up a built-in rule's time, memory or recursion depth.
+EXHAUSTED = "rule_exhausted"
+
 
 @dataclass(frozen=True)
 class Question:

@@ -1,15 +1,24 @@
-"""Apply the built-in rules, under the time limit where they call a library."""
+"""Apply the built-in rules, under the time limit where they call a library.
 
-from collections.abc import Iterable, Sequence
+A response that uses up the time or the memory is a wrong answer, or a policy could stop its own training.
+"""
+
+import resource
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Protocol
+
+import psutil
 
 from reward.errors import GradingError, RewardError, describe
 from reward.outcomes import Outcomes, collect
 from reward.pool import Call, Lost, Pool
-from reward.records import Answer, Failure, Question, Score
+from reward.records import EXHAUSTED, Answer, Failure, Question, Score
 from reward.worker_main import Handler
+
+# For one process, beyond its libraries. A huge power could otherwise have the kernel kill the trainer.
+_MEMORY_BYTES = 2**30
 
 
 class Rule(Protocol):
@@ -29,20 +38,37 @@ class Rule(Protocol):
 @dataclass(frozen=True)
 class _RuleJob:
     rule: Rule
+    texts: dict[str, bytes] = field(default_factory=dict)
 
     def load(self) -> Handler:
         self.rule.load_libraries()
+        _limit_memory()
         return lambda item: self.rule.check([item]) if isinstance(item, Question) else self.grade(item)
 
-    def grade(self, answer: Answer) -> Score | Lost:
+    def grade(self, answer: Answer) -> Score | Lost | Failure:
         try:
             return self.rule.score([answer])[0]
         except GradingError as error:
-            return Lost(describe(error.__cause__ or error))
+            cause = error.__cause__ or error
         except RewardError:
             raise
         except Exception as error:  # A library can raise anything on a model's output.
-            return Lost(describe(error))
+            cause = error
+        lost = Lost(describe(cause))
+        return lost if isinstance(cause, MemoryError | RecursionError) else _failure(self.rule, answer, lost)
+
+
+def _limit_memory() -> None:
+    limits = resource.getrlimit(resource.RLIMIT_AS)
+    wanted = psutil.Process().memory_info().vms + _MEMORY_BYTES
+    lowest = min(limit for limit in (wanted, *limits) if limit != resource.RLIM_INFINITY)
+    resource.setrlimit(resource.RLIMIT_AS, (lowest, limits[1]))
+    # Native code aborts at the limit, and each core dump would be as large.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+
+def _failure(rule: Rule, answer: Answer, lost: Lost) -> Failure:
+    return Failure(f"The {rule.name} failed on a response to {answer.question.where}: {lost.cause}.")
 
 
 class RuleSource:
@@ -78,19 +104,34 @@ class RuleSource:
         self._pool.close()
 
     def _outcomes(self, answers: Sequence[Answer]) -> Outcomes:
-        limited = []
+        limited = {}
         for index, answer in enumerate(answers):
             if self._rule.needs_time_limit(answer.question):
-                limited.append(index)
+                limited[index] = answer
             else:
-                yield index, self._result(self._job.grade(answer), answer)
-        with closing(
-            self._pool.run([Call(answers[index].seed, answers[index]) for index in limited])
-        ) as replies:
-            for position, reply in replies:
-                yield limited[position], self._result(reply, answers[limited[position]])
+                reply = self._job.grade(answer)
+                yield index, _failure(self._rule, answer, reply) if isinstance(reply, Lost) else reply
+        replies = self._grade_in_pool(limited)
+        # An empty response shows that the row and the machine are not at fault, and what a wrong one scores.
+        lost = [index for index, reply in replies.items() if isinstance(reply, Lost)]
+        empty = self._grade_in_pool({index: replace(answers[index], text="", raw_text="") for index in lost})
+        for index, reply in (replies | empty).items():
+            if isinstance(reply, Score):
+                exhausted = 1.0 if index in empty else reply.parts.get(EXHAUSTED, 0.0)
+                yield index, replace(reply, parts=reply.parts | {EXHAUSTED: exhausted})
+            else:
+                yield index, _failure(self._rule, answers[index], reply) if isinstance(reply, Lost) else reply
 
-    def _result(self, reply: Score | Lost, answer: Answer) -> Score | Failure:
-        if isinstance(reply, Lost):
-            return Failure(f"The {self.name} failed on a response to {answer.question.where}: {reply.cause}.")
-        return reply
+    def _grade_in_pool(self, answers: Mapping[int, Answer]) -> dict[int, Score | Lost | Failure]:
+        """A crash gets a second try: it may have come from outside, or from what earlier responses cached."""
+        replies = self._run(answers)
+        crashed = [i for i, reply in replies.items() if isinstance(reply, Lost) and not reply.timed_out]
+        if crashed:
+            self._pool.renew()
+            replies |= self._run({index: answers[index] for index in crashed})
+        return replies
+
+    def _run(self, answers: Mapping[int, Answer]) -> dict[int, Score | Lost | Failure]:
+        indices, calls = list(answers), [Call(answer.seed, answer) for answer in answers.values()]
+        with closing(self._pool.run(calls)) as replies:
+            return {indices[position]: reply for position, reply in replies}

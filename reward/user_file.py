@@ -3,8 +3,9 @@
 import sys
 import traceback
 from collections.abc import Callable
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 from reward.errors import RewardError, describe
@@ -14,12 +15,13 @@ from reward.errors import RewardError, describe
 _MODULE_NAME = "__mp_main__"
 
 
-def load_function(file: Path, name: str, section: str) -> Callable[..., Any]:
-    if not file.is_file():
+def load_function(file: Path, name: str, section: str, texts: dict[str, bytes]) -> Callable[..., Any]:
+    """The file, and the modules in its folder, come from `texts`. Those that it lacks are added to it."""
+    if str(file) not in texts and not file.is_file():
         raise RewardError(
             f"There is no file {file}. Set {section}.custom_reward_function.path to a Python file."
         )
-    module = _run_as_script(file)
+    module = _run_as_script(file, texts)
     function = getattr(module, name, None)
     if not callable(function):
         defined = [
@@ -41,7 +43,27 @@ def locate(error: BaseException, file: Path) -> str:
     return f"{file}, line {lines[-1]}" if lines else str(file)
 
 
-def _run_as_script(file: Path) -> ModuleType:
+def _compile(file: Path, texts: dict[str, bytes]) -> CodeType:
+    if str(file) not in texts:
+        texts[str(file)] = file.read_bytes()
+    return compile(texts[str(file)], file, "exec", dont_inherit=True)
+
+
+def _import_from_texts(folder: Path, texts: dict[str, bytes]) -> None:
+    from_disk = SourceFileLoader.get_code
+    # The folder may hold an environment, whose libraries load much faster from their bytecode.
+    libraries = [Path(entry) for entry in sys.path if folder in Path(entry).parents]
+
+    def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
+        file = Path(loader.path)
+        is_own = file.is_relative_to(folder) and not any(map(file.is_relative_to, libraries))
+        return _compile(file, texts) if is_own else from_disk(loader, name)
+
+    SourceFileLoader.get_code = get_code  # type: ignore[method-assign,assignment]
+
+
+def _run_as_script(file: Path, texts: dict[str, bytes]) -> ModuleType:
+    _import_from_texts(file.parent, texts)
     module = ModuleType(_MODULE_NAME)
     module.__file__ = str(file)
     sys.modules["__main__"] = sys.modules[_MODULE_NAME] = module
@@ -51,7 +73,7 @@ def _run_as_script(file: Path) -> ModuleType:
     for name in [name for name in sys.modules if name.partition(".")[0] == __package__]:
         del sys.modules[name]
     try:
-        exec(compile(file.read_bytes(), file, "exec", dont_inherit=True), vars(module))
+        exec(_compile(file, texts), vars(module))
     except BaseException as error:
         raise RewardError(
             f"Cannot load the reward function's file ({locate(error, file)}): {describe(error)}. "

@@ -1,8 +1,8 @@
 """What a pool worker runs: load a job, then answer calls until the driver hangs up.
 
-The driver sends the job, then (index, seed, request) for each call. The worker sends (LOADED, whether
-the handler is async), then (BEGUN, index) and (index, reply) for each call, or (REFUSED, message) for a
-RewardError.
+The driver sends the job, then (index, seed, request) for each call. The worker sends (LOADED, (whether
+the handler is async, the job's texts)), then (BEGUN, index) and (index, reply) for each call, or
+(REFUSED, message) for a RewardError.
 """
 
 import asyncio
@@ -30,6 +30,10 @@ Handler = Callable[[Any], Any]
 class Job(Protocol):
     """Picklable work for a pool."""
 
+    @property
+    def texts(self) -> dict[str, bytes]:
+        """The user's files, by path. `load` adds those that it reads, and later workers start with them."""
+
     def load(self) -> Handler:
         """Runs once in each worker. Gives a function, plain or async, from a request to its reply."""
 
@@ -47,7 +51,7 @@ def main(channel: int, lifeline: int, driver: int) -> None:
             seed_generators(0)
             handler = jobs[0].load()
             is_async = inspect.iscoroutinefunction(handler)
-            connection.sendall(pack((LOADED, is_async)))
+            connection.sendall(pack((LOADED, (is_async, jobs[0].texts))))
             if is_async:
                 asyncio.run(_serve_concurrently(handler, inbox, connection))
             else:

@@ -15,7 +15,7 @@ _STEPS = 3
 _PART_STEPS, _PART_RESPONSES = 10, 200
 _FULL_MARKS = 1
 # For a part that is named like this, 0 is the best value.
-_FAULT = re.compile("penal|error|fail|invalid|violat|truncat|overlong|timeout|timed_out", re.IGNORECASE)
+_FAULT = re.compile("penal|error|fail|invalid|violat|truncat|overlong|timeout|timed_out|exhaust", re.I)
 _WHOLE = "score"
 
 _LOOK = "Look at some responses with trainer.log_train_generations=3"

@@ -1,6 +1,7 @@
 import json
 import urllib.request
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 
@@ -149,12 +150,24 @@ def test_multiples_are_decimal(price, valid):
     assert found.value == valid and answer_fault('{"a": 19.99}', json.dumps(schema)) is None
 
 
-def test_r4_r5_a_librarys_error_can_be_skipped_and_a_truths_check_has_the_time_limit():
+def test_r4_an_answer_that_the_library_cannot_check_is_wrong_and_counted():
+    # The library takes the length of `items`, but only on meeting a list.
+    inner = {"items": True, "additionalItems": False}
+    schema = {"$schema": "http://json-schema.org/draft-07/schema", "properties": {"a": inner}}
+    texts = ['{"a": [1]}', '{"a": 1}']
+    wrong, right = RuleReward("json").score([Answer(schema_row(schema), text, text) for text in texts])
+    assert (wrong.value, wrong.parts["rule_exhausted"], right.value) == (0.2, 1, 1)
+
+
+def test_r4_r5_answers_and_truths_are_checked_within_the_time_limit():
     clashing = {"patternProperties": {"(?i)^a": {}, "(?i)^b": {}}, "additionalProperties": False}
     endless = schema_row({"properties": {"a": {"pattern": r"^(\w+\s?)*$"}}}, {"a": "a" * 60 + "!"})
     with closing(RuleSource(RuleReward("json"), num_workers=1, timeout=2)) as source:
-        (failure,) = source.score([Answer(schema_row(clashing), '{"c": 1}', '{"c": 1}')])
-        assert "row 1" in failure.message and "global flags" in failure.message
+        with pytest.raises(RewardError, match=r"row 1: .*global flags"):
+            source.check([schema_row(clashing)])
+        text = json.dumps({"a": "a" * 60 + "!"})
+        (slow,) = source.score([Answer(replace(endless, ground_truth=None), text, text)], fail_fast=True)
+        assert (slow.value, slow.parts["acc"], slow.parts["rule_exhausted"]) == (0, 0, 1)
         with pytest.raises(RewardError, match=r"breaks extra_info\.schema"):
             source.check([schema_row(SCHEMA, {"name": 1})])
         with pytest.raises(

@@ -1,11 +1,14 @@
 import pickle
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 
 from reward import math_equivalence
 from reward.errors import RewardError
+from reward.records import Answer
+from reward.rule_source import RuleSource
 from reward.rules import RuleReward
 from tests.reward.rule_cases import row, score
 
@@ -49,6 +52,14 @@ def test_it_leaves_time_limits_to_the_caller(library):
         assert thread.submit(score, "math_verify", "$3+4$", "7").result().value == 1
 
 
+def test_r4_a_tower_of_powers_is_a_wrong_answer(library):
+    texts = ["\\boxed{9^{9^{9^{9^{9}}}}}", "\\boxed{7}"]
+    with closing(RuleSource(RuleReward("math_verify"), num_workers=1, timeout=2)) as source:
+        tower, right = source.score([Answer(row("7"), text, text) for text in texts], fail_fast=True)
+    assert (tower.value, tower.parts["acc"], tower.parts["rule_exhausted"]) == (0, 0, 1)
+    assert (right.value, right.parts["rule_exhausted"]) == (1, 0)
+
+
 @pytest.mark.parametrize("truth", [None, "", ["1"], "$"])
 def test_an_unusable_truth_is_refused(library, truth):
     with pytest.raises(RewardError, match=r"row 7: the math_verify rule .*ground_truth"):
@@ -67,16 +78,25 @@ def break_comparison(monkeypatch, library, error, when):
     monkeypatch.setattr(library.grader, "sympy_expr_eq", broken)
 
 
-def test_an_answer_that_sympy_rejects_is_wrong_and_counted(library, monkeypatch):
-    break_comparison(monkeypatch, library, TypeError("no sense"), lambda truth, given: truth != given)
+@pytest.mark.parametrize("error", [TypeError("no sense"), ValueError(10**5000), RecursionError()])
+def test_an_answer_that_sympy_rejects_is_wrong_and_counted(library, monkeypatch, error):
+    break_comparison(monkeypatch, library, error, lambda truth, given: truth != given)
     result = score("math_verify", "$5$", "7")
     assert (result.value, result.parts["math_error"]) == (0, 1)
+    assert result.parts["rule_exhausted"] == isinstance(error, RecursionError)
+
+
+def test_a_truth_that_the_library_cannot_compare_is_refused(library, monkeypatch):
+    break_comparison(monkeypatch, library, TypeError(), lambda *_: True)
+    with pytest.raises(RewardError, match=r"row 7: the math_verify rule cannot use .*TypeError"):
+        RuleReward("math_verify").check([row("70707")])
 
 
 @pytest.mark.parametrize(
     ("error", "when"), [(TypeError(), lambda *_: True), (MemoryError(), lambda truth, given: truth != given)]
 )
 def test_a_failure_of_the_library_is_not_a_score(library, monkeypatch, error, when):
+    RuleReward("math_verify").check([row("7")])
     break_comparison(monkeypatch, library, error, when)
     with pytest.raises(RewardError, match=rf"row 7: the math_verify rule failed.*{type(error).__name__}"):
         score("math_verify", "$5$", "7")

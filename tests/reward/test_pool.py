@@ -234,6 +234,20 @@ def test_a_schedulers_signals_leave_scoring_alone_and_nothing_outlives_the_drive
     assert not any(map(is_alive, pids))
 
 
+def test_a_replaced_process_runs_the_text_that_the_run_started_with(load, tmp_path):
+    (tmp_path / "weights.py").write_text("UNIT = 1")
+    source = load("""
+        import os, weights
+        def compute_score(solution_str, **_):
+            return os._exit(1) if solution_str == "crash" else 2 * weights.UNIT
+    """)
+    (tmp_path / "weights.py").write_text("UNIT = 100")
+    (tmp_path / "reward.py").write_text("def compute_score(**_): return -1")
+    assert values(source.score(answers("a", "crash", "b"))) == [2, None, 2]
+    (tmp_path / "reward.py").unlink()
+    assert values(source.score(answers("crash", "b"))) == [None, 2]
+
+
 RULE = """
 import os, time
 from reward.errors import RewardError
@@ -241,32 +255,67 @@ from reward.records import Score
 
 class Rule:
     name = "built-in rule slow"
+    def __init__(self, load_seconds):
+        self.load_seconds = load_seconds
     def load_libraries(self):
-        time.sleep(0.7)
+        time.sleep(self.load_seconds)
     def needs_time_limit(self, question):
         return question.data_source == "library"
     def score(self, answers):
-        return [Score(eval(answer.text), {"pid": os.getpid()}) for answer in answers]
+        texts = [answer.text or answer.question.ground_truth for answer in answers]
+        return [Score(eval(text), {"pid": os.getpid()}) for text in texts]
+
+def recurse():
+    return recurse()
+
+def crash_once(mark):
+    if not os.path.exists(mark):
+        os.mkdir(mark)
+        os._exit(1)
+    return 1
 
 def refuse():
     raise RewardError("a bad row")
 """
 
 
-def test_only_rules_that_need_the_time_limit_leave_this_process(tmp_path, monkeypatch, cleanup):
+@pytest.fixture
+def rule_source(tmp_path, monkeypatch, cleanup):
+    """Its rule runs each response as code, and an empty one's ground truth."""
     (tmp_path / "slow_rule.py").write_text(RULE)
     monkeypatch.syspath_prepend(tmp_path)
     from slow_rule import Rule
 
-    source = RuleSource(Rule(), num_workers=1, timeout=0.5)
-    cleanup.callback(source.close)
+    def rule_source(timeout, load_seconds=0):
+        source = RuleSource(Rule(load_seconds), num_workers=1, timeout=timeout)
+        cleanup.callback(source.close)
+        return source
+
+    return rule_source
+
+
+def test_r4_a_response_that_exhausts_a_rule_is_wrong_and_counted(rule_source, tmp_path):
+    texts = ["len(bytes(2**31))", "recurse()", "os.abort()", f"crash_once({str(tmp_path / 'mark')!r})", "2"]
+    results = rule_source(60).score(answers(*texts, data_source="library", truth="-1"), fail_fast=True)
+    assert values(results) == [-1, -1, -1, 1, 2]
+    assert [result.parts["rule_exhausted"] for result in results] == [1, 1, 1, 0, 0]
+
+
+def test_r4_a_rule_that_cannot_grade_even_an_empty_response_has_failed(rule_source):
+    (failure,) = rule_source(60).score(answers("recurse()", data_source="library", truth="recurse()"))
+    assert "rule slow failed on a response to train.jsonl row 1: RecursionError" in failure.message
+
+
+def test_only_rules_that_need_the_time_limit_leave_this_process(rule_source):
+    source = rule_source(0.5, load_seconds=0.7)
     children = len(psutil.Process().children())
     assert source.score(answers("1"))[0].parts["pid"] == os.getpid()
     assert len(psutil.Process().children()) == children
 
-    results = source.score(answers("time.sleep(600)", "2", "1 / 0", data_source="library") + answers("4"))
-    assert values(results) == [None, 2, None, 4]
-    assert "rule slow failed on a response to train.jsonl row 1: it took longer" in results[0].message
+    results = source.score(
+        answers("time.sleep(600)", "2", "1 / 0", data_source="library", truth="0") + answers("4")
+    )
+    assert values(results) == [0, 2, None, 4] and results[0].parts["rule_exhausted"] == 1
     assert "row 3: ZeroDivisionError" in results[2].message
     assert results[1].parts["pid"] != os.getpid() == results[3].parts["pid"]
     with pytest.raises(RewardError, match="a bad row"):
