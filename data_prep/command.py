@@ -12,7 +12,7 @@ from typing import Any
 from data_prep.errors import DataError, printable
 from data_prep.invocation import command_name
 from data_prep.output import Side, output_file, write_sides
-from data_prep.reader import expand_home
+from data_prep.paths import local_path
 
 DEFAULT_TEST_FRACTION = 0.1
 _HELP_WIDTH = 78
@@ -62,7 +62,7 @@ def save_folder(args: argparse.Namespace) -> Path:
     folder = args.local_save_dir if args.local_dir is None else args.local_dir
     if not folder:
         raise DataError("Pass --local_save_dir DIR, the folder to write to.")
-    return expand_home(folder)
+    return local_path(folder)
 
 
 def split_sizes(rows: int, test_fraction: float | None) -> dict[str, int]:

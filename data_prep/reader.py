@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 
 from data_prep.errors import DataError, excerpt
 from data_prep.json_stream import json_values
+from data_prep.paths import local_path
 
 _PARQUET_MAGIC = b"PAR1"
 _GZIP_MAGIC = b"\x1f\x8b"
@@ -43,16 +44,9 @@ def read_records(path: str | Path) -> Generator[Record, None, None]:
         raise DataError(f"{path} has no rows. Check the step that wrote it.")
 
 
-def expand_home(path: str | Path) -> Path:
-    try:
-        return Path(path).expanduser()
-    except RuntimeError:
-        raise DataError(f"{path} names a home folder that does not exist. Write ~/ for your own.") from None
-
-
 def _read_values(path: str | Path) -> Iterator[tuple[str, Any]]:
     try:
-        with expand_home(path).open("rb") as file:
+        with local_path(path).open("rb") as file:
             if file.peek().startswith(_PARQUET_MAGIC):
                 yield from _parquet_rows(file, str(path))
             else:

@@ -9,7 +9,8 @@ from typing import Any
 
 from data_prep.errors import DataError, excerpt
 from data_prep.output import is_output
-from data_prep.reader import Record, expand_home, read_records
+from data_prep.paths import local_path
+from data_prep.reader import Record, read_records
 
 _DATA_FILE = re.compile(r"\.(parquet|(json|jsonl|ndjson)(\.gz)?)$", re.IGNORECASE)
 _HUB_METADATA = ("dataset_info.json", "dataset_infos.json")
@@ -43,7 +44,7 @@ def local_source(path: str, config: str | None = None) -> Source:
     """A file, or a folder's data files. `config` picks that subfolder of a copy of a hub set."""
     if not path:
         raise DataError("--local_dataset_path is empty. Name the raw data, or omit the flag.")
-    folder = expand_home(path)
+    folder = local_path(path)
     if not folder.is_dir():
         return Source([Part(path, read_records(path), folder)], [], [])
     if config and (folder / config).is_dir():

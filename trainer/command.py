@@ -1,10 +1,11 @@
 """What the commands that take keys share: Hydra, sweeps, and errors as messages and exit statuses."""
 
+import io
 import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout
 from dataclasses import dataclass
 from functools import wraps
 from tempfile import TemporaryDirectory
@@ -21,8 +22,9 @@ from data_prep.errors import DataError
 from reward.errors import RewardError
 from trainer import preemption
 from trainer.config import command_line, sweeps
+from trainer.config.config_files import reading_config_files
 from trainer.config.keys import CONF
-from trainer.config.secrets import has_secret
+from trainer.config.secrets import find_secrets, has_secret, scrub
 from trainer.console import Console
 from trainer.errors import UserError
 from workers.errors import WorkerError
@@ -93,10 +95,23 @@ def _hydra_reading(arguments: list[str]) -> Iterator[None]:
     """Hydra takes its arguments from `sys.argv`, and with this variable leaves its errors to the caller."""
     original, sys.argv = sys.argv, [sys.argv[0], *arguments]
     os.environ["HYDRA_FULL_ERROR"] = "1"
+    prints = command_line.only_prints(arguments)
     try:
-        yield
+        with reading_config_files(hide_secrets=prints), _scrubbing_output() if prints else nullcontext():
+            yield
     finally:
         sys.argv = original
+
+
+@contextmanager
+def _scrubbing_output() -> Iterator[None]:
+    """With --resolve, a printed config also holds values from the environment."""
+    printed = io.StringIO()
+    try:
+        with redirect_stdout(printed):
+            yield
+    finally:
+        print(scrub(printed.getvalue(), list(find_secrets(None))), end="")
 
 
 def run_command(work: Work, arguments: Sequence[str]) -> int:
@@ -127,6 +142,7 @@ def run_command(work: Work, arguments: Sequence[str]) -> int:
         OmegaConfBaseException,
         yaml.YAMLError,
         UserError,
+        DataError,
         OSError,
         RuntimeError,
     ) as error:

@@ -1,4 +1,7 @@
-"""What a run prints. Text from users and models is printed as text, and secrets are not printed at all."""
+"""What a run prints. Text from users and models is printed as text, and secrets are not printed at all.
+
+Only a message's first line starts at the margin, so that nothing quoted in it can pass for another message.
+"""
 
 import re
 import shutil
@@ -13,8 +16,10 @@ from tqdm import tqdm
 from trainer.config.secrets import find_secrets, scrub
 from trainer.metric_names import core_means
 
-# Control codes but tab and newline, overrides of the writing direction, and halves of surrogate pairs.
-_NOT_TEXT = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+# Control codes but tab and newline, other line breaks, overrides of the writing direction, and surrogates.
+_NOT_TEXT = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+# The items of a list are left at the margin.
+_FURTHER_LINE = re.compile(r"(?<=.)\n(?![ \n]|- |\Z)", re.DOTALL)
 _LONGEST_SAMPLE = 1200
 
 _STEP_LINE = (
@@ -35,7 +40,7 @@ _MEMORIES = ("perf/max_memory_allocated_gb", "perf/cpu_memory_used_gb")
 
 class Console:
     def __init__(self) -> None:
-        self._secrets: list[str] = []
+        self._secrets = list(find_secrets(None))
         self._warned: set[str] = set()
         self._bar: tqdm[Any] | None = None
 
@@ -58,9 +63,11 @@ class Console:
         self._write(traceback.format_exc(), sys.stderr)
 
     def table(self, rows: Mapping[str, str]) -> None:
-        """Labelled texts. Further lines of a text are indented, so none can pass for a line of the log."""
-        width = max(map(len, rows)) + 4
-        for label, text in rows.items():
+        labels = list(map(_one_line, rows))
+        width = max(map(len, labels)) + 4
+        for label, text in zip(labels, rows.values(), strict=True):
+            # Before the cut, which could fall inside a secret.
+            text = scrub(text, self._secrets)
             if len(text) > _LONGEST_SAMPLE:
                 text = f"{text[: _LONGEST_SAMPLE // 2]} [...] {text[-_LONGEST_SAMPLE // 2 :]}"
             self.say(f"  {label}".ljust(width) + text.strip().replace("\n", "\n" + " " * width))
@@ -83,7 +90,7 @@ class Console:
         """verl's line, cut down to what a reader follows. Every metric is in metrics.jsonl."""
         names = [name for name in _STEP_LINE if name in metrics]
         names += core_means(metrics)
-        fields = [f"step:{step}", *(f"{name}:{metrics[name]:.4g}" for name in names)]
+        fields = [f"step:{step}", *(f"{_one_line(name)}:{metrics[name]:.4g}" for name in names)]
         left = [] if seconds_left is None else [f"left:{tqdm.format_interval(seconds_left)}"]
         width = shutil.get_terminal_size().columns if sys.stdout.isatty() else _LOG_WIDTH
         memories = [name for name in _MEMORIES if name in metrics]
@@ -95,6 +102,11 @@ class Console:
 
     def _write(self, text: str, stream: TextIO) -> None:
         text = _NOT_TEXT.sub(lambda match: ascii(match[0])[1:-1], scrub(text, self._secrets))
+        text = _FURTHER_LINE.sub("\n  ", text)
         encoding = stream.encoding or "utf-8"
         tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding), file=stream)
         stream.flush()
+
+
+def _one_line(name: str) -> str:
+    return name.replace("\n", "\\n")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from trainer.config.secrets import scrub
+from trainer.config.secrets import scrub_tree
 from trainer.json_lines import Line, read_lines
 
 TRAINING, VALIDATION = "training", "validation"
@@ -35,16 +35,7 @@ def image_fields(checksums: Sequence[int]) -> Line:
 
 def part_fields(parts: Mapping[str, Any], secrets: list[str]) -> Line:
     named = {f"reward/{name}" if is_field(name) else name: parts[name] for name in parts if name != "score"}
-    return _scrubbed(named, secrets)
-
-
-def _scrubbed(value: Any, secrets: list[str]) -> Any:
-    if isinstance(value, Mapping):
-        return {scrub(str(name), secrets): _scrubbed(item, secrets) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_scrubbed(item, secrets) for item in value]
-    # What JSON lacks, such as an exception, is written as its text.
-    return value if isinstance(value, int | float | None) else scrub(str(value), secrets)
+    return scrub_tree(named, secrets)
 
 
 def parts_of(line: Line) -> Line:

@@ -8,7 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from data_prep.errors import DataError
 from data_prep.invocation import command_name
+from data_prep.paths import local_path
 from trainer import checkpoints, run_folder
 from trainer.config.keys import ACTOR, MODEL, ROLLOUT, Flat, flatten
 from trainer.console import Console
@@ -159,7 +161,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--trust-remote-code", action="store_true", help="run code that comes with the model")
     args, console = parser.parse_args(arguments), Console()
     try:
-        source, target = args.checkpoint.expanduser(), args.out.expanduser().resolve()
+        source, target = local_path(args.checkpoint), local_path(args.out).resolve()
         if source.name != run_folder.FINAL_MODEL:
             export(
                 source,
@@ -173,7 +175,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             convert_final_model(source, target, args.dtype, args.trust_remote_code)
         else:
             raise UserError(f"{source} needs no export. To convert its precision, give --dtype alone.")
-    except (UserError, WorkerError, OSError) as error:
+    except (UserError, DataError, WorkerError, OSError) as error:
         console.error(str(error))
         return 1
     console.say(f"Wrote {args.out}")

@@ -13,7 +13,8 @@ from tempfile import TemporaryFile
 from typing import IO, Any
 
 from data_prep.errors import excerpt
-from data_prep.reader import Record, expand_home
+from data_prep.paths import local_path
+from data_prep.reader import Record
 from trainer.errors import UserError
 
 PLACEHOLDER = "<image>"
@@ -40,7 +41,7 @@ class ImageColumn:
         value = record.fields.get(self._name)
         entries = value if isinstance(value, list) else [value] if value else []
         return [
-            self._store(entry, f"{record.where}: {self._name}[{index}]", expand_home(file).parent)
+            self._store(entry, f"{record.where}: {self._name}[{index}]", local_path(file).parent)
             for index, entry in enumerate(entries)
         ]
 
@@ -127,7 +128,7 @@ def _source(entry: Any, where: str) -> bytes | str:
 def _find(path: str, where: str, folder: Path) -> Path:
     if _ADDRESS.match(path := path.removeprefix("file://")):
         raise UserError(f"{where} is a URL, and nothing is fetched. Download the image, and give its path.")
-    for file in (expand_home(path), folder / path):
+    for file in (local_path(path), folder / path):
         if os.path.isfile(file):  # noqa: PTH113 - this form takes any text, also one too long for a path
             return file.resolve()
     raise UserError(

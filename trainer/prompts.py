@@ -12,6 +12,7 @@ from reward.records import Question
 from trainer.config.schema import Data
 from trainer.errors import UserError
 from trainer.image_places import ImageSpans, place_images
+from trainer.long_prompts import hard_limit, is_huge
 from trainer.rendering import Renderer
 from trainer.rows import Rows
 from trainer.seeds import Stream, generator
@@ -137,7 +138,7 @@ def load_prompts(
 
     if rows.has_chats:
         renderer.check_template()
-    found = tokenise(rows, chosen, renderer, data.cache_dir)
+    found = tokenise(rows, chosen, renderer, data.cache_dir, hard_limit(data))
     lengths, ids, image_spans = place_images(rows, chosen, found.tokens, renderer.images)
     limit = data.max_prompt_length
     starts = np.cumsum(lengths, dtype=np.int64) - lengths
@@ -145,7 +146,7 @@ def load_prompts(
     overlong = np.flatnonzero(kept & (lengths > limit))
     for place in overlong:
         if data.truncation == "error":
-            raise UserError(too_long(rows[chosen[place]].where, lengths[place], limit))
+            raise UserError(too_long(rows[chosen[place]], lengths[place], limit))
         own, index = ids[starts[place] : starts[place] + lengths[place]], int(chosen[place])
         own[:limit], image_spans[index] = renderer.truncate(
             own.tolist(), image_spans.get(index, []), limit, data.truncation, rows[index].where
@@ -155,9 +156,12 @@ def load_prompts(
     return PromptSet(prompts, len(rows), len(chosen), len(overlong), found.cache_use, found.notes)
 
 
-def too_long(where: str, length: int, limit: int) -> str:
+def too_long(question: Question, length: int, limit: int) -> str:
+    size = f"{length:,} tokens, more"
+    if is_huge(question):
+        size = f"about {len(str(question.prompt)):,} characters, and more tokens"
     return (
-        f"{where}: the prompt has {length:,} tokens, more than data.max_prompt_length={limit}. Raise that, "
+        f"{question.where}: the prompt has {size} than data.max_prompt_length={limit}. Raise that, "
         "drop such rows with data.filter_overlong_prompts=true, or cut them with data.truncation=left."
     )
 

@@ -20,6 +20,7 @@ from trainer.config.schema import Config
 from trainer.errors import UserError
 from trainer.image_column import PLACEHOLDER, as_parts
 from trainer.image_tokens import ImageTokens
+from trainer.long_prompts import is_huge, overlong_start
 from workers.families import reads_images
 from workers.loading import load_config
 from workers.tokenizer_files import save_tokenizer
@@ -77,9 +78,15 @@ class Renderer:
                 f"Set {MODEL}.custom_chat_template to a template that writes it: its text, not a file's path."
             )
 
-    def encode(self, rows: Sequence[Question]) -> list[list[int]]:
-        """A chat template places its own start token. Plain text gets one if the model expects it."""
-        texts = [self._text(row) for row in rows]
+    def encode(self, rows: Sequence[Question], limit: int | None = None) -> list[list[int]]:
+        """A chat template places its own start token. Plain text gets one if the model expects it.
+
+        Of a huge prompt that is over `limit`, only enough is tokenised to show that.
+        """
+        texts = [
+            self._overlong_start(self._text(row), limit) if limit and is_huge(row) else self._text(row)
+            for row in rows
+        ]
         encoded = self._tokenizer(
             texts, add_special_tokens=False, return_attention_mask=False, verbose=False
         )["input_ids"]
@@ -117,6 +124,13 @@ class Renderer:
         except Exception:  # A template is a program, and may raise anything.
             return False
         return _MARKER in text and "'type'" not in text
+
+    def _overlong_start(self, text: str, limit: int) -> str:
+        start = overlong_start(text, limit, lambda own: len(self._tokenizer.encode(own, verbose=False)))
+        if not self.images:
+            return start
+        # Each of the row's images must still have its place.
+        return start + self.images.text * (text.count(self.images.text) - start.count(self.images.text))
 
     def _marked(self, text: str) -> str:
         return text.replace(PLACEHOLDER, self.images.text) if self.images else text

@@ -8,7 +8,7 @@ from typing import Any
 
 from reward.records import Failure
 from trainer.config.schema import Config
-from trainer.config.secrets import find_secrets, scrub
+from trainer.config.secrets import find_secrets, scrub, scrub_rows
 from trainer.console import Console
 from trainer.dumps import image_fields, part_fields
 from trainer.experience import Experience
@@ -57,6 +57,8 @@ class Reporter:
         self._validations: list[tuple[int, Sequence[ScoredGroup]]] = []
 
     def metrics(self, step: int, metrics: Mapping[str, float]) -> None:
+        # Names come from rows and from the reward.
+        metrics = scrub_rows(metrics, self._secrets)
         append_metrics(self._folder, step, metrics)
         for tracker in self._trackers:
             tracker(step, metrics, self._tables)
@@ -126,23 +128,27 @@ class Reporter:
 
     def _dump_lines(self, step: int, batch: Sequence[ScoredGroup]) -> Iterator[dict[str, Any]]:
         for item in batch:
-            question, prompt_text = item.prompt.question, self._scorer.prompt_text(item.prompt)
+            question = item.prompt.question
+            row = (question.data_source, question.prompt, question.ground_truth, question.extra_info)
+            data_source, raw_prompt, ground_truth, extra_info = scrub_rows(row, self._secrets)
+            prompt_text = scrub_rows(self._scorer.prompt_text(item.prompt), self._secrets)
             images = image_fields(item.prompt.image_checksums)
             for response, score in zip(item.group.responses, item.scores, strict=True):
-                text, raw_text = self._scorer.text(response), self._scorer.text(response, keep_special=True)
+                texts = self._scorer.text(response), self._scorer.text(response, keep_special=True)
+                text, raw_text = scrub_rows(texts, self._secrets)
                 fields = {
                     "input": prompt_text,
                     "output": text,
-                    "gts": question.ground_truth,
+                    "gts": ground_truth,
                     "score": score.value,
                     "step": step,
                     "uid": item.uid,
-                    "data_source": question.data_source,
-                    "extra_info": question.extra_info,
+                    "data_source": data_source,
+                    "extra_info": extra_info,
                     "prompt_ids": item.group.prompt_ids,
                     "response_ids": response.token_ids,
                     # The rest of what a reward reads, so that it can be applied again.
-                    "raw_prompt": question.prompt,
+                    "raw_prompt": raw_prompt,
                     "raw_output": None if raw_text == text else raw_text,
                     "response_tokens": self._scorer.length(response),
                     "response_ended": response.ended,
@@ -157,7 +163,8 @@ class Reporter:
         )[:count]
         if responses:
             self._console.say(f"{kind} responses at step {step}")
-            self._tables[table] = [self._table_row(step, item, sample) for item, sample in responses]
+            rows = [self._table_row(step, item, sample) for item, sample in responses]
+            self._tables[table] = scrub_rows(rows, self._secrets)
         for item, sample in responses:
             self._console.table(
                 {

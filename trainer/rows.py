@@ -12,6 +12,7 @@ from reward.records import Question
 from trainer.config.schema import Data
 from trainer.errors import UserError
 from trainer.image_column import ImageColumn, Stored, with_placeholders
+from trainer.long_prompts import HUGE_CHARACTERS
 from trainer.progress import with_progress
 
 _BUILT_IN = {
@@ -25,7 +26,7 @@ class Rows:
 
     def __init__(self, files: Sequence[str], data: Data) -> None:
         self._packed, self._bounds = bytearray(), array("q", [0])
-        self.has_chats, self.prompt_bytes = False, 0
+        self.has_chats, self.has_huge_prompts, self.prompt_bytes = False, False, 0
         digest = hashlib.sha256()
         # By row, for those that have any.
         self.images, self.image_column = dict[int, list[Stored]](), ImageColumn(data.image_key)
@@ -41,6 +42,7 @@ class Rows:
             self.has_chats |= not isinstance(row.prompt, str)
             digest.update(prompt := repr(row.prompt).encode())
             self.prompt_bytes += len(prompt)
+            self.has_huge_prompts |= len(prompt) > HUGE_CHARACTERS
         # Of the prompts as they were read, so a file that changes meanwhile cannot get another's ids.
         self.prompt_digest = digest.hexdigest()
 

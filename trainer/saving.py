@@ -10,7 +10,7 @@ from pathlib import Path
 from trainer import checkpoints
 from trainer.checkpoints import Best, Origin, Progress
 from trainer.collection import Carried
-from trainer.config.secrets import find_secrets, scrub
+from trainer.config.secrets import find_secrets, scrub, scrub_tree
 from trainer.files import written_aside
 from trainer.metric_names import core_means
 from trainer.plan import Plan
@@ -81,6 +81,8 @@ class Saver:
             fields, secrets = carried.model_dump(), list(find_secrets(self._plan.config.model_dump()))
             for failure in fields["tally"]["failures"]:
                 failure["message"] = scrub(failure["message"], secrets)
+            for score in (score for draw in fields["draws"] for score in draw["scores"] or () if score):
+                score["parts"] = scrub_tree(score["parts"], secrets)
             (checkpoint / checkpoints.BUFFER).write_text(json.dumps(fields), encoding="utf-8")
         folder = checkpoint / checkpoints.ACTOR
         if "hf_model" in self._plan.config.actor_rollout_ref.actor.checkpoint.save_contents:

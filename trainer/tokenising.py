@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from data_prep.reader import expand_home
+from data_prep.paths import local_path
 from trainer.progress import with_progress
 from trainer.rendering import Renderer
 from trainer.rows import Rows
@@ -27,12 +27,15 @@ class Tokenised:
     notes: list[str] = field(default_factory=list)
 
 
-def tokenise(rows: Rows, chosen: np.ndarray, renderer: Renderer, cache_dir: str | None) -> Tokenised:
-    """The ids are whole, so one entry serves every length limit."""
+def tokenise(
+    rows: Rows, chosen: np.ndarray, renderer: Renderer, cache_dir: str | None, limit: int | None = None
+) -> Tokenised:
+    """Only a huge prompt's ids depend on `limit`. Without such prompts, one entry serves every limit."""
+    limit = limit if rows.has_huge_prompts else None
     size = rows.prompt_bytes * len(chosen) // max(1, len(rows))
     if not cache_dir or (len(chosen) < _CACHED_FROM_ROWS and size < _CACHED_FROM_BYTES):
-        return Tokenised(_encode(rows, chosen, renderer))
-    folder, notes = expand_home(cache_dir), []
+        return Tokenised(_encode(rows, chosen, renderer, limit))
+    folder, notes = local_path(cache_dir), []
     try:
         key = f"{rows.prompt_digest} {hashlib.sha256(chosen.data).hexdigest()} {renderer.fingerprint}"
     except OSError as error:
@@ -40,8 +43,8 @@ def tokenise(rows: Rows, chosen: np.ndarray, renderer: Renderer, cache_dir: str 
             "Token ids cannot be cached, as the temporary folder cannot be written "
             f"({error.strerror or error}). Set TMPDIR to another folder."
         )
-        return Tokenised(_encode(rows, chosen, renderer), notes=notes)
-    entry = Entry(folder, key)
+        return Tokenised(_encode(rows, chosen, renderer, limit), notes=notes)
+    entry = Entry(folder, f"{key} {limit}" if limit else key)
     try:
         if cached := entry.read():
             if all(renderer.now(form) == text for form, text in cached.clock.items()):
@@ -53,7 +56,7 @@ def tokenise(rows: Rows, chosen: np.ndarray, renderer: Renderer, cache_dir: str 
             del cached
     except (Damaged, OSError) as error:
         notes.append(f"The cached token ids in {entry.file} cannot be used ({error}), and were made again.")
-    tokens = _encode(rows, chosen, renderer)
+    tokens = _encode(rows, chosen, renderer, limit)
     try:
         entry.write(tokens)
     except OSError as error:
@@ -65,10 +68,11 @@ def tokenise(rows: Rows, chosen: np.ndarray, renderer: Renderer, cache_dir: str 
     return Tokenised(tokens, f"token ids now cached in {folder}", notes)
 
 
-def _encode(rows: Rows, chosen: np.ndarray, renderer: Renderer) -> Tokens:
+def _encode(rows: Rows, chosen: np.ndarray, renderer: Renderer, limit: int | None) -> Tokens:
     def each_prompt() -> Iterator[list[int]]:
         for start in range(0, len(chosen), _ROWS_AT_ONCE):
-            yield from renderer.encode([rows[i] for i in chosen[start : start + _ROWS_AT_ONCE].tolist()])
+            part = [rows[index] for index in chosen[start : start + _ROWS_AT_ONCE].tolist()]
+            yield from renderer.encode(part, limit)
 
     lengths, ids = array("i"), array("i")
     for own in with_progress(each_prompt(), "Tokenising prompts", len(chosen)):

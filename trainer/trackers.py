@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from data_prep.paths import local_path
 from trainer.config.schema import Config
 from trainer.config.secrets import redact
 from trainer.errors import UserError
@@ -37,6 +38,10 @@ def _needing_package(name: str) -> Iterator[None]:
         ) from error
 
 
+def _folder_from(variable: str) -> Path | None:
+    return local_path(path) if (path := os.environ.get(variable)) else None
+
+
 def _earlier_wandb_run(file: Path) -> _WandbRun | None:
     try:
         return _WandbRun.model_validate_json(file.read_bytes()) if file.exists() else None
@@ -61,7 +66,7 @@ def wandb(config: Config, folder: Path, *, continues: bool) -> Iterator[Tracker]
             resume="allow" if earlier else None,
             project=config.trainer.project_name,
             name=config.trainer.experiment_name,
-            dir=os.environ.get("WANDB_DIR") or folder,
+            dir=_folder_from("WANDB_DIR") or folder,
             config=redact(config.model_dump()),
             # wandb would otherwise record the command line and all output, secrets included.
             settings=wandb.Settings(x_disable_meta=True, console="off"),
@@ -101,7 +106,7 @@ def tensorboard(folder: Path, continued_step: int | None) -> Iterator[Tracker]:
 
     purge_step = None if continued_step is None else continued_step + 1
     with SummaryWriter(
-        os.environ.get("TENSORBOARD_DIR") or folder / "tensorboard", purge_step=purge_step
+        _folder_from("TENSORBOARD_DIR") or folder / "tensorboard", purge_step=purge_step
     ) as writer:
 
         def log(step: int, metrics: Mapping[str, float], _: Tables) -> None:

@@ -14,6 +14,7 @@ from trainer.config.schema import Data
 from trainer.errors import UserError
 from trainer.image_column import ImageColumn, Stored
 from trainer.image_places import image_size, unreadable_image
+from trainer.long_prompts import hard_limit, is_huge
 from trainer.prompts import Prompt, Prompts, PromptSet, load_prompts, too_long
 from trainer.rendering import Renderer
 from trainer.rows import parse_prompt_row
@@ -69,6 +70,8 @@ class Sample(PromptSet):
     # In tokens, before any is dropped or cut: of the rows drawn at random, and the most of any row tried.
     lengths: Sequence[int] = field(default_factory=list)
     most_tokens: int = 0
+    # Whether some of these lengths are only those of a huge prompt's start.
+    is_understated: bool = False
 
     def describe(self) -> str:
         about = "" if self.is_whole else "about "
@@ -146,7 +149,7 @@ def sample_rows(reading: Reading, data: Data, renderer: Renderer, findings: Find
             kept.append(prompt)
         elif not data.filter_overlong_prompts:
             if data.truncation == "error":
-                faults.append((where, too_long(where, length, limit)))
+                faults.append((where, too_long(prompt.question, length, limit)))
             ids, spans = list(prompt.token_ids), [image.span for image in prompt.images()]
             try:
                 kept.append(
@@ -170,6 +173,7 @@ def sample_rows(reading: Reading, data: Data, renderer: Renderer, findings: Find
         is_whole=len(drawn) == len(rows),
         lengths=lengths,
         most_tokens=most,
+        is_understated=most > limit and bool(hard_limit(data)) and any(is_huge(p.question) for p in tried),
     )
 
 
@@ -204,7 +208,7 @@ def _tokenised(
     for start in range(0, len(prompts), at_once):
         part = prompts[start : start + at_once]
         try:
-            encoded = renderer.encode([prompt.question for prompt in part])
+            encoded = renderer.encode([prompt.question for prompt in part], hard_limit(data))
             placed = [_placed(prompt, ids, data, renderer) for prompt, ids in zip(part, encoded, strict=True)]
         except UserError as error:
             if len(part) > 1:

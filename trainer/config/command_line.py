@@ -8,10 +8,14 @@ from pathlib import Path
 
 from omegaconf import OmegaConf
 
+from data_prep.paths import local_path
 from trainer.config.keys import CONF
+from trainer.config.quoting import quote_override
 from trainer.config.secrets import REDACTED, has_secret
+from trainer.errors import UserError
 
 _FOLDER_FLAGS = ("--config-path", "-cp", "--config-dir", "-cd")
+_HYDRA_FOLDER = re.compile(r"""(\+*hydra\.(?:sweep|run)\.dir=['"]?)(.*)""")
 _SETS_A_KEY = re.compile(r"\+?([A-Za-z_][\w.-]*)=")
 # With one of these flags, Hydra prints the config and runs nothing.
 _PRINTS = re.compile(r"-h|--help|-i|--info(=.*)?|-c(job|hydra|all)?|--cfg(=.*)?")
@@ -41,12 +45,22 @@ def split_arguments(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
     return overrides, flags
 
 
+def only_prints(arguments: Sequence[str]) -> bool:
+    return any(map(_PRINTS.fullmatch, split_arguments(arguments)[1]))
+
+
 def for_hydra(arguments: Sequence[str], scratch: str) -> list[str]:
     """Every `key=` and `+key=` becomes `++key=`, so that all three forms meet our own checks."""
     overrides, flags = split_arguments(arguments)
-    if any(map(_PRINTS.fullmatch, flags)):
+    for flag in flags:
+        # Hydra's own refusal would repeat the value.
+        if flag.startswith("-") and "=" in flag and has_secret(flag.lstrip("-")):
+            raise UserError(f"There is no flag {key_of(flag)}. A key is set without dashes.")
+    if only_prints(arguments):
         overrides = list(map(_masked, overrides))
-    folders = [CONF, *(Path(flag.rpartition("=")[2]) for flag in flags)]
+    overrides = [quote_override(_with_local_folder(override)) for override in overrides]
+    flags = list(map(_with_full_path, ["", *flags], flags))
+    folders = [CONF, *(Path(flag.partition("=")[2] if flag.startswith("-") else flag) for flag in flags)]
 
     def forced(override: str) -> str:
         match = _SETS_A_KEY.match(override)
@@ -61,7 +75,7 @@ def for_hydra(arguments: Sequence[str], scratch: str) -> list[str]:
     own = [setting for setting in _QUIET_HYDRA if key_of(setting) not in map(key_of, overrides)]
     if "hydra.sweep.dir" not in map(key_of, overrides):
         own.append(f"hydra.sweep.dir={_sweep_folder(scratch)}")
-    return [*own, *map(forced, overrides), *map(_with_full_path, ["", *flags], flags)]
+    return [*own, *map(forced, overrides), *flags]
 
 
 def without_launcher(arguments: Sequence[str]) -> list[str]:
@@ -93,7 +107,12 @@ def _sweep_folder(scratch: str) -> str:
 
 def _with_full_path(previous: str, flag: str) -> str:
     """Hydra would look for a relative --config-path inside the installed package."""
-    name, equals, value = flag.rpartition("=")
-    if (name or previous) in ("--config-path", "-cp") and Path(value).is_dir():
-        return f"{name}{equals}{Path(value).resolve()}"
-    return flag
+    name, equals, value = ("", "", flag) if previous in _FOLDER_FLAGS else flag.partition("=")
+    if (name or previous) not in _FOLDER_FLAGS or not value or value.startswith(("pkg://", "file://")):
+        return flag
+    return f"{name}{equals}{folder.resolve()}" if (folder := local_path(value)).is_dir() else flag
+
+
+def _with_local_folder(override: str) -> str:
+    match = _HYDRA_FOLDER.fullmatch(override)
+    return f"{match[1]}{local_path(match[2])}" if match else override

@@ -9,7 +9,10 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
+from data_prep.errors import DataError
+from data_prep.paths import local_path
 from trainer.config import checks, sources
+from trainer.config.fields import as_list
 from trainer.config.idle import idle_keys
 from trainer.config.keys import (
     MODEL,
@@ -24,6 +27,7 @@ from trainer.config.keys import (
 )
 from trainer.config.schema import Config
 from trainer.config.secrets import REDACTED
+from trainer.config.text_keys import text_key
 from trainer.config.verl_keys import NO_EFFECT, OVER_ALL_WORKERS, RENAMED, UNSUPPORTED
 from trainer.errors import UserError
 
@@ -72,7 +76,7 @@ def load(
     rows = "data.val_files" if values["trainer.val_only"] else "data.train_files"
     if missing := [key for key in (rows, f"{MODEL}.path") if values[key] in (None, [])]:
         raise UserError(f"{' and '.join(missing)} must be set.\n{_USAGE}")
-    refused = dict(_refusals(values))
+    refused = dict(_refusals(values)) | dict(_unusable_paths(values))
     named = sources.keys_of(values[sources.KEY])
     try:
         sources.with_defaults(values[sources.KEY])
@@ -178,6 +182,16 @@ def _refusals(values: Flat) -> Iterator[tuple[str, str]]:
             setting = f"{key}={shown(value)}" if entry.off else key
             way_out = f"Set {key}={shown(entry.off[0])}." if entry.off else "Remove the key."
             yield key, f"{setting}: {entry.feature} is not supported yet. {way_out}"
+
+
+def _unusable_paths(values: Flat) -> Iterator[tuple[str, str]]:
+    named = values[sources.KEY] if isinstance(values[sources.KEY], Mapping) else {}
+    for key, value in (values | flatten(named, f"{sources.KEY}.")).items():
+        for path in as_list(value) if (kind := text_key(key)) and kind.is_path else ():
+            try:
+                local_path(str(path))
+            except DataError as error:
+                yield key, f"{key}: {error}"
 
 
 def _invalid(error: ValidationError) -> Iterator[tuple[str, str]]:

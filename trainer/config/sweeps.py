@@ -1,6 +1,7 @@
 """Give each job of a Hydra sweep folders and a name of its own, whichever launcher runs it."""
 
 import hashlib
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,11 +12,12 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.utils import JobReturn
 from hydra.experimental.callback import Callback
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from trainer.config.command_line import BASIC_LAUNCHER, key_of
+from trainer.config.quoting import quote_override, without_added_quotes
 from trainer.config.schema import Config
-from trainer.config.secrets import has_secret
+from trainer.config.secrets import has_secret, redact
 from trainer.console import Console
 from trainer.errors import UserError
 
@@ -23,7 +25,7 @@ _LONGEST_NAME = 150
 
 
 def swept_keys(hydra: HydraConf, overrides: Sequence[str]) -> set[str]:
-    parsed = OverridesParser.create().parse_overrides(list(overrides))
+    parsed = OverridesParser.create().parse_overrides(list(map(quote_override, overrides)))
     swept = {key_of(override.get_key_element()) for override in parsed if override.is_sweep_override()}
     return swept | set(map(key_of, hydra.sweeper.get("params") or ()))
 
@@ -31,7 +33,8 @@ def swept_keys(hydra: HydraConf, overrides: Sequence[str]) -> set[str]:
 def job_name(hydra: HydraConf, overrides: Sequence[str]) -> str:
     """Such as `lr=1e-05,seed=2`, from the swept keys among the command line's `overrides`."""
     swept = swept_keys(hydra, overrides)
-    values = {key_of(item): item.partition("=")[2] for item in hydra.overrides.task if key_of(item) in swept}
+    typed = {key_of(item): item.partition("=")[2] for item in hydra.overrides.task}
+    values = {key: without_added_quotes(key, value) for key, value in typed.items() if key in swept}
     short = [key.rpartition(".")[2] for key in values]
     names = short if len(set(short)) == len(short) else list(values)
     settings = [f"{name}={value}" for name, value in zip(names, values.values(), strict=True)]
@@ -77,11 +80,27 @@ def log_folder(hydra: HydraConf) -> str:
     return str(hydra.launcher.get("submitit_folder", hydra.sweep.dir)).partition("%")[0]
 
 
+def _keep_private(hydra: HydraConf) -> None:
+    """Hydra cannot be told to leave out its copy of the config, and submitit's files must carry the job."""
+    copy = Path(hydra.sweep.dir, "multirun.yaml")
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    copy.unlink(missing_ok=True)
+    copy.symlink_to(os.devnull)
+    if is_launched_elsewhere(hydra):
+        (folder := Path(log_folder(hydra)).expanduser()).mkdir(0o700, parents=True, exist_ok=True)
+        # Any other that exists may be shared on purpose.
+        if folder.name == ".submitit":
+            folder.chmod(0o700)
+
+
 class LaunchReport(Callback):
-    """What a launcher prints about its jobs."""
+    """What a launcher prints and stores about its jobs."""
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         hydra = cast(HydraConf, config.hydra)
+        tree = OmegaConf.to_container(config)
+        if redact(tree) != tree or any(map(has_secret, hydra.overrides.task)):
+            _keep_private(hydra)
         if is_launched_elsewhere(hydra):
             Console().say(f"Launching the sweep and waiting for its jobs. Logs: {log_folder(hydra)}")
 

@@ -73,4 +73,5 @@ def _report(setup: Setup, validated: Validated, step: int, folder: Path, console
     reporter.validation_responses(step, validated.batch)
     reporter.metrics(step, validated.metrics | results.as_metrics(summaries))
     results.show(summaries, console)
-    console.say(f"Metrics: {folder / METRICS}\nSamples: {samples / f'{step}.jsonl'}")
+    console.say(f"Metrics: {folder / METRICS}")
+    console.say(f"Samples: {samples / f'{step}.jsonl'}")

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
+from data_prep.errors import DataError
 from data_prep.invocation import command_name
 
 __all__ = ["main"]
@@ -43,7 +44,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     console = Console()
     try:
         write_report(list(map(Path, args.runs)), Path(args.output), int(args.max_mb * 1e6), console)
-    except (UserError, OSError) as error:
+    except (UserError, DataError, OSError) as error:
         console.error(str(error))
         return 1
     except KeyboardInterrupt:

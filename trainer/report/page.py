@@ -8,6 +8,8 @@ from importlib.resources import files
 from pathlib import Path
 from string import Template
 
+from data_prep.paths import local_path
+from trainer.config.secrets import find_secrets, scrub_data
 from trainer.console import Console
 from trainer.errors import UserError
 from trainer.files import written_aside
@@ -21,7 +23,7 @@ _SCRIPTS = ("elements", "plots", "overview", "sweep", "metrics", "groups", "prom
 
 def write_report(paths: Sequence[Path], output: Path, room: int, console: Console) -> None:
     """`room` is for the responses, in bytes."""
-    target = output.expanduser().resolve()
+    target = local_path(output).resolve()
     if target.exists() and not (target.is_file() and target.suffix.lower() in (".html", ".htm")):
         raise UserError(
             f"{output} exists and is not an HTML file. Give -o another name, such as report.html."
@@ -56,14 +58,17 @@ def _page(runs: Sequence[Run], responses: Sequence[dict[str, Responses]], room: 
         .encode()
     )
     made = {"made": time.strftime("%Y-%m-%d %H:%M %Z")}
-    yield _data("content", embedded(content(runs, responses, room) | made))
+    secrets = list(find_secrets(None))
+    yield _data("content", embedded(content(runs, responses, room) | made), secrets)
     for index, by_kind in enumerate(responses):
         for kind, found in by_kind.items():
-            yield _data(f"groups-{index}-{kind}", b"[%s]" % b",".join(found.groups))
+            yield _data(f"groups-{index}-{kind}", b"[%s]" % b",".join(found.groups), secrets)
     for script in scripts:
         yield f"<script>{script}</script>\n".encode()
     yield b"</body>\n</html>\n"
 
 
-def _data(name: str, text: bytes) -> bytes:
+def _data(name: str, text: bytes, secrets: list[str]) -> bytes:
+    """Another trainer, or an earlier version, may have left secrets in the files."""
+    text = scrub_data(text.decode(), secrets).replace("<", "\\u003c").encode()
     return b'<script type="application/json" id="%s">%s</script>\n' % (name.encode(), text)

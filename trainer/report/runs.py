@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from data_prep.paths import local_path
 from trainer import dumps
 from trainer.config.keys import Flat
+from trainer.config.secrets import find_secrets, scrub
 from trainer.errors import UserError
 from trainer.json_lines import number, read_lines
 from trainer.run_folder import (
@@ -49,7 +51,7 @@ class Run:
 def read_runs(paths: Sequence[Path]) -> list[Run]:
     folders: dict[Path, None] = {}
     for path in paths:
-        if not (folder := Path(os.path.expanduser(path))).is_dir():  # noqa: PTH111
+        if not (folder := local_path(path)).is_dir():
             problem = "is a file" if folder.exists() else "does not exist"
             raise UserError(f"{path} {problem}. Give a run's folder, which is its trainer.default_local_dir.")
         folders |= dict.fromkeys(found.resolve() for found in list(_runs_in(folder, _DEPTH)) or [folder])
@@ -84,7 +86,8 @@ def _read(run: Run) -> Run:
         lines = read_lines(folder / WARNINGS, lambda line: isinstance(line.get("text"), str), run.gaps)
         # A resumed run repeats those of its start.
         steps = {line["text"]: line.get("step") for line in lines}
-        run.warnings = [{"step": number(step), "text": text} for text, step in steps.items()]
+        secrets = list(find_secrets(None))
+        run.warnings = [{"step": number(step), "text": scrub(text, secrets)} for text, step in steps.items()]
     _find_dumps(run)
     _judge(run, is_running, is_marked)
     return run

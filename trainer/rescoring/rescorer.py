@@ -6,7 +6,7 @@ from reward.mix import Mix
 from reward.records import Score
 from trainer import dumps
 from trainer.config.schema import Config
-from trainer.config.secrets import find_secrets
+from trainer.config.secrets import REDACTED, find_secrets, scrub_rows
 from trainer.console import Console
 from trainer.dumps import TRAINING, Line
 from trainer.errors import UserError
@@ -15,6 +15,8 @@ from trainer.rescoring import saved
 from trainer.rescoring.advantages import Advantages
 from trainer.scoring import ScoredGroup
 from workers.records import Group, Response
+
+_ROW_FIELDS = ("gts", "extra_info", "raw_prompt")
 
 
 class Rescorer:
@@ -29,6 +31,10 @@ class Rescorer:
         lines = [line for group in groups for line in group]
         if lacking := next((name for line in lines for name in saved.lacks(self._config, line)), None):
             raise UserError(f"{file} lacks {lacking}. Leave that out of the reward.")
+        if any(REDACTED in str(line.get(name)) for line in lines for name in _ROW_FIELDS):
+            self._console.warn(
+                f"{file} has {REDACTED} where its rows had a secret, and the reward gets that.", once=REDACTED
+            )
         answers = [
             [saved.answer_of(line, saved.question_of(line, file), i) for i, line in enumerate(group)]
             for group in groups
@@ -76,6 +82,7 @@ class Rescorer:
 def _with_score(line: Line, score: Score, secrets: list[str]) -> Line:
     """The old reward's parts go. A null advantage still marks a dump of training."""
     fields = {name: None if name == "advantage" else line[name] for name in line if dumps.is_field(name)}
+    fields |= {name: scrub_rows(fields[name], secrets) for name in fields if not name.endswith("_ids")}
     return (
         fields | {"score": score.value, "old_score": line["score"]} | dumps.part_fields(score.parts, secrets)
     )

@@ -9,12 +9,12 @@ from pathlib import Path
 import transformers
 import yaml
 
-from data_prep.reader import expand_home
+from data_prep.paths import local_path
 from trainer import dumps, run_folder
 from trainer.config.keys import flatten, nest
 from trainer.config.load import Loaded
 from trainer.config.schema import Config
-from trainer.config.secrets import redact
+from trainer.config.secrets import find_secrets, redact, scrub_rows
 from trainer.console import Console
 from trainer.dumps import TRAINING, VALIDATION
 from trainer.errors import UserError
@@ -72,11 +72,13 @@ def rescore(
                 for group in groups:
                     comparison.add(group)
             comparison.show(kind, console)
+        secrets = list(find_secrets(config.model_dump()))
         for step in sorted(metrics):
-            run_folder.append_metrics(draft, step, metrics[step])
+            run_folder.append_metrics(draft, step, scrub_rows(metrics[step], secrets))
         write_text(draft / run_folder.CONFIG, _config_text(config, folder, list(found)))
         run_folder.mark_finished(draft, "")
-    console.say(f"New dumps: {folder}\nTo read them: cohort report {shlex.quote(str(folder))}")
+    console.say(f"New dumps: {folder}")
+    console.say(f"To read them: cohort report {shlex.quote(str(folder))}")
 
 
 @contextmanager
@@ -85,7 +87,7 @@ def _new_folder(output: Path | None, sweep_name: str | None) -> Iterator[Path]:
         with numbered_folder(Path("rescored", sweep_name or ""), "Name another with -o.") as folder:
             yield folder
         return
-    folder = expand_home(output) / (sweep_name or "")
+    folder = local_path(output) / (sweep_name or "")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} exists and is not an empty folder. Give -o a new one.")
     folder.parent.mkdir(parents=True, exist_ok=True)

@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from data_prep.reader import expand_home
+from data_prep.paths import local_path
 from reward.records import Answer, Question
 from trainer import dumps
 from trainer.config.schema import Config
@@ -26,7 +26,7 @@ _TYPES = {
 
 def find_dumps(given: Path) -> dict[str, dict[int, Path]]:
     """By kind and step."""
-    path = expand_home(given)
+    path = local_path(given)
     if not path.exists():
         raise UserError(f"{given} does not exist. Give the dumps first, and then the keys.")
     if path.is_file():
