@@ -10,7 +10,7 @@ from pathlib import Path
 from trainer import checkpoints
 from trainer.checkpoints import Best, Origin, Progress
 from trainer.collection import Carried
-from trainer.config.secrets import find_secrets, scrub, scrub_tree
+from trainer.config.secrets import find_secrets, scrub, scrub_rows, scrub_tree
 from trainer.files import written_aside
 from trainer.metric_names import core_means
 from trainer.plan import Plan
@@ -46,7 +46,7 @@ class Saver:
         self.attempted_step = progress.step
         checkpoints.write(
             self._folder,
-            progress,
+            self._public(progress),
             self._origin,
             config_text(self._plan.config),
             partial(self._write, carried),
@@ -56,7 +56,7 @@ class Saver:
         self._saved_at = time.monotonic()
 
     def update_checkpoint(self, progress: Progress) -> None:
-        checkpoints.update(self._folder, progress)
+        checkpoints.update(self._folder, self._public(progress))
         checkpoints.prune(self._folder, self._trainer.max_actor_ckpt_to_keep, progress.best)
 
     def newest_checkpoint(self) -> Path | None:
@@ -68,6 +68,11 @@ class Saver:
             self._trainers.save_pretrained(draft.resolve())
             save_tokenizer(self._plan.tokenizer, draft)
         return (self._folder / FINAL_MODEL).resolve()
+
+    def _public(self, progress: Progress) -> Progress:
+        """The reward names some of the metrics."""
+        secrets = list(find_secrets(self._plan.config.model_dump()))
+        return progress.model_copy(update={"metrics": scrub_rows(progress.metrics, secrets)})
 
     def _is_scheduled(self, progress: Progress, is_last: bool) -> bool:
         frequency, step = self._trainer.save_freq, progress.step
