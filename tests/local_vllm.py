@@ -58,9 +58,9 @@ def save_as_polar(llama, folder):
 
 
 @contextmanager
-def vllm_server(command, log, variables):
+def vllm_server(command, log, variables, port=0):
     """Starts it, and gives a function that waits for its address."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
+    with socket.create_server(("127.0.0.1", port)) as free:
         port = free.getsockname()[1]
     command = [*command, "--host", "127.0.0.1", "--port", str(port)]
     command += ["--dtype", "float32", "--enforce-eager", "--max-model-len", "256"]

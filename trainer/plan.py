@@ -17,6 +17,7 @@ from trainer.config.keys import ACTOR, MODEL, ROLLOUT
 from trainer.config.schema import Config
 from trainer.errors import UserError
 from trainer.machine import cluster_of, decide_autos, doubts_about_memory, require_gpus, torch_dtype
+from trainer.progress import warn_of_wait
 from trainer.prompts import PromptSet, Questions, load_prompts
 from trainer.rendering import Renderer, load_renderer
 from trainer.rewards import LocalModels, build_reward
@@ -268,7 +269,7 @@ class Planner(Steps):
             self.config.trainer.worker_timeout,
             rollout.max_server_outage,
         )
-        return self.stack.enter_context(closing(Server(settings)))
+        return self.stack.enter_context(closing(Server(settings, warn_of_wait)))
 
     @step
     def end_ids(self) -> frozenset[int]:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
@@ -170,7 +170,8 @@ def start(plan: Plan, folder: Path, stack: ExitStack) -> tuple[Trainers, Sampler
         return started.trainers, started.samplers
     assert plan.server is not None
     staging = folder.resolve() / ".weights"
-    return started.trainers, ServerSampler(plan.server, plan.end_ids, staging, started.trainers.write_weights)
+    sampler = ServerSampler(plan.server, plan.end_ids, staging, started.trainers.write_weights)
+    return started.trainers, stack.enter_context(closing(sampler))
 
 
 def _restore(

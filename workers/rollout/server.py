@@ -1,28 +1,38 @@
-"""Sample on a vLLM server that the user started, which reads new weights from a shared folder."""
+"""Sample on a vLLM server that the user started, which reads new weights from a shared folder.
 
-import os
+A server that restarts comes back with the weights of its own files. So each load gets a label of its own,
+which a restart loses, and a response counts only if the server has the same label before and after it.
+"""
+
+import asyncio
+import math
 import shutil
+import uuid
 from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import suppress
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 from pathlib import Path
+from time import monotonic, sleep
 from typing import Any
-from urllib.parse import urlsplit
 
-import httpx
 import torch
 
 from workers.errors import WorkerError
 from workers.records import Group, Response
 from workers.rollout.engine import Place, Request, Rollout, Sampling
 from workers.rollout.sampling import finished_response
+from workers.rollout.server_connection import HOW_TO_SERVE, RPC, Away, Connection, Late
 from workers.rollout.vllm_engine import sampling_options
 
-_KEY = "actor_rollout_ref.rollout.server_url"
-_HOW_TO_SERVE = "Start it with VLLM_SERVER_DEV_MODE=1 and --logprobs-mode processed_logprobs."
 # A rollout that may be cut is asked for in so many stretches, since an aborted request returns nothing.
 _STRETCHES = 16
+_LABEL = "cohort-"
+# A response may take hours, so a server that is silent for this long is asked whether it is still there.
+_QUIET_SECONDS = 30
+_ALIVE_SECONDS = 60
+_PAUSE_SECONDS = 2
+# A long response may meet a few outages, however far apart they are.
+_TRIES = 4
 
 
 @dataclass(frozen=True)
@@ -40,27 +50,123 @@ class ServerSettings:
 
 
 class Server:
-    """Making one checks the server, and changes nothing on it."""
+    """Making one checks the server, changes nothing on it, and does not wait for it."""
 
-    def __init__(self, settings: ServerSettings) -> None:
-        self.settings = settings
-        self._url = (
-            (settings.url if "://" in settings.url else f"http://{settings.url}")
-            .rstrip("/")
-            .removesuffix("/v1")
-        )
-        token = os.environ.get("VLLM_API_KEY")
+    def __init__(self, settings: ServerSettings, warn: Callable[[str], None]) -> None:
+        self.settings, self.connection, self._warn = settings, Connection(settings.url), warn
+        self._url, self._own = self.connection.url, f"{_LABEL}{uuid.uuid4().hex}-"
+        self._loads = 0
+        # Of the last load that was completed.
+        self.label: str | None = None
         try:
-            self._client = httpx.Client(
-                base_url=self._url,
-                headers={"Authorization": f"Bearer {token}"} if token else None,
-                limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
-                trust_env=urlsplit(self._url).hostname not in ("localhost", "127.0.0.1", "::1"),
-            )
-        except (httpx.InvalidURL, ValueError):
-            raise WorkerError(f"{_KEY} is not an address. Give host:port or an http(s) URL.") from None
+            self._check()
+            self._served_label()
+        except BaseException:
+            self.close()
+            raise
+
+    async def complete(
+        self, prompt: list[int], options: dict[str, Any], timeout: float
+    ) -> tuple[list[int], list[float]]:
+        # The server would fill these from the model's generation config.
+        neutral = {"repetition_penalty": 1.0, "min_p": 0.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
+        body = {"model": self._model, "prompt": prompt, "return_token_ids": True} | neutral | options
+
+        def read(reply: Any) -> tuple[list[int], list[float]]:
+            choice = reply["choices"][0]
+            if (reason := choice["finish_reason"]) == "abort":
+                raise Away(f"The server at {self._url} aborted a request.")
+            pairs = list(zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True))
+            if not 0 < len(pairs) <= options["max_tokens"] or reason not in ("stop", "length"):
+                raise ValueError(f"{len(pairs)} tokens, ended by {reason!r}")
+            return [int(token) for token, _ in pairs], [float(logprob) for _, logprob in pairs]
+
+        result: tuple[list[int], list[float]] = await self.connection.ask(
+            "/v1/completions", body, read, timeout
+        )
+        return result
+
+    def load_weights(self, folder: Path) -> None:
+        """`folder` must stay for as long as the server samples with them."""
+        self._folder, self.label = folder, None
+        self._outlast(self._load, math.inf)
+
+    def require_weights(self, deadline: float) -> None:
+        """Wait for the server, and load them again if it has lost them, which changes `label`."""
+
+        def restore() -> None:
+            if (served := self._served_label()) == self.label:
+                return
+            if served.startswith(_LABEL) and not served.startswith(self._own):
+                raise WorkerError(
+                    f"Another run has loaded its weights into the server at {self._url}. Give each run a "
+                    "server of its own."
+                )
+            self._warn(f"The server at {self._url} has lost the trained weights, and is sent them again.")
+            self._load()
+
+        self._outlast(restore, deadline)
+
+    def warn_of(self, fault: Away) -> None:
+        self._warn(f"Waiting up to {self._limit} for the rollout server. {fault}")
+
+    def gave_up(self, fault: Away) -> WorkerError:
+        return WorkerError(f"{fault} That has lasted longer than {self._limit}.")
+
+    def close(self) -> None:
+        self.connection.close()
+
+    @property
+    def _limit(self) -> str:
+        return f"actor_rollout_ref.rollout.max_server_outage={self.settings.max_outage:g} seconds"
+
+    def _outlast(self, action: Callable[[], None], deadline: float) -> None:
+        """`deadline` is the rollout's own."""
+        began = None
+        while True:
+            try:
+                action()
+                break
+            except Away as fault:
+                is_first, began = began is None, monotonic() if began is None else began
+                if monotonic() - began >= self.settings.max_outage:
+                    raise self.gave_up(fault) from None
+                if monotonic() >= deadline:
+                    raise TimeoutError from None
+                if is_first:
+                    self.warn_of(fault)
+            sleep(_PAUSE_SECONDS)
+        if began is not None:
+            self._warn(f"The server at {self._url} answers again.")
+
+    def _load(self) -> None:
+        self._loads += 1
+        label = f"{self._own}{self._loads}"
+        self._ask("/pause", {})
+        try:
+            # First, so that a restart at any later moment shows.
+            self._ask("/update_weight_version", {"new_version": label})
+            self._ask(RPC, {"method": "reload_weights", "kwargs": {"weights_path": str(self._folder)}})
+            self._ask("/reset_prefix_cache", {})
+        finally:
+            # If this fails too, the server is gone, and did not merely refuse the weights.
+            self._ask("/resume", {}, timeout=_ALIVE_SECONDS)
+        # It may have been started again, with other flags.
+        self._check()
+        if self._served_label() != label:
+            raise Away(f"The server at {self._url} restarted while it was loading weights.")
+        self.label = label
+
+    def _served_label(self) -> str:
+        return str(self._ask("/weight_info", None, lambda reply: reply["weight_version"], _ALIVE_SECONDS))
+
+    def _check(self) -> None:
+        settings = self.settings
         self._model, positions = self._ask(
-            "/v1/models", None, lambda r: (r["data"][0]["id"], int(r["data"][0]["max_model_len"]))
+            "/v1/models",
+            None,
+            lambda r: (r["data"][0]["id"], int(r["data"][0]["max_model_len"])),
+            _ALIVE_SECONDS,
         )
         if positions < settings.longest_sequence:
             raise WorkerError(
@@ -72,14 +178,11 @@ class Server:
                 f"The server at {self._url} is paused. If no other run uses it, POST to its /resume."
             )
         # With one candidate left, the processed log-prob is 0 and the raw one is not.
-        _, (logprob,) = self.complete(
-            [0],
-            {"max_tokens": 1, "temperature": 1.0, "allowed_token_ids": [0], "logprobs": 0},
-            settings.timeout,
-        )
+        options = {"max_tokens": 1, "temperature": 1.0, "allowed_token_ids": [0], "logprobs": 0}
+        _, (logprob,) = self.connection.run(self.complete([0], options, settings.timeout))
         if logprob < -1e-6:
             raise WorkerError(
-                f"The server at {self._url} gives log-probs from before the temperature. {_HOW_TO_SERVE}"
+                f"The server at {self._url} gives log-probs from before the temperature. {HOW_TO_SERVE}"
             )
         if settings.dtype == torch.float32:
             served = self._ask(
@@ -92,91 +195,31 @@ class Server:
                     "--dtype float32."
                 )
 
-    def complete(
-        self, prompt: list[int], options: dict[str, Any], timeout: float | None
-    ) -> tuple[list[int], list[float]]:
-        # The server would fill these from the model's generation config.
-        neutral = {"repetition_penalty": 1.0, "min_p": 0.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
-        body = {"model": self._model, "prompt": prompt, "return_token_ids": True} | neutral | options
-
-        def read(reply: Any) -> tuple[list[int], list[float]]:
-            choice = reply["choices"][0]
-            pairs = list(zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True))
-            if not 0 < len(pairs) <= options["max_tokens"] or choice["finish_reason"] not in (
-                "stop",
-                "length",
-            ):
-                raise ValueError(f"{len(pairs)} tokens, ended by {choice['finish_reason']!r}")
-            return [int(token) for token, _ in pairs], [float(logprob) for _, logprob in pairs]
-
-        return self._ask("/v1/completions", body, read, timeout)
-
-    def load_weights(self, folder: Path) -> None:
-        reload = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
-        self._ask("/pause", {}, None)
-        try:
-            self._ask("/collective_rpc", reload, None)
-            self._ask("/reset_prefix_cache", {}, None)
-        except BaseException:
-            with suppress(WorkerError):
-                self._ask("/resume", {}, None)
-            raise
-        self._ask("/resume", {}, None)
-
-    def close(self) -> None:
-        self._client.close()
-
     def _ask(
-        self, route: str, body: Any, read: Callable[[Any], Any] | None, timeout: float | None = 0
+        self, route: str, body: Any, read: Callable[[Any], Any] | None = None, timeout: float | None = None
     ) -> Any:
-        """With no body it is a GET. A `timeout` of 0 is the usual one."""
-        limit = httpx.Timeout(self.settings.timeout if timeout == 0 else timeout, connect=30)
-        try:
-            reply = self._client.request("GET" if body is None else "POST", route, json=body, timeout=limit)
-        except httpx.HTTPError as error:
-            raise WorkerError(
-                f"The server at {self._url} did not answer {route} ({error!r}). Check {_KEY}."
-            ) from None
-        if not reply.is_success:
-            advice = _HOW_TO_SERVE if reply.status_code == 404 else "Its log may say why."
-            if route == "/collective_rpc":
-                advice = (
-                    "It must serve the policy's architecture, and see the run folder under the same path."
-                )
-            raise WorkerError(
-                f"The server at {self._url} answered {route} with {reply.status_code}: {reply.text[:300]!r}. "
-                f"{advice}"
-            )
-        try:
-            return read(reply.json()) if read else None
-        except (ValueError, LookupError, TypeError) as error:
-            raise WorkerError(
-                f"The server at {self._url} did not answer {route} as vLLM does ({error!r})."
-            ) from None
+        return self.connection.run(self.connection.ask(route, body, read, timeout or self.settings.timeout))
 
 
 class ServerSampler:
-    """`write_weights` has the trainers write the actor's weights into a folder."""
+    """`write_weights` has the trainers write the actor's weights into a folder.
+
+    They stay there until the next sync, since the actor may have moved on by the time that a server restarts.
+    """
 
     def __init__(
         self, server: Server, end_ids: frozenset[int], folder: Path, write_weights: Callable[[Path], None]
     ) -> None:
-        self._server, self._end_ids, self._folder, self._write_weights = (
-            server,
-            end_ids,
-            folder,
-            write_weights,
-        )
+        self._server, self._end_ids = server, end_ids
+        self._folder, self._write_weights = folder, write_weights
+        self._requests: _Requests | None = None
         self.version = 0
 
     def sync_weights(self, version: int) -> None:
-        shutil.rmtree(self._folder, ignore_errors=True)
+        self.close()
         self._folder.mkdir()
-        try:
-            self._write_weights(self._folder)
-            self._server.load_weights(self._folder)
-        finally:
-            shutil.rmtree(self._folder)
+        self._write_weights(self._folder)
+        self._server.load_weights(self._folder)
         self.version = version
 
     def decode(self, requests: Sequence[Request], places: Sequence[Place], sampling: Sampling) -> "_Requests":
@@ -188,11 +231,18 @@ class ServerSampler:
         self._rollout = Rollout(self, requests, sampling)
 
     def advance_rollout(self, tokens: int | None, timeout: float | None = None) -> dict[int, Group]:
-        self._requests.timeout = timeout
+        if self._requests:
+            self._requests.deadline = math.inf if timeout is None else monotonic() + timeout
         return self._rollout.advance(tokens)
 
     def end_rollout(self) -> dict[int, Group]:
         return self._rollout.close()
+
+    def close(self) -> None:
+        """Cancel any requests, and remove the written weights."""
+        if self._requests:
+            self._requests.close()
+        shutil.rmtree(self._folder, ignore_errors=True)
 
 
 class _Requests:
@@ -207,16 +257,20 @@ class _Requests:
     ) -> None:
         self._server, self._requests, self._sampling, self._end_ids = server, requests, sampling, end_ids
         self._drawn = dict.fromkeys(places, Response([], [], [], ended=False, policy_version=version))
-        self._threads = ThreadPoolExecutor(server.settings.max_requests)
+        self._slots = asyncio.Semaphore(server.settings.max_requests)
         self._running: dict[Future[Response], Place] = {}
+        # When each try at a place's next stretch failed.
+        self._setbacks: dict[Place, list[float]] = {}
         self.stride = -(-sampling.max_tokens // _STRETCHES) if sampling.may_be_cut else sampling.max_tokens
-        self.timeout: float | None = None
+        self.deadline, self._has_warned = math.inf, False
 
     def step(self) -> dict[Place, Response]:
-        if not self._running:
-            self._running = {self._threads.submit(self._continue, place): place for place in self._drawn}
         finished = {}
         try:
+            if not self._running:
+                self._server.require_weights(self.deadline)
+                for place in self._drawn:
+                    self._submit(place)
             for place in self._collect():
                 (index, sample), drawn = place, self._drawn[place]
                 if (
@@ -231,27 +285,64 @@ class _Requests:
         return finished
 
     def close(self) -> dict[Place, Response]:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        # Last first, or each one cancelled would free a slot for another to be sent.
+        for future in reversed(self._running):
+            future.cancel()
+        self._running = {}
         return self._drawn
 
     def _collect(self) -> list[Place]:
         """Stretches end together, so that where a rollout is cut does not depend on timing."""
         places: list[Place] = []
         while self._running and (self._sampling.may_be_cut or not places):
-            done, _ = wait(self._running, self.timeout, FIRST_COMPLETED)
-            if not done:
+            label, patience = self._server.label, min(_QUIET_SECONDS, self.deadline - monotonic())
+            done, _ = wait(self._running, max(0, patience), FIRST_COMPLETED)
+            if not done and monotonic() >= self.deadline:
                 raise TimeoutError
+            self._server.require_weights(self.deadline)
+            if self._server.label != label:
+                again, fault = list(self._running.values()), Away("The rollout server keeps restarting.")
+                self.close()
+                for place in again:
+                    self._try_again(place, fault, pause=0)
+                continue
             for future in done:
-                places.append(place := self._running.pop(future))
-                self._drawn[place] = self._drawn[place].followed_by(future.result())
+                place = self._running.pop(future)
+                try:
+                    self._drawn[place] = self._drawn[place].followed_by(future.result())
+                except Late as late:
+                    raise WorkerError(
+                        f"{late} If a response can take so long, raise trainer.worker_timeout."
+                    ) from None
+                except Away as away:
+                    self._try_again(place, away, _PAUSE_SECONDS)
+                else:
+                    self._setbacks.pop(place, None)
+                    places.append(place)
         return places
 
-    def _continue(self, place: Place) -> Response:
-        request, drawn = self._requests[place[0]], self._drawn[place]
-        prefix = request.prefix(place[1]) + drawn.token_ids
-        options = sampling_options(request, place[1], len(prefix), self._sampling, self._end_ids)
-        options["max_tokens"] = min(options["max_tokens"], self.stride)
-        # A little longer than the rollout's own limit, which has the better message.
-        timeout = self.timeout and self.timeout + 1
-        token_ids, logprobs = self._server.complete(request.prompt_ids + prefix, options, timeout)
+    def _try_again(self, place: Place, fault: Away, pause: float) -> None:
+        """With the same seed, so an outage changes no sample. A request that always fails ends here."""
+        times = self._setbacks.setdefault(place, [])
+        times.append(monotonic())
+        if len(times) >= _TRIES and times[-1] - times[0] >= self._server.settings.max_outage:
+            raise self._server.gave_up(fault)
+        if len(times) == _TRIES and not self._has_warned:
+            self._has_warned = True
+            self._server.warn_of(fault)
+        self._submit(place, pause)
+
+    def _submit(self, place: Place, pause: float = 0) -> None:
+        self._running[self._server.connection.submit(self._continue(place, pause))] = place
+
+    async def _continue(self, place: Place, pause: float) -> Response:
+        await asyncio.sleep(pause)
+        async with self._slots:
+            request, drawn = self._requests[place[0]], self._drawn[place]
+            prefix = request.prefix(place[1]) + drawn.token_ids
+            options = sampling_options(request, place[1], len(prefix), self._sampling, self._end_ids)
+            options["max_tokens"] = min(options["max_tokens"], self.stride)
+            token_ids, logprobs = await self._server.complete(
+                request.prompt_ids + prefix, options, self._server.settings.response_timeout
+            )
         return finished_response(token_ids, logprobs, token_ids[-1] in self._end_ids, drawn.policy_version)
