@@ -20,7 +20,9 @@ def model(tmp_path):
 @pytest.fixture
 def address(model, tmp_path):
     command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", model]
-    with vllm_server([*command, "--generation-config", "vllm"], tmp_path / "server.log", {}) as wait:
+    # As published models have them. vLLM takes these for the fields that a request leaves out.
+    command += ["--override-generation-config", '{"top_k": 1, "min_p": 0.9, "repetition_penalty": 5.0}']
+    with vllm_server(command, tmp_path / "server.log", {}) as wait:
         yield wait()
 
 
@@ -37,7 +39,7 @@ def test_a_served_model_scores_as_it_does_locally(train, capsys, model, address)
 
     local = texts_and_scores(evaluate())
     assert texts_and_scores(evaluate(served)) == local and len(set(local)) > 2
-    sampled = [served, "R.val_kwargs={do_sample: true, temperature: 1, top_k: 50, n: 3}"]
+    sampled = [served, "R.val_kwargs={do_sample: true, temperature: 1, n: 3}"]
     first = texts_and_scores(evaluate(*sampled))
     assert first == texts_and_scores(evaluate(*sampled)) and len(set(first)) > 12
     assert "HTTP 404" in evaluate.refused(served, "eval.endpoint.model=another")

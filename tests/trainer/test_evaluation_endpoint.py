@@ -26,6 +26,11 @@ def chat(content, reason="stop", usage=None, **fields):
 class ChatServer(RewardServer):
     """Repeats the prompt, with the seed."""
 
+    models = None
+
+    def page(self, route):
+        return reply(body={"data": self.models}) if self.models and route == "/v1/models" else reply(404)
+
     def answer(self, route, body):
         if route == "/v1/chat/completions":
             return chat(f"{body['messages'][-1]['content']} {body.get('seed')}")
@@ -101,6 +106,67 @@ def test_a_failed_request_is_never_a_score(evaluate, server, tmp_path, fault, tr
     assert words in message and "val.jsonl, line 1" in message and "\x1b" not in message
     assert len(server.requests) == tries
     assert not list(tmp_path.rglob("metrics.jsonl"))
+
+
+IN_TURN = [*SAMPLED, "eval.endpoint.max_concurrency=1"]
+
+
+def fail_after(count, evaluate, server):
+    server.faults[:] = [*[chat("kept", "length")] * count, *[reply(400)] * 99]
+    evaluate.refused(*IN_TURN)
+    server.faults.clear()
+    server.requests.clear()
+
+
+def test_a_failed_evaluation_keeps_its_replies_and_continues(evaluate, server, tmp_path, capsys):
+    unbroken = [line["output"] for line in evaluate(*IN_TURN).dump(0, "samples")]
+    fail_after(4, evaluate, server)
+    assert "4 replies are kept" in capsys.readouterr().out
+    # As a kill leaves it.
+    (file,) = tmp_path.rglob("unfinished-*")
+    file.write_bytes(file.read_bytes()[:-9])
+    fail_after(2, evaluate, server)
+    result = evaluate(*IN_TURN, "reward.missing_eos_penalty=0.5")
+    lines = result.dump(0, "samples")
+    assert [line["output"] for line in lines] == ["kept"] * 5 + unbroken[5:]
+    assert [line["score"] for line in lines] == [-0.5] * 5 + [0] * 10
+    assert len(server.requests) == 10 and "Continuing from 5 replies" in result.out
+    assert not file.exists()
+
+
+def test_replies_outlast_an_interrupt_while_they_are_scored(evaluate, server, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("trainer.scoring.Scorer.score", interrupt)
+        evaluate(*SAMPLED)
+    assert len(evaluate(*SAMPLED).dump(0, "samples")) == len(server.requests) == 15
+
+
+def test_replies_of_other_settings_prompts_or_models_are_not_reused(evaluate, server, train):
+    def reused(*keys):
+        return sum(line["output"] == "kept" for line in evaluate(*IN_TURN, *keys).dump(0, "samples"))
+
+    fail_after(6, evaluate, server)
+    for key in ("R.val_kwargs.top_p=0.5", "trainer.seed=9", "eval.endpoint.model=other"):
+        assert reused(key) == 0
+    server.models = [{"id": "another at the same address"}]
+    assert reused() == 0
+    server.models = None
+    assert reused() == 6
+
+    fail_after(6, evaluate, server)
+    write_rows(train.val_file, [chat_row(i, f"Edited {i}") for i in range(20, 25)])
+    assert reused() == 0
+
+
+def test_vllm_is_left_no_sampling_field_to_fill_from_the_models_config(evaluate, server):
+    server.models = [{"id": "tiny", "owned_by": "vllm"}]
+    evaluate(*ONE_ROW, *SAMPLED, "eval.endpoint.extra_body.min_p=0.1")
+    assert {"top_k": 0, "min_p": 0.1, "repetition_penalty": 1}.items() <= server.requests[0].body.items()
+    server.page = lambda route: reply(503)
+    assert "does not answer" in evaluate.refused()
 
 
 @pytest.mark.parametrize("fault", [hang, endless(b" ", 0.01)])

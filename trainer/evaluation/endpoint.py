@@ -2,25 +2,28 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import lru_cache, partial
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 import numpy as np
 
-from reward.client import Client
+from reward.client import Client, GaveUp
 from reward.mix import Mix
 from reward.records import Question
 from reward.remote import Remote, endpoint
 from trainer.config.keys import defaults
 from trainer.config.schema import Config
 from trainer.errors import UserError
+from trainer.evaluation.kept_replies import KeptReplies, digest
 from trainer.image_column import PLACEHOLDER, as_parts
 from trainer.image_places import image_size
 from trainer.progress import with_progress
 from trainer.prompts import Prompt
 from trainer.scoring import Scorer
+from trainer.validation import validation_sampling
 from workers.images import data_url
 from workers.records import Group, Image, Response
 from workers.rollout.engine import Request, Sampling
@@ -28,6 +31,8 @@ from workers.rollout.engine import Request, Sampling
 _KEYS = "eval.endpoint"
 _CHAT, _TEXT = "/chat/completions", "/completions"
 _OWN_FIELDS = {"messages", "prompt", "n", "stream", "echo"}
+# vLLM would fill these from the model's generation config. OpenAI's API refuses them.
+_NEUTRAL_FOR_VLLM = {"top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,10 @@ class Reply(Response):
     text: str
     # As the server counts them. 0 if it does not say.
     tokens: int
+
+    @classmethod
+    def of(cls, text: str, ended: bool, tokens: int) -> "Reply":
+        return cls([], [], [], ended, 0, text, tokens)
 
 
 class ReplyScorer(Scorer):
@@ -81,7 +90,33 @@ class _Completion:
         length = tokens if type(tokens) is int and tokens >= 0 else None
         if self.needs_length and length is None:
             raise ValueError("no usage.completion_tokens, which the overlong penalty needs")
-        return [Reply([], [], [], reason == "stop", 0, text, length or 0)]
+        return [Reply.of(text, reason == "stop", length or 0)]
+
+
+class _Listing:
+    """Each served model's name, path and owner."""
+
+    route = "/models"
+
+    def body(self, batch: list[Any]) -> None:
+        return None
+
+    def read(self, reply: Any, count: int) -> list[list[tuple[str, ...]]]:
+        try:
+            return [[tuple(str(own.get(key)) for key in ("id", "root", "owned_by")) for own in reply["data"]]]
+        except (AttributeError, LookupError, TypeError):
+            raise ValueError("no list of models") from None
+
+
+def _served_models(remote: Remote) -> list[tuple[str, ...]]:
+    """Those that may answer our requests. Not every server lists them."""
+    with closing(Client(remote, _Listing(), _KEYS)) as client:
+        ((_, models),) = client.values([None])
+    if isinstance(models, GaveUp):
+        raise UserError(f"The endpoint {remote.url} does not answer: {models}.")
+    if isinstance(models, str):
+        return []
+    return sorted([own for own in models if own[0] == remote.model] or models)
 
 
 def _message_text(message: Any, reason: str) -> str:
@@ -98,7 +133,8 @@ def _message_text(message: Any, reason: str) -> str:
 class EndpointSampler:
     """It stands in for the samplers, in a rollout that has one request for each of `prompts`."""
 
-    def __init__(self, config: Config, prompts: Sequence[Prompt], stack: ExitStack) -> None:
+    def __init__(self, config: Config, prompts: Sequence[Prompt], folder: Path, stack: ExitStack) -> None:
+        """Replies are kept in `folder` until `stack` closes without an error."""
         self._config, self._prompts, own = config, prompts, config.eval.endpoint
         if taken := sorted(own.extra_body.keys() & _OWN_FIELDS):
             raise UserError(f"{_KEYS}.extra_body.{taken[0]} follows from the rows and other keys. Remove it.")
@@ -117,6 +153,17 @@ class EndpointSampler:
             optional_token_env=defaults()[f"{_KEYS}.token_env"],
         )
         needs_length = config.reward.reward_kwargs.overlong_buffer_cfg.enable
+        served = _served_models(remote)
+        self._neutral: dict[str, Any] = (
+            _NEUTRAL_FOR_VLLM if {owner for *_, owner in served} == {"vllm"} else {}
+        )
+        # With the request itself, this is all that decides a reply.
+        self._server = [self.url, served, needs_length]
+        # Only so that evaluations which share the folder do not share a file.
+        job: list[Any] = [self._server, own.model, own.extra_body, config.eval.step, config.trainer.seed]
+        job += [config.data.val_files, config.data.val_max_samples, config.data.apply_chat_template_kwargs]
+        job += [asdict(validation_sampling(config))]
+        self._kept = stack.enter_context(KeptReplies(folder / f"unfinished-{digest(job)[:16]}.jsonl"))
         self._clients = {
             route: stack.enter_context(closing(Client(remote, _Completion(route, needs_length), _KEYS)))
             for route in dict.fromkeys(map(_route, prompts))
@@ -131,9 +178,20 @@ class EndpointSampler:
     def advance_rollout(self, tokens: int | None, timeout: float | None = None) -> dict[int, Group]:
         """To the end. Leaving a failed request out would flatter the model, as long responses fail most."""
         samples, replies = range(self._sampling.n), dict[tuple[int, int], Response]()
+        names = {
+            (i, j): digest([self._server, self._body(i, j), prompt.index, j])
+            for i, prompt in enumerate(self._prompts)
+            for j in samples
+        }
+        replies |= {place: Reply.of(*kept) for place, kept in self._kept.find(names).items()}
+
+        def keep(places: list[tuple[int, int]], index: int, reply: Reply) -> None:
+            self._kept.add(names[places[index]], reply.text, reply.ended, reply.tokens)
+
         for route, client in self._clients.items():
-            places = [(i, j) for i, p in enumerate(self._prompts) if _route(p) == route for j in samples]
-            with closing(client.values([partial(self._body, *place) for place in places])) as results:
+            places = [(i, j) for i, j in names if _route(self._prompts[i]) == route and (i, j) not in replies]
+            bodies = [partial(self._body, *place) for place in places]
+            with closing(client.values(bodies, partial(keep, places))) as results:
                 for index, result in with_progress(results, "Responses", len(places)):
                     if isinstance(result, str):
                         where = self._prompts[places[index][0]].question.where
@@ -156,11 +214,12 @@ class EndpointSampler:
             # Some servers take only 32 bits.
             "seed": int(np.random.default_rng([*self._requests[index].seed, sample]).integers(2**31)),
             # These are not in OpenAI's API, so they are sent only if they were asked for.
-            "top_k": sampling.top_k if samples and sampling.top_k > 0 else None,
+            "top_k": sampling.top_k if samples and sampling.top_k > 0 else self._neutral.get("top_k"),
             "ignore_eos": sampling.ignore_eos or None,
             "chat_template_kwargs": None if isinstance(prompt, str) else variables or None,
         }
-        return {name: value for name, value in (fields | own.extra_body).items() if value is not None}
+        fields = self._neutral | fields | own.extra_body
+        return {name: value for name, value in fields.items() if value is not None}
 
 
 def _check_images(question: Question, images: Sequence[Image]) -> None:

@@ -27,7 +27,7 @@ def evaluate(requested: Config, notes: Sequence[str], console: Console, sweep_na
     config = without_unread_keys(requested)
     with ExitStack() as stack:
         folder = stack.enter_context(results.new_folder(config, sweep_name))
-        setup = on_endpoint(config, stack) if config.eval.endpoint.url else on_workers(config, folder, stack)
+        setup = (on_endpoint if config.eval.endpoint.url else on_workers)(config, folder, stack)
         step = setup.step if config.eval.step is None else config.eval.step
         console.say("Plan")
         console.table(setup.plan | {"Sampling": _sampling(config, step), "Results": str(folder)})

@@ -58,14 +58,14 @@ def on_workers(config: Config, folder: Path, stack: ExitStack) -> Setup:
     )
 
 
-def on_endpoint(config: Config, stack: ExitStack) -> Setup:
+def on_endpoint(config: Config, folder: Path, stack: ExitStack) -> Setup:
     config, data, notes = with_reward_models_in_this_process(config), config.data, []
     if config.reward_models:
         notes.append("With an endpoint, local reward models run in this process, on the torch engine.")
     reward, models = build_reward(config, stack)
     rows = load_prompts(data.val_files, data.val_max_samples, data, config.data_seed, None)
     prompts = list(rows.prompts)
-    sampler = EndpointSampler(config, prompts, stack)
+    sampler = EndpointSampler(config, prompts, folder.parent, stack)
     notes += reward.check(prompt.question for prompt in prompts)
 
     def load_reward_models() -> Samplers:
