@@ -29,6 +29,7 @@ class Answer:
     tokens: int = 0  # how many the policy wrote, its end token included
     ended: bool = True  # False if the length limit cut it off
     seed: int = 0  # for a reward that draws random numbers
+    in_thought: bool = False  # whether the prompt ends by opening a think block
 
 
 @dataclass(frozen=True)

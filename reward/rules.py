@@ -39,7 +39,7 @@ def _dapo_math(question: Question) -> _Grader:
 
 def _math_verify(question: Question) -> _Grader:
     truth = _read(math_equivalence.read_truth, question.ground_truth, _TRUTH)
-    return lambda answer: math_equivalence.grade(think_format.tagged_text(answer), truth)
+    return lambda answer: math_equivalence.grade(think_format.whole_text(answer), truth)
 
 
 def _exact_match(question: Question) -> _Grader:
@@ -49,12 +49,12 @@ def _exact_match(question: Question) -> _Grader:
 
 def _json(question: Question) -> _Grader:
     target = _json_target(question)
-    return lambda answer: json_match.grade(think_format.tagged_text(answer), target)
+    return lambda answer: json_match.grade(think_format.whole_text(answer), target)
 
 
 def _json_exact(question: Question) -> _Grader:
     target = _json_target(question)
-    return lambda answer: json_match.grade_exact(think_format.tagged_text(answer), target)
+    return lambda answer: json_match.grade_exact(think_format.whole_text(answer), target)
 
 
 # Each reads what it needs from a row, and gives the function that grades that row's answers.

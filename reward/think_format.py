@@ -6,7 +6,7 @@ _OPEN, _CLOSE = "<think>", "</think>"
 
 
 def grade(answer: Answer) -> Score:
-    text = tagged_text(answer).strip()
+    text = whole_text(answer).strip()
     framed = text.startswith(_OPEN) and text.count(_OPEN) == text.count(_CLOSE) == 1
     thought = text.removeprefix(_OPEN).partition(_CLOSE)[0]
     # Special tokens after the block are no answer: the ordinary text must go on beyond the thought.
@@ -19,6 +19,16 @@ def tagged_text(answer: Answer) -> str:
     """The response with its think tags, which `text` lacks where the tokenizer marks them special."""
     hidden = any(answer.raw_text.count(tag) > answer.text.count(tag) for tag in (_OPEN, _CLOSE))
     return answer.raw_text if hidden else answer.text
+
+
+def opens_thought(prompt_text: str) -> bool:
+    return prompt_text.rstrip().endswith(_OPEN)
+
+
+def whole_text(answer: Answer) -> str:
+    """The tagged text, after the opening tag if the prompt wrote that."""
+    text = tagged_text(answer)
+    return _OPEN + text if answer.in_thought and not text.lstrip().startswith(_OPEN) else text
 
 
 def after_thinking(response: str) -> str:

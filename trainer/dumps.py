@@ -16,6 +16,7 @@ SAMPLES, EVALUATION_MARK = "samples", ".evaluation"
 # Whatever else a line holds is a part of the reward. New fields take the prefix, and rename no part.
 _OWN_PREFIX = "cohort/"
 IMAGES = f"{_OWN_PREFIX}image_checksums"
+IN_THOUGHT = f"{_OWN_PREFIX}in_thought"
 _FIELDS = frozenset(
     {
         *("input", "output", "gts", "score", "step", "uid", "data_source", "extra_info"),

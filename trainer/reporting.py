@@ -10,7 +10,7 @@ from reward.records import Failure
 from trainer.config.schema import Config
 from trainer.config.secrets import find_secrets, scrub, scrub_rows
 from trainer.console import Console
-from trainer.dumps import image_fields, part_fields
+from trainer.dumps import IN_THOUGHT, image_fields, part_fields
 from trainer.experience import Experience
 from trainer.prompts import Prompt
 from trainer.run_folder import (
@@ -154,6 +154,7 @@ class Reporter:
                     "response_ended": response.ended,
                     "reward_seed": score.seed,
                 }
+                fields |= {IN_THOUGHT: True} if self._scorer.opens_thought(item.prompt) else {}
                 yield fields | images | part_fields(score.parts, self._secrets)
 
     def _show(self, kind: str, table: str, step: int, batch: Sequence[ScoredGroup], count: int) -> None:

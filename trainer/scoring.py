@@ -8,11 +8,14 @@ from transformers import PreTrainedTokenizerBase
 
 from reward.mix import Mix
 from reward.records import Answer, Failure, Score
+from reward.think_format import opens_thought
 from trainer.prompts import Prompt
 from trainer.seeds import Stream
 from workers.records import Group, Response
 
 Outcome = Score | Failure
+# Enough for a think tag and the white space after it, even at a token for each character.
+_TAIL_TOKENS = 32
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,7 @@ class Scorer:
                 tokens=self.length(response),
                 ended=response.ended,
                 seed=int(np.random.SeedSequence([Stream.GLOBAL, *seed, sample]).generate_state(1)[0]),
+                in_thought=self.opens_thought(prompt),
             )
             for prompt, seed, group in items
             for sample, response in enumerate(group.responses)
@@ -73,6 +77,9 @@ class Scorer:
 
     def prompt_text(self, prompt: Prompt) -> str:
         return self._decode(list(prompt.token_ids), keep_special=False)
+
+    def opens_thought(self, prompt: Prompt) -> bool:
+        return opens_thought(self._decode(list(prompt.token_ids[-_TAIL_TOKENS:]), keep_special=True))
 
     def _decode(self, ids: list[int], keep_special: bool) -> str:
         return str(

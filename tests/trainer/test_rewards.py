@@ -1,5 +1,6 @@
 """Rewards in whole runs: several sources, failures, penalties and servers. R4, R7, R8, R9 and D1."""
 
+import copy
 import json
 import os
 import statistics
@@ -12,11 +13,18 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from reward import client
+from reward.mix import Mix, Term
+from reward.rule_source import RuleSource
+from reward.rules import RuleReward
 from tests.cases import ROOT
+from tests.reward.rule_cases import row
 from tests.reward_server import RewardServer, disconnect, reply
 from tests.runs import chat_row, write_rows
 from tests.tiny import VOCABULARY, save_tiny_model, tiny_tokenizer
 from trainer import checkpoints, validation
+from trainer.prompts import Prompt
+from trainer.scoring import Scorer
+from workers.records import Group, Response
 
 MORE = """
 import time
@@ -249,6 +257,26 @@ def test_polar_runs_locally_with_its_own_class(train, tmp_path, monkeypatch):
     judge.save_pretrained(folder)
     file.write_text(json.dumps(config | own))
     assert "failed the start-up check" in train.refused(*options)
+
+
+@pytest.mark.parametrize("special", [[], ["<think>", "</think>"]])
+def test_t4_rules_know_when_the_prompt_opened_the_thought(special):
+    tokenizer = copy.deepcopy(tiny_tokenizer())
+    tokenizer.add_tokens(special, special_tokens=True)
+
+    def scores(rule, ending):
+        source = RuleSource(RuleReward(rule), num_workers=1, timeout=60)
+        mix = Mix(
+            [Term(source)], on_failure="stop", max_failure_ratio=0, overlong=None, missing_eos_penalty=0
+        )
+        prompt = Prompt(0, row({"a": 1}), tokenizer.encode(f"Say it.{ending}"))
+        texts = ('Maybe {"a": 1}', 'Hm.</think>{"a": 1}')
+        responses = [Response(tokenizer.encode(t, add_special_tokens=False), [], [], True, 0) for t in texts]
+        (found,) = Scorer(mix, tokenizer, frozenset()).score([(prompt, (0,), Group([], responses))])
+        return [score.value for score in found]
+
+    assert scores("json", "<think>\n") == scores("think_format", "<think>\n") == [0, 1]
+    assert scores("json", "<think></think>") == [1, 1] and scores("think_format", "") == [0, 0]
 
 
 def test_r9_a_constant_reward_is_reported_once(train):

@@ -14,6 +14,7 @@ from reward.client import Client, GaveUp
 from reward.mix import Mix
 from reward.records import Question
 from reward.remote import Remote, endpoint
+from reward.think_format import opens_thought
 from trainer.config.keys import defaults
 from trainer.config.schema import Config
 from trainer.errors import UserError
@@ -59,6 +60,10 @@ class ReplyScorer(Scorer):
     def text(self, response: Response, *, keep_special: bool = False) -> str:
         assert isinstance(response, Reply)
         return response.text
+
+    def opens_thought(self, prompt: Prompt) -> bool:
+        """A chat's template is the server's, and so is telling its reasoning from its answer."""
+        return isinstance(given := prompt.question.prompt, str) and opens_thought(given)
 
     def prompt_text(self, prompt: Prompt) -> str:
         given = prompt.question.prompt

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from data_prep.paths import local_path
 from reward.records import Answer, Question
+from reward.think_format import opens_thought
 from trainer import dumps
 from trainer.config.schema import Config
 from trainer.dump_scores import MeanScores, mismatch
@@ -90,6 +91,7 @@ def answer_of(line: Line, question: Question, sample: int) -> Answer:
         tokens=dumps.length_of(line) or 0,
         ended=line.get("response_ended") is not False,
         seed=zlib.crc32(ascii((dumps.group_of(line), sample)).encode()) if seed is None else seed,
+        in_thought=bool(line.get(dumps.IN_THOUGHT)) or opens_thought(line["input"]),
     )
 
 
