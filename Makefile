@@ -18,7 +18,7 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev,math]'
 	touch $@
 
-# ARGS takes further overrides, as in: make quickstart ARGS=trainer.seed=2
+# ARGS takes further overrides, as in: make quickstart ARGS='trainer.seed=2 trainer.experiment_name=second'
 quickstart: install
 	$(BIN)/python -m trainer.main_ppo --config-name quickstart $(ARGS)
 

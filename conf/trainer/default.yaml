@@ -54,7 +54,7 @@ save_freq: -1
 # Also save one when so many minutes have passed without any, and after the last step. The next checkpoint
 # replaces it. With null: never.
 save_interval_minutes: 30
-# How many of the newest checkpoints to keep, besides the best. With null, all.
+# How many of save_freq's newest checkpoints to keep, besides the best. With null, all.
 max_actor_ckpt_to_keep: null
 # auto continues from the run folder's latest checkpoint if it has one, resume_path from the next key's,
 # and disable starts anew.
