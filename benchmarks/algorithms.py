@@ -12,6 +12,8 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from benchmarks.workloads import SAVE_NOTHING
+
 _ACTOR, _ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
 ALGORITHMS = {
     "GRPO": [],
@@ -39,11 +41,7 @@ _ACCURACY = "val-core/json_output/acc/mean@1"
 def curve(folder: Path, overrides: list[str]) -> dict[int, float]:
     """Held-out accuracy by step."""
     if not (folder / ".finished").exists():
-        settings = [
-            "trainer.device=cpu",
-            "trainer.save_final_model=false",
-            f"trainer.default_local_dir={folder}",
-        ]
+        settings = ["trainer.device=cpu", f"trainer.default_local_dir={folder}", *SAVE_NOTHING]
         command = [sys.executable, "-m", "trainer.main_ppo", "--config-name", "quickstart"]
         subprocess.run([*command, *settings, *overrides], check=True)
     steps = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())

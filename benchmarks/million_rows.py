@@ -15,7 +15,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchmarks.workloads import SMOL
+from benchmarks.workloads import SAVE_NOTHING, SMOL
 from data_prep.schema import row_fields
 
 _MEGABYTE = 1_000_000
@@ -97,6 +97,7 @@ def _first_step(folder: Path) -> tuple[float, int, bool]:
         "trainer.total_training_steps=1",
         f"trainer.default_local_dir={folder / 'run'}",
         "trainer.resume_mode=disable",
+        *SAVE_NOTHING,
     ]
     started, seconds, lines = time.perf_counter(), None, []
     command = [sys.executable, "-m", "trainer.main_ppo", *overrides]

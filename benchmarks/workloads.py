@@ -9,6 +9,8 @@ from typing import Any
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LEARNING_RATE = 1e-6
 DTYPES = ("float32", "bfloat16")
+# Saving takes time and disk, and nothing reads the weights.
+SAVE_NOTHING = ("trainer.save_final_model=false", "trainer.save_interval_minutes=null")
 _WORDS = ("the", "a", "river", "stone", "light", "runs", "over", "under", "green", "old", "town", "and")
 _REWARD = """
 import zlib
@@ -127,4 +129,5 @@ def common_arguments(
         f"trainer.total_training_steps={steps}",
         f"trainer.default_local_dir={folder / 'run'}",
         "trainer.resume_mode=disable",
+        *SAVE_NOTHING,
     ]
