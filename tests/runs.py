@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 
 from tests.obvious import flat, plain_model, relative_error
+from trainer import checkpoints
 from trainer.main_ppo import main
 
 _SHORT = {
@@ -64,6 +66,15 @@ def signalling(extra_info, **_):
         os.remove("signal")
         os.kill(int(os.environ["DRIVER_PID"]), number)
     return random.random()
+
+
+def outage(solution_str, extra_info, **_):
+    # Fails on the row whose index is in the file `outage`.
+    if os.path.exists("outage"):
+        with open("outage") as file:
+            if file.read() == str(extra_info["index"]):
+                raise ConnectionError("the judge is away")
+    return compute_score(solution_str)
 
 
 def not_a_number(**_):
@@ -136,6 +147,16 @@ class Run:
     def weights(self):
         return flat(plain_model(self.folder / "final_model").parameters())
 
+    @property
+    def saved_steps(self):
+        return checkpoints.steps_in(self.folder)
+
+    @property
+    def on_purpose(self):
+        """The overrides that continue this run's newest checkpoint, whatever has changed."""
+        newest = checkpoints.folder_of(self.folder, self.saved_steps[-1])
+        return ["trainer.resume_mode=resume_path", f"trainer.resume_from_path={newest}"]
+
     def series(self, name):
         return [step[name] for step in self.metrics if name in step]
 
@@ -164,9 +185,13 @@ class Runner:
             f"FN.path={folder / 'rewards.py'}",
             "trainer.device=cpu",
             "trainer.total_training_steps=2",
-            "trainer.save_final_model=true",
+            "trainer.save_interval_minutes=null",
             "trainer.rollout_data_dir=${trainer.default_local_dir}/rollouts",
         ]
+
+    def use_defaults(self, *keys):
+        """Leave these keys off the command line from now on."""
+        self._base = [override for override in self._base if override.partition("=")[0] not in keys]
 
     def arguments(self, *overrides):
         return [long_form(override) for override in (*self._base, *overrides)]
@@ -195,6 +220,13 @@ class Runner:
         message = run.err.partition("Error: ")[2]
         assert 0 < len(message) < 900
         return message
+
+
+def assert_same_run(actual, expected):
+    assert actual.results == expected.results
+    assert torch.equal(actual.weights, expected.weights)
+    for step in expected.series("training/global_step"):
+        assert actual.dump(step) == expected.dump(step)
 
 
 def assert_close_runs(actual, expected, start):

@@ -148,14 +148,14 @@ def point_to(run: Path, progress: Progress) -> None:
 
 
 def prune(run: Path, keep: int | None, best: Best | None) -> None:
-    """Remove automatic checkpoints that have a successor, then all but the newest `keep` and the best.
+    """Remove automatic checkpoints that have a successor, and of the others all but the newest `keep`.
 
-    A folder with a file that Cohort did not write stays.
+    The best stays, and so does a folder with a file that Cohort did not write.
     """
     steps = steps_in(run)
     manifests = {step: found for step in steps if (found := _manifest_if_untouched(folder_of(run, step)))}
     replaced = [step for step in manifests if manifests[step].is_automatic and step < max(manifests)]
-    others = [step for step in manifests if step not in replaced]
+    others = [step for step in manifests if not manifests[step].is_automatic]
     for step in replaced + (others[:-keep] if keep else []):
         if not best or step != best.step:
             # Renamed first, so that a kill cannot leave part of it under a checkpoint's name.

@@ -35,7 +35,8 @@ def check_space(plan: Plan, folder: Path, first_step: int) -> list[str]:
         )
     kept = -(-steps // trainer.save_freq) if trainer.save_freq > 0 else 0
     kept = min(kept, (trainer.max_actor_ckpt_to_keep or kept) + 1)
-    if free < kept * checkpoint + final_model:
+    automatic = kept > 0 and trainer.save_interval_minutes is not None
+    if free < (kept + automatic) * checkpoint + final_model:
         return [f"{sizes}, so this run's {kept} will not fit. Lower trainer.max_actor_ckpt_to_keep."]
     return []
 

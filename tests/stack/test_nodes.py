@@ -1,9 +1,11 @@
-"""A run over two Ray nodes, each in a network namespace of its own."""
+"""Runs on nodes with a network, each in a network namespace of its own."""
+
+import ipaddress
 
 import pytest
 
 from tests.cluster_runs import STEADY, TRAINER, assert_matches, gated_reward
-from tests.namespaces import ray_cluster, wait_until
+from tests.namespaces import MAY_JOIN, nodes, ray_cluster, wait_until
 
 pytestmark = pytest.mark.stack
 
@@ -14,12 +16,31 @@ def test_two_nodes_give_the_samples_and_weights_of_one_process(train, tmp_path):
     sizes = ["trainer.nnodes=2", "trainer.n_gpus_per_node=1", f"trainer.default_local_dir={folder}"]
     (tmp_path / "gate").touch()
     # Each node has room for both workers.
-    with ray_cluster(2, cpus=2) as nodes:
-        driver = nodes[0].start(*TRAINER, *train.arguments(*options, *sizes), log=log)
+    with ray_cluster(2, cpus=2) as machines:
+        driver = machines[0].start(*TRAINER, *train.arguments(*options, *sizes), log=log)
         wait_until(lambda: (tmp_path / "at_gate").exists() or driver.poll() is not None, 240, log.read_text)
-        assert [len(node.workers()) for node in nodes] == [1, 1], log.read_text()
+        assert [len(node.workers()) for node in machines] == [1, 1], log.read_text()
         (tmp_path / "gate").unlink()
         assert driver.wait(120) == 0, log.read_text()
-        wait_until(lambda: not any(node.workers() for node in nodes), 60)
+        wait_until(lambda: not any(node.workers() for node in machines), 60)
     assert len(list(folder.glob("global_step_2/actor/*.distcp"))) == 2
     assert_matches(folder, train(*options))
+
+
+def test_a_runs_own_ray_listens_on_loopback_only(train, tmp_path):
+    options = [gated_reward(train), "trainer.n_gpus_per_node=2", f"trainer.default_local_dir={tmp_path}/run"]
+    options += ["+ray_kwargs.ray_init.object_store_memory=200000000", "trainer.total_training_steps=1"]
+    (tmp_path / "gate").touch()
+    with nodes(2, tmp_path / "home") as (node, other):
+        # As on a user's machine, where nothing keeps Ray off the network. The route ends at the other node.
+        del node.environment[MAY_JOIN]
+        node.run("ip", "route", "add", "default", "via", other.address)
+        driver = node.start(*TRAINER, *train.arguments(*options), log=(log := tmp_path / "log"))
+        wait_until(lambda: (tmp_path / "at_gate").exists() or driver.poll() is not None, 240, log.read_text)
+        listening = [line.split()[3] for line in node.run("ss", "--listening", "--tcp", "-nH").splitlines()]
+        (tmp_path / "gate").unlink()
+        assert driver.wait(120) == 0, log.read_text()
+    hosts = {place.rpartition(":")[0].strip("[]").removeprefix("::ffff:") for place in listening}
+    assert len(listening) > 4 and all(h != "*" and ipaddress.ip_address(h).is_loopback for h in hosts), (
+        listening
+    )

@@ -71,17 +71,28 @@ class Job:
         return fields["JobState"], int(fields["ExitCode"].partition(":")[0]), int(fields["Restarts"])
 
 
-def test_p3_a_job_that_is_warned_while_it_starts_saves_requeues_and_finishes(one_node, train, tmp_path):
-    options, folder = [STEADY, "trainer.total_training_steps=3"], tmp_path / "my run"
+def test_p3_a_job_that_is_warned_saves_requeues_and_finishes(one_node, train, tmp_path):
+    options, folder = [STEADY, gated_reward(train), "trainer.total_training_steps=3"], tmp_path / "my run"
+    (tmp_path / "gate").touch()
     arguments = train.arguments(*options, f"trainer.default_local_dir='{folder}'")
     job = Job(one_node, VERL_STYLE, *arguments, NGPUS_PER_NODE="2")
-    job.wait_for(lambda: "start 1" in job.log())
+    job.wait_for((tmp_path / "at_gate").exists)
     job.signal("--batch", "--signal=USR1")
+    job.wait_for(lambda: job.has_noted("SIGUSR1"))
+    (tmp_path / "gate").unlink()
     assert job.ending() == ("COMPLETED", 0, 1), job.log()
     log = job.log()
     assert "Saved step 1 and stopped, as SIGUSR1 asked" in log and "Resuming after step 1" in log
     assert log.count("2 workers on cpu") == 2 and "Traceback" not in log
     assert_matches(folder, train(*options))
+
+
+def test_d10_a_job_that_is_warned_while_it_starts_ends_and_is_not_requeued_for_ever(one_node, train):
+    job = Job(one_node, VERL_STYLE, *train.arguments())
+    job.wait_for(lambda: "start 1" in job.log())
+    job.signal("--batch", "--signal=USR1")
+    assert job.ending() == ("FAILED", 1, 0), job.log()
+    assert "Trained nothing" in job.log() and "a longer --time" in job.log() and "Traceback" not in job.log()
 
 
 def test_p3_a_job_on_two_nodes_saves_when_sigterm_reaches_all_of_ray(two_nodes, train, tmp_path):
@@ -118,10 +129,16 @@ def test_jobs_share_a_node_and_one_that_fails_or_is_cancelled_is_not_requeued(on
     assert all("CPUs: [2.0]" in job.log() for job in (failed, cancelled, deaf))
 
 
-def test_ray_uses_the_named_interface(two_nodes, train):
-    job = Job(two_nodes, "echo $NNODES x $NGPUS_PER_NODE at $RAY_ADDRESS", RAY_NETWORK_INTERFACE=INTERFACE)
+def test_ray_uses_the_named_interface_and_answers_only_to_its_token(two_nodes, train):
+    recipe = """
+    echo $NNODES x $NGPUS_PER_NODE at $RAY_ADDRESS
+    ask() { "$PYTHON" -m ray.scripts.scripts status >/dev/null 2>&1 && echo answered || echo refused; }
+    echo With the token: $(ask), with another: $(RAY_AUTH_TOKEN=another ask)
+    """
+    job = Job(two_nodes, recipe, RAY_NETWORK_INTERFACE=INTERFACE)
     assert job.ending() == ("COMPLETED", 0, 0), job.log()
     assert "Ray's nodes: 10.77.0.1 10.77.0.2" in job.log() and "2 x 1 at 10.77.0.1:" in job.log()
+    assert "With the token: answered, with another: refused" in job.log()
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerBas
 from tests.cases import ROOT
 from tests.full_disk import files_limited_to
 from tests.obvious import flat, plain_model
-from tests.runs import Run, chat_row, read_lines, write_rows
+from tests.runs import Run, assert_same_run, chat_row, read_lines, write_rows
 from tests.tiny import CHAT_TEMPLATE, EOS, FAMILIES, save_tiny_model
 from trainer import checkpoints, export, validation
 from trainer.run_folder import FINAL_MODEL
@@ -28,17 +28,6 @@ BUSY = (
     *("trainer.total_training_steps=5", "FN.name=noisy", "A.ppo_mini_batch_size=2", "A.shuffle=true"),
     *("A.use_kl_loss=true", "A.optim.lr_warmup_steps=1", "A.optim.lr_scheduler_type=cosine"),
 )
-
-
-def saved_steps(run):
-    return checkpoints.steps_in(run.folder)
-
-
-def assert_same_run(actual, expected):
-    assert actual.results == expected.results
-    assert torch.equal(actual.weights, expected.weights)
-    for step in expected.series("training/global_step"):
-        assert actual.dump(step) == expected.dump(step)
 
 
 @pytest.mark.parametrize(
@@ -117,7 +106,7 @@ def test_c2_an_incomplete_checkpoint_is_reported_and_never_resumed(train):
     (run.folder / checkpoints.LATEST).unlink()
     resumed = train("trainer.save_freq=1", folder=run.folder)
     assert "Resuming after step 1" in resumed.out and "left incomplete" in resumed.out
-    assert saved_steps(run) == [1, 2] and not checkpoints.unfinished_in(run.folder)
+    assert run.saved_steps == [1, 2] and not checkpoints.unfinished_in(run.folder)
 
 
 def test_c2_a_write_error_fails_the_run_and_spares_the_last_checkpoint(train):
@@ -126,7 +115,7 @@ def test_c2_a_write_error_fails_the_run_and_spares_the_last_checkpoint(train):
     with files_limited_to(100_000):
         message = train.refused(*options, "trainer.total_training_steps=3", folder=run.folder)
     assert "Cannot write" in message and "File too large" in message
-    assert saved_steps(run) == [2] and not checkpoints.unfinished_in(run.folder)
+    assert run.saved_steps == [2] and not checkpoints.unfinished_in(run.folder)
     longer = [*options, "trainer.total_training_steps=3"]
     assert_same_run(train(*longer, folder=run.folder), train(*longer))
 
@@ -155,21 +144,15 @@ def test_c6_a_job_whose_last_save_failed_is_not_finished(train, monkeypatch):
     assert checkpoints.steps_in(failed.folder / "0") == [2]
 
 
-def test_c5_changed_rows_are_named_even_if_the_run_had_finished(train):
-    run = train("trainer.save_freq=2")
-    write_rows(train.train_file, [chat_row(index, reward_model={"ground_truth": "?"}) for index in range(10)])
-    assert "not those of the saved run" in train("trainer.save_freq=2", folder=run.folder).err
-
-
 def test_c3_a_checkpoint_with_a_users_file_is_kept_and_a_new_reward_forgets_the_best(train):
     options = ["trainer.save_freq=1", "trainer.test_freq=1", "trainer.max_actor_ckpt_to_keep=1"]
     run = train.validated(*options)
     (run.folder / "global_step_2/notes.txt").write_text("mine")
     resumed = train.validated(
-        *options, "trainer.total_training_steps=3", "FN.name=letters", folder=run.folder
+        *options, *run.on_purpose, "trainer.total_training_steps=3", "FN.name=letters", folder=run.folder
     )
     assert "no longer counts as the best" in resumed.err
-    assert saved_steps(run) == [2, 3]
+    assert run.saved_steps == [2, 3]
 
 
 def flip_a_bit(file):
@@ -213,11 +196,11 @@ def test_c3_c6_retention_keeps_the_newest_the_best_and_foreign_folders(train, tm
     )
     options = ["trainer.save_freq=3", "trainer.test_freq=1", "trainer.max_actor_ckpt_to_keep=2"]
     run = train.validated(*options, "trainer.total_training_steps=7")
-    assert saved_steps(run) == [2, 6, 7]
+    assert run.saved_steps == [2, 6, 7]
     assert [(run.folder / name).read_text() for name in (checkpoints.LATEST, checkpoints.BEST)] == ["7", "2"]
     (run.folder / "global_step_1").mkdir()
     train.validated(*options, "trainer.total_training_steps=8", folder=run.folder)
-    assert saved_steps(run) == [1, 7, 8]
+    assert run.saved_steps == [1, 7, 8]
     assert (run.folder / checkpoints.BEST).read_text() == "8"
 
 
@@ -230,7 +213,7 @@ def test_c5_changed_settings_are_named_and_applied(train, tmp_path):
         f"data.train_files={rows}",
         "data.shuffle=false",
     ]
-    weights, resumed = run.weights, train("trainer.save_freq=2", *changes, folder=run.folder)
+    weights, resumed = run.weights, train("trainer.save_freq=2", *run.on_purpose, *changes, folder=run.folder)
     for words in (
         "total_training_steps: 2 -> 3",
         "optim.lr: 0.001 -> 0.0",
@@ -240,14 +223,15 @@ def test_c5_changed_settings_are_named_and_applied(train, tmp_path):
         assert words in resumed.err
     assert resumed.err.count("Changed since") == 3
     assert resumed.dump(3)[0]["gts"] == "30" and torch.equal(resumed.weights, weights)
-    assert "past this run's last step" in train.refused(folder=run.folder)
+    assert "past this run's last step" in train.refused(*run.on_purpose, folder=run.folder)
 
 
 def test_c5_another_model_is_refused_but_a_moved_one_is_not(train, model_folder, tmp_path):
     run = train("trainer.save_freq=2")
     before = {path: path.stat().st_mtime_ns for path in run.folder.rglob("[!.]*")}
     for other in (train().folder / "final_model", model_folder("qwen2")):
-        assert "has other weights" in train.refused(f"M.path={other}", folder=run.folder)
+        message = train.refused(f"M.path={other}", "trainer.total_training_steps=3", folder=run.folder)
+        assert "has other weights" in message
     assert before == {path: path.stat().st_mtime_ns for path in run.folder.rglob("[!.]*")}
     moved = shutil.copytree(model_folder(), tmp_path / "moved")
     assert "model.path" in train(f"M.path={moved}", "trainer.total_training_steps=3", folder=run.folder).err
@@ -262,11 +246,11 @@ def test_resume_modes(train):
     source = ["trainer.resume_mode=resume_path", f"trainer.resume_from_path={run.folder}/global_step_1"]
     branch = train(*options, *source)
     assert branch.series("step") == [2, 3] and torch.equal(branch.weights, expected)
-    assert saved_steps(run) == [1, 2, 3]
+    assert run.saved_steps == [1, 2, 3]
     assert "resume_from_path" in train.refused("trainer.resume_mode=resume_path")
 
     anew = train("trainer.resume_mode=disable", folder=run.folder)
-    assert "Resuming" not in anew.out and saved_steps(anew) == []
+    assert "Resuming" not in anew.out and anew.saved_steps == []
     assert checkpoints.steps_in(run.folder / "earlier_runs/1") == [1, 2, 3]
 
 
@@ -287,7 +271,7 @@ def test_p3_a_warning_signal_saves_and_the_same_command_goes_on(train, tmp_path,
     unbroken, handler = train(*options), signal.getsignal(signal.Signals[name])
     (tmp_path / "signal").write_text(name)
     stopped = train.attempt(*options)
-    assert (stopped.status, saved_steps(stopped), stopped.series("step")) == (75, [2], [1, 2])
+    assert (stopped.status, stopped.saved_steps, stopped.series("step")) == (75, [2], [1, 2])
     assert name in stopped.out and "Finished" not in stopped.out
     assert signal.getsignal(signal.Signals[name]) == handler
     assert_same_run(train(*options, folder=stopped.folder), unbroken)
@@ -338,3 +322,17 @@ def test_export_names_a_users_mistake(train, tmp_path, capsys):
         assert export.main(arguments) == 1
         assert words in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
+
+
+def test_export_runs_a_checkpoints_code_only_if_the_user_trusts_it(train, tmp_path, capsys):
+    model = shutil.copytree(train.model, tmp_path / "model")
+    (model / "own.py").write_text(
+        "from transformers import LlamaConfig\n\n\nclass OwnConfig(LlamaConfig):\n    model_type = 'llama'\n"
+    )
+    config = json.loads((model / "config.json").read_text()) | {"auto_map": {"AutoConfig": "own.OwnConfig"}}
+    (model / "config.json").write_text(json.dumps(config))
+    run = train(f"M.path={model}", "M.trust_remote_code=true", "trainer.save_freq=2")
+    command = [str(run.folder / "global_step_2"), str(tmp_path / "out")]
+    assert export.main(command) == 1 and "give --trust-remote-code" in capsys.readouterr().err
+    assert export.main([*command, "--trust-remote-code"]) == 0
+    assert torch.equal(flat(plain_model(tmp_path / "out").parameters()), run.weights)

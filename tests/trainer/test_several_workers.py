@@ -121,6 +121,19 @@ def test_p1_missing_resources_are_an_error_in_bounded_time(train, cluster):
     cluster.util.remove_placement_group(taken)
 
 
+def test_d1_a_failure_on_two_workers_leaves_the_last_whole_step(train, cluster, tmp_path):
+    options = [STEADY, "FN.name=outage", "data.shuffle=false"]
+    (tmp_path / "outage").write_text("5")
+    failed = train.attempt(*options, TWO)
+    assert (failed.status, failed.saved_steps) == (1, [1])
+    (tmp_path / "outage").unlink()
+    assert_close_runs(train(*options, folder=failed.folder), train(*options), train.model)
+
+
+def test_a_worker_that_does_not_answer_in_time_is_an_error(train, cluster):
+    assert "trainer.worker_timeout=0.01 seconds" in train.refused(TWO, "trainer.worker_timeout=0.01")
+
+
 def test_a_workers_own_error_reaches_the_user(train, cluster, tmp_path):
     model = save_tiny_model(tmp_path / "model")
     (tmp_path / "model/model.safetensors").write_bytes(b"cut off")

@@ -1,0 +1,152 @@
+"""C5: no job continues or replaces another's run unless the user asks for that."""
+
+import fcntl
+from pathlib import Path
+
+import pytest
+
+from tests.runs import REWARDS, assert_same_run, chat_row, write_rows
+from trainer import checkpoints, run
+from trainer.main_ppo import main
+
+SAVING = "trainer.save_freq=1"
+LONGER = "trainer.total_training_steps=3"
+
+
+@pytest.fixture
+def folder_of(train, monkeypatch):
+    """The run folder of a command line that gives none. Nothing is trained."""
+    configs = []
+    monkeypatch.setattr(run, "train", lambda config, *_, **__: configs.append(config))
+
+    def find(*overrides):
+        assert main(train.arguments(*overrides)) == 0
+        trainer = configs[-1].trainer
+        assert trainer.rollout_data_dir == f"{trainer.default_local_dir}/rollouts"
+        return Path(trainer.default_local_dir)
+
+    return find
+
+
+def files_of(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_different_unnamed_jobs_get_different_folders(train, folder_of):
+    others = ["A.optim.lr=1e-4", "FN.name=letters", "algorithm.adv_estimator=rloo", "trainer.seed=2"]
+    folders = [folder_of(), *map(folder_of, others)]
+    (train.folder / "rewards.py").write_text(REWARDS.replace("2**32", "2**31"))
+    folders.append(folder_of())
+    write_rows(train.train_file, map(chat_row, range(1, 11)))
+    folders.append(folder_of())
+    assert len(set(folders)) == 7 and {folder.parent for folder in folders} == {
+        Path("checkpoints/verl_examples")
+    }
+
+
+def test_the_same_unnamed_job_finds_its_folder_wherever_and_however_long_it_runs(folder_of):
+    same = [LONGER, SAVING, "A.ppo_max_token_len_per_gpu=999", "trainer.logger=[console,tensorboard]"]
+    assert folder_of() == folder_of() == folder_of(*same)
+    assert folder_of("+FN.reward_kwargs.api_key=sk-one-1234") == folder_of(
+        "+FN.reward_kwargs.api_key=sk-two-5678"
+    )
+
+
+def test_a_name_is_used_as_given(folder_of, monkeypatch):
+    assert folder_of("trainer.experiment_name=gsm8k") == Path("checkpoints/verl_examples/gsm8k")
+    monkeypatch.setenv("WANDB_NAME", "mine")
+    assert folder_of().name == "mine"
+
+
+def test_a_requeued_job_finds_its_folder_after_an_edit(train, folder_of, monkeypatch):
+    (folder := folder_of()).mkdir(parents=True)
+    (train.folder / "rewards.py").write_text(f"{REWARDS}\n# An edit.\n")
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    assert folder_of() == folder
+
+
+def test_a_second_unnamed_job_leaves_the_first_ones_weights_alone(train, capsys):
+    for overrides in ([], [LONGER, "FN.name=letters"], [LONGER]):
+        assert main(train.arguments(SAVING, *overrides)) == 0
+    assert capsys.readouterr().out.count("Resuming after step 2") == 1
+    assert [checkpoints.steps_in(f) for f in Path("checkpoints/verl_examples").iterdir()] == [[1, 2, 3]] * 2
+
+
+def test_a_named_folder_is_refused_to_another_job_before_anything_moves(train, request):
+    first = train(SAVING)
+    before = files_of(first.folder)
+    request.getfixturevalue("no_weights")
+
+    def refusal(*overrides):
+        message = train.refused(SAVING, "trainer.max_actor_ckpt_to_keep=1", *overrides, folder=first.folder)
+        for way in ("trainer.experiment_name", "trainer.resume_mode=disable", " ".join(first.on_purpose)):
+            assert way in message
+        assert files_of(first.folder) == before
+        return message
+
+    assert "letters" in refusal(LONGER, "FN.name=letters")
+    assert "grpo -> rloo" in refusal(LONGER, "algorithm.adv_estimator=rloo")
+    assert "has finished, with other settings" in refusal("A.optim.lr=1e-4")
+    (train.folder / "rewards.py").write_text(REWARDS.replace("2**32", "2**31"))
+    assert "rewards.py was edited" in refusal(LONGER)
+    (train.folder / "rewards.py").write_text(REWARDS)
+    write_rows(train.train_file, [chat_row(index, reward_model={"ground_truth": "?"}) for index in range(10)])
+    assert "the training prompts are others" in refusal(LONGER)
+
+
+def test_a_run_without_checkpoints_is_kept_from_another_job_too(train):
+    first = train()
+    assert "resume_path" not in train.refused("FN.name=letters", folder=first.folder)
+    assert "Nothing to do" in train(folder=first.folder).out
+
+
+def test_files_that_only_moved_are_the_same_job(train, tmp_path):
+    first = train(SAVING)
+    reward, rows = (tmp_path / "rewards.py").rename("moved.py"), Path(train.train_file).rename("moved.jsonl")
+    moved = [SAVING, LONGER, f"FN.path={reward}", f"data.train_files={rows}"]
+    assert_same_run(train(*moved, folder=first.folder), train(*moved))
+
+
+def test_a_changed_rate_on_an_unfinished_run_is_named_and_applied(train, tmp_path):
+    (tmp_path / "signal").write_text("SIGUSR1")
+    options = [LONGER, "FN.name=signalling", "data.shuffle=false"]
+    stopped = train.attempt(*options)
+    resumed = train(*options, "A.optim.lr=1e-4", folder=stopped.folder)
+    assert "optim.lr: 0.001 -> 0.0001" in resumed.err and resumed.series("actor/lr") == [1e-3, 1e-3, 1e-4]
+
+
+def test_d7_a_changed_setting_is_noticed_whatever_its_name(train):
+    target, key = "+FN.reward_kwargs.target_key=", "+FN.reward_kwargs.api_key="
+    first = train(SAVING, f"{target}solution", f"{key}sk-first-1234")
+    assert "final_answer" in train.refused(
+        SAVING, f"{target}final_answer", f"{key}sk-first-1234", folder=first.folder
+    )
+    renewed = train(SAVING, LONGER, f"{target}solution", f"{key}sk-second-5678", folder=first.folder)
+    assert "reward_kwargs: another secret" in renewed.err
+    written = b"".join(files_of(first.folder).values()) + (renewed.out + renewed.err).encode()
+    assert b"sk-first" not in written and b"sk-second" not in written
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "R.ignore_eos=true",
+        "+data.apply_chat_template_kwargs.enable_thinking=false",
+        "M.custom_chat_template='{{ messages[-1].content }}'",
+    ],
+)
+def test_d11_another_prompt_format_forgets_the_best_validation(train, change):
+    options = [SAVING, "trainer.test_freq=1", "trainer.val_before_train=false"]
+    first = train.validated(*options, "trainer.total_training_steps=1")
+    resumed = train.validated(*options, *first.on_purpose, change, folder=first.folder)
+    assert "Step 1 no longer counts as the best" in resumed.err
+
+
+def test_d13_two_live_runs_cannot_share_their_dumps(train, tmp_path):
+    dumps = f"trainer.rollout_data_dir={tmp_path / 'dumps'}"
+    train(dumps)
+    before = files_of(tmp_path / "dumps")
+    with (tmp_path / "dumps/.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        assert "another trainer.rollout_data_dir" in train.refused(dumps)
+    assert files_of(tmp_path / "dumps") == before
