@@ -1,9 +1,18 @@
 import re
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import pytest
+from omegaconf import OmegaConf
 
+from tests.check.outlines import outline_folder
 from trainer.check import main
+from trainer.check.findings import Findings
+from trainer.check.planner import CheckPlanner
+from trainer.check.workload import Workloads
+from trainer.config.keys import defaults, nest
+from trainer.config.load import load
+from trainer.console import Console
 
 
 @dataclass
@@ -34,3 +43,22 @@ def check(train, capsys):
         return result
 
     return checked
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    return outline_folder(tmp_path_factory.mktemp("large"))
+
+
+@pytest.fixture(scope="module")
+def workloads():
+    return Workloads()
+
+
+@pytest.fixture
+def planned(train):
+    def planner(*overrides):
+        tree = OmegaConf.merge(nest(dict(defaults())), OmegaConf.from_dotlist(train.arguments(*overrides)))
+        return CheckPlanner(load(tree).config, ExitStack(), Findings(Console()), runs_here=False)
+
+    return planner

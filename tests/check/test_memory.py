@@ -1,74 +1,27 @@
 """The estimate counts the tensors that really exist, follows each key, and advises what it says helps."""
 
 import re
-from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
-from omegaconf import OmegaConf
 from transformers import AutoModelForCausalLM, Gemma3Config
 
+from tests.check.outlines import EIGHT_GPUS, PARAMETERS, outline_folder
 from tests.obvious import random_groups
-from tests.tiny import tiny_config, tiny_tokenizer
+from tests.tiny import tiny_config
 from trainer.check import passes
-from trainer.check.findings import Findings
 from trainer.check.footprint import footprint_of
 from trainer.check.memory import estimate
-from trainer.check.planner import CheckPlanner
+from trainer.check.moments import update_moments
 from trainer.check.workload import GIB, Workloads
-from trainer.config.keys import defaults, nest
-from trainer.config.load import load
-from trainer.console import Console
 from workers.hybrid import HybridWorker
 from workers.policy import pack_of
 from workers.ranks import Ranks
 from workers.rollout.engine import Request, Sampling
 
-EIGHT_GPUS = (
-    *("trainer.device=cuda", "trainer.n_gpus_per_node=8", "trainer.gpu_memory_gib=80", "R.name=vllm"),
-    *("data.max_response_length=4000", "R.n=8"),
-)
-# Llama 3's, with 8,030,261,248 parameters.
-LARGE = {
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-    "vocab_size": 128256,
-    "max_position_embeddings": 8192,
-}
-PARAMETERS = 8_030_261_248
 slow = partial(pytest.param, marks=pytest.mark.stack)
-
-
-def outline_folder(folder, model_type="llama", **shape):
-    tiny_config(model_type, **LARGE | shape).save_pretrained(folder)
-    tiny_tokenizer().save_pretrained(folder)
-    (folder / "model.safetensors").touch()
-    return f"M.path={folder}"
-
-
-@pytest.fixture(scope="module")
-def large(tmp_path_factory):
-    return outline_folder(tmp_path_factory.mktemp("large"))
-
-
-@pytest.fixture(scope="module")
-def workloads():
-    return Workloads()
-
-
-@pytest.fixture
-def planned(train):
-    def planner(*overrides):
-        tree = OmegaConf.merge(nest(dict(defaults())), OmegaConf.from_dotlist(train.arguments(*overrides)))
-        return CheckPlanner(load(tree).config, ExitStack(), Findings(Console()), runs_here=False)
-
-    return planner
 
 
 def bytes_of(tensors):
@@ -96,10 +49,13 @@ def test_weights_and_activations_are_those_of_a_real_worker(planned, model_folde
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         actor.policy(pack_of(groups, batch), planner.workers.head)
     shape = passes.largest_pass(work, work.actor.model, work.actor.budget, 4)
-    room = passes.working_room(work.actor.model.widths, shape.tokens, work.compute_bytes)
+    kept = sum(passes.kept_by_blocks(work, work.actor, shape))
     real = bytes_of([*saved, *weights]) - bytes_of(weights)
     assert shape.tokens == batch.tokens
-    assert passes.activations(work, work.actor, shape) - room == pytest.approx(real, rel=0.1)
+    kept += passes.kept_by_ending(work, work.actor.model, shape) + passes.logits(
+        work, work.actor.model, shape, 1
+    )
+    assert kept == pytest.approx(real, rel=0.1)
 
 
 def test_the_cache_is_the_torch_engines(planned):
@@ -116,6 +72,11 @@ def test_each_key_moves_its_own_part(planned, large, workloads):
     def phases(*overrides):
         return estimate(workloads.of(planned(large, *EIGHT_GPUS, *overrides))).phases
 
+    def most(part, *overrides):
+        """At any moment of the update, since a key may move the peak to another."""
+        work = workloads.of(planned(large, *EIGHT_GPUS, *overrides))
+        return max(moment[part] for moment in update_moments(work, work.actor, 0))
+
     usual = phases()
     update = usual["Update"]
     assert (update["actor"], update["actor's AdamW"]) == (PARAMETERS * 4 // 8, PARAMETERS * 8 // 8)
@@ -123,13 +84,10 @@ def test_each_key_moves_its_own_part(planned, large, workloads):
     assert phases("R.free_cache_engine=false")["Update"]["sampler"] == 40 * GIB
     assert phases("A.fsdp_config.fsdp_size=2")["Update"]["actor"] == 4 * update["actor"]
     assert phases("A.fsdp_config.reshard_after_forward=false")["Update"]["gathered weights"] == 2 * PARAMETERS
-    assert phases("A.loss_chunk_size=1024")["Update"]["logits"] == update["logits"] // 2
-    assert (
-        phases("M.enable_gradient_checkpointing=false")["Update"]["activations"] > 7 * update["activations"]
-    )
-    assert phases("A.ppo_max_token_len_per_gpu=8192")["Update"]["activations"] == pytest.approx(
-        update["activations"] / 2, rel=0.01
-    )
+    assert most("logits", "A.loss_chunk_size=1024") == most("logits") // 2 == 2 * 1024 * 128256 * 2
+    activations = most("activations")
+    assert most("activations", "M.enable_gradient_checkpointing=false") > 7 * activations
+    assert most("activations", "A.ppo_max_token_len_per_gpu=8192") == pytest.approx(activations / 2, rel=0.01)
     offloaded = phases("A.fsdp_config.param_offload=true", "A.fsdp_config.optimizer_offload=true")
     assert set(offloaded["Sampling"]) == {"sampler", "runtime"} and offloaded["Update"] == update
     assert phases("A.use_kl_loss=true")["Sampling"]["reference"] == PARAMETERS * 2 // 8
@@ -144,6 +102,13 @@ def test_each_key_moves_its_own_part(planned, large, workloads):
     assert halved["activations"] == pytest.approx(whole["activations"] / 2, rel=0.01)
     on_host = phases("A.fsdp_config.offload_policy=true")["Update"]
     assert not on_host["actor"] and not on_host["actor's AdamW"] and on_host["gathered weights"]
+
+
+def test_a_forward_pass_holds_the_roots_buffer_until_the_first_block_is_copied_out(planned, large, workloads):
+    short = ("data.max_response_length=8", "A.use_kl_loss=true")
+    reference = estimate(workloads.of(planned(large, *EIGHT_GPUS, *short))).phases["Reference"]
+    root = 2 * 128256 * 4096 + 4096
+    assert reference["gathered weights"] == 2 * 2 * (root + (PARAMETERS - root) // 32)
 
 
 def test_experts_count_as_weights_and_are_gathered_in_shares(planned, tmp_path):

@@ -1,11 +1,12 @@
 """Count a model's weights, and the tensors that its blocks keep for a backward pass, without any memory."""
 
 import logging
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -58,21 +59,55 @@ class Widths:
         )
 
 
+class Weight(NamedTuple):
+    # FSDP cuts a weight by rows.
+    rows: int
+    row_size: int
+    is_trained: bool
+    # In a mixture of experts.
+    is_expert: bool
+
+    @property
+    def size(self) -> int:
+        return self.rows * self.row_size
+
+
 @dataclass(frozen=True)
 class Weights:
-    """Numbers of parameters, a vision tower's among them."""
+    """Some of a model's weights, a vision tower's among them. Sums are numbers of parameters."""
 
-    total: int
-    trained: int
-    # In a mixture of experts.
-    experts: int
+    each: tuple[Weight, ...] = ()
 
     @classmethod
     def of(cls, named: Iterable[tuple[str, nn.Parameter]]) -> "Weights":
-        counts = [
-            (w.numel(), w.numel() * w.requires_grad, w.numel() * (".experts." in f".{n}")) for n, w in named
-        ]
-        return cls(*map(sum, zip((0, 0, 0), *counts, strict=True)))
+        return cls(
+            tuple(
+                Weight(w.shape[:1].numel(), w.shape[1:].numel(), w.requires_grad, ".experts." in f".{name}")
+                for name, w in named
+            )
+        )
+
+    @cached_property
+    def total(self) -> int:
+        return sum(weight.size for weight in self.each)
+
+    @cached_property
+    def trained(self) -> int:
+        return sum(weight.size for weight in self.each if weight.is_trained)
+
+    @cached_property
+    def experts(self) -> int:
+        return sum(weight.size for weight in self.each if weight.is_expert)
+
+    def padded(self, ranks: int) -> "Weights":
+        """As FSDP holds them: it adds rows until all ranks have equally many."""
+        return Weights(tuple(w._replace(rows=math.ceil(w.rows / ranks) * ranks) for w in self.each))
+
+    def without(self, weight: Weight) -> "Weights":
+        others = list(self.each)
+        if weight in others:
+            others.remove(weight)
+        return Weights(tuple(others))
 
 
 @dataclass(frozen=True)
@@ -95,6 +130,25 @@ class Footprint:
     saved: list[int]
     # Why those were worked out from the widths, if they were.
     untraced: str | None
+    # Whether the feed-forward layers are those of `workers.fused`, which compute their product again.
+    has_fused_mlp: bool
+
+    def padded(self, ranks: int) -> "Footprint":
+        return replace(
+            self,
+            weights=self.weights.padded(ranks),
+            largest_block=self.largest_block.padded(ranks),
+            outside_blocks=self.outside_blocks.padded(ranks),
+        )
+
+    def without_head(self) -> "Footprint":
+        """As a critic holds the model. A tied head stays, as the embedding."""
+        if self.is_tied:
+            return self
+        head = Weight(self.widths.vocabulary, self.widths.hidden, is_trained=True, is_expert=False)
+        return replace(
+            self, weights=self.weights.without(head), outside_blocks=self.outside_blocks.without(head)
+        )
 
 
 def count_parameters(model: nn.Module) -> int:
@@ -125,7 +179,7 @@ def footprint_of(outline: PreTrainedModel, dtype: torch.dtype) -> Footprint:
     return Footprint(
         widths=widths,
         weights=Weights.of(named.items()),
-        largest_block=max(each_block, key=lambda block: block.total, default=Weights(0, 0, 0)),
+        largest_block=max(each_block, key=lambda block: block.total, default=Weights()),
         outside_blocks=outside,
         largest_weight=max(weight.numel() for weight in named.values()),
         adapter=sum(weight.numel() for name, weight in named.items() if lora.is_adapter_weight(name)),
@@ -136,6 +190,9 @@ def footprint_of(outline: PreTrainedModel, dtype: torch.dtype) -> Footprint:
         holds_scores=capped or (eager and not policy.shares_prompt),
         saved=saved,
         untraced=untraced,
+        has_fused_mlp=any(
+            hasattr(part, "gate_proj") and "forward" in vars(part) for part in outline.modules()
+        ),
     )
 
 

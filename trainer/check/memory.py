@@ -5,13 +5,11 @@ from collections import Counter
 from dataclasses import dataclass
 
 from trainer.check import passes
-from trainer.check.footprint import Footprint, Weights
-from trainer.check.workload import GIB, Learned, Served, Workload
+from trainer.check.moments import Parts, scoring_moments, update_moments
+from trainer.check.workload import GIB, Served, Workload
 from workers.packing import Budget
 from workers.rollout.decoder import stored_length
 
-# Bytes, by what takes them.
-Parts = Counter[str]
 RUNTIME = "runtime"
 _FLOAT = 4
 # As the torch engine reckons: for a row's logits, and the share of a GPU's free memory that it may take.
@@ -41,6 +39,13 @@ def gib(size: float) -> str:
     return f"{size / GIB:.1f}" if size >= GIB else f"{size / GIB:.2f}"
 
 
+def describe_parts(parts: Parts, limit: float) -> str:
+    """The sum in GiB, and the parts that make up more than a hundredth of it."""
+    total = parts.total()
+    named = ", ".join(f"{name} {gib(size)}" for name, size in parts.most_common() if size > total / 100)
+    return f"{gib(total)}{' TOO MUCH' * (total > limit)} ({named})"
+
+
 def estimate(work: Workload) -> Estimate:
     device = _Device(work)
     phases = device.phases()
@@ -56,7 +61,7 @@ class _Device:
     def __init__(self, work: Workload) -> None:
         self._work, self._policy = work, work.actor.model
         self._on_gpu = work.device.type == "cuda"
-        self._learners = {"actor": work.actor} | ({"critic": work.critic} if work.critic else {})
+        self._learners = work.learners
         served = [*filter(None, [work.sampler]), *work.reward_models]
         self._beside = [own for own in served if not own.has_own_devices]
         self.cramped: dict[str, tuple[int, int]] = {}
@@ -86,26 +91,13 @@ class _Device:
 
     # What stays.
 
-    def _weights_of(self, role: str) -> Weights:
-        """A critic has no head."""
-        model = self._learners[role].model
-        head = 0 if role == "actor" or model.is_tied else model.widths.vocabulary * model.widths.hidden
-        return Weights(model.weights.total - head, model.weights.trained - head, model.weights.experts)
-
     def _trained_bytes(self, role: str) -> int:
-        """Of the master weights, and so also of their gradients and of each of AdamW's two moments."""
-        if self._learners[role].on_host and self._on_gpu:
-            return 0
-        return self._weights_of(role).trained * self._work.master_bytes // self._work.fsdp_size
+        learned = self._learners[role]
+        return 0 if learned.on_host and self._on_gpu else self._work.trained_bytes(learned.model.weights)
 
     def _weight_bytes(self, role: str) -> int:
-        work, weights = self._work, self._weights_of(role)
-        if self._learners[role].on_host and self._on_gpu:
-            return 0
-        # FSDP makes its working copies as it gathers.
-        has_copies = not work.is_sharded and work.compute_bytes != work.master_bytes
-        working = weights.total - (0 if has_copies else weights.trained)
-        return self._trained_bytes(role) + working * work.compute_bytes // work.fsdp_size
+        learned = self._learners[role]
+        return 0 if learned.on_host and self._on_gpu else self._work.weight_bytes(learned.model.weights)
 
     def _held(self, *in_use: str, but: Served | None = None) -> Parts:
         """All that is on the device between passes. On a CPU, the host's memory is the device's."""
@@ -118,29 +110,12 @@ class _Device:
         for role, learned in self._learners.items():
             add(role, self._weight_bytes(role), learned.offloads_weights)
             add(f"{role}'s AdamW", 2 * self._trained_bytes(role) * work.trains, learned.offloads_optimizer)
-        if (
-            work.reference_budget
-            and not self._policy.adapter
-            and not (work.reference_on_host and self._on_gpu)
-        ):
-            size = self._policy.weights.total * work.compute_bytes // work.fsdp_size
-            add("reference", size, work.offloads_reference)
+        if work.reference_bytes and not (work.reference_on_host and self._on_gpu):
+            add("reference", work.reference_bytes, work.offloads_reference)
         for own in self._beside:
             if own is not but:
                 parts += self._at_rest(own)
         return parts
-
-    def _gathered(self, model: Footprint) -> Parts:
-        """FSDP holds the embedding and the head whole, with the block in use and the next."""
-        work = self._work
-        if not work.is_sharded:
-            return Parts()
-        blocks = 2 * self._whole(model.largest_block) + model.outside_blocks.total
-        count = blocks if work.reshards else self._whole(model.weights)
-        return Counter({"gathered weights": count * work.compute_bytes})
-
-    def _whole(self, weights: Weights) -> int:
-        return weights.total - weights.experts + weights.experts // self._work.expert_parallel
 
     # The phases of the trainer.
 
@@ -166,38 +141,11 @@ class _Device:
         return parts
 
     def _scoring(self, budget: Budget) -> Parts:
-        work, model = self._work, self._policy
-        shape = passes.largest_pass(work, model, budget, work.batch)
-        return self._gathered(model) + Counter({"activations": passes.scoring(work, model, shape)})
+        return _largest(*scoring_moments(self._work, budget))
 
     def _update(self, role: str) -> Parts:
-        """The larger of two moments: as the backward pass begins, and as it ends."""
-        work, learned = self._work, self._learners[role]
-        model, gradients = learned.model, self._trained_bytes(role)
-        shape = passes.largest_pass(work, model, learned.budget, learned.mini_batch)
-        embedding = model.widths.vocabulary * model.widths.hidden * (model.outside_blocks.trained > 0)
-        in_place = not (self._on_gpu or work.is_sharded or shape.is_the_only_one) and model.shares_prompt
-        if in_place and work.compute_bytes == _FLOAT:
-            # The head and the embedding add to the gradient that is there.
-            embedding = 0
-        begins = Counter({"activations": passes.activations(work, learned, shape)})
-        # Earlier micro-batches have left theirs.
-        begins["gradients"] = 0 if shape.is_the_only_one else gradients
-        if role == "actor":
-            begins["logits"] = passes.logits(work, model, shape)
-            # The head's gradient is summed in float32, from each chunk's.
-            begins["gradients"] += embedding * (_FLOAT + work.compute_bytes)
-        ends = Counter(gradients=gradients + self._gradients_under_way(learned, embedding))
-        return self._held(role, f"{role}'s AdamW") + self._gathered(model) + _largest(begins, ends)
-
-    def _gradients_under_way(self, learned: Learned, embedding: int) -> int:
-        work, model = self._work, learned.model
-        if work.is_sharded:
-            # FSDP copies a unit's whole gradient to float32, to reduce it.
-            unit = min(model.largest_block.trained, self._whole(model.largest_block))
-            return max(unit, model.outside_blocks.trained) * (work.compute_bytes + _FLOAT)
-        # A tied head's gradient waits for the embedding's.
-        return embedding * work.compute_bytes * (1 + model.is_tied)
+        moments = update_moments(self._work, self._learners[role], self._trained_bytes(role))
+        return self._held(role, f"{role}'s AdamW") + _largest(*moments)
 
     # The engines.
 

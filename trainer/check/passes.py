@@ -46,16 +46,38 @@ def largest_pass(work: Workload, model: Footprint, budget: Budget, prompts: int)
     )
 
 
-def activations(work: Workload, learned: Learned, shape: Pass) -> int:
-    """What a forward pass keeps for the backward pass, and the room in which that works on one block."""
-    model, size = learned.model, work.compute_bytes
-    attention = _kept_by_attention(work, model, shape)
-    blocks = [shape.tokens * saved + attention for saved in model.saved]
+def kept_by_blocks(work: Workload, learned: Learned, shape: Pass) -> list[int]:
+    """What the forward pass leaves of each block for the backward pass."""
+    model = learned.model
     if learned.checkpointing:
-        blocks = [max(blocks), len(blocks) * shape.tokens * model.widths.hidden * size]
-    # The last norm's input and result, and the rows of it that the head reads.
-    ending = (shape.tokens * (_FLOAT + size) + shape.targets * size) * model.widths.hidden
-    return sum(blocks) + ending + working_room(model.widths, shape.tokens, size)
+        return [shape.tokens * model.widths.hidden * work.compute_bytes] * len(model.saved)
+    return _saved_by_blocks(work, model, shape)
+
+
+def kept_by_ending(work: Workload, model: Footprint, shape: Pass) -> int:
+    """The last norm's input, and the rows of its result that the head reads."""
+    # transformers' own norm keeps a float32 copy too, and on the plain path the head reads the result itself.
+    copies = 0 if model.has_fused_mlp else _FLOAT
+    size = work.compute_bytes
+    return (shape.tokens * (copies + size) + shape.targets * size) * model.widths.hidden
+
+
+def backward_room(work: Workload, learned: Learned, shape: Pass) -> int:
+    """What the backward pass through one block holds at its widest point, beyond `kept_by_blocks`."""
+    model, widths = learned.model, learned.model.widths
+    recomputed = max(_saved_by_blocks(work, model, shape)) if learned.checkpointing else 0
+    # The gradients of the product and of its two factors.
+    inner_tensors = 3
+    if model.has_fused_mlp:
+        # It computes the activation again, and the product too if the next layer's weight trains.
+        inner_tensors += 1 if model.adapter else 2
+    # The gradient of the residual stream waits meanwhile.
+    return recomputed + shape.tokens * (inner_tensors * widths.inner + widths.hidden) * work.compute_bytes
+
+
+def _saved_by_blocks(work: Workload, model: Footprint, shape: Pass) -> list[int]:
+    attention = _kept_by_attention(work, model, shape)
+    return [shape.tokens * saved + attention for saved in model.saved]
 
 
 def working_room(widths: Widths, tokens: int, size: int) -> int:
@@ -63,19 +85,19 @@ def working_room(widths: Widths, tokens: int, size: int) -> int:
     return tokens * (3 * widths.inner + 3 * widths.hidden) * size
 
 
-def scoring(work: Workload, model: Footprint, shape: Pass, *, has_head: bool = True) -> int:
-    """A pass without gradients holds one block's tensors, and then the head's."""
-    block = working_room(model.widths, shape.tokens, work.compute_bytes) + _kept_by_attention(
-        work, model, shape
-    )
-    return max(block, logits(work, model, shape) if has_head else 0)
-
-
-def logits(work: Workload, model: Footprint, shape: Pass) -> int:
-    """The chunked head holds the last chunk's logits, and one more. Autograd holds all, several times."""
+def logits(work: Workload, model: Footprint, shape: Pass, chunks: int) -> int:
+    """The chunked head holds so many chunks. Autograd holds all the logits, several times."""
     if not model.shares_prompt:
         return shape.targets * model.widths.vocabulary * _FLOAT * 6
-    return min(2 * work.head_chunk, shape.targets) * model.widths.vocabulary * work.compute_bytes
+    return min(chunks * work.head_chunk, shape.targets) * model.widths.vocabulary * work.compute_bytes
+
+
+def forward_room(work: Workload, model: Footprint, shape: Pass) -> int:
+    """A pass without gradients holds one block's tensors."""
+    scores = _kept_by_attention(work, model, shape) if model.holds_scores else 0
+    # Its callers still hold the embedding's result and the block's input.
+    inputs = 2 * shape.tokens * model.widths.hidden * work.compute_bytes
+    return working_room(model.widths, shape.tokens, work.compute_bytes) + inputs + scores
 
 
 def _kept_by_attention(work: Workload, model: Footprint, shape: Pass) -> int:

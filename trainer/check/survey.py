@@ -9,7 +9,8 @@ import transformers
 from trainer.check import folder
 from trainer.check.advice import advise
 from trainer.check.findings import Findings
-from trainer.check.memory import estimate, gib
+from trainer.check.host import check_host
+from trainer.check.memory import describe_parts, estimate, gib
 from trainer.check.planner import CheckPlanner
 from trainer.check.rewards import RewardCheck
 from trainer.check.rows import Sample
@@ -103,7 +104,8 @@ def _lengths(rows: Sample) -> str:
     shown = ", ".join(
         f"{share}% up to {int(tokens):,}" for share, tokens in zip(_PERCENTILES, figures, strict=True)
     )
-    return f"{rows.describe()}\ntokens before the limit: {shown}, the longest {rows.most_tokens:,}"
+    partly = " (of a huge prompt, only the start was counted)" if rows.is_understated else ""
+    return f"{rows.describe()}\ntokens before the limit: {shown}, the longest {rows.most_tokens:,}{partly}"
 
 
 def _check_memory(planner: CheckPlanner, findings: Findings) -> None:
@@ -112,16 +114,15 @@ def _check_memory(planner: CheckPlanner, findings: Findings) -> None:
     found = estimate(work)
     lines = {}
     for phase, parts in found.phases.items():
-        named = ", ".join(
-            f"{name} {gib(size)}" for name, size in parts.most_common() if size > parts.total() / 100
-        )
-        lines[phase] = f"{gib(parts.total())}{' TOO MUCH' * (parts.total() > found.capacity)} ({named})"
+        lines[phase] = describe_parts(parts, found.capacity)
     origin = "trainer.gpu_memory_gib"
     if not planner.requested.trainer.gpu_memory_gib:
         origin = "this machine's" if device_memory(planner.config) else f"assumed; set {origin}"
     findings.section(
         f"Memory of one device at full length, in GiB, of {gib(found.capacity)} ({origin})", lines
     )
+    if work.device.type == "cuda":
+        check_host(planner, work, findings)
     if work.actor.model.untraced:
         findings.unchecked.append(
             f"This model's own activations, as it cannot be traced ({work.actor.model.untraced}). Those of a "

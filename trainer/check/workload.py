@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModel
 
 from trainer.adapters import adapted_outline
-from trainer.check.footprint import Footprint, Widths, count_parameters, footprint_of
+from trainer.check.footprint import Footprint, Weights, Widths, count_parameters, footprint_of
 from trainer.check.planner import CheckPlanner
 from trainer.engines import engine_settings
 from trainer.machine import device_memory, reward_pools
@@ -90,6 +90,29 @@ class Workload:
     rollouts: list[tuple[int, int]]
     longest_sequence: int
 
+    def weight_bytes(self, weights: Weights) -> int:
+        """Of one worker's share of a model under training."""
+        weights = weights.padded(self.fsdp_size)
+        # FSDP makes its working copies as it gathers.
+        has_copies = not self.is_sharded and self.compute_bytes != self.master_bytes
+        working = weights.total - (0 if has_copies else weights.trained)
+        return (weights.trained * self.master_bytes + working * self.compute_bytes) // self.fsdp_size
+
+    def trained_bytes(self, weights: Weights) -> int:
+        """Of one worker's master weights, and so also of their gradients and of each of AdamW's moments."""
+        return weights.padded(self.fsdp_size).trained * self.master_bytes // self.fsdp_size
+
+    @property
+    def learners(self) -> dict[str, Learned]:
+        return {"actor": self.actor} | ({"critic": self.critic} if self.critic else {})
+
+    @property
+    def reference_bytes(self) -> int:
+        """Of one worker's share. With LoRA, the actor serves as its own reference."""
+        if not self.reference_budget or self.actor.model.adapter:
+            return 0
+        return self.actor.model.weights.padded(self.fsdp_size).total * self.compute_bytes // self.fsdp_size
+
 
 @cache
 def resident_at_start() -> int:
@@ -118,8 +141,9 @@ class Workloads:
         )
         critic = None
         if own := settings.critic:
+            model = self._footprint(own.model_path, own.trust_remote_code, settings.compute_dtype, own.images)
             critic = Learned(
-                self._footprint(own.model_path, own.trust_remote_code, settings.compute_dtype, own.images),
+                model.without_head(),
                 own.gradient_checkpointing,
                 own.budget,
                 min(
@@ -204,7 +228,10 @@ class Workloads:
                 outline = AutoModel.from_config(shape, trust_remote_code=own.trust_remote_code)
             self._classifiers[path] = count_parameters(outline)
         devices = pool or planner.cluster.trainers
-        engine = engine_settings(config, f"{section}.rollout", own.rollout, devices, shape, None)
+        # vLLM wants room for the longest input that the model may get, by default as many as its positions.
+        positions = getattr(shape.get_text_config(), "max_position_embeddings", None)
+        longest = None if own.type == "polar" else own.max_length or own.rollout.max_model_len or positions
+        engine = engine_settings(config, f"{section}.rollout", own.rollout, devices, shape, longest)
         share = own.rollout.gpu_memory_utilization
         return Served(self._classifiers[path], Widths.of(shape), engine, share, pool is not None)
 

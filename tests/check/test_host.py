@@ -1,0 +1,88 @@
+"""The host's estimate counts what offloading really keeps there, and is held against the node's limit."""
+
+import pytest
+import torch
+
+from tests.check.outlines import EIGHT_GPUS, PARAMETERS
+from trainer.check import host
+from trainer.check.findings import Findings
+from trainer.check.workload import GIB, Workloads
+from trainer.console import Console
+from workers.hybrid import HybridWorker
+from workers.ranks import Ranks
+
+OFFLOADED = ("A.fsdp_config.param_offload=true", "A.fsdp_config.optimizer_offload=true")
+REFERENCE = ("A.use_kl_loss=true", "actor_rollout_ref.ref.fsdp_config.param_offload=true")
+
+
+@pytest.fixture
+def on_a_node(planned, large, workloads):
+    def parts(*overrides):
+        planner = planned(large, *EIGHT_GPUS, *overrides)
+        return host.host_memory(planner, workloads.of(planner))
+
+    return parts
+
+
+def test_offloaded_parts_are_the_bytes_that_a_real_worker_parks(planned):
+    planner = planned("A.fsdp_config.dtype=bfloat16", *OFFLOADED, *REFERENCE)
+    worker = HybridWorker(planner.workers, Ranks())
+    worker._use("actor", "actor optimizer")
+    for master in worker._actor.optimizer.masters:
+        # As on a GPU. Here they are a mapping of the model's file, which stays where it is.
+        master.data = master.data.clone()
+    worker._actor.optimizer.step(0)
+    worker.rest()
+    parked = {
+        name.replace(" optimizer", "'s AdamW"): sum(len(copy) for own in parkings for _, copy in own._parked)
+        for name, parkings in worker._parkings.items()
+    }
+    assert host._of_one_worker(Workloads().of(planner)) == parked and all(parked.values())
+
+
+def test_each_key_adds_its_own_part(on_a_node):
+    usual = on_a_node()
+    assert set(usual) == {"processes", "final model"} and usual["final model"] == 2 * PARAMETERS
+    assert on_a_node("trainer.save_final_model=false")["checkpoint"] == 8 * GIB
+    offloaded = on_a_node(*OFFLOADED, *REFERENCE) - usual
+    assert offloaded == {
+        "actor": 4 * PARAMETERS,
+        "actor's AdamW": 8 * PARAMETERS,
+        "reference": 2 * PARAMETERS,
+    }
+
+
+def test_a_node_holds_only_its_own_workers_shards(on_a_node):
+    assert on_a_node(*OFFLOADED, "trainer.nnodes=2")["actor"] == 2 * PARAMETERS
+    assert on_a_node(*OFFLOADED, "A.fsdp_config.fsdp_size=2")["actor"] == 16 * PARAMETERS
+
+
+def test_offload_policy_pins_each_shard_as_a_power_of_two(on_a_node):
+    parts = on_a_node("A.fsdp_config.offload_policy=true")
+    # In MiB on one of 8 workers: 250.5 for the embedding and the head, and 28 for a feed-forward weight.
+    matrices, norms = 2 * 256 + 32 * (3 * 32 + 2 * 8 + 2 * 2), 65 * 2048
+    assert parts["actor"] == parts["actor's gradients"] == 8 * (matrices * 2**20 + norms)
+    assert parts["actor's AdamW"] == 8 * PARAMETERS
+
+
+def test_a_sleeping_reward_model_is_on_the_host_once_for_each_worker(on_a_node, large):
+    own = ("reward.reward_model.enable=true", f"reward.reward_model.model_path={large.partition('=')[2]}")
+    own += ("reward.custom_reward_function.path=null",)
+    without_head = PARAMETERS - 128256 * 4096
+    assert on_a_node(*own)["reward models"] == 8 * 2 * without_head
+    assert "reward models" not in on_a_node(*own, "reward.reward_model.rollout.free_cache_engine=false")
+
+
+@pytest.mark.parametrize(("gpus", "limit", "fits"), [(8, 64, False), (8, 512, True), (0, 64, True)])
+def test_only_a_machine_with_the_gpus_is_held_to_its_limit(
+    planned, large, workloads, monkeypatch, capsys, gpus, limit, fits
+):
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    monkeypatch.setattr(host, "visible_gpus", lambda: gpus)
+    monkeypatch.setattr(host, "total_memory", {torch.device("cpu"): limit * GIB}.get)
+    planner, findings = planned(large, *EIGHT_GPUS, *OFFLOADED), Findings(Console())
+    host.check_host(planner, workloads.of(planner), findings)
+    printed = capsys.readouterr().out
+    assert ("TOO MUCH" not in printed) == (not findings.problems) == fits
+    assert all("fsdp_config.optimizer_offload" in problem for problem in findings.problems)
+    assert ("sbatch --mem=" in printed) == bool(findings.unchecked) == (not gpus)
