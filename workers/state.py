@@ -5,13 +5,16 @@ import warnings
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors import SafetensorError
 from torch import Tensor, nn
+from torch.distributed.checkpoint.storage import WriteResult
+from torch.futures import Future
 from transformers import GenerationConfig, PretrainedConfig, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
@@ -21,10 +24,12 @@ from workers.checkpoint_reader import SafeReader
 from workers.errors import WorkerError
 from workers.families import model_class
 from workers.mapping import named_weights
-from workers.ranks import Weights
+from workers.ranks import Weights, in_buckets
 
 # Within a role's folder: the config, generation config and tokenizer, as transformers saves them.
 DESCRIPTION = "huggingface"
+# torch keeps a copy of all of a file's tensors in the host's memory until it has written the last.
+FILE_BYTES = 2**30
 
 
 def fingerprint(model: PreTrainedModel) -> str:
@@ -79,19 +84,33 @@ class _Writer(dcp.FileSystemWriter):
     An error loses its context on the way between ranks, so the reason is raised where the write failed.
     """
 
-    def write_data(self, *arguments: Any, **options: Any) -> Any:
+    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
+        results: list[WriteResult] = []
         try:
-            return super().write_data(*arguments, **options)
+            for part in _one_for_each_file(plan, planner):
+                results += super().write_data(part, planner).wait()
         except RuntimeError as error:
             if isinstance(error.__context__, OSError):
                 raise error.__context__ from None
             raise
+        written: Future[list[WriteResult]] = Future()
+        written.set_result(results)
+        return written
+
+
+def _one_for_each_file(plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Iterator[dcp.SavePlan]:
+    tensors = ((str(i), cast(Tensor, planner.resolve_data(item))) for i, item in enumerate(plan.items))
+    for number, bucket in enumerate(in_buckets(tensors, FILE_BYTES)):
+        prefix = plan.storage_data.prefix + (f"{number}_" if number else "")
+        items = [plan.items[int(i)] for i in bucket]
+        yield replace(plan, items=items, storage_data=replace(plan.storage_data, prefix=prefix))
 
 
 def write_tensors(tensors: dict[str, Any], folder: Path) -> None:
     """Where the model is sharded, every rank calls this and writes its own shards."""
     with transfer("write", folder):
-        dcp.save(tensors, storage_writer=_Writer(folder))
+        # Copies that are made ahead would be pinned, and torch never gives pinned memory back.
+        dcp.save(tensors, storage_writer=_Writer(folder, per_thread_copy_ahead=0))
 
 
 def read_tensors(tensors: dict[str, Any], folder: Path) -> None:
