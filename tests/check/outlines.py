@@ -1,6 +1,11 @@
 """A large model without weights, and a node to plan it for."""
 
+import json
+
+from safetensors.torch import save_file
+
 from tests.tiny import tiny_config, tiny_tokenizer
+from workers.loading import load_outline
 
 EIGHT_GPUS = (
     *("trainer.device=cuda", "trainer.n_gpus_per_node=8", "trainer.gpu_memory_gib=80", "R.name=vllm"),
@@ -23,5 +28,12 @@ PARAMETERS = 8_030_261_248
 def outline_folder(folder, model_type="llama", **shape):
     tiny_config(model_type, **LARGE | shape).save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
-    (folder / "model.safetensors").touch()
+    # A true header, and a hole in place of the values.
+    header, end = {}, 0
+    for name, weight in load_outline(str(folder), False).named_parameters():
+        span = [end, end := end + 2 * weight.numel()]
+        header[name] = {"dtype": "BF16", "shape": weight.shape, "data_offsets": span}
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(len(text := json.dumps(header).encode()).to_bytes(8, "little") + text)
+        file.truncate(file.tell() + end)
     return f"M.path={folder}"

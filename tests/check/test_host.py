@@ -86,3 +86,8 @@ def test_only_a_machine_with_the_gpus_is_held_to_its_limit(
     assert ("TOO MUCH" not in printed) == (not findings.problems) == fits
     assert all("fsdp_config.optimizer_offload" in problem for problem in findings.problems)
     assert ("sbatch --mem=" in printed) == bool(findings.unchecked) == (not gpus)
+
+
+def test_the_check_shows_it_for_a_gpu_run(check, large):
+    checked = check(large, *EIGHT_GPUS, *OFFLOADED)
+    assert checked.status == 0 and "actor's AdamW 59.8, " in checked.section("Host memory")
