@@ -19,6 +19,10 @@ _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size":
 SHARING_FAMILIES = {
     "llama": {"model_type": "llama"},
     "llama-tied-biased": {"model_type": "llama", "tie_word_embeddings": True, "attention_bias": True},
+    "llama-dynamic-rope": {
+        "model_type": "llama",
+        "rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4},
+    },
     "mistral": {"model_type": "mistral", "sliding_window": 6},
     "qwen2": {"model_type": "qwen2", "use_sliding_window": True, **_MIXED_LAYERS},
     "qwen3": {"model_type": "qwen3", "head_dim": 16},
@@ -45,10 +49,6 @@ PLAIN_FAMILIES = {
     "opt": {"model_type": "opt", "ffn_dim": 48, "init_std": 0.2, "dropout": 0.5},
     "mamba": {"model_type": "mamba", "state_size": 4},
     "qwen2_moe": {"model_type": "qwen2_moe", "shared_expert_intermediate_size": 16, **_EXPERTS},
-    "llama-dynamic-rope": {
-        "model_type": "llama",
-        "rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4},
-    },
 }
 FAMILIES = SHARING_FAMILIES | PLAIN_FAMILIES
 

@@ -46,6 +46,7 @@ def engine_settings(
         sleeps=engine.free_cache_engine and devices is not None and devices.section == "trainer",
         tensor_parallel=engine.tensor_model_parallel_size if on_vllm else 1,
         options=_vllm_options(section, engine, longest) if on_vllm else {},
+        longest=longest,
     )
 
 

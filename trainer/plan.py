@@ -25,10 +25,11 @@ from trainer.steps import Steps, step
 from trainer.worker_settings import critic_model, worker_settings
 from workers.families import plain_path_reason, reads_images
 from workers.images import ImageSettings
-from workers.loading import load_config, load_end_ids, load_tokenizer
+from workers.loading import SavedModel, load_config, load_end_ids, load_tokenizer
 from workers.lora import Lora
 from workers.placement.layout import Cluster
 from workers.rollout.server import Server, ServerSettings
+from workers.rotary_scaling import switching_length, uses_longrope
 from workers.settings import EngineSettings, WorkerSettings
 
 _KEYS_FOR_SEVERAL_WORKERS = (
@@ -99,6 +100,15 @@ class Planner(Steps):
         return found
 
     @step
+    def saved_model(self) -> SavedModel:
+        model, _ = self.config.actor_rollout_ref.model, self.model_config
+        return SavedModel(model.path, model.trust_remote_code)
+
+    @step
+    def weights_check(self) -> None:
+        self.notes += model_checks.check_policy(self.config, self.saved_model)
+
+    @step
     def plain_path(self) -> str | None:
         if reason := plain_path_reason(self.model_config):
             engine = self.config.actor_rollout_ref.rollout.name
@@ -133,12 +143,18 @@ class Planner(Steps):
 
     @step
     def critic_check(self) -> None:
-        if self.has_critic:
-            model_checks.check_critic(*critic_model(self.config), self.tokenizer)
+        if self.has_critic and self.config.critic.model.path:
+            path, trusted = critic_model(self.config)
+            self.notes += model_checks.check_critic(path, trusted, self.saved_model.config, self.tokenizer)
 
     @step
     def rewards(self) -> tuple[Mix, LocalModels]:
         return build_reward(self.config, self.stack)
+
+    @step
+    def reward_models_check(self) -> None:
+        for placed in self.rewards[1].placed.values():
+            self.notes += model_checks.check_reward_model(placed.settings)
 
     @property
     def buffer(self) -> Rules:
@@ -187,7 +203,8 @@ class Planner(Steps):
     @step
     def prompt_check(self) -> None:
         if prompts := self.training.prompts.extremes + self.validation.prompts.extremes:
-            self.notes += model_checks.check_prompts(self.config, self.model_config, prompts)
+            self.notes += model_checks.check_prompts(self.config, self.saved_model.config, prompts)
+        model_checks.check_end_token(self.saved_model.path, self.saved_model.config, self.tokenizer)
 
     @step
     def most_images(self) -> int:
@@ -248,6 +265,14 @@ class Planner(Steps):
         return self.longest_prompts[1] + self.config.data.max_response_length
 
     @step
+    def positions_check(self) -> None:
+        policy = self.config.actor_rollout_ref.model
+        models = [(policy.path, policy.trust_remote_code)]
+        models += [critic_model(self.config)] if self.has_critic and self.config.critic.model.path else []
+        for path, trusted in models:
+            self.notes += model_checks.check_positions(path, trusted, self.longest_sequence)
+
+    @step
     def engine(self) -> EngineSettings:
         rollout = self.config.actor_rollout_ref.rollout
         devices = None if rollout.server_url else self.cluster.samplers or self.cluster.trainers
@@ -268,6 +293,7 @@ class Planner(Steps):
             workers.nccl_timeout,
             self.config.trainer.worker_timeout,
             rollout.max_server_outage,
+            switching_length(self.model_config) if uses_longrope(self.model_config) else None,
         )
         return self.stack.enter_context(closing(Server(settings, warn_of_wait)))
 

@@ -47,7 +47,8 @@ class ValueModel(Policy):
     ) -> Self:
         config = load_config(path, trust_remote_code)
         auto_class = scoring_class(config, path)
-        whole = cls._load_as(auto_class or model_class(config), path, dtype, device, trust_remote_code)
+        kind = auto_class or model_class(config)
+        whole = cls._load_as(kind, path, dtype, device, trust_remote_code, uses_head=False)
         body: Any = whole.base_model
         if auto_class:
             body.value_head = next(part for part in whole.children() if isinstance(part, nn.Linear))

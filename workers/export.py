@@ -6,6 +6,7 @@ import torch
 from transformers import GenerationConfig, PreTrainedModel
 
 from workers import lora
+from workers.checkpoint_reader import SafeReader
 from workers.loading import load_config
 from workers.ranks import Weights
 from workers.rounding import rounded
@@ -18,6 +19,11 @@ def export_checkpoint(
     """Round the masters in a checkpoint's role folder as the actor does, and write them in `dtype`."""
     config = load_config(str(role / DESCRIPTION), trust_remote_code)
     model = blank_model(config, torch.float32, trust_remote_code)
+    # The config in an earlier version's checkpoint may say that a head of its own is tied.
+    saved = SafeReader(role).read_metadata().state_dict_metadata
+    if any(f"model.{name}" in saved for name in model.state_dict().keys() - _names(model)):
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+        model = blank_model(config, torch.float32, trust_remote_code)
     masters = {name: weight.detach() for name, weight in model.named_parameters()}
     read_tensors({"model": masters | saved_buffers(model)}, role)
     del masters
@@ -37,6 +43,11 @@ def export_merged(role: Path, base: PreTrainedModel, folder: Path, dtype: torch.
 def export_model(model: PreTrainedModel, folder: Path, dtype: torch.dtype) -> None:
     """Write a loaded model in another precision."""
     _write(model, _taken(model), model.generation_config, folder, dtype)
+
+
+def _names(model: PreTrainedModel) -> set[str]:
+    """A tied weight has only its first."""
+    return {name for name, _ in (*model.named_parameters(), *model.named_buffers())}
 
 
 def _taken(model: PreTrainedModel) -> Weights:

@@ -67,12 +67,6 @@ def plain_path_reason(config: PretrainedConfig) -> str | None:
         return "the model brings its own code"
     if getattr(config, "use_bidirectional_attention", False) or not getattr(config, "is_causal", True):
         return "the model's attention is not causal"
-    rope = config.rope_parameters or {}
-    # Models with several kinds of layer hold one set of parameters for each kind.
-    for parameters in (rope, *(value for value in rope.values() if isinstance(value, dict))):
-        kind = str(parameters.get("rope_type"))
-        if "dynamic" in kind or kind == "longrope":
-            return f"{kind} position scaling depends on the longest sequence of a batch"
     return None
 
 

@@ -23,6 +23,7 @@ from workers.errors import WorkerError
 from workers.loading import reading
 from workers.matmul import add_low_rank
 from workers.ranks import Weights
+from workers.weight_files import require_finite
 
 # PEFT takes seconds to import, which a run without LoRA should not have to wait for.
 if TYPE_CHECKING:
@@ -73,6 +74,11 @@ def read_config(path: str) -> LoraConfig:
         other.append("init_lora_weights")
     if other:
         raise WorkerError(f"The adapter {path} uses {other[0]}. Only plain LoRA adapters are supported.")
+    if not config.lora_alpha:
+        raise WorkerError(
+            f"The adapter {path} has lora_alpha=0, as verl's merger writes it, and so would change nothing. "
+            "Put the value that it was trained with into its adapter_config.json."
+        )
     config.inference_mode, config.init_lora_weights = False, True
     return config
 
@@ -233,4 +239,6 @@ def _read_weights(path: str, wanted: Mapping[str, Tensor]) -> dict[str, Tensor]:
             f"The adapter {path} does not fit the model, at {differing[0][0]}. "
             f"Set {_KEYS}.path to the model that it was trained on."
         )
+    with reading("adapter", path):
+        require_finite(saved)
     return {name: saved[_saved_name(name)] for name in wanted}

@@ -4,39 +4,40 @@ Files hold a tensor for each expert, which transformers joins in memory as it lo
 then hold the whole model before it is cut. Here a layer's experts are joined only when asked for.
 """
 
-import json
 from collections.abc import Iterator
-from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor, nn
-from transformers import GenerationConfig, PretrainedConfig, PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.initialization import no_init_weights
-from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+from transformers.utils import GENERATION_CONFIG_NAME, cached_file
 
 from workers.experts import expert_modules
-from workers.loading import reading
+from workers.loading import SavedModel, load_config, reading
+from workers.weight_files import require_finite, values
 
 # These lay their experts' matrices end to end, in the order of the file.
 _JOINED_MODEL_TYPES = ("mixtral", "olmoe", "qwen3_moe")
 
 
-def load_mapped(auto_class: Any, path: str, config: PretrainedConfig) -> PreTrainedModel | None:
+def load_mapped(
+    auto_class: Any, path: str, trust_remote_code: bool, uses_head: bool = True
+) -> PreTrainedModel | None:
     """None where the files are not in the model's usual layout, which transformers then has to sort out."""
+    config = load_config(path, trust_remote_code)
     if config.model_type not in _JOINED_MODEL_TYPES or not type(config).__module__.startswith(
         "transformers."
     ):
         return None
-    with reading("weights", path) as source:
-        stored = _tensors_in_files(source)
-        if not stored:
-            return None
+    saved = SavedModel(path, trust_remote_code, auto_class, download=True, uses_head=uses_head)
+    if not saved.stored or saved.problem():
+        return None
+    with reading("weights", path) as source, values() as read:
+        stored = {name: read(own) for name, own in saved.stored.items()}
         with no_init_weights():
-            model = auto_class.from_config(config, dtype=next(iter(stored.values())).dtype)
+            model = auto_class.from_config(saved.config, dtype=saved.main_dtype())
         if cached_file(source, GENERATION_CONFIG_NAME, _raise_exceptions_for_missing_entries=False):
             model.generation_config = GenerationConfig.from_pretrained(source)
     if any(name in stored for name in model.all_tied_weights_keys):
@@ -62,7 +63,11 @@ def load_mapped(auto_class: Any, path: str, config: PretrainedConfig) -> PreTrai
             module.unread = getattr(module, "unread", {}) | {own_name: _reader(parts, weight.shape)}
         else:
             weight.data = parts[0]
-    return None if unused else model.eval()
+    if unused:
+        return None
+    with reading("weights", path):
+        require_finite(stored)
+    return model.eval()
 
 
 def named_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -81,14 +86,3 @@ def read_weights(module: nn.Module) -> None:
 def _reader(parts: list[Tensor], shape: torch.Size) -> Any:
     # A closure, which a copy of the model shares. It would copy the arguments of a `partial`.
     return lambda: torch.cat(parts).view(shape)
-
-
-def _tensors_in_files(source: str) -> dict[str, Tensor]:
-    find = partial(cached_file, source, _raise_exceptions_for_missing_entries=False)
-    if single := find(SAFE_WEIGHTS_NAME):
-        return load_file(single)
-    index = find(SAFE_WEIGHTS_INDEX_NAME)
-    files = sorted(set(json.loads(Path(index).read_text())["weight_map"].values())) if index else []
-    return {
-        name: tensor for file in files for name, tensor in load_file(str(cached_file(source, file))).items()
-    }

@@ -37,6 +37,7 @@ def load_models(settings: WorkerSettings, ranks: Ranks) -> Models:
         if sharded
         else Policy.load(path, stored, settings.device, trusted)
     ).read_images(settings.images)
+    actor.for_sequences_of(settings.engine.longest)
     model, adapter, has_reference = fingerprint(actor.model), "", settings.reference_budget is not None
     plain = actor.with_weights(actor.parameters())
     if settings.lora:
@@ -67,7 +68,7 @@ def load_critic(settings: WorkerSettings, ranks: Ranks) -> tuple[Critic, str]:
         model = load_unconverted(own.model_path, settings.master_dtype, own.trust_remote_code, ValueModel)
     else:
         model = ValueModel.load(own.model_path, settings.master_dtype, settings.device, own.trust_remote_code)
-    identified = fingerprint(model.model)
+    identified = fingerprint(model.for_sequences_of(settings.engine.longest).model)
     _prepare(model.read_images(own.images), settings, own.sharding, sharded, own.gradient_checkpointing)
     optimizer = Optimizer(model.model, own.optimizer, settings.compute_dtype)
     return Critic(model, optimizer, own.budget, settings.head), identified

@@ -27,6 +27,7 @@ from workers.matmul import use_fast_linear
 from workers.packing import Budget, GroupShape, MicroBatch, Pack, plan_micro_batches
 from workers.ranks import Ranks
 from workers.records import Encoded, Group, Image, TokenScores
+from workers.rotary_scaling import fix_frequencies
 from workers.sequence import SequenceSplit
 from workers.vision import Feed, Vision, tower_of
 
@@ -42,6 +43,7 @@ class Policy(nn.Module):
         self.sharded_on: torch.device | None = None
         self.split: SequenceSplit | None = None
         self.vision: Vision | None = None
+        fix_frequencies(model, 0)
         self.shares_prompt = plain_path_reason(model.config) is None
         if self.shares_prompt:
             install_attention(model)
@@ -64,15 +66,11 @@ class Policy(nn.Module):
         dtype: torch.dtype | Literal["auto"],
         device: torch.device,
         trust_remote_code: bool,
+        uses_head: bool = True,
     ) -> PreTrainedModel:
-        config = load_config(path, trust_remote_code)
-        # With no precision in the config, "auto" is that of the weights themselves.
-        config.dtype = None
-        for name in config.sub_configs:
-            if part := getattr(config, name, None):
-                part.dtype = None
-        if dtype == "auto" and (mapped := load_mapped(auto_class, path, copy.deepcopy(config))):
+        if dtype == "auto" and (mapped := load_mapped(auto_class, path, trust_remote_code, uses_head)):
             return mapped
+        config = load_config(path, trust_remote_code)
         # transformers' default kernel leaves out the cap on attention scores without saying so.
         capped = getattr(config.get_text_config(), "attn_logit_softcapping", None) is not None
         return load_model(
@@ -82,7 +80,7 @@ class Policy(nn.Module):
             device=device,
             trust_remote_code=trust_remote_code,
             attn_implementation="eager" if capped else None,
-            **({"config": config} if dtype == "auto" else {}),
+            uses_head=uses_head,
         )
 
     @property
@@ -92,6 +90,11 @@ class Policy(nn.Module):
     def read_images(self, settings: ImageSettings | None) -> Self:
         if settings:
             self.vision = Vision(self.model, settings)
+        return self
+
+    def for_sequences_of(self, longest: int | None) -> Self:
+        """Some kinds of rotary positions depend on the most tokens that a run's sequences can have."""
+        fix_frequencies(self.model, longest or 0)
         return self
 
     def with_weights(self, weights: Iterable[Tensor]) -> "Policy":

@@ -12,6 +12,7 @@ from workers.attention import PackedAttention
 from workers.families import SHARED_PROMPT_MODEL_TYPES, plain_path_reason
 from workers.packing import Budget, GroupShape, Pack, plan_micro_batches
 from workers.policy import Policy
+from workers.rotary_scaling import uses_longrope
 
 
 def can_share(network: PreTrainedModel) -> bool:
@@ -20,6 +21,8 @@ def can_share(network: PreTrainedModel) -> bool:
     return (
         config.model_type in SHARED_PROMPT_MODEL_TYPES
         and plain_path_reason(config) is None
+        # Each input has the frequencies of its own length, as when the model was trained.
+        and not uses_longrope(config)
         and kind.__module__.startswith("transformers.")
         and kind.__name__.endswith("ForSequenceClassification")
     )

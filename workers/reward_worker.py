@@ -11,6 +11,7 @@ from transformers import AutoModel, AutoModelForSequenceClassification
 
 from workers.errors import WorkerError
 from workers.loading import load_model
+from workers.model_folder import local_folder
 from workers.offload import Parking
 from workers.packing import Budget
 from workers.ranks import Ranks
@@ -64,7 +65,7 @@ class _OnVllm:
     def __init__(self, settings: RewardSettings) -> None:
         self._model = model = settings.model
         self._vllm = Vllm(
-            model.path,
+            str(local_folder(model.path) or model.path),
             model.trust_remote_code,
             settings.device,
             settings.engine,

@@ -56,6 +56,7 @@ class SamplerWorker(Sampler):
         else:
             path, dtype = settings.model_path, settings.engine.dtype
             policy = Policy.load(path, dtype, self._device, settings.trust_remote_code)
+            policy.for_sequences_of(settings.engine.longest)
             self._engine = start_torch(policy.read_images(settings.images), settings)
         if self._device == torch.device("cpu"):
             reuse_freed_memory()

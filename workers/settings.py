@@ -31,6 +31,8 @@ class EngineSettings:
     # Workers that share one engine, and further arguments for it. Both are for vLLM alone.
     tensor_parallel: int = 1
     options: Mapping[str, Any] = field(default_factory=dict)
+    # The most tokens that a sequence can have, if that is known.
+    longest: int | None = None
 
 
 @dataclass(frozen=True)

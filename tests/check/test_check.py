@@ -232,7 +232,7 @@ def test_a_live_runs_folder_and_models_without_weights_are_problems(check, train
     with (train.folder / "run/.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         checked = check(f"M.path={bare}", f"critic.model.path={bare}", "algorithm.adv_estimator=gae")
-    live, policy, critic = checked.problems
+    policy, critic, live = checked.problems
     assert live.startswith("Another run is writing")
     assert policy.startswith(f"actor_rollout_ref.model.path={bare} holds no weights")
     assert critic.startswith(f"critic.model.path={bare} holds no weights")

@@ -144,7 +144,7 @@ def test_the_advice_gives_the_figure_that_following_it_does(check, large, overri
 
 
 def test_a_model_that_cannot_be_traced_is_estimated_and_says_so(check, model_folder):
-    checked = check(f"M.path={model_folder('llama-dynamic-rope')}")
+    checked = check(f"M.path={model_folder('qwen2_moe')}")
     assert "Update" in checked.section("Memory") and "cannot be traced" in checked.section("Not checked")
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from transformers import AutoModelForMaskedLM, LlamaConfig, Mistral3Config, MptConfig
+from transformers import AutoModelForMaskedLM, LlamaConfig, Mistral3Config, MptConfig, MptForCausalLM
 
 from tests.runs import chat_row, read_lines, write_rows
 from tests.tiny import save_tiny_model
@@ -83,7 +83,7 @@ def test_models_that_cannot_serve_are_refused(train, no_weights, tmp_path):
     short = save_tiny_model(tmp_path / "gpt2", "gpt2", max_position_embeddings=40)
     assert "40 positions" in train.refused(f"M.path={short}")
     assert "only 100 tokens" in train.refused(f"M.path={save_tiny_model(tmp_path / 'few', vocab_size=100)}")
-    MptConfig(max_seq_len=40).save_pretrained(short)
+    MptForCausalLM(MptConfig(max_seq_len=40, d_model=16, n_layers=1, vocab_size=300)).save_pretrained(short)
     assert "40 positions" in train.refused(f"M.path={short}")
     LlamaConfig(quantization_config={"quant_method": "fp8"}).save_pretrained(short)
     assert "is quantised" in train.refused(f"M.path={short}")

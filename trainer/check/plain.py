@@ -10,6 +10,7 @@ from workers.hardware import free_memory
 from workers.images import Pixels
 from workers.loading import load_config, load_model
 from workers.records import Group
+from workers.rotary_scaling import fix_frequencies
 from workers.settings import WorkerSettings
 
 
@@ -26,6 +27,7 @@ def plain_logprobs(
         trust_remote_code=settings.trust_remote_code,
         attn_implementation="eager",
     )
+    fix_frequencies(model, settings.engine.longest or 0)
     device = settings.device if torch.cuda.is_available() else torch.device("cpu")
     if device.type == "cuda" and model.get_memory_footprint() > 0.7 * free_memory(device):
         device = torch.device("cpu")

@@ -1,7 +1,6 @@
 """Take each step of a run's plan, whether or not the earlier ones failed, and print what they found."""
 
 from contextlib import ExitStack
-from pathlib import Path
 
 import numpy as np
 import transformers
@@ -16,7 +15,6 @@ from trainer.check.rewards import RewardCheck
 from trainer.check.rows import Sample
 from trainer.check.self_test import self_test
 from trainer.check.workload import Workloads, resident_at_start
-from trainer.config.keys import MODEL
 from trainer.config.schema import Config
 from trainer.machine import device_memory
 from trainer.plan import Plan
@@ -56,7 +54,9 @@ def survey(config: Config, findings: Findings, *, in_sweep: bool, with_model: bo
                 _ = planner.machine_check
                 self_test(planner.plan, findings, rewards.probe_loaded_models)
         else:
-            _check_weights(planner, findings)
+            findings.unchecked.append(
+                "The model's weights, and how the workers compute with them. --model tests that."
+            )
 
 
 def _sharing(plan: Plan) -> dict[str, str]:
@@ -148,22 +148,3 @@ def _check_memory(planner: CheckPlanner, findings: Findings) -> None:
     )
     lead = "These would help:" if ways else "No key helps. Shorten the sequences, or take a smaller model."
     findings.add("\n    ".join([f"The run is not expected to fit. {' '.join(causes)} {lead}", *ways]))
-
-
-def _check_weights(planner: CheckPlanner, findings: Findings) -> None:
-    findings.unchecked.append(
-        "The model's weights, and how the workers compute with them. --model tests that."
-    )
-    config = planner.config
-    paths = {f"{MODEL}.path": config.actor_rollout_ref.model.path}
-    for section, source in config.reward.by_section.items():
-        if source.reward_model.enable and source.reward_model.model_path and not source.remote.url:
-            paths[f"{section}.reward_model.model_path"] = source.reward_model.model_path
-    with findings.noting():
-        if config.critic.model.path and planner.has_critic:
-            paths["critic.model.path"] = config.critic.model.path
-    for key, path in paths.items():
-        local = Path(path).expanduser()
-        weights = [*local.glob("*.safetensors"), *local.glob("pytorch_model*.bin")]
-        if (local / "config.json").exists() and not any(file.exists() for file in weights):
-            findings.add(f"{key}={path} holds no weights. Copy them there, or give another folder.")

@@ -15,6 +15,8 @@ from trainer.machine import from_anywhere
 from workers.errors import WorkerError
 from workers.loading import load_config, load_tokenizer, reading
 from workers.lora import read_config
+from workers.model_folder import is_from_verl
+from workers.weight_files import stored_tensors
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,10 @@ def find_model(config: Config, scratch: Path) -> Loadable:
         return Loadable(f"{model.path}, the checkpoint of step {step}", str(scratch / "model"), step=step)
     with reading("config", model.path) as source:
         is_adapter = find_adapter_config_file(source) is not None
+    if is_adapter and not config.eval.base_model:
+        # This refuses one that lies beside whole weights.
+        with reading("weights", model.path) as source:
+            stored_tensors(source, None, download=False)
     if is_adapter:
         return _adapter(config, model.path, config.eval.base_model or _base_of(model.path))
     if config.eval.base_model:
@@ -64,6 +70,8 @@ def find_model(config: Config, scratch: Path) -> Loadable:
 def _is_written_by_a_run(folder: Path) -> bool:
     """A checkpoint, even a damaged one, or a folder of them. Export tells the user what is wrong."""
     if any((folder / name).exists() for name in ("config.json", "adapter_config.json")):
+        return False
+    if is_from_verl(folder):
         return False
     is_named = re.fullmatch(r"global_step_\d+", folder.name)
     return bool(is_named or (folder / checkpoints.ACTOR).is_dir() or checkpoints.steps_in(folder))

@@ -47,6 +47,8 @@ class ServerSettings:
     # Seconds for one response, and for which the server may be away.
     response_timeout: float
     max_outage: float
+    # For a model with LongRoPE: the most tokens that its short factors serve.
+    longrope_after: int | None = None
 
 
 class Server:
@@ -172,6 +174,11 @@ class Server:
             raise WorkerError(
                 f"The server at {self._url} holds {positions} tokens, and the longest sequence has "
                 f"{settings.longest_sequence}. Start it with a higher --max-model-len."
+            )
+        if (short := settings.longrope_after) and settings.longest_sequence <= short < positions:
+            raise WorkerError(
+                f"The server at {self._url} holds {positions} tokens, so it uses LongRoPE's long factors, "
+                f"and this run the short ones. Start it with --max-model-len {short}."
             )
         if self._ask("/is_paused", None, lambda reply: reply["is_paused"]):
             raise WorkerError(

@@ -9,19 +9,22 @@ import numpy as np
 import torch
 
 from workers.errors import WorkerError
+from workers.families import plain_path_reason
 from workers.images import ImageSettings, decode
-from workers.loading import load_outline
+from workers.loading import SavedModel
+from workers.model_folder import local_folder
 from workers.ranks import Weights
 from workers.records import Response
 from workers.rollout.engine import Decoding, Place, Request, RolloutEngine, Sampling
 from workers.rollout.sampling import finished_response
+from workers.rotary_scaling import for_vllm
 from workers.settings import EngineSettings
 from workers.state import as_in_a_file
 from workers.vllm_library import Vllm
 
 
 class VllmEngine(RolloutEngine):
-    """It starts without weights, and never reads the model's files for them."""
+    """It starts without weights, and gets them all from the actor."""
 
     def __init__(
         self,
@@ -41,8 +44,11 @@ class VllmEngine(RolloutEngine):
                 # With a limit of 0, vLLM would leave the tower out.
                 "limit_mm_per_prompt": {"image": max(1, images.most_a_prompt), "video": 0},
             }
-        self._vllm = Vllm(path, trust_remote_code, device, settings, **role)
-        self._outline, self._end_ids = load_outline(path, trust_remote_code), end_ids
+        saved = SavedModel(path, trust_remote_code, download=True)
+        self._outline, self._end_ids = saved.outline(), end_ids
+        if changes := _config_changes(saved, type(self._outline).__name__, settings.longest):
+            role["hf_overrides"] = changes | settings.options.get("hf_overrides", {})
+        self._vllm = Vllm(str(local_folder(path) or path), trust_remote_code, device, settings, **role)
         self.version, self._has_weights = 0, False
         self._asleep: set[str] = set()
         if settings.sleeps:
@@ -80,6 +86,18 @@ class VllmEngine(RolloutEngine):
         if part in self._asleep:
             self._vllm.wake(part)
             self._asleep.remove(part)
+
+
+def _config_changes(saved: SavedModel, class_name: str, longest: int | None) -> dict[str, Any]:
+    """vLLM reads the config's file for itself, and must build the model that the actor has."""
+    config = saved.config
+    changes = saved.changes | for_vllm(config, longest or 0)
+    # A base model's name would make it an embedder, and one that FSDP has changed is unknown to it.
+    if plain_path_reason(config) is None and config.architectures != [class_name]:
+        changes["architectures"] = [class_name]
+    if saved.changes and hasattr(config, "text_config"):
+        changes["text_config"] = saved.changes
+    return changes
 
 
 def sampling_options(
