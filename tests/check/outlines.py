@@ -2,8 +2,6 @@
 
 import json
 
-from safetensors.torch import save_file
-
 from tests.tiny import tiny_config, tiny_tokenizer
 from workers.loading import load_outline
 
