@@ -59,8 +59,16 @@ def read_runs(paths: Sequence[Path]) -> list[Run]:
     return [_read(Run(str(folder.relative_to(shared)), folder)) for folder in folders]
 
 
+def _is_run(folder: Path) -> bool:
+    if any(os.path.lexists(folder / name) for name in (METRICS, CONFIG)):
+        return True
+    # A run that is starting has only its lock. So has a folder of dumps, until the first is written.
+    is_locked, is_in_a_run = (os.path.lexists(place / LOCK) for place in (folder, folder.parent))
+    return is_locked and not is_in_a_run and not dumps.files_in(folder)
+
+
 def _runs_in(folder: Path, depth: int) -> Iterator[Path]:
-    if any(os.path.lexists(folder / name) for name in (METRICS, CONFIG, LOCK)):
+    if _is_run(folder):
         yield folder
         # A sweep's jobs may lie in the folder of a lone run, but its evaluations are not among them.
         depth = min(depth, 1)
