@@ -123,6 +123,12 @@ def test_a_config_may_end_in_yml_in_any_folder(flags):
     assert configs(*flags.split("|"))[0].trainer.seed == 77
 
 
+def test_a_config_in_another_encoding_is_refused(capsys):
+    Path("mine.yml").write_text("trainer: {experiment_name: été}", encoding="cp1252")
+    configs("-cd", ".", "-cn", "mine", status=1)
+    assert "mine.yml is not UTF-8" in capsys.readouterr().err
+
+
 def test_hydras_folder_may_be_at_home(home):
     configs("-m", "hydra.sweep.dir=~/my sweeps")
     assert (home / "my sweeps/multirun.yaml").exists() and not Path("~").exists()

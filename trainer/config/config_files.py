@@ -18,6 +18,7 @@ from trainer.config.quoting import quote_value
 from trainer.config.schema import Config
 from trainer.config.secrets import redact
 from trainer.config.text_keys import TextKey, text_key, text_keys
+from trainer.errors import UserError
 
 _SWEPT = "hydra.sweeper.params."
 
@@ -34,12 +35,16 @@ class FileConfigSource(file_config_source.FileConfigSource):
         return next((name for name in names if Path(self.path, name).is_file()), names[0])
 
     def load_config(self, config_path: str) -> ConfigResult:
-        result = super().load_config(config_path)
+        file = Path(self.path, self._normalize_file_name(config_path))
+        try:
+            result = super().load_config(config_path)
+        except UnicodeDecodeError:
+            raise UserError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
         if Path(self.path) == CONF:
             return result
         package = result.header["package"] or config_path.rpartition("/")[0].replace("/", ".")
         package = package.removeprefix("_global_").strip(".")
-        text = Path(self.path, self._normalize_file_name(config_path)).read_text(encoding="utf-8")
+        text = file.read_text(encoding="utf-8")
         tree = _as_typed(OmegaConf.to_container(result.config), yaml.compose(text, yaml.SafeLoader), package)
         result.config = OmegaConf.create(redact(tree) if self.hides_secrets else tree)
         return result
