@@ -19,10 +19,12 @@ def check_space(plan: Plan, folder: Path, first_step: int) -> list[str]:
     if trainer.val_only:
         return []
     checkpoint, final_model = _sizes(plan)
+    # A rollout server reads a copy of the weights, which stays in the folder in case it restarts.
+    staged = final_model if plan.server else 0
     final_model *= trainer.save_final_model
     # A checkpoint goes only after its successor is whole.
     at_once = min(steps, 1 if checkpoints.steps_in(folder) else 2) * trainer.saves_checkpoints
-    needed = max(at_once * checkpoint, min(at_once, 1) * checkpoint + final_model)
+    needed = staged + max(at_once * checkpoint, min(at_once, 1) * checkpoint + final_model)
     free = shutil.disk_usage(
         next(path for path in (folder, *folder.absolute().parents) if path.exists())
     ).free
@@ -36,7 +38,7 @@ def check_space(plan: Plan, folder: Path, first_step: int) -> list[str]:
     kept = -(-steps // trainer.save_freq) if trainer.save_freq > 0 else 0
     kept = min(kept, (trainer.max_actor_ckpt_to_keep or kept) + 1)
     automatic = kept > 0 and trainer.save_interval_minutes is not None
-    if free < (kept + automatic) * checkpoint + final_model:
+    if free < (kept + automatic) * checkpoint + final_model + staged:
         return [f"{sizes}, so this run's {kept} will not fit. Lower trainer.max_actor_ckpt_to_keep."]
     return []
 
