@@ -33,7 +33,7 @@ def measure(arguments: list[str]) -> dict[str, float]:
             start = time.perf_counter()
             return {"result": super().call(*arguments), "busy": time.perf_counter() - start}
 
-    results, step = ray_actors._results, Loop._step
+    results, step = ray_actors._results, Loop.step
     busy: list[float] = []
     steps: list[tuple[float, float, int]] = []
 
@@ -44,17 +44,16 @@ def measure(arguments: list[str]) -> dict[str, float]:
         busy.append(max(own["busy"] for own in found))
         return [own["result"] for own in found]
 
-    def timed_step(loop: Loop, number: int) -> Any:
+    def timed_step(loop: Loop) -> None:
         busy.clear()
         before, start = psutil.Process().memory_info().rss, time.perf_counter()
-        metrics = step(loop, number)
+        step(loop)
         steps.append((time.perf_counter() - start, sum(busy), before))
-        return metrics
 
     for owner, name, timed in (
         (ray_actors, "_RayHost", TimedHost),
         (ray_actors, "_results", timed_results),
-        (Loop, "_step", timed_step),
+        (Loop, "step", timed_step),
     ):
         setattr(owner, name, timed)
     if train(arguments):

@@ -33,7 +33,14 @@ class Evaluator:
         self._capsys.readouterr()
         arguments = self.arguments(*overrides)
         _evaluate(
-            Job(OmegaConf.from_dotlist(arguments), list(map(key_of, arguments)), None, set(), Console(), ExitStack())
+            Job(
+                OmegaConf.from_dotlist(arguments),
+                list(map(key_of, arguments)),
+                None,
+                set(),
+                Console(),
+                ExitStack(),
+            )
         )
         return self._result(0)
 

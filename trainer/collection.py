@@ -18,6 +18,7 @@ from trainer.image_features import ImageFeatures
 from trainer.plan import Plan
 from trainer.prompts import PromptStream
 from trainer.rollouts import Rollouts
+from trainer.sampling import training_sampling
 from trainer.scoring import ScoredGroup, Scorer
 from trainer.seeds import Stream, seeded_globally
 from trainer.timing import Timings
@@ -85,12 +86,9 @@ class Collector:
         self._rollouts, self._scorer, self.prompts = rollouts, scorer, prompts
         self._features, self._rules = features, plan.buffer
         self._buffer, self._tally = Buffer(self._rules, carried.draws), carried.tally
-        rollout, limit = plan.config.actor_rollout_ref.rollout, plan.config.data.max_response_length
-        self._sampling = Sampling(
-            rollout.n, limit, rollout.temperature, rollout.top_p, rollout.top_k, rollout.ignore_eos
-        )
+        self._sampling = training_sampling(plan.config)
         # A lone survivor of its group would have its raw score for an advantage.
-        self._fewest_scores = min(2, rollout.n) if plan.algorithm.compares_within_groups else 1
+        self._fewest_scores = min(2, self._sampling.n) if plan.algorithm.compares_within_groups else 1
         self._last_dropped: ScoredGroup | None = None
         self.failure: BaseException | None = None
 

@@ -15,6 +15,7 @@ from trainer.buffer import Rules
 from trainer.config.idle import changed_but_idle
 from trainer.config.keys import ACTOR, MODEL, ROLLOUT
 from trainer.config.schema import Config
+from trainer.end_tokens import find_end_ids
 from trainer.errors import UserError
 from trainer.machine import cluster_of, decide_autos, doubts_about_memory, require_gpus, torch_dtype
 from trainer.progress import warn_of_wait
@@ -25,7 +26,7 @@ from trainer.steps import Steps, step
 from trainer.worker_settings import critic_model, worker_settings
 from workers.families import plain_path_reason, reads_images
 from workers.images import ImageSettings
-from workers.loading import SavedModel, load_config, load_end_ids, load_tokenizer
+from workers.loading import SavedModel, load_config, load_tokenizer
 from workers.lora import Lora
 from workers.placement.layout import Cluster
 from workers.rollout.server import Server, ServerSettings
@@ -299,7 +300,9 @@ class Planner(Steps):
 
     @step
     def end_ids(self) -> frozenset[int]:
-        return load_end_ids(self.config.actor_rollout_ref.model.path, self.model_config, self.tokenizer)
+        # It leaves the run's chat template in the tokenizer.
+        _ = self.renderer
+        return find_end_ids(self.config, self.model_config, self.tokenizer)
 
     @step
     def workers(self) -> WorkerSettings:

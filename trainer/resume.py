@@ -25,7 +25,17 @@ _DECIDE_ADAPTER = (
 _DECIDE_BUFFER = (
     *(
         f"{ROLLOUT}.{name}:"
-        for name in ("n", "temperature", "top_p", "top_k", "ignore_eos", "partial_rollout")
+        for name in (
+            "n",
+            "temperature",
+            "top_p",
+            "top_k",
+            "min_p",
+            "ignore_eos",
+            "stop",
+            "stop_token_ids",
+            "partial_rollout",
+        )
     ),
     *(f"algorithm.filter_groups.{name}" for name in ("enable", "metric", "path", "name", "kwargs")),
     *("reward.", "data.max_response_length", "data.mm_", "algorithm.adv_estimator"),
@@ -39,10 +49,10 @@ _DECIDE_VALIDATION = (
         "data.truncation",
         "data.filter_overlong_prompts:",
     ),
-    *(f"{ROLLOUT}.val_kwargs.", f"{ROLLOUT}.ignore_eos", f"{MODEL}.custom_chat_template"),
+    *(f"{ROLLOUT}.val_kwargs.", f"{ROLLOUT}.ignore_eos", f"{ROLLOUT}.stop", f"{MODEL}.custom_chat_template"),
 )
 _ROWS = f"{ROWS}:"
-_DECIDE_LENGTHS = (_ROWS, "data.max_response_length", f"{ROLLOUT}.ignore_eos")
+_DECIDE_LENGTHS = (_ROWS, "data.max_response_length", f"{ROLLOUT}.ignore_eos", f"{ROLLOUT}.stop")
 # The metrics that warnings follow over steps, by the start of their names, and what makes them incomparable.
 _DECIDE_METRICS = {
     ("critic/score/", "reward/", "training/flat_group_ratio"): (_ROWS, *_DECIDE_BUFFER),
@@ -51,10 +61,13 @@ _DECIDE_METRICS = {
     ("actor/entropy",): (
         *_DECIDE_LENGTHS,
         *(f"{ACTOR}.loss_agg_mode", f"{ACTOR}.loss_scale_factor", "data.train_batch_size"),
-        *(f"{ROLLOUT}.{name}:" for name in ("n", "temperature", "top_p", "top_k")),
+        *(f"{ROLLOUT}.{name}:" for name in ("n", "temperature", "top_p", "top_k", "min_p")),
     ),
     ("training/rollout_logprobs_diff_mean",): (
-        *(f"{ROLLOUT}.{name}:" for name in ("name", "dtype", "temperature", "top_p", "top_k", "server_url")),
+        *(
+            f"{ROLLOUT}.{name}:"
+            for name in ("name", "dtype", "temperature", "top_p", "top_k", "min_p", "server_url")
+        ),
         *(f"{ROLLOUT}.partial_rollout", f"{ROLLOUT}.max_staleness", f"{ACTOR}.fsdp_config.dtype"),
         *("actor_rollout_ref.hybrid_engine", "trainer.overlap_stages"),
     ),

@@ -11,7 +11,7 @@ import transformers
 from tqdm import tqdm
 
 from trainer import checkpoints, disk, jobs, resume, run_folder, trackers
-from trainer.changes import inputs_of
+from trainer.changes import code_digests, inputs_of
 from trainer.checkpoints import Checkpoint, Inputs, Origin, Progress
 from trainer.collection import Carried
 from trainer.config.keys import ACTOR, MODEL, ROLLOUT
@@ -35,6 +35,7 @@ def train(
     config: Config, notes: Sequence[str], console: Console, stop: StopRequest, *, in_sweep: bool
 ) -> None:
     transformers.logging.disable_progress_bar()
+    code = code_digests(config)
     with ExitStack() as stack:
         with seeded_globally(config.trainer.seed, Stream.START):
             plan = make_plan(config, stack)
@@ -46,6 +47,8 @@ def train(
         folder = stack.enter_context(run_folder.claim(plan.config, console.say))
         checkpoint = resume.find_checkpoint(plan.config)
         inputs = inputs_of(plan.config, plan.training.fingerprint, plan.validation.fingerprint)
+        if edited := [key for key in code if code[key] != inputs.code.get(key)]:
+            raise UserError(f"The file of {edited[0]} was edited while the run started. Run again.")
         if jobs.has_finished(plan.config, inputs, plan.schedule.total_steps, checkpoint, in_sweep=in_sweep):
             console.say(nothing_to_do(folder))
             return

@@ -183,12 +183,12 @@ class Signals:
 
     @property
     def _gap_limit(self) -> float | None:
-        """None under top-k on vLLM, whose log-probs are from after top-k and top-p."""
+        """None under top-k or min-p on vLLM, whose log-probs are from after those and top-p."""
         actor, rollout = self._config.actor_rollout_ref.actor, self._config.actor_rollout_ref.rollout
         rounding = max(_LARGE_GAP[name] for name in (actor.fsdp_config.dtype, rollout.dtype))
         if rollout.name != "vllm":
             return rounding
-        return None if rollout.top_k > 0 else rounding - math.log(rollout.top_p)
+        return None if rollout.top_k > 0 or rollout.min_p else rounding - math.log(rollout.top_p)
 
     def _large_gap(self, step: int, metrics: Mapping[str, float]) -> str | None:
         gap, limit = metrics.get("training/rollout_logprobs_diff_mean", 0), self._gap_limit

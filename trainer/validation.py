@@ -12,10 +12,10 @@ from trainer.errors import UserError
 from trainer.metrics import numeric_parts
 from trainer.prompts import Prompt
 from trainer.rollouts import Rollouts
+from trainer.sampling import validation_sampling
 from trainer.scoring import ScoredGroup, Scorer
 from trainer.seeds import Stream, generator
 from trainer.timing import Timings
-from workers.rollout.engine import Sampling
 
 _DRAWS = 1000
 
@@ -25,14 +25,6 @@ class Validated:
     batch: list[ScoredGroup]
     failures: list[Failure]
     metrics: dict[str, float]
-
-
-def validation_sampling(config: Config) -> Sampling:
-    rollout, own = config.actor_rollout_ref.rollout, config.actor_rollout_ref.rollout.val_kwargs
-    temperature = own.temperature if own.do_sample else 0.0
-    return Sampling(
-        own.n, config.data.max_response_length, temperature, own.top_p, own.top_k, rollout.ignore_eos
-    )
 
 
 def validate(

@@ -24,6 +24,7 @@ from workers.rollout.bridge import Bridge, BridgePlace
 from workers.rollout.engine import Request, Sampling
 from workers.sampler import Sampler, start_torch, start_vllm
 from workers.settings import WorkerSettings
+from workers.state import list_end_ids
 from workers.usage import Usage, usage_of
 
 
@@ -48,6 +49,7 @@ class HybridWorker(Sampler):
         if settings.hybrid and settings.engine.name == "vllm":
             self._engine = start_vllm(settings)
         models = load_models(settings, ranks)
+        list_end_ids(models.actor.model, settings.end_ids)
         if models.sampler:
             self._engine = start_torch(models.sampler, settings)
         self._actor = Actor(

@@ -10,11 +10,11 @@ from torch import Tensor
 @dataclass(frozen=True)
 class Response:
     token_ids: list[int]
-    # The sampler's log-prob of each token, after temperature. vLLM's is also after top-k and top-p.
+    # The sampler's log-prob of each token, after temperature. vLLM's is also after min-p, top-k and top-p.
     logprobs: list[float]
     # False where the policy did not write the token.
     loss_mask: list[bool]
-    # Whether an end token stopped it, as opposed to the length limit or the end of a rollout.
+    # Whether an end token or a stop string ended it, as opposed to the length limit or the end of a rollout.
     ended: bool
     # Of the weights that wrote its first token.
     policy_version: int

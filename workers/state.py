@@ -120,6 +120,15 @@ def read_tensors(tensors: dict[str, Any], folder: Path) -> None:
         dcp.load(tensors, storage_reader=reader)
 
 
+def list_end_ids(model: PreTrainedModel, end_ids: frozenset[int]) -> None:
+    """So that the saved model ends its responses where training ended them."""
+    if model.can_generate():
+        listed = model.generation_config.eos_token_id
+        listed = [listed] if isinstance(listed, int) else list(listed or ())
+        if missing := sorted(end_ids.difference(listed)):
+            model.generation_config.eos_token_id = listed + missing
+
+
 def write_description(model: PreTrainedModel, folder: Path) -> None:
     config = copy.deepcopy(model.config)
     if model._auto_class is not None:

@@ -129,7 +129,13 @@ rollout:
   top_p: 1.0
   # Sample from this many of the likeliest tokens. -1 or 0 sets no limit.
   top_k: -1
-  # Go on past end tokens to data.max_response_length, and train on every token.
+  # Sample from the tokens that have at least this share of the likeliest one's probability.
+  min_p: 0.0
+  # Texts that end a response, also in validation. The response keeps the token that completes one.
+  stop: []
+  # Further tokens that end a response, and stay in it.
+  stop_token_ids: []
+  # Go on past the model's end tokens to data.max_response_length, and train on every token.
   ignore_eos: false
   # Start this share more groups than a step needs, and stop when enough are complete.
   oversample_ratio: 0.0
@@ -184,7 +190,7 @@ rollout:
   val_kwargs:
     # Responses a validation prompt.
     n: 1
-    # Sample in validation, by the next three keys. Otherwise it is greedy.
+    # Sample in validation, by the next four keys. Otherwise it is greedy.
     do_sample: false
     # The temperature of validation; 0 is greedy.
     temperature: 0.0
@@ -192,6 +198,8 @@ rollout:
     top_p: 1.0
     # As top_k, for validation.
     top_k: -1
+    # As min_p, for validation.
+    min_p: 0.0
 
 ref:
   # As the actor's ppo_micro_batch_size_per_gpu, for the reference's pass.

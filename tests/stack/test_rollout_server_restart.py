@@ -9,6 +9,7 @@ import torch
 
 from tests.local_vllm import VLLM_SHAPE, vllm_server
 from tests.obvious import plain_model
+from tests.stops import assert_stops
 from tests.tiny import save_tiny_model
 from workers.rollout.engine import Request, Sampling
 from workers.rollout.server import Server, ServerSampler, ServerSettings
@@ -32,6 +33,10 @@ def test_w1_a_restarted_server_samples_with_the_trained_weights(tmp_path):
         sampler.begin_rollout([Request(PROMPT, (1,))], Sampling(1, 8))
         return sampler.advance_rollout(None)[0].responses[0]
 
+    def generate(sampling):
+        sampler.begin_rollout([Request(PROMPT, (seed,)) for seed in range(3)], sampling)
+        return sampler.advance_rollout(None).values()
+
     with ExitStack() as stack:
         with serving() as wait:
             # float32, so that the server's precision is read too.
@@ -45,6 +50,8 @@ def test_w1_a_restarted_server_samples_with_the_trained_weights(tmp_path):
             )
             sampler.sync_weights(1)
             before = sample()
+            # Here, since a server takes long to start.
+            assert_stops(generate, served)
         with serving(int(settings.url.rpartition(":")[2])):
             after = sample()
 

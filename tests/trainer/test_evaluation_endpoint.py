@@ -242,3 +242,12 @@ def test_images_go_inside_the_request(evaluate, server):
     assert [part.get("text") or part["image_url"]["url"] for part in message["content"]] == [
         *("Is ", inline(picture()), " like ", inline(picture(seed=1)), "?")
     ]
+
+
+def test_stops_go_only_to_a_server_that_keeps_them_in_its_reply(evaluate, server):
+    keys = [*ONE_ROW, *SAMPLED, "R.stop=</answer>", "R.stop_token_ids=7", "R.val_kwargs.min_p=0.1"]
+    assert "is not a vLLM server" in evaluate.refused(*keys)
+    server.models = [{"id": "mine", "owned_by": "vllm"}]
+    evaluate(*keys)
+    sent = {"stop": ["</answer>"], "stop_token_ids": [7], "min_p": 0.1, "include_stop_str_in_output": True}
+    assert server.requests[-1].body.items() >= sent.items()

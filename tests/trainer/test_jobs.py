@@ -94,6 +94,16 @@ def test_a_named_folder_is_refused_to_another_job_before_anything_moves(train, r
     assert "the training prompts are others" in refusal(LONGER)
 
 
+def test_a_reward_that_is_edited_during_start_up_is_not_recorded_as_the_runs(train, monkeypatch):
+    def planning(*arguments, make_plan=run.make_plan):
+        plan = make_plan(*arguments)
+        (train.folder / "rewards.py").write_text(f"{REWARDS}\n# An edit.\n")
+        return plan
+
+    monkeypatch.setattr(run, "make_plan", planning)
+    assert "was edited while the run started" in train.refused()
+
+
 def test_a_run_without_checkpoints_is_kept_from_another_job_too(train):
     first = train()
     assert "resume_path" not in train.refused("FN.name=letters", folder=first.folder)

@@ -10,6 +10,7 @@ from transformers import GenerationConfig
 from tests.engine_probe import EngineProbe, changed_model
 from tests.local_vllm import VLLM_SHAPE
 from tests.obvious import flat, plain_scores, random_groups
+from tests.stops import assert_stops
 from tests.tiny import VOCABULARY, save_tiny_model
 from workers.placement.layout import Cluster, Devices
 from workers.ranks import Ranks
@@ -92,7 +93,7 @@ def test_t5_logprobs_are_the_models_at_the_temperature(generate, folder):
     assert generate([], Sampling(3, 24)) == []
 
 
-@pytest.mark.parametrize("limit", [{"temperature": 0}, {"top_k": 1}, {"top_p": 1e-4}])
+@pytest.mark.parametrize("limit", [{"temperature": 0}, {"top_k": 1}, {"top_p": 1e-4}, {"min_p": 1.0}])
 def test_t5_each_limit_reaches_the_sampler(generate, folder, limit):
     model = changed_model(folder, 1)
     for group in generate(REQUESTS, Sampling(1, 10, **limit)):
@@ -112,6 +113,10 @@ def test_t3_a_response_runs_to_its_first_end_token(generate):
             assert (long.loss_mask, long.ended) == ([True] * 12, False)
             ends.add(end)
     assert None in ends and len(ends) > 3
+
+
+def test_stop_tokens_and_strings_end_a_response_at_their_first_place(generate, folder):
+    assert_stops(partial(generate, REQUESTS), folder)
 
 
 def test_t6_a_response_has_its_own_stream_wherever_it_runs(generate):

@@ -65,7 +65,7 @@ def test_an_updates_passes_read_nothing_back(cohort, family, monkeypatch):
     )
 
 
-@pytest.mark.parametrize("options", [{}, {"top_k": 5, "top_p": 0.9}, {"temperature": 0}])
+@pytest.mark.parametrize("options", [{}, {"top_k": 5, "top_p": 0.9, "min_p": 0.1}, {"temperature": 0}])
 @pytest.mark.parametrize("family", FAMILIES)
 @torch.inference_mode()
 def test_a_decode_step_touches_only_the_device_as_a_graph_requires(cohort, options):

@@ -282,6 +282,10 @@ def test_non_finite_logits_are_an_error(model_folder, sampling, device):
         ({"top_p": 0.75}, [0, 0.4, 0, 0.3, 0.2]),
         ({"top_p": 0.01}, [0, 1, 0, 0, 0]),
         ({"top_k": 3, "top_p": 0.75}, [0, 0.4, 0, 0.3, 0]),
+        ({"min_p": 0.4}, [0, 0.4, 0, 0.3, 0.2]),
+        # Within what min_p leaves, 0.4 is more than half.
+        ({"min_p": 0.6, "top_p": 0.5}, [0, 1, 0, 0, 0]),
+        ({"min_p": 0.4, "temperature": 0.5}, [0, 0.16, 0, 0.09, 0]),
         ({"temperature": 0}, [0, 1, 0, 0, 0]),
     ],
 )

@@ -155,10 +155,16 @@ def doubts(config: Config) -> Iterator[str]:
         )
     if rollout.n == 1 and config.algorithm.filter_groups.enable and not config.algorithm.filter_groups.path:
         yield f"With {ROLLOUT}.n=1, algorithm.filter_groups has nothing to compare and keeps every group."
-    if rollout.ignore_eos and config.reward.missing_eos_penalty:
+    if (
+        rollout.ignore_eos
+        and config.reward.missing_eos_penalty
+        and not (rollout.stop or rollout.stop_token_ids)
+    ):
         yield f"With {ROLLOUT}.ignore_eos=true, reward.missing_eos_penalty falls on every response alike."
     if rollout.top_k == 1:
         yield f"{ROLLOUT}.top_k=1 makes all responses of a group equal, so nothing can be learnt. Raise it."
+    if rollout.min_p == 1:
+        yield f"{ROLLOUT}.min_p=1 makes all responses of a group equal, so nothing can be learnt. Lower it."
     if actor.optim.lr == 0:
         yield f"{ACTOR}.optim.lr=0, so the model will not change."
     if actor.fsdp_config.model_dtype == "bfloat16":

@@ -30,6 +30,16 @@ def _count_or_all(value: int) -> int:
     return value
 
 
+def real_line_breaks(texts: list[str]) -> list[str]:
+    """Hydra reads no escapes, so such a stop string would never match."""
+    if any("\\n" in text for text in texts):
+        raise ValueError(
+            'it has a backslash and an n. For a line break, write "\\n" in a YAML file, or in bash '
+            "KEY=$'[\"\\n\"]'"
+        )
+    return texts
+
+
 Text = Annotated[str, Field(min_length=1)]
 Texts = Annotated[list[Text], BeforeValidator(as_list)]
 Dtype = Annotated[Literal["float32", "bfloat16"], BeforeValidator(_full_dtype_name)]

@@ -100,11 +100,11 @@ def idle_keys(config: Config) -> dict[str, str]:
         "resume_from_path",
     )
     sampling, section = workers.rollout.val_kwargs, f"{ROLLOUT}.val_kwargs"
-    mark(sampling.temperature == 0, "the validation temperature is 0", section, "do_sample top_p top_k")
-    mark(not sampling.do_sample, "val_kwargs.do_sample is off", section, "temperature top_p top_k")
+    mark(sampling.temperature == 0, "the validation temperature is 0", section, "do_sample top_p top_k min_p")
+    mark(not sampling.do_sample, "val_kwargs.do_sample is off", section, "temperature top_p top_k min_p")
     never = not config.validates
     mark(never, "no validation runs", "data", "val_files val_max_samples")
-    mark(never, "no validation runs", section, "n do_sample temperature top_p top_k")
+    mark(never, "no validation runs", section, "n do_sample temperature top_p top_k min_p")
     mark(never, "no validation runs", "trainer", "log_val_generations validation_data_dir")
     mark(trainer.val_before_train and not data.val_files, "no validation runs", "trainer", "val_before_train")
 

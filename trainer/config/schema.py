@@ -29,6 +29,7 @@ from trainer.config.fields import (
     Texts,
     TopK,
     as_list,
+    real_line_breaks,
 )
 from trainer.config.keys import REF, ROLLOUT, Flat, flatten, nest
 from trainer.config.reward_schema import Reward, RewardModel
@@ -169,6 +170,7 @@ class ValidationSampling(Section):
     temperature: NonNegativeFloat
     top_p: PositiveShare
     top_k: TopK
+    min_p: Share
 
 
 class WeightSync(Section):
@@ -180,6 +182,9 @@ class Rollout(ScoringPass, Engine):
     temperature: PositiveFloat
     top_p: PositiveShare
     top_k: TopK
+    min_p: Share
+    stop: Annotated[Texts, AfterValidator(real_line_breaks)]
+    stop_token_ids: Annotated[list[NonNegativeInt], BeforeValidator(as_list)]
     ignore_eos: bool
     oversample_ratio: NonNegativeFloat
     partial_rollout: bool

@@ -15,7 +15,7 @@ from reward.mix import Mix
 from reward.records import Question
 from reward.remote import Remote, endpoint
 from reward.think_format import opens_thought
-from trainer.config.keys import defaults
+from trainer.config.keys import ROLLOUT, defaults
 from trainer.config.schema import Config
 from trainer.errors import UserError
 from trainer.evaluation.kept_replies import KeptReplies, digest
@@ -23,8 +23,8 @@ from trainer.image_column import PLACEHOLDER, as_parts
 from trainer.image_places import image_size
 from trainer.progress import with_progress
 from trainer.prompts import Prompt
+from trainer.sampling import validation_sampling
 from trainer.scoring import Scorer
-from trainer.validation import validation_sampling
 from workers.images import data_url
 from workers.records import Group, Image, Response
 from workers.rollout.engine import Request, Sampling
@@ -162,6 +162,13 @@ class EndpointSampler:
         self._neutral: dict[str, Any] = (
             _NEUTRAL_FOR_VLLM if {owner for *_, owner in served} == {"vllm"} else {}
         )
+        rollout = config.actor_rollout_ref.rollout
+        if (rollout.stop or rollout.stop_token_ids) and not self._neutral:
+            raise UserError(
+                f"{self.url} is not a vLLM server, so its replies would lack the text that stops them, which "
+                f"the reward sees in training. Leave out {ROLLOUT}.stop and stop_token_ids, or accept that "
+                f"with +{_KEYS}.extra_body.stop."
+            )
         # With the request itself, this is all that decides a reply.
         self._server = [self.url, served, needs_length]
         # Only so that evaluations which share the folder do not share a file.
@@ -220,6 +227,11 @@ class EndpointSampler:
             "seed": int(np.random.default_rng([*self._requests[index].seed, sample]).integers(2**31)),
             # These are not in OpenAI's API, so they are sent only if they were asked for.
             "top_k": sampling.top_k if samples and sampling.top_k > 0 else self._neutral.get("top_k"),
+            "min_p": sampling.min_p if samples and sampling.min_p else self._neutral.get("min_p"),
+            "stop": sampling.stop and list(sampling.stop.strings),
+            "stop_token_ids": list(sampling.stop_token_ids) or None,
+            # In training the reward sees it too.
+            "include_stop_str_in_output": bool(sampling.stop or sampling.stop_token_ids) or None,
             "ignore_eos": sampling.ignore_eos or None,
             "chat_template_kwargs": None if isinstance(prompt, str) else variables or None,
         }

@@ -19,7 +19,8 @@ from trainer.files import write_text
 from trainer.reporting import Reporter
 from trainer.rollouts import Rollouts
 from trainer.run_folder import METRICS, config_text
-from trainer.validation import Validated, validate, validation_sampling
+from trainer.sampling import validation_sampling
+from trainer.validation import Validated, validate
 
 
 def evaluate(requested: Config, notes: Sequence[str], console: Console, sweep_name: str | None) -> None:

@@ -39,7 +39,7 @@ _FOR_TRAINING = [
     ),
     *_keys(ACTOR, but="fsdp_config"),
     *_keys(f"{ACTOR}.fsdp_config", "optimizer_offload ulysses_sequence_parallel_size"),
-    *_keys(ROLLOUT, "n temperature top_p top_k oversample_ratio partial_rollout max_staleness"),
+    *_keys(ROLLOUT, "n temperature top_p top_k min_p oversample_ratio partial_rollout max_staleness"),
     *(key for key in _keys(ROLLOUT) if ".log_prob_" in key),
     *(key for section in (REF, "critic", "algorithm") for key in _keys(section)),
     *_keys(
@@ -56,7 +56,9 @@ _FOR_SEPARATE_SAMPLERS = [
 ]
 _FOR_A_LOCAL_MODEL = [
     *_keys("data", "max_prompt_length filter_overlong_prompts truncation cache_dir mm_processor_kwargs"),
-    *_keys("actor_rollout_ref", but="rollout.val_kwargs rollout.ignore_eos"),
+    *_keys(
+        "actor_rollout_ref", but="rollout.val_kwargs rollout.ignore_eos rollout.stop rollout.stop_token_ids"
+    ),
     *_keys("trainer", "nnodes n_gpus_per_node ray_wait_register_center_timeout overlap_stages"),
     *_keys("ray_kwargs"),
     "eval.base_model",

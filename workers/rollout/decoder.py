@@ -15,6 +15,7 @@ from workers.rollout.engine import Request, Sampling
 from workers.rollout.graphs import Replayer
 from workers.rollout.native_step import NativeStep, has_native_step
 from workers.rollout.sampling import choose_tokens
+from workers.rollout.stop_strings import StopStrings
 from workers.vision import Feed
 
 # On a GPU the host looks at the rows only this often, since each look stalls the device.
@@ -179,6 +180,8 @@ class Decoder:
     def retire(self) -> list[Finished]:
         """Take out the rows that have ended or reached the limit."""
         ends = self._end[: len(self.rows)].tolist()
+        if self._sampling.stop and self.rows:
+            ends = self._end_at_stop_strings(self._sampling.stop, ends)
         places = [i for i, row in enumerate(self.rows) if ends[i] or row.drawn == self._sampling.max_tokens]
         if not places:
             return []
@@ -196,6 +199,13 @@ class Decoder:
                 Finished(self.rows[place], tokens[:length].tolist(), logprobs[:length].tolist(), bool(end))
             )
         return found
+
+    def _end_at_stop_strings(self, stop: StopStrings, ends: list[int]) -> list[int]:
+        tokens = self._tokens[: len(self.rows), : max(row.drawn for row in self.rows)].cpu().numpy()
+        for place, row in enumerate(self.rows):
+            if end := stop.find(tokens[place, : ends[place] or row.drawn], row.drawn - self.stride):
+                self._end[place] = ends[place] = end
+        return ends
 
     def _close_gaps(self, places: list[int]) -> None:
         remaining = len(self.rows) - len(places)

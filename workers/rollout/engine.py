@@ -7,6 +7,7 @@ from typing import Protocol
 
 from workers.ranks import Weights
 from workers.records import Group, Image, Response
+from workers.rollout.stop_strings import StopStrings
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,19 @@ class Sampling:
     ignore_eos: bool = False
     # Whether the rollout may be cut short. Some engines are slower if they must be ready for that.
     may_be_cut: bool = False
+    # A token needs this share of the likeliest one's probability.
+    min_p: float = 0.0
+    # These two end a response even with `ignore_eos`, and are part of it.
+    stop_token_ids: tuple[int, ...] = ()
+    stop: StopStrings | None = None
+
+    def end_ids(self, of_model: frozenset[int]) -> frozenset[int]:
+        return (frozenset() if self.ignore_eos else of_model).union(self.stop_token_ids)
+
+    def length_at_stop(self, prefix: list[int], token_ids: list[int]) -> int | None:
+        """How many of the tokens that follow `prefix` it takes to complete a stop string, if they do."""
+        end = self.stop.find(prefix + token_ids, len(prefix)) if self.stop else None
+        return end and end - len(prefix)
 
     def is_complete(self, response: Response) -> bool:
         return response.ended or len(response.token_ids) >= self.max_tokens

@@ -3,14 +3,23 @@
 from collections import deque
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList, PreTrainedModel
+from transformers import (
+    GenerationConfig,
+    LogitsProcessor,
+    LogitsProcessorList,
+    PreTrainedModel,
+    StoppingCriteria,
+    StoppingCriteriaList,
+)
 
 from workers.records import Response
 from workers.rollout.engine import Place, Request, Sampling
 from workers.rollout.sampling import choose_tokens, finished_response, random_stream
+from workers.rollout.stop_strings import StopStrings
 
 
 class _Chooser(LogitsProcessor):
@@ -24,6 +33,16 @@ class _Chooser(LogitsProcessor):
         tokens, logprobs = choose_tokens(scores.float(), self._uniforms[:, len(self.drawn)], self._sampling)
         self.drawn.append((tokens, logprobs))
         return torch.full_like(scores, -torch.inf).scatter_(1, tokens[:, None], 0.0)
+
+
+class _Stopper(StoppingCriteria):
+    def __init__(self, stop: StopStrings, prompt_length: int) -> None:
+        self._stop, self._prompt_length = stop, prompt_length
+
+    def __call__(self, input_ids: Tensor, scores: Any, **_: Any) -> Any:
+        responses = input_ids[:, self._prompt_length :].cpu().numpy()
+        found = [self._stop.find(tokens, len(tokens) - 1) is not None for tokens in responses]
+        return torch.tensor(found, device=input_ids.device)
 
 
 class PlainDecoding:
@@ -85,8 +104,12 @@ def _generate(
         eos_token_id=sorted(end_ids) or None,
         pad_token_id=min(end_ids, default=None),
     )
+    stoppers = [_Stopper(sampling.stop, len(request.prompt_ids))] if sampling.stop else []
     model.generate(  # type: ignore[operator]
-        prompts, attention_mask=torch.ones_like(prompts), logits_processor=LogitsProcessorList([chooser])
+        prompts,
+        attention_mask=torch.ones_like(prompts),
+        logits_processor=LogitsProcessorList([chooser]),
+        stopping_criteria=StoppingCriteriaList(stoppers),
     )
     all_tokens, all_logprobs = (
         torch.stack(steps, dim=1).tolist() for steps in zip(*chooser.drawn, strict=True)
@@ -94,5 +117,6 @@ def _generate(
     responses = []
     for tokens, logprobs in zip(all_tokens, all_logprobs, strict=True):
         end = next((index + 1 for index, token in enumerate(tokens) if token in end_ids), None)
+        end = sampling.length_at_stop(prefix, tokens[:end]) or end
         responses.append(finished_response(tokens[:end], logprobs[:end], end is not None, version))
     return responses

@@ -20,16 +20,20 @@ def random_stream(request: Request, sample: int, length: int) -> Tensor:
 
 
 def choose_tokens(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
-    """[rows, vocabulary], [rows] -> each row's token, and its log-prob before top-k and top-p."""
+    """[rows, vocabulary], [rows] -> each row's token, and its log-prob before min-p, top-k and top-p."""
     greedy = sampling.temperature == 0
     shares = (logits if greedy or sampling.temperature == 1 else logits / sampling.temperature).softmax(-1)
+    kept = shares
+    if sampling.min_p and not greedy:
+        # First, as in vLLM.
+        kept = shares.masked_fill(shares < sampling.min_p * shares.amax(-1, keepdim=True), 0)
     if greedy:
         tokens = logits.argmax(-1, keepdim=True)
     elif sampling.top_k < 1 and sampling.top_p == 1:
-        tokens = _invert_by_blocks(shares, uniforms[:, None])
+        tokens = _invert_by_blocks(kept, uniforms[:, None])
     else:
         vocabulary = shares.shape[-1]
-        ranked, order = shares.topk(min(sampling.top_k, vocabulary) if sampling.top_k > 0 else vocabulary)
+        ranked, order = kept.topk(min(sampling.top_k, vocabulary) if sampling.top_k > 0 else vocabulary)
         cumulative = _cumulative(ranked)
         # The nucleus ends with the first token at which the sum reaches top_p.
         last = torch.searchsorted(cumulative, cumulative[:, -1:] * sampling.top_p)

@@ -71,7 +71,7 @@ class Server:
         self, prompt: list[int], options: dict[str, Any], timeout: float
     ) -> tuple[list[int], list[float]]:
         # The server would fill these from the model's generation config.
-        neutral = {"repetition_penalty": 1.0, "min_p": 0.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
+        neutral = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
         body = {"model": self._model, "prompt": prompt, "return_token_ids": True} | neutral | options
 
         def read(reply: Any) -> tuple[list[int], list[float]]:
@@ -230,7 +230,7 @@ class ServerSampler:
         self.version = version
 
     def decode(self, requests: Sequence[Request], places: Sequence[Place], sampling: Sampling) -> "_Requests":
-        end_ids = frozenset() if sampling.ignore_eos else self._end_ids
+        end_ids = sampling.end_ids(self._end_ids)
         self._requests = _Requests(self._server, requests, places, sampling, end_ids, self.version)
         return self._requests
 
@@ -349,7 +349,12 @@ class _Requests:
             prefix = request.prefix(place[1]) + drawn.token_ids
             options = sampling_options(request, place[1], len(prefix), self._sampling, self._end_ids)
             options["max_tokens"] = min(options["max_tokens"], self.stride)
+            if stop := self._sampling.stop:
+                # This only saves tokens. The server cannot see a string that began in the prefix.
+                options |= {"stop": list(stop.strings), "skip_special_tokens": False}
             token_ids, logprobs = await self._server.complete(
                 request.prompt_ids + prefix, options, self._server.settings.response_timeout
             )
-        return finished_response(token_ids, logprobs, token_ids[-1] in self._end_ids, drawn.policy_version)
+        end = self._sampling.length_at_stop(prefix, token_ids)
+        ended = end is not None or token_ids[-1] in self._end_ids
+        return finished_response(token_ids[:end], logprobs[:end], ended, drawn.policy_version)

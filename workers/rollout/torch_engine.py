@@ -73,7 +73,7 @@ class TorchEngine(RolloutEngine):
         if self._asleep:
             raise RuntimeError("The engine has no weights")
         policy, limits = self._policy, self._limits
-        end_ids = frozenset() if sampling.ignore_eos else self._end_ids
+        end_ids = sampling.end_ids(self._end_ids)
         if not policy.shares_prompt:
             return PlainDecoding(
                 policy.model, requests, places, sampling, end_ids, limits.running_responses, self.version

@@ -69,7 +69,7 @@ class VllmEngine(RolloutEngine):
         if not self._has_weights:
             raise RuntimeError("The engine has no weights")
         self._wake("kv_cache")
-        end_ids = frozenset() if sampling.ignore_eos else self._end_ids
+        end_ids = sampling.end_ids(self._end_ids)
         token = getattr(self._outline.config, "image_token_id", 0)
         return _VllmDecoding(self._vllm, requests, places, sampling, end_ids, token, self.version)
 
@@ -111,6 +111,7 @@ def sampling_options(
         "temperature": sampling.temperature,
         "top_p": sampling.top_p,
         "top_k": max(sampling.top_k, 0),
+        "min_p": sampling.min_p,
         # Our list of end tokens alone decides.
         "ignore_eos": True,
         "stop_token_ids": sorted(end_ids),
@@ -144,7 +145,10 @@ class _VllmDecoding:
         version: int,
     ) -> None:
         self._vllm, self._end_ids, self._version = vllm, end_ids, version
+        self._requests, self._sampling = requests, sampling
         self._running: dict[str, tuple[Place, list[int], list[float]]] = {}
+        # Those that a stop string has ended. vLLM would miss one that began in an earlier rollout.
+        self._stopped = set[str]()
         # As the actor will read them, for the responses whose images vLLM has yet to place.
         self._prompts = dict[str, list[int]]()
         inputs = lru_cache(1)(lambda index: _inputs(requests[index], image_token))
@@ -155,14 +159,18 @@ class _VllmDecoding:
             }
             token_ids, images = inputs(index)
             vllm.submit(
-                f"{index}-{sample}", token_ids + prefix, images, options, streamed=sampling.may_be_cut
+                f"{index}-{sample}",
+                token_ids + prefix,
+                images,
+                options,
+                streamed=sampling.may_be_cut or bool(sampling.stop),
             )
             if images:
                 self._prompts[f"{index}-{sample}"] = request.prompt_ids + prefix
             self._running[f"{index}-{sample}"] = ((index, sample), [], [])
 
     def step(self) -> dict[Place, Response]:
-        finished = []
+        finished, aborted = [], []
         for name, (prompt_ids, output) in self._vllm.step().items():
             if self._prompts.pop(name, prompt_ids) != prompt_ids:
                 raise WorkerError(
@@ -171,13 +179,22 @@ class _VllmDecoding:
                 )
             if output.finish_reason not in (None, "stop", "length"):
                 raise WorkerError(f"vLLM gave up a response ({output.finish_reason}). Its log may say why.")
-            _, token_ids, logprobs = self._running[name]
+            (index, sample), token_ids, logprobs = self._running[name]
             token_ids += output.token_ids
             logprobs += (
                 own[token].logprob for token, own in zip(output.token_ids, output.logprobs, strict=True)
             )
-            if output.finish_reason:
+            if stop := self._sampling.stop:
+                prefix = self._requests[index].prefix(sample)
+                whole = prefix + token_ids if prefix else token_ids
+                if end := stop.find(whole, len(whole) - len(output.token_ids)):
+                    del token_ids[end - len(prefix) :], logprobs[end - len(prefix) :]
+                    self._stopped.add(name)
+                    aborted += [] if output.finish_reason else [name]
+            if output.finish_reason or name in self._stopped:
                 finished.append(name)
+        if aborted:
+            self._vllm.abort(aborted)
         return self._take(finished)
 
     def close(self) -> dict[Place, Response]:
@@ -186,7 +203,9 @@ class _VllmDecoding:
         return self._take([name for name, (_, token_ids, _) in self._running.items() if token_ids])
 
     def _take(self, names: list[str]) -> dict[Place, Response]:
-        return {
-            place: finished_response(token_ids, logprobs, token_ids[-1] in self._end_ids, self._version)
-            for place, token_ids, logprobs in map(self._running.pop, names)
-        }
+        responses = {}
+        for name in names:
+            place, token_ids, logprobs = self._running.pop(name)
+            ended = name in self._stopped or token_ids[-1] in self._end_ids
+            responses[place] = finished_response(token_ids, logprobs, ended, self._version)
+        return responses
