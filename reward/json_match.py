@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from reward.json_text import Unchecked, find_object, parse_object
+from data_prep.json_objects import Unchecked, parse_object
+from reward.json_text import find_object
 from reward.records import EXHAUSTED, Score
 
 if TYPE_CHECKING:
-    from reward.json_schema import Schema
+    from data_prep.json_validity import Schema
 
 # Enough to teach the format first, and less than one right field of three.
 _PARSING_CREDIT = 0.2
@@ -46,9 +47,9 @@ def read_other_answers(answers: Any) -> list[dict[str, Any]]:
 
 def read_schema(schema: Any) -> "Schema":
     # Imported here so that rows without a schema do not wait for jsonschema to load.
-    from reward import json_schema
+    from data_prep import json_validity
 
-    return json_schema.read_schema(_json_text(schema))
+    return json_validity.read_schema(_json_text(schema))
 
 
 def grade(response: str, target: Target) -> Score:

@@ -90,7 +90,7 @@ class RuleReward:
         if self._rule == "math_verify":
             math_equivalence.load_library()
         else:
-            importlib.import_module("reward.json_schema")
+            importlib.import_module("data_prep.json_validity")
 
     def needs_time_limit(self, question: Question) -> bool:
         """Whether grading this row calls a library that a response can keep busy without end."""

@@ -70,7 +70,7 @@ def _run_as_script(file: Path, texts: dict[str, bytes]) -> ModuleType:
     sys.argv = [str(file)]
     sys.path.insert(0, str(file.parent))
     # The user may have a module named like this package. The worker has imported all that it needs of ours.
-    for name in [name for name in sys.modules if name.partition(".")[0] == __package__]:
+    for name in [name for name in sys.modules if name.partition(".")[0] in ("data_prep", "reward")]:
         del sys.modules[name]
     try:
         exec(_compile(file, texts), vars(module))

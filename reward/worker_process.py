@@ -15,10 +15,11 @@ from reward.channel import Inbox, pack
 from reward.keeper import SIGNAL_STATUS
 from reward.worker_main import DRIVER_SIGNALS, Job
 
-# Imports this very package, whatever the search path would find under its name.
+# Imports our own packages, whatever the search path would find under their names.
 _PROGRAM = """\
 import sys
 sys.path.insert(0, sys.argv[1])
+import data_prep
 from reward.worker_main import main
 sys.path[:] = sys.argv[5:]
 main(*map(int, sys.argv[2:5]))

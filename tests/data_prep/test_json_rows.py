@@ -82,7 +82,7 @@ def test_unusable_rows_are_counted(convert, capsys, change, reason):
         (ROW | {"answer": {"city": float("nan")}}, "answer holds what JSON cannot"),
         (ROW | {"answer": '{"a": 1, "a": 2}'}, "answer .*more than once"),
         (ROW | {"answer": {"city": 1}}, r"answer does not follow schema: '\$.city' fails 'type'"),
-        (ROW | {"schema": {"$ref": "#"}}, "the schema cannot be applied"),
+        (ROW | {"schema": {"$ref": "#"}}, "references form a loop"),
         (ROW | {"schema": {"type": "dict"}}, r"schema is not a valid JSON Schema: 'dict' .*\$.type"),
     ],
 )

@@ -1,4 +1,5 @@
 import json
+import re
 import urllib.request
 from contextlib import closing
 from dataclasses import replace
@@ -90,6 +91,20 @@ def test_the_named_draft_applies(draft):
 def test_a_bad_schema_is_refused_at_start(schema, message):
     with pytest.raises(RewardError, match=rf"row 7: the json rule cannot use extra_info\.schema .*{message}"):
         RuleReward("json").check([row(schema=schema)])
+    assert re.search(message, schema_fault(schema if isinstance(schema, str) else json.dumps(schema)))
+
+
+@pytest.mark.parametrize(
+    ("fields", "good", "bad"),
+    [({"items": [{"type": "integer"}]}, [1, "b"], ["b"]), ({"multipleOf": 0.01}, 19.99, 19.995)],
+)
+def test_preparation_accepts_what_training_does(fields, good, bad):
+    schema = json.dumps({"$schema": "https://json-schema.org/draft-07/schema", "properties": {"a": fields}})
+    assert schema_fault(schema) is None
+    for value, is_valid in ((good, True), (bad, False)):
+        text = json.dumps({"a": value})
+        assert score("json_exact", text, schema=schema).value == is_valid
+        assert (answer_fault(text, schema) is None) == is_valid
 
 
 def test_a_reference_is_never_fetched(tmp_path, monkeypatch):

@@ -1,4 +1,7 @@
-"""JSON Schema validity. A schema is checked whole before use, and nothing is ever fetched for it."""
+"""JSON Schema validity, for preparation and the rules alike.
+
+A schema is checked whole before use, and nothing is ever fetched for it.
+"""
 
 import math
 import re
@@ -13,8 +16,8 @@ from referencing import Registry
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import specification_with
 
-from reward.errors import describe, quote
-from reward.json_text import Unchecked, parse_object
+from data_prep.errors import excerpt
+from data_prep.json_objects import Unchecked, parse_object
 
 # jsonschema's default registry downloads what it lacks, and reads file: addresses. This one cannot.
 _NOTHING_TO_FETCH: Registry[Any] = Registry()
@@ -40,7 +43,7 @@ class Schema:
             raise ValueError("it is nested too deeply to check") from None
         types = schema.get("type", "object")
         if "object" not in (types if isinstance(types, list) else [types]):
-            raise ValueError(f"its type is {quote(types)}, but an answer is an object; put it under a key")
+            raise ValueError(f"its type is {excerpt(types)}, but an answer is an object; put it under a key")
         if not schema.keys() & draft.VALIDATORS:
             raise ValueError(
                 "it has no keyword such as type or properties, so every object would follow it; "
@@ -60,8 +63,8 @@ class Schema:
         except (MemoryError, ImportError, OSError):
             raise
         except Exception as failure:  # Only some values lead the library to what it cannot handle.
-            return Unchecked(f"jsonschema fails on it with {describe(failure)}")
-        return None if error is None else f"{quote(error.json_path)} fails {quote(error.validator)}"
+            return Unchecked(f"jsonschema fails on it with {excerpt(failure)}")
+        return None if error is None else f"{excerpt(error.json_path)} fails {excerpt(error.validator)}"
 
 
 read_schema = lru_cache(maxsize=1024)(Schema)
@@ -89,7 +92,7 @@ def _draft_of(schema: dict[str, Any]) -> Any:
         address = name.partition("://")[2].rstrip("#")
         if address in _DRAFTS:
             return _DRAFTS[address]
-    raise ValueError(f"its $schema {quote(name)} is no known draft from 4 on; leave it out to use 2020-12")
+    raise ValueError(f"its $schema {excerpt(name)} is no known draft from 4 on; leave it out to use 2020-12")
 
 
 def _check_keywords(schema: Any, draft: Any) -> None:
@@ -98,7 +101,7 @@ def _check_keywords(schema: Any, draft: Any) -> None:
     except jsonschema.SchemaError as error:
         hint = "; in parquet, save schemas as JSON text" if error.instance is None else ""
         raise ValueError(
-            f"{quote(error.instance)} at {quote(error.json_path)} is not valid JSON Schema{hint}"
+            f"{excerpt(error.instance)} at {excerpt(error.json_path)} is not valid JSON Schema{hint}"
         ) from None
     except OverflowError as error:
         raise ValueError(f"a pattern in it cannot be compiled ({error})") from None
@@ -127,7 +130,7 @@ def _check_references(schema: dict[str, Any], draft: Any) -> None:
                 target = resolver.lookup(reference)
             except (Unresolvable, ValueError, TypeError, AttributeError):
                 raise ValueError(
-                    f"its $ref {quote(reference)} points at nothing inside it, and nothing is fetched; "
+                    f"its $ref {excerpt(reference)} points at nothing inside it, and nothing is fetched; "
                     "copy the target under $defs"
                 ) from None
             if id(target.contents) not in applied_to_same_value:
@@ -159,4 +162,4 @@ def _check_key_patterns(node: dict[str, Any]) -> None:
         try:
             re.compile(pattern)
         except re.error as error:
-            raise ValueError(f"its pattern {quote(pattern)} cannot be compiled ({error})") from None
+            raise ValueError(f"its pattern {excerpt(pattern)} cannot be compiled ({error})") from None
