@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -70,10 +71,10 @@ def _peaks(planner: CheckPlanner) -> Iterator[tuple[str, int]]:
         pieces = max(batches, key=lambda batch: batch.tokens).pieces
         return [replace(group, responses=[response] * len(rows)) for _, rows in pieces], len(batches) > 1
 
-    def for_tokens(piece: Group) -> list[torch.Tensor]:
+    def zeros(piece: Group) -> list[torch.Tensor]:
         return [torch.zeros(length) for _ in piece.responses]
 
-    def prepare_update(learner: Learner, budget: Budget, prompts: int) -> list[Group]:  # type: ignore[type-arg]
+    def prepare_update(learner: Learner[Any, Any], budget: Budget, prompts: int) -> list[Group]:
         pieces, follows_others = largest_pass(learner.policy, budget, prompts)
         if follows_others:
             learner.optimizer.allocate_gradients()
@@ -81,9 +82,10 @@ def _peaks(planner: CheckPlanner) -> Iterator[tuple[str, int]]:
 
     with fake_gpus(ranks):
         worker = HybridWorker(settings, Ranks(0, ranks))
-        learners = [worker._actor, *([worker._critic] if settings.critic else [])]
-        with gpu_branches(), PeakTracker() as tracker:
-            tracker.track_external(worker._reference)
+        learners: list[Learner[Any, Any]] = [worker._actor, *([worker._critic] if settings.critic else [])]
+        tracker = PeakTracker()
+        with gpu_branches(), tracker:
+            tracker.track_external(*filter(None, [worker._reference]))
             for learner in learners:
                 optimizer = learner.optimizer
                 tracker.track_external(learner.policy, *optimizer.masters)
@@ -98,14 +100,14 @@ def _peaks(planner: CheckPlanner) -> Iterator[tuple[str, int]]:
                 yield "Reference", tracker.take_peak()
 
             pieces = prepare_update(worker._actor, settings.update_budget, actor.ppo_mini_batch_size)
-            items = [TrainingGroup(piece, *[for_tokens(piece)] * 3) for piece in pieces]
+            items = [TrainingGroup(piece, zeros(piece), zeros(piece), zeros(piece)) for piece in pieces]
             worker.update(items, partial(planner.algorithm.objective, totals_of(pieces, config)), lr=1e-6)
             yield "Update", tracker.take_peak()
 
             if settings.critic:
                 prompts = config.critic.ppo_mini_batch_size or actor.ppo_mini_batch_size
                 pieces = prepare_update(worker._critic, settings.critic.budget, prompts)
-                values = [ValueGroup(piece, *[for_tokens(piece)] * 2) for piece in pieces]
+                values = [ValueGroup(piece, zeros(piece), zeros(piece)) for piece in pieces]
                 loss = partial(
                     value_loss, config.critic.cliprange_value, "token-mean", totals_of(pieces, config)
                 )
