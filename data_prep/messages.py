@@ -10,9 +10,11 @@ Message = dict[str, Any]
 
 _ROLES = {
     "system": "system",
+    "developer": "developer",
     "user": "user",
     "human": "user",
     "assistant": "assistant",
+    "ai": "assistant",
     "gpt": "assistant",
     "chatgpt": "assistant",
     "bing": "assistant",

@@ -28,30 +28,31 @@ class Record:
 
     where: str
     fields: dict[str, Any]
+    from_parquet: bool = False
 
 
 def read_records(path: str | Path) -> Generator[Record, None, None]:
     """Stream the rows of a parquet, JSON Lines or JSON array file; the last two may be gzipped."""
     empty = True
-    for where, value in _read_values(path):
+    for where, value, from_parquet in _read_values(path):
         if not isinstance(value, dict):
             raise DataError(
                 f'{where} is {excerpt(value)}, but a row must be an object, like {{"prompt": ...}}.'
             )
         empty = False
-        yield Record(where, value)
+        yield Record(where, value, from_parquet)
     if empty:
         raise DataError(f"{path} has no rows. Check the step that wrote it.")
 
 
-def _read_values(path: str | Path) -> Iterator[tuple[str, Any]]:
+def _read_values(path: str | Path) -> Iterator[tuple[str, Any, bool]]:
     try:
         with local_path(path).open("rb") as file:
             if file.peek().startswith(_PARQUET_MAGIC):
-                yield from _parquet_rows(file, str(path))
+                yield from ((*row, True) for row in _parquet_rows(file, str(path)))
             else:
                 with _as_text(file) as text:
-                    yield from json_values(text, str(path))
+                    yield from ((*row, False) for row in json_values(text, str(path)))
     except FileNotFoundError:
         raise DataError(
             f"{path} does not exist. Check the path; the current folder is {Path.cwd()}."

@@ -6,8 +6,10 @@ from typing import Any
 
 from data_prep.errors import DataError, excerpt
 from data_prep.fields import missing_column, optional_object, wrong_value
+from data_prep.ground_truth import find_ground_truth
 from data_prep.messages import Message, content_text, decoded_message, decoded_messages, standard_role
 from data_prep.reader import Record
+from data_prep.tools import Tool, parse_calls, parse_tools
 
 
 @dataclass(frozen=True)
@@ -19,9 +21,18 @@ class Row:
     ground_truth: Any
     extra_info: dict[str, Any]
     where: str
+    tools: list[Tool] | None = None
+    # Where the ground truth was found.
+    truth_column: str | None = None
 
 
-def parse_row(record: Record, prompt_key: str = "prompt", extra_keys: Sequence[str] = ()) -> Row:
+def parse_row(
+    record: Record,
+    prompt_key: str = "prompt",
+    extra_keys: Sequence[str] = (),
+    ground_truth_key: str | None = None,
+    tools_key: str | None = "tools",
+) -> Row:
     """Check a record against the schema. It needs a prompt, and the `extra_keys` to copy into extra_info."""
     if prompt_key not in record.fields:
         raise missing_column(
@@ -32,12 +43,19 @@ def parse_row(record: Record, prompt_key: str = "prompt", extra_keys: Sequence[s
     data_source = record.fields.get("data_source")
     if not isinstance(data_source, str | None):
         raise wrong_value(record.where, "data_source", data_source, "text")
+    prompt = parse_prompt(record.fields[prompt_key], record.where, prompt_key, record.from_parquet)
+    truth_column, truth = find_ground_truth(record, ground_truth_key, prompt_key)
+    tools = None
+    if tools_key and (given := record.fields.get(tools_key)):
+        tools = parse_tools(given, record.where, tools_key, record.from_parquet) or None
     return Row(
         data_source=data_source or "unknown",
-        prompt=parse_prompt(record.fields[prompt_key], record.where, prompt_key),
-        ground_truth=optional_object(record, "reward_model").get("ground_truth"),
+        prompt=prompt,
+        ground_truth=truth,
         extra_info=_extra_info(record, extra_keys),
         where=record.where,
+        tools=tools,
+        truth_column=truth_column,
     )
 
 
@@ -77,16 +95,18 @@ def _extra_info(record: Record, extra_keys: Sequence[str]) -> dict[str, Any]:
     return extra_info
 
 
-def parse_prompt(prompt: Any, where: str, field: str) -> list[Message] | str:
+def parse_prompt(prompt: Any, where: str, field: str, from_parquet: bool = False) -> list[Message] | str:
+    merged = from_parquet and not isinstance(prompt, str)
     prompt = decoded_messages(prompt, where, field)
     if isinstance(prompt, str) and prompt.strip():
         return prompt
     if not isinstance(prompt, list) or not prompt:
         raise wrong_value(where, field, prompt, "a list of messages or a text, and not empty")
-    return [_parse_message(message, where, f"{field}[{index}]") for index, message in enumerate(prompt)]
+    return [_parse_message(own, where, f"{field}[{index}]", merged) for index, own in enumerate(prompt)]
 
 
-def _parse_message(message: Any, where: str, field: str) -> Message:
+def _parse_message(message: Any, where: str, field: str, merged: bool) -> Message:
+    merged = merged and not isinstance(message, str)
     message = decoded_message(message, where, field)
     if not isinstance(message, dict):
         raise wrong_value(where, field, message, 'a message like {"role": "user", "content": "..."}')
@@ -99,6 +119,9 @@ def _parse_message(message: Any, where: str, field: str) -> Message:
         )
     if "tool_calls" in parsed:
         parsed.setdefault("content", "")
+        parsed["tool_calls"] = parse_calls(parsed["tool_calls"], where, f"{field}.tool_calls", merged)
+        if not parsed["tool_calls"]:
+            del parsed["tool_calls"]
     parsed["role"] = standard_role(parsed.get("role"), where, f"{field}.role")
     parsed["content"] = content_text(parsed.get("content"), where, f"{field}.content")
     return parsed

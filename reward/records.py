@@ -17,6 +17,7 @@ class Question:
     ground_truth: Any
     extra_info: dict[str, Any]
     where: str  # file and row, for messages
+    tools: list[dict[str, Any]] | None = None  # schemas of the functions that the prompt offers
 
 
 @dataclass(frozen=True)

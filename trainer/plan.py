@@ -193,7 +193,7 @@ class Planner(Steps):
 
     def load_rows(self, files: Sequence[str], max_samples: int) -> PromptSet:
         rows = load_prompts(files, max_samples, self.config.data, self.config.data_seed, self.renderer)
-        self.notes += rows.notes
+        self.notes += [note for note in rows.notes if note not in self.notes]
         return rows
 
     @step

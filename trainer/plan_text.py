@@ -5,6 +5,7 @@ import math
 import torch
 
 from trainer.plan import Plan
+from trainer.prompts import describe_truths
 from trainer.run_folder import output_folder
 from workers.native import library
 from workers.packing import Budget, GroupShape, plan_micro_batches
@@ -31,6 +32,7 @@ def describe(plan: Plan) -> dict[str, str]:
         "Machine": _machine(plan),
         **_cpu_kernels(plan),
         "Validation": plan.validation.describe() if plan.validation.prompts else "none",
+        "Ground truth": describe_truths(plan.training, plan.validation),
         "Reward": plan.reward.name,
         **_reward_models(plan),
     }

@@ -2,7 +2,8 @@
 
 import zlib
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 
@@ -99,6 +100,8 @@ class PromptSet:
     truncated: int = 0
     cache_use: str = ""
     notes: Sequence[str] = ()
+    # How many of the rows read have their ground truth in each column.
+    truth_columns: Mapping[str | None, int] = field(default_factory=dict)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -122,6 +125,13 @@ class PromptSet:
         return ", ".join(filter(None, [kept, *details, self.cache_use]))
 
 
+def describe_truths(*sets: PromptSet) -> str:
+    counts = sum((Counter(rows.truth_columns) for rows in sets), Counter[str | None]())
+    if len(counts) < 2:
+        return next(iter(counts), None) or "none (data.ground_truth_key)"
+    return ", ".join(f"{name or 'none'} in {count:,} of the rows" for name, count in counts.most_common())
+
+
 def load_prompts(
     files: Sequence[str], max_samples: int, data: Data, seed: int, renderer: Renderer | None
 ) -> PromptSet:
@@ -131,13 +141,18 @@ def load_prompts(
     if 0 < max_samples < len(rows):
         order = generator(seed, Stream.ROW_CHOICE).permutation(chosen) if data.shuffle else chosen
         chosen = np.sort(order[:max_samples])
+    notes = [
+        f"The column {name} of {' or '.join(files)} does not reach the model. If it should, put it into the "
+        "prompt's messages."
+        for name in sorted(rows.unread_columns)
+    ]
     if renderer is None:
         unplaced = {index: [range(0)] * len(images) for index, images in rows.images.items()}
         prompts = Prompts(rows, chosen, np.empty(0, np.int32), np.zeros((len(chosen), 2), int), unplaced)
-        return PromptSet(prompts, len(rows), len(chosen))
+        return PromptSet(prompts, len(rows), len(chosen), notes=notes, truth_columns=rows.truth_columns)
 
     if rows.has_chats:
-        renderer.check_template()
+        notes += renderer.check_template()
     found = tokenise(rows, chosen, renderer, data.cache_dir, hard_limit(data))
     lengths, ids, image_spans = place_images(rows, chosen, found.tokens, renderer.images)
     limit = data.max_prompt_length
@@ -149,11 +164,14 @@ def load_prompts(
             raise UserError(too_long(rows[chosen[place]], lengths[place], limit))
         own, index = ids[starts[place] : starts[place] + lengths[place]], int(chosen[place])
         own[:limit], image_spans[index] = renderer.truncate(
-            own.tolist(), image_spans.get(index, []), limit, data.truncation, rows[index].where
+            own.tolist(), image_spans.get(index, []), limit, data.truncation, rows[index]
         )
     spans = np.column_stack([starts, starts + np.minimum(lengths, limit, dtype=np.int64)])
     prompts = Prompts(rows, chosen[kept], ids, spans[kept], image_spans)
-    return PromptSet(prompts, len(rows), len(chosen), len(overlong), found.cache_use, found.notes)
+    notes += found.notes
+    return PromptSet(
+        prompts, len(rows), len(chosen), len(overlong), found.cache_use, notes, rows.truth_columns
+    )
 
 
 def too_long(question: Question, length: int, limit: int) -> str:

@@ -45,6 +45,9 @@ _DECIDE_VALIDATION = (
     *(
         "data.prompt_key",
         "data.image_key",
+        "data.tools_key",
+        "data.system_prompt",
+        "data.ground_truth_key",
         "data.extra_keys",
         "data.truncation",
         "data.filter_overlong_prompts:",

@@ -14,8 +14,8 @@ from uuid import uuid4
 
 import numpy as np
 
-# Raise it when the layout changes, or the way in which a prompt becomes ids.
-FORMAT_VERSION = 1
+# Raise it when the layout changes, or the way in which a prompt becomes ids or is checked.
+FORMAT_VERSION = 2
 _INTEGER = np.dtype("<i4")
 _DAYS_KEPT = 30
 _ENTRIES = f"{'[0-9a-f]' * 64}.tokens*"

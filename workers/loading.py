@@ -11,7 +11,6 @@ from typing import Any, Literal
 import torch
 from transformers import (
     AutoConfig,
-    AutoTokenizer,
     GenerationConfig,
     PretrainedConfig,
     PreTrainedModel,
@@ -23,6 +22,7 @@ from workers.errors import WorkerError
 from workers.families import model_class
 from workers.model_folder import describe_without, local_folder
 from workers.rotary_scaling import conflicting_spellings
+from workers.tokenizer_files import read_tokenizer
 from workers.weight_files import require_finite, stored_tensors, values
 from workers.weight_fit import Fit, config_changes, unwrapping
 
@@ -65,10 +65,7 @@ def load_config(path: str, trust_remote_code: bool) -> PretrainedConfig:
 
 def load_tokenizer(path: str, trust_remote_code: bool) -> PreTrainedTokenizerBase:
     with reading("tokenizer", path) as source:
-        # Beside vLLM, transformers would prefer Mistral's own tokenizer, which has no chat template.
-        tokenizer = AutoTokenizer.from_pretrained(
-            source, trust_remote_code=trust_remote_code, mistral_format=False
-        )
+        tokenizer = read_tokenizer(source, trust_remote_code)
     # For a folder without tokenizer files, transformers may build one that knows only special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise WorkerError(f"{path} has no tokenizer. Save the model's tokenizer into that folder.")

@@ -7,6 +7,13 @@ val_files: null
 prompt_key: prompt
 # The column that holds a row's images, as bytes or local paths: one for each <image> in the prompt.
 image_key: images
+# The column that holds the schemas of a row's tools, for the chat template. With null, none is read.
+tools_key: tools
+# A system message to put before every prompt's messages.
+system_prompt: null
+# The column, or column.field, that holds the ground truth. With null: reward_model.ground_truth,
+# or else the only one of answer, ground_truth and solution.
+ground_truth_key: null
 # Further columns that rewards get, in extra_info under their own names.
 extra_keys: []
 # Prompts a step. An epoch's last, partial batch is dropped.
@@ -20,7 +27,7 @@ max_response_length: 512
 # Drop training and validation rows whose prompt is too long.
 filter_overlong_prompts: false
 # For a prompt that is too long and not dropped: error (at start), left (keep the end),
-# right (keep the start) or middle (keep both ends).
+# right (keep the start) or middle (keep both ends). The generation prompt always stays.
 truncation: error
 # Visit the training rows in a new random order each epoch.
 shuffle: true
@@ -32,6 +39,9 @@ train_max_samples: -1
 val_max_samples: -1
 # Free-form: variables for the chat template, such as enable_thinking.
 apply_chat_template_kwargs: {}
+# Checks to leave out, where the difference is meant: template (it shows the whole conversation),
+# special_tokens (no message holds one that ends or begins a turn), tokenizer (it keeps the text).
+skip_prompt_checks: []
 # Free-form: settings for the model's image processor, such as do_image_splitting or size.
 mm_processor_kwargs: {}
 # Where the token ids of large data (10,000 rows or 10 MB of prompts) are kept for the next start.

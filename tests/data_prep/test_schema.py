@@ -10,6 +10,7 @@ from data_prep.schema import Row, parse_row
 from tests.cases import SAMPLE_DATA, needs_sample_data
 
 CHAT = [{"role": "user", "content": "Hi there"}]
+VERL = "reward_model.ground_truth"
 
 
 def parse(**fields):
@@ -26,6 +27,7 @@ def test_only_the_prompt_is_required():
     [
         json.dumps(CHAT),
         [json.dumps(CHAT[0])],
+        [{"role": "user", "content": "Hi there", "tool_calls": []}],
         [{"role": "Human", "content": "Hi there"}],
         [{"role": "user", "content": "Hi there", "tool_calls": None}],
         [{"role": "user", "content": [{"type": "text", "text": "Hi "}, {"type": "text", "value": "there"}]}],
@@ -54,6 +56,35 @@ def test_ground_truth_keeps_its_value_and_type(truth, save):
     assert repr(row.ground_truth) == repr(row.extra_info["same"]) == repr(truth)
 
 
+@pytest.mark.parametrize(
+    ("fields", "key", "column", "truth"),
+    [
+        ({"answer": "7"}, None, "answer", "7"),
+        ({"ground_truth": 0}, None, "ground_truth", 0),
+        ({"solution": [1], "answer": None, "reward_model": {"ground_truth": None}}, None, "solution", [1]),
+        ({"answer": "7", "solution": "7"}, None, "answer", "7"),
+        ({"answer": 1, "solution": 2, "reward_model": {"ground_truth": 3}}, None, VERL, 3),
+        ({"answer": 1, "solution": 2, "reward_model": {"ground_truth": 3}}, "solution", "solution", 2),
+        ({"extra_info": '{"gold": "007"}'}, "extra_info.gold", "extra_info.gold", "007"),
+        ({"answer": 1, "solution": 2}, VERL, None, None),
+        ({"label": 1}, None, None, None),
+    ],
+)
+def test_the_ground_truths_column(fields, key, column, truth):
+    row = parse_row(Record("here", {"prompt": "Hi", **fields}), ground_truth_key=key)
+    assert (row.truth_column, repr(row.ground_truth)) == (column, repr(truth))
+
+
+def test_the_prompts_column_is_no_ground_truth():
+    assert parse_row(Record("here", {"solution": "Check this", "answer": 1}), "solution").ground_truth == 1
+
+
+@pytest.mark.parametrize("key", ["gold", "extra_info.gold"])
+def test_a_named_ground_truth_must_be_there(key):
+    with pytest.raises(DataError, match=f"here has no column '{key}'.*data.ground_truth_key"):
+        parse_row(Record("here", {"prompt": "Hi", "answer": 1}), ground_truth_key=key)
+
+
 def test_prompt_key_picks_the_column():
     assert parse_row(Record("here", {"prompt": "a", "question": "b"}), "question").prompt == "b"
 
@@ -73,6 +104,10 @@ def test_prompt_key_picks_the_column():
         ({"prompt": repr(CHAT)}, "not valid JSON"),
         ({"prompt": "Hi", "reward_model": "72"}, "reward_model is 72"),
         ({"prompt": "Hi", "extra_info": "{oops"}, "extra_info is the text"),
+        ({"prompt": "Hi", "answer": 7, "solution": "So 7."}, "answer and solution.*data.ground_truth_key"),
+        ({"prompt": CHAT, "tools": ["hammer"]}, r"tools\[0\] is 'hammer'.*data.tools_key=null"),
+        ({"prompt": CHAT, "tools": "[{"}, "tools is the text.*not valid JSON"),
+        ({"prompt": [{"role": "assistant", "tool_calls": [3]}]}, r"prompt\[0\].tool_calls\[0\] is 3"),
         ({"prompt": "Hi", "data_source": 3}, "data_source is 3"),
     ],
 )

@@ -72,6 +72,32 @@ def test_chats_and_texts_are_sent_as_they_are_and_scored_in_order(evaluate, serv
     assert evaluate(*keys).dump(0, "samples") == lines
 
 
+@pytest.mark.parametrize("owner", ["vllm", "another"])
+def test_tools_and_the_system_prompt_are_sent_and_a_call_comes_back_as_text(evaluate, server, owner):
+    def calls(arguments):
+        return [{"type": "function", "function": {"name": "add", "arguments": arguments}}]
+
+    ask, begun = (
+        chat_row(0)["prompt"],
+        {"role": "assistant", "content": "Next", "tool_calls": calls({"a": 1})},
+    )
+    rows = write_rows("tools.jsonl", [{"prompt": [*ask, begun], "tools": [{"name": "add"}], "answer": "3"}])
+    keys = [f"data.val_files={rows}", "data.system_prompt=Add"]
+    server.models = [{"id": "mine", "owned_by": owner}]
+    assert "ends with an assistant's message" in evaluate.refused(*keys)
+    server.faults += [chat(None, "tool_calls", tool_calls=calls('{"a": 2}'))]
+    (line,) = evaluate(*keys, "data.apply_chat_template_kwargs.continue_final_message=true").dump(
+        0, "samples"
+    )
+    assert line["output"] == '<tool_call>\n{"name": "add", "arguments": {"a": 2}}\n</tool_call>'
+    assert line["response_ended"] and line["gts"] == "3"
+    body, system = server.requests[-1].body, {"role": "system", "content": "Add"}
+    assert body["messages"] == [system, *ask, begun | {"tool_calls": calls('{"a": 1}')}]
+    assert body["tools"] == [{"type": "function", "function": {"name": "add"}}]
+    assert body.get("tool_choice") == ("none" if owner == "vllm" else None)
+    assert (body["continue_final_message"], body["add_generation_prompt"]) == (True, False)
+
+
 @pytest.mark.parametrize("path", ["/", "/v1", "/v1/chat/completions"])
 def test_forms_of_the_address_and_further_fields(evaluate, server, path):
     fields = "eval.endpoint.extra_body={max_tokens: null, max_completion_tokens: 5}"

@@ -149,9 +149,9 @@ def test_truncation_cuts_only_text(train, vision_folder, tmp_path, side):
     rows = (pictured(index, text, images=[picture(), picture(16, 40)]) for index in range(4))
     options = [f"M.path={vision_folder('qwen2_vl')}", parquet(tmp_path / "long.parquet", rows)]
     options += [f"data.truncation={side}", "trainer.total_training_steps=1"]
-    run = train(*options, "data.max_prompt_length=30")
+    run = train(*options, "data.max_prompt_length=40")
     (pad, _, start, end), ids = range(VOCABULARY, VOCABULARY + 4), run.dump(1)[0]["prompt_ids"]
-    assert len(ids) == 30
+    assert len(ids) == 40
     assert [token for token in ids if token >= VOCABULARY] == [
         start,
         *[pad] * 6,

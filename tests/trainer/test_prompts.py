@@ -55,7 +55,7 @@ def test_d3_truncation_sides(side, adds_bos, expected):
     tokenizer = tiny_tokenizer(adds_bos=adds_bos)
     renderer = Renderer(tokenizer, {})
     (ids,) = renderer.encode([row_of("abcdefghij")])
-    assert tokenizer.decode([ids[place] for place in renderer.kept_places(side, ids, 5)]) == expected
+    assert tokenizer.decode(renderer.truncate(ids, [], 5, side, row_of("abcdefghij"))[0]) == expected
 
 
 def test_d3_t4_the_limit_counts_the_templated_prompt_everywhere(train):

@@ -14,6 +14,7 @@ from tests.runs import chat_row, write_rows
 from tests.tiny import CHAT_TEMPLATE, tiny_tokenizer
 from tests.trainer.test_config import loaded
 from trainer import progress, rendering, token_cache, tokenising
+from trainer.errors import UserError
 from trainer.prompts import load_prompts
 from trainer.rendering import Renderer
 from trainer.token_cache import Entry, Tokens
@@ -37,7 +38,9 @@ def load(tmp_path, cache):
 
     def load(rows=rows, tokenizer=None, variables=None, samples=-1, seed=0, **keys):
         files = [write_rows(tmp_path / "rows.jsonl", rows)]
-        renderer = Renderer(tokenizer or tiny_tokenizer(), variables or {})
+        renderer = Renderer(
+            tokenizer or tiny_tokenizer(), variables or {}, None, keys.get("skip_prompt_checks", ())
+        )
         return load_prompts(files, samples, usual.model_copy(update=keys), seed, renderer)
 
     return load
@@ -68,7 +71,8 @@ def test_one_entry_serves_every_length_limit(load, keys):
     expected = [list(prompt.token_ids) for prompt in whole[:6]]
     if "truncation" in keys:
         expected += [
-            cut(list(prompt.token_ids), [], limit, keys["truncation"], "")[0] for prompt in whole[6:]
+            cut(list(prompt.token_ids), [], limit, keys["truncation"], prompt.question)[0]
+            for prompt in whole[6:]
         ]
     assert [list(prompt.token_ids) for prompt in found.prompts] == expected
     longest, highest = found.prompts.extremes
@@ -87,6 +91,7 @@ def test_the_fingerprint_is_the_one_that_checkpoints_hold(load):
 def test_whatever_decides_the_ids_has_its_own_entry(load, monkeypatch):
     extended = tiny_tokenizer()
     extended.add_tokens(["Question"])
+    with_tools = tiny_tokenizer("{{ tools | tojson }}" + CHAT_TEMPLATE)
     load()
     for change in (
         {"rows": [chat_row(index, "Other" if index == 6 else None) for index in range(12)]},
@@ -95,6 +100,15 @@ def test_whatever_decides_the_ids_has_its_own_entry(load, monkeypatch):
         {"tokenizer": extended},
         {"tokenizer": tiny_tokenizer("Hello" + CHAT_TEMPLATE)},
         {"variables": {"add_generation_prompt": False}},
+        {"system_prompt": "Be brief."},
+        {"system_prompt": "Be exact."},
+        *(
+            {
+                "rows": [chat_row(index, tools=[{"name": name}]) for index in range(12)],
+                "tokenizer": with_tools,
+            }
+            for name in ("add", "subtract")
+        ),
         {"samples": 6},
         {"samples": 6, "seed": 1},
     ):
@@ -105,6 +119,13 @@ def test_whatever_decides_the_ids_has_its_own_entry(load, monkeypatch):
     for module, name in ((rendering.tokenizers, "__version__"), (token_cache, "FORMAT_VERSION")):
         monkeypatch.setattr(module, name, "another")
         assert not is_cached(load())
+
+
+def test_rows_that_were_cached_unchecked_are_checked_later(load):
+    rows = [chat_row(index, "a </s> b") for index in range(12)]
+    assert "now cached" in load(rows, skip_prompt_checks=["special_tokens"]).describe()
+    with pytest.raises(UserError, match="holds </s>"):
+        load(rows)
 
 
 def test_other_columns_come_from_the_file(load):

@@ -67,7 +67,9 @@ class CheckPlanner(Planner):
         data = self.config.data
         reading = read_rows(files, max_samples, data, self.config.data_seed, self._findings)
         self.readings.append(reading)
-        return sample_rows(reading, data, self.renderer, self._findings)
+        rows = sample_rows(reading, data, self.renderer, self._findings)
+        self.notes += [note for note in rows.notes if note not in self.notes]
+        return rows
 
     @step
     def training_rows(self) -> int:

@@ -1,6 +1,7 @@
 """Read all rows, go on past the bad ones, and tokenise as many as a few seconds allow."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -18,6 +19,8 @@ from trainer.long_prompts import hard_limit, is_huge
 from trainer.prompts import Prompt, Prompts, PromptSet, load_prompts, too_long
 from trainer.rendering import Renderer
 from trainer.rows import parse_prompt_row
+from trainer.template_checks import shape_of
+from trainer.tokenizer_check import Alphabet
 from workers.records import Image
 
 # Up to both, all rows are tokenised. Beyond, so many are drawn, and the longest texts are added.
@@ -25,6 +28,7 @@ SAMPLED_ROWS = 4_000
 _SAMPLED_CHARACTERS = 3_000_000
 _FEWEST_SAMPLED = 200
 _LONGEST_SHARE = 0.05
+_MOST_UNUSUAL = 1_000
 _ROWS_AT_ONCE = 256
 
 
@@ -57,6 +61,8 @@ class Reading:
 
     prompts: Prompts
     rows_read: int
+    truth_columns: Mapping[str | None, int]
+    notes: Sequence[str] = ()
     bad: int = 0
 
 
@@ -90,28 +96,32 @@ def read_rows(files: Sequence[str], max_samples: int, data: Data, seed: int, fin
     """Raises if no row can be read."""
     try:
         rows = load_prompts(files, max_samples, data, seed, None)
-        return Reading(rows.prompts, rows.rows_read)
+        return Reading(rows.prompts, rows.rows_read, rows.truth_columns, rows.notes)
     except MISTAKES as error:
         first = error
     good: list[Prompt] = []
     faults: list[tuple[str, str]] = []
+    truths = Counter[str | None]()
     for file in files:
         with findings.noting():
-            for prompt in _good_rows(file, data, faults):
+            for prompt in _good_rows(file, data, faults, truths):
                 good.append(replace(prompt, index=len(good)))
     findings.add_for_rows(faults)
     if not any(message == str(first) for _, message in faults):
         findings.add(str(first))
     if not good:
         raise UserError(findings.problems[-1])
-    return Reading(
-        Listed(good[:max_samples] if max_samples > 0 else good), len(good) + len(faults), len(faults)
-    )
+    chosen = Listed(good[:max_samples] if max_samples > 0 else good)
+    return Reading(chosen, len(good) + len(faults), truths, bad=len(faults))
 
 
-def _good_rows(file: str, data: Data, faults: list[tuple[str, str]]) -> Iterator[Prompt]:
+def _good_rows(
+    file: str, data: Data, faults: list[tuple[str, str]], truths: Counter[str | None]
+) -> Iterator[Prompt]:
     if file.startswith("builtin:"):
-        yield from load_prompts([file], -1, data, 0, None).prompts
+        rows = load_prompts([file], -1, data, 0, None)
+        truths.update(rows.truth_columns)
+        yield from rows.prompts
         return
     column = ImageColumn(data.image_key)
 
@@ -125,7 +135,10 @@ def _good_rows(file: str, data: Data, faults: list[tuple[str, str]]) -> Iterator
         except (DataError, UserError) as error:
             faults.append((record.where, str(error)))
         else:
-            question = Question(row.data_source, row.prompt, row.ground_truth, row.extra_info, row.where)
+            truths[row.truth_column] += 1
+            question = Question(
+                row.data_source, row.prompt, row.ground_truth, row.extra_info, row.where, row.tools
+            )
             yield Prompt(0, question, [], partial(read, images), [own.checksum for own in images])
 
 
@@ -133,12 +146,13 @@ def sample_rows(reading: Reading, data: Data, renderer: Renderer, findings: Find
     """As `load_prompts` does for all rows."""
     rows, limit = reading.prompts, data.max_prompt_length
     drawn, longest = _choose(rows)
-    tried = [rows[place] for place in sorted(drawn | longest)]
+    places = sorted(drawn | longest | (_unusual(rows, renderer) if len(drawn) < len(rows) else set()))
+    tried, notes = [rows[place] for place in places], list(reading.notes)
     if any(not isinstance(prompt.question.prompt, str) for prompt in tried):
-        renderer.check_template()
+        notes += renderer.check_template()
     faults: list[tuple[str, str]] = []
     kept, lengths, most = [], [], 0
-    for place, prompt in zip(sorted(drawn | longest), _tokenised(tried, data, renderer, faults), strict=True):
+    for place, prompt in zip(places, _tokenised(tried, data, renderer, faults), strict=True):
         if not prompt:
             continue
         length, where = len(prompt.token_ids), prompt.question.where
@@ -153,7 +167,9 @@ def sample_rows(reading: Reading, data: Data, renderer: Renderer, findings: Find
             ids, spans = list(prompt.token_ids), [image.span for image in prompt.images()]
             try:
                 kept.append(
-                    _with_tokens(prompt, *renderer.truncate(ids, spans, limit, data.truncation, where))
+                    _with_tokens(
+                        prompt, *renderer.truncate(ids, spans, limit, data.truncation, prompt.question)
+                    )
                 )
             except UserError as error:
                 faults.append((where, str(error)))
@@ -167,6 +183,8 @@ def sample_rows(reading: Reading, data: Data, renderer: Renderer, findings: Find
         prompts=Listed(kept),
         rows_read=reading.rows_read,
         rows_chosen=usable,
+        notes=notes,
+        truth_columns=reading.truth_columns,
         truncated=0 if data.filter_overlong_prompts or data.truncation == "error" else overlong,
         kept=usable - overlong * data.filter_overlong_prompts,
         bad=reading.bad + len(rows) - usable,
@@ -195,6 +213,22 @@ def _choose(rows: Prompts) -> tuple[set[int], set[int]]:
     longest = np.argsort(-sizes, kind="stable")[: max(1, int(count * _LONGEST_SHARE))]
     longest = longest[: 1 + np.searchsorted(np.cumsum(sizes[longest]), _SAMPLED_CHARACTERS // 2)]
     return set(drawn.tolist()), set(longest.tolist())
+
+
+def _unusual(rows: Prompts, renderer: Renderer) -> set[int]:
+    """Those that a template or tokenizer may fail on, though it takes all rows before them."""
+    places, shapes, alphabet = set[int](), set[Hashable](), Alphabet()
+    for place, question in enumerate(rows.questions()):
+        prompt = question.prompt
+        text = prompt if isinstance(prompt, str) else "".join(message["content"] for message in prompt)
+        shape = None if isinstance(prompt, str) else shape_of(question)
+        if shape not in shapes or not alphabet.covers(text) or renderer.special_token_in(question):
+            places.add(place)
+            shapes.add(shape)
+            alphabet.add(text)
+            if len(places) == _MOST_UNUSUAL:
+                break
+    return places
 
 
 def _tokenised(

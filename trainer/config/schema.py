@@ -51,6 +51,9 @@ class Data(Section):
     val_files: Texts
     prompt_key: Text
     image_key: Text
+    tools_key: Text | None
+    system_prompt: Text | None
+    ground_truth_key: Text | None
     extra_keys: Texts
     train_batch_size: PositiveInt
     gen_batch_size: PositiveInt | None
@@ -63,6 +66,7 @@ class Data(Section):
     train_max_samples: CountOrAll
     val_max_samples: CountOrAll
     apply_chat_template_kwargs: FreeForm
+    skip_prompt_checks: list[Literal["template", "special_tokens", "tokenizer"]]
     mm_processor_kwargs: FreeForm
     cache_dir: Text | None
 

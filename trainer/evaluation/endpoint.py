@@ -1,5 +1,6 @@
 """Sample on an OpenAI-compatible server, which takes and gives text."""
 
+import json
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass
@@ -10,11 +11,13 @@ from urllib.parse import urlsplit
 
 import numpy as np
 
+from data_prep.tools import function_of
 from reward.client import Client, GaveUp
 from reward.mix import Mix
 from reward.records import Question
 from reward.remote import Remote, endpoint
 from reward.think_format import opens_thought
+from trainer.chat_template import generation_options, with_arguments
 from trainer.config.keys import ROLLOUT, defaults
 from trainer.config.schema import Config
 from trainer.errors import UserError
@@ -90,12 +93,12 @@ class _Completion:
             text = text.encode(errors="replace").decode()
         except (AttributeError, LookupError, TypeError, ValueError):
             raise ValueError("a reply that does not hold one response's text") from None
-        if reason not in ("stop", "length"):
+        if reason not in ("stop", "length", "tool_calls"):
             raise ValueError("a response whose finish_reason is neither stop nor length")
         length = tokens if type(tokens) is int and tokens >= 0 else None
         if self.needs_length and length is None:
             raise ValueError("no usage.completion_tokens, which the overlong penalty needs")
-        return [Reply.of(text, reason == "stop", length or 0)]
+        return [Reply.of(text, reason != "length", length or 0)]
 
 
 class _Listing:
@@ -127,12 +130,20 @@ def _served_models(remote: Remote) -> list[tuple[str, ...]]:
 def _message_text(message: Any, reason: str) -> str:
     """A server may take the reasoning out of the text. In training, the reward would have seen it."""
     content = message["content"]
+    if calls := message.get("tool_calls"):
+        content = "\n".join(filter(None, [content, *map(_call_text, calls)]))
     if reasoning := message.get("reasoning") or message.get("reasoning_content"):
         is_cut_short = reason == "length" and not content
         return "<think>" + reasoning + ("" if is_cut_short else "</think>" + (content or ""))
     if content is None:
         return "" if reason == "length" else message.get("refusal")
     return content
+
+
+def _call_text(call: Any) -> str:
+    """The server has parsed the model's own words away. This is the form that most open models write."""
+    name, arguments = json.dumps(call["function"]["name"]), call["function"]["arguments"]
+    return f'<tool_call>\n{{"name": {name}, "arguments": {arguments}}}\n</tool_call>'
 
 
 class EndpointSampler:
@@ -143,6 +154,8 @@ class EndpointSampler:
         self._config, self._prompts, own = config, prompts, config.eval.endpoint
         if taken := sorted(own.extra_body.keys() & _OWN_FIELDS):
             raise UserError(f"{_KEYS}.extra_body.{taken[0]} follows from the rows and other keys. Remove it.")
+        if "tools" in own.extra_body and any(prompt.question.tools for prompt in prompts):
+            raise UserError(f"{_KEYS}.extra_body.tools would replace the rows' own tools. Remove it.")
         for prompt in prompts:
             _check_images(prompt.question, prompt.images())
         self._content = lru_cache(1)(
@@ -235,8 +248,25 @@ class EndpointSampler:
             "ignore_eos": sampling.ignore_eos or None,
             "chat_template_kwargs": None if isinstance(prompt, str) else variables or None,
         }
+        if not isinstance(prompt, str):
+            fields |= self._chat_fields(prompt, self._prompts[index].question.tools)
         fields = self._neutral | fields | own.extra_body
         return {name: value for name, value in fields.items() if value is not None}
+
+    def _chat_fields(self, messages: list[dict[str, Any]], tools: list[Any] | None) -> dict[str, Any]:
+        """Tools and calls are put in the one form that the API takes."""
+        variables = self._config.data.apply_chat_template_kwargs
+        fields: dict[str, Any] = {"messages": [with_arguments(own, as_text=True) for own in messages]}
+        if variables.keys() & (options := generation_options(messages, variables)).keys():
+            fields |= options | {"chat_template_kwargs": variables | options}
+        if tools:
+            fields["tools"] = [
+                {"type": "function", "function": {k: v for k, v in function_of(own).items() if k != "type"}}
+                for own in tools
+            ]
+            # vLLM then shows the tools and leaves the reply as the model wrote it. Others would forbid calls.
+            fields["tool_choice"] = "none" if self._neutral else None
+        return fields
 
 
 def _check_images(question: Question, images: Sequence[Image]) -> None:

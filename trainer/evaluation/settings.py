@@ -56,6 +56,7 @@ _FOR_SEPARATE_SAMPLERS = [
 ]
 _FOR_A_LOCAL_MODEL = [
     *_keys("data", "max_prompt_length filter_overlong_prompts truncation cache_dir mm_processor_kwargs"),
+    "data.skip_prompt_checks",
     *_keys(
         "actor_rollout_ref", but="rollout.val_kwargs rollout.ignore_eos rollout.stop rollout.stop_token_ids"
     ),

@@ -13,7 +13,7 @@ from trainer.evaluation.model import find_model
 from trainer.machine import fit_to_machine
 from trainer.plan import make_plan
 from trainer.plan_text import describe
-from trainer.prompts import Prompt, load_prompts
+from trainer.prompts import Prompt, describe_truths, load_prompts
 from trainer.rewards import build_reward
 from trainer.run import explaining_memory, start
 from trainer.scoring import Scorer
@@ -66,6 +66,7 @@ def on_endpoint(config: Config, folder: Path, stack: ExitStack) -> Setup:
     rows = load_prompts(data.val_files, data.val_max_samples, data, config.data_seed, None)
     prompts = list(rows.prompts)
     sampler = EndpointSampler(config, prompts, folder.parent, stack)
+    notes += rows.notes
     notes += reward.check(prompt.question for prompt in prompts)
 
     def load_reward_models() -> Samplers:
@@ -77,6 +78,7 @@ def on_endpoint(config: Config, folder: Path, stack: ExitStack) -> Setup:
     plan = {
         "Model": f"{config.eval.endpoint.model or 'the one served'} at {sampler.url}",
         "Validation": rows.describe(),
+        "Ground truth": describe_truths(rows),
         "Reward": reward.name,
     }
     return Setup(config, prompts, ReplyScorer(reward), 0, plan, notes, load_reward_models)

@@ -1,0 +1,37 @@
+"""Which of a row's columns is its ground truth."""
+
+from typing import Any
+
+from data_prep.errors import DataError
+from data_prep.fields import missing_column, optional_object
+from data_prep.reader import Record
+
+_VERL = "reward_model.ground_truth"
+_USUAL_COLUMNS = ("answer", "ground_truth", "solution")
+
+
+def find_ground_truth(record: Record, key: str | None, prompt_key: str) -> tuple[str | None, Any]:
+    """The column and its value. Null is how parquet fills a gap, so such a column is not one to choose."""
+    if key not in (None, _VERL):
+        return key, _named(record, str(key))
+    if (truth := optional_object(record, "reward_model").get("ground_truth")) is not None:
+        return _VERL, truth
+    fields = record.fields
+    filled = [name for name in _USUAL_COLUMNS if fields.get(name) is not None and name != prompt_key]
+    if key or not filled:
+        return None, None
+    if any(repr(fields[name]) != repr(fields[filled[0]]) for name in filled[1:]):
+        raise DataError(
+            f"{record.where} has the columns {' and '.join(filled)}, and each could be the ground truth. "
+            f"Choose one, as with data.ground_truth_key={filled[0]}."
+        )
+    return filled[0], fields[filled[0]]
+
+
+def _named(record: Record, key: str) -> Any:
+    if key in record.fields:
+        return record.fields[key]
+    column, _, inner = key.partition(".")
+    if inner and inner in (fields := optional_object(record, column)):
+        return fields[inner]
+    raise missing_column(record, repr(key), "Add it, or set data.ground_truth_key to another.")
