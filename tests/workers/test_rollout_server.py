@@ -217,3 +217,11 @@ def test_a_run_that_fails_leaves_no_weights_and_no_thread(vllm, train, tmp_path)
     assert "see the run folder" in train.refused(f"R.server_url={vllm.address}")
     assert staged and not list(tmp_path.rglob(".weights"))
     assert "rollout-client" not in [thread.name for thread in threading.enumerate()]
+
+
+def test_a_server_must_use_the_same_longrope_factors_as_the_run(connect):
+    # The run's sequences have up to 16 tokens, and the server holds 64.
+    connect("both long", longrope_after=15)
+    connect("both short", longrope_after=64)
+    with pytest.raises(WorkerError, match="--max-model-len 16"):
+        connect(longrope_after=16)
