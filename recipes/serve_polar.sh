@@ -6,6 +6,7 @@
 # Then train with reward.remote.url=127.0.0.1:30000 and the same reward.remote.server_type.
 # POLAR's authors ask for lmdeploy 0.9.1 or later, or SGLang from 0.4.3.post4 to 0.4.4.post1.
 # Give those two an environment of their own. The server runs the code in the model's repository.
+# The flags are those of lmdeploy 0.9.1 to 0.18, SGLang 0.4.3.post4 to 1.0 and vLLM 0.32 to 0.36.
 set -euo pipefail
 
 PYTHON=${PYTHON:-python3}
@@ -26,7 +27,8 @@ LMDEPLOY=(
 )
 
 VLLM=(
-    -m vllm.entrypoints.openai.api_server
+    # Its older name, vllm.entrypoints.openai.api_server, is deprecated.
+    -m vllm.entrypoints.launchers.api_server.entry
     --model "$REWARD_MODEL_PATH"
     # In place of --task=reward in POLAR's README, which vLLM no longer has.
     --runner pooling
@@ -41,13 +43,20 @@ SGLANG=(
     --model-path "$REWARD_MODEL_PATH"
     --is-embedding
     --trust-remote-code
-    --tp "$REWARD_TP"
+    --tp-size "$REWARD_TP"
     --host "$SERVER_HOST"
     --port "$SERVER_PORT"
 )
 
 case $SERVER_TYPE in
-    lmdeploy) SERVER=("${LMDEPLOY[@]}") ;;
+    lmdeploy)
+        SERVER=("${LMDEPLOY[@]}")
+        # Before 0.13, lmdeploy always runs a model's code, and refuses the flag that it needs since.
+        case $("$PYTHON" -c 'import importlib.metadata as m; print(m.version("lmdeploy"))' 2>/dev/null) in
+            0.9.* | 0.1[0-2].*) ;;
+            *) SERVER+=(--trust-remote-code) ;;
+        esac
+        ;;
     vllm) SERVER=("${VLLM[@]}") ;;
     sglang) SERVER=("${SGLANG[@]}") ;;
     *)

@@ -3,6 +3,7 @@
 import math
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import hydra
@@ -373,3 +374,42 @@ def test_a_recipe_trains_two_steps_at_tiny_size(
     assert any(own_metric in name for name in run.metrics[-1]), sorted(run.metrics[-1])
     assert run.series("rollout/staleness/max") == [0, recipe in (POLAR, JSON)]
     assert bool(server.requests) == (recipe == POLAR)
+
+
+LMDEPLOY_COMMAND = (
+    "lmdeploy serve api_server POLAR --backend pytorch --tp 2 --server-name ::1 --server-port 4000"
+)
+
+
+@pytest.mark.parametrize(
+    ("server", "version", "command"),
+    [
+        ("lmdeploy", "0.9.1", LMDEPLOY_COMMAND),
+        ("lmdeploy", "0.12.3", LMDEPLOY_COMMAND),
+        ("lmdeploy", "0.13.0", f"{LMDEPLOY_COMMAND} --trust-remote-code"),
+        ("lmdeploy", "0.18.0", f"{LMDEPLOY_COMMAND} --trust-remote-code"),
+        (
+            "vllm",
+            "0.36.0",
+            "vllm.entrypoints.launchers.api_server.entry --model POLAR --runner pooling "
+            "--trust-remote-code --tensor-parallel-size 2 --host ::1 --port 4000",
+        ),
+        (
+            "sglang",
+            "1.0.1",
+            "sglang.launch_server --model-path POLAR --is-embedding --trust-remote-code --tp-size 2 "
+            "--host ::1 --port 4000",
+        ),
+    ],
+)
+def test_polar_is_served_with_the_flags_of_the_installed_version(tmp_path, server, version, command):
+    """The expected flags are those that each version's argument parser declares."""
+    (installed := tmp_path / f"{server}-{version}.dist-info").mkdir()
+    (installed / "METADATA").write_text(f"Name: {server}\nVersion: {version}\n")
+    python = tmp_path / "python"
+    python.write_text(f'#!/bin/sh\nif [ "$1" = -m ]; then echo "$@"; else exec "{sys.executable}" "$@"; fi\n')
+    python.chmod(0o755)
+    variables = pairs("REWARD_MODEL_PATH=POLAR REWARD_TP=2 SERVER_HOST=::1 SERVER_PORT=4000")
+    variables |= {"PATH": os.environ["PATH"], "PYTHON": python, "PYTHONPATH": tmp_path, "SERVER_TYPE": server}
+    printed = subprocess.check_output(["bash", ROOT / "recipes/serve_polar.sh"], env=variables, text=True)
+    assert printed.split() == ["-m", *command.split()]
