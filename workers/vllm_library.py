@@ -33,10 +33,14 @@ _DEFAULT_ENVIRONMENT = {
     "VLLM_ALLREDUCE_USE_FLASHINFER": "0",
     "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
 }
-# Each sync gives the first, for a layer without weights. Each sleep on a CPU gives the second.
 _HARMLESS_WARNINGS = {
+    # That layer has no weights.
     "vllm.model_executor.model_loader.reload.layerwise": r"RotaryEmbedding\w*: Failed to load weights",
-    "vllm.v1.worker.cpu_worker": "sleep mode is not supported on CPU",
+    "vllm.v1.worker.cpu_worker": "sleep mode is not supported on CPU|after the thread binding",
+    # Cohort renders the chats itself, and names the end tokens in each request.
+    "vllm.renderers.base": "Chat template warmup failed|Using None for EOS token id",
+    # Cohort draws from generators of its own.
+    "vllm.engine.arg_utils": "The global random seed is set",
 }
 
 

@@ -48,6 +48,7 @@ def test_w1_w3_two_engines_follow_a_sharded_actor_and_a_resumed_one(train, clust
     assert "vllm sampler" in run.out and "Warning:" not in run.err.replace("] Warning:", "").replace(
         "FutureWarning:", ""
     )
+    assert "Traceback" not in run.err and "EOS token" not in run.err
     assert_sampler_follows(run)
     samples = [line["response_ids"] for line in run.dump(3)]
 
