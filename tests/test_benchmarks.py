@@ -89,6 +89,8 @@ def test_gpu_check_needs_only_torch_and_transformers(tmp_path):
     done, report = run_gpu_check(tmp_path, "--no-compile")
     assert done.returncode == 0, done.stdout
     assert list(statuses(report["exactness"]).values()) == (["passed"] * 5 + ["does not apply"] * 3) * 5
+    assert set(statuses(report["training"]).values()) == {"skipped"}
+    assert report["skipped"]["training/fsdp"].startswith("not installed: hydra")
     speed = report["speed"]
     assert speed["trl"]["status"] == "does not apply"
     for other in ("without_sharing", "transformers"):
@@ -113,11 +115,13 @@ def test_gpu_check_keeps_its_deadline(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "environ", dict(os.environ))
     monkeypatch.setattr(gpu_check, "_CHECK_SECONDS", (1000, 1000))
     monkeypatch.setattr(gpu_check, "_SPEED_SECONDS", {"cohort": (0, 0.001)})
+    monkeypatch.setattr(gpu_check, "_CASE_SECONDS", {"torch": (0, 0.001)})
     output = tmp_path / "out.json"
-    assert gpu_check.main(["--device", "cpu", "--tiny", "--output", str(output)]) == 1
+    arguments = ["--device", "cpu", "--tiny", "--cases", "lora", "--seconds", "570", "--output", str(output)]
+    assert gpu_check.main(arguments) == 1
     report = json.loads(output.read_text())
     assert set(statuses(report["exactness"]).values()) == {"out of time"}
-    assert report["speed"]["cohort"]["reason"] == "it was stopped"
+    assert report["speed"]["cohort"]["reason"] == report["training"]["lora"]["reason"] == "it was stopped"
     assert set(statuses(report["marks"]).values()) == {"not measured"}
 
 
@@ -178,7 +182,10 @@ def test_marks_compare_like_with_like():
         "transformers": {"step_s": 15.0},
     }
     found = [(mark["value"], mark["status"]) for mark in marks_of(speed).values()]
-    assert found == [(2.0, "NOT MET"), (0.6, "met"), (3.0, "met")]
+    assert found == [(2.0, "NOT MET"), (0.6, "met"), (3.0, "has no mark")]
+    for share, status in ((0.34, "NOT MET"), (0.35, "met")):
+        speed["compiled"]["share_of_peak"] = share
+        assert marks_of(speed)["share_of_peak"]["status"] == status
     speed["without_sharing"]["gradient_checkpointing"] = True
     assert marks_of(speed)["sharing"]["status"] == "not measured"
 
@@ -279,6 +286,7 @@ def test_decode_times_both_kinds_of_batch(model, capsys):
         (step_time, ["chat", "--tune-trl"], "--trl-python must name"),
         (step_time, ["chat", "--steps", "2"], "must be 3 or more"),
         (gpu_check, ["--output", "out.json", "--device", "cpu"], "needs --tiny"),
+        (gpu_check, ["--output", "out.json", "--wheels", "no/such/folder"], "a folder with wheels"),
         (gpu_check, ["--output", "no/such/folder.json"], "in a folder that exists"),
     ],
 )

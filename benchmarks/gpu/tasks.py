@@ -3,12 +3,14 @@
 import gc
 import traceback
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
 from benchmarks.gpu.exactness import Checks
+from benchmarks.gpu.inputs import write_inputs
 from benchmarks.gpu.models import Bench, DoesNotApply
 from benchmarks.gpu.speed import Speed
 
@@ -17,11 +19,14 @@ _held: dict[str, Checks] = {}
 
 
 def perform(device: str, tiny: bool, subject: str, task: str) -> dict[str, Any]:
-    """`subject` is `machine`, `speed` or a family of models."""
+    """`subject` is `machine`, `speed`, a family of models, or `inputs`, whose `task` is a folder."""
     bench = Bench(torch.device(device), tiny)
     try:
         if subject == "machine":
             return {"status": "done"} | _machine(bench)
+        if subject == "inputs":
+            write_inputs(Path(task), tiny)
+            return {"status": "done"}
         if subject not in _held:
             _release()
         if subject == "speed":
@@ -42,6 +47,7 @@ def _machine(bench: Bench) -> dict[str, Any]:
         raise DoesNotApply("torch sees no GPU. To try the program without one, pass --device cpu --tiny.")
     return {
         "device": torch.cuda.get_device_name() if bench.device.type == "cuda" else "CPU",
+        "gpus": torch.cuda.device_count(),
         "torch": str(torch.__version__),
         "transformers": transformers.__version__,
         "flash_attn": find_spec("flash_attn") is not None,

@@ -1,0 +1,92 @@
+"""Cohort's workers, which also record where their tensors are and how much of the GPU is in use."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from benchmarks.gpu.observations import observe
+from workers.hybrid import HybridWorker
+from workers.ranks import Ranks
+from workers.records import Group
+from workers.reward_worker import RewardSettings, RewardWorker
+from workers.rollout.torch_engine import TorchEngine
+from workers.settings import WorkerSettings
+
+
+@torch.no_grad()
+def _storage_sizes(tensors: Iterable[Tensor], device: torch.device) -> dict[int, int]:
+    """Bytes by address, of the storages on the device. One that maps a file takes no memory of its own."""
+    storages = ((t.to_local() if isinstance(t, DTensor) else t).untyped_storage() for t in tensors)
+    return {s.data_ptr(): s.nbytes() for s in storages if s.device.type == device.type and s.resizable()}
+
+
+def _used_share(device: torch.device) -> float | None:
+    """Of a GPU's memory. The driver is asked, since torch's counters miss what vLLM takes and returns."""
+    if device.type != "cuda":
+        return None
+    torch.cuda.synchronize()
+    free, total = torch.cuda.mem_get_info()
+    return 1 - free / total
+
+
+class WatchedWorker(HybridWorker):
+    def __init__(self, settings: WorkerSettings, ranks: Ranks) -> None:
+        self._used_before = _used_share(settings.device)
+        super().__init__(settings, ranks)
+        weights = list(self._actor.policy.parameters())
+        shards = [weight.to_local() for weight in weights if isinstance(weight, DTensor)]
+        observe("worker", sharded_share=sum(map(Tensor.numel, shards)) / sum(map(Tensor.numel, weights)))
+        if settings.hybrid:
+            observe("sleep", before=self._used_before, after=_used_share(settings.device))
+
+    def begin_rollout(self, *arguments: Any) -> None:
+        self._used_before = _used_share(self._settings.device)
+        super().begin_rollout(*arguments)
+
+    def end_rollout(self) -> dict[int, Group]:
+        device = self._settings.device
+        awake = _used_share(device)
+        observe("sampling", **self._resident_bytes())
+        unfinished = super().end_rollout()
+        observe("sleep", before=self._used_before, awake=awake, after=_used_share(device))
+        observe("asleep", **self._resident_bytes())
+        return unfinished
+
+    def update(self, *arguments: Any) -> Any:
+        result = super().update(*arguments)
+        observe("updating", **self._resident_bytes())
+        return result
+
+    def _resident_bytes(self) -> dict[str, int]:
+        device, optimizer = self._settings.device, self._actor.optimizer
+        sizes = {
+            "weights": _storage_sizes([*self._actor.policy.parameters(), *optimizer.masters], device),
+            "optimizer": _storage_sizes(optimizer.moments(), device),
+            "reference": _storage_sizes(self._reference.parameters() if self._reference else (), device),
+        }
+        if self._settings.hybrid and isinstance(self._engine, TorchEngine):
+            # The engine may read the actor's memory, which it has no reason to free.
+            read = _storage_sizes(self._engine._policy.parameters(), device)
+            sizes["engine"] = {address: read[address] for address in read.keys() - sizes["weights"].keys()}
+        return {part: sum(by_address.values()) for part, by_address in sizes.items()}
+
+
+class WatchedRewardWorker(RewardWorker):
+    def __init__(self, settings: RewardSettings, ranks: Ranks) -> None:
+        self._device, before = settings.device, _used_share(settings.device)
+        super().__init__(settings, ranks)
+        self._observe_sleep(before)
+
+    def score(self, inputs: Sequence[list[int]]) -> list[float]:
+        before = _used_share(self._device)
+        scores = super().score(inputs)
+        self._observe_sleep(before)
+        return scores
+
+    def _observe_sleep(self, before: float | None) -> None:
+        observe("sleep", before=before, after=_used_share(self._device))
+        if network := getattr(self._engine, "_network", None):
+            observe("asleep", reward_model=sum(_storage_sizes(network.parameters(), self._device).values()))
