@@ -1,18 +1,18 @@
 """The DAPO maths rule: +1 if the last `Answer:` line equals the ground truth once both are tidied, else -1.
 
-Only a response's last few hundred characters are read, which bounds every search here.
+No more than a truth's length is tidied, which keeps the time linear in the response.
 """
 
 import re
 from typing import Any
 
 from reward.records import Score
-from reward.truth_text import truth_text
+from reward.truth_text import BOX, LONGEST_TRUTH, last_boxed, one_line, plain_number, truth_text
 
-_SEARCHED_TAIL = 300
-_BOXED_TAIL = 100
+# verl reads only these ends of a response. Where it finds an answer, we find the same.
+_SEARCHED_TAIL, _BOXED_TAIL = 300, 100
 _NO_ANSWER = "[INVALID]"
-_BOX = "\\boxed{"
+_MARK = re.compile(r"answer\s*:", re.IGNORECASE)
 _ANSWER_LINE = re.compile(r"answer\s*:\s*([^\n]+)", re.IGNORECASE)
 
 # The entries and their order are verl's, oddities included, so that accuracies can be compared.
@@ -36,25 +36,36 @@ _REWRITTEN = (
 )
 
 
-def read_truth(ground_truth: Any) -> str:
-    """Raises ValueError for a truth that an empty answer would match."""
-    truth = truth_text(ground_truth)
+def read_truth(ground_truth: Any) -> set[str]:
+    """The right answer's spellings. Raises ValueError for a truth that an empty answer would match."""
+    truth = one_line(truth_text(ground_truth))
     if not _normalise(truth):
         raise ValueError("nothing is left of it once units and formatting are removed")
-    return truth
+    return {truth, plain_number(truth.rpartition("=")[2]) or truth}
 
 
-def grade(response: str, truth: str) -> Score:
+def grade(response: str, *truths: str) -> Score:
     given: str | None
-    if lines := _ANSWER_LINE.findall(response[-_SEARCHED_TAIL:]):
-        given = _normalise(lines[-1])
-        right = given == _normalise(truth)
+    if (line := _answer_line(response)) is not None:
+        given = _normalise(line) if len(line) <= LONGEST_TRUTH else None
+        right = given in map(_normalise, truths)
     else:
-        given = _last_boxed(response[-_BOXED_TAIL:])
-        right = given == truth
+        given = last_boxed(response)
+        right = given in truths
     return Score(
         1.0 if right else -1.0, {"acc": float(right), "pred": _NO_ANSWER if given is None else given}
     )
+
+
+def _answer_line(response: str) -> str | None:
+    if lines := _ANSWER_LINE.findall(response[-_SEARCHED_TAIL:]):
+        return str(lines[-1])
+    starts = [mark.start() for mark in _MARK.finditer(response)]
+    # A box so much later is the final answer, and the line was a step towards it.
+    if not starts or response.rfind(BOX) - starts[-1] > _SEARCHED_TAIL - _BOXED_TAIL:
+        return None
+    line = _ANSWER_LINE.match(response, starts[-1])
+    return line[1] if line else None
 
 
 def _normalise(answer: str) -> str:
@@ -68,15 +79,3 @@ def _normalise(answer: str) -> str:
     answer = answer.replace("$", "")
     digits = answer.replace(",", "")
     return (digits if digits.isdigit() else answer).strip()
-
-
-def _last_boxed(text: str) -> str | None:
-    _, found, rest = text.rpartition(_BOX)
-    if not found:
-        return None
-    depth = 1
-    for position, char in enumerate(rest):
-        depth += (char == "{") - (char == "}")
-        if depth == 0:
-            return rest[:position]
-    return None

@@ -1,20 +1,22 @@
 """Score with a user's function that has one of verl's signatures."""
 
-import copy
-from collections.abc import Iterable, Sequence
+import pickle
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from reward.errors import RewardError
-from reward.function_job import BATCH_KEYWORDS, ROW_KEYWORDS, FunctionJob, name_rows
+from reward.function_job import FunctionJob, name_rows
+from reward.function_path import module_name, source_file
+from reward.keywords import BATCH_KEYWORDS, ROW_KEYWORDS, singular
 from reward.outcomes import Outcomes, collect
 from reward.pool import Call, Lost, Pool
 from reward.records import Answer, Failure, Question, Score
 
 
 class FunctionReward:
-    """Calls the function `name` of the file `path` for each answer or, if `batched`, once for them all."""
+    """Calls the function `name` at `path` for each answer or, if `batched`, once for them all."""
 
     def __init__(
         self,
@@ -25,13 +27,34 @@ class FunctionReward:
         batched: bool,
         num_workers: int,
         timeout: float,
+        max_concurrency: int = 64,
         section: str = "reward",
     ) -> None:
         self.name = f"function {name} of {path}"
-        self._batched = batched
-        job = FunctionJob(Path(path).expanduser().resolve(), name, kwargs, batched, section)
-        self._pool = Pool(job, name=f"reward {self.name}", num_workers=num_workers, timeout=timeout)
+        module = module_name(path)
+        self._job = FunctionJob(
+            source_file(path) or Path(str(module)), module, name, kwargs, batched, section
+        )
+        self._pool = Pool(
+            self._job,
+            name=f"reward {self.name}",
+            num_workers=num_workers,
+            timeout=timeout,
+            max_concurrency=max_concurrency,
+        )
         self._pool.start()
+
+    def takes(self, keyword: str) -> bool:
+        return keyword in map(singular, self._job.keywords)
+
+    def require_keywords(self, lacking: Mapping[str, str]) -> None:
+        """`lacking` says, for each keyword that has no value here, why not."""
+        for keyword in sorted(self._job.keywords):
+            if reason := lacking.get(singular(keyword)):
+                raise RewardError(
+                    f"The reward {self.name} takes {keyword}, but {reason}. Take it out of the function, or "
+                    f"set +{self._job.section}.custom_reward_function.reward_kwargs.{keyword}."
+                )
 
     def check(self, questions: Iterable[Question]) -> None:
         """Every row is accepted: only the function knows which fields it needs."""
@@ -47,7 +70,7 @@ class FunctionReward:
 
     def _outcomes(self, answers: Sequence[Answer]) -> Outcomes:
         # A batch is never split, or its scores could depend on the number of workers.
-        calls = [_batch_call(answers)] if self._batched else list(map(_row_call, answers))
+        calls = [self._batch_call(answers)] if self._job.batched else list(map(self._row_call, answers))
         with closing(self._pool.run(calls)) as replies:
             for first, reply in replies:
                 if isinstance(reply, str):
@@ -60,18 +83,23 @@ class FunctionReward:
                 for index, result in enumerate(reply, first):
                     yield index, Failure(result) if isinstance(result, str) else Score(**result)
 
+    def _keywords(self, answer: Answer) -> dict[str, Any]:
+        question = answer.question
+        values = question.data_source, answer.text, question.ground_truth, question.extra_info
+        optional = {
+            "raw_solution_str": answer.raw_text,
+            "prompt": question.prompt,
+            "response_ids": list(answer.token_ids),
+            "finish_reason": "stop" if answer.ended else "length",
+        }
+        usual = dict(zip(BATCH_KEYWORDS if self._job.batched else ROW_KEYWORDS, values, strict=True))
+        return usual | {keyword: optional[singular(keyword)] for keyword in self._job.keywords}
 
-def _values(answer: Answer) -> tuple[Any, ...]:
-    question = answer.question
-    return question.data_source, answer.text, question.ground_truth, question.extra_info
+    def _row_call(self, answer: Answer) -> Call:
+        return Call(answer.seed, (self._keywords(answer), [answer.question.where]))
 
-
-def _row_call(answer: Answer) -> Call:
-    return Call(answer.seed, (dict(zip(ROW_KEYWORDS, _values(answer), strict=True)), [answer.question.where]))
-
-
-def _batch_call(answers: Sequence[Answer]) -> Call:
-    # Copies, because the answers of a group share their row.
-    columns = zip(*(copy.deepcopy(_values(answer)) for answer in answers), strict=True)
-    keywords = dict(zip(BATCH_KEYWORDS, map(list, columns), strict=True))
-    return Call(answers[0].seed, (keywords, [answer.question.where for answer in answers]))
+    def _batch_call(self, answers: Sequence[Answer]) -> Call:
+        # Copies, because the answers of a group share their row.
+        each = [pickle.loads(pickle.dumps(self._keywords(answer))) for answer in answers]
+        keywords = {keyword: [own[keyword] for own in each] for keyword in each[0]}
+        return Call(answers[0].seed, (keywords, [answer.question.where for answer in answers]))

@@ -11,12 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from reward.errors import RewardError, describe, quote
+from reward.keywords import BATCH_KEYWORDS, ROW_KEYWORDS, ExtraInfo, named_keywords
 from reward.returned import read_score
 from reward.user_file import load_function, locate
 from reward.worker_main import Handler
-
-ROW_KEYWORDS = ("data_source", "solution_str", "ground_truth", "extra_info")
-BATCH_KEYWORDS = ("data_sources", "solution_strs", "ground_truths", "extra_infos")
 
 # The function's keywords, and the row of each answer in them.
 Request = tuple[dict[str, Any], list[str]]
@@ -27,14 +25,16 @@ Reply = list[dict[str, Any] | str] | str
 @dataclass(frozen=True)
 class FunctionJob:
     file: Path
+    module: str | None  # to import in place of running the file
     name: str
     kwargs: dict[str, Any]
     batched: bool
     section: str
     texts: dict[str, bytes] = field(default_factory=dict)
+    keywords: set[str] = field(default_factory=set)
 
     def load(self) -> Handler:
-        function = load_function(self.file, self.name, self.section, self.texts)
+        function = load_function(self.file, self.module, self.name, self.section, self.texts)
         caller = _Caller(self, function)
         caller.check_signature()
         is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
@@ -61,7 +61,8 @@ class _Caller:
             signature = inspect.signature(self._function, follow_wrapped=False)
         except ValueError:
             return  # Native functions may not declare one. A mismatch then fails at the first call.
-        keywords = [*own, *job.kwargs]
+        job.keywords.update(named_keywords(self._function, job.batched, job.kwargs))
+        keywords = [*own, *sorted(job.keywords), *job.kwargs]
         try:
             signature.bind(**dict.fromkeys(keywords))
         except TypeError as error:
@@ -79,7 +80,7 @@ class _Caller:
     def call(self, request: Request) -> Reply:
         keywords, rows = request
         try:
-            returned = self._function(**keywords, **self._job.kwargs)
+            returned = self._apply(keywords)
             # A plain wrapper may hide an async function.
             if inspect.isawaitable(returned):
                 returned = self._runner.run(_awaited(returned))
@@ -90,9 +91,16 @@ class _Caller:
     async def call_async(self, request: Request) -> Reply:
         keywords, rows = request
         try:
-            return self._read(await self._function(**keywords, **self._job.kwargs), rows)
+            return self._read(await self._apply(keywords), rows)
         except BaseException as error:
             return self._failed(error, rows)
+
+    def _apply(self, keywords: dict[str, Any]) -> Any:
+        if self._job.batched:
+            keywords["extra_infos"] = list(map(ExtraInfo, keywords["extra_infos"]))
+        else:
+            keywords["extra_info"] = ExtraInfo(keywords["extra_info"])
+        return self._function(**keywords, **self._job.kwargs)
 
     def _failed(self, error: BaseException, rows: list[str]) -> Reply:
         message = (

@@ -4,22 +4,20 @@ import re
 from typing import Any
 
 from reward.records import Score
-from reward.truth_text import truth_text
+from reward.truth_text import plain_number, truth_text
 
-_SEARCHED_TAIL = 300
 _FINAL_ANSWER = re.compile(r"#### (-?[0-9.,]+)")
-_PLAIN_NUMBER = re.compile(r"-?[0-9]*\.?[0-9]+")
 
 
-def read_truth(ground_truth: Any) -> str:
-    """The text of the right answer. Raises ValueError for a truth that no response could match."""
+def read_truth(ground_truth: Any) -> set[str]:
+    """The right answer's spellings. Raises ValueError for a truth that no response could match."""
     truth = truth_text(ground_truth)
-    if not _PLAIN_NUMBER.fullmatch(truth):
-        raise ValueError('it must be the final number alone, without commas or spaces, such as "6512"')
-    return truth
+    if (number := plain_number(truth)) is None:
+        raise ValueError('it must be the final number, such as "6512", or end in "#### " and that number')
+    return {truth, number}
 
 
-def grade(response: str, truth: str) -> Score:
-    numbers = _FINAL_ANSWER.findall(response[-_SEARCHED_TAIL:])
-    right = float(bool(numbers) and numbers[-1].replace(",", "") == truth)
+def grade(response: str, *truths: str) -> Score:
+    numbers = _FINAL_ANSWER.findall(response)
+    right = float(bool(numbers) and numbers[-1].replace(",", "") in truths)
     return Score(right, {"acc": right})

@@ -12,7 +12,7 @@ from typing import Any
 from reward.errors import RewardError, describe
 from reward.records import EXHAUSTED, Score
 from reward.think_format import after_thinking
-from reward.truth_text import truth_text
+from reward.truth_text import one_line, truth_text
 
 _INSTALL = "Install it with: pip install 'cohort-rl[math]'"
 _MATHS_DELIMITERS = ("$", "\\boxed", "\\(", "\\[")
@@ -66,8 +66,9 @@ def _read_truth_text(text: str) -> list[Any]:
     library = load_library()
     # The library finds LaTeX only between delimiters; bare, it would read "2\sqrt{3}" as 2.
     delimited = any(mark in text.replace("\\$", "") for mark in _MATHS_DELIMITERS)
+    latex = text if delimited else f"\\boxed{{{one_line(text)}}}"
     try:
-        readings = _parse(library, text if delimited else f"\\boxed{{{text}}}")
+        readings = _parse(library, latex)
         # `grade` relies on this, and should not find out only when some response leads it there.
         is_usable = bool(readings) and _verify(library, readings, readings)
     except Exception as error:

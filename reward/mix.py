@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from reward.errors import RewardError, quote
+from reward.function import FunctionReward
 from reward.penalties import Overlong, penalise
 from reward.records import Answer, Failure, Question, Score, Source
 
@@ -84,6 +85,12 @@ class Mix:
                     f"The data has {quote(sorted(examples))}."
                 )
         return notes
+
+    def require_keywords(self, lacking: Mapping[str, str]) -> None:
+        """Refuse a function that names a keyword which has no value here. `lacking` has the reasons."""
+        for term in self._terms:
+            if isinstance(term.source, FunctionReward):
+                term.source.require_keywords(lacking)
 
     def check_loaded(self) -> None:
         for term in self._terms:

@@ -15,7 +15,7 @@ from reward.outcomes import collect
 from reward.polar_input import PolarEncoder, PolarSettings, as_text
 from reward.records import Answer, Failure, Question, Score
 from reward.remote import Remote
-from reward.think_format import tagged_text
+from reward.think_format import whole_text
 from reward.wire import polar_wire
 
 if TYPE_CHECKING:
@@ -88,7 +88,7 @@ class PolarReward:
         self._backend.close()
 
     def _raw_scores(self, answers: Sequence[Answer], fail_fast: bool) -> list[Score | Failure]:
-        texts = [tagged_text(item) if self._strips_think else item.text for item in answers]
+        texts = [whole_text(item) if self._strips_think else item.text for item in answers]
         encoded = [
             self._encoder.encode(*_prompt_and_reference(item.question), text)
             for item, text in zip(answers, texts, strict=True)

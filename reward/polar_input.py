@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from reward.errors import RewardError
+from reward.think_format import after_thinking
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -45,8 +46,8 @@ class PolarEncoder:
 
     def encode(self, prompt: str, reference: str, response: str) -> PolarText:
         settings = self._settings
-        if settings.strip_think and "</think>" in response:
-            response = response.partition("</think>")[2].strip()
+        if settings.strip_think and (final := after_thinking(response)) != response:
+            response = final.strip()
         limit, side = settings.max_response_length, settings.response_cut_side
         reference_ids, reference_cut = self._cut(reference, limit, side)
         response_ids, response_cut = self._cut(response, limit, side)

@@ -15,8 +15,6 @@ from reward.errors import RewardError
 from reward.worker_main import BEGUN, LOADED, REFUSED, Job
 from reward.worker_process import Surroundings, WorkerProcess
 
-# Over all workers. An async function usually calls a server, which a whole batch at once would flood.
-_MAX_ASYNC_CALLS = 64
 # Loading may read a model, so it gets at least this long.
 _LOAD_SECONDS = 300
 _EXIT_SECONDS = 2
@@ -45,9 +43,14 @@ class _Backlog:
 
 
 class Pool:
-    """Up to `num_workers` processes, started when there is work for them. `name` is the job's."""
+    """Up to `num_workers` processes, started when there is work for them. `name` is the job's.
 
-    def __init__(self, job: Job, *, name: str, num_workers: int, timeout: float) -> None:
+    An async job has up to `max_concurrency` calls under way, shared evenly over the processes.
+    """
+
+    def __init__(
+        self, job: Job, *, name: str, num_workers: int, timeout: float, max_concurrency: int = 1
+    ) -> None:
         if num_workers < 1:
             raise RewardError(
                 f"reward.num_workers={num_workers} leaves nothing to score. Set it to 1 or more."
@@ -57,6 +60,8 @@ class Pool:
                 f"reward.timeout={timeout} is no time limit. Set it to a number of seconds above 0."
             )
         self._job, self._name, self._num_workers, self._timeout = job, name, num_workers, timeout
+        self._max_concurrency, self._async_slots = max_concurrency, math.ceil(max_concurrency / num_workers)
+        self._is_async = False
         self._surroundings = Surroundings()
         self._workers: list[WorkerProcess] = []
         self._in_use = threading.RLock()
@@ -84,6 +89,8 @@ class Pool:
                     self._drop_idle(worker, backlog)
             grow_after = time.monotonic() + _TICK_SECONDS
             try:
+                if self._is_async:
+                    self._gather_workers(backlog)
                 while backlog.waiting or any(worker.deadlines for worker in self._workers):
                     for worker in self._workers:
                         self._deal(worker, backlog)
@@ -104,21 +111,31 @@ class Pool:
         with self._in_use:
             self._end_workers()
 
+    @property
+    def _most_calls(self) -> int:
+        return self._max_concurrency if self._is_async else self._num_workers
+
+    def _gather_workers(self, backlog: _Backlog) -> None:
+        """Or the first would work through the calls, a share of the limit at a time, while others load."""
+        needed = math.ceil(min(len(backlog.calls), self._max_concurrency) / self._async_slots)
+        self._start_workers(needed - len(self._workers))
+        while not all(worker.slots for worker in self._workers):
+            list(self._exchange(backlog))
+
     def _grow(self, waiting: int, work_is_slow: bool) -> None:
         slots = max((worker.slots for worker in self._workers), default=0)
         if not self._workers:
             self._start_workers(1)
         elif slots and work_is_slow:
             loading = sum(not worker.slots for worker in self._workers)
-            self._start_workers(
-                min(math.ceil(waiting / slots) - loading, self._num_workers - len(self._workers))
-            )
+            room = math.ceil(self._most_calls / slots) - len(self._workers)
+            self._start_workers(min(math.ceil(waiting / slots) - loading, room))
 
     def _start_workers(self, count: int) -> None:
         self._require_open()
         try:
             for _ in range(count):
-                self._workers.append(WorkerProcess(self._job, self._surroundings))
+                self._workers.append(WorkerProcess(self._job, self._async_slots, self._surroundings))
         except OSError as error:
             raise RewardError(
                 f"Cannot start a process for the {self._name}: {error}. Lower reward.num_workers if the "
@@ -126,11 +143,14 @@ class Pool:
             ) from error
 
     def _deal(self, worker: WorkerProcess, backlog: _Backlog) -> None:
-        while backlog.waiting and len(worker.deadlines) < worker.slots:
+        others = sum(len(other.deadlines) for other in self._workers if other is not worker)
+        while backlog.waiting and len(worker.deadlines) < min(worker.slots, self._most_calls - others):
             if worker.deadlines and not backlog.suspects.isdisjoint([backlog.waiting[0], *worker.deadlines]):
                 return
             index = backlog.waiting.popleft()
             worker.deadlines[index] = time.monotonic() + self._timeout
+            if len(worker.deadlines) > 1:
+                worker.shared.update(worker.deadlines)
             worker.post((index, *backlog.calls[index]))
 
     def _exchange(self, backlog: _Backlog) -> Iterator[tuple[int, Any]]:
@@ -180,14 +200,19 @@ class Pool:
                 self._drop(worker)
                 raise RewardError(content)
             if subject == LOADED:
-                is_async, texts = content
-                worker.slots = max(1, _MAX_ASYNC_CALLS // self._num_workers) if is_async else 1
+                self._is_async, texts, keywords = content
+                worker.slots = self._async_slots if self._is_async else 1
+                self._job.keywords.update(keywords)
                 self._job.texts.update(texts | self._job.texts)
             elif subject == BEGUN:
+                # A call's time starts when it does, however long those before it have held the worker.
+                for index in worker.deadlines.keys() - worker.begun:
+                    worker.deadlines[index] = time.monotonic() + self._timeout
                 worker.begun.add(content)
             else:
                 del worker.deadlines[subject]
                 worker.begun.remove(subject)
+                worker.shared.discard(subject)
                 worker.is_new = False
                 yield subject, content
 
@@ -207,7 +232,8 @@ class Pool:
 
 
 def _blame(worker: WorkerProcess, lost: Lost, backlog: _Backlog) -> Iterator[tuple[int, Lost]]:
-    if len(worker.deadlines) == 1:
+    # A call that had company may have spent its time waiting for a lock or a connection of the function's.
+    if len(worker.deadlines) == 1 and not (lost.timed_out and worker.shared):
         yield next(iter(worker.deadlines)), lost
     else:
         backlog.suspects.update(worker.deadlines)

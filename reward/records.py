@@ -31,6 +31,7 @@ class Answer:
     ended: bool = True  # False if the length limit cut it off
     seed: int = 0  # for a reward that draws random numbers
     in_thought: bool = False  # whether the prompt ends by opening a think block
+    token_ids: Sequence[int] = ()  # its end token included
 
 
 @dataclass(frozen=True)

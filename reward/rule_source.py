@@ -39,6 +39,7 @@ class Rule(Protocol):
 class _RuleJob:
     rule: Rule
     texts: dict[str, bytes] = field(default_factory=dict)
+    keywords: set[str] = field(default_factory=set)
 
     def load(self) -> Handler:
         self.rule.load_libraries()

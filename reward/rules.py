@@ -28,13 +28,13 @@ class _UnusableRow(Exception):
 
 
 def _gsm8k(question: Question) -> _Grader:
-    truth = _read(gsm8k.read_truth, question.ground_truth, _TRUTH)
-    return lambda answer: gsm8k.grade(answer.text, truth)
+    truths = _read(gsm8k.read_truth, question.ground_truth, _TRUTH)
+    return lambda answer: gsm8k.grade(think_format.final_text(answer), *truths)
 
 
 def _dapo_math(question: Question) -> _Grader:
-    truth = _read(dapo_math.read_truth, question.ground_truth, _TRUTH)
-    return lambda answer: dapo_math.grade(answer.text, truth)
+    truths = _read(dapo_math.read_truth, question.ground_truth, _TRUTH)
+    return lambda answer: dapo_math.grade(think_format.final_text(answer), *truths)
 
 
 def _math_verify(question: Question) -> _Grader:
@@ -44,7 +44,7 @@ def _math_verify(question: Question) -> _Grader:
 
 def _exact_match(question: Question) -> _Grader:
     truth = _read(exact_match.read_truth, question.ground_truth, _TRUTH)
-    return lambda answer: exact_match.grade(answer.text, truth)
+    return lambda answer: exact_match.grade(think_format.final_text(answer), truth)
 
 
 def _json(question: Question) -> _Grader:

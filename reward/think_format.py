@@ -1,8 +1,13 @@
 """Think tags: the rule that asks for one block before the answer, and how other rules skip that block."""
 
+import re
+from collections import Counter
+
 from reward.records import Answer, Score
 
 _OPEN, _CLOSE = "<think>", "</think>"
+# How tokenizers spell their special tokens.
+_TOKEN = re.compile(r"<[^<>\s]+>|\[[^\[\]<>\s]+\]")
 
 
 def grade(answer: Answer) -> Score:
@@ -18,7 +23,11 @@ def grade(answer: Answer) -> Score:
 def tagged_text(answer: Answer) -> str:
     """The response with its think tags, which `text` lacks where the tokenizer marks them special."""
     hidden = any(answer.raw_text.count(tag) > answer.text.count(tag) for tag in (_OPEN, _CLOSE))
-    return answer.raw_text if hidden else answer.text
+    if not hidden:
+        return answer.text
+    special = Counter(_TOKEN.findall(answer.raw_text)) - Counter(_TOKEN.findall(answer.text))
+    dropped = special.keys() - {_OPEN, _CLOSE}
+    return _TOKEN.sub(lambda token: "" if token[0] in dropped else token[0], answer.raw_text)
 
 
 def opens_thought(prompt_text: str) -> bool:
@@ -31,12 +40,15 @@ def whole_text(answer: Answer) -> str:
     return _OPEN + text if answer.in_thought and not text.lstrip().startswith(_OPEN) else text
 
 
+def final_text(answer: Answer) -> str:
+    return after_thinking(whole_text(answer))
+
+
 def after_thinking(response: str) -> str:
     _, closed, rest = response.partition(_CLOSE)
-    if closed:
-        return rest
+    rest = rest if closed else response
     # An answer in thinking that never ends is a draft.
-    return "" if response.lstrip().startswith(_OPEN) else response
+    return "" if rest.lstrip().startswith(_OPEN) and _CLOSE not in rest else rest
 
 
 def _is_subsequence(short: str, long: str) -> bool:

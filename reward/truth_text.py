@@ -1,21 +1,83 @@
-"""A maths ground truth as text, whatever type its column has."""
+"""The final answer in a maths ground truth, however its data set has stored it."""
 
+import ast
+import re
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
 LONGEST_TRUTH = 1000
+BOX = "\\boxed{"
+
+# Python's or JSON's spelling. `[1, 2]` is an interval.
+_LIST_AS_TEXT = re.compile(r"""\[\s*(['"].*['"]|-?[0-9.]+)\s*\]""", re.DOTALL)
+_MARK = re.compile(r"#### |^answer\s*:", re.IGNORECASE)
+_NUMBER = re.compile(r"[-+]?([1-9][0-9]{0,2}(,[0-9]{3})+|[0-9]+|(?=\.[0-9]))(\.[0-9]*)?")
 
 
 def truth_text(ground_truth: Any) -> str:
-    """Raises ValueError unless the truth is a finite number or a short text."""
-    if isinstance(ground_truth, int | float) and not isinstance(ground_truth, bool):
-        number = Decimal(str(ground_truth))
+    """Raises ValueError unless the truth holds one finite number or one short text."""
+    truth = only_item(_decoded(ground_truth))
+    if isinstance(truth, int | float) and not isinstance(truth, bool):
+        number = Decimal(str(truth))
         if not number.is_finite():
             raise ValueError("it is not a finite number")
         # A column that holds one decimal stores 88 as 88.0, which a response writes as 88.
-        ground_truth = format(number, "f").removesuffix(".0")
-    if not isinstance(ground_truth, str) or not ground_truth.strip():
+        truth = format(number, "f").removesuffix(".0")
+    if not isinstance(truth, str) or not (text := _final_answer(truth.strip()).strip()):
         raise ValueError("it must be the final answer, as a number or as text")
-    if len(ground_truth) > LONGEST_TRUTH:
+    if len(text) > LONGEST_TRUTH:
         raise ValueError(f"it must be the final answer alone, in at most {LONGEST_TRUTH:,} characters")
-    return ground_truth
+    return text
+
+
+def only_item(truth: Any) -> Any:
+    if not isinstance(truth, list | tuple):
+        return truth
+    if len(truth) != 1:
+        raise ValueError(
+            f"it lists {len(truth)} answers, and does not say whether any or all are wanted; give one text"
+        )
+    return truth[0]
+
+
+def one_line(text: str) -> str:
+    """Raises ValueError for a worked solution. In a matrix, a line break means nothing."""
+    if "\n" in text and not (text.count("\\begin{") == 1 and text.lstrip("$ ").startswith("\\begin{")):
+        raise ValueError("it has several lines, and marks no final answer with #### or one \\boxed{}")
+    return text.replace("\n", " ")
+
+
+def plain_number(text: str) -> str | None:
+    """`047`, `47.0` and `$47$` as a response writes them. None for what is no number."""
+    if not _NUMBER.fullmatch(bare := text.removeprefix("\\$").strip("$ ")):
+        return None
+    written = format(Decimal(bare.replace(",", "")), "f")
+    return written.rstrip("0").removesuffix(".") if "." in written else written
+
+
+def last_boxed(text: str) -> str | None:
+    _, found, rest = text.rpartition(BOX)
+    depth = 1
+    for position, char in enumerate(rest[: LONGEST_TRUTH + 1] if found else ""):
+        depth += (char == "{") - (char == "}")
+        if depth == 0:
+            return rest[:position]
+    return None
+
+
+def _decoded(truth: Any) -> Any:
+    if isinstance(truth, str) and len(truth) <= LONGEST_TRUTH and _LIST_AS_TEXT.fullmatch(truth.strip()):
+        # A lone backslash is LaTeX's: `\frac` does not start with a form feed.
+        escaped = re.sub(r"""\\[\\'"]|\\u[0-9a-fA-F]{4}|(\\)""", lambda m: m[0] + (m[1] or ""), truth.strip())
+        with suppress(ValueError, SyntaxError, TypeError):
+            return ast.literal_eval(escaped)
+    return truth
+
+
+def _final_answer(text: str) -> str:
+    """A worked solution marks it."""
+    if text.count(BOX) == 1 and (boxed := last_boxed(text)) is not None:
+        return boxed
+    *marked, rest = _MARK.split(text.rpartition("\n")[2])
+    return rest if marked else text

@@ -1,27 +1,37 @@
-"""Run a user's Python file as a script. This takes over the process, so only pool workers do it."""
+"""Load a user's Python file or module. This takes over the process, so only pool workers do it."""
 
+import importlib
 import sys
 import traceback
-from collections.abc import Callable
-from importlib.machinery import SourceFileLoader
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
 from reward.errors import RewardError, describe
+from reward.function_path import OWN_PACKAGES, find_top_level, search_path
 
 # What multiprocessing calls a script whose `__main__` block must not run. Under this name, the processes
 # that the user's code spawns find its functions.
 _MODULE_NAME = "__mp_main__"
 
 
-def load_function(file: Path, name: str, section: str, texts: dict[str, bytes]) -> Callable[..., Any]:
-    """The file, and the modules in its folder, come from `texts`. Those that it lacks are added to it."""
-    if str(file) not in texts and not file.is_file():
+def load_function(
+    file: Path, module_name: str | None, name: str, section: str, texts: dict[str, bytes]
+) -> Callable[..., Any]:
+    """The file, and the modules of its folder or package, come from `texts`, which gains those it lacks."""
+    if module_name is None and str(file) not in texts and not file.is_file():
         raise RewardError(
             f"There is no file {file}. Set {section}.custom_reward_function.path to a Python file."
         )
-    module = _run_as_script(file, texts)
+    try:
+        module = _run_as_script(file, texts) if module_name is None else _import(module_name, texts)
+    except BaseException as error:
+        raise RewardError(
+            f"Cannot load the reward function's file ({locate(error, file)}): {describe(error)}. "
+            "Correct the file so that it can be imported."
+        ) from error
     function = getattr(module, name, None)
     if not callable(function):
         defined = [
@@ -49,34 +59,67 @@ def _compile(file: Path, texts: dict[str, bytes]) -> CodeType:
     return compile(texts[str(file)], file, "exec", dont_inherit=True)
 
 
-def _import_from_texts(folder: Path, texts: dict[str, bytes]) -> None:
+def _import_from_texts(places: Sequence[Path], texts: dict[str, bytes]) -> None:
     from_disk = SourceFileLoader.get_code
-    # The folder may hold an environment, whose libraries load much faster from their bytecode.
-    libraries = [Path(entry) for entry in sys.path if folder in Path(entry).parents]
+    # A folder may hold an environment, whose libraries load much faster from their bytecode.
+    libraries = [entry for entry in map(Path, sys.path) if not set(places).isdisjoint(entry.parents)]
+    # The working folder and the file's own are no libraries, though one may lie in the other.
+    libraries = [entry for entry in libraries if entry not in (*places, Path.cwd())]
 
     def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
         file = Path(loader.path)
-        is_own = file.is_relative_to(folder) and not any(map(file.is_relative_to, libraries))
+        is_own = any(map(file.is_relative_to, places)) and not any(map(file.is_relative_to, libraries))
         return _compile(file, texts) if is_own else from_disk(loader, name)
 
     SourceFileLoader.get_code = get_code  # type: ignore[method-assign,assignment]
 
 
+class _Finder:
+    """Our packages shadow no module of the user's, and the modules in `folders` shadow no other at all."""
+
+    def __init__(self, folders: list[str]) -> None:
+        self._folders = folders
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
+        if path is not None:
+            return None
+        if name in OWN_PACKAGES:
+            return find_top_level(name)
+        if PathFinder.find_spec(name, self._folders) is None:
+            return None
+        # The file may have added to the search path, and an editable install's finder comes after all of it.
+        usual = PathFinder.find_spec(name, [entry for entry in sys.path if entry not in self._folders])
+        if usual and usual.origin:
+            return usual
+        later = sys.meta_path[sys.meta_path.index(PathFinder) + 1 :]
+        return next(filter(None, (finder.find_spec(name, None) for finder in later)), None)
+
+
+def _arrange_imports(folders: Sequence[Path]) -> None:
+    """verl does not search `folders`, and an import that works there must give the same module here."""
+    # The worker has imported all that it needs of ours.
+    for name in [name for name in sys.modules if name.partition(".")[0] in OWN_PACKAGES]:
+        del sys.modules[name]
+    # With the slash, a file that puts its folder first "unless it is in sys.path" still does so.
+    last = [f"{folder}/" for folder in folders]
+    sys.path[:] = [*search_path(), *last]
+    sys.meta_path.insert(sys.meta_path.index(PathFinder), _Finder(last))
+
+
+def _import(name: str, texts: dict[str, bytes]) -> ModuleType:
+    _arrange_imports([])
+    if top := find_top_level(name.partition(".")[0]):
+        _import_from_texts(list(map(Path, top.submodule_search_locations or [str(top.origin)])), texts)
+    return importlib.import_module(name)
+
+
 def _run_as_script(file: Path, texts: dict[str, bytes]) -> ModuleType:
-    _import_from_texts(file.parent, texts)
+    folders = [file.parent, file.resolve().parent]
+    _arrange_imports(folders)
+    _import_from_texts(folders, texts)
     module = ModuleType(_MODULE_NAME)
     module.__file__ = str(file)
     sys.modules["__main__"] = sys.modules[_MODULE_NAME] = module
     sys.argv = [str(file)]
-    sys.path.insert(0, str(file.parent))
-    # The user may have a module named like this package. The worker has imported all that it needs of ours.
-    for name in [name for name in sys.modules if name.partition(".")[0] in ("data_prep", "reward")]:
-        del sys.modules[name]
-    try:
-        exec(_compile(file, texts), vars(module))
-    except BaseException as error:
-        raise RewardError(
-            f"Cannot load the reward function's file ({locate(error, file)}): {describe(error)}. "
-            "Correct the file so that it can be imported."
-        ) from error
+    exec(_compile(file, texts), vars(module))
     return module

@@ -1,16 +1,18 @@
 """What a pool worker runs: load a job, then answer calls until the driver hangs up.
 
-The driver sends the job, then (index, seed, request) for each call. The worker sends (LOADED, (whether
-the handler is async, the job's texts)), then (BEGUN, index) and (index, reply) for each call, or
-(REFUSED, message) for a RewardError.
+The driver sends (the job, the most async calls at once), then (index, seed, request) for each call. The
+worker sends (LOADED, (whether the handler is async, the job's texts, its keywords)), then (BEGUN, index) and
+(index, reply) for each call, or (REFUSED, message) for a RewardError.
 """
 
 import asyncio
 import inspect
 import os
+import resource
 import signal
 import socket
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from typing import Any, Protocol
@@ -23,6 +25,7 @@ from reward.seeding import seed_generators, with_own_stream
 LOADED, BEGUN, REFUSED = "loaded", "begun", "refused"
 # A scheduler may send these to every process of a job. What they mean is for the driver to decide.
 DRIVER_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+_USUAL_THREADS, _FILES_A_CALL = 32, 4
 
 Handler = Callable[[Any], Any]
 
@@ -33,6 +36,10 @@ class Job(Protocol):
     @property
     def texts(self) -> dict[str, bytes]:
         """The user's files, by path. `load` adds those that it reads, and later workers start with them."""
+
+    @property
+    def keywords(self) -> set[str]:
+        """The optional values that its requests must hold. `load` adds them."""
 
     def load(self) -> Handler:
         """Runs once in each worker. Gives a function, plain or async, from a request to its reply."""
@@ -47,13 +54,14 @@ def main(channel: int, lifeline: int, driver: int) -> None:
     with suppress(EOFError, ConnectionError):
         while not (jobs := inbox.read()):
             pass
+        job, slots = jobs[0]
         try:
             seed_generators(0)
-            handler = jobs[0].load()
+            handler = job.load()
             is_async = inspect.iscoroutinefunction(handler)
-            connection.sendall(pack((LOADED, (is_async, jobs[0].texts))))
+            connection.sendall(pack((LOADED, (is_async, job.texts, job.keywords))))
             if is_async:
-                asyncio.run(_serve_concurrently(handler, inbox, connection))
+                asyncio.run(_serve_concurrently(handler, inbox, connection, slots))
             else:
                 _serve(handler, inbox, connection)
         except RewardError as error:
@@ -70,8 +78,12 @@ def _serve(handler: Handler, inbox: Inbox, connection: socket.socket) -> None:
             connection.sendall(pack((index, reply)))
 
 
-async def _serve_concurrently(handler: Handler, inbox: Inbox, connection: socket.socket) -> None:
+async def _serve_concurrently(handler: Handler, inbox: Inbox, connection: socket.socket, slots: int) -> None:
     loop, readable = asyncio.get_running_loop(), asyncio.Event()
+    # Each call may need a thread and some connections, beyond what Python and the system usually allow.
+    loop.set_default_executor(ThreadPoolExecutor(_USUAL_THREADS + slots))
+    files, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(files + _FILES_A_CALL * slots, most), most))
 
     async def answer(index: int, seed: int, request: Any) -> None:
         connection.sendall(pack((BEGUN, index)))

@@ -38,13 +38,14 @@ class Surroundings:
 
 
 class WorkerProcess:
-    def __init__(self, job: Job, surroundings: Surroundings) -> None:
+    def __init__(self, job: Job, async_slots: int, surroundings: Surroundings) -> None:
         self.started = time.monotonic()
         self.slots = 0  # How many calls it takes at once. 0 until it has loaded the job.
         self.deadlines: dict[int, float] = {}  # Of the calls under way, by index.
         self.begun: set[int] = set()  # Those of them that have reached the handler.
+        self.shared: set[int] = set()  # Those of them that have had another call beside them.
         self.is_new = True  # Until it has answered a call, or waited for one between two batches.
-        self.unsent = bytearray(pack(job))
+        self.unsent = bytearray(pack((job, async_slots)))
         self._connection, channel = socket.socketpair()
         self._lifeline, lifeline = socket.socketpair()
         self._connection.setblocking(False)

@@ -6,9 +6,9 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
+from reward.function_path import source_file
 from trainer.checkpoints import Inputs
 from trainer.config.keys import ACTOR, Flat, flatten, shown
 from trainer.config.schema import Config
@@ -18,8 +18,8 @@ from trainer.config.secrets import REDACTED, redact
 ROWS = "rows"
 # These say where and how fast a reward runs, and not what it gives.
 REWARD_PLACEMENT = re.compile(
-    r"reward\.(sources\.[^.]+\.)?(remote\.(?!model$)|num_workers|timeout|on_failure|max_failure_ratio"
-    r"|reward_model\.(rollout\.|enable_resource_pool|nnodes|n_gpus_per_node|trust_remote_code))"
+    r"reward\.(sources\.[^.]+\.)?(remote\.(?!model$)|num_workers|max_concurrency|timeout|on_failure"
+    r"|max_failure_ratio|reward_model\.(rollout\.|enable_resource_pool|nnodes|n_gpus_per_node|trust_remote_code))"
 )
 _CODE = re.compile(
     rf".*\.custom_reward_function\.path|algorithm\.(adv_estimator_path|filter_groups\.path)"
@@ -50,11 +50,11 @@ def by_key(tree: Mapping[str, Any]) -> Flat:
 
 def code_digests(config: Config) -> dict[str, str]:
     """Of the user's Python files, by the key that names each. Planning reports a missing one."""
-    paths = {
-        k: Path(v).expanduser() for k, v in by_key(config.model_dump()).items() if v and _CODE.fullmatch(k)
-    }
+    files = {k: source_file(v) for k, v in by_key(config.model_dump()).items() if v and _CODE.fullmatch(k)}
     return {
-        key: hashlib.sha256(path.read_bytes()).hexdigest() for key, path in paths.items() if path.is_file()
+        k: hashlib.sha256(file.read_bytes()).hexdigest()
+        for k, file in files.items()
+        if file and file.is_file()
     }
 
 

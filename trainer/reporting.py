@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from reward.records import Failure
+from reward.think_format import opens_thought
 from trainer.config.schema import Config
 from trainer.config.secrets import find_secrets, scrub, scrub_rows
 from trainer.console import Console
@@ -154,7 +155,9 @@ class Reporter:
                     "response_ended": response.ended,
                     "reward_seed": score.seed,
                 }
-                fields |= {IN_THOUGHT: True} if self._scorer.opens_thought(item.prompt) else {}
+                # Without a special </think>, `input` may look as if it ended in an open thought.
+                if (in_thought := self._scorer.opens_thought(item.prompt)) or opens_thought(prompt_text):
+                    fields[IN_THOUGHT] = in_thought
                 yield fields | images | part_fields(score.parts, self._secrets)
 
     def _show(self, kind: str, table: str, step: int, batch: Sequence[ScoredGroup], count: int) -> None:

@@ -82,6 +82,7 @@ def _source(config: Config, section: str, settings: reward_schema.Source, models
             batched=settings.is_batched,
             num_workers=workers,
             timeout=timeout,
+            max_concurrency=config.reward.max_concurrency,
             section=section,
         )
     if not settings.reward_model.enable:

@@ -41,30 +41,23 @@ class ScoredGroup:
         )
 
 
-class Scorer:
-    def __init__(self, reward: Mix, tokenizer: PreTrainedTokenizerBase, end_ids: frozenset[int]) -> None:
-        self._reward, self._tokenizer, self._end_ids = reward, tokenizer, end_ids
-        self.check_failures, self.close = reward.check_failures, reward.close
+class TextReader:
+    """Turns tokens into what a reward reads."""
 
-    def score(self, items: Sequence[tuple[Prompt, tuple[int, ...], Group]]) -> list[list[Outcome]]:
-        """Each group comes with its prompt and the seed that it was sampled with."""
-        answers = [
-            Answer(
-                prompt.question,
-                self.text(response),
-                self.text(response, keep_special=True),
-                tokens=self.length(response),
-                ended=response.ended,
-                seed=int(np.random.SeedSequence([Stream.GLOBAL, *seed, sample]).generate_state(1)[0]),
-                in_thought=self.opens_thought(prompt),
-            )
-            for prompt, seed, group in items
-            for sample, response in enumerate(group.responses)
-        ]
-        scored = self._reward.score(answers)
-        failures = iter(scored.failures)
-        outcomes = (score or next(failures) for score in scored.scores)
-        return [[next(outcomes) for _ in group.responses] for _, _, group in items]
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, end_ids: frozenset[int]) -> None:
+        self._tokenizer, self._end_ids = tokenizer, end_ids
+
+    def answer(self, prompt: Prompt, response: Response, seed: int = 0) -> Answer:
+        return Answer(
+            prompt.question,
+            self.text(response),
+            self.text(response, keep_special=True),
+            tokens=self.length(response),
+            ended=response.ended,
+            seed=seed,
+            in_thought=self.opens_thought(prompt),
+            token_ids=response.token_ids,
+        )
 
     def length(self, response: Response) -> int:
         return len(response.token_ids)
@@ -87,3 +80,26 @@ class Scorer:
                 ids, skip_special_tokens=not keep_special, clean_up_tokenization_spaces=False
             )
         )
+
+
+class Scorer(TextReader):
+    def __init__(self, reward: Mix, tokenizer: PreTrainedTokenizerBase, end_ids: frozenset[int]) -> None:
+        super().__init__(tokenizer, end_ids)
+        self._reward = reward
+        self.check_failures, self.close = reward.check_failures, reward.close
+
+    def score(self, items: Sequence[tuple[Prompt, tuple[int, ...], Group]]) -> list[list[Outcome]]:
+        """Each group comes with its prompt and the seed that it was sampled with."""
+        answers = [
+            self.answer(
+                prompt,
+                response,
+                int(np.random.SeedSequence([Stream.GLOBAL, *seed, sample]).generate_state(1)[0]),
+            )
+            for prompt, seed, group in items
+            for sample, response in enumerate(group.responses)
+        ]
+        scored = self._reward.score(answers)
+        failures = iter(scored.failures)
+        outcomes = (score or next(failures) for score in scored.scores)
+        return [[next(outcomes) for _ in group.responses] for _, _, group in items]

@@ -3,7 +3,7 @@
 rule: null
 
 custom_reward_function:
-  # A Python file with your reward function.
+  # A Python file with your reward function, or pkg:// and a module's name.
   path: null
   # The function's name in that file.
   name: compute_score
@@ -92,7 +92,7 @@ polar:
   response_cut_side: right
   # sft, or pretrain for no newline after the prompt.
   wrapper: sft
-  # Score only what follows the first </think>.
+  # Score only what follows the first </think>, and nothing of a thought that never ends.
   strip_think: false
   # none, clamp ((score + 1) / 2, held between 0 and 1) or sigmoid.
   score_transform: none
@@ -103,8 +103,10 @@ sources: {}
 
 # The most processes for each reward function, and for rules that call a library.
 num_workers: 8
-# Seconds for one call in those, after which its process is killed. For a function that is a failure, and for
-# a built-in rule a wrong answer.
+# The most calls of an async reward function at one time, over all of its processes.
+max_concurrency: 64
+# Seconds for one call in those processes, after which its process is killed. For a function that is a
+# failure, and for a built-in rule a wrong answer.
 timeout: 60
 # When a response gets no score: stop the run, or skip the response.
 on_failure: stop

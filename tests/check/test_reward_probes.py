@@ -1,15 +1,21 @@
 """What the check says that rules, functions, servers and models give."""
 
+import copy
+
 import pytest
 from transformers import AutoModelForSequenceClassification
 
 from tests.reward_server import RewardServer, reply
 from tests.runs import chat_row, write_rows
-from tests.tiny import save_tiny_model
+from tests.tiny import save_tiny_model, tiny_tokenizer
 
 FUNCTIONS = """
 def tagged(solution_str, ground_truth, **_):
     return float(f"<answer>{ground_truth}</answer>" in solution_str)
+
+def asks(raw_solution_str, ground_truth, prompt, response_ids, finish_reason, **_):
+    assert prompt[0]["role"] == "user" and response_ids and finish_reason == "stop"
+    return tagged(raw_solution_str, ground_truth)
 
 def shorter(solution_str, **_):
     return -len(solution_str)
@@ -39,6 +45,45 @@ def test_each_rule_gets_its_answer_in_the_form_that_it_reads(probe, train):
     assert said.count("reference 1, wrong 1, empty 0") == said.count("only its form counts") == 3
     assert (checked.status, checked.err) == (0, "")
     assert "no more than the wrong one" in probe("FN.path=null", "reward.rule=think_format").err
+
+
+def model_with(folder, special, ending=""):
+    tokenizer = copy.deepcopy(tiny_tokenizer())
+    tokenizer.add_tokens(special, special_tokens=True)
+    tokenizer.chat_template += "{% if add_generation_prompt %}{{ " + repr(ending) + " }}{% endif %}"
+    tokenizer.save_pretrained(save_tiny_model(folder / "own", vocab_size=len(tokenizer)))
+    return f"M.path={folder / 'own'}"
+
+
+@pytest.mark.parametrize("special", [[], ["<think>", "</think>"]])
+@pytest.mark.parametrize(
+    ("ending", "start"), [("<think>\n", "Let me see.</think>\\n"), ("<think>\n\n</think>\n\n", "")]
+)
+def test_a_reference_closes_the_thought_that_the_template_opens(probe, train, special, ending, start):
+    sources = ("reward.sources.right.rule=gsm8k", "reward.sources.form.rule=think_format")
+    checked = probe(model_with(train.folder, special, ending), "FN.path=null", *sources)
+    assert f"reference 1, wrong 0, empty 0; the reference is '{start}#### 0'" in checked.out
+    assert "reference 1, wrong 1, empty 0" in checked.out and checked.status == 0
+
+
+def test_a_function_sees_special_tokens_only_as_it_would_in_a_run(probe, train):
+    model = model_with(train.folder, ["<answer>", "</answer>"])
+    assert "reference 0, wrong 0, empty 0" in probe(model, "FN.name=tagged").err
+    assert "reference 1, wrong 0, empty 0" in probe(model, "FN.name=asks", "FN.path=pkg://rewards").out
+    assert "as it takes token ids" in probe(f"M.path={train.folder / 'none'}", "FN.name=asks").section(
+        "Not checked"
+    )
+
+
+def test_truths_are_read_and_refused_as_in_a_run(probe, train, no_weights):
+    def rows(*truths):
+        write_rows(train.train_file, [chat_row(0, reward_model={"ground_truth": own}) for own in truths * 2])
+        return "FN.path=null", "reward.rule=dapo_math"
+
+    checked = probe(*rows("047", "['47']", "We add.\n#### 47"))
+    assert "reference 1, wrong -1, empty -1" in checked.out and not checked.err
+    [problem] = probe(*(keys := rows("47", "['1', '2']"))).problems
+    assert "it lists 2 answers" in problem and problem.splitlines()[0] in train.refused(*keys)
 
 
 def test_a_function_is_warned_of_only_if_the_reference_does_not_win(probe):

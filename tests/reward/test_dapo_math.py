@@ -5,6 +5,8 @@ from hypothesis import strategies as st
 from tests.cases import reference_cases
 from tests.reward.rule_cases import score, seeded
 
+EARLY = "Answer: 88\n" + "." * 300
+
 
 def scores_of(case):
     pairs = zip(case["inputs"]["responses"], case["inputs"]["ground_truths"], strict=True)
@@ -12,18 +14,23 @@ def scores_of(case):
 
 
 @pytest.mark.parametrize("case", reference_cases("rule_rewards", "dapo_math/verl"))
-def test_scores_and_predictions_are_verls(case):
-    scores = scores_of(case)
-    assert [each.value for each in scores] == case["outputs"]["scores"]
-    assert [each.parts["pred"] for each in scores] == case["outputs"]["pred"]
-    assert [each.parts["acc"] for each in scores] == [value > 0 for value in case["outputs"]["scores"]]
+def test_scores_and_predictions_are_verls_but_for_an_early_answer(case):
+    scores, expected = (
+        scores_of(case),
+        list(zip(case["outputs"]["scores"], case["outputs"]["pred"], strict=True)),
+    )
+    early = case["inputs"]["responses"].index(EARLY)
+    assert expected[early] == (-1, "[INVALID]")
+    expected[early] = (1, "88")
+    assert [(each.value, each.parts["pred"]) for each in scores] == expected
+    assert [each.parts["acc"] for each in scores] == [value > 0 for value, _ in expected]
 
 
 @pytest.mark.parametrize("case", reference_cases("rule_rewards", "dapo_math/xtuner"))
-def test_xtuner_differs_only_in_boxed_answers_and_end_tokens(case):
+def test_xtuner_differs_only_in_boxed_and_early_answers_and_end_tokens(case):
     compared = zip(case["inputs"]["responses"], scores_of(case), case["outputs"]["scores"], strict=True)
     differing = [response for response, ours, theirs in compared if ours.value != theirs]
-    assert differing == ["Thus \\boxed{88}", "Answer: 88<|im_end|>"]
+    assert differing == ["Thus \\boxed{88}", EARLY, "Answer: 88<|im_end|>"]
 
 
 @pytest.mark.parametrize(
@@ -31,7 +38,7 @@ def test_xtuner_differs_only_in_boxed_answers_and_end_tokens(case):
     [
         ("So \\boxed{\\frac{1}{7}}.", "\\frac{1}{7}", 1),
         ("So \\boxed{\\frac17}.", "\\frac{1}{7}", -1),
-        ("So \\boxed{88}" + "." * 95, "88", -1),
+        ("So \\boxed{88}" + "." * 95, "88", 1),
         ("So \\boxed{88", "88", -1),
         ("Answer: 1{,}000 \\text{ m}", "x = 1,000", 1),
         ("Answer: $88$ or $89$", "89", -1),

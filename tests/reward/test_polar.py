@@ -201,14 +201,18 @@ def test_the_recipe_refuses_an_unknown_server():
 
 
 def test_hidden_think_tags_and_references_saved_as_text_are_read():
-    def read(truth, text="THOUGHTanswer", raw="<think>THOUGHT</think>answer"):
+    def read(truth, text="THOUGHTanswer", raw="<think>THOUGHT</think>answer", **fields):
         seen = []
         reward = polar(lambda inputs: seen.extend(inputs) or [0.0], strip_think=True)
-        reward.score([Answer(Question("chat", "Q", truth, {}, "row 1"), text, raw)])
+        reward.score([Answer(Question("chat", "Q", truth, {}, "row 1"), text, raw, **fields)])
         return TOKENIZER.decode(seen[0], skip_special_tokens=True)
 
     expected = f"Q\nref{SEPARATOR}Q\nanswer{SCORED_TOKEN}"
     assert read("ref") == read('[{"role": "assistant", "content": "ref"}]') == expected
     assert read('[{"a": 1}]') == expected.replace("ref", '[{"a": 1}]')
+    assert read("ref", raw="THOUGHT</think>answer", in_thought=True) == expected
+    draft = expected.replace("answer", "")
+    assert read("ref", "ref", "ref", in_thought=True) == read("ref", "ref", "<think>ref") == draft
+    assert read("ref", "answer", "answer") == expected
     with pytest.raises(RewardError, match=r"row 1: .* is blank"):
         read(" ")

@@ -109,6 +109,64 @@ def test_an_async_call_that_hangs_fails_alone(load, hang):
     assert values(results) == [None, 1, 1]
 
 
+@pytest.mark.parametrize(("limit", "num_workers"), [(100, 1), (100, 3), (2, 8), (5, 4)])
+def test_async_calls_reach_their_limit_even_in_threads_and_never_pass_it(load, tmp_path, limit, num_workers):
+    (tmp_path / "running").mkdir()
+    source = """
+        import asyncio, pathlib, time
+        running = pathlib.Path(__file__).with_name("running")
+
+        def judge(name, size):
+            (running / name).touch()
+            most = 0
+            while (most := max(most, len(list(running.iterdir())))) < size:
+                if running.with_name("full").exists():
+                    break
+                time.sleep(0.1)
+            running.with_name("full").touch()
+            time.sleep(0.05)
+            (running / name).unlink()
+            return most
+
+        async def compute_score(solution_str, size, **_):
+            return await asyncio.to_thread(judge, solution_str, size)
+    """
+    children = len(psutil.Process().children())
+    reward = load(source, num_workers=num_workers, limit=limit, size=limit)
+    assert max(values(reward.score(answers(*map(str, range(limit + 9))), fail_fast=True))) == limit
+    assert len(psutil.Process().children()) - children <= min(limit, num_workers)
+
+
+def test_each_async_call_has_room_for_its_connections(load):
+    source = """
+        import resource
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+        async def compute_score(**_):
+            return len([open(__file__) for _ in range(200)])
+    """
+    assert values(load(source, limit=200).score(answers("a"))) == [200]
+
+
+@pytest.mark.parametrize(
+    ("limit", "wait"),
+    [
+        (1, "await asyncio.sleep(0.4)"),
+        (3, "time.sleep(0.4)"),
+        (3, "async with one: await asyncio.sleep(0.4)"),
+    ],
+    ids=["for a slot", "for the loop", "for the function's own lock"],
+)
+def test_waiting_is_not_counted_against_an_async_call(load, limit, wait):
+    source = f"""
+        import asyncio, time
+        one = asyncio.Lock()
+        async def compute_score(**_):
+            {wait}
+            return 1
+    """
+    assert values(load(source, limit=limit, timeout=1).score(answers(*"abc"))) == [1, 1, 1]
+
+
 def test_the_first_failure_ends_the_other_calls(load, tmp_path):
     reward = load(RUNNER, num_workers=2, timeout=600)
     with pytest.raises(RewardError, match="row 2: ZeroDivisionError"):

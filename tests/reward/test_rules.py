@@ -24,8 +24,84 @@ def answer(source, truth, text):
 
 @pytest.mark.parametrize("case", reference_cases("rule_rewards", "gsm8k/"))
 def test_gsm8k_reference(case):
-    scores = map(gsm8k.grade, case["inputs"]["responses"], case["inputs"]["ground_truths"])
-    assert list(scores) == [Score(right, {"acc": right}) for right in case["outputs"]["scores"]]
+    responses = case["inputs"]["responses"]
+    scores = map(gsm8k.grade, responses, case["inputs"]["ground_truths"])
+    compared = zip(responses, scores, case["outputs"]["scores"], strict=True)
+    differing = [(len(text), ours) for text, ours, right in compared if ours != Score(right, {"acc": right})]
+    # The peer reads only the last 300 characters.
+    assert differing == [(301, Score(1, {"acc": 1}))]
+
+
+@pytest.mark.parametrize("tail", [0, 150, 350, 50_000])
+@pytest.mark.parametrize(
+    ("rule", "text", "right"),
+    [
+        ("gsm8k", "#### 18", 1),
+        ("gsm8k", "#### 18\n#### 19", 0),
+        ("dapo_math", "Answer: 19\nAnswer: $18$", 1),
+        ("dapo_math", "Answer: 18\nAnswer: 19", 0),
+        ("dapo_math", "Answer: \\boxed{18 units}", 1),
+        ("dapo_math", "So \\boxed{18}.", 1),
+        ("dapo_math", "A first answer: 19\n" + "No. " * 80 + "\\boxed{18}", 1),
+        ("dapo_math", "\\boxed{18}\nAnswer: 19", 0),
+    ],
+)
+def test_what_follows_the_final_answer_does_not_hide_it(rule, text, right, tail):
+    assert score(rule, f"{text}\n" + "x" * tail, "18").parts["acc"] == right
+
+
+@pytest.mark.parametrize(
+    ("rule", "form"),
+    [
+        ("gsm8k", "#### %s"),
+        ("dapo_math", "Answer: %s"),
+        ("dapo_math", "\\boxed{%s}"),
+        ("math_verify", "$%s$"),
+    ],
+)
+@pytest.mark.parametrize(
+    ("truth", "written"),
+    [
+        *(
+            (truth, "47")
+            for truth in ("047", "47.0", "+47", " 47\n", "$47$", "\\$47", "\\boxed{47}", "Answer: 47")
+        ),
+        *((truth, "47") for truth in (["47"], [47.0], "['47']", '["047"]', "[47]")),
+        ("40 + 7 = <<40+7=47>>47 eggs.\n#### 47", "47"),
+        ("We add. " * 200 + "\nSo $x = \\boxed{47}$, as 7 = 7.", "47"),
+        *(("-6,500", "-6500"), ("2.50", "2.5"), (".5", "0.5"), ("000", "0"), ("100", "100")),
+    ],
+    ids=lambda value: str(value)[:12],
+)
+def test_a_truth_is_read_however_its_data_set_stored_it(rule, form, truth, written):
+    if rule == "math_verify":
+        pytest.importorskip("math_verify")
+    assert [score(rule, form % text, truth).parts["acc"] for text in (written, "7", "1")] == [1, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("rule", "truth", "right", "wrong"),
+    [
+        ("gsm8k", "047", "#### 047", "#### 0047"),
+        ("dapo_math", "047", "Answer: 047", "Answer: 470"),
+        ("dapo_math", "0,1", "Answer: 0,1", "Answer: 1"),
+        ("dapo_math", "[1, 2]", "Answer: [1,2]", "Answer: 1"),
+        ("dapo_math", r"['$\frac{1}{7}$']", r"Answer: \frac17", "Answer: 7"),
+        ("dapo_math", r'["\\frac{1}{7}"]', r"Answer: \frac17", "Answer: 7"),
+        (
+            "dapo_math",
+            "\\begin{pmatrix}\n1\n\\end{pmatrix}",
+            r"Answer: \begin{pmatrix}1\end{pmatrix}",
+            "Answer: 1",
+        ),
+        ("exact_match", ["Circle"], "circle", "['Circle']"),
+        ("exact_match", "['a']", "['a']", "a"),
+        ("exact_match", "047", "047", "47"),
+        ("exact_match", 47.0, "47", "47.0"),
+    ],
+)
+def test_reading_a_truth_loses_no_meaning(rule, truth, right, wrong):
+    assert [score(rule, text, truth).parts["acc"] for text in (right, wrong)] == [1, 0]
 
 
 @needs_sample_data
@@ -73,10 +149,12 @@ def test_an_unknown_source_names_the_row_and_the_ways_out():
 @pytest.mark.parametrize(
     ("rule", "truth"),
     [
-        *(("gsm8k", truth) for truth in (None, "", "6,512", " 88", "#### 88", True, float("nan"), ["88"])),
+        *(("gsm8k", truth) for truth in (None, "", "6,51", "1/2", "#### x", True, float("nan"), [])),
+        *((rule, ["1", "2"]) for rule in ("gsm8k", "dapo_math", "exact_match")),
+        *(("dapo_math", truth) for truth in ("['1', '2']", "We add.\nIt is 47.", "\\boxed{}")),
         *(("json", truth) for truth in (None, "", "{", "[1]", [1], {}, 3, '{"a": 1, "a": 2}')),
         *(("json", {"a": value}) for value in (float("nan"), b"bytes")),
-        *(("dapo_math", truth) for truth in (None, " ", "x =", True, float("inf"), ["88"], "9" * 1001)),
+        *(("dapo_math", truth) for truth in (None, " ", "x =", True, float("inf"), [["88"]], "9" * 1001)),
     ],
 )
 def test_an_unusable_truth_is_refused_and_never_scored(rule, truth):
@@ -110,10 +188,14 @@ def test_only_rows_that_reach_a_library_need_a_time_limit(rule):
 @pytest.mark.parametrize(
     ("rule", "truth", "worst"), [("gsm8k", "1", 0), ("dapo_math", "1", -1), ("think_format", None, 0)]
 )
-@pytest.mark.parametrize("piece", ["answer ", "Answer:\\text{", " ", "\\boxed{", "#### ,", "<think>"])
+@pytest.mark.parametrize(
+    "piece", ["answer ", "Answer:\\text{", "\\text{", "[", "<", " ", "\\boxed{", "#### ,", "<think>"]
+)
 def test_long_repetitive_output_is_quick(rule, truth, worst, piece):
     started = time.process_time()
     assert score(rule, "<think>" + piece * 50_000 + "</think>", truth).value == worst
+    text = "Answer:" + piece * 50_000
+    assert score(rule, text, truth, raw_text=f"</think>{text}").value == worst
     assert time.process_time() - started < 1
 
 

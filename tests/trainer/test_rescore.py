@@ -1,5 +1,6 @@
 """Saved dumps, scored again."""
 
+import copy
 import json
 import re
 import shutil
@@ -7,16 +8,30 @@ import statistics
 import zlib
 
 import pytest
+from omegaconf import OmegaConf
 from transformers import AutoModelForSequenceClassification
 
+from reward.mix import Term
+from reward.records import Score
+from reward.rules import RuleReward
 from tests.evaluations import Evaluator
 from tests.reports import content_of, groups_in, make_report
+from tests.reward.rule_cases import row
 from tests.reward_server import RewardServer
 from tests.runs import Run, long_form, write_rows
-from tests.tiny import save_tiny_model
+from tests.tiny import save_tiny_model, tiny_tokenizer
 from tests.tiny_vision import picture
+from tests.trainer.test_evaluation_endpoint import ChatServer
 from tests.trainer.test_images import parquet, pictured
+from trainer.config.keys import defaults, nest
+from trainer.config.load import load
+from trainer.console import Console
+from trainer.prompts import Prompt
+from trainer.reporting import Reporter
 from trainer.rescore import main
+from trainer.rewards import mix_of
+from trainer.scoring import ScoredGroup, Scorer
+from workers.records import Group, Response
 
 OWN = """
 def by_name(solution_str, api_key=None, **_):
@@ -24,6 +39,9 @@ def by_name(solution_str, api_key=None, **_):
 
 def leaky(api_key, **_):
     return {"score": 0, "error": f"401 ?key={api_key}", "tries": [{api_key: api_key}], "cohort/mine": 1}
+
+def asks(raw_solution_str, prompt, response_ids, finish_reason, **_):
+    return {"score": 0, "seen": [raw_solution_str, prompt, response_ids, finish_reason]}
 
 def whole_batch(solution_strs, **_):
     return [len(text) / len(solution_strs) for text in solution_strs]
@@ -209,3 +227,55 @@ def test_bad_input_is_refused_and_nothing_is_overwritten(rescore, dump, tmp_path
     ):
         assert words in rescore(*arguments, status=1).err
     assert contents(tmp_path) == before
+
+
+def test_a_function_gets_the_keywords_that_the_dump_holds_or_is_refused(rescore, tmp_path):
+    chat = [{"role": "user", "content": "Q"}]
+    line = {"input": "Q", "output": "7", "score": 0, "raw_prompt": chat, "raw_output": None}
+    line |= {"response_ids": [5, 2], "response_ended": True}
+    asks = ("saved.jsonl", "FN.path=own.py", "FN.name=asks")
+    write_rows("saved.jsonl", [line, line | {"raw_output": "<a>7", "response_ended": False}])
+    seen = [own["seen"] for own in rescore(*asks).dump(0, "validation")]
+    assert seen == [["7", chat, [5, 2], "stop"], ["<a>7", chat, [5, 2], "length"]]
+    fields = {"raw_prompt": "prompt", "raw_output": "raw_solution_str", "response_ended": "finish_reason"}
+    for field, keyword in fields.items():
+        write_rows("saved.jsonl", [line, {name: line[name] for name in line if name != field}])
+        assert f"takes {keyword}, but saved.jsonl lacks {field}" in rescore(*asks, status=1).err
+    write_rows("saved.jsonl", [line | {"response_ids": [], "raw_output": "<a>7"}])
+    assert "takes response_ids, but saved.jsonl lacks" in rescore(*asks, status=1).err
+
+
+@pytest.mark.parametrize("special", [[], ["<think>", "</think>"], ["</think>"]])
+@pytest.mark.parametrize(("ending", "draft"), [("<think>\n", 0), ("<think>\n\n</think>\n\n", 1)])
+def test_a_dump_remembers_whether_the_prompt_opened_the_thought(
+    train, rescore, tmp_path, special, ending, draft
+):
+    tokenizer = copy.deepcopy(tiny_tokenizer())
+    tokenizer.add_tokens(special, special_tokens=True)
+    given = OmegaConf.from_dotlist(
+        train.arguments("trainer.validation_data_dir=dumps", "trainer.test_freq=1")
+    )
+    config = load(OmegaConf.merge(nest(dict(defaults())), given)).config
+    scorer = Scorer(mix_of(config, [Term(RuleReward("gsm8k"))]), tokenizer, frozenset())
+    texts = ["#### 7", "#### 8</think>#### 7"]
+    responses = [
+        Response(tokenizer.encode(text, add_special_tokens=False), [], [], False, 0) for text in texts
+    ]
+    prompt = Prompt(0, row("7"), tokenizer.encode(f"Count.{ending}"))
+    (tmp_path / "dumps").mkdir()
+    reporter = Reporter(config, 1, tmp_path, [], Console(), scorer, 0)
+    reporter.validation_responses(1, [ScoredGroup(prompt, Group([], responses), [Score(0.5, {})] * 2)])
+    again = rescore("dumps", "reward.rule=gsm8k")
+    assert [line["score"] for line in again.dump(1, "validation")] == [draft, 1]
+
+
+def test_an_endpoint_refuses_a_function_that_takes_what_it_cannot_give(train, rescore, capsys):
+    with ChatServer("openai") as server:
+        keys = ["M.path=null", "FN.path=own.py", "FN.name=asks", f"eval.endpoint.url={server.address}"]
+        evaluate = Evaluator(train, capsys, *keys)
+        assert "takes raw_solution_str, but an endpoint drops special tokens" in evaluate.refused()
+        keeping = "+eval.endpoint.extra_body.skip_special_tokens=false"
+        assert "takes response_ids, but an endpoint gives no token ids" in evaluate.refused(keeping)
+        assert not server.requests
+        line = evaluate(keeping, "+FN.reward_kwargs.response_ids=null").dump(0, "samples")[0]
+    assert line["seen"] == [line["output"], line["raw_prompt"], None, "stop"]

@@ -1,32 +1,43 @@
 """Rewards in whole runs: several sources, failures, penalties and servers. R4, R7, R8, R9 and D1."""
 
 import copy
+import hashlib
 import json
 import os
 import statistics
 import subprocess
 import sys
+from contextlib import ExitStack, closing
 
 import psutil
 import pytest
 import torch
+from omegaconf import OmegaConf
 from transformers import AutoModelForSequenceClassification
 
 from reward import client
+from reward.function import FunctionReward
 from reward.mix import Mix, Term
 from reward.rule_source import RuleSource
 from reward.rules import RuleReward
 from tests.cases import ROOT
+from tests.reward.examples import answers, values
 from tests.reward.rule_cases import row
 from tests.reward_server import RewardServer, disconnect, reply
 from tests.runs import chat_row, write_rows
 from tests.tiny import VOCABULARY, save_tiny_model, tiny_tokenizer
 from trainer import checkpoints, validation
+from trainer.changes import code_digests, find_changes, inputs_of
+from trainer.config.keys import defaults, nest
+from trainer.config.load import load
+from trainer.errors import UserError
 from trainer.prompts import Prompt
+from trainer.rewards import build_reward
 from trainer.scoring import Scorer
 from workers.records import Group, Response
 
 MORE = """
+import asyncio
 import time
 import zlib
 
@@ -41,6 +52,19 @@ def hangs(**_):
 
 def echoes(extra_info, **_):
     return {"score": 0.0, "seen": extra_info}
+
+def asks(solution_str, raw_solution_str, prompt, response_ids, finish_reason, **_):
+    return {"score": 0, "seen": [solution_str, raw_solution_str, prompt, response_ids, finish_reason]}
+
+running, three = set(), asyncio.Event()
+async def overlap(solution_str, **_):
+    running.add(solution_str)
+    if (most := len(running)) == 3:
+        three.set()
+    await three.wait()
+    await asyncio.sleep(0.01)
+    running.remove(solution_str)
+    return most
 
 def batched(solution_strs, **_):
     return [len(solution_strs)] * len(solution_strs)
@@ -276,7 +300,43 @@ def test_t4_rules_know_when_the_prompt_opened_the_thought(special):
         return [score.value for score in found]
 
     assert scores("json", "<think>\n") == scores("think_format", "<think>\n") == [0, 1]
-    assert scores("json", "<think></think>") == [1, 1] and scores("think_format", "") == [0, 0]
+    for closed in ("", "<think></think>", "<think>\n\n</think>\n\n"):
+        assert scores("json", closed) == [1, 1] and scores("think_format", closed) == [0, 0]
+
+
+def test_a_function_that_asks_sees_special_tokens_ids_and_why_a_response_ended(tmp_path):
+    tokenizer = copy.deepcopy(tiny_tokenizer())
+    tokenizer.add_tokens(["<answer>", "</answer>"], special_tokens=True)
+    ids, end = tokenizer.encode("<answer>7</answer>", add_special_tokens=False), tokenizer.eos_token_id
+    responses = [Response([*ids, end], [], [], True, 0), Response(ids[:2], [], [], False, 0)]
+    source = FunctionReward(str(tmp_path / "more.py"), "asks", {}, batched=False, num_workers=1, timeout=60)
+    mix = Mix([Term(source)], on_failure="stop", max_failure_ratio=0, overlong=None, missing_eos_penalty=0)
+    with closing(Scorer(mix, tokenizer, frozenset([end]))) as scorer:
+        (found,) = scorer.score([(Prompt(0, row(), [1]), (0,), Group([], responses))])
+    assert [score.parts["seen"] for score in found] == [
+        ["7", "<answer>7</answer>", "prompt", [*ids, end], "stop"],
+        ["7", "<answer>7", "prompt", ids[:2], "length"],
+    ]
+
+
+@pytest.mark.parametrize("path", ["pkg://more", "file://more.py"])
+def test_verls_spellings_of_a_path_are_taken_and_their_text_counts_for_a_resume(train, tmp_path, path):
+    def config(*overrides):
+        given = OmegaConf.from_dotlist(train.arguments(f"FN.path={path}", *overrides))
+        return load(OmegaConf.merge(nest(dict(defaults())), given)).config
+
+    digest = hashlib.sha256(MORE.encode()).hexdigest()
+    assert code_digests(config()) == {"reward.custom_reward_function.path": digest}
+    inputs, faster = inputs_of(config(), "", ""), config("reward.max_concurrency=512")
+    (change,) = find_changes(config().model_dump(), inputs, faster, inputs)
+    assert (change.key, change.changes_results) == ("reward.max_concurrency", False)
+    with pytest.raises(UserError, match=r"s3://\.\.\. is a URL"):
+        config("FN.path=s3://bucket/more.py")
+
+    with ExitStack() as stack:
+        one = config("FN.name=overlap", "reward.max_concurrency=3", "reward.num_workers=1")
+        scores, _ = build_reward(one, stack)[0].score(answers(*"abcdef"))
+    assert max(values(scores)) == 3
 
 
 def test_r9_a_constant_reward_is_reported_once(train):

@@ -4,12 +4,15 @@ import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from reward.polar_input import as_text
 from reward.records import Question
 from reward.truth_text import truth_text
 
+_OPEN = "<think>"
+_THOUGHT = f"{_OPEN}Let me see.</think>\n"
 # The first is the truth by itself.
 FORMS = (
     "{}",
@@ -18,8 +21,8 @@ FORMS = (
     "\\boxed{{{}}}",
     "<answer>{}</answer>",
     "```json\n{}\n```",
-    "<think>Let me see.</think>\n{}",
-    "<think>Let me see.</think>\n<answer>{}</answer>",
+    _THOUGHT + "{}",
+    _THOUGHT + "<answer>{}</answer>",
 )
 ANY_ANSWER = "I am glad to help. Here is what I think."
 _NONSENSE = "Purple elephants hum quietly."
@@ -30,6 +33,19 @@ def reference(question: Question) -> str:
     truth = _truth(question)
     # An object that is saved as text keeps its spelling, for a function that compares texts.
     return _text(question.ground_truth if isinstance(truth, dict) else truth).strip()
+
+
+def with_final_answer(question: Question) -> Question:
+    """As the maths rules read its truth."""
+    try:
+        return replace(question, ground_truth=truth_text(question.ground_truth))
+    except ValueError:
+        return question
+
+
+def after_opening(text: str) -> str:
+    """The same answer, to a prompt that has opened the thought."""
+    return text and (text if text.startswith(_OPEN) else _THOUGHT + text).removeprefix(_OPEN)
 
 
 def wrong(question: Question, others: Sequence[Question]) -> str:
@@ -56,9 +72,8 @@ def _truth(question: Question) -> Any:
 
 
 def _text(truth: Any) -> str:
-    for read in (as_text, truth_text):
-        with suppress(ValueError):
-            return read(truth)
+    with suppress(ValueError):
+        return truth_text(truth) if isinstance(truth, int | float) else as_text(truth)
     if isinstance(truth, list) and truth and all(isinstance(item, str) for item in truth):
         return truth[0]  # Any of them is right.
     return "" if truth is None else json.dumps(truth, default=str, ensure_ascii=False)

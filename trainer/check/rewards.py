@@ -4,17 +4,25 @@ import itertools
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
 
 from reward.errors import RewardError, quote
+from reward.function import FunctionReward
 from reward.mix import Term
 from reward.model import ModelReward
 from reward.polar import PolarReward
 from reward.records import Answer, Failure, Question, Score
+from reward.rule_source import RuleSource
 from trainer.check import answers
-from trainer.check.findings import Findings, kind_of
+from trainer.check.findings import MISTAKES, Findings, kind_of
 from trainer.check.planner import CheckPlanner
 from trainer.check.rows import is_dropped
+from trainer.errors import UserError
+from trainer.long_prompts import hard_limit
 from trainer.prompts import Prompt
+from trainer.scoring import TextReader
+from workers.records import Response
 
 _SECONDS_FOR_ROWS = 3
 _ROWS_AT_ONCE = 256
@@ -100,6 +108,9 @@ class RewardCheck:
         self._findings.add_for_rows(faults)
 
     def _probe(self, term: Term) -> list[str]:
+        if isinstance(term.source, FunctionReward) and not self._reader and term.source.takes("response_ids"):
+            self._findings.unchecked.append(f"What the {term.source.name} gives, as it takes token ids.")
+            return []
         usable = {
             name: [row for row in rows if row.where not in self._refused]
             for name, rows in self._examples.items()
@@ -117,15 +128,19 @@ class RewardCheck:
     def _probe_rows(self, term: Term, rows: list[Question]) -> str:
         name, with_truth = quote(rows[0].data_source), [row for row in rows if answers.reference(row)]
         probed = (with_truth or rows)[:_PROBED_ROWS]
-        right = [answers.reference(row) or answers.ANY_ANSWER for row in probed]
         # A model reads prose. A rule or a function may look for its answer in one place.
         forms = answers.FORMS[:1] if isinstance(term.source, ModelReward | PolarReward) else answers.FORMS
-        by_form = self._scores(term, [(probed[0], form.format(right[0])) for form in forms])
-        best = max(range(len(forms)), key=lambda index: _or_lowest(by_form[index]))
-        form = forms[best]
+        # A rule may read the final answer out of a list or a worked solution.
+        readings = [list(map(answers.with_final_answer, probed))] * isinstance(term.source, RuleSource) + [
+            probed
+        ]
+        tries = list(itertools.product(readings, forms))
+        by_try = self._scores(term, [(probed[0], form.format(_right(read[0]))) for read, form in tries])
+        read, form = tries[max(range(len(tries)), key=lambda index: _or_lowest(by_try[index]))]
+        right = list(map(_right, read))
         texts = {"reference" if with_truth else "some text": list(map(form.format, right))}
         if with_truth:
-            texts["wrong"] = [form.format(answers.wrong(row, rows)) for row in probed]
+            texts["wrong"] = [form.format(answers.wrong(row, rows)) for row in read]
         texts["empty"] = [""] * len(probed)
         means = {}
         for kind, own in texts.items():
@@ -143,9 +158,10 @@ class RewardCheck:
             for kind, mean in means.items()
             if mean is not None and reference is not None and mean >= reference
         ]
-        pays_for_form = best > 0 and unbeaten == ["wrong"] and means["wrong"] == reference
+        pays_for_form = form != forms[0] and unbeaten == ["wrong"] and means["wrong"] == reference
         beside_others = sum(other.covers(rows[0]) for other in self._terms.values()) > 1
-        line = f"{name}: {figures}; the reference is {quote(texts['reference'][0])}"
+        shown = self._answer(probed[0], texts["reference"][0]).raw_text
+        line = f"{name}: {figures}; the reference is {quote(shown)}"
         if pays_for_form and beside_others:
             return f"{line}, and only its form counts"
         if unbeaten:
@@ -157,11 +173,34 @@ class RewardCheck:
         return line
 
     def _scores(self, term: Term, pairs: Sequence[tuple[Question, str]]) -> list[float | None]:
-        results = term.source.score([Answer(question, text, text) for question, text in pairs])
-        for (question, text), result in zip(pairs, results, strict=True):
+        given = [self._answer(question, text) for question, text in pairs]
+        results = term.source.score(given)
+        for answer, result in zip(given, results, strict=True):
             if isinstance(result, Failure):
-                self._note_failure(question, text, result)
+                self._note_failure(answer.question, answer.raw_text, result)
         return [result.value if isinstance(result, Score) else None for result in results]
+
+    @cached_property
+    def _reader(self) -> TextReader | None:
+        """None if the model cannot be read, which is a problem of its own."""
+        if self._planner.has_taken("renderer"):
+            with suppress(*MISTAKES):
+                return TextReader(self._planner.tokenizer, self._planner.end_ids)
+        return None
+
+    def _answer(self, question: Question, text: str) -> Answer:
+        """What the reward would get in a run if the policy wrote this text, and ended."""
+        planner, prompt = self._planner, Prompt(0, question, [])
+        if not self._reader:
+            return Answer(question, text, text)
+        with suppress(UserError):  # The rows' own check reports that.
+            prompt = Prompt(
+                0, question, planner.renderer.encode([question], hard_limit(self._config.data))[0]
+            )
+        text = answers.after_opening(text) if self._reader.opens_thought(prompt) else text
+        ids = planner.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        ids += sorted(planner.end_ids)[:1]
+        return self._reader.answer(prompt, Response(ids, [], [True] * len(ids), True, 0))
 
     def _note_failure(self, question: Question, text: str, failure: Failure) -> None:
         """Once for each cause, whatever the row and the answer."""
@@ -172,6 +211,10 @@ class RewardCheck:
             self._causes.add(cause)
             effect = "In a run, that stops it." if stops else "A run leaves such responses out."
             found.append(f"{failure.message} The response was {quote(text)}. {effect}")
+
+
+def _right(row: Question) -> str:
+    return answers.reference(row) or answers.ANY_ANSWER
 
 
 def _or_lowest(score: float | None) -> float:

@@ -198,6 +198,8 @@ def _mark_rewards(config: Config, mark: Mark) -> None:
         for source in reward.by_section.values()
     )
     mark(not pooled, "only models give the reward", "reward", "num_workers timeout")
+    has_function = any(source.custom_reward_function.path for source in reward.by_section.values())
+    mark(not has_function, "no function gives the reward", "reward", "max_concurrency")
     mark(reward.on_failure == "stop", "a failure stops the run", "reward", "max_failure_ratio")
     off = not reward.reward_kwargs.overlong_buffer_cfg.enable
     mark(off, "there is no overlong penalty", "reward.reward_kwargs", "max_resp_len")

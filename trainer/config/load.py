@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from data_prep.errors import DataError
 from data_prep.paths import local_path
+from reward.function_path import without_scheme
 from trainer.config import checks, sources
 from trainer.config.fields import as_list
 from trainer.config.idle import idle_keys
@@ -189,7 +190,8 @@ def _unusable_paths(values: Flat) -> Iterator[tuple[str, str]]:
     for key, value in (values | flatten(named, f"{sources.KEY}.")).items():
         for path in as_list(value) if (kind := text_key(key)) and kind.is_path else ():
             try:
-                local_path(str(path))
+                is_function = key.endswith("custom_reward_function.path")
+                local_path(without_scheme(str(path)) if is_function else str(path))
             except DataError as error:
                 yield key, f"{key}: {error}"
 

@@ -96,6 +96,7 @@ class RewardKwargs(Section):
 class Reward(Source):
     sources: dict[str, WeightedSource]
     num_workers: PositiveInt
+    max_concurrency: PositiveInt
     timeout: PositiveFloat
     on_failure: Literal["stop", "skip"]
     max_failure_ratio: Share

@@ -63,6 +63,13 @@ def on_endpoint(config: Config, folder: Path, stack: ExitStack) -> Setup:
     if config.reward_models:
         notes.append("With an endpoint, local reward models run in this process, on the torch engine.")
     reward, models = build_reward(config, stack)
+    lacking = {"response_ids": "an endpoint gives no token ids"}
+    if config.eval.endpoint.extra_body.get("skip_special_tokens") is not False:
+        lacking["raw_solution_str"] = (
+            "an endpoint drops special tokens (vLLM keeps them with "
+            "+eval.endpoint.extra_body.skip_special_tokens=false)"
+        )
+    reward.require_keywords(lacking)
     rows = load_prompts(data.val_files, data.val_max_samples, data, config.data_seed, None)
     prompts = list(rows.prompts)
     sampler = EndpointSampler(config, prompts, folder.parent, stack)

@@ -31,6 +31,8 @@ class Rescorer:
         lines = [line for group in groups for line in group]
         if lacking := next((name for line in lines for name in saved.lacks(self._config, line)), None):
             raise UserError(f"{file} lacks {lacking}. Leave that out of the reward.")
+        fields = {keyword: name for line in lines for keyword, name in saved.lacking_keywords(line).items()}
+        self._reward.require_keywords({keyword: f"{file} lacks {name}" for keyword, name in fields.items()})
         if any(REDACTED in str(line.get(name)) for line in lines for name in _ROW_FIELDS):
             self._console.warn(
                 f"{file} has {REDACTED} where its rows had a secret, and the reward gets that.", once=REDACTED

@@ -20,6 +20,7 @@ _TYPES = {
     "extra_info": dict,
     "raw_prompt": list | str,
     "raw_output": str,
+    "response_ids": list,
     "response_ended": bool,
     "reward_seed": int,
 }
@@ -91,8 +92,23 @@ def answer_of(line: Line, question: Question, sample: int) -> Answer:
         tokens=dumps.length_of(line) or 0,
         ended=line.get("response_ended") is not False,
         seed=zlib.crc32(ascii((dumps.group_of(line), sample)).encode()) if seed is None else seed,
-        in_thought=bool(line.get(dumps.IN_THOUGHT)) or opens_thought(line["input"]),
+        in_thought=bool(line.get(dumps.IN_THOUGHT, opens_thought(line["input"]))),
+        token_ids=line.get("response_ids") or (),
     )
+
+
+def lacking_keywords(line: Line) -> dict[str, str]:
+    """The keywords of a reward function that the line has no value for, with the field that would hold it."""
+    # An endpoint gives neither ids nor special tokens.
+    has_ids = bool(line.get("response_ids"))
+    has_field = {
+        ("prompt", "raw_prompt"): bool(line.get("raw_prompt")),
+        ("finish_reason", "response_ended"): line.get("response_ended") is not None,
+        ("response_ids", "response_ids"): has_ids,
+        ("raw_solution_str", "raw_output"): bool(line.get("raw_output"))
+        or ("raw_output" in line and has_ids),
+    }
+    return {keyword: field for (keyword, field), is_there in has_field.items() if not is_there}
 
 
 def lacks(config: Config, line: Line) -> Iterator[str]:

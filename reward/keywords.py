@@ -1,0 +1,55 @@
+"""The keywords that a user's function is called with."""
+
+import inspect
+from collections.abc import Callable, Collection
+from typing import Any
+
+ROW_KEYWORDS = ("data_source", "solution_str", "ground_truth", "extra_info")
+BATCH_KEYWORDS = ("data_sources", "solution_strs", "ground_truths", "extra_infos")
+# Only a function that names one gets it. A batched function may use either name.
+_SINGULAR = {
+    "raw_solution_strs": "raw_solution_str",
+    "prompts": "prompt",
+    "response_ids": "response_ids",
+    "finish_reasons": "finish_reason",
+}
+# What verl adds to extra_info for a response of one turn.
+_ADDED_BY_VERL: dict[str, Callable[[], Any]] = {"num_turns": lambda: 2, "rollout_reward_scores": dict}
+
+
+def singular(keyword: str) -> str:
+    return _SINGULAR.get(keyword, keyword)
+
+
+def named_keywords(function: Callable[..., Any], batched: bool, given: Collection[str]) -> list[str]:
+    """The optional keywords that the function asks for, but for those `given` by the user."""
+    parameters = dict(inspect.signature(function, follow_wrapped=False).parameters)
+    if any(own.kind is own.VAR_KEYWORD for own in parameters.values()):
+        # A decorator, such as one that retries, passes on what it does not name.
+        parameters = {**inspect.signature(function).parameters, **parameters}
+    return [
+        name
+        for name, own in parameters.items()
+        if (singular(name) if batched else name) in _SINGULAR.values()
+        and name not in given
+        and own.kind in (own.POSITIONAL_OR_KEYWORD, own.KEYWORD_ONLY)
+        # Such a default is a judge's own prompt.
+        and not (singular(name) == "prompt" and own.default is not own.empty and own.default)
+    ]
+
+
+class ExtraInfo(dict[str, Any]):
+    """verl's keys can be looked up, and `**extra_info` or a loop over it still gives only the row's."""
+
+    def __missing__(self, key: str) -> Any:
+        return _ADDED_BY_VERL[key]()
+
+    def __contains__(self, key: object) -> bool:
+        return key in _ADDED_BY_VERL or super().__contains__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The processes that a function starts may not be able to import this class."""
+        return dict, (dict(self),)
