@@ -186,7 +186,10 @@ def test_it_says_what_becomes_of_a_checkpoint(check, train):
     assert "would resume after step 2" in resumed.out
     assert re.findall("Changed since.*: (\\S+):", resumed.err) == ["trainer.total_training_steps"]
     assert "other LoRA settings" in check(longer, "M.lora_rank=2").problems[0]
-    assert "past this run's last step" in check("trainer.total_training_steps=1").problems[0]
+    assert "has finished, with other settings" in check("trainer.total_training_steps=1").problems[0]
+    assert "other rows, reward or estimator" in check(longer, "algorithm.adv_estimator=rloo").problems[0]
+    on_purpose = ["trainer.resume_mode=resume_path", f"trainer.resume_from_path={folder}/global_step_2"]
+    assert "past this run's last step" in check(*on_purpose, "trainer.total_training_steps=1").problems[0]
     assert "set aside" in check("trainer.resume_mode=disable").out
     assert files_under(folder) == before
     next(folder.glob("global_step_2/actor/*.distcp")).write_bytes(b"cut")
