@@ -10,7 +10,6 @@ from collections.abc import Iterator, Mapping
 from types import MethodType
 from typing import Any
 
-from torch import nn
 from transformers import GenerationMixin, PretrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
@@ -32,7 +31,7 @@ def uses_longrope(config: PretrainedConfig) -> bool:
     return any(_is_longrope(own) for _, own in _scaled(config.get_text_config()))
 
 
-def scaled_embeddings(model: nn.Module) -> list[Any]:
+def scaled_embeddings(model: Any) -> list[Any]:
     """Those of transformers' own. A model that brings its code may compute positions in any way."""
     return [
         module

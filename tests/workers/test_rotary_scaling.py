@@ -7,7 +7,7 @@ import torch
 
 from tests.obvious import flat, plain_model, plain_scores, random_groups
 from tests.tiny import FAMILIES, save_tiny_model
-from tests.workers.test_model_folders import CLASSIFIER, check_reward_model
+from tests.workers.test_model_folders import CLASSIFIER, check_reward_model, configure
 from trainer.errors import UserError
 from trainer.model_checks import check_positions
 from workers.head import HeadSettings
@@ -102,3 +102,39 @@ def test_a_reward_model_on_vllm_must_keep_to_the_short_factors(tmp_path):
     assert check_reward_model(tmp_path) == check_reward_model(tmp_path, "vllm", max_model_len=SWITCH) == []
     with pytest.raises(UserError, match=f"max_length={SWITCH}"):
         check_reward_model(tmp_path, "vllm", max_model_len=SWITCH + 1)
+
+
+OWN_CODE = """
+from transformers import LlamaConfig, LlamaForCausalLM
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+
+
+class OwnConfig(LlamaConfig):
+    model_type = "own_positions"
+
+
+class OwnRotary(LlamaRotaryEmbedding):
+    pass
+
+
+class OwnForCausalLM(LlamaForCausalLM):
+    config_class = OwnConfig
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.model.rotary_emb = OwnRotary(config)
+"""
+
+
+def test_a_model_with_positions_of_its_own_must_keep_within_the_length(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    folder = save_tiny_model(tmp_path / "model", **longrope())
+    expected = flat(plain_model(folder).parameters())
+    (tmp_path / "model/own.py").write_text(OWN_CODE)
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnForCausalLM"}
+    configure(folder, model_type="own_positions", auto_map=classes, tie_word_embeddings=True)
+    model = Policy.load(folder, torch.float32, CPU, True).model
+    assert model._auto_class and torch.equal(flat(model.parameters()), expected)
+    assert check_positions(folder, True, SWITCH) == []
+    with pytest.raises(UserError, match=f"after {SWITCH} tokens"):
+        check_positions(folder, True, SWITCH + 1)
