@@ -118,6 +118,8 @@ def common_arguments(
         f"data.max_prompt_length={prompt_tokens}",
         f"data.max_response_length={response_tokens}",
         "data.truncation=left",
+        # Only the lengths matter, and a random model's tokenizer knows few words.
+        "data.skip_prompt_checks=[tokenizer]",
         f"actor_rollout_ref.model.path={model}",
         "actor_rollout_ref.model.enable_gradient_checkpointing=false",
         f"actor_rollout_ref.actor.ppo_mini_batch_size={prompts}",
