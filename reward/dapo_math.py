@@ -41,7 +41,7 @@ def read_truth(ground_truth: Any) -> set[str]:
     truth = one_line(truth_text(ground_truth))
     if not _normalise(truth):
         raise ValueError("nothing is left of it once units and formatting are removed")
-    return {truth, plain_number(truth.rpartition("=")[2]) or truth}
+    return {truth, plain_number(truth) or truth}
 
 
 def grade(response: str, *truths: str) -> Score:

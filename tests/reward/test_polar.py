@@ -110,7 +110,7 @@ def test_no_text_adds_a_marker(prompt, reference, response, wrapper):
 
 @pytest.mark.parametrize(
     ("response", "kept"),
-    [("<think>a</think>\n b </think> ", "b </think>"), ("a</think>b", "b"), (" <think>a", " <think>a")],
+    [("<think>a</think>\n b </think> ", "b </think>"), ("a</think>b", "b"), (" <think>a", ""), (" a", " a")],
 )
 def test_strip_think_keeps_what_follows_the_first_block(response, kept):
     for strip, expected in ((True, kept), (False, response)):

@@ -84,6 +84,7 @@ def test_a_truth_is_read_however_its_data_set_stored_it(rule, form, truth, writt
     [
         ("gsm8k", "047", "#### 047", "#### 0047"),
         ("dapo_math", "047", "Answer: 047", "Answer: 470"),
+        ("dapo_math", "x+y=1", r"\boxed{x+y=1}", r"\boxed{1}"),
         ("dapo_math", "0,1", "Answer: 0,1", "Answer: 1"),
         ("dapo_math", "[1, 2]", "Answer: [1,2]", "Answer: 1"),
         ("dapo_math", r"['$\frac{1}{7}$']", r"Answer: \frac17", "Answer: 7"),

@@ -253,7 +253,7 @@ def test_a_dump_remembers_whether_the_prompt_opened_the_thought(
     tokenizer = copy.deepcopy(tiny_tokenizer())
     tokenizer.add_tokens(special, special_tokens=True)
     given = OmegaConf.from_dotlist(
-        train.arguments("trainer.validation_data_dir=dumps", "trainer.test_freq=1")
+        train.arguments("trainer.validation_data_dir=dumps", f"data.val_files={train.val_file}")
     )
     config = load(OmegaConf.merge(nest(dict(defaults())), given)).config
     scorer = Scorer(mix_of(config, [Term(RuleReward("gsm8k"))]), tokenizer, frozenset())
@@ -274,8 +274,8 @@ def test_an_endpoint_refuses_a_function_that_takes_what_it_cannot_give(train, re
         keys = ["M.path=null", "FN.path=own.py", "FN.name=asks", f"eval.endpoint.url={server.address}"]
         evaluate = Evaluator(train, capsys, *keys)
         assert "takes raw_solution_str, but an endpoint drops special tokens" in evaluate.refused()
-        keeping = "+eval.endpoint.extra_body.skip_special_tokens=false"
+        keeping = "eval.endpoint.extra_body.skip_special_tokens=false"
         assert "takes response_ids, but an endpoint gives no token ids" in evaluate.refused(keeping)
         assert not server.requests
-        line = evaluate(keeping, "+FN.reward_kwargs.response_ids=null").dump(0, "samples")[0]
+        line = evaluate(keeping, "FN.reward_kwargs.response_ids=null").dump(0, "samples")[0]
     assert line["seen"] == [line["output"], line["raw_prompt"], None, "stop"]
