@@ -48,7 +48,7 @@ def grade(response: str, *truths: str) -> Score:
     given: str | None
     if (line := _answer_line(response)) is not None:
         given = _normalise(line) if len(line) <= LONGEST_TRUTH else None
-        right = given in map(_normalise, truths)
+        right = given in {_normalise(truth) for truth in truths}
     else:
         given = last_boxed(response)
         right = given in truths
