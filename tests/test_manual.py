@@ -221,12 +221,12 @@ def test_the_guides_check_sees_that_its_run_has_finished(desk, capsys):
     assert "Nothing to do" in capsys.readouterr().out
 
 
-def test_a_run_with_the_defaults_says_what_it_will_not_do(train, capsys):
+def test_a_run_says_what_it_will_not_do(train, capsys):
     run = train(f"data.val_files={train.val_file}", "trainer.save_final_model=false")
     assert "Warning: This run saves no weights" in run.err
     assert "only before training (trainer.test_freq)" in run.out
     assert cohort_cli.main(["export", str(run.folder), "out"]) == 1
-    assert "no checkpoint. A run saves them if trainer.save_freq" in capsys.readouterr().err
+    assert "no checkpoint, and no final model" in capsys.readouterr().err
 
     run = train(f"data.val_files={train.val_file}", "trainer.test_freq=2")
     assert (

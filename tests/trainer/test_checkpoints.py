@@ -324,12 +324,16 @@ def test_export_names_a_users_mistake(train, tmp_path, capsys):
     assert not (tmp_path / "out").exists()
 
 
-def test_export_runs_a_checkpoints_code_only_if_the_user_trusts_it(train, tmp_path, capsys):
+def test_export_runs_a_checkpoints_code_only_if_the_user_trusts_it(train, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
     model = shutil.copytree(train.model, tmp_path / "model")
     (model / "own.py").write_text(
-        "from transformers import LlamaConfig\n\n\nclass OwnConfig(LlamaConfig):\n    model_type = 'llama'\n"
+        "from transformers import LlamaForCausalLM\n\n\nclass Own(LlamaForCausalLM):\n    pass\n"
     )
-    config = json.loads((model / "config.json").read_text()) | {"auto_map": {"AutoConfig": "own.OwnConfig"}}
+    config = json.loads((model / "config.json").read_text()) | {
+        "auto_map": {"AutoModelForCausalLM": "own.Own"}
+    }
     (model / "config.json").write_text(json.dumps(config))
     run = train(f"M.path={model}", "M.trust_remote_code=true", "trainer.save_freq=2")
     command = [str(run.folder / "global_step_2"), str(tmp_path / "out")]

@@ -113,7 +113,9 @@ def test_c1_c5_a_resume_is_exact_and_refuses_another_adapter(train, tmp_path):
     options = [*LORA, "trainer.save_freq=1", "A.fsdp_config.dtype=bf16"]
     whole, half = train(*options, "trainer.total_training_steps=4"), train(*options)
     for change in ("M.lora_rank=2", "M.lora_alpha=4", "M.target_modules=[q_proj]", "M.lora_rank=0"):
-        assert "other LoRA settings" in train.refused(*options, change, folder=half.folder)
+        assert "other LoRA settings" in train.refused(
+            *options, change, "trainer.total_training_steps=4", folder=half.folder
+        )
     resumed = train(*options, "trainer.total_training_steps=4", folder=half.folder)
     assert resumed.results == whole.results and torch.equal(resumed.weights, whole.weights)
 

@@ -4,6 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache, partial
 
+import numpy as np
+from numpy.typing import NDArray
+
 from workers.loading import load_tokenizer
 
 # Before the stop string itself: a decoder may drop the first token's space, or lack part of its character.
@@ -17,7 +20,7 @@ class StopStrings:
     model_path: str
     trust_remote_code: bool = False
 
-    def find(self, token_ids: Sequence[int], start: int) -> int | None:
+    def find(self, token_ids: Sequence[int] | NDArray[np.int64], start: int) -> int | None:
         """The length at which a response stops, if it does so at index `start` or later."""
         decode, may_complete = _readers(self)
         # A token holds at least one byte.
