@@ -32,7 +32,7 @@ class _Size:
 
 
 # vLLM's CPU kernels take no head below 32.
-_FULL, _TINY = _Size(2048, 1024, 4, 128, 200, 128, 2e-4, 2e-3), _Size(256, 128, 2, 32, 12, 32, 3e-3, 1e-2)
+_FULL, _TINY = _Size(2048, 1024, 4, 128, 200, 128, 2e-4, 1e-2), _Size(256, 128, 2, 32, 12, 32, 3e-3, 1e-2)
 
 
 def _character_tokenizer(size: int) -> Any:
