@@ -99,7 +99,8 @@ class ChatTemplate:
     def _writes_arguments(self, call: dict[str, Any], tools: list[Tool] | None, as_text: bool) -> bool:
         """In the wrong form they fail, vanish, are quoted twice, or are printed as Python prints them."""
         calls = [with_function(call, arguments=json.dumps(_ARGUMENTS) if as_text else _ARGUMENTS)]
-        chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "", "tool_calls": calls}]
+        reply: Message = {"role": "assistant", "content": "", "tool_calls": calls}
+        chat = [{"role": "user", "content": "Hi"}, reply]
         try:
             text = self._apply(chat, tools, {"add_generation_prompt": False, "continue_final_message": False})
         except Exception:

@@ -23,6 +23,7 @@ _OTHER_TEMPLATE = f"set {MODEL}.custom_chat_template"
 # Such as </think>, [/THINK] and /no_think: what a template may look for in a message, and take out.
 _SWITCH = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{1,40}\]|/[a-z_]{1,40}")
 _THOUGHT_TAG = re.compile(r"[<\[][^<>\[\]\s]*(think|thought)[^<>\[\]\s]*[>\]]", re.IGNORECASE)
+_PART_OF_A_REPLY = re.compile("think|thought|answer", re.IGNORECASE)
 _MARK = re.compile(r"MarkOf(Text|Call)[\dx]+Z")
 _REPLY: Message = {"role": "assistant", "content": "MarkOfReply"}
 _WHOLE = {"add_generation_prompt": False, "continue_final_message": False}
@@ -91,8 +92,10 @@ class TemplateChecks:
     def _turn_tokens(self) -> re.Pattern[str]:
         """Other special tokens, such as <think> or <answer>, are what a prompt means when it names them."""
         tokenizer = self._tokenizer
-        special = [own.content for own in tokenizer.added_tokens_decoder.values() if own.special]
-        tokens = [token for token in special if token in self.frame and not _THOUGHT_TAG.fullmatch(token)]
+        # Not every model flags its marks of a turn as special.
+        added = tokenizer.added_tokens_decoder.values()
+        marks = [own.content for own in added if own.special or _SWITCH.fullmatch(own.content)]
+        tokens = [mark for mark in marks if mark in self.frame and not _PART_OF_A_REPLY.search(mark)]
         tokens += [str(token) for token in (tokenizer.bos_token, tokenizer.eos_token) if token]
         return re.compile("|".join(map(re.escape, filter(str.strip, tokens))) or "(?!)")
 

@@ -189,6 +189,15 @@ def test_what_a_template_does_on_purpose_is_taken(read, prompt, source, expected
     assert expected in read(prompt, source)
 
 
+def test_a_message_may_name_the_tags_of_a_reply_but_no_mark_of_a_turn(read):
+    tokenizer = tiny_tokenizer(template(end=OPENING + "<think><answer>").replace("<|turn|>", "<|role|>"))
+    tokenizer.add_tokens(["<think>", "<answer>"], special_tokens=True)
+    tokenizer.add_tokens(["<|role|>"])
+    assert "Use <think> and <answer>" in read([says("user", "Use <think> and <answer>")], tokenizer)
+    with refusal(re.escape("holds <|role|>")):
+        read([says("user", "a <|role|> b")], tokenizer)
+
+
 def test_each_check_can_be_left_out(read):
     source = template(where="m.role == 'user'")
     assert "brief" not in read([says("system", "Be brief"), ASK], source, skip_prompt_checks=["template"])
