@@ -165,6 +165,8 @@ class Vllm:
 
     def step(self) -> dict[str, tuple[list[int], Any]]:
         """One pass. Gives the prompt and a `CompletionOutput` of each request that has news."""
+        if not self._llm.llm_engine.has_unfinished_requests():
+            raise RuntimeError("vLLM has no request left, so waiting for one would never end")
         outputs = self._llm.llm_engine.step()
         return {output.request_id: (output.prompt_token_ids, output.outputs[0]) for output in outputs}
 
@@ -172,8 +174,10 @@ class Vllm:
         # Given several, vLLM frees them in an order that differs between the ranks of an engine.
         for name in names:
             self._llm.llm_engine.abort_request([name])
-        # A pass may be under way, which holds blocks of the cache until it is collected.
-        self.step()
+
+    def drain(self) -> None:
+        """After aborts, with no request left. A pass may be under way, which holds blocks of the cache."""
+        self._llm.llm_engine.step()
 
     @property
     def pools_last_token(self) -> bool:

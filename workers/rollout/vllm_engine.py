@@ -193,13 +193,13 @@ class _VllmDecoding:
                     aborted += [] if output.finish_reason else [name]
             if output.finish_reason or name in self._stopped:
                 finished.append(name)
-        if aborted:
-            self._vllm.abort(aborted)
+        self._vllm.abort(sorted(aborted))
         return self._take(finished)
 
     def close(self) -> dict[Place, Response]:
-        if self._running:
+        if self._running or self._stopped:
             self._vllm.abort(list(self._running))
+            self._vllm.drain()
         return self._take([name for name, (_, token_ids, _) in self._running.items() if token_ids])
 
     def _take(self, names: list[str]) -> dict[Place, Response]:
