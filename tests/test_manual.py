@@ -305,6 +305,7 @@ RESULTS = {
     "report": (["run/rollouts/1.jsonl"], ["Wrote report"]),
     "rescore": (["rescored/1/rollouts/10.jsonl", "rescored/2/validation/10.jsonl"], ["Wrote report"]),
     "rewards": (["run/earlier_runs/2"], ["compute_score of my_reward.py", "distilbert", "maths"]),
+    "sampling": (["run/earlier_runs/1"], []),
     "scaling": ([], []),
     "slurm": ([], ["16 workers on cuda", "Sweep job 2"]),
     "verl": (["run/final_model"], ["math_verify"]),

@@ -9,7 +9,8 @@ from tests.cases import ROOT
 from trainer.config.keys import defaults, is_under
 from trainer.config.verl_keys import NO_EFFECT, RENAMED, UNSUPPORTED
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+DOCS = sorted((ROOT / "docs").glob("*.md"))
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *DOCS]
 MODULES = {"trainer.algorithms", *(command.module for command in COMMANDS.values())}
 
 
@@ -42,4 +43,4 @@ def test_links_lead_to_headings(page):
 
 def test_the_readmes_table_has_every_page():
     table = PAGES[0].read_text().partition("## Docs")[2]
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in table] == []
+    assert [page.name for page in DOCS if f"(docs/{page.name})" not in table] == []
