@@ -5,6 +5,7 @@ import torch
 from peft import PeftModel
 from safetensors.torch import load_file
 
+from tests.evaluations import Evaluator
 from tests.obvious import flat, plain_model
 from tests.tiny import save_tiny_model
 from trainer import export
@@ -61,6 +62,14 @@ def test_one_step_moves_the_exported_weights_by_the_rate(train, model, tmp_path,
     for folder in (run.folder / "final_model", exported(checkpoint, tmp_path / "export")):
         moved = ((read(folder) - start) * update.sign())[has_gradient]
         assert moved.mean().item() == pytest.approx(1e-6, rel=0.05)
+
+
+def test_an_evaluation_in_bfloat16_keeps_a_float32_checkpoints_update(train, model, sampled_with, capsys):
+    run = train(f"M.path={model}", *ONE_STEP, "A.optim.lr=1e-6")
+    Evaluator(train, capsys)(f"M.path={run.folder}/global_step_1", BFLOAT16)
+    start = read(model)
+    update = read(run.folder / "final_model", torch.float32) - start
+    assert 0.85 < share_kept(flat(sampled_with.values()) - start, update) < 1.15
 
 
 @pytest.mark.parametrize("precision", [BFLOAT16, BFLOAT16_SAMPLER, "A.fsdp_config.dtype=float32"])

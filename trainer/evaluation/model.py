@@ -11,7 +11,7 @@ from trainer.config.keys import MODEL
 from trainer.config.schema import Config
 from trainer.errors import UserError
 from trainer.export import export
-from trainer.machine import from_anywhere
+from trainer.machine import decide_autos, from_anywhere
 from workers.errors import WorkerError
 from workers.loading import load_config, load_tokenizer, reading
 from workers.lora import read_config
@@ -34,11 +34,14 @@ def find_model(config: Config, scratch: Path) -> Loadable:
     model = config.actor_rollout_ref.model
     folder = Path(model.path).expanduser()
     if _is_written_by_a_run(folder):
+        # Loading float32 weights in bfloat16 would round small updates away.
+        is_rounded = decide_autos(config).actor_rollout_ref.rollout.dtype == "bfloat16"
         try:
             step = export(
                 folder,
                 scratch / "model",
                 base_model=config.eval.base_model,
+                dtype="bfloat16" if is_rounded else None,
                 trust_remote_code=model.trust_remote_code,
             )
         except UserError as error:
