@@ -51,9 +51,11 @@ class Parking:
 
     def fetch(self) -> None:
         while self._parked:
-            storage, copy = self._parked.pop()
+            storage, copy = self._parked[-1]
             storage.resize_(len(copy))
             _as_bytes(storage).copy_(copy, non_blocking=True)
+            # Only now, so that a fetch that ran out of memory can be repeated for the last save.
+            self._parked.pop()
 
     def mark_changed(self) -> None:
         """Call it after frozen tensors were written to all the same, as by loading a checkpoint."""

@@ -36,6 +36,17 @@ def test_parked_tensors_hold_no_memory_and_come_back_with_their_views(device):
     assert tensors[0].data_ptr() == whole[4:].data_ptr()
 
 
+def test_a_fetch_that_failed_can_be_repeated(monkeypatch):
+    tensors = [torch.full((4,), float(value)) for value in range(3)]
+    parking = Parking(lambda: tensors)
+    parking.park()
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(offloading, "_as_bytes", lambda _: 1 / 0)
+        parking.fetch()
+    parking.fetch()
+    assert [tensor.tolist() for tensor in tensors] == [[value] * 4 for value in range(3)]
+
+
 @pytest.fixture
 def cuda_runtime(monkeypatch):
     """CPU tensors count as a GPU's. `pinned` has the size of each registered buffer, by its address."""
