@@ -350,8 +350,8 @@ class _Requests:
             options = sampling_options(request, place[1], len(prefix), self._sampling, self._end_ids)
             options["max_tokens"] = min(options["max_tokens"], self.stride)
             if stop := self._sampling.stop:
-                # This only saves tokens. The server cannot see a string that began in the prefix.
-                options |= {"stop": list(stop.strings), "skip_special_tokens": False}
+                # This only saves tokens: the server takes four, and misses one that began in the prefix.
+                options |= {"stop": list(stop.strings[:4]), "skip_special_tokens": False}
             token_ids, logprobs = await self._server.complete(
                 request.prompt_ids + prefix, options, self._server.settings.response_timeout
             )
