@@ -5,7 +5,7 @@ import gzip
 import io
 import zlib
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +28,7 @@ class Record:
 
     where: str
     fields: dict[str, Any]
-    from_parquet: bool = False
+    from_parquet: bool = field(default=False, repr=False)
 
 
 def read_records(path: str | Path) -> Generator[Record, None, None]:

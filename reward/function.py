@@ -1,5 +1,6 @@
 """Score with a user's function that has one of verl's signatures."""
 
+import os
 import pickle
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
@@ -43,6 +44,15 @@ class FunctionReward:
             max_concurrency=max_concurrency,
         )
         self._pool.start()
+
+    def imported_texts(self) -> dict[str, bytes]:
+        """Of the user's modules that the file imported as it loaded, by their paths from its folder."""
+        file = self._job.file
+        return {
+            os.path.relpath(own, file.parent): text
+            for own, text in self._job.texts.items()
+            if own != str(file)
+        }
 
     def takes(self, keyword: str) -> bool:
         return keyword in map(singular, self._job.keywords)

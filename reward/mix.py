@@ -68,6 +68,11 @@ class Mix:
             term.source.check(filter(term.covers, questions))
         return self.coverage_notes(examples)
 
+    def imported_texts(self) -> dict[str, bytes]:
+        """Of the modules that users' functions brought with them."""
+        functions = (term.source for term in self._terms if isinstance(term.source, FunctionReward))
+        return {name: text for function in functions for name, text in function.imported_texts().items()}
+
     def coverage_notes(self, examples: Mapping[str, Question]) -> list[str]:
         """`examples` has a row of each data source."""
         notes = []

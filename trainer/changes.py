@@ -9,10 +9,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from reward.function_path import source_file
+from reward.mix import Mix
 from trainer.checkpoints import Inputs
-from trainer.config.keys import ACTOR, Flat, flatten, shown
+from trainer.config.keys import ACTOR, MODEL, Flat, flatten, shown
 from trainer.config.schema import Config
 from trainer.config.secrets import REDACTED, redact
+from trainer.file_samples import weights_digest
 
 # Stands for a key, when the training prompts are others.
 ROWS = "rows"
@@ -45,7 +47,11 @@ class Change:
 def by_key(tree: Mapping[str, Any]) -> Flat:
     """A config's values, with each key of a reward source by itself."""
     sources = tree["reward"].get("sources") or {}
-    return flatten(tree) | {"reward.sources": sorted(sources)} | flatten(sources, "reward.sources.")
+    flat = flatten(tree) | {"reward.sources": sorted(sources)}
+    for name, source in sources.items():
+        # By itself, so that its free-form sections stay whole and a keyword that comes or goes shows.
+        flat |= {f"reward.sources.{name}.{key}": value for key, value in flatten(source).items()}
+    return flat
 
 
 def code_digests(config: Config) -> dict[str, str]:
@@ -58,9 +64,16 @@ def code_digests(config: Config) -> dict[str, str]:
     }
 
 
-def inputs_of(config: Config, prompts: str, validation: str) -> Inputs:
+def inputs_of(config: Config, reward: Mix, prompts: str, validation: str) -> Inputs:
     secrets = {key: _salted(value, os.urandom(8).hex()) for key, value in _with_secrets(config).items()}
-    return Inputs(prompts=prompts, validation=validation, code=code_digests(config), secrets=secrets)
+    return Inputs(
+        prompts=prompts,
+        validation=validation,
+        code=code_digests(config),
+        secrets=secrets,
+        modules={name: hashlib.sha256(text).hexdigest() for name, text in reward.imported_texts().items()},
+        weight_files=weights_digest(config.actor_rollout_ref.model.path),
+    )
 
 
 def find_changes(
@@ -68,6 +81,12 @@ def find_changes(
 ) -> list[Change]:
     """What the saving version did not record cannot be compared, and counts as the same."""
     changes = list(_changed_settings(saved, saved_inputs, config, inputs))
+    for name, digest in inputs.modules.items():
+        if saved_inputs.modules.get(name, digest) != digest:
+            changes.append(Change("reward.custom_reward_function.path", f"its module {name} was edited"))
+    if saved_inputs.weight_files and inputs.weight_files not in ("", saved_inputs.weight_files):
+        # They may hold the same weights. A resume compares those.
+        changes.append(Change(f"{MODEL}.path", "its weight files are others", changes_results=False))
     if saved_inputs.prompts and inputs.prompts and saved_inputs.prompts != inputs.prompts:
         changes.append(Change(ROWS, "the training prompts are others"))
     if saved_inputs.validation and inputs.validation and saved_inputs.validation != inputs.validation:

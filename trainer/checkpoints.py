@@ -57,6 +57,10 @@ class Inputs(BaseModel):
     # By key: the SHA-256 of each Python file of the user's, and a salted digest of each value with a secret.
     code: dict[str, str] = {}
     secrets: dict[str, str] = {}
+    # The SHA-256 of each module of the user's that a reward imports, by its path from the reward's folder.
+    modules: dict[str, str] = {}
+    # Of samples of the policy's weight files.
+    weight_files: str = ""
 
 
 class Origin(Inputs):
@@ -98,6 +102,11 @@ def steps_in(run: Path) -> list[int]:
     """Oldest first. A folder gets its name only once it is whole."""
     names = (re.fullmatch(r"global_step_([1-9]\d*)", path.name) for path in run.glob("global_step_*"))
     return sorted(int(name[1]) for name in names if name)
+
+
+def is_automatic(folder: Path) -> bool:
+    manifest = _manifest_if_untouched(folder)
+    return manifest is not None and manifest.is_automatic
 
 
 def unfinished_in(run: Path) -> list[Path]:

@@ -23,11 +23,17 @@ def check_space(plan: Plan, folder: Path, first_step: int) -> list[str]:
     staged = final_model if plan.server else 0
     final_model *= trainer.save_final_model
     # A checkpoint goes only after its successor is whole.
-    at_once = min(steps, 1 if checkpoints.steps_in(folder) else 2) * trainer.saves_checkpoints
-    needed = staged + max(at_once * checkpoint, min(at_once, 1) * checkpoint + final_model)
+    earlier = [checkpoints.folder_of(folder, step) for step in checkpoints.steps_in(folder)]
+    at_once = min(steps, 1 if earlier else 2) * trainer.saves_checkpoints
+    replaces = bool(first_step and earlier and checkpoints.is_automatic(earlier[-1]))
+    needed = staged + max(at_once * checkpoint, (at_once > 0 and not replaces) * checkpoint + final_model)
     free = shutil.disk_usage(
         next(path for path in (folder, *folder.absolute().parents) if path.exists())
     ).free
+    # The run begins by removing what a kill left half written.
+    free += sum(
+        file.stat().st_size for draft in checkpoints.unfinished_in(folder) for file in draft.rglob("*")
+    )
     sizes = f"{folder} has {_gib(free)} free, and a checkpoint takes {_gib(checkpoint)}"
     if free < needed:
         raise UserError(

@@ -15,11 +15,12 @@ from trainer.changes import REWARD_PLACEMENT, ROWS, Change, by_key, code_digests
 from trainer.checkpoints import Checkpoint, Inputs
 from trainer.command import Job
 from trainer.config import sweeps
-from trainer.config.keys import ROLLOUT, Flat, defaults, is_under, nest
+from trainer.config.keys import MODEL, ROLLOUT, Flat, defaults, is_under, nest
 from trainer.config.load import Loaded, load
 from trainer.config.schema import Config
 from trainer.config.secrets import redact
 from trainer.errors import UserError
+from trainer.file_samples import sample_digest, weights_digest
 
 _LIMITS = ("trainer.total_training_steps", "trainer.total_epochs")
 # Where and how a job runs. The same job may differ in these, as after a lack of memory or on other nodes.
@@ -36,8 +37,7 @@ _OUTPUTS = re.compile(
     rf"data\.val_|{ROLLOUT}\.val_kwargs\.|.*\.save_contents"
     r"|trainer\.(val_|test_freq|log|save_freq|max_actor_ckpt_to_keep|rollout_data_dir|validation_data_dir)"
 )
-# Of a file of rows, so much is read at each end for the name.
-_SAMPLE_BYTES = 2**20
+_AUTOMATIC_NAME = re.compile(r"(run-[0-9a-f]{8})-[0-9a-f]{6}")
 
 
 def name_job(job: Job, loaded: Loaded) -> Config:
@@ -81,26 +81,67 @@ def _automatic_name(config: Config, swept_keys: set[str]) -> str:
         if decides(key) and value != usual.get(key)
     }
     files = {key: digest for key, digest in code_digests(config).items() if decides(key)}
-    rows = list(map(_sample_of, config.data.train_files)) if decides("data.train_files") else []
+    if decides("data.train_files"):
+        # An edit that this misses is refused in the folder, by its prompts.
+        files["rows"] = sample_digest(Path(name).expanduser() for name in config.data.train_files)
+    if decides(f"{MODEL}.path"):
+        files["model"] = weights_digest(config.actor_rollout_ref.model.path)
+    # A job's subfolder has only the last word of each swept key.
+    settings["swept"] = sorted(swept_keys)
+    parent, start = (
+        Path(config.trainer.default_local_dir).expanduser().parent,
+        config.trainer.resume_from_path,
+    )
     stem = f"run-{_digest(settings)[:8]}"
-    name = f"{stem}-{_digest([files, rows])[:6]}"
-    if preemption.is_requeued():
+    name = f"{stem}-{_digest(files)[:6]}"
+    if start and not (checkpoint := Path(start).expanduser().resolve()).is_relative_to(
+        (parent / name).resolve()
+    ):
+        return f"{stem}-{_digest([files, checkpoint])[:6]}"
+    if (
+        preemption.is_requeued()
+        and not (parent / name).exists()
+        and (earlier := _with_settings(parent, stem))
+    ):
         # An edit while it waited must not make a requeued job start again unnoticed.
-        parent = Path(config.trainer.default_local_dir).expanduser().parent
-        earlier = sorted(parent.glob(f"{stem}-*"), key=lambda folder: folder.stat().st_mtime)
-        if earlier and not (parent / name).exists():
-            return earlier[-1].name
+        return earlier[-1].name
     return name
 
 
-def _sample_of(name: str) -> str:
-    """Quick for a file of any size. An edit that this misses is refused in the folder, by its prompts."""
-    if not (path := Path(name).expanduser()).is_file():
-        return ""
-    with path.open("rb") as file:
-        start, size = file.read(_SAMPLE_BYTES), file.seek(0, os.SEEK_END)
-        file.seek(max(0, size - _SAMPLE_BYTES))
-        return f"{size}:{hashlib.sha256(start + file.read()).hexdigest()}"
+def _with_settings(parent: Path, stem: str) -> list[Path]:
+    """The folders of unnamed jobs that differ only in their files, oldest first."""
+    return sorted(parent.glob(f"{stem}-*"), key=lambda folder: folder.stat().st_mtime)
+
+
+def unused_results(config: Config) -> list[str]:
+    """Notes for a job without a checkpoint, whose user may take it to go on from earlier training."""
+    trainer, model = config.trainer, config.actor_rollout_ref.model.path
+    folder = Path(trainer.default_local_dir).expanduser()
+    if trainer.resume_mode != "auto":
+        return []
+    final_model, name = folder / run_folder.FINAL_MODEL, _AUTOMATIC_NAME.fullmatch(folder.name)
+    if (
+        trainer.val_only
+        and final_model.exists()
+        and final_model.resolve() != Path(model).expanduser().resolve()
+    ):
+        return [
+            f"This validates {model}, as {folder} has no checkpoint. For that run's result, set "
+            f"{MODEL}.path={final_model}."
+        ]
+    if trainer.val_only and name and any(map(checkpoints.steps_in, folder.parent.glob("run-*"))):
+        return [
+            f"This validates {model}, as no run with these settings has a checkpoint. For another run's, "
+            f"set trainer.experiment_name to the name of its folder in {folder.parent}."
+        ]
+    for other in reversed(_with_settings(folder.parent, name[1]) if name else []):
+        if (steps := checkpoints.steps_in(other)) and not (other / run_folder.FINISHED).exists():
+            return [
+                f"This job starts anew, as its rows, reward or model differ from those of the unfinished run "
+                f"in {other}. To continue that one's weights, set trainer.resume_mode=resume_path "
+                f"trainer.resume_from_path={checkpoints.folder_of(other, steps[-1])}"
+            ]
+    return []
 
 
 def _digest(value: object) -> str:

@@ -82,6 +82,8 @@ class StopRequest:
         if not self._has_started.is_set() and self.signal_name:
             self.has_stopped = True
             raise KeyboardInterrupt
+        if not self._has_started.is_set():
+            _tell_job_script("trained", "")
         self._has_started.set()
 
     def stop(self, done: str, how_to_continue: str) -> NoReturn:

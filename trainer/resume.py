@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from pathlib import Path
 
-from trainer import checkpoints
+from trainer import checkpoints, run_folder
 from trainer.buffer import Buffer
 from trainer.changes import ROWS, Change, find_changes
 from trainer.checkpoints import Checkpoint, Origin, Progress
@@ -89,6 +89,9 @@ def find_checkpoint(
 
     run = Path(trainer.default_local_dir).expanduser()
     steps, pointer = checkpoints.steps_in(run), run / checkpoints.LATEST
+    if not steps and (run / run_folder.FINISHED).exists():
+        # Its checkpoints may have been deleted since, to free the disk.
+        return None
     if pointer.exists():
         text = pointer.read_text(errors="replace").strip()
         if not text.isdecimal():

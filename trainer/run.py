@@ -46,14 +46,15 @@ def train(
         stack.enter_context(explaining_memory(plan))
         folder = stack.enter_context(run_folder.claim(plan.config, console.say))
         checkpoint = resume.find_checkpoint(plan.config)
-        inputs = inputs_of(plan.config, plan.training.fingerprint, plan.validation.fingerprint)
+        inputs = inputs_of(plan.config, plan.reward, plan.training.fingerprint, plan.validation.fingerprint)
         if edited := [key for key in code if code[key] != inputs.code.get(key)]:
             raise UserError(f"The file of {edited[0]} was edited while the run started. Run again.")
         if jobs.has_finished(plan.config, inputs, plan.schedule.total_steps, checkpoint, in_sweep=in_sweep):
             console.say(nothing_to_do(folder))
             return
         require_within_schedule(plan, checkpoint)
-        for note in disk.check_space(plan, folder, checkpoint.progress.step if checkpoint else 0):
+        unused = [] if checkpoint else jobs.unused_results(plan.config)
+        for note in unused + disk.check_space(plan, folder, checkpoint.progress.step if checkpoint else 0):
             console.warn(note)
             notes.append(note)
         _carry_out(plan, folder, inputs, checkpoint, notes, console, stop)

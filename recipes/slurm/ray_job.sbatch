@@ -230,7 +230,8 @@ say "Job $job, start $((${SLURM_RESTART_COUNT:-0} + 1)), on $SLURM_JOB_NODELIST"
 [[ ${CHECK:-0} == 0 ]] || say "CHECK=$CHECK is set, so a recipe of Cohort's only checks its run, and trains nothing."
 start_ray
 run_recipe "$@"
-if [[ -e $COHORT_JOB_DIR/untrained && -e $COHORT_JOB_DIR/SIGUSR1 ]]; then
+# An earlier job of a sweep may have trained.
+if [[ -e $COHORT_JOB_DIR/untrained && ! -e $COHORT_JOB_DIR/trained && -e $COHORT_JOB_DIR/SIGUSR1 ]]; then
     fail "The job was warned of its time limit before its first step, as it would be again if it were" \
         "requeued. Submit it with a longer --time."
 fi

@@ -281,11 +281,12 @@ def test_a_critic_must_read_the_policys_tokens_and_stay_the_same_model(train, tm
     assert "another vocabulary" in train.refused(*GAE, f"M.path={wider}", f"critic.model.path={train.model}")
     labels = save_tiny_model(tmp_path / "labels", auto_class=AutoModelForSequenceClassification, num_labels=3)
     assert "has 3 labels" in train.refused(*GAE, f"critic.model.path={labels}")
-    options, folder = (
+    options, first = (
         [*GAE, "trainer.save_freq=1", "trainer.total_training_steps=3"],
-        train("trainer.save_freq=1").folder,
+        train("trainer.save_freq=1"),
     )
-    assert "a new one begins" in train(*options, folder=folder).err
+    folder = first.folder
+    assert "a new one begins" in train(*options, *first.on_purpose, folder=folder).err
     assert "other weights" in train.refused(
         *options, f"critic.model.path={wider}", "trainer.total_training_steps=4", folder=folder
     )

@@ -298,6 +298,7 @@ def test_a_failure_in_the_next_batch_does_not_cost_the_trained_step(train, ahead
         "trainer.total_training_steps=3",
         "FN.path=rewards.py",
         "FN.name=noisy",
+        *stopped.on_purpose,
         folder=stopped.folder,
     )
     assert {line["extra_info"]["index"] for line in mended.dump(3)} == {6, 7, 8}

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.obvious import plain_model
 from tests.runs import assert_same_run, chat_row, write_rows
 from trainer import checkpoints, run, saving
 from trainer.checkpoints import Origin, Progress
@@ -172,3 +173,12 @@ def test_a_disk_without_room_is_refused_before_any_weights_load(train, monkeypat
     leave(checkpoint)
     request.getfixturevalue("no_weights")
     assert "trainer.default_local_dir to a larger disk" in train.refused()
+
+
+def test_a_disk_that_admitted_a_run_admits_its_resume_after_a_kill_in_a_save(train, monkeypatch):
+    folder = train().folder
+    weights = sum(weight.numel() for weight in plain_model(train.model).parameters())
+    (folder / ".global_step_3.partial").mkdir()
+    (folder / ".global_step_3.partial/shard").write_bytes(bytes(6 * weights))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=7 * weights))
+    assert train("trainer.total_training_steps=3", folder=folder).saved_steps == [3]

@@ -1,11 +1,13 @@
 """C5: no job continues or replaces another's run unless the user asks for that."""
 
 import fcntl
+import shutil
 from pathlib import Path
 
 import pytest
 
 from tests.runs import REWARDS, assert_same_run, chat_row, write_rows
+from tests.tiny import save_tiny_model
 from trainer import checkpoints, run
 from trainer.main_ppo import main
 
@@ -39,7 +41,12 @@ def test_different_unnamed_jobs_get_different_folders(train, folder_of):
     folders.append(folder_of())
     write_rows(train.train_file, map(chat_row, range(1, 11)))
     folders.append(folder_of())
-    assert len(set(folders)) == 7 and {folder.parent for folder in folders} == {
+    folders.append(
+        folder_of("trainer.resume_mode=resume_path", "trainer.resume_from_path=other/global_step_1")
+    )
+    for scale in (0.1, 0.2):
+        folders.append(folder_of(f"M.path={save_tiny_model(train.folder / 'sft', initializer_range=scale)}"))
+    assert len(set(folders)) == 10 and {folder.parent for folder in folders} == {
         Path("checkpoints/verl_examples")
     }
 
@@ -50,6 +57,22 @@ def test_the_same_unnamed_job_finds_its_folder_wherever_and_however_long_it_runs
     assert folder_of("+FN.reward_kwargs.api_key=sk-one-1234") == folder_of(
         "+FN.reward_kwargs.api_key=sk-two-5678"
     )
+
+
+def test_sweeps_over_keys_with_one_last_word_stay_apart(folder_of):
+    assert folder_of("-m", "trainer.seed=3,4") != folder_of("-m", "data.seed=3,4")
+
+
+def test_an_unnamed_job_says_which_training_it_does_not_continue(train, capsys):
+    (train.folder / "outage").write_text("5")
+    options = ["FN.name=outage", "data.shuffle=false", f"data.val_files={train.val_file}"]
+    assert main(train.arguments(*options)) == 1
+    (checkpoint,) = Path("checkpoints").rglob("global_step_1")
+    (train.folder / "rewards.py").write_text(REWARDS.replace('exists("outage")', 'exists("mended")'))
+    assert main(train.arguments(*options)) == 0
+    assert f"trainer.resume_from_path={checkpoint}" in capsys.readouterr().err
+    assert main(train.arguments(*options, "trainer.val_only=true", "data.max_response_length=9")) == 0
+    assert f"This validates {train.model}" in capsys.readouterr().err
 
 
 def test_a_name_is_used_as_given(folder_of, monkeypatch):
@@ -102,6 +125,29 @@ def test_a_reward_that_is_edited_during_start_up_is_not_recorded_as_the_runs(tra
 
     monkeypatch.setattr(run, "make_plan", planning)
     assert "was edited while the run started" in train.refused()
+
+
+def test_a_sources_new_keyword_and_an_edited_module_make_another_reward(train, tmp_path):
+    (tmp_path / "scale.py").write_text("SCALE = 1")
+    (tmp_path / "scaled.py").write_text("from scale import SCALE\ndef compute_score(**_): return SCALE")
+    function = "reward.sources.own.custom_reward_function"
+    options = ["FN.path=null", f"{function}.path=scaled.py", SAVING]
+    first = train(*options, "trainer.total_training_steps=1")
+    assert "reward_kwargs" in train.refused(*options, f"+{function}.reward_kwargs.k=5", folder=first.folder)
+    (tmp_path / "scale.py").write_text("SCALE = -1")
+    assert "its module scale.py was edited" in train.refused(*options, folder=first.folder)
+
+
+def test_a_finished_run_is_known_without_its_checkpoints_and_by_its_models_files(train):
+    options = [SAVING, "trainer.total_training_steps=1", f"M.path={save_tiny_model(train.folder / 'sft')}"]
+    first = train(*options)
+    shutil.rmtree(first.folder / "global_step_1")
+    assert "Nothing to do" in train(*options, folder=first.folder).out
+    assert (
+        "For that run's result" in train.validated(*options, "trainer.val_only=true", folder=first.folder).err
+    )
+    save_tiny_model(train.folder / "sft", initializer_range=0.1)
+    assert "its weight files are others" in train.refused(*options, folder=first.folder)
 
 
 def test_a_run_without_checkpoints_is_kept_from_another_job_too(train):

@@ -104,7 +104,7 @@ def test_a_second_run_sets_the_first_ones_files_aside(train, tmp_path):
     folder = tmp_path / "shared"
     first = train(folder=folder).metrics
     (folder / "notes.txt").write_text("mine")
-    second = train("trainer.total_training_steps=1", folder=folder)
+    second = train("trainer.total_training_steps=1", "trainer.resume_mode=disable", folder=folder)
     assert "earlier_runs" in second.out and second.series("step") == [1]
     assert read_lines(folder / "earlier_runs/1/metrics.jsonl") == first
     assert (folder / "earlier_runs/1/final_model/model.safetensors").exists() and (

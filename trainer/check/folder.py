@@ -74,7 +74,7 @@ def check_resuming(planner: CheckPlanner, findings: Findings, *, in_sweep: bool)
     if planner.has_taken("plan"):
         plan = planner.plan
         inputs, last_step = (
-            inputs_of(plan.config, prompts, _fingerprint(planner, "validation")),
+            inputs_of(plan.config, plan.reward, prompts, _fingerprint(planner, "validation")),
             plan.schedule.total_steps,
         )
         if jobs.has_finished(plan.config, inputs, last_step, checkpoint, in_sweep=in_sweep):
@@ -83,6 +83,8 @@ def check_resuming(planner: CheckPlanner, findings: Findings, *, in_sweep: bool)
         if knows_last_step:
             run.require_within_schedule(plan, checkpoint)
         findings.warnings += disk.check_space(plan, folder, checkpoint.progress.step if checkpoint else 0)
+    if not checkpoint:
+        findings.warnings += jobs.unused_results(config)
     if checkpoint:
         say(f"  The run would resume after step {progress.step}, from {checkpoint.folder}.")
     elif (folder / run_folder.METRICS).exists() or checkpoints.steps_in(folder):
