@@ -302,7 +302,7 @@ class Planner(Steps):
     def end_ids(self) -> frozenset[int]:
         # It leaves the run's chat template in the tokenizer.
         _ = self.renderer
-        return find_end_ids(self.config, self.model_config, self.tokenizer)
+        return find_end_ids(self.config, self.saved_model.config, self.tokenizer)
 
     @step
     def workers(self) -> WorkerSettings:

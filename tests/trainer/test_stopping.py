@@ -10,7 +10,7 @@ from tokenizers import AddedToken
 from tests.stops import assert_stops
 from tests.tiny import CHAT_TEMPLATE, END, EOS, TURN, save_tiny_model, tiny_tokenizer
 from tests.workers.test_rollout import make_engine, make_requests
-from trainer.end_tokens import turn_end
+from trainer.end_tokens import turn_ends
 from workers.records import Response
 from workers.rollout.decoder import Decoder
 from workers.rollout.engine import Sampling
@@ -38,6 +38,19 @@ def template(close, last=""):
         (template("\n"), {TURN}),
         (template("</answer></s>"), set()),
         (template("</answer><|end|>"), {END}),
+        (template("<|end|>").replace("m.content", "m.content[0].text"), {END}),
+        ("{{ raise_exception('') if messages[0].role != 'system' }}" + template("<|end|>"), {END}),
+        # As Llama 3.1, which closes a call with another token than an answer.
+        (
+            template(
+                "{{ m.tool_calls[0].function.arguments | tojson + '<|end|>' if m.tool_calls else '</s>' }}"
+            ),
+            {END},
+        ),
+        (
+            template("{{ m.tool_calls[0].function.arguments | tojson + '<|end|>' if m.tool_calls }}</s>"),
+            set(),
+        ),
         (template("<|unmarked|>"), {"<|unmarked|>"}),
         ("{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}", set()),
     ],
@@ -46,7 +59,7 @@ def test_the_templates_end_of_turn_is_found(text, expected):
     tokenizer = tiny_tokenizer(text)
     tokenizer.add_tokens([AddedToken("</answer>"), AddedToken("<|unmarked|>")])
     expected = {tokenizer.get_vocab().get(token, token) for token in expected}
-    assert turn_end(tokenizer, {}, frozenset([EOS])) == expected
+    assert turn_ends(tokenizer, {}, frozenset([EOS])) == expected
 
 
 def test_a_run_and_its_saved_model_end_at_the_templates_token(train):
