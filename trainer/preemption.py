@@ -2,10 +2,11 @@
 
 import os
 import signal
+import socket
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn
 
@@ -62,7 +63,13 @@ class StopRequest:
         earlier[_WAKE] = signal.signal(_WAKE, self._interrupt_start)
         # A scheduler may signal every process of the job. Ray's inherit this mask, and live on for the save.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._signals - {signal.SIGTERM, signal.SIGINT})
-        watcher = threading.Thread(target=self._watch_start, args=(threading.get_ident(),), daemon=True)
+        arrivals, notices = socket.socketpair()
+        notices.setblocking(False)
+        arrivals.settimeout(_POLL_SECONDS)
+        earlier_notices = signal.set_wakeup_fd(notices.fileno(), warn_on_full_buffer=False)
+        watcher = threading.Thread(
+            target=self._watch_start, args=(threading.get_ident(), arrivals), daemon=True
+        )
         try:
             watcher.start()
             yield
@@ -73,6 +80,10 @@ class StopRequest:
             self.stop("Trained nothing", "Run again to go on.")
         finally:
             self._has_started.set()
+            signal.set_wakeup_fd(earlier_notices)
+            notices.close()
+            watcher.join()
+            arrivals.close()
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             for number, handler in earlier.items():
                 signal.signal(number, handler or signal.SIG_DFL)
@@ -110,9 +121,12 @@ class StopRequest:
             os.write(2, b"\nSaving and stopping after this step. Press Ctrl-C again to stop now.\n")
         self._received.add(number)
 
-    def _watch_start(self, main_thread: int) -> None:
-        """A blocked signal, or a job script's file, interrupts nothing by itself."""
-        while not self._has_started.wait(_POLL_SECONDS):
+    def _watch_start(self, main_thread: int, arrivals: socket.socket) -> None:
+        """A signal that is blocked or that another thread took interrupts nothing, nor does a file."""
+        while not self._has_started.is_set():
+            with suppress(TimeoutError):
+                # Python writes the number of each signal there, whichever thread takes it.
+                self._received |= self._signals.intersection(arrivals.recv(64)) - {signal.SIGINT}
             if self.signal_name:
                 signal.pthread_kill(main_thread, _WAKE)
                 return

@@ -1,8 +1,8 @@
 """C6: by default every ending, normal or not, keeps the last trained step."""
 
-import os
 import shutil
 import signal
+import threading
 import time
 from types import SimpleNamespace
 
@@ -150,13 +150,26 @@ def test_a_signal_saves_the_step_by_default(train, tmp_path, name, status):
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1"])
 def test_d10_a_signal_during_start_up_exits_at_once(train, monkeypatch, name):
     def slow_start(*_):
-        os.kill(os.getpid(), signal.Signals[name])
-        time.sleep(60)
-        pytest.fail("the start went on")
+        go.set()
+        started = time.monotonic()
+        try:
+            time.sleep(60)
+        finally:
+            waits.append(time.monotonic() - started)
+
+    def take_the_signal():
+        """As a library's thread that is older than the run, and so does not block it."""
+        go.wait(60)
+        time.sleep(0.1)
+        signal.pthread_kill(threading.get_ident(), signal.Signals[name])
+
+    go, waits = threading.Event(), []
+    threading.Thread(target=take_the_signal, daemon=True).start()
 
     monkeypatch.setattr(run, "start", slow_start)
     stopped = train.attempt()
     assert stopped.status == 75 and f"Trained nothing and stopped, as {name} asked" in stopped.out
+    assert waits[0] < 60, "the signal waited for the start to end"
 
 
 def test_a_disk_without_room_is_refused_before_any_weights_load(train, monkeypatch, request):
