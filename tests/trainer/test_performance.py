@@ -98,10 +98,10 @@ def test_the_page_has_every_metric_and_no_other(train):
     assert undocumented(run) == []
     last = run.metrics[-1]
     never_logged = {name for name in names_on_the_page() if not re.search("[<@]", name)} - set(last)
-    # A GPU's, and those that the runs on experts and on images check.
+    # A GPU's, and those that the tests of experts, images and rules check.
     others = (
         "perf/max_memory_allocated_gb perf/max_memory_reserved_gb perf/experts_per_rank "
-        "timing_s/encode_images"
+        "timing_s/encode_images reward/rule_exhausted/mean"
     )
     assert never_logged == set(others.split())
     assert 0 < last["perf/mfu/actor"] < 1 and 0 < last["perf/mfu/critic"] < 1
@@ -122,6 +122,5 @@ def test_a_step_is_saved_before_its_failed_validation_stops_the_run(train, tmp_p
     assert checkpoints.steps_in(failed.folder) == [2] and failed.series("step") == [1, 2]
     (tmp_path / "mended").touch()
     resumed = train(*options, folder=failed.folder)
-    assert resumed.series("step") == [1, 2, 3] and "step:2" not in resumed.out
-    if save_freq == 2:
-        assert resumed.weights.equal(train(*options).weights)
+    assert resumed.series("step") == [1, 2, 3] and len(resumed.series("val-core/toy/acc/mean@1")) == 2
+    assert resumed.weights.equal(train(*options).weights)

@@ -4,6 +4,7 @@ import copy
 import hashlib
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -364,13 +365,18 @@ def test_c5_a_resume_names_a_sources_key_and_keeps_the_best_checkpoint(train, mo
         "trainer.test_freq=1",
         "trainer.max_actor_ckpt_to_keep=1",
     ]
-    folder = train.validated(*options).folder
+    folder = (first := train.validated(*options)).folder
     options += ["+reward.sources.json_keys.remote.timeout=9", "reward.num_workers=1"]
     train.validated(*options, "trainer.total_training_steps=3", folder=folder)
     assert checkpoints.steps_in(folder) == [1, 3]
     change = "+reward.sources.json_keys.custom_reward_function.reward_kwargs.cost_per_token=2"
-    run = train.validated(*options, change, "trainer.total_training_steps=4", folder=folder)
-    assert f"applied: {change[1:-2]}: 1 -> 2" in run.err and "no longer counts as the best" in run.err
+    run = train.validated(
+        *options, *first.on_purpose, change, "trainer.total_training_steps=4", folder=folder
+    )
+    applied = re.search(
+        r"applied: reward.sources.json_keys.custom_reward_function.reward_kwargs: .*1.* -> .*2", run.err
+    )
+    assert applied and "no longer counts as the best" in run.err
     assert checkpoints.steps_in(folder) == [4] and list(folder.glob("earlier_runs/*/global_step_1"))
 
 

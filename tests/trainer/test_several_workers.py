@@ -92,13 +92,15 @@ def test_a_reward_model_on_devices_of_its_own(train, cluster, model_folder, tmp_
     assert "needs devices" in train.refused(*options, pool[0])
 
 
-def test_mixed_precision_on_two_workers(train, cluster, model_folder):
-    options = ["A.fsdp_config.dtype=bf16", "A.use_kl_loss=true", "A.optim.lr=1e-5"]
+def test_mixed_precision_on_two_workers(train, cluster, model_folder, tmp_path):
+    options = ["A.fsdp_config.dtype=bf16", "A.use_kl_loss=true", "A.optim.lr=1e-5", "trainer.save_freq=2"]
     one, two = train(*options), train(*options, TWO)
     assert two.series("actor/kl_loss")[0] == 0
     assert two.series("actor/grad_norm")[0] == pytest.approx(one.series("actor/grad_norm")[0], rel=0.02)
     assert max(two.series("training/rollout_logprobs_diff_mean")) < 0.03
-    moved = (two.weights - flat(plain_model(model_folder()).parameters())).abs()
+    assert export.main([str(two.folder / "global_step_2"), str(tmp_path / "out"), "--dtype", "float32"]) == 0
+    start = flat(plain_model(model_folder(), dtype=torch.bfloat16).parameters())
+    moved = (flat(plain_model(tmp_path / "out").parameters()) - start).abs()
     assert 0.5e-5 < moved.median() < 2.1e-5
 
 

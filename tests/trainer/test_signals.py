@@ -259,9 +259,15 @@ def test_a_curve_is_not_compared_across_a_change_of_its_keys(change, curves, exp
 
 def test_a_new_reward_that_is_constant_is_warned_of_once_over_several_resumes(train):
     (train.folder / "new.py").write_text("def compute_score(**_):\n    return 0.5\n")
-    folder = train("trainer.save_freq=1", "trainer.total_training_steps=1").folder
-    for last in (2, 4, 5):
-        train("trainer.save_freq=1", "FN.path=new.py", f"trainer.total_training_steps={last}", folder=folder)
+    folder = (first := train("trainer.save_freq=1", "trainer.total_training_steps=1")).folder
+    for last, how in ((2, first.on_purpose), (4, []), (5, [])):
+        train(
+            "trainer.save_freq=1",
+            "FN.path=new.py",
+            f"trainer.total_training_steps={last}",
+            *how,
+            folder=folder,
+        )
     named = [(line["step"], line["name"]) for line in read_lines(folder / "warnings.jsonl") if line["name"]]
     assert named == [(4, "constant_reward")]
 

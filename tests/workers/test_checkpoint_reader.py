@@ -6,9 +6,10 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 
 from workers.errors import WorkerError
-from workers.state import read_tensors, write_tensors
+from workers.state import read_tensors, transfer, write_tensors
 
 
 class Touches:
@@ -35,7 +36,8 @@ def test_an_index_that_calls_a_function_is_refused(tmp_path):
 
 
 def test_an_object_in_place_of_a_tensor_is_refused(tmp_path):
-    write_tensors({"weight": Touches(tmp_path / "ran")}, tmp_path)
+    with transfer("write", tmp_path):
+        dcp.save({"weight": Touches(tmp_path / "ran")}, checkpoint_id=tmp_path)
     with pytest.raises(WorkerError, match="BytesStorageMetadata"):
         read_tensors({"weight": torch.zeros(1)}, tmp_path)
     assert not (tmp_path / "ran").exists()
