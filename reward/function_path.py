@@ -8,7 +8,7 @@ from pathlib import Path
 _PACKAGE, _FILE = "pkg://", "file://"
 # Under verl, these names are free for the user's own modules.
 OWN_PACKAGES = ("cohort_cli", "conf", "data_prep", "reward", "trainer", "workers")
-_OWN_ROOT = Path(__file__).resolve().parents[1]
+OWN_ROOT = Path(__file__).resolve().parents[1]
 
 
 def without_scheme(path: str) -> str:
@@ -37,10 +37,14 @@ def search_path() -> list[str]:
     return list(dict.fromkeys([*sys.path, f"{Path.cwd()}/"]))
 
 
+def users_entries(name: str, entries: list[str]) -> list[str]:
+    """Those that would not give a package of ours for this name."""
+    return [entry for entry in entries if name not in OWN_PACKAGES or Path(entry).resolve() != OWN_ROOT]
+
+
 def find_top_level(name: str) -> ModuleSpec | None:
-    entries = search_path()
+    entries = users_entries(name, search_path())
     if name in OWN_PACKAGES:
-        entries = [entry for entry in entries if Path(entry).resolve() != _OWN_ROOT]
         return PathFinder.find_spec(name, entries)
     # An editable install has a finder of its own.
     return PathFinder.find_spec(name, entries) or (importlib.util.find_spec(name) if name else None)

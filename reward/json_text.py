@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from data_prep.json_objects import measure, parse_object
-from reward.think_format import after_thinking
+from reward.think_format import after_first_thought, ends_in_thought, without_draft
 
 _FENCE = "```"
 # Braces in prose, as in "{name}", do not start an object.
@@ -13,13 +13,14 @@ _OBJECT_START = re.compile(r'\{\s*["}]')
 
 def find_object(response: str) -> dict[str, Any] | None:
     """The object that a response gives as its answer, or None if it has no single valid one."""
-    text = after_thinking(response)
+    text = after_first_thought(response)
     opening = _OBJECT_START.search(text)
     if opening is None:
         return None
     end, _ = measure(text, opening.start())
-    before, after = text[: opening.start()], text[end:]
-    if _OBJECT_START.search(after) or not _stands_as_answer(before, after):
+    # A tag inside the object is part of a string.
+    before, after = text[: opening.start()], without_draft(text[end:])
+    if ends_in_thought(before) or _OBJECT_START.search(after) or not _stands_as_answer(before, after):
         return None
     try:
         return parse_object(text[opening.start() : end])

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from reward.errors import RewardError, quote
 from reward.function import FunctionReward
+from reward.model import ModelReward
 from reward.penalties import Overlong, penalise
 from reward.records import Answer, Failure, Question, Score, Source
 
@@ -66,7 +67,8 @@ class Mix:
             self.require_covered(question)
         for term in self._terms:
             term.source.check(filter(term.covers, questions))
-        return self.coverage_notes(examples)
+        models = (term.source for term in self._terms if isinstance(term.source, ModelReward))
+        return self.coverage_notes(examples) + [note for model in models for note in model.notes()]
 
     def imported_texts(self) -> dict[str, bytes]:
         """Of the modules that users' functions brought with them."""

@@ -60,6 +60,14 @@ class ModelReward:
     def check_rows(self, questions: Iterable[Question]) -> None:
         self._encoder.check(questions)
 
+    def notes(self) -> list[str]:
+        """For the user, on the rows that have been checked."""
+        return [
+            f"The chat template of the {self._model} leaves out {part}, as in {where}. The model scores "
+            "responses without seeing that part of the prompt."
+            for part, where in self._encoder.left_out.items()
+        ]
+
     def check_loaded(self) -> None:
         """No pair of responses is ranked alike by every classifier, so there is nothing to try."""
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from reward.errors import RewardError, describe
+from reward.errors import RewardError, describe, quote
 from reward.records import Answer, Question
 
 if TYPE_CHECKING:
@@ -32,6 +33,8 @@ class InputEncoder:
         self._max_length = max_length
         self._added_start = _ids_added_before_text(tokenizer)
         self.reads_prompt = bool(tokenizer.chat_template)
+        # What `check` has found the template to leave out, with the first row that has it.
+        self.left_out: dict[str, str] = {}
 
     def check(self, questions: Iterable[Question]) -> None:
         if not self.reads_prompt:
@@ -39,7 +42,7 @@ class InputEncoder:
         # Templates refuse a chat for its roles and kinds of content, so one row of each shape is enough.
         shapes = set()
         for question in questions:
-            shape = tuple(map(_shape, _messages(question)))
+            shape = (bool(question.tools), *map(_shape, _messages(question)))
             if shape in shapes:
                 continue
             shapes.add(shape)
@@ -51,6 +54,8 @@ class InputEncoder:
                 )
             # Fails if the limit leaves no room for even a one-word response.
             self.encode(Answer(question, _PROBES[0], _PROBES[0]))
+            for part in self._lost_parts(question, first):
+                self.left_out.setdefault(part, question.where)
 
     def encode(self, answer: Answer) -> Encoded:
         question = answer.question
@@ -69,6 +74,23 @@ class InputEncoder:
             )
         return Encoded(ids[:start] + ids[start + excess :], truncated=True)
 
+    def _lost_parts(self, question: Question, ids: list[int]) -> Iterator[str]:
+        """Those that can change without changing `ids`, the chat's with the first probe."""
+        if question.tools and self._reads_alike(replace(question, tools=None), ids):
+            yield "the tools"
+        messages = _messages(question)
+        for index, message in enumerate(messages):
+            if isinstance(text := message.get("content"), str) and text.strip():
+                changed = [*messages[:index], message | {"content": f"A {text} z"}, *messages[index + 1 :]]
+                if self._reads_alike(replace(question, prompt=changed), ids):
+                    yield f"a message with the role {quote(message.get('role'))}"
+
+    def _reads_alike(self, question: Question, ids: list[int]) -> bool:
+        try:
+            return self._chat_ids(question, _PROBES[0]) == ids
+        except RewardError:  # What it objects to, it has read.
+            return False
+
     def _text_ids(self, answer: Answer) -> list[int]:
         if ids := self._tokenizer.encode(answer.text, verbose=False):
             return ids
@@ -84,11 +106,12 @@ class InputEncoder:
     def _chat_ids(self, question: Question, response: str) -> list[int]:
         chat = [*_messages(question), {"role": "assistant", "content": response}]
         try:
-            text = self._tokenizer.apply_chat_template(chat, tokenize=False)
+            tools: list[Any] | None = question.tools or None
+            text = self._tokenizer.apply_chat_template(chat, tools=tools, tokenize=False)
         except Exception as error:  # A template is a program, and can raise anything.
             raise RewardError(
                 f"{question.where}: the chat template of the {self._name} rejects this chat "
-                f"({describe(error)}). Change the row's messages, or use a model that accepts them."
+                f"({describe(error)}). Change the row's messages or tools, or use a model that accepts them."
             ) from error
         ids = self._tokenizer.encode(str(text), add_special_tokens=False, verbose=False)
         # The start token may come from the template, the tokenizer, both or neither.

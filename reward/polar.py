@@ -15,7 +15,7 @@ from reward.outcomes import collect
 from reward.polar_input import PolarEncoder, PolarSettings, as_text
 from reward.records import Answer, Failure, Question, Score
 from reward.remote import Remote
-from reward.think_format import whole_text
+from reward.think_format import whole_text, without_prefill
 from reward.wire import polar_wire
 
 if TYPE_CHECKING:
@@ -88,7 +88,7 @@ class PolarReward:
         self._backend.close()
 
     def _raw_scores(self, answers: Sequence[Answer], fail_fast: bool) -> list[Score | Failure]:
-        texts = [whole_text(item) if self._strips_think else item.text for item in answers]
+        texts = [whole_text(without_prefill(item)) if self._strips_think else item.text for item in answers]
         encoded = [
             self._encoder.encode(*_prompt_and_reference(item.question), text)
             for item, text in zip(answers, texts, strict=True)
@@ -122,10 +122,10 @@ def _prompt_and_reference(question: Question) -> tuple[str, str]:
                 "Correct or remove the row."
             ) from error
 
-    reference = read("reward_model.ground_truth", _messages_if_saved_as_text(question.ground_truth))
+    reference = read("the ground truth", _messages_if_saved_as_text(question.ground_truth))
     if not reference.strip():
         raise RewardError(
-            f"{question.where}: POLAR needs a reference, and reward_model.ground_truth is blank. Correct or "
+            f"{question.where}: POLAR needs a reference, and the ground truth is blank. Correct or "
             "remove the row."
         )
     return read("the prompt", question.prompt), reference

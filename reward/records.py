@@ -30,8 +30,9 @@ class Answer:
     tokens: int = 0  # how many the policy wrote, its end token included
     ended: bool = True  # False if the length limit cut it off
     seed: int = 0  # for a reward that draws random numbers
-    in_thought: bool = False  # whether the prompt ends by opening a think block
+    in_thought: bool = False  # whether the prompt has opened a think block, before any prefill
     token_ids: Sequence[int] = ()  # its end token included
+    prefill: str = ""  # the text of the assistant's message that it continues
 
 
 @dataclass(frozen=True)

@@ -115,7 +115,7 @@ class RuleSource:
         replies = self._grade_in_pool(limited)
         # An empty response shows that the row and the machine are not at fault, and what a wrong one scores.
         lost = [index for index, reply in replies.items() if isinstance(reply, Lost)]
-        empty = self._grade_in_pool({index: replace(answers[index], text="", raw_text="") for index in lost})
+        empty = self._grade_in_pool({i: replace(answers[i], text="", raw_text="", prefill="") for i in lost})
         for index, reply in (replies | empty).items():
             if isinstance(reply, Score):
                 exhausted = 1.0 if index in empty else reply.parts.get(EXHAUSTED, 0.0)

@@ -11,7 +11,7 @@ from reward.records import Answer, Question, Score
 _Value = TypeVar("_Value")
 _Grader = Callable[[Answer], Score]
 
-_TRUTH = "reward_model.ground_truth"
+_TRUTH = "the ground truth"
 _RULE_OF_SOURCE = {
     "openai/gsm8k": "gsm8k",
     "json_output": "json",
@@ -44,7 +44,15 @@ def _math_verify(question: Question) -> _Grader:
 
 def _exact_match(question: Question) -> _Grader:
     truth = _read(exact_match.read_truth, question.ground_truth, _TRUTH)
-    return lambda answer: exact_match.grade(think_format.final_text(answer), truth)
+
+    def grade(answer: Answer) -> Score:
+        # A prefill may be the answer's start, or words that lead up to it.
+        leads_up = answer.prefill[-1:].isspace() or answer.text[:1].isspace()
+        readings = [think_format.without_prefill(answer)] * leads_up + [answer]
+        scores = (exact_match.grade(think_format.final_text(own), truth) for own in readings)
+        return max(scores, key=lambda score: score.value)
+
+    return grade
 
 
 def _json(question: Question) -> _Grader:
@@ -139,7 +147,8 @@ def _json_target(question: Question) -> json_match.Target:
     if _is_absent(question.ground_truth) and _is_absent(other_answers):
         if schema is None:
             raise _UnusableRow(
-                f"needs {_TRUTH} or extra_info.schema, and this row has neither. Add one or remove the row."
+                "needs a ground truth or extra_info.schema, and this row has neither. Add one or remove "
+                "the row."
             )
         return json_match.Target([], schema)
     truths = [_read(json_match.read_truth, question.ground_truth, _TRUTH)]

@@ -2,42 +2,52 @@
 
 import re
 from collections import Counter
+from dataclasses import replace
 
 from reward.records import Answer, Score
 
-_OPEN, _CLOSE = "<think>", "</think>"
+# The second spelling is Mistral's.
+_OPENINGS, _CLOSINGS = ("<think>", "[THINK]"), ("</think>", "[/THINK]")
+_TAGS = (*_OPENINGS, *_CLOSINGS)
+OPEN, CLOSE, TAG = (re.compile("|".join(map(re.escape, own))) for own in (_OPENINGS, _CLOSINGS, _TAGS))
 # How tokenizers spell their special tokens.
 _TOKEN = re.compile(r"<[^<>\s]+>|\[[^\[\]<>\s]+\]")
 
 
 def grade(answer: Answer) -> Score:
     text = whole_text(answer).strip()
-    framed = text.startswith(_OPEN) and text.count(_OPEN) == text.count(_CLOSE) == 1
-    thought = text.removeprefix(_OPEN).partition(_CLOSE)[0]
+    framed = OPEN.match(text) is not None and len(OPEN.findall(text)) == len(CLOSE.findall(text)) == 1
+    thought = CLOSE.split(OPEN.sub("", text))[0]
     # Special tokens after the block are no answer: the ordinary text must go on beyond the thought.
-    ordinary = "".join(answer.text.replace(_OPEN, "").replace(_CLOSE, "").split())
+    ordinary = "".join(TAG.sub("", answer.prefill + answer.text).split())
     right = float(framed and not _is_subsequence(ordinary, thought))
     return Score(right, {"think_format": right})
 
 
 def tagged_text(answer: Answer) -> str:
     """The response with its think tags, which `text` lacks where the tokenizer marks them special."""
-    hidden = any(answer.raw_text.count(tag) > answer.text.count(tag) for tag in (_OPEN, _CLOSE))
+    hidden = any(answer.raw_text.count(tag) > answer.text.count(tag) for tag in _TAGS)
     if not hidden:
         return answer.text
     special = Counter(_TOKEN.findall(answer.raw_text)) - Counter(_TOKEN.findall(answer.text))
-    dropped = special.keys() - {_OPEN, _CLOSE}
+    dropped = special.keys() - set(_TAGS)
     return _TOKEN.sub(lambda token: "" if token[0] in dropped else token[0], answer.raw_text)
 
 
-def opens_thought(prompt_text: str) -> bool:
-    return prompt_text.rstrip().endswith(_OPEN)
+def ends_in_thought(text: str) -> bool:
+    return OPEN.search(CLOSE.split(text)[-1]) is not None
 
 
 def whole_text(answer: Answer) -> str:
-    """The tagged text, after the opening tag if the prompt wrote that."""
-    text = tagged_text(answer)
-    return _OPEN + text if answer.in_thought and not text.lstrip().startswith(_OPEN) else text
+    """The assistant's turn: the tagged text, after what the prompt wrote of it."""
+    text = answer.prefill + tagged_text(answer)
+    return _OPENINGS[0] + text if answer.in_thought and not OPEN.match(text.lstrip()) else text
+
+
+def without_prefill(answer: Answer) -> Answer:
+    """A thought that the prefill left open stays so."""
+    begun = whole_text(replace(answer, text="", raw_text=""))
+    return replace(answer, prefill="", in_thought=ends_in_thought(begun))
 
 
 def final_text(answer: Answer) -> str:
@@ -45,10 +55,17 @@ def final_text(answer: Answer) -> str:
 
 
 def after_thinking(response: str) -> str:
-    _, closed, rest = response.partition(_CLOSE)
-    rest = rest if closed else response
-    # An answer in thinking that never ends is a draft.
-    return "" if rest.lstrip().startswith(_OPEN) and _CLOSE not in rest else rest
+    return without_draft(after_first_thought(response))
+
+
+def after_first_thought(response: str) -> str:
+    return CLOSE.split(response, maxsplit=1)[-1]
+
+
+def without_draft(text: str) -> str:
+    """An answer in thinking that never ends is a draft."""
+    opening = OPEN.search(text, len(text) - len(CLOSE.split(text)[-1]))
+    return text[: opening.start()] if opening else text
 
 
 def _is_subsequence(short: str, long: str) -> bool:

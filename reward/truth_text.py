@@ -11,7 +11,12 @@ BOX = "\\boxed{"
 
 # Python's or JSON's spelling. `[1, 2]` is an interval.
 _LIST_AS_TEXT = re.compile(r"""\[\s*(['"].*['"]|-?[0-9.]+)\s*\]""", re.DOTALL)
-_MARK = re.compile(r"#### |^answer\s*:", re.IGNORECASE)
+_MARK = re.compile(r"#### |\banswer\s*:|\banswer is\b\s*:?", re.IGNORECASE)
+_BOX_WITHOUT_BRACES = re.compile(r"\\boxed +([^\s${][^$\n]*?)(?=\$|\.?$)", re.MULTILINE)
+_FULL_STOP = re.compile(r"(?<!\\right)(?<!\.)\.$")
+_LATEX = re.compile(r"\\(text[a-z]*|mbox|mathrm)\s*\{[^{}]*\}|\\[a-zA-Z]+")
+_WORD = re.compile(r"\b[a-zA-Z]{2,}\b")
+_REASONING = re.compile(r"\b(is|are|was|we|gets?|gives?|equals|so|thus|hence|therefore)\b", re.IGNORECASE)
 _NUMBER = re.compile(r"[-+]?([1-9][0-9]{0,2}(,[0-9]{3})+|[0-9]+|(?=\.[0-9]))(\.[0-9]*)?")
 
 
@@ -45,6 +50,8 @@ def one_line(text: str) -> str:
     """Raises ValueError for a worked solution. In a matrix, a line break means nothing."""
     if "\n" in text and not (text.count("\\begin{") == 1 and text.lstrip("$ ").startswith("\\begin{")):
         raise ValueError("it has several lines, and marks no final answer with #### or one \\boxed{}")
+    if _is_sentence(text):
+        raise ValueError("it is a sentence, and marks no final answer with #### or one \\boxed{}")
     return text.replace("\n", " ")
 
 
@@ -77,7 +84,25 @@ def _decoded(truth: Any) -> Any:
 
 def _final_answer(text: str) -> str:
     """A worked solution marks it."""
-    if text.count(BOX) == 1 and (boxed := last_boxed(text)) is not None:
+    text = _BOX_WITHOUT_BRACES.sub(r"\\boxed{\1}", text).replace("\\boxed {", BOX)
+    # Boxes that agree are one answer.
+    boxes = {last_boxed(BOX + rest) for rest in text.split(BOX)[1:]}
+    if len(boxes) == 1 and (boxed := boxes.pop()) is not None:
         return boxed
     *marked, rest = _MARK.split(text.rpartition("\n")[2])
-    return rest if marked else text
+    # A mark inside braces is part of a text.
+    return _FULL_STOP.sub("", rest) if marked and rest.count("}") <= rest.count("{") else text
+
+
+def _is_sentence(text: str) -> bool:
+    """Prose around a number. An answer may have words too, as `3 hours and 20 minutes` does."""
+    prose = _LATEX.sub(" ", text)
+    # The rules read a lone formula, and what follows a last equals sign.
+    if prose.count("$") == 2:
+        prose = re.sub(r"\$.*\$", " ", prose)
+    if not re.search(r"[0-9]", prose) or re.search(r"=[^=a-zA-Z]*(?<!\.)$", prose):
+        return False
+    has_capital, has_stop = bool(re.match(r"[A-Z][a-z]+ ", prose)), prose.endswith(".")
+    if _REASONING.search(prose):
+        return has_capital or has_stop
+    return has_capital and has_stop and len(_WORD.findall(prose)) >= 3

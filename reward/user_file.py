@@ -1,6 +1,7 @@
 """Load a user's Python file or module. This takes over the process, so only pool workers do it."""
 
 import importlib
+import multiprocessing.spawn
 import sys
 import traceback
 from collections.abc import Callable, Sequence
@@ -10,11 +11,18 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from reward.errors import RewardError, describe
-from reward.function_path import OWN_PACKAGES, find_top_level, search_path
+from reward.function_path import OWN_PACKAGES, OWN_ROOT, find_top_level, search_path, users_entries
 
 # What multiprocessing calls a script whose `__main__` block must not run. Under this name, the processes
 # that the user's code spawns find its functions.
 _MODULE_NAME = "__mp_main__"
+_START_OF_A_CHILD = """\
+import sys
+sys.path.insert(0, root)
+from reward.user_file import _install_finder
+del sys.path[0]
+_install_finder(folders)
+"""
 
 
 def load_function(
@@ -83,27 +91,53 @@ class _Finder:
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
         if path is not None:
             return None
+        sibling = PathFinder.find_spec(name, self._folders)
+        if sibling is None:
+            return find_top_level(name) if name in OWN_PACKAGES else None
+        # The file may have added to the search path, and an editable install's finder comes after all of it.
+        entries = [entry for entry in users_entries(name, sys.path) if entry not in self._folders]
+        usual = PathFinder.find_spec(name, entries)
+        # Two folders without an __init__.py are one package, which the usual search puts together.
+        if usual and (usual.origin or (sibling.origin and _holds_code(usual))):
+            return usual
         if name in OWN_PACKAGES:
             return find_top_level(name)
-        if PathFinder.find_spec(name, self._folders) is None:
-            return None
-        # The file may have added to the search path, and an editable install's finder comes after all of it.
-        usual = PathFinder.find_spec(name, [entry for entry in sys.path if entry not in self._folders])
-        if usual and usual.origin:
-            return usual
         later = sys.meta_path[sys.meta_path.index(PathFinder) + 1 :]
         return next(filter(None, (finder.find_spec(name, None) for finder in later)), None)
 
 
-def _arrange_imports(folders: Sequence[Path]) -> None:
-    """verl does not search `folders`, and an import that works there must give the same module here."""
-    # The worker has imported all that it needs of ours.
+def _holds_code(namespace: ModuleSpec) -> bool:
+    """Python takes any folder for a package. The search stays shallow, as one of data may be huge."""
+    folders = map(Path, namespace.submodule_search_locations or ())
+    return any(any(folder.glob("*/" * depth + "*.py")) for folder in folders for depth in range(3))
+
+
+class _FinderInChild:
+    """Installs the finder when it is unpickled."""
+
+    def __init__(self, folders: list[str]) -> None:
+        self._folders = folders
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return exec, (_START_OF_A_CHILD, {"root": str(OWN_ROOT), "folders": self._folders})
+
+
+def _install_finder(folders: list[str]) -> None:
+    # The process has imported all that it needs of ours.
     for name in [name for name in sys.modules if name.partition(".")[0] in OWN_PACKAGES]:
         del sys.modules[name]
+    sys.meta_path.insert(sys.meta_path.index(PathFinder), _Finder(folders))
+    # A spawned child inherits the search path but no finder, and reads this before it runs the user's file.
+    usual = multiprocessing.spawn.get_preparation_data
+    multiprocessing.spawn.get_preparation_data = lambda name: usual(name) | {"": _FinderInChild(folders)}
+
+
+def _arrange_imports(folders: Sequence[Path]) -> None:
+    """verl does not search `folders`, and an import that works there must give the same module here."""
     # With the slash, a file that puts its folder first "unless it is in sys.path" still does so.
     last = [f"{folder}/" for folder in folders]
     sys.path[:] = [*search_path(), *last]
-    sys.meta_path.insert(sys.meta_path.index(PathFinder), _Finder(last))
+    _install_finder(last)
 
 
 def _import(name: str, texts: dict[str, bytes]) -> ModuleType:

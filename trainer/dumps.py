@@ -17,6 +17,8 @@ SAMPLES, EVALUATION_MARK = "samples", ".evaluation"
 _OWN_PREFIX = "cohort/"
 IMAGES = f"{_OWN_PREFIX}image_checksums"
 IN_THOUGHT = f"{_OWN_PREFIX}in_thought"
+PREFILL = f"{_OWN_PREFIX}prefill"
+TOOLS = f"{_OWN_PREFIX}tools"
 _FIELDS = frozenset(
     {
         *("input", "output", "gts", "score", "step", "uid", "data_source", "extra_info"),

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from reward.begun_turn import ends_with_assistant, opens_thought
 from reward.records import Failure
-from reward.think_format import opens_thought
 from trainer.config.schema import Config
 from trainer.config.secrets import find_secrets, scrub, scrub_rows
 from trainer.console import Console
-from trainer.dumps import IN_THOUGHT, image_fields, part_fields
+from trainer.dumps import IN_THOUGHT, PREFILL, TOOLS, image_fields, part_fields
 from trainer.experience import Experience
 from trainer.prompts import Prompt
 from trainer.run_folder import (
@@ -134,6 +134,7 @@ class Reporter:
             data_source, raw_prompt, ground_truth, extra_info = scrub_rows(row, self._secrets)
             prompt_text = scrub_rows(self._scorer.prompt_text(item.prompt), self._secrets)
             images = image_fields(item.prompt.image_checksums)
+            in_thought = self._scorer.opens_thought(item.prompt)
             for response, score in zip(item.group.responses, item.scores, strict=True):
                 texts = self._scorer.text(response), self._scorer.text(response, keep_special=True)
                 text, raw_text = scrub_rows(texts, self._secrets)
@@ -156,8 +157,13 @@ class Reporter:
                     "reward_seed": score.seed,
                 }
                 # Without a special </think>, `input` may look as if it ended in an open thought.
-                if (in_thought := self._scorer.opens_thought(item.prompt)) or opens_thought(prompt_text):
+                if in_thought or opens_thought(prompt_text, raw_prompt):
                     fields[IN_THOUGHT] = in_thought
+                if ends_with_assistant(question.prompt):
+                    prefill = self._scorer.prefill(item.prompt, response.token_ids)
+                    fields[PREFILL] = scrub_rows(prefill, self._secrets)
+                if question.tools:
+                    fields[TOOLS] = scrub_rows(question.tools, self._secrets)
                 yield fields | images | part_fields(score.parts, self._secrets)
 
     def _show(self, kind: str, table: str, step: int, batch: Sequence[ScoredGroup], count: int) -> None:

@@ -6,16 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
+from reward.begun_turn import ends_with_assistant, opens_thought, prefill_of
 from reward.mix import Mix
 from reward.records import Answer, Failure, Score
-from reward.think_format import opens_thought
 from trainer.prompts import Prompt
 from trainer.seeds import Stream
 from workers.records import Group, Response
 
 Outcome = Score | Failure
-# Enough for a think tag and the white space after it, even at a token for each character.
-_TAIL_TOKENS = 32
 
 
 @dataclass(frozen=True)
@@ -57,6 +55,7 @@ class TextReader:
             seed=seed,
             in_thought=self.opens_thought(prompt),
             token_ids=response.token_ids,
+            prefill=self.prefill(prompt, response.token_ids),
         )
 
     def length(self, response: Response) -> int:
@@ -72,7 +71,16 @@ class TextReader:
         return self._decode(list(prompt.token_ids), keep_special=False)
 
     def opens_thought(self, prompt: Prompt) -> bool:
-        return opens_thought(self._decode(list(prompt.token_ids[-_TAIL_TOKENS:]), keep_special=True))
+        return opens_thought(self._decode(list(prompt.token_ids), keep_special=True), prompt.question.prompt)
+
+    def prefill(self, prompt: Prompt, response_ids: Sequence[int] = ()) -> str:
+        if not ends_with_assistant(prompt.question.prompt):
+            return ""
+        ids, first = list(prompt.token_ids), list(response_ids[:1])
+        before, after, joined = (self._decode(own, keep_special=True) for own in (ids, first, ids + first))
+        prefill = prefill_of(before, prompt.question.prompt)
+        # SentencePiece drops the space that a response starts with.
+        return f"{prefill} " if prefill and joined == f"{before} {after}" else prefill
 
     def _decode(self, ids: list[int], keep_special: bool) -> str:
         return str(

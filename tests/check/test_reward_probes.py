@@ -135,3 +135,16 @@ def test_a_local_model_is_loaded_only_for_the_self_test(probe, train):
     assert "which is not loaded" in checked.section("Not checked") and not checked.section("Rewards")
     assert "Reward model" in checked.section("Memory")
     assert "'toy': reference " in probe(*model, "--model").section("Rewards")
+
+
+def test_training_and_the_check_warn_of_a_message_that_a_reward_model_does_not_see(probe, train):
+    template = "{% for m in messages if m.role != 'system' %}{{ m.content }}{% endfor %}"
+    judge = save_tiny_model(
+        train.folder / "judge",
+        tokenizer=tiny_tokenizer(template),
+        auto_class=AutoModelForSequenceClassification,
+        num_labels=1,
+    )
+    keys = ("FN.path=null", "RM.enable=true", f"RM.model_path={judge}", "data.system_prompt=French")
+    for run in (probe(*keys), train.attempt(*keys, "trainer.total_training_steps=1")):
+        assert (run.status, run.err.count("leaves out a message with the role 'system'")) == (0, 1)

@@ -122,3 +122,26 @@ def test_a_linked_file_knows_where_the_link_is_and_imports_what_lies_beside_its_
     write({"store/blob": mine, "store/helper.py": "N = 1", "scorers/n": "10"})
     Path("scorers/mine.py").symlink_to(tmp_path / "store/blob")
     assert values(at("scorers/mine.py").score(answers("a"))) == [11]
+
+
+@pytest.mark.parametrize("name", ["utils", "reward"])
+def test_a_sibling_yields_to_a_folder_of_code_but_not_to_one_of_data(at, name):
+    write({f"{name}/grading.py": "N = 1", f"rw/{name}.py": SHADOW})
+    write({"tables/rows.csv": "", "rw/tables.py": "N = 10", "both/a.py": "", "rw/both/b.py": ""})
+    imports = f"from {name}.grading import N\nimport tables, both.a, both.b"
+    write({"rw/f.py": scoring(imports, "N + tables.N")})
+    assert values(at("rw/f.py").score(answers("a"))) == [11]
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_a_child_process_imports_what_its_parent_does(at, method):
+    imports = f"""
+import multiprocessing, reward, trainer
+from concurrent.futures import ProcessPoolExecutor
+def total(): return reward.N + trainer.N
+def in_child():
+    with ProcessPoolExecutor(1, multiprocessing.get_context({method!r})) as pool:
+        return pool.submit(total).result()
+"""
+    write({"rw/reward.py": "N = 1", "rw/trainer.py": "N = 10", "rw/f.py": scoring(imports, "in_child()")})
+    assert values(at("rw/f.py").score(answers("a"))) == [11]

@@ -62,7 +62,7 @@ def test_r4_a_tower_of_powers_is_a_wrong_answer(library):
 
 @pytest.mark.parametrize("truth", [None, "", ["1", "2"], "$", "We add.\nIt is 47."])
 def test_an_unusable_truth_is_refused(library, truth):
-    with pytest.raises(RewardError, match=r"row 7: the math_verify rule .*ground_truth"):
+    with pytest.raises(RewardError, match=r"row 7: the math_verify rule .*ground truth"):
         RuleReward("math_verify").check([row(truth)])
 
 

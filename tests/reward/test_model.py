@@ -141,3 +141,22 @@ def test_a_bad_result_is_never_a_score(values, message):
     reward = model_reward(tiny_tokenizer(), lambda ids: values)
     with pytest.raises(RewardError, match=message):
         reward.score([Answer(question("Hi", row), "a", "a") for row in (1, 2)], fail_fast=True)
+
+
+@pytest.mark.parametrize("shows_all", [True, False])
+def test_tools_reach_the_template_and_what_it_leaves_out_is_noted(shows_all):
+    start = "{% for m in messages if m.role != 'system' %}"
+    if shows_all:
+        start = "{% if tools %}{{ tools[0].name }}{% endif %}{% for m in messages %}"
+    tokenizer, seen = tiny_tokenizer(start + "{{ m.content }}{% endfor %}"), []
+    reward = model_reward(tokenizer, lambda ids: seen.extend(ids) or [0.0])
+    with_tools = Question("chat", chat("user"), None, {}, "row 5", [{"name": "look_up"}])
+    reward.check([question(chat("user")), question(chat("system", "user"), row=4), with_tools])
+    lost = (
+        []
+        if shows_all
+        else ["a message with the role 'system', as in train.jsonl row 4", "the tools, as in row 5"]
+    )
+    assert [note.partition("leaves out ")[2].partition(". ")[0] for note in reward.notes()] == lost
+    reward.score([Answer(with_tools, "Yes", "Yes")])
+    assert ("look_up" in tokenizer.decode(seen[0])) == shows_all

@@ -166,7 +166,7 @@ def test_the_ranking_check_reads_raw_scores_and_without_it_a_server_is_still_pro
     "truth", [None, 7, [], ["a"], [{"content": None}], [{"content": [{"type": "image"}]}]]
 )
 def test_a_row_without_a_readable_reference_is_refused_at_start(truth):
-    with pytest.raises(RewardError, match=r"row 4: POLAR cannot read reward_model\.ground_truth"):
+    with pytest.raises(RewardError, match=r"row 4: POLAR cannot read the ground truth"):
         polar(local(resemblance)).check([Question("chat", "Hi", truth, {}, "row 4")])
 
 

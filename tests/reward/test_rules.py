@@ -159,7 +159,7 @@ def test_an_unknown_source_names_the_row_and_the_ways_out():
     ],
 )
 def test_an_unusable_truth_is_refused_and_never_scored(rule, truth):
-    message = rf"train\.jsonl row 7: the {rule} rule .*ground_truth"
+    message = rf"train\.jsonl row 7: the {rule} rule .*ground truth"
     with pytest.raises(RewardError, match=message):
         RuleReward(rule).check([question("mine", truth)])
     with pytest.raises(RewardError, match=message):
@@ -204,3 +204,34 @@ def test_a_fault_inside_a_rule_is_an_error_and_not_a_score(monkeypatch):
     monkeypatch.setattr(gsm8k, "grade", lambda response, truth: 1 / 0)
     with pytest.raises(RewardError, match=r"row 7: the gsm8k rule failed on .*\\x1b.*ZeroDivisionError"):
         score("gsm8k", "\x1b[2J", "1")
+
+
+@pytest.mark.parametrize("rule", ["gsm8k", "dapo_math", "math_verify"])
+def test_a_solution_in_one_line_is_read_if_it_marks_its_answer_and_else_refused(rule):
+    if rule == "math_verify":
+        pytest.importorskip("math_verify")
+    for truth in (
+        *("3+4 is 7. The answer is: 7", "The answer is $\\boxed 7$.", "We add 3 and 4.\nThe answer is 7."),
+        *("So $\\boxed{7}$, that is $\\boxed{7}$.", "Add 3 and 4. Final answer: $7$.", "It is \\boxed {7}"),
+    ):
+        assert [score(rule, f"#### {n}\nAnswer: ${n}$", truth).parts["acc"] for n in (7, 4)] == [1, 0]
+    for truth in ("We add 3 and 4 to get 7.", "3+4 is 7.", "It is 7", "Tom has 7 apples left."):
+        with pytest.raises(RewardError, match="cannot use the ground truth"):
+            score(rule, "Answer: 7", truth)
+
+
+@pytest.mark.parametrize(
+    "truth",
+    [
+        *("\\text{no solution}", "x = 3 \\text{ or } x = 5", "5 square feet", "3 hours and 20 minutes"),
+        *(
+            "No real solutions.",
+            "All real numbers except 0",
+            "n is a multiple of 3",
+            "\\text{The answer is 7}",
+        ),
+        *("So x = 7", "We get $7$.", "\\left\\{ 1 \\right.", "June 20"),
+    ],
+)
+def test_a_final_answer_may_have_words(truth):
+    assert score("dapo_math", f"Answer: {truth}", truth).value == 1

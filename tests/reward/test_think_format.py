@@ -76,3 +76,42 @@ def test_every_rule_reads_what_follows_the_thought_and_no_draft(rule, truth, for
         assert accuracy(in_thought, *start, right, "</think>") == 0
         assert accuracy(in_thought, *start, "Hm.", "</think>", "<think>", right) == 0
     assert accuracy(False, right) == 1
+
+
+RULES = [
+    ("gsm8k", "7", "#### 7"),
+    ("dapo_math", "7", "\\boxed{7}"),
+    ("math_verify", "7", "\\boxed{7}"),
+    ("json", {"a": 7}, '{"a": 7}'),
+]
+
+
+@pytest.mark.parametrize("hidden", [False, True])
+@pytest.mark.parametrize("tags", [TAGS, ("[THINK]", "[/THINK]")])
+@pytest.mark.parametrize(("rule", "truth", "right"), RULES)
+def test_an_unclosed_thought_is_no_answer_wherever_it_opens(rule, truth, right, tags, hidden):
+    def accuracy(form):
+        raw_text = form.format(*tags, right=right)
+        text = form.format("", "", right=right) if hidden else raw_text
+        return score(rule, text, truth, raw_text=raw_text).parts["acc"]
+
+    if rule == "math_verify":
+        pytest.importorskip("math_verify")
+    for draft in (
+        "{0}so {right} hmm",
+        "Sure. {0}so {right} hmm",
+        "{0}a{1} Wait. {0}{right}",
+        "{0}{right}{1}",
+    ):
+        assert accuracy(draft) == 0
+    assert accuracy("Sure. {0}Hm.{1}{right}") == accuracy("{right} {0}or {{}}") == 1
+
+
+def test_a_tag_in_a_json_string_opens_no_thought():
+    truth = {"a": "use <think> or [THINK]"}
+    for start in ("", "<think>Hm.</think>"):
+        assert score("json", start + '{"a": "use <think> or [THINK]"}', truth).value == 1
+
+
+def test_mistrals_tags_are_a_think_block():
+    assert score("think_format", "Hm.Yes.", raw_text="[THINK]Hm.[/THINK]Yes.").value == 1

@@ -12,7 +12,7 @@ from omegaconf import OmegaConf
 from transformers import AutoModelForSequenceClassification
 
 from reward.mix import Term
-from reward.records import Score
+from reward.records import Question, Score
 from reward.rules import RuleReward
 from tests.evaluations import Evaluator
 from tests.reports import content_of, groups_in, make_report
@@ -29,6 +29,7 @@ from trainer.console import Console
 from trainer.prompts import Prompt
 from trainer.reporting import Reporter
 from trainer.rescore import main
+from trainer.rescoring.saved import answer_of, question_of, read_groups
 from trainer.rewards import mix_of
 from trainer.scoring import ScoredGroup, Scorer
 from workers.records import Group, Response
@@ -279,3 +280,24 @@ def test_an_endpoint_refuses_a_function_that_takes_what_it_cannot_give(train, re
         assert not server.requests
         line = evaluate(keeping, "FN.reward_kwargs.response_ids=null").dump(0, "samples")[0]
     assert line["seen"] == [line["output"], line["raw_prompt"], None, "stop"]
+
+
+def test_a_dump_gives_back_the_prefill_and_the_tools(train, tmp_path):
+    tokenizer = tiny_tokenizer()
+    given = OmegaConf.from_dotlist(
+        train.arguments("trainer.validation_data_dir=dumps", f"data.val_files={train.val_file}")
+    )
+    config = load(OmegaConf.merge(nest(dict(defaults())), given)).config
+    scorer = Scorer(mix_of(config, [Term(RuleReward("json"))]), tokenizer, frozenset())
+    tools = [{"name": "look_up", "description": "Finds it."}]
+    question = Question("mine", [{"role": "assistant", "content": "{"}], None, {}, "", tools)
+    group = Group([], [Response([9], [], [], False, 0)])
+    # Without their special tokens, both prompts look continued.
+    prompts = [Prompt(0, question, tokenizer.encode(text)) for text in ("{", "{</s>")]
+    (tmp_path / "dumps").mkdir()
+    reporter = Reporter(config, 1, tmp_path, [], Console(), scorer, 0)
+    reporter.validation_responses(1, [ScoredGroup(prompt, group, [Score(0.5, {})]) for prompt in prompts])
+    (lines,) = read_groups(tmp_path / "dumps/1.jsonl")
+    answers = [answer_of(line, question_of(line, tmp_path), 0) for line in lines]
+    assert [answer.prefill for answer in answers] == ["{", ""]
+    assert json.dumps(answers[0].question.tools) == json.dumps(tools)

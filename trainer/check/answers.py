@@ -8,7 +8,8 @@ from dataclasses import replace
 from typing import Any
 
 from reward.polar_input import as_text
-from reward.records import Question
+from reward.records import Answer, Question
+from reward.think_format import without_prefill
 from reward.truth_text import truth_text
 
 _OPEN = "<think>"
@@ -43,9 +44,11 @@ def with_final_answer(question: Question) -> Question:
         return question
 
 
-def after_opening(text: str) -> str:
-    """The same answer, to a prompt that has opened the thought."""
-    return text and (text if text.startswith(_OPEN) else _THOUGHT + text).removeprefix(_OPEN)
+def continuation(begun: Answer, text: str) -> str:
+    """The same answer, to a prompt that has begun it. `begun` is an empty response to that prompt."""
+    if without_prefill(begun).in_thought:
+        return text and (text if text.startswith(_OPEN) else _THOUGHT + text).removeprefix(_OPEN)
+    return text.removeprefix(begun.prefill)
 
 
 def wrong(question: Question, others: Sequence[Question]) -> str:

@@ -106,6 +106,8 @@ class RewardCheck:
                     faults.append((prompt.question.where, message))
             done, deadline = done + len(part), deadline or time.monotonic() + _SECONDS_FOR_ROWS
         self._findings.add_for_rows(faults)
+        if isinstance(source, ModelReward):
+            self._findings.warnings += source.notes()
 
     def _probe(self, term: Term) -> list[str]:
         if isinstance(term.source, FunctionReward) and not self._reader and term.source.takes("response_ids"):
@@ -197,7 +199,14 @@ class RewardCheck:
             prompt = Prompt(
                 0, question, planner.renderer.encode([question], hard_limit(self._config.data))[0]
             )
-        text = answers.after_opening(text) if self._reader.opens_thought(prompt) else text
+        begun = Answer(
+            question,
+            "",
+            "",
+            in_thought=self._reader.opens_thought(prompt),
+            prefill=self._reader.prefill(prompt),
+        )
+        text = answers.continuation(begun, text)
         ids = planner.tokenizer.encode(text, add_special_tokens=False, verbose=False)
         ids += sorted(planner.end_ids)[:1]
         return self._reader.answer(prompt, Response(ids, [], [True] * len(ids), True, 0))

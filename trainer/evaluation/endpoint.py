@@ -12,11 +12,11 @@ from urllib.parse import urlsplit
 import numpy as np
 
 from data_prep.tools import function_of
+from reward.begun_turn import ends_with_assistant, opens_thought
 from reward.client import Client, GaveUp
 from reward.mix import Mix
 from reward.records import Question
 from reward.remote import Remote, endpoint
-from reward.think_format import opens_thought
 from trainer.chat_template import generation_options, with_arguments
 from trainer.config.keys import ROLLOUT, defaults
 from trainer.config.schema import Config
@@ -53,7 +53,8 @@ class Reply(Response):
 
 
 class ReplyScorer(Scorer):
-    def __init__(self, reward: Mix) -> None:
+    def __init__(self, reward: Mix, template_variables: dict[str, Any]) -> None:
+        self._variables = template_variables
         self._reward, self.check_failures, self.close = reward, reward.check_failures, reward.close
 
     def length(self, response: Response) -> int:
@@ -67,6 +68,12 @@ class ReplyScorer(Scorer):
     def opens_thought(self, prompt: Prompt) -> bool:
         """A chat's template is the server's, and so is telling its reasoning from its answer."""
         return isinstance(given := prompt.question.prompt, str) and opens_thought(given)
+
+    def prefill(self, prompt: Prompt, response_ids: Sequence[int] = ()) -> str:
+        if isinstance(chat := prompt.question.prompt, str) or not ends_with_assistant(chat):
+            return ""
+        continues = generation_options(chat, self._variables)["continue_final_message"]
+        return chat[-1]["content"] if continues else ""
 
     def prompt_text(self, prompt: Prompt) -> str:
         given = prompt.question.prompt

@@ -15,6 +15,7 @@ from trainer.plan import make_plan
 from trainer.plan_text import describe
 from trainer.prompts import Prompt, describe_truths, load_prompts
 from trainer.rewards import build_reward
+from trainer.rows import truth_readers
 from trainer.run import explaining_memory, start
 from trainer.scoring import Scorer
 from workers.placement.interface import Samplers
@@ -70,7 +71,9 @@ def on_endpoint(config: Config, folder: Path, stack: ExitStack) -> Setup:
             "+eval.endpoint.extra_body.skip_special_tokens=false)"
         )
     reward.require_keywords(lacking)
-    rows = load_prompts(data.val_files, data.val_max_samples, data, config.data_seed, None)
+    rows = load_prompts(
+        data.val_files, data.val_max_samples, data, config.data_seed, None, truth_readers(config)
+    )
     prompts = list(rows.prompts)
     sampler = EndpointSampler(config, prompts, folder.parent, stack)
     notes += rows.notes
@@ -88,7 +91,8 @@ def on_endpoint(config: Config, folder: Path, stack: ExitStack) -> Setup:
         "Ground truth": describe_truths(rows),
         "Reward": reward.name,
     }
-    return Setup(config, prompts, ReplyScorer(reward), 0, plan, notes, load_reward_models)
+    scorer = ReplyScorer(reward, config.data.apply_chat_template_kwargs)
+    return Setup(config, prompts, scorer, 0, plan, notes, load_reward_models)
 
 
 def with_reward_models_in_this_process(config: Config) -> Config:

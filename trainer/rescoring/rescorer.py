@@ -16,7 +16,7 @@ from trainer.rescoring.advantages import Advantages
 from trainer.scoring import ScoredGroup
 from workers.records import Group, Response
 
-_ROW_FIELDS = ("gts", "extra_info", "raw_prompt")
+_ROW_FIELDS = ("gts", "extra_info", "raw_prompt", dumps.TOOLS)
 
 
 class Rescorer:
@@ -46,7 +46,7 @@ class Rescorer:
             own[0].question for own in answers if own[0].question.data_source not in self._checked
         ]:
             for note in self._reward.check(unchecked):
-                self._console.warn(note)
+                self._console.warn(note, once=note)
             self._reward.check_loaded()
             self._checked |= {question.data_source for question in unchecked}
         scored = self._reward.score([answer for own in answers for answer in own])

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from data_prep.paths import local_path
+from reward.begun_turn import opens_thought, prefill_of
 from reward.records import Answer, Question
-from reward.think_format import opens_thought
 from trainer import dumps
 from trainer.config.schema import Config
 from trainer.dump_scores import MeanScores, mismatch
@@ -23,6 +23,8 @@ _TYPES = {
     "response_ids": list,
     "response_ended": bool,
     "reward_seed": int,
+    dumps.PREFILL: str,
+    dumps.TOOLS: list,
 }
 
 
@@ -80,7 +82,8 @@ def _is_response(line: Line) -> bool:
 def question_of(line: Line, file: Path) -> Question:
     where = f"{file}, group {line['uid']}" if line.get("uid") else str(file)
     prompt, extra_info = line.get("raw_prompt") or line["input"], line.get("extra_info") or {}
-    return Question(line.get("data_source") or "unknown", prompt, line.get("gts"), extra_info, where)
+    data_source = line.get("data_source") or "unknown"
+    return Question(data_source, prompt, line.get("gts"), extra_info, where, line.get(dumps.TOOLS))
 
 
 def answer_of(line: Line, question: Question, sample: int) -> Answer:
@@ -92,8 +95,9 @@ def answer_of(line: Line, question: Question, sample: int) -> Answer:
         tokens=dumps.length_of(line) or 0,
         ended=line.get("response_ended") is not False,
         seed=zlib.crc32(ascii((dumps.group_of(line), sample)).encode()) if seed is None else seed,
-        in_thought=bool(line.get(dumps.IN_THOUGHT, opens_thought(line["input"]))),
+        in_thought=bool(line.get(dumps.IN_THOUGHT, opens_thought(line["input"], question.prompt))),
         token_ids=line.get("response_ids") or (),
+        prefill=line.get(dumps.PREFILL, prefill_of(line["input"], question.prompt)) or "",
     )
 
 
