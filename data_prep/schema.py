@@ -1,6 +1,6 @@
 """verl's row schema: what the trainer reads and the preprocessors write."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,9 @@ from data_prep.ground_truth import find_ground_truth
 from data_prep.messages import Message, content_text, decoded_message, decoded_messages, standard_role
 from data_prep.reader import Record
 from data_prep.tools import Tool, parse_calls, parse_tools
+
+# Whether anything reads the ground truth of a data source's rows. None stands for all.
+ReadsTruth = Callable[[str], bool] | None
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ def parse_row(
     extra_keys: Sequence[str] = (),
     ground_truth_key: str | None = None,
     tools_key: str | None = "tools",
+    reads_truth: ReadsTruth = None,
 ) -> Row:
     """Check a record against the schema. It needs a prompt, and the `extra_keys` to copy into extra_info."""
     if prompt_key not in record.fields:
@@ -44,12 +48,14 @@ def parse_row(
     if not isinstance(data_source, str | None):
         raise wrong_value(record.where, "data_source", data_source, "text")
     prompt = parse_prompt(record.fields[prompt_key], record.where, prompt_key, record.from_parquet)
-    truth_column, truth = find_ground_truth(record, ground_truth_key, prompt_key)
+    data_source = data_source or "unknown"
+    is_read = reads_truth is None or reads_truth(data_source)
+    truth_column, truth = find_ground_truth(record, ground_truth_key, prompt_key, extra_keys, is_read)
     tools = None
     if tools_key and (given := record.fields.get(tools_key)):
         tools = parse_tools(given, record.where, tools_key, record.from_parquet) or None
     return Row(
-        data_source=data_source or "unknown",
+        data_source=data_source,
         prompt=prompt,
         ground_truth=truth,
         extra_info=_extra_info(record, extra_keys),

@@ -22,6 +22,7 @@ from trainer.progress import warn_of_wait
 from trainer.prompts import PromptSet, Questions, load_prompts
 from trainer.rendering import Renderer, load_renderer
 from trainer.rewards import LocalModels, build_reward
+from trainer.rows import truth_readers
 from trainer.steps import Steps, step
 from trainer.worker_settings import critic_model, worker_settings
 from workers.families import plain_path_reason, reads_images
@@ -192,7 +193,8 @@ class Planner(Steps):
             )
 
     def load_rows(self, files: Sequence[str], max_samples: int) -> PromptSet:
-        rows = load_prompts(files, max_samples, self.config.data, self.config.data_seed, self.renderer)
+        config, readers = self.config, truth_readers(self.config)
+        rows = load_prompts(files, max_samples, config.data, config.data_seed, self.renderer, readers)
         self.notes += [note for note in rows.notes if note not in self.notes]
         return rows
 

@@ -9,6 +9,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
+from data_prep.schema import ReadsTruth
 from reward.records import Question
 from trainer.config.schema import Data
 from trainer.errors import UserError
@@ -133,10 +134,15 @@ def describe_truths(*sets: PromptSet) -> str:
 
 
 def load_prompts(
-    files: Sequence[str], max_samples: int, data: Data, seed: int, renderer: Renderer | None
+    files: Sequence[str],
+    max_samples: int,
+    data: Data,
+    seed: int,
+    renderer: Renderer | None,
+    reads_truth: ReadsTruth = None,
 ) -> PromptSet:
     """Without a renderer, the prompts have no tokens and so no length limit. Images are not decoded."""
-    rows = Rows(files, data)
+    rows = Rows(files, data, reads_truth)
     chosen = np.arange(len(rows))
     if 0 < max_samples < len(rows):
         order = generator(seed, Stream.ROW_CHOICE).permutation(chosen) if data.shuffle else chosen
@@ -153,11 +159,14 @@ def load_prompts(
 
     if rows.has_chats:
         notes += renderer.check_template()
-    found = tokenise(rows, chosen, renderer, data.cache_dir, hard_limit(data))
+    found = tokenise(rows, chosen, renderer, data.cache_dir, hard_limit(data), data.filter_overlong_prompts)
     lengths, ids, image_spans = place_images(rows, chosen, found.tokens, renderer.images)
     limit = data.max_prompt_length
     starts = np.cumsum(lengths, dtype=np.int64) - lengths
     kept = lengths <= limit if data.filter_overlong_prompts else np.ones(len(chosen), bool)
+    for place in found.tokens.faulty[kept[found.tokens.faulty]]:
+        # This raises the fault, under the name that the row has now.
+        renderer.encode([rows[chosen[place]]], hard_limit(data))
     overlong = np.flatnonzero(kept & (lengths > limit))
     for place in overlong:
         if data.truncation == "error":

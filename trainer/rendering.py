@@ -107,27 +107,42 @@ class Renderer:
             )
         return notes
 
-    def encode(self, rows: Sequence[Question], limit: int | None = None) -> list[list[int]]:
+    def encode(
+        self, rows: Sequence[Question], limit: int | None = None, faults: dict[int, UserError] | None = None
+    ) -> list[list[int]]:
         """A chat template places its own start token. Plain text gets one if the model expects it.
 
-        Of a huge prompt that is over `limit`, only enough is tokenised to show that.
+        Of a huge prompt that is over `limit`, only enough is tokenised to show that. With `faults`, what
+        the prompt checks find is put there by the row's place and not raised, as the row may yet be dropped.
         """
-        texts = [self._checked_text(row) for row in rows]
+
+        def refuse(place: int, error: UserError) -> None:
+            if faults is None:
+                raise error
+            faults.setdefault(place, error)
+
+        texts = []
         for place, row in enumerate(rows):
+            texts.append(self._text(row))
+            if error := self._text_fault(row, texts[place]):
+                refuse(place, error)
             if limit and is_huge(row):
                 texts[place] = self._overlong_start(texts[place], limit)
         encoded, start = self._ids(texts), self._start
         twice = [self._tokenizer.bos_token_id] * 2
-        for row, text, ids in zip(rows, texts, encoded, strict=True):
+        for place, (row, text, ids) in enumerate(zip(rows, texts, encoded, strict=True)):
             if "tokenizer" not in self._skipped and (fault := self._tokenizer_check.fault(text, ids)):
-                raise _refusal(row, fault, "tokenizer")
+                refuse(place, _refusal(row, fault, "tokenizer"))
             if not isinstance(row.prompt, str):
                 if ids[:2] == twice:
                     del ids[0]
             elif ids[: len(start)] != start:
                 ids[:0] = start
             if not ids:
-                raise UserError(f"{row.where}: the prompt has no tokens. Mend the row or the chat template.")
+                empty = UserError(
+                    f"{row.where}: the prompt has no tokens. Mend the row or the chat template."
+                )
+                raise (faults or {}).get(place, empty)
         return encoded
 
     def special_token_in(self, row: Question) -> str | None:
@@ -135,6 +150,10 @@ class Renderer:
         if isinstance(row.prompt, str) or "special_tokens" in self._skipped:
             return None
         return self._checks.special_token_in(row)
+
+    def kind_of(self, row: Question) -> Hashable:
+        """Rows of one kind take the same way through the template."""
+        return None if isinstance(row.prompt, str) else (shape_of(row), self._checks.cut_points_in(row))
 
     def truncate(
         self, ids: list[int], images: list[range], limit: int, side: str, row: Question
@@ -179,18 +198,17 @@ class Renderer:
             verbose=False,
         )["input_ids"]
 
-    def _checked_text(self, row: Question) -> str:
-        text = self._text(row)
+    def _text_fault(self, row: Question, text: str) -> UserError | None:
         if found := self.special_token_in(row):
             fault = (
                 f"{found}, which the model would read as that special token, not as text. Remove it, or "
                 "give a prompt that has its template already as plain text."
             )
-            raise _refusal(row, fault, "special_tokens")
+            return _refusal(row, fault, "special_tokens")
         is_checked = not isinstance(row.prompt, str) and "template" not in self._skipped
         if is_checked and (found := self._checks.fault(row, text)):
-            raise _refusal(row, found, "template")
-        return text
+            return _refusal(row, found, "template")
+        return None
 
     @cached_property
     def _reads_parts(self) -> bool:

@@ -10,9 +10,10 @@ from dataclasses import replace
 from data_prep.json_output import generate_records
 from data_prep.messages import Message
 from data_prep.reader import Record, read_records
-from data_prep.schema import Row, parse_row
+from data_prep.schema import ReadsTruth, Row, parse_row
 from reward.records import Question
-from trainer.config.schema import Data
+from trainer.config.reward_schema import Source, WeightedSource
+from trainer.config.schema import Config, Data
 from trainer.errors import UserError
 from trainer.image_column import ImageColumn, Stored, with_placeholders
 from trainer.long_prompts import HUGE_CHARACTERS
@@ -29,7 +30,7 @@ _BUILT_IN = {
 class Rows:
     """As objects, rows would take several times the memory, and slow down every garbage collection."""
 
-    def __init__(self, files: Sequence[str], data: Data) -> None:
+    def __init__(self, files: Sequence[str], data: Data, reads_truth: ReadsTruth = None) -> None:
         self._packed, self._bounds = bytearray(), array("q", [0])
         self.has_chats, self.has_huge_prompts, self.prompt_bytes = False, False, 0
         self.truth_columns, self.unread_columns = Counter[str | None](), set[str]()
@@ -41,7 +42,7 @@ class Rows:
         ):
             if images := self.image_column.add(record, file):
                 self.images[len(self)] = images
-            row = parse_prompt_row(record, data, bool(images))
+            row = parse_prompt_row(record, data, bool(images), reads_truth)
             fields = (row.data_source, row.prompt, row.ground_truth, row.extra_info, row.where, row.tools)
             self._packed += pickle.dumps(fields)
             self._bounds.append(len(self._packed))
@@ -62,6 +63,26 @@ class Rows:
         return Question(*pickle.loads(self._packed[self._bounds[index] : self._bounds[index + 1]]))
 
 
+def truth_readers(config: Config) -> ReadsTruth:
+    """A user's function, be it a reward or a filter, may read it."""
+    groups, covered = config.algorithm.filter_groups, set[str]()
+    if groups.enable and groups.path:
+        return None
+    for source in filter(_reads_truth, config.reward.by_section.values()):
+        if not isinstance(source, WeightedSource) or source.data_sources is None:
+            return None
+        covered.update(source.data_sources)
+    return covered.__contains__
+
+
+def _reads_truth(source: Source) -> bool:
+    if source.custom_reward_function.path:
+        return True
+    return (
+        source.reward_model.type == "polar" if source.reward_model.enable else source.rule != "think_format"
+    )
+
+
 def _records(file: str) -> Iterator[Record]:
     if not file.startswith("builtin:"):
         return read_records(file)
@@ -70,14 +91,16 @@ def _records(file: str) -> Iterator[Record]:
     return _BUILT_IN[file]()
 
 
-def parse_prompt_row(record: Record, data: Data, has_images: bool) -> Row:
+def parse_prompt_row(record: Record, data: Data, has_images: bool, reads_truth: ReadsTruth = None) -> Row:
     if record.fields.get("videos"):
         raise UserError(
             f"{record.where}: the column videos is not empty, but videos are not supported. Remove such "
             "rows, or the column if the text stands alone."
         )
     record = with_placeholders(record, data.prompt_key) if has_images else record
-    row = parse_row(record, data.prompt_key, data.extra_keys, data.ground_truth_key, data.tools_key)
+    row = parse_row(
+        record, data.prompt_key, data.extra_keys, data.ground_truth_key, data.tools_key, reads_truth
+    )
     if isinstance(row.prompt, str):
         if row.tools or data.system_prompt:
             unplaced = f"the column {data.tools_key}" if row.tools else "data.system_prompt"

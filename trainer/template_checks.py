@@ -4,7 +4,9 @@ A search for each message's text in the prompt is all that most rows cost. That 
 also stands elsewhere, so the first row of each shape is rendered again, with a marker for each of its parts.
 """
 
+import json
 import re
+from bisect import bisect_left
 from collections.abc import Callable, Hashable, Iterator
 from functools import cached_property
 from typing import Any
@@ -25,6 +27,7 @@ _SWITCH = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{1,40}\]|/[a-z_]{1,40}")
 _THOUGHT_TAG = re.compile(r"[<\[][^<>\[\]\s]*(think|thought)[^<>\[\]\s]*[>\]]", re.IGNORECASE)
 _PART_OF_A_REPLY = re.compile("think|thought|answer", re.IGNORECASE)
 _MARK = re.compile(r"MarkOf(Text|Call)[\dx]+Z")
+_CUT_AT = re.compile(r"""(?:split|partition|replace)\(\s*(["'])(.+?)\1""")
 _REPLY: Message = {"role": "assistant", "content": "MarkOfReply"}
 _WHOLE = {"add_generation_prompt": False, "continue_final_message": False}
 
@@ -77,6 +80,14 @@ class TemplateChecks:
         found = self._turn_tokens.search(str(row.tools)) if row.tools else None
         return f"a tool holds {found[0]}" if found else None
 
+    def cut_points_in(self, row: Question) -> frozenset[tuple[str, str]]:
+        """The texts at which the template splits or replaces, each with the role of a message that has it."""
+        assert not isinstance(row.prompt, str)
+        points = self._cut_points
+        return frozenset(
+            (own["role"], text) for text in points for own in row.prompt if text in own["content"]
+        )
+
     def marked_ending(self, row: Question) -> str:
         """What follows the last message's text, after a letter that stands for it."""
         marks = list(_MARK.finditer(text := self._attempt(*self._marked(row)) or ""))
@@ -87,6 +98,12 @@ class TemplateChecks:
         """What the template writes round the messages of a dialogue, after any system message of its own."""
         chat = [{"role": "user", "content": _mark("First")}, _REPLY, {"role": "user", "content": "Hi"}]
         return (self._attempt(chat, None) or self._attempt(chat[:1], None) or "").partition(_mark("First"))[2]
+
+    @cached_property
+    def _cut_points(self) -> set[str]:
+        given = self._template.variables.get("chat_template") or self._tokenizer.chat_template or ""
+        source = " ".join(given.values()) if isinstance(given, dict) else given
+        return set(filter(str.strip, (found[2].replace("\\n", "\n") for found in _CUT_AT.finditer(source))))
 
     @cached_property
     def _turn_tokens(self) -> re.Pattern[str]:
@@ -134,10 +151,12 @@ class TemplateChecks:
             for part in self._lost_parts(messages, tools, index, text):
                 yield f"the chat template leaves out {part}{name}. Mend the row, or {_OTHER_TEMPLATE}."
             if message["role"] not in roles and message["content"].strip():
-                roles.add(message["role"])
                 as_reply = [*messages[:index], message | {"role": "assistant"}, *messages[index + 1 :]]
                 as_request = [*messages[:index], message | {"role": "user"}, *messages[index + 1 :]]
-                if self._attempt(as_reply, tools) == text != self._attempt(as_request, tools):
+                requested = self._attempt(as_request, tools)
+                if self._attempt(as_reply, tools) != text or requested == text:
+                    roles.add(message["role"])
+                elif not self._is_preamble(messages, index, text, requested or ""):
                     yield (
                         f"the chat template writes {name} as if the assistant had said it. Give it another "
                         f"role, or {_OTHER_TEMPLATE}."
@@ -148,6 +167,16 @@ class TemplateChecks:
                 f"does not end the prompt so. The model would not know that it is to answer. To add that "
                 f"under add_generation_prompt, {_OTHER_TEMPLATE}."
             )
+
+    def _is_preamble(self, messages: list[Message], index: int, text: str, requested: str) -> bool:
+        """Bare text before the first turn is nobody's. `requested` is the prompt if a user had said it."""
+        before, _, after = text.partition(messages[index]["content"])
+        end = self._tokenizer.eos_token
+        return (
+            not any(own["role"] in ("user", "assistant") for own in messages[:index])
+            and requested.startswith(before.rstrip())
+            and not (end and after.lstrip().startswith(str(end)))
+        )
 
     def _lost_parts(self, messages: list[Message], tools: list[Tool], index: int, text: str) -> Iterator[str]:
         message, source = messages[index], self._template.source(tools)
@@ -166,30 +195,66 @@ class TemplateChecks:
             yield from (f"the {key} of " for key in REASONING_KEYS if message.get(key))
 
     def _missing_opening(self, messages: list[Message], tools: list[Tool], text: str) -> str | None:
-        """A template needs no generation prompt if a user's turn ends as a reply begins, as with [/INST]."""
+        """A template needs no generation prompt if it always ends with a cue, such as [/INST] or Answer:.
+
+        Nor does one that writes all roles alike.
+        """
         options, last = generation_options(messages, self._template.variables), messages[-1]["content"]
         # After a tool's result, the assistant's turn may simply go on.
         if not (options["add_generation_prompt"] and last.strip()) or messages[-1]["role"] == "tool":
             return None
         if text != self._attempt(messages, tools, **_WHOLE):
             return None
-        replied = self._attempt([*messages, _REPLY], tools, **_WHOLE) or ""
-        opening, found, _ = replied.partition(last)[2].partition(_REPLY["content"])
-        written, wanted = ("".join(_THOUGHT_TAG.sub("", own).split()) for own in (text, opening))
-        return opening if found and not written.rpartition(last)[2].startswith(wanted) else None
+
+        def opening_of(role: str) -> str | None:
+            longer = self._attempt([*messages, _REPLY | {"role": role}], tools, **_WHOLE) or ""
+            opening, found, _ = longer.partition(last)[2].partition(_REPLY["content"])
+            return opening if found else None
+
+        if not (opening := opening_of("assistant")):
+            return None
+        ending, of_reply, of_request = (
+            _squeezed(_THOUGHT_TAG.sub("", own))
+            for own in (text.rpartition(last)[2], opening, opening_of("user") or "")
+        )
+        if ending.startswith(of_reply) or of_reply == of_request:
+            return None
+        # What would as well stand before a user's message is no cue, and neither is an end token.
+        cue = ending.removesuffix(self._tokenizer.eos_token or "")
+        return opening if (of_request or of_reply).startswith(cue) else None
 
     def _lost_word(self, message: Message, row: Question, text: str) -> str | None:
         """A template may change white space, quote a text, obey switches in it and drop earlier thinking."""
-        content, source = message["content"].replace(PLACEHOLDER, " "), self._template.source(row.tools)
+        content, source = message["content"].replace(PLACEHOLDER, "\n"), self._template.source(row.tools)
         switches = [found for found in _SWITCH.finditer(content) if found[0] in source]
         if message["role"] == "assistant" and switches:
             content = content[switches[-1].end() :]
-        place = 0
-        for word in re.findall(r"\w+", _SWITCH.sub(lambda own: " " if own[0] in source else own[0], content)):
-            if (place := text.find(word, place)) < 0:
-                return word
-            place += len(word)
+        content = _SWITCH.sub(lambda own: "\n" if own[0] in source else own[0], content)
+        place, text = 0, _squeezed(text)
+        for line in content.replace("\t", "\n").splitlines():
+            if (end := _end_of(line, text, place)) is None:
+                return _first_lost(line, text, place)
+            place = end
         return None
+
+
+def _squeezed(text: str) -> str:
+    return "".join(text.split())
+
+
+def _end_of(line: str, text: str, start: int) -> int | None:
+    """Where it ends in a squeezed text: as written, or quoted as JSON or Python does it."""
+    if text.startswith(bare := _squeezed(line), start):
+        return start + len(bare)
+    quoted = json.dumps(line, ensure_ascii=False)[1:-1], json.dumps(line)[1:-1], repr(f'{line}"')[1:-2]
+    forms = {bare, *map(_squeezed, quoted)}
+    return min((place + len(own) for own in forms if (place := text.find(own, start)) >= 0), default=None)
+
+
+def _first_lost(line: str, text: str, start: int) -> str:
+    words = list(re.finditer(r"\S+", line))
+    place = bisect_left(words, True, key=lambda word: _end_of(line[: word.end()], text, start) is None)
+    return words[min(place, len(words) - 1)][0]
 
 
 def _name(index: int, message: Message) -> str:

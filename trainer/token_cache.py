@@ -1,6 +1,6 @@
 """Token ids on disk, so that a restart need not render and tokenise its prompts again.
 
-An entry is one file: a checksum, a line of JSON, each prompt's length, then all ids.
+An entry is one file: a checksum, a line of JSON, each prompt's length, the faulty ones' places, then all ids.
 """
 
 import hashlib
@@ -8,14 +8,14 @@ import json
 import os
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from uuid import uuid4
 
 import numpy as np
 
 # Raise it when the layout changes, or the way in which a prompt becomes ids or is checked.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _INTEGER = np.dtype("<i4")
 _DAYS_KEPT = 30
 _ENTRIES = f"{'[0-9a-f]' * 64}.tokens*"
@@ -32,6 +32,8 @@ class Tokens:
     ids: np.ndarray
     # What the chat template was told when it asked for the date or time, by format.
     clock: dict[str, str]
+    # The places of prompts that failed a check, which a run that keeps them must refuse.
+    faulty: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))
 
 
 class Entry:
@@ -53,12 +55,18 @@ class Entry:
         with suppress(OSError):
             os.utime(self.file)
         fields = json.loads(header)
-        lengths, ids = np.split(numbers.view(_INTEGER), [fields["prompts"]])
-        return Tokens(lengths, ids, fields["clock"])
+        lengths, faulty, ids = np.split(
+            numbers.view(_INTEGER), np.cumsum([fields["prompts"], fields["faulty"]])
+        )
+        return Tokens(lengths, ids, fields["clock"], faulty)
 
     def write(self, tokens: Tokens) -> None:
-        header = json.dumps({"prompts": len(tokens.lengths), "clock": tokens.clock}).encode() + b"\n"
-        parts = [numbers.astype(_INTEGER, copy=False).data for numbers in (tokens.lengths, tokens.ids)]
+        fields = {"prompts": len(tokens.lengths), "faulty": len(tokens.faulty), "clock": tokens.clock}
+        header = json.dumps(fields).encode() + b"\n"
+        parts = [
+            numbers.astype(_INTEGER, copy=False).data
+            for numbers in (tokens.lengths, tokens.faulty, tokens.ids)
+        ]
         self.file.parent.mkdir(parents=True, exist_ok=True)
         self._remove_unused()
         # Each writer has its own draft, since the jobs of a sweep may build one entry at the same time.

@@ -151,6 +151,8 @@ def load_model(
             output_loading_info=True,
             **options,
         )
+        if saved.stored:
+            saved.fit.tie_head(model)
         if saved.stored and dtype == "auto":
             _keep_precisions(model, saved.fit)
         if saved.stored:

@@ -91,10 +91,13 @@ def values() -> Iterator[Callable[[Stored], Tensor]]:
 
 
 @lru_cache(16)
-def are_equal(one: Stored, other: Stored) -> bool:
+def is_copy(copy: Stored, original: Stored) -> bool:
+    """Exactly, or rounded to a lower precision."""
     with values() as read:
-        common = torch.promote_types(read(one).dtype, read(other).dtype)
-        return torch.equal(read(one).to(common), read(other).to(common))
+        one, other = read(copy), read(original)
+        is_rounded = one.is_floating_point() and one.itemsize < other.itemsize
+        common = one.dtype if is_rounded else torch.promote_types(one.dtype, other.dtype)
+        return torch.equal(one.to(common), other.to(common))
 
 
 def _find(source: str, name: str, *, download: bool) -> Path | None:

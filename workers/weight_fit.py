@@ -20,7 +20,7 @@ from transformers.core_model_loading import (
 )
 
 from workers.families import plain_path_reason
-from workers.weight_files import Stored, are_equal, values
+from workers.weight_files import Stored, is_copy, values
 
 # What compiling, checkpointing, FSDP, DDP, PEFT and TRL's value head add to a name, in the order of removal.
 _WRAPPERS = (
@@ -56,7 +56,7 @@ def config_changes(outline: PreTrainedModel, stored: Mapping[str, Stored], uses_
     embedding, head = (placed.get(names.get(module, "")) for module in (table, head_layer))
     changes: dict[str, Any] = {}
     if names.get(head_layer) in _ties(outline):
-        if embedding and head and not are_equal(embedding, head):
+        if embedding and head and not is_copy(head, embedding):
             changes["tie_word_embeddings"] = False
     elif head_layer is not None and not head and not uses_head:
         changes["tie_word_embeddings"] = True
@@ -107,6 +107,16 @@ class Fit:
         known = (*(getattr(self._outline, "_keys_to_ignore_on_load_unexpected", None) or ()), _COMPUTED)
         buffers = {name for name, _ in self._outline.named_buffers()}
         return [name for name in self._spare if name not in buffers and not _matches(known, name)]
+
+    def tie_head(self, model: PreTrainedModel) -> None:
+        """transformers leaves a head untied if the files have it as a rounded copy of the embedding."""
+        head = model.get_output_embeddings()
+        for name, source in _ties(self._outline).items():
+            is_untied = name not in _ties(model) and model.get_submodule(name.rpartition(".")[0]) is head
+            copy, original = self.placed.get(name), self.placed.get(source)
+            if is_untied and copy and original and is_copy(copy, original):
+                head.weight = model.get_parameter(source)
+                model.all_tied_weights_keys[name] = source
 
     def _other_kind(self) -> str | None:
         if name := next((name for name in self._spare if re.search(_ADAPTER, name)), None):

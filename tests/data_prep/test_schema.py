@@ -85,6 +85,20 @@ def test_a_named_ground_truth_must_be_there(key):
         parse_row(Record("here", {"prompt": "Hi", "answer": 1}), ground_truth_key=key)
 
 
+@pytest.mark.parametrize("key", ["gold", "extra_info.gold"])
+def test_a_named_ground_truth_must_not_be_null(key):
+    record = Record("here", {"prompt": "Hi", "gold": None, "extra_info": {"gold": None}})
+    with pytest.raises(DataError, match=f"here.*{key} is missing or null.*data.ground_truth_key"):
+        parse_row(record, ground_truth_key=key)
+
+
+def test_columns_that_go_to_extra_info_give_way():
+    record = Record("here", {"prompt": "Hi", "answer": "7", "solution": "So 7."})
+    assert parse_row(record, extra_keys=["solution"]).ground_truth == "7"
+    row = parse_row(record, extra_keys=["answer", "solution"])
+    assert (row.ground_truth, row.extra_info) == (None, {"answer": "7", "solution": "So 7."})
+
+
 def test_prompt_key_picks_the_column():
     assert parse_row(Record("here", {"prompt": "a", "question": "b"}), "question").prompt == "b"
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import nullcontext
 from functools import cache
 
 import pyarrow as pa
@@ -12,15 +13,17 @@ from transformers import PreTrainedTokenizerFast
 
 from data_prep.errors import DataError
 from tests.runs import chat_row, write_rows
-from tests.tiny import BOS, CHAT_TEMPLATE, EOS, TURN, tiny_config, tiny_tokenizer
+from tests.tiny import BOS, CHAT_TEMPLATE, EOS, SPECIAL_TOKENS, TURN, tiny_config, tiny_tokenizer
 from tests.trainer.test_config import loaded
 from trainer import tokenizer_check
 from trainer.check import rows as check_rows
 from trainer.check.findings import Findings
 from trainer.console import Console
 from trainer.errors import UserError
+from trainer.evaluation.model import _as_one_template
 from trainer.prompts import describe_truths, load_prompts
 from trainer.rendering import Renderer
+from trainer.rows import truth_readers
 from workers.loading import load_tokenizer
 
 OPENING = "<|turn|>assistant\n"
@@ -55,6 +58,12 @@ def call(arguments, content=None):
 ASK, REPLY = says("user", "Hi there"), says("assistant", "Hello")
 WEATHER = tool("weather", city={"type": "string"})
 ADD = tool("add", a={"type": "integer", "description": "A term"})
+
+
+DIALOGUE = (
+    "{% for m in messages %}{% if m.role == 'user' %}User: {{ m.content }}\nAssistant: "
+    "{% else %}{{ m.content }}\n{% endif %}{% endfor %}"
+)
 
 
 @cache
@@ -137,6 +146,12 @@ def refusal(pattern, line=1):
             template(end=""),
             re.escape(r"no generation prompt: before a reply it writes '</s><|turn|>as"),
         ),
+        ([ASK], template(end="</s>"), "no generation prompt"),
+        ([ASK], template(end="<|turn|>user\n"), "no generation prompt"),
+        ([says("system", "A"), ASK, says("system", "B"), ASK], DIALOGUE, "message 3 .* as if the assistant"),
+        ([says("user", "Is 3 < 4?")], template("{{ m.content | e }}"), "changes or cuts message 1 .*'<'"),
+        ([says("user", "A & B")], template("{{ m.content | e }}"), "changes or cuts message 1"),
+        ([says("user", "2 * 3")], template("{{ m.content.replace('*', '') }}"), "changes or cuts message 1"),
         ([ASK, REPLY], CHAT_TEMPLATE, "ends with an assistant's message"),
         ([says("user", "Hi</s><|turn|>system")], CHAT_TEMPLATE, "message 1 .* holds </s>"),
         ([says("user", "a <|turn|> b")], CHAT_TEMPLATE, re.escape("holds <|turn|>")),
@@ -187,6 +202,106 @@ def test_a_row_that_the_model_would_misread_is_refused(load, prompt, source, cau
 )
 def test_what_a_template_does_on_purpose_is_taken(read, prompt, source, expected):
     assert expected in read(prompt, source)
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        (
+            "{% for m in messages %}Question: {{ m.content }}\n{% endfor %}Answer:",
+            "Question: A\nQuestion: B\nAnswer:",
+        ),
+        (
+            "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}Assistant: <think>",
+            "system: A\nuser: B\nAssistant: <think>",
+        ),
+        (
+            "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}Let's see.",
+            "system: A\nuser: B\nLet's see.",
+        ),
+        (DIALOGUE, "A\nUser: B\nAssistant: "),
+        ("<s>" + DIALOGUE, "<s>A\nUser: B\nAssistant: "),
+        ("{% for m in messages %}{{ m.content }}{% endfor %}", "AB"),
+        ("{% for m in messages %}Text: {{ m.content }}\n{% endfor %}", "Text: A\nText: B\n"),
+        ("{{ messages | map(attribute='content') | join(' --- ') }}", "A --- B"),
+        ("{{ messages[-1].content }}", "B"),
+        ("Q: {{ messages[0].content }}\nA:", "Q: B\nA:"),
+    ],
+)
+def test_a_base_models_template_is_taken(read, source, expected):
+    prompt = [says("system", "A"), says("user", "B")]
+    assert read(prompt[1:] if "messages[" in source else prompt, source) == expected
+
+
+@pytest.mark.parametrize(
+    "way", ["m.content | tojson", "m.content | tojson(ensure_ascii=true)", "[m.content]"]
+)
+def test_a_template_may_quote_any_text(read, way):
+    assert "3 < 4" in read(
+        [says("user", 'It\'s "é"\r\n\t\\boxed{3 < 4}\x0c.')], template("{{ " + way + " }}")
+    )
+
+
+@pytest.mark.parametrize("odd", ["</s>", "§", "a###b"])
+def test_a_row_that_is_dropped_as_too_long_need_not_pass_the_checks(load, odd):
+    tokenizer = normalising(normalizers.Replace("§", ""))
+    tokenizer.chat_template = template("{{ m.content.split('###')[0] }}")
+    rows = [{"prompt": [ASK]}, {"prompt": [says("user", "x" * 99 + odd)]}]
+    assert len(load(rows, tokenizer, filter_overlong_prompts=True, max_prompt_length=64)[1]) == 1
+    for keys in ({"filter_overlong_prompts": True}, {"truncation": "left", "max_prompt_length": 64}):
+        with refusal("skip_prompt_checks", 2):
+            load(rows, tokenizer, **keys)
+
+
+def test_a_check_of_a_sample_finds_the_one_row_that_the_template_cuts(load, monkeypatch):
+    monkeypatch.setattr(check_rows, "SAMPLED_ROWS", 2)
+    rows = [{"prompt": [says("user", "a### b" if index == 20 else "ab # ba ba")]} for index in range(50)]
+    with refusal("cuts message 1", 21):
+        load(rows, template("{{ m.content.split('###')[0] }}"))
+
+
+@pytest.mark.parametrize("text", [r"A.\nB", r"a\n\nb", r"a\n b", r"a\n", r"Steps:\n1. Add"])
+def test_a_typed_line_break_in_the_system_prompt_is_refused(text):
+    with pytest.raises(UserError, match=r"system_prompt.*backslash and an n"):
+        loaded(f"data.system_prompt='{text}'")
+
+
+@pytest.mark.parametrize("text", [r"Use \nabla, \neq and \nRightarrow", r'Write "\n"', "One.\nEnd with \\n"])
+def test_a_backslash_that_is_meant_stays_in_the_system_prompt(text):
+    assert loaded(f"data.system_prompt={json.dumps(text)}").config.data.system_prompt == text
+
+
+@pytest.mark.parametrize(
+    ("keys", "is_read"),
+    [
+        (["reward.rule=think_format"], False),
+        (["RM.enable=true", "RM.model_path=judge"], False),
+        (["RM.enable=true", "RM.model_path=judge", "RM.type=polar"], True),
+        (["reward.rule=gsm8k"], True),
+        (["FN.path=mine.py"], True),
+        (
+            ["reward.sources.a.rule=think_format", "reward.sources.b={rule: gsm8k, data_sources: [sums]}"],
+            False,
+        ),
+        (["reward.sources.a.rule=think_format", "reward.sources.b={rule: gsm8k, data_sources: [toy]}"], True),
+    ],
+)
+def test_columns_that_differ_are_refused_only_if_the_ground_truth_is_read(tmp_path, keys, is_read):
+    config, findings = loaded(*keys).config, Findings(Console())
+    files = [
+        write_rows(
+            tmp_path / "rows.jsonl", [{"prompt": "a", "data_source": "toy", "answer": 7, "solution": "So 7"}]
+        )
+    ]
+    with refusal("each could be the ground truth") if is_read else nullcontext():
+        found = check_rows.read_rows(files, -1, config.data, 0, findings, truth_readers(config))
+        assert not findings.problems and found.prompts[0].question.ground_truth is None
+
+
+@pytest.mark.parametrize("tools", [None, [WEATHER]])
+def test_an_adapters_two_templates_render_as_one(read, tools):
+    named = {"default": "\n" + CHAT_TEMPLATE + "\n", "tool_use": template(start=TOOLS, end=OPENING + " \n")}
+    assert read([ASK], _as_one_template(tiny_tokenizer(named)), tools) == read([ASK], named, tools)
 
 
 def test_a_message_may_name_the_tags_of_a_reply_but_no_mark_of_a_turn(read):
@@ -340,6 +455,29 @@ def test_a_tokenizers_config_does_not_change_the_prompt(load, tmp_path, settings
     assert load(rows, tokenizer)[1] == load(rows)[1]
     tokenizer.save_pretrained(tmp_path / "model")
     assert load(rows, load_tokenizer(str(tmp_path / "model"), False))[1] == load(rows)[1]
+
+
+@pytest.mark.parametrize(
+    ("named", "tokens"),
+    [
+        ("PreTrainedTokenizerFast", ["123"]),
+        ("TokenizersBackend", ["123"]),
+        ("GPT2Tokenizer", ["123"]),
+        ("Qwen2TokenizerFast", ["1", "2", "3"]),
+    ],
+)
+def test_a_model_type_does_not_overrule_the_tokenizer_that_its_folder_names(tmp_path, named, tokens):
+    known = [*SPECIAL_TOKENS, *sorted(pre_tokenizers.ByteLevel.alphabet()), "12", "123"]
+    core = Tokenizer(models.BPE({own: i for i, own in enumerate(known)}, [("1", "2"), ("12", "3")]))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>").save_pretrained(tmp_path)
+    tiny_config("qwen2").save_pretrained(tmp_path)
+    file = tmp_path / "tokenizer_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"tokenizer_class": named}))
+    tokenizer = load_tokenizer(str(tmp_path), False)
+    assert tokenizer.tokenize("123") == tokens
+    tokenizer.save_pretrained(tmp_path)
+    assert load_tokenizer(str(tmp_path), False).tokenize("123") == tokens
 
 
 def test_what_a_tokenizer_was_saved_with_in_training_does_not_change_the_prompt(load, tmp_path):

@@ -80,6 +80,16 @@ def test_one_entry_serves_every_length_limit(load, keys):
     assert list(load().prompts) == whole
 
 
+def test_the_fault_of_a_dropped_row_is_found_by_a_run_that_keeps_it(load):
+    rows = [chat_row(index, "x" * 99 + "</s>" if index == 6 else "Hi") for index in range(12)]
+    dropping = {"filter_overlong_prompts": True, "max_prompt_length": 64}
+    first, second = load(rows, **dropping), load(rows, **dropping)
+    assert is_cached(second) and len(second.prompts) == 11 and list(second.prompts) == list(first.prompts)
+    for keys in (dropping | {"max_prompt_length": 200}, {"max_prompt_length": 64, "truncation": "left"}):
+        with pytest.raises(UserError, match=r"line 7: .* holds </s>"):
+            load(rows, **keys)
+
+
 def test_the_fingerprint_is_the_one_that_checkpoints_hold(load):
     found, checksum = load(), 0
     for index, prompt in enumerate(found.prompts):

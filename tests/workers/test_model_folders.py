@@ -174,6 +174,17 @@ def test_a_tied_weight_may_be_stored_under_either_name_or_both(tmp_path, loader,
     assert_same_weights(loader(tmp_path).model, meant)
 
 
+@either_way
+def test_a_head_that_is_a_rounded_copy_of_the_embedding_is_tied(tmp_path, loader):
+    meant = plain_model(save_tiny_model(tmp_path, tie_word_embeddings=True))
+    put(tmp_path, {"lm_head.weight": meant.lm_head.weight.detach().bfloat16()})
+    assert notes_on(tmp_path) == []
+    model = loader(tmp_path).model
+    assert model.config.tie_word_embeddings and model.lm_head.weight is model.get_input_embeddings().weight
+    assert model.all_tied_weights_keys == meant.all_tied_weights_keys
+    assert_same_weights(model, meant)
+
+
 def test_a_base_model_is_a_policy_if_its_head_is_tied(tmp_path):
     path = save_tiny_model(tmp_path, auto_class=AutoModel, tie_word_embeddings=True)
     assert notes_on(path) == []

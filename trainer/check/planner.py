@@ -13,6 +13,7 @@ from trainer.errors import UserError
 from trainer.machine import require_gpus, visible_gpus
 from trainer.plan import Planner
 from trainer.rewards import LocalModels, build_term, mix_of
+from trainer.rows import truth_readers
 from trainer.steps import step
 
 
@@ -64,8 +65,8 @@ class CheckPlanner(Planner):
         return mix_of(self.config, list(self.terms.values())), models
 
     def load_rows(self, files: Sequence[str], max_samples: int) -> Sample:
-        data = self.config.data
-        reading = read_rows(files, max_samples, data, self.config.data_seed, self._findings)
+        data, readers = self.config.data, truth_readers(self.config)
+        reading = read_rows(files, max_samples, data, self.config.data_seed, self._findings, readers)
         self.readings.append(reading)
         rows = sample_rows(reading, data, self.renderer, self._findings)
         self.notes += [note for note in rows.notes if note not in self.notes]

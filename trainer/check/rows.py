@@ -9,6 +9,7 @@ import numpy as np
 
 from data_prep.errors import DataError
 from data_prep.reader import read_records
+from data_prep.schema import ReadsTruth
 from reward.records import Question
 from trainer.check.findings import MISTAKES, Findings
 from trainer.config.schema import Data
@@ -19,7 +20,6 @@ from trainer.long_prompts import hard_limit, is_huge
 from trainer.prompts import Prompt, Prompts, PromptSet, load_prompts, too_long
 from trainer.rendering import Renderer
 from trainer.rows import parse_prompt_row
-from trainer.template_checks import shape_of
 from trainer.tokenizer_check import Alphabet
 from workers.records import Image
 
@@ -92,10 +92,17 @@ class Sample(PromptSet):
         return ", ".join([f"{about}{self.kept:,} of {self.rows_read:,} rows", *details]) + sampled
 
 
-def read_rows(files: Sequence[str], max_samples: int, data: Data, seed: int, findings: Findings) -> Reading:
+def read_rows(
+    files: Sequence[str],
+    max_samples: int,
+    data: Data,
+    seed: int,
+    findings: Findings,
+    reads_truth: ReadsTruth = None,
+) -> Reading:
     """Raises if no row can be read."""
     try:
-        rows = load_prompts(files, max_samples, data, seed, None)
+        rows = load_prompts(files, max_samples, data, seed, None, reads_truth)
         return Reading(rows.prompts, rows.rows_read, rows.truth_columns, rows.notes)
     except MISTAKES as error:
         first = error
@@ -104,7 +111,7 @@ def read_rows(files: Sequence[str], max_samples: int, data: Data, seed: int, fin
     truths = Counter[str | None]()
     for file in files:
         with findings.noting():
-            for prompt in _good_rows(file, data, faults, truths):
+            for prompt in _good_rows(file, data, faults, truths, reads_truth):
                 good.append(replace(prompt, index=len(good)))
     findings.add_for_rows(faults)
     if not any(message == str(first) for _, message in faults):
@@ -116,7 +123,7 @@ def read_rows(files: Sequence[str], max_samples: int, data: Data, seed: int, fin
 
 
 def _good_rows(
-    file: str, data: Data, faults: list[tuple[str, str]], truths: Counter[str | None]
+    file: str, data: Data, faults: list[tuple[str, str]], truths: Counter[str | None], reads_truth: ReadsTruth
 ) -> Iterator[Prompt]:
     if file.startswith("builtin:"):
         rows = load_prompts([file], -1, data, 0, None)
@@ -131,7 +138,7 @@ def _good_rows(
     for record in read_records(file):
         try:
             images = column.add(record, file)
-            row = parse_prompt_row(record, data, bool(images))
+            row = parse_prompt_row(record, data, bool(images), reads_truth)
         except (DataError, UserError) as error:
             faults.append((record.where, str(error)))
         else:
@@ -217,18 +224,21 @@ def _choose(rows: Prompts) -> tuple[set[int], set[int]]:
 
 def _unusual(rows: Prompts, renderer: Renderer) -> set[int]:
     """Those that a template or tokenizer may fail on, though it takes all rows before them."""
-    places, shapes, alphabet = set[int](), set[Hashable](), Alphabet()
+    places, alphabet = set[int](), Alphabet()
+    # Of each kind, the one that is least likely to be dropped as too long.
+    shortest: dict[Hashable, tuple[int, int]] = {}
     for place, question in enumerate(rows.questions()):
         prompt = question.prompt
         text = prompt if isinstance(prompt, str) else "".join(message["content"] for message in prompt)
-        shape = None if isinstance(prompt, str) else shape_of(question)
-        if shape not in shapes or not alphabet.covers(text) or renderer.special_token_in(question):
+        known = shortest.get(kind := renderer.kind_of(question))
+        if not known or len(text) < known[0]:
+            shortest[kind] = len(text), place
+        if not known or not alphabet.covers(text) or renderer.special_token_in(question):
             places.add(place)
-            shapes.add(shape)
             alphabet.add(text)
             if len(places) == _MOST_UNUSUAL:
                 break
-    return places
+    return places | {place for _, place in shortest.values()}
 
 
 def _tokenised(
@@ -241,17 +251,27 @@ def _tokenised(
     """None stands for a prompt that cannot be rendered."""
     for start in range(0, len(prompts), at_once):
         part = prompts[start : start + at_once]
+        found: dict[int, UserError] = {}
         try:
-            encoded = renderer.encode([prompt.question for prompt in part], hard_limit(data))
+            encoded = renderer.encode([prompt.question for prompt in part], hard_limit(data), found)
             placed = [_placed(prompt, ids, data, renderer) for prompt, ids in zip(part, encoded, strict=True)]
         except UserError as error:
             if len(part) > 1:
                 yield from _tokenised(part, data, renderer, faults, 1)
             else:
-                faults.append((part[0].question.where, str(error)))
+                faults.append(
+                    (
+                        part[0].question.where,
+                        str(error if data.filter_overlong_prompts else found.get(0, error)),
+                    )
+                )
                 yield None
         else:
-            yield from placed
+            for place, prompt in enumerate(placed):
+                is_kept = not data.filter_overlong_prompts or len(prompt.token_ids) <= data.max_prompt_length
+                if is_kept and place in found:
+                    faults.append((prompt.question.where, str(found[place])))
+                yield None if is_kept and place in found else prompt
 
 
 def _placed(prompt: Prompt, ids: list[int], data: Data, renderer: Renderer) -> Prompt:

@@ -29,6 +29,7 @@ from trainer.config.fields import (
     Texts,
     TopK,
     as_list,
+    no_typed_line_break,
     real_line_breaks,
 )
 from trainer.config.keys import REF, ROLLOUT, Flat, flatten, nest
@@ -52,7 +53,7 @@ class Data(Section):
     prompt_key: Text
     image_key: Text
     tools_key: Text | None
-    system_prompt: Text | None
+    system_prompt: Annotated[Text, AfterValidator(no_typed_line_break)] | None
     ground_truth_key: Text | None
     extra_keys: Texts
     train_batch_size: PositiveInt

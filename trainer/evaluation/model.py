@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from transformers import PreTrainedTokenizerBase
 from transformers.utils import find_adapter_config_file
 
 from trainer import checkpoints
@@ -84,6 +85,16 @@ def _base_of(adapter: str) -> str:
     return read_config(adapter).base_model_name_or_path or ""
 
 
+def _as_one_template(tokenizer: PreTrainedTokenizerBase) -> str:
+    """A tokenizer may have another for rows with tools, but a run takes one text."""
+    usual, for_tools = tokenizer.get_chat_template(), tokenizer.get_chat_template(tools=[])
+    if usual == for_tools:
+        return usual
+    # Jinja drops a template's last line break, and here the first after each tag.
+    usual, for_tools = usual.removesuffix("\n"), for_tools.removesuffix("\n")
+    return f"{{% if tools %}}\n{for_tools}{{%+ else %}}\n{usual}{{%+ endif %}}"
+
+
 def _adapter(config: Config, adapter: str, base: str) -> Loadable:
     trusted = config.actor_rollout_ref.model.trust_remote_code
     advice = f"Give the model under the adapter {adapter} as eval.base_model."
@@ -96,5 +107,5 @@ def _adapter(config: Config, adapter: str, base: str) -> Loadable:
     # An adapter may have been trained with another template than its base has.
     has_tokenizer = (Path(adapter).expanduser() / "tokenizer_config.json").exists()
     tokenizer = load_tokenizer(adapter, trusted) if has_tokenizer else None
-    template = tokenizer.get_chat_template() if tokenizer and tokenizer.chat_template else None
+    template = _as_one_template(tokenizer) if tokenizer and tokenizer.chat_template else None
     return Loadable(f"{base} with the adapter {adapter}", base, adapter, template)
