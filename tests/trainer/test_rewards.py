@@ -328,7 +328,9 @@ def test_verls_spellings_of_a_path_are_taken_and_their_text_counts_for_a_resume(
 
     digest = hashlib.sha256(MORE.encode()).hexdigest()
     assert code_digests(config()) == {"reward.custom_reward_function.path": digest}
-    inputs, faster = inputs_of(config(), "", ""), config("reward.max_concurrency=512")
+    with ExitStack() as stack:
+        inputs = inputs_of(config(), build_reward(config("FN.name=asks"), stack)[0], "", "")
+    faster = config("reward.max_concurrency=512")
     (change,) = find_changes(config().model_dump(), inputs, faster, inputs)
     assert (change.key, change.changes_results) == ("reward.max_concurrency", False)
     with pytest.raises(UserError, match=r"s3://\.\.\. is a URL"):
