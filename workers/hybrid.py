@@ -11,9 +11,10 @@ from torch import Tensor
 
 from workers import lora
 from workers.actor import Actor
+from workers.critic import Critic
 from workers.errors import WorkerError
 from workers.hardware import reuse_freed_memory
-from workers.learner import Backward, Learner
+from workers.learner import Backward
 from workers.models import load_critic, load_models
 from workers.offload import Parking
 from workers.optimizer import Optimizer
@@ -114,7 +115,7 @@ class HybridWorker(Sampler):
         with suppress(Exception):
             if hasattr(self, "_rollout"):
                 self.end_rollout()
-        learners: list[Learner] = [self._actor, *([self._critic] if self._settings.critic else [])]
+        learners: list[Actor | Critic] = [self._actor, *([self._critic] if self._settings.critic else [])]
         for learner in learners:
             learner.optimizer.drop_gradients()
             learner.policy.release_gathered_weights()
