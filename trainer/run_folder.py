@@ -5,6 +5,7 @@ from __future__ import annotations
 import fcntl
 import itertools
 import json
+import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -86,6 +87,9 @@ def claim(config: Config, say: Say) -> Iterator[Path]:
             lock = stack.enter_context((_make_folder(key, place) / LOCK).open("w"))
             try:
                 _take(lock)
+                if key != _FOLDER_KEY:
+                    # Users list a folder of dumps, and expect only dumps in it.
+                    stack.callback(discard, place / LOCK)
             except BlockingIOError:
                 raise UserError(in_use(key, place)) from None
             except OSError as error:
@@ -112,6 +116,9 @@ def _take(lock: IO[str]) -> None:
         # `is_claimed` holds it for a moment.
         time.sleep(0.2)
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    if not os.fstat(lock.fileno()).st_nlink:
+        # The run that held it has just removed it, so it would keep nobody out.
+        raise BlockingIOError
 
 
 def is_claimed(folder: Path) -> bool:

@@ -117,7 +117,7 @@ def test_a_reward_that_raises_stops_the_run_and_keeps_its_steps(train, tmp_path)
     message = train.refused("FN.name=raises", "data.shuffle=false", folder=tmp_path / "run")
     assert all(words in message for words in ("raises", "train.jsonl, line 6", "KeyError", "no such thing"))
     assert [line["step"] for line in read_lines(tmp_path / "run/metrics.jsonl")] == [1]
-    assert [file.name for file in (tmp_path / "run/rollouts").glob("*.jsonl*")] == ["1.jsonl"]
+    assert [file.name for file in (tmp_path / "run/rollouts").iterdir()] == ["1.jsonl"]
 
 
 def test_a_reward_of_nan_is_no_score(train, tmp_path):

@@ -201,8 +201,9 @@ def test_d11_another_prompt_format_forgets_the_best_validation(train, change):
 def test_d13_two_live_runs_cannot_share_their_dumps(train, tmp_path):
     dumps = f"trainer.rollout_data_dir={tmp_path / 'dumps'}"
     train(dumps)
-    before = files_of(tmp_path / "dumps")
+    assert sorted(file.name for file in (tmp_path / "dumps").iterdir()) == ["1.jsonl", "2.jsonl"]
     with (tmp_path / "dumps/.lock").open("w") as lock:
+        before = files_of(tmp_path / "dumps")
         fcntl.flock(lock, fcntl.LOCK_EX)
         assert "another trainer.rollout_data_dir" in train.refused(dumps)
     assert files_of(tmp_path / "dumps") == before
