@@ -50,6 +50,8 @@ REST = f"""
 """
 # The example's filter keeps no group without a score above zero, which GSM8K's rule gives no random model.
 MORE = {"algorithms": "FN.path=my_reward.py"}
+# These pages have several jobs, and `...` gives them all one folder.
+MORE |= dict.fromkeys(["rewards", "sampling"], "trainer.resume_mode=disable")
 
 # Commands that match are composed and validated, and go no further. `cohort check` needs none of these.
 ONLY_COMPOSED = {
