@@ -228,11 +228,16 @@ def test_c5_changed_settings_are_named_and_applied(train, tmp_path):
 
 def test_c5_another_model_is_refused_but_a_moved_one_is_not(train, model_folder, tmp_path):
     run = train("trainer.save_freq=2")
-    before = {path: path.stat().st_mtime_ns for path in run.folder.rglob("[!.]*")}
+
+    def written():
+        """A folder's own time moves when it is locked."""
+        return {path: path.is_file() and path.stat().st_mtime_ns for path in run.folder.rglob("[!.]*")}
+
+    before = written()
     for other in (train().folder / "final_model", model_folder("qwen2")):
         message = train.refused(f"M.path={other}", "trainer.total_training_steps=3", folder=run.folder)
         assert "has other weights" in message
-    assert before == {path: path.stat().st_mtime_ns for path in run.folder.rglob("[!.]*")}
+    assert before == written()
     moved = shutil.copytree(model_folder(), tmp_path / "moved")
     assert "model.path" in train(f"M.path={moved}", "trainer.total_training_steps=3", folder=run.folder).err
 
