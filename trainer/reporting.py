@@ -135,6 +135,9 @@ class Reporter:
             prompt_text = scrub_rows(self._scorer.prompt_text(item.prompt), self._secrets)
             images = image_fields(item.prompt.image_checksums)
             in_thought = self._scorer.opens_thought(item.prompt)
+            # Without a special </think>, `input` may look as if it ended in an open thought.
+            states_thought = in_thought or opens_thought(prompt_text, raw_prompt)
+            tools = scrub_rows(question.tools, self._secrets)
             for response, score in zip(item.group.responses, item.scores, strict=True):
                 texts = self._scorer.text(response), self._scorer.text(response, keep_special=True)
                 text, raw_text = scrub_rows(texts, self._secrets)
@@ -156,14 +159,13 @@ class Reporter:
                     "response_ended": response.ended,
                     "reward_seed": score.seed,
                 }
-                # Without a special </think>, `input` may look as if it ended in an open thought.
-                if in_thought or opens_thought(prompt_text, raw_prompt):
+                if states_thought:
                     fields[IN_THOUGHT] = in_thought
                 if ends_with_assistant(question.prompt):
                     prefill = self._scorer.prefill(item.prompt, response.token_ids)
                     fields[PREFILL] = scrub_rows(prefill, self._secrets)
-                if question.tools:
-                    fields[TOOLS] = scrub_rows(question.tools, self._secrets)
+                if tools:
+                    fields[TOOLS] = tools
                 yield fields | images | part_fields(score.parts, self._secrets)
 
     def _show(self, kind: str, table: str, step: int, batch: Sequence[ScoredGroup], count: int) -> None:

@@ -45,7 +45,8 @@ class TextReader:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, end_ids: frozenset[int]) -> None:
         self._tokenizer, self._end_ids = tokenizer, end_ids
 
-    def answer(self, prompt: Prompt, response: Response, seed: int = 0) -> Answer:
+    def answer(self, prompt: Prompt, response: Response, in_thought: bool, seed: int = 0) -> Answer:
+        """`in_thought` is `opens_thought(prompt)`, which decodes the prompt and so serves a whole group."""
         return Answer(
             prompt.question,
             self.text(response),
@@ -53,7 +54,7 @@ class TextReader:
             tokens=self.length(response),
             ended=response.ended,
             seed=seed,
-            in_thought=self.opens_thought(prompt),
+            in_thought=in_thought,
             token_ids=response.token_ids,
             prefill=self.prefill(prompt, response.token_ids),
         )
@@ -98,15 +99,12 @@ class Scorer(TextReader):
 
     def score(self, items: Sequence[tuple[Prompt, tuple[int, ...], Group]]) -> list[list[Outcome]]:
         """Each group comes with its prompt and the seed that it was sampled with."""
-        answers = [
-            self.answer(
-                prompt,
-                response,
-                int(np.random.SeedSequence([Stream.GLOBAL, *seed, sample]).generate_state(1)[0]),
-            )
-            for prompt, seed, group in items
-            for sample, response in enumerate(group.responses)
-        ]
+        answers = []
+        for prompt, seed, group in items:
+            in_thought = self.opens_thought(prompt)
+            for sample, response in enumerate(group.responses):
+                own_seed = int(np.random.SeedSequence([Stream.GLOBAL, *seed, sample]).generate_state(1)[0])
+                answers.append(self.answer(prompt, response, in_thought, own_seed))
         scored = self._reward.score(answers)
         failures = iter(scored.failures)
         outcomes = (score or next(failures) for score in scored.scores)

@@ -50,7 +50,7 @@ def test_rules_read_the_continued_message_first(special, rule, truth, prefill, t
     for continues, expected in ((True, continued), (False, apart)):
         renderer = Renderer(tokenizer, {"continue_final_message": continues}, None, ["special_tokens"])
         prompt = Prompt(0, question, renderer.encode([question])[0])
-        answer = reader.answer(prompt, response)
+        answer = reader.answer(prompt, response, reader.opens_thought(prompt))
         assert answer.raw_text == text
         line = {"input": reader.prompt_text(prompt), "output": answer.text, "raw_output": answer.raw_text}
         line |= {"raw_prompt": question.prompt, "gts": truth}
@@ -81,9 +81,8 @@ def test_a_prefill_ends_in_the_white_space_that_the_model_read():
     core = Tokenizer(models.WordLevel({"\u2581####": 0, "\u25817": 1}, "\u25817"))
     core.pre_tokenizer, core.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     reader = TextReader(PreTrainedTokenizerFast(tokenizer_object=core), frozenset())
-    answer = reader.answer(
-        Prompt(0, Question("", chat("####"), 7, {}, ""), [0]), Response([1], [], [], True, 0)
-    )
+    prompt = Prompt(0, Question("", chat("####"), 7, {}, ""), [0])
+    answer = reader.answer(prompt, Response([1], [], [], True, 0), reader.opens_thought(prompt))
     assert (answer.prefill, answer.text) == ("#### ", "7")
 
 
@@ -107,4 +106,6 @@ def test_an_endpoints_reply_goes_on_from_the_message_that_it_was_asked_to_contin
         ReplyScorer(mix, {"continue_final_message": continues}),
         Prompt(0, Question("", chat("{"), None, {}, ""), []),
     )
-    assert scorer.answer(prompt, Reply.of('"a": 7}', True, 3)).prefill == prefill
+    assert (
+        scorer.answer(prompt, Reply.of('"a": 7}', True, 3), scorer.opens_thought(prompt)).prefill == prefill
+    )
