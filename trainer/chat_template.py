@@ -12,6 +12,8 @@ from data_prep.messages import Message
 from data_prep.tools import Tool, function_of, with_function
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+# Renders a conversation with every turn closed, and no place to go on.
+AS_FINISHED = {"add_generation_prompt": False, "continue_final_message": False}
 _ARGUMENTS = {"first": "one", "second": "two"}
 
 
@@ -102,7 +104,7 @@ class ChatTemplate:
         reply: Message = {"role": "assistant", "content": "", "tool_calls": calls}
         chat = [{"role": "user", "content": "Hi"}, reply]
         try:
-            text = self._apply(chat, tools, {"add_generation_prompt": False, "continue_final_message": False})
+            text = self._apply(chat, tools, AS_FINISHED)
         except Exception:
             return False
         end = text.rpartition("first")[2]

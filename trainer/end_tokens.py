@@ -8,7 +8,7 @@ from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
 from data_prep.messages import Message
 from data_prep.tools import Tool
-from trainer.chat_template import ChatTemplate
+from trainer.chat_template import AS_FINISHED, ChatTemplate
 from trainer.config.keys import ROLLOUT
 from trainer.config.schema import Config
 from trainer.errors import UserError
@@ -33,7 +33,6 @@ _CALL: Message = {
         {"id": "call00001", "type": "function", "function": {"name": "say", "arguments": {"text": _ANSWER}}}
     ],
 }
-_WHOLE = {"add_generation_prompt": False, "continue_final_message": False}
 
 
 def find_end_ids(
@@ -53,7 +52,7 @@ def turn_ends(
     template, added = ChatTemplate(tokenizer, dict(variables), time.strftime), tokenizer.added_tokens_decoder
 
     def after_answer(messages: list[Message], tools: list[Tool] | None = None) -> list[int]:
-        texts = (template.attempt(form, tools, **_WHOLE) or "" for form in _forms(messages))
+        texts = (template.attempt(form, tools, **AS_FINISHED) or "" for form in _forms(messages))
         text = next((text for text in texts if _ANSWER in text), "")
         tail = text.rpartition(_ANSWER)[2].partition(_FOLLOW_UP)[0]
         token_ids = tokenizer.encode(tail, add_special_tokens=False, split_special_tokens=False)

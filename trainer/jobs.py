@@ -88,24 +88,17 @@ def _automatic_name(config: Config, swept_keys: set[str]) -> str:
         files["model"] = weights_digest(config.actor_rollout_ref.model.path)
     # A job's subfolder has only the last word of each swept key.
     settings["swept"] = sorted(swept_keys)
-    parent, start = (
-        Path(config.trainer.default_local_dir).expanduser().parent,
-        config.trainer.resume_from_path,
-    )
     stem = f"run-{_digest(settings)[:8]}"
-    name = f"{stem}-{_digest(files)[:6]}"
-    if start and not (checkpoint := Path(start).expanduser().resolve()).is_relative_to(
-        (parent / name).resolve()
-    ):
-        return f"{stem}-{_digest([files, checkpoint])[:6]}"
-    if (
-        preemption.is_requeued()
-        and not (parent / name).exists()
-        and (earlier := _with_settings(parent, stem))
-    ):
+    parent = Path(config.trainer.default_local_dir).expanduser().parent
+    folder = parent / f"{stem}-{_digest(files)[:6]}"
+    if start := config.trainer.resume_from_path:
+        checkpoint = Path(start).expanduser().resolve()
+        if not checkpoint.is_relative_to(folder.resolve()):
+            return f"{stem}-{_digest([files, checkpoint])[:6]}"
+    if preemption.is_requeued() and not folder.exists() and (earlier := _with_settings(parent, stem)):
         # An edit while it waited must not make a requeued job start again unnoticed.
         return earlier[-1].name
-    return name
+    return folder.name
 
 
 def _with_settings(parent: Path, stem: str) -> list[Path]:

@@ -90,11 +90,12 @@ class StopRequest:
 
     def begin_step(self) -> None:
         """From the first step on, a signal waits for the step to end."""
-        if not self._has_started.is_set() and self.signal_name:
+        if self._has_started.is_set():
+            return
+        if self.signal_name:
             self.has_stopped = True
             raise KeyboardInterrupt
-        if not self._has_started.is_set():
-            _tell_job_script("trained", "")
+        _tell_job_script("trained", "")
         self._has_started.set()
 
     def stop(self, done: str, how_to_continue: str) -> NoReturn:

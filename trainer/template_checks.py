@@ -17,7 +17,7 @@ from data_prep.errors import excerpt
 from data_prep.messages import Message
 from data_prep.tools import Tool, function_of, with_function
 from reward.records import Question
-from trainer.chat_template import REASONING_KEYS, ChatTemplate, generation_options
+from trainer.chat_template import AS_FINISHED, REASONING_KEYS, ChatTemplate, generation_options
 from trainer.config.keys import MODEL
 from trainer.image_column import PLACEHOLDER
 
@@ -29,7 +29,6 @@ _PART_OF_A_REPLY = re.compile("think|thought|answer", re.IGNORECASE)
 _MARK = re.compile(r"MarkOf(Text|Call)[\dx]+Z")
 _CUT_AT = re.compile(r"""(?:split|partition|replace)\(\s*(["'])(.+?)\1""")
 _REPLY: Message = {"role": "assistant", "content": "MarkOfReply"}
-_WHOLE = {"add_generation_prompt": False, "continue_final_message": False}
 
 
 def shape_of(row: Question) -> Hashable:
@@ -183,7 +182,7 @@ class TemplateChecks:
         calls = message.get("tool_calls", ())
         if message["content"].strip() and message["content"] not in text:
             # Some take the text beside a call for thinking, which they show only until the turn is over.
-            so_far = self._attempt(messages[: index + 1], tools, **_WHOLE) if calls else None
+            so_far = self._attempt(messages[: index + 1], tools, **AS_FINISHED) if calls else None
             if message["content"] not in (so_far or ""):
                 yield "the text of " if calls else ""
         if any(function_of(call)["name"] not in text for call in calls):
@@ -203,11 +202,11 @@ class TemplateChecks:
         # After a tool's result, the assistant's turn may simply go on.
         if not (options["add_generation_prompt"] and last.strip()) or messages[-1]["role"] == "tool":
             return None
-        if text != self._attempt(messages, tools, **_WHOLE):
+        if text != self._attempt(messages, tools, **AS_FINISHED):
             return None
 
         def opening_of(role: str) -> str | None:
-            longer = self._attempt([*messages, _REPLY | {"role": role}], tools, **_WHOLE) or ""
+            longer = self._attempt([*messages, _REPLY | {"role": role}], tools, **AS_FINISHED) or ""
             opening, found, _ = longer.partition(last)[2].partition(_REPLY["content"])
             return opening if found else None
 

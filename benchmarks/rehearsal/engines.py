@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import torch.distributed as dist
@@ -12,11 +13,11 @@ from benchmarks.rehearsal.fake_h100 import without_engine_core
 from benchmarks.rehearsal.recipes import planned
 from trainer.check.planner import CheckPlanner
 from trainer.rewards import LocalModels, build_term
-from trainer.validation import validation_sampling
+from trainer.sampling import training_sampling, validation_sampling
 from workers.placement.interface import PlacedReward
 from workers.ranks import Ranks
 from workers.reward_worker import RewardWorker
-from workers.rollout.engine import Request, Sampling
+from workers.rollout.engine import Request
 from workers.sampler import start_vllm
 from workers.settings import EngineSettings
 
@@ -39,8 +40,7 @@ def start_engines(recipe: str, overrides: list[str]) -> str:
 
 def _start_sampler(planner: CheckPlanner) -> str:
     config, settings, cluster = planner.config, planner.workers, planner.cluster
-    rollout, length = config.actor_rollout_ref.rollout, config.data.max_response_length
-    training = Sampling(rollout.n, length, rollout.temperature, rollout.top_p, rollout.top_k, may_be_cut=True)
+    training, length = replace(training_sampling(config), may_be_cut=True), config.data.max_response_length
     request = Request([1] * planner.longest_prompts[1], seed=(0,))
     with _among((cluster.samplers or cluster.trainers).count) as core:
         engine: Any = start_vllm(settings)
