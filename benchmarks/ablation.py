@@ -13,10 +13,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from benchmarks.measuring import NotReached, at_least, in_fresh_process, parser_for, print_row
-from benchmarks.rig import PHASES, Measured, Rig, add_model_options, relative_error
+from benchmarks.support.measuring import NotReached, at_least, in_fresh_process, parser_for, print_row
+from benchmarks.support.rig import PHASES, Measured, Rig, add_model_options, relative_error
+from benchmarks.support.workloads import WORKLOADS, Workload, reduced_model
 from benchmarks.techniques import ROWS
-from benchmarks.workloads import WORKLOADS, Workload, reduced_model
 
 __all__ = ["main"]
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from benchmarks.workloads import SAVE_NOTHING
+from benchmarks.support.workloads import SAVE_NOTHING
 
 _ACTOR, _ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
 ALGORITHMS = {

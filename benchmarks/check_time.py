@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 from benchmarks.million_rows import _write_rows
-from benchmarks.workloads import SMOL
+from benchmarks.support.workloads import SMOL
 
 
 def main() -> None:

@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks.workloads import common_arguments, random_model
+from benchmarks.support.workloads import common_arguments, random_model
 
 _ROLLOUT = "actor_rollout_ref.rollout"
 _SHAPE = {"hidden_size": 384, "intermediate_size": 1024, "num_hidden_layers": 6, "num_attention_heads": 6}

@@ -17,8 +17,14 @@ from itertools import count
 from typing import Any
 from unittest.mock import patch
 
-from benchmarks.measuring import KEEPING_FREED_MEMORY, at_least, in_fresh_process, parser_for, print_row
-from benchmarks.workloads import DTYPES, SMOL, Workload
+from benchmarks.support.measuring import (
+    KEEPING_FREED_MEMORY,
+    at_least,
+    in_fresh_process,
+    parser_for,
+    print_row,
+)
+from benchmarks.support.workloads import DTYPES, SMOL, Workload
 
 __all__ = ["main"]
 
@@ -50,8 +56,8 @@ class Options:
 
 
 def _torch_engine(options: Options) -> Engine:
-    from benchmarks.rig import plan_for
-    from workers.hybrid import HybridWorker
+    from benchmarks.support.rig import plan_for
+    from workers.placement.worker import HybridWorker
     from workers.ranks import Ranks
     from workers.rollout.engine import Request, Sampling
 

@@ -17,14 +17,14 @@ from typing import Any
 
 import psutil
 
-from benchmarks.workloads import SMOL, common_arguments, random_model
+from benchmarks.support.workloads import SMOL, common_arguments, random_model
 
 _STEPS = 3
 
 
 def measure(arguments: list[str]) -> dict[str, float]:
     """Train in this process, and give the means over all steps but the first."""
-    from trainer.loop import Loop
+    from trainer.loop.step import Loop
     from trainer.main_ppo import main as train
     from workers.placement import ray_actors
 

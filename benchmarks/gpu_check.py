@@ -26,7 +26,7 @@ from benchmarks.gpu.cases import CASES, Case
 from benchmarks.gpu.marks import marks_of
 from benchmarks.gpu.training import run_case
 from benchmarks.gpu.wheels import borrowed_wheels
-from benchmarks.measuring import at_least, parser_for
+from benchmarks.support.measuring import at_least, parser_for
 
 __all__ = ["main"]
 

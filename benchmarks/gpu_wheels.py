@@ -19,7 +19,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from benchmarks.gpu.wheels import requirements_of
-from benchmarks.measuring import ROOT, at_least, parser_for
+from benchmarks.support.measuring import ROOT, at_least, parser_for
 
 __all__ = ["main"]
 

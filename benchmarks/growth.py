@@ -11,9 +11,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from benchmarks.measuring import at_least, in_fresh_process, parser_for, peak_gib, print_row
-from benchmarks.rig import Rig, add_model_options
-from benchmarks.workloads import WORKLOADS, Workload, reduced_model
+from benchmarks.support.measuring import at_least, in_fresh_process, parser_for, peak_gib, print_row
+from benchmarks.support.rig import Rig, add_model_options
+from benchmarks.support.workloads import WORKLOADS, Workload, reduced_model
 
 __all__ = ["main"]
 

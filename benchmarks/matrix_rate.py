@@ -7,8 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from workers.matmul import linear
 from workers.native.library import serves
+from workers.native.matmul import linear
 from workers.native.products import few_rows_linear
 
 # Rows, inputs and outputs: a small model's layers and head over a pack, a square, and a head over few rows.

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks.workloads import common_arguments
+from benchmarks.support.workloads import common_arguments
 
 _TOLERANCE = 0.25
 # All in processes of their own, since a child's peak memory starts from its parent's.

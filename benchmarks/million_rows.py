@@ -15,8 +15,8 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchmarks.workloads import SAVE_NOTHING, SMOL
-from data_prep.schema import row_fields
+from benchmarks.support.workloads import SAVE_NOTHING, SMOL
+from data_prep.rows.schema import row_fields
 
 _MEGABYTE = 1_000_000
 _ROWS_A_GROUP = 10_000

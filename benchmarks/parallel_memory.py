@@ -20,13 +20,13 @@ import transformers
 from torch import Tensor
 from torch.multiprocessing.spawn import spawn
 
-from workers.actor import Actor
-from workers.experts import expert_modules, experts_here
-from workers.head import HeadSettings
-from workers.optimizer import Optimizer, OptimizerSettings
+from workers.model.layers.experts import expert_modules, experts_here
+from workers.model.layers.head import HeadSettings
 from workers.packing import Budget
 from workers.records import Group, LossInputs, Response, TrainingGroup
-from workers.sharding import Sharding, load_unconverted, shard
+from workers.training.actor import Actor
+from workers.training.optimizer import Optimizer, OptimizerSettings
+from workers.training.sharding import Sharding, load_unconverted, shard
 
 _SHAPE = {
     "vocab_size": 1024,

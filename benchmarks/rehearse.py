@@ -29,12 +29,12 @@ _ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
 }
 _MODULES = (
-    "workers.vllm_library",
+    "workers.runtime.vllm_library",
     "workers.rollout.vllm_engine",
-    "workers.reward_worker",
-    "workers.hybrid",
+    "workers.reward_model.worker",
+    "workers.placement.worker",
     "workers.placement.ray_actors",
-    "trainer.run",
+    "trainer.run.training",
 )
 
 

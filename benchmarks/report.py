@@ -22,8 +22,8 @@ from typing import Any
 import yaml
 from playwright.sync_api import Browser, Page, sync_playwright
 
-from trainer import run_folder
-from trainer.files import json_line
+from trainer.base.files import json_line
+from trainer.store import run_folder
 
 _WORDS = (
     "so the sum is then we add take half of each x y = + - 2 3 12 48 which gives check that and first next"

@@ -19,16 +19,16 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from benchmarks.matrix_rate import matrix_rate
-from benchmarks.measuring import at_least, parser_for, print_row
-from benchmarks.timed_runs import PHASES, Run, RunFailed, run_cohort, run_trl
-from benchmarks.trl_run import ATTENTION, GENERATION, TrlSettings
-from benchmarks.word_problems import chat_length, prompts_of
-from benchmarks.workloads import DTYPES, SMOL, WORKLOADS, Workload, reduced_model
-from trainer.machine import torch_dtype
-from workers import arithmetic, lora
-from workers.arithmetic import Costs, Lengths
+from benchmarks.support.measuring import at_least, parser_for, print_row
+from benchmarks.support.timed_runs import PHASES, Run, RunFailed, run_cohort, run_trl
+from benchmarks.support.trl_run import ATTENTION, GENERATION, TrlSettings
+from benchmarks.support.word_problems import chat_length, prompts_of
+from benchmarks.support.workloads import DTYPES, SMOL, WORKLOADS, Workload, reduced_model
+from trainer.setup.machine import torch_dtype
 from workers.errors import WorkerError
-from workers.loading import load_outline, load_tokenizer
+from workers.model import flops, lora
+from workers.model.files.loading import load_outline, load_tokenizer
+from workers.model.flops import Costs, Lengths
 
 __all__ = ["main"]
 
@@ -63,13 +63,13 @@ def necessary_operations(costs: Costs, work: Workload, run: Run, prompt_lengths:
             own = slice(index * work.n, (index + 1) * work.n)
             group = [Lengths(prompt_lengths[number * work.prompts + index], step.lengths[own])]
             if number in run.sampled:
-                total += arithmetic.sampling(costs, group)
+                total += flops.sampling(costs, group)
             if number in run.trained:
-                total += arithmetic.forward(costs, group)
+                total += flops.forward(costs, group)
                 if work.kl_coef:
-                    total += arithmetic.forward(replace(costs, adapter=0), group)
+                    total += flops.forward(replace(costs, adapter=0), group)
                 if work.kl_coef or len(set(step.scores[own])) > 1:
-                    total += arithmetic.backward(costs, group)
+                    total += flops.backward(costs, group)
     return total / len(run.trained)
 
 
@@ -134,9 +134,7 @@ def compare(work: Workload, args: argparse.Namespace, settings: TrlSettings) -> 
     rate = max(rate, matrix_rate(torch_dtype(work.dtype)))
     result: dict[str, Any] = {"matrix_gflops": rate / 1e9, "prompt_tokens": statistics.fmean(lengths)}
     for side, run in runs.items():
-        result[side] = _figures(
-            run, necessary_operations(arithmetic.costs_of(outline), work, run, lengths), rate
-        )
+        result[side] = _figures(run, necessary_operations(flops.costs_of(outline), work, run, lengths), rate)
     if args.trl_python:
         result |= {"trl_settings": asdict(settings), "speedup": runs["trl"].step_s / runs["cohort"].step_s}
     return result

@@ -9,13 +9,13 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from benchmarks.measuring import NotReached, replaced
-from benchmarks.rig import PHASES
-from workers.attention import PackedAttention
-from workers.head import HeadSettings, score_logits
+from benchmarks.support.measuring import NotReached, replaced
+from benchmarks.support.rig import PHASES
+from workers.model.attention import PackedAttention
+from workers.model.layers.head import HeadSettings, score_logits
+from workers.model.policy import Policy
 from workers.native.library import Kernels
 from workers.packing import Pack
-from workers.policy import Policy
 from workers.records import Group
 from workers.rollout.engine import Sampling
 
@@ -65,8 +65,8 @@ def _unfused_adamw() -> AbstractContextManager[None]:
 @contextmanager
 def _masked_attention() -> Iterator[None]:
     with (
-        replaced("workers.attention.has_native_kernel", lambda *_: False),
-        replaced("workers.attention_kernels.has_merging_kernel", lambda *_: False),
+        replaced("workers.model.attention.has_native_kernel", lambda *_: False),
+        replaced("workers.model.layers.attention_kernels.has_merging_kernel", lambda *_: False),
     ):
         yield
 
@@ -74,8 +74,8 @@ def _masked_attention() -> Iterator[None]:
 @contextmanager
 def _torchs_products() -> Iterator[None]:
     with (
-        replaced("workers.matmul.mkl_is_slow", lambda: False),
-        replaced("workers.matmul._has_own_kernels", lambda *_: False),
+        replaced("workers.native.matmul.mkl_is_slow", lambda: False),
+        replaced("workers.native.matmul._has_own_kernels", lambda *_: False),
     ):
         yield
 
@@ -83,9 +83,9 @@ def _torchs_products() -> Iterator[None]:
 @contextmanager
 def _gradients_by_autograd() -> Iterator[None]:
     with (
-        replaced("workers.head.gradient_in_place", lambda _: None),
-        replaced("workers.matmul.gradient_in_place", lambda _: None),
-        replaced("workers.gradients.gradient_in_place", lambda _: None),
+        replaced("workers.model.layers.head.gradient_in_place", lambda _: None),
+        replaced("workers.native.matmul.gradient_in_place", lambda _: None),
+        replaced("workers.native.gradients.gradient_in_place", lambda _: None),
     ):
         yield
 
@@ -96,33 +96,34 @@ _MODEL = ("gen", "ref", "passes")
 TECHNIQUES = {
     "share-passes": Technique(
         "Shared prompt in the passes", "sharing", ("ref", "passes"),
-        lambda: replaced("benchmarks.rig.Rig.for_passes", _apart),
+        lambda: replaced("benchmarks.support.rig.Rig.for_passes", _apart),
     ),
     "share-sampler": Technique(
         "Shared prompt in the sampler", "sharing", ("gen",),
-        lambda: replaced("benchmarks.rig.Rig.for_sampler", _apart),
+        lambda: replaced("benchmarks.support.rig.Rig.for_sampler", _apart),
     ),
     "old-pass": Technique(
         "No pass for old log-probs", "other", ("old",),
-        lambda: replaced("benchmarks.rig.Rig.needs_old_pass", lambda _: True),
+        lambda: replaced("benchmarks.support.rig.Rig.needs_old_pass", lambda _: True),
     ),
     "head": Technique(
         "Head on responses, in chunks", "kernel", ("ref", "passes"),
-        lambda: replaced("workers.policy.Policy.forward", _full_logits),
+        lambda: replaced("workers.model.policy.Policy.forward", _full_logits),
     ),
     "products": Technique("Products other than torch's", "kernel", _MODEL, _torchs_products),
     "step": Technique(
         "The decode step as one call", "kernel", ("gen",),
-        lambda: replaced("workers.rollout.decoder.has_native_step", lambda _: False),
+        lambda: replaced("workers.rollout.torch_engine.decoder.has_native_step", lambda _: False),
     ),
     "packed": Technique(
         "Joined, packed weights for oneDNN", "kernel", ("gen",),
-        lambda: replaced("workers.rollout.torch_engine.prepared_for_decoding", lambda *_: nullcontext()),
+        lambda: replaced("workers.rollout.torch_engine.engine.prepared_for_decoding",
+            lambda *_: nullcontext()),
     ),
     "adamw": Technique("Fused AdamW", "kernel", ("adamw",), _unfused_adamw),
     "sampling": Technique(
         "Sampling by the inverse CDF", "kernel", ("gen",),
-        lambda: replaced("workers.rollout.decoder.choose_tokens", _multinomial),
+        lambda: replaced("workers.rollout.torch_engine.decoder.choose_tokens", _multinomial),
     ),
     "attention": Technique("Attention without a mask", "kernel", _MODEL, _masked_attention),
     "in-place": Technique("Gradients added in place", "kernel", ("passes",), _gradients_by_autograd),
@@ -132,11 +133,11 @@ TECHNIQUES = {
     ),
     "fused": Technique(
         "Fused norm, MLP and rotation", "kernel", _MODEL,
-        lambda: replaced("workers.policy.use_fused_layers", lambda _: None), at_load=True,
+        lambda: replaced("workers.model.policy.use_fused_layers", lambda _: None), at_load=True,
     ),
     "malloc": Technique(
         "glibc keeps freed memory", "kernel", PHASES,
-        lambda: replaced("workers.hybrid.reuse_freed_memory", lambda: None), at_load=True,
+        lambda: replaced("workers.placement.worker.reuse_freed_memory", lambda: None), at_load=True,
     ),
 }
 # fmt: on

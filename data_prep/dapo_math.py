@@ -9,14 +9,14 @@ from collections.abc import Sequence
 from decimal import Decimal
 from functools import partial
 
-from data_prep.command import command_parser, save_folder, short_errors
-from data_prep.conversion import add_source_flag, convert_data_set
-from data_prep.fields import first_filled, missing_column, optional_text, wrong_value
-from data_prep.questions import contents, read_question, with_request
-from data_prep.reader import Record
-from data_prep.schema import row_fields
-from data_prep.sources import HubSet
-from data_prep.splitting import Conversation
+from data_prep.convert.command import command_parser, save_folder, short_errors
+from data_prep.convert.conversion import add_source_flag, convert_data_set
+from data_prep.convert.questions import contents, read_question, with_request
+from data_prep.convert.sources import HubSet
+from data_prep.convert.splitting import Conversation
+from data_prep.rows.fields import first_filled, missing_column, optional_text, wrong_value
+from data_prep.rows.reader import Record
+from data_prep.rows.schema import row_fields
 
 _HUB_SET = HubSet("BytedTsinghua-SIA/DAPO-Math-17k")
 _DATA_SOURCE = "math_dapo"

@@ -4,13 +4,13 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from data_prep.command import command_parser, save_folder, short_errors
-from data_prep.conversion import add_source_flag, convert_data_set
-from data_prep.fields import text_field
-from data_prep.reader import Record
-from data_prep.schema import row_fields
-from data_prep.sources import HubSet
-from data_prep.splitting import Conversation
+from data_prep.convert.command import command_parser, save_folder, short_errors
+from data_prep.convert.conversion import add_source_flag, convert_data_set
+from data_prep.convert.sources import HubSet
+from data_prep.convert.splitting import Conversation
+from data_prep.rows.fields import text_field
+from data_prep.rows.reader import Record
+from data_prep.rows.schema import row_fields
 
 _HUB_SET = HubSet("openai/gsm8k", "main")
 _DATA_SOURCE = "openai/gsm8k"

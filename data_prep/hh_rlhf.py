@@ -5,14 +5,14 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import groupby
 
-from data_prep.command import DEFAULT_TEST_FRACTION, command_parser, save_folder, short_errors
-from data_prep.conversion import add_source_flag, convert_data_set
-from data_prep.fields import text_field
-from data_prep.messages import Message
-from data_prep.reader import Record
-from data_prep.schema import row_fields
-from data_prep.sources import HubSet
-from data_prep.splitting import Conversation
+from data_prep.convert.command import DEFAULT_TEST_FRACTION, command_parser, save_folder, short_errors
+from data_prep.convert.conversion import add_source_flag, convert_data_set
+from data_prep.convert.sources import HubSet
+from data_prep.convert.splitting import Conversation
+from data_prep.rows.fields import text_field
+from data_prep.rows.messages import Message
+from data_prep.rows.reader import Record
+from data_prep.rows.schema import row_fields
 
 _HUB_SET = HubSet("Dahoas/full-hh-rlhf")
 _DATA_SOURCE = "Dahoas/full-hh-rlhf"

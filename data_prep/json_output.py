@@ -9,23 +9,17 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, Literal
 
-from data_prep import bfcl
-from data_prep.command import (
-    command_parser,
-    save_and_report,
-    save_folder,
-    short_errors,
-    split_sizes,
-)
-from data_prep.conversion import convert_source
+from data_prep.convert.command import command_parser, save_and_report, save_folder, short_errors, split_sizes
+from data_prep.convert.conversion import convert_source
+from data_prep.convert.output import SIDES
+from data_prep.convert.sources import local_source
+from data_prep.convert.splitting import Conversation
 from data_prep.errors import DataError
-from data_prep.json_rows import DATA_SOURCE, convert_row
-from data_prep.json_tasks import LEVELS, Task, tasks
-from data_prep.output import SIDES
-from data_prep.reader import Record
-from data_prep.schema import row_fields
-from data_prep.sources import local_source
-from data_prep.splitting import Conversation
+from data_prep.json_tasks import bfcl
+from data_prep.json_tasks.generated import LEVELS, Task, tasks
+from data_prep.json_tasks.json_rows import DATA_SOURCE, convert_row
+from data_prep.rows.reader import Record
+from data_prep.rows.schema import row_fields
 
 _ONE_TEST_SENTENCE_IN = 5
 _GENERATOR_DEFAULTS = {"rows": 1000, "seed": 0, "level": 1}

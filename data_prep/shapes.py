@@ -9,9 +9,9 @@ from typing import Any
 
 from PIL import Image, ImageDraw
 
-from data_prep.command import command_parser, save_and_report, save_folder, short_errors, split_sizes
-from data_prep.output import SIDES
-from data_prep.schema import row_fields
+from data_prep.convert.command import command_parser, save_and_report, save_folder, short_errors, split_sizes
+from data_prep.convert.output import SIDES
+from data_prep.rows.schema import row_fields
 
 __all__ = ["main"]
 

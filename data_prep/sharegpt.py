@@ -8,14 +8,14 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from data_prep.command import command_parser, save_folder, short_errors
-from data_prep.conversion import add_source_flag, convert_data_set
-from data_prep.fields import missing_column, structure, wrong_value
-from data_prep.messages import Message, content_text, decoded_message, decoded_messages, standard_role
-from data_prep.reader import Record
-from data_prep.schema import row_fields
-from data_prep.sources import HubSet
-from data_prep.splitting import Conversation
+from data_prep.convert.command import command_parser, save_folder, short_errors
+from data_prep.convert.conversion import add_source_flag, convert_data_set
+from data_prep.convert.sources import HubSet
+from data_prep.convert.splitting import Conversation
+from data_prep.rows.fields import missing_column, structure, wrong_value
+from data_prep.rows.messages import Message, content_text, decoded_message, decoded_messages, standard_role
+from data_prep.rows.reader import Record
+from data_prep.rows.schema import row_fields
 
 _HUB_SET = HubSet("Aeala/ShareGPT_Vicuna_unfiltered")
 _DATA_SOURCE = "sharegpt"

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from reward.errors import RewardError, quote
-from reward.function import FunctionReward
-from reward.model import ModelReward
+from reward.functions.source import FunctionReward
+from reward.models.classifier import ModelReward
 from reward.penalties import Overlong, penalise
 from reward.records import Answer, Failure, Question, Score, Source
 

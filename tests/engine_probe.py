@@ -3,9 +3,9 @@
 import torch
 
 from tests.obvious import plain_model
-from workers.policy import Policy
+from workers.model.policy import Policy
 from workers.rollout.engine import Rollout
-from workers.rollout.torch_engine import EngineLimits, TorchEngine
+from workers.rollout.torch_engine.engine import EngineLimits, TorchEngine
 from workers.rollout.vllm_engine import VllmEngine
 
 CPU = torch.device("cpu")

@@ -9,10 +9,10 @@ from omegaconf import OmegaConf
 
 from reward.errors import RewardError
 from tests.runs import Run
-from trainer.command import Job
-from trainer.config.command_line import key_of
-from trainer.console import Console
-from trainer.errors import UserError
+from trainer.base.console import Console
+from trainer.base.errors import UserError
+from trainer.cli.command import Job
+from trainer.cli.command_line import key_of
 from trainer.main_eval import _evaluate, main
 from workers.errors import WorkerError
 

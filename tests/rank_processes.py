@@ -11,18 +11,18 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from tests.full_disk import files_limited_to
-from workers.actor import Actor
-from workers.compiling import compile_blocks
-from workers.critic import ValueModel
 from workers.errors import WorkerError
-from workers.experts import expert_modules
-from workers.head import HeadSettings
-from workers.optimizer import Optimizer, OptimizerSettings
+from workers.model.layers.compiling import compile_blocks
+from workers.model.layers.experts import expert_modules
+from workers.model.layers.head import HeadSettings
+from workers.model.policy import Policy
 from workers.packing import Budget
-from workers.policy import Policy
 from workers.ranks import whole
 from workers.records import TrainingGroup
-from workers.sharding import Sharding, load_unconverted, shard
+from workers.training.actor import Actor
+from workers.training.critic import ValueModel
+from workers.training.optimizer import Optimizer, OptimizerSettings
+from workers.training.sharding import Sharding, load_unconverted, shard
 
 HEAD = HeadSettings(temperature=0.7, chunk_size=5)
 ADAMW = OptimizerSettings((0.9, 0.999), 1e-3, 0.01, 0.5)

@@ -12,7 +12,7 @@ from difflib import SequenceMatcher
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, NamedTuple
 
-from reward.remote import Remote
+from reward.remote.server import Remote
 
 
 class Request(NamedTuple):

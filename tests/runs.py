@@ -9,8 +9,8 @@ import torch
 import yaml
 
 from tests.obvious import flat, plain_model, relative_error
-from trainer import checkpoints
 from trainer.main_ppo import main
+from trainer.store import checkpoints
 
 _SHORT = {
     "M": "actor_rollout_ref.model",

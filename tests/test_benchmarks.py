@@ -15,16 +15,17 @@ from benchmarks import ablation, decode, gpu_check, growth, step_time
 from benchmarks.gpu import tasks
 from benchmarks.gpu.marks import marks_of
 from benchmarks.gpu.syncs import host_syncs
-from benchmarks.measuring import ROOT, in_fresh_process, peak_gib, replaced
+from benchmarks.support.measuring import ROOT, in_fresh_process, peak_gib, replaced
+from benchmarks.support.timed_runs import Run, Step
+from benchmarks.support.word_problems import chat_length, prompts_of
+from benchmarks.support.workloads import Workload, random_model, reduced_model
 from benchmarks.techniques import ROWS, Technique
-from benchmarks.timed_runs import Run, Step
-from benchmarks.word_problems import chat_length, prompts_of
-from benchmarks.workloads import Workload, random_model, reduced_model
 from tests.tiny import tiny_tokenizer
-from workers import arithmetic, attention, head
-from workers.arithmetic import Costs, Lengths
-from workers.loading import load_outline
-from workers.rollout import decoder
+from workers.model import attention, flops
+from workers.model.files.loading import load_outline
+from workers.model.flops import Costs, Lengths
+from workers.model.layers import head
+from workers.rollout.torch_engine import decoder
 
 SMALL = Workload(2, 3, 12, 5, kl_coef=0.001)
 # The libraries of Cohort and its tests that neither torch nor transformers brings, but for PIL and psutil.
@@ -198,14 +199,16 @@ def test_every_technique_can_be_turned_off_with_the_same_result(model):
 
 def test_ablation_notices_a_changed_result_and_an_idle_patch(model, monkeypatch):
     off = {
-        "wrong": lambda: replaced("workers.head.linear", lambda hidden, weight: hidden @ weight.T * 0.99),
-        "idle": lambda: replaced("workers.hybrid.start_vllm", nullcontext),
+        "wrong": lambda: replaced(
+            "workers.model.layers.head.linear", lambda hidden, weight: hidden @ weight.T * 0.99
+        ),
+        "idle": lambda: replaced("workers.placement.worker.start_vllm", nullcontext),
     }
     for name, own in off.items():
         monkeypatch.setitem(ROWS, name, Technique(name, "other", ("passes",), own))
     rows = ablation.ablate(model, SMALL, list(off), 1)["without"]
     assert rows["wrong"]["same"] is False
-    assert rows["idle"] == {"not_measured": "workers.hybrid.start_vllm was never called"}
+    assert rows["idle"] == {"not_measured": "workers.placement.worker.start_vllm was never called"}
 
 
 @pytest.mark.stack
@@ -215,7 +218,7 @@ def test_ablation_of_what_acts_at_load(model, capsys):
 
 
 def test_the_reduced_model_keeps_the_heads_share(tmp_path):
-    costs = arithmetic.costs_of(load_outline(reduced_model(tmp_path, 1), False))
+    costs = flops.costs_of(load_outline(reduced_model(tmp_path, 1), False))
     assert costs.head / costs.layers == pytest.approx(49152 * 576 / 106_168_320, rel=0.02)
 
 
@@ -239,7 +242,7 @@ def test_a_step_is_one_update_and_the_next_sampling():
     assert (run.step_s, run.phase_s("gen"), run.phase_s("update_actor")) == (28.5, 3.5, 25)
 
     costs, work = Costs(7, 0, 5, 3, {None: 1}), Workload(1, 2, 10, 6)
-    four, five, six = (arithmetic.forward(costs, [Lengths(10, [size] * 2)]) for size in (4, 5, 6))
+    four, five, six = (flops.forward(costs, [Lengths(10, [size] * 2)]) for size in (4, 5, 6))
     # A backward pass is two forward ones. The third step's equal scores need none, unless there is a KL loss.
     assert step_time.necessary_operations(costs, work, run, [10] * 4) == (3 * four + five + five + six) / 2
     with_kl = step_time.necessary_operations(costs, replace(work, kl_coef=0.1), run, [10] * 4)
@@ -250,10 +253,10 @@ def test_a_step_is_one_update_and_the_next_sampling():
 def test_step_time_runs_the_trainer(model, capsys):
     assert step_time.main(["chat", "--model", model, "--steps", "3"]) == 0
     ours = last_json(capsys)["cohort"]
-    costs = arithmetic.costs_of(load_outline(model, False))
+    costs = flops.costs_of(load_outline(model, False))
     # Sampling, the reference, and three for training.
     assert ours["necessary_tflop"] * 1e12 == pytest.approx(
-        5 * arithmetic.forward(costs, [Lengths(256, [64] * 8)] * 2)
+        5 * flops.forward(costs, [Lengths(256, [64] * 8)] * 2)
     )
     assert ours["response_tokens"] == 64
     assert min(ours[name] for name in ("gen_s", "ref_s", "update_actor_s", "start_up_s", "peak_gib")) > 0

@@ -10,8 +10,8 @@ import sys
 
 import pytest
 
-from cohort_cli import main
-from cohort_cli.commands import COMMANDS, OVERVIEW, PREPROCESSORS
+from cohort_rl import main
+from cohort_rl.commands import COMMANDS, OVERVIEW, PREPROCESSORS
 from tests.cases import ROOT
 from tests.local_ray import ray_environment
 from tests.runs import REWARDS, TWO, read_lines
@@ -24,7 +24,7 @@ HEAVY = {"datasets", "hydra", "jsonschema", "pandas", "pydantic", "ray", "torch"
 def test_help_imports_nothing_heavy_and_has_examples():
     program = """
 import contextlib, io, json, sys
-from cohort_cli import main
+from cohort_rl import main
 for words in json.loads(sys.argv[1]):
     with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.suppress(SystemExit):
         assert main(words) == 0
@@ -145,7 +145,7 @@ def test_a_users_files_in_the_folder_and_on_the_path_shadow_nothing(train, tmp_p
     environment = os.environ | ray_environment(tmp_path / "home")
     environment["PYTHONPATH"] = f"{library}{os.pathsep}{environment['PYTHONPATH']}"
     options = ["FN.path=reward.py", "FN.name=whose", "trainer.default_local_dir=run", "reward.num_workers=1"]
-    command = [sys.executable, "-m", "cohort_cli", "train", *train.arguments(*options, *overrides)]
+    command = [sys.executable, "-m", "cohort_rl", "train", *train.arguments(*options, *overrides)]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     logs = "".join(file.read_text() for file in tmp_path.glob("multirun/**/*_log.err"))
     assert done.returncode == 0, done.stderr + logs

@@ -24,9 +24,9 @@ from benchmarks.gpu.inputs import overrides_for, write_inputs
 from benchmarks.gpu.verdicts import judge
 from benchmarks.gpu.wheels import borrowed_wheels
 from benchmarks.gpu_wheels import Target, Unavailable, select_wheels
-from benchmarks.measuring import ROOT
-from workers.offload import Parking
-from workers.rollout.torch_engine import TorchEngine
+from benchmarks.support.measuring import ROOT
+from workers.rollout.torch_engine.engine import TorchEngine
+from workers.runtime.offload import Parking
 
 OFFLOAD = CASES["offload"]
 TARGET = Target("3.12", "x86_64", 28)

@@ -15,7 +15,7 @@ from tests.cases import ROOT
 from tests.runs import read_lines
 from tests.tiny import save_tiny_model
 
-PACKAGES = ("cohort_cli", "conf", "data_prep", "reward", "trainer", "workers")
+PACKAGES = ("cohort_rl", "conf", "data_prep", "reward", "trainer", "workers")
 RECIPE = ROOT / "recipes" / "run_smollm2_135m_hh_cpu.sh"
 
 
@@ -63,7 +63,7 @@ def test_the_wheel_installs_the_command(wheel):
         "[console_scripts]",
         "cohort",
         "=",
-        "cohort_cli:main",
+        "cohort_rl:main",
     ]
 
 

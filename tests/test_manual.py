@@ -17,16 +17,16 @@ import pytest
 import torch
 from transformers import AutoModelForSequenceClassification
 
-import cohort_cli
-from cohort_cli.commands import COMMANDS, PREPROCESSORS
-from data_prep.reader import read_records
+import cohort_rl
+from cohort_rl.commands import COMMANDS, PREPROCESSORS
+from data_prep.rows.reader import read_records
 from tests.cases import ROOT
 from tests.obvious import flat, plain_model
 from tests.runs import Run, long_form, read_lines, write_rows
 from tests.tiny import save_tiny_model
 from tests.tiny_vision import save_tiny_vision_model
-from trainer.command import run_command
-from trainer.config.command_line import without_launcher
+from trainer.cli.command import run_command
+from trainer.cli.command_line import without_launcher
 from trainer.config.load import load
 from trainer.evaluation.settings import load_settings
 
@@ -140,7 +140,7 @@ def carry_out(page, words):
         arguments += keys(SMALL, SHORT.get(page, ""))
     elif command == "prep" and arguments[0] in DOWNLOADS:
         arguments += ["--local_dataset_path", DOWNLOADS[arguments[0]]]
-    assert cohort_cli.main([command, *arguments]) == 0, line
+    assert cohort_rl.main([command, *arguments]) == 0, line
 
 
 def follow(page):
@@ -214,7 +214,7 @@ def test_the_guide_exports_and_evaluates_the_trained_model(guide):
     ],
 )
 def test_a_runs_config_serves_other_commands_without_a_warning(line, desk, capsys):
-    assert cohort_cli.main(line.split()) == 0
+    assert cohort_rl.main(line.split()) == 0
     assert capsys.readouterr().err == ""
 
 
@@ -227,14 +227,14 @@ def test_a_run_says_what_it_will_not_do(train, capsys):
     run = train(f"data.val_files={train.val_file}", "trainer.save_final_model=false")
     assert "Warning: This run saves no weights" in run.err
     assert "only before training (trainer.test_freq)" in run.out
-    assert cohort_cli.main(["export", str(run.folder), "out"]) == 1
+    assert cohort_rl.main(["export", str(run.folder), "out"]) == 1
     assert "no checkpoint, and no final model" in capsys.readouterr().err
 
     run = train(f"data.val_files={train.val_file}", "trainer.test_freq=2")
     assert (
         "saves no weights" not in run.err and "before training, every 2 steps, and after the last" in run.out
     )
-    assert cohort_cli.main(["export", str(run.folder), "out"]) == 1
+    assert cohort_rl.main(["export", str(run.folder), "out"]) == 1
     assert str(run.folder / "final_model") in capsys.readouterr().err
 
 

@@ -12,18 +12,18 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from transformers import AutoModelForSequenceClassification
 
 from data_prep import dapo_math, gsm8k, hh_rlhf, json_output, shapes, sharegpt
-from data_prep.reader import read_records
+from data_prep.rows.reader import read_records
 from tests.cases import ROOT
 from tests.reward_server import RewardServer
 from tests.runs import Run, long_form, write_rows
 from tests.tiny import save_tiny_model, tiny_tokenizer
 from tests.tiny_vision import save_tiny_vision_model
 from trainer import check
-from trainer.algorithm import choose_algorithm, doubts
-from trainer.config import command_line
+from trainer.cli import command_line
 from trainer.config.keys import CONF, flatten
 from trainer.config.load import load
 from trainer.main_ppo import main
+from trainer.setup.algorithm import choose_algorithm, doubts
 
 RECIPES = sorted(
     file.stem for file in (ROOT / "recipes").glob("*.sh") if "trainer.main_ppo" in file.read_text()

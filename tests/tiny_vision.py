@@ -11,10 +11,10 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from reward.records import Question
 from tests.tiny import BOS, EOS, PAD, VOCABULARY, tiny_tokenizer
-from trainer.image_tokens import ImageTokens
-from trainer.rendering import Renderer
-from workers.images import load_processor
-from workers.loading import load_config, load_tokenizer
+from trainer.data.images.tokens import ImageTokens
+from trainer.data.rendering import Renderer
+from workers.model.files.loading import load_config, load_tokenizer
+from workers.model.images import load_processor
 from workers.records import Image
 
 _TEMPLATE = (

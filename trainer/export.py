@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING
 from data_prep.errors import DataError
 from data_prep.invocation import command_name
 from data_prep.paths import local_path
-from trainer import checkpoints, run_folder
+from trainer.base.console import Console
+from trainer.base.errors import UserError
+from trainer.base.files import written_aside
 from trainer.config.keys import ACTOR, MODEL, ROLLOUT, Flat, flatten
-from trainer.console import Console
-from trainer.errors import UserError
-from trainer.files import written_aside
+from trainer.store import checkpoints, run_folder
 from workers.errors import WorkerError
 
 if TYPE_CHECKING:
@@ -59,10 +59,10 @@ def export(
         raise UserError("An adapter by itself is always in float32. Leave out --dtype.")
 
     # These take seconds to import, which a mistyped path should not have to wait for.
-    from trainer.machine import torch_dtype
-    from workers.export import export_checkpoint, export_merged
-    from workers.lora import ADAPTER, read_config
-    from workers.state import DESCRIPTION, fingerprint
+    from trainer.setup.machine import torch_dtype
+    from workers.model.files.state import DESCRIPTION, fingerprint
+    from workers.model.lora import ADAPTER, read_config
+    from workers.training.export import export_checkpoint, export_merged
 
     settings, actor = flatten(checkpoint.config), source / checkpoints.ACTOR
     trusted = _may_run_code(actor / DESCRIPTION, settings, trust_remote_code)
@@ -95,8 +95,8 @@ def convert_final_model(source: Path, target: Path, dtype: str, trust_remote_cod
     settings = run_folder.read_config(run) if (run / run_folder.CONFIG).exists() else {}
     trusted = _may_run_code(source, settings, trust_remote_code)
 
-    from trainer.machine import torch_dtype
-    from workers.export import export_model
+    from trainer.setup.machine import torch_dtype
+    from workers.training.export import export_model
 
     with _model_folder(target, source, trusted) as draft:
         export_model(_load(str(source), source, torch_dtype("float32"), trusted), draft, torch_dtype(dtype))
@@ -122,8 +122,8 @@ def _require_new(target: Path) -> None:
 def _load(path: str, description: Path, dtype: "torch.dtype", trusted: bool) -> "PreTrainedModel":
     import torch
 
-    from workers.families import model_class
-    from workers.loading import load_config, load_model
+    from workers.model.families import model_class
+    from workers.model.files.loading import load_config, load_model
 
     auto_class = model_class(load_config(str(description), trusted))
     return load_model(auto_class, path, dtype=dtype, device=torch.device("cpu"), trust_remote_code=trusted)
@@ -134,10 +134,10 @@ def _model_folder(target: Path, description: Path, trusted: bool) -> Iterator[Pa
     """Yield a place for the weights, then add the tokenizer and processor from `description`."""
     import transformers
 
-    from workers.families import reads_images
-    from workers.images import copy_processor
-    from workers.loading import load_config, load_tokenizer
-    from workers.tokenizer_files import save_tokenizer
+    from workers.model.families import reads_images
+    from workers.model.files.loading import load_config, load_tokenizer
+    from workers.model.files.tokenizer_files import save_tokenizer
+    from workers.model.images import copy_processor
 
     transformers.logging.disable_progress_bar()
     config = load_config(str(description), trusted)

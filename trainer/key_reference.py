@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from reward.rules import RULE_NAMES
+from reward.rules.registry import RULE_NAMES
 from trainer.config.keys import CONF, FREE_FORM, defaults, shown
 from trainer.config.schema import Config
 from trainer.config.verl_keys import NO_EFFECT, OVER_ALL_WORKERS, RENAMED, UNSUPPORTED

@@ -4,14 +4,14 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from trainer import own_packages
-from trainer.command import Job, run_command
+from trainer.base import shadowing
+from trainer.cli.command import Job, run_command
 from trainer.evaluation.settings import load_settings
 
 __all__ = ["main"]
 
 
-@own_packages.imported_first
+@shadowing.imported_first
 def _evaluate(job: Job) -> None:
     loaded = load_settings(job.composed, job.typed_keys)
     job.console.hide_secrets(loaded.config.model_dump())

@@ -3,15 +3,16 @@
 import sys
 from collections.abc import Sequence
 
-from trainer import own_packages, preemption
-from trainer.command import Job, run_command
+from trainer.base import shadowing
+from trainer.cli import preemption
+from trainer.cli.command import Job, run_command
 from trainer.config.load import load
-from trainer.jobs import name_job
+from trainer.run.jobs import name_job
 
 __all__ = ["main"]
 
 
-@own_packages.imported_first
+@shadowing.imported_first
 def _train(job: Job) -> None:
     loaded, in_sweep = load(job.composed, job.typed_keys), job.sweep_name is not None
     job.console.hide_secrets(loaded.config.model_dump())
@@ -23,7 +24,7 @@ def _train(job: Job) -> None:
     job.when_preempted.callback(stop.hand_back)
     with stop.listening():
         # transformers takes seconds to import, which a mistyped key should not have to wait for.
-        from trainer.run import train
+        from trainer.run.training import train
 
         train(config, loaded.notes, job.console, stop, in_sweep=in_sweep)
     if in_sweep and stop.signal_name and not stop.under_submitit:

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from workers.head import HeadSettings
-from workers.images import ImageSettings
-from workers.lora import Lora
-from workers.optimizer import OptimizerSettings
+from workers.model.images import ImageSettings
+from workers.model.layers.head import HeadSettings
+from workers.model.lora import Lora
 from workers.packing import Budget
-from workers.sharding import Sharding
+from workers.training.optimizer import OptimizerSettings
+from workers.training.sharding import Sharding
 
 
 @dataclass(frozen=True)

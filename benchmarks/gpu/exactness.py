@@ -16,13 +16,13 @@ from torch import Tensor
 
 from benchmarks.gpu.models import Bench, Cohort, DoesNotApply, random_batch
 from benchmarks.gpu.syncs import host_syncs
-from benchmarks.measuring import replaced
-from workers.experts import expert_modules
+from benchmarks.support.measuring import replaced
+from workers.model.layers.experts import expert_modules
+from workers.model.policy import Policy
 from workers.packing import Budget
-from workers.policy import Policy
 from workers.records import Group, Response
-from workers.rollout.decoder import Decoder
 from workers.rollout.engine import Request, Sampling
+from workers.rollout.torch_engine.decoder import Decoder
 
 _LAYERS = 2
 _ALLOWANCE = 2
@@ -62,7 +62,7 @@ def _without_graphs() -> AbstractContextManager[object]:
         for _ in range(times):
             step(shape)
 
-    return patch("workers.rollout.graphs.Replayer.run", run)
+    return patch("workers.rollout.torch_engine.graphs.Replayer.run", run)
 
 
 class Checks:
@@ -124,7 +124,7 @@ class Checks:
                 watch(False)
                 release(policy)
 
-            with replaced("workers.policy.Policy.release_gathered_weights", after_the_passes):
+            with replaced("workers.model.policy.Policy.release_gathered_weights", after_the_passes):
                 watch(True)
                 self._ours(Budget(sequences=2))
         self._require_gpu()
@@ -140,7 +140,7 @@ class Checks:
                 step(*arguments)
                 watch(False)
 
-            with _without_graphs(), replaced("workers.rollout.decoder.Decoder._step", watched):
+            with _without_graphs(), replaced("workers.rollout.torch_engine.decoder.Decoder._step", watched):
                 self._generate()
         self._require_gpu()
         return {"passed": not lines, "syncs": lines}

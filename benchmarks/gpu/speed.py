@@ -13,16 +13,16 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity
 
-from benchmarks import trl_run
 from benchmarks.gpu.models import ADAMW, Bench, Cohort, DoesNotApply, random_batch
-from benchmarks.workloads import Workload, word_tokenizer
-from workers import arithmetic
-from workers.compiling import compile_blocks
-from workers.optimizer import Optimizer
+from benchmarks.support import trl_run
+from benchmarks.support.workloads import Workload, word_tokenizer
+from workers.model import flops
+from workers.model.layers.compiling import compile_blocks
 from workers.packing import Budget
 from workers.records import Group, TrainingGroup
 from workers.rollout.engine import Request, Sampling
-from workers.usage import usage_of
+from workers.runtime.usage import usage_of
+from workers.training.optimizer import Optimizer
 
 _WORK, _TINY_WORK = Workload(8, 8, 2048, 512, dtype="bfloat16"), Workload(2, 4, 24, 6, dtype="bfloat16")
 # A pass holds one whole group, or three sequences. Without checkpointing a token keeps about 3.8 MB, so
@@ -130,9 +130,9 @@ class Speed:
             lambda: self._update(cohort, batch),
             repeats=2,
         )
-        costs = arithmetic.costs_of(cohort.policy.model)
-        lengths = [arithmetic.Lengths.of(item.group) for item in batch]
-        rate = (arithmetic.forward(costs, lengths) + arithmetic.backward(costs, lengths)) / found["update_s"]
+        costs = flops.costs_of(cohort.policy.model)
+        lengths = [flops.Lengths.of(item.group) for item in batch]
+        rate = (flops.forward(costs, lengths) + flops.backward(costs, lengths)) / found["update_s"]
         peak = usage_of(self._bench.device).peak_rates.get(torch.bfloat16)
         return found | {
             "update_tflops": rate / 1e12,

@@ -15,7 +15,7 @@ from benchmarks.gpu import observations
 from benchmarks.gpu.cases import RESUMED_STEP, Case
 from benchmarks.gpu.inputs import overrides_for
 from benchmarks.gpu.verdicts import Run, judge
-from benchmarks.measuring import ROOT
+from benchmarks.support.measuring import ROOT
 
 _LOCAL_ONLY = {
     "HF_HUB_OFFLINE": "1",

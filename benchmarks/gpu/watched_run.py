@@ -22,9 +22,9 @@ from benchmarks.gpu import without_ray
 from benchmarks.gpu.observations import observe
 from benchmarks.gpu.watched_workers import WatchedRewardWorker, WatchedWorker
 from trainer import main_ppo
-from trainer.run_folder import FINAL_MODEL
-from workers.placement import interface
-from workers.placement.interface import Samplers, Started, Trainers, start_workers
+from trainer.store.run_folder import FINAL_MODEL
+from workers.placement import launch
+from workers.placement.launch import Samplers, Started, Trainers, start_workers
 from workers.records import Group
 from workers.rollout.engine import Request, Sampling
 
@@ -141,8 +141,8 @@ def main(arguments: Sequence[str]) -> int:
         sys.modules["workers.placement.ray_actors"] = without_ray
     watch = _Watch()
     with (
-        patch("trainer.run.start_workers", watch.start_workers),
-        patch.multiple(interface, HybridWorker=WatchedWorker, RewardWorker=WatchedRewardWorker),
+        patch("trainer.run.training.start_workers", watch.start_workers),
+        patch.multiple(launch, HybridWorker=WatchedWorker, RewardWorker=WatchedRewardWorker),
     ):
         status = main_ppo.main(arguments)
     if status == 0:

@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from benchmarks.gpu.observations import observe
-from workers.hybrid import HybridWorker
+from workers.placement.worker import HybridWorker
 from workers.ranks import Ranks
 from workers.records import Group
-from workers.reward_worker import RewardSettings, RewardWorker
-from workers.rollout.torch_engine import TorchEngine
+from workers.reward_model.worker import RewardSettings, RewardWorker
+from workers.rollout.torch_engine.engine import TorchEngine
 from workers.settings import WorkerSettings
 
 

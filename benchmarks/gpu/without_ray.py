@@ -1,6 +1,6 @@
 """Worker processes on one machine, in place of Ray's actors, so that FSDP2 is checked where Ray is missing.
 
-It offers what `workers.placement.interface` takes from `ray_actors`. The processes run Cohort's own `Host`.
+It offers what `workers.placement.launch` takes from `ray_actors`. The processes run Cohort's own `Host`.
 """
 
 import multiprocessing
@@ -10,11 +10,11 @@ from contextlib import contextmanager
 from itertools import count
 from typing import Any
 
-from workers.hardware import usable_cpus
 from workers.placement.host import Host
 from workers.placement.layout import Cluster, Devices
 from workers.placement.pool import Handle
 from workers.ranks import Ranks
+from workers.runtime.hardware import usable_cpus
 
 _LOOPBACK = "127.0.0.1"
 _host = Host()

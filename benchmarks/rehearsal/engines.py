@@ -12,13 +12,13 @@ from benchmarks.rehearsal.checks import require
 from benchmarks.rehearsal.fake_h100 import without_engine_core
 from benchmarks.rehearsal.recipes import planned
 from trainer.check.planner import CheckPlanner
-from trainer.rewards import LocalModels, build_term
-from trainer.sampling import training_sampling, validation_sampling
-from workers.placement.interface import PlacedReward
+from trainer.setup.rewards import LocalModels, build_term
+from trainer.setup.sampling import training_sampling, validation_sampling
+from workers.placement.launch import PlacedReward
 from workers.ranks import Ranks
-from workers.reward_worker import RewardWorker
+from workers.reward_model.worker import RewardWorker
 from workers.rollout.engine import Request
-from workers.sampler import start_vllm
+from workers.rollout.worker import start_vllm
 from workers.settings import EngineSettings
 
 

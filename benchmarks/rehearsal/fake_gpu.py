@@ -20,8 +20,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 from transformers import PreTrainedModel
 from transformers.initialization import no_init_weights
 
-from workers import sharding
-from workers.loading import load_config
+from workers.model.files.loading import load_config
+from workers.training import sharding
 
 
 class PeakTracker(MemTracker):
@@ -58,13 +58,13 @@ def fake_gpus(ranks: int) -> Iterator[None]:
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
     replacements = {
         "torch.cuda.get_device_capability": lambda _=None: (9, 0),
-        "workers.attention_kernels.flash_attn_kernel": lambda: None,
-        "workers.fused.rms_norm": _FusedNorm.apply,
-        "workers.head.as_one_kernel": _as_one_kernel,
+        "workers.model.layers.attention_kernels.flash_attn_kernel": lambda: None,
+        "workers.model.layers.fused.rms_norm": _FusedNorm.apply,
+        "workers.model.layers.head.as_one_kernel": _as_one_kernel,
         # These two read or change values.
-        "workers.models.fingerprint": lambda _: "",
-        "workers.optimizer.add_offsets": lambda *_: None,
-        "workers.policy.load_model": _load_shape,
+        "workers.training.models.fingerprint": lambda _: "",
+        "workers.training.optimizer.add_offsets": lambda *_: None,
+        "workers.model.policy.load_model": _load_shape,
         # No other rank has more passes than this one.
         "workers.ranks.Ranks.most": lambda _, value, device: value,
         "torch.distributed.fsdp._fully_shard._fsdp_param._chunk_with_empty": _once_a_shape(_chunk_with_empty),
@@ -72,7 +72,7 @@ def fake_gpus(ranks: int) -> Iterator[None]:
         "torch.utils.swap_tensors": lambda weight, moved: setattr(weight, "data", moved.data),
         "torch.nn.utils.skip_init": lambda kind, *sizes, **options: kind(*sizes, **options),
         # A mesh needs real tensors.
-        "workers.sharding._mesh": _outside_modes(sharding._mesh),
+        "workers.training.sharding._mesh": _outside_modes(sharding._mesh),
         # DTensor finds a result's shape by running on whole fake tensors, which the tracker must not count.
         "torch.distributed.tensor._sharding_prop.ShardingPropagator._propagate_tensor_meta_non_cached": (
             _outside_modes(ShardingPropagator._propagate_tensor_meta_non_cached)

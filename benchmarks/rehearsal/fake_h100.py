@@ -80,6 +80,6 @@ def without_engine_core() -> Iterator[Any]:
         # vLLM would inspect each model class in a new process, which knows nothing of the H100.
         patch("vllm.model_executor.models.registry._run_in_subprocess", lambda function: function()),
         # Cohort reads torch's statistics of the device whenever vLLM sleeps or wakes.
-        patch("workers.usage.GpuPeaks.exclude"),
+        patch("workers.runtime.usage.GpuPeaks.exclude"),
     ):
         yield core

@@ -12,17 +12,17 @@ from benchmarks.rehearsal.checks import Failure
 from benchmarks.rehearsal.fake_gpu import PeakTracker, fake_gpus, gpu_branches
 from benchmarks.rehearsal.recipes import planned
 from trainer.algorithms.value_loss import value_loss
-from trainer.check.memory import RUNTIME, estimate
+from trainer.check.memory.estimate import RUNTIME, estimate
+from trainer.check.memory.workload import GIB, Workloads
 from trainer.check.planner import CheckPlanner
-from trainer.check.workload import GIB, Workloads
 from trainer.config.keys import ACTOR, REF
-from trainer.updates import totals_of
-from workers.hybrid import HybridWorker
-from workers.learner import Learner
+from trainer.loop.updates import totals_of
+from workers.model.policy import Policy
 from workers.packing import Budget
-from workers.policy import Policy
+from workers.placement.worker import HybridWorker
 from workers.ranks import Ranks
 from workers.records import Group, Response, TrainingGroup, ValueGroup
+from workers.training.learner import Learner
 
 TOLERANCE = 0.1
 _GPUS_PER_NODE = 8

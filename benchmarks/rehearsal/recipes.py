@@ -11,12 +11,12 @@ import hydra
 
 from benchmarks.rehearsal.checks import Failure
 from benchmarks.rehearsal.shapes import SHAPES, write_shape
+from trainer.base.console import Console
 from trainer.check.findings import Findings
 from trainer.check.planner import CheckPlanner
-from trainer.config import command_line
+from trainer.cli import command_line
 from trainer.config.keys import CONF
 from trainer.config.load import load
-from trainer.console import Console
 
 _FOLDER = Path(__file__).resolve().parents[2] / "recipes"
 _GPUS = ("trainer.device=cuda", "trainer.gpu_memory_gib=80")

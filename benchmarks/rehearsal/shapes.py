@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import AutoConfig
 
-from benchmarks.workloads import word_tokenizer
+from benchmarks.support.workloads import word_tokenizer
 
 Shape = dict[str, Any]
 _IMAGE_TOKENS = ["<image>", "<fake_token_around_image>", "<end_of_utterance>", "<global-img>"]

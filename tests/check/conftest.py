@@ -6,13 +6,13 @@ import pytest
 from omegaconf import OmegaConf
 
 from tests.check.outlines import outline_folder
+from trainer.base.console import Console
 from trainer.check import main
 from trainer.check.findings import Findings
+from trainer.check.memory.workload import Workloads
 from trainer.check.planner import CheckPlanner
-from trainer.check.workload import Workloads
 from trainer.config.keys import defaults, nest
 from trainer.config.load import load
-from trainer.console import Console
 
 
 @dataclass

@@ -3,7 +3,7 @@
 import json
 
 from tests.tiny import tiny_config, tiny_tokenizer
-from workers.loading import load_outline
+from workers.model.files.loading import load_outline
 
 EIGHT_GPUS = (
     *("trainer.device=cuda", "trainer.n_gpus_per_node=8", "trainer.gpu_memory_gib=80", "R.name=vllm"),

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from tests.check.outlines import EIGHT_GPUS, PARAMETERS
-from trainer.check import host
+from trainer.base.console import Console
 from trainer.check.findings import Findings
-from trainer.check.workload import GIB, Workloads
-from trainer.console import Console
-from workers.hybrid import HybridWorker
+from trainer.check.memory import host
+from trainer.check.memory.workload import GIB, Workloads
+from workers.placement.worker import HybridWorker
 from workers.ranks import Ranks
 
 OFFLOADED = ("A.fsdp_config.param_offload=true", "A.fsdp_config.optimizer_offload=true")

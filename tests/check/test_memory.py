@@ -11,13 +11,13 @@ from transformers import AutoModelForCausalLM, Gemma3Config
 from tests.check.outlines import EIGHT_GPUS, PARAMETERS, outline_folder
 from tests.obvious import random_groups
 from tests.tiny import tiny_config
-from trainer.check import passes
-from trainer.check.footprint import footprint_of
-from trainer.check.memory import estimate
-from trainer.check.moments import update_moments
-from trainer.check.workload import GIB, Workloads
-from workers.hybrid import HybridWorker
-from workers.policy import pack_of
+from trainer.check.memory import passes
+from trainer.check.memory.estimate import estimate
+from trainer.check.memory.footprint import footprint_of
+from trainer.check.memory.moments import update_moments
+from trainer.check.memory.workload import GIB, Workloads
+from workers.model.policy import pack_of
+from workers.placement.worker import HybridWorker
 from workers.ranks import Ranks
 from workers.rollout.engine import Request, Sampling
 

@@ -13,11 +13,11 @@ from tests.tiny_vision import picture
 from tests.trainer.test_images import FROZEN, parquet, pictured
 from trainer.algorithms.aggregation import Totals
 from trainer.algorithms.objective import Objective
-from trainer.check.self_test import DIRECTION, EXPORT, SAMPLER, SHARING, SPLITTING
-from workers import lora
-from workers.actor import Actor
-from workers.hybrid import HybridWorker
+from trainer.check.self_test.comparisons import DIRECTION, EXPORT, SAMPLER, SHARING, SPLITTING
+from workers.model import lora
 from workers.packing import Pack
+from workers.placement.worker import HybridWorker
+from workers.training.actor import Actor
 
 LORA = ("M.lora_rank=4", "A.use_kl_loss=true")
 BFLOAT16 = "A.fsdp_config.dtype=bfloat16"

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from data_prep.reader import read_records
+from data_prep.rows.reader import read_records
 
 
 @pytest.fixture

@@ -1,9 +1,9 @@
 """Converted rows, scored as the trainer would score them."""
 
-from data_prep.reader import Record
-from data_prep.schema import parse_row
+from data_prep.rows.reader import Record
+from data_prep.rows.schema import parse_row
 from reward.records import Answer, Question
-from reward.rules import RuleReward
+from reward.rules.registry import RuleReward
 
 
 def scores(fields, *responses):

@@ -8,8 +8,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from data_prep import gsm8k, hh_rlhf, output, sharegpt
-from data_prep.sources import HubSet
+from data_prep import gsm8k, hh_rlhf, sharegpt
+from data_prep.convert import output
+from data_prep.convert.sources import HubSet
 from tests.cases import ROOT
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from data_prep import gsm8k
-from data_prep.reader import read_records
+from data_prep.rows.reader import read_records
 from tests.cases import SAMPLE_DATA, needs_sample_data
 from tests.data_prep.scoring import scores
 

@@ -3,10 +3,11 @@ import json
 
 import pytest
 
-from data_prep import json_output, json_tasks
+from data_prep import json_output
 from data_prep.errors import DataError
 from data_prep.json_output import generate_records
-from data_prep.schema import parse_row
+from data_prep.json_tasks import generated
+from data_prep.rows.schema import parse_row
 from tests.data_prep.scoring import scores
 
 
@@ -82,7 +83,7 @@ def test_harder_levels_ask_for_what_their_reward_accepts(prepare, level):
 
 def test_a_harder_level_that_runs_out_says_so(monkeypatch):
     for words in ("_NAMES", "_JOBS", "_CITIES"):
-        monkeypatch.setattr(json_tasks, words, ("one",))
+        monkeypatch.setattr(generated, words, ("one",))
     with pytest.raises(DataError, match="different train rows, not 151"):
         list(generate_records("train", 151, level=2))
 

@@ -3,8 +3,9 @@ import urllib.request
 
 import pytest
 
-from data_prep import json_output, output
-from data_prep.reader import read_records
+from data_prep import json_output
+from data_prep.convert import output
+from data_prep.rows.reader import read_records
 from tests.cases import SAMPLE_DATA, needs_sample_data
 from tests.data_prep.scoring import scores
 

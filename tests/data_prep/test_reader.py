@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from data_prep import json_stream, reader
 from data_prep.errors import DataError
-from data_prep.reader import read_records
+from data_prep.rows import json_stream, reader
+from data_prep.rows.reader import read_records
 from tests.reward.rule_cases import seeded
 
 ROWS = [

@@ -5,8 +5,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from data_prep.errors import DataError
-from data_prep.reader import Record, read_records
-from data_prep.schema import Row, parse_row
+from data_prep.rows.reader import Record, read_records
+from data_prep.rows.schema import Row, parse_row
 from tests.cases import SAMPLE_DATA, needs_sample_data
 
 CHAT = [{"role": "user", "content": "Hi there"}]

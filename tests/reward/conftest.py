@@ -3,7 +3,7 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from reward.function import FunctionReward
+from reward.functions.source import FunctionReward
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 from hypothesis import HealthCheck, settings
 
 from reward.records import Answer, Question
-from reward.rules import RuleReward
+from reward.rules.registry import RuleReward
 
 seeded = settings(
     derandomize=True, database=None, deadline=None, max_examples=100, suppress_health_check=list(HealthCheck)

@@ -7,18 +7,18 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from reward.begun_turn import opens_thought, prefill_of
 from reward.mix import Mix, Term
+from reward.prefill import opens_thought, prefill_of
 from reward.records import Answer, Question
-from reward.rule_source import RuleSource
-from reward.rules import RuleReward
+from reward.rules.registry import RuleReward
+from reward.rules.source import RuleSource
 from tests.tiny import tiny_tokenizer
 from trainer.check.answers import continuation
+from trainer.data.prompts import Prompt
+from trainer.data.rendering import Renderer
 from trainer.evaluation.endpoint import Reply, ReplyScorer
-from trainer.prompts import Prompt
-from trainer.rendering import Renderer
-from trainer.rescoring import saved
-from trainer.scoring import TextReader
+from trainer.rescore import saved
+from trainer.rollout.scoring import TextReader
 from workers.records import Response
 
 

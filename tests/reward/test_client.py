@@ -10,12 +10,12 @@ from email.utils import formatdate
 
 import pytest
 
-from reward import client
 from reward.errors import RewardError
-from reward.model import ModelReward
-from reward.polar import PolarReward
-from reward.polar_input import PolarSettings
-from reward.remote import endpoint
+from reward.models.classifier import ModelReward
+from reward.models.polar import PolarReward
+from reward.models.polar_input import PolarSettings
+from reward.remote import client
+from reward.remote.server import endpoint
 from tests.reward.examples import answers, values
 from tests.reward_server import RewardServer, disconnect, endless, hang, remote, reply
 from tests.tiny import EOS, tiny_tokenizer

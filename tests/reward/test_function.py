@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 from reward.errors import RewardError
-from reward.function import FunctionReward
+from reward.functions.source import FunctionReward
 from reward.records import Failure, Score
 from tests.reward.examples import answers, values
 

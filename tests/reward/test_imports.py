@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from reward.errors import RewardError
-from reward.function import FunctionReward
-from reward.function_path import OWN_PACKAGES, source_file
+from reward.functions.path import OWN_PACKAGES, source_file
+from reward.functions.source import FunctionReward
 from tests.reward.examples import answers, values
 
 SHADOW = "raise SystemExit(f'{__file__} was imported')"

@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from data_prep.json_objects import MAX_DEPTH
-from reward import json_match
-from reward.json_match import Target, read_truth
-from reward.json_text import find_object
+from data_prep.rows.json_objects import MAX_DEPTH
+from reward.rules import json_match
+from reward.rules.json_match import Target, read_truth
+from reward.rules.json_text import find_object
 from tests.cases import reference_cases
 from tests.reward.rule_cases import seeded
 

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import pytest
 
-from data_prep.json_schemas import answer_fault, schema_fault
+from data_prep.json_tasks.json_schemas import answer_fault, schema_fault
 from reward.errors import RewardError
 from reward.records import Answer, Question
-from reward.rule_source import RuleSource
-from reward.rules import RuleReward
+from reward.rules.registry import RuleReward
+from reward.rules.source import RuleSource
 from tests.reward.rule_cases import row, score
 
 TRUTH = {"name": "Iris", "age": 31}

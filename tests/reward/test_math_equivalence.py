@@ -5,11 +5,11 @@ from contextlib import closing
 
 import pytest
 
-from reward import math_equivalence
 from reward.errors import RewardError
 from reward.records import Answer
-from reward.rule_source import RuleSource
-from reward.rules import RuleReward
+from reward.rules import math_equivalence
+from reward.rules.registry import RuleReward
+from reward.rules.source import RuleSource
 from tests.reward.rule_cases import row, score
 
 

@@ -3,11 +3,11 @@ from dataclasses import replace
 import pytest
 
 from reward.errors import RewardError
+from reward.functions.returned import read_score
 from reward.mix import Mix, Term
 from reward.outcomes import collect
 from reward.penalties import Overlong
 from reward.records import Failure, Score
-from reward.returned import read_score
 from tests.cases import reference_cases
 from tests.reward.examples import answers, values
 

@@ -1,7 +1,7 @@
 import pytest
 
 from reward.errors import RewardError
-from reward.model import ModelReward
+from reward.models.classifier import ModelReward
 from reward.records import Answer, Question, Score
 from tests.tiny import BOS, tiny_tokenizer
 

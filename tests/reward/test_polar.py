@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from reward.errors import RewardError
-from reward.polar import PolarReward
-from reward.polar_input import SCORED_TOKEN, SEPARATOR, PolarEncoder, PolarSettings, as_text
+from reward.models.polar import PolarReward
+from reward.models.polar_input import SCORED_TOKEN, SEPARATOR, PolarEncoder, PolarSettings, as_text
 from reward.records import Answer, Question, Score
 from tests.cases import ROOT, reference_cases
 from tests.reward.examples import answers, values

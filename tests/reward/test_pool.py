@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 from reward.errors import RewardError
-from reward.rule_source import RuleSource
-from reward.worker_process import WorkerProcess
+from reward.processes.worker_process import WorkerProcess
+from reward.rules.source import RuleSource
 from tests.cases import ROOT
 from tests.reward.examples import answers, values
 

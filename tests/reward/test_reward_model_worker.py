@@ -6,14 +6,14 @@ import torch
 from hypothesis import strategies as st
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from reward.model import ModelReward
+from reward.models.classifier import ModelReward
 from reward.records import Answer, Question
 from tests.tiny import BOS, EOS, FAMILIES, PAD, VOCABULARY, save_tiny_model, tiny_tokenizer
 from workers.errors import WorkerError
 from workers.ranks import Ranks
-from workers.reward_model import RewardModel
-from workers.reward_sharing import runs_with_a_prefix
-from workers.reward_worker import RewardSettings, RewardWorker
+from workers.reward_model.config import RewardModel
+from workers.reward_model.shared_prompt import runs_with_a_prefix
+from workers.reward_model.worker import RewardSettings, RewardWorker
 from workers.settings import EngineSettings
 
 MODELS = {

@@ -6,10 +6,10 @@ import time
 
 import pytest
 
-from reward import gsm8k
 from reward.errors import RewardError
 from reward.records import Answer, Question, Score
-from reward.rules import RULE_NAMES, RuleReward
+from reward.rules import gsm8k
+from reward.rules.registry import RULE_NAMES, RuleReward
 from tests.cases import ROOT, SAMPLE_DATA, needs_sample_data, reference_cases
 from tests.reward.rule_cases import score
 
@@ -167,7 +167,8 @@ def test_an_unusable_truth_is_refused_and_never_scored(rule, truth):
 
 
 def test_the_package_imports_without_heavy_libraries():
-    code = "import sys, reward.function, reward.model, reward.rules; print(*sys.modules)"
+    sources = "reward.functions.source, reward.models.classifier, reward.rules.registry"
+    code = f"import sys, {sources}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
     assert not {"torch", "transformers", "trainer", "workers", "jsonschema", "math_verify"} & set(loaded)
 

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reward.records import Answer
-from reward.rules import RuleReward
+from reward.rules.registry import RuleReward
 from tests.reward.rule_cases import row, score, seeded
 
 TAGS = ("<think>", "</think>")

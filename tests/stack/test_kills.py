@@ -10,7 +10,7 @@ import torch
 
 from tests.cluster_runs import TRAINER, run_in
 from tests.namespaces import ray_cluster, wait_until
-from trainer import checkpoints
+from trainer.store import checkpoints
 
 pytestmark = pytest.mark.stack
 

@@ -12,7 +12,7 @@ from tests.stack.test_vllm_runs import FAST, VLLM, assert_sampler_follows
 from tests.tiny import FAMILIES, save_tiny_model
 from tests.tiny_vision import plain_vision_model
 from tests.trainer.test_images import FROZEN, parquet, pictured, tower
-from trainer import checkpoints
+from trainer.store import checkpoints
 
 pytestmark = pytest.mark.stack
 

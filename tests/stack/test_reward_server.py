@@ -12,9 +12,9 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from reward.errors import RewardError
-from reward.model import ModelReward
-from reward.polar import PolarReward
-from reward.polar_input import PolarSettings
+from reward.models.classifier import ModelReward
+from reward.models.polar import PolarReward
+from reward.models.polar_input import PolarSettings
 from reward.records import Answer, Question
 from tests.cases import ROOT
 from tests.local_vllm import POLAR_SHAPE, save_as_polar, vllm_server

@@ -11,7 +11,7 @@ from tests.cases import ROOT
 from tests.cluster_runs import STEADY, TRAINER, assert_matches, gated_reward
 from tests.local_slurm import local_slurm
 from tests.namespaces import INTERFACE, wait_until
-from trainer import checkpoints
+from trainer.store import checkpoints
 
 pytestmark = pytest.mark.stack
 

@@ -10,7 +10,7 @@ import pytest
 from tests.local_ray import ray_environment
 from tests.runs import TWO, chat_row, write_rows
 from tests.tiny import save_tiny_model
-from trainer.reporting import Reporter
+from trainer.monitor.reporting import Reporter
 
 pytestmark = pytest.mark.stack
 

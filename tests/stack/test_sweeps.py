@@ -7,7 +7,7 @@ import pytest
 from tests.cluster_runs import STEADY, TRAINER, assert_matches, gated_reward, run_in
 from tests.local_slurm import local_slurm
 from tests.namespaces import nodes, wait_until
-from trainer import checkpoints
+from trainer.store import checkpoints
 
 pytestmark = pytest.mark.stack
 

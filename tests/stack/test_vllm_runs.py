@@ -14,14 +14,14 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from data_prep import hh_rlhf
-from data_prep.reader import read_records
+from data_prep.rows.reader import read_records
 from tests.cases import ROOT, SAMPLE_DATA, needs_sample_data
 from tests.local_vllm import POLAR_SHAPE, VLLM_SHAPE, save_as_polar, vllm_server
 from tests.obvious import plain_model, plain_scores
 from tests.runs import TWO, Run, chat_row
 from tests.tiny import EOS, FAMILIES, VOCABULARY, save_tiny_model, tiny_tokenizer
 from trainer import export
-from workers.loading import load_tokenizer
+from workers.model.files.loading import load_tokenizer
 
 pytestmark = pytest.mark.stack
 

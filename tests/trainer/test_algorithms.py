@@ -9,9 +9,9 @@ from transformers import AutoModelForSequenceClassification
 from tests.obvious import flat, plain_model, plain_scores, relative_error
 from tests.runs import STEADY, TWO, assert_close_runs
 from tests.tiny import save_tiny_model, tiny_tokenizer
-from trainer import checkpoints
 from trainer.algorithms.advantages import ESTIMATORS
 from trainer.algorithms.policy_losses import LOSSES
+from trainer.store import checkpoints
 
 GAE = ["algorithm.adv_estimator=gae", "critic.optim.lr=1e-3", "critic.optim.eps=1e-3"]
 ADAPTIVE_KL = ["algorithm.use_kl_in_reward=true", "algorithm.kl_ctrl={type:adaptive,kl_coef:0.2,horizon:20}"]

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from cohort_cli.dispatch import main as cohort
+from cohort_rl.dispatch import main as cohort
 from tests.runs import long_form, write_rows
-from trainer.command import run_command
+from trainer.cli.command import run_command
+from trainer.cli.sweeps import for_job
 from trainer.config.load import load
-from trainer.config.sweeps import for_job
 
 REQUIRED = ["data.train_files=rows.jsonl", "M.path=model", "algorithm.adv_estimator=grpo", "R.n=2"]
 NAMES = ["1.10", "007", "1e5", "true", "1_000"]

@@ -7,7 +7,7 @@ from transformers import AutoModelForMaskedLM, LlamaConfig, Mistral3Config, MptC
 from tests.runs import chat_row, read_lines, write_rows
 from tests.tiny import save_tiny_model
 from trainer.main_ppo import main
-from workers.hybrid import HybridWorker
+from workers.placement.worker import HybridWorker
 
 AT_START = [
     (["data.train_files=absent.parquet"], ["absent.parquet"]),

@@ -6,8 +6,8 @@ import random
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trainer.buffer import Buffer, Draw, Rules
-from trainer.collection import Carried
+from trainer.rollout.buffer import Buffer, Draw, Rules
+from trainer.rollout.collector import Carried
 from workers.records import Response
 
 N = 2

@@ -19,9 +19,11 @@ from tests.full_disk import files_limited_to
 from tests.obvious import flat, plain_model
 from tests.runs import Run, assert_same_run, chat_row, read_lines, write_rows
 from tests.tiny import CHAT_TEMPLATE, EOS, FAMILIES, save_tiny_model
-from trainer import checkpoints, export, validation
-from trainer.run_folder import FINAL_MODEL
-from workers.hybrid import HybridWorker
+from trainer import export
+from trainer.loop import validation
+from trainer.store import checkpoints
+from trainer.store.run_folder import FINAL_MODEL
+from workers.placement.worker import HybridWorker
 
 # Everything that has a state or depends on the step: shuffling, an epoch's end, the schedule, the reference.
 BUSY = (

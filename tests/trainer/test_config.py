@@ -10,16 +10,16 @@ from pydantic import BaseModel
 
 from tests.runs import long_form
 from tests.tiny import tiny_config
+from trainer.base.errors import UserError
+from trainer.base.secrets import REDACTED
 from trainer.config.keys import CONF, FREE_FORM, defaults, flatten, is_under, shown
 from trainer.config.load import load
 from trainer.config.schema import Config
-from trainer.config.secrets import REDACTED
 from trainer.config.verl_keys import NO_EFFECT, RENAMED, UNSUPPORTED
-from trainer.engines import engine_settings
-from trainer.errors import UserError
-from trainer.machine import cluster_of, fit_to_machine
 from trainer.main_ppo import main
-from trainer.worker_settings import worker_settings
+from trainer.setup.engines import engine_settings
+from trainer.setup.machine import cluster_of, fit_to_machine
+from trainer.setup.worker_settings import worker_settings
 from workers.packing import Budget
 
 REQUIRED = ["data.train_files=rows.jsonl", "M.path=model", "algorithm.adv_estimator=grpo", "R.n=2"]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from trainer.console import Console
+from trainer.base.console import Console
 
 
 def crash(console, text):

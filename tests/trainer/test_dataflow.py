@@ -10,13 +10,14 @@ import torch
 from tests.obvious import plain_model, plain_scores
 from tests.runs import STEADY, TWO, assert_close_runs, read_lines
 from tests.tiny import VOCABULARY, save_tiny_model
-from trainer import checkpoints, collection
-from trainer.buffer import Buffer
 from trainer.config.schema import Config
-from trainer.scoring import Scorer
-from trainer.updates import Updater
-from workers.hybrid import HybridWorker
+from trainer.loop.updates import Updater
+from trainer.rollout import collector
+from trainer.rollout.buffer import Buffer
+from trainer.rollout.scoring import Scorer
+from trainer.store import checkpoints
 from workers.placement.pool import SamplerPool
+from workers.placement.worker import HybridWorker
 
 FILTER = [
     "FN.name=flat_on_even_rows",
@@ -270,7 +271,7 @@ def ahead(monkeypatch, own):
 
     monkeypatch.setattr(Config, "samples_ahead", True)
     monkeypatch.setattr(
-        collection, "ThreadPoolExecutor", type("InTurn", (ThreadPoolExecutor,), {"submit": in_turn})
+        collector, "ThreadPoolExecutor", type("InTurn", (ThreadPoolExecutor,), {"submit": in_turn})
     )
     monkeypatch.setattr(Buffer, "expire", lambda *_: 0)
     return [

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from cohort_cli.commands import COMMANDS
+from cohort_rl.commands import COMMANDS
 from tests.cases import ROOT
 from trainer.config.keys import defaults, is_under
 from trainer.config.verl_keys import NO_EFFECT, RENAMED, UNSUPPORTED

@@ -10,11 +10,12 @@ import pytest
 
 from tests.obvious import plain_model
 from tests.runs import assert_same_run, chat_row, write_rows
-from trainer import checkpoints, run, saving
-from trainer.checkpoints import Origin, Progress
-from trainer.reporting import Reporter
+from trainer.monitor.reporting import Reporter
+from trainer.run import training
+from trainer.store import checkpoints, saving
+from trainer.store.checkpoints import Origin, Progress
 from workers.errors import WorkerError
-from workers.hybrid import HybridWorker
+from workers.placement.worker import HybridWorker
 
 # Step n trains on rows 4n - 4 to 4n - 1.
 FIVE_STEPS = ("trainer.total_training_steps=5", "data.shuffle=false", "FN.name=outage")
@@ -166,7 +167,7 @@ def test_d10_a_signal_during_start_up_exits_at_once(train, monkeypatch, name):
     go, waits = threading.Event(), []
     threading.Thread(target=take_the_signal, daemon=True).start()
 
-    monkeypatch.setattr(run, "start", slow_start)
+    monkeypatch.setattr(training, "start", slow_start)
     stopped = train.attempt()
     assert stopped.status == 75 and f"Trained nothing and stopped, as {name} asked" in stopped.out
     assert waits[0] < 60, "the signal waited for the start to end"

@@ -6,7 +6,7 @@ import pytest
 from transformers import AutoModelForSequenceClassification
 
 from tests.tiny import save_tiny_model
-from trainer import run
+from trainer.run import training
 
 VLLM = ["R.name=vllm", "+ray_kwargs.ray_init.address=auto"]
 
@@ -20,7 +20,7 @@ def planned(train, monkeypatch):
         found.append(arguments)
         raise OSError("recorded")
 
-    monkeypatch.setattr(run, "start_workers", record)
+    monkeypatch.setattr(training, "start_workers", record)
     return lambda *overrides: train.refused(*overrides) == "recorded\n" and found.pop()
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForSequenceClassification
 
-from reward import client
+from reward.remote import client
 from tests.evaluations import Evaluator
 from tests.reward_server import RewardServer, disconnect, endless, hang, reply
 from tests.runs import chat_row, write_rows
@@ -165,7 +165,7 @@ def test_replies_outlast_an_interrupt_while_they_are_scored(evaluate, server, mo
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("trainer.scoring.Scorer.score", interrupt)
+        patch.setattr("trainer.rollout.scoring.Scorer.score", interrupt)
         evaluate(*SAMPLED)
     assert len(evaluate(*SAMPLED).dump(0, "samples")) == len(server.requests) == 15
 

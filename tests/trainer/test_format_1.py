@@ -15,8 +15,9 @@ from tests.cases import ROOT
 from tests.obvious import flat, plain_model
 from tests.reports import content_of, groups_in, make_report
 from tests.runs import Run, read_lines
-from trainer import checkpoints, export
+from trainer import export
 from trainer.main_ppo import main
+from trainer.store import checkpoints
 
 pytestmark = pytest.mark.parametrize("name", ["ppo", "lora"])
 

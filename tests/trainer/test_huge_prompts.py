@@ -5,13 +5,13 @@ from omegaconf import OmegaConf
 
 from tests.runs import chat_row, write_rows
 from tests.tiny import tiny_tokenizer
+from trainer.base.console import Console
+from trainer.base.errors import UserError
 from trainer.check.findings import Findings
 from trainer.check.rows import read_rows, sample_rows
 from trainer.config.load import load
-from trainer.console import Console
-from trainer.errors import UserError
-from trainer.prompts import load_prompts
-from trainer.rendering import Renderer
+from trainer.data.prompts import load_prompts
+from trainer.data.rendering import Renderer
 
 
 @pytest.fixture
@@ -52,7 +52,7 @@ def test_the_check_does_not_read_them_either(tmp_path, tokenised):
 
 
 def test_a_dropped_prompt_is_whole_when_a_later_run_truncates_it(tmp_path, tokenised, monkeypatch):
-    monkeypatch.setattr("trainer.tokenising._CACHED_FROM_ROWS", 1)
+    monkeypatch.setattr("trainer.data.tokenising._CACHED_FROM_ROWS", 1)
     for module in ("long_prompts", "rows"):
         monkeypatch.setattr(f"trainer.{module}.HUGE_CHARACTERS", 50_000)
     text = "word " * 20_000 + "the end"

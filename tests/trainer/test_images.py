@@ -12,14 +12,15 @@ import torch
 from peft import PeftModel
 
 from data_prep import shapes
-from data_prep.reader import read_records
+from data_prep.rows.reader import read_records
 from tests.obvious import flat
 from tests.runs import chat_row, write_rows
 from tests.tiny import VOCABULARY
 from tests.tiny_vision import picture, plain_inputs, plain_vision_model
-from trainer import checkpoints, export
-from workers.images import decode
-from workers.vision import Vision, tower_of
+from trainer import export
+from trainer.store import checkpoints
+from workers.model.images import decode
+from workers.model.vision import Vision, tower_of
 
 FROZEN = "M.freeze_vision_tower=true"
 

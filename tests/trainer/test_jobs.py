@@ -8,8 +8,9 @@ import pytest
 
 from tests.runs import REWARDS, assert_same_run, chat_row, write_rows
 from tests.tiny import save_tiny_model
-from trainer import checkpoints, run
 from trainer.main_ppo import main
+from trainer.run import training
+from trainer.store import checkpoints
 
 SAVING = "trainer.save_freq=1"
 LONGER = "trainer.total_training_steps=3"
@@ -19,7 +20,7 @@ LONGER = "trainer.total_training_steps=3"
 def folder_of(train, monkeypatch):
     """The run folder of a command line that gives none. Nothing is trained."""
     configs = []
-    monkeypatch.setattr(run, "train", lambda config, *_, **__: configs.append(config))
+    monkeypatch.setattr(training, "train", lambda config, *_, **__: configs.append(config))
 
     def find(*overrides):
         assert main(train.arguments(*overrides)) == 0
@@ -118,12 +119,12 @@ def test_a_named_folder_is_refused_to_another_job_before_anything_moves(train, r
 
 
 def test_a_reward_that_is_edited_during_start_up_is_not_recorded_as_the_runs(train, monkeypatch):
-    def planning(*arguments, make_plan=run.make_plan):
+    def planning(*arguments, make_plan=training.make_plan):
         plan = make_plan(*arguments)
         (train.folder / "rewards.py").write_text(f"{REWARDS}\n# An edit.\n")
         return plan
 
-    monkeypatch.setattr(run, "make_plan", planning)
+    monkeypatch.setattr(training, "make_plan", planning)
     assert "was edited while the run started" in train.refused()
 
 

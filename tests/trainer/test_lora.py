@@ -11,8 +11,9 @@ from torch.distributed.checkpoint import FileSystemReader
 from tests.obvious import flat, plain_model, plain_scores, relative_error
 from tests.runs import STEADY, TWO, assert_close_runs
 from tests.tiny import save_tiny_model
-from trainer import checkpoints, export
-from workers.hybrid import HybridWorker
+from trainer import export
+from trainer.store import checkpoints
+from workers.placement.worker import HybridWorker
 
 LORA = ["M.lora_rank=4", "M.lora_alpha=8", "A.optim.lr=0.01"]
 IDS = torch.arange(5, 30)[None]

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from tests.trainer.test_config import loaded
-from trainer import machine
-from trainer.errors import UserError
+from trainer.base.errors import UserError
+from trainer.setup import machine
 
 SEPARATE = ["actor_rollout_ref.hybrid_engine=false"]
 TWO_AND_TWO = [*SEPARATE, "trainer.nnodes=2", "R.nnodes=2"]

@@ -11,11 +11,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from reward.records import Question, Score
 from tests.runs import chat_row, read_lines, write_rows
-from trainer.config.secrets import REDACTED, redact
-from trainer.console import Console
-from trainer.prompts import Prompt
-from trainer.scoring import ScoredGroup
-from trainer.validation import validation_metrics
+from trainer.base.console import Console
+from trainer.base.secrets import REDACTED, redact
+from trainer.data.prompts import Prompt
+from trainer.loop.validation import validation_metrics
+from trainer.rollout.scoring import ScoredGroup
 
 SECRET = "sk-0123456789"
 

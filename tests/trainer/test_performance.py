@@ -10,11 +10,11 @@ import pytest
 
 from tests.cases import ROOT
 from tests.runs import chat_row, read_lines, write_rows
-from trainer import checkpoints
-from trainer.console import Console
-from workers import arithmetic
-from workers.hybrid import HybridWorker
-from workers.loading import load_outline
+from trainer.base.console import Console
+from trainer.store import checkpoints
+from workers.model import flops
+from workers.model.files.loading import load_outline
+from workers.placement.worker import HybridWorker
 
 PAGE = (ROOT / "docs/metrics.md").read_text()
 
@@ -23,13 +23,11 @@ def test_mfu_counts_each_prompt_once_and_no_backward_pass_for_a_flat_group(train
     run = train("trainer.peak_tflops=2", "FN.name=flat_on_even_rows", "data.shuffle=false", "A.ppo_epochs=2")
     metrics, lines = run.metrics[0], run.dump(1)
     groups = [
-        arithmetic.Lengths(
-            len(lines[i]["prompt_ids"]), [len(own["response_ids"]) for own in lines[i : i + 3]]
-        )
+        flops.Lengths(len(lines[i]["prompt_ids"]), [len(own["response_ids"]) for own in lines[i : i + 3]])
         for i in range(0, 12, 3)
     ]
-    costs = arithmetic.costs_of(load_outline(train.model, False))
-    needed = 2 * (arithmetic.forward(costs, groups) + arithmetic.backward(costs, groups[1::2]))
+    costs = flops.costs_of(load_outline(train.model, False))
+    needed = 2 * (flops.forward(costs, groups) + flops.backward(costs, groups[1::2]))
     assert metrics["perf/mfu/actor"] == pytest.approx(needed / metrics["timing_s/update_actor"] / 2e12)
     assert 0.95 < metrics["perf/cpu_memory_used_gb"] * 2**30 / psutil.Process().memory_info().rss < 50
     assert not {"perf/max_memory_allocated_gb", "perf/mfu/critic"} & set(metrics)

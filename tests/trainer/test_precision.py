@@ -9,7 +9,7 @@ from tests.evaluations import Evaluator
 from tests.obvious import flat, plain_model
 from tests.tiny import save_tiny_model
 from trainer import export
-from workers.rollout.torch_engine import TorchEngine
+from workers.rollout.torch_engine.engine import TorchEngine
 
 ONE_STEP = ["trainer.total_training_steps=1", "trainer.save_freq=1", "A.optim.weight_decay=0"]
 BFLOAT16, BFLOAT16_SAMPLER = "A.fsdp_config.dtype=bfloat16", "R.dtype=bfloat16"

@@ -15,16 +15,16 @@ from data_prep.errors import DataError
 from tests.runs import chat_row, write_rows
 from tests.tiny import BOS, CHAT_TEMPLATE, EOS, SPECIAL_TOKENS, TURN, tiny_config, tiny_tokenizer
 from tests.trainer.test_config import loaded
-from trainer import tokenizer_check
+from trainer.base.console import Console
+from trainer.base.errors import UserError
 from trainer.check import rows as check_rows
 from trainer.check.findings import Findings
-from trainer.console import Console
-from trainer.errors import UserError
+from trainer.data import tokenizer_check
+from trainer.data.prompts import describe_truths, load_prompts
+from trainer.data.rendering import Renderer
+from trainer.data.rows import truth_readers
 from trainer.evaluation.model import _as_one_template
-from trainer.prompts import describe_truths, load_prompts
-from trainer.rendering import Renderer
-from trainer.rows import truth_readers
-from workers.loading import load_tokenizer
+from workers.model.files.loading import load_tokenizer
 
 OPENING = "<|turn|>assistant\n"
 GENERATION = "{% if add_generation_prompt %}" + OPENING + "{% endif %}"

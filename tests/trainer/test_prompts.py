@@ -3,11 +3,11 @@
 import pandas as pd
 import pytest
 
-from data_prep.schema import Row
+from data_prep.rows.schema import Row
 from tests.runs import chat_row, write_rows
 from tests.tiny import BOS, CHAT_TEMPLATE, save_tiny_model, tiny_tokenizer
+from trainer.data.rendering import Renderer
 from trainer.main_ppo import main
-from trainer.rendering import Renderer
 
 NO_START_TEMPLATE = CHAT_TEMPLATE.replace("{{ bos_token }}", "")
 

@@ -15,10 +15,10 @@ from tests.cases import ROOT
 from tests.evaluations import Evaluator
 from tests.reports import content_of, groups_in, make_report, response, write_run
 from tests.runs import write_rows
-from trainer.dumps import files_in, folders_of
 from trainer.report import main
 from trainer.report.responses import read_responses
-from trainer.rescoring.saved import read_groups
+from trainer.rescore.saved import read_groups
+from trainer.store.dumps import files_in, folders_of
 
 
 def only_run(folder, *arguments):

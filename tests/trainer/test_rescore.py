@@ -13,7 +13,7 @@ from transformers import AutoModelForSequenceClassification
 
 from reward.mix import Term
 from reward.records import Question, Score
-from reward.rules import RuleReward
+from reward.rules.registry import RuleReward
 from tests.evaluations import Evaluator
 from tests.reports import content_of, groups_in, make_report
 from tests.reward.rule_cases import row
@@ -23,15 +23,15 @@ from tests.tiny import save_tiny_model, tiny_tokenizer
 from tests.tiny_vision import picture
 from tests.trainer.test_evaluation_endpoint import ChatServer
 from tests.trainer.test_images import parquet, pictured
+from trainer.base.console import Console
 from trainer.config.keys import defaults, nest
 from trainer.config.load import load
-from trainer.console import Console
-from trainer.prompts import Prompt
-from trainer.reporting import Reporter
+from trainer.data.prompts import Prompt
+from trainer.monitor.reporting import Reporter
 from trainer.rescore import main
-from trainer.rescoring.saved import answer_of, question_of, read_groups
-from trainer.rewards import mix_of
-from trainer.scoring import ScoredGroup, Scorer
+from trainer.rescore.saved import answer_of, question_of, read_groups
+from trainer.rollout.scoring import ScoredGroup, Scorer
+from trainer.setup.rewards import mix_of
 from workers.records import Group, Response
 
 OWN = """

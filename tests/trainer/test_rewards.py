@@ -16,25 +16,26 @@ import torch
 from omegaconf import OmegaConf
 from transformers import AutoModelForSequenceClassification
 
-from reward import client
-from reward.function import FunctionReward
+from reward.functions.source import FunctionReward
 from reward.mix import Mix, Term
-from reward.rule_source import RuleSource
-from reward.rules import RuleReward
+from reward.remote import client
+from reward.rules.registry import RuleReward
+from reward.rules.source import RuleSource
 from tests.cases import ROOT
 from tests.reward.examples import answers, values
 from tests.reward.rule_cases import row
 from tests.reward_server import RewardServer, disconnect, reply
 from tests.runs import chat_row, write_rows
 from tests.tiny import VOCABULARY, save_tiny_model, tiny_tokenizer
-from trainer import checkpoints, validation
-from trainer.changes import code_digests, find_changes, inputs_of
+from trainer.base.errors import UserError
 from trainer.config.keys import defaults, nest
 from trainer.config.load import load
-from trainer.errors import UserError
-from trainer.prompts import Prompt
-from trainer.rewards import build_reward
-from trainer.scoring import Scorer
+from trainer.data.prompts import Prompt
+from trainer.loop import validation
+from trainer.rollout.scoring import Scorer
+from trainer.setup.rewards import build_reward
+from trainer.store import checkpoints
+from trainer.store.changes import code_digests, find_changes, inputs_of
 from workers.records import Group, Response
 
 MORE = """

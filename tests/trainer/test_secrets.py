@@ -11,11 +11,11 @@ from omegaconf import OmegaConf
 from tests.reports import make_report, response, write_run
 from tests.runs import chat_row, write_rows
 from trainer import rescore
-from trainer.command import run_command
+from trainer.base.console import Console
+from trainer.base.secrets import REDACTED, find_secrets, has_secret, redact, scrub
+from trainer.cli.command import run_command
+from trainer.cli.sweeps import LaunchReport
 from trainer.config.keys import defaults, nest
-from trainer.config.secrets import REDACTED, find_secrets, has_secret, redact, scrub
-from trainer.config.sweeps import LaunchReport
-from trainer.console import Console
 
 KEY = "zq81-made-up-Xw47Lk20"
 SIGNATURE = "9f2c41d07be35a68c1e04f7d"

@@ -16,7 +16,8 @@ from tests.local_ray import ray_environment
 from tests.obvious import flat, plain_model
 from tests.runs import STEADY, TWO, assert_close_runs
 from tests.tiny import FAMILIES, save_tiny_model
-from trainer import checkpoints, export
+from trainer import export
+from trainer.store import checkpoints
 
 
 def test_two_workers_equal_one_and_checkpoints_move_both_ways(train, cluster, model_folder, tmp_path):

@@ -9,14 +9,14 @@ from omegaconf import OmegaConf
 from reward.records import Score
 from tests.cases import ROOT
 from tests.runs import long_form, read_lines
-from trainer.checkpoints import Checkpoint, Origin
 from trainer.config.keys import ACTOR, MODEL, ROLLOUT, defaults, is_under, nest
 from trainer.config.load import load
-from trainer.machine import fit_to_machine
-from trainer.resume import changed_metrics
-from trainer.scoring import ScoredGroup
-from trainer.signals import Signals
-from workers.hybrid import HybridWorker
+from trainer.monitor.health import Signals
+from trainer.rollout.scoring import ScoredGroup
+from trainer.setup.machine import fit_to_machine
+from trainer.store.checkpoints import Checkpoint, Origin
+from trainer.store.resume import changed_metrics
+from workers.placement.worker import HybridWorker
 
 REWARDS = """
 import zlib

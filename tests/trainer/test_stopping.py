@@ -10,11 +10,11 @@ from tokenizers import AddedToken
 from tests.stops import assert_stops
 from tests.tiny import CHAT_TEMPLATE, END, EOS, TURN, save_tiny_model, tiny_tokenizer
 from tests.workers.test_rollout import make_engine, make_requests
-from trainer.end_tokens import turn_ends
+from trainer.data.end_tokens import turn_ends
 from workers.records import Response
-from workers.rollout.decoder import Decoder
 from workers.rollout.engine import Sampling
 from workers.rollout.stop_strings import StopStrings
+from workers.rollout.torch_engine.decoder import Decoder
 
 
 def template(close, last=""):

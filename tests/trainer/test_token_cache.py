@@ -13,11 +13,12 @@ from tests.full_disk import files_limited_to
 from tests.runs import chat_row, write_rows
 from tests.tiny import CHAT_TEMPLATE, tiny_tokenizer
 from tests.trainer.test_config import loaded
-from trainer import progress, rendering, token_cache, tokenising
-from trainer.errors import UserError
-from trainer.prompts import load_prompts
-from trainer.rendering import Renderer
-from trainer.token_cache import Entry, Tokens
+from trainer.base import progress
+from trainer.base.errors import UserError
+from trainer.data import rendering, token_cache, tokenising
+from trainer.data.prompts import load_prompts
+from trainer.data.rendering import Renderer
+from trainer.data.token_cache import Entry, Tokens
 
 DATED = (
     "{% if date is not defined and '7' in messages[0].content %}{{ strftime_now('%d %b') }}{% endif %}"

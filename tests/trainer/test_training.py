@@ -10,9 +10,9 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, Gene
 from tests.obvious import flat, plain_model, plain_scores, relative_error
 from tests.runs import chat_row, write_rows
 from tests.tiny import BOS, CHAT_TEMPLATE, EOS, FAMILIES, PAD, VOCABULARY, save_tiny_model, tiny_tokenizer
-from workers.actor import Actor
-from workers.hybrid import HybridWorker
-from workers.optimizer import Optimizer
+from workers.placement.worker import HybridWorker
+from workers.training.actor import Actor
+from workers.training.optimizer import Optimizer
 
 
 def obvious_grpo(folder, run, rates):

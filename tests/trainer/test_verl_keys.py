@@ -5,10 +5,10 @@ import pytest
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from tests.runs import long_form
-from trainer.config import command_line
+from trainer.base.errors import UserError
+from trainer.cli import command_line
 from trainer.config.keys import CONF
 from trainer.config.load import load
-from trainer.errors import UserError
 
 REQUIRED = "data.train_files=rows.parquet M.path=model algorithm.adv_estimator=grpo R.n=5"
 REWARD_MODEL = "RM.enable=True RM.model_path=judge"

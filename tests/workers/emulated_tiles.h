@@ -1,4 +1,4 @@
-// What workers/native/tiles.h asks of AMX, in plain C++, so that any CPU can test the kernels that use it.
+// What native/src/tiles.h asks of AMX, in plain C++, so that any CPU can test the kernels that use it.
 #include <cstdlib>
 #include <cstring>
 

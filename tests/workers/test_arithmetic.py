@@ -9,8 +9,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.tiny import FAMILIES, tiny_config
-from workers import arithmetic, lora, usage
-from workers.arithmetic import Lengths, costs_of
+from workers.model import flops, lora
+from workers.model.flops import Lengths, costs_of
+from workers.runtime import usage
 
 PROMPT, RESPONSE = 9, 5
 FED = PROMPT + RESPONSE - 1
@@ -59,7 +60,7 @@ def test_both_passes_equal_torchs_count(name):
     model = model_of(MODELS[name])
     with torch.device("meta"):
         costs = costs_of(model_of(MODELS[name]))
-    assert (arithmetic.forward(costs, ONE), arithmetic.backward(costs, ONE)) == passes(model)
+    assert (flops.forward(costs, ONE), flops.backward(costs, ONE)) == passes(model)
 
 
 @pytest.mark.usefixtures("torch_kernels")  # torch counts only its own operations.
@@ -69,8 +70,8 @@ def test_with_lora_frozen_weights_need_no_gradient_and_sampling_no_adapter():
     lora.add_layers(model, lora.new_config(4, 8, "all-linear", None))
     model.enable_input_require_grads()
     costs = costs_of(model)
-    assert (arithmetic.forward(costs, ONE), arithmetic.backward(costs, ONE)) == passes(model)
-    assert arithmetic.sampling(costs, ONE) == arithmetic.sampling(plain, ONE) < arithmetic.forward(costs, ONE)
+    assert (flops.forward(costs, ONE), flops.backward(costs, ONE)) == passes(model)
+    assert flops.sampling(costs, ONE) == flops.sampling(plain, ONE) < flops.forward(costs, ONE)
 
 
 @torch.no_grad()
@@ -87,7 +88,7 @@ def test_sampling_a_group_equals_torchs_count_for_one_prefill_and_a_cache():
             for _ in range(length - 1):
                 model(torch.tensor([[7]]), past_key_values=cache)
 
-    assert arithmetic.sampling(costs_of(model), [Lengths(PROMPT, lengths)]) == counted(sample)[1]
+    assert flops.sampling(costs_of(model), [Lengths(PROMPT, lengths)]) == counted(sample)[1]
 
 
 def test_a_vision_tower_counts_for_nothing():
@@ -104,7 +105,7 @@ def test_a_vision_tower_counts_for_nothing():
 def test_a_further_response_never_pays_for_the_prompt(family):
     with torch.device("meta"):
         costs = costs_of(AutoModelForCausalLM.from_config(tiny_config(**FAMILIES[family])))
-    prompt, one, three = (arithmetic.forward(costs, [Lengths(50, [4] * n)]) for n in (0, 1, 3))
+    prompt, one, three = (flops.forward(costs, [Lengths(50, [4] * n)]) for n in (0, 1, 3))
     assert three - prompt == 3 * (one - prompt) > 0
     assert bool(costs.windows) == (family != "mamba")
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from tests.obvious import random_groups
-from workers import attention_kernels as kernels
-from workers.attention import PackedAttention
-from workers.attention_kernels import Layer
+from workers.model.attention import PackedAttention
+from workers.model.layers import attention_kernels as kernels
+from workers.model.layers.attention_kernels import Layer
 from workers.packing import Pack
 
 SHAPES = [(11, [7, 1, 12, 2]), (1, [3, 9]), (4, [8]), (300, [280, 3])]

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from workers.ranks import Ranks, open_store
-from workers.rollout.bridge import Bridge, BridgePlace
+from workers.rollout.weight_sync import Bridge, BridgePlace
 
 
 @pytest.mark.parametrize(("bucket_bytes", "buckets"), [(1, 5), (40, 3), (2**20, 1)])

@@ -9,7 +9,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from workers.errors import WorkerError
-from workers.state import read_tensors, transfer, write_tensors
+from workers.model.files.state import read_tensors, transfer, write_tensors
 
 
 class Touches:

@@ -6,10 +6,10 @@ from torch._dynamo.utils import counters
 
 from tests.obvious import plain_model, random_groups
 from tests.workers.test_policy import assert_same, ours, theirs
-from workers import head
-from workers.compiling import as_one_kernel, compile_blocks
 from workers.errors import WorkerError
-from workers.policy import Policy
+from workers.model.layers import head
+from workers.model.layers.compiling import as_one_kernel, compile_blocks
+from workers.model.policy import Policy
 
 # The first pack is as long as there are heads.
 PACKS = [[(2, [3])], [(11, [7, 1, 12, 2]), (4, [8])], [(70, [40, 9])], [(3, [4])], [(200, [5] * 8)]]

@@ -14,12 +14,12 @@ from torch.utils._pytree import tree_leaves
 
 from benchmarks.gpu.models import Bench, Cohort, random_batch
 from benchmarks.gpu_check import FAMILIES
-from workers import attention_kernels, head
+from workers.model.layers import attention_kernels, head
+from workers.model.policy import Policy
 from workers.packing import Budget
-from workers.policy import Policy
-from workers.rollout import graphs
-from workers.rollout.decoder import Capacity, Decoder, Row
 from workers.rollout.engine import Request, Sampling
+from workers.rollout.torch_engine import graphs
+from workers.rollout.torch_engine.decoder import Capacity, Decoder, Row
 
 
 class Operations(TorchDispatchMode):

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from workers import gpu, hardware, usage, vllm_library
 from workers.errors import WorkerError
 from workers.placement import ray_actors
+from workers.runtime import gpu, hardware, usage, vllm_library
 
 
 def write_files(folder, files):

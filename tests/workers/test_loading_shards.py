@@ -10,11 +10,11 @@ import torch
 from tests.obvious import flat, plain_model
 from tests.tiny import save_tiny_model
 from workers.errors import WorkerError
-from workers.experts import expert_modules
-from workers.hybrid import HybridWorker
-from workers.mapping import read_weights
-from workers.sharding import load_unconverted
-from workers.state import fingerprint
+from workers.model.files.mapping import read_weights
+from workers.model.files.state import fingerprint
+from workers.model.layers.experts import expert_modules
+from workers.placement.worker import HybridWorker
+from workers.training.sharding import load_unconverted
 
 
 def test_the_weights_stay_a_mapping_of_their_file_in_its_precision(tmp_path):

@@ -14,25 +14,13 @@ from transformers import AutoModel, AutoModelForSequenceClassification
 from tests.obvious import flat, plain_model, plain_scores, random_groups
 from tests.tiny import FAMILIES, VOCABULARY, save_tiny_model, tiny_config, tiny_tokenizer
 from tests.tiny_vision import VISION_FAMILIES
-from trainer import model_checks
-from trainer.errors import UserError
-from workers import lora
-from workers.critic import ValueModel
+from trainer.base.errors import UserError
+from trainer.setup import model_checks
 from workers.errors import WorkerError
-from workers.export import export_checkpoint, export_merged
-from workers.head import HeadSettings
-from workers.loading import SavedModel, load_config, load_outline
-from workers.mapping import named_weights
-from workers.packing import Budget
-from workers.policy import Policy
-from workers.reward_model import RewardModel
-from workers.reward_worker import RewardSettings
-from workers.rollout.engine import Request, Sampling
-from workers.rollout.torch_engine import EngineLimits, TorchEngine
-from workers.rollout.vllm_engine import _config_changes
-from workers.settings import EngineSettings
-from workers.sharding import load_unconverted
-from workers.state import (
+from workers.model import lora
+from workers.model.files.loading import SavedModel, load_config, load_outline
+from workers.model.files.mapping import named_weights
+from workers.model.files.state import (
     DESCRIPTION,
     as_in_a_file,
     blank_model,
@@ -41,6 +29,18 @@ from workers.state import (
     write_pretrained,
     write_tensors,
 )
+from workers.model.layers.head import HeadSettings
+from workers.model.policy import Policy
+from workers.packing import Budget
+from workers.reward_model.config import RewardModel
+from workers.reward_model.worker import RewardSettings
+from workers.rollout.engine import Request, Sampling
+from workers.rollout.torch_engine.engine import EngineLimits, TorchEngine
+from workers.rollout.vllm_engine import _config_changes
+from workers.settings import EngineSettings
+from workers.training.critic import ValueModel
+from workers.training.export import export_checkpoint, export_merged
+from workers.training.sharding import load_unconverted
 
 CPU, HEAD = torch.device("cpu"), HeadSettings(temperature=1.0, chunk_size=64)
 GROUPS = random_groups([(5, [6])])

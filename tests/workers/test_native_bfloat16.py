@@ -18,13 +18,12 @@ from tests.workers.native_cases import (
 )
 from tests.workers.test_attention import assert_as_a_dense_mask, pack_of_shapes, under, visible_in
 from tests.workers.test_rollout import make_engine, make_requests
-from workers import matmul
-from workers.attention import PackedAttention
-from workers.attention_kernels import Layer
-from workers.native import library, logits, rows
+from workers.model.attention import PackedAttention
+from workers.model.layers.attention_kernels import Layer
+from workers.native import library, logits, matmul, rows
 from workers.native.products import few_rows_linear, product
 from workers.rollout.engine import Sampling
-from workers.rollout.native_step import NATIVE_STEP_MODEL_TYPES, has_native_step
+from workers.rollout.torch_engine.native_step import NATIVE_STEP_MODEL_TYPES, has_native_step
 
 pytestmark = [
     *each_build,

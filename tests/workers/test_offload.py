@@ -8,14 +8,14 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from tests.tiny import save_tiny_model
-from workers import offload as offloading
-from workers.actor import Actor
 from workers.errors import WorkerError
-from workers.hybrid import HybridWorker
-from workers.offload import Parking
-from workers.policy import Policy
-from workers.reward_worker import RewardWorker, _OnTorch
-from workers.rollout.torch_engine import TorchEngine
+from workers.model.policy import Policy
+from workers.placement.worker import HybridWorker
+from workers.reward_model.worker import RewardWorker, _OnTorch
+from workers.rollout.torch_engine.engine import TorchEngine
+from workers.runtime import offload as offloading
+from workers.runtime.offload import Parking
+from workers.training.actor import Actor
 
 
 def is_resident(tensors):

@@ -9,14 +9,14 @@ from transformers import AutoModelForSequenceClassification
 
 from tests.obvious import flat, flat_gradient, plain_model, plain_scores, random_groups, relative_error
 from tests.tiny import FAMILIES, PAD, SHARING_FAMILIES, VOCABULARY, save_tiny_model
-from workers import lora, matmul, rotary
 from workers.errors import WorkerError
-from workers.families import SHARED_PROMPT_MODEL_TYPES
-from workers.head import HeadSettings
-from workers.loading import load_config, load_tokenizer
-from workers.native import library
+from workers.model import lora
+from workers.model.families import SHARED_PROMPT_MODEL_TYPES
+from workers.model.files.loading import load_config, load_tokenizer
+from workers.model.layers.head import HeadSettings
+from workers.model.policy import Policy, pack_of
+from workers.native import library, matmul, rotary
 from workers.packing import Budget
-from workers.policy import Policy, pack_of
 
 SHAPES = [(11, [7, 1, 12, 2]), (1, [3, 9]), (4, [8])]
 HEAD = HeadSettings(temperature=0.7, chunk_size=5)

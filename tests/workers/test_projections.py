@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from workers import matmul
-from workers.rollout.projections import prepared_for_decoding
+from workers.native import matmul
+from workers.rollout.torch_engine.projections import prepared_for_decoding
 
 pytestmark = pytest.mark.skipif(
     not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="torch has no oneDNN"

@@ -11,17 +11,18 @@ from transformers import GenerationConfig
 from tests.obvious import flat, plain_model, plain_scores, random_groups
 from tests.tiny import END, EOS, FAMILIES, TURN, VOCABULARY, save_tiny_model, tiny_tokenizer
 from workers.errors import WorkerError
-from workers.head import HeadSettings
-from workers.loading import load_end_ids
+from workers.model.files.loading import load_end_ids
+from workers.model.layers.head import HeadSettings
+from workers.model.policy import Policy
 from workers.packing import Budget
-from workers.policy import Policy
 from workers.records import Response
-from workers.rollout import decoder, torch_engine
-from workers.rollout.cache import TokenShape
-from workers.rollout.decoder import Decoder
 from workers.rollout.engine import Request, Rollout, Sampling
 from workers.rollout.sampling import choose_tokens
-from workers.rollout.torch_engine import EngineLimits, TorchEngine
+from workers.rollout.torch_engine import decoder
+from workers.rollout.torch_engine import engine as torch_engine
+from workers.rollout.torch_engine.cache import TokenShape
+from workers.rollout.torch_engine.decoder import Decoder
+from workers.rollout.torch_engine.engine import EngineLimits, TorchEngine
 
 ROOMY = EngineLimits(running_responses=256, prefill_tokens=8192, memory_bytes=2**30)
 # So many end tokens that a random model ends its responses at varied lengths.

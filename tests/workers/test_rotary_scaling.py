@@ -8,13 +8,13 @@ import torch
 from tests.obvious import flat, plain_model, plain_scores, random_groups
 from tests.tiny import FAMILIES, save_tiny_model
 from tests.workers.test_model_folders import CLASSIFIER, check_reward_model, configure
-from trainer.errors import UserError
-from trainer.model_checks import check_positions
-from workers.head import HeadSettings
+from trainer.base.errors import UserError
+from trainer.setup.model_checks import check_positions
+from workers.model.layers.head import HeadSettings
+from workers.model.policy import Policy
 from workers.packing import Budget
-from workers.policy import Policy
 from workers.rollout.engine import Request, Sampling
-from workers.rollout.torch_engine import EngineLimits, TorchEngine
+from workers.rollout.torch_engine.engine import EngineLimits, TorchEngine
 
 CPU, HEAD = torch.device("cpu"), HeadSettings(temperature=1.0, chunk_size=64)
 SWITCH, LONGEST = 12, 24

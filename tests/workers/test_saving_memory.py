@@ -4,7 +4,7 @@ import weakref
 
 import torch
 
-from workers import state
+from workers.model.files import state
 
 
 def test_a_save_holds_one_files_tensors_on_the_host_and_reads_back(tmp_path, monkeypatch):

@@ -17,16 +17,16 @@ from tests.tiny_vision import (
     plain_vision_model,
     plain_vision_scores,
 )
-from workers.families import VISION_PARTS
-from workers.head import HeadSettings
-from workers.images import ImageSettings, decode
+from workers.model.families import VISION_PARTS
+from workers.model.files.state import as_in_a_file
+from workers.model.images import ImageSettings, decode
+from workers.model.layers.head import HeadSettings
+from workers.model.policy import Policy, pack_of
+from workers.model.vision import tower_of
 from workers.packing import Budget
-from workers.policy import Policy, pack_of
 from workers.records import Group
 from workers.rollout.engine import Request, Sampling
-from workers.rollout.torch_engine import EngineLimits, TorchEngine
-from workers.state import as_in_a_file
-from workers.vision import tower_of
+from workers.rollout.torch_engine.engine import EngineLimits, TorchEngine
 
 HEAD = HeadSettings(0.7, 5)
 ROWS = [

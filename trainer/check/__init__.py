@@ -28,8 +28,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     args, keys = parser.parse_known_args(arguments)
     # --help need not wait for torch.
     from trainer.check.job import check_job
-    from trainer.command import run_command
-    from trainer.config.command_line import without_launcher
+    from trainer.cli.command import run_command
+    from trainer.cli.command_line import without_launcher
 
     own = without_launcher(keys)
     return run_command(lambda job: check_job(job, own, args.model), own)

@@ -7,10 +7,10 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from reward.polar_input import as_text
+from reward.models.polar_input import as_text
 from reward.records import Answer, Question
+from reward.rules.truth_text import truth_text
 from reward.think_format import without_prefill
-from reward.truth_text import truth_text
 
 _OPEN = "<think>"
 _THOUGHT = f"{_OPEN}Let me see.</think>\n"

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 
 from data_prep.errors import DataError
 from reward.errors import RewardError
-from trainer.console import Console
-from trainer.errors import UserError
+from trainer.base.console import Console
+from trainer.base.errors import UserError
 from workers.errors import WorkerError
 
 MISTAKES = (UserError, DataError, RewardError, WorkerError, OSError)

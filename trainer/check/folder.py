@@ -8,17 +8,18 @@ from pathlib import Path
 
 import yaml
 
-from trainer import checkpoints, disk, jobs, resume, run, run_folder
-from trainer.adapters import adapted_outline
-from trainer.changes import code_digests, inputs_of
 from trainer.check.findings import Findings
 from trainer.check.planner import CheckPlanner
-from trainer.checkpoints import Checkpoint, Origin, Progress
 from trainer.config.keys import MODEL, flatten
 from trainer.config.schema import Config
-from trainer.machine import from_anywhere
-from trainer.worker_settings import critic_model
-from workers import lora
+from trainer.run import disk, jobs, training
+from trainer.setup.adapters import adapted_outline
+from trainer.setup.machine import from_anywhere
+from trainer.setup.worker_settings import critic_model
+from trainer.store import checkpoints, resume, run_folder
+from trainer.store.changes import code_digests, inputs_of
+from trainer.store.checkpoints import Checkpoint, Origin, Progress
+from workers.model import lora
 
 _ADAPTER = f"{MODEL}.lora_adapter_path"
 
@@ -78,10 +79,10 @@ def check_resuming(planner: CheckPlanner, findings: Findings, *, in_sweep: bool)
             plan.schedule.total_steps,
         )
         if jobs.has_finished(plan.config, inputs, last_step, checkpoint, in_sweep=in_sweep):
-            say(f"  {run.nothing_to_do(folder)}")
+            say(f"  {training.nothing_to_do(folder)}")
             return
         if knows_last_step:
-            run.require_within_schedule(plan, checkpoint)
+            training.require_within_schedule(plan, checkpoint)
         findings.warnings += disk.check_space(plan, folder, checkpoint.progress.step if checkpoint else 0)
     if not checkpoint:
         findings.warnings += jobs.unused_results(config)

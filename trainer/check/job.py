@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from omegaconf import OmegaConf
 
 from trainer.check.findings import Findings
-from trainer.command import Job
-from trainer.config import command_line, sweeps
+from trainer.cli import command_line, sweeps
+from trainer.cli.command import Job
 from trainer.config.load import load
-from trainer.jobs import name_job
+from trainer.run.jobs import name_job
 
 _TASK_KEYS = ("hydra.launcher.nodes", "hydra.launcher.tasks_per_node")
 

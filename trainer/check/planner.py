@@ -4,17 +4,17 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 
 from reward.mix import Mix, Term
-from trainer import engines
+from trainer.base.errors import UserError
 from trainer.check.findings import MISTAKES, Findings
 from trainer.check.rows import Reading, Sample, read_rows, sample_rows
 from trainer.config.keys import ROLLOUT, Flat
 from trainer.config.schema import Config
-from trainer.errors import UserError
-from trainer.machine import require_gpus, visible_gpus
-from trainer.plan import Planner
-from trainer.rewards import LocalModels, build_term, mix_of
-from trainer.rows import truth_readers
-from trainer.steps import step
+from trainer.data.rows import truth_readers
+from trainer.setup import engines
+from trainer.setup.machine import require_gpus, visible_gpus
+from trainer.setup.plan import Planner
+from trainer.setup.rewards import LocalModels, build_term, mix_of
+from trainer.setup.steps import step
 
 
 class CheckPlanner(Planner):

@@ -8,20 +8,20 @@ from contextlib import suppress
 from functools import cached_property
 
 from reward.errors import RewardError, quote
-from reward.function import FunctionReward
+from reward.functions.source import FunctionReward
 from reward.mix import Term
-from reward.model import ModelReward
-from reward.polar import PolarReward
+from reward.models.classifier import ModelReward
+from reward.models.polar import PolarReward
 from reward.records import Answer, Failure, Question, Score
-from reward.rule_source import RuleSource
+from reward.rules.source import RuleSource
+from trainer.base.errors import UserError
 from trainer.check import answers
 from trainer.check.findings import MISTAKES, Findings, kind_of
 from trainer.check.planner import CheckPlanner
 from trainer.check.rows import is_dropped
-from trainer.errors import UserError
-from trainer.long_prompts import hard_limit
-from trainer.prompts import Prompt
-from trainer.scoring import TextReader
+from trainer.data.long_prompts import hard_limit
+from trainer.data.prompts import Prompt
+from trainer.rollout.scoring import TextReader
 from workers.records import Response
 
 _SECONDS_FOR_ROWS = 3

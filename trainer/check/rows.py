@@ -8,19 +8,19 @@ from functools import partial
 import numpy as np
 
 from data_prep.errors import DataError
-from data_prep.reader import read_records
-from data_prep.schema import ReadsTruth
+from data_prep.rows.reader import read_records
+from data_prep.rows.schema import ReadsTruth
 from reward.records import Question
+from trainer.base.errors import UserError
 from trainer.check.findings import MISTAKES, Findings
 from trainer.config.schema import Data
-from trainer.errors import UserError
-from trainer.image_column import ImageColumn, Stored
-from trainer.image_places import image_size, unreadable_image
-from trainer.long_prompts import hard_limit, is_huge
-from trainer.prompts import Prompt, Prompts, PromptSet, load_prompts, too_long
-from trainer.rendering import Renderer
-from trainer.rows import parse_prompt_row
-from trainer.tokenizer_check import Alphabet
+from trainer.data.images.column import ImageColumn, Stored
+from trainer.data.images.placeholders import image_size, unreadable_image
+from trainer.data.long_prompts import hard_limit, is_huge
+from trainer.data.prompts import Prompt, Prompts, PromptSet, load_prompts, too_long
+from trainer.data.rendering import Renderer
+from trainer.data.rows import parse_prompt_row
+from trainer.data.tokenizer_check import Alphabet
 from workers.records import Image
 
 # Up to both, all rows are tokenised. Beyond, so many are drawn, and the longest texts are added.

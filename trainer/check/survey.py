@@ -5,21 +5,21 @@ from contextlib import ExitStack
 import numpy as np
 import transformers
 
+from trainer.base.seeds import Stream, seeded_globally
 from trainer.check import folder
-from trainer.check.advice import advise
 from trainer.check.findings import Findings
-from trainer.check.host import check_host
-from trainer.check.memory import describe_parts, estimate, gib
+from trainer.check.memory.advice import advise
+from trainer.check.memory.estimate import describe_parts, estimate, gib
+from trainer.check.memory.host import check_host
+from trainer.check.memory.workload import Workloads, resident_at_start
 from trainer.check.planner import CheckPlanner
 from trainer.check.rewards import RewardCheck
 from trainer.check.rows import Sample
-from trainer.check.self_test import self_test
-from trainer.check.workload import Workloads, resident_at_start
+from trainer.check.self_test.comparisons import self_test
 from trainer.config.schema import Config
-from trainer.machine import device_memory
-from trainer.plan import Plan
-from trainer.plan_text import describe
-from trainer.seeds import Stream, seeded_globally
+from trainer.setup.machine import device_memory
+from trainer.setup.plan import Plan
+from trainer.setup.plan_text import describe
 from workers.packing import GroupShape, plan_micro_batches
 
 _PERCENTILES = (50, 90, 99)

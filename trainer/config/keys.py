@@ -8,7 +8,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from trainer.errors import UserError
+from trainer.base.errors import UserError
 
 # Found by position and not by import, since a user's working folder may have a `conf` of its own.
 CONF = Path(__file__).resolve().parents[2] / "conf"

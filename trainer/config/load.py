@@ -11,10 +11,11 @@ from pydantic import ValidationError
 
 from data_prep.errors import DataError
 from data_prep.paths import local_path
-from reward.function_path import without_scheme
+from reward.functions.path import without_scheme
+from trainer.base.errors import UserError
+from trainer.base.secrets import REDACTED
 from trainer.config import checks, sources
 from trainer.config.fields import as_list
-from trainer.config.idle import idle_keys
 from trainer.config.keys import (
     MODEL,
     Flat,
@@ -27,10 +28,9 @@ from trainer.config.keys import (
     shown,
 )
 from trainer.config.schema import Config
-from trainer.config.secrets import REDACTED
 from trainer.config.text_keys import text_key
+from trainer.config.unused import idle_keys
 from trainer.config.verl_keys import NO_EFFECT, OVER_ALL_WORKERS, RENAMED, UNSUPPORTED
-from trainer.errors import UserError
 
 _USAGE = f"""\
 A run needs at least:

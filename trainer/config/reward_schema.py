@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from reward.rules import RULE_NAMES
+from reward.rules.registry import RULE_NAMES
 from trainer.config.fields import Engine, FreeForm, Section, Share, Text, Texts
 
 

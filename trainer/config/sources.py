@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
+from trainer.base.errors import UserError
 from trainer.config.keys import Flat, defaults, flatten, is_under, nearest, nest
 from trainer.config.reward_schema import Source
-from trainer.errors import UserError
 
 KEY = "reward.sources"
 

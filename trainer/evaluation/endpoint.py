@@ -11,24 +11,24 @@ from urllib.parse import urlsplit
 
 import numpy as np
 
-from data_prep.tools import function_of
-from reward.begun_turn import ends_with_assistant, opens_thought
-from reward.client import Client, GaveUp
+from data_prep.rows.tools import function_of
 from reward.mix import Mix
+from reward.prefill import ends_with_assistant, opens_thought
 from reward.records import Question
-from reward.remote import Remote, endpoint
-from trainer.chat_template import generation_options, with_arguments
+from reward.remote.client import Client, GaveUp
+from reward.remote.server import Remote, endpoint
+from trainer.base.errors import UserError
+from trainer.base.progress import with_progress
 from trainer.config.keys import ROLLOUT, defaults
 from trainer.config.schema import Config
-from trainer.errors import UserError
+from trainer.data.chat_template import generation_options, with_arguments
+from trainer.data.images.column import PLACEHOLDER, as_parts
+from trainer.data.images.placeholders import image_size
+from trainer.data.prompts import Prompt
 from trainer.evaluation.kept_replies import KeptReplies, digest
-from trainer.image_column import PLACEHOLDER, as_parts
-from trainer.image_places import image_size
-from trainer.progress import with_progress
-from trainer.prompts import Prompt
-from trainer.sampling import validation_sampling
-from trainer.scoring import Scorer
-from workers.images import data_url
+from trainer.rollout.scoring import Scorer
+from trainer.setup.sampling import validation_sampling
+from workers.model.images import data_url
 from workers.records import Group, Image, Response
 from workers.rollout.engine import Request, Sampling
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from reward.records import Score
-from trainer.metrics import numeric_parts
+from trainer.loop.metrics import numeric_parts
 
 
 @dataclass(frozen=True)

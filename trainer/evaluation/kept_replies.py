@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from trainer.console import Console
-from trainer.json_lines import Line, read_lines
+from trainer.base.console import Console
+from trainer.base.json_lines import Line, read_lines
 
 _Place = TypeVar("_Place")
 _FIELDS = {"request": str, "text": str, "ended": bool, "tokens": int}

@@ -7,17 +7,17 @@ from pathlib import Path
 from transformers import PreTrainedTokenizerBase
 from transformers.utils import find_adapter_config_file
 
-from trainer import checkpoints
+from trainer.base.errors import UserError
 from trainer.config.keys import MODEL
 from trainer.config.schema import Config
-from trainer.errors import UserError
 from trainer.export import export
-from trainer.machine import decide_autos, from_anywhere
+from trainer.setup.machine import decide_autos, from_anywhere
+from trainer.store import checkpoints
 from workers.errors import WorkerError
-from workers.loading import load_config, load_tokenizer, reading
-from workers.lora import read_config
-from workers.model_folder import is_from_verl
-from workers.weight_files import stored_tensors
+from workers.model.files.loading import load_config, load_tokenizer, reading
+from workers.model.files.model_folder import is_from_verl
+from workers.model.files.weight_files import stored_tensors
+from workers.model.lora import read_config
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
+from trainer.base.console import Console
+from trainer.base.errors import UserError
 from trainer.config.schema import Config
-from trainer.console import Console
-from trainer.errors import UserError
 from trainer.evaluation.estimates import Estimate, Summary
 
 

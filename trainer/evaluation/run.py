@@ -7,20 +7,20 @@ from pathlib import Path
 import transformers
 
 from reward.records import Score
+from trainer.base.console import Console
+from trainer.base.files import write_text
 from trainer.config.keys import ROLLOUT
 from trainer.config.schema import Config
-from trainer.console import Console
-from trainer.dumps import EVALUATION_MARK, SAMPLES
 from trainer.evaluation import results
 from trainer.evaluation.estimates import summarise
 from trainer.evaluation.settings import without_unread_keys
 from trainer.evaluation.setups import Setup, on_endpoint, on_workers
-from trainer.files import write_text
-from trainer.reporting import Reporter
-from trainer.rollouts import Rollouts
-from trainer.run_folder import METRICS, config_text
-from trainer.sampling import validation_sampling
-from trainer.validation import Validated, validate
+from trainer.loop.validation import Validated, validate
+from trainer.monitor.reporting import Reporter
+from trainer.rollout.scheduler import Rollouts
+from trainer.setup.sampling import validation_sampling
+from trainer.store.dumps import EVALUATION_MARK, SAMPLES
+from trainer.store.run_folder import METRICS, config_text
 
 
 def evaluate(requested: Config, notes: Sequence[str], console: Console, sweep_name: str | None) -> None:

@@ -5,11 +5,11 @@ from collections.abc import Collection
 
 from omegaconf import DictConfig, OmegaConf
 
-from trainer.config.idle import idle_keys
+from trainer.base.errors import UserError
 from trainer.config.keys import ACTOR, MODEL, REF, ROLLOUT, Flat, defaults, flatten_config, is_under, nest
 from trainer.config.load import Loaded, load
 from trainer.config.schema import Config
-from trainer.errors import UserError
+from trainer.config.unused import idle_keys
 
 _USAGE = f"""\
 An evaluation needs at least:

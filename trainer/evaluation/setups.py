@@ -8,19 +8,19 @@ from tempfile import TemporaryDirectory
 
 from trainer.config.keys import MODEL
 from trainer.config.schema import Config
+from trainer.data.prompts import Prompt, describe_truths, load_prompts
+from trainer.data.rows import truth_readers
 from trainer.evaluation.endpoint import EndpointSampler, ReplyScorer
 from trainer.evaluation.model import find_model
-from trainer.machine import fit_to_machine
-from trainer.plan import make_plan
-from trainer.plan_text import describe
-from trainer.prompts import Prompt, describe_truths, load_prompts
-from trainer.rewards import build_reward
-from trainer.rows import truth_readers
-from trainer.run import explaining_memory, start
-from trainer.scoring import Scorer
-from workers.placement.interface import Samplers
+from trainer.rollout.scoring import Scorer
+from trainer.run.training import explaining_memory, start
+from trainer.setup.machine import fit_to_machine
+from trainer.setup.plan import make_plan
+from trainer.setup.plan_text import describe
+from trainer.setup.rewards import build_reward
+from workers.placement.launch import Samplers
 from workers.ranks import Ranks
-from workers.reward_worker import RewardWorker
+from workers.reward_model.worker import RewardWorker
 
 
 @dataclass(frozen=True)

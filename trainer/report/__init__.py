@@ -37,8 +37,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     args = parser.parse_args(arguments)
     # --help need not wait for these.
-    from trainer.console import Console
-    from trainer.errors import UserError
+    from trainer.base.console import Console
+    from trainer.base.errors import UserError
     from trainer.report.page import write_report
 
     console = Console()

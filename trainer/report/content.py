@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from trainer.config.keys import defaults, flatten, shown
-from trainer.dump_scores import mismatch
-from trainer.dumps import KEYS
 from trainer.report.responses import Responses, read_responses, size_of
 from trainer.report.runs import Run
-from trainer.run_folder import Curve
+from trainer.store.dump_scores import mismatch
+from trainer.store.dumps import KEYS
+from trainer.store.run_folder import Curve
 
 # These differ between any two runs, and decide nothing.
 _PLACES = {*KEYS.values(), "trainer.default_local_dir", "trainer.experiment_name"}

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from trainer.files import json_line
+from trainer.base.files import json_line
 
 
 def embedded(fields: dict[str, Any]) -> bytes:

@@ -9,10 +9,10 @@ from pathlib import Path
 from string import Template
 
 from data_prep.paths import local_path
-from trainer.config.secrets import find_secrets, scrub_data
-from trainer.console import Console
-from trainer.errors import UserError
-from trainer.files import written_aside
+from trainer.base.console import Console
+from trainer.base.errors import UserError
+from trainer.base.files import written_aside
+from trainer.base.secrets import find_secrets, scrub_data
 from trainer.report.content import content, gaps_of, left_out, read_all_responses
 from trainer.report.embedding import embedded
 from trainer.report.responses import Responses
@@ -42,7 +42,7 @@ def write_report(paths: Sequence[Path], output: Path, room: int, console: Consol
 
 
 def _page(runs: Sequence[Run], responses: Sequence[dict[str, Responses]], room: int) -> Iterator[bytes]:
-    own = files(__package__)
+    own = files(__package__) / "assets"
     scripts = [
         "\n".join(own.joinpath(f"{name}.js").read_text(encoding="utf-8") for name in _SCRIPTS),
         files("plotly").joinpath("package_data/plotly.min.js").read_text(encoding="utf-8"),

@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from trainer.dump_scores import MeanScores
-from trainer.dumps import IMAGES, Line, groups_in, length_of, parts_of
-from trainer.json_lines import number
-from trainer.progress import with_progress
+from trainer.base.json_lines import number
+from trainer.base.progress import with_progress
 from trainer.report.embedding import embedded
-from trainer.run_folder import Curve
+from trainer.store.dump_scores import MeanScores
+from trainer.store.dumps import IMAGES, Line, groups_in, length_of, parts_of
+from trainer.store.run_folder import Curve
 
 # At most this many bytes of dumps are read for each byte of room. Beyond that, steps are skipped.
 _READ_FACTOR = 40

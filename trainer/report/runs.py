@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from data_prep.paths import local_path
-from trainer import dumps
+from trainer.base.errors import UserError
+from trainer.base.json_lines import number, read_lines
+from trainer.base.secrets import find_secrets, scrub
 from trainer.config.keys import Flat
-from trainer.config.secrets import find_secrets, scrub
-from trainer.errors import UserError
-from trainer.json_lines import number, read_lines
-from trainer.run_folder import (
+from trainer.store import dumps
+from trainer.store.run_folder import (
     CONFIG,
     FINISHED,
     LOCK,

@@ -1,4 +1,4 @@
-"""Attention over a whole pack in one call, with the shapes of workers/attention_kernels.py."""
+"""Attention over a whole pack in one call, with the shapes of workers/model/layers/attention_kernels.py."""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workers.attention_kernels import Layer
+from workers.model.layers.attention_kernels import Layer
 from workers.native.library import NO_WINDOW, address, call, fields, serves, takes_tiles
 from workers.packing import Segment
 

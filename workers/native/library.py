@@ -23,7 +23,7 @@ SWITCH = "COHORT_CPU_KERNELS"
 DTYPES = (torch.float32, torch.bfloat16)
 # Longer than any sequence, and within 32 bits.
 NO_WINDOW = 2**30
-_SOURCES = Path(__file__).parent
+_SOURCES = Path(__file__).with_name("src")
 # Without -ffast-math, so that NaNs and the order of sums are kept.
 _FLAGS = "-std=c++17 -O2 -mtune=haswell -ffp-contract=fast -fno-math-errno -fopenmp -fPIC -shared"
 # By torch's name for the instructions that it may use here.

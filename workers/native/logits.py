@@ -1,4 +1,4 @@
-"""The steps of workers/head.py on the logits `output * factor`, where the factor is positive."""
+"""The steps of workers/model/layers/head.py on the logits `output * factor`, where the factor is positive."""
 
 from ctypes import addressof, c_float
 

@@ -1,4 +1,4 @@
-"""Kernels that go through memory once. The norm and the gate are those of workers/fused.py."""
+"""Kernels that go through memory once. The norm and the gate are those of workers/model/layers/fused.py."""
 
 from ctypes import addressof, c_float
 

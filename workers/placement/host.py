@@ -12,8 +12,8 @@ import torch.distributed as dist
 import transformers
 
 from workers.errors import WorkerError
-from workers.gpu import configure_allocator, gpu_problem
 from workers.ranks import Ranks, open_store
+from workers.runtime.gpu import configure_allocator, gpu_problem
 
 
 class Host:

@@ -10,14 +10,14 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from workers.errors import WorkerError
-from workers.hybrid import Identity
-from workers.learner import Backward
+from workers.placement.worker import Identity
 from workers.records import Encoded, Group, Image, Loss, TokenScores, TrainingGroup, ValueGroup, ValueLoss
-from workers.reward_sharing import runs_with_a_prefix
+from workers.reward_model.shared_prompt import runs_with_a_prefix
 from workers.rollout.engine import Request, Sampling
+from workers.runtime.usage import Usage
 from workers.settings import WorkerSettings
-from workers.sharding import Sharding
-from workers.usage import Usage
+from workers.training.learner import Backward
+from workers.training.sharding import Sharding
 
 Item = TypeVar("Item")
 # After a failure, a worker that takes longer is taken to be stuck.

@@ -16,11 +16,11 @@ from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from workers.errors import WorkerError
-from workers.hardware import usable_cpus
 from workers.placement.host import Host
 from workers.placement.layout import Cluster, Devices, holds
 from workers.placement.pool import Handle
 from workers.ranks import Ranks
+from workers.runtime.hardware import usable_cpus
 
 # How long a failure that may only echo another rank's waits for that one to show.
 _GRACE_SECONDS = 5

@@ -7,7 +7,7 @@ from functools import cache, lru_cache, partial
 import numpy as np
 from numpy.typing import NDArray
 
-from workers.loading import load_tokenizer
+from workers.model.files.loading import load_tokenizer
 
 # Before the stop string itself: a decoder may drop the first token's space, or lack part of its character.
 _CONTEXT_TOKENS = 4

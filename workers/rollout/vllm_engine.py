@@ -9,18 +9,18 @@ import numpy as np
 import torch
 
 from workers.errors import WorkerError
-from workers.families import plain_path_reason
-from workers.images import ImageSettings, decode
-from workers.loading import SavedModel
-from workers.model_folder import local_folder
+from workers.model.families import plain_path_reason
+from workers.model.files.loading import SavedModel
+from workers.model.files.model_folder import local_folder
+from workers.model.files.state import as_in_a_file
+from workers.model.images import ImageSettings, decode
+from workers.model.layers.rotary_scaling import for_vllm
 from workers.ranks import Weights
 from workers.records import Response
 from workers.rollout.engine import Decoding, Place, Request, RolloutEngine, Sampling
 from workers.rollout.sampling import finished_response
-from workers.rotary_scaling import for_vllm
+from workers.runtime.vllm_library import Vllm
 from workers.settings import EngineSettings
-from workers.state import as_in_a_file
-from workers.vllm_library import Vllm
 
 
 class VllmEngine(RolloutEngine):

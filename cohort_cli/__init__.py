@@ -1,5 +1,0 @@
-"""The `cohort` command. Its name is one that no file of a user's is likely to have."""
-
-from cohort_cli.dispatch import main
-
-__all__ = ["main"]

@@ -1,5 +1,0 @@
-import sys
-
-from cohort_cli import main
-
-sys.exit(main())

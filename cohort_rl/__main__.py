@@ -1,0 +1,5 @@
+import sys
+
+from cohort_rl import main
+
+sys.exit(main())

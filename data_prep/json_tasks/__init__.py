@@ -1,0 +1,1 @@
+"""The tasks of data_prep.json_output."""

@@ -1,0 +1,1 @@
+"""Read data files, and check their rows against verl's schema."""

@@ -1,0 +1,67 @@
+"""Taking typed values out of a record, with errors that name the row and the field."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from data_prep.errors import DataError, excerpt
+from data_prep.rows.json_stream import decode_json
+from data_prep.rows.reader import Record
+
+
+def wrong_value(where: str, field: str, value: object, wanted: str) -> DataError:
+    found = "missing or null" if value is None else excerpt(value)
+    return DataError(f"{where}: {field} is {found}, but must be {wanted}.")
+
+
+def missing_column(record: Record, wanted: str, way_out: str) -> DataError:
+    columns = excerpt(list(record.fields), 300)
+    return DataError(f"{record.where} has no column {wanted}; its columns are {columns}. {way_out}")
+
+
+def text_field(record: Record, column: str, way_out: str) -> str:
+    """A column that must be there and hold text. `way_out` is the advice for when it is missing."""
+    if column not in record.fields:
+        raise missing_column(record, repr(column), way_out)
+    value = record.fields[column]
+    if not isinstance(value, str):
+        raise wrong_value(record.where, column, value, "text")
+    return value
+
+
+def first_filled(record: Record, paths: Sequence[str]) -> tuple[str, Any]:
+    """The first of these columns, or `column.key` paths, with a value. With none, the first and None."""
+    for path in paths:
+        column, _, key = path.partition(".")
+        value = record.fields.get(column)
+        if key:
+            value = optional_object(record, column).get(key)
+        if value is not None and not (isinstance(value, str) and not value.strip()):
+            return path, value
+    return paths[0], None
+
+
+def optional_object(record: Record, column: str) -> dict[str, Any]:
+    value = structure(record.fields.get(column), record.where, column)
+    if not isinstance(value, dict | None):
+        raise wrong_value(record.where, column, value, "an object with named fields")
+    return value or {}
+
+
+def optional_text(value: Any) -> str | None:
+    """For ids, since a parquet column has one type and files mix numbers with names."""
+    return None if value is None else str(value)
+
+
+def structure(value: Any, where: str, field: str) -> Any:
+    """A list or object, decoded if it was saved as JSON text. Blank text counts as null."""
+    if not isinstance(value, str):
+        return value
+    if not value.strip():
+        return None
+    try:
+        return decode_json(value)
+    except ValueError as error:
+        raise DataError(
+            f"{where}: {field} is the text {excerpt(value)}, which is not valid JSON ({error}). "
+            "Save it as a structure, or with json.dumps."
+        ) from None

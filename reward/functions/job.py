@@ -1,0 +1,147 @@
+"""Call a user's function inside a pool worker, and read what it returns.
+
+Requests and replies hold built-in types only, because the user's modules may displace ours there.
+"""
+
+import asyncio
+import inspect
+from collections.abc import Awaitable, Callable, Mapping, Set
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from reward.errors import RewardError, describe, quote
+from reward.functions.keywords import BATCH_KEYWORDS, ROW_KEYWORDS, ExtraInfo, named_keywords
+from reward.functions.returned import read_score
+from reward.functions.user_file import load_function, locate
+from reward.processes.worker_main import Handler
+
+# The function's keywords, and the row of each answer in them.
+Request = tuple[dict[str, Any], list[str]]
+# For each answer, the fields of its Score or the message of its Failure. Or one message that stops the run.
+Reply = list[dict[str, Any] | str] | str
+
+
+@dataclass(frozen=True)
+class FunctionJob:
+    file: Path
+    module: str | None  # to import in place of running the file
+    name: str
+    kwargs: dict[str, Any]
+    batched: bool
+    section: str
+    texts: dict[str, bytes] = field(default_factory=dict)
+    keywords: set[str] = field(default_factory=set)
+
+    def load(self) -> Handler:
+        function = load_function(self.file, self.module, self.name, self.section, self.texts)
+        caller = _Caller(self, function)
+        caller.check_signature()
+        is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+        return caller.call_async if is_async else caller.call
+
+
+class _Caller:
+    def __init__(self, job: FunctionJob, function: Callable[..., Any]) -> None:
+        self._job, self._function = job, function
+        code = getattr(inspect.unwrap(function), "__code__", None)
+        definition = f"{code.co_filename}, line {code.co_firstlineno}" if code else job.file
+        self._subject = f"The reward function {job.name} ({definition})"
+        # One event loop for the whole run: the user's clients and locks bind to the first that they meet.
+        self._runner = asyncio.Runner()
+
+    def check_signature(self) -> None:
+        job = self._job
+        own, other = (BATCH_KEYWORDS, ROW_KEYWORDS) if job.batched else (ROW_KEYWORDS, BATCH_KEYWORDS)
+        kwargs_key = f"{job.section}.custom_reward_function.reward_kwargs"
+        if taken := [key for key in own if key in job.kwargs]:
+            raise RewardError(f"{kwargs_key} sets {taken[0]}, which each row supplies. Remove or rename it.")
+        try:
+            # A decorator may change the arguments, so its own signature is the one that counts.
+            signature = inspect.signature(self._function, follow_wrapped=False)
+        except ValueError:
+            return  # Native functions may not declare one. A mismatch then fails at the first call.
+        job.keywords.update(named_keywords(self._function, job.batched, job.kwargs))
+        keywords = [*own, *sorted(job.keywords), *job.kwargs]
+        try:
+            signature.bind(**dict.fromkeys(keywords))
+        except TypeError as error:
+            if signature.parameters.keys() & other and not signature.parameters.keys() & own:
+                form, manager = ("one response", "naive") if job.batched else ("lists of responses", "batch")
+                raise RewardError(
+                    f"{self._subject} takes {form}. Set {job.section}.reward_manager.name={manager}, "
+                    f"or make it accept the keywords {', '.join(own)}."
+                ) from error
+            raise RewardError(
+                f"{self._subject} cannot be called with the keywords {', '.join(keywords)}: {error}. "
+                f"It must accept these, and get any others from {kwargs_key}."
+            ) from error
+
+    def call(self, request: Request) -> Reply:
+        keywords, rows = request
+        try:
+            returned = self._apply(keywords)
+            # A plain wrapper may hide an async function.
+            if inspect.isawaitable(returned):
+                returned = self._runner.run(_awaited(returned))
+            return self._read(returned, rows)
+        except BaseException as error:  # sys.exit is a failure too.
+            return self._failed(error, rows)
+
+    async def call_async(self, request: Request) -> Reply:
+        keywords, rows = request
+        try:
+            return self._read(await self._apply(keywords), rows)
+        except BaseException as error:
+            return self._failed(error, rows)
+
+    def _apply(self, keywords: dict[str, Any]) -> Any:
+        if self._job.batched:
+            keywords["extra_infos"] = list(map(ExtraInfo, keywords["extra_infos"]))
+        else:
+            keywords["extra_info"] = ExtraInfo(keywords["extra_info"])
+        return self._function(**keywords, **self._job.kwargs)
+
+    def _failed(self, error: BaseException, rows: list[str]) -> Reply:
+        message = (
+            f"The reward function {self._job.name} ({locate(error, self._job.file)}) failed on "
+            f"{name_rows(rows)}: {describe(error)}. Make it return a score for every response."
+        )
+        return [message] * len(rows)
+
+    def _read(self, returned: Any, rows: list[str]) -> Reply:
+        if not self._job.batched:
+            return [self._read_one(returned, rows[0])]
+        items = _items(returned)
+        if items is None or len(items) != len(rows):
+            given = quote(returned) if items is None else f"{len(items)} results"
+            return (
+                f"{self._subject} returned {given} for {len(rows)} responses ({name_rows(rows)}). "
+                "It must return a list with one result for each, in order."
+            )
+        return list(map(self._read_one, items, rows))
+
+    def _read_one(self, returned: Any, row: str) -> dict[str, Any] | str:
+        try:
+            return vars(read_score(returned))
+        except ValueError as error:
+            return (
+                f"{self._subject} returned {error} for {row}. "
+                'It must return a finite number, or a dict with one under "score".'
+            )
+
+
+def name_rows(rows: list[str]) -> str:
+    return rows[0] if len(rows) == 1 else f"the batch that starts at {rows[0]}"
+
+
+def _items(returned: Any) -> list[Any] | None:
+    """The results in a list, tuple, array or tensor."""
+    if hasattr(returned, "tolist"):
+        returned = returned.tolist()
+    is_ordered = hasattr(returned, "__iter__") and not isinstance(returned, str | bytes | Mapping | Set)
+    return list(returned) if is_ordered else None
+
+
+async def _awaited(awaitable: Awaitable[Any]) -> Any:
+    return await awaitable

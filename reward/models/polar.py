@@ -1,0 +1,140 @@
+"""Score with POLAR (Dou et al. 2025), which rates a response by how well it matches a reference."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from reward.errors import RewardError, quote
+from reward.models.backends import Backend, Local, ScoreIds, model_outcomes
+from reward.models.polar_input import PolarEncoder, PolarSettings, as_text
+from reward.models.wire import polar_wire
+from reward.outcomes import collect
+from reward.records import Answer, Failure, Question, Score
+from reward.remote.client import Client
+from reward.remote.server import Remote
+from reward.think_format import whole_text, without_prefill
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_TRANSFORMS = {
+    "clamp": lambda raw: min(1.0, max(0.0, (raw + 1) / 2)),
+    "sigmoid": lambda raw: (1 + math.tanh(raw / 2)) / 2,  # This form cannot overflow.
+}
+
+_REFERENCE = "A week has seven days."
+_QUESTION = Question("", "How many days are there in a week?", _REFERENCE, {}, "the start-up check")
+_GOOD_AND_BAD = [Answer(_QUESTION, text, text) for text in (_REFERENCE, "Forty, or so my cat told me!")]
+
+
+class PolarReward:
+    """`name` is the model's path. With `sanity_check`, it must rank a right response above a wrong one."""
+
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        model: ScoreIds | Remote,
+        settings: PolarSettings,
+        *,
+        name: str,
+        sanity_check: bool,
+        section: str = "reward",
+    ) -> None:
+        self.name = f"POLAR model {name}"
+        self._tokenizer = tokenizer
+        self._encoder = PolarEncoder(tokenizer, settings, section)
+        self._strips_think = settings.strip_think
+        self._transform = _TRANSFORMS.get(settings.score_transform)
+        self._sanity_check, self._section = sanity_check, section
+        self._is_remote = isinstance(model, Remote)
+        self._backend: Backend
+        if isinstance(model, Remote):
+            client = Client(
+                model, polar_wire(model.server_type, model.model, name, section), f"{section}.remote"
+            )
+            self._backend, self.name = client, f"{self.name} at {client.url}"
+        else:
+            self._backend = Local(model, self.name)
+
+    def check(self, questions: Iterable[Question]) -> None:
+        self.check_rows(questions)
+        if self._is_remote:
+            self._probe()
+
+    def check_rows(self, questions: Iterable[Question]) -> None:
+        for question in questions:
+            _prompt_and_reference(question)
+
+    def check_loaded(self) -> None:
+        if not self._is_remote:
+            self._probe()
+
+    def score(self, answers: Sequence[Answer], *, fail_fast: bool = False) -> list[Score | Failure]:
+        results = self._raw_scores(answers, fail_fast)
+        if self._transform is None:
+            return results
+        return [
+            Score(self._transform(result.value), result.parts | {"polar_raw": result.value})
+            if isinstance(result, Score)
+            else result
+            for result in results
+        ]
+
+    def close(self) -> None:
+        self._backend.close()
+
+    def _raw_scores(self, answers: Sequence[Answer], fail_fast: bool) -> list[Score | Failure]:
+        texts = [whole_text(without_prefill(item)) if self._strips_think else item.text for item in answers]
+        encoded = [
+            self._encoder.encode(*_prompt_and_reference(item.question), text)
+            for item, text in zip(answers, texts, strict=True)
+        ]
+        inputs = [
+            item.text if self._is_remote else self._tokenizer.encode(item.text, verbose=False)
+            for item in encoded
+        ]
+        truncated = [item.truncated for item in encoded]
+        return collect(model_outcomes(self._backend, self.name, answers, inputs, truncated), fail_fast)
+
+    def _probe(self) -> None:
+        results = self._raw_scores(_GOOD_AND_BAD, fail_fast=True)
+        good, bad = (result.value for result in results if isinstance(result, Score))
+        if self._sanity_check and good <= bad:
+            raise RewardError(
+                f"The {self.name} failed the start-up check: it gave {good:g} to a response that equals its "
+                f"reference and {bad:g} to a wrong one. Check that it has POLAR's weights and that "
+                f"{self._section}.reward_model.model_path has their tokenizer, or set "
+                f"{self._section}.remote.sanity_check=false."
+            )
+
+
+def _prompt_and_reference(question: Question) -> tuple[str, str]:
+    def read(field: str, value: Any) -> str:
+        try:
+            return as_text(value)
+        except ValueError as error:
+            raise RewardError(
+                f"{question.where}: POLAR cannot read {field} {quote(value)}: {error}. "
+                "Correct or remove the row."
+            ) from error
+
+    reference = read("the ground truth", _messages_if_saved_as_text(question.ground_truth))
+    if not reference.strip():
+        raise RewardError(
+            f"{question.where}: POLAR needs a reference, and the ground truth is blank. Correct or "
+            "remove the row."
+        )
+    return read("the prompt", question.prompt), reference
+
+
+def _messages_if_saved_as_text(value: Any) -> Any:
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        with suppress(ValueError, RecursionError):
+            items = json.loads(value)
+            if items and all(isinstance(item, dict) and {"role", "content"} <= item.keys() for item in items):
+                return items
+    return value

@@ -1,0 +1,1 @@
+"""A pool of processes whose calls can be killed at a time limit."""

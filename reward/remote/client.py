@@ -1,0 +1,266 @@
+"""Ask a server for scores or responses: in batches, a few at a time, with deadlines and retries."""
+
+import asyncio
+import ipaddress
+import json
+import random
+import threading
+import time
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import CancelledError, as_completed
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from time import monotonic
+from typing import Any, Generic, Protocol, TypeVar
+
+import httpx
+
+from reward.errors import RewardError, printable
+from reward.remote.server import Remote, check_limits, endpoint, read_token
+
+# vLLM's /pooling writes about 25 bytes for each token, so this is room for 160,000 tokens an input.
+MAX_REPLY_BYTES_PER_INPUT = 4 * 2**20
+_QUOTED_BYTES = 2**14
+_FIRST_PAUSE_SECONDS = 0.5
+_LONGEST_PAUSE_SECONDS = 60
+# An address that swallows packets should not take a whole request's time limit to show itself.
+_CONNECT_SECONDS = 10
+# A shorter outage is not worth a message.
+_QUIET_SECONDS = 3
+# These say that the server is away or busy. Any other 5xx may be the fault of the request itself.
+_AWAY_STATUSES = (408, 429, 502, 503, 504)
+_Value = TypeVar("_Value", covariant=True)
+
+
+class Exchange(Protocol[_Value]):
+    """Like `Wire`: what a request holds, and how its reply is read."""
+
+    @property
+    def route(self) -> str: ...
+
+    def body(self, batch: list[Any]) -> dict[str, Any] | None:
+        """With None, the request is a GET."""
+
+    def read(self, reply: Any, count: int) -> Sequence[_Value]: ...
+
+
+class GaveUp(str):
+    """Why an input has no value, where a later try might have got one."""
+
+
+class _Fault(Exception):
+    """A request gave no scores, and sending it again would not help."""
+
+
+class _PassingFault(_Fault):
+    def __init__(self, cause: str, retry_after: float = 0, *, is_outage: bool = True) -> None:
+        super().__init__(cause)
+        self.retry_after, self.is_outage = retry_after, is_outage
+
+
+class Client(Generic[_Value]):
+    """Requests run on an event loop in a thread of its own, where a deadline can cancel them."""
+
+    def __init__(self, remote: Remote, wire: Exchange[_Value], keys: str) -> None:
+        """`keys` is the section that `remote` was read from."""
+        check_limits(remote, keys)
+        self.url = endpoint(remote.url, wire.route, keys)
+        self._remote, self._wire, self._keys = remote, wire, keys
+        self._token = read_token(remote, keys)
+        # Uncompressed, so that the size limit holds for what we keep in memory.
+        headers = {"Accept-Encoding": "identity", "Content-Type": "application/json"}
+        if self._token:
+            headers["Authorization"] = f"Bearer {self._token}"
+        self._http = httpx.AsyncClient(
+            headers=headers,
+            # httpx limits each read, which a server that drips bytes would never trip.
+            timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS),
+            follow_redirects=False,
+            # We drop an idle connection before the servers do, which is after 5 seconds.
+            limits=httpx.Limits(max_connections=None, keepalive_expiry=2),
+            # A proxy from the environment cannot reach this machine's loopback.
+            trust_env=not _is_loopback(httpx.URL(self.url).host),
+        )
+        self._slots = asyncio.Semaphore(remote.max_concurrency)
+        self._jitter = random.Random()  # Its own, so that retries leave the run's random streams alone.
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="reward-client", daemon=True)
+        self._thread.start()
+        self._submitting = threading.Lock()
+        self._replies, self._has_warned = 0, False
+
+    def values(
+        self, inputs: Sequence[Any], keep: Callable[[int, _Value], None] | None = None
+    ) -> Generator[tuple[int, _Value | str], None, None]:
+        """Each input's index and its value, or why it has none. Closing the generator cancels the rest.
+
+        `keep` gets each value on arrival, in another thread, even one that is then never yielded.
+        """
+        size = self._remote.batch_size
+        requests = {}
+        gone: list[GaveUp] = []
+
+        async def batch_values(start: int) -> Sequence[_Value | str]:
+            batch = list(inputs[start : start + size])
+            # A request keeps its slot while it pauses, so that a struggling server gets less work.
+            async with self._slots:
+                found = gone[0] if gone else await self._persist(batch, gone)
+            if isinstance(found, str):
+                return [found] * len(batch)
+            if keep:
+                for index, value in enumerate(found, start):
+                    keep(index, value)
+            return found
+
+        try:
+            with self._submitting:
+                if self._loop.is_closed():
+                    raise CancelledError
+                for start in range(0, len(inputs), size):
+                    requests[asyncio.run_coroutine_threadsafe(batch_values(start), self._loop)] = start
+            for finished in as_completed(requests):
+                yield from enumerate(finished.result(), requests[finished])
+        except CancelledError:
+            raise RewardError(f"The connection to the reward server at {self.url} has been closed.") from None
+        finally:
+            with self._submitting:
+                # Last first, or each one cancelled would free a slot for another to be sent.
+                for future in reversed(requests):
+                    future.cancel()
+
+    def close(self) -> None:
+        with self._submitting:
+            if self._loop.is_closed():
+                return
+            asyncio.run_coroutine_threadsafe(self._disconnect(), self._loop).result()
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()
+            self._loop.close()
+
+    async def _disconnect(self) -> None:
+        requests = asyncio.all_tasks() - {asyncio.current_task()}
+        for request in requests:
+            request.cancel()
+        await asyncio.gather(*requests, return_exceptions=True)
+        await self._http.aclose()
+        await self._loop.shutdown_asyncgens()
+
+    async def _persist(self, batch: list[Any], gone: list[GaveUp]) -> Sequence[_Value] | str:
+        """An outage that outlasts its limit goes into `gone`, so that later requests need not wait too."""
+        remote, began, replies = self._remote, monotonic(), self._replies
+        tries, errors, pause = 0, 0, _FIRST_PAUSE_SECONDS
+        while True:
+            try:
+                values = await self._request(batch)
+            except _PassingFault as fault:
+                tries, errors, waited = tries + 1, errors + (not fault.is_outage), monotonic() - began
+                # A server that has never answered is more likely a wrong address.
+                patience = remote.max_outage if self._replies else 0
+                if errors > remote.max_retries or (tries > remote.max_retries and not patience):
+                    limit = f"{self._keys}.max_retries={remote.max_retries}"
+                    return GaveUp(f"{fault}, at the last try that {limit} allows")
+                limit = f"{self._keys}.max_outage={patience:g} seconds"
+                if tries > remote.max_retries and waited >= patience:
+                    cause = GaveUp(f"{fault}, after {tries} tries over more than {limit}")
+                    if self._replies == replies:
+                        gone.append(cause)
+                    return cause
+                if patience and fault.is_outage and waited >= _QUIET_SECONDS and not self._has_warned:
+                    self._has_warned = True
+                    remote.warn(f"Waiting up to {limit} for the reward server at {self.url}: {fault}.")
+                wanted = max(fault.retry_after, pause * self._jitter.uniform(1, 1.25))
+            except _Fault as fault:
+                return str(fault)
+            else:
+                self._replies += 1
+                if self._has_warned:
+                    self._has_warned = False
+                    remote.warn(f"The reward server at {self.url} answers again.")
+                return values
+            await asyncio.sleep(min(wanted, _LONGEST_PAUSE_SECONDS))
+            pause *= 2
+
+    async def _request(self, batch: list[Any]) -> Sequence[_Value]:
+        fields = self._wire.body(batch)
+        method, content = ("GET", None) if fields is None else ("POST", json.dumps(fields))
+        limit = MAX_REPLY_BYTES_PER_INPUT * len(batch)
+        try:
+            async with (
+                asyncio.timeout(self._remote.timeout),
+                self._http.stream(method, self.url, content=content) as response,
+            ):
+                body = await _read_past(response, limit if response.is_success else _QUOTED_BYTES)
+        except TimeoutError:
+            raise _PassingFault(
+                f"no whole reply came in {self._keys}.timeout={self._remote.timeout:g} seconds"
+            ) from None
+        except (httpx.TransportError, OSError) as error:
+            cause = printable(self._without_token(f"{type(error).__name__} {error}"))
+            raise _PassingFault(f"the connection failed ({cause})") from None
+        if not response.is_success:
+            raise self._refusal(response, body)
+        if len(body) > limit:
+            raise _Fault(
+                f"its reply is over the limit of {MAX_REPLY_BYTES_PER_INPUT // 2**20} MiB for each input"
+            )
+        try:
+            reply = json.loads(body)
+        except (ValueError, RecursionError):
+            raise _Fault(f"its reply is not JSON: {self._quote(body)}") from None
+        try:
+            return self._wire.read(reply, len(batch))
+        except ValueError as error:
+            kind = self._remote.server_type and f" ({self._keys}.server_type={self._remote.server_type})"
+            raise _Fault(f"it sent {error}{kind}: {self._quote(body)}") from None
+
+    def _refusal(self, response: httpx.Response, body: bytes) -> _Fault:
+        status = response.status_code
+        cause = f"it answered HTTP {status}: {self._quote(body)}"
+        if status in _AWAY_STATUSES or (status >= 500 and status != httpx.codes.NOT_IMPLEMENTED):
+            pause = _retry_after(response.headers.get("Retry-After", ""))
+            return _PassingFault(cause, pause, is_outage=status in _AWAY_STATUSES)
+        if status in (401, 403):
+            cause += f" (it needs a valid token in the environment variable {self._remote.token_env})"
+        elif status in (404, 405):
+            cause += f" (check {self._keys}.url{self._remote.server_type and ', .server_type'} and .model)"
+        elif status < 400:
+            cause += f" (redirects are not followed: set {self._keys}.url to the final address)"
+        return _Fault(cause)
+
+    def _quote(self, body: bytes) -> str:
+        return repr(printable(self._without_token(body[:_QUOTED_BYTES].decode(errors="replace"))))
+
+    def _without_token(self, text: str) -> str:
+        """A server may echo the request's headers, plainly or in JSON."""
+        if self._token:
+            escaped = json.dumps(self._token)[1:-1]
+            for form in (escaped.replace("/", "\\/"), escaped, self._token):
+                text = text.replace(form, "<token>")
+        return text
+
+
+async def _read_past(response: httpx.Response, limit: int) -> bytes:
+    """The body, or enough of it to be longer than `limit`."""
+    body = bytearray()
+    async for chunk in response.aiter_raw():
+        body += chunk
+        if len(body) > limit:
+            break
+    return bytes(body)
+
+
+def _retry_after(header: str) -> float:
+    """The header holds seconds or a date."""
+    with suppress(ValueError):
+        return max(0, float(header))
+    with suppress(ValueError, OverflowError):
+        return parsedate_to_datetime(header).timestamp() - time.time()
+    return 0
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost"
+    return address.is_loopback or address.is_unspecified

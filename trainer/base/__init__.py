@@ -1,0 +1,1 @@
+"""What every layer uses: errors, the console, files, seeds and secrets."""

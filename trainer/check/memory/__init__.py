@@ -1,0 +1,1 @@
+"""Estimate a run's memory without loading its weights."""

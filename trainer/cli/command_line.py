@@ -1,0 +1,118 @@
+"""Prepare a user's arguments for Hydra."""
+
+import os
+import re
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from omegaconf import OmegaConf
+
+from data_prep.paths import local_path
+from trainer.base.errors import UserError
+from trainer.base.secrets import REDACTED, has_secret
+from trainer.cli.quoting import quote_override
+from trainer.config.keys import CONF
+
+_FOLDER_FLAGS = ("--config-path", "-cp", "--config-dir", "-cd")
+_HYDRA_FOLDER = re.compile(r"""(\+*hydra\.(?:sweep|run)\.dir=['"]?)(.*)""")
+_SETS_A_KEY = re.compile(r"\+?([A-Za-z_][\w.-]*)=")
+# With one of these flags, Hydra prints the config and runs nothing.
+_PRINTS = re.compile(r"-h|--help|-i|--info(=.*)?|-c(job|hydra|all)?|--cfg(=.*)?")
+
+# The run folder is the one place where a run writes. Hydra's own copies and logs would hold secrets.
+_QUIET_HYDRA = (
+    "hydra.run.dir=.",
+    "hydra.output_subdir=null",
+    "hydra/job_logging=none",
+    "hydra/hydra_logging=none",
+    "++hydra.callbacks.cohort._target_=trainer.cli.sweeps.LaunchReport",
+)
+BASIC_LAUNCHER = "hydra._internal.core_plugins.basic_launcher.BasicLauncher"
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def split_arguments(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Overrides and flags. Hydra takes overrides only in one run, but a recipe puts a user's flags last."""
+    overrides: list[str] = []
+    flags: list[str] = []
+    for previous, argument in zip(["", *arguments], arguments, strict=False):
+        is_override = not argument.startswith("-") and ("=" in argument or argument.startswith("~"))
+        (overrides if is_override and previous not in (*_FOLDER_FLAGS, "-sc") else flags).append(argument)
+    return overrides, flags
+
+
+def only_prints(arguments: Sequence[str]) -> bool:
+    return any(map(_PRINTS.fullmatch, split_arguments(arguments)[1]))
+
+
+def for_hydra(arguments: Sequence[str], scratch: str) -> list[str]:
+    """Every `key=` and `+key=` becomes `++key=`, so that all three forms meet our own checks."""
+    overrides, flags = split_arguments(arguments)
+    for flag in flags:
+        # Hydra's own refusal would repeat the value.
+        if flag.startswith("-") and "=" in flag and has_secret(flag.lstrip("-")):
+            raise UserError(f"There is no flag {key_of(flag)}. A key is set without dashes.")
+    if only_prints(arguments):
+        overrides = list(map(_masked, overrides))
+    overrides = [quote_override(_with_local_folder(override)) for override in overrides]
+    flags = list(map(_with_full_path, ["", *flags], flags))
+    folders = [CONF, *(Path(flag.partition("=")[2] if flag.startswith("-") else flag) for flag in flags)]
+
+    def forced(override: str) -> str:
+        match = _SETS_A_KEY.match(override)
+        if (
+            not match
+            or match[1].startswith("hydra.")
+            or any((folder / match[1]).is_dir() for folder in folders)
+        ):
+            return override
+        return f"++{override.removeprefix('+')}"
+
+    own = [setting for setting in _QUIET_HYDRA if key_of(setting) not in map(key_of, overrides)]
+    if "hydra.sweep.dir" not in map(key_of, overrides):
+        own.append(f"hydra.sweep.dir={_sweep_folder(scratch)}")
+    return [*own, *map(forced, overrides), *flags]
+
+
+def without_launcher(arguments: Sequence[str]) -> list[str]:
+    """A sweep's jobs then run in this process, whatever the command line or a config file chooses.
+
+    Hydra still composes the chosen launcher first, and so refuses a key that it does not have.
+    """
+    kept = [argument for argument in arguments if key_of(argument) != "hydra.sweep.dir"]
+    overrides, flags = split_arguments(kept)
+    return [*overrides, "hydra.launcher=null", f"++hydra.launcher._target_={BASIC_LAUNCHER}", *flags]
+
+
+def _masked(override: str) -> str:
+    key, equals, _ = override.partition("=")
+    return f"{key}='{REDACTED}'" if equals and has_secret(override) else override
+
+
+def _sweep_folder(scratch: str) -> str:
+    """Hydra always records a sweep's command line. Only another launcher needs that folder to last.
+
+    A config file may choose the launcher, so this is an interpolation.
+    """
+    lasting = str(Path("multirun", f"{time.strftime('%Y-%m-%d/%H-%M-%S')}-{os.getpid()}").resolve())
+    OmegaConf.register_new_resolver(
+        "sweep_folder", lambda launcher: scratch if launcher == BASIC_LAUNCHER else lasting, replace=True
+    )
+    return "'${sweep_folder:${hydra.launcher._target_}}'"
+
+
+def _with_full_path(previous: str, flag: str) -> str:
+    """Hydra would look for a relative --config-path inside the installed package."""
+    name, equals, value = ("", "", flag) if previous in _FOLDER_FLAGS else flag.partition("=")
+    if (name or previous) not in _FOLDER_FLAGS or not value or value.startswith(("pkg://", "file://")):
+        return flag
+    return f"{name}{equals}{folder.resolve()}" if (folder := local_path(value)).is_dir() else flag
+
+
+def _with_local_folder(override: str) -> str:
+    match = _HYDRA_FOLDER.fullmatch(override)
+    return f"{match[1]}{local_path(match[2])}" if match else override

@@ -1,0 +1,139 @@
+"""The rows of some files, checked, and packed so that millions fit in memory."""
+
+import hashlib
+import pickle
+from array import array
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from data_prep.json_output import generate_records
+from data_prep.rows.messages import Message
+from data_prep.rows.reader import Record, read_records
+from data_prep.rows.schema import ReadsTruth, Row, parse_row
+from reward.records import Question
+from trainer.base.errors import UserError
+from trainer.base.progress import with_progress
+from trainer.config.reward_schema import Source, WeightedSource
+from trainer.config.schema import Config, Data
+from trainer.data.images.column import ImageColumn, Stored, with_placeholders
+from trainer.data.long_prompts import HUGE_CHARACTERS
+
+# Other trainers put these into the prompt.
+_UNREAD_COLUMNS = ("system", "system_prompt", "documents", "chat_template_kwargs")
+_BUILT_IN = {
+    "builtin:json_output/train": lambda: generate_records("train", 2048),
+    "builtin:json_output/test": lambda: generate_records("test", 256),
+}
+
+
+class Rows:
+    """As objects, rows would take several times the memory, and slow down every garbage collection."""
+
+    def __init__(self, files: Sequence[str], data: Data, reads_truth: ReadsTruth = None) -> None:
+        self._packed, self._bounds = bytearray(), array("q", [0])
+        self.has_chats, self.has_huge_prompts, self.prompt_bytes = False, False, 0
+        self.truth_columns, self.unread_columns = Counter[str | None](), set[str]()
+        digest = hashlib.sha256()
+        # By row, for those that have any.
+        self.images, self.image_column = dict[int, list[Stored]](), ImageColumn(data.image_key)
+        for file, record in with_progress(
+            ((f, record) for f in files for record in _records(f)), "Reading rows"
+        ):
+            if images := self.image_column.add(record, file):
+                self.images[len(self)] = images
+            row = parse_prompt_row(record, data, bool(images), reads_truth)
+            fields = (row.data_source, row.prompt, row.ground_truth, row.extra_info, row.where, row.tools)
+            self._packed += pickle.dumps(fields)
+            self._bounds.append(len(self._packed))
+            self.has_chats |= not isinstance(row.prompt, str)
+            self.truth_columns[row.truth_column] += 1
+            self.unread_columns.update(filter(record.fields.get, _UNREAD_COLUMNS))
+            digest.update(prompt := repr((row.prompt, row.tools) if row.tools else row.prompt).encode())
+            self.prompt_bytes += len(prompt)
+            self.has_huge_prompts |= len(prompt) > HUGE_CHARACTERS
+        # Of the prompts as they were read, so a file that changes meanwhile cannot get another's ids.
+        self.prompt_digest = digest.hexdigest()
+        self.unread_columns -= {data.prompt_key, data.ground_truth_key, *data.extra_keys}
+
+    def __len__(self) -> int:
+        return len(self._bounds) - 1
+
+    def __getitem__(self, index: int) -> Question:
+        return Question(*pickle.loads(self._packed[self._bounds[index] : self._bounds[index + 1]]))
+
+
+def truth_readers(config: Config) -> ReadsTruth:
+    """A user's function, be it a reward or a filter, may read it."""
+    groups, covered = config.algorithm.filter_groups, set[str]()
+    if groups.enable and groups.path:
+        return None
+    for source in filter(_reads_truth, config.reward.by_section.values()):
+        if not isinstance(source, WeightedSource) or source.data_sources is None:
+            return None
+        covered.update(source.data_sources)
+    return covered.__contains__
+
+
+def _reads_truth(source: Source) -> bool:
+    if source.custom_reward_function.path:
+        return True
+    return (
+        source.reward_model.type == "polar" if source.reward_model.enable else source.rule != "think_format"
+    )
+
+
+def _records(file: str) -> Iterator[Record]:
+    if not file.startswith("builtin:"):
+        return read_records(file)
+    if file not in _BUILT_IN:
+        raise UserError(f"There is no {file}. The built-in data is {' and '.join(_BUILT_IN)}.")
+    return _BUILT_IN[file]()
+
+
+def parse_prompt_row(record: Record, data: Data, has_images: bool, reads_truth: ReadsTruth = None) -> Row:
+    if record.fields.get("videos"):
+        raise UserError(
+            f"{record.where}: the column videos is not empty, but videos are not supported. Remove such "
+            "rows, or the column if the text stands alone."
+        )
+    record = with_placeholders(record, data.prompt_key) if has_images else record
+    row = parse_row(
+        record, data.prompt_key, data.extra_keys, data.ground_truth_key, data.tools_key, reads_truth
+    )
+    if isinstance(row.prompt, str):
+        if row.tools or data.system_prompt:
+            unplaced = f"the column {data.tools_key}" if row.tools else "data.system_prompt"
+            raise UserError(
+                f"{row.where}: the prompt is plain text, which gets no chat template, so {unplaced} has no "
+                f"place in it. Give a list of messages, or set "
+                f"data.{'tools_key' if row.tools else 'system_prompt'}=null."
+            )
+        return row
+    variables = data.apply_chat_template_kwargs
+    if row.tools and variables.get("tools") not in (None, row.tools):
+        raise UserError(
+            f"{row.where} has other tools than data.apply_chat_template_kwargs.tools. Remove that key, or "
+            "set data.tools_key=null."
+        )
+    is_decided = variables.get("continue_final_message") or "add_generation_prompt" in variables
+    if row.prompt[-1]["role"] == "assistant" and not is_decided:
+        raise UserError(
+            f"{row.where}: the prompt ends with an assistant's message. If that is the answer, remove it. "
+            "To have the model go on with it, set data.apply_chat_template_kwargs.continue_final_message="
+            "true; for a new turn after it, data.apply_chat_template_kwargs.add_generation_prompt=true."
+        )
+    if data.system_prompt:
+        return replace(row, prompt=_with_system_prompt(row.prompt, data.system_prompt, row.where))
+    return row
+
+
+def _with_system_prompt(messages: list[Message], text: str, where: str) -> list[Message]:
+    if messages[0]["role"] == "system":
+        if messages[0]["content"].strip() not in ("", text.strip()):
+            raise UserError(
+                f"{where} has a system message of its own, and data.system_prompt is another. Remove one "
+                "of them, or join them in the row."
+            )
+        messages = messages[1:]
+    return [{"role": "system", "content": text}, *messages]

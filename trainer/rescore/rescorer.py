@@ -1,0 +1,90 @@
+"""Score one dump."""
+
+from pathlib import Path
+
+from reward.mix import Mix
+from reward.records import Score
+from trainer.base.console import Console
+from trainer.base.errors import UserError
+from trainer.base.secrets import REDACTED, find_secrets, scrub_rows
+from trainer.config.schema import Config
+from trainer.data.prompts import Prompt
+from trainer.rescore import saved
+from trainer.rescore.advantages import Advantages
+from trainer.rollout.scoring import ScoredGroup
+from trainer.store import dumps
+from trainer.store.dumps import TRAINING, Line
+from workers.records import Group, Response
+
+_ROW_FIELDS = ("gts", "extra_info", "raw_prompt", dumps.TOOLS)
+
+
+class Rescorer:
+    def __init__(self, config: Config, reward: Mix, advantages: Advantages | None, console: Console) -> None:
+        self._config, self._reward, self._advantages, self._console = config, reward, advantages, console
+        self._checked: set[str] = set()
+        self._secrets = list(find_secrets(config.model_dump()))
+
+    def score(self, kind: str, step: int, file: Path) -> tuple[list[list[Line]], list[ScoredGroup]]:
+        """A file is one call to the reward, as its step was."""
+        groups = saved.read_groups(file)
+        lines = [line for group in groups for line in group]
+        if lacking := next((name for line in lines for name in saved.lacks(self._config, line)), None):
+            raise UserError(f"{file} lacks {lacking}. Leave that out of the reward.")
+        fields = {keyword: name for line in lines for keyword, name in saved.lacking_keywords(line).items()}
+        self._reward.require_keywords({keyword: f"{file} lacks {name}" for keyword, name in fields.items()})
+        if any(REDACTED in str(line.get(name)) for line in lines for name in _ROW_FIELDS):
+            self._console.warn(
+                f"{file} has {REDACTED} where its rows had a secret, and the reward gets that.", once=REDACTED
+            )
+        answers = [
+            [saved.answer_of(line, saved.question_of(line, file), i) for i, line in enumerate(group)]
+            for group in groups
+        ]
+        # A check also probes servers, so it is made once for each data source.
+        if unchecked := [
+            own[0].question for own in answers if own[0].question.data_source not in self._checked
+        ]:
+            for note in self._reward.check(unchecked):
+                self._console.warn(note, once=note)
+            self._reward.check_loaded()
+            self._checked |= {question.data_source for question in unchecked}
+        scored = self._reward.score([answer for own in answers for answer in own])
+        self._reward.check_failures(scored.failures, len(lines))
+        if scored.failures:
+            self._console.warn(
+                f"In {file}, {len(scored.failures)} responses got no score and were left out. The first: "
+                f"{scored.failures[0].message}"
+            )
+
+        scores, rescored, batch = iter(scored.scores), [], list[ScoredGroup]()
+        for group, own in zip(groups, answers, strict=True):
+            kept = [(line, a, score) for line, a in zip(group, own, strict=True) if (score := next(scores))]
+            if not kept:
+                continue
+            rescored.append([_with_score(line, score, self._secrets) for line, _, score in kept])
+            # An estimator reads only their lengths, and whether they ended.
+            responses = [Response([0] * a.tokens, [], [True] * a.tokens, a.ended, 0) for _, a, _ in kept]
+            prompt = Prompt(len(batch), own[0].question, [])
+            batch.append(ScoredGroup(prompt, Group([], responses), [score for _, _, score in kept]))
+        if kind == TRAINING and batch:
+            self._add_advantages([line for group in rescored for line in group], step, batch)
+        return rescored, batch
+
+    def _add_advantages(self, lines: list[Line], step: int, batch: list[ScoredGroup]) -> None:
+        if not self._advantages or self._advantages.obstacle:
+            return
+        if not all(map(dumps.length_of, lines)):
+            self._console.warn("Dumps without the responses' lengths get no advantages.")
+            return
+        for line, value in zip(lines, self._advantages.of(step, batch), strict=True):
+            line["advantage"] = value
+
+
+def _with_score(line: Line, score: Score, secrets: list[str]) -> Line:
+    """The old reward's parts go. A null advantage still marks a dump of training."""
+    fields = {name: None if name == "advantage" else line[name] for name in line if dumps.is_field(name)}
+    fields |= {name: scrub_rows(fields[name], secrets) for name in fields if not name.endswith("_ids")}
+    return (
+        fields | {"score": score.value, "old_score": line["score"]} | dumps.part_fields(score.parts, secrets)
+    )

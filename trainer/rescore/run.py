@@ -1,0 +1,121 @@
+"""One rescoring from start to end. Its result is laid out as a run folder, so that a report can read it."""
+
+import shlex
+import statistics
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import transformers
+import yaml
+
+from data_prep.paths import local_path
+from trainer.base.console import Console
+from trainer.base.errors import UserError
+from trainer.base.files import write_text, written_aside
+from trainer.base.progress import with_progress
+from trainer.base.secrets import find_secrets, redact, scrub_rows
+from trainer.config.keys import flatten, nest
+from trainer.config.load import Loaded
+from trainer.config.schema import Config
+from trainer.evaluation.results import numbered_folder
+from trainer.evaluation.setups import with_reward_models_in_this_process
+from trainer.loop.metrics import numeric_parts
+from trainer.loop.validation import validation_metrics
+from trainer.rescore import saved
+from trainer.rescore.advantages import Advantages
+from trainer.rescore.comparison import Comparison
+from trainer.rescore.rescorer import Rescorer
+from trainer.rescore.settings import is_read
+from trainer.rollout.scoring import ScoredGroup
+from trainer.setup.rewards import build_reward
+from trainer.store import dumps, run_folder
+from trainer.store.dumps import TRAINING, VALIDATION
+from workers.ranks import Ranks
+from workers.reward_model.worker import RewardWorker
+
+_SUBFOLDERS = {TRAINING: "rollouts", VALIDATION: "validation"}
+
+
+def rescore(
+    source: Path, output: Path | None, loaded: Loaded, console: Console, sweep_name: str | None
+) -> None:
+    transformers.logging.disable_progress_bar()
+    config, found = loaded.config, saved.find_dumps(source)
+    with (
+        _new_folder(output, sweep_name) as folder,
+        written_aside(folder.resolve()) as draft,
+        ExitStack() as stack,
+    ):
+        reward, models = build_reward(with_reward_models_in_this_process(config), stack)
+        advantages = Advantages(config) if TRAINING in found else None
+        files = " and ".join(f"{len(files):,} of {kind}" for kind, files in found.items())
+        plan = {"Dumps": f"{files}, from {source}", "Reward": reward.name}
+        console.say("Plan")
+        console.table(plan | ({"Advantages": advantages.describe()} if advantages else {}))
+        for note in loaded.notes:
+            console.warn(note)
+        for name, placed in models.placed.items():
+            models.scorers[name] = RewardWorker(placed.settings, Ranks()).score
+
+        rescorer = Rescorer(config, reward, advantages, console)
+        metrics: dict[int, dict[str, float]] = {}
+        for kind, by_step in found.items():
+            (draft / _SUBFOLDERS[kind]).mkdir(parents=True)
+            comparison = Comparison()
+            for step, file in with_progress(by_step.items(), f"Dumps of {kind}", len(by_step)):
+                groups, batch = rescorer.score(kind, step, file)
+                run_folder.write_dump(
+                    draft / _SUBFOLDERS[kind], step, (line for own in groups for line in own)
+                )
+                metrics.setdefault(step, {}).update(_metrics(kind, batch))
+                for group in groups:
+                    comparison.add(group)
+            comparison.show(kind, console)
+        secrets = list(find_secrets(config.model_dump()))
+        for step in sorted(metrics):
+            run_folder.append_metrics(draft, step, scrub_rows(metrics[step], secrets))
+        write_text(draft / run_folder.CONFIG, _config_text(config, folder, list(found)))
+        run_folder.mark_finished(draft, "")
+    console.say(f"New dumps: {folder}")
+    console.say(f"To read them: cohort report {shlex.quote(str(folder))}")
+
+
+@contextmanager
+def _new_folder(output: Path | None, sweep_name: str | None) -> Iterator[Path]:
+    if output is None:
+        with numbered_folder(Path("rescored", sweep_name or ""), "Name another with -o.") as folder:
+            yield folder
+        return
+    folder = local_path(output) / (sweep_name or "")
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{folder} exists and is not an empty folder. Give -o a new one.")
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    yield folder
+
+
+def _metrics(kind: str, batch: list[ScoredGroup]) -> dict[str, float]:
+    """Those of the run that follow from the scores."""
+    if not batch:
+        return {}
+    if kind == VALIDATION:
+        return validation_metrics(batch, max(len(item.scores) for item in batch))
+    scores = [score for item in batch for score in item.scores]
+    values = [score.value for score in scores]
+    lengths = [len(response.token_ids) for item in batch for response in item.group.responses]
+    flat = (len(item.scores) > 1 and len({score.value for score in item.scores}) == 1 for item in batch)
+    return {
+        "critic/score/mean": statistics.fmean(values),
+        "critic/score/max": max(values),
+        "critic/score/min": min(values),
+        "response_length/mean": statistics.fmean(lengths),
+        "training/flat_group_ratio": statistics.fmean(flat),
+        **{f"reward/{name}/mean": statistics.fmean(part) for name, part in numeric_parts(scores).items()},
+    }
+
+
+def _config_text(config: Config, folder: Path, kinds: list[str]) -> str:
+    read = {key: value for key, value in flatten(redact(config.model_dump())).items() if is_read(key)}
+    places = {dumps.KEYS[kind]: str(folder / _SUBFOLDERS[kind]) for kind in kinds}
+    tree = nest(read | places | {"trainer.default_local_dir": str(folder)})
+    return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)

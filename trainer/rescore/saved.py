@@ -1,0 +1,129 @@
+"""Find dumps, and turn their lines back into what the reward was given."""
+
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from data_prep.paths import local_path
+from reward.prefill import opens_thought, prefill_of
+from reward.records import Answer, Question
+from trainer.base.errors import UserError
+from trainer.base.json_lines import number
+from trainer.config.schema import Config
+from trainer.store import dumps
+from trainer.store.dump_scores import MeanScores, mismatch
+from trainer.store.dumps import Line
+from trainer.store.run_folder import CONFIG, FINISHED, read_config, read_curves
+
+_TYPES = {
+    "data_source": str,
+    "extra_info": dict,
+    "raw_prompt": list | str,
+    "raw_output": str,
+    "response_ids": list,
+    "response_ended": bool,
+    "reward_seed": int,
+    dumps.PREFILL: str,
+    dumps.TOOLS: list,
+}
+
+
+def find_dumps(given: Path) -> dict[str, dict[int, Path]]:
+    """By kind and step."""
+    path = local_path(given)
+    if not path.exists():
+        raise UserError(f"{given} does not exist. Give the dumps first, and then the keys.")
+    if path.is_file():
+        step = int(path.stem) if path.stem.isdecimal() else read_groups(path)[0][0].get("step")
+        return {dumps.kind_of(path): {step if isinstance(step, int) and step > 0 else 0: path}}
+    if files := dumps.files_in(path):
+        return {dumps.kind_of(next(iter(files.values()))): files}
+    folders = dumps.folders_of(path, read_config(path) if (path / CONFIG).exists() else {})
+    found = {kind: files for kind, folder in folders.items() if folder and (files := dumps.files_in(folder))}
+    if not found:
+        raise UserError(
+            f"{given} has no dumps, which are named <step>.jsonl. A run writes them if it is given "
+            f"{' or '.join(dumps.KEYS.values())}."
+        )
+    _require_own(path, found)
+    return found
+
+
+def _require_own(run: Path, found: dict[str, dict[int, Path]]) -> None:
+    gaps: list[str] = []
+    curves = read_curves(run, gaps)
+    all_logged = (run / FINISHED).exists() and not gaps
+    for kind, files in found.items():
+        dumped = {step: MeanScores(kind, read_groups(file)) for step, file in files.items()}
+        if problem := mismatch(kind, files, dumped, curves, all_logged=all_logged):
+            raise UserError(
+                f"{problem} A run that shares {dumps.KEYS[kind]} moves earlier dumps to earlier_runs/ there. "
+                f"Give the folder of the dumps that you mean, in place of {run}."
+            )
+
+
+def read_groups(file: Path) -> list[list[Line]]:
+    gaps: list[str] = []
+    groups = list(dumps.groups_in(file, _is_response, gaps))
+    if gaps or not groups:
+        raise UserError(
+            f"{gaps[0] if gaps else f'{file} is empty.'} Each line of a dump is an object with a text as "
+            "`input` and `output`, and a number as `score`. Mend the file, or copy it again."
+        )
+    return groups
+
+
+def _is_response(line: Line) -> bool:
+    texts = all(isinstance(line.get(name), str) for name in ("input", "output"))
+    others = all(line.get(name) is None or isinstance(line[name], kind) for name, kind in _TYPES.items())
+    return texts and others and number(line.get("score")) is not None
+
+
+def question_of(line: Line, file: Path) -> Question:
+    where = f"{file}, group {line['uid']}" if line.get("uid") else str(file)
+    prompt, extra_info = line.get("raw_prompt") or line["input"], line.get("extra_info") or {}
+    data_source = line.get("data_source") or "unknown"
+    return Question(data_source, prompt, line.get("gts"), extra_info, where, line.get(dumps.TOOLS))
+
+
+def answer_of(line: Line, question: Question, sample: int) -> Answer:
+    seed = line.get("reward_seed")
+    return Answer(
+        question,
+        line["output"],
+        line.get("raw_output") or line["output"],
+        tokens=dumps.length_of(line) or 0,
+        ended=line.get("response_ended") is not False,
+        seed=zlib.crc32(ascii((dumps.group_of(line), sample)).encode()) if seed is None else seed,
+        in_thought=bool(line.get(dumps.IN_THOUGHT, opens_thought(line["input"], question.prompt))),
+        token_ids=line.get("response_ids") or (),
+        prefill=line.get(dumps.PREFILL, prefill_of(line["input"], question.prompt)) or "",
+    )
+
+
+def lacking_keywords(line: Line) -> dict[str, str]:
+    """The keywords of a reward function that the line has no value for, with the field that would hold it."""
+    # An endpoint gives neither ids nor special tokens.
+    has_ids = bool(line.get("response_ids"))
+    has_field = {
+        ("prompt", "raw_prompt"): bool(line.get("raw_prompt")),
+        ("finish_reason", "response_ended"): line.get("response_ended") is not None,
+        ("response_ids", "response_ids"): has_ids,
+        ("raw_solution_str", "raw_output"): bool(line.get("raw_output"))
+        or ("raw_output" in line and has_ids),
+    }
+    return {keyword: field for (keyword, field), is_there in has_field.items() if not is_there}
+
+
+def lacks(config: Config, line: Line) -> Iterator[str]:
+    """What the reward reads, and a dump from another trainer does not hold."""
+    reward = config.reward
+    if reward.missing_eos_penalty and line.get("response_ended") is None:
+        yield "response_ended, which reward.missing_eos_penalty reads"
+    # An endpoint that does not count tokens leaves 0.
+    if reward.reward_kwargs.overlong_buffer_cfg.enable and not dumps.length_of(line) and line["output"]:
+        yield "response_tokens, which the overlong penalty reads"
+    if any(source.reward_model.enable for source in reward.by_section.values()) and not line.get(
+        "raw_prompt"
+    ):
+        yield "raw_prompt, the messages that a reward model reads"

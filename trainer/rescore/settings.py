@@ -1,0 +1,45 @@
+"""Read a training run's keys for rescoring, which has neither rows nor a policy."""
+
+from collections.abc import Collection
+
+from omegaconf import DictConfig, OmegaConf
+
+from trainer.config.keys import MODEL, defaults, flatten, flatten_config, is_under, nest
+from trainer.config.load import Loaded, load
+from trainer.config.schema import Config
+from trainer.config.unused import idle_keys
+
+_ADVANTAGES = (
+    "adv_estimator adv_estimator_path adv_estimator_kwargs adv_epsilon norm_adv_by_std_in_grpo gamma lam "
+    "use_kl_in_reward mask_truncated_responses"
+)
+_READ = (
+    *("reward", "data.max_response_length", "trainer.device", "trainer.seed"),
+    *(f"algorithm.{name}" for name in _ADVANTAGES.split()),
+)
+# A run saves what it chose for `auto`, also for a model that it does not have.
+_CHOSEN_BY_A_RUN = ".reward_model.rollout.dtype"
+_STAND_INS = {"trainer.val_only": True, "data.val_files": "dumps", f"{MODEL}.path": "none"}
+
+
+def is_read(key: str) -> bool:
+    return any(is_under(key, section) for section in _READ)
+
+
+def load_settings(composed: DictConfig, typed_keys: Collection[str]) -> Loaded:
+    given = flatten_config(composed, resolve=False)
+    stand_ins = {key: value for key, value in _STAND_INS.items() if not given.get(key)}
+    return load(OmegaConf.create(nest(given | stand_ins)), typed_keys, lambda own: _idle(own, typed_keys))
+
+
+def _idle(config: Config, typed_keys: Collection[str]) -> dict[str, str]:
+    """A config file may well be a whole run's, so of its keys only the reward's are remarked on."""
+    unread = [key for key in defaults() if key in typed_keys and not is_read(key)]
+    idle, named = idle_keys(config), flatten(config.reward.model_dump()["sources"], "reward.sources.")
+    usual = {
+        key: reason
+        for key in (*filter(is_read, defaults()), *named)
+        if (key in typed_keys or not key.endswith(_CHOSEN_BY_A_RUN))
+        and (reason := next((idle[name] for name in idle if is_under(key, name)), None))
+    }
+    return usual | dict.fromkeys(unread, "rescoring reads only the keys of the reward and the advantages")

@@ -1,1 +1,0 @@
-"""Score saved dumps again, through the reward code of training and without the policy."""

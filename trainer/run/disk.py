@@ -1,0 +1,68 @@
+"""Whether the run folder's disk has room for what the run will save."""
+
+import shutil
+from pathlib import Path
+
+from trainer.base.errors import UserError
+from trainer.setup.adapters import adapted_outline
+from trainer.setup.plan import Plan
+from trainer.store import checkpoints
+from workers.model.files.loading import load_outline
+
+# A trained weight is saved with AdamW's two moments.
+_COPIES = 3
+
+
+def check_space(plan: Plan, folder: Path, first_step: int) -> list[str]:
+    """Refuse a run that could not save, and return a warning for one that would fill the disk later."""
+    trainer, steps = plan.config.trainer, plan.schedule.total_steps - first_step
+    if trainer.val_only:
+        return []
+    checkpoint, final_model = _sizes(plan)
+    # A rollout server reads a copy of the weights, which stays in the folder in case it restarts.
+    staged = final_model if plan.server else 0
+    final_model *= trainer.save_final_model
+    # A checkpoint goes only after its successor is whole.
+    earlier = [checkpoints.folder_of(folder, step) for step in checkpoints.steps_in(folder)]
+    at_once = min(steps, 1 if earlier else 2) * trainer.saves_checkpoints
+    replaces = bool(first_step and earlier and checkpoints.is_automatic(earlier[-1]))
+    needed = staged + max(at_once * checkpoint, (at_once > 0 and not replaces) * checkpoint + final_model)
+    free = shutil.disk_usage(
+        next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    ).free
+    # The run begins by removing what a kill left half written.
+    free += sum(
+        file.stat().st_size for draft in checkpoints.unfinished_in(folder) for file in draft.rglob("*")
+    )
+    sizes = f"{folder} has {_gib(free)} free, and a checkpoint takes {_gib(checkpoint)}"
+    if free < needed:
+        raise UserError(
+            f"{sizes}. This run needs {_gib(needed)}. Set trainer.default_local_dir to a larger disk, or "
+            "save less with trainer.save_interval_minutes=null, trainer.save_freq=-1 or "
+            "trainer.save_final_model=false."
+        )
+    kept = -(-steps // trainer.save_freq) if trainer.save_freq > 0 else 0
+    kept = min(kept, (trainer.max_actor_ckpt_to_keep or kept) + 1)
+    automatic = kept > 0 and trainer.save_interval_minutes is not None
+    if free < (kept + automatic) * checkpoint + final_model + staged:
+        return [f"{sizes}, so this run's {kept} will not fit. Lower trainer.max_actor_ckpt_to_keep."]
+    return []
+
+
+def _sizes(plan: Plan) -> tuple[int, int]:
+    """The bytes of a checkpoint and of the final model."""
+    settings = plan.workers
+    weights = list(
+        adapted_outline(settings.model_path, settings.trust_remote_code, settings.lora).parameters()
+    )
+    trained = sum(weight.numel() for weight in weights if weight.requires_grad)
+    final_model = sum(weight.numel() for weight in weights) * settings.engine.dtype.itemsize
+    if critic := settings.critic:
+        body = load_outline(critic.model_path, critic.trust_remote_code).base_model
+        trained += sum(weight.numel() for weight in body.parameters())
+    has_model = "hf_model" in plan.config.actor_rollout_ref.actor.checkpoint.save_contents
+    return _COPIES * trained * settings.master_dtype.itemsize + has_model * final_model, final_model
+
+
+def _gib(size: int) -> str:
+    return f"{size / 2**30:.3g} GiB"

@@ -1,0 +1,1 @@
+"""From a config to the objects and settings that the lower layers take."""

@@ -1,0 +1,73 @@
+"""The LoRA settings of a run, checked against the model before any weights load."""
+
+import re
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from trainer.base.errors import UserError
+from trainer.base.seeds import Stream, generator
+from trainer.config.keys import MODEL, defaults, shown
+from trainer.config.schema import Config
+from trainer.setup.machine import from_anywhere
+from workers.model import lora
+from workers.model.files.loading import load_outline
+from workers.model.vision import tower_of
+
+
+def plan_lora(config: Config) -> lora.Lora | None:
+    model = config.actor_rollout_ref.model
+    if not model.uses_lora:
+        return None
+    start = model.lora_adapter_path and from_anywhere(model.lora_adapter_path)
+    outline = load_outline(model.path, model.trust_remote_code)
+    if start:
+        settings = lora.read_config(start)
+        for name, saved in (("lora_rank", settings.r), ("lora_alpha", settings.lora_alpha)):
+            if (given := getattr(model, name)) not in (saved, defaults()[f"{MODEL}.{name}"]):
+                raise UserError(
+                    f"{MODEL}.{name}={shown(given)}, but the adapter {start} has {saved}. Leave the key out."
+                )
+    else:
+        targets = model.target_modules
+        # To PEFT, the router and the fused experts would count as linear layers too.
+        if targets == "all-linear" and any(name.endswith(".experts") for name, _ in outline.named_modules()):
+            targets = _linear_layers(outline, model.freeze_vision_tower)
+        settings = lora.new_config(model.lora_rank, model.lora_alpha, targets, model.exclude_modules)
+    tower = [name for name, part in outline.named_modules() if part in tower_of(outline)]
+    if tower and model.freeze_vision_tower and not start:
+        settings.exclude_modules = _also_excluding(tower, model.exclude_modules)
+    lora.add_layers(outline, settings)
+    names = (name for part in tower_of(outline) for name, _ in part.named_parameters(prefix="tower"))
+    if model.freeze_vision_tower and any(map(lora.is_adapter_weight, names)):
+        raise UserError(
+            f"The adapter {start} also changes the vision tower. Set {MODEL}.freeze_vision_tower=false."
+        )
+    return lora.Lora(settings, start, int(generator(config.trainer.seed, Stream.ADAPTER).integers(2**63)))
+
+
+def adapted_outline(path: str, trust_remote_code: bool, adapter: lora.Lora | None) -> PreTrainedModel:
+    """A model without weights, with the layers of its adapter if it has one."""
+    outline = load_outline(path, trust_remote_code)
+    if adapter:
+        lora.add_layers(outline, adapter.config)
+    return outline
+
+
+def _linear_layers(model: PreTrainedModel, is_frozen: bool) -> list[str]:
+    """A tower's are named with their parent, since one of its convolutions has a linear layer's name."""
+    tower = {part for whole in tower_of(model) for part in whole.modules()}
+    layers = (
+        (name, part in tower)
+        for name, part in model.base_model.named_modules()
+        if isinstance(part, nn.Linear)
+    )
+    return sorted(
+        {".".join(name.split(".")[-1 - sees :]) for name, sees in layers if not (sees and is_frozen)}
+    )
+
+
+def _also_excluding(modules: list[str], given: str | list[str] | None) -> str:
+    """PEFT takes a pattern for a whole name, or a list of names' endings."""
+    others = [given] if isinstance(given, str) else [rf"(.*\.)?{re.escape(name)}" for name in given or ()]
+    return "|".join([*others, *(rf"{re.escape(name)}\..*" for name in modules)])

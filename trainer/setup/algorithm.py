@@ -1,0 +1,147 @@
+"""A run's algorithm: the functions that its config chooses, and the models and passes that they need."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from trainer.algorithms import advantages, filters, policy_losses
+from trainer.algorithms.aggregation import Totals
+from trainer.algorithms.functions import Function, UserCode
+from trainer.algorithms.importance import Importance, read_threshold
+from trainer.algorithms.objective import Objective
+from trainer.algorithms.schedules import Schedule
+from trainer.base.errors import UserError
+from trainer.config.keys import ACTOR, ROLLOUT, shown
+from trainer.config.schema import Config, Optim
+from workers.records import LossInputs
+
+
+@dataclass(frozen=True)
+class Algorithm:
+    estimator: Function
+    objective: Objective
+    group_filter: Function | None
+
+    @property
+    def has_critic(self) -> bool:
+        return self.estimator.names("values")
+
+    @property
+    def has_greedy_baseline(self) -> bool:
+        return self.estimator.names("baselines")
+
+    @property
+    def compares_within_groups(self) -> bool:
+        return self.estimator.names("groups")
+
+
+def choose_algorithm(config: Config) -> Algorithm:
+    chosen = Algorithm(_estimator(config), _objective(config), _group_filter(config))
+    if chosen.objective.policy_loss.names("ref_logprobs") and not config.has_reference:
+        raise UserError(
+            f"The loss {chosen.objective.policy_loss} reads ref_logprobs, but the run has no reference. "
+            f"Set {ACTOR}.use_kl_loss=true, with kl_loss_coef=0 if the loss has its own term."
+        )
+    enabled = config.critic.enable
+    if enabled is not None and enabled != chosen.has_critic:
+        raise UserError(
+            f"algorithm.adv_estimator={config.algorithm.adv_estimator} "
+            f"{'needs a' if chosen.has_critic else 'uses no'} critic, but critic.enable={shown(enabled)}. "
+            "Leave that key out, or choose another estimator."
+        )
+    _try_loss(chosen.objective)
+    return chosen
+
+
+def doubts(config: Config, algorithm: Algorithm, steps: int) -> Iterator[str]:
+    """Settings that run, but are unlikely to learn."""
+    workers, critic = config.actor_rollout_ref, config.critic
+    if workers.rollout.n == 1 and algorithm.compares_within_groups:
+        yield (
+            f"{ROLLOUT}.n=1 leaves algorithm.adv_estimator={config.algorithm.adv_estimator} nothing to "
+            "compare: each raw score stands with no baseline. Set it to 2 or more."
+        )
+    optimizers = {ACTOR: workers.actor.optim} | ({"critic": critic.optim} if algorithm.has_critic else {})
+    for section, optim in optimizers.items():
+        if (warmup := schedule_of(optim, steps).warmup_steps) >= steps:
+            yield (
+                f"The warm-up of {warmup} steps lasts the whole run, so the rate never reaches "
+                f"{section}.optim.lr."
+            )
+    if algorithm.has_critic and config.trainer.critic_warmup > steps:
+        yield (
+            f"trainer.critic_warmup={config.trainer.critic_warmup} is past the last step, so the actor never "
+            "trains."
+        )
+    if algorithm.has_critic and (critic.ppo_mini_batch_size or 0) > config.data.train_batch_size:
+        yield (
+            "critic.ppo_mini_batch_size is more than data.train_batch_size, so an update takes the whole "
+            "batch."
+        )
+    if algorithm.has_critic and not critic.optim.lr:
+        yield "critic.optim.lr=0, so the critic will not change."
+
+
+def _estimator(config: Config) -> Function:
+    settings = config.algorithm
+    if not settings.adv_estimator_path:
+        return Function(advantages.ESTIMATORS[settings.adv_estimator])
+    code = UserCode.read(settings.adv_estimator_path, settings.adv_estimator, "algorithm.adv_estimator_path")
+    function = Function(code, settings.adv_estimator_kwargs)
+    function.check(advantages.KEYWORDS, "algorithm.adv_estimator_kwargs")
+    return function
+
+
+def schedule_of(optim: Optim, steps: int) -> Schedule:
+    warmup = optim.lr_warmup_steps or 0
+    if warmup < 1:
+        warmup = math.floor(optim.lr_warmup_steps_ratio * steps)
+    return Schedule(optim.lr_scheduler_type, warmup, steps, optim.min_lr_ratio, optim.num_cycles)
+
+
+def _objective(config: Config) -> Objective:
+    actor, correction = config.actor_rollout_ref.actor, config.algorithm.rollout_correction
+    own = actor.policy_loss
+    if own.path:
+        loss = Function(UserCode.read(own.path, own.loss_mode, f"{ACTOR}.policy_loss.path"), own.kwargs)
+        loss.check(policy_losses.KEYWORDS, f"{ACTOR}.policy_loss.kwargs")
+    else:
+        loss = Function(policy_losses.LOSSES[own.loss_mode])
+    low, high = (
+        actor.clip_ratio if side is None else side for side in (actor.clip_ratio_low, actor.clip_ratio_high)
+    )
+    level = config.importance_level
+    return Objective(
+        clipping=policy_losses.Clipping(low, high, actor.clip_ratio_c),
+        aggregation=actor.loss_agg_mode,
+        entropy_coeff=actor.entropy_coeff,
+        kl_coef=actor.kl_loss_coef if actor.use_kl_loss else None,
+        kl_estimator=actor.kl_loss_type,
+        policy_loss=loss,
+        importance=level and Importance(level, *read_threshold(correction.rollout_is_threshold)),
+    )
+
+
+def _try_loss(objective: Objective) -> None:
+    """On made-up values, so that a user's mistake shows before any weights load."""
+    old = -torch.rand(4, 2, 3, generator=torch.Generator().manual_seed(0))
+    mask = torch.ones(2, 3, dtype=torch.bool)
+    objective(
+        Totals(6, 2, 1),
+        LossInputs(old[0].clone().requires_grad_(), -old[1], old[0], old[2], old[3], mask, old[0]),
+    )
+
+
+def _group_filter(config: Config) -> Function | None:
+    settings = config.algorithm.filter_groups
+    if not settings.enable:
+        return None
+    if not settings.path:
+        return Function(filters.metric_varies, {"metric": settings.metric})
+    function = Function(
+        UserCode.read(settings.path, settings.name, "algorithm.filter_groups.path"), settings.kwargs
+    )
+    function.check(filters.KEYWORDS, "algorithm.filter_groups.kwargs")
+    return function

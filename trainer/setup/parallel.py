@@ -1,0 +1,91 @@
+"""How actor, reference and critic are spread over the workers, checked against their models."""
+
+from dataclasses import replace
+
+from trainer.base.errors import UserError
+from trainer.config.keys import ACTOR, REF
+from trainer.config.schema import Config
+from workers.model.families import plain_path_reason
+from workers.model.files.loading import load_config, load_outline
+from workers.model.layers.experts import expert_modules
+from workers.training.sharding import Sharding
+
+_SEQUENCE = "ulysses_sequence_parallel_size"
+
+
+def actor_sharding(config: Config, workers: int) -> Sharding:
+    actor, model = config.actor_rollout_ref.actor, config.actor_rollout_ref.model
+    own, section = actor.fsdp_config, f"{ACTOR}.fsdp_config"
+    size = workers if own.fsdp_size == -1 else min(own.fsdp_size, workers)
+    if workers % size:
+        raise UserError(
+            f"{section}.fsdp_size={size} does not divide the {workers} workers. Choose from "
+            f"{_divisors(workers)}."
+        )
+    sharding = Sharding(
+        group_size=size,
+        reshard_after_forward=own.reshard_after_forward,
+        sequence_parallel=own.ulysses_sequence_parallel_size,
+        expert_parallel=own.ep_size,
+        on_host=own.offload_policy,
+        compiles=actor.use_torch_compile,
+        timeout=config.actor_rollout_ref.nccl_timeout,
+    )
+    return _checked(sharding, section, model.path, model.trust_remote_code, workers)
+
+
+def reference_sharding(config: Config, actor: Sharding, workers: int) -> Sharding:
+    model, own = config.actor_rollout_ref.model, config.actor_rollout_ref.ref
+    if model.uses_lora or not config.has_reference:
+        return actor
+    sharding = replace(
+        actor,
+        sequence_parallel=own.fsdp_config.ulysses_sequence_parallel_size or actor.sequence_parallel,
+        on_host=own.fsdp_config.offload_policy,
+        compiles=actor.compiles if own.use_torch_compile is None else own.use_torch_compile,
+    )
+    return _checked(sharding, f"{REF}.fsdp_config", model.path, model.trust_remote_code, workers)
+
+
+def critic_sharding(config: Config, path: str, trusted: bool, actor: Sharding, workers: int) -> Sharding:
+    own = config.critic.fsdp
+    follows = own.ep_size is None and actor.expert_parallel > 1 and _experts(path, trusted)
+    sharding = replace(
+        actor,
+        sequence_parallel=own.ulysses_sequence_parallel_size or actor.sequence_parallel,
+        expert_parallel=actor.expert_parallel if follows else own.ep_size or 1,
+        on_host=own.offload_policy,
+        compiles=actor.compiles if own.use_torch_compile is None else own.use_torch_compile,
+    )
+    return _checked(sharding, "critic.fsdp", path, trusted, workers)
+
+
+def _checked(sharding: Sharding, section: str, path: str, trusted: bool, workers: int) -> Sharding:
+    if (size := sharding.sequence_parallel) > 1:
+        model = load_config(path, trusted)
+        if reason := plain_path_reason(model):
+            raise UserError(f"{section}.{_SEQUENCE}={size} cannot split {path}, as {reason}. Set it to 1.")
+        heads = model.get_text_config().num_attention_heads
+        if size not in (fitting := _divisors(workers, heads)):
+            raise UserError(
+                f"{section}.{_SEQUENCE}={size} must divide the {workers} workers and the {heads} attention "
+                f"heads of {path}. Choose from {fitting}."
+            )
+    if (size := sharding.expert_parallel) > 1:
+        if not (experts := _experts(path, trusted)):
+            raise UserError(f"{section}.ep_size={size}, but {path} has no experts to split. Set it to 1.")
+        holders = sharding.group_size or workers
+        if size not in (fitting := _divisors(holders, *experts)):
+            raise UserError(
+                f"{section}.ep_size={size} must divide the {holders} workers that hold one copy of the "
+                f"model, and the {min(experts)} experts in a layer of {path}. Choose from {fitting}."
+            )
+    return sharding
+
+
+def _experts(path: str, trusted: bool) -> set[int]:
+    return {module.num_experts for module in expert_modules(load_outline(path, trusted))}
+
+
+def _divisors(*numbers: int) -> list[int]:
+    return [size for size in range(1, min(numbers) + 1) if not any(number % size for number in numbers)]

@@ -1,0 +1,189 @@
+"""The plan as start-up prints it."""
+
+import math
+
+import torch
+
+from trainer.data.prompts import describe_truths
+from trainer.setup.plan import Plan
+from trainer.store.run_folder import output_folder
+from workers.native import library
+from workers.packing import Budget, GroupShape, plan_micro_batches
+from workers.settings import EngineSettings
+
+
+def describe(plan: Plan) -> dict[str, str]:
+    """The plan as labelled lines, in the units that the keys count in."""
+    config, workers = plan.config, plan.config.actor_rollout_ref
+    actor, n, batch = workers.actor, workers.rollout.n, config.data.train_batch_size
+    mini_batches, short = divmod(batch, actor.ppo_mini_batch_size)
+    steps_an_epoch, remainder = divmod(plan.training_rows, batch)
+    updates = (
+        f"{(mini_batches + bool(short)) * actor.ppo_epochs} a step, "
+        f"each on {actor.ppo_mini_batch_size} prompts ({actor.ppo_mini_batch_size * n} responses)"
+    )
+    if short:
+        updates += f" but the last of a pass, on {short}"
+    path = (
+        f"one sequence at a time, as {plan.plain_path}" if plan.plain_path else "prompt computed once a group"
+    )
+    lines = {
+        "Model": f"{workers.model.path}; {path}",
+        "Machine": _machine(plan),
+        **_cpu_kernels(plan),
+        "Validation": plan.validation.describe() if plan.validation.prompts else "none",
+        "Ground truth": describe_truths(plan.training, plan.validation),
+        "Reward": plan.reward.name,
+        **_reward_models(plan),
+    }
+    training = {
+        "Algorithm": _algorithm(plan),
+        "Trains": _adapter(plan),
+        **_layout(plan),
+        "Training data": f"{plan.training.describe()}; the longest prompt has {plan.longest_prompt:,} tokens",
+        "Step": f"{batch} prompts x {n} samples = {batch * n} responses "
+        f"of up to {config.data.max_response_length} tokens",
+        **_dataflow(plan),
+        "Updates": updates,
+        "Micro-batches": _micro_batches(plan),
+        "Steps": f"{plan.schedule.total_steps:,} in total; an epoch has {steps_an_epoch:,}"
+        + (f" and drops the last {remainder} rows" if remainder and plan.buffer.draws_whole_batches else ""),
+        **_validations(plan),
+        "Checkpoints": _checkpoints(plan),
+        "Final model": "saved" if config.trainer.save_final_model else "not saved (trainer.save_final_model)",
+    }
+    return lines | ({} if config.trainer.val_only else training) | {"Run folder": str(output_folder(config))}
+
+
+def _validations(plan: Plan) -> dict[str, str]:
+    trainer = plan.config.trainer
+    if not plan.config.validates:
+        return {}
+    if trainer.test_freq < 1:
+        return {"Validates": "only before training (trainer.test_freq)"}
+    first = "before training, " if trainer.val_before_train else ""
+    return {"Validates": f"{first}every {trainer.test_freq} steps, and after the last"}
+
+
+def _checkpoints(plan: Plan) -> str:
+    trainer = plan.config.trainer
+    minutes = trainer.save_interval_minutes
+    if trainer.save_freq < 1:
+        return f"every {minutes:g} minutes, and the last; the newest is kept" if minutes else "none"
+    kept = f"the newest {trainer.max_actor_ckpt_to_keep}" if trainer.max_actor_ckpt_to_keep else "all"
+    best = ", and the best validation's" if trainer.test_freq > 0 else ""
+    between = f"\nand one to resume from after {minutes:g} minutes without any" if minutes else ""
+    return f"every {trainer.save_freq} steps, and the last; {kept} are kept{best}{between}"
+
+
+def _machine(plan: Plan) -> str:
+    workers = plan.config.actor_rollout_ref
+    cluster = plan.cluster
+    if cluster.address:
+        device = (
+            f"{plan.workers.device.type} ({cluster.trainers.nodes} x {cluster.trainers.a_node} Ray actors"
+        )
+        device += f", FSDP2 over {plan.workers.sharding.group_size})" if cluster.trainers.count > 1 else ")"
+    elif plan.workers.device.type == "cuda":
+        device = f"cuda ({torch.cuda.get_device_name()})" if torch.cuda.is_available() else "cuda"
+    else:
+        threads = torch.get_num_threads()
+        device = f"cpu ({threads} thread{'s' * (threads > 1)})"
+    return (
+        f"{cluster.trainers.count} worker{'s' * (cluster.trainers.count > 1)} on {device}; "
+        f"actor in {workers.actor.fsdp_config.dtype}, "
+        f"{workers.rollout.name} sampler in "
+        f"{workers.rollout.dtype}{_split(plan.workers.engine)}{_sampler_place(plan)}"
+    )
+
+
+def _cpu_kernels(plan: Plan) -> dict[str, str]:
+    workers = plan.workers
+    dtypes = {workers.compute_dtype, workers.engine.dtype} & set(library.DTYPES)
+    if workers.device.type != "cpu" or plan.plain_path or not dtypes:
+        return {}
+    slower = f"torch's, which are slower than Cohort's ({library.kernels().why_missing})"
+    return {"CPU kernels": "Cohort's" if all(map(library.serves_dtype, dtypes)) else slower}
+
+
+def _split(engine: EngineSettings) -> str:
+    return f", tensor parallel over {engine.tensor_parallel}" if engine.tensor_parallel > 1 else ""
+
+
+def _reward_models(plan: Plan) -> dict[str, str]:
+    lines = []
+    for reward in plan.reward_models.placed.values():
+        engine, pool = reward.settings.engine, reward.pool
+        where = f"{pool.nodes} x {pool.a_node} devices of its own" if pool else "the trainer's devices"
+        lines.append(f"{reward.settings.model.path}: {engine.name} on {where}{_split(engine)}")
+    return {"Reward models": "\n".join(lines)} if lines else {}
+
+
+def _sampler_place(plan: Plan) -> str:
+    if pool := plan.cluster.samplers:
+        return f", on {pool.nodes} x {pool.a_node} devices of its own"
+    return f", on the server at {plan.server.settings.url}" if plan.server else ""
+
+
+def _algorithm(plan: Plan) -> str:
+    config, algorithm, objective = plan.config, plan.algorithm, plan.algorithm.objective
+    parts = {
+        f"{algorithm.estimator} advantages": True,
+        f"{objective.policy_loss} loss": True,
+        "a critic": algorithm.has_critic,
+        "one more greedy response a prompt": algorithm.has_greedy_baseline,
+        "KL in the loss": objective.kl_coef is not None,
+        f"{config.algorithm.kl_ctrl.type} KL in the reward": config.algorithm.use_kl_in_reward,
+        f"importance weights by {config.importance_level}": objective.importance,
+    }
+    return ", ".join(text for text, applies in parts.items() if applies)
+
+
+def _dataflow(plan: Plan) -> dict[str, str]:
+    rules = plan.buffer
+    needed = rules.round_size or rules.batch
+    parts = {
+        f"filtered, in rounds of {needed} groups": rules.round_size,
+        f"{rules.started_for(needed)} groups are started for {needed}": rules.oversample_ratio,
+        f"leftovers go on for up to {rules.max_staleness} steps": rules.keeps_tokens,
+        "the next batch is sampled during training": plan.config.samples_ahead,
+        "scoring overlaps sampling": plan.config.overlaps_scoring,
+    }
+    text = "; ".join(text for text, applies in parts.items() if applies)
+    return {"Dataflow": text} if text else {}
+
+
+def _layout(plan: Plan) -> dict[str, str]:
+    sharding, images = plan.workers.sharding, plan.workers.images
+    parts = {
+        f"each sequence is split over {sharding.sequence_parallel} workers": sharding.sequence_parallel > 1,
+        f"each layer's experts are split over {sharding.expert_parallel} workers": sharding.expert_parallel
+        > 1,
+        "weights and optimizer stay on the host": sharding.on_host,
+        "the layers are compiled": sharding.compiles,
+        "the vision tower is frozen": images and images.is_frozen,
+    }
+    text = "; ".join(text for text, applies in parts.items() if applies)
+    return {"Layout": text} if text else {}
+
+
+def _adapter(plan: Plan) -> str:
+    if not (lora := plan.workers.lora):
+        return "all weights"
+    start = f", starting from {lora.start}" if lora.start else ""
+    return f"a LoRA adapter of rank {lora.config.r} and alpha {lora.config.lora_alpha}{start}"
+
+
+def _micro_batches(plan: Plan) -> str:
+    workers = plan.config.actor_rollout_ref
+    budget = Budget(sequences=1) if plan.plain_path else plan.workers.update_budget
+    longest = GroupShape(plan.longest_prompt, [plan.config.data.max_response_length] * workers.rollout.n)
+    together = plan.workers.sharding.sequence_parallel
+    groups = math.ceil(workers.actor.ppo_mini_batch_size * together / plan.cluster.trainers.count)
+    batches = plan_micro_batches(dict.fromkeys(range(groups), longest), budget.over(together))
+    size = f"{budget.tokens:,} tokens" if budget.tokens else f"{budget.sequences} responses"
+    text = f"{len(batches)} an update a worker at full length, of up to {size}"
+    pieces = sum(len(batch.pieces) for batch in batches) // groups
+    if pieces > 1 and not plan.plain_path:
+        text += f"; the longest group is then split, and its prompt computed {pieces} times"
+    return text

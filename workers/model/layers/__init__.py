@@ -1,0 +1,1 @@
+"""The parts of a transformers model that Cohort replaces, and their kernels."""

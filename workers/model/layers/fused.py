@@ -1,0 +1,119 @@
+"""The usual norm and gated MLP in fewer passes over memory, keeping less for the backward pass."""
+
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import rms_norm, silu
+
+from workers.native import rows as native
+from workers.native.library import serves
+from workers.native.matmul import FastLinear, linear, linear_gradients
+from workers.native.rotary import use_fused_rotation
+
+# Families whose classes compute exactly the formulas below. Each is compared with plain transformers.
+_FAMILIES = "Granite Llama Mistral Olmoe Qwen2 Qwen3 Qwen3Moe SmolLM3"
+_NORMS = {f"{name}RMSNorm" for name in f"{_FAMILIES} Mixtral Phi3 Qwen2VL Qwen2_5_VL Qwen3VLText".split()}
+_MLPS = {f"{name}MLP" for name in f"{_FAMILIES} Cohere Olmo2 Qwen3VLText".split()}
+
+
+def use_fused_layers(model: nn.Module) -> None:
+    use_fused_rotation(model)
+    for module in model.modules():
+        if type(module).__name__ in _NORMS:
+            module.forward = MethodType(_norm, module)
+        elif type(module).__name__ in _MLPS and type(module.act_fn).__name__ in ("SiLU", "SiLUActivation"):
+            module.forward = MethodType(_mlp, module)
+
+
+def _norm(module: Any, hidden: Tensor) -> Tensor:
+    if torch.compiler.is_compiling():
+        return type(module).forward(module, hidden)
+    weight, epsilon = module.weight, module.variance_epsilon
+    # Only on a GPU is torch's own a single kernel.
+    if hidden.is_cpu and torch.is_grad_enabled():
+        return _Norm.apply(hidden, weight, epsilon)
+    if hidden.is_cpu:
+        return _normed(hidden, weight, epsilon)[0]
+    return rms_norm(hidden, weight.shape, weight, epsilon)
+
+
+def _normed(hidden: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    """Also gives the factor of each row."""
+    if serves(hidden, weight):
+        return native.normed(hidden, weight, epsilon)
+    length = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True, dtype=torch.float32)
+    factor = length.square_().div_(len(weight)).add_(epsilon).rsqrt_()
+    return (hidden * factor).mul_(weight).to(hidden.dtype), factor
+
+
+class _Norm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        output, factor = _normed(hidden, weight, epsilon)
+        ctx.save_for_backward(hidden, weight, factor)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        hidden, weight, factor = ctx.saved_tensors
+        if serves(hidden, weight):
+            return *native.norm_gradients(grad, hidden, weight, factor), None
+        unit, scale = hidden * factor, weight.float()
+        along = unit * grad
+        grad_weight = along.flatten(0, -2).sum(0).to(weight.dtype) if ctx.needs_input_grad[1] else None
+        mean = (along @ (scale / len(weight))).unsqueeze(-1)
+        grad_hidden = torch.mul(grad, scale, out=along).addcmul_(unit, mean, value=-1).mul_(factor)
+        return grad_hidden.to(hidden.dtype), grad_weight, None
+
+
+def _mlp(module: Any, hidden: Tensor) -> Tensor:
+    if torch.compiler.is_compiling():
+        return type(module).forward(module, hidden)
+    gate, up, down = module.gate_proj(hidden), module.up_proj(hidden), module.down_proj
+    if not torch.is_grad_enabled():
+        return down(_gated(gate, up))
+    if type(down) in (nn.Linear, FastLinear):
+        return _Gated.apply(gate, up, down.weight, down.bias)
+    return down(_Gated.apply(gate, up, None, None))
+
+
+def _gated(gate: Tensor, up: Tensor) -> Tensor:
+    return native.gated(gate, up) if serves(gate, up) else silu(gate).mul_(up)
+
+
+def _gate_gradients(
+    grad: Tensor, gate: Tensor, up: Tensor, again: bool
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """For `gate` and `up`. With `again`, also the forward result."""
+    if serves(gate, up):
+        return native.gate_gradients(grad, gate, up, again)
+    opened = silu(gate)
+    product = opened * up if again else None
+    return torch.ops.aten.silu_backward(grad * up, gate), opened.mul_(grad), product
+
+
+class _Gated(torch.autograd.Function):
+    """`silu(gate) * up`, and with a weight the layer after it. Only `gate` and `up` are kept."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(gate, up, weight)
+        # Checkpointing gives back another tensor, which does not know the gradient.
+        ctx.weight = weight
+        product = _gated(gate, up)
+        return product if weight is None else linear(product, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (gate, up, _), weight = ctx.saved_tensors, ctx.weight
+        if weight is None:
+            return *_gate_gradients(grad, gate, up, False)[:2], None, None
+        for_weight, for_bias = ctx.needs_input_grad[2:]
+        inner, _, grad_bias = linear_gradients(grad, gate, weight, (True, False, for_bias))
+        grad_gate, grad_up, product = _gate_gradients(inner, gate, up, for_weight)
+        grad_weight = (
+            None if product is None else linear_gradients(grad, product, weight, (False, True, False))[1]
+        )
+        return grad_gate, grad_up, grad_weight, grad_bias

@@ -1,0 +1,170 @@
+"""Log-probs and entropy from hidden states, a chunk of tokens at a time, so the full logits never exist."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from workers.model.families import LogitTransform
+from workers.model.layers.compiling import as_one_kernel
+from workers.native import logits as native
+from workers.native.gradients import gradient_in_place
+from workers.native.library import serves
+from workers.native.matmul import add_matmul, linear, matmul
+
+# A CPU takes so many logits through all their steps at a time, so that they stay in its cache.
+_CPU_TILE = 2**18
+
+
+@dataclass(frozen=True)
+class HeadSettings:
+    temperature: float
+    chunk_size: int
+
+
+def finish_logits(output: Tensor, transform: LogitTransform, temperature: float = 1.0) -> Tensor:
+    """The head's output as float32 logits at a temperature."""
+    logits, factor = output.float(), transform.scale / temperature
+    if transform.softcap is not None:
+        logits = (logits * (transform.scale / transform.softcap)).tanh()
+        factor = transform.softcap / temperature
+    return logits if factor == 1 else logits * factor
+
+
+def score_logits(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """[tokens, vocabulary], [tokens] -> each target's log-prob and each row's entropy, through autograd."""
+    # A model may rule a token out with -inf, which would make its share of the entropy NaN.
+    logprobs = logits.log_softmax(-1).clamp_min(torch.finfo(logits.dtype).min)
+    return logprobs.gather(-1, targets[:, None])[:, 0], -(logprobs.exp() * logprobs).sum(-1)
+
+
+def _scores(output: Tensor, targets: Tensor, transform: LogitTransform, temperature: float) -> Tensor:
+    """[rows, 2]: the target's log-prob and the entropy."""
+    logprobs = finish_logits(output, transform, temperature).log_softmax(-1)
+    entropy = -logprobs.exp().mul_(logprobs).sum(-1, keepdim=True)
+    return torch.cat([logprobs.gather(-1, targets[:, None]), entropy], dim=-1)
+
+
+def _into_gradient(
+    output: Tensor,
+    targets: Tensor,
+    entropy: Tensor,
+    by_chosen: Tensor,
+    by_entropy: Tensor | None,
+    transform: LogitTransform,
+    temperature: float,
+) -> None:
+    """Overwrite the head's output with its gradient."""
+    logits = finish_logits(output, transform, temperature)
+    # d logprob / d logit = one-hot - p, and d entropy / d logit = -p * (log p + entropy).
+    if by_entropy is None:
+        grad = logits.softmax(-1).mul_(-by_chosen)
+    else:
+        logprobs = logits.log_softmax(-1)
+        grad = logprobs.exp().mul_((logprobs + entropy).mul_(-by_entropy).sub_(by_chosen))
+    if torch.compiler.is_compiling():
+        # A scatter would end the kernel.
+        grad += (torch.arange(grad.shape[1], device=grad.device) == targets[:, None]) * by_chosen
+    else:
+        grad.scatter_add_(-1, targets[:, None], by_chosen)
+    if transform.softcap is not None:
+        grad.mul_(1 - (logits * (temperature / transform.softcap)).square())
+    output.copy_(grad)
+
+
+def _is_fused(output: Tensor) -> bool:
+    return output.is_cuda
+
+
+def _by_rows(function: Callable[..., Any], output: Tensor, *arguments: Any) -> list[Any]:
+    """Each tensor among the arguments has a row for each of `output`."""
+    if _is_fused(output):
+        return [as_one_kernel(function)(output, *arguments)]
+    size = max(torch.get_num_threads(), _CPU_TILE // output.shape[1])
+    return [
+        function(
+            *(own[start : start + size] if isinstance(own, Tensor) else own for own in (output, *arguments))
+        )
+        for start in range(0, len(output), size)
+    ]
+
+
+def _has_native_kernel(output: Tensor, transform: LogitTransform) -> bool:
+    return not _is_fused(output) and transform.softcap is None and transform.scale > 0 and serves(output)
+
+
+class _ChunkedHead(torch.autograd.Function):
+    """The backward pass computes each chunk's logits again, but for the last, which it starts from."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        transform: LogitTransform,
+        settings: HeadSettings,
+    ) -> tuple[Tensor, Tensor]:
+        found, output = [hidden.new_empty(0, 2, dtype=torch.float32)], None
+        for rows in _chunks(len(hidden), settings.chunk_size):
+            del output
+            output = linear(hidden[rows], weight)
+            if _has_native_kernel(output, transform):
+                found.append(native.scores(output, targets[rows], transform.scale / settings.temperature))
+            else:
+                found += _by_rows(_scores, output, targets[rows], transform, settings.temperature)
+        chosen, entropy = (column.clone() for column in torch.cat(found).T)
+        ctx.save_for_backward(hidden, weight, targets, entropy, output)
+        ctx.transform, ctx.settings = transform, settings
+        ctx.set_materialize_grads(False)
+        return chosen, entropy
+
+    @staticmethod
+    def backward(
+        ctx: Any, grad_chosen: Tensor | None, grad_entropy: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
+        hidden, weight, targets, entropy, output = ctx.saved_tensors
+        transform, temperature = ctx.transform, ctx.settings.temperature
+        # The logits are linear in the head's output but for the cap, so the factor goes in once, here.
+        factor = transform.scale / temperature
+        by_chosen = torch.zeros_like(entropy) if grad_chosen is None else grad_chosen * factor
+        by_entropy = None if grad_entropy is None else grad_entropy * factor
+        grad_hidden = torch.empty_like(hidden)
+        grad_weight = in_place = gradient_in_place(weight) if ctx.needs_input_grad[1] else None
+        for rows in reversed(_chunks(len(hidden), ctx.settings.chunk_size)):
+            if output is None:
+                output = linear(hidden[rows], weight)
+            if _has_native_kernel(output, transform):
+                of_entropy = None if by_entropy is None else by_entropy[rows]
+                native.into_gradient(output, targets[rows], factor, by_chosen[rows], of_entropy)
+            else:
+                own = (
+                    None if column is None else column[rows, None]
+                    for column in (entropy, by_chosen, by_entropy)
+                )
+                _by_rows(_into_gradient, output, targets[rows], *own, transform, temperature)
+            grad_hidden[rows] = matmul(output, weight)
+            if grad_weight is not None:
+                grad_weight = add_matmul(grad_weight.float(), output.T, hidden[rows])
+            elif ctx.needs_input_grad[1]:
+                grad_weight = matmul(output.T, hidden[rows])
+            output = None
+        if ctx.needs_input_grad[1] and grad_weight is None:
+            # FSDP sums the gradients that exist, so a rank without targets must have this one too.
+            grad_weight = torch.zeros_like(weight)
+        handed_on = None if grad_weight is None or in_place is not None else grad_weight.to(weight.dtype)
+        return grad_hidden, handed_on, None, None, None
+
+
+def _chunks(rows: int, size: int) -> list[slice]:
+    """The last is the whole one."""
+    return [slice(max(0, end - size), end) for end in reversed(range(rows, 0, -size))]
+
+
+def score_hidden(
+    hidden: Tensor, weight: Tensor, targets: Tensor, transform: LogitTransform, settings: HeadSettings
+) -> tuple[Tensor, Tensor]:
+    """[tokens, hidden], [vocabulary, hidden], [tokens] -> the same as `score_logits`."""
+    return _ChunkedHead.apply(hidden, weight, targets, transform, settings)

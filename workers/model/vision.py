@@ -1,0 +1,104 @@
+"""The part of a model that reads images, and how their features and positions enter a pack."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from workers.errors import WorkerError
+from workers.model.families import VISION_PARTS
+from workers.model.images import ImageSettings, Pixels
+from workers.packing import Pack
+from workers.records import Encoded, Image
+
+
+@dataclass(frozen=True)
+class Feed:
+    """What a language model's layers read. Each tensor has a row for each token."""
+
+    # Ids, or embeddings.
+    tokens: Tensor
+    # One for each token, or in the Qwen-VL family its time, row and column.
+    positions: Tensor
+    # What Qwen3-VL adds after each of its first layers.
+    additions: Sequence[Tensor] = ()
+    # By prompt: how far the positions after it are from a plain count of its tokens.
+    shifts: dict[range, int] = field(default_factory=dict)
+
+
+def tower_of(model: PreTrainedModel) -> list[nn.Module]:
+    """The image encoder with its projection into the language model. Empty for a text model."""
+    parts = VISION_PARTS.get(model.config.model_type)
+    return [model.base_model.get_submodule(name) for name in parts.tower] if parts else []
+
+
+class Vision:
+    def __init__(self, model: PreTrainedModel, settings: ImageSettings) -> None:
+        self._body: Any = model.base_model
+        self.settings, self._pixels = settings, Pixels(settings)
+        if settings.is_frozen:
+            for part in tower_of(model):
+                part.requires_grad_(False)
+
+    def encode(self, image: Image, device: torch.device) -> Encoded:
+        if image.encoded and self.settings.is_frozen:
+            return image.encoded
+        pixels = self._pixels(image.data)
+        inputs = {name: tensor.to(device) for name, tensor in pixels.items()}
+        output = self._body.get_image_features(**inputs, return_dict=True)
+        layers = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
+        rows = [layer.flatten(0, -2) if isinstance(layer, Tensor) else torch.cat(layer) for layer in layers]
+        return Encoded(torch.stack(rows), pixels.get("image_grid_thw"))
+
+    def feed(self, pack: Pack, token_ids: Tensor) -> Feed:
+        """Features go only where a prompt has an image. Elsewhere an image token is a token like any."""
+        device, embeddings = token_ids.device, self._body.get_input_embeddings()(token_ids)
+        positions = torch.tensor(pack.positions)
+        if has_grid := hasattr(self._body, "get_rope_index"):
+            positions = positions[:, None].repeat(1, 3)
+        places, features, shifts = list[int](), list[Tensor](), dict[range, int]()
+        for prompt, images in pack.images.items():
+            encoded = [self.encode(image, device) for image in images]
+            own = [
+                place
+                for image, found in zip(images, encoded, strict=True)
+                for place in self._places(pack, prompt[image.span.start : image.span.stop], found)
+            ]
+            places += own
+            features += (found.features.to(device, embeddings.dtype) for found in encoded)
+            if has_grid:
+                shifts[prompt] = self._place_on_grid(pack, prompt, own, encoded, positions)
+        additions = []
+        if places:
+            index = torch.tensor(places).to(device, non_blocking=True)
+            first, *later = torch.cat(features, dim=1)
+            embeddings = embeddings.index_copy(0, index, first)
+            additions = [torch.zeros_like(embeddings).index_copy(0, index, layer) for layer in later]
+        return Feed(embeddings, positions.to(device, non_blocking=True), additions, shifts)
+
+    def _places(self, pack: Pack, span: range, encoded: Encoded) -> list[int]:
+        places = [place for place in span if pack.token_ids[place] == self._body.config.image_token_id]
+        if len(places) != encoded.features.shape[1]:
+            raise WorkerError(
+                f"The processor gave an image {len(places)} tokens, but the model made "
+                f"{encoded.features.shape[1]} features of it. Check data.mm_processor_kwargs, and that the "
+                "processor's files belong to this model."
+            )
+        return places
+
+    def _place_on_grid(
+        self, pack: Pack, prompt: range, places: list[int], encoded: list[Encoded], positions: Tensor
+    ) -> int:
+        """An image takes fewer positions than tokens, so all that follows it moves up. Gives that shift."""
+        token_ids = torch.tensor([pack.token_ids[prompt.start : prompt.stop]])
+        is_image = torch.zeros_like(token_ids).index_fill_(1, torch.tensor(places) - prompt.start, 1)
+        grids = torch.cat([found.grid for found in encoded if found.grid is not None])
+        own, shift = self._body.get_rope_index(token_ids, mm_token_type_ids=is_image, image_grid_thw=grids)
+        positions[prompt.start : prompt.stop] = own[:, 0].T
+        for segment in pack.segments:
+            if segment.prefix == prompt:
+                positions[segment.tokens.start : segment.tokens.stop] += int(shift)
+        return int(shift)

@@ -1,0 +1,139 @@
+"""What the loop asks of its workers, however many there are and wherever they run."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from workers.errors import WorkerError
+from workers.placement.layout import Cluster, Devices
+from workers.placement.pool import Handle, RewardPool, SamplerPool, TrainerPool
+from workers.placement.worker import HybridWorker, Identity
+from workers.ranks import Ranks
+from workers.records import Encoded, Group, Image, Loss, TokenScores, TrainingGroup, ValueGroup, ValueLoss
+from workers.reward_model.worker import RewardSettings, RewardWorker
+from workers.rollout.engine import Request, Sampling
+from workers.rollout.weight_sync import BridgePlace
+from workers.rollout.worker import SamplerWorker
+from workers.runtime.gpu import configure_allocator
+from workers.runtime.hardware import usable_cpus
+from workers.runtime.usage import Usage
+from workers.settings import WorkerSettings
+from workers.training.learner import Backward
+
+
+class Trainers(Protocol):
+    """Results are in the order of the arguments, and do not depend on the number of workers."""
+
+    def identity(self) -> Identity: ...
+    def usage(self) -> list[Usage]: ...
+    def require_file(self, file: Path) -> None: ...
+    def encode_images(self, images: Sequence[Image]) -> list[Encoded]: ...
+    def score_with_actor(self, groups: Sequence[Group]) -> list[list[TokenScores]]: ...
+    def score_with_reference(self, groups: Sequence[Group]) -> list[list[TokenScores]]: ...
+    def score_with_critic(self, groups: Sequence[Group]) -> list[list[Tensor]]: ...
+    def update(self, batch: Sequence[TrainingGroup], loss: Loss, lr: float) -> tuple[Backward, float]: ...
+    def update_critic(
+        self, batch: Sequence[ValueGroup], loss: ValueLoss, lr: float
+    ) -> tuple[Backward, float]: ...
+    def rest(self) -> None: ...
+    def abandon_step(self) -> int: ...
+    def write_weights(self, folder: Path) -> None: ...
+    def save_checkpoint(self, role: str, folder: Path) -> None: ...
+    def load_checkpoint(self, role: str, folder: Path) -> None: ...
+    def save_pretrained(self, folder: Path) -> None: ...
+
+
+class Samplers(Protocol):
+    """One rollout at a time. Groups come back under the index of their request."""
+
+    def sync_weights(self, version: int) -> None:
+        """Later rollouts use the actor's weights as they are now."""
+
+    def begin_rollout(self, requests: Sequence[Request], sampling: Sampling) -> None: ...
+
+    def advance_rollout(self, tokens: int | None, timeout: float | None = None) -> dict[int, Group]:
+        """Go on for about so many tokens, or to the end. Gives the groups that became complete."""
+
+    def end_rollout(self) -> dict[int, Group]:
+        """Gives the other groups, as far as they got."""
+
+
+@dataclass(frozen=True)
+class PlacedReward:
+    settings: RewardSettings
+    # With None, the model shares the trainer's devices.
+    pool: Devices | None
+
+
+@dataclass(frozen=True)
+class Started:
+    trainers: Trainers
+    # None where a server samples.
+    samplers: Samplers | None
+    # Each reward model as a function from token ids to scores, by the name of its section.
+    rewards: Mapping[str, Callable[[list[list[int]]], list[float]]]
+
+
+@contextmanager
+def start_workers(
+    settings: WorkerSettings, rewards: Mapping[str, PlacedReward], cluster: Cluster
+) -> Iterator[Started]:
+    """Reward models start first, and are asleep by the time that the policy's engine sizes its cache."""
+    if cluster.address is None:
+        # torch counts the machine's cores, whatever a container's quota.
+        torch.set_num_threads(min(torch.get_num_threads(), usable_cpus()))
+        if settings.device.type == "cuda":
+            configure_allocator()
+        scorers = {name: RewardWorker(reward.settings, Ranks()).score for name, reward in rewards.items()}
+        worker = HybridWorker(settings, Ranks())
+        yield Started(worker, worker if settings.hybrid else None, scorers)
+        return
+    try:
+        from workers.placement.ray_actors import reserve
+    except ImportError as error:
+        raise WorkerError(
+            f"Several workers and vLLM need Ray, which cannot be imported ({error}). Install it."
+        ) from error
+
+    pools = [cluster.trainers, cluster.samplers, *(reward.pool for reward in rewards.values())]
+    with reserve(cluster, list(filter(None, pools)), on_gpu=settings.device.type == "cuda") as start_team:
+        team, scorers = start_team(cluster.trainers), {}
+        for name, reward in rewards.items():
+            engine = reward.settings.engine
+            # A process holds at most one vLLM.
+            own = (
+                start_team(reward.pool or cluster.trainers) if reward.pool or engine.name == "vllm" else team
+            )
+            scorers[name] = RewardPool(own.add(RewardWorker, reward.settings), engine.tensor_parallel).score
+        trainers, samplers = team.add(HybridWorker, settings), None
+        if settings.hybrid:
+            sync: Callable[[int], object] = partial(trainers.everywhere, "sync_weights")
+            samplers = SamplerPool(trainers, settings.engine.tensor_parallel, sync)
+        elif cluster.samplers:
+            workers = start_team(cluster.samplers).add(SamplerWorker, settings)
+            sync = _bridge(trainers, workers, team.rendezvous, cluster.collective_timeout)
+            samplers = SamplerPool(workers, settings.engine.tensor_parallel, sync)
+        yield Started(TrainerPool(trainers, settings), samplers, scorers)
+
+
+def _bridge(
+    trainers: Handle, samplers: Handle, rendezvous: tuple[str, int], timeout: float
+) -> Callable[[int], object]:
+    """Joins the first trainer to all samplers. Gives the function that sends them the weights."""
+    first, *others = (
+        BridgePlace(Ranks(rank, samplers.size + 1), rendezvous, timeout) for rank in range(samplers.size + 1)
+    )
+    joining = trainers.submit("join_bridge", [(first,)] + [(None,)] * (trainers.size - 1))
+    trainers.wait(joining + samplers.submit("join_bridge", [(place,) for place in others]), None)
+
+    def sync(version: int) -> None:
+        sending = trainers.submit("send_weights", [()] * trainers.size)
+        trainers.wait(sending + samplers.submit("receive_weights", [(version,)] * samplers.size), None)
+
+    return sync

@@ -1,0 +1,1 @@
+"""The rollout engine that needs only torch, for CPUs and GPUs."""

@@ -1,0 +1,262 @@
+"""The running responses of one rollout, held on the device and advanced together."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from workers.model.layers.experts import expert_modules
+from workers.model.policy import Policy
+from workers.model.vision import Feed
+from workers.packing import Pack
+from workers.rollout.engine import Request, Sampling
+from workers.rollout.sampling import choose_tokens
+from workers.rollout.stop_strings import StopStrings
+from workers.rollout.torch_engine.cache import (
+    DecodeAttention,
+    PrefillAttention,
+    ResumeAttention,
+    Span,
+    TokenShape,
+)
+from workers.rollout.torch_engine.graphs import Replayer
+from workers.rollout.torch_engine.native_step import NativeStep, has_native_step
+
+# On a GPU the host looks at the rows only this often, since each look stalls the device.
+_GPU_STEPS_BETWEEN_LOOKS = 16
+# On a GPU lengths are rounded up to this, so that one captured graph serves many steps.
+_GPU_LENGTH_STEP = 64
+
+
+@dataclass(frozen=True)
+class Capacity:
+    rows: int
+    prompts: int
+    prompt_length: int
+
+
+@dataclass
+class Row:
+    """A running response."""
+
+    request: int
+    sample: int
+    slot: int
+    prompt_length: int
+    # Tokens drawn so far. On a GPU this may run past an end token.
+    drawn: int = 1
+
+
+@dataclass(frozen=True)
+class Finished:
+    row: Row
+    token_ids: list[int]
+    logprobs: list[float]
+    ended: bool
+
+
+@dataclass(frozen=True)
+class _Extent:
+    """How much of each store a step touches."""
+
+    rows: int
+    slots: int
+    lanes: int
+    prompt_length: int
+    response_length: int
+
+
+def stored_length(length: int, device: torch.device) -> int:
+    return length + -length % _GPU_LENGTH_STEP if device.type == "cuda" else length
+
+
+def _rounded_count(count: int, most: int) -> int:
+    """Up by less than a quarter, to one of four sizes in each doubling."""
+    unit = 1 << max(0, count.bit_length() - 3)
+    return min(count + -count % unit, most)
+
+
+class Decoder:
+    """Running rows always fill the first places of every store, so a step works on plain slices."""
+
+    def __init__(
+        self, policy: Policy, sampling: Sampling, end_ids: frozenset[int], capacity: Capacity
+    ) -> None:
+        self.rows: list[Row] = []
+        self._policy, self._sampling = policy, sampling
+        self._device = device = policy.device
+        config, dtype = policy.model.config.get_text_config(), policy.model.dtype
+        shape = TokenShape.of(config, dtype)
+        self._prompts = shape.allocate(
+            capacity.prompts, stored_length(capacity.prompt_length, device), device
+        )
+        self._responses = shape.allocate(capacity.rows, stored_length(sampling.max_tokens, device), device)
+        self._last_hidden = torch.zeros(capacity.prompts, config.hidden_size, dtype=dtype, device=device)
+        # How far the positions after each prompt are from a plain count of its tokens.
+        self._shifts = torch.zeros(capacity.prompts, dtype=torch.long, device=device)
+        self._is_end = torch.isin(torch.arange(config.vocab_size), torch.tensor(sorted(end_ids))).to(device)
+
+        per_token = (capacity.rows, sampling.max_tokens)
+        self._tokens = torch.zeros(per_token, dtype=torch.long, device=device)
+        self._logprobs = torch.zeros(per_token, device=device)
+        self._uniforms = torch.zeros(per_token, dtype=torch.float64, device=device)
+        # The length at a row's first end token, or 0 before it has one.
+        self._end = torch.zeros(capacity.rows, dtype=torch.long, device=device)
+        # Slot, lane, prompt length and tokens drawn, for each row.
+        self._layout = torch.zeros(4, capacity.rows, dtype=torch.long, device=device)
+        # On some GPUs the experts' kernel reads its sizes on the host, which a graph cannot hold.
+        self._replayer = Replayer[_Extent]() if device.type == "cuda" and not expert_modules(policy) else None
+        self._native = NativeStep(policy, self._prompts, self._responses) if has_native_step(policy) else None
+
+    @property
+    def stride(self) -> int:
+        """The most tokens that one `advance` draws."""
+        return _GPU_STEPS_BETWEEN_LOOKS if self._device.type == "cuda" else 1
+
+    def prefill(self, requests: Sequence[Request], slots: list[int]) -> None:
+        pack = Pack()
+        prompts = [pack.add(request.prompt_ids, images=request.images) for request in requests]
+        feed = self._policy.feed(pack)
+        hidden = self._policy.hidden_states(feed, PrefillAttention(pack, slots, self._prompts))
+        self._last_hidden[slots] = hidden[[prompt[-1] for prompt in prompts]]
+        self._shifts[slots] = self._shifts.new_tensor([feed.shifts.get(prompt, 0) for prompt in prompts])
+
+    def admit(self, rows: list[Row], uniforms: Tensor) -> None:
+        """Start rows whose prompts are prefilled, by drawing their first token."""
+        places = slice(len(self.rows), len(self.rows) + len(rows))
+        self.rows += rows
+        self._uniforms[places] = uniforms.to(self._device)
+        self._end[places] = 0
+        logits = self._policy.logits(self._last_hidden[[row.slot for row in rows]])
+        self._draw(logits, places, torch.zeros(len(rows), dtype=torch.long, device=self._device))
+
+    def resume(self, rows: list[Row], uniforms: Tensor, prefixes: Sequence[list[int]]) -> None:
+        """Start rows from tokens that they drew in an earlier rollout. Their prompts are prefilled."""
+        first = len(self.rows)
+        self.rows += rows
+        self._uniforms[first : len(self.rows)] = uniforms.to(self._device)
+        self._end[first : len(self.rows)] = 0
+        token_ids, positions, spans = list[int](), list[int](), list[Span]()
+        for place, (row, prefix) in enumerate(zip(rows, prefixes, strict=True), first):
+            row.drawn = len(prefix)
+            self._tokens[place, : row.drawn] = torch.tensor(prefix)
+            # The last token is fed by the next step.
+            if fed := prefix[:-1]:
+                token_ids += fed
+                positions += range(row.prompt_length, row.prompt_length + len(fed))
+                spans.append(Span(row.slot, row.prompt_length, place, len(fed)))
+        if spans:
+            slots = [span.slot for span in spans for _ in range(span.length)]
+            inputs = torch.tensor([token_ids, positions, slots], device=self._device)
+            feed = Feed(inputs[0], inputs[1] + self._shifts[inputs[2]])
+            self._policy.hidden_states(feed, ResumeAttention(spans, self._prompts, self._responses))
+
+    def advance(self) -> None:
+        """Draw one more token for every row, or on a GPU several."""
+        drawn = max(row.drawn for row in self.rows)
+        steps = min(self.stride, self._sampling.max_tokens - drawn)
+        lanes: Counter[int] = Counter()
+        layout = []
+        for row in self.rows:
+            layout.append((row.slot, lanes[row.slot], row.prompt_length, row.drawn))
+            lanes[row.slot] += 1
+            row.drawn += steps
+        rows, slots, widest = len(layout), max(lanes) + 1, max(lanes.values())
+        if self._replayer:
+            # Exact counts would need a new graph whenever a row ends. Spare rows share the first lane.
+            rows, slots = _rounded_count(rows, len(self._end)), _rounded_count(slots, len(self._shifts))
+            widest = _rounded_count(widest, self._sampling.n)
+            layout += [(*layout[0][:3], 1)] * (rows - len(layout))
+        self._layout[:, :rows] = torch.tensor(layout).T.to(self._device)
+        extent = _Extent(
+            rows=rows,
+            slots=slots,
+            lanes=widest,
+            prompt_length=stored_length(max(row.prompt_length for row in self.rows), self._device),
+            response_length=stored_length(drawn + steps - 1, self._device),
+        )
+        if self._replayer:
+            self._replayer.run(self._step, extent, steps)
+        else:
+            for _ in range(steps):
+                self._step(extent)
+
+    def retire(self) -> list[Finished]:
+        """Take out the rows that have ended or reached the limit."""
+        ends = self._end[: len(self.rows)].tolist()
+        if self._sampling.stop and self.rows:
+            ends = self._end_at_stop_strings(self._sampling.stop, ends)
+        places = [i for i, row in enumerate(self.rows) if ends[i] or row.drawn == self._sampling.max_tokens]
+        if not places:
+            return []
+        finished = self.read(places)
+        self._close_gaps(places)
+        return finished
+
+    def read(self, places: Sequence[int]) -> list[Finished]:
+        """These rows, as far as they have got."""
+        stores = (store[list(places)].cpu() for store in (self._end, self._tokens, self._logprobs))
+        found = []
+        for place, end, tokens, logprobs in zip(places, *stores, strict=True):
+            length = int(end) or self.rows[place].drawn
+            found.append(
+                Finished(self.rows[place], tokens[:length].tolist(), logprobs[:length].tolist(), bool(end))
+            )
+        return found
+
+    def _end_at_stop_strings(self, stop: StopStrings, ends: list[int]) -> list[int]:
+        tokens = self._tokens[: len(self.rows), : max(row.drawn for row in self.rows)].cpu().numpy()
+        for place, row in enumerate(self.rows):
+            if end := stop.find(tokens[place, : ends[place] or row.drawn], row.drawn - self.stride):
+                self._end[place] = ends[place] = end
+        return ends
+
+    def _close_gaps(self, places: list[int]) -> None:
+        remaining = len(self.rows) - len(places)
+        gaps = [place for place in places if place < remaining]
+        movers = sorted(set(range(remaining, len(self.rows))) - set(places))
+        if gaps:
+            length = max(self.rows[mover].drawn for mover in movers)
+            target, source = torch.tensor([gaps, movers], device=self._device)
+            # Layer by layer, so that the temporary copy stays small.
+            caches = self._responses[..., :length, :].flatten(0, 1)
+            for store in (self._tokens, self._logprobs, self._uniforms, self._end, *caches):
+                store[target] = store[source]
+        for gap, mover in zip(gaps, movers, strict=True):
+            self.rows[gap] = self.rows[mover]
+        del self.rows[remaining:]
+
+    def _step(self, extent: _Extent) -> None:
+        """Reads and writes only tensors that outlive it, and never waits for the device."""
+        places = slice(extent.rows)
+        slot, lane, prompt_length, drawn = self._layout[:, places]
+        offset = drawn - 1
+        token_ids = self._tokens[places].gather(1, offset[:, None])[:, 0]
+        feed = Feed(token_ids, prompt_length + offset + self._shifts[slot])
+        if self._native:
+            logits = self._native.logits(feed, slot, prompt_length, offset)
+        else:
+            attention = DecodeAttention(
+                self._prompts[:, :, : extent.slots, :, : extent.prompt_length],
+                self._responses[:, :, places, :, : extent.response_length],
+                slot=slot,
+                lane=lane,
+                lanes=extent.lanes,
+                prompt_length=prompt_length,
+                offset=offset,
+            )
+            logits = self._policy.logits(self._policy.hidden_states(feed, attention))
+        self._draw(logits, places, drawn)
+        drawn += 1
+
+    def _draw(self, logits: Tensor, places: slice, index: Tensor) -> None:
+        column = index[:, None]
+        tokens, logprobs = choose_tokens(
+            logits, self._uniforms[places].gather(1, column)[:, 0], self._sampling
+        )
+        self._tokens[places].scatter_(1, column, tokens[:, None])
+        self._logprobs[places].scatter_(1, column, logprobs[:, None])
+        end = self._end[places]
+        end.copy_(torch.where(self._is_end[tokens] & (end == 0), index + 1, end))

@@ -1,0 +1,114 @@
+"""A CPU's decode step as one compiled call: through transformers, its small operations take as long as its
+products."""
+
+from ctypes import Structure, addressof, c_float, c_long, c_void_p
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from workers.model.policy import Policy
+from workers.model.vision import Feed
+from workers.native.library import NO_WINDOW, address, call_for, fields, serves
+from workers.native.matmul import FastLinear
+from workers.native.products import few_rows_linear, fits_in_lanes
+
+# Their layers compute exactly what workers/native/decode.cpp does. Each is compared with plain transformers.
+NATIVE_STEP_MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
+_HEAD_SIZE_UNIT = 8
+
+
+class _Projection(Structure):
+    _fields_ = (*fields(c_void_p, "weight bias"), *fields(c_long, "inputs outputs"))
+
+
+class _Block(Structure):
+    _fields_ = (
+        *fields(c_void_p, "attention_norm mlp_norm query_norm key_norm"),
+        *fields(_Projection, "query key value output gate up down"),
+        *fields(c_long, "window rotates"),
+        ("scale", c_float),
+    )
+
+
+class _Step(Structure):
+    _fields_ = (
+        *fields(c_void_p, "blocks hidden cosines sines prompts responses slot prompt_length offset"),
+        *fields(c_long, "layers rows head_size prompt_slots prompt_room response_slots response_room"),
+        ("epsilon", c_float),
+    )
+
+
+def _projections(block: Any) -> list[nn.Linear]:
+    attention, mlp = block.self_attn, block.mlp
+    inner = [attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj]
+    return [*inner, mlp.gate_proj, mlp.up_proj, mlp.down_proj]
+
+
+def has_native_step(policy: Policy) -> bool:
+    body: Any = policy.language_model
+    return (
+        body.config.model_type in NATIVE_STEP_MODEL_TYPES
+        and body.config.hidden_act in ("silu", "swish")
+        and body.layers[0].self_attn.head_dim % _HEAD_SIZE_UNIT == 0
+        and all(type(own) in (nn.Linear, FastLinear) for block in body.layers for own in _projections(block))
+        and serves(*body.parameters())
+        and all(fits_in_lanes(own.weight) for own in _projections(body.layers[0]))
+    )
+
+
+def _described(block: Any) -> _Block:
+    attention = block.self_attn
+    norms = [block.input_layernorm, block.post_attention_layernorm]
+    norms += [getattr(attention, name, None) for name in ("q_norm", "k_norm")]
+    config = attention.config
+    window = (
+        config.sliding_window
+        if config.model_type == "mistral"
+        else getattr(attention, "sliding_window", None)
+    )
+    return _Block(
+        *(address(None if norm is None else norm.weight) for norm in norms),
+        *(
+            _Projection(address(own.weight), address(own.bias), own.in_features, own.out_features)
+            for own in _projections(block)
+        ),
+        window or NO_WINDOW,
+        bool(getattr(attention, "use_rope", True)),
+        attention.scaling,
+    )
+
+
+class NativeStep:
+    """For one rollout. `prompts` and `responses` are the whole cache, as `TokenShape.allocate` makes it."""
+
+    def __init__(self, policy: Policy, prompts: Tensor, responses: Tensor) -> None:
+        self._body: Any = policy.language_model
+        self._head: Any = policy.model.get_output_embeddings()
+        self._prompts, self._responses = prompts, responses
+        self._weights = [weight for block in policy.blocks() for weight in block.parameters()]
+        self._addresses: list[int] = []
+
+    def logits(self, feed: Feed, slot: Tensor, prompt_length: Tensor, offset: Tensor) -> Tensor:
+        """Feeds each row's token, and stores its keys and values at `offset`. All arguments are [rows]."""
+        body, prompts, responses = self._body, self._prompts, self._responses
+        self._follow_weights()
+        hidden = body.embed_tokens(feed.tokens).float()
+        angles = [own[0].contiguous() for own in body.rotary_emb(hidden, feed.positions[None])]
+        step = _Step(
+            addressof(self._blocks),
+            *map(address, (hidden, *angles, prompts, responses, slot, prompt_length, offset)),
+            *(len(self._blocks), len(hidden), prompts.shape[5]),
+            *(cache.shape[dimension] for cache in (prompts, responses) for dimension in (2, 4)),
+            body.norm.variance_epsilon,
+        )
+        call_for(prompts.dtype, "decode_step", addressof(step), torch.get_num_threads())
+        normed = body.norm(hidden[None].to(prompts.dtype))[0]
+        return few_rows_linear(normed, self._head.weight, self._head.bias)
+
+    def _follow_weights(self) -> None:
+        """Sleeping and offloading free a weight's memory, and give it other memory later."""
+        addresses = [weight.data_ptr() for weight in self._weights]
+        if addresses != self._addresses:
+            self._blocks = (_Block * len(self._body.layers))(*map(_described, self._body.layers))
+            self._addresses = addresses

@@ -1,0 +1,1 @@
+"""The devices and libraries that a worker's process runs on."""

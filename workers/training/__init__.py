@@ -1,0 +1,1 @@
+"""Models under training: loading, sharding, backward passes and the optimizer."""

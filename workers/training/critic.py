@@ -1,0 +1,88 @@
+"""The value model under training. It shares the prompt as the policy does."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, Self
+
+import torch
+from torch import Tensor, nn
+from transformers import (
+    AutoModelForSequenceClassification,
+    AutoModelForTokenClassification,
+    PretrainedConfig,
+)
+
+from workers.errors import WorkerError
+from workers.model.families import model_class
+from workers.model.files.loading import load_config
+from workers.model.layers.head import HeadSettings
+from workers.model.policy import Policy
+from workers.records import Group, ValueGroup, ValueInputs
+from workers.training.learner import Learner
+
+_WITH_A_HEAD = {
+    "ForSequenceClassification": AutoModelForSequenceClassification,
+    "ForTokenClassification": AutoModelForTokenClassification,
+}
+
+
+def scoring_class(config: PretrainedConfig, path: str) -> type | None:
+    """The class that loads a model with its own scalar head, or None for a language model."""
+    for ending, auto_class in _WITH_A_HEAD.items():
+        if any(name.endswith(ending) for name in config.architectures or ()):
+            if config.num_labels != 1:
+                raise WorkerError(
+                    f"{path} has {config.num_labels} labels. Set critic.model.path to a language model, or "
+                    "to a reward model with one label."
+                )
+            return auto_class
+    return None
+
+
+class ValueModel(Policy):
+    """A decoder with a scalar head. A reward model keeps its own; a language model's starts at zero."""
+
+    @classmethod
+    def load(
+        cls, path: str, dtype: torch.dtype | Literal["auto"], device: torch.device, trust_remote_code: bool
+    ) -> Self:
+        config = load_config(path, trust_remote_code)
+        auto_class = scoring_class(config, path)
+        kind = auto_class or model_class(config)
+        whole = cls._load_as(kind, path, dtype, device, trust_remote_code, uses_head=False)
+        body: Any = whole.base_model
+        if auto_class:
+            body.value_head = next(part for part in whole.children() if isinstance(part, nn.Linear))
+        else:
+            width = whole.get_output_embeddings().weight.shape[1]
+            body.value_head = nn.utils.skip_init(nn.Linear, width, 1, device=device, dtype=whole.dtype)
+            for weight in body.value_head.parameters():
+                nn.init.zeros_(weight)
+        return cls(body)
+
+    def _score(self, hidden: Tensor, targets: Tensor, head: HeadSettings) -> tuple[Tensor, Tensor]:
+        """The value at the position that predicts each target. A value has no entropy, so that is zero."""
+        weight, *bias = (part.float() for part in self.model.get_submodule("value_head").parameters())
+        values = nn.functional.linear(hidden.float(), weight, *bias)[:, 0].clone()
+        return values, torch.zeros_like(values)
+
+    def _score_plainly(self, token_ids: Tensor, targets: Tensor, head: HeadSettings) -> tuple[Tensor, Tensor]:
+        inputs = token_ids[None]
+        hidden = self.model(input_ids=inputs, attention_mask=torch.ones_like(inputs), use_cache=False)[0][0]
+        return self._score(hidden[len(hidden) - len(targets) :], targets, head)
+
+
+class Critic(Learner[ValueGroup, ValueInputs]):
+    def values(self, groups: Sequence[Group]) -> list[list[Tensor]]:
+        return [
+            [values for values, _ in group] for group in self.policy.score(groups, self._budget, self._head)
+        ]
+
+    def _inputs(
+        self, rows: list[tuple[ValueGroup, int]], outputs: Sequence[Tensor], entropy: Sequence[Tensor]
+    ) -> ValueInputs:
+        return ValueInputs(
+            values=self._matrix(outputs),
+            old_values=self._matrix([item.old_values[i] for item, i in rows]),
+            returns=self._matrix([item.returns[i] for item, i in rows]),
+            mask=self._mask(rows),
+        )

@@ -1,0 +1,114 @@
+"""Spread a policy over the ranks: its weights with FSDP2, and perhaps its experts and its sequences."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cache, partial
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+    register_fsdp_forward_method,
+)
+
+from workers.model.files.mapping import read_weights
+from workers.model.files.state import blank_model, saved_buffers
+from workers.model.layers.experts import expert_modules, split_experts
+from workers.model.layers.sequence_parallel import SequenceSplit
+from workers.model.policy import Policy
+from workers.ranks import Ranks
+
+# Public from torch 2.14 on, where the private name warns.
+_set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """How one model is spread and run."""
+
+    # Ranks that hold one copy of the weights between them. With None, all.
+    group_size: int | None = None
+    reshard_after_forward: bool = True
+    # Ranks that split each sequence, and each layer's experts.
+    sequence_parallel: int = 1
+    expert_parallel: int = 1
+    # Whether weights, gradients and optimizer live in the host's memory, and only a layer visits the device.
+    on_host: bool = False
+    compiles: bool = False
+    # Seconds that a rank waits for the others in one collective.
+    timeout: float = 600
+
+
+def load_unconverted(
+    path: str, buffer_dtype: torch.dtype, trust_remote_code: bool, kind: type[Policy] = Policy
+) -> Policy:
+    """On the CPU and in the file's precision, the weights stay a mapping of the file and take no memory."""
+    policy = kind.load(path, "auto", torch.device("cpu"), trust_remote_code)
+    # Some buffers are computed in the precision of loading, which would make them differ from one process's.
+    blank = blank_model(policy.model.config, buffer_dtype, trust_remote_code)
+    computed = dict((blank.base_model if policy.model is policy.model.base_model else blank).named_buffers())
+    saved = saved_buffers(policy.model)
+    for name, buffer in policy.model.named_buffers():
+        buffer.data = buffer.to(computed[name].dtype) if name in saved else computed[name]
+    return policy
+
+
+def shard(
+    policy: Policy,
+    device: torch.device,
+    sharding: Sharding,
+    master_dtype: torch.dtype,
+    compute_dtype: torch.dtype,
+) -> None:
+    """One block at a time is converted and cut, so no rank ever holds the whole model."""
+    ranks, mesh = Ranks(dist.get_rank(), dist.get_world_size()), partial(_mesh, device.type, sharding.timeout)
+    size = sharding.group_size or ranks.size
+    copies = {"replicate": ranks.size // size} if size < ranks.size else {}
+    cut = partial(
+        fully_shard,
+        mp_policy=MixedPrecisionPolicy(compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
+        offload_policy=CPUOffloadPolicy(device.type == "cuda") if sharding.on_host else OffloadPolicy(),
+        reshard_after_forward=sharding.reshard_after_forward,
+    )
+
+    def converted(values: Tensor, is_trained: bool) -> Tensor:
+        # In one call, torch would convert on the CPU and send twice the bytes.
+        return values.to(device).to(master_dtype if is_trained else compute_dtype)
+
+    done: set[nn.Module] = set()
+    # The root keeps the embedding and the head, since the chunked head reads the head's weight directly.
+    # It also keeps a vision tower, which ranks call unequally often.
+    for unit in (*reversed(policy.blocks()), policy):
+        split = set(expert_modules(unit)) if sharding.expert_parallel > 1 else set()
+        for module in (module for module in unit.modules() if module not in done):
+            read_weights(module)
+            if module in split:
+                own = mesh(**copies, shard=size // sharding.expert_parallel, experts=sharding.expert_parallel)
+                split_experts(module, own["experts"], converted)
+                cut(module, mesh=own[(*copies, "shard")])
+            else:
+                for weight in module.parameters(recurse=False):
+                    weight.data = converted(weight.data, weight.requires_grad)
+        done.update(unit.modules())
+        cut(unit, mesh=mesh(**copies, shard=size))
+    register_fsdp_forward_method(policy, "encode_images")
+    policy.ranks, policy.sharded_on = ranks, device
+    if (together := sharding.sequence_parallel) > 1:
+        policy.split = SequenceSplit(
+            mesh(data=ranks.size // together, sequence=together).get_group("sequence")
+        )
+
+
+@cache
+def _mesh(device_type: str, timeout: float, **sizes: int) -> DeviceMesh:
+    """Shared by all models, since each group of ranks takes memory on a GPU. The last size is neighbours'."""
+    mesh = init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    for group in mesh.get_all_groups():
+        # A mesh's groups do not inherit the limit.
+        _set_timeout(timedelta(seconds=timeout), group)
+    return mesh
