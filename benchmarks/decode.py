@@ -57,15 +57,15 @@ class Options:
 
 def _torch_engine(options: Options) -> Engine:
     from benchmarks.support.rig import plan_for
-    from workers.placement.worker import HybridWorker
+    from workers.placement.worker import ModelWorker
     from workers.ranks import Ranks
-    from workers.rollout.engine import Request, Sampling
+    from workers.rollout.engine import Request, SamplingParams
 
-    worker = HybridWorker(plan_for(options.model, options.work).workers, Ranks())
+    worker = ModelWorker(plan_for(options.model, options.work).workers, Ranks())
 
     def generate(prompts: list[list[int]], n: int, length: int) -> Iterator[int]:
         requests = [Request(prompt, (0, index)) for index, prompt in enumerate(prompts)]
-        worker.begin_rollout(requests, Sampling(n, length, ignore_eos=True))
+        worker.begin_rollout(requests, SamplingParams(n, length, ignore_eos=True))
         worker.advance_rollout(1)
         yield 0
         groups = worker.advance_rollout(None)

@@ -22,7 +22,7 @@ from torch.multiprocessing.spawn import spawn
 
 from workers.model.layers.experts import expert_modules, experts_here
 from workers.model.layers.head import HeadSettings
-from workers.packing import Budget
+from workers.packing import TokenBudget
 from workers.records import Group, LossInputs, Response, TrainingGroup
 from workers.training.actor import Actor
 from workers.training.optimizer import Optimizer, OptimizerSettings
@@ -84,7 +84,7 @@ def _measure(case: Case, folder: Path) -> str:
     if case.checkpointing:
         policy.enable_gradient_checkpointing()
     optimizer = Optimizer(policy, OptimizerSettings((0.9, 0.999), 1e-8, 0, 1), None)
-    actor = Actor(policy, optimizer, Budget(), HeadSettings(1.0, 128))
+    actor = Actor(policy, optimizer, TokenBudget(), HeadSettings(1.0, 128))
     # So that gradients and AdamW's state exist already.
     actor.backward(_batch(64), _loss)
     optimizer.step(0)

@@ -27,7 +27,7 @@ from benchmarks.support.workloads import DTYPES, SMOL, WORKLOADS, Workload, redu
 from trainer.setup.machine import torch_dtype
 from workers.errors import WorkerError
 from workers.model import flops, lora
-from workers.model.files.loading import load_outline, load_tokenizer
+from workers.model.files.loading import load_meta_model, load_tokenizer
 from workers.model.flops import Costs, Lengths
 
 __all__ = ["main"]
@@ -117,7 +117,7 @@ def tune_trl(python: str, model: str, work: Workload, best: TrlSettings) -> TrlS
 
 
 def compare(work: Workload, args: argparse.Namespace, settings: TrlSettings) -> dict[str, Any]:
-    tokenizer, outline = load_tokenizer(args.model, False), load_outline(args.model, False)
+    tokenizer, outline = load_tokenizer(args.model, False), load_meta_model(args.model, False)
     if work.lora_rank:
         lora.add_layers(outline, lora.new_config(work.lora_rank, 1, "all-linear", None))
     trl_steps = args.trl_steps or args.steps

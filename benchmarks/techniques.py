@@ -17,7 +17,7 @@ from workers.model.policy import Policy
 from workers.native.library import Kernels
 from workers.packing import Pack
 from workers.records import Group
-from workers.rollout.engine import Sampling
+from workers.rollout.engine import SamplingParams
 
 Off = Callable[[], AbstractContextManager[object]]
 
@@ -44,7 +44,7 @@ def _full_logits(policy: Policy, pack: Pack, head: HeadSettings) -> tuple[Tensor
     return score_logits(logits.float() / head.temperature, torch.tensor(pack.targets))
 
 
-def _multinomial(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
+def _multinomial(logits: Tensor, uniforms: Tensor, sampling: SamplingParams) -> tuple[Tensor, Tensor]:
     logprobs = logits.log_softmax(-1)
     tokens = torch.multinomial(logprobs.exp(), 1)
     return tokens[:, 0], logprobs.gather(-1, tokens)[:, 0]

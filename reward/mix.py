@@ -11,7 +11,7 @@ from reward.errors import RewardError, quote
 from reward.functions.source import FunctionReward
 from reward.models.classifier import ModelReward
 from reward.penalties import Overlong, penalise
-from reward.records import Answer, Failure, Question, Score, Source
+from reward.records import DataRow, Failure, Sample, Score, Source
 
 
 @dataclass(frozen=True)
@@ -23,8 +23,8 @@ class Term:
     weight: float = 1.0
     data_sources: Collection[str] | None = None  # None covers every row.
 
-    def covers(self, question: Question) -> bool:
-        return self.data_sources is None or question.data_source in self.data_sources
+    def covers(self, data_row: DataRow) -> bool:
+        return self.data_sources is None or data_row.data_source in self.data_sources
 
 
 class Scored(NamedTuple):
@@ -56,17 +56,17 @@ class Mix:
         self._overlong, self._missing_eos_penalty = overlong, missing_eos_penalty
         self.name = " + ".join(map(_describe, terms))
 
-    def check(self, questions: Iterable[Question]) -> list[str]:
+    def check(self, data_rows: Iterable[DataRow]) -> list[str]:
         """Refuse rows that cannot be scored, and probe servers. Gives notes for the user."""
         # Rows that can be gone through again are not copied, since there may be millions.
-        questions = list(questions) if isinstance(questions, Iterator) else questions
-        examples: dict[str, Question] = {}
-        for question in questions:
-            examples.setdefault(question.data_source, question)
-        for question in examples.values():
-            self.require_covered(question)
+        data_rows = list(data_rows) if isinstance(data_rows, Iterator) else data_rows
+        examples: dict[str, DataRow] = {}
+        for data_row in data_rows:
+            examples.setdefault(data_row.data_source, data_row)
+        for data_row in examples.values():
+            self.require_covered(data_row)
         for term in self._terms:
-            term.source.check(filter(term.covers, questions))
+            term.source.check(filter(term.covers, data_rows))
         models = (term.source for term in self._terms if isinstance(term.source, ModelReward))
         return self.coverage_notes(examples) + [note for model in models for note in model.notes()]
 
@@ -75,7 +75,7 @@ class Mix:
         functions = (term.source for term in self._terms if isinstance(term.source, FunctionReward))
         return {name: text for function in functions for name, text in function.imported_texts().items()}
 
-    def coverage_notes(self, examples: Mapping[str, Question]) -> list[str]:
+    def coverage_notes(self, examples: Mapping[str, DataRow]) -> list[str]:
         """`examples` has a row of each data source."""
         notes = []
         for term in self._terms:
@@ -103,13 +103,13 @@ class Mix:
         for term in self._terms:
             term.source.check_loaded()
 
-    def score(self, answers: Sequence[Answer]) -> Scored:
+    def score(self, answers: Sequence[Sample]) -> Scored:
         """Under the stop policy, a failure is raised as RewardError."""
         for answer in answers:
-            self.require_covered(answer.question)
+            self.require_covered(answer.data_row)
         results: list[list[tuple[Term, Score | Failure]]] = [[] for _ in answers]
         for term in self._terms:
-            indices = [index for index, answer in enumerate(answers) if term.covers(answer.question)]
+            indices = [index for index, answer in enumerate(answers) if term.covers(answer.data_row)]
             if indices:
                 own = self._score_with(term, [answers[index] for index in indices])
                 for index, result in zip(indices, own, strict=True):
@@ -134,21 +134,21 @@ class Mix:
             for term in self._terms:
                 closers.callback(term.source.close)
 
-    def require_covered(self, question: Question) -> None:
-        if not any(term.covers(question) for term in self._terms):
+    def require_covered(self, data_row: DataRow) -> None:
+        if not any(term.covers(data_row) for term in self._terms):
             keys = " or ".join(f"reward.sources.{term.name}.data_sources" for term in self._terms)
             raise RewardError(
-                f"{question.where}: no reward source covers data_source {quote(question.data_source)}. "
+                f"{data_row.where}: no reward source covers data_source {quote(data_row.data_source)}. "
                 f"Add it to {keys}, or remove its rows."
             )
 
-    def _score_with(self, term: Term, answers: list[Answer]) -> list[Score | Failure]:
+    def _score_with(self, term: Term, answers: list[Sample]) -> list[Score | Failure]:
         try:
             return term.source.score(answers, fail_fast=self._stops)
         except RewardError as error:
             raise RewardError(_attribute(term, str(error))) from error
 
-    def _total(self, answer: Answer, results: list[tuple[Term, Score | Failure]]) -> Score | Failure:
+    def _total(self, answer: Sample, results: list[tuple[Term, Score | Failure]]) -> Score | Failure:
         scores = []
         for term, result in results:
             if isinstance(result, Failure):
@@ -158,7 +158,7 @@ class Mix:
         total = penalise(Score(value, _parts(scores)), answer, self._overlong, self._missing_eos_penalty)
         if not math.isfinite(total.value):
             raise RewardError(
-                f"The weighted reward of a response to {answer.question.where} is {total.value}. "
+                f"The weighted reward of a response to {answer.data_row.where} is {total.value}. "
                 "Lower the weights, the penalties or the scale of the scores."
             )
         return total

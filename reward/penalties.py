@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from reward.records import Answer, Score
+from reward.records import Sample, Score
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class Overlong:
     log: bool
 
 
-def penalise(score: Score, answer: Answer, overlong: Overlong | None, missing_eos_penalty: float) -> Score:
+def penalise(score: Score, answer: Sample, overlong: Overlong | None, missing_eos_penalty: float) -> Score:
     value, parts = score.value, score.parts
     if overlong is not None:
         excess = answer.tokens - (overlong.max_length - overlong.buffer)

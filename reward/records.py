@@ -9,7 +9,7 @@ EXHAUSTED = "rule_exhausted"
 
 
 @dataclass(frozen=True)
-class Question:
+class DataRow:
     """One row of the data, with the values that the user wrote."""
 
     data_source: str
@@ -21,10 +21,10 @@ class Question:
 
 
 @dataclass(frozen=True)
-class Answer:
+class Sample:
     """One response of the policy to a question."""
 
-    question: Question
+    data_row: DataRow
     text: str  # without special tokens
     raw_text: str  # with special tokens, but not the policy's end tokens
     tokens: int = 0  # how many the policy wrote, its end token included
@@ -60,13 +60,13 @@ class Source(Protocol):
 
     name: str
 
-    def check(self, questions: Iterable[Question]) -> None:
+    def check(self, data_rows: Iterable[DataRow]) -> None:
         """Refuse rows that cannot be scored, and probe servers. Runs before any weights load."""
 
     def check_loaded(self) -> None:
         """The checks that need a local model's weights."""
 
-    def score(self, answers: Sequence[Answer], *, fail_fast: bool = False) -> list[Score | Failure]:
+    def score(self, answers: Sequence[Sample], *, fail_fast: bool = False) -> list[Score | Failure]:
         """A result for each answer, in order. With `fail_fast`, the first failure is raised at once."""
 
     def close(self) -> None:

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from dataclasses import replace
 
-from reward.records import Answer, Score
+from reward.records import Sample, Score
 
 # The second spelling is Mistral's.
 _OPENINGS, _CLOSINGS = ("<think>", "[THINK]"), ("</think>", "[/THINK]")
@@ -14,7 +14,7 @@ OPEN, CLOSE, TAG = (re.compile("|".join(map(re.escape, own))) for own in (_OPENI
 _TOKEN = re.compile(r"<[^<>\s]+>|\[[^\[\]<>\s]+\]")
 
 
-def grade(answer: Answer) -> Score:
+def grade(answer: Sample) -> Score:
     text = whole_text(answer).strip()
     framed = OPEN.match(text) is not None and len(OPEN.findall(text)) == len(CLOSE.findall(text)) == 1
     thought = CLOSE.split(OPEN.sub("", text))[0]
@@ -24,7 +24,7 @@ def grade(answer: Answer) -> Score:
     return Score(right, {"think_format": right})
 
 
-def tagged_text(answer: Answer) -> str:
+def tagged_text(answer: Sample) -> str:
     """The response with its think tags, which `text` lacks where the tokenizer marks them special."""
     hidden = any(answer.raw_text.count(tag) > answer.text.count(tag) for tag in _TAGS)
     if not hidden:
@@ -38,19 +38,19 @@ def ends_in_thought(text: str) -> bool:
     return OPEN.search(CLOSE.split(text)[-1]) is not None
 
 
-def whole_text(answer: Answer) -> str:
+def whole_text(answer: Sample) -> str:
     """The assistant's turn: the tagged text, after what the prompt wrote of it."""
     text = answer.prefill + tagged_text(answer)
     return _OPENINGS[0] + text if answer.in_thought and not OPEN.match(text.lstrip()) else text
 
 
-def without_prefill(answer: Answer) -> Answer:
+def without_prefill(answer: Sample) -> Sample:
     """A thought that the prefill left open stays so."""
     begun = whole_text(replace(answer, text="", raw_text=""))
     return replace(answer, prefill="", in_thought=ends_in_thought(begun))
 
 
-def final_text(answer: Answer) -> str:
+def final_text(answer: Sample) -> str:
     return after_thinking(whole_text(answer))
 
 

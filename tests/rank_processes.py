@@ -16,7 +16,7 @@ from workers.model.layers.compiling import compile_blocks
 from workers.model.layers.experts import expert_modules
 from workers.model.layers.head import HeadSettings
 from workers.model.policy import Policy
-from workers.packing import Budget
+from workers.packing import TokenBudget
 from workers.ranks import whole
 from workers.records import TrainingGroup
 from workers.training.actor import Actor
@@ -83,7 +83,7 @@ def backward(actor, groups, sharding):
     )
 
 
-def one_update(folder, groups, sharding, budget=Budget(), **options):  # noqa: B008
+def one_update(folder, groups, sharding, budget=TokenBudget(), **options):  # noqa: B008
     """Tensors go back as arrays, since a pool would send them as shared memory."""
     actor = sharded_actor(folder, sharding, budget, **options)
     found = backward(actor, groups, sharding)
@@ -92,7 +92,7 @@ def one_update(folder, groups, sharding, budget=Budget(), **options):  # noqa: B
         "logprobs": [[own.logprobs.numpy() for own in group] for group in found.scores],
         "gradient": {name: whole(weight.grad).numpy().copy() for name, weight in trained},
         "graphs": torch._dynamo.utils.counters["stats"]["unique_graphs"],
-        "fed": found.fed_tokens[0],
+        "fed": found.input_tokens[0],
         "experts": found.experts,
         "held_experts": sum(
             w.to_local().numel() if isinstance(w, DTensor) else w.numel()
@@ -107,7 +107,7 @@ def one_update(folder, groups, sharding, budget=Budget(), **options):  # noqa: B
 
 
 def update_between_checkpoints(folder, groups, sharding, source, target):
-    actor = sharded_actor(folder, sharding, Budget())
+    actor = sharded_actor(folder, sharding, TokenBudget())
     if source:
         actor.load_checkpoint(source)
     backward(actor, groups, sharding)
@@ -120,7 +120,7 @@ def bfloat16_masters(folder, sharding, source, target):
     """With their offsets: at the start, and after a checkpoint was read and another written."""
     policy = load_unconverted(folder, torch.float32, False)
     shard(policy, torch.device("cpu"), sharding, torch.float32, torch.bfloat16)
-    actor = Actor(policy, Optimizer(policy.model, ADAMW, torch.bfloat16), Budget(), HEAD)
+    actor = Actor(policy, Optimizer(policy.model, ADAMW, torch.bfloat16), TokenBudget(), HEAD)
 
     def masters():
         return torch.cat([whole(master.detach()).flatten() for master in actor.optimizer.masters]).numpy()
@@ -133,7 +133,7 @@ def bfloat16_masters(folder, sharding, source, target):
 
 
 def failed_saves(folder, target, sizes):
-    actor, messages = sharded_actor(folder, Sharding(), Budget()), []
+    actor, messages = sharded_actor(folder, Sharding(), TokenBudget()), []
     for size in sizes:
         try:
             with files_limited_to(size):

@@ -103,7 +103,7 @@ def assert_reproduced(actual, recorded):
         different = {
             name: (ours[name], value)
             for name, value in theirs.items()
-            if ours[name] != pytest.approx(value, rel=1e-4, abs=1e-5)
+            if ours[name] != (pytest.approx(value, rel=1e-4, abs=1e-5) if isinstance(value, float) else value)
         }
         assert not different, f"{len(different)} differ in {pattern}: {list(different.items())[:10]}"
     ours, theirs = (load_file(folder / "final_model/model.safetensors") for folder in (actual, recorded))

@@ -3,13 +3,13 @@
 from dataclasses import replace
 
 from tests.tiny import tiny_tokenizer
-from workers.rollout.engine import Sampling
+from workers.rollout.engine import SamplingParams
 from workers.rollout.stop_strings import StopStrings
 
 
 def assert_stops(generate, folder):
-    """`generate` takes a `Sampling`, and samples from the tiny model in `folder`."""
-    tokenizer, endless = tiny_tokenizer(), Sampling(4, 24, ignore_eos=True)
+    """`generate` takes a `SamplingParams`, and samples from the tiny model in `folder`."""
+    tokenizer, endless = tiny_tokenizer(), SamplingParams(4, 24, ignore_eos=True)
     whole = [response for group in generate(endless) for response in group.responses]
     # Texts of two tokens that the model does write, at varied places.
     pairs = [tokenizer.decode(r.token_ids[i : i + 2]) for n, r in enumerate(whole[::2]) for i in range(n, 22)]

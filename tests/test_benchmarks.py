@@ -22,7 +22,7 @@ from benchmarks.support.workloads import Workload, random_model, reduced_model
 from benchmarks.techniques import ROWS, Technique
 from tests.tiny import tiny_tokenizer
 from workers.model import attention, flops
-from workers.model.files.loading import load_outline
+from workers.model.files.loading import load_meta_model
 from workers.model.flops import Costs, Lengths
 from workers.model.layers import head
 from workers.rollout.torch_engine import decoder
@@ -218,7 +218,7 @@ def test_ablation_of_what_acts_at_load(model, capsys):
 
 
 def test_the_reduced_model_keeps_the_heads_share(tmp_path):
-    costs = flops.costs_of(load_outline(reduced_model(tmp_path, 1), False))
+    costs = flops.costs_of(load_meta_model(reduced_model(tmp_path, 1), False))
     assert costs.head / costs.layers == pytest.approx(49152 * 576 / 106_168_320, rel=0.02)
 
 
@@ -253,7 +253,7 @@ def test_a_step_is_one_update_and_the_next_sampling():
 def test_step_time_runs_the_trainer(model, capsys):
     assert step_time.main(["chat", "--model", model, "--steps", "3"]) == 0
     ours = last_json(capsys)["cohort"]
-    costs = flops.costs_of(load_outline(model, False))
+    costs = flops.costs_of(load_meta_model(model, False))
     # Sampling, the reference, and three for training.
     assert ours["necessary_tflop"] * 1e12 == pytest.approx(
         5 * flops.forward(costs, [Lengths(256, [64] * 8)] * 2)

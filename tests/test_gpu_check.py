@@ -26,7 +26,7 @@ from benchmarks.gpu.wheels import borrowed_wheels
 from benchmarks.gpu_wheels import Target, Unavailable, select_wheels
 from benchmarks.support.measuring import ROOT
 from workers.rollout.torch_engine.engine import TorchEngine
-from workers.runtime.offload import Parking
+from workers.runtime.offload import Offloader
 
 OFFLOAD = CASES["offload"]
 TARGET = Target("3.12", "x86_64", 28)
@@ -75,7 +75,7 @@ def test_a_sync_that_resends_the_first_weights_fails(watch, monkeypatch):
 
 def test_sleeping_and_offloading_that_free_nothing_fail(watch, monkeypatch):
     monkeypatch.setattr(TorchEngine, "sleep", lambda _: None)
-    monkeypatch.setattr(Parking, "park", lambda _: None)
+    monkeypatch.setattr(Offloader, "offload", lambda _: None)
     assert broken_rules(OFFLOAD, watch(OFFLOAD)) == {
         *(f"{part}_bytes_in_rollout" for part in ("weights", "optimizer", "reference")),
         *("engine_bytes_asleep", "reward_model_bytes_asleep"),

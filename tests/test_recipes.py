@@ -23,7 +23,7 @@ from trainer.cli import command_line
 from trainer.config.keys import CONF, flatten
 from trainer.config.load import load
 from trainer.main_ppo import main
-from trainer.setup.algorithm import choose_algorithm, doubts
+from trainer.setup.algorithm import algorithm_warnings, choose_algorithm
 
 RECIPES = sorted(
     file.stem for file in (ROOT / "recipes").glob("*.sh") if "trainer.main_ppo" in file.read_text()
@@ -159,7 +159,12 @@ def test_a_recipe_composes_at_full_size_with_its_jobs_values(composed, recipe):
     assert all(note.startswith("No effect") for note in loaded.notes)
     idle = [key for note in loaded.notes for key in note.rpartition(": ")[2].split(", ")]
     assert sorted(idle) == sorted(map(long_form, IDLE.get(recipe, "").split()))
-    assert list(doubts(config, choose_algorithm(config), config.trainer.total_training_steps or 1000)) == []
+    assert (
+        list(
+            algorithm_warnings(config, choose_algorithm(config), config.trainer.total_training_steps or 1000)
+        )
+        == []
+    )
     # The LoRA jobs have fewer prompts a step than training GPUs.
     busy = config.actor_rollout_ref.actor.ppo_mini_batch_size >= config.trainer.n_gpus_per_node
     assert busy == (recipe not in (POLAR, JSON))
@@ -252,7 +257,7 @@ def test_a_lora_recipe_takes_a_server_validation_and_a_batch_size(composed, reci
     assert_has(
         loaded.config, "R.server_url=127.0.0.1:8000 A.ppo_mini_batch_size=6 trainer.val_before_train=true"
     )
-    assert loaded.config.validates and loaded.config.samples_ahead
+    assert loaded.config.validates and loaded.config.prefetches
     assert [note.rpartition(".")[2] for note in loaded.notes] == ["clip_ratio_c"]
 
 

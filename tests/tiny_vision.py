@@ -9,7 +9,7 @@ import PIL.Image
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from reward.records import Question
+from reward.records import DataRow
 from tests.tiny import BOS, EOS, PAD, VOCABULARY, tiny_tokenizer
 from trainer.data.images.tokens import ImageTokens
 from trainer.data.rendering import Renderer
@@ -109,7 +109,7 @@ def our_prompt(folder, text, pictures, options=None):
     tokens = ImageTokens(folder, load_config(folder, False), tokenizer, options or {})
     tokenizer.chat_template = tokens.chat_template
     (ids,) = Renderer(tokenizer, {}, tokens).encode(
-        [Question("", [{"role": "user", "content": text}], None, {}, "")]
+        [DataRow("", [{"role": "user", "content": text}], None, {}, "")]
     )
     ids, spans = tokens.expand(ids, [PIL.Image.open(io.BytesIO(data)).size for data in pictures], "")
     return ids, list(map(Image, pictures, spans))

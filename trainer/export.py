@@ -13,7 +13,7 @@ from data_prep.invocation import command_name
 from data_prep.paths import local_path
 from trainer.base.console import Console
 from trainer.base.errors import UserError
-from trainer.base.files import written_aside
+from trainer.base.files import written_atomically
 from trainer.config.keys import ACTOR, MODEL, ROLLOUT, Flat, flatten
 from trainer.store import checkpoints, run_folder
 from workers.errors import WorkerError
@@ -142,7 +142,7 @@ def _model_folder(target: Path, description: Path, trusted: bool) -> Iterator[Pa
     transformers.logging.disable_progress_bar()
     config = load_config(str(description), trusted)
     target.parent.mkdir(parents=True, exist_ok=True)
-    with written_aside(target) as draft:
+    with written_atomically(target) as draft:
         yield draft
         save_tokenizer(load_tokenizer(str(description), trusted), draft)
         if reads_images(config):

@@ -7,15 +7,15 @@ from workers.records import Image
 
 
 @dataclass(frozen=True)
-class Budget:
+class TokenBudget:
     """The most that a micro-batch may hold. Tokens are counted as fed, so a shared prompt counts once."""
 
     tokens: int | None = None
     sequences: int | None = None
 
-    def over(self, ranks: int) -> "Budget":
+    def over(self, ranks: int) -> "TokenBudget":
         """For so many ranks that split a micro-batch's tokens between them."""
-        return Budget(self.tokens and self.tokens * ranks, self.sequences)
+        return TokenBudget(self.tokens and self.tokens * ranks, self.sequences)
 
     def holds(self, tokens: int, sequences: int) -> bool:
         return (self.tokens is None or tokens <= self.tokens) and (
@@ -41,7 +41,7 @@ class MicroBatch:
         return [(group, response) for group, responses in self.pieces for response in responses]
 
 
-def _pieces(index: int, shape: GroupShape, budget: Budget) -> Iterator[MicroBatch]:
+def _pieces(index: int, shape: GroupShape, budget: TokenBudget) -> Iterator[MicroBatch]:
     """A group stays whole if it fits, since every further piece computes the prompt again."""
     responses: list[int] = []
     tokens = shape.prompt
@@ -56,7 +56,7 @@ def _pieces(index: int, shape: GroupShape, budget: Budget) -> Iterator[MicroBatc
         yield MicroBatch([(index, responses)], tokens, len(responses))
 
 
-def plan_micro_batches(shapes: dict[int, GroupShape], budget: Budget) -> list[MicroBatch]:
+def plan_micro_batches(shapes: dict[int, GroupShape], budget: TokenBudget) -> list[MicroBatch]:
     """First fit, largest first. A sequence that is over the budget by itself gets a micro-batch alone."""
     pieces = [piece for index, shape in shapes.items() for piece in _pieces(index, shape, budget)]
     batches: list[MicroBatch] = []

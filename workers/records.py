@@ -31,7 +31,7 @@ class Response:
         )
 
 
-class Encoded(NamedTuple):
+class ImageEncoding(NamedTuple):
     """What a vision tower made of an image."""
 
     # [1 + the layers that get additions, the image's tokens, hidden]
@@ -47,7 +47,7 @@ class Image:
     # The prompt's tokens that the processor put in place of its one placeholder.
     span: range
     # Set once a step, where the tower is frozen.
-    encoded: Encoded | None = field(default=None, compare=False)
+    encoded: ImageEncoding | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import torch
 from workers.model.images import ImageSettings
 from workers.model.layers.head import HeadSettings
 from workers.model.lora import Lora
-from workers.packing import Budget
+from workers.packing import TokenBudget
 from workers.training.optimizer import OptimizerSettings
 from workers.training.sharding import Sharding
 
@@ -54,7 +54,7 @@ class CriticSettings:
     trust_remote_code: bool
     gradient_checkpointing: bool
     optimizer: OptimizerSettings
-    budget: Budget
+    budget: TokenBudget
     sharding: Sharding
     images: ImageSettings | None
 
@@ -78,12 +78,12 @@ class WorkerSettings:
     offload: Offload
     engine: EngineSettings
     # Whether that engine runs on the same devices.
-    hybrid: bool
+    colocated: bool
     bucket_bytes: int
-    update_budget: Budget
-    old_budget: Budget
+    update_budget: TokenBudget
+    old_budget: TokenBudget
     # None where there is no reference.
-    reference_budget: Budget | None
+    reference_budget: TokenBudget | None
     critic: CriticSettings | None
 
     def is_sharded(self, workers: int) -> bool:

@@ -19,9 +19,9 @@ from benchmarks.gpu.syncs import host_syncs
 from benchmarks.support.measuring import replaced
 from workers.model.layers.experts import expert_modules
 from workers.model.policy import Policy
-from workers.packing import Budget
+from workers.packing import TokenBudget
 from workers.records import Group, Response
-from workers.rollout.engine import Request, Sampling
+from workers.rollout.engine import Request, SamplingParams
 from workers.rollout.torch_engine.decoder import Decoder
 
 _LAYERS = 2
@@ -89,11 +89,13 @@ class Checks:
     def splitting(self) -> dict[str, Any]:
         """Passes of at most two responses cut the groups apart."""
         whole, plain_error = self._whole, self._plain_errors["gradient"]
-        return _verdict(_worst_error(self._ours(Budget(sequences=2)).gradient, whole.gradient), plain_error)
+        return _verdict(
+            _worst_error(self._ours(TokenBudget(sequences=2)).gradient, whole.gradient), plain_error
+        )
 
     def sampler(self) -> dict[str, Any]:
         groups, cohort = self._generate(), self._cohort
-        scores = cohort.policy.score(groups, Budget(), cohort.head)
+        scores = cohort.policy.score(groups, TokenBudget(), cohort.head)
         actors = torch.cat([own.logprobs for group in scores for own in group])
         samplers = torch.tensor([value for own in _responses(groups) for value in own.logprobs])
         return _verdict(_distance(samplers, actors), self._plain_errors["logprobs"])
@@ -117,7 +119,7 @@ class Checks:
     def update_syncs(self) -> dict[str, Any]:
         release = Policy.release_gathered_weights
         # Libraries may wait while they set themselves up.
-        self._ours(Budget(sequences=2))
+        self._ours(TokenBudget(sequences=2))
         with host_syncs(self._bench.device) as (watch, lines):
 
             def after_the_passes(policy: Policy) -> None:
@@ -126,7 +128,7 @@ class Checks:
 
             with replaced("workers.model.policy.Policy.release_gathered_weights", after_the_passes):
                 watch(True)
-                self._ours(Budget(sequences=2))
+                self._ours(TokenBudget(sequences=2))
         self._require_gpu()
         return {"passed": not lines, "syncs": lines}
 
@@ -155,9 +157,9 @@ class Checks:
         length = 12 if self._bench.tiny else 96
         engine = self._cohort.engine(_RUNNING, frozenset(range(0, self._vocabulary, length)))
         requests = [Request(item.group.prompt_ids, (0, index)) for index, item in enumerate(self._batch)]
-        return engine.generate(requests, Sampling(_SAMPLES, length))
+        return engine.generate(requests, SamplingParams(_SAMPLES, length))
 
-    def _ours(self, budget: Budget) -> Found:
+    def _ours(self, budget: TokenBudget) -> Found:
         masters = self._cohort.optimizer.masters
         for master in masters:
             master.grad = None
@@ -193,7 +195,7 @@ class Checks:
 
     @cached_property
     def _whole(self) -> Found:
-        return self._ours(Budget())
+        return self._ours(TokenBudget())
 
     @cached_property
     def _truth(self) -> Found:

@@ -14,7 +14,7 @@ from trainer.algorithms.objective import Objective
 from trainer.algorithms.policy_losses import Clipping
 from workers.model.layers.head import HeadSettings
 from workers.model.policy import Policy
-from workers.packing import Budget
+from workers.packing import TokenBudget
 from workers.records import Group, Response, TrainingGroup
 from workers.rollout.torch_engine.engine import EngineLimits, TorchEngine
 from workers.training.actor import Actor
@@ -109,7 +109,7 @@ class Cohort:
         return TorchEngine(self._sampler, end_ids, EngineLimits(running, 8192, 2**35))
 
     def backward(
-        self, batch: Sequence[TrainingGroup], budget: Budget, entropy_coeff: float = 0.0
+        self, batch: Sequence[TrainingGroup], budget: TokenBudget, entropy_coeff: float = 0.0
     ) -> Backward:
         lengths = [len(own) for item in batch for own in item.advantages]
         objective = Objective(Clipping(0.2, 0.2, 3.0), "token-mean", entropy_coeff)

@@ -18,9 +18,9 @@ from benchmarks.support import trl_run
 from benchmarks.support.workloads import Workload, word_tokenizer
 from workers.model import flops
 from workers.model.layers.compiling import compile_blocks
-from workers.packing import Budget
+from workers.packing import TokenBudget
 from workers.records import Group, TrainingGroup
-from workers.rollout.engine import Request, Sampling
+from workers.rollout.engine import Request, SamplingParams
 from workers.runtime.usage import usage_of
 from workers.training.optimizer import Optimizer
 
@@ -38,7 +38,7 @@ class Speed:
 
     def __init__(self, bench: Bench) -> None:
         self._bench, self._work = bench, _TINY_WORK if bench.tiny else _WORK
-        self._budget = Budget(
+        self._budget = TokenBudget(
             tokens=_SEQUENCES_A_PASS * (self._work.prompt_tokens + self._work.response_tokens)
         )
 
@@ -91,7 +91,7 @@ class Speed:
     def _generate(self, cohort: Cohort, batch: Sequence[TrainingGroup], length: int) -> None:
         requests = [Request(item.group.prompt_ids, (0, index)) for index, item in enumerate(batch)]
         cohort.engine(self._work.responses).generate(
-            requests, Sampling(self._work.n, length, ignore_eos=True)
+            requests, SamplingParams(self._work.n, length, ignore_eos=True)
         )
 
     def _update(self, cohort: Cohort, batch: Sequence[TrainingGroup]) -> float:

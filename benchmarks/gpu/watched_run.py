@@ -24,9 +24,9 @@ from benchmarks.gpu.watched_workers import WatchedRewardWorker, WatchedWorker
 from trainer import main_ppo
 from trainer.store.run_folder import FINAL_MODEL
 from workers.placement import launch
-from workers.placement.launch import Samplers, Started, Trainers, start_workers
+from workers.placement.launch import ModelWorkers, RolloutEngines, Started, start_workers
 from workers.records import Group
-from workers.rollout.engine import Request, Sampling
+from workers.rollout.engine import Request, SamplingParams
 
 
 def _mean_distance(some: Sequence[Tensor], others: Sequence[Tensor]) -> float:
@@ -36,14 +36,14 @@ def _mean_distance(some: Sequence[Tensor], others: Sequence[Tensor]) -> float:
 class _WatchedRollouts:
     """Log-probs are lists with one [tokens] tensor a response, in the order of `groups`."""
 
-    def __init__(self, samplers: Samplers, trainers: Trainers) -> None:
+    def __init__(self, samplers: RolloutEngines, trainers: ModelWorkers) -> None:
         self._samplers, self._trainers = samplers, trainers
         self.sync_weights = samplers.sync_weights
         # The latest rollout, and the actor's log-probs of it at that time.
         self.groups: list[Group] = []
         self._logprobs: list[Tensor] = []
 
-    def begin_rollout(self, requests: Sequence[Request], sampling: Sampling) -> None:
+    def begin_rollout(self, requests: Sequence[Request], sampling: SamplingParams) -> None:
         if self.groups:
             self.observe_drift()
         self._requests, self._complete = requests, dict[int, Group]()
@@ -142,7 +142,7 @@ def main(arguments: Sequence[str]) -> int:
     watch = _Watch()
     with (
         patch("trainer.run.training.start_workers", watch.start_workers),
-        patch.multiple(launch, HybridWorker=WatchedWorker, RewardWorker=WatchedRewardWorker),
+        patch.multiple(launch, ModelWorker=WatchedWorker, RewardWorker=WatchedRewardWorker),
     ):
         status = main_ppo.main(arguments)
     if status == 0:

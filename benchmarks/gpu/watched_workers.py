@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from benchmarks.gpu.observations import observe
-from workers.placement.worker import HybridWorker
+from workers.placement.worker import ModelWorker
 from workers.ranks import Ranks
 from workers.records import Group
 from workers.reward_model.worker import RewardSettings, RewardWorker
@@ -32,14 +32,14 @@ def _used_share(device: torch.device) -> float | None:
     return 1 - free / total
 
 
-class WatchedWorker(HybridWorker):
+class WatchedWorker(ModelWorker):
     def __init__(self, settings: WorkerSettings, ranks: Ranks) -> None:
         self._used_before = _used_share(settings.device)
         super().__init__(settings, ranks)
         weights = list(self._actor.policy.parameters())
         shards = [weight.to_local() for weight in weights if isinstance(weight, DTensor)]
         observe("worker", sharded_share=sum(map(Tensor.numel, shards)) / sum(map(Tensor.numel, weights)))
-        if settings.hybrid:
+        if settings.colocated:
             observe("sleep", before=self._used_before, after=_used_share(settings.device))
 
     def begin_rollout(self, *arguments: Any) -> None:
@@ -67,7 +67,7 @@ class WatchedWorker(HybridWorker):
             "optimizer": _storage_sizes(optimizer.moments(), device),
             "reference": _storage_sizes(self._reference.parameters() if self._reference else (), device),
         }
-        if self._settings.hybrid and isinstance(self._engine, TorchEngine):
+        if self._settings.colocated and isinstance(self._engine, TorchEngine):
             # The engine may read the actor's memory, which it has no reason to free.
             read = _storage_sizes(self._engine._policy.parameters(), device)
             sizes["engine"] = {address: read[address] for address in read.keys() - sizes["weights"].keys()}

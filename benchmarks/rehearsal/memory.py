@@ -18,8 +18,8 @@ from trainer.check.planner import CheckPlanner
 from trainer.config.keys import ACTOR, REF
 from trainer.loop.updates import totals_of
 from workers.model.policy import Policy
-from workers.packing import Budget
-from workers.placement.worker import HybridWorker
+from workers.packing import TokenBudget
+from workers.placement.worker import ModelWorker
 from workers.ranks import Ranks
 from workers.records import Group, Response, TrainingGroup, ValueGroup
 from workers.training.learner import Learner
@@ -59,12 +59,12 @@ def compare_memory(recipe: str, ranks: int, overrides: list[str]) -> str:
 def _peaks(planner: CheckPlanner) -> Iterator[tuple[str, int]]:
     """By the estimate's name for each phase."""
     config, ranks = planner.config, planner.cluster.trainers.count
-    settings = replace(planner.workers, device=torch.device("cpu"), hybrid=False)
+    settings = replace(planner.workers, device=torch.device("cpu"), colocated=False)
     actor, length = config.actor_rollout_ref.actor, config.data.max_response_length
     response = Response([1] * length, [0.0] * length, [True] * length, ended=False, policy_version=0)
     group = Group([1] * planner.longest_prompts[0], [response] * config.actor_rollout_ref.rollout.n)
 
-    def largest_pass(policy: Policy, budget: Budget, prompts: int) -> tuple[list[Group], bool]:
+    def largest_pass(policy: Policy, budget: TokenBudget, prompts: int) -> tuple[list[Group], bool]:
         """Of the busiest rank's share of the prompts, and whether other passes go before it."""
         share = math.ceil(prompts * (policy.split.group.size() if policy.split else 1) / ranks)
         batches = policy.micro_batches(dict.fromkeys(range(share), group), budget)
@@ -74,14 +74,14 @@ def _peaks(planner: CheckPlanner) -> Iterator[tuple[str, int]]:
     def zeros(piece: Group) -> list[torch.Tensor]:
         return [torch.zeros(length) for _ in piece.responses]
 
-    def prepare_update(learner: Learner[Any, Any], budget: Budget, prompts: int) -> list[Group]:
+    def prepare_update(learner: Learner[Any, Any], budget: TokenBudget, prompts: int) -> list[Group]:
         pieces, follows_others = largest_pass(learner.policy, budget, prompts)
         if follows_others:
             learner.optimizer.allocate_gradients()
         return pieces
 
     with fake_gpus(ranks):
-        worker = HybridWorker(settings, Ranks(0, ranks))
+        worker = ModelWorker(settings, Ranks(0, ranks))
         learners: list[Learner[Any, Any]] = [worker._actor, *([worker._critic] if settings.critic else [])]
         tracker = PeakTracker()
         with gpu_branches(), tracker:

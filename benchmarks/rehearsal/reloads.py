@@ -20,7 +20,7 @@ from benchmarks.rehearsal.shapes import Shape, decoder, write_shape
 from trainer.config.keys import ROLLOUT
 from workers.model.layers.head import HeadSettings
 from workers.model.policy import Policy
-from workers.packing import Budget
+from workers.packing import TokenBudget
 from workers.rollout.vllm_engine import VllmEngine
 from workers.settings import EngineSettings
 from workers.training.actor import Actor
@@ -139,7 +139,7 @@ def _started(shape: Shape, quantization: str | None) -> Iterator[_Pair]:
             AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder), dtype=torch.float32)
         )
         optimizer = Optimizer(policy.model, OptimizerSettings((0.9, 0.999), 1e-8, 0.0, 1.0), torch.bfloat16)
-        yield _Pair(Actor(policy, optimizer, Budget(), HeadSettings(1.0, 1)), engine, model)
+        yield _Pair(Actor(policy, optimizer, TokenBudget(), HeadSettings(1.0, 1)), engine, model)
 
 
 def _vllm_model(config: Any) -> nn.Module:

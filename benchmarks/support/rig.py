@@ -21,10 +21,10 @@ from trainer.cli.command import Job, run_command
 from trainer.config.load import load
 from trainer.loop.updates import totals_of
 from trainer.setup.plan import Plan, make_plan
-from workers.placement.worker import HybridWorker
+from workers.placement.worker import ModelWorker
 from workers.ranks import Ranks
 from workers.records import Group, Response, TokenScores, TrainingGroup
-from workers.rollout.engine import Request, Sampling
+from workers.rollout.engine import Request, SamplingParams
 
 PHASES = ("gen", "ref", "old", "passes", "adamw")
 # Results keep one of this many numbers, so that they add nothing to a peak.
@@ -78,7 +78,7 @@ class Rig:
 
     def __init__(self, model: str, work: Workload) -> None:
         self._plan = plan_for(model, work)
-        self.worker = HybridWorker(self._plan.workers, Ranks())
+        self.worker = ModelWorker(self._plan.workers, Ranks())
         self.actor = self.worker._actor
         self.set_work(work)
 
@@ -148,7 +148,7 @@ class Rig:
         requests = [Request(group.prompt_ids, (0, index)) for index, group in enumerate(groups)]
         worker.sync_weights(0)
         worker.begin_rollout(
-            requests, Sampling(len(groups[0].responses), self._work.response_tokens, ignore_eos=True)
+            requests, SamplingParams(len(groups[0].responses), self._work.response_tokens, ignore_eos=True)
         )
         self._sampled = list(worker.advance_rollout(None).values())
         worker.end_rollout()

@@ -13,15 +13,15 @@ def wrong_value(where: str, field: str, value: object, wanted: str) -> DataError
     return DataError(f"{where}: {field} is {found}, but must be {wanted}.")
 
 
-def missing_column(record: Record, wanted: str, way_out: str) -> DataError:
+def missing_column(record: Record, wanted: str, remedy: str) -> DataError:
     columns = excerpt(list(record.fields), 300)
-    return DataError(f"{record.where} has no column {wanted}; its columns are {columns}. {way_out}")
+    return DataError(f"{record.where} has no column {wanted}; its columns are {columns}. {remedy}")
 
 
-def text_field(record: Record, column: str, way_out: str) -> str:
-    """A column that must be there and hold text. `way_out` is the advice for when it is missing."""
+def text_field(record: Record, column: str, remedy: str) -> str:
+    """A column that must be there and hold text. `remedy` is the advice for when it is missing."""
     if column not in record.fields:
-        raise missing_column(record, repr(column), way_out)
+        raise missing_column(record, repr(column), remedy)
     value = record.fields[column]
     if not isinstance(value, str):
         raise wrong_value(record.where, column, value, "text")

@@ -7,8 +7,8 @@ from pathlib import Path
 
 _PACKAGE, _FILE = "pkg://", "file://"
 # Under verl, these names are free for the user's own modules.
-OWN_PACKAGES = ("cohort_rl", "conf", "data_prep", "reward", "trainer", "workers")
-OWN_ROOT = Path(__file__).resolve().parents[2]
+COHORT_PACKAGES = ("cohort_rl", "conf", "data_prep", "reward", "trainer", "workers")
+COHORT_ROOT = Path(__file__).resolve().parents[2]
 
 
 def without_scheme(path: str) -> str:
@@ -39,12 +39,12 @@ def search_path() -> list[str]:
 
 def users_entries(name: str, entries: list[str]) -> list[str]:
     """Those that would not give a package of ours for this name."""
-    return [entry for entry in entries if name not in OWN_PACKAGES or Path(entry).resolve() != OWN_ROOT]
+    return [entry for entry in entries if name not in COHORT_PACKAGES or Path(entry).resolve() != COHORT_ROOT]
 
 
 def find_top_level(name: str) -> ModuleSpec | None:
     entries = users_entries(name, search_path())
-    if name in OWN_PACKAGES:
+    if name in COHORT_PACKAGES:
         return PathFinder.find_spec(name, entries)
     # An editable install has a finder of its own.
     return PathFinder.find_spec(name, entries) or (importlib.util.find_spec(name) if name else None)

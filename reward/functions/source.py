@@ -13,7 +13,7 @@ from reward.functions.keywords import BATCH_KEYWORDS, ROW_KEYWORDS, singular
 from reward.functions.path import module_name, source_file
 from reward.outcomes import Outcomes, collect
 from reward.processes.pool import Call, Lost, Pool
-from reward.records import Answer, Failure, Question, Score
+from reward.records import DataRow, Failure, Sample, Score
 
 
 class FunctionReward:
@@ -66,19 +66,19 @@ class FunctionReward:
                     f"set +{self._job.section}.custom_reward_function.reward_kwargs.{keyword}."
                 )
 
-    def check(self, questions: Iterable[Question]) -> None:
+    def check(self, data_rows: Iterable[DataRow]) -> None:
         """Every row is accepted: only the function knows which fields it needs."""
 
     def check_loaded(self) -> None:
         """It has no weights."""
 
-    def score(self, answers: Sequence[Answer], *, fail_fast: bool = False) -> list[Score | Failure]:
+    def score(self, answers: Sequence[Sample], *, fail_fast: bool = False) -> list[Score | Failure]:
         return collect(self._outcomes(answers), fail_fast) if answers else []
 
     def close(self) -> None:
         self._pool.close()
 
-    def _outcomes(self, answers: Sequence[Answer]) -> Outcomes:
+    def _outcomes(self, answers: Sequence[Sample]) -> Outcomes:
         # A batch is never split, or its scores could depend on the number of workers.
         calls = [self._batch_call(answers)] if self._job.batched else list(map(self._row_call, answers))
         with closing(self._pool.run(calls)) as replies:
@@ -93,23 +93,23 @@ class FunctionReward:
                 for index, result in enumerate(reply, first):
                     yield index, Failure(result) if isinstance(result, str) else Score(**result)
 
-    def _keywords(self, answer: Answer) -> dict[str, Any]:
-        question = answer.question
-        values = question.data_source, answer.text, question.ground_truth, question.extra_info
+    def _keywords(self, answer: Sample) -> dict[str, Any]:
+        data_row = answer.data_row
+        values = data_row.data_source, answer.text, data_row.ground_truth, data_row.extra_info
         optional = {
             "raw_solution_str": answer.raw_text,
-            "prompt": question.prompt,
+            "prompt": data_row.prompt,
             "response_ids": list(answer.token_ids),
             "finish_reason": "stop" if answer.ended else "length",
         }
         usual = dict(zip(BATCH_KEYWORDS if self._job.batched else ROW_KEYWORDS, values, strict=True))
         return usual | {keyword: optional[singular(keyword)] for keyword in self._job.keywords}
 
-    def _row_call(self, answer: Answer) -> Call:
-        return Call(answer.seed, (self._keywords(answer), [answer.question.where]))
+    def _row_call(self, answer: Sample) -> Call:
+        return Call(answer.seed, (self._keywords(answer), [answer.data_row.where]))
 
-    def _batch_call(self, answers: Sequence[Answer]) -> Call:
+    def _batch_call(self, answers: Sequence[Sample]) -> Call:
         # Copies, because the answers of a group share their row.
         each = [pickle.loads(pickle.dumps(self._keywords(answer))) for answer in answers]
         keywords = {keyword: [own[keyword] for own in each] for keyword in each[0]}
-        return Call(answers[0].seed, (keywords, [answer.question.where for answer in answers]))
+        return Call(answers[0].seed, (keywords, [answer.data_row.where for answer in answers]))

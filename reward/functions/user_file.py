@@ -11,7 +11,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from reward.errors import RewardError, describe
-from reward.functions.path import OWN_PACKAGES, OWN_ROOT, find_top_level, search_path, users_entries
+from reward.functions.path import COHORT_PACKAGES, COHORT_ROOT, find_top_level, search_path, users_entries
 
 # What multiprocessing calls a script whose `__main__` block must not run. Under this name, the processes
 # that the user's code spawns find its functions.
@@ -93,14 +93,14 @@ class _Finder:
             return None
         sibling = PathFinder.find_spec(name, self._folders)
         if sibling is None:
-            return find_top_level(name) if name in OWN_PACKAGES else None
+            return find_top_level(name) if name in COHORT_PACKAGES else None
         # The file may have added to the search path, and an editable install's finder comes after all of it.
         entries = [entry for entry in users_entries(name, sys.path) if entry not in self._folders]
         usual = PathFinder.find_spec(name, entries)
         # Two folders without an __init__.py are one package, which the usual search puts together.
         if usual and (usual.origin or (sibling.origin and _holds_code(usual))):
             return usual
-        if name in OWN_PACKAGES:
+        if name in COHORT_PACKAGES:
             return find_top_level(name)
         later = sys.meta_path[sys.meta_path.index(PathFinder) + 1 :]
         return next(filter(None, (finder.find_spec(name, None) for finder in later)), None)
@@ -119,12 +119,12 @@ class _FinderInChild:
         self._folders = folders
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return exec, (_START_OF_A_CHILD, {"root": str(OWN_ROOT), "folders": self._folders})
+        return exec, (_START_OF_A_CHILD, {"root": str(COHORT_ROOT), "folders": self._folders})
 
 
 def _install_finder(folders: list[str]) -> None:
     # The process has imported all that it needs of ours.
-    for name in [name for name in sys.modules if name.partition(".")[0] in OWN_PACKAGES]:
+    for name in [name for name in sys.modules if name.partition(".")[0] in COHORT_PACKAGES]:
         del sys.modules[name]
     sys.meta_path.insert(sys.meta_path.index(PathFinder), _Finder(folders))
     # A spawned child inherits the search path but no finder, and reads this before it runs the user's file.

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from reward.errors import RewardError
 from reward.outcomes import Outcomes
-from reward.records import Answer, Failure, Score
+from reward.records import Failure, Sample, Score
 
 ScoreIds = Callable[[list[list[int]]], list[float]]
 
@@ -36,11 +36,11 @@ class Local:
 
 
 def model_outcomes(
-    backend: Backend, name: str, answers: Sequence[Answer], inputs: Sequence[Any], truncated: Sequence[bool]
+    backend: Backend, name: str, answers: Sequence[Sample], inputs: Sequence[Any], truncated: Sequence[bool]
 ) -> Outcomes:
     with closing(backend.values(inputs)) as values:
         for index, value in values:
-            response = f"a response to {answers[index].question.where}"
+            response = f"a response to {answers[index].data_row.where}"
             if isinstance(value, str):
                 yield index, Failure(f"The {name} failed on {response}: {value}.")
             elif not math.isfinite(value):

@@ -9,14 +9,14 @@ from reward.models.backends import Backend, Local, ScoreIds, model_outcomes
 from reward.models.classifier_input import InputEncoder
 from reward.models.wire import classifier_wire
 from reward.outcomes import collect
-from reward.records import Answer, Failure, Question, Score
+from reward.records import DataRow, Failure, Sample, Score
 from reward.remote.client import Client
 from reward.remote.server import Remote
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-_PROBE = Answer(Question("", "Hi", None, {}, "the start-up probe"), "Hi", "Hi")
+_PROBE = Sample(DataRow("", "Hi", None, {}, "the start-up probe"), "Hi", "Hi")
 
 
 class ModelReward:
@@ -52,13 +52,13 @@ class ModelReward:
         if not self._encoder.reads_prompt:
             self.name += " (no chat template: it reads the response alone)"
 
-    def check(self, questions: Iterable[Question]) -> None:
-        self.check_rows(questions)
+    def check(self, data_rows: Iterable[DataRow]) -> None:
+        self.check_rows(data_rows)
         if self._is_remote:
             self.score([_PROBE], fail_fast=True)
 
-    def check_rows(self, questions: Iterable[Question]) -> None:
-        self._encoder.check(questions)
+    def check_rows(self, data_rows: Iterable[DataRow]) -> None:
+        self._encoder.check(data_rows)
 
     def notes(self) -> list[str]:
         """For the user, on the rows that have been checked."""
@@ -71,7 +71,7 @@ class ModelReward:
     def check_loaded(self) -> None:
         """No pair of responses is ranked alike by every classifier, so there is nothing to try."""
 
-    def score(self, answers: Sequence[Answer], *, fail_fast: bool = False) -> list[Score | Failure]:
+    def score(self, answers: Sequence[Sample], *, fail_fast: bool = False) -> list[Score | Failure]:
         encoded = [self._encoder.encode(answer) for answer in answers]
         inputs = [self._up_to_scored_token(item.ids) if self._is_remote else item.ids for item in encoded]
         truncated = [item.truncated for item in encoded]

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from reward.errors import RewardError, describe, quote
-from reward.records import Answer, Question
+from reward.records import DataRow, Sample
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 _PROBES = ("Yes", "No")
 
 
-class Encoded(NamedTuple):
+class EncodedInput(NamedTuple):
     ids: list[int]
     truncated: bool
 
@@ -36,62 +36,62 @@ class InputEncoder:
         # What `check` has found the template to leave out, with the first row that has it.
         self.left_out: dict[str, str] = {}
 
-    def check(self, questions: Iterable[Question]) -> None:
+    def check(self, data_rows: Iterable[DataRow]) -> None:
         if not self.reads_prompt:
             return
         # Templates refuse a chat for its roles and kinds of content, so one row of each shape is enough.
         shapes = set()
-        for question in questions:
-            shape = (bool(question.tools), *map(_shape, _messages(question)))
+        for data_row in data_rows:
+            shape = (bool(data_row.tools), *map(_shape, _messages(data_row)))
             if shape in shapes:
                 continue
             shapes.add(shape)
-            first, second = (self._chat_ids(question, probe) for probe in _PROBES)
+            first, second = (self._chat_ids(data_row, probe) for probe in _PROBES)
             if first == second:
                 raise RewardError(
-                    f"{question.where}: the chat template of the {self._name} leaves the response out, "
+                    f"{data_row.where}: the chat template of the {self._name} leaves the response out, "
                     "so every response would get one score. Correct the template or use another model."
                 )
             # Fails if the limit leaves no room for even a one-word response.
-            self.encode(Answer(question, _PROBES[0], _PROBES[0]))
-            for part in self._lost_parts(question, first):
-                self.left_out.setdefault(part, question.where)
+            self.encode(Sample(data_row, _PROBES[0], _PROBES[0]))
+            for part in self._lost_parts(data_row, first):
+                self.left_out.setdefault(part, data_row.where)
 
-    def encode(self, answer: Answer) -> Encoded:
-        question = answer.question
-        ids = self._chat_ids(question, answer.raw_text) if self.reads_prompt else self._text_ids(answer)
+    def encode(self, answer: Sample) -> EncodedInput:
+        data_row = answer.data_row
+        ids = self._chat_ids(data_row, answer.raw_text) if self.reads_prompt else self._text_ids(answer)
         if self._max_length is None or len(ids) <= self._max_length:
-            return Encoded(ids, truncated=False)
+            return EncodedInput(ids, truncated=False)
 
         start = self._start_length(ids)
-        cuttable = self._prompt_length(question, ids) - start if self.reads_prompt else 0
+        cuttable = self._prompt_length(data_row, ids) - start if self.reads_prompt else 0
         excess = len(ids) - self._max_length
         if excess > cuttable:
             raise RewardError(
-                f"A response to {question.where} takes {len(ids) - cuttable} tokens without its prompt, "
+                f"A response to {data_row.where} takes {len(ids) - cuttable} tokens without its prompt, "
                 f"and the {self._name} reads at most {self._max_length}. Lower data.max_response_length, "
                 f"or raise {self._section}.reward_model.max_length if the model allows more."
             )
-        return Encoded(ids[:start] + ids[start + excess :], truncated=True)
+        return EncodedInput(ids[:start] + ids[start + excess :], truncated=True)
 
-    def _lost_parts(self, question: Question, ids: list[int]) -> Iterator[str]:
+    def _lost_parts(self, data_row: DataRow, ids: list[int]) -> Iterator[str]:
         """Those that can change without changing `ids`, the chat's with the first probe."""
-        if question.tools and self._reads_alike(replace(question, tools=None), ids):
+        if data_row.tools and self._reads_alike(replace(data_row, tools=None), ids):
             yield "the tools"
-        messages = _messages(question)
+        messages = _messages(data_row)
         for index, message in enumerate(messages):
             if isinstance(text := message.get("content"), str) and text.strip():
                 changed = [*messages[:index], message | {"content": f"A {text} z"}, *messages[index + 1 :]]
-                if self._reads_alike(replace(question, prompt=changed), ids):
+                if self._reads_alike(replace(data_row, prompt=changed), ids):
                     yield f"a message with the role {quote(message.get('role'))}"
 
-    def _reads_alike(self, question: Question, ids: list[int]) -> bool:
+    def _reads_alike(self, data_row: DataRow, ids: list[int]) -> bool:
         try:
-            return self._chat_ids(question, _PROBES[0]) == ids
+            return self._chat_ids(data_row, _PROBES[0]) == ids
         except RewardError:  # What it objects to, it has read.
             return False
 
-    def _text_ids(self, answer: Answer) -> list[int]:
+    def _text_ids(self, answer: Sample) -> list[int]:
         if ids := self._tokenizer.encode(answer.text, verbose=False):
             return ids
         # A model cannot read nothing, and a lone boundary token is an empty document.
@@ -99,18 +99,18 @@ class InputEncoder:
             if boundary is not None:
                 return [boundary]
         raise RewardError(
-            f"A response to {answer.question.where} is empty, and the tokenizer of the {self._name} has no "
+            f"A response to {answer.data_row.where} is empty, and the tokenizer of the {self._name} has no "
             "start or end token to stand for it. Give that tokenizer one, or a chat template."
         )
 
-    def _chat_ids(self, question: Question, response: str) -> list[int]:
-        chat = [*_messages(question), {"role": "assistant", "content": response}]
+    def _chat_ids(self, data_row: DataRow, response: str) -> list[int]:
+        chat = [*_messages(data_row), {"role": "assistant", "content": response}]
         try:
-            tools: list[Any] | None = question.tools or None
+            tools: list[Any] | None = data_row.tools or None
             text = self._tokenizer.apply_chat_template(chat, tools=tools, tokenize=False)
         except Exception as error:  # A template is a program, and can raise anything.
             raise RewardError(
-                f"{question.where}: the chat template of the {self._name} rejects this chat "
+                f"{data_row.where}: the chat template of the {self._name} rejects this chat "
                 f"({describe(error)}). Change the row's messages or tools, or use a model that accepts them."
             ) from error
         ids = self._tokenizer.encode(str(text), add_special_tokens=False, verbose=False)
@@ -124,20 +124,20 @@ class InputEncoder:
     def _start_length(self, ids: list[int]) -> int:
         return len(self._added_start) or int(ids[0] == self._tokenizer.bos_token_id)
 
-    def _prompt_length(self, question: Question, ids: list[int]) -> int:
+    def _prompt_length(self, data_row: DataRow, ids: list[int]) -> int:
         """How many leading tokens do not depend on the response.
 
         Searching for the response would not do: templates trim and rewrite it, and the prompt may quote it.
         """
-        probes = [self._chat_ids(question, probe) for probe in _PROBES]
+        probes = [self._chat_ids(data_row, probe) for probe in _PROBES]
         columns = zip(ids, *probes, strict=False)
         return next((index for index, column in enumerate(columns) if len(set(column)) > 1), 0)
 
 
-def _messages(question: Question) -> list[dict[str, Any]]:
-    if isinstance(question.prompt, str):
-        return [{"role": "user", "content": question.prompt}]
-    return question.prompt
+def _messages(data_row: DataRow) -> list[dict[str, Any]]:
+    if isinstance(data_row.prompt, str):
+        return [{"role": "user", "content": data_row.prompt}]
+    return data_row.prompt
 
 
 def _shape(message: dict[str, Any]) -> tuple[Any, ...]:

@@ -13,7 +13,7 @@ from reward.models.backends import Backend, Local, ScoreIds, model_outcomes
 from reward.models.polar_input import PolarEncoder, PolarSettings, as_text
 from reward.models.wire import polar_wire
 from reward.outcomes import collect
-from reward.records import Answer, Failure, Question, Score
+from reward.records import DataRow, Failure, Sample, Score
 from reward.remote.client import Client
 from reward.remote.server import Remote
 from reward.think_format import whole_text, without_prefill
@@ -27,8 +27,8 @@ _TRANSFORMS = {
 }
 
 _REFERENCE = "A week has seven days."
-_QUESTION = Question("", "How many days are there in a week?", _REFERENCE, {}, "the start-up check")
-_GOOD_AND_BAD = [Answer(_QUESTION, text, text) for text in (_REFERENCE, "Forty, or so my cat told me!")]
+_QUESTION = DataRow("", "How many days are there in a week?", _REFERENCE, {}, "the start-up check")
+_GOOD_AND_BAD = [Sample(_QUESTION, text, text) for text in (_REFERENCE, "Forty, or so my cat told me!")]
 
 
 class PolarReward:
@@ -60,20 +60,20 @@ class PolarReward:
         else:
             self._backend = Local(model, self.name)
 
-    def check(self, questions: Iterable[Question]) -> None:
-        self.check_rows(questions)
+    def check(self, data_rows: Iterable[DataRow]) -> None:
+        self.check_rows(data_rows)
         if self._is_remote:
             self._probe()
 
-    def check_rows(self, questions: Iterable[Question]) -> None:
-        for question in questions:
-            _prompt_and_reference(question)
+    def check_rows(self, data_rows: Iterable[DataRow]) -> None:
+        for data_row in data_rows:
+            _prompt_and_reference(data_row)
 
     def check_loaded(self) -> None:
         if not self._is_remote:
             self._probe()
 
-    def score(self, answers: Sequence[Answer], *, fail_fast: bool = False) -> list[Score | Failure]:
+    def score(self, answers: Sequence[Sample], *, fail_fast: bool = False) -> list[Score | Failure]:
         results = self._raw_scores(answers, fail_fast)
         if self._transform is None:
             return results
@@ -87,10 +87,10 @@ class PolarReward:
     def close(self) -> None:
         self._backend.close()
 
-    def _raw_scores(self, answers: Sequence[Answer], fail_fast: bool) -> list[Score | Failure]:
+    def _raw_scores(self, answers: Sequence[Sample], fail_fast: bool) -> list[Score | Failure]:
         texts = [whole_text(without_prefill(item)) if self._strips_think else item.text for item in answers]
         encoded = [
-            self._encoder.encode(*_prompt_and_reference(item.question), text)
+            self._encoder.encode(*_prompt_and_reference(item.data_row), text)
             for item, text in zip(answers, texts, strict=True)
         ]
         inputs = [
@@ -112,23 +112,23 @@ class PolarReward:
             )
 
 
-def _prompt_and_reference(question: Question) -> tuple[str, str]:
+def _prompt_and_reference(data_row: DataRow) -> tuple[str, str]:
     def read(field: str, value: Any) -> str:
         try:
             return as_text(value)
         except ValueError as error:
             raise RewardError(
-                f"{question.where}: POLAR cannot read {field} {quote(value)}: {error}. "
+                f"{data_row.where}: POLAR cannot read {field} {quote(value)}: {error}. "
                 "Correct or remove the row."
             ) from error
 
-    reference = read("the ground truth", _messages_if_saved_as_text(question.ground_truth))
+    reference = read("the ground truth", _messages_if_saved_as_text(data_row.ground_truth))
     if not reference.strip():
         raise RewardError(
-            f"{question.where}: POLAR needs a reference, and the ground truth is blank. Correct or "
+            f"{data_row.where}: POLAR needs a reference, and the ground truth is blank. Correct or "
             "remove the row."
         )
-    return read("the prompt", question.prompt), reference
+    return read("the prompt", data_row.prompt), reference
 
 
 def _messages_if_saved_as_text(value: Any) -> Any:

@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 
 from reward import think_format
 from reward.errors import GradingError, RewardError, describe, quote
-from reward.records import Answer, Question, Score
+from reward.records import DataRow, Sample, Score
 from reward.rules import dapo_math, exact_match, gsm8k, json_match, math_equivalence
 
 _Value = TypeVar("_Value")
-_Grader = Callable[[Answer], Score]
+_Grader = Callable[[Sample], Score]
 
 _TRUTH = "the ground truth"
 _RULE_OF_SOURCE = {
@@ -28,25 +28,25 @@ class _UnusableRow(Exception):
     """Its message completes "the <name> rule ..."."""
 
 
-def _gsm8k(question: Question) -> _Grader:
-    truths = _read(gsm8k.read_truth, question.ground_truth, _TRUTH)
+def _gsm8k(data_row: DataRow) -> _Grader:
+    truths = _read(gsm8k.read_truth, data_row.ground_truth, _TRUTH)
     return lambda answer: gsm8k.grade(think_format.final_text(answer), *truths)
 
 
-def _dapo_math(question: Question) -> _Grader:
-    truths = _read(dapo_math.read_truth, question.ground_truth, _TRUTH)
+def _dapo_math(data_row: DataRow) -> _Grader:
+    truths = _read(dapo_math.read_truth, data_row.ground_truth, _TRUTH)
     return lambda answer: dapo_math.grade(think_format.final_text(answer), *truths)
 
 
-def _math_verify(question: Question) -> _Grader:
-    truth = _read(math_equivalence.read_truth, question.ground_truth, _TRUTH)
+def _math_verify(data_row: DataRow) -> _Grader:
+    truth = _read(math_equivalence.read_truth, data_row.ground_truth, _TRUTH)
     return lambda answer: math_equivalence.grade(think_format.whole_text(answer), truth)
 
 
-def _exact_match(question: Question) -> _Grader:
-    truth = _read(exact_match.read_truth, question.ground_truth, _TRUTH)
+def _exact_match(data_row: DataRow) -> _Grader:
+    truth = _read(exact_match.read_truth, data_row.ground_truth, _TRUTH)
 
-    def grade(answer: Answer) -> Score:
+    def grade(answer: Sample) -> Score:
         # A prefill may be the answer's start, or words that lead up to it.
         leads_up = answer.prefill[-1:].isspace() or answer.text[:1].isspace()
         readings = [think_format.without_prefill(answer)] * leads_up + [answer]
@@ -56,25 +56,25 @@ def _exact_match(question: Question) -> _Grader:
     return grade
 
 
-def _json(question: Question) -> _Grader:
-    target = _json_target(question)
+def _json(data_row: DataRow) -> _Grader:
+    target = _json_target(data_row)
     return lambda answer: json_match.grade(think_format.whole_text(answer), target)
 
 
-def _json_exact(question: Question) -> _Grader:
-    target = _json_target(question)
+def _json_exact(data_row: DataRow) -> _Grader:
+    target = _json_target(data_row)
     return lambda answer: json_match.grade_exact(think_format.whole_text(answer), target)
 
 
 # Each reads what it needs from a row, and gives the function that grades that row's answers.
-_RULES: dict[str, Callable[[Question], _Grader]] = {
+_RULES: dict[str, Callable[[DataRow], _Grader]] = {
     "gsm8k": _gsm8k,
     "json": _json,
     "json_exact": _json_exact,
     "dapo_math": _dapo_math,
     "math_verify": _math_verify,
     "exact_match": _exact_match,
-    "think_format": lambda question: think_format.grade,
+    "think_format": lambda data_row: think_format.grade,
 }
 RULE_NAMES: tuple[str, ...] = tuple(_RULES)
 
@@ -90,9 +90,9 @@ class RuleReward:
         self._rule = rule
         self.name = "built-in rules, by data_source" if rule is None else f"built-in rule {rule}"
 
-    def check(self, questions: Iterable[Question]) -> None:
-        for question in questions:
-            self._grader(question)
+    def check(self, data_rows: Iterable[DataRow]) -> None:
+        for data_row in data_rows:
+            self._grader(data_row)
 
     def load_libraries(self) -> None:
         """In a new process, so that the first call's time limit is not spent on importing."""
@@ -101,38 +101,38 @@ class RuleReward:
         else:
             importlib.import_module("data_prep.rows.json_validity")
 
-    def needs_time_limit(self, question: Question) -> bool:
+    def needs_time_limit(self, data_row: DataRow) -> bool:
         """Whether grading this row calls a library that a response can keep busy without end."""
-        rule = self._rule_name(question)
-        has_schema = not _is_absent(question.extra_info.get("schema"))
+        rule = self._rule_name(data_row)
+        has_schema = not _is_absent(data_row.extra_info.get("schema"))
         return rule == "math_verify" or (rule in ("json", "json_exact") and has_schema)
 
-    def score(self, answers: Sequence[Answer]) -> list[Score]:
+    def score(self, answers: Sequence[Sample]) -> list[Score]:
         return [self._score(answer) for answer in answers]
 
-    def _score(self, answer: Answer) -> Score:
-        grade = self._grader(answer.question)
+    def _score(self, answer: Sample) -> Score:
+        grade = self._grader(answer.data_row)
         try:
             return grade(answer)
         except Exception as error:
             raise GradingError(
-                f"{answer.question.where}: the {self._rule_name(answer.question)} rule failed on the "
+                f"{answer.data_row.where}: the {self._rule_name(answer.data_row)} rule failed on the "
                 f"response {quote(answer.text)} ({describe(error)})."
             ) from error
 
-    def _grader(self, question: Question) -> _Grader:
-        name = self._rule_name(question)
+    def _grader(self, data_row: DataRow) -> _Grader:
+        name = self._rule_name(data_row)
         try:
-            return _RULES[name](question)
+            return _RULES[name](data_row)
         except _UnusableRow as error:
-            raise RewardError(f"{question.where}: the {name} rule {error}") from error
+            raise RewardError(f"{data_row.where}: the {name} rule {error}") from error
 
-    def _rule_name(self, question: Question) -> str:
-        source = question.data_source
+    def _rule_name(self, data_row: DataRow) -> str:
+        source = data_row.data_source
         name = self._rule or ("dapo_math" if source.startswith(_AIME_PREFIX) else _RULE_OF_SOURCE.get(source))
         if name is None:
             raise RewardError(
-                f"{question.where}: no built-in rule scores data_source {quote(source)} (there are rules "
+                f"{data_row.where}: no built-in rule scores data_source {quote(source)} (there are rules "
                 f"for {', '.join(_RULE_OF_SOURCE)}, {_AIME_PREFIX}*). Set reward.rule to one of "
                 f"{', '.join(_RULES)}, give a function with reward.custom_reward_function.path, "
                 "or a model with reward.reward_model.enable=true and reward.reward_model.model_path."
@@ -140,19 +140,19 @@ class RuleReward:
         return name
 
 
-def _json_target(question: Question) -> json_match.Target:
-    raw_schema, other_answers = question.extra_info.get("schema"), question.extra_info.get("other_answers")
+def _json_target(data_row: DataRow) -> json_match.Target:
+    raw_schema, other_answers = data_row.extra_info.get("schema"), data_row.extra_info.get("other_answers")
     schema = (
         None if _is_absent(raw_schema) else _read(json_match.read_schema, raw_schema, "extra_info.schema")
     )
-    if _is_absent(question.ground_truth) and _is_absent(other_answers):
+    if _is_absent(data_row.ground_truth) and _is_absent(other_answers):
         if schema is None:
             raise _UnusableRow(
                 "needs a ground truth or extra_info.schema, and this row has neither. Add one or remove "
                 "the row."
             )
         return json_match.Target([], schema)
-    truths = [_read(json_match.read_truth, question.ground_truth, _TRUTH)]
+    truths = [_read(json_match.read_truth, data_row.ground_truth, _TRUTH)]
     if schema is not None and (fault := schema.fault(truths[0])):
         raise _UnusableRow(
             f"can never give full marks: {_TRUTH} breaks extra_info.schema ({fault}). Correct one of them."

@@ -15,7 +15,7 @@ from reward.errors import GradingError, RewardError, describe
 from reward.outcomes import Outcomes, collect
 from reward.processes.pool import Call, Lost, Pool
 from reward.processes.worker_main import Handler
-from reward.records import EXHAUSTED, Answer, Failure, Question, Score
+from reward.records import EXHAUSTED, DataRow, Failure, Sample, Score
 
 # For one process, beyond its libraries. A huge power could otherwise have the kernel kill the trainer.
 _MEMORY_BYTES = 2**30
@@ -26,13 +26,13 @@ class Rule(Protocol):
 
     name: str
 
-    def check(self, questions: Iterable[Question]) -> None: ...
+    def check(self, data_rows: Iterable[DataRow]) -> None: ...
 
     def load_libraries(self) -> None: ...
 
-    def needs_time_limit(self, question: Question) -> bool: ...
+    def needs_time_limit(self, data_row: DataRow) -> bool: ...
 
-    def score(self, answers: Sequence[Answer]) -> list[Score]: ...
+    def score(self, answers: Sequence[Sample]) -> list[Score]: ...
 
 
 @dataclass(frozen=True)
@@ -44,9 +44,9 @@ class _RuleJob:
     def load(self) -> Handler:
         self.rule.load_libraries()
         _limit_memory()
-        return lambda item: self.rule.check([item]) if isinstance(item, Question) else self.grade(item)
+        return lambda item: self.rule.check([item]) if isinstance(item, DataRow) else self.grade(item)
 
-    def grade(self, answer: Answer) -> Score | Lost | Failure:
+    def grade(self, answer: Sample) -> Score | Lost | Failure:
         try:
             return self.rule.score([answer])[0]
         except GradingError as error:
@@ -68,8 +68,8 @@ def _limit_memory() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
 
-def _failure(rule: Rule, answer: Answer, lost: Lost) -> Failure:
-    return Failure(f"The {rule.name} failed on a response to {answer.question.where}: {lost.cause}.")
+def _failure(rule: Rule, answer: Sample, lost: Lost) -> Failure:
+    return Failure(f"The {rule.name} failed on a response to {answer.data_row.where}: {lost.cause}.")
 
 
 class RuleSource:
@@ -80,14 +80,14 @@ class RuleSource:
         self._rule, self._job = rule, _RuleJob(rule)
         self._pool = Pool(self._job, name=rule.name, num_workers=num_workers, timeout=timeout)
 
-    def check(self, questions: Iterable[Question]) -> None:
+    def check(self, data_rows: Iterable[DataRow]) -> None:
         limited = []
-        for question in questions:
-            if self._rule.needs_time_limit(question):
-                limited.append(question)
+        for data_row in data_rows:
+            if self._rule.needs_time_limit(data_row):
+                limited.append(data_row)
             else:
-                self._rule.check([question])
-        with closing(self._pool.run([Call(0, question) for question in limited])) as replies:
+                self._rule.check([data_row])
+        with closing(self._pool.run([Call(0, data_row) for data_row in limited])) as replies:
             for position, reply in replies:
                 if isinstance(reply, Lost):
                     raise RewardError(
@@ -98,16 +98,16 @@ class RuleSource:
     def check_loaded(self) -> None:
         """It has no weights."""
 
-    def score(self, answers: Sequence[Answer], *, fail_fast: bool = False) -> list[Score | Failure]:
+    def score(self, answers: Sequence[Sample], *, fail_fast: bool = False) -> list[Score | Failure]:
         return collect(self._outcomes(answers), fail_fast)
 
     def close(self) -> None:
         self._pool.close()
 
-    def _outcomes(self, answers: Sequence[Answer]) -> Outcomes:
+    def _outcomes(self, answers: Sequence[Sample]) -> Outcomes:
         limited = {}
         for index, answer in enumerate(answers):
-            if self._rule.needs_time_limit(answer.question):
+            if self._rule.needs_time_limit(answer.data_row):
                 limited[index] = answer
             else:
                 reply = self._job.grade(answer)
@@ -123,7 +123,7 @@ class RuleSource:
             else:
                 yield index, _failure(self._rule, answers[index], reply) if isinstance(reply, Lost) else reply
 
-    def _grade_in_pool(self, answers: Mapping[int, Answer]) -> dict[int, Score | Lost | Failure]:
+    def _grade_in_pool(self, answers: Mapping[int, Sample]) -> dict[int, Score | Lost | Failure]:
         """A crash gets a second try: it may have come from outside, or from what earlier responses cached."""
         replies = self._run(answers)
         crashed = [i for i, reply in replies.items() if isinstance(reply, Lost) and not reply.timed_out]
@@ -132,7 +132,7 @@ class RuleSource:
             replies |= self._run({index: answers[index] for index in crashed})
         return replies
 
-    def _run(self, answers: Mapping[int, Answer]) -> dict[int, Score | Lost | Failure]:
+    def _run(self, answers: Mapping[int, Sample]) -> dict[int, Score | Lost | Failure]:
         indices, calls = list(answers), [Call(answer.seed, answer) for answer in answers.values()]
         with closing(self._pool.run(calls)) as replies:
             return {indices[position]: reply for position, reply in replies}

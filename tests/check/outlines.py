@@ -3,7 +3,7 @@
 import json
 
 from tests.tiny import tiny_config, tiny_tokenizer
-from workers.model.files.loading import load_outline
+from workers.model.files.loading import load_meta_model
 
 EIGHT_GPUS = (
     *("trainer.device=cuda", "trainer.n_gpus_per_node=8", "trainer.gpu_memory_gib=80", "R.name=vllm"),
@@ -28,7 +28,7 @@ def outline_folder(folder, model_type="llama", **shape):
     tiny_tokenizer().save_pretrained(folder)
     # A true header, and a hole in place of the values.
     header, end = {}, 0
-    for name, weight in load_outline(str(folder), False).named_parameters():
+    for name, weight in load_meta_model(str(folder), False).named_parameters():
         span = [end, end := end + 2 * weight.numel()]
         header[name] = {"dtype": "BF16", "shape": weight.shape, "data_offsets": span}
     with (folder / "model.safetensors").open("wb") as file:

@@ -8,7 +8,7 @@ from trainer.base.console import Console
 from trainer.check.findings import Findings
 from trainer.check.memory import host
 from trainer.check.memory.workload import GIB, Workloads
-from workers.placement.worker import HybridWorker
+from workers.placement.worker import ModelWorker
 from workers.ranks import Ranks
 
 OFFLOADED = ("A.fsdp_config.param_offload=true", "A.fsdp_config.optimizer_offload=true")
@@ -26,7 +26,7 @@ def on_a_node(planned, large, workloads):
 
 def test_offloaded_parts_are_the_bytes_that_a_real_worker_parks(planned):
     planner = planned("A.fsdp_config.dtype=bfloat16", *OFFLOADED, *REFERENCE)
-    worker = HybridWorker(planner.workers, Ranks())
+    worker = ModelWorker(planner.workers, Ranks())
     worker._use("actor", "actor optimizer")
     for master in worker._actor.optimizer.masters:
         # As on a GPU. Here they are a mapping of the model's file, which stays where it is.

@@ -17,9 +17,9 @@ from trainer.check.memory.footprint import footprint_of
 from trainer.check.memory.moments import update_moments
 from trainer.check.memory.workload import GIB, Workloads
 from workers.model.policy import pack_of
-from workers.placement.worker import HybridWorker
+from workers.placement.worker import ModelWorker
 from workers.ranks import Ranks
-from workers.rollout.engine import Request, Sampling
+from workers.rollout.engine import Request, SamplingParams
 
 slow = partial(pytest.param, marks=pytest.mark.stack)
 
@@ -35,7 +35,7 @@ def bytes_of(tensors):
 def test_weights_and_activations_are_those_of_a_real_worker(planned, model_folder, family, overrides):
     planner = planned(f"M.path={model_folder(family)}", "M.enable_gradient_checkpointing=false", *overrides)
     work = Workloads().of(planner)
-    actor = HybridWorker(planner.workers, Ranks())._actor
+    actor = ModelWorker(planner.workers, Ranks())._actor
     actor.optimizer.step(0)
     weights = [*actor.policy.parameters(), *actor.optimizer.masters]
     parts = estimate(work).phases["Update"]
@@ -60,8 +60,8 @@ def test_weights_and_activations_are_those_of_a_real_worker(planned, model_folde
 
 def test_the_cache_is_the_torch_engines(planned):
     planner = planned("data.max_response_length=1000", "R.max_num_seqs=6")
-    work, worker = Workloads().of(planner), HybridWorker(planner.workers, Ranks())
-    worker.begin_rollout([Request([1] * work.prompt, (i,)) for i in range(4)], Sampling(3, 1000))
+    work, worker = Workloads().of(planner), ModelWorker(planner.workers, Ranks())
+    worker.begin_rollout([Request([1] * work.prompt, (i,)) for i in range(4)], SamplingParams(3, 1000))
     decoder = worker._rollout._decoding._decoder
     real = bytes_of([decoder._prompts, decoder._responses])
     # The rest is room for a step's logits and attention scores.

@@ -16,7 +16,7 @@ from trainer.algorithms.objective import Objective
 from trainer.check.self_test.comparisons import DIRECTION, EXPORT, SAMPLER, SHARING, SPLITTING
 from workers.model import lora
 from workers.packing import Pack
-from workers.placement.worker import HybridWorker
+from workers.placement.worker import ModelWorker
 from workers.training.actor import Actor
 
 LORA = ("M.lora_rank=4", "A.use_kl_loss=true")
@@ -45,7 +45,7 @@ def responses_see_their_siblings(monkeypatch):
 
 
 def the_sync_is_skipped(monkeypatch):
-    monkeypatch.setattr(HybridWorker, "sync_weights", lambda self, version: None)
+    monkeypatch.setattr(ModelWorker, "sync_weights", lambda self, version: None)
 
 
 def each_micro_batch_takes_its_own_mean(monkeypatch):

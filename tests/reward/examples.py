@@ -1,14 +1,14 @@
 """Answers for the tests of reward sources."""
 
-from reward.records import Answer, Question, Score
+from reward.records import DataRow, Sample, Score
 
 
 def answers(*texts, data_source="mine", truth=None):
-    def question(row):
+    def data_row(row):
         ground_truth = {"n": [1]} if truth is None else truth
-        return Question(data_source, "prompt", ground_truth, {"tags": ["a"]}, f"train.jsonl row {row}")
+        return DataRow(data_source, "prompt", ground_truth, {"tags": ["a"]}, f"train.jsonl row {row}")
 
-    return [Answer(question(row), text, "raw", seed=2**63 + row) for row, text in enumerate(texts, 1)]
+    return [Sample(data_row(row), text, "raw", seed=2**63 + row) for row, text in enumerate(texts, 1)]
 
 
 def values(results):

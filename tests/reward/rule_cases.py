@@ -2,7 +2,7 @@
 
 from hypothesis import HealthCheck, settings
 
-from reward.records import Answer, Question
+from reward.records import DataRow, Sample
 from reward.rules.registry import RuleReward
 
 seeded = settings(
@@ -11,9 +11,9 @@ seeded = settings(
 
 
 def row(truth=None, **extra_info):
-    return Question("mine", "prompt", truth, extra_info, "train.jsonl row 7")
+    return DataRow("mine", "prompt", truth, extra_info, "train.jsonl row 7")
 
 
 def score(rule, text, truth=None, raw_text=None, **extra_info):
-    [result] = RuleReward(rule).score([Answer(row(truth, **extra_info), text, raw_text or text)])
+    [result] = RuleReward(rule).score([Sample(row(truth, **extra_info), text, raw_text or text)])
     return result

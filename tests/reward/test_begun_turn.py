@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerFast
 
 from reward.mix import Mix, Term
 from reward.prefill import opens_thought, prefill_of
-from reward.records import Answer, Question
+from reward.records import DataRow, Sample
 from reward.rules.registry import RuleReward
 from reward.rules.source import RuleSource
 from tests.tiny import tiny_tokenizer
@@ -45,16 +45,16 @@ def chat(prefill=None, user="Count."):
 def test_rules_read_the_continued_message_first(special, rule, truth, prefill, text, continued, apart):
     tokenizer = copy.deepcopy(tiny_tokenizer())
     tokenizer.add_tokens(special, special_tokens=True)
-    reader, question = TextReader(tokenizer, frozenset()), Question("", chat(prefill), truth, {}, "")
+    reader, data_row = TextReader(tokenizer, frozenset()), DataRow("", chat(prefill), truth, {}, "")
     response = Response(tokenizer.encode(text, add_special_tokens=False), [], [], False, 0)
     for continues, expected in ((True, continued), (False, apart)):
         renderer = Renderer(tokenizer, {"continue_final_message": continues}, None, ["special_tokens"])
-        prompt = Prompt(0, question, renderer.encode([question])[0])
+        prompt = Prompt(0, data_row, renderer.encode([data_row])[0])
         answer = reader.answer(prompt, response, reader.opens_thought(prompt))
         assert answer.raw_text == text
         line = {"input": reader.prompt_text(prompt), "output": answer.text, "raw_output": answer.raw_text}
-        line |= {"raw_prompt": question.prompt, "gts": truth}
-        again = saved.answer_of(line, saved.question_of(line, Path()), 0)
+        line |= {"raw_prompt": data_row.prompt, "gts": truth}
+        again = saved.answer_of(line, saved.data_row_of(line, Path()), 0)
         assert [score.value for score in RuleReward(rule).score([answer, again])] == [expected] * 2
 
 
@@ -81,7 +81,7 @@ def test_a_prefill_ends_in_the_white_space_that_the_model_read():
     core = Tokenizer(models.WordLevel({"\u2581####": 0, "\u25817": 1}, "\u25817"))
     core.pre_tokenizer, core.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     reader = TextReader(PreTrainedTokenizerFast(tokenizer_object=core), frozenset())
-    prompt = Prompt(0, Question("", chat("####"), 7, {}, ""), [0])
+    prompt = Prompt(0, DataRow("", chat("####"), 7, {}, ""), [0])
     answer = reader.answer(prompt, Response([1], [], [], True, 0), reader.opens_thought(prompt))
     assert (answer.prefill, answer.text) == ("#### ", "7")
 
@@ -90,7 +90,7 @@ def test_a_prefill_ends_in_the_white_space_that_the_model_read():
     ("prefill", "rest"), [("{", '"a": 7}'), ("<think>So", 'Let me see.</think>\n{"a": 7}')]
 )
 def test_the_checks_reference_goes_on_from_the_prefill(prefill, rest):
-    assert continuation(Answer(Question("", "", None, {}, ""), "", "", prefill=prefill), '{"a": 7}') == rest
+    assert continuation(Sample(DataRow("", "", None, {}, ""), "", "", prefill=prefill), '{"a": 7}') == rest
 
 
 @pytest.mark.parametrize(("continues", "prefill"), [(True, "{"), (False, "")])
@@ -104,7 +104,7 @@ def test_an_endpoints_reply_goes_on_from_the_message_that_it_was_asked_to_contin
     )
     scorer, prompt = (
         ReplyScorer(mix, {"continue_final_message": continues}),
-        Prompt(0, Question("", chat("{"), None, {}, ""), []),
+        Prompt(0, DataRow("", chat("{"), None, {}, ""), []),
     )
     assert (
         scorer.answer(prompt, Reply.of('"a": 7}', True, 3), scorer.opens_thought(prompt)).prefill == prefill

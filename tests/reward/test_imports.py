@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from reward.errors import RewardError
-from reward.functions.path import OWN_PACKAGES, source_file
+from reward.functions.path import COHORT_PACKAGES, source_file
 from reward.functions.source import FunctionReward
 from tests.reward.examples import answers, values
 
@@ -88,7 +88,7 @@ def test_nothing_in_the_folder_shadows_a_library_not_even_the_file_itself(at, fo
 
 
 def test_the_users_modules_may_have_our_names_beside_the_file_or_in_the_working_folder(at):
-    names = [*OWN_PACKAGES, "utils"]
+    names = [*COHORT_PACKAGES, "utils"]
     write({f"{'scorers' if n % 2 else '.'}/{name}.py": "ONE = 1" for n, name in enumerate(names)})
     write({"scorers/mine.py": scoring(f"import {', '.join(names)}", "+".join(f"{n}.ONE" for n in names))})
     assert values(at("scorers/mine.py").score(answers("a"))) == [len(names)]

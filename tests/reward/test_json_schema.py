@@ -8,7 +8,7 @@ import pytest
 
 from data_prep.json_tasks.json_schemas import answer_fault, schema_fault
 from reward.errors import RewardError
-from reward.records import Answer, Question
+from reward.records import DataRow, Sample
 from reward.rules.registry import RuleReward
 from reward.rules.source import RuleSource
 from tests.reward.rule_cases import row, score
@@ -155,13 +155,13 @@ def test_a_schema_that_constrains_nothing_is_refused(schema):
 
 
 def schema_row(schema, truth=None):
-    return Question("json_output", "", truth, {"schema": schema}, "row 1")
+    return DataRow("json_output", "", truth, {"schema": schema}, "row 1")
 
 
 @pytest.mark.parametrize(("price", "valid"), [("19.99", 1), ("1e2", 1), ("19.995", 0), ("1e999", 0)])
 def test_multiples_are_decimal(price, valid):
     schema, text = {"properties": {"a": {"multipleOf": 0.01}}}, f'{{"a": {price}}}'
-    (found,) = RuleReward("json_exact").score([Answer(schema_row(schema), text, text)])
+    (found,) = RuleReward("json_exact").score([Sample(schema_row(schema), text, text)])
     assert found.value == valid and answer_fault('{"a": 19.99}', json.dumps(schema)) is None
 
 
@@ -170,7 +170,7 @@ def test_r4_an_answer_that_the_library_cannot_check_is_wrong_and_counted():
     inner = {"items": True, "additionalItems": False}
     schema = {"$schema": "http://json-schema.org/draft-07/schema", "properties": {"a": inner}}
     texts = ['{"a": [1]}', '{"a": 1}']
-    wrong, right = RuleReward("json").score([Answer(schema_row(schema), text, text) for text in texts])
+    wrong, right = RuleReward("json").score([Sample(schema_row(schema), text, text) for text in texts])
     assert (wrong.value, wrong.parts["rule_exhausted"], right.value) == (0.2, 1, 1)
 
 
@@ -181,7 +181,7 @@ def test_r4_r5_answers_and_truths_are_checked_within_the_time_limit():
         with pytest.raises(RewardError, match=r"row 1: .*global flags"):
             source.check([schema_row(clashing)])
         text = json.dumps({"a": "a" * 60 + "!"})
-        (slow,) = source.score([Answer(replace(endless, ground_truth=None), text, text)], fail_fast=True)
+        (slow,) = source.score([Sample(replace(endless, ground_truth=None), text, text)], fail_fast=True)
         assert (slow.value, slow.parts["acc"], slow.parts["rule_exhausted"]) == (0, 0, 1)
         with pytest.raises(RewardError, match=r"breaks extra_info\.schema"):
             source.check([schema_row(SCHEMA, {"name": 1})])

@@ -69,7 +69,7 @@ def test_verls_keys_are_in_extra_info_and_displace_nothing(load):
             assert info["rollout_reward_scores"] == {} and "num_turns" in info and info.get("other", 1) == 1
             return info.get("num_turns") + (len(info) == 1 and only_the_rows(**info))
     """
-    own = replace(CUT, question=replace(CUT.question, extra_info={"num_turns": 5, "tags": []}))
+    own = replace(CUT, data_row=replace(CUT.data_row, extra_info={"num_turns": 5, "tags": []}))
     single = load(f"{source}\n        def compute_score(extra_info, **_): return turns(extra_info)")
     batch = load(
         f"{source}\n        def compute_score(extra_infos, **_): return map(turns, extra_infos)", batched=True

@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 from reward.errors import RewardError
-from reward.records import Answer
+from reward.records import Sample
 from reward.rules import math_equivalence
 from reward.rules.registry import RuleReward
 from reward.rules.source import RuleSource
@@ -55,7 +55,7 @@ def test_it_leaves_time_limits_to_the_caller(library):
 def test_r4_a_tower_of_powers_is_a_wrong_answer(library):
     texts = ["\\boxed{9^{9^{9^{9^{9}}}}}", "\\boxed{7}"]
     with closing(RuleSource(RuleReward("math_verify"), num_workers=1, timeout=2)) as source:
-        tower, right = source.score([Answer(row("7"), text, text) for text in texts], fail_fast=True)
+        tower, right = source.score([Sample(row("7"), text, text) for text in texts], fail_fast=True)
     assert (tower.value, tower.parts["acc"], tower.parts["rule_exhausted"]) == (0, 0, 1)
     assert (right.value, right.parts["rule_exhausted"]) == (1, 0)
 

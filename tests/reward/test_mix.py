@@ -20,15 +20,15 @@ class Table:
     def __init__(self, **returned):
         self.returned, self.events = returned, []
 
-    def check(self, questions):
-        self.events.append([question.data_source for question in questions])
+    def check(self, data_rows):
+        self.events.append([data_row.data_source for data_row in data_rows])
 
     def check_loaded(self):
         self.events.append("loaded")
 
     def score(self, answers, *, fail_fast=False):
         results = (
-            read_score(self.returned[a.text]) if a.text in self.returned else Failure(a.question.where)
+            read_score(self.returned[a.text]) if a.text in self.returned else Failure(a.data_row.where)
             for a in answers
         )
         return collect((pair for pair in enumerate(results)), fail_fast)
@@ -42,8 +42,8 @@ def mix(*terms, **settings):
     return Mix(terms, **defaults | settings)
 
 
-def questions(*data_sources):
-    return (answers("", data_source=name)[0].question for name in data_sources)
+def data_rows(*data_sources):
+    return (answers("", data_source=name)[0].data_row for name in data_sources)
 
 
 def test_the_short_form_keeps_its_sources_parts():
@@ -72,8 +72,8 @@ def test_check_refuses_an_uncovered_row_and_notes_what_matches_no_row():
     used, idle = Table(), Table()
     reward = mix(Term(used, "used", 1, ["sums", "smus"]), Term(idle, "idle", 1, ["code"]))
     with pytest.raises(RewardError, match=r"row 1: no reward source covers .*'chat'.*used\.data_sources"):
-        reward.check(questions("sums", "chat"))
-    assert reward.check(questions("sums", "sums")) == [
+        reward.check(data_rows("sums", "chat"))
+    assert reward.check(data_rows("sums", "sums")) == [
         "reward.sources.used.data_sources has no rows of ['smus']. The data has ['sums'].",
         "reward.sources.idle.data_sources matches no row, so it scores nothing. The data has ['sums'].",
     ]

@@ -2,7 +2,7 @@ import pytest
 
 from reward.errors import RewardError
 from reward.models.classifier import ModelReward
-from reward.records import Answer, Question, Score
+from reward.records import DataRow, Sample, Score
 from tests.tiny import BOS, tiny_tokenizer
 
 # In the styles of Llama 3, Qwen, Mistral and Gemma, with the text that each makes of ("Hi", " Hello ").
@@ -32,8 +32,8 @@ every_template = pytest.mark.parametrize("style", TEMPLATES)
 with_and_without_start = pytest.mark.parametrize("adds_bos", [True, False])
 
 
-def question(prompt, row=3):
-    return Question("chat", prompt, None, {}, f"train.jsonl row {row}")
+def data_row(prompt, row=3):
+    return DataRow("chat", prompt, None, {}, f"train.jsonl row {row}")
 
 
 def chat(*roles):
@@ -48,7 +48,7 @@ def model_input(tokenizer, prompt, text, raw_text=None, max_length=None):
     """The ids that reach the model, and whether they were reported as cut."""
     seen = []
     reward = model_reward(tokenizer, lambda ids: seen.extend(ids) or [0.0], max_length)
-    (score,) = reward.score([Answer(question(prompt), text, raw_text or text)])
+    (score,) = reward.score([Sample(data_row(prompt), text, raw_text or text)])
     return seen[0], score.parts["rm_truncated"]
 
 
@@ -107,25 +107,25 @@ def test_without_a_template_a_long_response_is_refused():
 
 def test_check_finds_the_row_that_the_template_rejects():
     reward = model_reward(tiny_tokenizer(TEMPLATES["alternating"][0]))
-    accepted = [question("Hi"), question(chat("user", "assistant", "user"))]
+    accepted = [data_row("Hi"), data_row(chat("user", "assistant", "user"))]
     reward.check(accepted)
     with pytest.raises(RewardError, match=r"row 9: .*judge rejects.*Roles must alternate"):
-        reward.check([*accepted, question(chat("user", "user", "user"), row=9)])
+        reward.check([*accepted, data_row(chat("user", "user", "user"), row=9)])
 
 
 def test_check_refuses_a_template_that_drops_the_response():
     with pytest.raises(RewardError, match="leaves the response out"):
-        model_reward(tiny_tokenizer("{{ messages[0].content }}")).check([question("Hi")])
+        model_reward(tiny_tokenizer("{{ messages[0].content }}")).check([data_row("Hi")])
 
 
 def test_check_refuses_a_limit_that_no_response_fits():
     with pytest.raises(RewardError, match=r"reward\.reward_model\.max_length"):
-        model_reward(tiny_tokenizer(), max_length=2).check([question("Hi")])
+        model_reward(tiny_tokenizer(), max_length=2).check([data_row("Hi")])
 
 
 def test_scores_are_raw_and_in_order():
     reward = model_reward(tiny_tokenizer(None), lambda ids: [10.0 * (len(row) - 3) for row in ids])
-    scores = reward.score([Answer(question("Hi"), text, text) for text in ("abc", "a", "ab")])
+    scores = reward.score([Sample(data_row("Hi"), text, text) for text in ("abc", "a", "ab")])
     assert scores == [Score(value, {"rm_truncated": False}) for value in (10, -10, 0)]
 
 
@@ -140,7 +140,7 @@ def test_scores_are_raw_and_in_order():
 def test_a_bad_result_is_never_a_score(values, message):
     reward = model_reward(tiny_tokenizer(), lambda ids: values)
     with pytest.raises(RewardError, match=message):
-        reward.score([Answer(question("Hi", row), "a", "a") for row in (1, 2)], fail_fast=True)
+        reward.score([Sample(data_row("Hi", row), "a", "a") for row in (1, 2)], fail_fast=True)
 
 
 @pytest.mark.parametrize("shows_all", [True, False])
@@ -150,13 +150,13 @@ def test_tools_reach_the_template_and_what_it_leaves_out_is_noted(shows_all):
         start = "{% if tools %}{{ tools[0].name }}{% endif %}{% for m in messages %}"
     tokenizer, seen = tiny_tokenizer(start + "{{ m.content }}{% endfor %}"), []
     reward = model_reward(tokenizer, lambda ids: seen.extend(ids) or [0.0])
-    with_tools = Question("chat", chat("user"), None, {}, "row 5", [{"name": "look_up"}])
-    reward.check([question(chat("user")), question(chat("system", "user"), row=4), with_tools])
+    with_tools = DataRow("chat", chat("user"), None, {}, "row 5", [{"name": "look_up"}])
+    reward.check([data_row(chat("user")), data_row(chat("system", "user"), row=4), with_tools])
     lost = (
         []
         if shows_all
         else ["a message with the role 'system', as in train.jsonl row 4", "the tools, as in row 5"]
     )
     assert [note.partition("leaves out ")[2].partition(". ")[0] for note in reward.notes()] == lost
-    reward.score([Answer(with_tools, "Yes", "Yes")])
+    reward.score([Sample(with_tools, "Yes", "Yes")])
     assert ("look_up" in tokenizer.decode(seen[0])) == shows_all

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from reward.errors import RewardError
 from reward.models.polar import PolarReward
 from reward.models.polar_input import SCORED_TOKEN, SEPARATOR, PolarEncoder, PolarSettings, as_text
-from reward.records import Answer, Question, Score
+from reward.records import DataRow, Sample, Score
 from tests.cases import ROOT, reference_cases
 from tests.reward.examples import answers, values
 from tests.reward_server import RewardServer, remote, reply, resemblance
@@ -59,7 +59,7 @@ def test_the_encoding_matches_the_reference(case):
 def test_the_exchange_matches_the_reference(case):
     server_type, outputs = case["params"]["server_type"], case["outputs"]
     asked = [
-        Answer(Question("chat", sample["prompt"], sample["reference"], {}, "row"), sample["output"], "")
+        Sample(DataRow("chat", sample["prompt"], sample["reference"], {}, "row"), sample["output"], "")
         for sample in case["inputs"]["samples"]
     ]
     with RewardServer(server_type) as server, closing(polar(remote(server.address, server_type))) as reward:
@@ -78,7 +78,7 @@ def test_local_and_remote_scores_agree(server_type):
         "A ripe pear.", "A pear", "Zinc!", truth=[{"role": "assistant", "content": "A ripe pear."}]
     )
     with RewardServer(server_type) as server, closing(polar(remote(server.address, server_type))) as reward:
-        reward.check([asked[0].question])
+        reward.check([asked[0].data_row])
         best, near, far = scores = reward.score(asked)
     assert best.value > near.value > far.value
     assert polar(local(resemblance)).score(asked) == scores
@@ -167,7 +167,7 @@ def test_the_ranking_check_reads_raw_scores_and_without_it_a_server_is_still_pro
 )
 def test_a_row_without_a_readable_reference_is_refused_at_start(truth):
     with pytest.raises(RewardError, match=r"row 4: POLAR cannot read the ground truth"):
-        polar(local(resemblance)).check([Question("chat", "Hi", truth, {}, "row 4")])
+        polar(local(resemblance)).check([DataRow("chat", "Hi", truth, {}, "row 4")])
 
 
 @pytest.mark.parametrize(
@@ -204,7 +204,7 @@ def test_hidden_think_tags_and_references_saved_as_text_are_read():
     def read(truth, text="THOUGHTanswer", raw="<think>THOUGHT</think>answer", **fields):
         seen = []
         reward = polar(lambda inputs: seen.extend(inputs) or [0.0], strip_think=True)
-        reward.score([Answer(Question("chat", "Q", truth, {}, "row 1"), text, raw, **fields)])
+        reward.score([Sample(DataRow("chat", "Q", truth, {}, "row 1"), text, raw, **fields)])
         return TOKENIZER.decode(seen[0], skip_special_tokens=True)
 
     expected = f"Q\nref{SEPARATOR}Q\nanswer{SCORED_TOKEN}"

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from reward.models.classifier import ModelReward
-from reward.records import Answer, Question
+from reward.records import DataRow, Sample
 from tests.tiny import BOS, EOS, FAMILIES, PAD, VOCABULARY, save_tiny_model, tiny_tokenizer
 from workers.errors import WorkerError
 from workers.ranks import Ranks
@@ -178,9 +178,9 @@ def test_the_position_limit_is_usable_and_enforced(tmp_path, model_type, limit):
 def rewards(path, texts, label=None):
     tokenizer, limit = AutoTokenizer.from_pretrained(path), described(path, label).max_length
     reward = ModelReward(tokenizer, worker(path, label), name="judge", max_length=limit)
-    question = Question("chat", "How was it?", None, {}, "row 1")
-    reward.check([question])
-    return [score.value for score in reward.score([Answer(question, text, text) for text in texts])]
+    data_row = DataRow("chat", "How was it?", None, {}, "row 1")
+    reward.check([data_row])
+    return [score.value for score in reward.score([Sample(data_row, text, text) for text in texts])]
 
 
 def test_a_chat_model_scores_as_its_model_card_would(tmp_path):

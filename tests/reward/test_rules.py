@@ -7,19 +7,19 @@ import time
 import pytest
 
 from reward.errors import RewardError
-from reward.records import Answer, Question, Score
+from reward.records import DataRow, Sample, Score
 from reward.rules import gsm8k
 from reward.rules.registry import RULE_NAMES, RuleReward
 from tests.cases import ROOT, SAMPLE_DATA, needs_sample_data, reference_cases
 from tests.reward.rule_cases import score
 
 
-def question(source, truth):
-    return Question(source, "prompt", truth, {}, "train.jsonl row 7")
+def data_row(source, truth):
+    return DataRow(source, "prompt", truth, {}, "train.jsonl row 7")
 
 
 def answer(source, truth, text):
-    return Answer(question(source, truth), text, raw_text="not for rules")
+    return Sample(data_row(source, truth), text, raw_text="not for rules")
 
 
 @pytest.mark.parametrize("case", reference_cases("rule_rewards", "gsm8k/"))
@@ -144,7 +144,7 @@ def test_an_unknown_rule_lists_the_choices():
 
 def test_an_unknown_source_names_the_row_and_the_ways_out():
     with pytest.raises(RewardError, match=r"train\.jsonl row 7.*'mine'.*reward\.rule.*custom_reward"):
-        RuleReward(None).check([question("openai/gsm8k", "1"), question("mine", "1")])
+        RuleReward(None).check([data_row("openai/gsm8k", "1"), data_row("mine", "1")])
 
 
 @pytest.mark.parametrize(
@@ -161,7 +161,7 @@ def test_an_unknown_source_names_the_row_and_the_ways_out():
 def test_an_unusable_truth_is_refused_and_never_scored(rule, truth):
     message = rf"train\.jsonl row 7: the {rule} rule .*ground truth"
     with pytest.raises(RewardError, match=message):
-        RuleReward(rule).check([question("mine", truth)])
+        RuleReward(rule).check([data_row("mine", truth)])
     with pytest.raises(RewardError, match=message):
         RuleReward(rule).score([answer("mine", truth, "text")])
 
@@ -182,7 +182,7 @@ def test_maths_sources_get_the_dapo_rule(source):
 @pytest.mark.parametrize("rule", [None, *sorted({*RULE_NAMES} - {"math_verify"})])
 def test_only_rows_that_reach_a_library_need_a_time_limit(rule):
     reward = pickle.loads(pickle.dumps(RuleReward(rule)))
-    rows = [Question("json_output", "?", None, {"schema": schema}, "row") for schema in (None, "", "{}")]
+    rows = [DataRow("json_output", "?", None, {"schema": schema}, "row") for schema in (None, "", "{}")]
     expected = [False, False, rule in (None, "json", "json_exact")]
     assert [reward.needs_time_limit(row) for row in rows] == expected
 

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reward.records import Answer
+from reward.records import Sample
 from reward.rules.registry import RuleReward
 from tests.reward.rule_cases import row, score, seeded
 
@@ -64,7 +64,7 @@ def test_the_json_rule_skips_a_draft_between_special_tags():
 def test_every_rule_reads_what_follows_the_thought_and_no_draft(rule, truth, form, special):
     def accuracy(in_thought, *tokens):
         text = "".join(token for token in tokens if token not in (*special, "<|pad|>"))
-        answer = Answer(row(truth), text, "".join(tokens), in_thought=in_thought)
+        answer = Sample(row(truth), text, "".join(tokens), in_thought=in_thought)
         return RuleReward(rule).score([answer])[0].parts["acc"]
 
     if rule == "math_verify":

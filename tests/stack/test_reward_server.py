@@ -15,7 +15,7 @@ from reward.errors import RewardError
 from reward.models.classifier import ModelReward
 from reward.models.polar import PolarReward
 from reward.models.polar_input import PolarSettings
-from reward.records import Answer, Question
+from reward.records import DataRow, Sample
 from tests.cases import ROOT
 from tests.local_vllm import POLAR_SHAPE, save_as_polar, vllm_server
 from tests.reward_server import remote
@@ -23,8 +23,8 @@ from tests.tiny import EOS, save_tiny_model, tiny_tokenizer
 
 pytestmark = pytest.mark.stack
 
-QUESTION = Question("chat", [{"role": "user", "content": "Name a fruit."}], "A pear.", {}, "row 1")
-ANSWERS = [Answer(QUESTION, text, text) for text in ("A pear.", "", "梨 " * 20, "No.", "An apple, I think.")]
+QUESTION = DataRow("chat", [{"role": "user", "content": "Name a fruit."}], "A pear.", {}, "row 1")
+ANSWERS = [Sample(QUESTION, text, text) for text in ("A pear.", "", "梨 " * 20, "No.", "An apple, I think.")]
 
 
 def pooling_server(folder):
@@ -110,5 +110,5 @@ def test_the_probe_finds_a_wrong_setup(servers, server, settings, message):
 
 def test_an_input_that_the_server_refuses_is_a_failure(servers):
     with classifier(servers["classifier"]) as reward:
-        (failure,) = reward.score([Answer(QUESTION, "a" * 300, "a" * 300)])
+        (failure,) = reward.score([Sample(QUESTION, "a" * 300, "a" * 300)])
     assert "row 1: it answered HTTP 400" in failure.message

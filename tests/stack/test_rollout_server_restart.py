@@ -11,8 +11,8 @@ from tests.local_vllm import VLLM_SHAPE, vllm_server
 from tests.obvious import plain_model
 from tests.stops import assert_stops
 from tests.tiny import save_tiny_model
-from workers.rollout.engine import Request, Sampling
-from workers.rollout.server import Server, ServerSampler, ServerSettings
+from workers.rollout.engine import Request, SamplingParams
+from workers.rollout.server import Server, ServerEngine, ServerSettings
 
 pytestmark = pytest.mark.stack
 
@@ -30,7 +30,7 @@ def test_w1_a_restarted_server_samples_with_the_trained_weights(tmp_path):
         return vllm_server(command, tmp_path / "server.log", {"VLLM_SERVER_DEV_MODE": "1"}, port)
 
     def sample():
-        sampler.begin_rollout([Request(PROMPT, (1,))], Sampling(1, 8))
+        sampler.begin_rollout([Request(PROMPT, (1,))], SamplingParams(1, 8))
         return sampler.advance_rollout(None)[0].responses[0]
 
     def generate(sampling):
@@ -42,7 +42,7 @@ def test_w1_a_restarted_server_samples_with_the_trained_weights(tmp_path):
             # float32, so that the server's precision is read too.
             settings = ServerSettings(wait(), 2, 16, torch.float32, 300, 300, 600)
             server = stack.enter_context(closing(Server(settings, told.append)))
-            sampler = ServerSampler(
+            sampler = ServerEngine(
                 server,
                 frozenset(),
                 tmp_path / "staged",

@@ -17,7 +17,7 @@ from tests.workers.test_rotary_scaling import (
     scores,
 )
 from workers.placement.layout import Cluster, Devices
-from workers.rollout.engine import Request, Sampling
+from workers.rollout.engine import Request, SamplingParams
 from workers.settings import EngineSettings
 
 pytestmark = pytest.mark.stack
@@ -36,9 +36,9 @@ def test_longrope_and_a_config_that_is_out_of_date(cluster, tmp_path, longest):
     settings = EngineSettings("vllm", "rollout", torch.float32, 7, 8192, 0.2, True, 1, options, longest)
     requests = [Request(list(range(5, 5 + length)), (length,)) for length in (2, longest - 8)]
     devices = Devices(1, 1, "trainer")
-    with reserve(Cluster(devices, None, "auto", {}, 60, 120, 600), [devices], on_gpu=False) as start_team:
-        engine = start_team(devices).add(EngineProbe, (folder, settings, frozenset()))
+    with reserve(Cluster(devices, None, "auto", {}, 60, 120, 600), [devices], on_gpu=False) as start_group:
+        engine = start_group(devices).add(EngineProbe, (folder, settings, frozenset()))
         weights = [(name, weight.detach()) for name, weight in actor.model.named_parameters()]
         engine.everywhere("load_weights", weights, 0)
-        (groups,) = engine.everywhere("generate", requests, Sampling(2, 8))
+        (groups,) = engine.everywhere("generate", requests, SamplingParams(2, 8))
     assert_agree(sampled(groups), scores(actor, groups))

@@ -7,7 +7,7 @@ from transformers import AutoModelForMaskedLM, LlamaConfig, Mistral3Config, MptC
 from tests.runs import chat_row, read_lines, write_rows
 from tests.tiny import save_tiny_model
 from trainer.main_ppo import main
-from workers.placement.worker import HybridWorker
+from workers.placement.worker import ModelWorker
 
 AT_START = [
     (["data.train_files=absent.parquet"], ["absent.parquet"]),
@@ -139,7 +139,7 @@ def test_a_failed_save_is_no_success_and_leaves_no_half_model(train, monkeypatch
         folder.mkdir()
         raise error
 
-    monkeypatch.setattr(HybridWorker, "save_pretrained", fail)
+    monkeypatch.setattr(ModelWorker, "save_pretrained", fail)
     run = train.attempt()
     assert run.status == status and words in run.err
     assert ("Traceback" in run.err) == (words == "Traceback")

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trainer.rollout.buffer import Buffer, Draw, Rules
-from trainer.rollout.collector import Carried
+from trainer.rollout.collector import BufferState
 from workers.records import Response
 
 N = 2
@@ -79,7 +79,7 @@ def test_every_response_is_trained_on_at_most_once_and_otherwise_counted(rules, 
             assert all(step - 1 - own <= rules.max_staleness for r in draw.responses for own in r.token_ids)
         trained += batch
         # Through a checkpoint and back.
-        buffer = Buffer(rules, Carried.model_validate(Carried(draws=buffer.draws).model_dump()).draws)
+        buffer = Buffer(rules, BufferState.model_validate(BufferState(draws=buffer.draws).model_dump()).draws)
         assert sorted(draw.row for draw in trained + filtered + buffer.draws) == list(
             range(len(trained + filtered + buffer.draws))
         )

@@ -23,7 +23,7 @@ from trainer import export
 from trainer.loop import validation
 from trainer.store import checkpoints
 from trainer.store.run_folder import FINAL_MODEL
-from workers.placement.worker import HybridWorker
+from workers.placement.worker import ModelWorker
 
 # Everything that has a state or depends on the step: shuffling, an epoch's end, the schedule, the reference.
 BUSY = (
@@ -139,7 +139,7 @@ def test_c6_a_job_whose_last_save_failed_is_not_finished(train, monkeypatch):
 
     sweep = ["trainer.save_freq=9", "trainer.save_final_model=false", "-m", "trainer.seed=1"]
     with monkeypatch.context() as patch:
-        patch.setattr(HybridWorker, "save_checkpoint", full_disk)
+        patch.setattr(ModelWorker, "save_checkpoint", full_disk)
         failed = train.attempt(*sweep)
     assert failed.status == 1 and "No space left" in failed.err
     train(*sweep, folder=failed.folder)

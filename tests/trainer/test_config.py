@@ -20,7 +20,7 @@ from trainer.main_ppo import main
 from trainer.setup.engines import engine_settings
 from trainer.setup.machine import cluster_of, fit_to_machine
 from trainer.setup.worker_settings import worker_settings
-from workers.packing import Budget
+from workers.packing import TokenBudget
 
 REQUIRED = ["data.train_files=rows.jsonl", "M.path=model", "algorithm.adv_estimator=grpo", "R.n=2"]
 MODEL = ["RM.enable=true", "RM.model_path=m"]
@@ -237,12 +237,12 @@ def test_keys_that_change_only_speed_and_memory_reach_the_worker():
 
     usual = settings()
     assert (usual.update_budget, usual.old_budget, usual.reference_budget) == (
-        Budget(912),
-        Budget(912),
+        TokenBudget(912),
+        TokenBudget(912),
         None,
     )
-    assert settings(prompt=300).update_budget == Budget(1324)
-    assert settings("data.max_response_length=4000").update_budget == Budget(4100)
+    assert settings(prompt=300).update_budget == TokenBudget(1324)
+    assert settings("data.max_response_length=4000").update_budget == TokenBudget(4100)
     other = settings(
         *(
             "A.use_kl_loss=true",
@@ -255,8 +255,8 @@ def test_keys_that_change_only_speed_and_memory_reach_the_worker():
         *("R.max_num_seqs=7", "R.max_num_batched_tokens=11", "R.gpu_memory_utilization=0.25"),
         "M.enable_gradient_checkpointing=false",
     )
-    assert (other.update_budget, other.reference_budget) == (Budget(700), Budget(900))
-    assert other.old_budget == Budget(sequences=3)
+    assert (other.update_budget, other.reference_budget) == (TokenBudget(700), TokenBudget(900))
+    assert other.old_budget == TokenBudget(sequences=3)
     assert (other.head.chunk_size, other.engine.max_sequences, other.engine.max_tokens) == (9, 7, 11)
     assert other.engine.memory_share == 0.25 == settings("trainer.n_gpus_per_node=2").engine.memory_share
     assert usual.gradient_checkpointing and not other.gradient_checkpointing

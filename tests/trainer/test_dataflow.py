@@ -16,8 +16,8 @@ from trainer.rollout import collector
 from trainer.rollout.buffer import Buffer
 from trainer.rollout.scoring import Scorer
 from trainer.store import checkpoints
-from workers.placement.pool import SamplerPool
-from workers.placement.worker import HybridWorker
+from workers.placement.pool import EnginePool
+from workers.placement.worker import ModelWorker
 
 FILTER = [
     "FN.name=flat_on_even_rows",
@@ -166,9 +166,9 @@ def test_overlap_scores_during_sampling_and_changes_no_result(train, varied, mon
     options = [f"M.path={varied}", "FN.name=noisy", *PARTIAL, "trainer.test_freq=1"]
     expected = train.validated(*options)
     scoring, overlapped = threading.Event(), []
-    score, end = Scorer.score, HybridWorker.end_rollout
+    score, end = Scorer.score, ModelWorker.end_rollout
     monkeypatch.setattr(Scorer, "score", lambda *arguments: scoring.set() or score(*arguments))
-    monkeypatch.setattr(HybridWorker, "end_rollout", lambda w: overlapped.append(scoring.wait(30)) or end(w))
+    monkeypatch.setattr(ModelWorker, "end_rollout", lambda w: overlapped.append(scoring.wait(30)) or end(w))
     run = train.validated(*options, "trainer.overlap_stages=true")
     assert overlapped[0] and run.results == expected.results and torch.equal(run.weights, expected.weights)
     failing = ["FN.name=raises", "data.shuffle=false", "trainer.overlap_stages=true"]
@@ -192,7 +192,7 @@ def test_samplers_on_their_own_devices_give_the_hybrid_result(train, cluster, tm
 @pytest.mark.stack
 def test_c1_the_next_batch_is_sampled_during_training(train, cluster, varied, monkeypatch):
     sampling, overlapped = threading.Event(), []
-    begin, update = SamplerPool.begin_rollout, Updater.update_actor
+    begin, update = EnginePool.begin_rollout, Updater.update_actor
 
     def beginning(*arguments):
         if threading.current_thread() != threading.main_thread():
@@ -206,7 +206,7 @@ def test_c1_the_next_batch_is_sampled_during_training(train, cluster, varied, mo
 
     options = [f"M.path={varied}", *APART, "R.max_staleness=1", "trainer.save_freq=2", "A.optim.lr=0.01"]
     with monkeypatch.context() as patch:
-        patch.setattr(SamplerPool, "begin_rollout", beginning)
+        patch.setattr(EnginePool, "begin_rollout", beginning)
         patch.setattr(Updater, "update_actor", updating)
         whole = train(*options, "trainer.total_training_steps=4")
     assert overlapped == [True] * 4 and whole.series("rollout/staleness/mean") == [0, 1, 1, 1]
@@ -269,7 +269,7 @@ def ahead(monkeypatch, own):
         wait([future])
         return future
 
-    monkeypatch.setattr(Config, "samples_ahead", True)
+    monkeypatch.setattr(Config, "prefetches", True)
     monkeypatch.setattr(
         collector, "ThreadPoolExecutor", type("InTurn", (ThreadPoolExecutor,), {"submit": in_turn})
     )

@@ -15,7 +15,7 @@ from trainer.run import training
 from trainer.store import checkpoints, saving
 from trainer.store.checkpoints import Origin, Progress
 from workers.errors import WorkerError
-from workers.placement.worker import HybridWorker
+from workers.placement.worker import ModelWorker
 
 # Step n trains on rows 4n - 4 to 4n - 1.
 FIVE_STEPS = ("trainer.total_training_steps=5", "data.shuffle=false", "FN.name=outage")
@@ -60,12 +60,12 @@ def test_a_checkpoint_comes_every_half_hour_and_replaces_only_automatic_ones(tra
         seen[step] = checkpoints.steps_in(train.folder / "run1")
         log(reporter, step, metrics)
 
-    def sync_weights(worker, version, sync=HybridWorker.sync_weights):
+    def sync_weights(worker, version, sync=ModelWorker.sync_weights):
         clock[0] += 20 * 60 * (version > 0)
         sync(worker, version)
 
     monkeypatch.setattr(saving, "time", SimpleNamespace(monotonic=lambda: clock[0]))
-    monkeypatch.setattr(HybridWorker, "sync_weights", sync_weights)
+    monkeypatch.setattr(ModelWorker, "sync_weights", sync_weights)
     monkeypatch.setattr(Reporter, "metrics", logging)
     train("trainer.total_training_steps=8", "trainer.save_freq=5")
     assert seen == {1: [], 2: [2], 3: [2], 4: [4], 5: [5], 6: [5], 7: [5, 7], 8: [5, 8]}
@@ -95,10 +95,10 @@ def test_d1_a_reward_that_fails_in_step_4_leaves_step_3(train, tmp_path, saving)
     ("owner", "method", "call", "error", "saved"),
     [
         (Reporter, "training_responses", 3, OSError(5, "Input/output error"), 2),
-        (HybridWorker, "update", 3, WorkerError("A worker failed."), 2),
+        (ModelWorker, "update", 3, WorkerError("A worker failed."), 2),
         # The first call comes before training, and the step is whole before the others.
-        (HybridWorker, "sync_weights", 3, RuntimeError("A fault of the engine."), 2),
-        (HybridWorker, "update", 3, KeyboardInterrupt(), 2),
+        (ModelWorker, "sync_weights", 3, RuntimeError("A fault of the engine."), 2),
+        (ModelWorker, "update", 3, KeyboardInterrupt(), 2),
     ],
 )
 def test_d1_any_other_failure_leaves_the_last_whole_step(
@@ -111,14 +111,14 @@ def test_d1_any_other_failure_leaves_the_last_whole_step(
 
 
 def test_weights_from_the_middle_of_a_step_are_never_saved_as_a_whole_one(train, monkeypatch):
-    fail_on_call(monkeypatch, HybridWorker, "update", 4, WorkerError("A worker failed."))
+    fail_on_call(monkeypatch, ModelWorker, "update", 4, WorkerError("A worker failed."))
     failed = train.attempt(*FIVE_STEPS, "A.ppo_mini_batch_size=2")
     assert (failed.status, failed.saved_steps) == (1, []) and "Step 1 cannot be saved" in failed.err
 
 
 def test_a_rescue_that_fails_does_not_hide_the_failure(train, tmp_path, monkeypatch):
     (tmp_path / "outage").write_text("5")
-    fail_on_call(monkeypatch, HybridWorker, "save_checkpoint", 1, OSError(28, "No space left on device"))
+    fail_on_call(monkeypatch, ModelWorker, "save_checkpoint", 1, OSError(28, "No space left on device"))
     failed = train.attempt(*FIVE_STEPS)
     assert "No space left" in failed.err and "the judge is away" in failed.err.partition("Error: ")[2]
 

@@ -13,7 +13,7 @@ from tests.runs import STEADY, TWO, assert_close_runs
 from tests.tiny import save_tiny_model
 from trainer import export
 from trainer.store import checkpoints
-from workers.placement.worker import HybridWorker
+from workers.placement.worker import ModelWorker
 
 LORA = ["M.lora_rank=4", "M.lora_alpha=8", "A.optim.lr=0.01"]
 IDS = torch.arange(5, 30)[None]
@@ -94,7 +94,7 @@ def test_l3_the_reference_is_the_start_and_costs_no_model(
     if from_adapter:
         adapter = save_adapter(tmp_path / "start", model_folder())
         start, options = with_adapter(model_folder(), adapter), [f"M.lora_adapter_path={adapter}", LORA[-1]]
-    score, calls = HybridWorker.score_with_reference, []
+    score, calls = ModelWorker.score_with_reference, []
 
     def checked(worker, groups):
         calls.append(scores := score(worker, groups))
@@ -103,7 +103,7 @@ def test_l3_the_reference_is_the_start_and_costs_no_model(
         torch.testing.assert_close(scores[0][0].logprobs, expected, atol=1e-4, rtol=0)
         return scores
 
-    monkeypatch.setattr(HybridWorker, "score_with_reference", checked)
+    monkeypatch.setattr(ModelWorker, "score_with_reference", checked)
     options = [*options, "A.use_kl_loss=true", "trainer.save_freq=1"]
     run = train(*options, "trainer.total_training_steps=3", folder=train(*options).folder)
     first, *later = run.series("actor/kl_loss")

@@ -9,7 +9,7 @@ import sys
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from reward.records import Question, Score
+from reward.records import DataRow, Score
 from tests.runs import chat_row, read_lines, write_rows
 from trainer.base.console import Console
 from trainer.base.secrets import REDACTED, redact
@@ -62,7 +62,7 @@ def test_dumps_hold_every_field_in_order_of_prompt_and_sample(train):
 
 
 def scored(source, *scores):
-    prompt = Prompt(0, Question(source, "", None, {}, ""), [])
+    prompt = Prompt(0, DataRow(source, "", None, {}, ""), [])
     return ScoredGroup(prompt, None, [Score(value, parts) for value, parts in scores])
 
 

@@ -13,8 +13,8 @@ from tests.runs import chat_row, read_lines, write_rows
 from trainer.base.console import Console
 from trainer.store import checkpoints
 from workers.model import flops
-from workers.model.files.loading import load_outline
-from workers.placement.worker import HybridWorker
+from workers.model.files.loading import load_meta_model
+from workers.placement.worker import ModelWorker
 
 PAGE = (ROOT / "docs/metrics.md").read_text()
 
@@ -26,7 +26,7 @@ def test_mfu_counts_each_prompt_once_and_no_backward_pass_for_a_flat_group(train
         flops.Lengths(len(lines[i]["prompt_ids"]), [len(own["response_ids"]) for own in lines[i : i + 3]])
         for i in range(0, 12, 3)
     ]
-    costs = flops.costs_of(load_outline(train.model, False))
+    costs = flops.costs_of(load_meta_model(train.model, False))
     needed = 2 * (flops.forward(costs, groups) + flops.backward(costs, groups[1::2]))
     assert metrics["perf/mfu/actor"] == pytest.approx(needed / metrics["timing_s/update_actor"] / 2e12)
     assert 0.95 < metrics["perf/cpu_memory_used_gb"] * 2**30 / psutil.Process().memory_info().rss < 50
@@ -48,9 +48,9 @@ def test_sampled_tokens_count_dropped_groups_and_carried_ones_once(train):
 
 
 def test_an_unknown_gpu_gets_its_memory_one_note_and_no_mfu(train, monkeypatch):
-    on_cpu = HybridWorker.usage
+    on_cpu = ModelWorker.usage
     gpu = {"device_name": "Tiny GPU", "allocated": 2**30, "reserved": 2**31, "peak_rates": {}}
-    monkeypatch.setattr(HybridWorker, "usage", lambda self: [replace(on_cpu(self)[0], **gpu)])
+    monkeypatch.setattr(ModelWorker, "usage", lambda self: [replace(on_cpu(self)[0], **gpu)])
     run = train()
     assert run.err.count("Tiny GPU is not known. Set trainer.peak_tflops") == 1
     assert [own["step"] for own in read_lines(run.folder / "warnings.jsonl") if "Tiny" in own["text"]] == [1]

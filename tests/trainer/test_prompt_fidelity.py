@@ -295,7 +295,7 @@ def test_columns_that_differ_are_refused_only_if_the_ground_truth_is_read(tmp_pa
     ]
     with refusal("each could be the ground truth") if is_read else nullcontext():
         found = check_rows.read_rows(files, -1, config.data, 0, findings, truth_readers(config))
-        assert not findings.problems and found.prompts[0].question.ground_truth is None
+        assert not findings.problems and found.prompts[0].data_row.ground_truth is None
 
 
 @pytest.mark.parametrize("tools", [None, [WEATHER]])
@@ -347,7 +347,7 @@ def test_each_row_has_its_own_tools_in_any_format(load, parquet, save):
     for own, text in zip(tools, texts, strict=True):
         shown = "".join(json.dumps(one) + "\n" for one in own)
         assert text == f"<s>{shown}<|turn|>user\nHi there</s>{OPENING}"
-    assert [question.tools for question in found.prompts.questions()] == [*tools[:2], None]
+    assert [data_row.tools for data_row in found.prompts.data_rows()] == [*tools[:2], None]
 
 
 def test_tools_that_cannot_be_shown_are_refused(read):

@@ -12,7 +12,7 @@ from omegaconf import OmegaConf
 from transformers import AutoModelForSequenceClassification
 
 from reward.mix import Term
-from reward.records import Question, Score
+from reward.records import DataRow, Score
 from reward.rules.registry import RuleReward
 from tests.evaluations import Evaluator
 from tests.reports import content_of, groups_in, make_report
@@ -29,7 +29,7 @@ from trainer.config.load import load
 from trainer.data.prompts import Prompt
 from trainer.monitor.reporting import Reporter
 from trainer.rescore import main
-from trainer.rescore.saved import answer_of, question_of, read_groups
+from trainer.rescore.saved import answer_of, data_row_of, read_groups
 from trainer.rollout.scoring import ScoredGroup, Scorer
 from trainer.setup.rewards import mix_of
 from workers.records import Group, Response
@@ -290,14 +290,14 @@ def test_a_dump_gives_back_the_prefill_and_the_tools(train, tmp_path):
     config = load(OmegaConf.merge(nest(dict(defaults())), given)).config
     scorer = Scorer(mix_of(config, [Term(RuleReward("json"))]), tokenizer, frozenset())
     tools = [{"name": "look_up", "description": "Finds it."}]
-    question = Question("mine", [{"role": "assistant", "content": "{"}], None, {}, "", tools)
+    data_row = DataRow("mine", [{"role": "assistant", "content": "{"}], None, {}, "", tools)
     group = Group([], [Response([9], [], [], False, 0)])
     # Without their special tokens, both prompts look continued.
-    prompts = [Prompt(0, question, tokenizer.encode(text)) for text in ("{", "{</s>")]
+    prompts = [Prompt(0, data_row, tokenizer.encode(text)) for text in ("{", "{</s>")]
     (tmp_path / "dumps").mkdir()
     reporter = Reporter(config, 1, tmp_path, [], Console(), scorer, 0)
     reporter.validation_responses(1, [ScoredGroup(prompt, group, [Score(0.5, {})]) for prompt in prompts])
     (lines,) = read_groups(tmp_path / "dumps/1.jsonl")
-    answers = [answer_of(line, question_of(line, tmp_path), 0) for line in lines]
+    answers = [answer_of(line, data_row_of(line, tmp_path), 0) for line in lines]
     assert [answer.prefill for answer in answers] == ["{", ""]
-    assert json.dumps(answers[0].question.tools) == json.dumps(tools)
+    assert json.dumps(answers[0].data_row.tools) == json.dumps(tools)

@@ -11,12 +11,12 @@ from tests.cases import ROOT
 from tests.runs import long_form, read_lines
 from trainer.config.keys import ACTOR, MODEL, ROLLOUT, defaults, is_under, nest
 from trainer.config.load import load
-from trainer.monitor.health import Signals
+from trainer.monitor.health import HealthChecks
 from trainer.rollout.scoring import ScoredGroup
 from trainer.setup.machine import fit_to_machine
 from trainer.store.checkpoints import Checkpoint, Origin
 from trainer.store.resume import changed_metrics
-from workers.placement.worker import HybridWorker
+from workers.placement.worker import ModelWorker
 
 REWARDS = """
 import zlib
@@ -63,7 +63,7 @@ def test_collapsing_entropy_is_warned_of_and_cut_responses_are_not_with_ignore_e
 
 
 def test_a_sampler_that_drifts_away_is_warned_of_before_its_gap_is_large(train, monkeypatch):
-    monkeypatch.setattr(HybridWorker, "sync_weights", lambda *_, **__: None)
+    monkeypatch.setattr(ModelWorker, "sync_weights", lambda *_, **__: None)
     options = ["R.dtype=bf16", "R.free_cache_engine=false", "R.ignore_eos=true", "data.max_response_length=2"]
     options += ["A.optim.lr=8e-5", "A.optim.lr_warmup_steps=16", "trainer.total_training_steps=18"]
     first, *later = warnings_of(train, *options)
@@ -94,7 +94,7 @@ def config_of(*overrides):
 
 
 def signals_of(*overrides):
-    return Signals(config_of(*overrides))
+    return HealthChecks(config_of(*overrides))
 
 
 NAMES = {
@@ -174,7 +174,7 @@ def test_noise_seldom_passes_for_a_fall_and_seldom_hides_one():
         draws = [
             lines_of(score=ramp(0.2, 0.7, 30), val=random.binomial(100, accuracy) / 100) for _ in range(100)
         ]
-        return np.mean([bool(given(Signals(config), lines)) for lines in draws])
+        return np.mean([bool(given(HealthChecks(config), lines)) for lines in draws])
 
     assert share_warned(np.full(30, 0.5)) <= 0.03
     assert share_warned(np.linspace(0.6, 0.25, 30)) >= 0.9
@@ -253,7 +253,7 @@ def test_a_curve_is_not_compared_across_a_change_of_its_keys(change, curves, exp
     lines = lines_of(**curves)
     origin = Origin(model="", adapter="", critic="", prompts="")
     changed = changed_metrics(Checkpoint(None, None, origin, before.model_dump()), origin, after)
-    (signals := Signals(after, dict.fromkeys(changed, 15))).recall(lines[:15], [])
+    (signals := HealthChecks(after, dict.fromkeys(changed, 15))).recall(lines[:15], [])
     assert given(signals, lines[15:]) == expected
 
 

@@ -12,7 +12,7 @@ from tests.tiny import CHAT_TEMPLATE, END, EOS, TURN, save_tiny_model, tiny_toke
 from tests.workers.test_rollout import make_engine, make_requests
 from trainer.data.end_tokens import turn_ends
 from workers.records import Response
-from workers.rollout.engine import Sampling
+from workers.rollout.engine import SamplingParams
 from workers.rollout.stop_strings import StopStrings
 from workers.rollout.torch_engine.decoder import Decoder
 
@@ -116,7 +116,7 @@ def test_a_stop_within_a_burst_of_steps_is_found_as_on_a_gpu(model_folder, monke
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_a_stop_string_may_begin_in_an_earlier_rollout(model_folder, family):
     engine, (request,) = make_engine(model_folder(family)), make_requests((9,))
-    endless, decode = Sampling(1, 40, ignore_eos=True), tiny_tokenizer().decode
+    endless, decode = SamplingParams(1, 40, ignore_eos=True), tiny_tokenizer().decode
     tokens = engine.generate([request], endless)[0].responses[0].token_ids
     cut = next(n for n in range(1, 40) if "\ufffd" not in decode(tokens[n - 1 : n + 1]))
     begun = Response(tokens[:cut], [0.0] * cut, [True] * cut, False, 0)

@@ -72,7 +72,7 @@ def test_one_entry_serves_every_length_limit(load, keys):
     expected = [list(prompt.token_ids) for prompt in whole[:6]]
     if "truncation" in keys:
         expected += [
-            cut(list(prompt.token_ids), [], limit, keys["truncation"], prompt.question)[0]
+            cut(list(prompt.token_ids), [], limit, keys["truncation"], prompt.data_row)[0]
             for prompt in whole[6:]
         ]
     assert [list(prompt.token_ids) for prompt in found.prompts] == expected
@@ -143,7 +143,7 @@ def test_other_columns_come_from_the_file(load):
     load()
     found = load([chat_row(index, data_source="new") for index in range(12)])
     assert is_cached(found)
-    assert {question.data_source for question in found.prompts.questions()} == {"new"}
+    assert {data_row.data_source for data_row in found.prompts.data_rows()} == {"new"}
 
 
 def test_a_template_that_prints_the_date_is_cached_for_the_day(load, cache, monkeypatch):

@@ -10,7 +10,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, Gene
 from tests.obvious import flat, plain_model, plain_scores, relative_error
 from tests.runs import chat_row, write_rows
 from tests.tiny import BOS, CHAT_TEMPLATE, EOS, FAMILIES, PAD, VOCABULARY, save_tiny_model, tiny_tokenizer
-from workers.placement.worker import HybridWorker
+from workers.placement.worker import ModelWorker
 from workers.training.actor import Actor
 from workers.training.optimizer import Optimizer
 
@@ -124,8 +124,8 @@ def test_l2_l3_the_first_update_is_on_policy_and_on_the_reference(train, precisi
 
 
 def test_only_later_mini_batches_get_a_pass_for_old_logprobs(train, monkeypatch):
-    scored, score = [], HybridWorker.score_with_actor
-    monkeypatch.setattr(HybridWorker, "score_with_actor", lambda w, g: scored.append(len(g)) or score(w, g))
+    scored, score = [], ModelWorker.score_with_actor
+    monkeypatch.setattr(ModelWorker, "score_with_actor", lambda w, g: scored.append(len(g)) or score(w, g))
     assert train("A.ppo_epochs=2").series("actor/ppo_kl")[0] != 0
     train("A.ppo_mini_batch_size=1")
     assert scored == [3, 3]
@@ -203,7 +203,7 @@ def test_t5_w1_the_sampler_follows_the_actor(train, actor, sampler, limit, devic
 
 
 def test_t5_a_stale_sampler_is_warned_of(train, monkeypatch):
-    monkeypatch.setattr(HybridWorker, "sync_weights", lambda *_, **__: None)
+    monkeypatch.setattr(ModelWorker, "sync_weights", lambda *_, **__: None)
     run = train(
         "R.dtype=bf16", "R.free_cache_engine=false", "A.optim.lr=0.02", "trainer.total_training_steps=3"
     )
@@ -288,9 +288,9 @@ def test_r1_r2_r3_each_response_gets_its_own_reward_model_score(train, tmp_path,
     options += ["RM.label=1", "RM.rollout.dtype=float32", "data.max_response_length=2"]
     run, model = train(*options), AutoModelForSequenceClassification.from_pretrained(folder)
     for line in run.dump(1):
-        question = chat_row(line["extra_info"]["index"])["prompt"][0]["content"]
+        data_row = chat_row(line["extra_info"]["index"])["prompt"][0]["content"]
         answer = tokenizer.decode([token for token in line["response_ids"] if token != EOS])
-        ids = tokenizer.encode(f"[{question}][{answer}]")
+        ids = tokenizer.encode(f"[{data_row}][{answer}]")
         assert ids[0] == BOS
         assert line["score"] == pytest.approx(model(torch.tensor([ids])).logits[0, 1].item(), abs=1e-4)
     assert run.series("reward/rm_truncated/mean") == [0, 0]

@@ -16,7 +16,7 @@ from trainer.algorithms.policy_losses import Clipping
 from workers.model.layers.head import HeadSettings
 from workers.model.policy import Policy
 from workers.native.gradients import _MASTER
-from workers.packing import Budget
+from workers.packing import TokenBudget
 from workers.records import TrainingGroup
 from workers.training.actor import Actor
 from workers.training.optimizer import Optimizer, OptimizerSettings
@@ -26,7 +26,7 @@ HEAD = HeadSettings(temperature=0.8, chunk_size=7)
 SETTINGS = OptimizerSettings(betas=(0.8, 0.9), eps=1e-6, weight_decay=0.1, clip_grad=0.5)
 CLIPPING = Clipping(0.2, 0.28, 1.5)
 POLICY_ONLY = Objective(CLIPPING, "token-mean")
-WHOLE = Budget()
+WHOLE = TokenBudget()
 
 
 def make_actor(folder, budget=WHOLE, device="cpu", compute=torch.float32, head=HEAD):
@@ -93,9 +93,9 @@ def test_l1_loss_gradient_and_metrics_ignore_splitting(model_folder, family, mod
     results = []
     for budget, chunk in [
         (WHOLE, 512),
-        (Budget(tokens=26), 1),
-        (Budget(tokens=50), 7),
-        (Budget(sequences=2), 3),
+        (TokenBudget(tokens=26), 1),
+        (TokenBudget(tokens=50), 7),
+        (TokenBudget(sequences=2), 3),
     ]:
         actor = make_actor(folder, budget, device, head=HeadSettings(HEAD.temperature, chunk))
         results.append(actor.backward(batch, loss))
@@ -114,7 +114,7 @@ def test_l2_dropout_does_not_move_the_ratio(tmp_path, family):
     actor = make_actor(folder)
     actor.policy.enable_gradient_checkpointing()
     batch = training_batch(folder)
-    scores = actor.policy.score([item.group for item in batch], Budget(sequences=1), HEAD)
+    scores = actor.policy.score([item.group for item in batch], TokenBudget(sequences=1), HEAD)
     batch = [
         dataclasses.replace(item, old_logprobs=[score.logprobs for score in group])
         for item, group in zip(batch, scores, strict=True)
@@ -172,7 +172,7 @@ def test_bfloat16_passes_add_to_the_masters_gradient_in_place(model_folder, fami
     folder = model_folder(family)
     batch, gradients, handed_on = training_batch(folder), [], []
     for in_place in (True, False):
-        actor = make_actor(folder, Budget(sequences=2), compute=torch.bfloat16)
+        actor = make_actor(folder, TokenBudget(sequences=2), compute=torch.bfloat16)
         if checkpointing:
             actor.policy.enable_gradient_checkpointing()
         for weight in () if in_place else actor.policy.parameters():
@@ -194,7 +194,7 @@ def test_weights_that_were_stored_transposed_get_the_same_gradient(model_folder)
         policy = Policy.load(folder, torch.float32, torch.device("cpu"), False)
         for weight in policy.parameters() if is_transposed else ():
             weight.data = weight.data.t().contiguous().t()
-        actor = Actor(policy, Optimizer(policy, SETTINGS, torch.bfloat16), Budget(sequences=2), HEAD)
+        actor = Actor(policy, Optimizer(policy, SETTINGS, torch.bfloat16), TokenBudget(sequences=2), HEAD)
         actor.backward(batch, loss_for(POLICY_ONLY, batch))
         gradients.append(flat_gradient(actor.optimizer.masters))
     assert relative_error(*gradients) < 2**-7
@@ -203,7 +203,7 @@ def test_weights_that_were_stored_transposed_get_the_same_gradient(model_folder)
 def test_bfloat16_compute_keeps_small_updates_in_float32(model_folder, tmp_path, device):
     folder = model_folder("llama-tied-biased")
     batch = training_batch(folder, off_policy=False)
-    mixed = make_actor(folder, Budget(sequences=1), device, torch.bfloat16)
+    mixed = make_actor(folder, TokenBudget(sequences=1), device, torch.bfloat16)
     exact = make_actor(folder, device=device)
     before = flat(mixed.optimizer.masters)
     for actor in (mixed, exact):

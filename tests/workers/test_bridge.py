@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from workers.ranks import Ranks, open_store
-from workers.rollout.weight_sync import Bridge, BridgePlace
+from workers.rollout.weight_sync import WeightSyncGroup, WeightSyncMember
 
 
 @pytest.mark.parametrize(("bucket_bytes", "buckets"), [(1, 5), (40, 3), (2**20, 1)])
@@ -22,7 +22,9 @@ def test_weights_of_odd_sizes_and_mixed_precisions_arrive_as_sent(monkeypatch, b
     }
 
     def bridge(rank):
-        return Bridge(BridgePlace(Ranks(rank, 2), ("127.0.0.1", store.port), 30), torch.device("cpu"))
+        return WeightSyncGroup(
+            WeightSyncMember(Ranks(rank, 2), ("127.0.0.1", store.port), 30), torch.device("cpu")
+        )
 
     with ThreadPoolExecutor(1) as other:
         arriving = other.submit(lambda: dict(bridge(1).receive()))

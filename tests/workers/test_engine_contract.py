@@ -14,7 +14,7 @@ from tests.stops import assert_stops
 from tests.tiny import VOCABULARY, save_tiny_model
 from workers.placement.layout import Cluster, Devices
 from workers.ranks import Ranks
-from workers.rollout.engine import Request, Sampling
+from workers.rollout.engine import Request, SamplingParams
 from workers.settings import EngineSettings
 
 # So many that a random model ends its responses at varied lengths. The tokenizer's own is not among them.
@@ -55,8 +55,8 @@ def call(request, folder):
     from workers.placement.ray_actors import reserve
 
     devices = Devices(1, size, "trainer")
-    with reserve(Cluster(devices, None, "auto", {}, 60, 120, 600), [devices], on_gpu=False) as start_team:
-        workers = start_team(devices).add(EngineProbe, arguments)
+    with reserve(Cluster(devices, None, "auto", {}, 60, 120, 600), [devices], on_gpu=False) as start_group:
+        workers = start_group(devices).add(EngineProbe, arguments)
 
         def on_all(method, *values):
             first, *others = workers.everywhere(method, *values)
@@ -87,23 +87,25 @@ def assert_sampled_by(groups, folder, version, temperature=1.0):
 
 
 def test_t5_logprobs_are_the_models_at_the_temperature(generate, folder):
-    groups = generate(REQUESTS, Sampling(3, 24, temperature=0.7))
+    groups = generate(REQUESTS, SamplingParams(3, 24, temperature=0.7))
     assert [len(group.responses) for group in groups] == [3] * 4
     assert_sampled_by(groups, folder, 1, 0.7)
-    assert generate([], Sampling(3, 24)) == []
+    assert generate([], SamplingParams(3, 24)) == []
 
 
 @pytest.mark.parametrize("limit", [{"temperature": 0}, {"top_k": 1}, {"top_p": 1e-4}, {"min_p": 1.0}])
 def test_t5_each_limit_reaches_the_sampler(generate, folder, limit):
     model = changed_model(folder, 1)
-    for group in generate(REQUESTS, Sampling(1, 10, **limit)):
+    for group in generate(REQUESTS, SamplingParams(1, 10, **limit)):
         tokens = group.responses[0].token_ids
         logits = model(torch.tensor([group.prompt_ids + tokens])).logits[0, len(group.prompt_ids) - 1 : -1]
         assert tokens == logits.argmax(-1).tolist()
 
 
 def test_t3_a_response_runs_to_its_first_end_token(generate):
-    stopped, endless = (generate(REQUESTS, Sampling(8, 12, ignore_eos=ignore)) for ignore in (False, True))
+    stopped, endless = (
+        generate(REQUESTS, SamplingParams(8, 12, ignore_eos=ignore)) for ignore in (False, True)
+    )
     ends = set()
     for short_group, long_group in zip(stopped, endless, strict=True):
         for short, long in zip(short_group.responses, long_group.responses, strict=True):
@@ -120,30 +122,30 @@ def test_stop_tokens_and_strings_end_a_response_at_their_first_place(generate, f
 
 
 def test_t6_a_response_has_its_own_stream_wherever_it_runs(generate):
-    expected = tokens_of(generate(REQUESTS, Sampling(4, 16)))
-    assert tokens_of(generate(REQUESTS[::-1], Sampling(4, 16))) == expected[::-1]
-    assert tokens_of(generate(REQUESTS[2:3], Sampling(2, 16))) == [expected[2][:2]]
+    expected = tokens_of(generate(REQUESTS, SamplingParams(4, 16)))
+    assert tokens_of(generate(REQUESTS[::-1], SamplingParams(4, 16))) == expected[::-1]
+    assert tokens_of(generate(REQUESTS[2:3], SamplingParams(2, 16))) == [expected[2][:2]]
     alike = [Request([5, 6], (seed, step, row)) for seed in (0, 1) for step in (0, 1) for row in (0, 1)]
-    groups = generate(alike, Sampling(4, 8, temperature=2, ignore_eos=True))
+    groups = generate(alike, SamplingParams(4, 8, temperature=2, ignore_eos=True))
     assert len({tuple(tokens) for group in tokens_of(groups) for tokens in group}) == 32
 
 
 def test_w1_nothing_of_earlier_weights_is_used_again(call, generate, folder):
-    generate(REQUESTS, Sampling(2, 8))
+    generate(REQUESTS, SamplingParams(2, 8))
     call("load", 2)
-    assert_sampled_by(generate(REQUESTS, Sampling(2, 8)), folder, 2)
+    assert_sampled_by(generate(REQUESTS, SamplingParams(2, 8)), folder, 2)
 
 
 def test_w1_a_sleeping_engine_samples_only_after_new_weights(call, generate, folder):
     call("sleep")
     with pytest.raises(RuntimeError, match="no weights"):
-        generate(REQUESTS, Sampling(2, 8))
+        generate(REQUESTS, SamplingParams(2, 8))
     call("load", 3)
-    assert_sampled_by(generate(REQUESTS, Sampling(2, 8)), folder, 3)
+    assert_sampled_by(generate(REQUESTS, SamplingParams(2, 8)), folder, 3)
 
 
 def test_w1_a_cut_rollout_goes_on_under_new_weights(call, generate, folder):
-    sampling = Sampling(3, 20, may_be_cut=True)
+    sampling = SamplingParams(3, 20, may_be_cut=True)
     begun = call("cut", REQUESTS, sampling, 5)
     lengths = {len(r.token_ids) for group in begun for r in group.responses if not r.ended}
     assert 0 in lengths and 0 < max(lengths) <= 5

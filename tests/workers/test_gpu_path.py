@@ -16,8 +16,8 @@ from benchmarks.gpu.models import Bench, Cohort, random_batch
 from benchmarks.gpu_check import FAMILIES
 from workers.model.layers import attention_kernels, head
 from workers.model.policy import Policy
-from workers.packing import Budget
-from workers.rollout.engine import Request, Sampling
+from workers.packing import TokenBudget
+from workers.rollout.engine import Request, SamplingParams
 from workers.rollout.torch_engine import graphs
 from workers.rollout.torch_engine.decoder import Capacity, Decoder, Row
 
@@ -57,7 +57,7 @@ def test_an_updates_passes_read_nothing_back(cohort, family, monkeypatch):
     cohort.policy.enable_gradient_checkpointing()
     batch = random_batch(256, [(23, [20, 1, 7]), (2, [12, 3])])
     with Operations() as seen, pytest.raises(PassesEnded):
-        cohort.backward(batch, Budget(sequences=2), entropy_coeff=0.1)
+        cohort.backward(batch, TokenBudget(sequences=2), entropy_coeff=0.1)
     assert all(master.grad.shape == master.shape for master in cohort.optimizer.masters)
     # torch's own kernel cannot cap the scores.
     assert any("attn_backward" in name or "attention_backward" in name for name in seen.names) == (
@@ -75,7 +75,7 @@ def test_a_decode_step_touches_only_the_device_as_a_graph_requires(cohort, optio
         with seen:
             step(shape)
 
-    decoder = Decoder(cohort.policy, Sampling(2, 9, **options), frozenset([0]), Capacity(3, 2, 7))
+    decoder = Decoder(cohort.policy, SamplingParams(2, 9, **options), frozenset([0]), Capacity(3, 2, 7))
     decoder._replayer = SimpleNamespace(run=run)
     decoder.prefill([Request([5] * 7, (0,)), Request([6] * 3, (1,))], [0, 1])
     decoder.admit([Row(0, 0, 0, 7), Row(0, 1, 0, 7), Row(1, 0, 1, 3)], torch.rand(3, 9, dtype=torch.float64))

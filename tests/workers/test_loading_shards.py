@@ -13,7 +13,7 @@ from workers.errors import WorkerError
 from workers.model.files.mapping import read_weights
 from workers.model.files.state import fingerprint
 from workers.model.layers.experts import expert_modules
-from workers.placement.worker import HybridWorker
+from workers.placement.worker import ModelWorker
 from workers.training.sharding import load_unconverted
 
 
@@ -49,4 +49,4 @@ def test_experts_are_joined_only_when_their_layer_is_asked_for(tmp_path, model_f
 
 def test_a_run_folder_that_a_worker_cannot_see_is_refused(tmp_path):
     with pytest.raises(WorkerError, match="all nodes share"):
-        HybridWorker.require_file(None, tmp_path / "made on another node")
+        ModelWorker.require_file(None, tmp_path / "made on another node")

@@ -18,7 +18,7 @@ from trainer.base.errors import UserError
 from trainer.setup import model_checks
 from workers.errors import WorkerError
 from workers.model import lora
-from workers.model.files.loading import SavedModel, load_config, load_outline
+from workers.model.files.loading import SavedModel, load_config, load_meta_model
 from workers.model.files.mapping import named_weights
 from workers.model.files.state import (
     DESCRIPTION,
@@ -31,10 +31,10 @@ from workers.model.files.state import (
 )
 from workers.model.layers.head import HeadSettings
 from workers.model.policy import Policy
-from workers.packing import Budget
+from workers.packing import TokenBudget
 from workers.reward_model.config import RewardModel
 from workers.reward_model.worker import RewardSettings
-from workers.rollout.engine import Request, Sampling
+from workers.rollout.engine import Request, SamplingParams
 from workers.rollout.torch_engine.engine import EngineLimits, TorchEngine
 from workers.rollout.vllm_engine import _config_changes
 from workers.settings import EngineSettings
@@ -101,7 +101,9 @@ def notes_on(path, adapter=None):
 def assert_scores_as(policy, model):
     (group,) = GROUPS
     expected, _ = plain_scores(model, group.prompt_ids, group.responses[0].token_ids)
-    torch.testing.assert_close(policy.score(GROUPS, Budget(), HEAD)[0][0][0], expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        policy.score(GROUPS, TokenBudget(), HEAD)[0][0][0], expected, atol=1e-4, rtol=0
+    )
 
 
 def assert_same_weights(model, expected):
@@ -136,7 +138,7 @@ def test_a_head_of_its_own_is_kept_whatever_the_config_says(tmp_path, model_fold
     assert _config_changes(SavedModel(str(path), False), type(model).__name__, 9) == {
         "tie_word_embeddings": False
     }
-    synced = list(as_in_a_file(load_outline(str(path), False), meant.named_parameters()))
+    synced = list(as_in_a_file(load_meta_model(str(path), False), meant.named_parameters()))
     (head,) = (weight for name, weight in synced if name == "lm_head.weight")
     assert torch.equal(head, meant.lm_head.weight)
 
@@ -325,7 +327,7 @@ def test_a_mixture_that_was_trained_with_a_balancing_loss_samples(tmp_path):
     configure(path, output_router_logits=True, use_cache=False)
     engine = TorchEngine(load(path), frozenset(), EngineLimits(4, 64, 2**30))
     engine.load_weights(meant.named_parameters(), 0)
-    (response,) = engine.generate([Request([5, 6, 7], (0,))], Sampling(1, 4))[0].responses
+    (response,) = engine.generate([Request([5, 6, 7], (0,))], SamplingParams(1, 4))[0].responses
     expected, _ = plain_scores(meant, [5, 6, 7], response.token_ids)
     torch.testing.assert_close(torch.tensor(response.logprobs), flat([expected]), atol=1e-4, rtol=0)
 

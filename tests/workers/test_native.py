@@ -18,7 +18,7 @@ from workers.model.layers.attention_kernels import Layer
 from workers.model.layers.head import score_logits
 from workers.native import logits, matmul, rows
 from workers.native.products import few_rows_linear, product
-from workers.rollout.engine import Rollout, Sampling
+from workers.rollout.engine import Rollout, SamplingParams
 from workers.rollout.torch_engine.native_step import NATIVE_STEP_MODEL_TYPES, has_native_step
 
 pytestmark = each_build
@@ -137,7 +137,7 @@ def odd_folder(tmp_path_factory):
 def test_the_decode_step_gives_transformers_logprobs(odd_folder, model_type):
     engine = make_engine(odd_folder(model_type), end_ids=frozenset(range(2, 261, 40)))
     assert has_native_step(engine._policy)
-    groups = engine.generate(make_requests((70, 1, 9)), Sampling(7, 40))
+    groups = engine.generate(make_requests((70, 1, 9)), SamplingParams(7, 40))
     assert_logprobs_match(groups, plain_model(odd_folder(model_type)), 1.0)
 
 
@@ -147,7 +147,9 @@ def test_the_decode_step_with_any_number_of_heads_to_a_key_head(tmp_path, heads,
     folder = save_odd_model(tmp_path, "qwen3", **sizes)
     engine = make_engine(folder, end_ids=frozenset())
     assert has_native_step(engine._policy)
-    assert_logprobs_match(engine.generate(make_requests((70, 1)), Sampling(2, 20)), plain_model(folder), 1.0)
+    assert_logprobs_match(
+        engine.generate(make_requests((70, 1)), SamplingParams(2, 20)), plain_model(folder), 1.0
+    )
 
 
 @pytest.mark.parametrize("settings", [{"hidden_act": "gelu"}, {"head_dim": 12}, {"model_type": "granite"}])
@@ -155,14 +157,16 @@ def test_a_model_that_the_step_does_not_know_goes_through_transformers(tmp_path,
     folder = save_tiny_model(tmp_path, **settings)
     engine = make_engine(folder)
     assert not has_native_step(engine._policy)
-    assert_logprobs_match(engine.generate(make_requests((9,)), Sampling(2, 5)), plain_model(folder), 1.0)
+    assert_logprobs_match(
+        engine.generate(make_requests((9,)), SamplingParams(2, 5)), plain_model(folder), 1.0
+    )
 
 
 def test_the_step_follows_a_weight_that_moves_and_refuses_one_that_is_freed(model_folder):
     engine, requests, sampling = (
         make_engine(model_folder(), end_ids=frozenset()),
         make_requests(),
-        Sampling(2, 9),
+        SamplingParams(2, 9),
     )
     expected, weight = (
         engine.generate(requests, sampling),

@@ -22,7 +22,7 @@ from workers.model.attention import PackedAttention
 from workers.model.layers.attention_kernels import Layer
 from workers.native import library, logits, matmul, rows
 from workers.native.products import few_rows_linear, product
-from workers.rollout.engine import Sampling
+from workers.rollout.engine import SamplingParams
 from workers.rollout.torch_engine.native_step import NATIVE_STEP_MODEL_TYPES, has_native_step
 
 pytestmark = [
@@ -191,7 +191,9 @@ def test_decoding_is_as_close_to_float32_as_transformers_is(tmp_path, model_type
     folder = save_odd_model(tmp_path, model_type, hidden_size=hidden, intermediate_size=inner)
     engine = make_engine(folder, end_ids=frozenset(range(2, 261, 40)), dtype=BFLOAT)
     assert has_native_step(engine._policy) == (inner % 2 == 0)
-    ours, theirs = distance_from_float32(folder, engine.generate(make_requests((70, 1, 9)), Sampling(7, 30)))
+    ours, theirs = distance_from_float32(
+        folder, engine.generate(make_requests((70, 1, 9)), SamplingParams(7, 30))
+    )
     assert ours < 1.2 * theirs
 
 

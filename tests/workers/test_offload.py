@@ -10,11 +10,11 @@ from transformers import AutoModelForSequenceClassification
 from tests.tiny import save_tiny_model
 from workers.errors import WorkerError
 from workers.model.policy import Policy
-from workers.placement.worker import HybridWorker
+from workers.placement.worker import ModelWorker
 from workers.reward_model.worker import RewardWorker, _OnTorch
 from workers.rollout.torch_engine.engine import TorchEngine
 from workers.runtime import offload as offloading
-from workers.runtime.offload import Parking
+from workers.runtime.offload import Offloader
 from workers.training.actor import Actor
 
 
@@ -26,10 +26,10 @@ def test_parked_tensors_hold_no_memory_and_come_back_with_their_views(device):
     whole = torch.arange(12.0, device=device)
     tensors = [whole[4:].view(2, 4), whole, torch.ones(3, dtype=torch.bfloat16, device=device)]
     expected = [tensor.clone() for tensor in tensors]
-    parking = Parking(lambda: tensors)
+    parking = Offloader(lambda: tensors)
     for _ in range(2):
-        parking.park()
-        parking.park()
+        parking.offload()
+        parking.offload()
         assert not is_resident(tensors)
         parking.fetch()
         assert all(map(torch.equal, tensors, expected))
@@ -38,8 +38,8 @@ def test_parked_tensors_hold_no_memory_and_come_back_with_their_views(device):
 
 def test_a_fetch_that_failed_can_be_repeated(monkeypatch):
     tensors = [torch.full((4,), float(value)) for value in range(3)]
-    parking = Parking(lambda: tensors)
-    parking.park()
+    parking = Offloader(lambda: tensors)
+    parking.offload()
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(offloading, "_as_bytes", lambda _: 1 / 0)
         parking.fetch()
@@ -65,11 +65,11 @@ def cuda_runtime(monkeypatch):
 
 def test_a_gpus_tensors_share_one_pinned_buffer_of_their_size(cuda_runtime):
     tensors = [torch.zeros(1025), torch.zeros(3, dtype=torch.bfloat16)]
-    parking, buffers = Parking(lambda: tensors), []
+    parking, buffers = Offloader(lambda: tensors), []
     for step in range(1, 4):
         for tensor in tensors:
             tensor += 1
-        parking.park()
+        parking.offload()
         assert not is_resident(tensors)
         parking.fetch()
         assert all((tensor == step).all() for tensor in tensors)
@@ -81,11 +81,11 @@ def test_a_gpus_tensors_share_one_pinned_buffer_of_their_size(cuda_runtime):
 
 def test_frozen_tensors_are_copied_to_the_host_once(cuda_runtime):
     tensor = torch.zeros(5)
-    parking = Parking(lambda: [tensor], frozen=True)
+    parking = Offloader(lambda: [tensor], frozen=True)
 
     def round_trip(value):
         tensor.fill_(value)
-        parking.park()
+        parking.offload()
         parking.fetch()
         return tensor[0].item()
 
@@ -97,7 +97,7 @@ def test_frozen_tensors_are_copied_to_the_host_once(cuda_runtime):
 def test_memory_that_cannot_be_pinned_is_a_clear_error(cuda_runtime):
     cuda_runtime.error, tensor = 2, torch.ones(5)
     with pytest.raises(WorkerError, match="Give the job more memory"):
-        Parking(lambda: [tensor]).park()
+        Offloader(lambda: [tensor]).offload()
     assert tensor.sum() == 5
 
 
@@ -133,7 +133,7 @@ def test_each_phase_has_only_its_own_parts_on_the_device(train, tmp_path, monkey
 
         monkeypatch.setattr(kind, method, watched)
 
-    keep(HybridWorker, "worker")
+    keep(ModelWorker, "worker")
     keep(RewardWorker, "judge")
     watch(TorchEngine, "decode", "sampling")
     watch(_OnTorch, "scores", "reward")

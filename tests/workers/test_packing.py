@@ -1,12 +1,12 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from workers.packing import Budget, GroupShape, Pack, plan_micro_batches
+from workers.packing import GroupShape, Pack, TokenBudget, plan_micro_batches
 
 shapes = st.lists(
     st.builds(GroupShape, st.integers(1, 30), st.lists(st.integers(0, 30), max_size=8)), max_size=8
 )
-budgets = st.builds(Budget, st.none() | st.integers(1, 200), st.none() | st.integers(1, 10))
+budgets = st.builds(TokenBudget, st.none() | st.integers(1, 200), st.none() | st.integers(1, 10))
 
 
 @settings(derandomize=True, deadline=None)
@@ -24,7 +24,9 @@ def test_every_response_is_placed_once_within_the_budget(shapes, budget):
 
 
 def test_groups_that_fit_stay_whole():
-    batches = plan_micro_batches({index: GroupShape(20, [11] * 4) for index in range(3)}, Budget(tokens=130))
+    batches = plan_micro_batches(
+        {index: GroupShape(20, [11] * 4) for index in range(3)}, TokenBudget(tokens=130)
+    )
     assert [[len(responses) for _, responses in batch.pieces] for batch in batches] == [[4, 4], [4]]
 
 

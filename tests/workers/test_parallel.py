@@ -22,7 +22,7 @@ from tests.rank_processes import (
 from tests.tiny import FAMILIES, save_tiny_model
 from tests.tiny_vision import our_prompt, picture, plain_inputs, plain_vision_model, plain_vision_scores
 from workers.model.images import ImageSettings
-from workers.packing import Budget
+from workers.packing import TokenBudget
 from workers.records import Group, Response
 from workers.training.export import export_checkpoint
 from workers.training.optimizer import Optimizer
@@ -90,7 +90,7 @@ def assert_as_plain(results, sharding, model, groups, scores=None):
         )
 
 
-@pytest.mark.parametrize("budget", [Budget(), Budget(tokens=12), Budget(sequences=1)], ids=str)
+@pytest.mark.parametrize("budget", [TokenBudget(), TokenBudget(tokens=12), TokenBudget(sequences=1)], ids=str)
 @pytest.mark.parametrize("family", ["llama-tied-biased", "gemma2"])
 def test_sequence_parallel_2(two, model_folder, family, budget):
     folder, groups = model_folder(family), random_groups(SHAPES)
@@ -98,7 +98,9 @@ def test_sequence_parallel_2(two, model_folder, family, budget):
 
 
 def test_a_rank_feeds_its_share_of_the_tokens_and_has_that_budget(two, model_folder):
-    results = two(one_update, model_folder(), random_groups([(21, [11] * 4)]), SEQUENCE, Budget(tokens=31))
+    results = two(
+        one_update, model_folder(), random_groups([(21, [11] * 4)]), SEQUENCE, TokenBudget(tokens=31)
+    )
     assert [result["fed"] for result in results] == [math.ceil((21 + 4 * 10) / 2)] * 2
 
 
@@ -118,7 +120,7 @@ def test_a_rank_feeds_its_share_of_the_tokens_and_has_that_budget(two, model_fol
 )
 def test_with_data_parallelism(four, model_folder, family, sharding):
     folder, groups = model_folder(family), random_groups(SHAPES)
-    results = four(one_update, folder, groups, sharding, Budget(tokens=20))
+    results = four(one_update, folder, groups, sharding, TokenBudget(tokens=20))
     assert_as_plain(results, sharding, plain_model(folder), groups)
 
 
@@ -132,7 +134,7 @@ def test_with_data_parallelism(four, model_folder, family, sharding):
 )
 def test_expert_parallel_2(two, model_folder, family, sharding):
     folder, groups = model_folder(family), random_groups(SHAPES)
-    results, model = two(one_update, folder, groups, sharding, Budget(tokens=20)), plain_model(folder)
+    results, model = two(one_update, folder, groups, sharding, TokenBudget(tokens=20)), plain_model(folder)
     assert [result["experts"] for result in results] == [4 // sharding.expert_parallel] * 2
     in_all = sum(weight.numel() for name, weight in model.named_parameters() if ".experts." in name)
     assert [result["held_experts"] for result in results] == [in_all // 2] * 2
@@ -165,7 +167,10 @@ def test_offloading_in_passes(two, model_folder):
         Sharding(on_host=True),
     )
     assert_as_plain(
-        two(one_update, folder, groups, sharding, Budget(tokens=20)), sharding, plain_model(folder), groups
+        two(one_update, folder, groups, sharding, TokenBudget(tokens=20)),
+        sharding,
+        plain_model(folder),
+        groups,
     )
 
 
@@ -176,7 +181,7 @@ def test_compiled_layers_split_by_sequence_and_experts(two, model_folder):
         random_groups(SHAPES[:4]),
         replace(BOTH, compiles=True),
     )
-    results = two(one_update, folder, groups, sharding, Budget(tokens=12))
+    results = two(one_update, folder, groups, sharding, TokenBudget(tokens=12))
     assert results[0]["graphs"] > 0
     assert_as_plain(results, sharding, plain_model(folder), groups)
 
@@ -190,7 +195,7 @@ def test_a_critic_split_by_sequence_and_experts(two, tmp_path):
         own = model(torch.tensor([group.prompt_ids + ids])).logits[0, len(group.prompt_ids) - 1 : -1, 0]
         return own, 0
 
-    results = two(one_update, folder, groups, BOTH, Budget(tokens=12), is_critic=True)
+    results = two(one_update, folder, groups, BOTH, TokenBudget(tokens=12), is_critic=True)
     for result in results:
         for kind in ("gradient", "weights"):
             arrays = result[kind].items()

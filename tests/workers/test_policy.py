@@ -16,7 +16,7 @@ from workers.model.files.loading import load_config, load_tokenizer
 from workers.model.layers.head import HeadSettings
 from workers.model.policy import Policy, pack_of
 from workers.native import library, matmul, rotary
-from workers.packing import Budget
+from workers.packing import TokenBudget
 
 SHAPES = [(11, [7, 1, 12, 2]), (1, [3, 9]), (4, [8])]
 HEAD = HeadSettings(temperature=0.7, chunk_size=5)
@@ -30,7 +30,7 @@ def backward_through(logprobs, entropy):
 
 def ours(policy, groups):
     rows = {}
-    for batch in policy.micro_batches(dict(enumerate(groups)), Budget()):
+    for batch in policy.micro_batches(dict(enumerate(groups)), TokenBudget()):
         lengths = [len(groups[group].responses[i].token_ids) for group, i in batch.rows]
         parts = (values.split(lengths) for values in policy(pack_of(groups, batch), HEAD))
         rows |= dict(zip(batch.rows, zip(*parts, strict=True), strict=True))
@@ -80,7 +80,7 @@ def test_bfloat16_is_as_close_to_float32_as_plain_transformers_is(model_folder, 
 def test_a_listed_family_rotates_in_our_kernel_and_plain_models_do_not(model_folder, monkeypatch, family):
     monkeypatch.setattr(rotary, "rotated", kernel := Mock(wraps=rotary.rotated))
     policy, groups = Policy.load(model_folder(family), torch.float32, CPU, False), random_groups(SHAPES)
-    policy.score(groups, Budget(), HEAD)
+    policy.score(groups, TokenBudget(), HEAD)
     is_listed = policy.model.config.model_type not in (
         "cohere",
         "gemma",
@@ -142,7 +142,7 @@ def test_a_second_pass_adds_to_the_gradient_in_place(model_folder, family):
 
 def saved_tensors(policy, groups):
     saved = []
-    (batch,) = policy.micro_batches(dict(enumerate(groups)), Budget())
+    (batch,) = policy.micro_batches(dict(enumerate(groups)), TokenBudget())
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda t: t):
         policy(pack_of(groups, batch), HEAD)
     weights = {weight.data_ptr() for weight in policy.parameters()}
@@ -171,7 +171,7 @@ def test_gradient_checkpointing_keeps_far_less(model_folder):
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_an_empty_response_has_no_scores(model_folder, family):
     policy = Policy.load(model_folder(family), torch.float32, CPU, False)
-    scores = policy.score(random_groups([(3, [0, 2]), (2, [0])]), Budget(sequences=1), HEAD)
+    scores = policy.score(random_groups([(3, [0, 2]), (2, [0])]), TokenBudget(sequences=1), HEAD)
     assert [[len(score.logprobs) for score in group] for group in scores] == [[0, 2], [0]]
 
 

@@ -14,9 +14,9 @@ from workers.errors import WorkerError
 from workers.model.files.loading import load_end_ids
 from workers.model.layers.head import HeadSettings
 from workers.model.policy import Policy
-from workers.packing import Budget
+from workers.packing import TokenBudget
 from workers.records import Response
-from workers.rollout.engine import Request, Rollout, Sampling
+from workers.rollout.engine import Request, Rollout, SamplingParams
 from workers.rollout.sampling import choose_tokens
 from workers.rollout.torch_engine import decoder
 from workers.rollout.torch_engine import engine as torch_engine
@@ -52,7 +52,9 @@ def assert_logprobs_match(groups, model, temperature):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_greedy_output_equals_generate(model_folder, family, device):
     model, requests = plain_model(model_folder(family), device), make_requests()
-    groups = make_engine(model_folder(family), device).generate(requests, Sampling(1, 20, temperature=0))
+    groups = make_engine(model_folder(family), device).generate(
+        requests, SamplingParams(1, 20, temperature=0)
+    )
     for request, group in zip(requests, groups, strict=True):
         ids = torch.tensor([request.prompt_ids], device=device)
         expected = model.generate(
@@ -68,7 +70,7 @@ def test_greedy_output_equals_generate(model_folder, family, device):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_t5_sampler_logprobs_are_the_models_at_the_temperature(model_folder, family, device):
     limits = dataclasses.replace(ROOMY, running_responses=5)
-    sampling = Sampling(3, 24, temperature=0.7, top_p=0.95, top_k=100)
+    sampling = SamplingParams(3, 24, temperature=0.7, top_p=0.95, top_k=100)
     groups = make_engine(model_folder(family), device, limits).generate(make_requests(), sampling)
     assert_logprobs_match(groups, plain_model(model_folder(family), device), 0.7)
 
@@ -78,22 +80,22 @@ def test_t5_sampler_logprobs_are_the_models_at_the_temperature(model_folder, fam
 def test_in_bfloat16_sampler_and_actor_stay_close(model_folder, family, device):
     policy = Policy.load(model_folder(family), torch.bfloat16, device, False)
     groups = TorchEngine(policy, frozenset([EOS]), ROOMY).generate(
-        make_requests((70, 5, 130)), Sampling(4, 150)
+        make_requests((70, 5, 130)), SamplingParams(4, 150)
     )
-    scores = policy.score(groups, Budget(), HeadSettings(1.0, 64))
+    scores = policy.score(groups, TokenBudget(), HeadSettings(1.0, 64))
     sampler = flat(torch.tensor(response.logprobs) for group in groups for response in group.responses)
     assert (sampler - flat(score.logprobs for group in scores for score in group)).abs().mean() < 0.03
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "gpt2"])
 def test_t6_samples_do_not_depend_on_the_batch(model_folder, family, device):
-    folder, requests, sampling = model_folder(family), make_requests(), Sampling(4, 40)
+    folder, requests, sampling = model_folder(family), make_requests(), SamplingParams(4, 40)
     expected = tokens_of(make_engine(folder, device).generate(requests, sampling))
     for limits in [EngineLimits(1, 8192, 2**30), EngineLimits(3, 1, 2**30), EngineLimits(7, 20, 150_000)]:
         assert tokens_of(make_engine(folder, device, limits).generate(requests, sampling)) == expected
     engine = make_engine(folder, device)
     assert tokens_of(engine.generate(requests[::-1], sampling)) == expected[::-1]
-    assert tokens_of(engine.generate(requests[2:3], Sampling(2, 40))) == [expected[2][:2]]
+    assert tokens_of(engine.generate(requests[2:3], SamplingParams(2, 40))) == [expected[2][:2]]
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
@@ -112,7 +114,7 @@ def test_the_gpus_bursts_and_rounded_lengths_change_no_token(
     engine = make_engine(
         model_folder(family), limits=EngineLimits(7, 8192, 2**30), end_ids=frozenset(range(5))
     )
-    requests, sampling = make_requests((9, 70, 23)), Sampling(5, 90)
+    requests, sampling = make_requests((9, 70, 23)), SamplingParams(5, 90)
     expected = tokens_of(engine.generate(requests, sampling))
     monkeypatch.setattr(Decoder, "__init__", as_on_a_gpu)
     for module in (decoder, torch_engine):
@@ -135,7 +137,7 @@ def test_spare_rows_let_a_graph_outlast_the_rows_that_end_and_change_nothing(
         self._replayer = SimpleNamespace(run=run)
 
     engine = make_engine(model_folder("mistral"), limits=EngineLimits(61, 8192, 2**30))
-    requests, sampling = make_requests(range(1, 14)), Sampling(11, 30)
+    requests, sampling = make_requests(range(1, 14)), SamplingParams(11, 30)
     expected = tokens_of(engine.generate(requests, sampling))
     monkeypatch.setattr(Decoder, "__init__", as_on_a_gpu)
     groups = engine.generate(requests, sampling)
@@ -148,7 +150,7 @@ def test_spare_rows_let_a_graph_outlast_the_rows_that_end_and_change_nothing(
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "gpt2"])
 def test_cutting_and_continuing_under_the_same_weights_changes_no_token(model_folder, family, device):
     engine = make_engine(model_folder(family), device, EngineLimits(7, 30, 2**30))
-    requests, sampling = make_requests(), Sampling(3, 30)
+    requests, sampling = make_requests(), SamplingParams(3, 30)
     expected = engine.generate(requests, sampling)
     # Even a model that generates a group at a time must take up another engine's leftovers.
     requests = [
@@ -175,15 +177,15 @@ def test_cutting_and_continuing_under_the_same_weights_changes_no_token(model_fo
 def test_t6_no_two_responses_share_a_random_stream(model_folder):
     engine = make_engine(model_folder())
     requests = [Request([5, 6], (seed, step, row)) for seed in (0, 1) for step in (0, 1) for row in (0, 1)]
-    groups = engine.generate(requests, Sampling(4, 8, temperature=5, ignore_eos=True))
+    groups = engine.generate(requests, SamplingParams(4, 8, temperature=5, ignore_eos=True))
     assert len({tuple(tokens) for group in tokens_of(groups) for tokens in group}) == 32
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_t3_a_response_runs_to_its_first_end_token(model_folder, family, device):
     engine = make_engine(model_folder(family), device)
-    stopped = engine.generate(make_requests(), Sampling(6, 12))
-    endless = engine.generate(make_requests(), Sampling(6, 12, ignore_eos=True))
+    stopped = engine.generate(make_requests(), SamplingParams(6, 12))
+    endless = engine.generate(make_requests(), SamplingParams(6, 12, ignore_eos=True))
     outcomes = set()
     for short_group, long_group in zip(stopped, endless, strict=True):
         for short, long in zip(short_group.responses, long_group.responses, strict=True):
@@ -197,7 +199,7 @@ def test_t3_a_response_runs_to_its_first_end_token(model_folder, family, device)
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_a_limit_of_one_token(model_folder, family, device):
-    groups = make_engine(model_folder(family), device).generate(make_requests(), Sampling(3, 1))
+    groups = make_engine(model_folder(family), device).generate(make_requests(), SamplingParams(3, 1))
     assert [[len(tokens) for tokens in group] for group in tokens_of(groups)] == [[1] * 3] * 5
 
 
@@ -212,7 +214,7 @@ def test_t5_the_models_generation_config_has_no_say(model_folder, tmp_path, fami
     save_tiny_model(tmp_path, **FAMILIES[family])
     opinions = {"repetition_penalty": 5.0, "min_new_tokens": 9, "suppress_tokens": list(range(100))}
     GenerationConfig(do_sample=True, temperature=0.1, top_k=2, **opinions).save_pretrained(tmp_path)
-    requests, sampling = make_requests(), Sampling(2, 12)
+    requests, sampling = make_requests(), SamplingParams(2, 12)
     expected = make_engine(model_folder(family)).generate(requests, sampling)
     assert make_engine(str(tmp_path)).generate(requests, sampling) == expected
 
@@ -222,7 +224,7 @@ def test_each_prompt_is_computed_once_and_finished_rows_cost_nothing(model_folde
     fed = []
     policy.model.model.norm.register_forward_hook(lambda _, inputs, __: fed.append(inputs[0].shape[1]))
     limits = dataclasses.replace(ROOMY, running_responses=6, prefill_tokens=23)
-    groups = TorchEngine(policy, END_IDS, limits).generate(make_requests(), Sampling(4, 30))
+    groups = TorchEngine(policy, END_IDS, limits).generate(make_requests(), SamplingParams(4, 30))
     needed = sum(len(g.prompt_ids) + sum(len(r.token_ids) - 1 for r in g.responses) for g in groups)
     assert sum(fed) == needed
     assert max(fed) == 23
@@ -236,26 +238,26 @@ def test_waiting_rows_are_admitted_within_the_memory_budget(model_folder, monkey
     )
     monkeypatch.setattr(Decoder, "advance", lambda self: running.append(len(self.rows)) or advance(self))
     limits = dataclasses.replace(ROOMY, memory_bytes=100_000)
-    make_engine(model_folder(), limits=limits).generate(make_requests(), Sampling(8, 30))
+    make_engine(model_folder(), limits=limits).generate(make_requests(), SamplingParams(8, 30))
     assert sum(tensor.nbytes for tensor in allocated) <= 100_000
     assert max(running) == 4
     assert running.count(4) > len(running) / 2
 
     with pytest.raises(WorkerError, match="gpu_memory_utilization"):
         make_engine(model_folder(), limits=EngineLimits(8, 8, 1000)).generate(
-            make_requests(), Sampling(8, 30)
+            make_requests(), SamplingParams(8, 30)
         )
 
 
 @pytest.mark.parametrize("family", ["llama-tied-biased", "gpt2"])
 def test_w1_a_rollout_uses_the_weights_last_loaded(model_folder, family, device):
     engine, model = make_engine(model_folder(family), device), plain_model(model_folder(family), device)
-    engine.generate(make_requests(), Sampling(2, 8))
+    engine.generate(make_requests(), SamplingParams(2, 8))
     with torch.no_grad():
         for weight in model.parameters():
             weight.add_(0.05 * torch.randn_like(weight))
     engine.load_weights(model.named_parameters(), version=7)
-    groups = engine.generate(make_requests(), Sampling(2, 8))
+    groups = engine.generate(make_requests(), SamplingParams(2, 8))
     assert_logprobs_match(groups, model, 1.0)
     assert {response.policy_version for group in groups for response in group.responses} == {7}
     with pytest.raises(RuntimeError, match="left out 1 tensors"):
@@ -263,7 +265,7 @@ def test_w1_a_rollout_uses_the_weights_last_loaded(model_folder, family, device)
 
 
 @pytest.mark.parametrize(
-    "sampling", [Sampling(2, 4), Sampling(2, 4, top_p=0.5), Sampling(1, 4, temperature=0)]
+    "sampling", [SamplingParams(2, 4), SamplingParams(2, 4, top_p=0.5), SamplingParams(1, 4, temperature=0)]
 )
 def test_non_finite_logits_are_an_error(model_folder, sampling, device):
     engine = make_engine(model_folder(), device)
@@ -293,7 +295,7 @@ def test_non_finite_logits_are_an_error(model_folder, sampling, device):
 def test_tokens_follow_the_configured_distribution(options, weights, device):
     uniforms = torch.linspace(0, 1 - 2**-53, 2000, dtype=torch.float64, device=device)
     logits = torch.tensor([0.1, 0.4, 0, 0.3, 0.2], device=device).log().expand(len(uniforms), -1)
-    tokens, _ = choose_tokens(logits, uniforms, Sampling(1, 1, **options))
+    tokens, _ = choose_tokens(logits, uniforms, SamplingParams(1, 1, **options))
     shares, expected = tokens.cpu().bincount(minlength=5) / len(tokens), torch.tensor(weights) / sum(weights)
     torch.testing.assert_close(shares, expected, atol=1e-3, rtol=0)
     assert not shares[expected == 0].any()
@@ -307,7 +309,7 @@ def test_drawing_by_blocks_inverts_the_whole_running_sum(vocabulary):
     logits[:, 0] = logits[:, -1] = logits[:, 128:400] = -torch.inf
     uniforms = torch.rand(500, dtype=torch.float64, generator=generator)
     uniforms[:2] = torch.tensor([0, 1 - 2**-53], dtype=torch.float64)
-    tokens, logprobs = choose_tokens(logits, uniforms, Sampling(1, 1))
+    tokens, logprobs = choose_tokens(logits, uniforms, SamplingParams(1, 1))
     cumulative = logits.double().softmax(-1).cumsum(-1)
     assert torch.equal(tokens[2:], torch.searchsorted(cumulative, uniforms[:, None], right=True)[2:, 0])
     assert logprobs.isfinite().all()

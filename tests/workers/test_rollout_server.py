@@ -11,8 +11,8 @@ import torch
 from tests.reward_server import RewardServer, disconnect, hang, reply
 from workers.errors import WorkerError
 from workers.rollout import server as module
-from workers.rollout.engine import Request, Sampling
-from workers.rollout.server import Server, ServerSampler, ServerSettings
+from workers.rollout.engine import Request, SamplingParams
+from workers.rollout.server import Server, ServerEngine, ServerSettings
 
 UNTRAINED, TRAINED = 1, 7
 
@@ -91,7 +91,7 @@ def connect(vllm, tmp_path, told):
         server = stack.enter_context(closing(Server(settings, told.append)))
         # The actor moves on, as when sampling runs ahead.
         actor = iter(range(TRAINED, 99))
-        sampler = ServerSampler(
+        sampler = ServerEngine(
             server, frozenset(), tmp_path / name, lambda to: (to / "weights").write_text(str(next(actor)))
         )
         stack.callback(sampler.close)
@@ -103,7 +103,9 @@ def connect(vllm, tmp_path, told):
 
 
 def tokens(sampler, may_be_cut=False, timeout=None):
-    sampler.begin_rollout([Request([5], (0, i)) for i in range(2)], Sampling(2, 2, may_be_cut=may_be_cut))
+    sampler.begin_rollout(
+        [Request([5], (0, i)) for i in range(2)], SamplingParams(2, 2, may_be_cut=may_be_cut)
+    )
     groups = sampler.advance_rollout(None, timeout)
     assert not sampler.end_rollout()
     return [token for group in groups.values() for own in group.responses for token in own.token_ids]

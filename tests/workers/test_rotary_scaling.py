@@ -12,8 +12,8 @@ from trainer.base.errors import UserError
 from trainer.setup.model_checks import check_positions
 from workers.model.layers.head import HeadSettings
 from workers.model.policy import Policy
-from workers.packing import Budget
-from workers.rollout.engine import Request, Sampling
+from workers.packing import TokenBudget
+from workers.rollout.engine import Request, SamplingParams
 from workers.rollout.torch_engine.engine import EngineLimits, TorchEngine
 
 CPU, HEAD = torch.device("cpu"), HeadSettings(temperature=1.0, chunk_size=64)
@@ -52,7 +52,7 @@ def policy_for(folder, longest):
 
 
 def scores(policy, groups):
-    return flat(own for group in policy.score(groups, Budget(), HEAD) for own, _ in group)
+    return flat(own for group in policy.score(groups, TokenBudget(), HEAD) for own, _ in group)
 
 
 def assert_agree(actual, expected):
@@ -68,7 +68,7 @@ def test_sampler_and_actor_agree_on_responses_that_cross_the_length(folder):
     engine = TorchEngine(actor.with_weights(actor.parameters()), frozenset(), EngineLimits(3, 64, 2**30))
     engine.load_weights(actor.model.named_parameters(), 0)
     requests = [Request(list(range(5, 5 + length)), (length,)) for length in (2, 8, 14)]
-    groups = engine.generate(requests, Sampling(2, 10))
+    groups = engine.generate(requests, SamplingParams(2, 10))
     assert_agree(sampled(groups), scores(actor, groups))
 
 

@@ -23,9 +23,9 @@ from workers.model.images import ImageSettings, decode
 from workers.model.layers.head import HeadSettings
 from workers.model.policy import Policy, pack_of
 from workers.model.vision import tower_of
-from workers.packing import Budget
+from workers.packing import TokenBudget
 from workers.records import Group
-from workers.rollout.engine import Request, Sampling
+from workers.rollout.engine import Request, SamplingParams
 from workers.rollout.torch_engine.engine import EngineLimits, TorchEngine
 
 HEAD = HeadSettings(0.7, 5)
@@ -62,7 +62,7 @@ def test_ids_scores_and_gradient_equal_plain_transformers(vision_folder, family,
     folder = vision_folder(family)
     policy, model, groups = load(folder, device), plain_vision_model(folder, device), groups_of(folder)
     policy.enable_gradient_checkpointing()
-    calls, (batch,) = count_encodings(policy), policy.micro_batches(dict(enumerate(groups)), Budget())
+    calls, (batch,) = count_encodings(policy), policy.micro_batches(dict(enumerate(groups)), TokenBudget())
     ours = torch.stack(policy(pack_of(groups, batch), HEAD))
     assert len(calls) == sum(len(pictures) for _, pictures in ROWS)
 
@@ -88,14 +88,14 @@ def test_the_sampler_agrees_with_the_actor_also_after_a_pause(vision_folder, fam
     engine = TorchEngine(policy, frozenset(), EngineLimits(4, 64, 2**28))
     requests = [Request(g.prompt_ids, (i,), images=g.images) for i, g in enumerate(groups_of(folder))]
     calls = count_encodings(policy)
-    begun = engine.generate(requests, Sampling(3, 4, HEAD.temperature))
+    begun = engine.generate(requests, SamplingParams(3, 4, HEAD.temperature))
     assert len(calls) == sum(len(pictures) for _, pictures in ROWS)
     requests = [
         replace(request, begun=group.responses) for request, group in zip(requests, begun, strict=True)
     ]
-    sampled = engine.generate(requests, Sampling(3, 9, HEAD.temperature))
+    sampled = engine.generate(requests, SamplingParams(3, 9, HEAD.temperature))
     groups = [replace(group, images=request.images) for group, request in zip(sampled, requests, strict=True)]
-    scored = flat(own.logprobs for group in policy.score(groups, Budget(), HEAD) for own in group)
+    scored = flat(own.logprobs for group in policy.score(groups, TokenBudget(), HEAD) for own in group)
     drawn = torch.tensor([value for group in groups for own in group.responses for value in own.logprobs])
     assert len(drawn) == 3 * 3 * 9
     torch.testing.assert_close(drawn, scored, atol=5e-5, rtol=0)
@@ -106,7 +106,7 @@ def test_a_frozen_towers_features_stand_in_for_it(vision_folder, family, device)
     folder = vision_folder(family)
     policy, groups = load(folder, device, frozen=True), groups_of(folder)
     assert not any(weight.requires_grad for part in tower_of(policy.model) for weight in part.parameters())
-    expected = policy.score(groups, Budget(), HEAD)
+    expected = policy.score(groups, TokenBudget(), HEAD)
     encoded = [
         replace(
             g,
@@ -117,11 +117,11 @@ def test_a_frozen_towers_features_stand_in_for_it(vision_folder, family, device)
         for g in groups
     ]
     calls = count_encodings(policy)
-    torch.testing.assert_close(policy.score(encoded, Budget(), HEAD), expected, atol=0, rtol=0)
+    torch.testing.assert_close(policy.score(encoded, TokenBudget(), HEAD), expected, atol=0, rtol=0)
     assert not calls
     # A tower that trains must not read what another made.
     calls = count_encodings(trained := load(folder, device))
-    trained.score(encoded, Budget(), HEAD)
+    trained.score(encoded, TokenBudget(), HEAD)
     assert len(calls) == 4
 
 
@@ -132,7 +132,7 @@ def test_a_response_may_hold_the_image_token(vision_folder):
     odd = replace(
         group, responses=[replace(first, token_ids=[*first.token_ids[:3], VOCABULARY, 7, 7]), first]
     )
-    ((changed, usual),) = policy.score([odd], Budget(), HEAD)
+    ((changed, usual),) = policy.score([odd], TokenBudget(), HEAD)
     torch.testing.assert_close(changed.logprobs[:3], usual.logprobs[:3])
     assert changed.logprobs.isfinite().all()
 
@@ -145,7 +145,7 @@ def test_the_processors_settings_reach_tokens_and_pixels(vision_folder):
         folder = vision_folder(family)
         (group,), (usual,) = groups_of(folder, ROWS[:1], options), groups_of(folder, ROWS[:1])
         assert len(group.prompt_ids) < len(usual.prompt_ids)
-        ((ours, *_),) = load(folder, options=options).score([group], Budget(), HEAD)
+        ((ours, *_),) = load(folder, options=options).score([group], TokenBudget(), HEAD)
         inputs, ids = plain_inputs(folder, *ROWS[0], **options), group.responses[0].token_ids
         theirs, _ = plain_vision_scores(plain_vision_model(folder), inputs, ids, HEAD.temperature)
         torch.testing.assert_close(ours.logprobs, theirs, atol=5e-5, rtol=0)
@@ -161,8 +161,8 @@ def test_smolvlm_equals_plain_transformers_and_its_sampler(device):
     assert ids == inputs["input_ids"][0].tolist()
     images = [replace(image, encoded=policy.encode_images([image])[0])]
     engine = TorchEngine(policy, frozenset(), EngineLimits(4, 256, 2**30))
-    (group,) = engine.generate([Request(ids, (0,), images=images)], Sampling(2, 8))
-    (scores,) = policy.score([replace(group, images=images)], Budget(), head)
+    (group,) = engine.generate([Request(ids, (0,), images=images)], SamplingParams(2, 8))
+    (scores,) = policy.score([replace(group, images=images)], TokenBudget(), head)
     for own, response in zip(scores, group.responses, strict=True):
         torch.testing.assert_close(own.logprobs, torch.tensor(response.logprobs), atol=2e-4, rtol=5e-5)
     with torch.no_grad():

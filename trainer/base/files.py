@@ -22,7 +22,7 @@ def discard(path: Path) -> None:
 
 
 @contextmanager
-def written_aside(target: Path) -> Iterator[Path]:
+def written_atomically(target: Path) -> Iterator[Path]:
     """Yield a path for a file or folder that takes the target's name only once it is whole and on disk."""
     draft = draft_of(target)
     discard(draft)
@@ -39,7 +39,7 @@ def written_aside(target: Path) -> Iterator[Path]:
 
 
 def write_text(target: Path, text: str) -> None:
-    with written_aside(target) as draft:
+    with written_atomically(target) as draft:
         draft.write_text(text, encoding="utf-8")
 
 

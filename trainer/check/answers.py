@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from reward.models.polar_input import as_text
-from reward.records import Answer, Question
+from reward.records import DataRow, Sample
 from reward.rules.truth_text import truth_text
 from reward.think_format import without_prefill
 
@@ -29,31 +29,31 @@ ANY_ANSWER = "I am glad to help. Here is what I think."
 _NONSENSE = "Purple elephants hum quietly."
 
 
-def reference(question: Question) -> str:
+def reference(data_row: DataRow) -> str:
     """Empty for a row without a truth."""
-    truth = _truth(question)
+    truth = _truth(data_row)
     # An object that is saved as text keeps its spelling, for a function that compares texts.
-    return _text(question.ground_truth if isinstance(truth, dict) else truth).strip()
+    return _text(data_row.ground_truth if isinstance(truth, dict) else truth).strip()
 
 
-def with_final_answer(question: Question) -> Question:
+def with_final_answer(data_row: DataRow) -> DataRow:
     """As the maths rules read its truth."""
     try:
-        return replace(question, ground_truth=truth_text(question.ground_truth))
+        return replace(data_row, ground_truth=truth_text(data_row.ground_truth))
     except ValueError:
-        return question
+        return data_row
 
 
-def continuation(begun: Answer, text: str) -> str:
+def continuation(begun: Sample, text: str) -> str:
     """The same answer, to a prompt that has begun it. `begun` is an empty response to that prompt."""
     if without_prefill(begun).in_thought:
         return text and (text if text.startswith(_OPEN) else _THOUGHT + text).removeprefix(_OPEN)
     return text.removeprefix(begun.prefill)
 
 
-def wrong(question: Question, others: Sequence[Question]) -> str:
+def wrong(data_row: DataRow, others: Sequence[DataRow]) -> str:
     """Of the truth's own kind, so that a reward for the form alone cannot tell the two apart."""
-    truth, right = _truth(question), reference(question)
+    truth, right = _truth(data_row), reference(data_row)
     if isinstance(truth, dict) and truth:
         return json.dumps(_spoiled(truth))
     if re.fullmatch(r"-?\d{1,100}(\.\d+)?", right):
@@ -63,9 +63,9 @@ def wrong(question: Question, others: Sequence[Question]) -> str:
     return next(texts, _NONSENSE)
 
 
-def _truth(question: Question) -> Any:
+def _truth(data_row: DataRow) -> Any:
     """Tables often hold objects and lists as JSON text."""
-    truth = question.ground_truth
+    truth = data_row.ground_truth
     if isinstance(truth, str) and truth.lstrip().startswith(("{", "[")):
         with suppress(ValueError, RecursionError):
             parsed = json.loads(truth)

@@ -13,7 +13,7 @@ from trainer.check.planner import CheckPlanner
 from trainer.config.keys import MODEL, flatten
 from trainer.config.schema import Config
 from trainer.run import disk, jobs, training
-from trainer.setup.adapters import adapted_outline
+from trainer.setup.adapters import adapted_meta_model
 from trainer.setup.machine import from_anywhere
 from trainer.setup.worker_settings import critic_model
 from trainer.store import checkpoints, resume, run_folder
@@ -100,7 +100,7 @@ def _fingerprint(planner: CheckPlanner, name: str) -> str:
     return rows.fingerprint if rows and rows.is_whole else ""
 
 
-def _read_lightly(folder: Path, way_out: str) -> Checkpoint:
+def _read_lightly(folder: Path, remedy: str) -> Checkpoint:
     """Checksums would take minutes on a large model. At any sign of damage, a run's own reading says what."""
     with suppress(OSError, ValueError, LookupError, TypeError, AttributeError, yaml.YAMLError):
         manifest = json.loads((folder / "checkpoint.json").read_bytes())
@@ -110,7 +110,7 @@ def _read_lightly(folder: Path, way_out: str) -> Checkpoint:
         config = yaml.safe_load((folder / "config.yaml").read_text(encoding="utf-8"))
         if is_whole and manifest["format_version"] <= checkpoints.FORMAT_VERSION and "reward" in config:
             return Checkpoint(folder, Progress(**manifest["progress"]), Origin(**manifest["origin"]), config)
-    return checkpoints.read(folder, way_out)
+    return checkpoints.read(folder, remedy)
 
 
 def _other_starts(planner: CheckPlanner, checkpoint: Checkpoint) -> Iterator[str]:
@@ -138,7 +138,7 @@ def _origin(planner: CheckPlanner, checkpoint: Checkpoint, findings: Findings) -
     if planner.lora and planner.lora.start:
         adapter = saved.adapter if flatten(checkpoint.config).get(_ADAPTER) else "another"
     elif planner.lora:
-        outline = adapted_outline(model.path, model.trust_remote_code, planner.lora)
+        outline = adapted_meta_model(model.path, model.trust_remote_code, planner.lora)
         adapter = lora.describe_adapter(outline, planner.lora)
     return Origin(
         model=saved.model,

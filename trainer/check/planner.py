@@ -6,7 +6,7 @@ from contextlib import ExitStack, suppress
 from reward.mix import Mix, Term
 from trainer.base.errors import UserError
 from trainer.check.findings import MISTAKES, Findings
-from trainer.check.rows import Reading, Sample, read_rows, sample_rows
+from trainer.check.rows import Reading, RowSample, read_rows, sample_rows
 from trainer.config.keys import ROLLOUT, Flat
 from trainer.config.schema import Config
 from trainer.data.rows import truth_readers
@@ -64,7 +64,7 @@ class CheckPlanner(Planner):
             raise UserError(self._findings.problems[-1])
         return mix_of(self.config, list(self.terms.values())), models
 
-    def load_rows(self, files: Sequence[str], max_samples: int) -> Sample:
+    def load_rows(self, files: Sequence[str], max_samples: int) -> RowSample:
         data, readers = self.config.data, truth_readers(self.config)
         reading = read_rows(files, max_samples, data, self.config.data_seed, self._findings, readers)
         self.readings.append(reading)
@@ -74,14 +74,14 @@ class CheckPlanner(Planner):
 
     @step
     def training_rows(self) -> int:
-        assert isinstance(self.training, Sample)
+        assert isinstance(self.training, RowSample)
         return self.training.kept
 
     @step
     def reward_check(self) -> None:
         """`trainer.check.rewards` does this, a row and a source at a time."""
 
-    def sample(self, name: str) -> Sample | None:
+    def sample(self, name: str) -> RowSample | None:
         """The `training` or `validation` rows, if they could be read."""
         with suppress(*MISTAKES):
             return getattr(self, name)
@@ -97,7 +97,7 @@ class CheckPlanner(Planner):
         """Where the rows do not tell, the limit stands in."""
         limit = self.config.data.max_prompt_length
 
-        def longest(rows: Sample | None) -> int:
+        def longest(rows: RowSample | None) -> int:
             if rows is None or (not rows.is_whole and rows.most_tokens > limit):
                 return limit
             return max((len(prompt.token_ids) for prompt in rows.prompts.extremes), default=0)

@@ -12,7 +12,7 @@ from reward.functions.source import FunctionReward
 from reward.mix import Term
 from reward.models.classifier import ModelReward
 from reward.models.polar import PolarReward
-from reward.records import Answer, Failure, Question, Score
+from reward.records import DataRow, Failure, Sample, Score
 from reward.rules.source import RuleSource
 from trainer.base.errors import UserError
 from trainer.check import answers
@@ -36,7 +36,7 @@ class RewardCheck:
         self._terms, self._config = planner.terms, planner.config
         self._local = [name for name in self._terms if f"{name}.reward_model" in self._config.reward_models]
         # A few rows of each data source, and the rows that a source has refused.
-        self._examples: dict[str, list[Question]] = {}
+        self._examples: dict[str, list[DataRow]] = {}
         self._refused: set[str] = set()
         self._causes: set[str] = set()
 
@@ -58,9 +58,9 @@ class RewardCheck:
             mix, _ = self._planner.rewards
             examples = {name: rows[0] for name, rows in self._examples.items()}
             self._findings.warnings += mix.coverage_notes(examples) if examples else []
-            for question in examples.values():
+            for data_row in examples.values():
                 with self._findings.noting():
-                    mix.require_covered(question)
+                    mix.require_covered(data_row)
 
     def probe_loaded_models(self) -> None:
         with self._findings.noting():
@@ -83,16 +83,16 @@ class RewardCheck:
     def _gather_examples(self) -> None:
         tries: dict[str, int] = {}
         for prompt in self._prompts():
-            name = prompt.question.data_source
+            name = prompt.data_row.data_source
             if len(self._examples.get(name, ())) < 4 * _PROBED_ROWS and tries.get(name, 0) < 1000:
                 tries[name] = tries.get(name, 0) + 1
                 if not self._is_dropped(prompt):
-                    self._examples.setdefault(name, []).append(prompt.question)
+                    self._examples.setdefault(name, []).append(prompt.data_row)
 
     def _check_rows(self, section: str, term: Term) -> None:
         source = term.source
         check = source.check_rows if isinstance(source, ModelReward | PolarReward) else source.check
-        covered = (prompt for prompt in self._prompts() if term.covers(prompt.question))
+        covered = (prompt for prompt in self._prompts() if term.covers(prompt.data_row))
         faults, done, deadline = [], 0, None
         while part := list(itertools.islice(covered, _ROWS_AT_ONCE)):
             if deadline and time.monotonic() > deadline:
@@ -101,9 +101,9 @@ class RewardCheck:
                 )
                 break
             for prompt, message in _refusals(check, part):
-                self._refused.add(prompt.question.where)
+                self._refused.add(prompt.data_row.where)
                 if not self._is_dropped(prompt):
-                    faults.append((prompt.question.where, message))
+                    faults.append((prompt.data_row.where, message))
             done, deadline = done + len(part), deadline or time.monotonic() + _SECONDS_FOR_ROWS
         self._findings.add_for_rows(faults)
         if isinstance(source, ModelReward):
@@ -127,7 +127,7 @@ class RewardCheck:
         title = f"{term.name}: {term.source.name}" if term.name else term.source.name
         return [f"  {title}", *lines] if lines else []
 
-    def _probe_rows(self, term: Term, rows: list[Question]) -> str:
+    def _probe_rows(self, term: Term, rows: list[DataRow]) -> str:
         name, with_truth = quote(rows[0].data_source), [row for row in rows if answers.reference(row)]
         probed = (with_truth or rows)[:_PROBED_ROWS]
         # A model reads prose. A rule or a function may look for its answer in one place.
@@ -174,12 +174,12 @@ class RewardCheck:
             )
         return line
 
-    def _scores(self, term: Term, pairs: Sequence[tuple[Question, str]]) -> list[float | None]:
-        given = [self._answer(question, text) for question, text in pairs]
+    def _scores(self, term: Term, pairs: Sequence[tuple[DataRow, str]]) -> list[float | None]:
+        given = [self._answer(data_row, text) for data_row, text in pairs]
         results = term.source.score(given)
         for answer, result in zip(given, results, strict=True):
             if isinstance(result, Failure):
-                self._note_failure(answer.question, answer.raw_text, result)
+                self._note_failure(answer.data_row, answer.raw_text, result)
         return [result.value if isinstance(result, Score) else None for result in results]
 
     @cached_property
@@ -190,17 +190,17 @@ class RewardCheck:
                 return TextReader(self._planner.tokenizer, self._planner.end_ids)
         return None
 
-    def _answer(self, question: Question, text: str) -> Answer:
+    def _answer(self, data_row: DataRow, text: str) -> Sample:
         """What the reward would get in a run if the policy wrote this text, and ended."""
-        planner, prompt = self._planner, Prompt(0, question, [])
+        planner, prompt = self._planner, Prompt(0, data_row, [])
         if not self._reader:
-            return Answer(question, text, text)
+            return Sample(data_row, text, text)
         with suppress(UserError):  # The rows' own check reports that.
             prompt = Prompt(
-                0, question, planner.renderer.encode([question], hard_limit(self._config.data))[0]
+                0, data_row, planner.renderer.encode([data_row], hard_limit(self._config.data))[0]
             )
-        begun = Answer(
-            question,
+        begun = Sample(
+            data_row,
             "",
             "",
             in_thought=self._reader.opens_thought(prompt),
@@ -211,18 +211,18 @@ class RewardCheck:
         ids += sorted(planner.end_ids)[:1]
         return self._reader.answer(prompt, Response(ids, [], [True] * len(ids), True, 0), begun.in_thought)
 
-    def _note_failure(self, question: Question, text: str, failure: Failure) -> None:
+    def _note_failure(self, data_row: DataRow, text: str, failure: Failure) -> None:
         """Once for each cause, whatever the row and the answer."""
         stops = self._config.reward.on_failure == "stop"
         found = self._findings.problems if stops else self._findings.warnings
-        cause = kind_of(failure.message, question.where)
+        cause = kind_of(failure.message, data_row.where)
         if cause not in self._causes:
             self._causes.add(cause)
             effect = "In a run, that stops it." if stops else "A run leaves such responses out."
             found.append(f"{failure.message} The response was {quote(text)}. {effect}")
 
 
-def _right(row: Question) -> str:
+def _right(row: DataRow) -> str:
     return answers.reference(row) or answers.ANY_ANSWER
 
 
@@ -230,10 +230,10 @@ def _or_lowest(score: float | None) -> float:
     return -float("inf") if score is None else score
 
 
-def _refusals(check: Callable[[list[Question]], None], prompts: list[Prompt]) -> Iterator[tuple[Prompt, str]]:
+def _refusals(check: Callable[[list[DataRow]], None], prompts: list[Prompt]) -> Iterator[tuple[Prompt, str]]:
     """A check stops at its first bad row, so it is repeated on halves."""
     try:
-        check([prompt.question for prompt in prompts])
+        check([prompt.data_row for prompt in prompts])
     except RewardError as error:
         if len(prompts) == 1:
             yield prompts[0], str(error)

@@ -10,7 +10,7 @@ import numpy as np
 from data_prep.errors import DataError
 from data_prep.rows.reader import read_records
 from data_prep.rows.schema import ReadsTruth
-from reward.records import Question
+from reward.records import DataRow
 from trainer.base.errors import UserError
 from trainer.check.findings import MISTAKES, Findings
 from trainer.config.schema import Data
@@ -51,8 +51,8 @@ class Listed(Prompts):
     def most_images(self) -> int:
         return max((len(prompt.image_checksums) for prompt in self._prompts), default=0)
 
-    def questions(self) -> Iterator[Question]:
-        return (prompt.question for prompt in self._prompts)
+    def data_rows(self) -> Iterator[DataRow]:
+        return (prompt.data_row for prompt in self._prompts)
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Reading:
 
 
 @dataclass(frozen=True)
-class Sample(PromptSet):
+class RowSample(PromptSet):
     """`prompts` are those that were tokenised and kept. With `is_whole` off, the counts are scaled up."""
 
     kept: int = 0
@@ -143,26 +143,26 @@ def _good_rows(
             faults.append((record.where, str(error)))
         else:
             truths[row.truth_column] += 1
-            question = Question(
+            data_row = DataRow(
                 row.data_source, row.prompt, row.ground_truth, row.extra_info, row.where, row.tools
             )
-            yield Prompt(0, question, [], partial(read, images), [own.checksum for own in images])
+            yield Prompt(0, data_row, [], partial(read, images), [own.checksum for own in images])
 
 
-def sample_rows(reading: Reading, data: Data, renderer: Renderer, findings: Findings) -> Sample:
+def sample_rows(reading: Reading, data: Data, renderer: Renderer, findings: Findings) -> RowSample:
     """As `load_prompts` does for all rows."""
     rows, limit = reading.prompts, data.max_prompt_length
     drawn, longest = _choose(rows)
     places = sorted(drawn | longest | (_unusual(rows, renderer) if len(drawn) < len(rows) else set()))
     tried, notes = [rows[place] for place in places], list(reading.notes)
-    if any(not isinstance(prompt.question.prompt, str) for prompt in tried):
+    if any(not isinstance(prompt.data_row.prompt, str) for prompt in tried):
         notes += renderer.check_template()
     faults: list[tuple[str, str]] = []
     kept, lengths, most = [], [], 0
     for place, prompt in zip(places, _tokenised(tried, data, renderer, faults), strict=True):
         if not prompt:
             continue
-        length, where = len(prompt.token_ids), prompt.question.where
+        length, where = len(prompt.token_ids), prompt.data_row.where
         most = max(most, length)
         if place in drawn:
             lengths.append(length)
@@ -170,12 +170,12 @@ def sample_rows(reading: Reading, data: Data, renderer: Renderer, findings: Find
             kept.append(prompt)
         elif not data.filter_overlong_prompts:
             if data.truncation == "error":
-                faults.append((where, too_long(prompt.question, length, limit)))
+                faults.append((where, too_long(prompt.data_row, length, limit)))
             ids, spans = list(prompt.token_ids), [image.span for image in prompt.images()]
             try:
                 kept.append(
                     _with_tokens(
-                        prompt, *renderer.truncate(ids, spans, limit, data.truncation, prompt.question)
+                        prompt, *renderer.truncate(ids, spans, limit, data.truncation, prompt.data_row)
                     )
                 )
             except UserError as error:
@@ -186,7 +186,7 @@ def sample_rows(reading: Reading, data: Data, renderer: Renderer, findings: Find
 
     scale = len(rows) / max(1, len(drawn))
     usable, overlong = round(len(lengths) * scale), round(sum(own > limit for own in lengths) * scale)
-    return Sample(
+    return RowSample(
         prompts=Listed(kept),
         rows_read=reading.rows_read,
         rows_chosen=usable,
@@ -198,7 +198,7 @@ def sample_rows(reading: Reading, data: Data, renderer: Renderer, findings: Find
         is_whole=len(drawn) == len(rows),
         lengths=lengths,
         most_tokens=most,
-        is_understated=most > limit and bool(hard_limit(data)) and any(is_huge(p.question) for p in tried),
+        is_understated=most > limit and bool(hard_limit(data)) and any(is_huge(p.data_row) for p in tried),
     )
 
 
@@ -211,7 +211,7 @@ def is_dropped(prompt: Prompt, data: Data, renderer: Renderer) -> bool:
 
 def _choose(rows: Prompts) -> tuple[set[int], set[int]]:
     """The places of a random sample, and of the longest texts, which are the likeliest to stop a run."""
-    sizes = np.fromiter((len(str(question.prompt)) for question in rows.questions()), int, len(rows))
+    sizes = np.fromiter((len(str(data_row.prompt)) for data_row in rows.data_rows()), int, len(rows))
     affordable = _SAMPLED_CHARACTERS * len(rows) // max(1, int(sizes.sum()))
     count = _FEWEST_SAMPLED if rows.most_images else min(SAMPLED_ROWS, max(affordable, _FEWEST_SAMPLED))
     if count >= len(rows):
@@ -227,13 +227,13 @@ def _unusual(rows: Prompts, renderer: Renderer) -> set[int]:
     places, alphabet = set[int](), Alphabet()
     # Of each kind, the one that is least likely to be dropped as too long.
     shortest: dict[Hashable, tuple[int, int]] = {}
-    for place, question in enumerate(rows.questions()):
-        prompt = question.prompt
+    for place, data_row in enumerate(rows.data_rows()):
+        prompt = data_row.prompt
         text = prompt if isinstance(prompt, str) else "".join(message["content"] for message in prompt)
-        known = shortest.get(kind := renderer.kind_of(question))
+        known = shortest.get(kind := renderer.kind_of(data_row))
         if not known or len(text) < known[0]:
             shortest[kind] = len(text), place
-        if not known or not alphabet.covers(text) or renderer.special_token_in(question):
+        if not known or not alphabet.covers(text) or renderer.special_token_in(data_row):
             places.add(place)
             alphabet.add(text)
             if len(places) == _MOST_UNUSUAL:
@@ -253,7 +253,7 @@ def _tokenised(
         part = prompts[start : start + at_once]
         found: dict[int, UserError] = {}
         try:
-            encoded = renderer.encode([prompt.question for prompt in part], hard_limit(data), found)
+            encoded = renderer.encode([prompt.data_row for prompt in part], hard_limit(data), found)
             placed = [_placed(prompt, ids, data, renderer) for prompt, ids in zip(part, encoded, strict=True)]
         except UserError as error:
             if len(part) > 1:
@@ -261,7 +261,7 @@ def _tokenised(
             else:
                 faults.append(
                     (
-                        part[0].question.where,
+                        part[0].data_row.where,
                         str(error if data.filter_overlong_prompts else found.get(0, error)),
                     )
                 )
@@ -270,12 +270,12 @@ def _tokenised(
             for place, prompt in enumerate(placed):
                 is_kept = not data.filter_overlong_prompts or len(prompt.token_ids) <= data.max_prompt_length
                 if is_kept and place in found:
-                    faults.append((prompt.question.where, str(found[place])))
+                    faults.append((prompt.data_row.where, str(found[place])))
                 yield None if is_kept and place in found else prompt
 
 
 def _placed(prompt: Prompt, ids: list[int], data: Data, renderer: Renderer) -> Prompt:
-    where, images = prompt.question.where, prompt.images()
+    where, images = prompt.data_row.where, prompt.images()
     names = [f"{where}: {data.image_key}[{index}]" for index in range(len(images))]
     if not renderer.images:
         if images:

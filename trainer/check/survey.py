@@ -14,7 +14,7 @@ from trainer.check.memory.host import check_host
 from trainer.check.memory.workload import Workloads, resident_at_start
 from trainer.check.planner import CheckPlanner
 from trainer.check.rewards import RewardCheck
-from trainer.check.rows import Sample
+from trainer.check.rows import RowSample
 from trainer.check.self_test.comparisons import self_test
 from trainer.config.schema import Config
 from trainer.setup.machine import device_memory
@@ -60,10 +60,10 @@ def survey(config: Config, findings: Findings, *, in_sweep: bool, with_model: bo
 
 
 def _sharing(plan: Plan) -> dict[str, str]:
-    if plan.config.trainer.val_only or plan.plain_path or not plan.training.prompts:
+    if plan.config.trainer.val_only or plan.unpacked_reason or not plan.training.prompts:
         return {}
     n, data = plan.config.actor_rollout_ref.rollout.n, plan.config.data
-    assert isinstance(plan.training, Sample)
+    assert isinstance(plan.training, RowSample)
     limit, lengths = data.max_prompt_length, plan.training.lengths
     kept = [min(own, limit) for own in lengths if own <= limit or not data.filter_overlong_prompts]
     prompt = round(np.mean(kept or [limit]))
@@ -92,14 +92,14 @@ def _show_rows(planner: CheckPlanner, findings: Findings) -> None:
             )
     if prompt := next((rows.prompts[0] for rows in sets.values() if rows.prompts), None):
         title = (
-            f"A prompt as the model sees it, in {len(prompt.token_ids):,} tokens ({prompt.question.where})"
+            f"A prompt as the model sees it, in {len(prompt.token_ids):,} tokens ({prompt.data_row.where})"
         )
         findings.section(title, {})
         text = str(planner.tokenizer.decode(list(prompt.token_ids), clean_up_tokenization_spaces=False))
         findings.console.say("\n".join(f"  | {line}" for line in text.split("\n")))
 
 
-def _lengths(rows: Sample) -> str:
+def _lengths(rows: RowSample) -> str:
     figures = np.percentile(rows.lengths, _PERCENTILES, method="inverted_cdf")
     shown = ", ".join(
         f"{share}% up to {int(tokens):,}" for share, tokens in zip(_PERCENTILES, figures, strict=True)

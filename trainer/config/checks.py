@@ -119,7 +119,7 @@ def _dataflow_conflicts(config: Config) -> Iterator[str]:
             f"{ROLLOUT}.partial_rollout=true trains on tokens from earlier steps. "
             f"Set {ROLLOUT}.max_staleness to 1 or more."
         )
-    if config.has_sampler_pool and not (rollout.nnodes and rollout.n_gpus_per_node):
+    if config.has_rollout_pool and not (rollout.nnodes and rollout.n_gpus_per_node):
         yield (
             f"actor_rollout_ref.hybrid_engine=false needs devices to sample on. Set {ROLLOUT}.nnodes and "
             f"{ROLLOUT}.n_gpus_per_node, or {ROLLOUT}.server_url."
@@ -133,7 +133,7 @@ def _placement_conflicts(config: Config, section: str, model: RewardModel) -> It
     if model.enable_resource_pool:
         if not model.nnodes * model.n_gpus_per_node:
             yield f"{section}.enable_resource_pool=true needs devices. Set its nnodes and n_gpus_per_node."
-    elif config.is_hybrid and rollout.name == model.rollout.name == "vllm":
+    elif config.is_colocated and rollout.name == model.rollout.name == "vllm":
         shares = rollout.gpu_memory_utilization + model.rollout.gpu_memory_utilization
         for name, engine in ((ROLLOUT, rollout), (f"{section}.rollout", model.rollout)):
             if shares > 1 and not engine.free_cache_engine:
@@ -143,7 +143,7 @@ def _placement_conflicts(config: Config, section: str, model: RewardModel) -> It
                 )
 
 
-def doubts(config: Config) -> Iterator[str]:
+def algorithm_warnings(config: Config) -> Iterator[str]:
     """Settings that run, but are unlikely to learn."""
     actor, rollout = config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout
     if config.trainer.val_only:

@@ -29,7 +29,7 @@ from trainer.config.keys import (
 )
 from trainer.config.schema import Config
 from trainer.config.text_keys import text_key
-from trainer.config.unused import idle_keys
+from trainer.config.unused import unused_keys
 from trainer.config.verl_keys import NO_EFFECT, OVER_ALL_WORKERS, RENAMED, UNSUPPORTED
 
 _USAGE = f"""\
@@ -53,7 +53,7 @@ def _refuse(*problems: str) -> None:
 def load(
     composed: DictConfig,
     typed_keys: Collection[str] = (),
-    idle: Callable[[Config], Mapping[str, str]] = idle_keys,
+    idle: Callable[[Config], Mapping[str, str]] = unused_keys,
     report: Callable[..., None] = _refuse,
 ) -> Loaded:
     """`typed_keys` are those on the command line: they count as given even at their default value.
@@ -102,7 +102,7 @@ def load(
 
     # Setting a key to null takes it back, and asks for no effect.
     notes += _without_effect([*(key for key in given if given[key] is not None), *named], idle(config))
-    return Loaded(config, notes + list(checks.doubts(config)))
+    return Loaded(config, notes + list(checks.algorithm_warnings(config)))
 
 
 def _validated(values: Flat) -> Config:
@@ -140,15 +140,15 @@ def _translate(given: Flat, notes: list[str]) -> Flat:
 
 
 def _for_one_worker(key: str, total: Any, given: Flat) -> int:
-    nodes, a_node = given.get("trainer.nnodes", 1), given.get("trainer.n_gpus_per_node")
-    if not all(isinstance(number, int) and number > 0 for number in (total, nodes, a_node)) or total % (
-        nodes * a_node
-    ):
+    nodes, gpus_per_node = given.get("trainer.nnodes", 1), given.get("trainer.n_gpus_per_node")
+    if not all(
+        isinstance(number, int) and number > 0 for number in (total, nodes, gpus_per_node)
+    ) or total % (nodes * gpus_per_node):
         raise UserError(
             f"{key}={shown(total)} counts over all workers, so it needs trainer.n_gpus_per_node set and "
             f"must be a multiple of their number. Set {key}_per_gpu instead."
         )
-    return total // (nodes * a_node)
+    return total // (nodes * gpus_per_node)
 
 
 def _keys_inside(section: str) -> list[str]:
@@ -181,8 +181,8 @@ def _refusals(values: Flat) -> Iterator[tuple[str, str]]:
             continue
         if (name := _entry(key, UNSUPPORTED)) and value not in (entry := UNSUPPORTED[name]).off:
             setting = f"{key}={shown(value)}" if entry.off else key
-            way_out = f"Set {key}={shown(entry.off[0])}." if entry.off else "Remove the key."
-            yield key, f"{setting}: {entry.feature} is not supported yet. {way_out}"
+            remedy = f"Set {key}={shown(entry.off[0])}." if entry.off else "Remove the key."
+            yield key, f"{setting}: {entry.feature} is not supported yet. {remedy}"
 
 
 def _unusable_paths(values: Flat) -> Iterator[tuple[str, str]]:

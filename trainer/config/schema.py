@@ -151,7 +151,7 @@ class Actor(Section):
     fsdp_config: Fsdp
 
     @property
-    def responses_a_pass(self) -> int | None:
+    def micro_batch_size(self) -> int | None:
         """None where the token budget decides."""
         return None if self.use_dynamic_bsz else self.ppo_micro_batch_size_per_gpu
 
@@ -161,7 +161,7 @@ class ScoringPass(Section):
     log_prob_use_dynamic_bsz: bool | None
     log_prob_max_token_len_per_gpu: PositiveInt | None
 
-    def responses_a_pass(self, actor: Actor) -> int | None:
+    def micro_batch_size(self, actor: Actor) -> int | None:
         """None where a token budget decides."""
         dynamic = (
             actor.use_dynamic_bsz if self.log_prob_use_dynamic_bsz is None else self.log_prob_use_dynamic_bsz
@@ -251,7 +251,7 @@ class Critic(Section):
     optim: Optim
     fsdp: CriticFsdp
 
-    def responses_a_pass(self, actor: Actor) -> int | None:
+    def micro_batch_size(self, actor: Actor) -> int | None:
         """None where a token budget decides."""
         dynamic = actor.use_dynamic_bsz if self.use_dynamic_bsz is None else self.use_dynamic_bsz
         return None if dynamic else self.ppo_micro_batch_size_per_gpu
@@ -379,7 +379,7 @@ class Config(Section):
     def ray_address(self) -> str:
         """Where the workers run, if they need Ray. `local` is a Ray of the run's own."""
         nodes = [model.nnodes for model in self.reward_models.values() if model.enable_resource_pool]
-        nodes += [self.trainer.nnodes, self.actor_rollout_ref.rollout.nnodes if self.has_sampler_pool else 0]
+        nodes += [self.trainer.nnodes, self.actor_rollout_ref.rollout.nnodes if self.has_rollout_pool else 0]
         usual = "auto" if max(nodes) > 1 else "local"
         return str(self.ray_kwargs.ray_init.get("address") or os.environ.get("RAY_ADDRESS") or usual)
 
@@ -393,19 +393,19 @@ class Config(Section):
         }
 
     @property
-    def is_hybrid(self) -> bool:
+    def is_colocated(self) -> bool:
         """Whether the sampler runs on the trainer's devices."""
         return self.actor_rollout_ref.hybrid_engine and not self.actor_rollout_ref.rollout.server_url
 
     @property
-    def has_sampler_pool(self) -> bool:
+    def has_rollout_pool(self) -> bool:
         return not self.actor_rollout_ref.hybrid_engine and not self.actor_rollout_ref.rollout.server_url
 
     @property
-    def samples_ahead(self) -> bool:
+    def prefetches(self) -> bool:
         """That takes one step of staleness, and carrying a response over takes another."""
         rollout = self.actor_rollout_ref.rollout
-        return not self.is_hybrid and rollout.max_staleness > rollout.partial_rollout
+        return not self.is_colocated and rollout.max_staleness > rollout.partial_rollout
 
     @property
     def scores_on_trainers(self) -> bool:
@@ -417,7 +417,7 @@ class Config(Section):
             return "a batched reward function must get the whole batch"
         return (
             "a reward model shares the sampler's devices"
-            if self.is_hybrid and self.scores_on_trainers
+            if self.is_colocated and self.scores_on_trainers
             else None
         )
 
@@ -454,7 +454,7 @@ class Config(Section):
         correction = self.algorithm.rollout_correction
         if correction.bypass_mode or correction.rollout_is == "none":
             return None
-        stale = self.samples_ahead or self.actor_rollout_ref.rollout.partial_rollout
+        stale = self.prefetches or self.actor_rollout_ref.rollout.partial_rollout
         return correction.rollout_is or ("token" if stale else None)
 
     @property

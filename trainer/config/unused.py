@@ -13,7 +13,7 @@ from trainer.config.schema import Config
 Mark = Callable[[object, str, str, str], None]
 
 
-def idle_keys(config: Config) -> dict[str, str]:
+def unused_keys(config: Config) -> dict[str, str]:
     """Keys that another setting leaves without effect, each with the reason."""
     data, trainer = config.data, config.trainer
     workers = config.actor_rollout_ref
@@ -28,10 +28,10 @@ def idle_keys(config: Config) -> dict[str, str]:
     mark(actor.use_dynamic_bsz, "use_dynamic_bsz is on", ACTOR, "ppo_micro_batch_size_per_gpu")
     critic = config.critic
     has_critic = config.may_have_critic
-    tokens_read = not actor.responses_a_pass
-    tokens_read |= has_critic and not (critic.responses_a_pass(actor) or critic.ppo_max_token_len_per_gpu)
+    tokens_read = not actor.micro_batch_size
+    tokens_read |= has_critic and not (critic.micro_batch_size(actor) or critic.ppo_max_token_len_per_gpu)
     for section, scoring in config.scoring_passes.items():
-        by_count = scoring.responses_a_pass(actor)
+        by_count = scoring.micro_batch_size(actor)
         mark(not by_count, "the pass goes by tokens", section, "log_prob_micro_batch_size_per_gpu")
         mark(by_count, "the pass goes by a number of responses", section, "log_prob_max_token_len_per_gpu")
         tokens_read |= not by_count and scoring.log_prob_max_token_len_per_gpu is None
@@ -130,7 +130,7 @@ def _mark_algorithm(config: Config, mark: Mark) -> None:
         sections = " ".join(name for name in type(critic).model_fields if name != "enable")
         mark("values" not in reads, f"{algorithm.adv_estimator} has no critic", "critic", sections)
         mark("values" not in reads, f"{algorithm.adv_estimator} has no critic", "trainer", "critic_warmup")
-        by_count = critic.responses_a_pass(actor)
+        by_count = critic.micro_batch_size(actor)
         other = "ppo_max_token_len_per_gpu" if by_count else "ppo_micro_batch_size_per_gpu"
         mark(
             "values" in reads, f"the critic goes by {'responses' if by_count else 'tokens'}", "critic", other
@@ -173,16 +173,16 @@ def _mark_dataflow(config: Config, mark: Mark) -> None:
     )
     mark(not group_filter.enable, "groups are not filtered", "data", "gen_batch_size")
     mark(
-        not config.has_sampler_pool,
+        not config.has_rollout_pool,
         "sampling has no devices of its own in this run",
         ROLLOUT,
         "nnodes n_gpus_per_node",
     )
-    mark(config.has_sampler_pool, "the sampler has devices of its own", ROLLOUT, "free_cache_engine")
+    mark(config.has_rollout_pool, "the sampler has devices of its own", ROLLOUT, "free_cache_engine")
     engine = " ".join(name for name in Engine.model_fields if name not in ("name", "dtype", "max_num_seqs"))
     mark(rollout.server_url, "the server has its own settings", ROLLOUT, engine)
     mark(not rollout.server_url, "no server samples", ROLLOUT, "max_server_outage")
-    on_policy = config.is_hybrid and not rollout.partial_rollout
+    on_policy = config.is_colocated and not rollout.partial_rollout
     mark(on_policy, "a hybrid engine without partial_rollout is never behind", ROLLOUT, "max_staleness")
     mark(config.overlap_obstacle, str(config.overlap_obstacle), "trainer", "overlap_stages")
 
@@ -265,7 +265,7 @@ def _mark_source(section: str, source: Source, mark: Mark) -> None:
         )
 
 
-def changed_but_idle(config: Config, keys: Iterable[str], reason: str) -> list[str]:
+def changed_but_unused(config: Config, keys: Iterable[str], reason: str) -> list[str]:
     """For keys that the machine or the model, and not another key, leaves without effect."""
     values = flatten(config.model_dump())
     changed = [key for key in keys if values[key] != defaults()[key]]

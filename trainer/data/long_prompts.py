@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from reward.records import Question
+from reward.records import DataRow
 from trainer.config.schema import Data
 
 # From here on, a text takes about a second, and hundreds of megabytes, to tokenise.
@@ -11,8 +11,8 @@ HUGE_CHARACTERS = 1_000_000
 _MARGIN = 1024
 
 
-def is_huge(question: Question) -> bool:
-    return len(str(question.prompt)) > HUGE_CHARACTERS
+def is_huge(data_row: DataRow) -> bool:
+    return len(str(data_row.prompt)) > HUGE_CHARACTERS
 
 
 def hard_limit(data: Data) -> int | None:

@@ -10,7 +10,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from data_prep.rows.schema import ReadsTruth
-from reward.records import Question
+from reward.records import DataRow
 from trainer.base.errors import UserError
 from trainer.base.seeds import Stream, generator
 from trainer.config.schema import Data
@@ -27,7 +27,7 @@ from workers.rollout.engine import Request
 class Prompt:
     # The row's place among all rows of its files. With the step, it names the group.
     index: int
-    question: Question
+    data_row: DataRow
     token_ids: Sequence[int]
     # Reads them, since most who ask for a prompt do not need its images.
     images: Callable[[], Sequence[Image]] = field(default=tuple, compare=False)
@@ -58,7 +58,7 @@ class Prompts:
     def __iter__(self) -> Iterator[Prompt]:
         return map(self.__getitem__, range(len(self)))
 
-    def questions(self) -> Iterator[Question]:
+    def data_rows(self) -> Iterator[DataRow]:
         return map(self._rows.__getitem__, self._indices.data)
 
     @property
@@ -81,15 +81,15 @@ class Prompts:
         return [self[int(np.diff(self._spans).argmax())], self[int(highest.argmax())]]
 
 
-class Questions:
+class DataRows:
     """The rows of several sets, for a reader that goes through them more than once."""
 
     def __init__(self, *sets: Prompts) -> None:
         self._sets = sets
 
-    def __iter__(self) -> Iterator[Question]:
+    def __iter__(self) -> Iterator[DataRow]:
         for prompts in self._sets:
-            yield from prompts.questions()
+            yield from prompts.data_rows()
 
 
 @dataclass(frozen=True)
@@ -109,8 +109,8 @@ class PromptSet:
         checksum, separator, images = 0, array("i", [-1]), array("I")
         for prompt in self.prompts:
             checksum = zlib.crc32(separator + array("i", prompt.token_ids), checksum)
-            question = prompt.question
-            told = ascii((question.data_source, question.ground_truth, question.extra_info))
+            data_row = prompt.data_row
+            told = ascii((data_row.data_source, data_row.ground_truth, data_row.extra_info))
             checksum = zlib.crc32(told.encode(), checksum)
             images.extend(prompt.image_checksums)
         return f"{zlib.crc32(images, checksum):08x}"
@@ -183,12 +183,12 @@ def load_prompts(
     )
 
 
-def too_long(question: Question, length: int, limit: int) -> str:
+def too_long(data_row: DataRow, length: int, limit: int) -> str:
     size = f"{length:,} tokens, more"
-    if is_huge(question):
-        size = f"about {len(str(question.prompt)):,} characters, and more tokens"
+    if is_huge(data_row):
+        size = f"about {len(str(data_row.prompt)):,} characters, and more tokens"
     return (
-        f"{question.where}: the prompt has {size} than data.max_prompt_length={limit}. Raise that, "
+        f"{data_row.where}: the prompt has {size} than data.max_prompt_length={limit}. Raise that, "
         "drop such rows with data.filter_overlong_prompts=true, or cut them with data.truncation=left."
     )
 

@@ -17,7 +17,7 @@ import transformers
 from transformers import PreTrainedTokenizerBase
 
 from data_prep.rows.messages import Message
-from reward.records import Question
+from reward.records import DataRow
 from trainer.base.errors import UserError
 from trainer.config.keys import MODEL
 from trainer.config.schema import Config
@@ -84,7 +84,7 @@ class Renderer:
         What only looks wrong is a note, since published models have been trained so.
         """
         try:
-            text = self._text(Question("", [{"role": "user", "content": _MARKER}], None, {}, ""))
+            text = self._text(DataRow("", [{"role": "user", "content": _MARKER}], None, {}, ""))
         except UserError:
             return []  # It may accept the rows all the same, and their own errors name them.
         if _MARKER not in text:
@@ -108,7 +108,7 @@ class Renderer:
         return notes
 
     def encode(
-        self, rows: Sequence[Question], limit: int | None = None, faults: dict[int, UserError] | None = None
+        self, rows: Sequence[DataRow], limit: int | None = None, faults: dict[int, UserError] | None = None
     ) -> list[list[int]]:
         """A chat template places its own start token. Plain text gets one if the model expects it.
 
@@ -145,18 +145,18 @@ class Renderer:
                 raise (faults or {}).get(place, empty)
         return encoded
 
-    def special_token_in(self, row: Question) -> str | None:
+    def special_token_in(self, row: DataRow) -> str | None:
         """Plain text has no template, and so writes its own."""
         if isinstance(row.prompt, str) or "special_tokens" in self._skipped:
             return None
         return self._checks.special_token_in(row)
 
-    def kind_of(self, row: Question) -> Hashable:
+    def kind_of(self, row: DataRow) -> Hashable:
         """Rows of one kind take the same way through the template."""
         return None if isinstance(row.prompt, str) else (shape_of(row), self._checks.cut_points_in(row))
 
     def truncate(
-        self, ids: list[int], images: list[range], limit: int, side: str, row: Question
+        self, ids: list[int], images: list[range], limit: int, side: str, row: DataRow
     ) -> tuple[list[int], list[range]]:
         """Also gives where the images then lie."""
         keep = partial(self._kept_places, row, side, 0 if side == "error" else self._closing(row, ids))
@@ -164,7 +164,7 @@ class Renderer:
             return self.images.truncate(ids, images, limit, keep, row.where)
         return [ids[place] for place in keep(ids, limit)], []
 
-    def _kept_places(self, row: Question, side: str, closing: int, ids: list[int], limit: int) -> list[int]:
+    def _kept_places(self, row: DataRow, side: str, closing: int, ids: list[int], limit: int) -> list[int]:
         """Those of the tokens that truncation leaves. The start token and the last `closing` always stay."""
         start = len(self._start) if ids[: len(self._start)] == self._start else 0
         # A template may write one that the tokenizer does not. One that opens every turn is no start token.
@@ -179,7 +179,7 @@ class Renderer:
         head = min(max(head, start if limit > start else 0), limit - closing)
         return [*range(head), *range(len(ids) - limit + head, len(ids))]
 
-    def _closing(self, row: Question, ids: list[int]) -> int:
+    def _closing(self, row: DataRow, ids: list[int]) -> int:
         """How many tokens follow the last message's text: the end of its turn, and the generation prompt."""
         if isinstance(row.prompt, str):
             return 0
@@ -198,7 +198,7 @@ class Renderer:
             verbose=False,
         )["input_ids"]
 
-    def _text_fault(self, row: Question, text: str) -> UserError | None:
+    def _text_fault(self, row: DataRow, text: str) -> UserError | None:
         if found := self.special_token_in(row):
             fault = (
                 f"{found}, which the model would read as that special token, not as text. Remove it, or "
@@ -237,7 +237,7 @@ class Renderer:
     def _tell_time(self, format: str) -> str:
         return self.clock.setdefault(format, self.now(format))
 
-    def _text(self, row: Question) -> str:
+    def _text(self, row: DataRow) -> str:
         if isinstance(row.prompt, str):
             return self._marked(row.prompt)
         if not self._tokenizer.chat_template and "chat_template" not in self._variables:
@@ -264,7 +264,7 @@ def load_renderer(config: Config, tokenizer: PreTrainedTokenizerBase) -> Rendere
     return Renderer(tokenizer, config.data.apply_chat_template_kwargs, images, config.data.skip_prompt_checks)
 
 
-def _refusal(row: Question, fault: str, check: str) -> UserError:
+def _refusal(row: DataRow, fault: str, check: str) -> UserError:
     return UserError(f"{row.where}: {fault} If it is meant, set data.skip_prompt_checks=[{check}].")
 
 

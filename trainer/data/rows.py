@@ -11,7 +11,7 @@ from data_prep.json_output import generate_records
 from data_prep.rows.messages import Message
 from data_prep.rows.reader import Record, read_records
 from data_prep.rows.schema import ReadsTruth, Row, parse_row
-from reward.records import Question
+from reward.records import DataRow
 from trainer.base.errors import UserError
 from trainer.base.progress import with_progress
 from trainer.config.reward_schema import Source, WeightedSource
@@ -59,8 +59,8 @@ class Rows:
     def __len__(self) -> int:
         return len(self._bounds) - 1
 
-    def __getitem__(self, index: int) -> Question:
-        return Question(*pickle.loads(self._packed[self._bounds[index] : self._bounds[index + 1]]))
+    def __getitem__(self, index: int) -> DataRow:
+        return DataRow(*pickle.loads(self._packed[self._bounds[index] : self._bounds[index + 1]]))
 
 
 def truth_readers(config: Config) -> ReadsTruth:

@@ -16,7 +16,7 @@ from transformers import PreTrainedTokenizerBase
 from data_prep.errors import excerpt
 from data_prep.rows.messages import Message
 from data_prep.rows.tools import Tool, function_of, with_function
-from reward.records import Question
+from reward.records import DataRow
 from trainer.config.keys import MODEL
 from trainer.data.chat_template import AS_FINISHED, REASONING_KEYS, ChatTemplate, generation_options
 from trainer.data.images.column import PLACEHOLDER
@@ -31,7 +31,7 @@ _CUT_AT = re.compile(r"""(?:split|partition|replace)\(\s*(["'])(.+?)\1""")
 _REPLY: Message = {"role": "assistant", "content": "MarkOfReply"}
 
 
-def shape_of(row: Question) -> Hashable:
+def shape_of(row: DataRow) -> Hashable:
     """What a template's branches depend on, but for the texts."""
     assert not isinstance(row.prompt, str)
     return len(row.tools or ()), *(
@@ -56,7 +56,7 @@ class TemplateChecks:
         self._template, self._tokenizer, self._form = template, tokenizer, form
         self._faults: dict[Hashable, str | None] = {}
 
-    def fault(self, row: Question, text: str) -> str | None:
+    def fault(self, row: DataRow, text: str) -> str | None:
         assert not isinstance(row.prompt, str)
         if (shape := shape_of(row)) not in self._faults:
             self._faults[shape] = next(self._faults_of_shape(row), None)
@@ -70,7 +70,7 @@ class TemplateChecks:
                 )
         return None
 
-    def special_token_in(self, row: Question) -> str | None:
+    def special_token_in(self, row: DataRow) -> str | None:
         """One that would end a turn or begin another, in the middle of a message."""
         assert not isinstance(row.prompt, str)
         for index, message in enumerate(row.prompt):
@@ -79,7 +79,7 @@ class TemplateChecks:
         found = self._turn_tokens.search(str(row.tools)) if row.tools else None
         return f"a tool holds {found[0]}" if found else None
 
-    def cut_points_in(self, row: Question) -> frozenset[tuple[str, str]]:
+    def cut_points_in(self, row: DataRow) -> frozenset[tuple[str, str]]:
         """The texts at which the template splits or replaces, each with the role of a message that has it."""
         assert not isinstance(row.prompt, str)
         points = self._cut_points
@@ -87,7 +87,7 @@ class TemplateChecks:
             (own["role"], text) for text in points for own in row.prompt if text in own["content"]
         )
 
-    def marked_ending(self, row: Question) -> str:
+    def marked_ending(self, row: DataRow) -> str:
         """What follows the last message's text, after a letter that stands for it."""
         marks = list(_MARK.finditer(text := self._attempt(*self._marked(row)) or ""))
         return text[marks[-1].end() - 1 :] if marks else ""
@@ -118,7 +118,7 @@ class TemplateChecks:
     def _attempt(self, messages: list[Message], tools: list[Tool] | None, **options: Any) -> str | None:
         return self._template.attempt(self._form(messages), tools, **options)
 
-    def _marked(self, row: Question) -> tuple[list[Message], list[Tool]]:
+    def _marked(self, row: DataRow) -> tuple[list[Message], list[Tool]]:
         assert not isinstance(row.prompt, str)
         messages = []
         for index, message in enumerate(row.prompt):
@@ -132,7 +132,7 @@ class TemplateChecks:
         tools = row.tools or self._template.variables.get("tools") or []
         return messages, [with_function(tool, name=_mark("Tool", place)) for place, tool in enumerate(tools)]
 
-    def _faults_of_shape(self, row: Question) -> Iterator[str]:
+    def _faults_of_shape(self, row: DataRow) -> Iterator[str]:
         assert not isinstance(row.prompt, str)
         messages, tools = self._marked(row)
         if (text := self._attempt(messages, tools)) is None:
@@ -222,7 +222,7 @@ class TemplateChecks:
         cue = ending.removesuffix(self._tokenizer.eos_token or "")
         return opening if (of_request or of_reply).startswith(cue) else None
 
-    def _lost_word(self, message: Message, row: Question, text: str) -> str | None:
+    def _lost_word(self, message: Message, row: DataRow, text: str) -> str | None:
         """A template may change white space, quote a text, obey switches in it and drop earlier thinking."""
         content, source = message["content"].replace(PLACEHOLDER, "\n"), self._template.source(row.tools)
         switches = [found for found in _SWITCH.finditer(content) if found[0] in source]

@@ -14,7 +14,7 @@ import numpy as np
 from data_prep.rows.tools import function_of
 from reward.mix import Mix
 from reward.prefill import ends_with_assistant, opens_thought
-from reward.records import Question
+from reward.records import DataRow
 from reward.remote.client import Client, GaveUp
 from reward.remote.server import Remote, endpoint
 from trainer.base.errors import UserError
@@ -30,7 +30,7 @@ from trainer.rollout.scoring import Scorer
 from trainer.setup.sampling import validation_sampling
 from workers.model.images import data_url
 from workers.records import Group, Image, Response
-from workers.rollout.engine import Request, Sampling
+from workers.rollout.engine import Request, SamplingParams
 
 _KEYS = "eval.endpoint"
 _CHAT, _TEXT = "/chat/completions", "/completions"
@@ -67,16 +67,16 @@ class ReplyScorer(Scorer):
 
     def opens_thought(self, prompt: Prompt) -> bool:
         """A chat's template is the server's, and so is telling its reasoning from its answer."""
-        return isinstance(given := prompt.question.prompt, str) and opens_thought(given)
+        return isinstance(given := prompt.data_row.prompt, str) and opens_thought(given)
 
     def prefill(self, prompt: Prompt, response_ids: Sequence[int] = ()) -> str:
-        if isinstance(chat := prompt.question.prompt, str) or not ends_with_assistant(chat):
+        if isinstance(chat := prompt.data_row.prompt, str) or not ends_with_assistant(chat):
             return ""
         continues = generation_options(chat, self._variables)["continue_final_message"]
         return chat[-1]["content"] if continues else ""
 
     def prompt_text(self, prompt: Prompt) -> str:
-        given = prompt.question.prompt
+        given = prompt.data_row.prompt
         return given if isinstance(given, str) else "".join(f"{m['role']}\n{m['content']}\n" for m in given)
 
 
@@ -161,12 +161,12 @@ class EndpointSampler:
         self._config, self._prompts, own = config, prompts, config.eval.endpoint
         if taken := sorted(own.extra_body.keys() & _OWN_FIELDS):
             raise UserError(f"{_KEYS}.extra_body.{taken[0]} follows from the rows and other keys. Remove it.")
-        if "tools" in own.extra_body and any(prompt.question.tools for prompt in prompts):
+        if "tools" in own.extra_body and any(prompt.data_row.tools for prompt in prompts):
             raise UserError(f"{_KEYS}.extra_body.tools would replace the rows' own tools. Remove it.")
         for prompt in prompts:
-            _check_images(prompt.question, prompt.images())
+            _check_images(prompt.data_row, prompt.images())
         self._content = lru_cache(1)(
-            lambda index: _with_images(prompts[index].question, prompts[index].images())
+            lambda index: _with_images(prompts[index].data_row, prompts[index].images())
         )
         base = endpoint(str(own.url), "", _KEYS).removesuffix(_CHAT).removesuffix(_TEXT)
         self.url = base if urlsplit(base).path else f"{base}/v1"
@@ -204,7 +204,7 @@ class EndpointSampler:
     def sync_weights(self, version: int) -> None:
         """The weights are the server's."""
 
-    def begin_rollout(self, requests: Sequence[Request], sampling: Sampling) -> None:
+    def begin_rollout(self, requests: Sequence[Request], sampling: SamplingParams) -> None:
         self._requests, self._sampling = requests, sampling
 
     def advance_rollout(self, tokens: int | None, timeout: float | None = None) -> dict[int, Group]:
@@ -226,7 +226,7 @@ class EndpointSampler:
             with closing(client.values(bodies, partial(keep, places))) as results:
                 for index, result in with_progress(results, "Responses", len(places)):
                     if isinstance(result, str):
-                        where = self._prompts[places[index][0]].question.where
+                        where = self._prompts[places[index][0]].data_row.where
                         raise UserError(f"The endpoint {client.url} gave no response to {where}: {result}.")
                     replies[places[index]] = result
         return {i: Group([], [replies[i, j] for j in samples]) for i in range(len(self._prompts))}
@@ -256,7 +256,7 @@ class EndpointSampler:
             "chat_template_kwargs": None if isinstance(prompt, str) else variables or None,
         }
         if not isinstance(prompt, str):
-            fields |= self._chat_fields(prompt, self._prompts[index].question.tools)
+            fields |= self._chat_fields(prompt, self._prompts[index].data_row.tools)
         fields = self._neutral | fields | own.extra_body
         return {name: value for name, value in fields.items() if value is not None}
 
@@ -276,24 +276,24 @@ class EndpointSampler:
         return fields
 
 
-def _check_images(question: Question, images: Sequence[Image]) -> None:
-    messages = [] if isinstance(question.prompt, str) else question.prompt
+def _check_images(data_row: DataRow, images: Sequence[Image]) -> None:
+    messages = [] if isinstance(data_row.prompt, str) else data_row.prompt
     if images and sum(message["content"].count(PLACEHOLDER) for message in messages) != len(images):
         raise UserError(
-            f"{question.where}: for an endpoint, the prompt must be a list of messages with {PLACEHOLDER} "
+            f"{data_row.where}: for an endpoint, the prompt must be a list of messages with {PLACEHOLDER} "
             f"once for each of the row's {len(images)} images."
         )
     for number, image in enumerate(images, 1):
-        image_size(image.data, f"{question.where}: image {number}")
+        image_size(image.data, f"{data_row.where}: image {number}")
 
 
-def _with_images(question: Question, images: Sequence[Image]) -> list[dict[str, Any]] | str:
+def _with_images(data_row: DataRow, images: Sequence[Image]) -> list[dict[str, Any]] | str:
     """Each image goes inside the request."""
-    if not images or isinstance(question.prompt, str):
-        return question.prompt
+    if not images or isinstance(data_row.prompt, str):
+        return data_row.prompt
     parts = [{"type": "image_url", "image_url": {"url": data_url(image.data)}} for image in images]
-    return [message | {"content": as_parts(message["content"], parts)} for message in question.prompt]
+    return [message | {"content": as_parts(message["content"], parts)} for message in data_row.prompt]
 
 
 def _route(prompt: Prompt) -> str:
-    return _TEXT if isinstance(prompt.question.prompt, str) else _CHAT
+    return _TEXT if isinstance(prompt.data_row.prompt, str) else _CHAT

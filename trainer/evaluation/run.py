@@ -17,7 +17,7 @@ from trainer.evaluation.settings import without_unread_keys
 from trainer.evaluation.setups import Setup, on_endpoint, on_workers
 from trainer.loop.validation import Validated, validate
 from trainer.monitor.reporting import Reporter
-from trainer.rollout.scheduler import Rollouts
+from trainer.rollout.scheduler import Scheduler
 from trainer.setup.sampling import validation_sampling
 from trainer.store.dumps import EVALUATION_MARK, SAMPLES
 from trainer.store.run_folder import METRICS, config_text
@@ -36,7 +36,7 @@ def evaluate(requested: Config, notes: Sequence[str], console: Console, sweep_na
             console.warn(note)
         samplers = setup.start()
         samplers.sync_weights(version=step)
-        rollouts = Rollouts(setup.config, samplers, setup.scorer)
+        rollouts = Scheduler(setup.config, samplers, setup.scorer)
         validated = validate(setup.config, setup.prompts, step, rollouts, setup.scorer)
         (folder / EVALUATION_MARK).touch()
         write_text(folder / "config.yaml", config_text(requested))
@@ -63,7 +63,7 @@ def _doubts(config: Config) -> list[str]:
 def _report(setup: Setup, validated: Validated, step: int, folder: Path, console: Console) -> None:
     by_source: dict[str, list[list[Score]]] = {}
     for item in validated.batch:
-        by_source.setdefault(item.prompt.question.data_source, []).append(item.scores)
+        by_source.setdefault(item.prompt.data_row.data_source, []).append(item.scores)
     n, threshold = validation_sampling(setup.config).n, setup.config.eval.pass_threshold
     summaries = {source: summarise(groups, n, threshold) for source, groups in sorted(by_source.items())}
 

@@ -9,7 +9,7 @@ from trainer.base.errors import UserError
 from trainer.config.keys import ACTOR, MODEL, REF, ROLLOUT, Flat, defaults, flatten_config, is_under, nest
 from trainer.config.load import Loaded, load
 from trainer.config.schema import Config
-from trainer.config.unused import idle_keys
+from trainer.config.unused import unused_keys
 
 _USAGE = f"""\
 An evaluation needs at least:
@@ -74,7 +74,7 @@ def load_settings(composed: DictConfig, typed_keys: Collection[str]) -> Loaded:
     stand_ins = {"trainer.val_only": True} | ({} if given.get(path) else {path: "endpoint"})
 
     def idle(config: Config) -> dict[str, str]:
-        usual = {key: reason for key, reason in idle_keys(config).items() if key != "eval"}
+        usual = {key: reason for key, reason in unused_keys(config).items() if key != "eval"}
         unread = _unread(config)
         reasons = unread | {key: reason for key, reason in usual.items() if key not in unread}
         if f"{_REWARD_ENGINE}.dtype" not in typed_keys and (reason := reasons.pop(_REWARD_ENGINE, None)):
@@ -105,7 +105,7 @@ def without_unread_keys(config: Config) -> Config:
     rollout, trainer = config.actor_rollout_ref.rollout, config.trainer
     if rollout.server_url:
         values |= {f"{ROLLOUT}.name": "auto", f"{ROLLOUT}.tensor_model_parallel_size": 1}
-    elif config.has_sampler_pool and trainer.n_gpus_per_node:
+    elif config.has_rollout_pool and trainer.n_gpus_per_node:
         # The size was chosen for other devices.
         size = math.gcd(rollout.tensor_model_parallel_size, trainer.nnodes * trainer.n_gpus_per_node)
         values[f"{ROLLOUT}.tensor_model_parallel_size"] = size

@@ -18,7 +18,7 @@ from trainer.setup.machine import fit_to_machine
 from trainer.setup.plan import make_plan
 from trainer.setup.plan_text import describe
 from trainer.setup.rewards import build_reward
-from workers.placement.launch import Samplers
+from workers.placement.launch import RolloutEngines
 from workers.ranks import Ranks
 from workers.reward_model.worker import RewardWorker
 
@@ -33,7 +33,7 @@ class Setup:
     plan: dict[str, str]
     notes: list[str]
     # Loads the weights.
-    start: Callable[[], Samplers]
+    start: Callable[[], RolloutEngines]
 
 
 def on_workers(config: Config, folder: Path, stack: ExitStack) -> Setup:
@@ -77,9 +77,9 @@ def on_endpoint(config: Config, folder: Path, stack: ExitStack) -> Setup:
     prompts = list(rows.prompts)
     sampler = EndpointSampler(config, prompts, folder.parent, stack)
     notes += rows.notes
-    notes += reward.check(prompt.question for prompt in prompts)
+    notes += reward.check(prompt.data_row for prompt in prompts)
 
-    def load_reward_models() -> Samplers:
+    def load_reward_models() -> RolloutEngines:
         for name, placed in models.placed.items():
             models.scorers[name] = RewardWorker(placed.settings, Ranks()).score
         reward.check_loaded()

@@ -17,7 +17,7 @@ from trainer.config.schema import Config
 from trainer.rollout.image_features import ImageFeatures
 from trainer.rollout.scoring import ScoredGroup
 from trainer.setup.algorithm import Algorithm
-from workers.placement.launch import Trainers
+from workers.placement.launch import ModelWorkers
 from workers.records import Group, TokenScores
 
 
@@ -61,12 +61,12 @@ def sampler_logprobs(groups: Sequence[Group]) -> Tensor:
     return matrix(torch.tensor(response.logprobs) for group in groups for response in group.responses)
 
 
-class Assessor:
+class AdvantageEstimator:
     def __init__(
         self,
         config: Config,
         algorithm: Algorithm,
-        trainers: Trainers,
+        trainers: ModelWorkers,
         features: ImageFeatures | None,
         kl_coef: float | None,
     ) -> None:

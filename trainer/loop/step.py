@@ -6,19 +6,19 @@ from dataclasses import dataclass
 from reward.errors import RewardError
 from trainer.base.timing import Timings
 from trainer.data.prompts import PromptStream
-from trainer.loop.experience import Assessor
+from trainer.loop.experience import AdvantageEstimator
 from trainer.loop.metrics import batch_metrics, policy_metrics
 from trainer.loop.updates import Updater
 from trainer.loop.validation import validate
 from trainer.monitor.performance import Meter
 from trainer.monitor.reporting import Reporter
-from trainer.rollout.collector import Carried, Collector, HopelessFilter, is_out_of_epochs
+from trainer.rollout.collector import BufferState, Collector, HopelessFilter, is_out_of_epochs
 from trainer.rollout.image_features import ImageFeatures
-from trainer.rollout.scheduler import Rollouts
+from trainer.rollout.scheduler import Scheduler
 from trainer.rollout.scoring import Scorer
 from trainer.setup.plan import Plan
 from trainer.store.checkpoints import Progress
-from workers.placement.launch import Samplers, Trainers
+from workers.placement.launch import ModelWorkers, RolloutEngines
 
 
 @dataclass(frozen=True)
@@ -26,12 +26,12 @@ class RunState:
     """What a checkpoint holds besides the models, as of the last whole step."""
 
     progress: Progress
-    carried: Carried
+    carried: BufferState
     # The optimizer updates that the workers had applied by then, since they started.
     updates: int
 
 
-def is_over(plan: Plan, progress: Progress, carried: Carried) -> bool:
+def is_over(plan: Plan, progress: Progress, carried: BufferState) -> bool:
     is_at_limit = progress.step >= plan.schedule.total_steps
     return is_at_limit or is_out_of_epochs(plan, progress.epoch, progress.position, carried)
 
@@ -40,21 +40,21 @@ class Loop:
     def __init__(
         self,
         plan: Plan,
-        trainers: Trainers,
-        samplers: Samplers,
+        trainers: ModelWorkers,
+        samplers: RolloutEngines,
         scorer: Scorer,
         reporter: Reporter,
         progress: Progress,
-        carried: Carried,
+        carried: BufferState,
     ) -> None:
         self._plan, self._config = plan, plan.config
         self._trainers, self._samplers, self._scorer, self._reporter = trainers, samplers, scorer, reporter
-        self._rollouts = Rollouts(plan.config, samplers, scorer)
+        self._rollouts = Scheduler(plan.config, samplers, scorer)
         shuffle_seed = plan.config.data_seed if plan.config.data.shuffle else None
         prompts = PromptStream(len(plan.training.prompts), shuffle_seed, progress.epoch, progress.position)
         features = ImageFeatures(plan, trainers)
         self._collector = Collector(plan, self._rollouts, scorer, features, prompts, carried)
-        self._assessor = Assessor(plan.config, plan.algorithm, trainers, features, progress.kl_coef)
+        self._assessor = AdvantageEstimator(plan.config, plan.algorithm, trainers, features, progress.kl_coef)
         self._updater = Updater(plan, trainers, progress.skipped_in_a_row)
         self._meter = Meter(plan, reporter.warn)
         self.state = RunState(progress, self._collector.snapshot(), 0)
@@ -72,7 +72,7 @@ class Loop:
             is_last = collected.is_last or step == self._plan.schedule.total_steps
             # A run that saves may be given more steps later, and then goes on as an unbroken one would.
             ahead = (
-                config.samples_ahead
+                config.prefetches
                 and not collected.is_last
                 and (not is_last or config.trainer.saves_checkpoints)
             )

@@ -18,7 +18,7 @@ from trainer.config.schema import Config, Optim
 from trainer.loop.experience import Experience
 from trainer.setup.algorithm import schedule_of
 from trainer.setup.plan import Plan
-from workers.placement.launch import Trainers
+from workers.placement.launch import ModelWorkers
 from workers.records import Group, TokenScores, TrainingGroup, ValueGroup
 from workers.training.learner import Backward
 
@@ -53,7 +53,7 @@ def totals_of(groups: Sequence[Group], config: Config) -> Totals:
 
 
 class Updater:
-    def __init__(self, plan: Plan, trainers: Trainers, skipped_in_a_row: dict[str, int]) -> None:
+    def __init__(self, plan: Plan, trainers: ModelWorkers, skipped_in_a_row: dict[str, int]) -> None:
         self._config, self._objective, self._steps = (
             plan.config,
             plan.algorithm.objective,
@@ -106,7 +106,7 @@ class Updater:
                 self._count_update("actor", step, norm)
                 results.append((backward, norm))
 
-        by_rank = zip(*(backward.fed_tokens for backward, _ in results), strict=True)
+        by_rank = zip(*(backward.input_tokens for backward, _ in results), strict=True)
         metrics = _means("actor", results, lr) | {
             "perf/micro_batches": sum(backward.micro_batches for backward, _ in results),
             "perf/max_rank_tokens": max(map(sum, by_rank), default=0),

@@ -13,7 +13,7 @@ from trainer.base.timing import Timings
 from trainer.config.schema import Config
 from trainer.data.prompts import Prompt
 from trainer.loop.metrics import numeric_parts
-from trainer.rollout.scheduler import Rollouts
+from trainer.rollout.scheduler import Scheduler
 from trainer.rollout.scoring import ScoredGroup, Scorer
 from trainer.setup.sampling import validation_sampling
 
@@ -28,7 +28,7 @@ class Validated:
 
 
 def validate(
-    config: Config, prompts: Sequence[Prompt], step: int, rollouts: Rollouts, scorer: Scorer
+    config: Config, prompts: Sequence[Prompt], step: int, rollouts: Scheduler, scorer: Scorer
 ) -> Validated:
     sampling, seed = validation_sampling(config), config.trainer.seed
     requests = [p.request((seed, Stream.VALIDATION, step, p.index)) for p in prompts]
@@ -54,7 +54,7 @@ def validation_metrics(batch: Sequence[ScoredGroup], n: int) -> dict[str, float]
         for variable, values in variables.items():
             own_votes = votes if len(votes) == len(values) == len(item.scores) else None
             for statistic, value in _statistics(np.array(values), own_votes, n):
-                found.setdefault((item.prompt.question.data_source, variable, statistic), []).append(value)
+                found.setdefault((item.prompt.data_row.data_source, variable, statistic), []).append(value)
 
     metrics = {}
     for (source, variable, statistic), values in sorted(found.items()):

@@ -31,7 +31,7 @@ _LEAST_FALL = 0.05
 _NOT_BY_GROUP = ("gae", "reinforce_plus_plus", "remax")
 
 
-class Signals:
+class HealthChecks:
     def __init__(self, config: Config, outdated: Mapping[str, int] | None = None) -> None:
         """`outdated` has, for the start of a metric's name, the last step that had other settings for it."""
         self._outdated = outdated or {}
@@ -130,7 +130,7 @@ class Signals:
 
     @property
     def _may_be_stale(self) -> bool:
-        return self._config.samples_ahead or self._config.actor_rollout_ref.rollout.partial_rollout
+        return self._config.prefetches or self._config.actor_rollout_ref.rollout.partial_rollout
 
     @staticmethod
     def _all_masked(step: int, metrics: Mapping[str, float]) -> str | None:

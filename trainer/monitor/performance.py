@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from trainer.base.timing import Timings
 from trainer.loop.updates import Passes
-from trainer.setup.adapters import adapted_outline
+from trainer.setup.adapters import adapted_meta_model
 from trainer.setup.plan import Plan
 from workers.errors import WorkerError
 from workers.model import flops
-from workers.model.files.loading import load_outline
+from workers.model.files.loading import load_meta_model
 from workers.model.flops import Costs, Lengths
 from workers.runtime.usage import Usage
 from workers.settings import WorkerSettings
@@ -67,10 +67,10 @@ class Meter:
 
 
 def _costs_by_role(settings: WorkerSettings) -> dict[str, Costs]:
-    actor = adapted_outline(settings.model_path, settings.trust_remote_code, settings.lora)
+    actor = adapted_meta_model(settings.model_path, settings.trust_remote_code, settings.lora)
     costs = {"actor": flops.costs_of(actor)}
     if settings.critic:
-        critic = load_outline(settings.critic.model_path, settings.critic.trust_remote_code)
+        critic = load_meta_model(settings.critic.model_path, settings.critic.trust_remote_code)
         # Its head gives one value.
         costs["critic"] = replace(
             flops.costs_of(critic), head=critic.get_output_embeddings().weight.shape[-1]

@@ -13,7 +13,7 @@ from trainer.base.secrets import find_secrets, scrub, scrub_rows
 from trainer.config.schema import Config
 from trainer.data.prompts import Prompt
 from trainer.loop.experience import Experience
-from trainer.monitor.health import Signals
+from trainer.monitor.health import HealthChecks
 from trainer.monitor.trackers import Tables, Tracker
 from trainer.rollout.scoring import ScoredGroup, Scorer
 from trainer.store.dumps import IN_THOUGHT, PREFILL, TOOLS, image_fields, part_fields
@@ -46,7 +46,7 @@ class Reporter:
     ) -> None:
         self._config, self._total_steps = config, total_steps
         self._folder, self._trackers, self._console, self._scorer = folder, trackers, console, scorer
-        self._signals = Signals(config, outdated_metrics(folder))
+        self._signals = HealthChecks(config, outdated_metrics(folder))
         self._signals.recall(map(json.loads, logged_steps(folder).values()), given_warnings(folder))
         self._started, self._steps_done = time.monotonic(), steps_done
         self._dump_folders = dump_folders(config)
@@ -129,15 +129,15 @@ class Reporter:
 
     def _dump_lines(self, step: int, batch: Sequence[ScoredGroup]) -> Iterator[dict[str, Any]]:
         for item in batch:
-            question = item.prompt.question
-            row = (question.data_source, question.prompt, question.ground_truth, question.extra_info)
+            data_row = item.prompt.data_row
+            row = (data_row.data_source, data_row.prompt, data_row.ground_truth, data_row.extra_info)
             data_source, raw_prompt, ground_truth, extra_info = scrub_rows(row, self._secrets)
             prompt_text = scrub_rows(self._scorer.prompt_text(item.prompt), self._secrets)
             images = image_fields(item.prompt.image_checksums)
             in_thought = self._scorer.opens_thought(item.prompt)
             # Without a special </think>, `input` may look as if it ended in an open thought.
             states_thought = in_thought or opens_thought(prompt_text, raw_prompt)
-            tools = scrub_rows(question.tools, self._secrets)
+            tools = scrub_rows(data_row.tools, self._secrets)
             for response, score in zip(item.group.responses, item.scores, strict=True):
                 texts = self._scorer.text(response), self._scorer.text(response, keep_special=True)
                 text, raw_text = scrub_rows(texts, self._secrets)
@@ -161,7 +161,7 @@ class Reporter:
                 }
                 if states_thought:
                     fields[IN_THOUGHT] = in_thought
-                if ends_with_assistant(question.prompt):
+                if ends_with_assistant(data_row.prompt):
                     prefill = self._scorer.prefill(item.prompt, response.token_ids)
                     fields[PREFILL] = scrub_rows(prefill, self._secrets)
                 if tools:
@@ -190,11 +190,11 @@ class Reporter:
         return {
             "step": step,
             "uid": item.uid,
-            "data_source": item.prompt.question.data_source,
+            "data_source": item.prompt.data_row.data_source,
             "input": self._scorer.prompt_text(item.prompt),
             "output": self._text(item, sample),
             # A column has one type.
-            "gts": str(item.prompt.question.ground_truth),
+            "gts": str(item.prompt.data_row.ground_truth),
             "score": item.scores[sample].value,
         }
 
@@ -203,5 +203,5 @@ class Reporter:
 
     @staticmethod
     def _last_message(prompt: Prompt) -> str:
-        messages = prompt.question.prompt
+        messages = prompt.data_row.prompt
         return messages if isinstance(messages, str) else str(messages[-1].get("content", ""))

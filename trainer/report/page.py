@@ -11,7 +11,7 @@ from string import Template
 from data_prep.paths import local_path
 from trainer.base.console import Console
 from trainer.base.errors import UserError
-from trainer.base.files import written_aside
+from trainer.base.files import written_atomically
 from trainer.base.secrets import find_secrets, scrub_data
 from trainer.report.content import content, gaps_of, left_out, read_all_responses
 from trainer.report.embedding import embedded
@@ -30,7 +30,7 @@ def write_report(paths: Sequence[Path], output: Path, room: int, console: Consol
         )
     runs = read_runs(paths)
     target.parent.mkdir(parents=True, exist_ok=True)
-    with written_aside(target) as draft, draft.open("wb") as page:
+    with written_atomically(target) as draft, draft.open("wb") as page:
         responses = read_all_responses(runs, room)
         page.writelines(_page(runs, responses, room))
     for run, own in zip(runs, responses, strict=True):

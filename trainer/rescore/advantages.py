@@ -6,12 +6,12 @@ from typing import cast
 from trainer.base.timing import Timings
 from trainer.config.keys import ACTOR, defaults
 from trainer.config.schema import Config
-from trainer.loop.experience import Assessor
+from trainer.loop.experience import AdvantageEstimator
 from trainer.monitor.reporting import mean_advantages
 from trainer.rescore.settings import is_read
 from trainer.rollout.scoring import ScoredGroup
 from trainer.setup.algorithm import choose_algorithm
-from workers.placement.launch import Trainers
+from workers.placement.launch import ModelWorkers
 
 
 class Advantages:
@@ -32,7 +32,7 @@ class Advantages:
         }
         self.obstacle = next((reason for reason, holds in needs.items() if holds), None)
         # Without those needs, it asks nothing of the workers.
-        self._assessor = Assessor(config, algorithm, cast(Trainers, None), None, None)
+        self._assessor = AdvantageEstimator(config, algorithm, cast(ModelWorkers, None), None, None)
 
     def describe(self) -> str:
         return f"none, as {self.obstacle}" if self.obstacle else self._name

@@ -38,17 +38,17 @@ class Rescorer:
                 f"{file} has {REDACTED} where its rows had a secret, and the reward gets that.", once=REDACTED
             )
         answers = [
-            [saved.answer_of(line, saved.question_of(line, file), i) for i, line in enumerate(group)]
+            [saved.answer_of(line, saved.data_row_of(line, file), i) for i, line in enumerate(group)]
             for group in groups
         ]
         # A check also probes servers, so it is made once for each data source.
         if unchecked := [
-            own[0].question for own in answers if own[0].question.data_source not in self._checked
+            own[0].data_row for own in answers if own[0].data_row.data_source not in self._checked
         ]:
             for note in self._reward.check(unchecked):
                 self._console.warn(note, once=note)
             self._reward.check_loaded()
-            self._checked |= {question.data_source for question in unchecked}
+            self._checked |= {data_row.data_source for data_row in unchecked}
         scored = self._reward.score([answer for own in answers for answer in own])
         self._reward.check_failures(scored.failures, len(lines))
         if scored.failures:
@@ -65,7 +65,7 @@ class Rescorer:
             rescored.append([_with_score(line, score, self._secrets) for line, _, score in kept])
             # An estimator reads only their lengths, and whether they ended.
             responses = [Response([0] * a.tokens, [], [True] * a.tokens, a.ended, 0) for _, a, _ in kept]
-            prompt = Prompt(len(batch), own[0].question, [])
+            prompt = Prompt(len(batch), own[0].data_row, [])
             batch.append(ScoredGroup(prompt, Group([], responses), [score for _, _, score in kept]))
         if kind == TRAINING and batch:
             self._add_advantages([line for group in rescored for line in group], step, batch)

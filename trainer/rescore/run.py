@@ -12,7 +12,7 @@ import yaml
 from data_prep.paths import local_path
 from trainer.base.console import Console
 from trainer.base.errors import UserError
-from trainer.base.files import write_text, written_aside
+from trainer.base.files import write_text, written_atomically
 from trainer.base.progress import with_progress
 from trainer.base.secrets import find_secrets, redact, scrub_rows
 from trainer.config.keys import flatten, nest
@@ -44,7 +44,7 @@ def rescore(
     config, found = loaded.config, saved.find_dumps(source)
     with (
         _new_folder(output, sweep_name) as folder,
-        written_aside(folder.resolve()) as draft,
+        written_atomically(folder.resolve()) as draft,
         ExitStack() as stack,
     ):
         reward, models = build_reward(with_reward_models_in_this_process(config), stack)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from data_prep.paths import local_path
 from reward.prefill import opens_thought, prefill_of
-from reward.records import Answer, Question
+from reward.records import DataRow, Sample
 from trainer.base.errors import UserError
 from trainer.base.json_lines import number
 from trainer.config.schema import Config
@@ -79,25 +79,25 @@ def _is_response(line: Line) -> bool:
     return texts and others and number(line.get("score")) is not None
 
 
-def question_of(line: Line, file: Path) -> Question:
+def data_row_of(line: Line, file: Path) -> DataRow:
     where = f"{file}, group {line['uid']}" if line.get("uid") else str(file)
     prompt, extra_info = line.get("raw_prompt") or line["input"], line.get("extra_info") or {}
     data_source = line.get("data_source") or "unknown"
-    return Question(data_source, prompt, line.get("gts"), extra_info, where, line.get(dumps.TOOLS))
+    return DataRow(data_source, prompt, line.get("gts"), extra_info, where, line.get(dumps.TOOLS))
 
 
-def answer_of(line: Line, question: Question, sample: int) -> Answer:
+def answer_of(line: Line, data_row: DataRow, sample: int) -> Sample:
     seed = line.get("reward_seed")
-    return Answer(
-        question,
+    return Sample(
+        data_row,
         line["output"],
         line.get("raw_output") or line["output"],
         tokens=dumps.length_of(line) or 0,
         ended=line.get("response_ended") is not False,
         seed=zlib.crc32(ascii((dumps.group_of(line), sample)).encode()) if seed is None else seed,
-        in_thought=bool(line.get(dumps.IN_THOUGHT, opens_thought(line["input"], question.prompt))),
+        in_thought=bool(line.get(dumps.IN_THOUGHT, opens_thought(line["input"], data_row.prompt))),
         token_ids=line.get("response_ids") or (),
-        prefill=line.get(dumps.PREFILL, prefill_of(line["input"], question.prompt)) or "",
+        prefill=line.get(dumps.PREFILL, prefill_of(line["input"], data_row.prompt)) or "",
     )
 
 

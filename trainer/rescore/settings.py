@@ -7,7 +7,7 @@ from omegaconf import DictConfig, OmegaConf
 from trainer.config.keys import MODEL, defaults, flatten, flatten_config, is_under, nest
 from trainer.config.load import Loaded, load
 from trainer.config.schema import Config
-from trainer.config.unused import idle_keys
+from trainer.config.unused import unused_keys
 
 _ADVANTAGES = (
     "adv_estimator adv_estimator_path adv_estimator_kwargs adv_epsilon norm_adv_by_std_in_grpo gamma lam "
@@ -35,7 +35,7 @@ def load_settings(composed: DictConfig, typed_keys: Collection[str]) -> Loaded:
 def _idle(config: Config, typed_keys: Collection[str]) -> dict[str, str]:
     """A config file may well be a whole run's, so of its keys only the reward's are remarked on."""
     unread = [key for key in defaults() if key in typed_keys and not is_read(key)]
-    idle, named = idle_keys(config), flatten(config.reward.model_dump()["sources"], "reward.sources.")
+    idle, named = unused_keys(config), flatten(config.reward.model_dump()["sources"], "reward.sources.")
     usual = {
         key: reason
         for key in (*filter(is_read, defaults()), *named)

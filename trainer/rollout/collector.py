@@ -18,12 +18,12 @@ from trainer.base.timing import Timings
 from trainer.data.prompts import PromptStream
 from trainer.rollout.buffer import Buffer, Draw, Round
 from trainer.rollout.image_features import ImageFeatures
-from trainer.rollout.scheduler import Rollouts
+from trainer.rollout.scheduler import Scheduler
 from trainer.rollout.scoring import ScoredGroup, Scorer
 from trainer.setup.plan import Plan
 from trainer.setup.sampling import training_sampling
 from workers.records import Group
-from workers.rollout.engine import Sampling
+from workers.rollout.engine import SamplingParams
 
 # A filter that drops at least so many groups in a row, and two whole rounds, is taken to keep nothing.
 _HOPELESS_GROUPS = 256
@@ -33,7 +33,7 @@ class HopelessFilter(UserError):
     """The filter keeps too few groups to fill a batch."""
 
 
-class Tally(BaseModel):
+class CollectionStats(BaseModel):
     """What collecting the next batch has taken so far."""
 
     is_complete: bool = False
@@ -47,11 +47,11 @@ class Tally(BaseModel):
     failures: list[Failure] = []
 
 
-class Carried(BaseModel):
+class BufferState(BaseModel):
     """The buffer, as a checkpoint holds it."""
 
     draws: list[Draw] = []
-    tally: Tally = Tally()
+    tally: CollectionStats = CollectionStats()
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Collected:
     is_last: bool
 
 
-def is_out_of_epochs(plan: Plan, epoch: int, position: int, carried: Carried) -> bool:
+def is_out_of_epochs(plan: Plan, epoch: int, position: int, carried: BufferState) -> bool:
     """Further rounds use up rows, so a filtered run has fewer steps than its rows would give."""
     trainer, rules = plan.config.trainer, plan.buffer
     if trainer.total_training_steps or rules.round_size is None or carried.tally.is_complete:
@@ -76,11 +76,11 @@ class Collector:
     def __init__(
         self,
         plan: Plan,
-        rollouts: Rollouts,
+        rollouts: Scheduler,
         scorer: Scorer,
         features: ImageFeatures,
         prompts: PromptStream,
-        carried: Carried,
+        carried: BufferState,
     ) -> None:
         self._plan, self._config, self._algorithm = plan, plan.config, plan.algorithm
         self._rollouts, self._scorer, self.prompts = rollouts, scorer, prompts
@@ -92,15 +92,15 @@ class Collector:
         self._last_dropped: ScoredGroup | None = None
         self.failure: BaseException | None = None
 
-    def snapshot(self) -> Carried:
+    def snapshot(self) -> BufferState:
         """Later collecting does not change it. Responses and scores are never changed in place."""
         tally = self._tally.model_copy(update={"failures": list(self._tally.failures)})
-        return Carried(draws=list(map(copy.copy, self._buffer.draws)), tally=tally)
+        return BufferState(draws=list(map(copy.copy, self._buffer.draws)), tally=tally)
 
     def take(self, step: int, timings: Timings) -> Collected:
         self._fill(step, timings)
         draws, discarded = self._buffer.take(step)
-        tally, self._tally = self._tally, Tally()
+        tally, self._tally = self._tally, CollectionStats()
         batch, repeats = [], Counter[int]()
         for draw in draws:
             item, repeats[draw.row] = self._scored_group(draw), repeats[draw.row] + 1
@@ -149,7 +149,7 @@ class Collector:
                 self._scorer.close()
                 raise
         if self.failure:
-            self._tally = Tally(
+            self._tally = CollectionStats(
                 started=self._tally.started, discarded=self._buffer.restart(self._buffer.draws)
             )
 
@@ -181,7 +181,7 @@ class Collector:
         tally.is_complete = True
 
     def _sample(
-        self, draws: Sequence[Draw], sampling: Sampling, timings: Timings, planned: Round | None = None
+        self, draws: Sequence[Draw], sampling: SamplingParams, timings: Timings, planned: Round | None = None
     ) -> list[Draw]:
         """Advance the draws, and give those that are now complete and scored."""
         prompts = [self._plan.training.prompts[draw.row] for draw in draws]
@@ -219,7 +219,7 @@ class Collector:
         if not (keeps := self._algorithm.group_filter):
             return True
         item = self._scored_group(draw)
-        question, responses = item.prompt.question, item.group.responses
+        data_row, responses = item.prompt.data_row, item.group.responses
         if len(responses) < self._fewest_scores:
             self._tally.unscored += len(draw.responses)
             return False
@@ -230,9 +230,9 @@ class Collector:
                 responses=None if keeps.is_built_in else list(map(self._scorer.text, responses)),
                 response_ids=[list(response.token_ids) for response in responses],
                 ended=[response.ended for response in responses],
-                data_source=question.data_source,
-                ground_truth=copy.deepcopy(question.ground_truth),
-                extra_info=copy.deepcopy(question.extra_info),
+                data_source=data_row.data_source,
+                ground_truth=copy.deepcopy(data_row.ground_truth),
+                extra_info=copy.deepcopy(data_row.extra_info),
             )
         if not isinstance(verdict, bool | np.bool_):
             raise UserError(
@@ -262,7 +262,7 @@ class Collector:
         if last := self._last_dropped:
             cut = sum(not response.ended for response in last.group.responses)
             advice = (
-                f"The last group dropped, of {last.prompt.question.where}, had the scores "
+                f"The last group dropped, of {last.prompt.data_row.where}, had the scores "
                 f"{[round(score.value, 3) for score in last.scores[:16]]} and {cut} responses cut at the "
                 "length limit. If all responses fail or all succeed, change the rows, the reward or "
                 "data.max_response_length. Otherwise check the filter, or allow more rounds."

@@ -6,20 +6,20 @@ from typing import TypeVar
 
 from trainer.base.timing import Timings
 from trainer.setup.plan import Plan
-from workers.placement.launch import Trainers
-from workers.records import Encoded, Group
+from workers.placement.launch import ModelWorkers
+from workers.records import Group, ImageEncoding
 from workers.rollout.engine import Request
 
 Pictured = TypeVar("Pictured", Request, Group)
 
 
 class ImageFeatures:
-    def __init__(self, plan: Plan, trainers: Trainers) -> None:
+    def __init__(self, plan: Plan, trainers: ModelWorkers) -> None:
         self._trainers, workers = trainers, plan.workers
         self._is_frozen = workers.images is not None and workers.images.is_frozen
         # vLLM encodes by itself, and a sampler on other devices may be at work while the trainers are.
-        self._serves_sampler = workers.hybrid and workers.engine.name == "torch"
-        self._known: dict[bytes, Encoded] = {}
+        self._serves_sampler = workers.colocated and workers.engine.name == "torch"
+        self._known: dict[bytes, ImageEncoding] = {}
 
     def for_sampling(self, requests: list[Request], timings: Timings) -> list[Request]:
         return self._attach(requests, timings) if self._serves_sampler else requests

@@ -13,9 +13,9 @@ from trainer.config.keys import ROLLOUT
 from trainer.config.schema import Config
 from trainer.data.prompts import Prompt
 from trainer.rollout.scoring import Outcome, Scorer
-from workers.placement.launch import Samplers
+from workers.placement.launch import RolloutEngines
 from workers.records import Group
-from workers.rollout.engine import Request, Sampling
+from workers.rollout.engine import Request, SamplingParams
 
 # The driver looks at a rollout this many times on the way to the length limit.
 _LOOKS = 64
@@ -34,22 +34,22 @@ class Sampled:
     outcomes: dict[int, list[Outcome]]
 
 
-class Rollouts:
-    def __init__(self, config: Config, samplers: Samplers, scorer: Scorer) -> None:
+class Scheduler:
+    def __init__(self, config: Config, samplers: RolloutEngines, scorer: Scorer) -> None:
         self.samplers, self._scorer = samplers, scorer
         self._timeout, self._overlaps = config.actor_rollout_ref.rollout.timeout, config.overlaps_scoring
-        self._is_watched = self._overlaps or config.samples_ahead or self._timeout is not None
+        self._is_watched = self._overlaps or config.prefetches or self._timeout is not None
         self.cancelled = threading.Event()
         # Held while the trainers work, so that a reward model on their devices waits its turn.
         self.trainer_devices: AbstractContextManager[object] = (
-            threading.Lock() if config.scores_on_trainers and config.samples_ahead else nullcontext()
+            threading.Lock() if config.scores_on_trainers and config.prefetches else nullcontext()
         )
 
     def run(
         self,
         prompts: Sequence[Prompt],
         requests: Sequence[Request],
-        sampling: Sampling,
+        sampling: SamplingParams,
         timings: Timings,
         needed: int | None = None,
         due: Collection[int] = (),

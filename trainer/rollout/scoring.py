@@ -8,7 +8,7 @@ from transformers import PreTrainedTokenizerBase
 
 from reward.mix import Mix
 from reward.prefill import ends_with_assistant, opens_thought, prefill_of
-from reward.records import Answer, Failure, Score
+from reward.records import Failure, Sample, Score
 from trainer.base.seeds import Stream
 from trainer.data.prompts import Prompt
 from workers.records import Group, Response
@@ -45,10 +45,10 @@ class TextReader:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, end_ids: frozenset[int]) -> None:
         self._tokenizer, self._end_ids = tokenizer, end_ids
 
-    def answer(self, prompt: Prompt, response: Response, in_thought: bool, seed: int = 0) -> Answer:
+    def answer(self, prompt: Prompt, response: Response, in_thought: bool, seed: int = 0) -> Sample:
         """`in_thought` is `opens_thought(prompt)`, which decodes the prompt and so serves a whole group."""
-        return Answer(
-            prompt.question,
+        return Sample(
+            prompt.data_row,
             self.text(response),
             self.text(response, keep_special=True),
             tokens=self.length(response),
@@ -72,14 +72,14 @@ class TextReader:
         return self._decode(list(prompt.token_ids), keep_special=False)
 
     def opens_thought(self, prompt: Prompt) -> bool:
-        return opens_thought(self._decode(list(prompt.token_ids), keep_special=True), prompt.question.prompt)
+        return opens_thought(self._decode(list(prompt.token_ids), keep_special=True), prompt.data_row.prompt)
 
     def prefill(self, prompt: Prompt, response_ids: Sequence[int] = ()) -> str:
-        if not ends_with_assistant(prompt.question.prompt):
+        if not ends_with_assistant(prompt.data_row.prompt):
             return ""
         ids, first = list(prompt.token_ids), list(response_ids[:1])
         before, after, joined = (self._decode(own, keep_special=True) for own in (ids, first, ids + first))
-        prefill = prefill_of(before, prompt.question.prompt)
+        prefill = prefill_of(before, prompt.data_row.prompt)
         # SentencePiece drops the space that a response starts with.
         return f"{prefill} " if prefill and joined == f"{before} {after}" else prefill
 

@@ -4,10 +4,10 @@ import shutil
 from pathlib import Path
 
 from trainer.base.errors import UserError
-from trainer.setup.adapters import adapted_outline
+from trainer.setup.adapters import adapted_meta_model
 from trainer.setup.plan import Plan
 from trainer.store import checkpoints
-from workers.model.files.loading import load_outline
+from workers.model.files.loading import load_meta_model
 
 # A trained weight is saved with AdamW's two moments.
 _COPIES = 3
@@ -53,12 +53,12 @@ def _sizes(plan: Plan) -> tuple[int, int]:
     """The bytes of a checkpoint and of the final model."""
     settings = plan.workers
     weights = list(
-        adapted_outline(settings.model_path, settings.trust_remote_code, settings.lora).parameters()
+        adapted_meta_model(settings.model_path, settings.trust_remote_code, settings.lora).parameters()
     )
     trained = sum(weight.numel() for weight in weights if weight.requires_grad)
     final_model = sum(weight.numel() for weight in weights) * settings.engine.dtype.itemsize
     if critic := settings.critic:
-        body = load_outline(critic.model_path, critic.trust_remote_code).base_model
+        body = load_meta_model(critic.model_path, critic.trust_remote_code).base_model
         trained += sum(weight.numel() for weight in body.parameters())
     has_model = "hf_model" in plan.config.actor_rollout_ref.actor.checkpoint.save_contents
     return _COPIES * trained * settings.master_dtype.itemsize + has_model * final_model, final_model

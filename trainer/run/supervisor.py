@@ -15,7 +15,7 @@ from trainer.monitor.reporting import Reporter
 from trainer.setup.plan import Plan
 from trainer.store.checkpoints import Progress
 from trainer.store.saving import Saver, best_after
-from workers.placement.launch import Trainers
+from workers.placement.launch import ModelWorkers
 
 
 def needs_validation(plan: Plan, progress: Progress, *, is_last: bool) -> bool:
@@ -27,7 +27,13 @@ def needs_validation(plan: Plan, progress: Progress, *, is_last: bool) -> bool:
 
 class Supervisor:
     def __init__(
-        self, plan: Plan, loop: Loop, trainers: Trainers, saver: Saver, reporter: Reporter, console: Console
+        self,
+        plan: Plan,
+        loop: Loop,
+        trainers: ModelWorkers,
+        saver: Saver,
+        reporter: Reporter,
+        console: Console,
     ) -> None:
         self._plan, self._trainer = plan, plan.config.trainer
         self._loop, self._trainers, self._saver = loop, trainers, saver

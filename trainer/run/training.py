@@ -19,7 +19,7 @@ from trainer.config.schema import Config
 from trainer.loop.step import Loop, is_over
 from trainer.monitor import trackers
 from trainer.monitor.reporting import Reporter
-from trainer.rollout.collector import Carried
+from trainer.rollout.collector import BufferState
 from trainer.rollout.scoring import Scorer
 from trainer.run import disk, jobs
 from trainer.run.supervisor import Supervisor, needs_validation
@@ -29,8 +29,8 @@ from trainer.store import checkpoints, resume, run_folder
 from trainer.store.changes import code_digests, inputs_of
 from trainer.store.checkpoints import Checkpoint, Inputs, Origin, Progress
 from trainer.store.saving import Saver
-from workers.placement.launch import Samplers, Trainers, start_workers
-from workers.rollout.server import ServerSampler
+from workers.placement.launch import ModelWorkers, RolloutEngines, start_workers
+from workers.rollout.server import ServerEngine
 
 
 def train(
@@ -68,7 +68,7 @@ def explaining_memory(plan: Plan) -> Iterator[None]:
         yield
     except torch.OutOfMemoryError as error:
         keys = f"{ACTOR}.ppo_max_token_len_per_gpu or {ROLLOUT}.gpu_memory_utilization"
-        if plan.plain_path:
+        if plan.unpacked_reason:
             keys = f"{ROLLOUT}.max_num_seqs or data.max_response_length"
         raise UserError(
             f"The GPU ran out of memory. Lower {keys}, or set {MODEL}.enable_gradient_checkpointing=true. "
@@ -113,7 +113,7 @@ def _carry_out(
             critic=identity.critic,
             **inputs.model_dump(),
         )
-        progress, carried = Progress(), Carried()
+        progress, carried = Progress(), BufferState()
         if checkpoint:
             progress, carried, changes = _restore(plan, checkpoint, origin, trainers, console)
             notes = notes + changes
@@ -133,7 +133,7 @@ def _carry_out(
         former = checkpoint.progress.best if checkpoint and continues and not progress.best else None
         if former and former.step != progress.step and trainer.max_actor_ckpt_to_keep:
             # It was the best by the earlier settings, and the limit would now remove it.
-            run_folder.set_aside(
+            run_folder.archive(
                 folder, list(folder.glob(checkpoints.folder_of(folder, former.step).name)), console.say
             )
         checkpoints.prune(folder, trainer.max_actor_ckpt_to_keep, progress.best)
@@ -166,7 +166,7 @@ def _conclude(plan: Plan, folder: Path, saver: Saver, last: int, seconds: float,
         console.say(f"Trained model: {saver.save_final_model()}")
 
 
-def start(plan: Plan, folder: Path, stack: ExitStack) -> tuple[Trainers, Samplers]:
+def start(plan: Plan, folder: Path, stack: ExitStack) -> tuple[ModelWorkers, RolloutEngines]:
     started = stack.enter_context(start_workers(plan.workers, plan.reward_models.placed, plan.cluster))
     with NamedTemporaryFile(dir=folder.resolve(), prefix=".probe") as probe:
         started.trainers.require_file(Path(probe.name))
@@ -176,13 +176,13 @@ def start(plan: Plan, folder: Path, stack: ExitStack) -> tuple[Trainers, Sampler
         return started.trainers, started.samplers
     assert plan.server is not None
     staging = folder.resolve() / ".weights"
-    sampler = ServerSampler(plan.server, plan.end_ids, staging, started.trainers.write_weights)
+    sampler = ServerEngine(plan.server, plan.end_ids, staging, started.trainers.write_weights)
     return started.trainers, stack.enter_context(closing(sampler))
 
 
 def _restore(
-    plan: Plan, checkpoint: Checkpoint, origin: Origin, trainers: Trainers, console: Console
-) -> tuple[Progress, Carried, list[str]]:
+    plan: Plan, checkpoint: Checkpoint, origin: Origin, trainers: ModelWorkers, console: Console
+) -> tuple[Progress, BufferState, list[str]]:
     progress, carried, notes = resume.progress_to_continue(checkpoint, origin, plan.config)
     console.say(f"Resuming after step {progress.step}, from {checkpoint.folder}")
     for note in notes:

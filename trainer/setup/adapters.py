@@ -11,7 +11,7 @@ from trainer.config.keys import MODEL, defaults, shown
 from trainer.config.schema import Config
 from trainer.setup.machine import from_anywhere
 from workers.model import lora
-from workers.model.files.loading import load_outline
+from workers.model.files.loading import load_meta_model
 from workers.model.vision import tower_of
 
 
@@ -20,7 +20,7 @@ def plan_lora(config: Config) -> lora.Lora | None:
     if not model.uses_lora:
         return None
     start = model.lora_adapter_path and from_anywhere(model.lora_adapter_path)
-    outline = load_outline(model.path, model.trust_remote_code)
+    outline = load_meta_model(model.path, model.trust_remote_code)
     if start:
         settings = lora.read_config(start)
         for name, saved in (("lora_rank", settings.r), ("lora_alpha", settings.lora_alpha)):
@@ -46,9 +46,9 @@ def plan_lora(config: Config) -> lora.Lora | None:
     return lora.Lora(settings, start, int(generator(config.trainer.seed, Stream.ADAPTER).integers(2**63)))
 
 
-def adapted_outline(path: str, trust_remote_code: bool, adapter: lora.Lora | None) -> PreTrainedModel:
+def adapted_meta_model(path: str, trust_remote_code: bool, adapter: lora.Lora | None) -> PreTrainedModel:
     """A model without weights, with the layers of its adapter if it has one."""
-    outline = load_outline(path, trust_remote_code)
+    outline = load_meta_model(path, trust_remote_code)
     if adapter:
         lora.add_layers(outline, adapter.config)
     return outline

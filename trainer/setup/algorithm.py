@@ -55,7 +55,7 @@ def choose_algorithm(config: Config) -> Algorithm:
     return chosen
 
 
-def doubts(config: Config, algorithm: Algorithm, steps: int) -> Iterator[str]:
+def algorithm_warnings(config: Config, algorithm: Algorithm, steps: int) -> Iterator[str]:
     """Settings that run, but are unlikely to learn."""
     workers, critic = config.actor_rollout_ref, config.critic
     if workers.rollout.n == 1 and algorithm.compares_within_groups:

@@ -9,7 +9,7 @@ from trainer.base.errors import UserError
 from trainer.config.fields import Engine
 from trainer.config.keys import ROLLOUT
 from trainer.config.schema import Config
-from trainer.config.unused import changed_but_idle
+from trainer.config.unused import changed_but_unused
 from trainer.setup.machine import torch_dtype
 from workers.placement.layout import Devices
 from workers.runtime.vllm_library import OWN_OPTIONS
@@ -41,7 +41,7 @@ def engine_settings(
         max_tokens=engine.max_num_batched_tokens,
         # CPU workers share their machine's memory.
         memory_share=engine.gpu_memory_utilization
-        / (devices.a_node if devices and config.trainer.device == "cpu" else 1),
+        / (devices.gpus_per_node if devices and config.trainer.device == "cpu" else 1),
         # On devices of its own, an engine is in nobody's way.
         sleeps=engine.free_cache_engine and devices is not None and devices.section == "trainer",
         tensor_parallel=engine.tensor_model_parallel_size if on_vllm else 1,
@@ -63,8 +63,8 @@ def check_vllm_sampling(config: Config) -> None:
             )
 
 
-def keys_idle_without_vllm(config: Config) -> list[str]:
-    return changed_but_idle(config, (f"{ROLLOUT}.{name}" for name in _ONLY_FOR_VLLM), "only vLLM reads it")
+def keys_unused_without_vllm(config: Config) -> list[str]:
+    return changed_but_unused(config, (f"{ROLLOUT}.{name}" for name in _ONLY_FOR_VLLM), "only vLLM reads it")
 
 
 def require_vllm(config: Config) -> None:
@@ -89,7 +89,7 @@ def _check_tensor_parallel(section: str, size: int, devices: Devices, model: Pre
         # With more ranks than key heads, vLLM repeats each on several.
         splits = not heads or (heads % size == 0 and max(key_heads, size) % min(key_heads, size) == 0)
         # An engine that spans nodes sends every token over the network, so it must fill them.
-        aligned = devices.a_node % size == 0 or size % devices.a_node == 0
+        aligned = devices.gpus_per_node % size == 0 or size % devices.gpus_per_node == 0
         return splits and aligned and devices.count % size == 0
 
     if not fits(size):

@@ -28,7 +28,7 @@ def decide_autos(config: Config) -> Config:
     has_gpu = torch.cuda.is_available()
     several = trainer.nnodes * (trainer.n_gpus_per_node or 1) > 1
     on_gpu = trainer.device == "cuda" or (trainer.device == "auto" and (has_gpu or several))
-    a_node = trainer.n_gpus_per_node or (on_gpu and _free_gpus_per_node(config)) or 1
+    gpus_per_node = trainer.n_gpus_per_node or (on_gpu and _free_gpus_per_node(config)) or 1
     bfloat16 = on_gpu and (not has_gpu or torch.cuda.is_bf16_supported(including_emulation=False))
     usual = "bfloat16" if bfloat16 else "float32"
 
@@ -45,7 +45,7 @@ def decide_autos(config: Config) -> Config:
     return config.replace(
         {
             "trainer.device": "cuda" if on_gpu else "cpu",
-            "trainer.n_gpus_per_node": a_node,
+            "trainer.n_gpus_per_node": gpus_per_node,
             # It changes nothing in a run, so no saved config may differ by it.
             "trainer.gpu_memory_gib": None,
             f"{ACTOR}.fsdp_config.dtype": actor_dtype,
@@ -67,12 +67,12 @@ def _free_gpus_per_node(config: Config) -> int:
     visible = visible_gpus()
     if config.ray_address == "local":
         return max(0, visible - _pooled(config))
-    return visible if all(pool.a_node == visible for pool in _other_pools(config)) else 0
+    return visible if all(pool.gpus_per_node == visible for pool in _other_pools(config)) else 0
 
 
 def require_gpus(requested: Config, fitted: Config) -> None:
     cluster, pooled, visible = cluster_of(fitted), _pooled(fitted), visible_gpus()
-    a_node, on_gpu = cluster.trainers.a_node, fitted.trainer.device == "cuda"
+    gpus_per_node, on_gpu = cluster.trainers.gpus_per_node, fitted.trainer.device == "cuda"
     # The driver of a run on an existing cluster needs no GPU of its own.
     if cluster.address not in (None, "local"):
         if on_gpu and not (requested.trainer.n_gpus_per_node or _free_gpus_per_node(fitted)):
@@ -83,10 +83,11 @@ def require_gpus(requested: Config, fitted: Config) -> None:
             f"This machine has an NVIDIA GPU that torch cannot use: {problem}\n"
             "To run on the CPU, set trainer.device=cpu."
         )
-    elif on_gpu and visible < a_node + pooled:
+    elif on_gpu and visible < gpus_per_node + pooled:
         others = f", with {pooled} for other pools," if pooled else ""
         raise UserError(
-            f"trainer.device={requested.trainer.device} and trainer.n_gpus_per_node={a_node}{others} ask for "
+            f"trainer.device={requested.trainer.device} and "
+            f"trainer.n_gpus_per_node={gpus_per_node}{others} ask for "
             f"GPUs, but torch sees {visible or 'no GPU'}. Ask for no more than there are, set RAY_ADDRESS to "
             "a cluster, or set trainer.device=cpu for CPU workers."
         )
@@ -96,11 +97,11 @@ def device_memory(fitted: Config) -> int | None:
     """The bytes of this machine's GPU, if it has one, or a CPU worker's share of its memory."""
     device = torch.device(fitted.trainer.device)
     if device.type == "cpu":
-        return total_memory(device) // (cluster_of(fitted).trainers.a_node + _pooled(fitted))
+        return total_memory(device) // (cluster_of(fitted).trainers.gpus_per_node + _pooled(fitted))
     return total_memory(device) if visible_gpus() else None
 
 
-def doubts_about_memory(requested: Config, fitted: Config) -> Iterator[str]:
+def memory_warnings(requested: Config, fitted: Config) -> Iterator[str]:
     """Only trainer.check reads the key. A run speaks of it where the check was told too much."""
     stated, is_local = requested.trainer.gpu_memory_gib, cluster_of(fitted).address in (None, "local")
     # A GPU has up to a tenth less than its name says.
@@ -131,7 +132,7 @@ def reward_pools(config: Config) -> dict[str, Devices]:
 
 def _sampler_pool(config: Config) -> Devices | None:
     rollout = config.actor_rollout_ref.rollout
-    return Devices(rollout.nnodes, rollout.n_gpus_per_node or 0, ROLLOUT) if config.has_sampler_pool else None
+    return Devices(rollout.nnodes, rollout.n_gpus_per_node or 0, ROLLOUT) if config.has_rollout_pool else None
 
 
 def _other_pools(config: Config) -> list[Devices]:
@@ -148,12 +149,12 @@ def cluster_of(config: Config) -> Cluster:
     trainers = Devices(trainer.nnodes, trainer.n_gpus_per_node, "trainer")
     options = {name: value for name, value in config.ray_kwargs.ray_init.items() if value is not None}
     engines: list[Engine] = [model.rollout for model in config.reward_models.values()]
-    engines += [config.actor_rollout_ref.rollout] if config.is_hybrid else []
+    engines += [config.actor_rollout_ref.rollout] if config.is_colocated else []
     # vLLM takes over its process for good, so it never runs in the driver's.
     on_vllm = any(engine.name == "vllm" for engine in engines)
     uses_ray = (
         trainers.count > 1
-        or config.has_sampler_pool
+        or config.has_rollout_pool
         or reward_pools(config)
         or on_vllm
         # FSDP needs a process group, which the driver's process never has.

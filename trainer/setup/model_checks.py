@@ -18,12 +18,12 @@ from transformers.utils import find_adapter_config_file
 from trainer.base.errors import UserError
 from trainer.config.keys import ACTOR, MODEL, REF, ROLLOUT
 from trainer.config.schema import Config
-from trainer.config.unused import changed_but_idle
+from trainer.config.unused import changed_but_unused
 from trainer.data.prompts import Prompt
 from trainer.setup.machine import from_anywhere
 from trainer.setup.worker_settings import critic_model
 from workers.model.families import VISION_PARTS, reads_images
-from workers.model.files.loading import SavedModel, load_config, load_outline, load_tokenizer, reading
+from workers.model.files.loading import SavedModel, load_config, load_meta_model, load_tokenizer, reading
 from workers.model.files.model_folder import describe_adapter, has_unmerged_adapter, local_folder
 from workers.model.files.weight_fit import unwrapping
 from workers.model.images import ImageSettings
@@ -128,7 +128,7 @@ def check_positions(path: str, trust_remote_code: bool, longest: int) -> list[st
     config = load_config(path, trust_remote_code)
     if not (length := switching_length(config)) or longest <= length:
         return []
-    if not scaled_embeddings(load_outline(path, trust_remote_code)):
+    if not scaled_embeddings(load_meta_model(path, trust_remote_code)):
         raise UserError(
             f"The code that comes with {path} changes its rotary positions after {length} tokens, so sampler "
             f"and actor would disagree on sequences of up to {longest}. Lower data.max_response_length, or "
@@ -204,7 +204,7 @@ def check_prompts(config: Config, model: PretrainedConfig, prompts: Sequence[Pro
     for prompt in prompts:
         if vocabulary and (token := max(prompt.token_ids)) >= vocabulary:
             raise UserError(
-                f"{prompt.question.where}: the prompt has token {token}, but the model knows only "
+                f"{prompt.data_row.where}: the prompt has token {token}, but the model knows only "
                 f"{vocabulary} tokens. Save the model with its own tokenizer, or resize its embeddings."
             )
     limit = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
@@ -240,6 +240,6 @@ def image_settings(
     return ImageSettings(from_anywhere(own.path), options, own.freeze_vision_tower, most)
 
 
-def keys_idle_on_the_plain_path(config: Config, engine: str) -> list[str]:
+def keys_unused_when_unpacked(config: Config, engine: str) -> list[str]:
     keys = (*_FAST_PATH_KEYS, *(_TORCH_ENGINE_KEYS if engine == "torch" else ()))
-    return changed_but_idle(config, keys, "the model runs one sequence at a time")
+    return changed_but_unused(config, keys, "the model runs one sequence at a time")

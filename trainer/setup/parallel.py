@@ -5,8 +5,8 @@ from dataclasses import replace
 from trainer.base.errors import UserError
 from trainer.config.keys import ACTOR, REF
 from trainer.config.schema import Config
-from workers.model.families import plain_path_reason
-from workers.model.files.loading import load_config, load_outline
+from workers.model.families import unpacked_reason_for
+from workers.model.files.loading import load_config, load_meta_model
 from workers.model.layers.experts import expert_modules
 from workers.training.sharding import Sharding
 
@@ -63,7 +63,7 @@ def critic_sharding(config: Config, path: str, trusted: bool, actor: Sharding, w
 def _checked(sharding: Sharding, section: str, path: str, trusted: bool, workers: int) -> Sharding:
     if (size := sharding.sequence_parallel) > 1:
         model = load_config(path, trusted)
-        if reason := plain_path_reason(model):
+        if reason := unpacked_reason_for(model):
             raise UserError(f"{section}.{_SEQUENCE}={size} cannot split {path}, as {reason}. Set it to 1.")
         heads = model.get_text_config().num_attention_heads
         if size not in (fitting := _divisors(workers, heads)):
@@ -84,7 +84,7 @@ def _checked(sharding: Sharding, section: str, path: str, trusted: bool, workers
 
 
 def _experts(path: str, trusted: bool) -> set[int]:
-    return {module.num_experts for module in expert_modules(load_outline(path, trusted))}
+    return {module.num_experts for module in expert_modules(load_meta_model(path, trusted))}
 
 
 def _divisors(*numbers: int) -> list[int]:

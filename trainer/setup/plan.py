@@ -12,20 +12,20 @@ from trainer.base.errors import UserError
 from trainer.base.progress import warn_of_wait
 from trainer.config.keys import ACTOR, MODEL, ROLLOUT
 from trainer.config.schema import Config
-from trainer.config.unused import changed_but_idle
+from trainer.config.unused import changed_but_unused
 from trainer.data.end_tokens import find_end_ids
-from trainer.data.prompts import PromptSet, Questions, load_prompts
+from trainer.data.prompts import DataRows, PromptSet, load_prompts
 from trainer.data.rendering import Renderer, load_renderer
 from trainer.data.rows import truth_readers
 from trainer.rollout.buffer import Rules
 from trainer.setup import engines, model_checks
 from trainer.setup.adapters import plan_lora
-from trainer.setup.algorithm import Algorithm, choose_algorithm, doubts, schedule_of
-from trainer.setup.machine import cluster_of, decide_autos, doubts_about_memory, require_gpus, torch_dtype
+from trainer.setup.algorithm import Algorithm, algorithm_warnings, choose_algorithm, schedule_of
+from trainer.setup.machine import cluster_of, decide_autos, memory_warnings, require_gpus, torch_dtype
 from trainer.setup.rewards import LocalModels, build_reward
 from trainer.setup.steps import Steps, step
 from trainer.setup.worker_settings import critic_model, worker_settings
-from workers.model.families import plain_path_reason, reads_images
+from workers.model.families import reads_images, unpacked_reason_for
 from workers.model.files.loading import SavedModel, load_config, load_tokenizer
 from workers.model.images import ImageSettings
 from workers.model.layers.rotary_scaling import switching_length, uses_longrope
@@ -64,7 +64,7 @@ class Plan:
     schedule: Schedule
     longest_prompt: int
     # Why the model cannot share the prompt, if it cannot.
-    plain_path: str | None
+    unpacked_reason: str | None
     notes: list[str]
 
 
@@ -92,7 +92,7 @@ class Planner(Steps):
     def machine_check(self) -> None:
         require_gpus(self.requested, self.config)
         engines.require_vllm(self.config)
-        self.notes += doubts_about_memory(self.requested, self.config)
+        self.notes += memory_warnings(self.requested, self.config)
 
     @step
     def model_config(self) -> PretrainedConfig:
@@ -111,10 +111,10 @@ class Planner(Steps):
         self.notes += model_checks.check_policy(self.config, self.saved_model)
 
     @step
-    def plain_path(self) -> str | None:
-        if reason := plain_path_reason(self.model_config):
+    def unpacked_reason(self) -> str | None:
+        if reason := unpacked_reason_for(self.model_config):
             engine = self.config.actor_rollout_ref.rollout.name
-            self.notes += model_checks.keys_idle_on_the_plain_path(self.requested, engine)
+            self.notes += model_checks.keys_unused_when_unpacked(self.requested, engine)
         return reason
 
     @step
@@ -201,7 +201,7 @@ class Planner(Steps):
     @step
     def reward_check(self) -> None:
         reward, _ = self.rewards
-        self.notes += reward.check(Questions(self.training.prompts, self.validation.prompts))
+        self.notes += reward.check(DataRows(self.training.prompts, self.validation.prompts))
 
     @step
     def prompt_check(self) -> None:
@@ -217,7 +217,7 @@ class Planner(Steps):
     @step
     def images(self) -> ImageSettings | None:
         if not reads_images(self.model_config):
-            self.notes += changed_but_idle(self.requested, _KEYS_FOR_IMAGES, "the model reads only text")
+            self.notes += changed_but_unused(self.requested, _KEYS_FOR_IMAGES, "the model reads only text")
             return None
         assert self.renderer.images is not None
         options = self.renderer.images.options
@@ -239,8 +239,8 @@ class Planner(Steps):
         config = self.config
         schedule = _schedule(config, self.training_rows)
         if schedule.total_steps:
-            self.notes += doubts(config, self.algorithm, schedule.total_steps)
-            self.notes += _doubts_about_workers(config, cluster_of(config))
+            self.notes += algorithm_warnings(config, self.algorithm, schedule.total_steps)
+            self.notes += _worker_warnings(config, cluster_of(config))
             if not (config.trainer.saves_checkpoints or config.trainer.save_final_model):
                 self.notes.append(
                     "This run saves no weights, as trainer.save_final_model, trainer.save_interval_minutes "
@@ -253,9 +253,9 @@ class Planner(Steps):
         cluster = cluster_of(self.config)
         if cluster.address is None:
             reason = "the one worker runs in this process"
-            self.notes += changed_but_idle(self.requested, _KEYS_FOR_SEVERAL_WORKERS, reason)
+            self.notes += changed_but_unused(self.requested, _KEYS_FOR_SEVERAL_WORKERS, reason)
         if self.config.actor_rollout_ref.rollout.name != "vllm":
-            self.notes += engines.keys_idle_without_vllm(self.requested)
+            self.notes += engines.keys_unused_without_vllm(self.requested)
         return cluster
 
     @step
@@ -337,7 +337,7 @@ class Planner(Steps):
             cluster=self.cluster,
             schedule=self.schedule,
             longest_prompt=self.longest_prompts[0],
-            plain_path=self.plain_path,
+            unpacked_reason=self.unpacked_reason,
             notes=self.notes,
         )
 
@@ -356,7 +356,7 @@ def _buffer_rules(config: Config) -> Rules:
     )
 
 
-def _doubts_about_workers(config: Config, cluster: Cluster) -> Iterator[str]:
+def _worker_warnings(config: Config, cluster: Cluster) -> Iterator[str]:
     actor, workers = config.actor_rollout_ref.actor, cluster.trainers.count
     if actor.ppo_mini_batch_size < (places := workers // actor.fsdp_config.ulysses_sequence_parallel_size):
         yield (
@@ -373,12 +373,12 @@ def _doubts_about_workers(config: Config, cluster: Cluster) -> Iterator[str]:
 def _check_enough_rows(config: Config, training: PromptSet, kept: int) -> None:
     batch, rules = config.data.train_batch_size, _buffer_rules(config)
     if kept < batch:
-        ways_out = [f"set data.train_batch_size to {kept} or less"] if kept else []
+        remedies = [f"set data.train_batch_size to {kept} or less"] if kept else []
         if kept < training.rows_chosen:
-            ways_out.append("raise data.max_prompt_length")
+            remedies.append("raise data.max_prompt_length")
         raise UserError(
             f"Too few rows for one step of data.train_batch_size={batch} prompts: {training.describe()}. "
-            f"{', or '.join(['Give more rows', *ways_out])}."
+            f"{', or '.join(['Give more rows', *remedies])}."
         )
     if kept < (started := rules.started_for(rules.round_size or batch)):
         raise UserError(

@@ -8,7 +8,7 @@ from trainer.data.prompts import describe_truths
 from trainer.setup.plan import Plan
 from trainer.store.run_folder import output_folder
 from workers.native import library
-from workers.packing import Budget, GroupShape, plan_micro_batches
+from workers.packing import GroupShape, TokenBudget, plan_micro_batches
 from workers.settings import EngineSettings
 
 
@@ -25,7 +25,9 @@ def describe(plan: Plan) -> dict[str, str]:
     if short:
         updates += f" but the last of a pass, on {short}"
     path = (
-        f"one sequence at a time, as {plan.plain_path}" if plan.plain_path else "prompt computed once a group"
+        f"one sequence at a time, as {plan.unpacked_reason}"
+        if plan.unpacked_reason
+        else "prompt computed once a group"
     )
     lines = {
         "Model": f"{workers.model.path}; {path}",
@@ -80,9 +82,8 @@ def _machine(plan: Plan) -> str:
     workers = plan.config.actor_rollout_ref
     cluster = plan.cluster
     if cluster.address:
-        device = (
-            f"{plan.workers.device.type} ({cluster.trainers.nodes} x {cluster.trainers.a_node} Ray actors"
-        )
+        shape = f"{cluster.trainers.nodes} x {cluster.trainers.gpus_per_node}"
+        device = f"{plan.workers.device.type} ({shape} Ray actors"
         device += f", FSDP2 over {plan.workers.sharding.group_size})" if cluster.trainers.count > 1 else ")"
     elif plan.workers.device.type == "cuda":
         device = f"cuda ({torch.cuda.get_device_name()})" if torch.cuda.is_available() else "cuda"
@@ -100,7 +101,7 @@ def _machine(plan: Plan) -> str:
 def _cpu_kernels(plan: Plan) -> dict[str, str]:
     workers = plan.workers
     dtypes = {workers.compute_dtype, workers.engine.dtype} & set(library.DTYPES)
-    if workers.device.type != "cpu" or plan.plain_path or not dtypes:
+    if workers.device.type != "cpu" or plan.unpacked_reason or not dtypes:
         return {}
     slower = f"torch's, which are slower than Cohort's ({library.kernels().why_missing})"
     return {"CPU kernels": "Cohort's" if all(map(library.serves_dtype, dtypes)) else slower}
@@ -114,14 +115,14 @@ def _reward_models(plan: Plan) -> dict[str, str]:
     lines = []
     for reward in plan.reward_models.placed.values():
         engine, pool = reward.settings.engine, reward.pool
-        where = f"{pool.nodes} x {pool.a_node} devices of its own" if pool else "the trainer's devices"
+        where = f"{pool.nodes} x {pool.gpus_per_node} devices of its own" if pool else "the trainer's devices"
         lines.append(f"{reward.settings.model.path}: {engine.name} on {where}{_split(engine)}")
     return {"Reward models": "\n".join(lines)} if lines else {}
 
 
 def _sampler_place(plan: Plan) -> str:
     if pool := plan.cluster.samplers:
-        return f", on {pool.nodes} x {pool.a_node} devices of its own"
+        return f", on {pool.nodes} x {pool.gpus_per_node} devices of its own"
     return f", on the server at {plan.server.settings.url}" if plan.server else ""
 
 
@@ -146,7 +147,7 @@ def _dataflow(plan: Plan) -> dict[str, str]:
         f"filtered, in rounds of {needed} groups": rules.round_size,
         f"{rules.started_for(needed)} groups are started for {needed}": rules.oversample_ratio,
         f"leftovers go on for up to {rules.max_staleness} steps": rules.keeps_tokens,
-        "the next batch is sampled during training": plan.config.samples_ahead,
+        "the next batch is sampled during training": plan.config.prefetches,
         "scoring overlaps sampling": plan.config.overlaps_scoring,
     }
     text = "; ".join(text for text, applies in parts.items() if applies)
@@ -176,7 +177,7 @@ def _adapter(plan: Plan) -> str:
 
 def _micro_batches(plan: Plan) -> str:
     workers = plan.config.actor_rollout_ref
-    budget = Budget(sequences=1) if plan.plain_path else plan.workers.update_budget
+    budget = TokenBudget(sequences=1) if plan.unpacked_reason else plan.workers.update_budget
     longest = GroupShape(plan.longest_prompt, [plan.config.data.max_response_length] * workers.rollout.n)
     together = plan.workers.sharding.sequence_parallel
     groups = math.ceil(workers.actor.ppo_mini_batch_size * together / plan.cluster.trainers.count)
@@ -184,6 +185,6 @@ def _micro_batches(plan: Plan) -> str:
     size = f"{budget.tokens:,} tokens" if budget.tokens else f"{budget.sequences} responses"
     text = f"{len(batches)} an update a worker at full length, of up to {size}"
     pieces = sum(len(batch.pieces) for batch in batches) // groups
-    if pieces > 1 and not plan.plain_path:
+    if pieces > 1 and not plan.unpacked_reason:
         text += f"; the longest group is then split, and its prompt computed {pieces} times"
     return text

@@ -4,18 +4,18 @@ from dataclasses import replace
 
 from trainer.config.schema import Config
 from trainer.setup.machine import from_anywhere
-from workers.rollout.engine import Sampling
+from workers.rollout.engine import SamplingParams
 from workers.rollout.stop_strings import StopStrings
 
 
-def training_sampling(config: Config) -> Sampling:
+def training_sampling(config: Config) -> SamplingParams:
     rollout, model = config.actor_rollout_ref.rollout, config.actor_rollout_ref.model
     stop = (
         StopStrings(tuple(rollout.stop), from_anywhere(model.path), model.trust_remote_code)
         if rollout.stop
         else None
     )
-    return Sampling(
+    return SamplingParams(
         rollout.n,
         config.data.max_response_length,
         rollout.temperature,
@@ -28,7 +28,7 @@ def training_sampling(config: Config) -> Sampling:
     )
 
 
-def validation_sampling(config: Config) -> Sampling:
+def validation_sampling(config: Config) -> SamplingParams:
     """Responses end as in training."""
     own = config.actor_rollout_ref.rollout.val_kwargs
     return replace(

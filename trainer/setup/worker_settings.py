@@ -15,7 +15,7 @@ from workers.model.files.loading import load_config
 from workers.model.images import ImageSettings
 from workers.model.layers.head import HeadSettings
 from workers.model.lora import Lora
-from workers.packing import Budget
+from workers.packing import TokenBudget
 from workers.settings import CriticSettings, EngineSettings, Offload, WorkerSettings
 from workers.training.optimizer import OptimizerSettings
 from workers.training.sharding import Sharding
@@ -39,21 +39,21 @@ def worker_settings(
     sharding = actor_sharding(config, count)
     shardings = {ROLLOUT: sharding, REF: reference_sharding(config, sharding, count)}
 
-    def by_tokens(key: str, tokens: int | None, model: Sharding) -> Budget:
+    def by_tokens(key: str, tokens: int | None, model: Sharding) -> TokenBudget:
         least = math.ceil(longest / model.sequence_parallel)
         if tokens is not None and tokens < least:
             raise UserError(
                 f"{key}={tokens} cannot hold the longest prompt ({longest_prompt} tokens) with a response of "
                 f"data.max_response_length={config.data.max_response_length}. Set it to {least} or more."
             )
-        return Budget(tokens=tokens or max(least, usual_tokens))
+        return TokenBudget(tokens=tokens or max(least, usual_tokens))
 
-    def actor_tokens(model: Sharding) -> Budget:
+    def actor_tokens(model: Sharding) -> TokenBudget:
         return by_tokens(f"{ACTOR}.ppo_max_token_len_per_gpu", actor.ppo_max_token_len_per_gpu, model)
 
-    def scoring_budget(section: str, scoring: ScoringPass) -> Budget:
-        if responses := scoring.responses_a_pass(actor):
-            return Budget(sequences=responses)
+    def scoring_budget(section: str, scoring: ScoringPass) -> TokenBudget:
+        if responses := scoring.micro_batch_size(actor):
+            return TokenBudget(sequences=responses)
         if tokens := scoring.log_prob_max_token_len_per_gpu:
             return by_tokens(f"{section}.log_prob_max_token_len_per_gpu", tokens, shardings[section])
         return actor_tokens(shardings[section])
@@ -61,8 +61,8 @@ def worker_settings(
     def critic_settings() -> CriticSettings:
         path, trusted = critic_model(config)
         own = critic_sharding(config, path, trusted, sharding, count)
-        if responses := critic.responses_a_pass(actor):
-            budget = Budget(sequences=responses)
+        if responses := critic.micro_batch_size(actor):
+            budget = TokenBudget(sequences=responses)
         elif tokens := critic.ppo_max_token_len_per_gpu:
             budget = by_tokens("critic.ppo_max_token_len_per_gpu", tokens, own)
         else:
@@ -81,7 +81,7 @@ def worker_settings(
         )
 
     update_budget = (
-        Budget(sequences=actor.responses_a_pass) if actor.responses_a_pass else actor_tokens(sharding)
+        TokenBudget(sequences=actor.micro_batch_size) if actor.micro_batch_size else actor_tokens(sharding)
     )
     budgets = {
         section: scoring_budget(section, scoring) for section, scoring in config.scoring_passes.items()
@@ -109,7 +109,7 @@ def worker_settings(
             critic.fsdp.optimizer_offload and not critic.fsdp.offload_policy,
         ),
         engine=engine,
-        hybrid=config.is_hybrid,
+        colocated=config.is_colocated,
         bucket_bytes=rollout.checkpoint_engine.update_weights_bucket_megabytes * 2**20,
         update_budget=update_budget,
         old_budget=budgets.get(ROLLOUT, update_budget),

@@ -13,7 +13,7 @@ import yaml
 from pydantic import BaseModel
 
 from trainer.base.errors import UserError
-from trainer.base.files import discard, draft_of, write_text, written_aside
+from trainer.base.files import discard, draft_of, write_text, written_atomically
 
 FORMAT_VERSION = 1
 LATEST = "latest_checkpointed_iteration.txt"
@@ -122,7 +122,7 @@ def write(
     *,
     is_automatic: bool,
 ) -> None:
-    with written_aside(folder_of(run, progress.step)) as draft:
+    with written_atomically(folder_of(run, progress.step)) as draft:
         draft.mkdir()
         save(draft)
         (draft / _CONFIG).write_text(config, encoding="utf-8")
@@ -172,11 +172,11 @@ def prune(run: Path, keep: int | None, best: Best | None) -> None:
             discard(folder.rename(draft_of(folder)))
 
 
-def read(folder: Path, way_out: str = "") -> Checkpoint:
+def read(folder: Path, remedy: str = "") -> Checkpoint:
     """Every file is checked against the manifest, so damage is never loaded as weights."""
 
     def refuse(problem: str) -> UserError:
-        return UserError(f"The checkpoint {folder} {problem}. {way_out}".strip())
+        return UserError(f"The checkpoint {folder} {problem}. {remedy}".strip())
 
     if not folder.is_dir():
         raise refuse("does not exist")

@@ -8,7 +8,7 @@ from trainer.base.errors import UserError
 from trainer.config.keys import ACTOR, MODEL, ROLLOUT, flatten
 from trainer.config.schema import Config
 from trainer.rollout.buffer import Buffer
-from trainer.rollout.collector import Carried, Tally
+from trainer.rollout.collector import BufferState, CollectionStats
 from trainer.store import checkpoints, run_folder
 from trainer.store.changes import ROWS, Change, find_changes
 from trainer.store.checkpoints import Checkpoint, Origin, Progress
@@ -104,10 +104,10 @@ def find_checkpoint(
         step = steps[-1]
     else:
         return None
-    way_out = f"Restore it, or {_START_ANEW}."
+    remedy = f"Restore it, or {_START_ANEW}."
     if others := [other for other in steps if other != step]:
-        way_out = f"To go on from step {others[-1]}, write that number into {pointer}."
-    return read(checkpoints.folder_of(run, step), way_out)
+        remedy = f"To go on from step {others[-1]}, write that number into {pointer}."
+    return read(checkpoints.folder_of(run, step), remedy)
 
 
 def _any_decides(changes: list[Change], prefixes: tuple[str, ...]) -> bool:
@@ -122,7 +122,7 @@ def changed_metrics(checkpoint: Checkpoint, origin: Origin, config: Config) -> l
 
 def progress_to_continue(
     checkpoint: Checkpoint, origin: Origin, config: Config
-) -> tuple[Progress, Carried, list[str]]:
+) -> tuple[Progress, BufferState, list[str]]:
     """Where to go on, and what the user should know about it."""
     if origin.model != checkpoint.origin.model:
         raise UserError(
@@ -160,16 +160,18 @@ def progress_to_continue(
     if _any_decides(changes, ("algorithm.kl_ctrl.kl_coef:", "algorithm.kl_ctrl.type:")):
         progress.kl_coef = None
     file = checkpoint.folder / checkpoints.BUFFER
-    carried = Carried.model_validate(json.loads(file.read_bytes())) if file.exists() else Carried()
+    carried = BufferState.model_validate(json.loads(file.read_bytes())) if file.exists() else BufferState()
     if carried.draws and _any_decides(changes, _DECIDE_BUFFER):
-        carried.tally = Tally(discarded=Buffer.restart(carried.draws), started=carried.tally.started)
+        carried.tally = CollectionStats(
+            discarded=Buffer.restart(carried.draws), started=carried.tally.started
+        )
         notes.append(
             f"The {carried.tally.discarded} responses in the buffer are sampled anew, under the changed "
             "settings."
         )
     if origin.prompts != checkpoint.origin.prompts and not config.trainer.val_only:
         progress.epoch, progress.position = progress.epoch + 1, 0
-        carried = Carried()
+        carried = BufferState()
         notes.append(
             "The training prompts are not those of the saved run, so a new epoch begins, with an empty "
             "buffer."

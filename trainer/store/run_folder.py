@@ -15,7 +15,7 @@ from typing import IO, TYPE_CHECKING, Any
 import yaml
 
 from trainer.base.errors import UserError
-from trainer.base.files import discard, json_line, write_text, written_aside
+from trainer.base.files import discard, json_line, write_text, written_atomically
 from trainer.base.json_lines import number, read_lines
 from trainer.base.secrets import redact
 from trainer.config.keys import Flat, flatten
@@ -276,9 +276,9 @@ def prepare(
         )
         _split_warnings(folder, kept)
     names += [_LATER_METRICS, _LATER_WARNINGS]
-    set_aside(folder, [folder / name for name in names if (folder / name).exists()], say)
+    archive(folder, [folder / name for name in names if (folder / name).exists()], say)
     for dumps in dump_folders(config).values():
-        set_aside(dumps, [file for step, file in files_in(dumps).items() if step > kept], say)
+        archive(dumps, [file for step, file in files_in(dumps).items() if step > kept], say)
     write_text(folder / INPUTS, inputs.model_dump_json(indent=1))
     write_text(folder / CONFIG, config_text(config))
     (folder / METRICS).touch()
@@ -301,7 +301,7 @@ def _split_warnings(folder: Path, kept: int) -> None:
             write_text(folder / WARNINGS, "".join(filter(stays, lines)))
 
 
-def set_aside(folder: Path, files: list[Path], say: Say) -> None:
+def archive(folder: Path, files: list[Path], say: Say) -> None:
     if files:
         places = (folder / "earlier_runs" / str(n) for n in itertools.count(1))
         place = next(place for place in places if not place.exists())
@@ -323,7 +323,7 @@ def append_warning(folder: Path, step: int | None, name: str | None, text: str) 
 
 def write_dump(folder: Path, step: int, lines: Iterable[Mapping[str, Any]]) -> None:
     with (
-        written_aside(folder / f"{step}.jsonl") as path,
+        written_atomically(folder / f"{step}.jsonl") as path,
         path.open("w", encoding="utf-8", errors="backslashreplace") as file,
     ):
         file.writelines(map(json_line, lines))

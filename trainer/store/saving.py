@@ -7,17 +7,17 @@ from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
-from trainer.base.files import written_aside
+from trainer.base.files import written_atomically
 from trainer.base.metric_names import core_means
 from trainer.base.secrets import find_secrets, scrub, scrub_rows, scrub_tree
-from trainer.rollout.collector import Carried
+from trainer.rollout.collector import BufferState
 from trainer.setup.plan import Plan
 from trainer.store import checkpoints
 from trainer.store.checkpoints import Best, Origin, Progress
 from trainer.store.run_folder import FINAL_MODEL, config_text
 from workers.model.files.state import DESCRIPTION
 from workers.model.files.tokenizer_files import save_tokenizer
-from workers.placement.launch import Trainers
+from workers.placement.launch import ModelWorkers
 
 
 def best_after(progress: Progress, metrics: Mapping[str, float]) -> Best | None:
@@ -29,7 +29,7 @@ def best_after(progress: Progress, metrics: Mapping[str, float]) -> Best | None:
 
 
 class Saver:
-    def __init__(self, plan: Plan, trainers: Trainers, folder: Path, origin: Origin) -> None:
+    def __init__(self, plan: Plan, trainers: ModelWorkers, folder: Path, origin: Origin) -> None:
         self._plan, self._trainers, self._folder, self._origin = plan, trainers, folder, origin
         self._trainer, self._saved_at = plan.config.trainer, time.monotonic()
         # Of the latest save, whether or not it succeeded.
@@ -42,7 +42,7 @@ class Saver:
         ends_resumable = is_last and bool(minutes or checkpoints.steps_in(self._folder))
         return is_time or ends_resumable or self._is_scheduled(progress, is_last)
 
-    def save_checkpoint(self, progress: Progress, carried: Carried, *, is_last: bool) -> None:
+    def save_checkpoint(self, progress: Progress, carried: BufferState, *, is_last: bool) -> None:
         self.attempted_step = progress.step
         checkpoints.write(
             self._folder,
@@ -64,7 +64,7 @@ class Saver:
         return checkpoints.folder_of(self._folder, steps[-1]) if steps else None
 
     def save_final_model(self) -> Path:
-        with written_aside(self._folder / FINAL_MODEL) as draft:
+        with written_atomically(self._folder / FINAL_MODEL) as draft:
             self._trainers.save_pretrained(draft.resolve())
             save_tokenizer(self._plan.tokenizer, draft)
         return (self._folder / FINAL_MODEL).resolve()
@@ -79,7 +79,7 @@ class Saver:
         is_best = progress.best is not None and progress.best.step == step
         return frequency > 0 and (step % frequency == 0 or is_last or is_best)
 
-    def _write(self, carried: Carried, checkpoint: Path) -> None:
+    def _write(self, carried: BufferState, checkpoint: Path) -> None:
         for role in self._origin.roles:
             self._trainers.save_checkpoint(role, (checkpoint / role).resolve())
         if carried.draws:

@@ -45,7 +45,7 @@ VISION_PARTS = {
 
 
 def reads_images(config: PretrainedConfig) -> bool:
-    return config.model_type in VISION_PARTS and plain_path_reason(config) is None
+    return config.model_type in VISION_PARTS and unpacked_reason_for(config) is None
 
 
 def model_class(config: PretrainedConfig) -> Any:
@@ -57,7 +57,7 @@ def model_class(config: PretrainedConfig) -> Any:
     )
 
 
-def plain_path_reason(config: PretrainedConfig) -> str | None:
+def unpacked_reason_for(config: PretrainedConfig) -> str | None:
     """Why the model has to run one sequence at a time, or None if it can share the prompt."""
     if config.model_type in VISION_PARTS and type(config).__module__.startswith("transformers."):
         config = config.get_text_config()

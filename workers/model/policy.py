@@ -16,7 +16,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from workers.errors import WorkerError
 from workers.model.attention import Attention, PackedAttention, install_attention
-from workers.model.families import VISION_PARTS, logit_transform, model_class, plain_path_reason
+from workers.model.families import VISION_PARTS, logit_transform, model_class, unpacked_reason_for
 from workers.model.files.loading import load_config, load_model
 from workers.model.files.mapping import load_mapped
 from workers.model.images import ImageSettings
@@ -27,9 +27,9 @@ from workers.model.layers.sequence_parallel import SequenceSplit
 from workers.model.vision import Feed, Vision, tower_of
 from workers.native.gradients import add_embedding_gradient_in_place
 from workers.native.matmul import use_fast_linear
-from workers.packing import Budget, GroupShape, MicroBatch, Pack, plan_micro_batches
+from workers.packing import GroupShape, MicroBatch, Pack, TokenBudget, plan_micro_batches
 from workers.ranks import Ranks
-from workers.records import Encoded, Group, Image, TokenScores
+from workers.records import Group, Image, ImageEncoding, TokenScores
 
 
 class Policy(nn.Module):
@@ -44,7 +44,7 @@ class Policy(nn.Module):
         self.split: SequenceSplit | None = None
         self.vision: Vision | None = None
         fix_frequencies(model, 0)
-        self.shares_prompt = plain_path_reason(model.config) is None
+        self.shares_prompt = unpacked_reason_for(model.config) is None
         if self.shares_prompt:
             install_attention(model)
             use_fast_linear(model)
@@ -120,7 +120,7 @@ class Policy(nn.Module):
         for block in blocks + _layers(m for part in tower_of(self.model) for m in part.modules()):
             block.forward = partial(_checkpointed, block.forward)
 
-    def micro_batches(self, groups: dict[int, Group], budget: Budget) -> list[MicroBatch]:
+    def micro_batches(self, groups: dict[int, Group], budget: TokenBudget) -> list[MicroBatch]:
         shapes = {
             index: GroupShape(
                 len(group.prompt_ids), [len(response.token_ids) for response in group.responses]
@@ -129,13 +129,13 @@ class Policy(nn.Module):
         }
         if self.split:
             budget = budget.over(self.split.group.size())
-        batches = plan_micro_batches(shapes, budget if self.shares_prompt else Budget(sequences=1))
+        batches = plan_micro_batches(shapes, budget if self.shares_prompt else TokenBudget(sequences=1))
         # Every pass gathers weights from all ranks, so a rank with less to do makes empty passes.
         return batches + [
             MicroBatch() for _ in range(self.ranks.most(len(batches), self.device) - len(batches))
         ]
 
-    def fed_tokens(self, batch: MicroBatch) -> int:
+    def input_tokens(self, batch: MicroBatch) -> int:
         """Those that pass through this rank's layers."""
         return len(self.split.stretch(batch.tokens)) if self.split else batch.tokens
 
@@ -157,7 +157,9 @@ class Policy(nn.Module):
         return logprobs, entropy
 
     @torch.no_grad()
-    def score(self, groups: Sequence[Group], budget: Budget, head: HeadSettings) -> list[list[TokenScores]]:
+    def score(
+        self, groups: Sequence[Group], budget: TokenBudget, head: HeadSettings
+    ) -> list[list[TokenScores]]:
         """Log-probs and entropy for each response of each group, without gradients."""
         scores: dict[tuple[int, int], TokenScores] = {}
         for batch in self.micro_batches(dict(enumerate(groups)), budget):
@@ -172,11 +174,11 @@ class Policy(nn.Module):
                 unit.reshard()
 
     @torch.no_grad()
-    def encode_images(self, images: Sequence[Image]) -> list[Encoded]:
+    def encode_images(self, images: Sequence[Image]) -> list[ImageEncoding]:
         """On the CPU."""
         assert self.vision is not None
         found = (self.vision.encode(image, self.device) for image in images)
-        return [Encoded(features.cpu(), grid) for features, grid in found]
+        return [ImageEncoding(features.cpu(), grid) for features, grid in found]
 
     def feed(self, pack: Pack) -> Feed:
         token_ids = self._ints(pack.token_ids)

@@ -12,7 +12,7 @@ from workers.errors import WorkerError
 from workers.model.families import VISION_PARTS
 from workers.model.images import ImageSettings, Pixels
 from workers.packing import Pack
-from workers.records import Encoded, Image
+from workers.records import Image, ImageEncoding
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Vision:
             for part in tower_of(model):
                 part.requires_grad_(False)
 
-    def encode(self, image: Image, device: torch.device) -> Encoded:
+    def encode(self, image: Image, device: torch.device) -> ImageEncoding:
         if image.encoded and self.settings.is_frozen:
             return image.encoded
         pixels = self._pixels(image.data)
@@ -51,7 +51,7 @@ class Vision:
         output = self._body.get_image_features(**inputs, return_dict=True)
         layers = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
         rows = [layer.flatten(0, -2) if isinstance(layer, Tensor) else torch.cat(layer) for layer in layers]
-        return Encoded(torch.stack(rows), pixels.get("image_grid_thw"))
+        return ImageEncoding(torch.stack(rows), pixels.get("image_grid_thw"))
 
     def feed(self, pack: Pack, token_ids: Tensor) -> Feed:
         """Features go only where a prompt has an image. Elsewhere an image token is a token like any."""
@@ -79,7 +79,7 @@ class Vision:
             additions = [torch.zeros_like(embeddings).index_copy(0, index, layer) for layer in later]
         return Feed(embeddings, positions.to(device, non_blocking=True), additions, shifts)
 
-    def _places(self, pack: Pack, span: range, encoded: Encoded) -> list[int]:
+    def _places(self, pack: Pack, span: range, encoded: ImageEncoding) -> list[int]:
         places = [place for place in span if pack.token_ids[place] == self._body.config.image_token_id]
         if len(places) != encoded.features.shape[1]:
             raise WorkerError(
@@ -90,7 +90,7 @@ class Vision:
         return places
 
     def _place_on_grid(
-        self, pack: Pack, prompt: range, places: list[int], encoded: list[Encoded], positions: Tensor
+        self, pack: Pack, prompt: range, places: list[int], encoded: list[ImageEncoding], positions: Tensor
     ) -> int:
         """An image takes fewer positions than tokens, so all that follows it moves up. Gives that shift."""
         token_ids = torch.tensor([pack.token_ids[prompt.start : prompt.stop]])

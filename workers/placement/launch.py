@@ -12,14 +12,23 @@ from torch import Tensor
 
 from workers.errors import WorkerError
 from workers.placement.layout import Cluster, Devices
-from workers.placement.pool import Handle, RewardPool, SamplerPool, TrainerPool
-from workers.placement.worker import HybridWorker, Identity
+from workers.placement.pool import EnginePool, Handle, RewardPool, WorkerPool
+from workers.placement.worker import Identity, ModelWorker
 from workers.ranks import Ranks
-from workers.records import Encoded, Group, Image, Loss, TokenScores, TrainingGroup, ValueGroup, ValueLoss
+from workers.records import (
+    Group,
+    Image,
+    ImageEncoding,
+    Loss,
+    TokenScores,
+    TrainingGroup,
+    ValueGroup,
+    ValueLoss,
+)
 from workers.reward_model.worker import RewardSettings, RewardWorker
-from workers.rollout.engine import Request, Sampling
-from workers.rollout.weight_sync import BridgePlace
-from workers.rollout.worker import SamplerWorker
+from workers.rollout.engine import Request, SamplingParams
+from workers.rollout.weight_sync import WeightSyncMember
+from workers.rollout.worker import RolloutWorker
 from workers.runtime.gpu import configure_allocator
 from workers.runtime.hardware import usable_cpus
 from workers.runtime.usage import Usage
@@ -27,13 +36,13 @@ from workers.settings import WorkerSettings
 from workers.training.learner import Backward
 
 
-class Trainers(Protocol):
+class ModelWorkers(Protocol):
     """Results are in the order of the arguments, and do not depend on the number of workers."""
 
     def identity(self) -> Identity: ...
     def usage(self) -> list[Usage]: ...
     def require_file(self, file: Path) -> None: ...
-    def encode_images(self, images: Sequence[Image]) -> list[Encoded]: ...
+    def encode_images(self, images: Sequence[Image]) -> list[ImageEncoding]: ...
     def score_with_actor(self, groups: Sequence[Group]) -> list[list[TokenScores]]: ...
     def score_with_reference(self, groups: Sequence[Group]) -> list[list[TokenScores]]: ...
     def score_with_critic(self, groups: Sequence[Group]) -> list[list[Tensor]]: ...
@@ -49,13 +58,13 @@ class Trainers(Protocol):
     def save_pretrained(self, folder: Path) -> None: ...
 
 
-class Samplers(Protocol):
+class RolloutEngines(Protocol):
     """One rollout at a time. Groups come back under the index of their request."""
 
     def sync_weights(self, version: int) -> None:
         """Later rollouts use the actor's weights as they are now."""
 
-    def begin_rollout(self, requests: Sequence[Request], sampling: Sampling) -> None: ...
+    def begin_rollout(self, requests: Sequence[Request], sampling: SamplingParams) -> None: ...
 
     def advance_rollout(self, tokens: int | None, timeout: float | None = None) -> dict[int, Group]:
         """Go on for about so many tokens, or to the end. Gives the groups that became complete."""
@@ -73,9 +82,9 @@ class PlacedReward:
 
 @dataclass(frozen=True)
 class Started:
-    trainers: Trainers
+    trainers: ModelWorkers
     # None where a server samples.
-    samplers: Samplers | None
+    samplers: RolloutEngines | None
     # Each reward model as a function from token ids to scores, by the name of its section.
     rewards: Mapping[str, Callable[[list[list[int]]], list[float]]]
 
@@ -91,8 +100,8 @@ def start_workers(
         if settings.device.type == "cuda":
             configure_allocator()
         scorers = {name: RewardWorker(reward.settings, Ranks()).score for name, reward in rewards.items()}
-        worker = HybridWorker(settings, Ranks())
-        yield Started(worker, worker if settings.hybrid else None, scorers)
+        worker = ModelWorker(settings, Ranks())
+        yield Started(worker, worker if settings.colocated else None, scorers)
         return
     try:
         from workers.placement.ray_actors import reserve
@@ -102,24 +111,24 @@ def start_workers(
         ) from error
 
     pools = [cluster.trainers, cluster.samplers, *(reward.pool for reward in rewards.values())]
-    with reserve(cluster, list(filter(None, pools)), on_gpu=settings.device.type == "cuda") as start_team:
-        team, scorers = start_team(cluster.trainers), {}
+    with reserve(cluster, list(filter(None, pools)), on_gpu=settings.device.type == "cuda") as start_group:
+        team, scorers = start_group(cluster.trainers), {}
         for name, reward in rewards.items():
             engine = reward.settings.engine
             # A process holds at most one vLLM.
             own = (
-                start_team(reward.pool or cluster.trainers) if reward.pool or engine.name == "vllm" else team
+                start_group(reward.pool or cluster.trainers) if reward.pool or engine.name == "vllm" else team
             )
             scorers[name] = RewardPool(own.add(RewardWorker, reward.settings), engine.tensor_parallel).score
-        trainers, samplers = team.add(HybridWorker, settings), None
-        if settings.hybrid:
+        trainers, samplers = team.add(ModelWorker, settings), None
+        if settings.colocated:
             sync: Callable[[int], object] = partial(trainers.everywhere, "sync_weights")
-            samplers = SamplerPool(trainers, settings.engine.tensor_parallel, sync)
+            samplers = EnginePool(trainers, settings.engine.tensor_parallel, sync)
         elif cluster.samplers:
-            workers = start_team(cluster.samplers).add(SamplerWorker, settings)
+            workers = start_group(cluster.samplers).add(RolloutWorker, settings)
             sync = _bridge(trainers, workers, team.rendezvous, cluster.collective_timeout)
-            samplers = SamplerPool(workers, settings.engine.tensor_parallel, sync)
-        yield Started(TrainerPool(trainers, settings), samplers, scorers)
+            samplers = EnginePool(workers, settings.engine.tensor_parallel, sync)
+        yield Started(WorkerPool(trainers, settings), samplers, scorers)
 
 
 def _bridge(
@@ -127,10 +136,11 @@ def _bridge(
 ) -> Callable[[int], object]:
     """Joins the first trainer to all samplers. Gives the function that sends them the weights."""
     first, *others = (
-        BridgePlace(Ranks(rank, samplers.size + 1), rendezvous, timeout) for rank in range(samplers.size + 1)
+        WeightSyncMember(Ranks(rank, samplers.size + 1), rendezvous, timeout)
+        for rank in range(samplers.size + 1)
     )
-    joining = trainers.submit("join_bridge", [(first,)] + [(None,)] * (trainers.size - 1))
-    trainers.wait(joining + samplers.submit("join_bridge", [(place,) for place in others]), None)
+    joining = trainers.submit("join_weight_sync", [(first,)] + [(None,)] * (trainers.size - 1))
+    trainers.wait(joining + samplers.submit("join_weight_sync", [(place,) for place in others]), None)
 
     def sync(version: int) -> None:
         sending = trainers.submit("send_weights", [()] * trainers.size)

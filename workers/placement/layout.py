@@ -10,13 +10,13 @@ class Devices:
     """A pool of devices, with one worker process on each."""
 
     nodes: int
-    a_node: int
+    gpus_per_node: int
     # The config section of `nnodes` and `n_gpus_per_node`, for messages.
     section: str
 
     @property
     def count(self) -> int:
-        return self.nodes * self.a_node
+        return self.nodes * self.gpus_per_node
 
     @property
     def keys(self) -> str:
@@ -46,9 +46,9 @@ class Cluster:
 def holds(nodes: Sequence[float], pools: Sequence[Devices], a_worker: int = 1) -> bool:
     """Whether nodes with these amounts of a resource hold the pools. Pools may share a node."""
     free = list(nodes)
-    for pool in sorted(pools, key=lambda pool: -pool.a_node):
+    for pool in sorted(pools, key=lambda pool: -pool.gpus_per_node):
         free.sort(reverse=True)
-        if len(free) < pool.nodes or free[pool.nodes - 1] < pool.a_node * a_worker:
+        if len(free) < pool.nodes or free[pool.nodes - 1] < pool.gpus_per_node * a_worker:
             return False
-        free[: pool.nodes] = [amount - pool.a_node * a_worker for amount in free[: pool.nodes]]
+        free[: pool.nodes] = [amount - pool.gpus_per_node * a_worker for amount in free[: pool.nodes]]
     return True

@@ -11,9 +11,18 @@ from torch import Tensor
 
 from workers.errors import WorkerError
 from workers.placement.worker import Identity
-from workers.records import Encoded, Group, Image, Loss, TokenScores, TrainingGroup, ValueGroup, ValueLoss
+from workers.records import (
+    Group,
+    Image,
+    ImageEncoding,
+    Loss,
+    TokenScores,
+    TrainingGroup,
+    ValueGroup,
+    ValueLoss,
+)
 from workers.reward_model.shared_prompt import runs_with_a_prefix
-from workers.rollout.engine import Request, Sampling
+from workers.rollout.engine import Request, SamplingParams
 from workers.runtime.usage import Usage
 from workers.settings import WorkerSettings
 from workers.training.learner import Backward
@@ -47,12 +56,12 @@ class Handle:
         self, method: str, items: Sequence[Any], costs: Sequence[float], *arguments: Any, together: int = 1
     ) -> tuple[list[list[int]], list[Any]]:
         """Each run of `together` ranks works as one engine: all get the same items, and the first answers."""
-        shares = deal(costs, self.size // together)
+        shares = distribute(costs, self.size // together)
         calls = [([items[i] for i in share], *arguments) for share in shares for _ in range(together)]
         return shares, self.call(method, calls)[::together]
 
 
-def deal(costs: Sequence[float], ranks: int) -> list[list[int]]:
+def distribute(costs: Sequence[float], ranks: int) -> list[list[int]]:
     """Each rank's item indices. The dearest item goes first, to the rank that has least so far."""
     shares: list[list[int]] = [[] for _ in range(ranks)]
     loads = [(0.0, rank) for rank in range(ranks)]
@@ -85,13 +94,13 @@ class RewardPool:
         most = max(1, len(inputs) * self._together // self._workers.size)
         runs = [own[i : i + most] for own, _ in runs_with_a_prefix(inputs) for i in range(0, len(own), most)]
         costs = [sum(len(inputs[index]) for index in run) for run in runs]
-        dealt = deal(costs, self._workers.size // self._together)
+        dealt = distribute(costs, self._workers.size // self._together)
         shares = [[index for run in own for index in runs[run]] for own in dealt]
         calls = [([inputs[i] for i in share],) for share in shares for _ in range(self._together)]
         return _in_order(shares, self._workers.call("score", calls)[:: self._together])
 
 
-class SamplerPool:
+class EnginePool:
     """All engines advance by equally many tokens, so where a rollout is cut does not depend on timing."""
 
     def __init__(self, workers: Handle, tensor_parallel: int, sync: Callable[[int], object]) -> None:
@@ -101,7 +110,7 @@ class SamplerPool:
     def sync_weights(self, version: int) -> None:
         self._sync(version)
 
-    def begin_rollout(self, requests: Sequence[Request], sampling: Sampling) -> None:
+    def begin_rollout(self, requests: Sequence[Request], sampling: SamplingParams) -> None:
         costs = [
             len(request.prompt_ids)
             + sampling.max_tokens * (sampling.n - sum(map(sampling.is_complete, request.begun)))
@@ -122,7 +131,7 @@ class SamplerPool:
         return {share[index]: group for share, groups in by_engine for index, group in groups.items()}
 
 
-class TrainerPool:
+class WorkerPool:
     """A group stays whole on one rank, or on one run of ranks that split its sequences.
 
     A rank without work is called all the same, for the collectives.
@@ -142,7 +151,7 @@ class TrainerPool:
     def require_file(self, file: Path) -> None:
         self._workers.everywhere("require_file", file)
 
-    def encode_images(self, images: Sequence[Image]) -> list[Encoded]:
+    def encode_images(self, images: Sequence[Image]) -> list[ImageEncoding]:
         return _in_order(*self._workers.spread("encode_images", images, [len(i.span) for i in images]))
 
     def score_with_actor(self, groups: Sequence[Group]) -> list[list[TokenScores]]:
@@ -201,7 +210,7 @@ class TrainerPool:
         for gradient in (True, False):
             kind = [index for index, item in enumerate(batch) if item.needs_gradient == gradient]
             for share, dealt in zip(
-                shares, deal([_tokens(batch[i].group) for i in kind], len(shares)), strict=True
+                shares, distribute([_tokens(batch[i].group) for i in kind], len(shares)), strict=True
             ):
                 share += [kind[i] for i in dealt]
         calls = [([batch[i] for i in share], loss, lr) for share in shares for _ in range(together)]
@@ -214,7 +223,7 @@ class TrainerPool:
             metrics=dict(metrics),
             scores=_in_order(shares, [backward.scores for backward in backwards]),
             micro_batches=max(backward.micro_batches for backward in backwards),
-            fed_tokens=[tokens for backward in backwards for tokens in backward.fed_tokens],
+            input_tokens=[tokens for backward in backwards for tokens in backward.input_tokens],
             experts=backwards[0].experts,
         )
         return merged, results[0][1]

@@ -47,7 +47,7 @@ def _cpus_per_gpu() -> int:
     return max(1, int(min(resources["CPU"], usable_cpus()) // resources["GPU"]))
 
 
-class Team:
+class WorkerGroup:
     """Processes that form one process group, one on each device of a pool."""
 
     def __init__(self, actors: list[Any], threads: int | None, cluster: Cluster, on_gpu: bool) -> None:
@@ -89,7 +89,7 @@ class Team:
 @contextmanager
 def reserve(
     cluster: Cluster, pools: Sequence[Devices], *, on_gpu: bool
-) -> Iterator[Callable[[Devices], Team]]:
+) -> Iterator[Callable[[Devices], WorkerGroup]]:
     """Yields a function that starts a team on one of the pools."""
     workers = sum(pool.count for pool in pools)
     with ExitStack() as stack:
@@ -101,16 +101,16 @@ def reserve(
             threads = max(1, min(*_amounts("CPU"), usable_cpus()) // workers)
         places = {pool: _places(pool, bundle, cluster.start_timeout, stack) for pool in pools}
 
-        def start_team(pool: Devices) -> Team:
+        def start_group(pool: Devices) -> WorkerGroup:
             actors: list[Any] = []
             for place in places[pool]:
                 options = {"num_cpus": 0, "num_gpus": _GPU_SHARE * on_gpu, "scheduling_strategy": place}
                 # Ray would keep a record of every call, and grow with the run.
                 actors.append(ray.remote(_RayHost).options(**options, enable_task_events=False).remote())
                 stack.callback(ray.kill, actors[-1])
-            return Team(actors, threads, cluster, on_gpu)
+            return WorkerGroup(actors, threads, cluster, on_gpu)
 
-        yield start_team
+        yield start_group
 
 
 @contextmanager
@@ -158,7 +158,7 @@ def _bundle(pools: Sequence[Devices], on_gpu: bool, timeout: float) -> dict[str,
     while not holds(amounts := _amounts(resource), pools):
         if time.monotonic() >= deadline:
             asked = "; ".join(
-                f"{pool.keys} ask for {pool.nodes} x {pool.a_node} {resource}s" for pool in pools
+                f"{pool.keys} ask for {pool.nodes} x {pool.gpus_per_node} {resource}s" for pool in pools
             )
             raise WorkerError(
                 f"{asked}, but the Ray cluster's nodes have {amounts}. Ask for less, or "
@@ -181,7 +181,7 @@ def _places(
     """One placement group a node, so that neighbouring ranks share a node."""
     groups = []
     for _ in range(pool.nodes):
-        groups.append(placement_group([dict(bundle)] * pool.a_node, strategy="STRICT_PACK"))
+        groups.append(placement_group([dict(bundle)] * pool.gpus_per_node, strategy="STRICT_PACK"))
         stack.callback(remove_placement_group, groups[-1])
     _, waiting = ray.wait([group.ready() for group in groups], num_returns=len(groups), timeout=timeout)
     if waiting:
@@ -190,7 +190,9 @@ def _places(
             f"{timeout:g} s. Wait for its other jobs, or lower {pool.keys}."
         )
     return [
-        PlacementGroupSchedulingStrategy(group, index) for group in groups for index in range(pool.a_node)
+        PlacementGroupSchedulingStrategy(group, index)
+        for group in groups
+        for index in range(pool.gpus_per_node)
     ]
 
 

@@ -14,12 +14,21 @@ from workers.model import lora
 from workers.model.files.state import list_end_ids
 from workers.model.policy import Policy
 from workers.ranks import Ranks
-from workers.records import Encoded, Group, Image, Loss, TokenScores, TrainingGroup, ValueGroup, ValueLoss
-from workers.rollout.engine import Request, Sampling
-from workers.rollout.weight_sync import Bridge, BridgePlace
+from workers.records import (
+    Group,
+    Image,
+    ImageEncoding,
+    Loss,
+    TokenScores,
+    TrainingGroup,
+    ValueGroup,
+    ValueLoss,
+)
+from workers.rollout.engine import Request, SamplingParams
+from workers.rollout.weight_sync import WeightSyncGroup, WeightSyncMember
 from workers.rollout.worker import Sampler, start_torch, start_vllm
 from workers.runtime.hardware import reuse_freed_memory
-from workers.runtime.offload import Parking
+from workers.runtime.offload import Offloader
 from workers.runtime.usage import Usage, usage_of
 from workers.settings import WorkerSettings
 from workers.training.actor import Actor
@@ -38,7 +47,7 @@ class Identity:
     critic: str
 
 
-class HybridWorker(Sampler):
+class ModelWorker(Sampler):
     """Everything that the loop asks of the models, in records of plain token ids and CPU tensors.
 
     With several ranks, all must be called together, each with its own share of the work.
@@ -47,7 +56,7 @@ class HybridWorker(Sampler):
     def __init__(self, settings: WorkerSettings, ranks: Ranks) -> None:
         self._settings = settings
         # vLLM goes first, since it refuses to start unless its whole share of the memory is free.
-        if settings.hybrid and settings.engine.name == "vllm":
+        if settings.colocated and settings.engine.name == "vllm":
             self._engine = start_vllm(settings)
         models = load_models(settings, ranks)
         list_end_ids(models.actor.model, settings.end_ids)
@@ -58,11 +67,11 @@ class HybridWorker(Sampler):
         )
         self._reference = models.reference
         self._version, self._engine_is_current = 0, False
-        self._bridge: Bridge | None = None
+        self._bridge: WeightSyncGroup | None = None
 
-        offload, self._parkings = settings.offload, dict[str, list[Parking]]()
+        offload, self._parkings = settings.offload, dict[str, list[Offloader]]()
         if offload.reference and models.reference:
-            self._parkings["reference"] = [Parking(models.reference.parameters, frozen=True)]
+            self._parkings["reference"] = [Offloader(models.reference.parameters, frozen=True)]
         self._add_parkings("actor", models.actor, models.optimizer, offload.weights, offload.optimizer)
         critic = ""
         if settings.critic:
@@ -87,7 +96,7 @@ class HybridWorker(Sampler):
                 "Set trainer.default_local_dir to a folder that all nodes share."
             )
 
-    def begin_rollout(self, requests: Sequence[Request], sampling: Sampling) -> None:
+    def begin_rollout(self, requests: Sequence[Request], sampling: SamplingParams) -> None:
         """A sleeping engine is awake only until `end_rollout`, and so never together with a reward model."""
         if not self._engine_is_current:
             self._use("actor")
@@ -121,7 +130,7 @@ class HybridWorker(Sampler):
             learner.policy.release_gathered_weights()
         return sum(learner.optimizer.updates for learner in learners)
 
-    def encode_images(self, images: Sequence[Image]) -> list[Encoded]:
+    def encode_images(self, images: Sequence[Image]) -> list[ImageEncoding]:
         self._use("actor")
         encoded = self._actor.policy.encode_images(images)
         self._actor.policy.release_gathered_weights()
@@ -162,8 +171,8 @@ class HybridWorker(Sampler):
         """The engine gets them when it next wakes."""
         self._version, self._engine_is_current = version, False
 
-    def join_bridge(self, place: BridgePlace | None) -> None:
-        self._bridge = Bridge(place, self._settings.device) if place else None
+    def join_weight_sync(self, place: WeightSyncMember | None) -> None:
+        self._bridge = WeightSyncGroup(place, self._settings.device) if place else None
 
     def send_weights(self) -> None:
         """To samplers on other devices. All ranks gather, and the one on the bridge sends."""
@@ -206,16 +215,16 @@ class HybridWorker(Sampler):
         if weights:
             tensors = (*model.parameters(), *optimizer.masters)
             trained, frozen = ([t for t in tensors if t.requires_grad == kind] for kind in (True, False))
-            self._parkings[role] = [Parking(lambda: trained), Parking(lambda: frozen, frozen=True)]
+            self._parkings[role] = [Offloader(lambda: trained), Offloader(lambda: frozen, frozen=True)]
         if moments:
-            self._parkings[f"{role} optimizer"] = [Parking(optimizer.moments)]
+            self._parkings[f"{role} optimizer"] = [Offloader(optimizer.moments)]
         self._use()
 
     def _use(self, *parts: str) -> None:
         """Of all that may be offloaded, have only these on the device."""
         for name in self._parkings.keys() - parts:
             for parking in self._parkings[name]:
-                parking.park()
+                parking.offload()
         for name in self._parkings.keys() & parts:
             for parking in self._parkings[name]:
                 parking.fetch()

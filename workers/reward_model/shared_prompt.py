@@ -9,10 +9,10 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from workers.model.attention import PackedAttention
-from workers.model.families import SHARED_PROMPT_MODEL_TYPES, plain_path_reason
+from workers.model.families import SHARED_PROMPT_MODEL_TYPES, unpacked_reason_for
 from workers.model.layers.rotary_scaling import uses_longrope
 from workers.model.policy import Policy
-from workers.packing import Budget, GroupShape, Pack, plan_micro_batches
+from workers.packing import GroupShape, Pack, TokenBudget, plan_micro_batches
 
 
 def can_share(network: PreTrainedModel) -> bool:
@@ -20,7 +20,7 @@ def can_share(network: PreTrainedModel) -> bool:
     config, kind = network.config, type(network)
     return (
         config.model_type in SHARED_PROMPT_MODEL_TYPES
-        and plain_path_reason(config) is None
+        and unpacked_reason_for(config) is None
         # Each input has the frequencies of its own length, as when the model was trained.
         and not uses_longrope(config)
         and kind.__module__.startswith("transformers.")
@@ -60,7 +60,7 @@ def _common(one: list[int], other: list[int]) -> int:
 
 
 class SharingScorer:
-    def __init__(self, network: PreTrainedModel, budget: Budget) -> None:
+    def __init__(self, network: PreTrainedModel, budget: TokenBudget) -> None:
         self._policy, self._head, self._budget = Policy(network), network.get_submodule("score"), budget
 
     @torch.inference_mode()

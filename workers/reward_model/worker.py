@@ -12,11 +12,11 @@ from transformers import AutoModel, AutoModelForSequenceClassification
 from workers.errors import WorkerError
 from workers.model.files.loading import load_model
 from workers.model.files.model_folder import local_folder
-from workers.packing import Budget
+from workers.packing import TokenBudget
 from workers.ranks import Ranks
 from workers.reward_model.config import RewardModel
 from workers.reward_model.shared_prompt import SharingScorer, can_share
-from workers.runtime.offload import Parking
+from workers.runtime.offload import Offloader
 from workers.runtime.vllm_library import Vllm
 from workers.settings import EngineSettings
 
@@ -107,15 +107,15 @@ class _OnTorch:
                 trust_remote_code=self._model.trust_remote_code,
             )
         self._network.config.get_text_config().use_cache = False
-        self._parking = Parking(self._network.parameters, frozen=True)
-        budget = Budget(self._max_tokens, settings.engine.max_sequences)
+        self._parking = Offloader(self._network.parameters, frozen=True)
+        budget = TokenBudget(self._max_tokens, settings.engine.max_sequences)
         self._sharing = SharingScorer(self._network, budget) if can_share(self._network) else None
 
     def wake(self) -> None:
         self._parking.fetch()
 
     def sleep(self) -> None:
-        self._parking.park()
+        self._parking.offload()
         torch.cuda.empty_cache()
 
     def scores(self, inputs: Sequence[list[int]]) -> list[float]:

@@ -11,7 +11,7 @@ from workers.rollout.stop_strings import StopStrings
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     """All that decides sampling. A model's own generation config has no say."""
 
     n: int
@@ -77,14 +77,14 @@ class Decodes(Protocol):
     version: int
 
     def decode(
-        self, requests: Sequence[Request], places: Sequence[Place], sampling: Sampling
+        self, requests: Sequence[Request], places: Sequence[Place], sampling: SamplingParams
     ) -> Decoding: ...
 
 
 class Rollout:
     """Gathers an engine's responses into groups."""
 
-    def __init__(self, engine: Decodes, requests: Sequence[Request], sampling: Sampling) -> None:
+    def __init__(self, engine: Decodes, requests: Sequence[Request], sampling: SamplingParams) -> None:
         self._prompts = [request.prompt_ids for request in requests]
         empty = [Response([], [], [], ended=False, policy_version=engine.version)] * sampling.n
         self._responses = {index: list(request.begun or empty) for index, request in enumerate(requests)}
@@ -138,10 +138,10 @@ class RolloutEngine(ABC):
 
     @abstractmethod
     def decode(
-        self, requests: Sequence[Request], places: Sequence[Place], sampling: Sampling
+        self, requests: Sequence[Request], places: Sequence[Place], sampling: SamplingParams
     ) -> Decoding: ...
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Group]:
+    def generate(self, requests: Sequence[Request], sampling: SamplingParams) -> list[Group]:
         """One whole group for each request, in order."""
         rollout = Rollout(self, requests, sampling)
         groups = rollout.advance(None)

@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 
 from workers.errors import WorkerError
 from workers.records import Response
-from workers.rollout.engine import Request, Sampling
+from workers.rollout.engine import Request, SamplingParams
 
 _BLOCK = 128
 
@@ -19,7 +19,7 @@ def random_stream(request: Request, sample: int, length: int) -> Tensor:
     return torch.from_numpy(np.random.default_rng([*request.seed, sample]).random(length))
 
 
-def choose_tokens(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
+def choose_tokens(logits: Tensor, uniforms: Tensor, sampling: SamplingParams) -> tuple[Tensor, Tensor]:
     """[rows, vocabulary], [rows] -> each row's token, and its log-prob before min-p, top-k and top-p."""
     greedy = sampling.temperature == 0
     shares = (logits if greedy or sampling.temperature == 1 else logits / sampling.temperature).softmax(-1)

@@ -19,7 +19,7 @@ import torch
 
 from workers.errors import WorkerError
 from workers.records import Group, Response
-from workers.rollout.engine import Place, Request, Rollout, Sampling
+from workers.rollout.engine import Place, Request, Rollout, SamplingParams
 from workers.rollout.sampling import finished_response
 from workers.rollout.server_connection import HOW_TO_SERVE, RPC, Away, Connection, Late
 from workers.rollout.vllm_engine import sampling_options
@@ -208,7 +208,7 @@ class Server:
         return self.connection.run(self.connection.ask(route, body, read, timeout or self.settings.timeout))
 
 
-class ServerSampler:
+class ServerEngine:
     """`write_weights` has the trainers write the actor's weights into a folder.
 
     They stay there until the next sync, since the actor may have moved on by the time that a server restarts.
@@ -229,12 +229,14 @@ class ServerSampler:
         self._server.load_weights(self._folder)
         self.version = version
 
-    def decode(self, requests: Sequence[Request], places: Sequence[Place], sampling: Sampling) -> "_Requests":
+    def decode(
+        self, requests: Sequence[Request], places: Sequence[Place], sampling: SamplingParams
+    ) -> "_Requests":
         end_ids = sampling.end_ids(self._end_ids)
         self._requests = _Requests(self._server, requests, places, sampling, end_ids, self.version)
         return self._requests
 
-    def begin_rollout(self, requests: Sequence[Request], sampling: Sampling) -> None:
+    def begin_rollout(self, requests: Sequence[Request], sampling: SamplingParams) -> None:
         self._rollout = Rollout(self, requests, sampling)
 
     def advance_rollout(self, tokens: int | None, timeout: float | None = None) -> dict[int, Group]:
@@ -258,7 +260,7 @@ class _Requests:
         server: Server,
         requests: Sequence[Request],
         places: Sequence[Place],
-        sampling: Sampling,
+        sampling: SamplingParams,
         end_ids: frozenset[int],
         version: int,
     ) -> None:

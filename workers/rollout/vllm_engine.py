@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from workers.errors import WorkerError
-from workers.model.families import plain_path_reason
+from workers.model.families import unpacked_reason_for
 from workers.model.files.loading import SavedModel
 from workers.model.files.model_folder import local_folder
 from workers.model.files.state import as_in_a_file
@@ -17,7 +17,7 @@ from workers.model.images import ImageSettings, decode
 from workers.model.layers.rotary_scaling import for_vllm
 from workers.ranks import Weights
 from workers.records import Response
-from workers.rollout.engine import Decoding, Place, Request, RolloutEngine, Sampling
+from workers.rollout.engine import Decoding, Place, Request, RolloutEngine, SamplingParams
 from workers.rollout.sampling import finished_response
 from workers.runtime.vllm_library import Vllm
 from workers.settings import EngineSettings
@@ -65,7 +65,9 @@ class VllmEngine(RolloutEngine):
         self._vllm.load_weights(as_in_a_file(self._outline, self._complete(weights)))
         self.version, self._has_weights = version, True
 
-    def decode(self, requests: Sequence[Request], places: Sequence[Place], sampling: Sampling) -> Decoding:
+    def decode(
+        self, requests: Sequence[Request], places: Sequence[Place], sampling: SamplingParams
+    ) -> Decoding:
         if not self._has_weights:
             raise RuntimeError("The engine has no weights")
         self._wake("kv_cache")
@@ -93,7 +95,7 @@ def _config_changes(saved: SavedModel, class_name: str, longest: int | None) -> 
     config = saved.config
     changes = saved.changes | for_vllm(config, longest or 0)
     # A base model's name would make it an embedder, and one that FSDP has changed is unknown to it.
-    if plain_path_reason(config) is None and config.architectures != [class_name]:
+    if unpacked_reason_for(config) is None and config.architectures != [class_name]:
         changes["architectures"] = [class_name]
     if saved.changes and hasattr(config, "text_config"):
         changes["text_config"] = saved.changes
@@ -101,7 +103,7 @@ def _config_changes(saved: SavedModel, class_name: str, longest: int | None) -> 
 
 
 def sampling_options(
-    request: Request, sample: int, drawn: int, sampling: Sampling, end_ids: frozenset[int]
+    request: Request, sample: int, drawn: int, sampling: SamplingParams, end_ids: frozenset[int]
 ) -> dict[str, Any]:
     """For a response that has `drawn` tokens so far. vLLM's library and its server take the same names."""
     return {
@@ -139,7 +141,7 @@ class _VllmDecoding:
         vllm: Vllm,
         requests: Sequence[Request],
         places: Sequence[Place],
-        sampling: Sampling,
+        sampling: SamplingParams,
         end_ids: frozenset[int],
         image_token: int,
         version: int,

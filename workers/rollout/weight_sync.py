@@ -16,17 +16,17 @@ _ALIGNMENT = 16
 
 
 @dataclass(frozen=True)
-class BridgePlace:
+class WeightSyncMember:
     # The trainer is rank 0.
     ranks: Ranks
     rendezvous: tuple[str, int]
     timeout: float
 
 
-class Bridge:
+class WeightSyncGroup:
     """It stands beside each member's default group, which holds the member's own team."""
 
-    def __init__(self, place: BridgePlace, device: torch.device) -> None:
+    def __init__(self, place: WeightSyncMember, device: torch.device) -> None:
         self._device, timeout = device, timedelta(seconds=place.timeout)
         store = dist.PrefixStore("bridge", dist.TCPStore(*place.rendezvous, timeout=timeout))
         backend: Any = dist.ProcessGroupNCCL if device.type == "cuda" else dist.ProcessGroupGloo

@@ -7,10 +7,10 @@ import torch
 from workers.model.policy import Policy
 from workers.ranks import Ranks
 from workers.records import Group
-from workers.rollout.engine import Request, Rollout, RolloutEngine, Sampling
+from workers.rollout.engine import Request, Rollout, RolloutEngine, SamplingParams
 from workers.rollout.torch_engine.engine import EngineLimits, TorchEngine
 from workers.rollout.vllm_engine import VllmEngine
-from workers.rollout.weight_sync import Bridge, BridgePlace
+from workers.rollout.weight_sync import WeightSyncGroup, WeightSyncMember
 from workers.runtime.hardware import reuse_freed_memory, total_memory
 from workers.settings import WorkerSettings
 
@@ -33,7 +33,7 @@ class Sampler:
 
     _engine: RolloutEngine
 
-    def begin_rollout(self, requests: Sequence[Request], sampling: Sampling) -> None:
+    def begin_rollout(self, requests: Sequence[Request], sampling: SamplingParams) -> None:
         self._rollout = Rollout(self._engine, requests, sampling)
 
     def advance_rollout(self, tokens: int | None, timeout: float | None = None) -> dict[int, Group]:
@@ -46,7 +46,7 @@ class Sampler:
         return unfinished
 
 
-class SamplerWorker(Sampler):
+class RolloutWorker(Sampler):
     """On a device of its own. It gets the actor's weights over a bridge."""
 
     def __init__(self, settings: WorkerSettings, ranks: Ranks) -> None:
@@ -61,8 +61,8 @@ class SamplerWorker(Sampler):
         if self._device == torch.device("cpu"):
             reuse_freed_memory()
 
-    def join_bridge(self, place: BridgePlace) -> None:
-        self._bridge = Bridge(place, self._device)
+    def join_weight_sync(self, place: WeightSyncMember) -> None:
+        self._bridge = WeightSyncGroup(place, self._device)
 
     def receive_weights(self, version: int) -> None:
         self._engine.load_weights(self._bridge.receive(), version)

@@ -17,7 +17,7 @@ def storages(tensors: Iterable[Tensor]) -> list[UntypedStorage]:
     return list({storage.data_ptr(): storage for storage in found if storage.resizable()}.values())
 
 
-class Parking:
+class Offloader:
     """Moves the memory under some tensors to the host and back.
 
     The tensors stay the same objects, so FSDP's views and the optimizer's references remain valid. A GPU's
@@ -30,7 +30,7 @@ class Parking:
         self._pinned = torch.empty(0, dtype=torch.uint8)
         self._is_current = False
 
-    def park(self) -> None:
+    def offload(self) -> None:
         if self._parked or not (resident := storages(self._tensors())):
             return
         sizes = [storage.nbytes() for storage in resident]

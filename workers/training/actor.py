@@ -20,7 +20,7 @@ from workers.model.files.state import (
 from workers.model.images import copy_processor
 from workers.model.layers.head import HeadSettings
 from workers.model.policy import Policy
-from workers.packing import Budget
+from workers.packing import TokenBudget
 from workers.ranks import Weights, gathered, in_buckets
 from workers.records import LossInputs, TrainingGroup
 from workers.training.learner import Learner
@@ -33,7 +33,7 @@ class Actor(Learner[TrainingGroup, LossInputs]):
         self,
         policy: Policy,
         optimizer: Optimizer,
-        budget: Budget,
+        budget: TokenBudget,
         head: HeadSettings,
         bucket_bytes: int = 2**29,
     ) -> None:

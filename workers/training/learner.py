@@ -15,7 +15,7 @@ from workers.model.files.state import read_tensors, saved_buffers, write_tensors
 from workers.model.layers.experts import expert_modules, experts_here
 from workers.model.layers.head import HeadSettings
 from workers.model.policy import Policy, by_group, pack_of, response_lengths, split_scores
-from workers.packing import Budget, MicroBatch
+from workers.packing import MicroBatch, TokenBudget
 from workers.records import TokenScores, TrainingGroup, ValueGroup
 from workers.training.optimizer import Optimizer
 
@@ -32,13 +32,13 @@ class Backward:
     scores: list[list[TokenScores]]
     micro_batches: int
     # One count for each rank.
-    fed_tokens: list[int]
+    input_tokens: list[int]
     # Those that a rank computes in a layer.
     experts: int = 0
 
 
 class Learner(ABC, Generic[Item, Inputs]):
-    def __init__(self, policy: Policy, optimizer: Optimizer, budget: Budget, head: HeadSettings) -> None:
+    def __init__(self, policy: Policy, optimizer: Optimizer, budget: TokenBudget, head: HeadSettings) -> None:
         self.policy = policy
         self.optimizer = optimizer
         self._budget = budget
@@ -72,7 +72,7 @@ class Learner(ABC, Generic[Item, Inputs]):
             metrics={name: total.item() for name, total in totals.items()},
             scores=by_group(groups, scores),
             micro_batches=len(outputs),
-            fed_tokens=[sum(self.policy.fed_tokens(micro_batch) for micro_batch, _, _ in outputs)],
+            input_tokens=[sum(self.policy.input_tokens(micro_batch) for micro_batch, _, _ in outputs)],
             experts=max(map(experts_here, expert_modules(self.policy)), default=0),
         )
 

@@ -55,7 +55,7 @@ def load_models(settings: WorkerSettings, ranks: Ranks) -> Models:
     _prepare(actor, settings, settings.sharding, sharded, settings.gradient_checkpointing)
     optimizer = Optimizer(actor.model, settings.optimizer, settings.compute_dtype)
     sampler = (
-        _sampler(plain, actor, settings) if settings.hybrid and settings.engine.name == "torch" else None
+        _sampler(plain, actor, settings) if settings.colocated and settings.engine.name == "torch" else None
     )
     return Models(actor, optimizer, reference, sampler, model, adapter)
 

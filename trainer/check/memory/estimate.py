@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from trainer.check.memory import passes
 from trainer.check.memory.moments import Parts, scoring_moments, update_moments
 from trainer.check.memory.workload import GIB, Served, Workload
-from workers.packing import Budget
+from workers.packing import TokenBudget
 from workers.rollout.torch_engine.decoder import stored_length
 
 RUNTIME = "runtime"
@@ -140,7 +140,7 @@ class _Device:
             parts["weights under way"] += 2 * _FLOAT * model.widths.hidden * model.widths.inner
         return parts
 
-    def _scoring(self, budget: Budget) -> Parts:
+    def _scoring(self, budget: TokenBudget) -> Parts:
         return _largest(*scoring_moments(self._work, budget))
 
     def _update(self, role: str) -> Parts:

@@ -43,7 +43,7 @@ def check_host(planner: CheckPlanner, work: Workload, findings: Findings) -> Non
 
 def host_memory(planner: CheckPlanner, work: Workload) -> Parts:
     """Of the first worker's node. The driver and a node's share of each pool are taken to be there too."""
-    workers = planner.cluster.trainers.a_node
+    workers = planner.cluster.trainers.gpus_per_node
     parts = Counter({name: size * workers for name, size in _of_one_worker(work).items()})
     # A process holds at most one vLLM.
     on_vllm = sum(own.engine.name == "vllm" and not own.has_own_devices for own in work.reward_models)
@@ -108,13 +108,13 @@ def _pinned_shards(work: Workload, weights: Weights, item_size: int) -> int:
 
 def _pooled_gpus(planner: CheckPlanner) -> int:
     pools = [planner.cluster.samplers, *reward_pools(planner.config).values()]
-    return sum(pool.a_node for pool in pools if pool)
+    return sum(pool.gpus_per_node for pool in pools if pool)
 
 
 def _node_limit(planner: CheckPlanner) -> int | None:
     """Known only where the run would start on this machine, and not on a login node."""
     cluster = planner.cluster
-    has_the_gpus = visible_gpus() >= cluster.trainers.a_node + _pooled_gpus(planner)
+    has_the_gpus = visible_gpus() >= cluster.trainers.gpus_per_node + _pooled_gpus(planner)
     return total_memory(torch.device("cpu")) if cluster.address in (None, "local") and has_the_gpus else None
 
 

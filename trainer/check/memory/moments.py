@@ -10,14 +10,14 @@ from collections.abc import Iterator
 from trainer.check.memory import passes
 from trainer.check.memory.footprint import Footprint, Weights
 from trainer.check.memory.workload import Learned, Workload
-from workers.packing import Budget
+from workers.packing import TokenBudget
 
 # Bytes, by what takes them.
 Parts = Counter[str]
 _FLOAT = 4
 
 
-def scoring_moments(work: Workload, budget: Budget) -> Iterator[Parts]:
+def scoring_moments(work: Workload, budget: TokenBudget) -> Iterator[Parts]:
     """Of a pass through the policy without gradients."""
     model = work.actor.model
     shape, fsdp = passes.largest_pass(work, model, budget, work.batch), _Fsdp(work, model)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from trainer.check.memory.footprint import Footprint, Widths
 from trainer.check.memory.workload import Learned, Workload
-from workers.packing import Budget, GroupShape, plan_micro_batches
+from workers.packing import GroupShape, TokenBudget, plan_micro_batches
 
 _FLOAT = 4
 
@@ -23,7 +23,7 @@ class Pass:
     is_the_only_one: bool
 
 
-def largest_pass(work: Workload, model: Footprint, budget: Budget, prompts: int) -> Pass:
+def largest_pass(work: Workload, model: Footprint, budget: TokenBudget, prompts: int) -> Pass:
     ranks, prompt, response = work.sequence_parallel, work.prompt, work.response
     budget = budget.over(ranks)
     groups = math.ceil(prompts / (work.workers // ranks))

@@ -10,7 +10,7 @@ from transformers import AutoModel
 
 from trainer.check.memory.footprint import Footprint, Weights, Widths, count_parameters, footprint_of
 from trainer.check.planner import CheckPlanner
-from trainer.setup.adapters import adapted_outline
+from trainer.setup.adapters import adapted_meta_model
 from trainer.setup.engines import engine_settings
 from trainer.setup.machine import device_memory, reward_pools
 from workers.model import lora
@@ -18,7 +18,7 @@ from workers.model.files.loading import load_config, reading
 from workers.model.images import ImageSettings
 from workers.model.vision import tower_of
 from workers.native.matmul import packs_for_decoding
-from workers.packing import Budget
+from workers.packing import TokenBudget
 from workers.settings import EngineSettings
 
 GIB = 2**30
@@ -31,7 +31,7 @@ class Learned:
 
     model: Footprint
     checkpointing: bool
-    budget: Budget
+    budget: TokenBudget
     # Prompts in one update, over all workers.
     mini_batch: int
     offloads_weights: bool
@@ -72,8 +72,8 @@ class Workload:
     trains: bool
     actor: Learned
     critic: Learned | None
-    old_budget: Budget
-    reference_budget: Budget | None
+    old_budget: TokenBudget
+    reference_budget: TokenBudget | None
     offloads_reference: bool
     reference_on_host: bool
     head_chunk: int
@@ -160,7 +160,7 @@ class Workloads:
             policy.widths,
             settings.engine,
             rollout.gpu_memory_utilization,
-            has_own_devices=not settings.hybrid,
+            has_own_devices=not settings.colocated,
         )
         return Workload(
             device=settings.device,
@@ -213,7 +213,7 @@ class Workloads:
     ) -> Footprint:
         key = (path, dtype, images and images.is_frozen, adapter and adapter.config.r)
         if key not in self._footprints:
-            outline = adapted_outline(path, trusted, adapter)
+            outline = adapted_meta_model(path, trusted, adapter)
             for part in tower_of(outline) if images and images.is_frozen else ():
                 part.requires_grad_(False)
             self._footprints[key] = footprint_of(outline, dtype)

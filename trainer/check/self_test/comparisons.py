@@ -28,7 +28,7 @@ from trainer.config.keys import ACTOR, ROLLOUT
 from trainer.run.training import explaining_memory, start
 from trainer.setup.plan import Plan
 from trainer.store.run_folder import output_folder
-from workers.packing import Budget
+from workers.packing import TokenBudget
 from workers.records import Group
 
 # The mean gap between two log-probs of a token, and the relative gap between two norms of a gradient.
@@ -127,7 +127,9 @@ def _for_the_test(plan: Plan) -> Plan:
         plan.longest_prompt + plan.config.data.max_response_length
     )
     head = replace(settings.head, temperature=max(settings.head.temperature, _LOWEST_TEMPERATURE))
-    return replace(plan, workers=replace(settings, update_budget=Budget(room, _PLACES_A_PASS), head=head))
+    return replace(
+        plan, workers=replace(settings, update_budget=TokenBudget(room, _PLACES_A_PASS), head=head)
+    )
 
 
 def _observe(plan: Plan, scratch: Path, when_loaded: Callable[[], None]) -> _Observed:

@@ -11,9 +11,9 @@ from trainer.base.seeds import Stream
 from trainer.loop.updates import totals_of
 from trainer.setup.plan import Plan
 from workers.model.files.loading import load_config
-from workers.placement.launch import Samplers, Trainers
+from workers.placement.launch import ModelWorkers, RolloutEngines
 from workers.records import Group, Response, TrainingGroup
-from workers.rollout.engine import Sampling
+from workers.rollout.engine import SamplingParams
 
 GROUPS_A_WORKER = 2
 RESPONSES = 4
@@ -38,7 +38,7 @@ def advantages_of(groups: Sequence[Group]) -> list[Tensor]:
 
 
 class Trial:
-    def __init__(self, plan: Plan, trainers: Trainers, samplers: Samplers) -> None:
+    def __init__(self, plan: Plan, trainers: ModelWorkers, samplers: RolloutEngines) -> None:
         self._plan, self._trainers, self._samplers = plan, trainers, samplers
         prompts = plan.training.prompts or plan.validation.prompts
         # The longest is among them, since some faults show only beyond a sliding window.
@@ -52,7 +52,7 @@ class Trial:
     def sample(self, version: int) -> list[Group]:
         """Always from the same seeds. Responses are cut to unequal lengths, as they would end in a run."""
         tokens = min(_TOKENS, self._plan.config.data.max_response_length)
-        sampling = Sampling(RESPONSES, tokens, self._plan.workers.head.temperature, ignore_eos=True)
+        sampling = SamplingParams(RESPONSES, tokens, self._plan.workers.head.temperature, ignore_eos=True)
         self._samplers.sync_weights(version)
         self._samplers.begin_rollout(self._requests, sampling)
         groups = self._samplers.advance_rollout(None)

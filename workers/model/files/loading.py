@@ -189,6 +189,6 @@ def load_end_ids(path: str, config: PretrainedConfig, tokenizer: PreTrainedToken
     return frozenset(ids)
 
 
-def load_outline(path: str, trust_remote_code: bool) -> PreTrainedModel:
+def load_meta_model(path: str, trust_remote_code: bool) -> PreTrainedModel:
     """A causal model's layers and shapes, without weights."""
     return SavedModel(path, trust_remote_code).outline()

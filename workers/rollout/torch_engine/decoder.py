@@ -11,7 +11,7 @@ from workers.model.layers.experts import expert_modules
 from workers.model.policy import Policy
 from workers.model.vision import Feed
 from workers.packing import Pack
-from workers.rollout.engine import Request, Sampling
+from workers.rollout.engine import Request, SamplingParams
 from workers.rollout.sampling import choose_tokens
 from workers.rollout.stop_strings import StopStrings
 from workers.rollout.torch_engine.cache import (
@@ -82,7 +82,7 @@ class Decoder:
     """Running rows always fill the first places of every store, so a step works on plain slices."""
 
     def __init__(
-        self, policy: Policy, sampling: Sampling, end_ids: frozenset[int], capacity: Capacity
+        self, policy: Policy, sampling: SamplingParams, end_ids: frozenset[int], capacity: Capacity
     ) -> None:
         self.rows: list[Row] = []
         self._policy, self._sampling = policy, sampling

@@ -11,10 +11,10 @@ from torch import UntypedStorage
 
 from workers.errors import WorkerError
 from workers.model.policy import Policy
-from workers.packing import Budget, GroupShape, plan_micro_batches
+from workers.packing import GroupShape, TokenBudget, plan_micro_batches
 from workers.ranks import Weights
 from workers.records import Response
-from workers.rollout.engine import Decoding, Place, Request, RolloutEngine, Sampling
+from workers.rollout.engine import Decoding, Place, Request, RolloutEngine, SamplingParams
 from workers.rollout.sampling import finished_response, random_stream
 from workers.rollout.torch_engine.cache import TokenShape
 from workers.rollout.torch_engine.decoder import Capacity, Decoder, Finished, Row, stored_length
@@ -69,7 +69,9 @@ class TorchEngine(RolloutEngine):
         self.version, self._asleep = version, False
 
     @torch.inference_mode()
-    def decode(self, requests: Sequence[Request], places: Sequence[Place], sampling: Sampling) -> Decoding:
+    def decode(
+        self, requests: Sequence[Request], places: Sequence[Place], sampling: SamplingParams
+    ) -> Decoding:
         if self._asleep:
             raise RuntimeError("The engine has no weights")
         policy, limits = self._policy, self._limits
@@ -83,7 +85,7 @@ class TorchEngine(RolloutEngine):
             policy, requests, places, sampling, end_ids, capacity, limits.prefill_tokens, self.version
         )
 
-    def _capacity(self, requests: Sequence[Request], sampling: Sampling) -> Capacity:
+    def _capacity(self, requests: Sequence[Request], sampling: SamplingParams) -> Capacity:
         """As many rows as the memory holds with their prompts; what is left goes to further prompts."""
         model, device = self._policy.model, self._policy.device
         memory = self._limits.memory_bytes
@@ -118,14 +120,14 @@ class _SharedDecoding:
         policy: Policy,
         requests: Sequence[Request],
         places: Sequence[Place],
-        sampling: Sampling,
+        sampling: SamplingParams,
         end_ids: frozenset[int],
         capacity: Capacity,
         prefill_tokens: int,
         version: int,
     ) -> None:
         self._requests, self._sampling, self._capacity, self._version = requests, sampling, capacity, version
-        self._prefill_budget = Budget(tokens=prefill_tokens)
+        self._prefill_budget = TokenBudget(tokens=prefill_tokens)
         self._decoder = Decoder(policy, sampling, end_ids, capacity)
         self.stride = self._decoder.stride
         # Prompts that run together are padded to the longest, so similar lengths go together.

@@ -17,7 +17,7 @@ from transformers import (
 )
 
 from workers.records import Response
-from workers.rollout.engine import Place, Request, Sampling
+from workers.rollout.engine import Place, Request, SamplingParams
 from workers.rollout.sampling import choose_tokens, finished_response, random_stream
 from workers.rollout.stop_strings import StopStrings
 
@@ -25,7 +25,7 @@ from workers.rollout.stop_strings import StopStrings
 class _Chooser(LogitsProcessor):
     """Draws each token, and leaves greedy search nothing else to pick."""
 
-    def __init__(self, uniforms: Tensor, sampling: Sampling) -> None:
+    def __init__(self, uniforms: Tensor, sampling: SamplingParams) -> None:
         self._uniforms, self._sampling = uniforms, sampling
         self.drawn: list[tuple[Tensor, Tensor]] = []
 
@@ -53,7 +53,7 @@ class PlainDecoding:
         model: PreTrainedModel,
         requests: Sequence[Request],
         places: Sequence[Place],
-        sampling: Sampling,
+        sampling: SamplingParams,
         end_ids: frozenset[int],
         at_once: int,
         version: int,
@@ -85,7 +85,7 @@ class PlainDecoding:
 
 def _generate(
     model: PreTrainedModel,
-    sampling: Sampling,
+    sampling: SamplingParams,
     end_ids: frozenset[int],
     version: int,
     request: Request,
