@@ -1,5 +1,6 @@
 """What every reward reads and returns."""
 
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -71,3 +72,13 @@ class Source(Protocol):
 
     def close(self) -> None:
         """End its processes and connections for good. Another thread may be in `score`."""
+
+
+def numeric_parts(scores: Sequence[Score]) -> dict[str, list[float]]:
+    """Collect each reward component's values, from the scores that have it as a number or a boolean."""
+    values: dict[str, list[float]] = {}
+    for score in scores:
+        for name, value in score.parts.items():
+            if isinstance(value, int | float) and abs(value) <= sys.float_info.max:
+                values.setdefault(name, []).append(float(value))
+    return dict(sorted(values.items()))
