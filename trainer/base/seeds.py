@@ -32,10 +32,19 @@ def generator(seed: int, stream: Stream, *identity: int) -> np.random.Generator:
 
 @contextmanager
 def seeded_globally(seed: int, *identity: int) -> Iterator[None]:
-    """Cohort draws nothing from the global generators, but a user's own function may, on either thread."""
+    """Seed the global generators of Python, NumPy and torch's CPU, and restore the caller's afterwards.
+
+    Cohort draws nothing from them, but a user's function may, on either thread.
+    """
     derived = int(generator(seed, Stream.GLOBAL, *identity).integers(2**32))
-    with _GLOBAL_GENERATORS:
+    with _GLOBAL_GENERATORS, torch.random.fork_rng(devices=[]):
+        python_state, numpy_state = random.getstate(), np.random.get_state()
         random.seed(derived)
         np.random.seed(derived)
-        torch.manual_seed(derived)
-        yield
+        # torch.manual_seed would reseed every GPU too.
+        torch.default_generator.manual_seed(derived)
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
