@@ -30,10 +30,15 @@ def find_secrets(value: Any) -> Iterator[str]:
     """The secret texts in a tree of plain values, and those in the environment."""
     yield from _in_tree(value, False, None)
     for name, text in os.environ.items():
-        # GOOGLE_APPLICATION_CREDENTIALS holds a path.
-        if name != "PWD" and is_credential(name, text, in_environment=True) and not _is_existing_path(text):
-            yield from _with_parts(text)
-        yield from _in_urls(text)
+        yield from _in_variable(name, text)
+
+
+@lru_cache(maxsize=1024)
+def _in_variable(name: str, text: str) -> list[str]:
+    # GOOGLE_APPLICATION_CREDENTIALS holds a path.
+    is_path = text.startswith("/") and os.path.exists(text)  # noqa: PTH110 - this form takes any text
+    is_secret = name != "PWD" and not is_path and is_credential(name, text, in_environment=True)
+    return [*(_with_parts(text) if is_secret else ()), *_in_urls(text)]
 
 
 def has_secret(override: str) -> bool:
@@ -120,10 +125,6 @@ def _with_parts(secret: str) -> list[str]:
 
 def _is_token(text: str) -> bool:
     return looks_random(text) and bool(re.search(r"\d|[a-z][A-Z]", text))
-
-
-def _is_existing_path(text: str) -> bool:
-    return text.startswith("/") and os.path.exists(text)  # noqa: PTH110 - this form takes any text
 
 
 def _is_secret_parameter(name: str, value: str) -> bool:

@@ -24,6 +24,7 @@ from trainer.base.console import Console
 from trainer.base.errors import UserError
 from trainer.base.secrets import find_secrets, has_secret, scrub
 from trainer.cli import command_line, preemption, sweeps
+from trainer.cli.compose import compose_directly
 from trainer.cli.config_files import reading_config_files
 from trainer.config.keys import CONF
 from workers.errors import WorkerError
@@ -45,13 +46,14 @@ class Job:
 Work = Callable[[Job], None]
 
 
-def _run_job(work: Work, composed: DictConfig, overrides: Sequence[str]) -> int:
+def _run_job(work: Work, composed: DictConfig, overrides: Sequence[str], *, in_sweep: bool) -> int:
     """Run one job, and return its exit status. A user's mistake gets a message and no traceback."""
-    console, hydra_config = Console(), HydraConfig.get()
+    console = Console()
     console.hide_secrets(OmegaConf.to_container(composed))
     name, swept, when_preempted = None, set[str](), ExitStack()
     try:
-        if hydra_config.mode == RunMode.MULTIRUN:
+        if in_sweep:
+            hydra_config = HydraConfig.get()
             name = sweeps.job_name(hydra_config, overrides)
             swept = sweeps.swept_keys(hydra_config, overrides)
             console.say(f"Sweep job {hydra_config.job.num}: {name}")
@@ -77,7 +79,7 @@ def _run_launched_job(work: Work, composed: DictConfig, overrides: Sequence[str]
     job = f"The job {sweeps.job_name(hydra_config, overrides)}"
     logs = f"Its log, like the other jobs', is in {sweeps.log_folder(hydra_config)}."
     try:
-        status = _run_job(work, composed, overrides)
+        status = _run_job(work, composed, overrides, in_sweep=True)
     except RuntimeError as refusal:
         raise preemption.Preempted(
             f"{job} saved a checkpoint, and submitit says: {refusal} Run the sweep again to go on, or raise "
@@ -124,9 +126,12 @@ def run_command(work: Work, arguments: Sequence[str]) -> int:
         if sweeps.is_launched_elsewhere(HydraConfig.get()):
             _run_launched_job(work, composed, overrides)
         elif preemption.EXIT_STATUS not in statuses:
-            statuses.append(_run_job(work, composed, overrides))
+            in_sweep = HydraConfig.get().mode == RunMode.MULTIRUN
+            statuses.append(_run_job(work, composed, overrides, in_sweep=in_sweep))
 
     try:
+        if (composed := compose_directly(arguments)) is not None:
+            return _run_job(work, composed, overrides, in_sweep=False)
         with TemporaryDirectory() as scratch, _hydra_reading(command_line.for_hydra(arguments, scratch)):
             job()
     except KeyboardInterrupt:

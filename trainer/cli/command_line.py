@@ -49,8 +49,22 @@ def only_prints(arguments: Sequence[str]) -> bool:
     return any(map(_PRINTS.fullmatch, split_arguments(arguments)[1]))
 
 
+def hydra_overrides(overrides: Sequence[str], flags: Sequence[str]) -> list[str]:
+    """Quote the values, and turn `key=` and `+key=` into `++key=`, so that Cohort's checks see every key."""
+    folders = [CONF, *(Path(flag.partition("=")[2] if flag.startswith("-") else flag) for flag in flags)]
+
+    def forced(override: str) -> str:
+        match = _SETS_A_KEY.match(override)
+        is_group = match and any((folder / match[1]).is_dir() for folder in folders)
+        if not match or is_group or match[1].startswith("hydra."):
+            return override
+        return f"++{override.removeprefix('+')}"
+
+    return [forced(quote_override(_with_local_folder(override))) for override in overrides]
+
+
 def for_hydra(arguments: Sequence[str], scratch: str) -> list[str]:
-    """Every `key=` and `+key=` becomes `++key=`, so that all three forms meet our own checks."""
+    """Return the command line that Hydra gets. A sweep in this process keeps its records in `scratch`."""
     overrides, flags = split_arguments(arguments)
     for flag in flags:
         # Hydra's own refusal would repeat the value.
@@ -58,24 +72,11 @@ def for_hydra(arguments: Sequence[str], scratch: str) -> list[str]:
             raise UserError(f"There is no flag {key_of(flag)}. A key is set without dashes.")
     if only_prints(arguments):
         overrides = list(map(_masked, overrides))
-    overrides = [quote_override(_with_local_folder(override)) for override in overrides]
     flags = list(map(_with_full_path, ["", *flags], flags))
-    folders = [CONF, *(Path(flag.partition("=")[2] if flag.startswith("-") else flag) for flag in flags)]
-
-    def forced(override: str) -> str:
-        match = _SETS_A_KEY.match(override)
-        if (
-            not match
-            or match[1].startswith("hydra.")
-            or any((folder / match[1]).is_dir() for folder in folders)
-        ):
-            return override
-        return f"++{override.removeprefix('+')}"
-
-    own = [setting for setting in _QUIET_HYDRA if key_of(setting) not in map(key_of, overrides)]
-    if "hydra.sweep.dir" not in map(key_of, overrides):
-        own.append(f"hydra.sweep.dir={_sweep_folder(scratch)}")
-    return [*own, *map(forced, overrides), *flags]
+    typed_keys = set(map(key_of, overrides))
+    settings = [*_QUIET_HYDRA, f"hydra.sweep.dir={_sweep_folder(scratch)}"]
+    added = [setting for setting in settings if key_of(setting) not in typed_keys]
+    return [*added, *hydra_overrides(overrides, flags), *flags]
 
 
 def without_launcher(arguments: Sequence[str]) -> list[str]:

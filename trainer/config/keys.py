@@ -71,10 +71,16 @@ def flatten_config(config: DictConfig, *, resolve: bool) -> Flat:
 
 
 @cache
+def default_tree() -> DictConfig:
+    """The groups that conf/ppo_trainer.yaml lists. Callers share the result, and must not change it."""
+    groups = [name for entry in OmegaConf.load(CONF / "ppo_trainer.yaml").defaults[:-1] for name in entry]
+    return OmegaConf.create({group: OmegaConf.load(CONF / group / "default.yaml") for group in groups})
+
+
+@cache
 def defaults() -> Mapping[str, Any]:
     """Every key that has an effect, with interpolations left as written."""
-    groups = {file.parent.name: OmegaConf.load(file) for file in sorted(CONF.glob("*/default.yaml"))}
-    return flatten_config(OmegaConf.create(groups), resolve=False)
+    return flatten_config(OmegaConf.create(dict(sorted(default_tree().items()))), resolve=False)
 
 
 def nearest(key: str, candidates: Iterable[str]) -> tuple[str, bool]:
