@@ -5,6 +5,7 @@ import pytest
 import torch
 from transformers import PreTrainedModel
 
+from tests.forked import RAY_WORKER, forking
 from tests.local_ray import ray_environment
 from tests.local_vllm import VLLM_ENVIRONMENT
 from tests.runs import Runner
@@ -72,7 +73,30 @@ def train(tmp_path, model_folder, capsys, monkeypatch):
     monkeypatch.setenv("DRIVER_PID", str(os.getpid()))
     for name in ("WANDB_PROJECT", "WANDB_NAME", "WANDB_DIR", "TENSORBOARD_DIR"):
         monkeypatch.delenv(name, raising=False)
+    # Only a power cut would show the difference. Runs in other processes still wait for the disk.
+    monkeypatch.setattr(os, "fsync", lambda _: None)
     return Runner(tmp_path, model_folder(), capsys)
+
+
+@pytest.fixture(scope="session")
+def _shared_runs():
+    return {}
+
+
+@pytest.fixture
+def shared_run(_shared_runs, train, tmp_path_factory, capsys):
+    """Like `train`, but each list of overrides runs once a process. Tests must not write to the run.
+
+    Call it before patching anything, since other tests get the same run.
+    """
+
+    def run(*overrides, validated=False):
+        if (key := (overrides, validated)) not in _shared_runs:
+            runner = Runner(tmp_path_factory.mktemp("shared"), train.model, capsys)
+            _shared_runs[key] = (runner.validated if validated else runner)(*overrides)
+        return _shared_runs[key]
+
+    return run
 
 
 @pytest.fixture
@@ -90,9 +114,8 @@ def cluster(tmp_path_factory):
     """One that the runs did not start, as on a shared machine. It must outlive them."""
     with pytest.MonkeyPatch.context() as patch:
         # Always the same home, since Ray writes its token there only once a process.
-        for name, value in (
-            ray_environment(tmp_path_factory.getbasetemp() / "home") | VLLM_ENVIRONMENT
-        ).items():
+        environment = os.environ | ray_environment(tmp_path_factory.getbasetemp() / "home") | VLLM_ENVIRONMENT
+        for name, value in forking(environment, RAY_WORKER).items() - os.environ.items():
             patch.setenv(name, value)
         ray = pytest.importorskip("ray")
         ray.init(address="local", num_cpus=4, include_dashboard=False, object_store_memory=200 * 2**20)

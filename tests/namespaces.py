@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 
+from tests.forked import RAY_WORKER, forking
 from tests.local_ray import ray_environment
 
 INTERFACE = "cluster0"
@@ -65,7 +66,7 @@ class Node:
         return process
 
     def processes(self):
-        """All that live in the namespace, which are all descendants of what this node started."""
+        """All that live in the namespace, all of which this node started, directly or not."""
         found = []
         for process in psutil.process_iter():
             with suppress(OSError, psutil.Error):
@@ -94,9 +95,9 @@ def name_of(process):
 
 
 @contextmanager
-def nodes(count, home):
+def nodes(count, home, forked=(RAY_WORKER,)):
     """One node with loopback alone, or two that are joined by a veth pair."""
-    environment = os.environ | ray_environment(home) | {"OMP_NUM_THREADS": "1"}
+    environment = forking(os.environ | ray_environment(home) | {"OMP_NUM_THREADS": "1"}, *forked)
     addresses = ["127.0.0.1"]
     if count == 2:
         addresses = ["10.77.0.1", "10.77.0.2"]
@@ -137,7 +138,10 @@ def _start_ray(machines, folder, cpus):
 @contextmanager
 def ray_cluster(count, cpus):
     # Not under pytest's folder, since a socket needs a short path.
-    with tempfile.TemporaryDirectory(prefix="ray") as name, nodes(count, Path(name, "home")) as machines:
+    with (
+        tempfile.TemporaryDirectory(prefix="ray") as name,
+        nodes(count, Path(name, "home"), forked=(RAY_WORKER, "trainer.main_ppo")) as machines,
+    ):
         token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
         for node in machines:
             node.environment |= token

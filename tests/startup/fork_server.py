@@ -1,0 +1,148 @@
+"""Start Python programs by forking a process that has imported torch and transformers. See tests/forked.py.
+
+The process that a test or Ray started stays as a proxy. It passes on its arguments, environment, folder,
+standard streams, network namespace and signals, and ends as the fork does. Cohort itself is not preloaded.
+"""
+
+import os
+import sys
+import zlib
+
+# The libraries read these on import, so a server serves only the processes that agree with it on them.
+_READ_ON_IMPORT = ("OMP_NUM_THREADS", "TORCH_COMPILE_DISABLE", "ATEN_CPU_CAPABILITY", "HF_HUB_OFFLINE")
+
+
+def socket_name(environment):
+    return str(zlib.crc32(repr([environment.get(name) for name in _READ_ON_IMPORT]).encode()))
+
+
+def hand_over():
+    """Become the proxy of a fork, if FORKED_PROGRAMS lists this program and a server suits it."""
+    command = sys.orig_argv[1:]
+    program = "".join(command[1:2] if command[:1] == ["-m"] else command[:1]).rpartition("/")[2]
+    address = f"{os.environ['FORK_SERVER']}/{socket_name(os.environ)}"
+    if program in os.environ["FORKED_PROGRAMS"].split() and os.access(address, os.F_OK):
+        _act_as_proxy(address, command)
+
+
+def _act_as_proxy(address, command):
+    import pickle
+    import signal
+    import socket
+
+    forwarded = {signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
+    ignored = {number for number in forwarded if signal.getsignal(number) == signal.SIG_IGN}
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, forwarded)
+    lifeline, _held_until_exit = os.pipe()
+    files = [0, 1, 2, lifeline, os.open("/proc/self/ns/net", os.O_RDONLY), os.open(".", os.O_RDONLY)]
+    with socket.socket(socket.AF_UNIX) as server:
+        server.connect(address)
+        socket.send_fds(server, [b"."], files)
+        server.sendall(pickle.dumps((command, dict(os.environ), sys.path, mask, ignored)))
+        replies = server.makefile()
+        pid = int(replies.readline())
+        for number in forwarded:
+            signal.signal(number, lambda number, _: os.kill(pid, number))
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, forwarded)
+        status = int(replies.readline())
+    if status < 0:
+        if -status in forwarded:
+            signal.signal(-status, signal.SIG_DFL)
+        signal.raise_signal(-status)
+    os._exit(status)
+
+
+def _preload():
+    import gc
+
+    gc.disable()
+    import peft  # noqa: F401
+    import torch._dynamo
+    import torch.distributed.checkpoint
+    import torch.distributed.fsdp  # noqa: F401
+    from transformers import AutoModelForCausalLM, AutoProcessor, LlamaForCausalLM  # noqa: F401
+
+    gc.freeze()
+    gc.enable()
+
+
+def _serve(listener):
+    """Fork for each proxy until standard input closes. Returns only in a fork, with its connection."""
+    import select
+    import signal
+
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    while sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:
+        connection, _ = listener.accept()
+        if os.fork():
+            connection.close()
+            continue
+        listener.close()
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        if not (pid := os.fork()):
+            return connection
+        try:
+            connection.sendall(b"%d\n" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+        finally:
+            os._exit(0)
+    os._exit(0)
+
+
+def _take_over(connection):
+    """Take the proxy's place, and return its command line."""
+    import ctypes
+    import fcntl
+    import pickle
+    import signal
+    import socket
+
+    import numpy as np
+
+    # Ray kills a worker's whole process group.
+    os.setsid()
+    *streams, lifeline, namespace, folder = socket.recv_fds(connection, 1, 6)[1]
+    with connection.makefile("rb") as request:
+        command, environment, sys.path[:], mask, ignored = pickle.load(request)
+    # A proxy cannot pass on SIGKILL, so the kernel sends one when the proxy's end of this pipe closes.
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    if not os.path.samestat(os.fstat(namespace), os.stat("/proc/self/ns/net")):  # noqa: PTH116
+        assert ctypes.CDLL(None).setns(namespace, 0) == 0, "cannot enter the proxy's network namespace"
+    os.chdir(folder)
+    for number, stream in enumerate(streams):
+        os.dup2(stream, number)
+    for descriptor in (*streams, namespace, folder):
+        os.close(descriptor)
+    os.environ.clear()
+    os.environ.update(environment)
+    np.random.seed()
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for number in ignored:
+        signal.signal(number, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    with connection:
+        connection.sendall(b"%d\n" % os.getpid())
+    return command
+
+
+def main():
+    import runpy
+    import socket
+    from pathlib import Path
+
+    _preload()
+    command = _take_over(_serve(socket.socket(fileno=int(sys.argv[1]))))
+    if command[0] == "-m":
+        sys.argv = command[1:]
+        sys.path.insert(0, str(Path.cwd()))
+        runpy.run_module(command[1], run_name="__main__", alter_sys=True)
+    else:
+        sys.argv = command
+        sys.path.insert(0, str(Path(command[0]).parent))
+        runpy.run_path(command[0], run_name="__main__")
+
+
+if __name__ == "__main__":
+    main()
