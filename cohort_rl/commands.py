@@ -1,14 +1,13 @@
-"""The commands and their help, which is kept here so that showing it imports none of them."""
+"""The commands, and the help that their parsers cannot show without slow imports."""
 
 from typing import NamedTuple
 
 
 class Command(NamedTuple):
     summary: str
-    # Its `main` takes the arguments.
-    module: str
-    # `{cohort}` stands for the program. With None, the module is light and answers by itself.
-    help: str | None = None
+    module: str  # its `main` takes the arguments
+    # `{cohort}` stands for the program. A text without a usage line follows the help of the module's parser.
+    help: str = ""
 
 
 _CONFIG_FLAGS = """\
@@ -39,15 +38,9 @@ The exit status is 0 after the last step, 75 after saving and stopping on a
 signal, 130 on an interrupt, and 1 on an error."""
 
 _CHECK = f"""\
-usage: {{cohort}} check [--model] [--config-name NAME] KEY=VALUE ...
-
-Check a run's keys before it waits in a queue: the batch plan, the rows, one
-prompt, the memory and the reward. It needs no GPU, and does not load the
-policy's weights. {_KEYS}
-
-options:
-  --model             load the model, and test it on this machine
-{_CONFIG_FLAGS}
+It checks the batch plan, the rows, one prompt, the memory and the reward. It
+needs no GPU, and without --model does not load the policy's weights.
+{_KEYS}
 
 examples:
   {{cohort}} check --config-name quickstart
@@ -86,32 +79,14 @@ example:
   {cohort} export checkpoints/my/run/global_step_100 my-model"""
 
 _REPORT = """\
-usage: {cohort} report RUN ... [-o FILE] [--max-mb MB]
-
-Write one HTML page, which works offline, on a live or finished run or a sweep.
-It shows responses where the run has set trainer.rollout_data_dir.
-
-arguments:
-  RUN                 the folder of a run, a sweep, an evaluation or dumps
-  -o, --output FILE   the page to write (default report.html)
-  --max-mb MB         room for responses; with more, the page holds a sample
+The page shows responses if the run has set trainer.rollout_data_dir.
 
 examples:
   {cohort} report checkpoints/cohort/quickstart -o report.html
   {cohort} report checkpoints/my/first checkpoints/my/second -o both.html"""
 
 _RESCORE = f"""\
-usage: {{cohort}} rescore DUMPS [-o FOLDER] KEY=VALUE ...
-
-Score saved responses with another reward, without the policy.
 {_KEYS}
-
-arguments:
-  DUMPS               a dump, a folder of them, or a run's folder
-  -o, --output FOLDER a new or empty folder (default rescored/<n>)
-  KEY=VALUE           the whole reward, as for training
-  --config-path RUN --config-name config
-                      start from that run's keys, and not from the defaults
 
 examples:
   {{cohort}} rescore rollouts reward.custom_reward_function.path=new_reward.py

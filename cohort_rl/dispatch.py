@@ -1,16 +1,16 @@
-"""Choose the command, and run it from our own packages."""
+"""Choose the command, and run it from Cohort's packages."""
 
 import difflib
 import importlib
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from cohort_rl.commands import COMMANDS, OVERVIEW, PREP, PREP_OVERVIEW, PREPROCESSORS, Command
 
 _HELP = {"-h", "--help"}
-# As argparse exits.
-_MISUSE = 2
+_USAGE_ERROR = 2  # argparse's exit status
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -30,15 +30,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if not words or words[0] in _HELP:
         choices = "\n".join(f"  {name:13}{summary}" for name, summary in summaries.items())
         print(overview.format(cohort=cohort, choices=choices), file=sys.stdout if words else sys.stderr)
-        return 0 if words else _MISUSE
+        return 0 if words else _USAGE_ERROR
     name, *rest = words
     if name not in commands:
         print(f"Error: {_unknown(typed, name, list(summaries))}", file=sys.stderr)
-        return _MISUSE
-    if (text := commands[name].help) and not _HELP.isdisjoint(rest):
-        print(text.format(cohort=cohort))
-        return 0
-    return _run(commands[name].module, f"{typed} {name}", rest)
+        return _USAGE_ERROR
+    command = commands[name]
+    if _HELP.isdisjoint(rest) or not command.help:
+        return _run(command.module, f"{typed} {name}", rest)
+    if not command.help.startswith("usage:"):
+        with suppress(SystemExit):
+            _run(command.module, f"{typed} {name}", ["--help"])
+        print()
+    print(command.help.format(cohort=cohort))
+    return 0
 
 
 def _summaries(commands: Mapping[str, Command]) -> dict[str, str]:

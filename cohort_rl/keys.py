@@ -32,14 +32,14 @@ def main(arguments: Sequence[str]) -> int:
 
     entries = {key.name: (f"{key.name}={key.default}  ({key.kind})", key.meaning) for key in own_keys()}
     if pattern:
-        entries |= {name: (f"{name}  (verl's)", fate) for name, fate in verl_keys().items()}
-    found = [entry for name, entry in entries.items() if pattern in name]
-    found = found or [entry for entry in entries.values() if pattern in entry[1].lower()]
-    if not found:
+        entries |= {name: (f"{name}  (verl's)", meaning) for name, meaning in verl_keys().items()}
+    matches = [entry for name, entry in entries.items() if pattern in name]
+    matches = matches or [entry for entry in entries.values() if pattern in entry[1].lower()]
+    if not matches:
         print(f"Error: No key matches. The nearest is {nearest(pattern, entries)[0]}.", file=sys.stderr)
         return 1
     try:
-        for head, meaning in found:
+        for head, meaning in matches:
             text = textwrap.fill(meaning, _WIDTH, initial_indent="    ", subsequent_indent="    ")
             print(f"{head}\n{text}", flush=True)
     except BrokenPipeError:

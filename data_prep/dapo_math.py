@@ -9,16 +9,16 @@ from collections.abc import Sequence
 from decimal import Decimal
 from functools import partial
 
-from data_prep.convert.command import command_parser, save_folder, short_errors
-from data_prep.convert.conversion import add_source_flag, convert_data_set
-from data_prep.convert.questions import contents, read_question, with_request
-from data_prep.convert.sources import HubSet
+from data_prep.convert.command import command_parser, exit_without_traceback
+from data_prep.convert.conversion import convert_dataset
+from data_prep.convert.prompts import contents, read_prompt, with_request
+from data_prep.convert.sources import HubDataset
 from data_prep.convert.splitting import Conversation
-from data_prep.rows.fields import first_filled, missing_column, optional_text, wrong_value
+from data_prep.rows.fields import first_filled, optional_text, require_any_column, wrong_value
 from data_prep.rows.reader import Record
 from data_prep.rows.schema import row_fields
 
-_HUB_SET = HubSet("BytedTsinghua-SIA/DAPO-Math-17k")
+_HUB_DATASET = HubDataset("BytedTsinghua-SIA/DAPO-Math-17k")
 _DATA_SOURCE = "math_dapo"
 _PROMPT_COLUMNS = ("prompt", "problem", "question")
 _ANSWER_COLUMNS = ("reward_model.ground_truth", "label", "answer", "ground_truth")
@@ -27,16 +27,14 @@ _REQUEST = 'End your reply with a line that has "Answer: " and then the final an
 _ASKS_FOR_ANSWER_LINE = re.compile(r"""Answer: *["'`$<\\]""")
 
 
+@exit_without_traceback()
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = command_parser("dapo_math", __doc__)
-    add_source_flag(parser, _HUB_SET)
-    args = parser.parse_args(argv)
-    with short_errors():
-        convert_data_set(args, save_folder(args), _HUB_SET, partial(_convert, seen=set()))
+    parser = command_parser("dapo_math", __doc__, _HUB_DATASET)
+    convert_dataset(parser.parse_args(argv), partial(_convert, seen=set()))
 
 
 def _convert(record: Record, dropped: Counter[str], seen: set[bytes]) -> Conversation | None:
-    chat = read_question(record, _PROMPT_COLUMNS, dropped)
+    chat = read_prompt(record, _PROMPT_COLUMNS, dropped)
     if chat is None:
         return None
     answer = _read_answer(record)
@@ -62,9 +60,7 @@ def _convert(record: Record, dropped: Counter[str], seen: set[bytes]) -> Convers
 
 
 def _read_answer(record: Record) -> str | None:
-    if not any(column.partition(".")[0] in record.fields for column in _ANSWER_COLUMNS):
-        wanted = " or ".join(map(repr, _ANSWER_COLUMNS))
-        raise missing_column(record, wanted, "Put the final answer in one of these.")
+    require_any_column(record, _ANSWER_COLUMNS, "Put the final answer in one of these.")
     column, answer = first_filled(record, _ANSWER_COLUMNS)
     if answer is None:
         return None

@@ -1,8 +1,8 @@
-"""The error raised for data that a user can put right."""
+"""The error raised for data that a user can fix."""
 
 
 class DataError(Exception):
-    """A file or row cannot be used. The message names the place and the way out, and needs no traceback."""
+    """A file or row cannot be used. The message names the place and the remedy, and needs no traceback."""
 
     def __init__(self, message: str) -> None:
         super().__init__(printable(message))
@@ -14,6 +14,6 @@ def printable(text: str) -> str:
 
 
 def excerpt(value: object, limit: int = 60) -> str:
-    """A value as it is quoted in a message."""
+    """Quote a value for a message."""
     text = repr(value)
     return text if len(text) <= limit else text[:limit] + "..."

@@ -5,16 +5,16 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import groupby
 
-from data_prep.convert.command import DEFAULT_TEST_FRACTION, command_parser, save_folder, short_errors
-from data_prep.convert.conversion import add_source_flag, convert_data_set
-from data_prep.convert.sources import HubSet
+from data_prep.convert.command import DEFAULT_TEST_FRACTION, command_parser, exit_without_traceback
+from data_prep.convert.conversion import convert_dataset
+from data_prep.convert.sources import HubDataset
 from data_prep.convert.splitting import Conversation
 from data_prep.rows.fields import text_field
 from data_prep.rows.messages import Message
 from data_prep.rows.reader import Record
 from data_prep.rows.schema import row_fields
 
-_HUB_SET = HubSet("Dahoas/full-hh-rlhf")
+_HUB_DATASET = HubDataset("Dahoas/full-hh-rlhf")
 _DATA_SOURCE = "Dahoas/full-hh-rlhf"
 _RM_TEST_FRACTION = 0.25
 # Ends at the colon: taking the blank space after it would eat the marker that follows an empty turn.
@@ -23,10 +23,10 @@ _ROLES = {"Human": "user", "Assistant": "assistant"}
 _COLUMNS_ADVICE = "HH-RLHF rows have 'chosen' and 'rejected': whole transcripts, or replies to a 'prompt'."
 
 
+@exit_without_traceback()
 def main(argv: Sequence[str] | None = None) -> None:
     converters = {"rl": _rl_rows, "sft": _sft_rows, "rm": _rm_rows}
-    parser = command_parser("hh_rlhf", __doc__, "~/data/full_hh_rlhf")
-    add_source_flag(parser, _HUB_SET)
+    parser = command_parser("hh_rlhf", __doc__, _HUB_DATASET, "~/data/full_hh_rlhf")
     parser.add_argument(
         "--split",
         choices=converters,
@@ -35,12 +35,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     args = parser.parse_args(argv)
     fraction = _RM_TEST_FRACTION if args.split == "rm" else DEFAULT_TEST_FRACTION
-    with short_errors():
-        convert_data_set(args, save_folder(args) / args.split, _HUB_SET, converters[args.split], fraction)
+    convert_dataset(args, converters[args.split], args.split, fraction)
 
 
 def parse_dialogue(transcript: str) -> list[Message]:
-    """The trimmed turns of a transcript, empty and repeated ones included; [] unless a marker opens it."""
+    """Split a transcript into turns, empty and repeated ones included; [] unless a marker opens it."""
     before, *pieces = _MARKER.split(transcript)
     if before:
         return []
@@ -53,8 +52,8 @@ def parse_dialogue(transcript: str) -> list[Message]:
 def _rl_rows(record: Record, dropped: Counter[str]) -> Conversation | None:
     column = "chosen" if record.fields.get("response") is None else "response"
     turns = _alternating_turns(_transcript(record, column))
-    if fault := _fault(turns, replies=[turn["content"] for turn in turns[-1:]]):
-        dropped[fault] += 1
+    if reason := _drop_reason(turns, replies=[turn["content"] for turn in turns[-1:]]):
+        dropped[reason] += 1
         return None
     row = row_fields(
         data_source=_DATA_SOURCE,
@@ -72,8 +71,8 @@ def _rm_rows(record: Record, dropped: Counter[str]) -> Conversation | None:
     prompt = _given_prompt(record) or _shared_prompt(chosen, rejected)
     row = {"prompt": prompt, "chosen": chosen[len(prompt) :], "rejected": rejected[len(prompt) :]}
     turns = _alternating_turns(prompt)
-    if fault := _fault(turns, replies=[row["chosen"], row["rejected"]]):
-        dropped[fault] += 1
+    if reason := _drop_reason(turns, replies=[row["chosen"], row["rejected"]]):
+        dropped[reason] += 1
         return None
     return Conversation([turns[0]["content"]], [row])
 
@@ -89,7 +88,7 @@ def _sft_rows(record: Record, dropped: Counter[str]) -> Conversation | None:
 
 
 def _given_prompt(record: Record) -> str:
-    """Dahoas's `prompt` column; "" in Anthropic's layout."""
+    """Return Dahoas's `prompt` column, or "" in Anthropic's layout."""
     return "" if record.fields.get("prompt") is None else text_field(record, "prompt", _COLUMNS_ADVICE)
 
 
@@ -100,7 +99,7 @@ def _transcript(record: Record, column: str) -> str:
 
 
 def _shared_prompt(chosen: str, rejected: str) -> str:
-    """Both transcripts up to the last marker that they share; a reply can hold markers of its own."""
+    """Return the text up to the last marker that both transcripts share. A reply can hold markers too."""
     end = 0
     for marker in _MARKER.finditer(chosen):
         if not rejected.startswith(chosen[end : marker.end()], end):
@@ -117,7 +116,7 @@ def _alternating_turns(transcript: str) -> list[Message]:
     ]
 
 
-def _fault(turns: list[Message], replies: list[str]) -> str | None:
+def _drop_reason(turns: list[Message], replies: list[str]) -> str | None:
     if not turns or turns[0]["role"] != "user":
         return "rows that do not open with 'Human:'"
     if turns[-1]["role"] != "assistant":

@@ -4,6 +4,6 @@ import sys
 
 
 def command_name(module: str) -> str:
-    """`cohort` leaves its own words, such as `cohort prep gsm8k`, as the program's name."""
+    """Return the words that `cohort` left in sys.argv[0], such as `cohort prep gsm8k`, else `python -m`."""
     program = sys.argv[0] if sys.argv else ""
     return program if program.startswith(("cohort ", "python -m ")) else f"python -m {module}"

@@ -9,9 +9,15 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, Literal
 
-from data_prep.convert.command import command_parser, save_and_report, save_folder, short_errors, split_sizes
+from data_prep.convert.command import (
+    command_parser,
+    exit_without_traceback,
+    save_and_report,
+    save_folder,
+    split_sizes,
+)
 from data_prep.convert.conversion import convert_source
-from data_prep.convert.output import SIDES
+from data_prep.convert.output import SPLITS
 from data_prep.convert.sources import local_source
 from data_prep.convert.splitting import Conversation
 from data_prep.errors import DataError
@@ -25,6 +31,7 @@ _ONE_TEST_SENTENCE_IN = 5
 _GENERATOR_DEFAULTS = {"rows": 1000, "seed": 0, "level": 1}
 
 
+@exit_without_traceback()
 def main(argv: Sequence[str] | None = None) -> None:
     parser = command_parser("json_output", __doc__)
     generated = parser.add_argument_group("generated tasks")
@@ -36,43 +43,43 @@ def main(argv: Sequence[str] | None = None) -> None:
         choices=LEVELS,
         help="1: three flat fields (default); 2: a nested object; 3: a list of objects; 4: a whole order",
     )
-    own = parser.add_argument_group("your own rows")
-    own.add_argument("--local_dataset_path", metavar="FILE_OR_DIR", help="the raw data, as parquet or JSON")
-    own.add_argument("--answers_path", metavar="FILE", help="the accepted answers to BFCL questions")
+    custom = parser.add_argument_group("your own rows")
+    custom.add_argument(
+        "--local_dataset_path", metavar="FILE_OR_DIR", help="the raw data, as parquet or JSON"
+    )
+    custom.add_argument("--answers_path", metavar="FILE", help="the accepted answers to BFCL questions")
     args = parser.parse_args(argv)
     given = {name: value for name in _GENERATOR_DEFAULTS if (value := getattr(args, name)) is not None}
-    with short_errors():
-        if args.local_dataset_path is None:
-            _generate(args, **(_GENERATOR_DEFAULTS | given))
-        elif given:
-            raise DataError(f"--{next(iter(given))} is for generated tasks. Omit it or --local_dataset_path.")
-        else:
-            _convert_files(args)
+    if args.local_dataset_path is None:
+        _generate(args, **(_GENERATOR_DEFAULTS | given))
+    elif given:
+        raise DataError(f"--{next(iter(given))} is for generated tasks. Omit it or --local_dataset_path.")
+    else:
+        _convert_files(args)
 
 
 def generate_records(
     split: Literal["train", "test"], rows: int, seed: int = 0, level: int = 1
 ) -> Iterator[Record]:
-    """Distinct rows in verl's schema. A sentence belongs to one split, whatever the seed and the size."""
-    made = 0
+    """Yield distinct rows in verl's schema. A sentence belongs to one split, whatever the seed and size."""
+    count = 0
     for task in tasks(level, random.Random(f"{split} {seed}")):
-        if made >= rows:
+        if count >= rows:
             return
         if _split_of(task.text) == split:
-            made += 1
-            yield _record(task, split, made - 1)
-    if made < rows:
-        raise DataError(f"The JSON task has {made:,} different {split} rows, not {rows:,}. Ask for fewer.")
+            count += 1
+            yield _record(task, split, count - 1)
+    if count < rows:
+        raise DataError(f"The JSON task has {count:,} different {split} rows, not {rows:,}. Ask for fewer.")
 
 
 def _generate(args: argparse.Namespace, rows: int, seed: int, level: int) -> None:
     if args.answers_path is not None:
         raise DataError("--answers_path needs the questions too. Name them with --local_dataset_path.")
     sizes = split_sizes(rows, args.test_fraction)
-    sided = (
-        (side, record.fields) for side in SIDES for record in generate_records(side, sizes[side], seed, level)
-    )
-    save_and_report(save_folder(args), sided, dropped=Counter())
+    records = ((split, generate_records(split, sizes[split], seed, level)) for split in SPLITS)
+    split_rows = ((split, record.fields) for split, generated in records for record in generated)
+    save_and_report(save_folder(args), split_rows, dropped=Counter())
 
 
 def _convert_files(args: argparse.Namespace) -> None:

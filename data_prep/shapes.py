@@ -9,11 +9,15 @@ from typing import Any
 
 from PIL import Image, ImageDraw
 
-from data_prep.convert.command import command_parser, save_and_report, save_folder, short_errors, split_sizes
-from data_prep.convert.output import SIDES
+from data_prep.convert.command import (
+    command_parser,
+    exit_without_traceback,
+    save_and_report,
+    save_folder,
+    split_sizes,
+)
+from data_prep.convert.output import SPLITS
 from data_prep.rows.schema import row_fields
-
-__all__ = ["main"]
 
 _SIZE = 256
 _COLOURS = {
@@ -26,7 +30,7 @@ _COLOURS = {
 }
 # Each shape's corners, as distances from its centre that go round it evenly.
 _SHAPES = {"circle": [1.0] * 72, "square": [1.0] * 4, "triangle": [1.0] * 3, "star": [1.0, 0.42] * 5}
-_MOST = 4
+_MAX_SHAPES = 4
 _QUESTIONS = {
     "count": "Count the shapes, and write nothing else.",
     "colour": "Name the colour, and nothing else.",
@@ -34,21 +38,21 @@ _QUESTIONS = {
 }
 
 
+@exit_without_traceback()
 def main(argv: Sequence[str] | None = None) -> None:
     parser = command_parser("shapes", __doc__)
     parser.add_argument("--rows", type=int, default=1000, help="rows in both files together (default 1000)")
     parser.add_argument("--seed", type=int, default=0, help="picks the pictures (default 0)")
     args = parser.parse_args(argv)
-    with short_errors():
-        sizes = split_sizes(args.rows, args.test_fraction)
-        rows = ((side, _row(side, index, args.seed)) for side in SIDES for index in range(sizes[side]))
-        save_and_report(save_folder(args), rows, dropped=Counter())
+    sizes = split_sizes(args.rows, args.test_fraction)
+    rows = ((split, _row(split, index, args.seed)) for split in SPLITS for index in range(sizes[split]))
+    save_and_report(save_folder(args), rows, dropped=Counter())
 
 
 def _row(split: str, index: int, seed: int) -> dict[str, Any]:
-    chance = random.Random(f"{split} {seed} {index}")
-    colour, shape = chance.choice(list(_COLOURS)), chance.choice(list(_SHAPES))
-    count, asked = chance.randint(1, _MOST), chance.choice(list(_QUESTIONS))
+    rng = random.Random(f"{split} {seed} {index}")
+    colour, shape = rng.choice(list(_COLOURS)), rng.choice(list(_SHAPES))
+    count, asked = rng.randint(1, _MAX_SHAPES), rng.choice(list(_QUESTIONS))
     fields = row_fields(
         data_source="shapes",
         prompt=[{"role": "user", "content": f"<image>{_QUESTIONS[asked]}"}],
@@ -57,17 +61,17 @@ def _row(split: str, index: int, seed: int) -> dict[str, Any]:
         ground_truth={"count": str(count), "colour": colour, "shape": shape}[asked],
         extra_info={"split": split, "index": index, "asked": asked},
     )
-    return fields | {"images": [{"bytes": _draw(colour, shape, count, chance)}]}
+    return fields | {"images": [{"bytes": _draw(colour, shape, count, rng)}]}
 
 
-def _draw(colour: str, shape: str, count: int, chance: random.Random) -> bytes:
-    """Each shape has a quarter of the picture to itself."""
+def _draw(colour: str, shape: str, count: int, rng: random.Random) -> bytes:
+    """Return a PNG with `count` shapes, each in a different quarter of the picture."""
     picture, file, half = Image.new("RGB", (_SIZE, _SIZE), "white"), io.BytesIO(), _SIZE // 2
-    for quarter in chance.sample(range(_MOST), count):
-        radius, corners = chance.uniform(0.28, 0.45) * half, _SHAPES[shape]
-        x, y = (half * side + chance.uniform(radius + 2, half - radius - 2) for side in divmod(quarter, 2))
+    for quarter in rng.sample(range(_MAX_SHAPES), count):
+        radius, corners = rng.uniform(0.28, 0.45) * half, _SHAPES[shape]
+        x, y = (half * offset + rng.uniform(radius + 2, half - radius - 2) for offset in divmod(quarter, 2))
         # Nearly upright, since a square on its corner has another name.
-        turn = chance.uniform(-0.2, 0.2) + (math.pi / 4 if shape == "square" else 0)
+        turn = rng.uniform(-0.2, 0.2) + (math.pi / 4 if shape == "square" else 0)
         angles = [turn + 2 * math.pi * corner / len(corners) for corner in range(len(corners))]
         points = [
             (x + radius * reach * math.sin(angle), y - radius * reach * math.cos(angle))

@@ -8,16 +8,16 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from data_prep.convert.command import command_parser, save_folder, short_errors
-from data_prep.convert.conversion import add_source_flag, convert_data_set
-from data_prep.convert.sources import HubSet
+from data_prep.convert.command import command_parser, exit_without_traceback
+from data_prep.convert.conversion import convert_dataset
+from data_prep.convert.sources import HubDataset
 from data_prep.convert.splitting import Conversation
-from data_prep.rows.fields import missing_column, structure, wrong_value
+from data_prep.rows.fields import filled_key, missing_column, structure, wrong_value
 from data_prep.rows.messages import Message, content_text, decoded_message, decoded_messages, standard_role
 from data_prep.rows.reader import Record
 from data_prep.rows.schema import row_fields
 
-_HUB_SET = HubSet("Aeala/ShareGPT_Vicuna_unfiltered")
+_HUB_DATASET = HubDataset("Aeala/ShareGPT_Vicuna_unfiltered")
 _DATA_SOURCE = "sharegpt"
 _TURN_COLUMNS = ("conversations", "messages", "conversation")
 _TOOL_ROLES = ("tool", "function", "function_call", "function_response", "tool_call", "observation")
@@ -25,9 +25,9 @@ _TOOL_CALL_PARTS = ("tool_call", "tool_use")
 _REASONING_PARTS = ("reasoning", "thinking")
 
 
+@exit_without_traceback()
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = command_parser("sharegpt", __doc__)
-    add_source_flag(parser, _HUB_SET)
+    parser = command_parser("sharegpt", __doc__, _HUB_DATASET)
     # Each row repeats all that came before it, so without limits a chat's output grows with its square.
     for flag, default, what in [
         ("--max_turns", 500, "after this many exchanges of a chat"),
@@ -37,8 +37,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.add_argument(flag, metavar="N", type=_positive, default=default, help=help_text)
     args = parser.parse_args(argv)
     convert = partial(_convert, max_turns=args.max_turns, max_prompt_chars=args.max_prompt_chars)
-    with short_errors():
-        convert_data_set(args, save_folder(args), _HUB_SET, convert)
+    convert_dataset(args, convert)
 
 
 def _positive(text: str) -> int:
@@ -94,9 +93,7 @@ def _convert(
 def _read_turns(record: Record) -> list[Message]:
     present = [column for column in _TURN_COLUMNS if column in record.fields]
     if not present:
-        raise missing_column(
-            record, "'conversations' or 'messages'", "Put the list of turns in one of these."
-        )
+        raise missing_column(record, "'conversations' or 'messages'", "Put the list of turns in one of them.")
     column = next((name for name in present if record.fields[name] is not None), present[0])
     raw_turns = structure(record.fields[column], record.where, column)
     if not isinstance(raw_turns, list):
@@ -111,7 +108,7 @@ def _read_turns(record: Record) -> list[Message]:
 
 
 def _chosen_reply(chosen: Any, where: str) -> Message:
-    """From a text, a turn, or a list of turns that ends with the reply."""
+    """Read the reply from a text, a turn, or a list of turns that ends with it."""
     chosen = decoded_message(decoded_messages(chosen, where, "chosen"), where, "chosen")
     if isinstance(chosen, str):
         return {"role": "assistant", "content": chosen}
@@ -119,21 +116,18 @@ def _chosen_reply(chosen: Any, where: str) -> Message:
 
 
 def _read_turn(turn: Any, where: str, field: str) -> Message:
-    """A turn with a standard role and text content. Calls to tools and their results get the role "tool"."""
+    """Standardise a turn's role and content. Tool calls and their results get the role "tool"."""
     if isinstance(turn, str) and turn.lstrip().startswith("{"):
         turn = structure(turn, where, field)
     if not isinstance(turn, dict):
         raise wrong_value(where, field, turn, 'a turn like {"from": "human", "value": "..."}')
-    role_key, content_key = _filled_key(turn, "from", "role"), _filled_key(turn, "value", "content")
+    role_key, content_key = filled_key(turn, "from", "role"), filled_key(turn, "value", "content")
     role = standard_role(turn.get(role_key), where, f"{field}.{role_key}")
     content = turn.get(content_key)
     parts = content if isinstance(content, list) else []
     calls_tool = turn.get("tool_calls") or turn.get("function_call")
-    if (
-        role.strip().lower() in _TOOL_ROLES
-        or calls_tool
-        or any(_part_type(part) in _TOOL_CALL_PARTS for part in parts)
-    ):
+    has_call_part = any(_part_type(part) in _TOOL_CALL_PARTS for part in parts)
+    if role.strip().lower() in _TOOL_ROLES or calls_tool or has_call_part:
         return {"role": "tool", "content": ""}
     if parts:
         content = ["" if _part_type(part) in _REASONING_PARTS else part for part in parts]
@@ -142,17 +136,12 @@ def _read_turn(turn: Any, where: str, field: str) -> Message:
     return {"role": role, "content": content_text(content, where, f"{field}.{content_key}")}
 
 
-def _filled_key(turn: dict[str, Any], usual: str, other: str) -> str:
-    """Which of two names a turn uses. In parquet it may have both, one of them null."""
-    return other if turn.get(usual) is None and other in turn else usual
-
-
 def _part_type(part: Any) -> Any:
     return part.get("type") if isinstance(part, dict) else None
 
 
 def _system_messages(record: Record, turns: list[Message], dropped: Counter[str]) -> list[Message]:
-    """The first system turn, else the `system` column, as a list of one message or none."""
+    """Return the first system turn, else the `system` column, as a list of one message or none."""
     texts = [turn["content"] for turn in turns if turn["role"] == "system"]
     if len(texts) > 1:
         dropped["system turns after the first"] += len(texts) - 1
@@ -164,7 +153,7 @@ def _system_messages(record: Record, turns: list[Message], dropped: Counter[str]
 
 
 def _pairs(turns: list[Message], dropped: Counter[str]) -> Iterator[tuple[Message, Message]]:
-    """Each assistant turn with the latest user turn that has no answer yet."""
+    """Pair each assistant turn with the latest user turn that has no reply yet."""
     waiting: list[Message] = []
     for turn in turns:
         if turn["role"] == "user":
@@ -188,7 +177,7 @@ def _is_marked_bad(record: Record) -> bool:
 
 
 def _conversation_id(record: Record, turns: list[Message]) -> str:
-    """Always text, since a parquet column has one type and files mix numbers with names."""
+    """Return the id as text, since a parquet column has one type and files mix numbers with names."""
     if record.fields.get("id") is not None:
         return str(record.fields["id"])
     return hashlib.blake2b(json.dumps(turns).encode(), digest_size=8).hexdigest()

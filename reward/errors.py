@@ -7,7 +7,7 @@ _LONGEST_CAUSE = 300
 
 
 class RewardError(Exception):
-    """A reward cannot give a score. The message is shown without a traceback."""
+    """Scoring cannot go on. The message is shown without a traceback."""
 
 
 class GradingError(RewardError):
@@ -15,20 +15,20 @@ class GradingError(RewardError):
 
 
 def quote(value: Any) -> str:
-    """A value of any size as one short line, with control codes escaped."""
+    """Format a value of any size as one short line, with control codes escaped."""
     shortener = reprlib.Repr()
     shortener.maxstring = shortener.maxother = 60
     return " ".join(shortener.repr(value).split())
 
 
 def printable(text: str) -> str:
-    """Text of any size as one short line without control codes."""
+    """Shorten text of any size to one line without control codes."""
     line = " ".join("".join(c if c.isprintable() else " " for c in text).split())
     return line[:_LONGEST_CAUSE] + "..." if len(line) > _LONGEST_CAUSE else line
 
 
 def describe(error: BaseException) -> str:
-    """An exception as one short, printable line."""
+    """Format an exception as one short, printable line."""
     try:
         cause = printable(str(error))
     except (ValueError, RecursionError):  # It holds a number too long, or an expression too deep, to write.

@@ -1,4 +1,4 @@
-"""What a response loses for its length, whichever sources scored it."""
+"""Length penalties, which apply whichever sources scored a response."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from reward.records import Sample, Score
 
 @dataclass(frozen=True)
 class Overlong:
-    """DAPO's soft limit (Yu et al. 2025): from 0 at `buffer` tokens below `max_length`, to `factor` at it."""
+    """DAPO's overlong penalty (Yu et al. 2025). It grows from 0 to `factor` over the last `buffer` tokens."""
 
     max_length: int
     buffer: int
@@ -15,14 +15,14 @@ class Overlong:
     log: bool
 
 
-def penalise(score: Score, answer: Sample, overlong: Overlong | None, missing_eos_penalty: float) -> Score:
-    value, parts = score.value, score.parts
+def penalise(score: Score, sample: Sample, overlong: Overlong | None, missing_eos_penalty: float) -> Score:
+    value, components = score.value, score.parts
     if overlong is not None:
-        excess = answer.tokens - (overlong.max_length - overlong.buffer)
-        change = min(0.0, -overlong.factor * excess / overlong.buffer)
-        value += change
+        excess = sample.tokens - (overlong.max_length - overlong.buffer)
+        overlong_reward = min(0.0, -overlong.factor * excess / overlong.buffer)
+        value += overlong_reward
         if overlong.log:
-            parts = parts | {"overlong_reward": change, "overlong": change < 0}
-    if not answer.ended:
+            components = components | {"overlong_reward": overlong_reward, "overlong": overlong_reward < 0}
+    if not sample.ended:
         value -= missing_eos_penalty
-    return Score(value, parts, before_penalties=score.value, seed=answer.seed)
+    return Score(value, components, before_penalties=score.value, seed=sample.seed)

@@ -18,7 +18,7 @@ def ends_with_assistant(chat: Chat) -> bool:
 
 
 def prefill_of(prompt_text: str, chat: Chat) -> str:
-    """The last message's text, if it is the assistant's and the prompt stops at its end."""
+    """Return the last message's text, if it is the assistant's and the prompt stops at its end."""
     if not ends_with_assistant(chat) or not (content := _last_text(chat)):
         return ""
     end, text = CLOSE.split(content)[-1] or content, prompt_text
@@ -43,7 +43,7 @@ def opens_thought(prompt_text: str, chat: Chat = "") -> bool:
 
 
 def _last_message(chat: Chat) -> dict[str, Any]:
-    """Another trainer's dump may hold anything."""
+    # Another trainer's dump may hold anything.
     return chat[-1] if chat and isinstance(chat[-1], dict) else {}
 
 

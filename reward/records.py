@@ -1,77 +1,96 @@
-"""What every reward reads and returns."""
+"""What a reward reads (`Sample`), what it returns (`Score` or `Failure`), and its interface (`Source`)."""
 
 import sys
-from collections.abc import Iterable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
-# The part that is 1 where a response used up a built-in rule's time, memory or recursion depth.
-EXHAUSTED = "rule_exhausted"
+from reward.errors import RewardError
 
 
 @dataclass(frozen=True)
 class DataRow:
-    """One row of the data, with the values that the user wrote."""
+    """One row of the dataset, with the values that the user wrote."""
 
     data_source: str
     prompt: list[dict[str, Any]] | str
     ground_truth: Any
     extra_info: dict[str, Any]
-    where: str  # file and row, for messages
+    where: str  # file and row number, for messages
     tools: list[dict[str, Any]] | None = None  # schemas of the functions that the prompt offers
 
 
 @dataclass(frozen=True)
 class Sample:
-    """One response of the policy to a question."""
+    """One response of the policy, decoded, with the row that it responds to."""
 
     data_row: DataRow
     text: str  # without special tokens
-    raw_text: str  # with special tokens, but not the policy's end tokens
-    tokens: int = 0  # how many the policy wrote, its end token included
-    ended: bool = True  # False if the length limit cut it off
+    raw_text: str  # with special tokens, except EOS
+    tokens: int = 0  # the response's length, EOS included
+    ended: bool = True  # False if it was truncated at the length limit
     seed: int = 0  # for a reward that draws random numbers
-    in_thought: bool = False  # whether the prompt has opened a think block, before any prefill
-    token_ids: Sequence[int] = ()  # its end token included
-    prefill: str = ""  # the text of the assistant's message that it continues
+    in_thought: bool = False  # whether the prompt opened a think block, before any prefill
+    token_ids: Sequence[int] = ()  # EOS included
+    prefill: str = ""  # the start of the assistant's message, if the prompt supplied one
 
 
 @dataclass(frozen=True)
 class Score:
-    """A finite reward, and whatever else is recorded with it, as values that JSON can hold."""
+    """A sample's finite reward, and the components to log with it."""
 
     value: float
-    parts: dict[str, Any]
-    # A function that returns a bare number has it recorded as `acc`, though it may be no accuracy.
+    parts: dict[str, Any]  # the reward components, such as `acc`, as values that JSON can hold
+    # A function that returns a bare number has it logged as `acc`, though it may not be an accuracy.
     acc_is_implied: bool = field(default=False, compare=False)
     before_penalties: float | None = field(default=None, compare=False)
-    # Its answer's, with which a reward that draws random numbers gives this score again.
-    seed: int = field(default=0, compare=False)
+    seed: int = field(default=0, compare=False)  # the sample's, so that rescoring can repeat random draws
 
 
 @dataclass(frozen=True)
 class Failure:
-    """Why one answer has no score. The message names the source, the row and the cause."""
+    """Why a sample has no score. A failed reward is missing, never zero."""
 
-    message: str
+    message: str  # names the source, the row and the cause
 
 
-class Source(Protocol):
-    """A source of scores. Its methods raise RewardError for what no failure policy may skip."""
+# Each sample's index with its result, in any order.
+Results = Generator[tuple[int, Score | Failure], None, None]
+
+
+class Source(ABC):
+    """Scores samples with a built-in rule, a user's function or a reward model.
+
+    A subclass sets `name` and implements `stream`; the other methods are optional hooks. It reports one
+    sample's problem as a `Failure`, and raises RewardError for a problem that must stop the run.
+    """
 
     name: str
 
-    def check(self, data_rows: Iterable[DataRow]) -> None:
-        """Refuse rows that cannot be scored, and probe servers. Runs before any weights load."""
+    @abstractmethod
+    def stream(self, samples: Sequence[Sample]) -> Results:
+        """Yield each sample's result when it is ready. Closing the generator cancels the remaining work."""
 
-    def check_loaded(self) -> None:
-        """The checks that need a local model's weights."""
+    def score(self, samples: Sequence[Sample], *, fail_fast: bool = False) -> list[Score | Failure]:
+        """Return one result for each sample, in order. With `fail_fast`, raise the first failure at once."""
+        by_index = {}
+        with closing(self.stream(samples)) as results:
+            for index, result in results:
+                if fail_fast and isinstance(result, Failure):
+                    raise RewardError(result.message)
+                by_index[index] = result
+        return [by_index[index] for index in range(len(samples))]
 
-    def score(self, answers: Sequence[Sample], *, fail_fast: bool = False) -> list[Score | Failure]:
-        """A result for each answer, in order. With `fail_fast`, the first failure is raised at once."""
+    def check(self, data_rows: Iterable[DataRow]) -> None:  # noqa: B027
+        """Refuse rows that cannot be scored, and probe servers. This runs before any weights load."""
 
-    def close(self) -> None:
-        """End its processes and connections for good. Another thread may be in `score`."""
+    def check_loaded(self) -> None:  # noqa: B027
+        """Run the checks that need a local model's weights."""
+
+    def close(self) -> None:  # noqa: B027
+        """End the source's processes and connections. Another thread may still be in `score`."""
 
 
 def numeric_parts(scores: Sequence[Score]) -> dict[str, list[float]]:

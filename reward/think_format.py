@@ -9,49 +9,51 @@ from reward.records import Sample, Score
 # The second spelling is Mistral's.
 _OPENINGS, _CLOSINGS = ("<think>", "[THINK]"), ("</think>", "[/THINK]")
 _TAGS = (*_OPENINGS, *_CLOSINGS)
-OPEN, CLOSE, TAG = (re.compile("|".join(map(re.escape, own))) for own in (_OPENINGS, _CLOSINGS, _TAGS))
+OPEN, CLOSE, TAG = (re.compile("|".join(map(re.escape, tags))) for tags in (_OPENINGS, _CLOSINGS, _TAGS))
 # How tokenizers spell their special tokens.
 _TOKEN = re.compile(r"<[^<>\s]+>|\[[^\[\]<>\s]+\]")
 
 
-def grade(answer: Sample) -> Score:
-    text = whole_text(answer).strip()
-    framed = OPEN.match(text) is not None and len(OPEN.findall(text)) == len(CLOSE.findall(text)) == 1
+def grade(sample: Sample) -> Score:
+    """Score 1 for exactly one think block, at the start, with an answer after it."""
+    text = whole_text(sample).strip()
+    has_one_block = OPEN.match(text) is not None and len(OPEN.findall(text)) == len(CLOSE.findall(text)) == 1
     thought = CLOSE.split(OPEN.sub("", text))[0]
     # Special tokens after the block are no answer: the ordinary text must go on beyond the thought.
-    ordinary = "".join(TAG.sub("", answer.prefill + answer.text).split())
-    right = float(framed and not _is_subsequence(ordinary, thought))
-    return Score(right, {"think_format": right})
+    plain_text = "".join(TAG.sub("", sample.prefill + sample.text).split())
+    correct = float(has_one_block and not _is_subsequence(plain_text, thought))
+    return Score(correct, {"think_format": correct})
 
 
-def tagged_text(answer: Sample) -> str:
-    """The response with its think tags, which `text` lacks where the tokenizer marks them special."""
-    hidden = any(answer.raw_text.count(tag) > answer.text.count(tag) for tag in _TAGS)
+def tagged_text(sample: Sample) -> str:
+    """Return the response with its think tags, which `text` lacks where the tokenizer marks them special."""
+    hidden = any(sample.raw_text.count(tag) > sample.text.count(tag) for tag in _TAGS)
     if not hidden:
-        return answer.text
-    special = Counter(_TOKEN.findall(answer.raw_text)) - Counter(_TOKEN.findall(answer.text))
+        return sample.text
+    special = Counter(_TOKEN.findall(sample.raw_text)) - Counter(_TOKEN.findall(sample.text))
     dropped = special.keys() - set(_TAGS)
-    return _TOKEN.sub(lambda token: "" if token[0] in dropped else token[0], answer.raw_text)
+    return _TOKEN.sub(lambda token: "" if token[0] in dropped else token[0], sample.raw_text)
 
 
 def ends_in_thought(text: str) -> bool:
     return OPEN.search(CLOSE.split(text)[-1]) is not None
 
 
-def whole_text(answer: Sample) -> str:
-    """The assistant's turn: the tagged text, after what the prompt wrote of it."""
-    text = answer.prefill + tagged_text(answer)
-    return _OPENINGS[0] + text if answer.in_thought and not OPEN.match(text.lstrip()) else text
+def whole_text(sample: Sample) -> str:
+    """Return the assistant's whole turn, with think tags and whatever the prompt wrote of it."""
+    text = sample.prefill + tagged_text(sample)
+    return _OPENINGS[0] + text if sample.in_thought and not OPEN.match(text.lstrip()) else text
 
 
-def without_prefill(answer: Sample) -> Sample:
-    """A thought that the prefill left open stays so."""
-    begun = whole_text(replace(answer, text="", raw_text=""))
-    return replace(answer, prefill="", in_thought=ends_in_thought(begun))
+def without_prefill(sample: Sample) -> Sample:
+    """Remove the prefill, remembering whether it left a think block open."""
+    prefix = whole_text(replace(sample, text="", raw_text=""))
+    return replace(sample, prefill="", in_thought=ends_in_thought(prefix))
 
 
-def final_text(answer: Sample) -> str:
-    return after_thinking(whole_text(answer))
+def final_text(sample: Sample) -> str:
+    """Return the part of the assistant's turn that holds its answer: all that follows the thinking."""
+    return after_thinking(whole_text(sample))
 
 
 def after_thinking(response: str) -> str:
@@ -63,7 +65,7 @@ def after_first_thought(response: str) -> str:
 
 
 def without_draft(text: str) -> str:
-    """An answer in thinking that never ends is a draft."""
+    """Drop a think block that never closes, since an answer inside it is only a draft."""
     opening = OPEN.search(text, len(text) - len(CLOSE.split(text)[-1]))
     return text[: opening.start()] if opening else text
 

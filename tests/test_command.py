@@ -33,17 +33,17 @@ for words in json.loads(sys.argv[1]):
     names = [[], ["prep"], *([name] for name in COMMANDS), *(["prep", name] for name in PREPROCESSORS)]
     lines = [["--version"], *([*words, "--help"] for words in names)]
     output = subprocess.check_output([sys.executable, "-c", program, json.dumps(lines)], cwd=ROOT)
-    (version, _), *answers = map(json.loads, output.splitlines())
+    (version, _), *helps = map(json.loads, output.splitlines())
     assert re.fullmatch(r"cohort \d+\.\d+\S*\n", version)
-    for words, (text, modules) in zip(names, answers, strict=True):
+    for words, (text, modules) in zip(names, helps, strict=True):
         typed = " ".join(["cohort", *words])
         assert text.startswith(f"usage: {typed} ") and re.search(f"examples?:\n  {typed} ", text)
-        # A preprocessor shows its own flags, and has imported its reader by then.
+        # A preprocessor shows its parser's flags, and has imported its reader by then.
         assert not (HEAVY if words[1:] else HEAVY | {"numpy", "pyarrow"}) & set(modules)
 
 
 def test_the_help_names_only_keys_that_exist():
-    text = OVERVIEW + "".join(command.help or "" for command in COMMANDS.values())
+    text = OVERVIEW + "".join(command.help for command in COMMANDS.values())
     keys = set(re.findall(r"(?<![\w/])(?:data|actor_rollout_ref|reward|algorithm|trainer)(?:\.\w+)+", text))
     assert len(keys) > 5 and keys <= set(defaults())
 
@@ -52,8 +52,9 @@ def test_the_help_names_only_keys_that_exist():
 def test_the_help_has_the_flags_that_the_command_takes(name, capsys):
     with pytest.raises(SystemExit):
         importlib.import_module(COMMANDS[name].module).main(["--help"])
-    flags = [set(re.findall(r"--[\w-]+", own)) for own in (capsys.readouterr().out, COMMANDS[name].help)]
-    assert flags[0] - {"--help"} == flags[1]
+    parsers_flags = set(re.findall(r"--[\w-]+", capsys.readouterr().out))
+    assert main([name, "--help"]) == 0
+    assert set(re.findall(r"--[\w-]+", capsys.readouterr().out)) | {"--help"} == parsers_flags
 
 
 @pytest.mark.parametrize("name", COMMANDS)
@@ -88,7 +89,7 @@ def test_every_preprocessor_is_offered_and_names_the_command_as_typed(tmp_path, 
         ("prep", "usage: cohort prep NAME"),
     ],
 )
-def test_a_wrong_command_is_told_the_way_out(line, words, capsys):
+def test_a_wrong_command_is_told_the_remedy(line, words, capsys):
     assert main(shlex.split(line)) == 2
     out, err = capsys.readouterr()
     assert words in err and not out and "sk-123" not in err

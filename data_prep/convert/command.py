@@ -5,11 +5,12 @@ import sys
 import textwrap
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from data_prep.convert.output import Side, output_file, write_sides
+from data_prep.convert.output import Split, output_file, write_splits
+from data_prep.convert.sources import HubDataset
 from data_prep.errors import DataError, printable
 from data_prep.invocation import command_name
 from data_prep.paths import local_path
@@ -19,25 +20,24 @@ _HELP_WIDTH = 78
 
 
 def command_parser(
-    module: str, description: str | None, save_dir: str | None = None
+    module: str, description: str | None, hub_dataset: HubDataset | None = None, save_dir: str | None = None
 ) -> argparse.ArgumentParser:
-    """The flags about output. `save_dir` is the default of verl's script, where it has one."""
+    """Build the shared flags. `hub_dataset` is the default input, and `save_dir` verl's default output."""
     command = command_name(f"data_prep.{module}")
+    source = " --local_dataset_path raw.jsonl" if hub_dataset else ""
     parser = argparse.ArgumentParser(
         command,
         description=textwrap.fill(description or "", _HELP_WIDTH),
-        epilog=f"example:\n  {command} --local_dataset_path raw.jsonl --local_save_dir data/{module}",
+        epilog=f"example:\n  {command}{source} --local_save_dir data/{module}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    parser.add_argument(
-        "--local_save_dir",
-        metavar="DIR",
-        default=save_dir,
-        help=f"the folder to write to (default {save_dir})"
-        if save_dir
-        else "the folder to write to (required)",
-    )
+    if hub_dataset:
+        help_text = f"the raw data, as parquet or JSON (default: download {hub_dataset.name})"
+        parser.add_argument("--local_dataset_path", metavar="FILE_OR_DIR", help=help_text)
+        parser.set_defaults(hub_dataset=hub_dataset)
+    help_text = f"the folder to write to ({f'default {save_dir}' if save_dir else 'required'})"
+    parser.add_argument("--local_save_dir", metavar="DIR", default=save_dir, help=help_text)
     parser.add_argument(
         "--test_fraction",
         metavar="F",
@@ -45,9 +45,7 @@ def command_parser(
         help="share of the rows to hold out for test.parquet; 0 writes none (default: keep the source's "
         "own split, else 0.1)",
     )
-    parser.add_argument(
-        "--local_dir", metavar="DIR", help="deprecated name of --local_save_dir; wins over it"
-    )
+    parser.add_argument("--local_dir", metavar="DIR", help="deprecated name that overrides --local_save_dir")
     parser.add_argument("--hdfs_dir", help=argparse.SUPPRESS)
     return parser
 
@@ -66,7 +64,7 @@ def save_folder(args: argparse.Namespace) -> Path:
 
 
 def split_sizes(rows: int, test_fraction: float | None) -> dict[str, int]:
-    """For a generated task."""
+    """Divide a generated task's rows between the two splits."""
     fraction = DEFAULT_TEST_FRACTION if test_fraction is None else test_fraction
     least = 2 if fraction else 1
     if rows < least:
@@ -75,19 +73,21 @@ def split_sizes(rows: int, test_fraction: float | None) -> dict[str, int]:
     return {"train": rows - test, "test": test}
 
 
-def save_and_report(folder: Path, rows: Iterable[tuple[Side, dict[str, Any]]], dropped: Counter[str]) -> None:
+def save_and_report(
+    folder: Path, rows: Iterable[tuple[Split, dict[str, Any]]], dropped: Counter[str]
+) -> None:
     """Write the rows and print the summary. `dropped` may fill up while the rows are being read."""
-    counts = write_sides(folder, rows)
+    counts = write_splits(folder, rows)
     print(f"Rows kept: {counts.total():,}")
-    for side, count in sorted(counts.items(), reverse=True):
-        print(printable(f"  {output_file(folder, side)}: {count:,}"))
+    for split, count in sorted(counts.items(), reverse=True):
+        print(printable(f"  {output_file(folder, split)}: {count:,}"))
     print(f"Dropped: {dropped.total():,}")
     for reason, count in dropped.most_common():
         print(printable(f"  {reason}: {count:,}"))
 
 
 @contextmanager
-def short_errors() -> Iterator[None]:
+def exit_without_traceback() -> Iterator[None]:
     """End the command with a message and a non-zero status in place of a traceback."""
     try:
         yield
@@ -98,9 +98,7 @@ def short_errors() -> Iterator[None]:
 
 
 def _fraction(text: str) -> float:
-    try:
+    with suppress(ValueError):
         if 0 <= float(text) < 1:
             return float(text)
-    except ValueError:
-        pass
     raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 to below 1, such as 0.1")

@@ -3,37 +3,30 @@
 import argparse
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from data_prep.convert.command import DEFAULT_TEST_FRACTION, save_and_report
-from data_prep.convert.output import SIDES, Side, output_file
-from data_prep.convert.sources import HubSet, Part, Source, hub_source, local_source, records_of
+from data_prep.convert.command import DEFAULT_TEST_FRACTION, save_and_report, save_folder
+from data_prep.convert.output import SPLITS, Split, output_file
+from data_prep.convert.sources import Part, Source, hub_source, local_source
 from data_prep.convert.splitting import Conversation, hold_out, keep_split
 from data_prep.errors import DataError, printable
 from data_prep.rows.reader import Record
 
-# Gives a record's rows, or None, and adds whatever it leaves out to the counts by reason.
+# Returns a record's rows, or None, and counts what it drops by reason.
 Converter = Callable[[Record, Counter[str]], Conversation | None]
 
 
-def add_source_flag(parser: argparse.ArgumentParser, hub_set: HubSet) -> None:
-    parser.add_argument(
-        "--local_dataset_path",
-        metavar="FILE_OR_DIR",
-        help=f"the raw data, as parquet or JSON (default: download {hub_set.name})",
-    )
-
-
-def convert_data_set(
+def convert_dataset(
     args: argparse.Namespace,
-    folder: Path,
-    hub_set: HubSet,
     convert: Converter,
+    subfolder: str = "",
     default_fraction: float = DEFAULT_TEST_FRACTION,
 ) -> None:
-    path = args.local_dataset_path
-    source = hub_source(hub_set) if path is None else local_source(path, hub_set.config)
+    """Convert the files or the hub dataset that `command_parser`'s flags name."""
+    folder, path, dataset = save_folder(args) / subfolder, args.local_dataset_path, args.hub_dataset
+    source = hub_source(dataset) if path is None else local_source(path, dataset.config)
     convert_source(source, folder, convert, args.test_fraction, default_fraction)
 
 
@@ -52,7 +45,7 @@ def convert_source(
 
     dropped: Counter[str] = Counter()
     train = _conversations(source.train, convert, dropped)
-    rows: Iterator[tuple[Side, dict[str, Any]]]
+    rows: Iterator[tuple[Split, dict[str, Any]]]
     if source.test:
         rows = keep_split(train, _conversations(source.test, convert, dropped), dropped)
     elif test_fraction == 0:
@@ -63,7 +56,7 @@ def convert_source(
 
 
 def _refuse_to_overwrite(source: Source, folder: Path) -> None:
-    outputs = {output_file(folder, side).resolve() for side in SIDES}
+    outputs = {output_file(folder, split).resolve() for split in SPLITS}
     for part in source.train + source.test + source.unused:
         if part.path is not None and part.path.resolve() in outputs:
             raise DataError(
@@ -84,9 +77,8 @@ def _print_source(source: Source) -> None:
 
 def _conversations(parts: list[Part], convert: Converter, dropped: Counter[str]) -> Iterator[Conversation]:
     empty = True
-    for record in records_of(parts):
-        conversation = convert(record, dropped)
-        if conversation is not None:
+    for record in chain.from_iterable(part.records for part in parts):
+        if (conversation := convert(record, dropped)) is not None:
             empty = False
             yield conversation
     if empty:
@@ -97,11 +89,11 @@ def _conversations(parts: list[Part], convert: Converter, dropped: Counter[str])
         )
 
 
-def _numbered(rows: Iterable[tuple[Side, dict[str, Any]]]) -> Iterator[tuple[Side, dict[str, Any]]]:
+def _numbered(rows: Iterable[tuple[Split, dict[str, Any]]]) -> Iterator[tuple[Split, dict[str, Any]]]:
     """Add verl's `split` and `index` to the rows that have an extra_info."""
-    counts: Counter[Side] = Counter()
-    for side, row in rows:
+    counts: Counter[Split] = Counter()
+    for split, row in rows:
         if "extra_info" in row:
-            row["extra_info"] = {"split": side, "index": counts[side], **row["extra_info"]}
-        counts[side] += 1
-        yield side, row
+            row["extra_info"] = {"split": split, "index": counts[split], **row["extra_info"]}
+        counts[split] += 1
+        yield split, row

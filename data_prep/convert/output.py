@@ -13,8 +13,8 @@ import pyarrow.parquet as pq
 
 from data_prep.errors import DataError
 
-Side = Literal["train", "test"]
-SIDES: tuple[Side, ...] = ("train", "test")
+Split = Literal["train", "test"]
+SPLITS: tuple[Split, ...] = ("train", "test")
 
 _ROW_GROUP_BYTES = 1 << 23
 # In memory, a short row takes many times its saved size.
@@ -22,8 +22,8 @@ _ROW_GROUP_ROWS = 8192
 _WRITER_MARK = b"cohort.data_prep"
 
 
-def output_file(folder: Path, side: Side) -> Path:
-    return folder / f"{side}.parquet"
+def output_file(folder: Path, split: Split) -> Path:
+    return folder / f"{split}.parquet"
 
 
 def is_output(path: Path) -> bool:
@@ -34,24 +34,24 @@ def is_output(path: Path) -> bool:
         return False
 
 
-def write_sides(folder: Path, rows: Iterable[tuple[Side, dict[str, Any]]]) -> Counter[Side]:
-    """Replace the folder's pair of files and count the rows of each. A side with no rows gets no file."""
-    counts: Counter[Side] = Counter()
+def write_splits(folder: Path, rows: Iterable[tuple[Split, dict[str, Any]]]) -> Counter[Split]:
+    """Replace the folder's pair of files and count the rows of each. A split with no rows gets no file."""
+    counts: Counter[Split] = Counter()
     try:
-        for side in SIDES:
-            if output_file(folder, side).is_dir():
-                raise DataError(f"{output_file(folder, side)} is a folder. Choose another --local_save_dir.")
+        for split in SPLITS:
+            if output_file(folder, split).is_dir():
+                raise DataError(f"{output_file(folder, split)} is a folder. Choose another --local_save_dir.")
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".incomplete-", dir=folder) as name:
             staging = Path(name)
             with ExitStack() as stack:
                 writers = {
-                    side: stack.enter_context(closing(_RowWriter(output_file(staging, side))))
-                    for side in SIDES
+                    split: stack.enter_context(closing(_RowWriter(output_file(staging, split))))
+                    for split in SPLITS
                 }
-                for side, fields in rows:
-                    writers[side].add(fields)
-                    counts[side] += 1
+                for split, fields in rows:
+                    writers[split].add(fields)
+                    counts[split] += 1
                 for writer in writers.values():
                     writer.flush()
             _publish(staging, folder)

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +13,19 @@ from data_prep.rows.reader import Record, read_records
 
 _DATA_FILE = re.compile(r"\.(parquet|(json|jsonl|ndjson)(\.gz)?)$", re.IGNORECASE)
 _HUB_METADATA = ("dataset_info.json", "dataset_infos.json")
+_SPLIT_WORDS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
+_SPLIT_WORDS |= dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "validation")
 
 
 @dataclass(frozen=True)
-class HubSet:
+class HubDataset:
     name: str
     config: str | None = None
 
 
 @dataclass(frozen=True)
 class Part:
-    """A file, or a split of a public set. Its records can be read once."""
+    """A file, or a split of a hub dataset. Its records can be read once."""
 
     name: str
     records: Iterable[Record]
@@ -33,7 +34,7 @@ class Part:
 
 @dataclass(frozen=True)
 class Source:
-    """`test` is empty unless the source comes with a split of its own."""
+    """`test` is empty unless the source is already split."""
 
     train: list[Part]
     test: list[Part]
@@ -41,7 +42,7 @@ class Source:
 
 
 def local_source(path: str, config: str | None = None) -> Source:
-    """A file, or a folder's data files. `config` picks that subfolder of a copy of a hub set."""
+    """Open a file, or a folder's data files. `config` picks that subfolder in a copy of a hub dataset."""
     if not path:
         raise DataError("--local_dataset_path is empty. Name the raw data, or omit the flag.")
     folder = local_path(path)
@@ -61,22 +62,18 @@ def local_source(path: str, config: str | None = None) -> Source:
     return _arrange(parts)
 
 
-def hub_source(hub_set: HubSet) -> Source:
+def hub_source(hub_dataset: HubDataset) -> Source:
     import datasets
 
     try:
-        splits = datasets.load_dataset(hub_set.name, hub_set.config)
+        splits = datasets.load_dataset(hub_dataset.name, hub_dataset.config)
     except Exception as error:  # Network, hub and file-format libraries each raise their own types.
         raise DataError(
-            f"Cannot load {hub_set.name} ({type(error).__name__}: {excerpt(str(error), 200)}). "
+            f"Cannot load {hub_dataset.name} ({type(error).__name__}: {excerpt(str(error), 200)}). "
             "Check the connection, or download the files and pass --local_dataset_path."
         ) from None
-    names = {str(split): f"{hub_set.name} {split}" for split in splits}
+    names = {str(split): f"{hub_dataset.name} {split}" for split in splits}
     return _arrange({split: Part(name, _hub_records(name, splits[split])) for split, name in names.items()})
-
-
-def records_of(parts: list[Part]) -> Iterator[Record]:
-    return chain.from_iterable(part.records for part in parts)
 
 
 def _hub_records(name: str, rows: Iterable[dict[str, Any]]) -> Iterator[Record]:
@@ -96,7 +93,7 @@ def _data_files(folder: Path) -> list[Path]:
 
 
 def _arrange(parts: dict[str, Part]) -> Source:
-    """Sort parts into sides by the words in their names. With nothing named train, all are one pool."""
+    """Sort parts into splits by the words in their names. With nothing named train, all are one pool."""
     by_split: dict[str | None, list[Part]] = {"train": [], "test": [], "validation": [], None: []}
     for name, part in parts.items():
         by_split[_named_split(name)].append(part)
@@ -109,11 +106,5 @@ def _arrange(parts: dict[str, Part]) -> Source:
 
 def _named_split(name: str) -> str | None:
     # The last word decides, so that train_data/test.jsonl is a test file.
-    for word in reversed(re.findall(r"[a-z]+", name.lower())):
-        if word in ("train", "training"):
-            return "train"
-        if word in ("test", "testing"):
-            return "test"
-        if word in ("val", "valid", "validation", "dev", "eval"):
-            return "validation"
-    return None
+    words = reversed(re.findall(r"[a-z]+", name.lower()))
+    return next((_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS), None)

@@ -1,4 +1,4 @@
-"""Dividing converted rows between train and test without putting a conversation on both sides."""
+"""Dividing converted rows between train and test without putting a conversation in both splits."""
 
 import hashlib
 import json
@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from data_prep.convert.output import Side
+from data_prep.convert.output import Split
 from data_prep.errors import DataError
 
 
@@ -23,7 +23,7 @@ class Conversation:
     """The rows made from one record.
 
     `opening` is its text up to the first reply. Duplicates, and longer or shorter cuts of one dialogue,
-    all share it, so it decides the side.
+    all share it, so it decides the split.
     """
 
     opening: list[str]
@@ -38,11 +38,11 @@ class Conversation:
 
 def hold_out(
     conversations: Iterable[Conversation], fraction: float, folder: Path
-) -> Iterator[tuple[Side, dict[str, Any]]]:
-    """Give about `fraction` of the rows to test, and some to each side. Input order plays no part."""
+) -> Iterator[tuple[Split, dict[str, Any]]]:
+    """Assign about `fraction` of the rows to test, and some to each split. Input order plays no part."""
     row_keys = array("Q")
     records = 0
-    # The sides are known only after the last record, and the rows may not fit in memory.
+    # The splits are known only after the last record, and the rows may not fit in memory.
     # They wait in the output folder, since the temporary folder is often memory too.
     with tempfile.TemporaryFile(dir=folder) as spool:
         for conversation in conversations:
@@ -60,8 +60,8 @@ def hold_out(
 
 def keep_split(
     train: Iterable[Conversation], test: Iterable[Conversation], dropped: Counter[str]
-) -> Iterator[tuple[Side, dict[str, Any]]]:
-    """Keep a source's own sides. A conversation that is on both stays in test only."""
+) -> Iterator[tuple[Split, dict[str, Any]]]:
+    """Keep a source's splits. A conversation that is in both stays in test only."""
     test_keys = set()
     for conversation in test:
         test_keys.add(conversation.key)
@@ -87,13 +87,13 @@ def _test_keys(row_keys: "array[int]", fraction: float) -> set[int]:
             "All rows open with the same message, so they count as one conversation and cannot be split. "
             "Add more data, or pass --test_fraction 0."
         )
-    room = max(1, round(fraction * len(row_keys)))
+    remaining = max(1, round(fraction * len(row_keys)))
     keys: set[int] = set()
     for key, size in zip(map(int, all_keys), map(int, sizes), strict=True):
-        if room == 0 or len(keys) == len(all_keys) - 1:
+        if remaining == 0 or len(keys) == len(all_keys) - 1:
             break
-        # Passing over what does not fit stops a common opening, such as "hi", from swelling the test side.
-        if size <= room:
+        # Passing over what does not fit stops a common opening, such as "hi", from swelling the test split.
+        if size <= remaining:
             keys.add(key)
-            room -= size
+            remaining -= size
     return keys or {int(all_keys[sizes.argmin()])}

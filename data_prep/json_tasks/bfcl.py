@@ -7,16 +7,16 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from data_prep.convert.questions import as_chat
+from data_prep.convert.prompts import as_chat
 from data_prep.convert.sources import Part, Source
 from data_prep.convert.splitting import Conversation
 from data_prep.errors import DataError, excerpt, printable
 from data_prep.json_tasks.json_rows import json_conversation, object_text, schema_text
-from data_prep.json_tasks.json_schemas import answer_fault
+from data_prep.json_tasks.json_schemas import answer_violation
 from data_prep.rows.fields import structure, wrong_value
 from data_prep.rows.reader import Record, read_records
 
-_MOST_ANSWERS = 1000
+_MAX_ANSWERS = 1000
 _TYPES = {"dict": "object", "float": "number", "tuple": "array"}
 # Among an argument's accepted values, this one means that it may be left out.
 _OMITTED = ""
@@ -31,18 +31,19 @@ def is_question(record: Record) -> bool:
 
 
 def take_answers(source: Source, answers_path: str | None) -> tuple[Source, dict[str, Record]]:
-    """The source without its files of answers, and the rows of those and of `answers_path`, by id."""
-    found = [part for part in source.train + source.test + source.unused if _holds_answers(part.path)]
+    """Return the source without its answer files, and the rows of those or of `answers_path`, by id."""
+    answer_parts = [part for part in source.train + source.test + source.unused if _holds_answers(part.path)]
     train, test, unused = (
-        [part for part in parts if part not in found] for parts in (source.train, source.test, source.unused)
+        [part for part in parts if part not in answer_parts]
+        for parts in (source.train, source.test, source.unused)
     )
     if not train:
         raise DataError(
-            f"{found[0].name} holds BFCL answers. Pass it as --answers_path, "
+            f"{answer_parts[0].name} holds BFCL answers. Pass it as --answers_path, "
             "and the questions as --local_dataset_path."
         )
     answers: dict[str, Record] = {}
-    for part in found if answers_path is None else [Part(answers_path, read_records(answers_path))]:
+    for part in answer_parts if answers_path is None else [Part(answers_path, read_records(answers_path))]:
         print(printable(f"Answers from {part.name}"), flush=True)
         for record in part.records:
             earlier = answers.setdefault(_id(record), record)
@@ -100,7 +101,7 @@ def _list_field(record: Record, column: str) -> list[Any]:
 
 
 def _standard_schema(schema: Any) -> Any:
-    """With JSON Schema's names in place of Python's for the types."""
+    """Replace Python's type names with JSON Schema's."""
     if not isinstance(schema, dict):
         return schema
     standard = dict(schema)
@@ -116,7 +117,7 @@ def _standard_schema(schema: Any) -> Any:
 
 
 def _accepted_answers(record: Record | None, schema: str, dropped: Counter[str]) -> list[str] | None:
-    """Every accepted set of arguments as JSON text, or None if the question is dropped."""
+    """Return every accepted set of arguments as JSON text, or None if the question is dropped."""
     if record is None:
         dropped["questions with no row in the answers"] += 1
         return None
@@ -130,10 +131,10 @@ def _accepted_answers(record: Record | None, schema: str, dropped: Counter[str])
     try:
         accepted = [answer for answer in _expand(arguments, record.where) if answer]
     except _TooManyAnswers:
-        dropped[f"questions with over {_MOST_ANSWERS:,} accepted answers"] += 1
+        dropped[f"questions with over {_MAX_ANSWERS:,} accepted answers"] += 1
         return None
     texts = (object_text(answer, record.where, "ground_truth[0]") for answer in accepted)
-    valid = [text for text in texts if answer_fault(text, schema) is None]
+    valid = [text for text in texts if answer_violation(text, schema) is None]
     if not valid:
         dropped["questions with no answer that has arguments and follows the schema"] += 1
         return None
@@ -141,7 +142,7 @@ def _accepted_answers(record: Record | None, schema: str, dropped: Counter[str])
 
 
 def _expand(value: Any, where: str) -> list[Any]:
-    """All that a value stands for: at any depth, each key of an object lists its accepted values."""
+    """List every value that this stands for. At any depth, each key of an object lists its options."""
     if isinstance(value, list):
         return [list(items) for items in _combinations([_expand(item, where) for item in value])]
     if not isinstance(value, dict):
@@ -150,7 +151,7 @@ def _expand(value: Any, where: str) -> list[Any]:
     for key, options in value.items():
         if not isinstance(options, list):
             raise wrong_value(where, f"ground_truth's {excerpt(key)}", options, "a list of accepted values")
-        choices.append([each for option in options for each in _expand(option, where)])
+        choices.append([item for option in options for item in _expand(option, where)])
     return [
         {key: item for key, item in zip(value, items, strict=True) if item != _OMITTED}
         for items in _combinations(choices)
@@ -158,6 +159,6 @@ def _expand(value: Any, where: str) -> list[Any]:
 
 
 def _combinations(choices: list[list[Any]]) -> list[tuple[Any, ...]]:
-    if math.prod(map(len, choices)) > _MOST_ANSWERS:
+    if math.prod(map(len, choices)) > _MAX_ANSWERS:
         raise _TooManyAnswers
     return list(product(*choices))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 # Random draws stop after this many repeats in a row: by then a level has next to nothing new to give.
-_MOST_REPEATS = 1000
+_MAX_REPEATS = 1000
 
 _NAMES = (
     *("Alice", "Ben", "Carla", "David", "Emma", "Frank", "Grace", "Henry", "Iris", "Jack"),
@@ -49,7 +49,7 @@ class _Topic:
         return len(self.templates) * math.prod(len(choices) for choices in self.values.values())
 
     def example(self, number: int) -> tuple[str, dict[str, str | int]]:
-        """The sentence and answer with this number, from 0 to size - 1."""
+        """Return the sentence and answer with this number, from 0 to size - 1."""
         answer = {}
         for key, choices in self.values.items():
             number, choice = divmod(number, len(choices))
@@ -86,7 +86,7 @@ _TOPICS = (
 
 
 def tasks(level: int, rng: random.Random) -> Iterator[Task]:
-    """The tasks of one of `LEVELS` in random order, none twice."""
+    """Yield the tasks of one of `LEVELS` in random order, none twice."""
     return _flat_tasks(rng) if level == 1 else _distinct(_NESTED_LEVELS[level], rng)
 
 
@@ -104,7 +104,7 @@ def _flat_tasks(rng: random.Random) -> Iterator[Task]:
 def _distinct(draw: Callable[[random.Random], Task], rng: random.Random) -> Iterator[Task]:
     seen: set[str] = set()
     repeats = 0
-    while repeats < _MOST_REPEATS:
+    while repeats < _MAX_REPEATS:
         task = draw(rng)
         repeats = repeats + 1 if task.text in seen else 0
         if not repeats:

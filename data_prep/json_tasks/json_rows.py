@@ -4,10 +4,10 @@ import json
 from collections import Counter
 from typing import Any
 
-from data_prep.convert.questions import contents, read_question, with_request
+from data_prep.convert.prompts import contents, read_prompt, with_request
 from data_prep.convert.splitting import Conversation
 from data_prep.errors import DataError
-from data_prep.json_tasks.json_schemas import answer_fault, schema_fault
+from data_prep.json_tasks.json_schemas import answer_violation, schema_error
 from data_prep.rows.fields import first_filled, missing_column, optional_text, structure, wrong_value
 from data_prep.rows.messages import Message
 from data_prep.rows.reader import Record
@@ -21,7 +21,7 @@ _ANSWER_COLUMNS = ("answer", "ground_truth", "reward_model.ground_truth")
 
 
 def convert_row(record: Record, dropped: Counter[str]) -> Conversation | None:
-    chat = read_question(record, _PROMPT_COLUMNS, dropped)
+    chat = read_prompt(record, _PROMPT_COLUMNS, dropped)
     if chat is None:
         return None
     if not any(path.partition(".")[0] in record.fields for path in (*_SCHEMA_COLUMNS, *_ANSWER_COLUMNS)):
@@ -33,10 +33,10 @@ def convert_row(record: Record, dropped: Counter[str]) -> Conversation | None:
         return None
     schema = None if schema is None else schema_text(schema, record.where, schema_column)
     answers = [] if answer is None else [object_text(answer, record.where, answer_column)]
-    if schema and answers and (fault := answer_fault(answers[0], schema)):
+    if schema and answers and (problem := answer_violation(answers[0], schema)):
         raise DataError(
-            f"{record.where}: {answer_column} does not follow {schema_column}: {fault}. "
-            "Mend or remove this row."
+            f"{record.where}: {answer_column} does not follow {schema_column}: {problem}. "
+            "Fix or remove this row."
         )
     return json_conversation(record, chat, schema, answers)
 
@@ -74,19 +74,19 @@ def object_text(value: Any, where: str, field: str) -> str:
 
 def schema_text(value: Any, where: str, field: str) -> str:
     text = object_text(value, where, field)
-    if fault := schema_fault(text):
-        raise DataError(f"{where}: {field} is not a valid JSON Schema: {fault}. Mend or remove this row.")
+    if problem := schema_error(text):
+        raise DataError(f"{where}: {field} is not a valid JSON Schema: {problem}. Fix or remove this row.")
     return text
 
 
 def _asking_for_json(chat: list[Message], schema: str | None) -> list[Message]:
     """Add to the prompt whatever it does not yet say of the format that is scored."""
-    said = _without_spaces(" ".join(contents(chat)))
+    prompt_text = _without_spaces(" ".join(contents(chat)))
     if schema is not None and not any(
-        _without_spaces(spelling) in said for spelling in (schema, json.dumps(json.loads(schema)))
+        _without_spaces(spelling) in prompt_text for spelling in (schema, json.dumps(json.loads(schema)))
     ):
         return with_request(chat, f"Reply with one JSON object that follows this JSON Schema: {schema}")
-    return chat if "json" in said.lower() else with_request(chat, "Reply with one JSON object.")
+    return chat if "json" in prompt_text.lower() else with_request(chat, "Reply with one JSON object.")
 
 
 def _without_spaces(text: str) -> str:

@@ -6,7 +6,7 @@ jsonschema is imported on use, since the trainer imports this package for the ge
 from data_prep.rows.json_objects import parse_object
 
 
-def schema_fault(schema: str) -> str | None:
+def schema_error(schema: str) -> str | None:
     from data_prep.rows.json_validity import read_schema
 
     try:
@@ -16,10 +16,10 @@ def schema_fault(schema: str) -> str | None:
     return None
 
 
-def answer_fault(answer: str, schema: str) -> str | None:
+def answer_violation(answer: str, schema: str) -> str | None:
     from data_prep.rows.json_validity import read_schema
 
     try:
-        return read_schema(schema).fault(parse_object(answer))
+        return read_schema(schema).violation(parse_object(answer))
     except ValueError as error:
         return str(error)

@@ -9,8 +9,8 @@ from data_prep.rows.reader import Record
 
 
 def wrong_value(where: str, field: str, value: object, wanted: str) -> DataError:
-    found = "missing or null" if value is None else excerpt(value)
-    return DataError(f"{where}: {field} is {found}, but must be {wanted}.")
+    shown = "missing or null" if value is None else excerpt(value)
+    return DataError(f"{where}: {field} is {shown}, but must be {wanted}.")
 
 
 def missing_column(record: Record, wanted: str, remedy: str) -> DataError:
@@ -18,8 +18,18 @@ def missing_column(record: Record, wanted: str, remedy: str) -> DataError:
     return DataError(f"{record.where} has no column {wanted}; its columns are {columns}. {remedy}")
 
 
+def require_any_column(record: Record, paths: Sequence[str], remedy: str) -> None:
+    if not any(path.partition(".")[0] in record.fields for path in paths):
+        raise missing_column(record, " or ".join(map(repr, paths)), remedy)
+
+
+def filled_key(fields: dict[str, Any], usual: str, other: str) -> str:
+    """Pick the one of two names that `fields` uses. In parquet it may have both, one of them null."""
+    return other if fields.get(usual) is None and other in fields else usual
+
+
 def text_field(record: Record, column: str, remedy: str) -> str:
-    """A column that must be there and hold text. `remedy` is the advice for when it is missing."""
+    """Read a column that must hold text. `remedy` is the advice for when it is missing."""
     if column not in record.fields:
         raise missing_column(record, repr(column), remedy)
     value = record.fields[column]
@@ -29,7 +39,7 @@ def text_field(record: Record, column: str, remedy: str) -> str:
 
 
 def first_filled(record: Record, paths: Sequence[str]) -> tuple[str, Any]:
-    """The first of these columns, or `column.key` paths, with a value. With none, the first and None."""
+    """Return the first column or `column.key` path that has a value, and that value; else (first, None)."""
     for path in paths:
         column, _, key = path.partition(".")
         value = record.fields.get(column)
@@ -48,12 +58,12 @@ def optional_object(record: Record, column: str) -> dict[str, Any]:
 
 
 def optional_text(value: Any) -> str | None:
-    """For ids, since a parquet column has one type and files mix numbers with names."""
+    """Write an id as text, since a parquet column has one type and files mix numbers with names."""
     return None if value is None else str(value)
 
 
 def structure(value: Any, where: str, field: str) -> Any:
-    """A list or object, decoded if it was saved as JSON text. Blank text counts as null."""
+    """Decode a list or object if it was saved as JSON text. Blank text counts as null."""
     if not isinstance(value, str):
         return value
     if not value.strip():

@@ -14,7 +14,7 @@ _USUAL_COLUMNS = ("answer", "ground_truth", "solution")
 def find_ground_truth(
     record: Record, key: str | None, prompt_key: str, extra_keys: Collection[str], is_read: bool
 ) -> tuple[str | None, Any]:
-    """The column and its value. Null is how parquet fills a gap, so such a column is not one to choose.
+    """Return the ground truth's column and value. Null columns are skipped, as parquet fills gaps with null.
 
     Columns that differ are refused only if the truth `is_read`, and `extra_keys` does not set them aside.
     """

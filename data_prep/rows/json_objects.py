@@ -2,7 +2,10 @@
 
 import json
 import re
+from collections import Counter
 from typing import Any, NoReturn
+
+from data_prep.errors import excerpt
 
 MAX_DEPTH = 100
 
@@ -19,7 +22,7 @@ def parse_object(text: str) -> dict[str, Any]:
     # Checked first because the parser recurses.
     if measure(text, 0)[1] > MAX_DEPTH:
         raise ValueError(f"it is nested more than {MAX_DEPTH} levels deep")
-    value = json.loads(text, object_pairs_hook=_refuse_repeated_keys, parse_constant=_refuse_constant)
+    value = json.loads(text, object_pairs_hook=refuse_repeated_keys, parse_constant=_refuse_constant)
     if not isinstance(value, dict):
         raise ValueError("it is not an object")
     if not value:
@@ -28,7 +31,7 @@ def parse_object(text: str) -> dict[str, Any]:
 
 
 def measure(text: str, start: int) -> tuple[int, int]:
-    """Where the first bracket from `start` closes (else the end of the text), and the depth reached."""
+    """Return where the first bracket from `start` closes (else the text's end), and the depth reached."""
     depth = deepest = 0
     for token in _STRING_OR_BRACKET.finditer(text, start):
         if token[0] in ("{", "["):
@@ -41,10 +44,11 @@ def measure(text: str, start: int) -> tuple[int, int]:
     return len(text), deepest
 
 
-def _refuse_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def refuse_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields = dict(pairs)
     if len(fields) < len(pairs):
-        raise ValueError("it repeats a key")
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"the key {excerpt(key)} appears more than once")
     return fields
 
 

@@ -1,13 +1,13 @@
-"""Values from JSON Lines or from one JSON array, holding about one row in memory."""
+"""Stream values from JSON Lines or from one JSON array, holding about one row in memory."""
 
 import json
 import re
-from collections import Counter
 from collections.abc import Iterator
 from itertools import chain
 from typing import Any, TextIO
 
 from data_prep.errors import DataError, excerpt
+from data_prep.rows.json_objects import refuse_repeated_keys
 
 CHUNK_CHARS = 1 << 20
 MAX_ROW_CHARS = 1 << 26
@@ -21,6 +21,7 @@ _UNDECODED_BYTE = re.compile(r"[\udc80-\udcff]")
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 # The decoder blames the start of a token that is cut short, and no token but a string is longer than this.
 _LONGEST_TOKEN = 16
+_DECODER = json.JSONDecoder(object_pairs_hook=refuse_repeated_keys)
 
 
 def json_values(stream: TextIO, name: str) -> Iterator[tuple[str, Any]]:
@@ -63,17 +64,6 @@ def _array_items(cursor: "_Cursor", name: str) -> Iterator[tuple[str, Any]]:
         )
 
 
-def _object_without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    fields = dict(pairs)
-    if len(fields) < len(pairs):
-        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
-        raise ValueError(f"the key {excerpt(key)} appears more than once")
-    return fields
-
-
-_DECODER = json.JSONDecoder(object_pairs_hook=_object_without_repeats)
-
-
 def _check_length(where: str, length: int) -> None:
     if length > MAX_ROW_CHARS:
         raise DataError(
@@ -94,7 +84,7 @@ def _check_depth(source: str, value: Any) -> None:
 
 
 def _check_surrogates(source: str, value: Any) -> None:
-    """JSON can spell half an emoji, which neither tokenizers nor parquet accept."""
+    """Refuse lone surrogates: JSON can spell half an emoji, but tokenizers and parquet cannot."""
     if _SURROGATE_ESCAPE.search(source):
         try:
             json.dumps(value, ensure_ascii=False).encode()
@@ -124,10 +114,9 @@ class _Cursor:
                 return ""
 
     def take(self, char: str) -> bool:
-        found = self.peek() == char
-        if found:
+        if matches := self.peek() == char:
             self._position += 1
-        return found
+        return matches
 
     def take_value(self, where: str) -> Any:
         while True:
@@ -146,7 +135,7 @@ class _Cursor:
             except RecursionError:
                 raise DataError(f"{where} is {_TOO_DEEP}. Flatten or remove this row.") from None
             except ValueError as error:
-                raise DataError(f"{where}: {error}. Mend or remove this row.") from None
+                raise DataError(f"{where}: {error}. Fix or remove this row.") from None
             else:
                 self._move_to(end)
                 return value
@@ -160,7 +149,7 @@ class _Cursor:
         place = f"{excerpt(rest)} on line {line}" if rest else f"the end of line {line}"
         return DataError(
             f"{where} is not valid JSON: {error.msg.removesuffix(' at')} at {place}. "
-            "Mend the row; a file must be parquet, JSON Lines or a JSON array."
+            "Fix the row; a file must be parquet, JSON Lines or a JSON array."
         )
 
     def _move_to(self, position: int) -> None:

@@ -51,8 +51,8 @@ class Schema:
             )
         self._validator = _with_decimal_multiples(draft)(schema, registry=_NOTHING_TO_FETCH)
 
-    def fault(self, value: Any) -> str | None:
-        """Where and how the value breaks the schema, or None if it is valid."""
+    def violation(self, value: Any) -> str | None:
+        """Say where and how the value breaks the schema, or return None if it is valid."""
         try:
             error = next(self._validator.iter_errors(value), None)
         except RecursionError:
@@ -72,7 +72,7 @@ read_schema = lru_cache(maxsize=1024)(Schema)
 
 @cache
 def _with_decimal_multiples(draft: Any) -> Any:
-    """In binary, 19.99 is no multiple of 0.01."""
+    """Check `multipleOf` in decimal, since in binary 19.99 is not a multiple of 0.01."""
 
     def multiple_of(validator: Any, step: float, value: Any, _schema: Any) -> Iterator[Exception]:
         if validator.is_type(value, "number") and (
@@ -145,7 +145,7 @@ def _check_references(schema: dict[str, Any], draft: Any) -> None:
 
 
 def _branches(node: dict[str, Any]) -> Iterator[Any]:
-    """The subschemas that judge the same value as `node` does."""
+    """Yield the subschemas that apply to the same value as `node`."""
     yield from (node[key] for key in ("not", "if", "then", "else") if key in node)
     for key in ("allOf", "anyOf", "oneOf"):
         if isinstance(node.get(key), list):
@@ -156,7 +156,7 @@ def _branches(node: dict[str, Any]) -> Iterator[Any]:
 
 
 def _check_key_patterns(node: dict[str, Any]) -> None:
-    """Draft 4 does not check these itself, and for additionalProperties the library joins them."""
+    """Compile `patternProperties`: draft 4 does not, and for additionalProperties the library joins them."""
     patterns = list(node.get("patternProperties", ()))
     for pattern in [*patterns, "|".join(patterns) if "additionalProperties" in node else ""]:
         try:

@@ -30,26 +30,26 @@ _ROLE_FIELD = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(_ROLES)})
 
 
 def decoded_messages(value: Any, where: str, field: str) -> Any:
-    """A list of messages that was saved as JSON text, decoded; anything else as it is."""
+    """Decode a list of messages that was saved as JSON text. Anything else is returned as it is."""
     saved = isinstance(value, str) and _OPENS_OBJECT_LIST.match(value) and _ROLE_FIELD.search(value)
     return structure(value, where, field) if saved else value
 
 
 def decoded_message(value: Any, where: str, field: str) -> Any:
-    """One message that was saved as JSON text, decoded; anything else as it is."""
+    """Decode one message that was saved as JSON text. Anything else is returned as it is."""
     saved = isinstance(value, str) and _OPENS_OBJECT.match(value) and _ROLE_FIELD.search(value)
     return structure(value, where, field) if saved else value
 
 
 def standard_role(role: Any, where: str, field: str) -> str:
-    """The name that chat templates know a role by; many skip a "human" turn without a word."""
+    """Return the name that chat templates use for a role. Many silently skip a "human" turn."""
     if not isinstance(role, str) or not role.strip():
         raise wrong_value(where, field, role, 'a role such as "user"')
     return _ROLES.get(role.strip().lower(), role)
 
 
 def content_text(content: Any, where: str, field: str) -> str:
-    """A message's content as one string. Text parts are joined as chat templates join them."""
+    """Return a message's content as one string. Text parts are joined as chat templates join them."""
     if isinstance(content, str):
         return content
     if not isinstance(content, list):

@@ -52,8 +52,8 @@ def parse_row(
     is_read = reads_truth is None or reads_truth(data_source)
     truth_column, truth = find_ground_truth(record, ground_truth_key, prompt_key, extra_keys, is_read)
     tools = None
-    if tools_key and (given := record.fields.get(tools_key)):
-        tools = parse_tools(given, record.where, tools_key, record.from_parquet) or None
+    if tools_key and (raw_tools := record.fields.get(tools_key)):
+        tools = parse_tools(raw_tools, record.where, tools_key, record.from_parquet) or None
     return Row(
         data_source=data_source,
         prompt=prompt,
@@ -74,7 +74,7 @@ def row_fields(
     ground_truth: Any,
     extra_info: dict[str, Any],
 ) -> dict[str, Any]:
-    """The columns of one row, as a preprocessor writes them."""
+    """Build the columns of one row, as a preprocessor writes them."""
     return {
         "data_source": data_source,
         "prompt": prompt,
@@ -108,7 +108,7 @@ def parse_prompt(prompt: Any, where: str, field: str, from_parquet: bool = False
         return prompt
     if not isinstance(prompt, list) or not prompt:
         raise wrong_value(where, field, prompt, "a list of messages or a text, and not empty")
-    return [_parse_message(own, where, f"{field}[{index}]", merged) for index, own in enumerate(prompt)]
+    return [_parse_message(item, where, f"{field}[{index}]", merged) for index, item in enumerate(prompt)]
 
 
 def _parse_message(message: Any, where: str, field: str, merged: bool) -> Message:

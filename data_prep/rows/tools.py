@@ -1,4 +1,4 @@
-"""Tool schemas and tool calls, as they were before a file format had its way with them.
+"""Parse tool schemas and tool calls, undoing what a table format did to them.
 
 Parquet gives all objects in a column the same keys, fills the gaps with null, and makes floats of all
 numbers under a key if one of them is. `merged` says that a value has been through this.
@@ -16,7 +16,7 @@ _DATA_KEYWORDS = ("default", "const", "enum", "examples")
 
 
 def function_of(entry: dict[str, Any]) -> dict[str, Any]:
-    """The name and the rest of a tool or a call, which OpenAI's form wraps and others do not."""
+    """Return the function of a tool or a call. OpenAI's format wraps it, and others do not."""
     return entry["function"] if isinstance(entry.get("function"), dict) else entry
 
 
@@ -49,7 +49,7 @@ def parse_calls(value: Any, where: str, field: str, merged: bool) -> list[dict[s
 
 
 def _entries(value: Any, where: str, field: str, merged: bool) -> list[tuple[str, Any, bool]]:
-    """Each with its name for messages, and whether it is merged: what was saved as JSON text is not."""
+    """List each entry as (name for messages, value, merged). What was saved as JSON text is not merged."""
     merged, value = merged and not isinstance(value, str), structure(value, where, field)
     entries = []
     for index, entry in enumerate(value if isinstance(value, list) else [] if value is None else [value]):
@@ -64,9 +64,9 @@ def _filled(fields: dict[str, Any]) -> dict[str, Any]:
 
 def _unmerged(value: Any, where: str, field: str) -> Any:
     if isinstance(value, dict):
-        return {key: _unmerged(own, where, f"{field}.{key}") for key, own in _filled(value).items()}
+        return {key: _unmerged(item, where, f"{field}.{key}") for key, item in _filled(value).items()}
     if isinstance(value, list):
-        return [_unmerged(own, where, f"{field}[{index}]") for index, own in enumerate(value)]
+        return [_unmerged(item, where, f"{field}[{index}]") for index, item in enumerate(value)]
     if isinstance(value, float) and value.is_integer():
         raise DataError(
             f"{where}: {field} is {value}, which parquet may have made of {int(value)}, and the model would "
@@ -76,9 +76,9 @@ def _unmerged(value: Any, where: str, field: str) -> Any:
 
 
 def _without_empty_keywords(schema: Any, holds_names: bool = False) -> Any:
-    """JSON that was exported from a table has parquet's nulls too."""
+    """Drop null keywords, which JSON that was exported from a table has too."""
     if isinstance(schema, list):
-        return [_without_empty_keywords(own) for own in schema]
+        return [_without_empty_keywords(item) for item in schema]
     if not isinstance(schema, dict):
         return schema
     kept = {}

@@ -6,7 +6,7 @@ Requests and replies hold built-in types only, because the user's modules may di
 import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Mapping, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,24 +14,22 @@ from reward.errors import RewardError, describe, quote
 from reward.functions.keywords import BATCH_KEYWORDS, ROW_KEYWORDS, ExtraInfo, named_keywords
 from reward.functions.returned import read_score
 from reward.functions.user_file import load_function, locate
-from reward.processes.worker_main import Handler
+from reward.processes.worker_main import Handler, Job
 
-# The function's keywords, and the row of each answer in them.
+# The function's keywords, and the row of each sample in them.
 Request = tuple[dict[str, Any], list[str]]
-# For each answer, the fields of its Score or the message of its Failure. Or one message that stops the run.
+# For each sample, the fields of its Score or the message of its Failure. Or one message that stops the run.
 Reply = list[dict[str, Any] | str] | str
 
 
 @dataclass(frozen=True)
-class FunctionJob:
+class FunctionJob(Job):
     file: Path
     module: str | None  # to import in place of running the file
     name: str
     kwargs: dict[str, Any]
     batched: bool
     section: str
-    texts: dict[str, bytes] = field(default_factory=dict)
-    keywords: set[str] = field(default_factory=set)
 
     def load(self) -> Handler:
         function = load_function(self.file, self.module, self.name, self.section, self.texts)
@@ -52,25 +50,28 @@ class _Caller:
 
     def check_signature(self) -> None:
         job = self._job
-        own, other = (BATCH_KEYWORDS, ROW_KEYWORDS) if job.batched else (ROW_KEYWORDS, BATCH_KEYWORDS)
+        expected = BATCH_KEYWORDS if job.batched else ROW_KEYWORDS
+        other_form = ROW_KEYWORDS if job.batched else BATCH_KEYWORDS
         kwargs_key = f"{job.section}.custom_reward_function.reward_kwargs"
-        if taken := [key for key in own if key in job.kwargs]:
-            raise RewardError(f"{kwargs_key} sets {taken[0]}, which each row supplies. Remove or rename it.")
+        if clashes := [key for key in expected if key in job.kwargs]:
+            raise RewardError(
+                f"{kwargs_key} sets {clashes[0]}, which each row supplies. Remove or rename it."
+            )
         try:
-            # A decorator may change the arguments, so its own signature is the one that counts.
+            # A decorator may change the arguments, so its outer signature is the one that counts.
             signature = inspect.signature(self._function, follow_wrapped=False)
         except ValueError:
             return  # Native functions may not declare one. A mismatch then fails at the first call.
         job.keywords.update(named_keywords(self._function, job.batched, job.kwargs))
-        keywords = [*own, *sorted(job.keywords), *job.kwargs]
+        keywords = [*expected, *sorted(job.keywords), *job.kwargs]
         try:
             signature.bind(**dict.fromkeys(keywords))
         except TypeError as error:
-            if signature.parameters.keys() & other and not signature.parameters.keys() & own:
+            if signature.parameters.keys() & other_form and not signature.parameters.keys() & expected:
                 form, manager = ("one response", "naive") if job.batched else ("lists of responses", "batch")
                 raise RewardError(
                     f"{self._subject} takes {form}. Set {job.section}.reward_manager.name={manager}, "
-                    f"or make it accept the keywords {', '.join(own)}."
+                    f"or make it accept the keywords {', '.join(expected)}."
                 ) from error
             raise RewardError(
                 f"{self._subject} cannot be called with the keywords {', '.join(keywords)}: {error}. "
@@ -114,9 +115,9 @@ class _Caller:
             return [self._read_one(returned, rows[0])]
         items = _items(returned)
         if items is None or len(items) != len(rows):
-            given = quote(returned) if items is None else f"{len(items)} results"
+            description = quote(returned) if items is None else f"{len(items)} results"
             return (
-                f"{self._subject} returned {given} for {len(rows)} responses ({name_rows(rows)}). "
+                f"{self._subject} returned {description} for {len(rows)} responses ({name_rows(rows)}). "
                 "It must return a list with one result for each, in order."
             )
         return list(map(self._read_one, items, rows))
@@ -136,7 +137,7 @@ def name_rows(rows: list[str]) -> str:
 
 
 def _items(returned: Any) -> list[Any] | None:
-    """The results in a list, tuple, array or tensor."""
+    """Return the items of a list, tuple, array or tensor, or None for anything else."""
     if hasattr(returned, "tolist"):
         returned = returned.tolist()
     is_ordered = hasattr(returned, "__iter__") and not isinstance(returned, str | bytes | Mapping | Set)

@@ -21,25 +21,27 @@ def singular(keyword: str) -> str:
     return _SINGULAR.get(keyword, keyword)
 
 
-def named_keywords(function: Callable[..., Any], batched: bool, given: Collection[str]) -> list[str]:
-    """The optional keywords that the function asks for, but for those `given` by the user."""
+def named_keywords(function: Callable[..., Any], batched: bool, user_kwargs: Collection[str]) -> list[str]:
+    """List the optional keywords that the function names and `user_kwargs` does not set."""
     parameters = dict(inspect.signature(function, follow_wrapped=False).parameters)
-    if any(own.kind is own.VAR_KEYWORD for own in parameters.values()):
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         # A decorator, such as one that retries, passes on what it does not name.
         parameters = {**inspect.signature(function).parameters, **parameters}
     return [
         name
-        for name, own in parameters.items()
+        for name, parameter in parameters.items()
         if (singular(name) if batched else name) in _SINGULAR.values()
-        and name not in given
-        and own.kind in (own.POSITIONAL_OR_KEYWORD, own.KEYWORD_ONLY)
-        # Such a default is a judge's own prompt.
-        and not (singular(name) == "prompt" and own.default is not own.empty and own.default)
+        and name not in user_kwargs
+        and parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+        # A `prompt` with a default value is a judge's instruction, not the row's prompt.
+        and not (
+            singular(name) == "prompt" and parameter.default is not parameter.empty and parameter.default
+        )
     ]
 
 
 class ExtraInfo(dict[str, Any]):
-    """verl's keys can be looked up, and `**extra_info` or a loop over it still gives only the row's."""
+    """A row's extra_info, in which verl's added keys can be looked up. Iteration yields only the row's."""
 
     def __missing__(self, key: str) -> Any:
         return _ADDED_BY_VERL[key]()
@@ -51,5 +53,5 @@ class ExtraInfo(dict[str, Any]):
         return self[key] if key in self else default  # noqa: SIM401
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """The processes that a function starts may not be able to import this class."""
+        """Pickle as a plain dict, since the processes that a function starts may not find this class."""
         return dict, (dict(self),)

@@ -1,4 +1,4 @@
-"""What the path of a reward function names, in verl's three spellings. Nothing is imported to find out."""
+"""Resolve a reward function's path (plain, `file://` or `pkg://`, as in verl) without importing it."""
 
 import importlib.util
 import sys
@@ -6,7 +6,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
 _PACKAGE, _FILE = "pkg://", "file://"
-# Under verl, these names are free for the user's own modules.
+# Under verl, these names are free for the user's modules.
 COHORT_PACKAGES = ("cohort_rl", "conf", "data_prep", "reward", "trainer", "workers")
 COHORT_ROOT = Path(__file__).resolve().parents[2]
 
@@ -16,12 +16,12 @@ def without_scheme(path: str) -> str:
 
 
 def module_name(path: str) -> str | None:
-    """None for a file."""
+    """Return the module that a `pkg://` path names, or None for a file."""
     return without_scheme(path).replace("/", ".") if path.startswith(_PACKAGE) else None
 
 
 def source_file(path: str) -> Path | None:
-    """None for a module that has none. A link stays one, as it does in a script's `__file__`."""
+    """Return the file to load, or None for a module without one. As in `__file__`, links are kept."""
     if (name := module_name(path)) is None:
         file = Path(without_scheme(path)).expanduser()
         return file.parent.resolve() / file.name
@@ -33,12 +33,12 @@ def source_file(path: str) -> Path | None:
 
 
 def search_path() -> list[str]:
-    """`python -m` searches the working folder, and the `cohort` command does not."""
+    """Return sys.path with the working folder, which `python -m` searches and `cohort` does not."""
     return list(dict.fromkeys([*sys.path, f"{Path.cwd()}/"]))
 
 
 def users_entries(name: str, entries: list[str]) -> list[str]:
-    """Those that would not give a package of ours for this name."""
+    """Drop the entries in which `name` would resolve to one of Cohort's packages."""
     return [entry for entry in entries if name not in COHORT_PACKAGES or Path(entry).resolve() != COHORT_ROOT]
 
 

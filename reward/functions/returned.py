@@ -11,7 +11,7 @@ from reward.records import Score
 
 
 def read_score(returned: Any) -> Score:
-    """Raises ValueError, whose text describes the value, unless it holds one finite number."""
+    """Convert a number, or a dict with "score". Raises ValueError with a description of anything else."""
     if not isinstance(returned, Mapping):
         value = _finite_number(returned)
         if value is None:
@@ -23,7 +23,7 @@ def read_score(returned: Any) -> Score:
     if value is None:
         raise ValueError(f'a dict whose "score" is {quote(returned["score"])}')
     try:
-        return Score(value, {str(key): _plain(part) for key, part in returned.items()} | {"score": value})
+        return Score(value, {str(key): _to_json(item) for key, item in returned.items()} | {"score": value})
     except RecursionError:
         raise ValueError("a dict with a value that contains itself or is nested too deeply") from None
 
@@ -41,8 +41,8 @@ def _finite_number(value: Any) -> float | None:
     return number if math.isfinite(number) else None
 
 
-def _plain(value: Any) -> Any:
-    """The nearest value that JSON can hold. NaN and infinity become None, which no mean includes."""
+def _to_json(value: Any) -> Any:
+    """Convert to a value that JSON can hold. NaN and infinity become None, which no mean includes."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     if value is None or isinstance(value, bool):
@@ -55,9 +55,9 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Real | Decimal):
         return _finite_number(value)
     if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
+        return {str(key): _to_json(item) for key, item in value.items()}
     if isinstance(value, Set):
-        return [_plain(item) for item in sorted(value, key=repr)]
+        return [_to_json(item) for item in sorted(value, key=repr)]
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [_to_json(item) for item in value]
     return str(value)

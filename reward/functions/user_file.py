@@ -28,7 +28,7 @@ _install_finder(folders)
 def load_function(
     file: Path, module_name: str | None, name: str, section: str, texts: dict[str, bytes]
 ) -> Callable[..., Any]:
-    """The file, and the modules of its folder or package, come from `texts`, which gains those it lacks."""
+    """Load the function `name`. The user's files are read from `texts`, or from disk and added to it."""
     if module_name is None and str(file) not in texts and not file.is_file():
         raise RewardError(
             f"There is no file {file}. Set {section}.custom_reward_function.path to a Python file."
@@ -55,7 +55,7 @@ def load_function(
 
 
 def locate(error: BaseException, file: Path) -> str:
-    """The file, with the last of its lines that the error passed through."""
+    """Name the file, with the last of its lines that the traceback passes through."""
     frames = traceback.walk_tb(error.__traceback__)
     lines = [line for frame, line in frames if frame.f_code.co_filename == str(file)]
     return f"{file}, line {lines[-1]}" if lines else str(file)
@@ -71,19 +71,19 @@ def _import_from_texts(places: Sequence[Path], texts: dict[str, bytes]) -> None:
     from_disk = SourceFileLoader.get_code
     # A folder may hold an environment, whose libraries load much faster from their bytecode.
     libraries = [entry for entry in map(Path, sys.path) if not set(places).isdisjoint(entry.parents)]
-    # The working folder and the file's own are no libraries, though one may lie in the other.
+    # The working folder and the file's folder are not libraries, though one may lie in the other.
     libraries = [entry for entry in libraries if entry not in (*places, Path.cwd())]
 
     def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
         file = Path(loader.path)
-        is_own = any(map(file.is_relative_to, places)) and not any(map(file.is_relative_to, libraries))
-        return _compile(file, texts) if is_own else from_disk(loader, name)
+        is_users = any(map(file.is_relative_to, places)) and not any(map(file.is_relative_to, libraries))
+        return _compile(file, texts) if is_users else from_disk(loader, name)
 
     SourceFileLoader.get_code = get_code  # type: ignore[method-assign,assignment]
 
 
 class _Finder:
-    """Our packages shadow no module of the user's, and the modules in `folders` shadow no other at all."""
+    """Finds the user's modules before Cohort's, and those in `folders` only after all others."""
 
     def __init__(self, folders: list[str]) -> None:
         self._folders = folders
@@ -107,7 +107,7 @@ class _Finder:
 
 
 def _holds_code(namespace: ModuleSpec) -> bool:
-    """Python takes any folder for a package. The search stays shallow, as one of data may be huge."""
+    """Tell a namespace package from a data folder. The search is shallow, as the folder may be huge."""
     folders = map(Path, namespace.submodule_search_locations or ())
     return any(any(folder.glob("*/" * depth + "*.py")) for folder in folders for depth in range(3))
 
@@ -133,7 +133,7 @@ def _install_finder(folders: list[str]) -> None:
 
 
 def _arrange_imports(folders: Sequence[Path]) -> None:
-    """verl does not search `folders`, and an import that works there must give the same module here."""
+    """Search `folders` last. verl does not search them, and its imports must resolve alike here."""
     # With the slash, a file that puts its folder first "unless it is in sys.path" still does so.
     last = [f"{folder}/" for folder in folders]
     sys.path[:] = [*search_path(), *last]

@@ -1,4 +1,4 @@
-"""Write an answer as the token ids that a reward model was trained to read."""
+"""Encode a sample as the token ids that a reward model was trained to read."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from reward.records import DataRow, Sample
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-# Stand-in responses. They begin differently, so their encodings part where a response begins.
+# Stand-in responses. They begin differently, so their encodings diverge where a response begins.
 _PROBES = ("Yes", "No")
 
 
@@ -22,15 +22,13 @@ class EncodedInput(NamedTuple):
 
 
 class InputEncoder:
-    """Uses the reward model's own tokenizer and chat template. `name` and `section` are for messages."""
+    """Encodes with the reward model's tokenizer and chat template. `name` and `section` are for messages."""
 
     def __init__(
         self, tokenizer: PreTrainedTokenizerBase, name: str, max_length: int | None, section: str
     ) -> None:
-        self._section = section
-        self._tokenizer = tokenizer
-        self._name = name
-        self._max_length = max_length
+        self._tokenizer, self._max_length = tokenizer, max_length
+        self._name, self._section = name, section
         self._added_start = _ids_added_before_text(tokenizer)
         self.reads_prompt = bool(tokenizer.chat_template)
         # What `check` has found the template to leave out, with the first row that has it.
@@ -54,52 +52,52 @@ class InputEncoder:
                 )
             # Fails if the limit leaves no room for even a one-word response.
             self.encode(Sample(data_row, _PROBES[0], _PROBES[0]))
-            for part in self._lost_parts(data_row, first):
+            for part in self._ignored_parts(data_row, first):
                 self.left_out.setdefault(part, data_row.where)
 
-    def encode(self, answer: Sample) -> EncodedInput:
-        data_row = answer.data_row
-        ids = self._chat_ids(data_row, answer.raw_text) if self.reads_prompt else self._text_ids(answer)
+    def encode(self, sample: Sample) -> EncodedInput:
+        data_row = sample.data_row
+        ids = self._chat_ids(data_row, sample.raw_text) if self.reads_prompt else self._text_ids(sample)
         if self._max_length is None or len(ids) <= self._max_length:
             return EncodedInput(ids, truncated=False)
 
         start = self._start_length(ids)
-        cuttable = self._prompt_length(data_row, ids) - start if self.reads_prompt else 0
+        prompt_tokens = self._prompt_length(data_row, ids) - start if self.reads_prompt else 0
         excess = len(ids) - self._max_length
-        if excess > cuttable:
+        if excess > prompt_tokens:
             raise RewardError(
-                f"A response to {data_row.where} takes {len(ids) - cuttable} tokens without its prompt, "
+                f"A response to {data_row.where} takes {len(ids) - prompt_tokens} tokens without its prompt, "
                 f"and the {self._name} reads at most {self._max_length}. Lower data.max_response_length, "
                 f"or raise {self._section}.reward_model.max_length if the model allows more."
             )
         return EncodedInput(ids[:start] + ids[start + excess :], truncated=True)
 
-    def _lost_parts(self, data_row: DataRow, ids: list[int]) -> Iterator[str]:
-        """Those that can change without changing `ids`, the chat's with the first probe."""
-        if data_row.tools and self._reads_alike(replace(data_row, tools=None), ids):
+    def _ignored_parts(self, data_row: DataRow, ids: list[int]) -> Iterator[str]:
+        """Name the parts of the prompt that the template ignores. `ids` is its chat with the first probe."""
+        if data_row.tools and self._encodes_to(replace(data_row, tools=None), ids):
             yield "the tools"
         messages = _messages(data_row)
         for index, message in enumerate(messages):
             if isinstance(text := message.get("content"), str) and text.strip():
                 changed = [*messages[:index], message | {"content": f"A {text} z"}, *messages[index + 1 :]]
-                if self._reads_alike(replace(data_row, prompt=changed), ids):
+                if self._encodes_to(replace(data_row, prompt=changed), ids):
                     yield f"a message with the role {quote(message.get('role'))}"
 
-    def _reads_alike(self, data_row: DataRow, ids: list[int]) -> bool:
+    def _encodes_to(self, data_row: DataRow, ids: list[int]) -> bool:
         try:
             return self._chat_ids(data_row, _PROBES[0]) == ids
-        except RewardError:  # What it objects to, it has read.
+        except RewardError:  # A template that rejects the change has read that part.
             return False
 
-    def _text_ids(self, answer: Sample) -> list[int]:
-        if ids := self._tokenizer.encode(answer.text, verbose=False):
+    def _text_ids(self, sample: Sample) -> list[int]:
+        if ids := self._tokenizer.encode(sample.text, verbose=False):
             return ids
         # A model cannot read nothing, and a lone boundary token is an empty document.
         for boundary in (self._tokenizer.bos_token_id, self._tokenizer.eos_token_id):
             if boundary is not None:
                 return [boundary]
         raise RewardError(
-            f"A response to {answer.data_row.where} is empty, and the tokenizer of the {self._name} has no "
+            f"A response to {sample.data_row.where} is empty, and the tokenizer of the {self._name} has no "
             "start or end token to stand for it. Give that tokenizer one, or a chat template."
         )
 
@@ -125,7 +123,7 @@ class InputEncoder:
         return len(self._added_start) or int(ids[0] == self._tokenizer.bos_token_id)
 
     def _prompt_length(self, data_row: DataRow, ids: list[int]) -> int:
-        """How many leading tokens do not depend on the response.
+        """Count the leading tokens that do not depend on the response.
 
         Searching for the response would not do: templates trim and rewrite it, and the prompt may quote it.
         """

@@ -5,16 +5,14 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any
 
 from reward.errors import RewardError, quote
-from reward.models.backends import Backend, Local, ScoreIds, model_outcomes
+from reward.models.backends import ModelSource, ScoreIds
 from reward.models.polar_input import PolarEncoder, PolarSettings, as_text
 from reward.models.wire import polar_wire
-from reward.outcomes import collect
-from reward.records import DataRow, Failure, Sample, Score
-from reward.remote.client import Client
+from reward.records import DataRow, Results, Sample, Score
 from reward.remote.server import Remote
 from reward.think_format import whole_text, without_prefill
 
@@ -27,12 +25,12 @@ _TRANSFORMS = {
 }
 
 _REFERENCE = "A week has seven days."
-_QUESTION = DataRow("", "How many days are there in a week?", _REFERENCE, {}, "the start-up check")
-_GOOD_AND_BAD = [Sample(_QUESTION, text, text) for text in (_REFERENCE, "Forty, or so my cat told me!")]
+_PROBE_ROW = DataRow("", "How many days are there in a week?", _REFERENCE, {}, "the start-up check")
+_GOOD_AND_BAD = [Sample(_PROBE_ROW, text, text) for text in (_REFERENCE, "Forty, or so my cat told me!")]
 
 
-class PolarReward:
-    """`name` is the model's path. With `sanity_check`, it must rank a right response above a wrong one."""
+class PolarReward(ModelSource):
+    """Scores with the POLAR model at the path `name`. `sanity_check` tries its ranking at start-up."""
 
     def __init__(
         self,
@@ -44,21 +42,12 @@ class PolarReward:
         sanity_check: bool,
         section: str = "reward",
     ) -> None:
-        self.name = f"POLAR model {name}"
         self._tokenizer = tokenizer
         self._encoder = PolarEncoder(tokenizer, settings, section)
         self._strips_think = settings.strip_think
         self._transform = _TRANSFORMS.get(settings.score_transform)
         self._sanity_check, self._section = sanity_check, section
-        self._is_remote = isinstance(model, Remote)
-        self._backend: Backend
-        if isinstance(model, Remote):
-            client = Client(
-                model, polar_wire(model.server_type, model.model, name, section), f"{section}.remote"
-            )
-            self._backend, self.name = client, f"{self.name} at {client.url}"
-        else:
-            self._backend = Local(model, self.name)
+        super().__init__(f"POLAR model {name}", model, lambda remote: polar_wire(remote, name), section)
 
     def check(self, data_rows: Iterable[DataRow]) -> None:
         self.check_rows(data_rows)
@@ -73,36 +62,26 @@ class PolarReward:
         if not self._is_remote:
             self._probe()
 
-    def score(self, answers: Sequence[Sample], *, fail_fast: bool = False) -> list[Score | Failure]:
-        results = self._raw_scores(answers, fail_fast)
-        if self._transform is None:
-            return results
-        return [
-            Score(self._transform(result.value), result.parts | {"polar_raw": result.value})
-            if isinstance(result, Score)
-            else result
-            for result in results
-        ]
-
-    def close(self) -> None:
-        self._backend.close()
-
-    def _raw_scores(self, answers: Sequence[Sample], fail_fast: bool) -> list[Score | Failure]:
-        texts = [whole_text(without_prefill(item)) if self._strips_think else item.text for item in answers]
+    def stream(self, samples: Sequence[Sample]) -> Results:
+        texts = [whole_text(without_prefill(item)) if self._strips_think else item.text for item in samples]
         encoded = [
             self._encoder.encode(*_prompt_and_reference(item.data_row), text)
-            for item, text in zip(answers, texts, strict=True)
+            for item, text in zip(samples, texts, strict=True)
         ]
         inputs = [
             item.text if self._is_remote else self._tokenizer.encode(item.text, verbose=False)
             for item in encoded
         ]
-        truncated = [item.truncated for item in encoded]
-        return collect(model_outcomes(self._backend, self.name, answers, inputs, truncated), fail_fast)
+        with closing(self._run_model(samples, inputs, [item.truncated for item in encoded])) as results:
+            for index, result in results:
+                if self._transform and isinstance(result, Score):
+                    result = Score(self._transform(result.value), result.parts | {"polar_raw": result.value})
+                yield index, result
 
     def _probe(self) -> None:
-        results = self._raw_scores(_GOOD_AND_BAD, fail_fast=True)
-        good, bad = (result.value for result in results if isinstance(result, Score))
+        results = self.score(_GOOD_AND_BAD, fail_fast=True)
+        # Raw scores, since clamping can make two different ones equal.
+        good, bad = (item.parts.get("polar_raw", item.value) for item in results if isinstance(item, Score))
         if self._sanity_check and good <= bad:
             raise RewardError(
                 f"The {self.name} failed the start-up check: it gave {good:g} to a response that equals its "

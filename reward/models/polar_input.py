@@ -35,13 +35,13 @@ class PolarText(NamedTuple):
 
 
 class PolarEncoder:
-    """Lengths are in the tokens of POLAR's tokenizer, and count its start token."""
+    """Builds POLAR's input text. Lengths are in POLAR's tokens, and include its BOS token."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, settings: PolarSettings, section: str) -> None:
-        _check_settings(settings, f"{section}.polar")
+        _check_lengths(settings, f"{section}.polar")
         self._tokenizer, self._settings = tokenizer, settings
-        # The answers of a group come together, and share their prompt and reference.
-        self._ids = lru_cache(maxsize=8)(lambda text: tokenizer.encode(_defuse(text), verbose=False))
+        # The samples of a group come together, and share their prompt and reference.
+        self._ids = lru_cache(maxsize=8)(lambda text: tokenizer.encode(_escape_markers(text), verbose=False))
         self._start_length = len(self._ids(""))
 
     def encode(self, prompt: str, reference: str, response: str) -> PolarText:
@@ -49,20 +49,19 @@ class PolarEncoder:
         if settings.strip_think and (final := after_thinking(response)) != response:
             response = final.strip()
         limit, side = settings.max_response_length, settings.response_cut_side
-        reference_ids, reference_cut = self._cut(reference, limit, side)
-        response_ids, response_cut = self._cut(response, limit, side)
+        reference_ids, reference_truncated = self._truncate(reference, limit, side)
+        response_ids, response_truncated = self._truncate(response, limit, side)
         budget = (settings.max_length - _FRAME_TOKENS - len(reference_ids) - len(response_ids)) // 2
-        prompt_ids, prompt_cut = self._cut(prompt, budget, "left")
+        prompt_ids, prompt_truncated = self._truncate(prompt, budget, "left")
 
-        lead = self._decode(prompt_ids) + ("\n" if settings.wrapper == "sft" else "")
-        # Defused again, because dropping special tokens and joining can each put a marker together.
-        first, second = (_defuse(lead + self._decode(ids)) for ids in (reference_ids, response_ids))
-        return PolarText(
-            first + SEPARATOR + second + SCORED_TOKEN, prompt_cut or reference_cut or response_cut
-        )
+        prefix = self._decode(prompt_ids) + ("\n" if settings.wrapper == "sft" else "")
+        # Escaped again, because dropping special tokens and joining can each put a marker together.
+        first, second = (_escape_markers(prefix + self._decode(ids)) for ids in (reference_ids, response_ids))
+        truncated = prompt_truncated or reference_truncated or response_truncated
+        return PolarText(first + SEPARATOR + second + SCORED_TOKEN, truncated)
 
-    def _cut(self, text: str, limit: int, side: str) -> tuple[list[int], bool]:
-        """The ids that stay, and whether any of the text was lost."""
+    def _truncate(self, text: str, limit: int, side: str) -> tuple[list[int], bool]:
+        """Return at most `limit` of the text's ids, and whether any of the text was lost."""
         ids = self._ids(text)
         if side == "right":
             return ids[:limit], len(ids) > limit
@@ -73,7 +72,7 @@ class PolarEncoder:
 
 
 def as_text(value: Any) -> str:
-    """Text itself, or the contents of a list of messages, one a line. Raises ValueError for anything else."""
+    """Return text as it is, or the contents of messages on separate lines. Raises ValueError otherwise."""
     if isinstance(value, str):
         return value
     if not isinstance(value, list) or not value or not all(isinstance(item, Mapping) for item in value):
@@ -91,21 +90,14 @@ def _content_text(content: Any) -> str:
     raise ValueError("the content of each message must be text")
 
 
-def _defuse(text: str) -> str:
+def _escape_markers(text: str) -> str:
     """Break the markers up with a space. Deleting them could join what is left into new ones."""
     for marker in (SEPARATOR, SCORED_TOKEN):
         text = text.replace(marker, f"{marker[0]} {marker[1:]}")
     return text
 
 
-def _check_settings(settings: PolarSettings, keys: str) -> None:
-    for key, choices in (
-        ("response_cut_side", ("right", "left")),
-        ("wrapper", ("sft", "pretrain")),
-        ("score_transform", ("none", "clamp", "sigmoid")),
-    ):
-        if (value := getattr(settings, key)) not in choices:
-            raise RewardError(f"{keys}.{key}={value} is not known. Choose from: {', '.join(choices)}.")
+def _check_lengths(settings: PolarSettings, keys: str) -> None:
     if settings.max_response_length < 2:
         raise RewardError(
             f"{keys}.max_response_length={settings.max_response_length} leaves no room after the start "

@@ -4,9 +4,15 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from reward.errors import RewardError
+from reward.remote.server import Remote
+
+# vLLM now applies an activation unless told not to. The version that POLAR was published for did not.
+_RAW_OUTPUT = {"use_activation": False}
 
 
 class Wire(NamedTuple):
+    """One server's request and reply formats."""
+
     route: str
     inputs_key: str
     fields: dict[str, Any]  # The rest of the request.
@@ -18,7 +24,7 @@ class Wire(NamedTuple):
         return self.fields | {self.inputs_key: batch}
 
     def read(self, reply: Any, count: int) -> list[float]:
-        """The scores, finite or not. Raises ValueError, saying what is wrong, for any other reply."""
+        """Return the reply's `count` scores, finite or not. Raises ValueError for any other reply."""
         try:
             items = self.items(reply)
             if not isinstance(items, list):
@@ -35,11 +41,11 @@ class Wire(NamedTuple):
             raise ValueError("a reply without a number where this kind of server puts the score") from None
 
 
-def classifier_wire(server_type: str, model: str | None, label: int | None, section: str) -> Wire:
-    if server_type != "vllm":
+def classifier_wire(remote: Remote, label: int | None, section: str) -> Wire:
+    if remote.server_type != "vllm":
         raise RewardError(
-            f"{section}.remote.server_type={server_type} is for POLAR only. Serve a classifier with vLLM and "
-            f"set it to vllm, or set {section}.reward_model.type=polar."
+            f"{section}.remote.server_type={remote.server_type} is for POLAR only. Serve a classifier with "
+            f"vLLM and set it to vllm, or set {section}.reward_model.type=polar."
         )
 
     def logit(item: Any) -> Any:
@@ -48,25 +54,21 @@ def classifier_wire(server_type: str, model: str | None, label: int | None, sect
             raise ValueError(f"{len(logits)} labels, which does not fit {section}.reward_model.label={label}")
         return logits[label or 0]
 
-    return Wire("/classify", "input", _naming(model) | {"use_activation": False}, _data, logit)
+    return Wire("/classify", "input", _model_field(remote.model) | _RAW_OUTPUT, _data, logit)
 
 
-def polar_wire(server_type: str, model: str | None, model_path: str, section: str) -> Wire:
-    if server_type == "lmdeploy":
-        return Wire("/pooling", "input", _naming(model), _data, lambda item: item["data"])
-    if server_type == "vllm":
-        # The vLLM that POLAR was published for gave raw values. Newer ones squash them unless told not to.
-        fields = _naming(model) | {"use_activation": False}
-        return Wire("/pooling", "input", fields, _data, lambda item: _only(item["data"][-1]))
-    if server_type == "sglang":
-        fields = _naming((model or model_path).rstrip("/").rpartition("/")[2])
-        return Wire("/classify", "text", fields, lambda reply: reply, lambda item: _only(item["embedding"]))
-    raise RewardError(
-        f"{section}.remote.server_type={server_type} is not a known server. Choose vllm, sglang or lmdeploy."
-    )
+def polar_wire(remote: Remote, model_path: str) -> Wire:
+    fields = _model_field(remote.model)
+    if remote.server_type == "lmdeploy":
+        return Wire("/pooling", "input", fields, _data, lambda item: item["data"])
+    if remote.server_type == "vllm":
+        return Wire("/pooling", "input", fields | _RAW_OUTPUT, _data, lambda item: _only(item["data"][-1]))
+    # SGLang knows the model by the last part of its path.
+    fields = _model_field((remote.model or model_path).rstrip("/").rpartition("/")[2])
+    return Wire("/classify", "text", fields, lambda reply: reply, lambda item: _only(item["embedding"]))
 
 
-def _naming(model: str | None) -> dict[str, Any]:
+def _model_field(model: str | None) -> dict[str, Any]:
     return {"model": model} if model else {}
 
 

@@ -1,9 +1,11 @@
-"""Messages between the driver and a pool worker: pickles, each after its length."""
+"""Messages between the driver and a pool worker: pickles, each after its length.
+
+multiprocessing's connections block until a message is complete, so a stuck worker would stall the driver.
+"""
 
 import pickle
 import socket
 import struct
-from collections.abc import Iterator
 from typing import Any
 
 _LENGTH = struct.Struct("!Q")
@@ -21,7 +23,7 @@ class Inbox:
         self._buffer = bytearray()
 
     def read(self) -> list[Any]:
-        """Read once, and give the messages that are now whole. Raises EOFError if the other side has gone."""
+        """Read once, and return the messages that are now complete. Raises EOFError if the peer is gone."""
         try:
             data = self._connection.recv(_CHUNK)
         except ConnectionError:
@@ -29,12 +31,11 @@ class Inbox:
         if not data:
             raise EOFError
         self._buffer += data
-        return list(self._whole_messages())
-
-    def _whole_messages(self) -> Iterator[Any]:
+        messages = []
         while len(self._buffer) >= _LENGTH.size:
             end = _LENGTH.size + _LENGTH.unpack_from(self._buffer)[0]
             if len(self._buffer) < end:
-                return
-            yield pickle.loads(self._buffer[_LENGTH.size : end])
+                break
+            messages.append(pickle.loads(self._buffer[_LENGTH.size : end]))
             del self._buffer[:end]
+        return messages

@@ -18,7 +18,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def fork_worker(lifeline: socket.socket, driver: int) -> None:
-    """Returns only in the worker. It is killed when the driver dies or shuts its end of `lifeline`."""
+    """Fork, and return only in the worker. It is killed when the driver dies or shuts `lifeline`."""
     if sys.platform == "linux":
         # Orphans become our children, so one that starts its own session is still found.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)

@@ -12,14 +12,14 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from reward.errors import RewardError
-from reward.processes.worker_main import BEGUN, LOADED, REFUSED, Job
-from reward.processes.worker_process import Surroundings, WorkerProcess
+from reward.processes.worker_main import LOADED, REFUSED, STARTED, Job
+from reward.processes.worker_process import DriverEnvironment, WorkerProcess
 
 # Loading may read a model, so it gets at least this long.
 _LOAD_SECONDS = 300
 _EXIT_SECONDS = 2
-# How often deadlines are looked at. Work that is done sooner than this starts no further worker.
-_TICK_SECONDS = 0.1
+# How often deadlines are polled. Work that is done sooner than this starts no further worker.
+_POLL_SECONDS = 0.1
 
 
 class Call(NamedTuple):
@@ -27,8 +27,8 @@ class Call(NamedTuple):
     request: Any
 
 
-class Lost(NamedTuple):
-    """In place of the reply to a call that overran its time or took its process down."""
+class Aborted(NamedTuple):
+    """Stands in for the reply to a call that timed out or crashed its process."""
 
     cause: str
     timed_out: bool = False
@@ -38,31 +38,24 @@ class Lost(NamedTuple):
 class _Backlog:
     calls: Sequence[Call]
     waiting: deque[int]
-    # Calls that shared a worker that was lost. Each runs again alone, which shows the one at fault.
+    # Calls that shared a worker that was killed. Each runs again alone, which shows the one at fault.
     suspects: set[int] = field(default_factory=set)
 
 
 class Pool:
-    """Up to `num_workers` processes, started when there is work for them. `name` is the job's.
+    """Runs a job's calls in up to `num_workers` processes, started on demand. `name` is for messages.
 
-    An async job has up to `max_concurrency` calls under way, shared evenly over the processes.
+    An async job runs up to `max_concurrency` calls at once, spread evenly over the processes. The standard
+    pools neither kill a call's descendants nor give each async call a deadline.
     """
 
     def __init__(
         self, job: Job, *, name: str, num_workers: int, timeout: float, max_concurrency: int = 1
     ) -> None:
-        if num_workers < 1:
-            raise RewardError(
-                f"reward.num_workers={num_workers} leaves nothing to score. Set it to 1 or more."
-            )
-        if not 0 < timeout < math.inf:
-            raise RewardError(
-                f"reward.timeout={timeout} is no time limit. Set it to a number of seconds above 0."
-            )
         self._job, self._name, self._num_workers, self._timeout = job, name, num_workers, timeout
         self._max_concurrency, self._async_slots = max_concurrency, math.ceil(max_concurrency / num_workers)
         self._is_async = False
-        self._surroundings = Surroundings()
+        self._environment = DriverEnvironment()
         self._workers: list[WorkerProcess] = []
         self._in_use = threading.RLock()
         self._closed = False
@@ -74,35 +67,35 @@ class Pool:
             try:
                 self._start_workers(1)
                 while not self._workers[0].slots:
-                    list(self._exchange(_Backlog([], deque())))
+                    list(self._poll(_Backlog([], deque())))
             except BaseException:
                 self.close()
                 raise
 
     def run(self, calls: Sequence[Call]) -> Generator[tuple[int, Any], None, None]:
-        """Each call's index and its reply or Lost, as they finish. Closing the generator kills the rest."""
+        """Yield each call's index with its reply or `Aborted` as they finish. Closing this kills the rest."""
         backlog = _Backlog(calls, deque(range(len(calls))))
         with self._in_use:
             for worker in list(self._workers):
                 worker.is_new = False
                 if worker.slots and worker.has_ended():
                     self._drop_idle(worker, backlog)
-            grow_after = time.monotonic() + _TICK_SECONDS
+            grow_after = time.monotonic() + _POLL_SECONDS
             try:
                 if self._is_async:
-                    self._gather_workers(backlog)
+                    self._start_async_workers(backlog)
                 while backlog.waiting or any(worker.deadlines for worker in self._workers):
                     for worker in self._workers:
-                        self._deal(worker, backlog)
+                        self._dispatch(worker, backlog)
                     if backlog.waiting:
                         self._grow(len(backlog.waiting), time.monotonic() > grow_after)
-                    yield from self._exchange(backlog)
+                    yield from self._poll(backlog)
             finally:
                 for worker in [worker for worker in self._workers if worker.deadlines]:
                     self._drop(worker)
 
-    def renew(self) -> None:
-        """Later calls get new processes."""
+    def restart(self) -> None:
+        """End the processes, so that later calls get new ones."""
         with self._in_use:
             _end_workers(self._workers)
 
@@ -112,15 +105,15 @@ class Pool:
             self._end_workers()
 
     @property
-    def _most_calls(self) -> int:
+    def _max_calls(self) -> int:
         return self._max_concurrency if self._is_async else self._num_workers
 
-    def _gather_workers(self, backlog: _Backlog) -> None:
-        """Or the first would work through the calls, a share of the limit at a time, while others load."""
+    def _start_async_workers(self, backlog: _Backlog) -> None:
+        """Load all needed workers first, or one would take every call with only its share of the limit."""
         needed = math.ceil(min(len(backlog.calls), self._max_concurrency) / self._async_slots)
         self._start_workers(needed - len(self._workers))
         while not all(worker.slots for worker in self._workers):
-            list(self._exchange(backlog))
+            list(self._poll(backlog))
 
     def _grow(self, waiting: int, work_is_slow: bool) -> None:
         slots = max((worker.slots for worker in self._workers), default=0)
@@ -128,39 +121,39 @@ class Pool:
             self._start_workers(1)
         elif slots and work_is_slow:
             loading = sum(not worker.slots for worker in self._workers)
-            room = math.ceil(self._most_calls / slots) - len(self._workers)
+            room = math.ceil(self._max_calls / slots) - len(self._workers)
             self._start_workers(min(math.ceil(waiting / slots) - loading, room))
 
     def _start_workers(self, count: int) -> None:
         self._require_open()
         try:
             for _ in range(count):
-                self._workers.append(WorkerProcess(self._job, self._async_slots, self._surroundings))
+                self._workers.append(WorkerProcess(self._job, self._async_slots, self._environment))
         except OSError as error:
             raise RewardError(
                 f"Cannot start a process for the {self._name}: {error}. Lower reward.num_workers if the "
                 "machine is short of memory, processes or open files."
             ) from error
 
-    def _deal(self, worker: WorkerProcess, backlog: _Backlog) -> None:
+    def _dispatch(self, worker: WorkerProcess, backlog: _Backlog) -> None:
         others = sum(len(other.deadlines) for other in self._workers if other is not worker)
-        while backlog.waiting and len(worker.deadlines) < min(worker.slots, self._most_calls - others):
+        while backlog.waiting and len(worker.deadlines) < min(worker.slots, self._max_calls - others):
             if worker.deadlines and not backlog.suspects.isdisjoint([backlog.waiting[0], *worker.deadlines]):
                 return
             index = backlog.waiting.popleft()
             worker.deadlines[index] = time.monotonic() + self._timeout
             if len(worker.deadlines) > 1:
-                worker.shared.update(worker.deadlines)
+                worker.overlapped.update(worker.deadlines)
             worker.post((index, *backlog.calls[index]))
 
-    def _exchange(self, backlog: _Backlog) -> Iterator[tuple[int, Any]]:
-        """Wait up to a tick for the workers, and give the calls that have ended."""
+    def _poll(self, backlog: _Backlog) -> Iterator[tuple[int, Any]]:
+        """Wait briefly for the workers, and yield the calls that have ended."""
         self._require_open()
         with selectors.PollSelector() as selector:
             for worker in self._workers:
                 writes = selectors.EVENT_WRITE if worker.unsent else 0
                 selector.register(worker, selectors.EVENT_READ | writes, worker)
-            ready = {key.data: events for key, events in selector.select(_TICK_SECONDS)}
+            ready = {key.data: events for key, events in selector.select(_POLL_SECONDS)}
         # Taken now, because killing one worker takes time in which another may finish.
         now = time.monotonic()
         for worker in list(self._workers):
@@ -171,7 +164,7 @@ class Pool:
             elif min(worker.deadlines.values(), default=math.inf) < now:
                 self._drop(worker)
                 cause = f"it took longer than reward.timeout={self._timeout:g} seconds, and was ended"
-                yield from _blame(worker, Lost(cause, timed_out=True), backlog)
+                yield from _fail_or_retry(worker, Aborted(cause, timed_out=True), backlog)
             elif not worker.slots and now - worker.started > (limit := max(self._timeout, _LOAD_SECONDS)):
                 self._drop(worker)
                 raise RewardError(
@@ -184,7 +177,7 @@ class Pool:
             messages = worker.read()
         except EOFError:
             # A new worker's death is not excused, or a call that none survives receiving would loop.
-            if worker.slots and not worker.begun and not worker.is_new:
+            if worker.slots and not worker.running and not worker.is_new:
                 self._drop_idle(worker, backlog)
                 return
             cause = f"its process crashed ({self._drop(worker)})"
@@ -193,7 +186,7 @@ class Pool:
                     f"Cannot load the {self._name}: {cause}. Check that a plain script can import it, and "
                     "that there is memory for reward.num_workers copies."
                 ) from None
-            yield from _blame(worker, Lost(cause), backlog)
+            yield from _fail_or_retry(worker, Aborted(cause), backlog)
             return
         for subject, content in messages:
             if subject == REFUSED:
@@ -204,15 +197,15 @@ class Pool:
                 worker.slots = self._async_slots if self._is_async else 1
                 self._job.keywords.update(keywords)
                 self._job.texts.update(texts | self._job.texts)
-            elif subject == BEGUN:
+            elif subject == STARTED:
                 # A call's time starts when it does, however long those before it have held the worker.
-                for index in worker.deadlines.keys() - worker.begun:
+                for index in worker.deadlines.keys() - worker.running:
                     worker.deadlines[index] = time.monotonic() + self._timeout
-                worker.begun.add(content)
+                worker.running.add(content)
             else:
                 del worker.deadlines[subject]
-                worker.begun.remove(subject)
-                worker.shared.discard(subject)
+                worker.running.remove(subject)
+                worker.overlapped.discard(subject)
                 worker.is_new = False
                 yield subject, content
 
@@ -221,7 +214,7 @@ class Pool:
         return worker.end()
 
     def _drop_idle(self, worker: WorkerProcess, backlog: _Backlog) -> None:
-        """It may have been dealt calls before its death showed. They are not at fault."""
+        """Drop a worker that died between calls, and requeue any calls sent before its death showed."""
         backlog.waiting.extendleft(reversed(worker.deadlines))
         cause = self._drop(worker)
         warnings.warn(f"A process of the {self._name} died between calls ({cause}).", stacklevel=1)
@@ -231,10 +224,12 @@ class Pool:
             raise RewardError(f"The {self._name} has been closed.")
 
 
-def _blame(worker: WorkerProcess, lost: Lost, backlog: _Backlog) -> Iterator[tuple[int, Lost]]:
-    # A call that had company may have spent its time waiting for a lock or a connection of the function's.
-    if len(worker.deadlines) == 1 and not (lost.timed_out and worker.shared):
-        yield next(iter(worker.deadlines)), lost
+def _fail_or_retry(
+    worker: WorkerProcess, aborted: Aborted, backlog: _Backlog
+) -> Iterator[tuple[int, Aborted]]:
+    # A call that overlapped another may have spent its time waiting for a lock or a connection.
+    if len(worker.deadlines) == 1 and not (aborted.timed_out and worker.overlapped):
+        yield next(iter(worker.deadlines)), aborted
     else:
         backlog.suspects.update(worker.deadlines)
         backlog.waiting.extendleft(reversed(worker.deadlines))
@@ -242,7 +237,7 @@ def _blame(worker: WorkerProcess, lost: Lost, backlog: _Backlog) -> Iterator[tup
 
 def _end_workers(workers: list[WorkerProcess]) -> None:
     for worker in workers:
-        worker.hang_up()
+        worker.close_input()
     deadline = time.monotonic() + _EXIT_SECONDS
     while workers:
         worker = workers.pop()

@@ -14,18 +14,18 @@ class _Generator(NamedTuple):
 
 
 def _generators() -> list[_Generator]:
-    """Python's, and those of the libraries that the user's code has imported."""
-    found = [_Generator(random.seed, random.getstate, random.setstate)]
+    """List Python's global generator, and numpy's and torch's if the user's code has imported them."""
+    generators = [_Generator(random.seed, random.getstate, random.setstate)]
     if numpy := sys.modules.get("numpy"):
         legacy = numpy.random
-        found.append(
+        generators.append(
             _Generator(lambda seed: legacy.seed(divmod(seed, 2**32)), legacy.get_state, legacy.set_state)
         )
     if torch := sys.modules.get("torch"):
         # Until CUDA starts, torch.manual_seed queues work for it, and takes a slow stack trace to do so.
         seed = torch.manual_seed if torch.cuda.is_initialized() else torch.default_generator.manual_seed
-        found.append(_Generator(seed, torch.get_rng_state, torch.set_rng_state))
-    return found
+        generators.append(_Generator(seed, torch.get_rng_state, torch.set_rng_state))
+    return generators
 
 
 def seed_generators(seed: int) -> None:
@@ -34,8 +34,8 @@ def seed_generators(seed: int) -> None:
 
 
 @types.coroutine
-def with_own_stream(call: Coroutine[Any, Any, Any], seed: int) -> Generator[Any, None, Any]:
-    """Await `call`, and undo what other calls drew each time that it resumes."""
+def with_random_stream(call: Coroutine[Any, Any, Any], seed: int) -> Generator[Any, None, Any]:
+    """Await `call` with its seed, restoring the generators' state each time that it resumes."""
     seed_generators(seed)
     thrown: BaseException | None = None
     while True:

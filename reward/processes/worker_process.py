@@ -28,30 +28,30 @@ _KEEPER_SECONDS = 10
 
 
 @dataclass(frozen=True)
-class Surroundings:
-    """The driver's at one moment, so that a worker that starts late is like the first."""
+class DriverEnvironment:
+    """A snapshot of the driver's environment, so that a worker that starts late is like the first."""
 
     folder: Path = field(default_factory=Path.cwd)
     search_path: list[str] = field(default_factory=lambda: list(map(str, sys.path)))
     # With one hash seed, every worker goes through a set in the same order.
-    environment: dict[str, str] = field(default_factory=lambda: {"PYTHONHASHSEED": "0", **os.environ})
+    variables: dict[str, str] = field(default_factory=lambda: {"PYTHONHASHSEED": "0", **os.environ})
 
 
 class WorkerProcess:
-    def __init__(self, job: Job, async_slots: int, surroundings: Surroundings) -> None:
+    def __init__(self, job: Job, async_slots: int, environment: DriverEnvironment) -> None:
         self.started = time.monotonic()
         self.slots = 0  # How many calls it takes at once. 0 until it has loaded the job.
-        self.deadlines: dict[int, float] = {}  # Of the calls under way, by index.
-        self.begun: set[int] = set()  # Those of them that have reached the handler.
-        self.shared: set[int] = set()  # Those of them that have had another call beside them.
-        self.is_new = True  # Until it has answered a call, or waited for one between two batches.
+        self.deadlines: dict[int, float] = {}  # For each unfinished call, by index.
+        self.running: set[int] = set()  # The unfinished calls that have reached the handler.
+        self.overlapped: set[int] = set()  # The unfinished calls that have run beside another.
+        self.is_new = True  # Until it has replied to a call, or waited for one between two batches.
         self.unsent = bytearray(pack((job, async_slots)))
         self._connection, channel = socket.socketpair()
         self._lifeline, lifeline = socket.socketpair()
         self._connection.setblocking(False)
         self._inbox = Inbox(self._connection)
         with channel, lifeline:
-            self._keeper = _start(channel.fileno(), lifeline.fileno(), surroundings)
+            self._keeper = _start(channel.fileno(), lifeline.fileno(), environment)
 
     def fileno(self) -> int:
         return self._connection.fileno()
@@ -66,19 +66,19 @@ class WorkerProcess:
             del self.unsent[: self._connection.send(self.unsent)]
 
     def read(self) -> list[Any]:
-        """Raises EOFError once the worker and all that it started have ended."""
+        """Return the complete messages so far. Raises EOFError once the worker and its descendants end."""
         return self._inbox.read()
 
     def has_ended(self) -> bool:
         return self._keeper.poll() is not None
 
-    def hang_up(self) -> None:
-        """An idle worker then exits as a script does, flushing its files."""
+    def close_input(self) -> None:
+        """Let an idle worker exit as a script does, flushing its files."""
         with suppress(OSError):
             self._connection.shutdown(socket.SHUT_WR)
 
     def end(self, grace: float = 0) -> str:
-        """Kill it and all that it started, unless it exits within `grace` seconds. Says how it ended."""
+        """Kill it and its descendants, unless it exits within `grace` seconds. Returns how it ended."""
         with suppress(subprocess.TimeoutExpired):
             self._keeper.wait(grace)
         with suppress(OSError):
@@ -94,8 +94,8 @@ class WorkerProcess:
         return f"exit status {status}"
 
 
-def _start(channel: int, lifeline: int, surroundings: Surroundings) -> subprocess.Popen[bytes]:
-    arguments = [Path(__file__).parents[2], channel, lifeline, os.getpid(), *surroundings.search_path]
+def _start(channel: int, lifeline: int, environment: DriverEnvironment) -> subprocess.Popen[bytes]:
+    arguments = [Path(__file__).parents[2], channel, lifeline, os.getpid(), *environment.search_path]
     # The child inherits the mask, which protects it until it has its own handlers.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, DRIVER_SIGNALS)
     try:
@@ -104,8 +104,8 @@ def _start(channel: int, lifeline: int, surroundings: Surroundings) -> subproces
             [sys.executable, "-u", "-P", "-c", _PROGRAM, *map(str, arguments)],
             stdin=subprocess.DEVNULL,
             pass_fds=(channel, lifeline),
-            cwd=surroundings.folder,
-            env=surroundings.environment,
+            cwd=environment.folder,
+            env=environment.variables,
             start_new_session=True,
         )
     finally:

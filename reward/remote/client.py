@@ -16,7 +16,7 @@ from typing import Any, Generic, Protocol, TypeVar
 import httpx
 
 from reward.errors import RewardError, printable
-from reward.remote.server import Remote, check_limits, endpoint, read_token
+from reward.remote.server import Remote, endpoint, read_token
 
 # vLLM's /pooling writes about 25 bytes for each token, so this is room for 160,000 tokens an input.
 MAX_REPLY_BYTES_PER_INPUT = 4 * 2**20
@@ -27,43 +27,42 @@ _LONGEST_PAUSE_SECONDS = 60
 _CONNECT_SECONDS = 10
 # A shorter outage is not worth a message.
 _QUIET_SECONDS = 3
-# These say that the server is away or busy. Any other 5xx may be the fault of the request itself.
-_AWAY_STATUSES = (408, 429, 502, 503, 504)
+# These say that the server is unavailable or busy. Any other 5xx may be the fault of the request itself.
+_OUTAGE_STATUSES = (408, 429, 502, 503, 504)
 _Value = TypeVar("_Value", covariant=True)
 
 
 class Exchange(Protocol[_Value]):
-    """Like `Wire`: what a request holds, and how its reply is read."""
+    """Builds a request and reads its reply. `Wire` is the one for reward models."""
 
     @property
     def route(self) -> str: ...
 
     def body(self, batch: list[Any]) -> dict[str, Any] | None:
-        """With None, the request is a GET."""
+        """Return the JSON to POST, or None for a GET."""
 
     def read(self, reply: Any, count: int) -> Sequence[_Value]: ...
 
 
 class GaveUp(str):
-    """Why an input has no value, where a later try might have got one."""
+    """Why an input has no value, when the retries ran out on a transient error."""
 
 
-class _Fault(Exception):
-    """A request gave no scores, and sending it again would not help."""
+class _RequestError(Exception):
+    """A request failed. Only a `_TransientError` is worth retrying."""
 
 
-class _PassingFault(_Fault):
+class _TransientError(_RequestError):
     def __init__(self, cause: str, retry_after: float = 0, *, is_outage: bool = True) -> None:
         super().__init__(cause)
         self.retry_after, self.is_outage = retry_after, is_outage
 
 
 class Client(Generic[_Value]):
-    """Requests run on an event loop in a thread of its own, where a deadline can cancel them."""
+    """Sends requests from an event loop in a background thread, where a deadline can cancel them."""
 
     def __init__(self, remote: Remote, wire: Exchange[_Value], keys: str) -> None:
-        """`keys` is the section that `remote` was read from."""
-        check_limits(remote, keys)
+        """`keys` is the config section of `remote`, for messages."""
         self.url = endpoint(remote.url, wire.route, keys)
         self._remote, self._wire, self._keys = remote, wire, keys
         self._token = read_token(remote, keys)
@@ -81,8 +80,8 @@ class Client(Generic[_Value]):
             # A proxy from the environment cannot reach this machine's loopback.
             trust_env=not _is_loopback(httpx.URL(self.url).host),
         )
-        self._slots = asyncio.Semaphore(remote.max_concurrency)
-        self._jitter = random.Random()  # Its own, so that retries leave the run's random streams alone.
+        self._semaphore = asyncio.Semaphore(remote.max_concurrency)
+        self._jitter = random.Random()  # Private, so that retries leave the run's random streams alone.
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="reward-client", daemon=True)
         self._thread.start()
@@ -92,25 +91,25 @@ class Client(Generic[_Value]):
     def values(
         self, inputs: Sequence[Any], keep: Callable[[int, _Value], None] | None = None
     ) -> Generator[tuple[int, _Value | str], None, None]:
-        """Each input's index and its value, or why it has none. Closing the generator cancels the rest.
+        """Yield each input's index with its value, or why it has none. Closing this cancels the rest.
 
         `keep` gets each value on arrival, in another thread, even one that is then never yielded.
         """
         size = self._remote.batch_size
         requests = {}
-        gone: list[GaveUp] = []
+        outage: list[GaveUp] = []
 
         async def batch_values(start: int) -> Sequence[_Value | str]:
             batch = list(inputs[start : start + size])
             # A request keeps its slot while it pauses, so that a struggling server gets less work.
-            async with self._slots:
-                found = gone[0] if gone else await self._persist(batch, gone)
-            if isinstance(found, str):
-                return [found] * len(batch)
+            async with self._semaphore:
+                results = outage[0] if outage else await self._request_with_retries(batch, outage)
+            if isinstance(results, str):
+                return [results] * len(batch)
             if keep:
-                for index, value in enumerate(found, start):
+                for index, value in enumerate(results, start):
                     keep(index, value)
-            return found
+            return results
 
         try:
             with self._submitting:
@@ -145,39 +144,42 @@ class Client(Generic[_Value]):
         await self._http.aclose()
         await self._loop.shutdown_asyncgens()
 
-    async def _persist(self, batch: list[Any], gone: list[GaveUp]) -> Sequence[_Value] | str:
-        """An outage that outlasts its limit goes into `gone`, so that later requests need not wait too."""
+    async def _request_with_retries(self, batch: list[Any], outage: list[GaveUp]) -> Sequence[_Value] | str:
+        """Return the batch's values or why it has none, retrying with exponential backoff.
+
+        An outage beyond `max_outage` is appended to `outage`, so that queued requests fail without waiting.
+        """
         remote, began, replies = self._remote, monotonic(), self._replies
         tries, errors, pause = 0, 0, _FIRST_PAUSE_SECONDS
         while True:
             try:
                 values = await self._request(batch)
-            except _PassingFault as fault:
-                tries, errors, waited = tries + 1, errors + (not fault.is_outage), monotonic() - began
+            except _TransientError as failure:
+                tries, errors, waited = tries + 1, errors + (not failure.is_outage), monotonic() - began
                 # A server that has never answered is more likely a wrong address.
-                patience = remote.max_outage if self._replies else 0
-                if errors > remote.max_retries or (tries > remote.max_retries and not patience):
+                max_outage = remote.max_outage if self._replies else 0
+                if errors > remote.max_retries or (tries > remote.max_retries and not max_outage):
                     limit = f"{self._keys}.max_retries={remote.max_retries}"
-                    return GaveUp(f"{fault}, at the last try that {limit} allows")
-                limit = f"{self._keys}.max_outage={patience:g} seconds"
-                if tries > remote.max_retries and waited >= patience:
-                    cause = GaveUp(f"{fault}, after {tries} tries over more than {limit}")
+                    return GaveUp(f"{failure}, at the last try that {limit} allows")
+                limit = f"{self._keys}.max_outage={max_outage:g} seconds"
+                if tries > remote.max_retries and waited >= max_outage:
+                    cause = GaveUp(f"{failure}, after {tries} tries over more than {limit}")
                     if self._replies == replies:
-                        gone.append(cause)
+                        outage.append(cause)
                     return cause
-                if patience and fault.is_outage and waited >= _QUIET_SECONDS and not self._has_warned:
+                if max_outage and failure.is_outage and waited >= _QUIET_SECONDS and not self._has_warned:
                     self._has_warned = True
-                    remote.warn(f"Waiting up to {limit} for the reward server at {self.url}: {fault}.")
-                wanted = max(fault.retry_after, pause * self._jitter.uniform(1, 1.25))
-            except _Fault as fault:
-                return str(fault)
+                    remote.warn(f"Waiting up to {limit} for the reward server at {self.url}: {failure}.")
+                delay = max(failure.retry_after, pause * self._jitter.uniform(1, 1.25))
+            except _RequestError as failure:
+                return str(failure)
             else:
                 self._replies += 1
                 if self._has_warned:
                     self._has_warned = False
                     remote.warn(f"The reward server at {self.url} answers again.")
                 return values
-            await asyncio.sleep(min(wanted, _LONGEST_PAUSE_SECONDS))
+            await asyncio.sleep(min(delay, _LONGEST_PAUSE_SECONDS))
             pause *= 2
 
     async def _request(self, batch: list[Any]) -> Sequence[_Value]:
@@ -191,47 +193,47 @@ class Client(Generic[_Value]):
             ):
                 body = await _read_past(response, limit if response.is_success else _QUOTED_BYTES)
         except TimeoutError:
-            raise _PassingFault(
+            raise _TransientError(
                 f"no whole reply came in {self._keys}.timeout={self._remote.timeout:g} seconds"
             ) from None
         except (httpx.TransportError, OSError) as error:
             cause = printable(self._without_token(f"{type(error).__name__} {error}"))
-            raise _PassingFault(f"the connection failed ({cause})") from None
+            raise _TransientError(f"the connection failed ({cause})") from None
         if not response.is_success:
-            raise self._refusal(response, body)
+            raise self._http_error(response, body)
         if len(body) > limit:
-            raise _Fault(
+            raise _RequestError(
                 f"its reply is over the limit of {MAX_REPLY_BYTES_PER_INPUT // 2**20} MiB for each input"
             )
         try:
             reply = json.loads(body)
         except (ValueError, RecursionError):
-            raise _Fault(f"its reply is not JSON: {self._quote(body)}") from None
+            raise _RequestError(f"its reply is not JSON: {self._quote(body)}") from None
         try:
             return self._wire.read(reply, len(batch))
         except ValueError as error:
             kind = self._remote.server_type and f" ({self._keys}.server_type={self._remote.server_type})"
-            raise _Fault(f"it sent {error}{kind}: {self._quote(body)}") from None
+            raise _RequestError(f"it sent {error}{kind}: {self._quote(body)}") from None
 
-    def _refusal(self, response: httpx.Response, body: bytes) -> _Fault:
+    def _http_error(self, response: httpx.Response, body: bytes) -> _RequestError:
         status = response.status_code
         cause = f"it answered HTTP {status}: {self._quote(body)}"
-        if status in _AWAY_STATUSES or (status >= 500 and status != httpx.codes.NOT_IMPLEMENTED):
+        if status in _OUTAGE_STATUSES or (status >= 500 and status != httpx.codes.NOT_IMPLEMENTED):
             pause = _retry_after(response.headers.get("Retry-After", ""))
-            return _PassingFault(cause, pause, is_outage=status in _AWAY_STATUSES)
+            return _TransientError(cause, pause, is_outage=status in _OUTAGE_STATUSES)
         if status in (401, 403):
             cause += f" (it needs a valid token in the environment variable {self._remote.token_env})"
         elif status in (404, 405):
             cause += f" (check {self._keys}.url{self._remote.server_type and ', .server_type'} and .model)"
         elif status < 400:
             cause += f" (redirects are not followed: set {self._keys}.url to the final address)"
-        return _Fault(cause)
+        return _RequestError(cause)
 
     def _quote(self, body: bytes) -> str:
         return repr(printable(self._without_token(body[:_QUOTED_BYTES].decode(errors="replace"))))
 
     def _without_token(self, text: str) -> str:
-        """A server may echo the request's headers, plainly or in JSON."""
+        """Redact the token, since a server may echo the request's headers, plainly or in JSON."""
         if self._token:
             escaped = json.dumps(self._token)[1:-1]
             for form in (escaped.replace("/", "\\/"), escaped, self._token):
@@ -240,7 +242,7 @@ class Client(Generic[_Value]):
 
 
 async def _read_past(response: httpx.Response, limit: int) -> bytes:
-    """The body, or enough of it to be longer than `limit`."""
+    """Read the body, stopping once it is longer than `limit`."""
     body = bytearray()
     async for chunk in response.aiter_raw():
         body += chunk
@@ -250,7 +252,7 @@ async def _read_past(response: httpx.Response, limit: int) -> bytes:
 
 
 def _retry_after(header: str) -> float:
-    """The header holds seconds or a date."""
+    """Return the seconds to wait. The header holds seconds or a date."""
     with suppress(ValueError):
         return max(0, float(header))
     with suppress(ValueError, OverflowError):

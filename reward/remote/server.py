@@ -1,6 +1,5 @@
 """A reward server's settings, and its address and token as the user gave them."""
 
-import math
 import os
 import re
 import warnings
@@ -17,6 +16,8 @@ DEFAULT_TOKEN_ENV = "COHORT_REWARD_TOKEN"
 
 @dataclass(frozen=True)
 class Remote:
+    """How to reach a server. The fields up to `token_env` are the keys under `reward.remote`."""
+
     url: str
     server_type: str  # empty where there is only one kind
     model: str | None
@@ -26,20 +27,12 @@ class Remote:
     max_concurrency: int
     token_env: str = DEFAULT_TOKEN_ENV
     optional_token_env: str = DEFAULT_TOKEN_ENV  # the one variable that may be unset
-    max_outage: float = 0  # seconds for which a server that has answered before may be away
+    max_outage: float = 0  # seconds for which a server that has replied before may be unavailable
     warn: Callable[[str], None] = warnings.warn  # tells the user of such a wait
 
 
-def check_limits(remote: Remote, keys: str) -> None:
-    if not 0 < remote.timeout < math.inf:
-        raise RewardError(f"{keys}.timeout={remote.timeout}: set it to a number of seconds above 0.")
-    for key, least in (("max_retries", 0), ("batch_size", 1), ("max_concurrency", 1)):
-        if (value := getattr(remote, key)) < least:
-            raise RewardError(f"{keys}.{key}={value}: set it to {least} or more.")
-
-
 def endpoint(url: str, route: str, keys: str) -> str:
-    """The URL of `route`, from host:port, a base URL or the full one. Errors never repeat a secret in it."""
+    """Build the URL of `route` from host:port, a base URL or the full one. Errors never quote a secret."""
     if re.search(r"[@?#]", url):
         raise RewardError(
             f"{keys}.url must have no user, password, query or fragment. Put a token in the "

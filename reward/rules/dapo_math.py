@@ -1,6 +1,6 @@
-"""The DAPO maths rule: +1 if the last `Answer:` line equals the ground truth once both are tidied, else -1.
+"""The DAPO maths rule: +1 if the last `Answer:` line equals the ground truth once normalised, else -1.
 
-No more than a truth's length is tidied, which keeps the time linear in the response.
+No more than a truth's length is normalised, which keeps the time linear in the response.
 """
 
 import re
@@ -37,7 +37,7 @@ _REWRITTEN = (
 
 
 def read_truth(ground_truth: Any) -> set[str]:
-    """The right answer's spellings. Raises ValueError for a truth that an empty answer would match."""
+    """Return the correct answer's spellings. Raises ValueError if an empty answer would match."""
     truth = one_line(truth_text(ground_truth))
     if not _normalise(truth):
         raise ValueError("nothing is left of it once units and formatting are removed")
@@ -45,16 +45,15 @@ def read_truth(ground_truth: Any) -> set[str]:
 
 
 def grade(response: str, *truths: str) -> Score:
-    given: str | None
+    predicted: str | None
     if (line := _answer_line(response)) is not None:
-        given = _normalise(line) if len(line) <= LONGEST_TRUTH else None
-        right = given in {_normalise(truth) for truth in truths}
+        predicted = _normalise(line) if len(line) <= LONGEST_TRUTH else None
+        correct = predicted in {_normalise(truth) for truth in truths}
     else:
-        given = last_boxed(response)
-        right = given in truths
-    return Score(
-        1.0 if right else -1.0, {"acc": float(right), "pred": _NO_ANSWER if given is None else given}
-    )
+        predicted = last_boxed(response)
+        correct = predicted in truths
+    pred = _NO_ANSWER if predicted is None else predicted
+    return Score(1.0 if correct else -1.0, {"acc": float(correct), "pred": pred})
 
 
 def _answer_line(response: str) -> str | None:

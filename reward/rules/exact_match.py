@@ -1,4 +1,4 @@
-"""The whole response, after any thinking, must be the answer."""
+"""The exact_match rule: the whole response, after any thinking, must be the answer."""
 
 from typing import Any
 
@@ -11,16 +11,16 @@ def read_truth(value: Any) -> str:
     # A column with a gap in it stores 88 as 88.0.
     if isinstance(value, float) and value.is_integer():
         value = int(value)
-    if isinstance(value, bool) or not isinstance(value, str | int) or not _plain(str(value)):
+    if isinstance(value, bool) or not isinstance(value, str | int) or not _normalise(str(value)):
         raise ValueError("it must be a text or a whole number, and not empty")
-    return _plain(str(value))
+    return _normalise(str(value))
 
 
 def grade(text: str, truth: str) -> Score:
-    is_right = float((answer := _plain(text)) == truth)
-    return Score(is_right, {"acc": is_right, "pred": answer})
+    correct = float((answer := _normalise(text)) == truth)
+    return Score(correct, {"acc": correct, "pred": answer})
 
 
-def _plain(text: str) -> str:
-    """Case, runs of white space and a closing full stop do not count."""
+def _normalise(text: str) -> str:
+    """Ignore case, runs of white space and a closing full stop."""
     return " ".join(text.casefold().split()).removesuffix(".")

@@ -10,7 +10,7 @@ _FINAL_ANSWER = re.compile(r"#### (-?[0-9.,]+)")
 
 
 def read_truth(ground_truth: Any) -> set[str]:
-    """The right answer's spellings. Raises ValueError for a truth that no response could match."""
+    """Return the correct answer's spellings. Raises ValueError for a truth that no response could match."""
     truth = truth_text(ground_truth)
     if (number := plain_number(truth)) is None:
         raise ValueError('it must be the final number, such as "6512", or end in "#### " and that number')
@@ -19,5 +19,5 @@ def read_truth(ground_truth: Any) -> set[str]:
 
 def grade(response: str, *truths: str) -> Score:
     numbers = _FINAL_ANSWER.findall(response)
-    right = float(bool(numbers) and numbers[-1].replace(",", "") in truths)
-    return Score(right, {"acc": right})
+    correct = float(bool(numbers) and numbers[-1].replace(",", "") in truths)
+    return Score(correct, {"acc": correct})

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from data_prep.rows.json_objects import Unchecked, parse_object
-from reward.records import EXHAUSTED, Score
+from reward.records import Score
+from reward.rules import EXHAUSTED
 from reward.rules.json_text import find_object
 
 if TYPE_CHECKING:
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 _PARSING_CREDIT = 0.2
 _SCHEMA_CREDIT = 0.2
 # Rounding must not hide one wrong value deep inside a large answer.
-_MOST_FOR_INEXACT = 1 - 1e-6
+_MAX_INEXACT = 1 - 1e-6
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Target:
 
 
 def read_truth(ground_truth: Any) -> dict[str, Any]:
-    """The right object. Raises ValueError for a truth that no response could match."""
+    """Return the correct object. Raises ValueError for a truth that no response could match."""
     try:
         return parse_object(_json_text(ground_truth))
     except ValueError as error:
@@ -53,46 +54,46 @@ def read_schema(schema: Any) -> "Schema":
 
 
 def grade(response: str, target: Target) -> Score:
-    given = find_object(response)
-    parts = {"json_parsed": float(given is not None)}
+    predicted = find_object(response)
+    components = {"json_parsed": float(predicted is not None)}
     if target.truths:
-        parts["json_fields"] = max(_credit(given, truth) for truth in target.truths)
-    fault = None
+        components["json_fields"] = max(_similarity(predicted, truth) for truth in target.truths)
+    violation = None
     if target.schema is not None:
-        fault = "there is no object" if given is None else target.schema.fault(given)
-        parts["json_schema_valid"] = float(fault is None)
-    exact = all(part == 1 for part in parts.values())
-    if isinstance(fault, Unchecked):
-        parts[EXHAUSTED] = 1.0
-    return Score(1.0 if exact else _partial_score(parts), {"acc": float(exact), **parts})
+        violation = "there is no object" if predicted is None else target.schema.violation(predicted)
+        components["json_schema_valid"] = float(violation is None)
+    exact = all(value == 1 for value in components.values())
+    if isinstance(violation, Unchecked):
+        components[EXHAUSTED] = 1.0
+    return Score(1.0 if exact else _partial_score(components), {"acc": float(exact), **components})
 
 
 def grade_exact(response: str, target: Target) -> Score:
-    parts = grade(response, target).parts
-    return Score(parts["acc"], parts)
+    components = grade(response, target).parts
+    return Score(components["acc"], components)
 
 
-def _partial_score(parts: dict[str, float]) -> float:
-    schema_weight = _SCHEMA_CREDIT if "json_schema_valid" in parts else 0.0
+def _partial_score(components: dict[str, float]) -> float:
+    schema_weight = _SCHEMA_CREDIT if "json_schema_valid" in components else 0.0
     return (
-        _PARSING_CREDIT * parts["json_parsed"]
-        + schema_weight * parts.get("json_schema_valid", 0.0)
-        + (1 - _PARSING_CREDIT - schema_weight) * parts.get("json_fields", 0.0)
+        _PARSING_CREDIT * components["json_parsed"]
+        + schema_weight * components.get("json_schema_valid", 0.0)
+        + (1 - _PARSING_CREDIT - schema_weight) * components.get("json_fields", 0.0)
     )
 
 
-def _credit(given: Any, truth: Any) -> float:
-    """From 0 to 1, and 1 only for equal JSON values: 88.0 is 88, but unlike in Python, true is not 1."""
+def _similarity(predicted: Any, truth: Any) -> float:
+    """Return 0 to 1, with 1 only for equal JSON values: 88.0 is 88, but unlike in Python, true is not 1."""
     # An extra key or item counts as a wrong one, so guessing lowers the score.
-    if isinstance(given, dict) and isinstance(truth, dict):
-        credits = [_credit(given[key], truth[key]) for key in truth if key in given]
-        places = len(truth) + len(given) - len(credits)
-    elif isinstance(given, list) and isinstance(truth, list):
-        credits = list(map(_credit, given, truth))
-        places = max(len(given), len(truth))
+    if isinstance(predicted, dict) and isinstance(truth, dict):
+        scores = [_similarity(predicted[key], truth[key]) for key in truth if key in predicted]
+        places = len(truth) + len(predicted) - len(scores)
+    elif isinstance(predicted, list) and isinstance(truth, list):
+        scores = list(map(_similarity, predicted, truth))
+        places = max(len(predicted), len(truth))
     else:
-        return float(isinstance(given, bool) == isinstance(truth, bool) and given == truth)
-    return 1.0 if credits.count(1.0) == places else min(sum(credits) / places, _MOST_FOR_INEXACT)
+        return float(isinstance(predicted, bool) == isinstance(truth, bool) and predicted == truth)
+    return 1.0 if scores.count(1.0) == places else min(sum(scores) / places, _MAX_INEXACT)
 
 
 def _json_text(value: Any) -> str:

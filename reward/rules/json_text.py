@@ -12,7 +12,7 @@ _OBJECT_START = re.compile(r'\{\s*["}]')
 
 
 def find_object(response: str) -> dict[str, Any] | None:
-    """The object that a response gives as its answer, or None if it has no single valid one."""
+    """Return the response's answer, or None unless it has exactly one valid object."""
     text = after_first_thought(response)
     opening = _OBJECT_START.search(text)
     if opening is None:

@@ -1,6 +1,6 @@
 """The math-verify rule: 1 if the response's final answer is mathematically equal to the truth, else 0.
 
-The library's own time-outs are off: they need the main thread, cannot stop native code, and leave no trace
+The library's time-outs are off: they need the main thread, cannot stop native code, and leave no trace
 in the result. The caller sets the limit.
 """
 
@@ -10,7 +10,8 @@ from types import ModuleType
 from typing import Any
 
 from reward.errors import RewardError, describe
-from reward.records import EXHAUSTED, Score
+from reward.records import Score
+from reward.rules import EXHAUSTED
 from reward.rules.truth_text import one_line, truth_text
 from reward.think_format import after_thinking
 
@@ -20,7 +21,7 @@ _MATHS_DELIMITERS = ("$", "\\boxed", "\\(", "\\[")
 
 @cache
 def load_library() -> ModuleType:
-    """Raises RewardError unless math-verify is installed and works."""
+    """Import math-verify. Raises RewardError unless it is installed and works."""
     try:
         import math_verify
 
@@ -39,15 +40,15 @@ def load_library() -> ModuleType:
 
 
 def read_truth(ground_truth: Any) -> list[Any]:
-    """The library's readings of the truth. Raises ValueError if it has none."""
+    """Return the library's parses of the truth. Raises ValueError if it has none."""
     return _read_truth_text(truth_text(ground_truth))
 
 
 def grade(response: str, truth: list[Any]) -> Score:
     library = load_library()
     try:
-        given = _parse(library, after_thinking(response))
-        right = _verify(library, truth, given)
+        predicted = _parse(library, after_thinking(response))
+        correct = _verify(library, truth, predicted)
     except (MemoryError, ImportError, OSError):
         raise
     except Exception as error:  # SymPy raises many types on expressions that make no sense.
@@ -56,9 +57,9 @@ def grade(response: str, truth: list[Any]) -> Score:
             raise
         wrong = {"acc": 0.0, "math_parsed": 0.0, "math_error": 1.0, "pred": describe(error)}
         return Score(0.0, wrong | {EXHAUSTED: float(isinstance(error, RecursionError))})
-    shown = next((reading for reading in given if isinstance(reading, str)), "")
-    parts = {"acc": float(right), "math_parsed": float(bool(given)), "math_error": 0.0, "pred": shown[:300]}
-    return Score(float(right), parts)
+    pred = next((reading for reading in predicted if isinstance(reading, str)), "")[:300]
+    acc, parsed = float(correct), float(bool(predicted))
+    return Score(acc, {"acc": acc, "math_parsed": parsed, "math_error": 0.0, "pred": pred})
 
 
 @lru_cache(maxsize=4096)
@@ -82,5 +83,5 @@ def _parse(library: ModuleType, text: str) -> list[Any]:
     return list(library.parse(text, parsing_timeout=None, raise_on_error=True))
 
 
-def _verify(library: ModuleType, truth: list[Any], given: list[Any]) -> bool:
-    return bool(library.verify(truth, given, timeout_seconds=None, raise_on_error=True))
+def _verify(library: ModuleType, truth: list[Any], predicted: list[Any]) -> bool:
+    return bool(library.verify(truth, predicted, timeout_seconds=None, raise_on_error=True))

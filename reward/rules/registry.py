@@ -1,90 +1,108 @@
-"""Score each row with a built-in rule: the one that is asked for, or the one that its data source names."""
+"""The built-in rules, and `RuleReward`, which picks one for each row.
+
+To add a rule, write a function beside the others and decorate it with `@_rule`. It takes a row, so that a
+bad ground truth is refused at start-up, and returns the function that scores that row's samples.
+"""
 
 import importlib
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from fnmatch import fnmatchcase
+from functools import cache
+from typing import Any, NamedTuple, TypeVar
 
 from reward import think_format
 from reward.errors import GradingError, RewardError, describe, quote
 from reward.records import DataRow, Sample, Score
 from reward.rules import dapo_math, exact_match, gsm8k, json_match, math_equivalence
+from reward.think_format import final_text, whole_text, without_prefill
 
 _Value = TypeVar("_Value")
-_Grader = Callable[[Sample], Score]
-
-_TRUTH = "the ground truth"
-_RULE_OF_SOURCE = {
-    "openai/gsm8k": "gsm8k",
-    "json_output": "json",
-    "shapes": "exact_match",
-    "math_dapo": "dapo_math",
-    "math": "dapo_math",
-    "math_dapo_reasoning": "dapo_math",
-}
-_AIME_PREFIX = "aime"
+Grader = Callable[[Sample], Score]
+_MakeGrader = Callable[[DataRow], Grader]
 
 
-class _UnusableRow(Exception):
-    """Its message completes "the <name> rule ..."."""
+class _Rule(NamedTuple):
+    make_grader: _MakeGrader
+    default_for: Sequence[str]
+    needs_time_limit: Callable[[DataRow], bool]
 
 
-def _gsm8k(data_row: DataRow) -> _Grader:
-    truths = _read(gsm8k.read_truth, data_row.ground_truth, _TRUTH)
-    return lambda answer: gsm8k.grade(think_format.final_text(answer), *truths)
+_RULES: dict[str, _Rule] = {}
 
 
-def _dapo_math(data_row: DataRow) -> _Grader:
-    truths = _read(dapo_math.read_truth, data_row.ground_truth, _TRUTH)
-    return lambda answer: dapo_math.grade(think_format.final_text(answer), *truths)
+def _rule(
+    name: str, default_for: Sequence[str] = (), needs_time_limit: Callable[[DataRow], bool] = lambda _: False
+) -> Callable[[_MakeGrader], _MakeGrader]:
+    """Register a rule as `reward.rule=<name>`.
+
+    Without that key, it scores the rows whose data_source matches a glob in `default_for`. Rows for which
+    `needs_time_limit` is true are graded in a process pool, because a response could keep a library busy.
+    """
+
+    def register(make_grader: _MakeGrader) -> _MakeGrader:
+        _RULES[name] = _Rule(make_grader, default_for, needs_time_limit)
+        return make_grader
+
+    return register
 
 
-def _math_verify(data_row: DataRow) -> _Grader:
-    truth = _read(math_equivalence.read_truth, data_row.ground_truth, _TRUTH)
-    return lambda answer: math_equivalence.grade(think_format.whole_text(answer), truth)
+@_rule("gsm8k", default_for=["openai/gsm8k"])
+def _gsm8k(data_row: DataRow) -> Grader:
+    truths = _read(gsm8k.read_truth, data_row.ground_truth)
+    return lambda sample: gsm8k.grade(final_text(sample), *truths)
 
 
-def _exact_match(data_row: DataRow) -> _Grader:
-    truth = _read(exact_match.read_truth, data_row.ground_truth, _TRUTH)
+def _has_schema(data_row: DataRow) -> bool:
+    return not _is_absent(data_row.extra_info.get("schema"))
 
-    def grade(answer: Sample) -> Score:
-        # A prefill may be the answer's start, or words that lead up to it.
-        leads_up = answer.prefill[-1:].isspace() or answer.text[:1].isspace()
-        readings = [think_format.without_prefill(answer)] * leads_up + [answer]
-        scores = (exact_match.grade(think_format.final_text(own), truth) for own in readings)
+
+@_rule("json", default_for=["json_output"], needs_time_limit=_has_schema)
+def _json(data_row: DataRow) -> Grader:
+    target = _json_target(data_row)
+    return lambda sample: json_match.grade(whole_text(sample), target)
+
+
+@_rule("json_exact", needs_time_limit=_has_schema)
+def _json_exact(data_row: DataRow) -> Grader:
+    target = _json_target(data_row)
+    return lambda sample: json_match.grade_exact(whole_text(sample), target)
+
+
+@_rule("dapo_math", default_for=["math_dapo", "math", "math_dapo_reasoning", "aime*"])
+def _dapo_math(data_row: DataRow) -> Grader:
+    truths = _read(dapo_math.read_truth, data_row.ground_truth)
+    return lambda sample: dapo_math.grade(final_text(sample), *truths)
+
+
+@_rule("math_verify", needs_time_limit=lambda _: True)
+def _math_verify(data_row: DataRow) -> Grader:
+    truth = _read(math_equivalence.read_truth, data_row.ground_truth)
+    return lambda sample: math_equivalence.grade(whole_text(sample), truth)
+
+
+@_rule("exact_match", default_for=["shapes"])
+def _exact_match(data_row: DataRow) -> Grader:
+    truth = _read(exact_match.read_truth, data_row.ground_truth)
+
+    def grade(sample: Sample) -> Score:
+        # A prefill is the answer's start or, if it ends between words, may only lead up to the answer.
+        between_words = sample.prefill[-1:].isspace() or sample.text[:1].isspace()
+        readings = [without_prefill(sample), sample] if between_words else [sample]
+        scores = (exact_match.grade(final_text(reading), truth) for reading in readings)
         return max(scores, key=lambda score: score.value)
 
     return grade
 
 
-def _json(data_row: DataRow) -> _Grader:
-    target = _json_target(data_row)
-    return lambda answer: json_match.grade(think_format.whole_text(answer), target)
-
-
-def _json_exact(data_row: DataRow) -> _Grader:
-    target = _json_target(data_row)
-    return lambda answer: json_match.grade_exact(think_format.whole_text(answer), target)
-
-
-# Each reads what it needs from a row, and gives the function that grades that row's answers.
-_RULES: dict[str, Callable[[DataRow], _Grader]] = {
-    "gsm8k": _gsm8k,
-    "json": _json,
-    "json_exact": _json_exact,
-    "dapo_math": _dapo_math,
-    "math_verify": _math_verify,
-    "exact_match": _exact_match,
-    "think_format": lambda data_row: think_format.grade,
-}
-RULE_NAMES: tuple[str, ...] = tuple(_RULES)
+@_rule("think_format")
+def _think_format(data_row: DataRow) -> Grader:
+    return think_format.grade
 
 
 class RuleReward:
-    """The named rule for every row or, with None, the rule of each row's data source."""
+    """Grades in this process, with the named rule or, given None, the default for each row's data_source."""
 
     def __init__(self, rule: str | None) -> None:
-        if rule is not None and rule not in _RULES:
-            raise RewardError(f"reward.rule={rule} is not a built-in rule. Choose from: {', '.join(_RULES)}.")
         if rule == "math_verify":
             math_equivalence.load_library()
         self._rule = rule
@@ -95,79 +113,59 @@ class RuleReward:
             self._grader(data_row)
 
     def load_libraries(self) -> None:
-        """In a new process, so that the first call's time limit is not spent on importing."""
+        """Import ahead in a new process, so that the first call's time limit is not spent on it."""
         if self._rule == "math_verify":
             math_equivalence.load_library()
         else:
             importlib.import_module("data_prep.rows.json_validity")
 
     def needs_time_limit(self, data_row: DataRow) -> bool:
-        """Whether grading this row calls a library that a response can keep busy without end."""
-        rule = self._rule_name(data_row)
-        has_schema = not _is_absent(data_row.extra_info.get("schema"))
-        return rule == "math_verify" or (rule in ("json", "json_exact") and has_schema)
+        return _RULES[self._rule_name(data_row)].needs_time_limit(data_row)
 
-    def score(self, answers: Sequence[Sample]) -> list[Score]:
-        return [self._score(answer) for answer in answers]
+    def score(self, samples: Sequence[Sample]) -> list[Score]:
+        return [self._score(sample) for sample in samples]
 
-    def _score(self, answer: Sample) -> Score:
-        grade = self._grader(answer.data_row)
+    def _score(self, sample: Sample) -> Score:
+        grade = self._grader(sample.data_row)
         try:
-            return grade(answer)
+            return grade(sample)
         except Exception as error:
             raise GradingError(
-                f"{answer.data_row.where}: the {self._rule_name(answer.data_row)} rule failed on the "
-                f"response {quote(answer.text)} ({describe(error)})."
+                f"{sample.data_row.where}: the {self._rule_name(sample.data_row)} rule failed on the "
+                f"response {quote(sample.text)} ({describe(error)})."
             ) from error
 
-    def _grader(self, data_row: DataRow) -> _Grader:
+    def _grader(self, data_row: DataRow) -> Grader:
         name = self._rule_name(data_row)
         try:
-            return _RULES[name](data_row)
+            return _RULES[name].make_grader(data_row)
         except _UnusableRow as error:
             raise RewardError(f"{data_row.where}: the {name} rule {error}") from error
 
     def _rule_name(self, data_row: DataRow) -> str:
-        source = data_row.data_source
-        name = self._rule or ("dapo_math" if source.startswith(_AIME_PREFIX) else _RULE_OF_SOURCE.get(source))
-        if name is None:
-            raise RewardError(
-                f"{data_row.where}: no built-in rule scores data_source {quote(source)} (there are rules "
-                f"for {', '.join(_RULE_OF_SOURCE)}, {_AIME_PREFIX}*). Set reward.rule to one of "
-                f"{', '.join(_RULES)}, give a function with reward.custom_reward_function.path, "
-                "or a model with reward.reward_model.enable=true and reward.reward_model.model_path."
-            )
-        return name
-
-
-def _json_target(data_row: DataRow) -> json_match.Target:
-    raw_schema, other_answers = data_row.extra_info.get("schema"), data_row.extra_info.get("other_answers")
-    schema = (
-        None if _is_absent(raw_schema) else _read(json_match.read_schema, raw_schema, "extra_info.schema")
-    )
-    if _is_absent(data_row.ground_truth) and _is_absent(other_answers):
-        if schema is None:
-            raise _UnusableRow(
-                "needs a ground truth or extra_info.schema, and this row has neither. Add one or remove "
-                "the row."
-            )
-        return json_match.Target([], schema)
-    truths = [_read(json_match.read_truth, data_row.ground_truth, _TRUTH)]
-    if schema is not None and (fault := schema.fault(truths[0])):
-        raise _UnusableRow(
-            f"can never give full marks: {_TRUTH} breaks extra_info.schema ({fault}). Correct one of them."
+        if name := self._rule or _default_rule(data_row.data_source):
+            return name
+        known = ", ".join(glob for rule in _RULES.values() for glob in rule.default_for)
+        raise RewardError(
+            f"{data_row.where}: no built-in rule scores data_source {quote(data_row.data_source)} (there are "
+            f"rules for {known}). Set reward.rule to one of {', '.join(_RULES)}, give a function with "
+            "reward.custom_reward_function.path, or a model with reward.reward_model.enable=true and "
+            "reward.reward_model.model_path."
         )
-    if not _is_absent(other_answers):
-        truths += _read(json_match.read_other_answers, other_answers, "extra_info.other_answers")
-    return json_match.Target(truths, schema)
 
 
-def _is_absent(value: Any) -> bool:
-    """Tables often hold blank text where a row has no value."""
-    return value is None or (isinstance(value, str) and not value.strip())
+@cache
+def _default_rule(data_source: str) -> str | None:
+    matches = (name for name in _RULES for glob in _RULES[name].default_for if fnmatchcase(data_source, glob))
+    return next(matches, None)
 
 
-def _read(reader: Callable[[Any], _Value], value: Any, field: str) -> _Value:
+class _UnusableRow(Exception):
+    """A rule cannot score this row. The message completes "the <name> rule ..."."""
+
+
+def _read(reader: Callable[[Any], _Value], value: Any, field: str = "the ground truth") -> _Value:
+    """Apply `reader` to a row's value, and refuse the row if that is missing or raises ValueError."""
     if value is None:
         raise _UnusableRow(f"needs {field}, and this row has none. Add it or remove the row.")
     try:
@@ -176,3 +174,33 @@ def _read(reader: Callable[[Any], _Value], value: Any, field: str) -> _Value:
         raise _UnusableRow(
             f"cannot use {field} {quote(value)}: {error}. Correct or remove the row."
         ) from error
+
+
+def _json_target(data_row: DataRow) -> json_match.Target:
+    schema, other_answers = None, data_row.extra_info.get("other_answers")
+    if _has_schema(data_row):
+        schema = _read(json_match.read_schema, data_row.extra_info["schema"], "extra_info.schema")
+    if _is_absent(data_row.ground_truth) and _is_absent(other_answers):
+        if schema is None:
+            raise _UnusableRow(
+                "needs a ground truth or extra_info.schema, and this row has neither. Add one or remove "
+                "the row."
+            )
+        return json_match.Target([], schema)
+    truths = [_read(json_match.read_truth, data_row.ground_truth)]
+    if schema is not None and (violation := schema.violation(truths[0])):
+        raise _UnusableRow(
+            f"can never give full marks: the ground truth breaks extra_info.schema ({violation}). "
+            "Correct one of them."
+        )
+    if not _is_absent(other_answers):
+        truths += _read(json_match.read_other_answers, other_answers, "extra_info.other_answers")
+    return json_match.Target(truths, schema)
+
+
+def _is_absent(value: Any) -> bool:
+    # Tables often hold blank text where a row has no value.
+    return value is None or (isinstance(value, str) and not value.strip())
+
+
+RULE_NAMES = tuple(_RULES)

@@ -6,57 +6,42 @@ A response that uses up the time or the memory is a wrong answer, or a policy co
 import resource
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field, replace
-from typing import Protocol
+from dataclasses import dataclass, replace
 
 import psutil
 
 from reward.errors import GradingError, RewardError, describe
-from reward.outcomes import Outcomes, collect
-from reward.processes.pool import Call, Lost, Pool
-from reward.processes.worker_main import Handler
-from reward.records import EXHAUSTED, DataRow, Failure, Sample, Score
+from reward.processes.pool import Aborted, Call, Pool
+from reward.processes.worker_main import Handler, Job
+from reward.records import DataRow, Failure, Results, Sample, Score, Source
+from reward.rules import EXHAUSTED
+from reward.rules.registry import RuleReward
 
 # For one process, beyond its libraries. A huge power could otherwise have the kernel kill the trainer.
 _MEMORY_BYTES = 2**30
 
 
-class Rule(Protocol):
-    """Picklable, like RuleReward."""
-
-    name: str
-
-    def check(self, data_rows: Iterable[DataRow]) -> None: ...
-
-    def load_libraries(self) -> None: ...
-
-    def needs_time_limit(self, data_row: DataRow) -> bool: ...
-
-    def score(self, answers: Sequence[Sample]) -> list[Score]: ...
-
-
 @dataclass(frozen=True)
-class _RuleJob:
-    rule: Rule
-    texts: dict[str, bytes] = field(default_factory=dict)
-    keywords: set[str] = field(default_factory=set)
+class _RuleJob(Job):
+    rule: RuleReward
 
     def load(self) -> Handler:
         self.rule.load_libraries()
         _limit_memory()
         return lambda item: self.rule.check([item]) if isinstance(item, DataRow) else self.grade(item)
 
-    def grade(self, answer: Sample) -> Score | Lost | Failure:
+    def grade(self, sample: Sample) -> Score | Aborted | Failure:
         try:
-            return self.rule.score([answer])[0]
+            return self.rule.score([sample])[0]
         except GradingError as error:
             cause = error.__cause__ or error
         except RewardError:
             raise
         except Exception as error:  # A library can raise anything on a model's output.
             cause = error
-        lost = Lost(describe(cause))
-        return lost if isinstance(cause, MemoryError | RecursionError) else _failure(self.rule, answer, lost)
+        aborted = Aborted(describe(cause))
+        is_exhausted = isinstance(cause, MemoryError | RecursionError)
+        return aborted if is_exhausted else _as_result(self.rule, sample, aborted)
 
 
 def _limit_memory() -> None:
@@ -68,14 +53,16 @@ def _limit_memory() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
 
-def _failure(rule: Rule, answer: Sample, lost: Lost) -> Failure:
-    return Failure(f"The {rule.name} failed on a response to {answer.data_row.where}: {lost.cause}.")
+def _as_result(rule: RuleReward, sample: Sample, reply: Score | Aborted | Failure) -> Score | Failure:
+    if isinstance(reply, Aborted):
+        return Failure(f"The {rule.name} failed on a response to {sample.data_row.where}: {reply.cause}.")
+    return reply
 
 
-class RuleSource:
-    """No process starts unless a row needs the time limit."""
+class RuleSource(Source):
+    """Grades in this process, except rows that need the time limit. Only those start a process pool."""
 
-    def __init__(self, rule: Rule, *, num_workers: int, timeout: float) -> None:
+    def __init__(self, rule: RuleReward, *, num_workers: int, timeout: float) -> None:
         self.name = rule.name
         self._rule, self._job = rule, _RuleJob(rule)
         self._pool = Pool(self._job, name=rule.name, num_workers=num_workers, timeout=timeout)
@@ -89,50 +76,44 @@ class RuleSource:
                 self._rule.check([data_row])
         with closing(self._pool.run([Call(0, data_row) for data_row in limited])) as replies:
             for position, reply in replies:
-                if isinstance(reply, Lost):
+                if isinstance(reply, Aborted):
                     raise RewardError(
                         f"{limited[position].where}: the {self.name} cannot check this row's ground truth: "
                         f"{reply.cause}. Correct or remove the row."
                     )
 
-    def check_loaded(self) -> None:
-        """It has no weights."""
-
-    def score(self, answers: Sequence[Sample], *, fail_fast: bool = False) -> list[Score | Failure]:
-        return collect(self._outcomes(answers), fail_fast)
-
     def close(self) -> None:
         self._pool.close()
 
-    def _outcomes(self, answers: Sequence[Sample]) -> Outcomes:
+    def stream(self, samples: Sequence[Sample]) -> Results:
         limited = {}
-        for index, answer in enumerate(answers):
-            if self._rule.needs_time_limit(answer.data_row):
-                limited[index] = answer
+        for index, sample in enumerate(samples):
+            if self._rule.needs_time_limit(sample.data_row):
+                limited[index] = sample
             else:
-                reply = self._job.grade(answer)
-                yield index, _failure(self._rule, answer, reply) if isinstance(reply, Lost) else reply
+                yield index, _as_result(self._rule, sample, self._job.grade(sample))
         replies = self._grade_in_pool(limited)
         # An empty response shows that the row and the machine are not at fault, and what a wrong one scores.
-        lost = [index for index, reply in replies.items() if isinstance(reply, Lost)]
-        empty = self._grade_in_pool({i: replace(answers[i], text="", raw_text="", prefill="") for i in lost})
+        aborted = [index for index, reply in replies.items() if isinstance(reply, Aborted)]
+        emptied = {index: replace(samples[index], text="", raw_text="", prefill="") for index in aborted}
+        empty = self._grade_in_pool(emptied)
         for index, reply in (replies | empty).items():
             if isinstance(reply, Score):
                 exhausted = 1.0 if index in empty else reply.parts.get(EXHAUSTED, 0.0)
                 yield index, replace(reply, parts=reply.parts | {EXHAUSTED: exhausted})
             else:
-                yield index, _failure(self._rule, answers[index], reply) if isinstance(reply, Lost) else reply
+                yield index, _as_result(self._rule, samples[index], reply)
 
-    def _grade_in_pool(self, answers: Mapping[int, Sample]) -> dict[int, Score | Lost | Failure]:
-        """A crash gets a second try: it may have come from outside, or from what earlier responses cached."""
-        replies = self._run(answers)
-        crashed = [i for i, reply in replies.items() if isinstance(reply, Lost) and not reply.timed_out]
+    def _grade_in_pool(self, samples: Mapping[int, Sample]) -> dict[int, Score | Aborted | Failure]:
+        """Grade, and retry a crash once: it may come from outside, or from what earlier samples cached."""
+        replies = self._run(samples)
+        crashed = [i for i, reply in replies.items() if isinstance(reply, Aborted) and not reply.timed_out]
         if crashed:
-            self._pool.renew()
-            replies |= self._run({index: answers[index] for index in crashed})
+            self._pool.restart()
+            replies |= self._run({index: samples[index] for index in crashed})
         return replies
 
-    def _run(self, answers: Mapping[int, Sample]) -> dict[int, Score | Lost | Failure]:
-        indices, calls = list(answers), [Call(answer.seed, answer) for answer in answers.values()]
+    def _run(self, samples: Mapping[int, Sample]) -> dict[int, Score | Aborted | Failure]:
+        indices, calls = list(samples), [Call(sample.seed, sample) for sample in samples.values()]
         with closing(self._pool.run(calls)) as replies:
             return {indices[position]: reply for position, reply in replies}

@@ -21,7 +21,7 @@ _NUMBER = re.compile(r"[-+]?([1-9][0-9]{0,2}(,[0-9]{3})+|[0-9]+|(?=\.[0-9]))(\.[
 
 
 def truth_text(ground_truth: Any) -> str:
-    """Raises ValueError unless the truth holds one finite number or one short text."""
+    """Return the final answer. Raises ValueError unless there is one finite number or one short text."""
     truth = only_item(_decoded(ground_truth))
     if isinstance(truth, int | float) and not isinstance(truth, bool):
         number = Decimal(str(truth))
@@ -47,7 +47,7 @@ def only_item(truth: Any) -> Any:
 
 
 def one_line(text: str) -> str:
-    """Raises ValueError for a worked solution. In a matrix, a line break means nothing."""
+    """Join the lines of a matrix. Raises ValueError for other line breaks, and for a sentence."""
     if "\n" in text and not (text.count("\\begin{") == 1 and text.lstrip("$ ").startswith("\\begin{")):
         raise ValueError("it has several lines, and marks no final answer with #### or one \\boxed{}")
     if _is_sentence(text):
@@ -56,7 +56,7 @@ def one_line(text: str) -> str:
 
 
 def plain_number(text: str) -> str | None:
-    """`047`, `47.0` and `$47$` as a response writes them. None for what is no number."""
+    """Rewrite `047`, `47.0` or `$47$` as `47`. Returns None if the text is not a number."""
     if not _NUMBER.fullmatch(bare := text.removeprefix("\\$").strip("$ ")):
         return None
     written = format(Decimal(bare.replace(",", "")), "f")
@@ -64,9 +64,9 @@ def plain_number(text: str) -> str | None:
 
 
 def last_boxed(text: str) -> str | None:
-    _, found, rest = text.rpartition(BOX)
+    _, box, rest = text.rpartition(BOX)
     depth = 1
-    for position, char in enumerate(rest[: LONGEST_TRUTH + 1] if found else ""):
+    for position, char in enumerate(rest[: LONGEST_TRUTH + 1] if box else ""):
         depth += (char == "{") - (char == "}")
         if depth == 0:
             return rest[:position]
@@ -83,7 +83,7 @@ def _decoded(truth: Any) -> Any:
 
 
 def _final_answer(text: str) -> str:
-    """A worked solution marks it."""
+    """Extract the boxed or marked answer of a worked solution. Other text is returned whole."""
     text = _BOX_WITHOUT_BRACES.sub(r"\\boxed{\1}", text).replace("\\boxed {", BOX)
     # Boxes that agree are one answer.
     boxes = {last_boxed(BOX + rest) for rest in text.split(BOX)[1:]}
@@ -95,7 +95,7 @@ def _final_answer(text: str) -> str:
 
 
 def _is_sentence(text: str) -> bool:
-    """Prose around a number. An answer may have words too, as `3 hours and 20 minutes` does."""
+    """Detect prose around a number. An answer may have words too, as `3 hours and 20 minutes` does."""
     prose = _LATEX.sub(" ", text)
     # The rules read a lone formula, and what follows a last equals sign.
     if prose.count("$") == 2:

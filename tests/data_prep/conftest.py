@@ -18,7 +18,7 @@ def write_jsonl(tmp_path):
 
 @pytest.fixture
 def prepare(tmp_path):
-    """Run a preprocessor into tmp_path/out and give the rows of each file, by the file's stem."""
+    """Run a preprocessor into tmp_path/out and return the rows of each file, by the file's stem."""
 
     def run(module, source, *flags, subfolder=""):
         source_flags = ["--local_dataset_path", str(source)] if source else []

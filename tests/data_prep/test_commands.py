@@ -10,7 +10,7 @@ import pytest
 
 from data_prep import gsm8k, hh_rlhf, sharegpt
 from data_prep.convert import output
-from data_prep.convert.sources import HubSet
+from data_prep.convert.sources import HubDataset
 from tests.cases import ROOT
 
 
@@ -19,7 +19,9 @@ def problems(numbers):
 
 
 def answers(files):
-    return {side: [int(row["reward_model"]["ground_truth"]) for row in rows] for side, rows in files.items()}
+    return {
+        split: [int(row["reward_model"]["ground_truth"]) for row in rows] for split, rows in files.items()
+    }
 
 
 def snapshot(folder):
@@ -54,7 +56,7 @@ def test_copies_of_one_conversation_cannot_be_split(prepare, write_jsonl):
         prepare(gsm8k, write_jsonl(copies))
 
 
-def test_a_folder_keeps_its_own_split_without_the_overlap(prepare, split_source, write_jsonl, capsys):
+def test_a_folder_keeps_its_split_without_the_overlap(prepare, split_source, write_jsonl, capsys):
     write_jsonl([{"other": 1}], "raw/main/notes.jsonl")
     write_jsonl(problems([99]), "raw/socratic/train.jsonl")
     assert answers(prepare(gsm8k, split_source)) == {"train": list(range(9)), "test": [9, 10, 11]}
@@ -150,11 +152,11 @@ def test_without_a_path_the_set_is_loaded_through_datasets(prepare, split_source
 
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
-    monkeypatch.setattr(gsm8k, "_HUB_SET", HubSet(str(split_source / "main")))
+    monkeypatch.setattr(gsm8k, "_HUB_DATASET", HubDataset(str(split_source / "main")))
     assert answers(prepare(gsm8k, None)) == {"train": list(range(9)), "test": [9, 10, 11]}
 
     (tmp_path / "empty").mkdir()
-    monkeypatch.setattr(gsm8k, "_HUB_SET", HubSet(str(tmp_path / "empty")))
+    monkeypatch.setattr(gsm8k, "_HUB_DATASET", HubDataset(str(tmp_path / "empty")))
     with pytest.raises(SystemExit, match=r"Cannot load .*--local_dataset_path"):
         prepare(gsm8k, None)
 

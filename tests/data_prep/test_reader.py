@@ -95,7 +95,7 @@ BROKEN = {
 
 
 @pytest.mark.parametrize("message", BROKEN)
-def test_a_broken_file_is_named_with_its_fault(tmp_path, message):
+def test_a_broken_file_is_named_with_its_problem(tmp_path, message):
     with pytest.raises(DataError, match=message) as caught:
         read(tmp_path, BROKEN[message])
     assert str(caught.value).startswith(str(tmp_path / "data.jsonl"))

@@ -101,15 +101,15 @@ def test_a_broken_row_is_named(convert, record, message):
 
 
 @needs_sample_data
-def test_published_shapes_give_alternating_prompts_and_separate_sides(prepare):
+def test_published_shapes_give_alternating_prompts_and_separate_splits(prepare):
     files = prepare(sharegpt, SAMPLE_DATA / "sharegpt")
-    openings = {side: set() for side in files}
-    for side, rows in files.items():
+    openings = {split: set() for split in files}
+    for split, rows in files.items():
         for row in rows:
             roles = [message["role"] for message in row["prompt"] if message["role"] != "system"]
             assert roles == ["user", "assistant"] * row["extra_info"]["turn"] + ["user"]
             assert row["reward_model"]["ground_truth"].strip()
-            openings[side].add(str(row["prompt"][: len(row["prompt"]) - len(roles) + 1]))
+            openings[split].add(str(row["prompt"][: len(row["prompt"]) - len(roles) + 1]))
     assert len(files["train"] + files["test"]) == 259
     assert not openings["train"] & openings["test"]
 

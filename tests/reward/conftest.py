@@ -14,7 +14,7 @@ def cleanup():
 
 @pytest.fixture
 def load(tmp_path, cleanup):
-    """Gives the source for a user's file with this text."""
+    """Builds the source for a user's file with this text."""
 
     def load(source, *, batched=False, num_workers=1, timeout=60, section="reward", limit=64, **kwargs):
         file = tmp_path / "reward.py"

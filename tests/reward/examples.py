@@ -1,4 +1,4 @@
-"""Answers for the tests of reward sources."""
+"""Samples for the tests of reward sources."""
 
 from reward.records import DataRow, Sample, Score
 
@@ -12,5 +12,5 @@ def answers(*texts, data_source="mine", truth=None):
 
 
 def values(results):
-    """None stands for a failure."""
+    """Return the scores, with None for a failure."""
     return [result.value if isinstance(result, Score) else None for result in results]

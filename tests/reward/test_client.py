@@ -80,7 +80,7 @@ def test_batches_overlap_within_the_bound_and_keep_their_order(connect):
     assert reward.score([]) == []
 
 
-def test_passing_faults_are_retried_with_growing_pauses(connect, pauses):
+def test_transient_errors_are_retried_with_growing_pauses(connect, pauses):
     _, reward = connect(reply(408), reply(429), reply(500), reply(503), disconnect, max_retries=5)
     assert values(reward.score(PAIR)) == [1, 2]
     assert len(pauses) == 5
@@ -111,9 +111,9 @@ def test_retries_are_bounded(connect, pauses, fault, timeout, cause):
 
 
 @pytest.mark.parametrize("fault", [disconnect, reply(429), reply(502), reply(503), reply(504), hang])
-def test_a_server_may_be_away_for_minutes(connect, pauses, monkeypatch, fault):
-    told = []
-    server, reward = connect(max_retries=1, max_outage=600, warn=told.append)
+def test_a_server_may_be_unavailable_for_minutes(connect, pauses, monkeypatch, fault):
+    warnings = []
+    server, reward = connect(max_retries=1, max_outage=600, warn=warnings.append)
     reward.score(PAIR)
     if fault is hang:
         limits, timeout = iter([0.01] * 12), asyncio.timeout
@@ -124,7 +124,7 @@ def test_a_server_may_be_away_for_minutes(connect, pauses, monkeypatch, fault):
         # An error as it warms up is the first that counts against max_retries.
         server.faults += [*[fault] * 11, reply(500)]
     assert values(reward.score(PAIR)) == [1, 2] and sum(pauses) > 300
-    waiting, back = told
+    waiting, back = warnings
     assert "reward.remote.max_outage=600" in waiting and server.address in waiting and "answers again" in back
 
 
@@ -241,10 +241,6 @@ def test_the_token_is_sent_and_never_shown(connect, monkeypatch):
         ({"url": "http://me:s3cret@127.0.0.1"}, "token_env"),
         ({"token_env": "s3cret"}, "token_env names is not set"),
         ({"token_env": "BROKEN_KEY"}, "HTTP cannot send"),
-        ({"server_type": "tgi"}, "server_type=tgi"),
-        ({"timeout": 0}, r"remote\.timeout=0"),
-        ({"batch_size": 0}, r"remote\.batch_size=0"),
-        ({"max_concurrency": 0}, r"remote\.max_concurrency=0"),
     ],
 )
 def test_bad_settings_are_refused_without_showing_a_secret(connect, monkeypatch, settings, message):

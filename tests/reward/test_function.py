@@ -57,7 +57,7 @@ def test_every_kind_of_number_is_a_score(evaluator, expression, value):
     assert evaluator.score(answers(f"{{'score': {expression}}}")) == [Score(value, {"score": value})]
 
 
-def test_parts_become_plain_json(evaluator):
+def test_components_become_plain_json(evaluator):
     parts = (
         "'ok': numpy.bool_(True), 'rows': torch.ones(2), 'deep': {1: (numpy.int64(2), {'b', 'a'})}, "
         "'pred': None, 'ratio': numpy.nan, 'other': range(2), "
@@ -92,10 +92,10 @@ def test_a_bad_return_value_is_never_a_score(evaluator, expression, cause):
     assert re.search(rf"compute_score .*line 2\) returned .*{cause}.*jsonl row 2", bad.message)
 
 
-def test_each_call_is_seeded_by_its_answer(evaluator):
+def test_each_call_is_seeded_by_its_sample(evaluator):
     draws = "{'score': 0, 'python': random.random(), 'numpy': numpy.random.rand(), 'torch': torch.rand(())}"
-    first, second = evaluator.score(asked := answers(draws, draws))
-    assert evaluator.score(asked[::-1]) == [second, first]
+    first, second = evaluator.score(samples := answers(draws, draws))
+    assert evaluator.score(samples[::-1]) == [second, first]
     assert all(first.parts[name] != second.parts[name] for name in ("python", "numpy", "torch"))
 
 
@@ -210,8 +210,6 @@ def test_the_file_runs_as_it_would_in_a_script(load, tmp_path):
         (f"def compute_score({LISTS}): ...", {}, r"takes lists.*reward\.reward_manager\.name=batch"),
         (f"def compute_score({ARGUMENTS}): ...", {"batched": True}, r"takes one.*manager\.name=naive"),
         ("", {"section": "reward.sources.a"}, r"reward\.sources\.a\.custom_reward_function\.name"),
-        ("", {"num_workers": 0}, r"reward\.num_workers=0"),
-        ("", {"timeout": 0}, r"reward\.timeout=0"),
     ],
 )
 def test_an_unusable_file_fails_at_construction(load, source, kwargs, message):
@@ -227,7 +225,7 @@ def test_a_missing_file_names_the_key(tmp_path):
 
 
 @both_kinds
-def test_a_batched_function_gets_all_answers_in_one_call(load, define):
+def test_a_batched_function_gets_all_samples_in_one_call(load, define):
     source = f"""
         {define} compute_score({LISTS}, scale):
             sizes = [truth["n"].pop() * len(solution_strs) * scale for truth in ground_truths]
@@ -242,19 +240,19 @@ def test_a_batched_function_gets_all_answers_in_one_call(load, define):
     assert reward.score([]) == []
 
 
-def test_a_batch_result_must_have_one_item_for_each_answer(load):
+def test_a_batch_result_must_have_one_item_for_each_sample(load):
     reward = load(
         "import numpy\ndef compute_score(solution_strs, **_): return eval(solution_strs[0])", batched=True
     )
     for result in ("(1, 0)", "numpy.array([1, 0])"):
         assert values(reward.score(answers(result, ""))) == [1, 0]
-    for result, given in [
+    for result, description in [
         ("[1]", "1 results"),
         ("[1] * 3", "3 results"),
         ("1.0", "1.0"),
         ("{0: 1, 1: 1}", "{0"),
     ]:
-        with pytest.raises(RewardError, match=f"returned {given}.* for 2 responses"):
+        with pytest.raises(RewardError, match=f"returned {description}.* for 2 responses"):
             reward.score(answers(result, ""))
     failures = reward.score(answers("1 / 0", ""))
     assert [type(failure) for failure in failures] == [Failure] * 2

@@ -1,4 +1,4 @@
-"""Which module a function's path names, and which ones its imports give."""
+"""Which module a function's path names, and which ones its imports resolve to."""
 
 from contextlib import closing
 from pathlib import Path

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from data_prep.json_tasks.json_schemas import answer_fault, schema_fault
+from data_prep.json_tasks.json_schemas import answer_violation, schema_error
 from reward.errors import RewardError
 from reward.records import DataRow, Sample
 from reward.rules.registry import RuleReward
@@ -91,7 +91,7 @@ def test_the_named_draft_applies(draft):
 def test_a_bad_schema_is_refused_at_start(schema, message):
     with pytest.raises(RewardError, match=rf"row 7: the json rule cannot use extra_info\.schema .*{message}"):
         RuleReward("json").check([row(schema=schema)])
-    assert re.search(message, schema_fault(schema if isinstance(schema, str) else json.dumps(schema)))
+    assert re.search(message, schema_error(schema if isinstance(schema, str) else json.dumps(schema)))
 
 
 @pytest.mark.parametrize(
@@ -100,11 +100,11 @@ def test_a_bad_schema_is_refused_at_start(schema, message):
 )
 def test_preparation_accepts_what_training_does(fields, good, bad):
     schema = json.dumps({"$schema": "https://json-schema.org/draft-07/schema", "properties": {"a": fields}})
-    assert schema_fault(schema) is None
+    assert schema_error(schema) is None
     for value, is_valid in ((good, True), (bad, False)):
         text = json.dumps({"a": value})
         assert score("json_exact", text, schema=schema).value == is_valid
-        assert (answer_fault(text, schema) is None) == is_valid
+        assert (answer_violation(text, schema) is None) == is_valid
 
 
 def test_a_reference_is_never_fetched(tmp_path, monkeypatch):
@@ -151,7 +151,7 @@ def test_extreme_answers_are_invalid_and_do_not_crash():
 def test_a_schema_that_constrains_nothing_is_refused(schema):
     with pytest.raises(RewardError, match="no keyword such as type"):
         RuleReward("json").check([schema_row(schema)])
-    assert "no keyword such as type" in schema_fault(json.dumps(schema))
+    assert "no keyword such as type" in schema_error(json.dumps(schema))
 
 
 def schema_row(schema, truth=None):
@@ -161,11 +161,11 @@ def schema_row(schema, truth=None):
 @pytest.mark.parametrize(("price", "valid"), [("19.99", 1), ("1e2", 1), ("19.995", 0), ("1e999", 0)])
 def test_multiples_are_decimal(price, valid):
     schema, text = {"properties": {"a": {"multipleOf": 0.01}}}, f'{{"a": {price}}}'
-    (found,) = RuleReward("json_exact").score([Sample(schema_row(schema), text, text)])
-    assert found.value == valid and answer_fault('{"a": 19.99}', json.dumps(schema)) is None
+    (result,) = RuleReward("json_exact").score([Sample(schema_row(schema), text, text)])
+    assert result.value == valid and answer_violation('{"a": 19.99}', json.dumps(schema)) is None
 
 
-def test_r4_an_answer_that_the_library_cannot_check_is_wrong_and_counted():
+def test_an_answer_that_the_library_cannot_check_is_wrong_and_counted():
     # The library takes the length of `items`, but only on meeting a list.
     inner = {"items": True, "additionalItems": False}
     schema = {"$schema": "http://json-schema.org/draft-07/schema", "properties": {"a": inner}}
@@ -174,7 +174,7 @@ def test_r4_an_answer_that_the_library_cannot_check_is_wrong_and_counted():
     assert (wrong.value, wrong.parts["rule_exhausted"], right.value) == (0.2, 1, 1)
 
 
-def test_r4_r5_answers_and_truths_are_checked_within_the_time_limit():
+def test_answers_and_truths_are_checked_within_the_time_limit():
     clashing = {"patternProperties": {"(?i)^a": {}, "(?i)^b": {}}, "additionalProperties": False}
     endless = schema_row({"properties": {"a": {"pattern": r"^(\w+\s?)*$"}}}, {"a": "a" * 60 + "!"})
     with closing(RuleSource(RuleReward("json"), num_workers=1, timeout=2)) as source:

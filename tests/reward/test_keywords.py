@@ -7,8 +7,8 @@ import pytest
 from reward.errors import RewardError
 from tests.reward.examples import answers, values
 
-ENDED, CUT = (
-    replace(answer, token_ids=(5, n), ended=n == 2) for n, answer in enumerate(answers("a", "b"), 2)
+STOPPED, TRUNCATED = (
+    replace(sample, token_ids=(5, n), ended=n == 2) for n, sample in enumerate(answers("a", "b"), 2)
 )
 RETRYING = """
 import functools
@@ -19,7 +19,7 @@ def"""
 
 
 def seen(reward):
-    return [score.parts["seen"] for score in reward.score([ENDED, CUT], fail_fast=True)]
+    return [score.parts["seen"] for score in reward.score([STOPPED, TRUNCATED], fail_fast=True)]
 
 
 @pytest.mark.parametrize("define", ["def", "async def", RETRYING], ids=["plain", "async", "decorated"])
@@ -39,14 +39,14 @@ def test_a_function_gets_the_keywords_that_it_names(load, define):
     ],
 )
 def test_a_batched_function_gets_them_as_lists(load, names):
-    source = f"def compute_score({names}, **_): return [{{'score': 0, 'seen': own}} for own in zip({names})]"
+    source = f"def compute_score({names}, **_): return [{{'score': 0, 'seen': row}} for row in zip({names})]"
     assert seen(load(source, batched=True)) == [
         ["raw", "prompt", [5, 2], "stop"],
         ["raw", "prompt", [5, 3], "length"],
     ]
 
 
-def test_the_users_own_values_stay(load):
+def test_the_users_values_are_not_overwritten(load):
     source = """
         def compute_score(finish_reason, prompt="Judge this.", **others):
             return {"score": 0, "seen": [finish_reason, prompt, others["response_ids"], len(others)]}
@@ -69,9 +69,11 @@ def test_verls_keys_are_in_extra_info_and_displace_nothing(load):
             assert info["rollout_reward_scores"] == {} and "num_turns" in info and info.get("other", 1) == 1
             return info.get("num_turns") + (len(info) == 1 and only_the_rows(**info))
     """
-    own = replace(CUT, data_row=replace(CUT.data_row, extra_info={"num_turns": 5, "tags": []}))
+    with_turns = replace(
+        TRUNCATED, data_row=replace(TRUNCATED.data_row, extra_info={"num_turns": 5, "tags": []})
+    )
     single = load(f"{source}\n        def compute_score(extra_info, **_): return turns(extra_info)")
     batch = load(
         f"{source}\n        def compute_score(extra_infos, **_): return map(turns, extra_infos)", batched=True
     )
-    assert values(single.score([ENDED, own])) == values(batch.score([ENDED, own])) == [2, 5]
+    assert values(single.score([STOPPED, with_turns])) == values(batch.score([STOPPED, with_turns])) == [2, 5]

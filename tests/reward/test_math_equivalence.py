@@ -52,7 +52,7 @@ def test_it_leaves_time_limits_to_the_caller(library):
         assert thread.submit(score, "math_verify", "$3+4$", "7").result().value == 1
 
 
-def test_r4_a_tower_of_powers_is_a_wrong_answer(library):
+def test_a_tower_of_powers_is_a_wrong_answer(library):
     texts = ["\\boxed{9^{9^{9^{9^{9}}}}}", "\\boxed{7}"]
     with closing(RuleSource(RuleReward("math_verify"), num_workers=1, timeout=2)) as source:
         tower, right = source.score([Sample(row("7"), text, text) for text in texts], fail_fast=True)

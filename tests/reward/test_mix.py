@@ -5,14 +5,13 @@ import pytest
 from reward.errors import RewardError
 from reward.functions.returned import read_score
 from reward.mix import Mix, Term
-from reward.outcomes import collect
 from reward.penalties import Overlong
-from reward.records import Failure, Score
+from reward.records import Failure, Score, Source
 from tests.cases import reference_cases
 from tests.reward.examples import answers, values
 
 
-class Table:
+class Table(Source):
     """A source that looks up what a function would return for each response, and fails on any other."""
 
     name = "table"
@@ -26,12 +25,12 @@ class Table:
     def check_loaded(self):
         self.events.append("loaded")
 
-    def score(self, answers, *, fail_fast=False):
-        results = (
-            read_score(self.returned[a.text]) if a.text in self.returned else Failure(a.data_row.where)
-            for a in answers
-        )
-        return collect((pair for pair in enumerate(results)), fail_fast)
+    def stream(self, samples):
+        for index, sample in enumerate(samples):
+            if sample.text in self.returned:
+                yield index, read_score(self.returned[sample.text])
+            else:
+                yield index, Failure(sample.data_row.where)
 
     def close(self):
         self.events.append("closed")
@@ -46,7 +45,7 @@ def data_rows(*data_sources):
     return (answers("", data_source=name)[0].data_row for name in data_sources)
 
 
-def test_the_short_form_keeps_its_sources_parts():
+def test_the_short_form_keeps_its_sources_components():
     scored = mix(Term(Table(a=0, b={"score": 2, "pred": "x"}))).score(answers("a", "b"))
     assert scored == ([Score(0, {"acc": 0}), Score(2, {"score": 2, "pred": "x"})], [])
 
@@ -56,30 +55,30 @@ def test_each_row_gets_the_weighted_sum_of_the_sources_that_cover_it():
     reward = mix(maths, Term(Table(a=4, b=8), "style", -0.25))
     chat, sums = reward.score(answers("b", data_source="chat") + answers("a", data_source="sums")).scores
     assert chat == Score(-2, {"style/score": 8, "style/acc": 8})
-    own = {"maths/score": 1, "maths/acc": True, "maths/pred": "7", "style/score": 4, "style/acc": 4}
-    assert sums == Score(1, own | {"acc": True, "pred": "7"})
+    components = {"maths/score": 1, "maths/acc": True, "maths/pred": "7", "style/score": 4, "style/acc": 4}
+    assert sums == Score(1, components | {"acc": True, "pred": "7"})
     assert reward.name == "2 x maths (table, on sums) + -0.25 x style (table)"
 
 
-def test_a_part_that_two_sources_report_is_not_the_rows():
+def test_a_component_that_two_sources_report_is_not_the_rows():
     first, second = Table(a={"score": 1, "acc": 1, "pred": "x"}), Table(a={"score": 0, "acc": 0})
     (score,) = mix(Term(first, "first"), Term(second, "second")).score(answers("a")).scores
     assert "acc" not in score.parts
     assert score.parts["pred"] == "x"
 
 
-def test_check_refuses_an_uncovered_row_and_notes_what_matches_no_row():
-    used, idle = Table(), Table()
-    reward = mix(Term(used, "used", 1, ["sums", "smus"]), Term(idle, "idle", 1, ["code"]))
+def test_check_refuses_an_uncovered_row_and_warns_of_what_matches_no_row():
+    used, unused = Table(), Table()
+    reward = mix(Term(used, "used", 1, ["sums", "smus"]), Term(unused, "unused", 1, ["code"]))
     with pytest.raises(RewardError, match=r"row 1: no reward source covers .*'chat'.*used\.data_sources"):
         reward.check(data_rows("sums", "chat"))
     assert reward.check(data_rows("sums", "sums")) == [
         "reward.sources.used.data_sources has no rows of ['smus']. The data has ['sums'].",
-        "reward.sources.idle.data_sources matches no row, so it scores nothing. The data has ['sums'].",
+        "reward.sources.unused.data_sources matches no row, so it scores nothing. The data has ['sums'].",
     ]
     reward.check_loaded()
     reward.close()
-    assert (used.events, idle.events) == ([["sums", "sums"], "loaded", "closed"], [[], "loaded", "closed"])
+    assert (used.events, unused.events) == ([["sums", "sums"], "loaded", "closed"], [[], "loaded", "closed"])
 
 
 def test_a_failure_stops_the_run_and_names_its_source(load):
@@ -88,7 +87,7 @@ def test_a_failure_stops_the_run_and_names_its_source(load):
         mix(Term(function, "mine")).score(answers("a", ""))
 
 
-def test_skipping_leaves_the_whole_answer_out_and_is_capped():
+def test_skipping_leaves_the_whole_sample_out_and_is_capped():
     reward = mix(Term(Table(a=0, b=1), "first"), Term(Table(a=0), "second"), on_failure="skip")
     scores, failures = reward.score(answers("b", "a", "c"))
     assert values(scores) == [None, 0, None]
@@ -125,9 +124,9 @@ def test_the_overlong_penalty_matches_the_reference(case):
 
 def test_penalties_come_after_the_weights():
     reward = mix(Term(Table(a=1), "only", 10), overlong=Overlong(8, 4, 2, log=True), missing_eos_penalty=0.5)
-    (answer,) = answers("a")
-    asked = [replace(answer, tokens=4), replace(answer, tokens=6), replace(answer, tokens=8, ended=False)]
-    scores = reward.score(asked).scores
+    (sample,) = answers("a")
+    samples = [replace(sample, tokens=4), replace(sample, tokens=6), replace(sample, tokens=8, ended=False)]
+    scores = reward.score(samples).scores
     assert values(scores) == [10, 9, 7.5]
     logged = [[score.parts[key] for key in ("only/score", "overlong_reward", "overlong")] for score in scores]
     assert logged == [[1, 0, False], [1, -1, True], [1, -2, True]]
@@ -138,17 +137,6 @@ def test_a_sum_that_overflows_is_never_a_score():
         mix(Term(Table(a=1e308), "huge", 10)).score(answers("a"))
 
 
-@pytest.mark.parametrize(
-    ("terms", "settings", "message"),
-    [
-        ([], {}, "at least one source"),
-        ([Term(Table(), "a"), Term(Table())], {}, "name for each"),
-        ([Term(Table(), "a/b")], {}, "name 'a/b'"),
-        ([Term(Table(), "a", float("nan"))], {}, r"sources\.a\.weight=nan"),
-        ([Term(Table())], {"on_failure": "zero"}, "on_failure=zero"),
-        ([Term(Table())], {"overlong": Overlong(8, 0, 1, False)}, r"overlong_buffer_cfg\.len=0"),
-    ],
-)
-def test_bad_settings_are_refused(terms, settings, message):
-    with pytest.raises(RewardError, match=message):
-        mix(*terms, **settings)
+def test_a_source_name_must_fit_in_a_metric_name():
+    with pytest.raises(RewardError, match="name 'a/b'"):
+        mix(Term(Table(), "a/b"))

@@ -45,7 +45,7 @@ def model_reward(tokenizer, score_ids=None, max_length=None):
 
 
 def model_input(tokenizer, prompt, text, raw_text=None, max_length=None):
-    """The ids that reach the model, and whether they were reported as cut."""
+    """The ids that reach the model, and whether they were reported as truncated."""
     seen = []
     reward = model_reward(tokenizer, lambda ids: seen.extend(ids) or [0.0], max_length)
     (score,) = reward.score([Sample(data_row(prompt), text, raw_text or text)])
@@ -84,7 +84,7 @@ def test_without_a_template_the_response_is_read_alone(adds_bos):
 @every_template
 @with_and_without_start
 @pytest.mark.parametrize("response", ["Yes, twice", "No", ""])
-def test_only_the_start_of_the_prompt_is_ever_cut(style, adds_bos, response):
+def test_only_the_start_of_the_prompt_is_ever_truncated(style, adds_bos, response):
     tokenizer = tiny_tokenizer(TEMPLATES[style][0], adds_bos=adds_bos)
     prompt = f"Say: {response}"
     whole, _ = model_input(tokenizer, prompt, response)
@@ -132,8 +132,8 @@ def test_scores_are_raw_and_in_order():
 @pytest.mark.parametrize(
     ("values", "message"),
     [
-        ([0.0, float("nan")], "judge gave nan .*row 2"),
-        ([float("inf"), 0.0], "judge gave inf .*row 1"),
+        ([0.0, float("nan")], "judge returned nan .*row 2"),
+        ([float("inf"), 0.0], "judge returned inf .*row 1"),
         ([0.0], "1 scores for 2 responses"),
     ],
 )
@@ -144,7 +144,7 @@ def test_a_bad_result_is_never_a_score(values, message):
 
 
 @pytest.mark.parametrize("shows_all", [True, False])
-def test_tools_reach_the_template_and_what_it_leaves_out_is_noted(shows_all):
+def test_tools_reach_the_template_and_what_it_leaves_out_is_warned_of(shows_all):
     start = "{% for m in messages if m.role != 'system' %}"
     if shows_all:
         start = "{% if tools %}{{ tools[0].name }}{% endif %}{% for m in messages %}"
@@ -157,6 +157,6 @@ def test_tools_reach_the_template_and_what_it_leaves_out_is_noted(shows_all):
         if shows_all
         else ["a message with the role 'system', as in train.jsonl row 4", "the tools, as in row 5"]
     )
-    assert [note.partition("leaves out ")[2].partition(". ")[0] for note in reward.notes()] == lost
+    assert [warning.partition("leaves out ")[2].partition(". ")[0] for warning in reward.notes()] == lost
     reward.score([Sample(with_tools, "Yes", "Yes")])
     assert ("look_up" in tokenizer.decode(seen[0])) == shows_all

@@ -58,13 +58,13 @@ def test_the_encoding_matches_the_reference(case):
 @pytest.mark.parametrize("case", reference_cases("polar", "wire/"))
 def test_the_exchange_matches_the_reference(case):
     server_type, outputs = case["params"]["server_type"], case["outputs"]
-    asked = [
+    samples = [
         Sample(DataRow("chat", sample["prompt"], sample["reference"], {}, "row"), sample["output"], "")
         for sample in case["inputs"]["samples"]
     ]
     with RewardServer(server_type) as server, closing(polar(remote(server.address, server_type))) as reward:
         server.faults.append(reply(body=case["inputs"]["server_reply"]))
-        assert values(reward.score(asked)) == outputs["scores"]
+        assert values(reward.score(samples)) == outputs["scores"]
     # Since that recording, vLLM has come to squash scores by default.
     raw = {"use_activation": False} if server_type == "vllm" else {}
     assert [(sent.route, sent.body) for sent in server.requests] == [
@@ -74,17 +74,17 @@ def test_the_exchange_matches_the_reference(case):
 
 @pytest.mark.parametrize("server_type", ["lmdeploy", "vllm", "sglang"])
 def test_local_and_remote_scores_agree(server_type):
-    asked = answers(
+    samples = answers(
         "A ripe pear.", "A pear", "Zinc!", truth=[{"role": "assistant", "content": "A ripe pear."}]
     )
     with RewardServer(server_type) as server, closing(polar(remote(server.address, server_type))) as reward:
-        reward.check([asked[0].data_row])
-        best, near, far = scores = reward.score(asked)
+        reward.check([samples[0].data_row])
+        best, near, far = scores = reward.score(samples)
     assert best.value > near.value > far.value
-    assert polar(local(resemblance)).score(asked) == scores
+    assert polar(local(resemblance)).score(samples) == scores
 
 
-def test_a_local_model_reads_one_start_token_and_cuts_are_counted():
+def test_a_local_model_reads_one_start_token_and_truncations_are_counted():
     seen = []
     reward = polar(lambda rows: seen.extend(rows) or [0.0] * len(rows), max_response_length=4)
     scores = reward.score(answers("abc", "abcd", truth=[{"content": [{"type": "text", "text": "ref"}]}]))
@@ -122,9 +122,9 @@ def test_strip_think_keeps_what_follows_the_first_block(response, kept):
     ("transform", "expected"), [("clamp", [0, 0.75, 1]), ("sigmoid", [0, 1 / (1 + math.exp(-0.5)), 1])]
 )
 def test_a_transform_is_applied_and_the_raw_score_recorded(transform, expected):
-    raw, asked = [-1000, 0.5, 1000], answers("a", "b", "c", truth="a")
-    assert polar(lambda _: raw).score(asked) == [Score(value, {"rm_truncated": False}) for value in raw]
-    scores = polar(lambda _: raw, score_transform=transform).score(asked)
+    raw, samples = [-1000, 0.5, 1000], answers("a", "b", "c", truth="a")
+    assert polar(lambda _: raw).score(samples) == [Score(value, {"rm_truncated": False}) for value in raw]
+    scores = polar(lambda _: raw, score_transform=transform).score(samples)
     assert values(scores) == pytest.approx(expected)
     assert [score.parts["polar_raw"] for score in scores] == raw
 
@@ -134,7 +134,7 @@ def test_a_transform_is_applied_and_the_raw_score_recorded(transform, expected):
     [
         (lambda text: -resemblance(text), r"failed the start-up check.*reward\.remote\.sanity_check"),
         (lambda _: 1.0, "failed the start-up check"),
-        (lambda _: math.nan, "gave nan for a response to the start-up check"),
+        (lambda _: math.nan, "returned nan for a response to the start-up check"),
     ],
 )
 def test_a_model_that_cannot_rank_is_refused_once_it_can_run(score, message):
@@ -170,13 +170,9 @@ def test_a_row_without_a_readable_reference_is_refused_at_start(truth):
         polar(local(resemblance)).check([DataRow("chat", "Hi", truth, {}, "row 4")])
 
 
-@pytest.mark.parametrize(
-    "change",
-    [{"wrapper": "x"}, {"response_cut_side": "x"}, {"score_transform": "x"}, {"max_response_length": 1}],
-)
-def test_a_bad_setting_is_named_in_its_section(change):
-    with pytest.raises(RewardError, match=rf"reward\.sources\.judge\.polar\.{next(iter(change))}="):
-        PolarEncoder(TOKENIZER, replace(SETTINGS, **change), "reward.sources.judge")
+def test_a_response_limit_without_room_is_named_in_its_section():
+    with pytest.raises(RewardError, match=r"reward\.sources\.judge\.polar\.max_response_length="):
+        PolarEncoder(TOKENIZER, replace(SETTINGS, max_response_length=1), "reward.sources.judge")
 
 
 def serve(server_type):

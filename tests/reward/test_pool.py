@@ -45,7 +45,7 @@ ASYNC_RUNNER = RUNNER.replace("def compute_score", "async def compute_score").re
 DIED_IDLE = r"compute_score.* died between calls \(killed by SIGKILL\)"
 DRIVER = """
 import signal, sys
-from reward.function import FunctionReward
+from reward.functions.source import FunctionReward
 from tests.reward.examples import answers
 for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
     signal.signal(number, lambda *_: None)
@@ -187,7 +187,7 @@ def test_workers_start_as_needed_and_hold_nothing_after_closing(load):
     assert me.num_fds() <= files
 
 
-def test_a_worker_that_dies_while_idle_costs_no_answer(load, tmp_path):
+def test_a_worker_that_dies_while_idle_costs_no_score(load, tmp_path):
     reward = load(RUNNER)
     reward.score(answers("leave_orphan()"))
     keeper, worker, _ = recorded_pids(tmp_path)
@@ -253,10 +253,10 @@ def test_scores_do_not_depend_on_the_workers_or_the_order(load, define, pause):
             {pause}(first / 20)
             return OFFSET + first + random.random() + hash(solution_str) % 1000
     """
-    asked = answers(*"abcdefghijkl")
-    alone = values(load(source).score(asked))
-    assert values(load(source, num_workers=3).score(asked[::-1])) == alone[::-1]
-    assert len(set(alone)) == len(asked)
+    samples = answers(*"abcdefghijkl")
+    alone = values(load(source).score(samples))
+    assert values(load(source, num_workers=3).score(samples[::-1])) == alone[::-1]
+    assert len(set(alone)) == len(samples)
 
 
 def test_another_thread_may_score_and_is_stopped_by_close(load, tmp_path):
@@ -317,10 +317,10 @@ class Rule:
         self.load_seconds = load_seconds
     def load_libraries(self):
         time.sleep(self.load_seconds)
-    def needs_time_limit(self, question):
-        return question.data_source == "library"
-    def score(self, answers):
-        texts = [answer.text or answer.question.ground_truth for answer in answers]
+    def needs_time_limit(self, data_row):
+        return data_row.data_source == "library"
+    def score(self, samples):
+        texts = [sample.text or sample.data_row.ground_truth for sample in samples]
         return [Score(eval(text), {"pid": os.getpid()}) for text in texts]
 
 def recurse():
@@ -352,14 +352,14 @@ def rule_source(tmp_path, monkeypatch, cleanup):
     return rule_source
 
 
-def test_r4_a_response_that_exhausts_a_rule_is_wrong_and_counted(rule_source, tmp_path):
+def test_a_response_that_exhausts_a_rule_is_wrong_and_counted(rule_source, tmp_path):
     texts = ["len(bytes(2**31))", "recurse()", "os.abort()", f"crash_once({str(tmp_path / 'mark')!r})", "2"]
     results = rule_source(60).score(answers(*texts, data_source="library", truth="-1"), fail_fast=True)
     assert values(results) == [-1, -1, -1, 1, 2]
     assert [result.parts["rule_exhausted"] for result in results] == [1, 1, 1, 0, 0]
 
 
-def test_r4_a_rule_that_cannot_grade_even_an_empty_response_has_failed(rule_source):
+def test_a_rule_that_cannot_grade_even_an_empty_response_has_failed(rule_source):
     (failure,) = rule_source(60).score(answers("recurse()", data_source="library", truth="recurse()"))
     assert "rule slow failed on a response to train.jsonl row 1: RecursionError" in failure.message
 

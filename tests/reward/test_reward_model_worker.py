@@ -83,7 +83,7 @@ def test_without_a_padding_token_every_token_can_end_a_row(tmp_path):
 
 
 def watched(model):
-    """Also gives the shapes of the passes that it will make."""
+    """Also returns the shapes of the passes that it will make."""
     shapes, network = [], model.__self__._engine._network
     network.get_input_embeddings().register_forward_pre_hook(lambda _, ids: shapes.append(ids[0].shape))
     return model, shapes

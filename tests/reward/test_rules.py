@@ -18,7 +18,7 @@ def data_row(source, truth):
     return DataRow(source, "prompt", truth, {}, "train.jsonl row 7")
 
 
-def answer(source, truth, text):
+def sample(source, truth, text):
     return Sample(data_row(source, truth), text, raw_text="not for rules")
 
 
@@ -109,8 +109,8 @@ def test_reading_a_truth_loses_no_meaning(rule, truth, right, wrong):
 def test_gsm8k_accepts_the_worked_solutions():
     lines = (SAMPLE_DATA / "gsm8k" / "test.jsonl").read_text(encoding="utf-8").splitlines()
     solutions = [json.loads(line)["answer"] for line in lines]
-    answers = [answer("openai/gsm8k", text.split("#### ")[-1].replace(",", ""), text) for text in solutions]
-    assert {each.value for each in RuleReward(None).score(answers)} == {1.0}
+    samples = [sample("openai/gsm8k", text.split("#### ")[-1].replace(",", ""), text) for text in solutions]
+    assert {result.value for result in RuleReward(None).score(samples)} == {1.0}
 
 
 @pytest.mark.parametrize(
@@ -118,31 +118,26 @@ def test_gsm8k_accepts_the_worked_solutions():
     [(88, "88"), (88.0, "88"), (-2.5, "-2.5"), (0, "0"), (6500, "6,500"), (1e-5, "0.00001")],
 )
 def test_gsm8k_reads_a_numeric_truth(truth, written):
-    answers = [answer("openai/gsm8k", truth, f"#### {text}") for text in (written, "7")]
-    assert [each.value for each in RuleReward(None).score(answers)] == [1.0, 0.0]
+    samples = [sample("openai/gsm8k", truth, f"#### {text}") for text in (written, "7")]
+    assert [result.value for result in RuleReward(None).score(samples)] == [1.0, 0.0]
 
 
 def test_each_row_gets_the_rule_of_its_source():
-    answers = [
-        answer("json_output", '{"a": 1}', '{"a": 1}'),
-        answer("openai/gsm8k", "1", '{"a": 1}'),
-        answer("openai/gsm8k", "1", "#### 1"),
-        answer("json_output", {"a": 1}, "#### 1"),
+    samples = [
+        sample("json_output", '{"a": 1}', '{"a": 1}'),
+        sample("openai/gsm8k", "1", '{"a": 1}'),
+        sample("openai/gsm8k", "1", "#### 1"),
+        sample("json_output", {"a": 1}, "#### 1"),
     ]
-    assert [each.value for each in RuleReward(None).score(answers)] == [1.0, 0.0, 1.0, 0.0]
+    assert [result.value for result in RuleReward(None).score(samples)] == [1.0, 0.0, 1.0, 0.0]
 
 
 def test_a_named_rule_scores_every_source():
-    answers = [answer(source, "1", "#### 1") for source in ("mine", "json_output")]
-    assert [each.value for each in RuleReward("gsm8k").score(answers)] == [1.0, 1.0]
+    samples = [sample(source, "1", "#### 1") for source in ("mine", "json_output")]
+    assert [result.value for result in RuleReward("gsm8k").score(samples)] == [1.0, 1.0]
 
 
-def test_an_unknown_rule_lists_the_choices():
-    with pytest.raises(RewardError, match=r"reward\.rule=gsm .*gsm8k, json"):
-        RuleReward("gsm")
-
-
-def test_an_unknown_source_names_the_row_and_the_ways_out():
+def test_an_unknown_source_names_the_row_and_the_remedies():
     with pytest.raises(RewardError, match=r"train\.jsonl row 7.*'mine'.*reward\.rule.*custom_reward"):
         RuleReward(None).check([data_row("openai/gsm8k", "1"), data_row("mine", "1")])
 
@@ -163,7 +158,7 @@ def test_an_unusable_truth_is_refused_and_never_scored(rule, truth):
     with pytest.raises(RewardError, match=message):
         RuleReward(rule).check([data_row("mine", truth)])
     with pytest.raises(RewardError, match=message):
-        RuleReward(rule).score([answer("mine", truth, "text")])
+        RuleReward(rule).score([sample("mine", truth, "text")])
 
 
 def test_the_package_imports_without_heavy_libraries():
@@ -175,8 +170,8 @@ def test_the_package_imports_without_heavy_libraries():
 
 @pytest.mark.parametrize("source", ["math_dapo", "math", "math_dapo_reasoning", "aime", "aime2024"])
 def test_maths_sources_get_the_dapo_rule(source):
-    answers = [answer(source, 88, f"Answer: {number}") for number in (88, 89)]
-    assert [each.value for each in RuleReward(None).score(answers)] == [1.0, -1.0]
+    samples = [sample(source, 88, f"Answer: {number}") for number in (88, 89)]
+    assert [result.value for result in RuleReward(None).score(samples)] == [1.0, -1.0]
 
 
 @pytest.mark.parametrize("rule", [None, *sorted({*RULE_NAMES} - {"math_verify"})])
@@ -201,7 +196,7 @@ def test_long_repetitive_output_is_quick(rule, truth, worst, piece):
     assert time.process_time() - started < 1
 
 
-def test_a_fault_inside_a_rule_is_an_error_and_not_a_score(monkeypatch):
+def test_an_exception_inside_a_rule_is_an_error_and_not_a_score(monkeypatch):
     monkeypatch.setattr(gsm8k, "grade", lambda response, truth: 1 / 0)
     with pytest.raises(RewardError, match=r"row 7: the gsm8k rule failed on .*\\x1b.*ZeroDivisionError"):
         score("gsm8k", "\x1b[2J", "1")

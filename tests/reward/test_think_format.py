@@ -64,8 +64,8 @@ def test_the_json_rule_skips_a_draft_between_special_tags():
 def test_every_rule_reads_what_follows_the_thought_and_no_draft(rule, truth, form, special):
     def accuracy(in_thought, *tokens):
         text = "".join(token for token in tokens if token not in (*special, "<|pad|>"))
-        answer = Sample(row(truth), text, "".join(tokens), in_thought=in_thought)
-        return RuleReward(rule).score([answer])[0].parts["acc"]
+        sample = Sample(row(truth), text, "".join(tokens), in_thought=in_thought)
+        return RuleReward(rule).score([sample])[0].parts["acc"]
 
     if rule == "math_verify":
         pytest.importorskip("math_verify")

@@ -50,12 +50,12 @@ def test_rules_read_the_continued_message_first(special, rule, truth, prefill, t
     for continues, expected in ((True, continued), (False, apart)):
         renderer = Renderer(tokenizer, {"continue_final_message": continues}, None, ["special_tokens"])
         prompt = Prompt(0, data_row, renderer.encode([data_row])[0])
-        answer = reader.answer(prompt, response, reader.opens_thought(prompt))
-        assert answer.raw_text == text
-        line = {"input": reader.prompt_text(prompt), "output": answer.text, "raw_output": answer.raw_text}
+        sample = reader.answer(prompt, response, reader.opens_thought(prompt))
+        assert sample.raw_text == text
+        line = {"input": reader.prompt_text(prompt), "output": sample.text, "raw_output": sample.raw_text}
         line |= {"raw_prompt": data_row.prompt, "gts": truth}
         again = saved.answer_of(line, saved.data_row_of(line, Path()), 0)
-        assert [score.value for score in RuleReward(rule).score([answer, again])] == [expected] * 2
+        assert [score.value for score in RuleReward(rule).score([sample, again])] == [expected] * 2
 
 
 @pytest.mark.parametrize(
@@ -82,8 +82,8 @@ def test_a_prefill_ends_in_the_white_space_that_the_model_read():
     core.pre_tokenizer, core.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     reader = TextReader(PreTrainedTokenizerFast(tokenizer_object=core), frozenset())
     prompt = Prompt(0, DataRow("", chat("####"), 7, {}, ""), [0])
-    answer = reader.answer(prompt, Response([1], [], [], True, 0), reader.opens_thought(prompt))
-    assert (answer.prefill, answer.text) == ("#### ", "7")
+    sample = reader.answer(prompt, Response([1], [], [], True, 0), reader.opens_thought(prompt))
+    assert (sample.prefill, sample.text) == ("#### ", "7")
 
 
 @pytest.mark.parametrize(

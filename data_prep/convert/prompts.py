@@ -4,16 +4,15 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from data_prep.rows.fields import first_filled, missing_column
+from data_prep.rows.fields import first_filled, require_any_column
 from data_prep.rows.messages import Message
 from data_prep.rows.reader import Record
 from data_prep.rows.schema import parse_prompt
 
 
-def read_question(record: Record, columns: Sequence[str], dropped: Counter[str]) -> list[Message] | None:
-    """The first filled of these columns as a chat that ends on a user's turn, or None if it is dropped."""
-    if not any(column.partition(".")[0] in record.fields for column in columns):
-        raise missing_column(record, " or ".join(map(repr, columns)), "Put the prompt in one of these.")
+def read_prompt(record: Record, columns: Sequence[str], dropped: Counter[str]) -> list[Message] | None:
+    """Read the first filled column as a chat that ends on a user turn. Returns None for a dropped row."""
+    require_any_column(record, columns, "Put the prompt in one of these.")
     column, prompt = first_filled(record, columns)
     return as_chat(prompt, record.where, column, dropped)
 
