@@ -21,12 +21,14 @@ from torch import Tensor
 from torch.multiprocessing.spawn import spawn
 
 from workers.model.layers.experts import expert_modules, experts_here
-from workers.model.layers.head import HeadSettings
+from workers.settings import HeadSettings
 from workers.packing import TokenBudget
 from workers.records import Group, LossInputs, Response, TrainingGroup
 from workers.training.actor import Actor
-from workers.training.optimizer import Optimizer, OptimizerSettings
-from workers.training.sharding import Sharding, load_unconverted, shard
+from workers.training.optimizer import Optimizer
+from workers.settings import OptimizerSettings
+from workers.training.sharding import load_unconverted, shard
+from workers.settings import Sharding
 
 _SHAPE = {
     "vocab_size": 1024,

@@ -12,7 +12,8 @@ from torch import Tensor
 from benchmarks.support.measuring import NotReached, replaced
 from benchmarks.support.rig import PHASES
 from workers.model.attention import PackedAttention
-from workers.model.layers.head import HeadSettings, score_logits
+from workers.model.layers.head import score_logits
+from workers.settings import HeadSettings
 from workers.model.policy import Policy
 from workers.native.library import Kernels
 from workers.packing import Pack

@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tests.tiny import VOCABULARY
-from workers.records import Group, Response
+from workers.records import Batch, Group, Response, TokenOutputs
 
 
 def plain_model(folder, device="cpu", dtype=torch.float32):
@@ -22,18 +22,25 @@ def plain_scores(model, prompt_ids, response_ids, temperature=1.0):
     return distribution.log_prob(ids[0, len(prompt_ids) :]), distribution.entropy()
 
 
-def random_groups(shapes, seed=0, holes=False):
+def random_groups(shapes, seed=0):
     """`shapes` lists a prompt length and response lengths for each group. Special ids occur too."""
     rng = random.Random(seed)
 
     def ids(length):
         return [rng.randrange(VOCABULARY) for _ in range(length)]
 
-    def response(length):
-        mask = [not holes or rng.random() < 0.7 for _ in range(length)]
-        return Response(ids(length), [0.0] * length, mask, ended=True, policy_version=0)
+    return [Group(ids(prompt), [Response.of(ids(n)) for n in lengths]) for prompt, lengths in shapes]
 
-    return [Group(ids(prompt), [response(length) for length in lengths]) for prompt, lengths in shapes]
+
+def by_response(batch, outputs):
+    """A model's outputs for a batch, as a list for each group with the outputs of each response."""
+    parts = list(map(TokenOutputs, *(tensor.split(batch.lengths) for tensor in outputs)))
+    return [[parts[row] for row in rows] for rows in batch.rows]
+
+
+def scores_of(policy, groups, budget, head):
+    batch = Batch.of(groups)
+    return by_response(batch, policy.score(batch, budget, head))
 
 
 def flat(tensors):

@@ -14,15 +14,17 @@ from tests.full_disk import files_limited_to
 from workers.errors import WorkerError
 from workers.model.layers.compiling import compile_blocks
 from workers.model.layers.experts import expert_modules
-from workers.model.layers.head import HeadSettings
+from workers.settings import HeadSettings
 from workers.model.policy import Policy
 from workers.packing import TokenBudget
 from workers.ranks import whole
 from workers.records import TrainingGroup
 from workers.training.actor import Actor
-from workers.training.critic import ValueModel
-from workers.training.optimizer import Optimizer, OptimizerSettings
-from workers.training.sharding import Sharding, load_unconverted, shard
+from workers.model.value_model import ValueModel
+from workers.training.optimizer import Optimizer
+from workers.settings import OptimizerSettings
+from workers.training.sharding import load_unconverted, shard
+from workers.settings import Sharding
 
 HEAD = HeadSettings(temperature=0.7, chunk_size=5)
 ADAMW = OptimizerSettings((0.9, 0.999), 1e-3, 0.01, 0.5)

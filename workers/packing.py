@@ -2,19 +2,20 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from workers.records import Image
+from workers.records import Batch, Group, Image, Node, Response
 
 
 @dataclass(frozen=True)
 class TokenBudget:
-    """The most that a micro-batch may hold. Tokens are counted as fed, so a shared prompt counts once."""
+    """The most that a micro-batch may hold. It counts input tokens, so a shared prompt counts once."""
 
     tokens: int | None = None
     sequences: int | None = None
 
     def over(self, ranks: int) -> "TokenBudget":
-        """For so many ranks that split a micro-batch's tokens between them."""
+        """Return the budget of so many ranks that split a micro-batch's tokens between them."""
         return TokenBudget(self.tokens and self.tokens * ranks, self.sequences)
 
     def holds(self, tokens: int, sequences: int) -> bool:
@@ -23,10 +24,41 @@ class TokenBudget:
         )
 
 
-@dataclass(frozen=True)
-class GroupShape:
+class Branch(NamedTuple):
+    """A path from the prompt to a leaf of the tree."""
+
+    token_ids: list[int]
+    # The places of the generated tokens that this branch predicts.
+    generated: list[int]
+
+
+def branches(response: Response) -> list[Branch]:
+    """Join turns that continue each other. A turn after rewritten history starts a further branch."""
+    paths: list[Branch] = []
+    previous = None
+    for turn in response.turns:
+        node: Node | None = turn
+        token_ids: list[int] = []
+        while node and node is not previous:
+            token_ids, node = node.token_ids + token_ids, node.parent
+        if not node:
+            paths.append(Branch([], []))
+        paths[-1].token_ids.extend(token_ids)
+        end, previous = len(paths[-1].token_ids), turn
+        paths[-1].generated.extend(range(end - len(turn.token_ids), end))
+    return paths
+
+
+class GroupShape(NamedTuple):
+    """A group's numbers of tokens. A response's last predicts nothing, so it is not an input."""
+
     prompt: int
     responses: Sequence[int]
+
+    @classmethod
+    def of(cls, group: Group) -> "GroupShape":
+        inputs = (sum(len(path.token_ids) - 1 for path in branches(response)) for response in group.responses)
+        return cls(len(group.prompt_ids), [count + 1 for count in inputs])
 
 
 @dataclass
@@ -36,22 +68,22 @@ class MicroBatch:
     tokens: int = 0
     sequences: int = 0
 
-    @property
-    def rows(self) -> list[tuple[int, int]]:
-        return [(group, response) for group, responses in self.pieces for response in responses]
+    def rows_in(self, batch: Batch) -> list[int]:
+        """Return its responses' indices among all of the batch's."""
+        return [batch.rows[group][response] for group, responses in self.pieces for response in responses]
 
 
 def _pieces(index: int, shape: GroupShape, budget: TokenBudget) -> Iterator[MicroBatch]:
-    """A group stays whole if it fits, since every further piece computes the prompt again."""
+    """Cut a group to fit the budget, as little as possible: every piece computes the prompt again."""
     responses: list[int] = []
     tokens = shape.prompt
     for response, length in enumerate(shape.responses):
-        fed = max(length - 1, 0)
-        if responses and not budget.holds(tokens + fed, len(responses) + 1):
+        inputs = max(length - 1, 0)
+        if responses and not budget.holds(tokens + inputs, len(responses) + 1):
             yield MicroBatch([(index, responses)], tokens, len(responses))
             responses, tokens = [], shape.prompt
         responses.append(response)
-        tokens += fed
+        tokens += inputs
     if responses:
         yield MicroBatch([(index, responses)], tokens, len(responses))
 
@@ -82,36 +114,50 @@ class Segment:
 
 @dataclass
 class Pack:
-    """`[prompt, response 1, ..., response n]` for each group in turn, with positions restarting.
+    """The input of one forward pass: `[prompt, response 1, ..., response n]` for each group in turn.
 
-    A response's last token predicts nothing, so it is not fed. Its first is predicted by the
-    prompt's last.
+    Every response continues the prompt's positions and attends to it, as if it alone followed it.
+    The prompt [1, 2] with the responses [3, 4, 5] and [6, 7] becomes:
+
+        token_ids   1 2 3 4 6      targets     3 4 5 6 7
+        positions   0 1 2 3 2      predictors  1 2 3 1 4
     """
 
     token_ids: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
     segments: list[Segment] = field(default_factory=list)
-    # For every response token in order: its id, and the index of the fed token that predicts it.
+    # For every generated token in order: its id, and the index of the input token that predicts it.
     targets: list[int] = field(default_factory=list)
     predictors: list[int] = field(default_factory=list)
     # By where their prompt lies.
     images: dict[range, Sequence[Image]] = field(default_factory=dict)
 
+    @classmethod
+    def of(cls, groups: Sequence[Group], micro_batch: MicroBatch) -> "Pack":
+        pack = cls()
+        for index, responses in micro_batch.pieces:
+            group = groups[index]
+            pack.add(group.prompt_ids, [group.responses[i] for i in responses], group.images)
+        if not micro_batch.pieces:
+            # An idle rank still needs an input. Two tokens, as a compiled layer would recompile for one.
+            pack.add([0, 0], [Response.of([0])])
+        return pack
+
     def add(
-        self, prompt_ids: Sequence[int], responses: Sequence[Sequence[int]] = (), images: Sequence[Image] = ()
+        self, prompt_ids: Sequence[int], responses: Sequence[Response] = (), images: Sequence[Image] = ()
     ) -> range:
         """Append a group, and return where its prompt lies."""
         prompt = self.append(prompt_ids, range(0))
         if images:
             self.images[prompt] = images
-        for response_ids in responses:
-            if response_ids:
-                self.targets += response_ids
-                self.predictors += [prompt[-1], *self.append(response_ids[:-1], prompt)]
+        for token_ids, generated in (path for response in responses for path in branches(response)):
+            predictors = [prompt[-1], *self.append(token_ids[:-1], prompt)]
+            self.targets += (token_ids[place] for place in generated)
+            self.predictors += (predictors[place] for place in generated)
         return prompt
 
     def append(self, token_ids: Sequence[int], prefix: range) -> range:
-        """Feed tokens that follow `prefix`, and return where they lie."""
+        """Append input tokens that follow `prefix`, and return where they lie."""
         tokens = range(len(self.token_ids), len(self.token_ids) + len(token_ids))
         self.token_ids += token_ids
         self.positions += range(len(prefix), len(prefix) + len(token_ids))

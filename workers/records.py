@@ -1,38 +1,85 @@
-"""What passes between the loop and the workers. Token ids are never padded and never encoded again."""
+"""The records that pass between the training loop and the workers.
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+A `Group` is one prompt with its responses, stored as a prefix tree. A `Batch` is some groups with one value
+for each generated token. Token ids are never padded, and never decoded and encoded again.
+"""
 
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import accumulate, groupby, pairwise
+from typing import Any, Literal, NamedTuple
+
+import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+# "stop" is an end token or a stop string, and "length" the token limit.
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Node:
+    """A run of tokens in a group's tree. It follows `parent`, or with None the prompt.
+
+    A plain node is context that the policy reads but did not generate, such as a tool's output.
+    """
+
+    token_ids: list[int]
+    parent: "Node | None" = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Turn(Node):
+    """A node that the policy generated."""
+
+    # The rollout engine's, after temperature. vLLM's are also after min-p, top-k and top-p.
+    logprobs: list[float]
+    # The step whose weights generated the first token.
+    policy_version: int
 
 
 @dataclass(frozen=True)
 class Response:
-    token_ids: list[int]
-    # The sampler's log-prob of each token, after temperature. vLLM's is also after min-p, top-k and top-p.
-    logprobs: list[float]
-    # False where the policy did not write the token.
-    loss_mask: list[bool]
-    # Whether an end token or a stop string ended it, as opposed to the length limit or the end of a rollout.
-    ended: bool
-    # Of the weights that wrote its first token.
-    policy_version: int
+    """One episode: the turns that the policy generated for a prompt, which are scored together."""
 
-    def followed_by(self, rest: "Response") -> "Response":
-        if not self.token_ids:
-            return rest
-        return Response(
-            self.token_ids + rest.token_ids,
-            self.logprobs + rest.logprobs,
-            self.loss_mask + rest.loss_mask,
-            rest.ended,
-            self.policy_version,
-        )
+    turns: Sequence[Turn]
+    # None for a partial response, which a later rollout continues.
+    finish_reason: FinishReason | None
+
+    @classmethod
+    def of(
+        cls,
+        token_ids: list[int],
+        logprobs: list[float] | None = None,
+        finish_reason: FinishReason | None = "stop",
+        policy_version: int = 0,
+    ) -> "Response":
+        """Build a single-turn response. Text that no engine generated has log-probs of zero."""
+        logprobs = [0.0] * len(token_ids) if logprobs is None else logprobs
+        return cls([Turn(token_ids, logprobs=logprobs, policy_version=policy_version)], finish_reason)
+
+    @property
+    def token_ids(self) -> list[int]:
+        """The generated tokens of all turns, without the context between them."""
+        return sum((turn.token_ids for turn in self.turns[1:]), self.turns[0].token_ids)
+
+    @property
+    def logprobs(self) -> list[float]:
+        return sum((turn.logprobs for turn in self.turns[1:]), self.turns[0].logprobs)
+
+    @property
+    def policy_version(self) -> int:
+        return self.turns[0].policy_version
+
+    @property
+    def ended(self) -> bool:
+        """Whether the policy stopped by itself, and was neither truncated nor aborted."""
+        return self.finish_reason == "stop"
 
 
 class ImageEncoding(NamedTuple):
-    """What a vision tower made of an image."""
+    """A vision tower's output for one image."""
 
     # [1 + the layers that get additions, the image's tokens, hidden]
     features: Tensor
@@ -44,74 +91,135 @@ class ImageEncoding(NamedTuple):
 class Image:
     # The content of its file.
     data: bytes = field(repr=False)
-    # The prompt's tokens that the processor put in place of its one placeholder.
+    # The prompt's tokens that stand for it.
     span: range
-    # Set once a step, where the tower is frozen.
+    # Set once a step, if the vision tower is frozen.
     encoded: ImageEncoding | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
 class Group:
-    """One prompt and its responses."""
+    """A prefix tree whose root is the prompt. A forward pass computes that once for all responses."""
 
     prompt_ids: list[int]
     responses: list[Response]
     images: Sequence[Image] = ()
 
 
-class TokenScores(NamedTuple):
-    """A model's view of one response. Each tensor is [tokens], float32, on the CPU."""
+@dataclass(frozen=True)
+class Batch:
+    """Groups, and what a step knows about their generated tokens.
+
+    Every tensor is [tokens]: the responses' `token_ids` end to end, group after group. A step fills the
+    optional fields as its algorithm needs them.
+    """
+
+    groups: Sequence[Group]
+    # False for a token that the loss ignores.
+    loss_mask: Tensor
+    rollout_logprobs: Tensor
+    # The actor's, before this step's updates. With None, a loss takes the current log-probs for the old.
+    old_logprobs: Tensor | None = None
+    old_entropy: Tensor | None = None
+    ref_logprobs: Tensor | None = None
+    # The critic's, before this step's updates.
+    values: Tensor | None = None
+    # A response's score lies on its last token. In float64; the others are float32.
+    rewards: Tensor | None = None
+    advantages: Tensor | None = None
+    returns: Tensor | None = None
+    # False where the loss is known to have no gradient. A group without any skips the backward pass.
+    gradient_mask: Tensor | None = None
+
+    @classmethod
+    def of(cls, groups: Sequence[Group]) -> "Batch":
+        logprobs = [torch.tensor(response.logprobs) for group in groups for response in group.responses]
+        rollout_logprobs = torch.cat([torch.zeros(0), *logprobs])
+        return cls(groups, torch.ones(len(rollout_logprobs), dtype=torch.bool), rollout_logprobs)
+
+    @cached_property
+    def lengths(self) -> list[int]:
+        """Each response's number of tokens."""
+        return [len(response.token_ids) for group in self.groups for response in group.responses]
+
+    @cached_property
+    def rows(self) -> list[range]:
+        """For each group, the indices of its responses among all of the batch's."""
+        return _ranges(len(group.responses) for group in self.groups)
+
+    def rows_of(self, groups: Iterable[int]) -> list[int]:
+        return [row for group in groups for row in self.rows[group]]
+
+    def tokens_of(self, rows: Iterable[int]) -> Tensor:
+        """Return where those responses' tokens lie in the tensors."""
+        spans = (self._tokens[row] for row in rows)
+        return torch.cat([torch.arange(0), *(torch.arange(span.start, span.stop) for span in spans)])
+
+    def select(self, rows: Sequence[int]) -> "Batch":
+        """Return those responses, in that order, each under its prompt."""
+        groups = []
+        for index, run in groupby(rows, key=self._group_of_row.__getitem__):
+            group, first = self.groups[index], self.rows[index].start
+            groups.append(replace(group, responses=[group.responses[row - first] for row in run]))
+        tokens = self.tokens_of(rows)
+        return replace(self, groups=groups, **self._map(lambda tensor: tensor[tokens]))
+
+    def to(self, device: torch.device) -> "Batch":
+        return replace(self, **self._map(lambda tensor: tensor.to(device, non_blocking=True)))
+
+    def pad(self, values: Tensor) -> Tensor:
+        """[tokens] -> [responses, longest response], with zeros on the right."""
+        return pad_sequence(list(values.split(self.lengths)), batch_first=True)
+
+    def sum_by_response(self, values: Tensor) -> Tensor:
+        """[tokens] -> [responses]"""
+        return torch.stack([part.sum() for part in values.split(self.lengths)])
+
+    def mean_by_response(self, values: Tensor) -> Tensor:
+        """[tokens] -> [responses]: the mean over the loss mask, or 0 for a response without any."""
+        sums = self.sum_by_response(torch.where(self.loss_mask, values, 0))
+        return sums / self.sum_by_response(self.loss_mask).clamp_min(1)
+
+    def to_tokens(self, values: Tensor) -> Tensor:
+        """[responses] or [responses, longest response] -> [tokens]"""
+        rows = zip(values, self.lengths, strict=True)
+        return torch.cat([row[:length] if row.ndim else row.expand(length) for row, length in rows])
+
+    def needs_gradient(self, group: int) -> bool:
+        return self.gradient_mask is None or bool(self.gradient_mask[self.tokens_of(self.rows[group])].any())
+
+    @cached_property
+    def _tokens(self) -> list[range]:
+        return _ranges(self.lengths)
+
+    @cached_property
+    def _group_of_row(self) -> list[int]:
+        return [group for group, rows in enumerate(self.rows) for _ in rows]
+
+    def _map(self, function: Callable[[Tensor], Tensor]) -> dict[str, Any]:
+        return {name: function(value) for name, value in vars(self).items() if isinstance(value, Tensor)}
+
+
+class TokenOutputs(NamedTuple):
+    """A model's outputs for a batch's tokens. Both are [tokens], in float32."""
 
     logprobs: Tensor
     entropy: Tensor
 
+    @property
+    def values(self) -> Tensor:
+        """A critic predicts a value in place of each log-prob, and has an entropy of zero."""
+        return self.logprobs
 
-@dataclass(frozen=True)
-class TrainingGroup:
-    """A group with what the loss needs: one [tokens] tensor a response in each list."""
+    @classmethod
+    def zeros(cls, tokens: int) -> "TokenOutputs":
+        return cls(torch.zeros(tokens), torch.zeros(tokens))
 
-    group: Group
-    advantages: list[Tensor]
-    # None while the weights are still those that sampled the group: the current log-probs then serve.
-    old_logprobs: list[Tensor] | None
-    ref_logprobs: list[Tensor] | None
-    # False where the loss is known to give a zero gradient, so that the backward pass can be left out.
-    needs_gradient: bool = True
-
-
-@dataclass(frozen=True)
-class LossInputs:
-    """One micro-batch. Each tensor is [responses, tokens]; values outside the mask mean nothing."""
-
-    logprobs: Tensor
-    entropy: Tensor
-    old_logprobs: Tensor
-    ref_logprobs: Tensor | None
-    advantages: Tensor
-    mask: Tensor
-    sampler_logprobs: Tensor | None = None
+    def put(self, tokens: Tensor, outputs: "TokenOutputs") -> None:
+        """Copy the outputs for a part of the batch to those tokens' places."""
+        for whole, part in zip(self, outputs, strict=True):
+            whole[tokens] = part.to(whole)
 
 
-@dataclass(frozen=True)
-class ValueGroup:
-    """A group with what the critic's loss needs: one [tokens] tensor a response in each list."""
-
-    group: Group
-    old_values: list[Tensor]
-    returns: list[Tensor]
-    needs_gradient: bool = True
-
-
-@dataclass(frozen=True)
-class ValueInputs:
-    """As `LossInputs`, for the critic."""
-
-    values: Tensor
-    old_values: Tensor
-    returns: Tensor
-    mask: Tensor
-
-
-# Gives a micro-batch's share of the loss and of each metric. Shares are added, never averaged.
-Loss = Callable[[LossInputs], tuple[Tensor, dict[str, Tensor]]]
-ValueLoss = Callable[[ValueInputs], tuple[Tensor, dict[str, Tensor]]]
+def _ranges(sizes: Iterable[int]) -> list[range]:
+    return [range(start, stop) for start, stop in pairwise(accumulate(sizes, initial=0))]

@@ -2,21 +2,21 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from workers.model.images import ImageSettings
-from workers.model.layers.head import HeadSettings
-from workers.model.lora import Lora
+from workers.interfaces import Role
 from workers.packing import TokenBudget
-from workers.training.optimizer import OptimizerSettings
-from workers.training.sharding import Sharding
+
+if TYPE_CHECKING:
+    # PEFT is slow to import, and only a run with LoRA needs it.
+    from peft import LoraConfig
 
 
 @dataclass(frozen=True)
 class EngineSettings:
-    """For a model that only runs forward: the sampler, or a reward model."""
+    """For a model that only runs forward: the rollout engine's, or a reward model."""
 
     name: str
     # The config section, for messages.
@@ -36,57 +36,94 @@ class EngineSettings:
 
 
 @dataclass(frozen=True)
-class Offload:
-    """What waits in the host's memory while a phase does not need it."""
-
-    weights: bool = False
-    optimizer: bool = False
-    reference: bool = False
-    critic_weights: bool = False
-    critic_optimizer: bool = False
+class HeadSettings:
+    temperature: float
+    chunk_size: int
 
 
 @dataclass(frozen=True)
-class CriticSettings:
-    """Its precision is the actor's."""
-
+class ImageSettings:
     model_path: str
+    # Further arguments for the processor.
+    options: Mapping[str, Any]
+    is_frozen: bool
+    most_a_prompt: int = 1
+
+
+@dataclass(frozen=True)
+class Lora:
+    config: "LoraConfig"
+    # The adapter to start from. With None, `seed` draws a new one.
+    start: str | None
+    seed: int
+
+
+@dataclass(frozen=True)
+class OptimizerSettings:
+    betas: tuple[float, float]
+    eps: float
+    weight_decay: float
+    clip_grad: float
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """How one model is spread and run."""
+
+    # Ranks that hold one copy of the weights between them. With None, all.
+    group_size: int | None = None
+    reshard_after_forward: bool = True
+    # Ranks that split each sequence, and each layer's experts.
+    sequence_parallel: int = 1
+    expert_parallel: int = 1
+    # Whether weights, gradients and optimizer live in the host's memory, and only a layer visits the device.
+    on_host: bool = False
+    compiles: bool = False
+    # Seconds that a rank waits for the others in one collective.
+    timeout: float = 600
+
+
+@dataclass(frozen=True)
+class RoleSpec:
+    """One of a run's models. The roles differ only in this data, and one `Learner` class serves them all."""
+
+    path: str
     trust_remote_code: bool
-    gradient_checkpointing: bool
-    optimizer: OptimizerSettings
-    budget: TokenBudget
     sharding: Sharding
-    images: ImageSettings | None
+    # The micro-batches of a pass without gradients, and of an update.
+    score_budget: TokenBudget
+    update_budget: TokenBudget
+    # None for a frozen role.
+    optimizer: OptimizerSettings | None = None
+    # Whether a scalar head takes the place of the language model's.
+    predicts_values: bool = False
+    lora: Lora | None = None
+    # None for a model that reads only text.
+    images: ImageSettings | None = None
+    gradient_checkpointing: bool = False
+    # Whether these wait in the host's memory while another role has the device.
+    offloads_weights: bool = False
+    offloads_optimizer: bool = False
 
 
 @dataclass(frozen=True)
 class WorkerSettings:
-    model_path: str
-    trust_remote_code: bool
-    end_ids: frozenset[int]
+    roles: Mapping[Role, RoleSpec]
     device: torch.device
     master_dtype: torch.dtype
     compute_dtype: torch.dtype
-    gradient_checkpointing: bool
-    lora: Lora | None
-    optimizer: OptimizerSettings
     head: HeadSettings
-    sharding: Sharding
-    reference_sharding: Sharding
-    # None for a model that reads only text.
-    images: ImageSettings | None
-    offload: Offload
     engine: EngineSettings
-    # Whether that engine runs on the same devices.
+    end_ids: frozenset[int]
+    # Whether the rollout engine shares the training workers' devices.
     colocated: bool
+    # Whole weights are gathered and sent this many bytes at a time.
     bucket_bytes: int
-    update_budget: TokenBudget
-    old_budget: TokenBudget
-    # None where there is no reference.
-    reference_budget: TokenBudget | None
-    critic: CriticSettings | None
+
+    @property
+    def actor(self) -> RoleSpec:
+        return self.roles["actor"]
 
     def is_sharded(self, workers: int) -> bool:
         """Even a single worker is, if a model lives on the host: FSDP does that offloading."""
-        shardings = (self.sharding, self.reference_sharding, self.critic and self.critic.sharding)
-        return workers > 1 or any(own.on_host for own in shardings if own)
+        return workers > 1 or any(role.sharding.on_host for role in self.roles.values())

@@ -12,14 +12,15 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from trainer.algorithms.aggregation import Totals
 from trainer.algorithms.objective import Objective
 from trainer.algorithms.policy_losses import Clipping
-from workers.model.layers.head import HeadSettings
+from workers.settings import HeadSettings
 from workers.model.policy import Policy
 from workers.packing import TokenBudget
 from workers.records import Group, Response, TrainingGroup
 from workers.rollout.torch_engine.engine import EngineLimits, TorchEngine
 from workers.training.actor import Actor
 from workers.training.learner import Backward
-from workers.training.optimizer import Optimizer, OptimizerSettings
+from workers.training.optimizer import Optimizer
+from workers.settings import OptimizerSettings
 
 ADAMW = OptimizerSettings(betas=(0.9, 0.999), eps=1e-8, weight_decay=0.01, clip_grad=1.0)
 _SIZES = (

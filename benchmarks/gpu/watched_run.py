@@ -24,7 +24,8 @@ from benchmarks.gpu.watched_workers import WatchedRewardWorker, WatchedWorker
 from trainer import main_ppo
 from trainer.store.run_folder import FINAL_MODEL
 from workers.placement import launch
-from workers.placement.launch import ModelWorkers, RolloutEngines, Started, start_workers
+from workers.placement.launch import RolloutEngines, Started, start_workers
+from workers.interfaces import ModelWorkers
 from workers.records import Group
 from workers.rollout.engine import Request, SamplingParams
 

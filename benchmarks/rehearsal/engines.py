@@ -13,7 +13,8 @@ from benchmarks.rehearsal.fake_h100 import without_engine_core
 from benchmarks.rehearsal.recipes import planned
 from trainer.check.planner import CheckPlanner
 from trainer.setup.rewards import LocalModels, build_term
-from trainer.setup.sampling import training_sampling, validation_sampling
+from trainer.setup.loop_settings import validation_sampling
+from trainer.setup.loop_settings import training_sampling
 from workers.placement.launch import PlacedReward
 from workers.ranks import Ranks
 from workers.reward_model.worker import RewardWorker

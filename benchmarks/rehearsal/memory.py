@@ -11,7 +11,7 @@ import torch
 from benchmarks.rehearsal.checks import Failure
 from benchmarks.rehearsal.fake_gpu import PeakTracker, fake_gpus, gpu_branches
 from benchmarks.rehearsal.recipes import planned
-from trainer.algorithms.value_loss import value_loss
+from trainer.algorithms.objective import value_loss
 from trainer.check.memory.estimate import RUNTIME, estimate
 from trainer.check.memory.workload import GIB, Workloads
 from trainer.check.planner import CheckPlanner

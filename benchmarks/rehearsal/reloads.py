@@ -18,13 +18,14 @@ from benchmarks.rehearsal.checks import Failure, require
 from benchmarks.rehearsal.fake_h100 import without_engine_core
 from benchmarks.rehearsal.shapes import Shape, decoder, write_shape
 from trainer.config.keys import ROLLOUT
-from workers.model.layers.head import HeadSettings
+from workers.settings import HeadSettings
 from workers.model.policy import Policy
 from workers.packing import TokenBudget
 from workers.rollout.vllm_engine import VllmEngine
 from workers.settings import EngineSettings
 from workers.training.actor import Actor
-from workers.training.optimizer import Optimizer, OptimizerSettings
+from workers.training.optimizer import Optimizer
+from workers.settings import OptimizerSettings
 
 _SMALL: dict[str, Any] = {"layers": 2, "hidden": 256, "inner": 384, "heads": (4, 2, 64), "vocabulary": 512}
 MODELS = {

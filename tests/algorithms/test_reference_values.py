@@ -15,7 +15,7 @@ from trainer.algorithms.kl import adapted_coefficient, estimate_kl, reward_penal
 from trainer.algorithms.objective import Objective
 from trainer.algorithms.policy_losses import LOSSES, Clipping
 from trainer.algorithms.schedules import Schedule
-from trainer.algorithms.value_loss import value_loss
+from trainer.algorithms.objective import value_loss
 from workers.records import LossInputs, ValueInputs
 
 

@@ -107,5 +107,5 @@ def test_an_endpoints_reply_goes_on_from_the_message_that_it_was_asked_to_contin
         Prompt(0, DataRow("", chat("{"), None, {}, ""), []),
     )
     assert (
-        scorer.answer(prompt, Reply.of('"a": 7}', True, 3), scorer.opens_thought(prompt)).prefill == prefill
+        scorer.answer(prompt, Reply.of_text('"a": 7}', True, 3), scorer.opens_thought(prompt)).prefill == prefill
     )

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trainer.rollout.buffer import Buffer, Draw, Rules
-from trainer.rollout.collector import BufferState
+from trainer.rollout.buffer import BufferState
 from workers.records import Response
 
 N = 2

@@ -13,13 +13,14 @@ from tests.tiny import save_tiny_model
 from trainer.algorithms.aggregation import Mode, Totals
 from trainer.algorithms.objective import Objective
 from trainer.algorithms.policy_losses import Clipping
-from workers.model.layers.head import HeadSettings
+from workers.settings import HeadSettings
 from workers.model.policy import Policy
 from workers.native.gradients import _MASTER
 from workers.packing import TokenBudget
 from workers.records import TrainingGroup
 from workers.training.actor import Actor
-from workers.training.optimizer import Optimizer, OptimizerSettings
+from workers.training.optimizer import Optimizer
+from workers.settings import OptimizerSettings
 
 SHAPES = [(9, [7, 1, 12]), (3, [3, 9, 5]), (14, [8, 8, 2])]
 HEAD = HeadSettings(temperature=0.8, chunk_size=7)

@@ -29,7 +29,7 @@ from workers.model.files.state import (
     write_pretrained,
     write_tensors,
 )
-from workers.model.layers.head import HeadSettings
+from workers.settings import HeadSettings
 from workers.model.policy import Policy
 from workers.packing import TokenBudget
 from workers.reward_model.config import RewardModel
@@ -38,7 +38,7 @@ from workers.rollout.engine import Request, SamplingParams
 from workers.rollout.torch_engine.engine import EngineLimits, TorchEngine
 from workers.rollout.vllm_engine import _config_changes
 from workers.settings import EngineSettings
-from workers.training.critic import ValueModel
+from workers.model.value_model import ValueModel
 from workers.training.export import export_checkpoint, export_merged
 from workers.training.sharding import load_unconverted
 

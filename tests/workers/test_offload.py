@@ -31,7 +31,7 @@ def test_parked_tensors_hold_no_memory_and_come_back_with_their_views(device):
         parking.offload()
         parking.offload()
         assert not is_resident(tensors)
-        parking.fetch()
+        parking.onload()
         assert all(map(torch.equal, tensors, expected))
     assert tensors[0].data_ptr() == whole[4:].data_ptr()
 
@@ -42,8 +42,8 @@ def test_a_fetch_that_failed_can_be_repeated(monkeypatch):
     parking.offload()
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(offloading, "_as_bytes", lambda _: 1 / 0)
-        parking.fetch()
-    parking.fetch()
+        parking.onload()
+    parking.onload()
     assert [tensor.tolist() for tensor in tensors] == [[value] * 4 for value in range(3)]
 
 
@@ -71,7 +71,7 @@ def test_a_gpus_tensors_share_one_pinned_buffer_of_their_size(cuda_runtime):
             tensor += 1
         parking.offload()
         assert not is_resident(tensors)
-        parking.fetch()
+        parking.onload()
         assert all((tensor == step).all() for tensor in tensors)
         buffers.append(dict(cuda_runtime.pinned))
     assert list(buffers[0].values()) == [4106] and buffers[0] == buffers[1] == buffers[2]
@@ -86,7 +86,7 @@ def test_frozen_tensors_are_copied_to_the_host_once(cuda_runtime):
     def round_trip(value):
         tensor.fill_(value)
         parking.offload()
-        parking.fetch()
+        parking.onload()
         return tensor[0].item()
 
     assert (round_trip(1), round_trip(2)) == (1, 1)

@@ -21,12 +21,12 @@ from tests.rank_processes import (
 )
 from tests.tiny import FAMILIES, save_tiny_model
 from tests.tiny_vision import our_prompt, picture, plain_inputs, plain_vision_model, plain_vision_scores
-from workers.model.images import ImageSettings
+from workers.settings import ImageSettings
 from workers.packing import TokenBudget
 from workers.records import Group, Response
 from workers.training.export import export_checkpoint
 from workers.training.optimizer import Optimizer
-from workers.training.sharding import Sharding
+from workers.settings import Sharding
 
 # The first has a prompt so long that one rank of two scores no token. The last is a pack of one token.
 SHAPES = [(40, [3, 1]), (11, [7, 1, 12, 2]), (4, [8]), (2, [9, 3]), (1, [1])]

@@ -13,7 +13,7 @@ from workers.errors import WorkerError
 from workers.model import lora
 from workers.model.families import SHARED_PROMPT_MODEL_TYPES
 from workers.model.files.loading import load_config, load_tokenizer
-from workers.model.layers.head import HeadSettings
+from workers.settings import HeadSettings
 from workers.model.policy import Policy, pack_of
 from workers.native import library, matmul, rotary
 from workers.packing import TokenBudget

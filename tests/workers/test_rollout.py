@@ -12,7 +12,7 @@ from tests.obvious import flat, plain_model, plain_scores, random_groups
 from tests.tiny import END, EOS, FAMILIES, TURN, VOCABULARY, save_tiny_model, tiny_tokenizer
 from workers.errors import WorkerError
 from workers.model.files.loading import load_end_ids
-from workers.model.layers.head import HeadSettings
+from workers.settings import HeadSettings
 from workers.model.policy import Policy
 from workers.packing import TokenBudget
 from workers.records import Response

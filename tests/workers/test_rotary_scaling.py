@@ -10,7 +10,7 @@ from tests.tiny import FAMILIES, save_tiny_model
 from tests.workers.test_model_folders import CLASSIFIER, check_reward_model, configure
 from trainer.base.errors import UserError
 from trainer.setup.model_checks import check_positions
-from workers.model.layers.head import HeadSettings
+from workers.settings import HeadSettings
 from workers.model.policy import Policy
 from workers.packing import TokenBudget
 from workers.rollout.engine import Request, SamplingParams

@@ -19,8 +19,9 @@ from tests.tiny_vision import (
 )
 from workers.model.families import VISION_PARTS
 from workers.model.files.state import as_in_a_file
-from workers.model.images import ImageSettings, decode
-from workers.model.layers.head import HeadSettings
+from workers.model.images import decode
+from workers.settings import ImageSettings
+from workers.settings import HeadSettings
 from workers.model.policy import Policy, pack_of
 from workers.model.vision import tower_of
 from workers.packing import TokenBudget

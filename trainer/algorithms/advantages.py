@@ -1,4 +1,4 @@
-"""Advantage estimators. Each gives advantages, or advantages and returns.
+"""Advantage estimators. Each returns advantages, or advantages and returns.
 
 `scores` and `baselines` are [responses]. `rewards`, `values` and `mask` are [responses, tokens], and so may
 the results be. What they hold outside the mask means nothing.
@@ -12,8 +12,9 @@ from torch import Tensor
 
 
 def grpo(scores: Tensor, groups: Sequence[Hashable], *, normalize_by_std: bool, epsilon: float) -> Tensor:
-    """Shao et al. 2024; without the division, Dr. GRPO (Liu et al. 2025). [responses] -> [responses].
+    """Standardise each score within its group (Shao et al. 2024). [responses] -> [responses].
 
+    Without the division, this is Dr. GRPO (Liu et al. 2025).
     `groups` names each response's group. A group of one has no baseline and keeps its score.
     """
     members: dict[Hashable, list[int]] = {}
@@ -31,31 +32,31 @@ def grpo(scores: Tensor, groups: Sequence[Hashable], *, normalize_by_std: bool, 
 
 
 def rloo(scores: Tensor, groups: Sequence[Hashable]) -> Tensor:
-    """Ahmadian et al. 2024: the baseline is the mean of the group's other responses."""
+    """Subtract the mean score of the group's other responses (Ahmadian et al. 2024)."""
     sizes = Counter(groups)
     factors = [sizes[group] / max(sizes[group] - 1, 1) for group in groups]
     return _centred(scores, groups) * scores.new_tensor(factors)
 
 
 def reinforce_plus_plus(rewards: Tensor, mask: Tensor, gamma: float) -> tuple[Tensor, Tensor]:
-    """Hu 2025."""
+    """Whiten the discounted returns over the batch (Hu 2025)."""
     returns = _discounted(rewards, mask, gamma)
     return whiten(returns, mask), returns
 
 
 def reinforce_plus_plus_baseline(scores: Tensor, mask: Tensor, groups: Sequence[Hashable]) -> Tensor:
-    """Hu 2025, with the group's mean as a baseline."""
+    """Subtract the group's mean score, then whiten over the batch (Hu 2025)."""
     return whiten(_centred(scores, groups)[:, None].expand(mask.shape), mask)
 
 
 def remax(rewards: Tensor, mask: Tensor, baselines: Tensor) -> tuple[Tensor, Tensor]:
-    """Li et al. 2023: the baseline is the score of a greedy response."""
+    """Subtract the score of a greedy response from the returns (Li et al. 2023)."""
     returns = _discounted(rewards, mask, 1.0)
     return returns - baselines[:, None], returns
 
 
 def gae(rewards: Tensor, mask: Tensor, values: Tensor, gamma: float, lam: float) -> tuple[Tensor, Tensor]:
-    """Schulman et al. 2015."""
+    """Generalised advantage estimation from a critic's values (Schulman et al. 2015), whitened."""
     next_values, following = torch.zeros_like(values), values.new_zeros(len(values))
     for token in reversed(range(mask.shape[1])):
         next_values[:, token] = following
@@ -65,7 +66,7 @@ def gae(rewards: Tensor, mask: Tensor, values: Tensor, gamma: float, lam: float)
 
 
 def whiten(values: Tensor, mask: Tensor) -> Tensor:
-    """To mean 0 and variance 1 over all of the batch's tokens."""
+    """Scale to mean 0 and variance 1 over all of the batch's tokens."""
     valid = values[mask]
     if len(valid) < 2:
         return torch.zeros_like(values)
@@ -77,7 +78,7 @@ def _centred(scores: Tensor, groups: Sequence[Hashable]) -> Tensor:
 
 
 def _discounted(rewards: Tensor, mask: Tensor, factor: float) -> Tensor:
-    """The sum from each token on. A hole in the mask is skipped, with its reward and without a discount."""
+    """Sum the rewards from each token on. A hole in the mask is skipped, with its reward and discount."""
     sums, following = torch.zeros_like(rewards), rewards.new_zeros(len(rewards))
     for token in reversed(range(mask.shape[1])):
         following = torch.where(mask[:, token], rewards[:, token] + factor * following, following)
@@ -85,6 +86,7 @@ def _discounted(rewards: Tensor, mask: Tensor, factor: float) -> Tensor:
     return sums
 
 
+# The values of `algorithm.adv_estimator`. One that names `values` gets a critic.
 ESTIMATORS: dict[str, Callable[..., Tensor | tuple[Tensor, Tensor]]] = {
     "gae": gae,
     "grpo": grpo,
@@ -96,14 +98,6 @@ ESTIMATORS: dict[str, Callable[..., Tensor | tuple[Tensor, Tensor]]] = {
 }
 # What an estimator may ask for, by naming it as a parameter.
 KEYWORDS = (
-    "rewards",
-    "scores",
-    "mask",
-    "groups",
-    "values",
-    "baselines",
-    "gamma",
-    "lam",
-    "epsilon",
-    "normalize_by_std",
-)
+    "rewards", "scores", "mask", "groups", "values", "baselines",
+    "gamma", "lam", "epsilon", "normalize_by_std",
+)  # fmt: skip

@@ -6,6 +6,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from workers.records import Batch
+
 Mode = Literal[
     "token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"
 ]
@@ -19,9 +21,13 @@ class Totals:
     sequences: int
     scale_factor: float
 
+    @classmethod
+    def of(cls, batch: Batch, scale_factor: float) -> "Totals":
+        return cls(int(batch.loss_mask.sum()), len(batch.lengths), scale_factor)
+
 
 def aggregate(values: Tensor, mask: Tensor, mode: Mode, totals: Totals) -> Tensor:
-    """[responses, tokens] twice -> these responses' share of the mini-batch's value. Shares add up."""
+    """[responses, tokens] -> a scalar: these responses' share of the mini-batch's value. Shares add up."""
     sums = torch.where(mask, values, 0).sum(-1)
     match mode:
         case "token-mean":

@@ -7,15 +7,8 @@ from trainer.base.errors import UserError
 
 # What a filter may ask for, by naming it as a parameter.
 KEYWORDS = (
-    "scores",
-    "parts",
-    "responses",
-    "response_ids",
-    "ended",
-    "data_source",
-    "ground_truth",
-    "extra_info",
-)
+    "scores", "parts", "responses", "response_ids", "ended", "data_source", "ground_truth", "extra_info",
+)  # fmt: skip
 _NAMES_OF_THE_SCORE = ("score", "reward", "seq_reward", "seq_final_reward")
 
 

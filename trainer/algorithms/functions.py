@@ -48,6 +48,10 @@ class Function:
     def names(self, keyword: str) -> bool:
         return keyword in inspect.signature(self._loaded).parameters
 
+    def takes(self, keyword: str) -> bool:
+        """Whether a call would pass it on, by its name or through `**kwargs`."""
+        return keyword in self._arguments({keyword: None})
+
     def check(self, offered: Collection[str], settings_key: str) -> None:
         if taken := sorted(self.settings.keys() & offered):
             raise WorkerError(f"{settings_key} sets {taken[0]}, which the trainer supplies. Rename it.")

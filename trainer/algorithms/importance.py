@@ -1,10 +1,12 @@
-"""Importance weights for responses that a sampler drew from other probabilities than the actor's."""
+"""Importance weights, for responses that the rollout engine drew from a stale or less precise policy."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
 from torch import Tensor
+
+from workers.records import Batch
 
 Level = Literal["token", "sequence"]
 
@@ -13,24 +15,27 @@ Level = Literal["token", "sequence"]
 class Importance:
     level: Level
     upper: float
-    # With None, a weight above `upper` is cut to it. Otherwise a weight outside the two becomes 0.
+    # With None, a weight above `upper` is truncated to it. Otherwise a weight outside the two becomes 0.
     lower: float | None = None
     divisor: float = 1.0
 
-    def weights(self, old_logprobs: Tensor, sampler_logprobs: Tensor, mask: Tensor) -> Tensor:
-        """All are [responses, tokens]. The weights have no gradient, and are zero outside the mask."""
-        gap = torch.where(mask, old_logprobs - sampler_logprobs, 0).detach()
+    def weights(self, batch: Batch, old_logprobs: Tensor) -> Tensor:
+        """[tokens] -> [tokens]: the actor's probability over the engine's. Zero outside the loss mask."""
+        log_ratio = torch.where(batch.loss_mask, old_logprobs - batch.rollout_logprobs, 0).detach()
         if self.level == "sequence":
-            gap = gap.sum(-1, keepdim=True)
-        weights = gap.clamp(-20, 20).exp() * mask
+            log_ratio = batch.to_tokens(batch.sum_by_response(log_ratio))
+        weights = log_ratio.clamp(-20, 20).exp() * batch.loss_mask
         if self.lower is None:
             return weights.clamp_max(self.upper) / self.divisor
         return torch.where((weights >= self.lower) & (weights <= self.upper), weights, 0) / self.divisor
 
-    def mean(self, weights: Tensor, mask: Tensor) -> float:
-        """Over tokens, or over the sequences that have any."""
-        valid = weights[mask] if self.level == "token" else weights.amax(-1)[mask.any(-1)]
-        return valid.mean().item() if len(valid) else 0.0
+    def normalized(self, batch: Batch, old_logprobs: Tensor) -> "Importance":
+        """Scale the weights to a mean of 1, over the batch's tokens or over its unmasked responses."""
+        weights, counts = self.weights(batch, old_logprobs), batch.loss_mask
+        if self.level == "sequence":
+            weights, counts = batch.mean_by_response(weights), batch.sum_by_response(counts) > 0
+        mean = weights[counts].mean().item() if counts.any() else 0.0
+        return replace(self, divisor=mean if mean > 1e-8 else 1.0)
 
 
 def read_threshold(threshold: float | str) -> tuple[float, float | None]:

@@ -1,30 +1,21 @@
 """Estimators of the KL divergence from the reference policy (Schulman 2020)."""
 
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
 from torch import Tensor
 
+from workers.records import Batch
+
 Estimator = Literal[
-    "kl",
-    "k1",
-    "abs",
-    "mse",
-    "k2",
-    "low_var_kl",
-    "k3",
-    "kl+",
-    "k1+",
-    "abs+",
-    "mse+",
-    "k2+",
-    "low_var_kl+",
-    "k3+",
-]
+    "kl", "k1", "abs", "mse", "k2", "low_var_kl", "k3",
+    "kl+", "k1+", "abs+", "mse+", "k2+", "low_var_kl+", "k3+",
+]  # fmt: skip
 
 
 def estimate_kl(logprobs: Tensor, ref_logprobs: Tensor, estimator: Estimator) -> Tensor:
-    """[tokens], [tokens] -> [tokens]. A name ending in + keeps its value and takes the gradient of k2."""
+    """Estimate each token's KL, in any shape. A name ending in + takes the gradient of k2."""
     gap = logprobs - ref_logprobs
     squared = gap.square() / 2
     match estimator.removesuffix("+"):
@@ -42,17 +33,27 @@ def estimate_kl(logprobs: Tensor, ref_logprobs: Tensor, estimator: Estimator) ->
     return value.detach() + (squared - squared.detach()) if estimator.endswith("+") else value
 
 
-def reward_penalty(
-    old_logprobs: Tensor, ref_logprobs: Tensor, mask: Tensor, estimator: Estimator
-) -> tuple[Tensor, float]:
-    """[responses, tokens] thrice -> each token's KL, and the mean of each response's mean."""
-    kl = torch.where(mask, estimate_kl(old_logprobs, ref_logprobs, estimator), 0)
-    return kl, (kl.sum(-1) / mask.sum(-1).clamp_min(1)).mean().item()
+@dataclass(frozen=True)
+class KlPenalty:
+    """The KL in the reward. With a `target`, its coefficient adapts (Ziegler et al. 2019)."""
 
+    estimator: Estimator
+    coef: float
+    target: float | None = None
+    horizon: float = 1.0
 
-def adapted_coefficient(
-    coefficient: float, kl: float, target: float, sequences: int, horizon: float
-) -> float:
-    """Ziegler et al. 2019."""
-    error = min(max(kl / target - 1, -0.2), 0.2)
-    return coefficient * (1 + error * sequences / horizon)
+    def apply(self, batch: Batch) -> tuple[Batch, float]:
+        """Subtract each token's penalty from its reward. Also returns the mean of the responses' mean KL."""
+        assert batch.rewards is not None and batch.ref_logprobs is not None
+        # In bypass mode, the rollout engine's log-probs stand for the actor's.
+        logprobs = batch.rollout_logprobs if batch.old_logprobs is None else batch.old_logprobs
+        kl = estimate_kl(logprobs.double(), batch.ref_logprobs.double(), self.estimator)
+        rewards = batch.rewards - self.coef * torch.where(batch.loss_mask, kl, 0)
+        return replace(batch, rewards=rewards), batch.mean_by_response(kl).mean().item()
+
+    def adapted(self, kl: float, responses: int) -> "KlPenalty":
+        """Return the next step's penalty."""
+        if self.target is None:
+            return self
+        error = min(max(kl / self.target - 1, -0.2), 0.2)
+        return replace(self, coef=self.coef * (1 + error * responses / self.horizon))

@@ -1,4 +1,4 @@
-"""The actor's whole loss: the policy term, the entropy bonus and the KL term."""
+"""The whole losses of the actor and of the critic. Both are a `LossFn` once they have their `totals`."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,11 +12,13 @@ from trainer.algorithms.importance import Importance
 from trainer.algorithms.kl import Estimator, estimate_kl
 from trainer.algorithms.policy_losses import Clipping, TokenLosses, vanilla
 from workers.errors import WorkerError
-from workers.records import LossInputs
+from workers.records import Batch, TokenOutputs
 
 
 @dataclass(frozen=True)
 class Objective:
+    """The actor's loss: the policy loss, less an entropy bonus, plus a KL term."""
+
     clipping: Clipping
     aggregation: Mode
     entropy_coeff: float = 0.0
@@ -31,42 +33,38 @@ class Objective:
         """Whether a zero advantage is known to mean a zero gradient."""
         return self.policy_loss.is_built_in and not self.entropy_coeff and not self.kl_coef
 
-    def __call__(self, totals: Totals, inputs: LossInputs) -> tuple[Tensor, dict[str, Tensor]]:
-        """A micro-batch's share of the loss and of its metrics."""
-
-        def valid(values: Tensor) -> Tensor:
-            # Selected out before any arithmetic: a NaN times a zero mask is still NaN, in gradients too.
-            return torch.where(inputs.mask, values, 0)
+    def __call__(
+        self, totals: Totals, outputs: TokenOutputs, batch: Batch
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return a micro-batch's share of the mini-batch's loss, and of its metrics."""
+        mask = batch.pad(batch.loss_mask)
 
         def reduce(values: Tensor, mode: Mode = self.aggregation) -> Tensor:
-            return aggregate(values, inputs.mask, mode, totals)
+            return aggregate(values, mask, mode, totals)
 
-        logprobs, old, entropy = valid(inputs.logprobs), valid(inputs.old_logprobs), valid(inputs.entropy)
-        reference = None if inputs.ref_logprobs is None else valid(inputs.ref_logprobs)
-        losses, per_token = self._checked(
-            logprobs,
-            self.policy_loss(
-                logprobs=logprobs,
-                old_logprobs=old,
-                advantages=valid(inputs.advantages),
-                mask=inputs.mask,
-                entropy=entropy,
-                ref_logprobs=reference,
-                clipping=self.clipping,
-            ),
+        old_logprobs = outputs.logprobs.detach() if batch.old_logprobs is None else batch.old_logprobs
+        logprobs, entropy = _matrix(batch, outputs.logprobs), _matrix(batch, outputs.entropy)
+        ref_logprobs = None if batch.ref_logprobs is None else _matrix(batch, batch.ref_logprobs)
+        returned = self.policy_loss(
+            logprobs=logprobs,
+            old_logprobs=_matrix(batch, old_logprobs),
+            advantages=_matrix(batch, batch.advantages),
+            mask=mask,
+            entropy=entropy,
+            ref_logprobs=ref_logprobs,
+            clipping=self.clipping,
         )
+        losses, per_token = self._checked(logprobs, returned)
         if self.importance:
-            assert inputs.sampler_logprobs is not None
-            losses = losses * self.importance.weights(old, inputs.sampler_logprobs, inputs.mask)
+            losses = losses * batch.pad(self.importance.weights(batch, old_logprobs))
         loss = reduce(losses)
-        metrics = {name: reduce(value.to(loss), "token-mean") for name, value in per_token.items()} | {
-            "pg_loss": loss
-        }
+        metrics = {name: reduce(value.to(loss), "token-mean") for name, value in per_token.items()}
+        metrics["pg_loss"] = loss
         if self.entropy_coeff != 0:
             loss = loss - self.entropy_coeff * reduce(entropy)
         if self.kl_coef is not None:
-            assert reference is not None
-            metrics["kl_loss"] = reduce(estimate_kl(logprobs, reference, self.kl_estimator))
+            assert ref_logprobs is not None
+            metrics["kl_loss"] = reduce(estimate_kl(logprobs, ref_logprobs, self.kl_estimator))
             loss = loss + self.kl_coef * metrics["kl_loss"]
         return loss, metrics | {"loss": loss}
 
@@ -81,3 +79,25 @@ class Objective:
         if logprobs.requires_grad and not losses.requires_grad:
             raise WorkerError(f"The loss {self.policy_loss} has no gradient. Compute it from logprobs.")
         return losses, metrics
+
+
+def value_loss(
+    clip: float, mode: Mode, totals: Totals, outputs: TokenOutputs, batch: Batch
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """The critic's loss, PPO's clipped squared error: a micro-batch's share of it and of its metrics."""
+    mask = batch.pad(batch.loss_mask)
+    values, old_values, returns = (_matrix(batch, x) for x in (outputs.values, batch.values, batch.returns))
+    unclipped_loss = (values - returns).square()
+    clipped_loss = (values.clamp(old_values - clip, old_values + clip) - returns).square()
+    is_clipped = clipped_loss > unclipped_loss
+    loss = aggregate(torch.where(is_clipped, clipped_loss, unclipped_loss), mask, mode, totals) / 2
+    per_token = {"vf_clipfrac": is_clipped.to(values), "vpred_mean": values}
+    means = {name: aggregate(value, mask, "token-mean", totals) for name, value in per_token.items()}
+    return loss, {"vf_loss": loss} | means
+
+
+def _matrix(batch: Batch, values: Tensor | None) -> Tensor:
+    """[tokens] -> [responses, tokens], zero outside the loss mask."""
+    assert values is not None
+    # Selected out before any arithmetic: a NaN times a zero mask is still NaN, in gradients too.
+    return batch.pad(torch.where(batch.loss_mask, values, 0))

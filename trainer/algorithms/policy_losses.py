@@ -1,4 +1,4 @@
-"""Policy losses. Each gives a loss for every token, and per-token metrics whose means are logged.
+"""Policy losses. Each returns a loss for every token, and per-token metrics whose means are logged.
 
 All tensors are [responses, tokens], and zero outside the mask. A row's loss depends on that row alone.
 """
@@ -36,16 +36,16 @@ def vanilla(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, clipping
 def gspo(
     logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, mask: Tensor, clipping: Clipping
 ) -> TokenLosses:
-    """Zheng et al. 2025: every token has its response's geometric mean ratio, and its own gradient."""
+    """GSPO (Zheng et al. 2025): clip a response's geometric mean ratio, with a gradient for each token."""
     log_ratio = logprobs - old_logprobs
-    of_response = log_ratio.sum(-1, keepdim=True) / mask.sum(-1, keepdim=True).clamp_min(1)
-    ratio = (logprobs - logprobs.detach() + of_response.detach()).clamp_max(10).exp()
+    mean_log_ratio = log_ratio.sum(-1, keepdim=True) / mask.sum(-1, keepdim=True).clamp_min(1)
+    ratio = (logprobs - logprobs.detach() + mean_log_ratio.detach()).clamp_max(10).exp()
     loss, clipped = _pessimistic(ratio, advantages, clipping)
     return loss, {"pg_clipfrac": clipped, "pg_clipfrac_lower": torch.zeros_like(loss), "ppo_kl": -log_ratio}
 
 
 def cispo(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, clipping: Clipping) -> TokenLosses:
-    """MiniMax 2025: the clipped ratio is only a weight, so a clipped token keeps its gradient."""
+    """CISPO (MiniMax 2025): the clipped ratio is only a weight, so a clipped token keeps its gradient."""
     log_ratio = (logprobs - old_logprobs).detach().clamp(-20, 20)
     ratio = log_ratio.exp()
     weight = ratio.clamp(1 - clipping.low, 1 + clipping.high)
@@ -58,14 +58,15 @@ def cispo(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, clipping: 
 
 
 def _pessimistic(ratio: Tensor, advantages: Tensor, clipping: Clipping) -> tuple[Tensor, Tensor]:
-    """The larger of the free and the clipped loss, and where that is the clipped one."""
-    free = -advantages * ratio
-    held = -advantages * ratio.clamp(1 - clipping.low, 1 + clipping.high)
-    clipped = held > free
+    """Return the larger of the unclipped and the clipped loss, and where that is the clipped one."""
+    unclipped_loss = -advantages * ratio
+    clipped_loss = -advantages * ratio.clamp(1 - clipping.low, 1 + clipping.high)
+    clipped = clipped_loss > unclipped_loss
     # At a tie, `maximum` would split the gradient.
-    return torch.where(clipped, held, free), clipped
+    return torch.where(clipped, clipped_loss, unclipped_loss), clipped
 
 
+# The values of `actor.policy_loss.loss_mode`.
 LOSSES: dict[str, Callable[..., TokenLosses]] = {"vanilla": vanilla, "gspo": gspo, "cispo": cispo}
 # What a loss may ask for, by naming it as a parameter.
 KEYWORDS = ("logprobs", "old_logprobs", "advantages", "mask", "entropy", "ref_logprobs", "clipping")

@@ -209,7 +209,7 @@ class RewardCheck:
         text = answers.continuation(begun, text)
         ids = planner.tokenizer.encode(text, add_special_tokens=False, verbose=False)
         ids += sorted(planner.end_ids)[:1]
-        return self._reader.answer(prompt, Response(ids, [], [True] * len(ids), True, 0), begun.in_thought)
+        return self._reader.answer(prompt, Response.of(ids), begun.in_thought)
 
     def _note_failure(self, data_row: DataRow, text: str, failure: Failure) -> None:
         """Once for each cause, whatever the row and the answer."""

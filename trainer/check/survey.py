@@ -67,7 +67,7 @@ def _sharing(plan: Plan) -> dict[str, str]:
     limit, lengths = data.max_prompt_length, plan.training.lengths
     kept = [min(own, limit) for own in lengths if own <= limit or not data.filter_overlong_prompts]
     prompt = round(np.mean(kept or [limit]))
-    budget, lines = plan.workers.update_budget.over(plan.workers.sharding.sequence_parallel), []
+    budget, lines = plan.workers.actor.update_budget.over(plan.workers.actor.sharding.sequence_parallel), []
     for response in dict.fromkeys((data.max_response_length, max(1, data.max_response_length // 4))):
         batches = plan_micro_batches({0: GroupShape(prompt, [response] * n)}, budget)
         apart, fed = n * (prompt + response - 1), sum(batch.tokens for batch in batches)

@@ -27,7 +27,7 @@ from trainer.data.images.placeholders import image_size
 from trainer.data.prompts import Prompt
 from trainer.evaluation.kept_replies import KeptReplies, digest
 from trainer.rollout.scoring import Scorer
-from trainer.setup.sampling import validation_sampling
+from trainer.setup.loop_settings import validation_sampling
 from workers.model.images import data_url
 from workers.records import Group, Image, Response
 from workers.rollout.engine import Request, SamplingParams
@@ -48,8 +48,8 @@ class Reply(Response):
     tokens: int
 
     @classmethod
-    def of(cls, text: str, ended: bool, tokens: int) -> "Reply":
-        return cls([], [], [], ended, 0, text, tokens)
+    def of_text(cls, text: str, ended: bool, tokens: int) -> "Reply":
+        return cls(Response.of([]).turns, "stop" if ended else "length", text, tokens)
 
 
 class ReplyScorer(Scorer):
@@ -105,7 +105,7 @@ class _Completion:
         length = tokens if type(tokens) is int and tokens >= 0 else None
         if self.needs_length and length is None:
             raise ValueError("no usage.completion_tokens, which the overlong penalty needs")
-        return [Reply.of(text, reason != "length", length or 0)]
+        return [Reply.of_text(text, reason != "length", length or 0)]
 
 
 class _Listing:
@@ -215,7 +215,7 @@ class EndpointSampler:
             for i, prompt in enumerate(self._prompts)
             for j in samples
         }
-        replies |= {place: Reply.of(*kept) for place, kept in self._kept.find(names).items()}
+        replies |= {place: Reply.of_text(*kept) for place, kept in self._kept.find(names).items()}
 
         def keep(places: list[tuple[int, int]], index: int, reply: Reply) -> None:
             self._kept.add(names[places[index]], reply.text, reply.ended, reply.tokens)

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from reward.records import Score
-from trainer.loop.metrics import numeric_parts
+from reward.records import Score, numeric_parts
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from trainer.evaluation.setups import Setup, on_endpoint, on_workers
 from trainer.loop.validation import Validated, validate
 from trainer.monitor.reporting import Reporter
 from trainer.rollout.scheduler import Scheduler
-from trainer.setup.sampling import validation_sampling
+from trainer.setup.loop_settings import scheduler_settings, validation_sampling, validation_settings
 from trainer.store.dumps import EVALUATION_MARK, SAMPLES
 from trainer.store.run_folder import METRICS, config_text
 
@@ -36,8 +36,8 @@ def evaluate(requested: Config, notes: Sequence[str], console: Console, sweep_na
             console.warn(note)
         samplers = setup.start()
         samplers.sync_weights(version=step)
-        rollouts = Scheduler(setup.config, samplers, setup.scorer)
-        validated = validate(setup.config, setup.prompts, step, rollouts, setup.scorer)
+        rollouts = Scheduler(scheduler_settings(setup.config), samplers, setup.scorer)
+        validated = validate(validation_settings(setup.config), setup.prompts, step, rollouts, setup.scorer)
         (folder / EVALUATION_MARK).touch()
         write_text(folder / "config.yaml", config_text(requested))
         _report(setup, validated, step, folder, console)

@@ -1,24 +1,22 @@
-"""One training step, and one validation. `trainer.run.supervisor` decides when they run."""
+"""One training step. `trainer.run.supervisor` calls it, and handles validation, saving and failures."""
 
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from reward.errors import RewardError
+from trainer.algorithms.algorithm import Algorithm
 from trainer.base.timing import Timings
-from trainer.data.prompts import PromptStream
-from trainer.loop.experience import AdvantageEstimator
-from trainer.loop.metrics import batch_metrics, policy_metrics
+from trainer.loop.experience import add_advantages, score_models, to_batch
+from trainer.loop.metrics import batch_metrics
+from trainer.loop.settings import LoopSettings
 from trainer.loop.updates import Updater
-from trainer.loop.validation import validate
 from trainer.monitor.performance import Meter
 from trainer.monitor.reporting import Reporter
-from trainer.rollout.collector import BufferState, Collector, HopelessFilter, is_out_of_epochs
-from trainer.rollout.image_features import ImageFeatures
-from trainer.rollout.scheduler import Scheduler
-from trainer.rollout.scoring import Scorer
-from trainer.setup.plan import Plan
+from trainer.rollout.buffer import BufferState
+from trainer.rollout.collector import Collector
 from trainer.store.checkpoints import Progress
-from workers.placement.launch import ModelWorkers, RolloutEngines
+from workers.interfaces import ModelWorkers
+from workers.placement.launch import RolloutEngines
+from workers.records import Batch
 
 
 @dataclass(frozen=True)
@@ -26,101 +24,88 @@ class RunState:
     """What a checkpoint holds besides the models, as of the last whole step."""
 
     progress: Progress
-    carried: BufferState
+    buffer: BufferState
     # The optimizer updates that the workers had applied by then, since they started.
-    updates: int
-
-
-def is_over(plan: Plan, progress: Progress, carried: BufferState) -> bool:
-    is_at_limit = progress.step >= plan.schedule.total_steps
-    return is_at_limit or is_out_of_epochs(plan, progress.epoch, progress.position, carried)
+    updates: int = 0
 
 
 class Loop:
     def __init__(
         self,
-        plan: Plan,
-        trainers: ModelWorkers,
-        samplers: RolloutEngines,
-        scorer: Scorer,
+        settings: LoopSettings,
+        algorithm: Algorithm,
+        collector: Collector,
+        workers: ModelWorkers,
+        engines: RolloutEngines,
         reporter: Reporter,
+        meter: Meter,
         progress: Progress,
-        carried: BufferState,
     ) -> None:
-        self._plan, self._config = plan, plan.config
-        self._trainers, self._samplers, self._scorer, self._reporter = trainers, samplers, scorer, reporter
-        self._rollouts = Scheduler(plan.config, samplers, scorer)
-        shuffle_seed = plan.config.data_seed if plan.config.data.shuffle else None
-        prompts = PromptStream(len(plan.training.prompts), shuffle_seed, progress.epoch, progress.position)
-        features = ImageFeatures(plan, trainers)
-        self._collector = Collector(plan, self._rollouts, scorer, features, prompts, carried)
-        self._assessor = AdvantageEstimator(plan.config, plan.algorithm, trainers, features, progress.kl_coef)
-        self._updater = Updater(plan, trainers, progress.skipped_in_a_row)
-        self._meter = Meter(plan, reporter.warn)
-        self.state = RunState(progress, self._collector.snapshot(), 0)
-        self.is_over = is_over(plan, progress, carried)
+        self._settings, self._algorithm, self._collector = settings, algorithm, collector
+        self._workers, self._engines, self._reporter, self._meter = workers, engines, reporter, meter
+        self._updater = Updater(settings, algorithm, workers, progress.skipped_in_a_row)
+        self._kl_penalty = algorithm.kl_penalty
+        if self._kl_penalty and progress.kl_coef is not None:
+            self._kl_penalty = replace(self._kl_penalty, coef=progress.kl_coef)
+        self.state = RunState(progress, collector.snapshot())
+        self.is_over = progress.step >= settings.total_steps or collector.is_out_of_epochs
 
-    def sync_weights(self) -> None:
-        self._samplers.sync_weights(version=self.state.progress.step)
-
-    def step(self) -> None:
+    def train_step(self) -> None:
         """Train the next step. `state` takes it, with its metrics, as soon as its updates are done."""
-        config, timings, step = self._config, Timings(), self.state.progress.step + 1
+        settings, algorithm, timings = self._settings, self._algorithm, Timings()
+        step = self.state.progress.step + 1
         with timings.of("step"):
-            collected = self._collector.take(step, timings)
-            self._reporter.failures(step, collected.failures)
-            is_last = collected.is_last or step == self._plan.schedule.total_steps
-            # A run that saves may be given more steps later, and then goes on as an unbroken one would.
-            ahead = (
-                config.prefetches
-                and not collected.is_last
-                and (not is_last or config.trainer.saves_checkpoints)
-            )
-            with self._collector.filling(step + 1, timings) if ahead else nullcontext():
-                experience = self._assessor.assess(step, collected.batch, timings)
-                self._reporter.training_responses(step, collected.batch, experience)
-                critic = self._updater.update_critic(step, experience, timings)
-                actor = self._updater.update_actor(step, experience, timings)
-                self._trainers.rest()
-            metrics = critic.metrics | batch_metrics(collected.batch, experience, config.data)
-            metrics |= (
-                collected.metrics | actor.metrics | policy_metrics(experience, actor.old_scores, config)
-            )
-            self._record(step, metrics | {"training/global_step": step})
-            self.is_over = is_last
-            self._raise_prefetch_failure(step)
+            scored, failures, metrics = self._collector.next_batch(step, timings)  # Generate, score, filter.
+            self._reporter.failures(step, failures)
+            is_last = step == settings.total_steps or self._collector.is_out_of_epochs
+            with (
+                self._collector.prefetching(step + 1, timings) if self._prefetches(is_last) else nullcontext()
+            ):
+                batch = score_models(to_batch(scored, algorithm), algorithm, self._workers, timings)
+                with timings.of("adv"):
+                    batch, kl_metrics = self._subtract_kl(batch)
+                    batch = add_advantages(batch, scored, algorithm, settings.seed, step)
+                self._reporter.training_responses(step, scored, batch)
+                critic = self._updater.update_critic(batch, step, timings)
+                actor = self._updater.update_actor(batch, step, timings)
+                self._workers.release_memory()
+            metrics |= critic.metrics | batch_metrics(scored, batch, settings) | kl_metrics | actor.metrics
+            self._snapshot(step, metrics, is_last)
+            if warning := self._collector.check_prefetch(is_needed=not is_last):
+                self._reporter.warn(warning, step)
             with timings.of("update_weights"):
                 self.sync_weights()
-
-        passes, tokens = {"actor": actor.passes, "critic": critic.passes}, metrics["perf/total_num_tokens"]
-        speeds = self._meter.metrics(step, tokens, passes, timings, self._trainers.usage())
+        trained = {"actor": actor.mini_batches, "critic": critic.mini_batches}
+        speeds = self._meter.metrics(
+            step, metrics["perf/total_num_tokens"], trained, timings, self._workers.usage()
+        )
         self.state.progress.metrics |= timings.metrics() | speeds
 
-    def validate(self) -> dict[str, float]:
-        timings, step = Timings(), self.state.progress.step
-        with timings.of("testing"):
-            validated = validate(
-                self._config, list(self._plan.validation.prompts), step, self._rollouts, self._scorer
-            )
-        self._reporter.failures(step, validated.failures)
-        self._reporter.validation_responses(step, validated.batch)
-        return validated.metrics | timings.metrics()
+    def sync_weights(self) -> None:
+        self._engines.sync_weights(version=self.state.progress.step)
 
-    def _record(self, step: int, metrics: dict[str, float]) -> None:
+    def _prefetches(self, is_last: bool) -> bool:
+        has_next_step = not is_last or self._settings.prefetches_after_last_step
+        return self._settings.prefetches and has_next_step and not self._collector.is_out_of_epochs
+
+    def _subtract_kl(self, batch: Batch) -> tuple[Batch, dict[str, float]]:
+        if not (penalty := self._kl_penalty):
+            return batch, {}
+        batch, kl = penalty.apply(batch)
+        self._kl_penalty = penalty.adapted(kl, len(batch.lengths))
+        return batch, {"actor/reward_kl_penalty": kl, "actor/reward_kl_penalty_coeff": penalty.coef}
+
+    def _snapshot(self, step: int, metrics: dict[str, float], is_last: bool) -> None:
         progress = Progress(
             step=step,
-            epoch=self._collector.prompts.epoch,
-            position=self._collector.prompts.position,
+            epoch=self._collector.stream.epoch,
+            position=self._collector.stream.position,
             skipped_in_a_row=self._updater.skipped_in_a_row,
-            kl_coef=self._assessor.kl_coef,
+            kl_coef=self._kl_penalty.coef if self._kl_penalty else None,
             best=self.state.progress.best,
-            metrics=dict(metrics),
+            metrics={**metrics, "training/global_step": step},
         )
-        self.state = RunState(progress, self._collector.snapshot(), self._updater.applied)
-
-    def _raise_prefetch_failure(self, step: int) -> None:
-        """After the last step, nothing needs the next batch."""
-        if failure := self._collector.failure:
-            if not (self.is_over and isinstance(failure, RewardError | HopelessFilter)):
-                raise failure
-            self._reporter.warn(f"A batch for a step after the last could not be collected: {failure}", step)
+        self.state, self.is_over = (
+            RunState(progress, self._collector.snapshot(), self._updater.applied),
+            is_last,
+        )

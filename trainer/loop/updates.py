@@ -1,178 +1,121 @@
-"""A step's optimizer updates: mini-batches, passes, and no pass whose result is already known."""
+"""A step's optimizer updates: one for each mini-batch, in each PPO epoch."""
 
 import math
-import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-
-import torch
+from typing import Any
 
 from trainer.algorithms.aggregation import Totals
-from trainer.algorithms.value_loss import value_loss
+from trainer.algorithms.algorithm import Algorithm
+from trainer.algorithms.objective import value_loss
 from trainer.base.errors import UserError
 from trainer.base.seeds import Stream, generator
 from trainer.base.timing import Timings
-from trainer.config.keys import ACTOR
-from trainer.config.schema import Config, Optim
-from trainer.loop.experience import Experience
-from trainer.setup.algorithm import schedule_of
-from trainer.setup.plan import Plan
-from workers.placement.launch import ModelWorkers
-from workers.records import Group, TokenScores, TrainingGroup, ValueGroup
-from workers.training.learner import Backward
+from trainer.loop.metrics import actor_metrics, update_metrics
+from trainer.loop.settings import LoopSettings
+from workers.interfaces import ModelWorkers, Role, UpdateResult
+from workers.records import Batch, TokenOutputs
 
 _SKIPS_IN_A_ROW_THAT_STOP = 3
-_SECTIONS = {"actor": ACTOR, "critic": "critic"}
 
 
 @dataclass(frozen=True)
-class Passes:
-    """The groups that a step's updates went over, once for each pass."""
+class Updates:
+    """What a role's updates did in one step."""
 
-    forward: list[Group] = field(default_factory=list)
-    backward: list[Group] = field(default_factory=list)
-
-    def add(self, batch: Sequence[TrainingGroup | ValueGroup]) -> None:
-        self.forward.extend(item.group for item in batch)
-        self.backward.extend(item.group for item in batch if item.needs_gradient)
-
-
-@dataclass(frozen=True)
-class Updated:
-    metrics: dict[str, float]
-    passes: Passes
-    # By group, under the weights before the step's updates. In bypass mode, only the first update's groups.
-    old_scores: dict[int, list[TokenScores]] = field(default_factory=dict)
-
-
-def totals_of(groups: Sequence[Group], config: Config) -> Totals:
-    responses = [response for group in groups for response in group.responses]
-    scale_factor = config.actor_rollout_ref.actor.loss_scale_factor or config.data.max_response_length
-    return Totals(sum(sum(response.loss_mask) for response in responses), len(responses), scale_factor)
+    metrics: dict[str, float] = field(default_factory=dict)
+    mini_batches: list[Batch] = field(default_factory=list)
 
 
 class Updater:
-    def __init__(self, plan: Plan, trainers: ModelWorkers, skipped_in_a_row: dict[str, int]) -> None:
-        self._config, self._objective, self._steps = (
-            plan.config,
-            plan.algorithm.objective,
-            plan.schedule.total_steps,
-        )
-        self._trainers = trainers
-        # For the actor and for the critic.
+    def __init__(
+        self,
+        settings: LoopSettings,
+        algorithm: Algorithm,
+        workers: ModelWorkers,
+        skipped_in_a_row: Mapping[str, int],
+    ) -> None:
+        self._seed, self._roles = settings.seed, settings.updates
+        self._algorithm, self._workers = algorithm, workers
+        # By role: how many of the latest updates were skipped, as their gradient was not finite.
         self.skipped_in_a_row = dict(skipped_in_a_row)
         self.applied = 0
 
-    def update_actor(self, step: int, experience: Experience, timings: Timings) -> Updated:
-        config, groups = self._config, experience.groups
-        actor, bypass = config.actor_rollout_ref.actor, config.algorithm.rollout_correction.bypass_mode
-        waits = experience.values is not None and step < config.trainer.critic_warmup
-        mini_batches = (
-            []
-            if waits
-            else self._mini_batches(step, len(groups), actor.ppo_mini_batch_size, actor.ppo_epochs)
-        )
-        old = dict(enumerate(experience.old or ()))
-        # The first update runs on the weights as they are now, so it gives its own old log-probs.
-        free = set() if waits else set(range(len(groups)) if bypass else mini_batches[0])
-        with timings.of("old_log_prob"):
-            if later := sorted(set(range(len(groups))) - free - old.keys()):
-                old |= zip(later, self._trainers.score_with_actor([groups[i] for i in later]), strict=True)
-        objective = replace(self._objective, importance=experience.importance)
-        advantages = experience.by_group(experience.advantages)
-        # The actor's schedule begins with its first update.
-        waited = max(config.trainer.critic_warmup - 1, 0) if experience.values is not None else 0
-        lr = 0.0 if waits else self._rate(actor.optim, step - waited)
-
-        def for_loss(index: int) -> TrainingGroup:
-            before = [own.logprobs for own in old[index]] if index in old else None
-            if bypass:
-                before = [torch.tensor(response.logprobs) for response in groups[index].responses]
-            reference = (
-                [own.logprobs for own in experience.reference[index]] if experience.reference else None
-            )
-            needs_gradient = not objective.follows_advantages or any(map(torch.any, advantages[index]))
-            return TrainingGroup(groups[index], advantages[index], before, reference, needs_gradient)
-
-        results, passes = list[tuple[Backward, float]](), Passes()
-        with timings.of("update_actor"):
-            for indices in mini_batches:
-                loss = partial(objective, totals_of([groups[i] for i in indices], config))
-                passes.add(batch := list(map(for_loss, indices)))
-                backward, norm = self._trainers.update(batch, loss, lr)
-                if not results:
-                    old = dict(zip(indices, backward.scores, strict=True)) | old
-                self._count_update("actor", step, norm)
-                results.append((backward, norm))
-
-        by_rank = zip(*(backward.input_tokens for backward, _ in results), strict=True)
-        metrics = _means("actor", results, lr) | {
-            "perf/micro_batches": sum(backward.micro_batches for backward, _ in results),
-            "perf/max_rank_tokens": max(map(sum, by_rank), default=0),
-        }
-        if experts := max((backward.experts for backward, _ in results), default=0):
-            metrics["perf/experts_per_rank"] = experts
-        if objective.kl_coef is not None:
-            metrics["actor/kl_coef"] = objective.kl_coef
-        return Updated(metrics, passes, dict(sorted(old.items())))
-
-    def update_critic(self, step: int, experience: Experience, timings: Timings) -> Updated:
-        if experience.values is None:
-            return Updated({}, Passes())
-        actor, critic, groups = self._config.actor_rollout_ref.actor, self._config.critic, experience.groups
-        items = list(
-            map(ValueGroup, groups, *map(experience.by_group, (experience.values, experience.returns)))
-        )
-        size, epochs = (
-            critic.ppo_mini_batch_size or actor.ppo_mini_batch_size,
-            critic.ppo_epochs or actor.ppo_epochs,
-        )
-        mode, lr = critic.loss_agg_mode or actor.loss_agg_mode, self._rate(critic.optim, step)
-        results, passes = [], Passes()
+    def update_critic(self, batch: Batch, step: int, timings: Timings) -> Updates:
+        if not (settings := self._roles.get("critic")):
+            return Updates()
+        loss = partial(value_loss, settings.value_clip, settings.aggregation)
         with timings.of("update_critic"):
-            for indices in self._mini_batches(step, len(groups), size, epochs):
-                loss = partial(
-                    value_loss,
-                    critic.cliprange_value,
-                    mode,
-                    totals_of([groups[i] for i in indices], self._config),
-                )
-                passes.add(batch := [items[i] for i in indices])
-                results.append(self._trainers.update_critic(batch, loss, lr))
-                self._count_update("critic", step, results[-1][1])
-        return Updated(_means("critic", results, lr), passes)
+            mini_batches = list(map(batch.select, self._mini_batches("critic", batch, step)))
+            results = [self._update("critic", mini_batch, loss, step) for mini_batch in mini_batches]
+        return Updates(update_metrics("critic", results, self._lr("critic", step)), mini_batches)
 
-    def _rate(self, optim: Optim, step: int) -> float:
-        return optim.lr * schedule_of(optim, self._steps).multiplier(step - 1)
+    def update_actor(self, batch: Batch, step: int, timings: Timings) -> Updates:
+        """Update the actor, and skip every forward or backward pass whose result is already known."""
+        objective, bypass_mode = self._algorithm.objective, self._algorithm.bypass_mode
+        if objective.follows_advantages:
+            assert batch.advantages is not None
+            batch = replace(batch, gradient_mask=batch.advantages != 0)
+        rows_by_update = self._mini_batches("actor", batch, step)
+        first_rows = rows_by_update[0] if rows_by_update else []
+        # The responses that get old log-probs. In bypass mode only the metrics read them, and a few will do.
+        scored_rows = first_rows if bypass_mode and first_rows else range(len(batch.lengths))
 
-    def _mini_batches(self, step: int, groups: int, size: int, epochs: int) -> list[list[int]]:
-        mini_batches = []
-        for epoch in range(epochs):
-            order = list(range(groups))
-            if self._config.actor_rollout_ref.actor.shuffle:
-                generator(self._config.trainer.seed, Stream.MINI_BATCHES, step, epoch).shuffle(order)
-            mini_batches += [sorted(order[start : start + size]) for start in range(0, groups, size)]
+        with timings.of("old_log_prob"):
+            if batch.old_logprobs is None or batch.old_entropy is None:
+                old, first_supplies_old = TokenOutputs.zeros(len(batch.loss_mask)), True
+                # The first update sees unchanged weights, so its responses need no pass of their own.
+                if rows := sorted(set(scored_rows) - set(first_rows)):
+                    old.put(batch.tokens_of(rows), self._workers.score("actor", batch.select(rows)))
+            else:
+                old, first_supplies_old = TokenOutputs(batch.old_logprobs, batch.old_entropy), False
+                if objective.importance and self._algorithm.normalizes_importance:
+                    importance = objective.importance.normalized(batch, old.logprobs)
+                    objective = replace(objective, importance=importance)
+        batch = replace(batch, old_logprobs=old.logprobs, old_entropy=old.entropy)
+
+        mini_batches, results = list[Batch](), list[UpdateResult]()
+        with timings.of("update_actor"):
+            for rows in rows_by_update:
+                mini_batch, supplies_old = batch.select(rows), first_supplies_old and not results
+                if bypass_mode:
+                    mini_batch = replace(mini_batch, old_logprobs=mini_batch.rollout_logprobs)
+                elif supplies_old:
+                    mini_batch = replace(mini_batch, old_logprobs=None)
+                mini_batches.append(mini_batch)
+                results.append(self._update("actor", mini_batch, objective, step))
+                if supplies_old:
+                    old.put(batch.tokens_of(rows), results[0].outputs)
+        metrics = update_metrics("actor", results, self._lr("actor", step))
+        scale_factor = self._algorithm.loss_scale_factor
+        metrics |= actor_metrics(batch.select(scored_rows), results, objective, scale_factor)
+        return Updates(metrics, mini_batches)
+
+    def _mini_batches(self, role: Role, batch: Batch, step: int) -> list[list[int]]:
+        """Return the responses of each update. A group is never split, as its prompt is computed once."""
+        settings, mini_batches = self._roles[role], []
+        for epoch in range(settings.epochs if step >= settings.first_step else 0):
+            order, size = list(range(len(batch.groups))), settings.mini_batch_size
+            if settings.shuffles:
+                generator(self._seed, Stream.MINI_BATCHES, step, epoch).shuffle(order)
+            mini_batches += [batch.rows_of(sorted(order[i : i + size])) for i in range(0, len(order), size)]
         return mini_batches
 
-    def _count_update(self, role: str, step: int, norm: float) -> None:
-        self.applied += math.isfinite(norm)
-        skipped = self.skipped_in_a_row[role] = (
-            0 if math.isfinite(norm) else self.skipped_in_a_row.get(role, 0) + 1
-        )
+    def _lr(self, role: Role, step: int) -> float:
+        settings = self._roles[role]
+        steps_done = step - settings.first_step
+        return settings.lr * settings.schedule.multiplier(steps_done) if steps_done >= 0 else 0.0
+
+    def _update(self, role: Role, mini_batch: Batch, loss: Callable[..., Any], step: int) -> UpdateResult:
+        totals = Totals.of(mini_batch, self._algorithm.loss_scale_factor)
+        result = self._workers.update(role, mini_batch, partial(loss, totals), self._lr(role, step))
+        is_applied = math.isfinite(result.grad_norm)
+        self.applied += is_applied
+        skipped = self.skipped_in_a_row[role] = 0 if is_applied else self.skipped_in_a_row.get(role, 0) + 1
         if skipped >= _SKIPS_IN_A_ROW_THAT_STOP:
             raise UserError(
                 f"Stopped at step {step}: the gradient was not finite in {skipped} updates of the {role} in "
-                f"a row. Lower {_SECTIONS[role]}.optim.lr, and check the scale of the reward."
+                f"a row. Lower {self._roles[role].section}.optim.lr, and check the scale of the reward."
             )
-
-
-def _means(role: str, results: Sequence[tuple[Backward, float]], lr: float) -> dict[str, float]:
-    """Over the updates that were applied."""
-    applied = [backward.metrics | {"grad_norm": norm} for backward, norm in results if math.isfinite(norm)]
-    names = dict.fromkeys(name for update in applied for name in update)
-    means = {name: statistics.fmean(update[name] for update in applied if name in update) for name in names}
-    return {
-        f"{role}/{name}": value
-        for name, value in (means | {"lr": lr, "skipped_updates": len(results) - len(applied)}).items()
-    }
+        return result

@@ -6,16 +6,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from reward.records import Failure
+from reward.records import Failure, numeric_parts
 from trainer.base.errors import UserError
 from trainer.base.seeds import Stream, generator
 from trainer.base.timing import Timings
-from trainer.config.schema import Config
 from trainer.data.prompts import Prompt
-from trainer.loop.metrics import numeric_parts
+from trainer.loop.settings import ValidationSettings
 from trainer.rollout.scheduler import Scheduler
 from trainer.rollout.scoring import ScoredGroup, Scorer
-from trainer.setup.sampling import validation_sampling
 
 _DRAWS = 1000
 
@@ -28,11 +26,11 @@ class Validated:
 
 
 def validate(
-    config: Config, prompts: Sequence[Prompt], step: int, rollouts: Scheduler, scorer: Scorer
+    settings: ValidationSettings, prompts: Sequence[Prompt], step: int, scheduler: Scheduler, scorer: Scorer
 ) -> Validated:
-    sampling, seed = validation_sampling(config), config.trainer.seed
+    sampling, seed = settings.sampling, settings.seed
     requests = [p.request((seed, Stream.VALIDATION, step, p.index)) for p in prompts]
-    sampled = rollouts.run(prompts, requests, sampling, Timings())
+    sampled = scheduler.run(prompts, requests, sampling, Timings())
     failures = [own for i in range(len(prompts)) for own in sampled.outcomes[i] if isinstance(own, Failure)]
     scorer.check_failures(failures, len(prompts) * sampling.n)
     scored = (
@@ -41,7 +39,7 @@ def validate(
     batch = [replace(item, uid=f"{step}-{item.prompt.index}") for item in scored if item.scores]
     if not batch:
         raise UserError(f"No validation response got a score. The first failure: {failures[0].message}")
-    counted = {"val-aux/unscored_responses": len(failures)} if config.reward.on_failure == "skip" else {}
+    counted = {"val-aux/unscored_responses": len(failures)} if settings.skips_failures else {}
     return Validated(batch, failures, validation_metrics(batch, sampling.n) | counted)
 
 

@@ -5,9 +5,8 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from reward.records import Score
+from reward.records import Score, numeric_parts
 from trainer.config.schema import Config
-from trainer.loop.metrics import numeric_parts
 
 # What is trained on is called constant soon. A part may be a rare success that the rest leads up to, and
 # one that 2% of responses have is missing from 200 of them in one run of fifty.

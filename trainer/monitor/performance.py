@@ -4,14 +4,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from trainer.base.timing import Timings
-from trainer.loop.updates import Passes
 from trainer.setup.adapters import adapted_meta_model
 from trainer.setup.plan import Plan
 from workers.errors import WorkerError
+from workers.interfaces import Usage
 from workers.model import flops
 from workers.model.files.loading import load_meta_model
 from workers.model.flops import Costs, Lengths
-from workers.runtime.usage import Usage
+from workers.records import Batch
 from workers.settings import WorkerSettings
 
 _GIB = 2**30
@@ -28,9 +28,14 @@ class Meter:
             warn(f"There is no perf/mfu, as the model's arithmetic cannot be counted. {error}", None)
 
     def metrics(
-        self, step: int, tokens: float, passes: dict[str, Passes], timings: Timings, usage: Sequence[Usage]
+        self,
+        step: int,
+        tokens: float,
+        trained: dict[str, list[Batch]],
+        timings: Timings,
+        usage: Sequence[Usage],
     ) -> dict[str, float]:
-        """`passes` are those of each role's updates."""
+        """`trained` has the mini-batches of each role's updates."""
         seconds = timings.seconds
         metrics = {
             "perf/time_per_step": seconds["step"],
@@ -39,10 +44,15 @@ class Meter:
         if timings.sampled_tokens:
             metrics["perf/sampled_tokens_per_second"] = timings.sampled_tokens / seconds["gen"]
         if self._costs and (peak := self._peak_rate(step, usage)):
-            for role, own in passes.items():
-                if own.forward:
-                    needed = flops.forward(self._costs[role], map(Lengths.of, own.forward))
-                    needed += flops.backward(self._costs[role], map(Lengths.of, own.backward))
+            for role, batches in trained.items():
+                if batches:
+                    groups = [
+                        (Lengths.of(g), b.needs_gradient(i)) for b in batches for i, g in enumerate(b.groups)
+                    ]
+                    needed = flops.forward(self._costs[role], (shape for shape, _ in groups))
+                    needed += flops.backward(
+                        self._costs[role], (shape for shape, backward in groups if backward)
+                    )
                     metrics[f"perf/mfu/{role}"] = needed / seconds[f"update_{role}"] / peak
         most = {
             "perf/max_memory_allocated_gb": max(own.allocated for own in usage),
@@ -67,10 +77,10 @@ class Meter:
 
 
 def _costs_by_role(settings: WorkerSettings) -> dict[str, Costs]:
-    actor = adapted_meta_model(settings.model_path, settings.trust_remote_code, settings.lora)
+    actor = adapted_meta_model(settings.actor.path, settings.actor.trust_remote_code, settings.actor.lora)
     costs = {"actor": flops.costs_of(actor)}
-    if settings.critic:
-        critic = load_meta_model(settings.critic.model_path, settings.critic.trust_remote_code)
+    if spec := settings.roles.get("critic"):
+        critic = load_meta_model(spec.path, spec.trust_remote_code)
         # Its head gives one value.
         costs["critic"] = replace(
             flops.costs_of(critic), head=critic.get_output_embeddings().weight.shape[-1]

@@ -12,7 +12,6 @@ from trainer.base.console import Console
 from trainer.base.secrets import find_secrets, scrub, scrub_rows
 from trainer.config.schema import Config
 from trainer.data.prompts import Prompt
-from trainer.loop.experience import Experience
 from trainer.monitor.health import HealthChecks
 from trainer.monitor.trackers import Tables, Tracker
 from trainer.rollout.scoring import ScoredGroup, Scorer
@@ -26,11 +25,7 @@ from trainer.store.run_folder import (
     outdated_metrics,
     write_dump,
 )
-
-
-def mean_advantages(experience: Experience) -> list[float]:
-    """Over each response's tokens."""
-    return (experience.advantages.sum(-1) / experience.mask.sum(-1).clamp_min(1)).tolist()
+from workers.records import Batch
 
 
 class Reporter:
@@ -92,11 +87,12 @@ class Reporter:
                 step,
             )
 
-    def training_responses(self, step: int, batch: Sequence[ScoredGroup], experience: Experience) -> None:
+    def training_responses(self, step: int, batch: Sequence[ScoredGroup], tensors: Batch) -> None:
         trainer = self._config.trainer
         self._signals.see_scores(batch)
         if dumps := self._dump_folders.get("trainer.rollout_data_dir"):
-            flat = iter(mean_advantages(experience))
+            assert tensors.advantages is not None
+            flat = iter(tensors.mean_by_response(tensors.advantages.double()).tolist())
             lines = (line | {"advantage": next(flat)} for line in self._dump_lines(step, batch))
             write_dump(dumps, step, lines)
         self._show("Training", "train/generations", step, batch, trainer.log_train_generations)

@@ -1,17 +1,13 @@
 """The advantages that training would have given the new scores, where scores and lengths decide them."""
 
 from collections.abc import Sequence
-from typing import cast
 
-from trainer.base.timing import Timings
 from trainer.config.keys import ACTOR, defaults
 from trainer.config.schema import Config
-from trainer.loop.experience import AdvantageEstimator
-from trainer.monitor.reporting import mean_advantages
+from trainer.loop.experience import add_advantages, to_batch
 from trainer.rescore.settings import is_read
 from trainer.rollout.scoring import ScoredGroup
 from trainer.setup.algorithm import choose_algorithm
-from workers.placement.launch import ModelWorkers
 
 
 class Advantages:
@@ -31,11 +27,12 @@ class Advantages:
             "algorithm.use_kl_in_reward needs the policy": config.algorithm.use_kl_in_reward,
         }
         self.obstacle = next((reason for reason, holds in needs.items() if holds), None)
-        # Without those needs, it asks nothing of the workers.
-        self._assessor = AdvantageEstimator(config, algorithm, cast(ModelWorkers, None), None, None)
+        self._algorithm, self._seed = algorithm, config.trainer.seed
 
     def describe(self) -> str:
         return f"none, as {self.obstacle}" if self.obstacle else self._name
 
     def of(self, step: int, batch: Sequence[ScoredGroup]) -> list[float]:
-        return mean_advantages(self._assessor.assess(step, batch, Timings()))
+        tensors = add_advantages(to_batch(batch, self._algorithm), batch, self._algorithm, self._seed, step)
+        assert tensors.advantages is not None
+        return tensors.mean_by_response(tensors.advantages.double()).tolist()

@@ -64,7 +64,9 @@ class Rescorer:
                 continue
             rescored.append([_with_score(line, score, self._secrets) for line, _, score in kept])
             # An estimator reads only their lengths, and whether they ended.
-            responses = [Response([0] * a.tokens, [], [True] * a.tokens, a.ended, 0) for _, a, _ in kept]
+            responses = [
+                Response.of([0] * a.tokens, None, "stop" if a.ended else "length") for _, a, _ in kept
+            ]
             prompt = Prompt(len(batch), own[0].data_row, [])
             batch.append(ScoredGroup(prompt, Group([], responses), [score for _, _, score in kept]))
         if kind == TRAINING and batch:

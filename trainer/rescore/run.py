@@ -10,6 +10,7 @@ import transformers
 import yaml
 
 from data_prep.paths import local_path
+from reward.records import numeric_parts
 from trainer.base.console import Console
 from trainer.base.errors import UserError
 from trainer.base.files import write_text, written_atomically
@@ -20,7 +21,6 @@ from trainer.config.load import Loaded
 from trainer.config.schema import Config
 from trainer.evaluation.results import numbered_folder
 from trainer.evaluation.setups import with_reward_models_in_this_process
-from trainer.loop.metrics import numeric_parts
 from trainer.loop.validation import validation_metrics
 from trainer.rescore import saved
 from trainer.rescore.advantages import Advantages

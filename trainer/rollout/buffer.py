@@ -1,40 +1,67 @@
-"""The groups between sampler and trainer. It decides what is sampled next, trained on, kept and restarted."""
+"""The groups between generation and training: which to generate next, train on, keep or restart.
+
+By default the buffer is empty after each step. Filtering and oversampling start more groups than a step
+trains on. With partial rollouts, what is left keeps its tokens, and grows one step staler each step.
+"""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from reward.records import Score
+from reward.records import Failure, Score
 from workers.records import Response
 
 
 @dataclass(eq=False)
-class Draw:
-    """A prompt that has been taken from the data, and has been neither trained on nor dropped."""
+class Rollout:
+    """A group from the moment that its prompt is taken from the data, until it is trained on or dropped."""
 
     # Its place among the run's training prompts.
     row: int
-    # Empty until it is sampled, as are the responses. Those may be unfinished.
+    # Empty until generation starts, as are the responses. Those may be partial.
     seed: tuple[int, ...] = ()
     responses: list[Response] = field(default_factory=list)
     # Set once it is complete and has passed the filter. None stands for a failure.
     scores: list[Score | None] | None = None
     baseline: float | None = None
 
-    def lag(self, step: int) -> int:
+    def staleness(self, step: int) -> int:
         """By how many steps its oldest token is behind the policy that `step` trains."""
         versions = [response.policy_version for response in self.responses if response.token_ids]
         return step - 1 - min(versions, default=step - 1)
 
 
+@dataclass
+class CollectionStats:
+    """What collecting the next batch has taken so far. Counts are of responses, unless named otherwise."""
+
+    is_complete: bool = False
+    rounds: int = 0
+    started: int = 0
+    discarded: int = 0
+    filtered_groups: int = 0
+    filtered: int = 0
+    unscored: int = 0
+    scored: int = 0
+    failures: list[Failure] = field(default_factory=list)
+
+
+@dataclass
+class BufferState:
+    """The buffer, as a checkpoint holds it."""
+
+    rollouts: list[Rollout] = field(default_factory=list)
+    stats: CollectionStats = field(default_factory=CollectionStats)
+
+
 @dataclass(frozen=True)
-class Rules:
-    batch: int
+class BufferSettings:
+    batch_size: int
     # Groups that a round must complete. With None, as many as the batch lacks.
     round_size: int | None
     oversample_ratio: float
     # Whether what a step leaves over keeps its tokens. Otherwise only its prompt is kept.
-    keeps_tokens: bool
+    partial_rollout: bool
     max_staleness: int
 
     @property
@@ -49,9 +76,11 @@ class Rules:
 
 @dataclass(frozen=True)
 class Round:
-    carried: list[Draw]
+    """One call of the rollout engines."""
+
+    continued: list[Rollout]
     new_prompts: int
-    # It ends when so many groups are complete, and among them the carried ones at these indices.
+    # It ends when so many groups are complete, and among them the continued ones at these indices.
     needed: int
     due: set[int]
 
@@ -59,46 +88,50 @@ class Round:
 class Buffer:
     """Oldest first. A group in its last allowed step is waited for, so that long responses are not lost."""
 
-    def __init__(self, rules: Rules, draws: Sequence[Draw] = ()) -> None:
-        self._rules, self.draws = rules, list(draws)
+    def __init__(self, settings: BufferSettings, rollouts: Sequence[Rollout] = ()) -> None:
+        self._settings, self.rollouts = settings, list(rollouts)
 
     def expire(self, step: int) -> int:
-        """Restart what would be too stale for `step`. Gives the number of responses that this discards."""
-        return self.restart([draw for draw in self.draws if draw.lag(step) > self._rules.max_staleness])
+        """Restart what would be too stale for `step`. Returns the number of responses that this discards."""
+        limit = self._settings.max_staleness
+        return self.restart([rollout for rollout in self.rollouts if rollout.staleness(step) > limit])
 
     def next_round(self, step: int) -> Round | None:
-        """None once the step's batch is ready."""
-        rules = self._rules
-        pending = sorted(
-            (draw for draw in self.draws if draw.scores is None), key=lambda draw: -draw.lag(step)
-        )
-        due = sum(rules.keeps_tokens and draw.lag(step) >= rules.max_staleness for draw in pending)
-        lacking = rules.batch - (len(self.draws) - len(pending))
+        """Plan the next round, or return None once the step's batch is ready."""
+        settings = self._settings
+        pending = _oldest_first([rollout for rollout in self.rollouts if rollout.scores is None], step)
+        due = sum(settings.partial_rollout and r.staleness(step) >= settings.max_staleness for r in pending)
+        lacking = settings.batch_size - (len(self.rollouts) - len(pending))
         if lacking <= 0 and not due:
             return None
-        needed = (rules.round_size or lacking) if lacking > 0 else 0
-        size = max(rules.started_for(needed), due)
+        needed = (settings.round_size or lacking) if lacking > 0 else 0
+        size = max(settings.started_for(needed), due)
         return Round(pending[:size], max(0, size - len(pending)), needed, set(range(due)))
 
-    def ready(self, step: int) -> list[Draw]:
-        """The step's batch, in the order of drawing."""
-        scored = [draw for draw in self.draws if draw.scores is not None]
-        chosen = set(sorted(scored, key=lambda draw: -draw.lag(step))[: self._rules.batch])
-        return [draw for draw in scored if draw in chosen]
+    def ready(self, step: int) -> list[Rollout]:
+        """Return the step's batch, in the order of the data."""
+        scored = [rollout for rollout in self.rollouts if rollout.scores is not None]
+        chosen = set(_oldest_first(scored, step)[: self._settings.batch_size])
+        return [rollout for rollout in scored if rollout in chosen]
 
-    def take(self, step: int) -> tuple[list[Draw], int]:
-        """Remove the step's batch. Also gives the number of responses discarded from what is left."""
+    def take(self, step: int) -> tuple[list[Rollout], int]:
+        """Remove the step's batch. Also returns the number of responses discarded from what is left."""
         batch = self.ready(step)
         self.remove(batch)
-        return batch, 0 if self._rules.keeps_tokens else self.restart(self.draws)
+        return batch, 0 if self._settings.partial_rollout else self.restart(self.rollouts)
 
-    def remove(self, draws: Sequence[Draw]) -> None:
-        gone = set(draws)
-        self.draws = [draw for draw in self.draws if draw not in gone]
+    def remove(self, rollouts: Sequence[Rollout]) -> None:
+        gone = set(rollouts)
+        self.rollouts = [rollout for rollout in self.rollouts if rollout not in gone]
 
     @staticmethod
-    def restart(draws: Sequence[Draw]) -> int:
-        discarded = sum(len(draw.responses) for draw in draws)
-        for draw in draws:
-            draw.seed, draw.responses, draw.scores, draw.baseline = (), [], None, None
+    def restart(rollouts: Sequence[Rollout]) -> int:
+        """Keep only their prompts. Returns the number of responses that this discards."""
+        discarded = sum(len(rollout.responses) for rollout in rollouts)
+        for rollout in rollouts:
+            rollout.seed, rollout.responses, rollout.scores, rollout.baseline = (), [], None, None
         return discarded
+
+
+def _oldest_first(rollouts: Sequence[Rollout], step: int) -> list[Rollout]:
+    return sorted(rollouts, key=lambda rollout: -rollout.staleness(step))

@@ -5,30 +5,31 @@ from dataclasses import replace
 from typing import TypeVar
 
 from trainer.base.timing import Timings
-from trainer.setup.plan import Plan
-from workers.placement.launch import ModelWorkers
+from trainer.rollout.scoring import ScoredGroup
+from workers.interfaces import ModelWorkers
 from workers.records import Group, ImageEncoding
 from workers.rollout.engine import Request
+from workers.settings import WorkerSettings
 
 Pictured = TypeVar("Pictured", Request, Group)
 
 
 class ImageFeatures:
-    def __init__(self, plan: Plan, trainers: ModelWorkers) -> None:
-        self._trainers, workers = trainers, plan.workers
-        self._is_frozen = workers.images is not None and workers.images.is_frozen
-        # vLLM encodes by itself, and a sampler on other devices may be at work while the trainers are.
-        self._serves_sampler = workers.colocated and workers.engine.name == "torch"
+    def __init__(self, settings: WorkerSettings, workers: ModelWorkers) -> None:
+        self._workers, images = workers, settings.actor.images
+        self._is_frozen = images is not None and images.is_frozen
+        # vLLM encodes by itself, and an engine on other devices may be at work during the updates.
+        self._serves_engine = settings.colocated and settings.engine.name == "torch"
         self._known: dict[bytes, ImageEncoding] = {}
 
     def for_sampling(self, requests: list[Request], timings: Timings) -> list[Request]:
-        return self._attach(requests, timings) if self._serves_sampler else requests
+        return self._attach(requests, timings) if self._serves_engine else requests
 
-    def for_training(self, groups: list[Group], timings: Timings) -> list[Group]:
-        """The step's last use."""
-        groups = self._attach(groups, timings)
+    def for_training(self, scored: list[ScoredGroup], timings: Timings) -> list[ScoredGroup]:
+        """Add their images to the groups. This is the step's last use of the features."""
+        groups = self._attach([replace(item.group, images=item.prompt.images()) for item in scored], timings)
         self._known = {}
-        return groups
+        return [replace(item, group=group) for item, group in zip(scored, groups, strict=True)]
 
     def _attach(self, items: Sequence[Pictured], timings: Timings) -> list[Pictured]:
         if not self._is_frozen:
@@ -36,7 +37,7 @@ class ImageFeatures:
         new = {image.data: image for item in items for image in item.images if image.data not in self._known}
         if new:
             with timings.of("encode_images"):
-                self._known.update(zip(new, self._trainers.encode_images(list(new.values())), strict=True))
+                self._known.update(zip(new, self._workers.encode_images(list(new.values())), strict=True))
         return [
             replace(item, images=[replace(image, encoded=self._known[image.data]) for image in item.images])
             for item in items

@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 from trainer.base.errors import UserError
 from trainer.base.timing import Timings
 from trainer.config.keys import ROLLOUT
-from trainer.config.schema import Config
 from trainer.data.prompts import Prompt
 from trainer.rollout.scoring import Outcome, Scorer
 from workers.placement.launch import RolloutEngines
@@ -34,16 +33,32 @@ class Sampled:
     outcomes: dict[int, list[Outcome]]
 
 
+@dataclass(frozen=True)
+class SchedulerSettings:
+    # Seconds for one round.
+    timeout: float | None
+    # Whether complete groups are scored while the others are still generated.
+    overlaps_scoring: bool
+    prefetches: bool
+    # Whether a reward model shares the training workers' devices.
+    scores_on_training_devices: bool
+
+
 class Scheduler:
-    def __init__(self, config: Config, samplers: RolloutEngines, scorer: Scorer) -> None:
+    def __init__(self, settings: SchedulerSettings, samplers: RolloutEngines, scorer: Scorer) -> None:
         self.samplers, self._scorer = samplers, scorer
-        self._timeout, self._overlaps = config.actor_rollout_ref.rollout.timeout, config.overlaps_scoring
-        self._is_watched = self._overlaps or config.prefetches or self._timeout is not None
-        self.cancelled = threading.Event()
-        # Held while the trainers work, so that a reward model on their devices waits its turn.
-        self.trainer_devices: AbstractContextManager[object] = (
-            threading.Lock() if config.scores_on_trainers and config.prefetches else nullcontext()
+        self._timeout, self._overlaps = settings.timeout, settings.overlaps_scoring
+        self._is_watched = self._overlaps or settings.prefetches or self._timeout is not None
+        self._cancelled = threading.Event()
+        # Held during the updates, so that a reward model on the same devices waits its turn.
+        self.training_devices: AbstractContextManager[object] = (
+            threading.Lock() if settings.scores_on_training_devices and settings.prefetches else nullcontext()
         )
+
+    def cancel(self) -> None:
+        """End a round that runs in another thread."""
+        self._cancelled.set()
+        self._scorer.close()
 
     def run(
         self,
@@ -63,7 +78,7 @@ class Scheduler:
         outcomes: dict[int, list[Outcome]] = {}
 
         def score(indices: list[int]) -> None:
-            with self.trainer_devices:
+            with self.training_devices:
                 found = self._scorer.score([(prompts[i], requests[i].seed, complete[i]) for i in indices])
             outcomes.update(zip(indices, found, strict=True))
 
@@ -98,7 +113,7 @@ class Scheduler:
         return Sampled(groups, outcomes)
 
     def _advance(self, tokens: int, started: float, complete: int, needed: int) -> dict[int, Group]:
-        if self.cancelled.is_set():
+        if self._cancelled.is_set():
             raise Cancelled
         left = None if self._timeout is None else started + self._timeout - time.monotonic()
         try:

@@ -53,12 +53,14 @@ def _sizes(plan: Plan) -> tuple[int, int]:
     """The bytes of a checkpoint and of the final model."""
     settings = plan.workers
     weights = list(
-        adapted_meta_model(settings.model_path, settings.trust_remote_code, settings.lora).parameters()
+        adapted_meta_model(
+            settings.actor.path, settings.actor.trust_remote_code, settings.actor.lora
+        ).parameters()
     )
     trained = sum(weight.numel() for weight in weights if weight.requires_grad)
     final_model = sum(weight.numel() for weight in weights) * settings.engine.dtype.itemsize
-    if critic := settings.critic:
-        body = load_meta_model(critic.model_path, critic.trust_remote_code).base_model
+    if critic := settings.roles.get("critic"):
+        body = load_meta_model(critic.path, critic.trust_remote_code).base_model
         trained += sum(weight.numel() for weight in body.parameters())
     has_model = "hf_model" in plan.config.actor_rollout_ref.actor.checkpoint.save_contents
     return _COPIES * trained * settings.master_dtype.itemsize + has_model * final_model, final_model

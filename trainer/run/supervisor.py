@@ -5,17 +5,33 @@ answer and their weights are still those of that step.
 """
 
 import traceback
+from collections.abc import Callable
+from typing import NoReturn, Protocol
 
 from trainer.base.console import Console
 from trainer.base.metric_names import core_means
 from trainer.base.timing import Timings
-from trainer.cli.preemption import StopRequest
 from trainer.loop.step import Loop
+from trainer.loop.validation import Validated
 from trainer.monitor.reporting import Reporter
 from trainer.setup.plan import Plan
 from trainer.store.checkpoints import Progress
 from trainer.store.saving import Saver, best_after
-from workers.placement.launch import ModelWorkers
+from workers.interfaces import ModelWorkers
+
+
+class StopRequest(Protocol):
+    """How a caller asks a run to stop. The command line's listens for signals."""
+
+    has_stopped: bool
+
+    @property
+    def signal_name(self) -> str | None:
+        """What has asked for the stop, if anything has."""
+
+    def begin_step(self) -> None: ...
+
+    def stop(self, done: str, how_to_continue: str) -> NoReturn: ...
 
 
 def needs_validation(plan: Plan, progress: Progress, *, is_last: bool) -> bool:
@@ -30,6 +46,7 @@ class Supervisor:
         self,
         plan: Plan,
         loop: Loop,
+        validate: Callable[[int], Validated],
         trainers: ModelWorkers,
         saver: Saver,
         reporter: Reporter,
@@ -37,7 +54,7 @@ class Supervisor:
     ) -> None:
         self._plan, self._trainer = plan, plan.config.trainer
         self._loop, self._trainers, self._saver = loop, trainers, saver
-        self._reporter, self._console = reporter, console
+        self._reporter, self._console, self._run_validation = reporter, console, validate
         self._first_step = self._logged_step = loop.state.progress.step
 
     def run(self, stop: StopRequest, *, continues: bool, is_logged: bool) -> None:
@@ -48,10 +65,10 @@ class Supervisor:
             if continues and not is_logged:
                 self._finish_resumed_step()
             elif not continues and self._plan.validation.prompts and validates_first:
-                self._reporter.metrics(self._first_step, self._loop.validate())
+                self._reporter.metrics(self._first_step, self._validate())
             while not self._loop.is_over:
                 stop.begin_step()
-                self._loop.step()
+                self._loop.train_step()
                 self._validate_if_due()
                 is_stopping = stop.signal_name is not None and not self._loop.is_over
                 if is_stopping or self._saver.is_due(self._progress, is_last=self._loop.is_over):
@@ -75,11 +92,19 @@ class Supervisor:
             self._saver.update_checkpoint(self._progress)
         self._log()
 
+    def _validate(self) -> dict[str, float]:
+        timings, step = Timings(), self._progress.step
+        with timings.of("testing"):
+            validated = self._run_validation(step)
+        self._reporter.failures(step, validated.failures)
+        self._reporter.validation_responses(step, validated.batch)
+        return validated.metrics | timings.metrics()
+
     def _validate_if_due(self) -> bool:
         progress = self._progress
         if not needs_validation(self._plan, progress, is_last=self._loop.is_over):
             return False
-        progress.metrics |= (metrics := self._loop.validate())
+        progress.metrics |= (metrics := self._validate())
         # Without save_freq, a best step would have no checkpoint.
         if self._trainer.save_freq > 0:
             progress.best = best_after(progress, metrics)
@@ -88,7 +113,7 @@ class Supervisor:
     def _save(self) -> None:
         timings, state = Timings(), self._loop.state
         with timings.of("save_checkpoint"):
-            self._saver.save_checkpoint(state.progress, state.carried, is_last=self._loop.is_over)
+            self._saver.save_checkpoint(state.progress, state.buffer, is_last=self._loop.is_over)
         state.progress.metrics |= timings.metrics()
 
     def _log(self) -> None:

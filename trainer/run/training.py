@@ -13,23 +13,30 @@ from tqdm import tqdm
 from trainer.base.console import Console
 from trainer.base.errors import UserError
 from trainer.base.seeds import Stream, seeded_globally
-from trainer.cli.preemption import StopRequest
 from trainer.config.keys import ACTOR, MODEL, ROLLOUT
 from trainer.config.schema import Config
-from trainer.loop.step import Loop, is_over
+from trainer.data.prompts import PromptStream
+from trainer.loop.step import Loop
+from trainer.loop.validation import validate
 from trainer.monitor import trackers
+from trainer.monitor.performance import Meter
 from trainer.monitor.reporting import Reporter
-from trainer.rollout.collector import BufferState
+from trainer.rollout.buffer import BufferState
+from trainer.rollout.collector import Collector
+from trainer.rollout.image_features import ImageFeatures
+from trainer.rollout.scheduler import Scheduler
 from trainer.rollout.scoring import Scorer
 from trainer.run import disk, jobs
-from trainer.run.supervisor import Supervisor, needs_validation
+from trainer.run.supervisor import StopRequest, Supervisor, needs_validation
+from trainer.setup.loop_settings import loop_settings, scheduler_settings
 from trainer.setup.plan import Plan, make_plan
 from trainer.setup.plan_text import describe
 from trainer.store import checkpoints, resume, run_folder
 from trainer.store.changes import code_digests, inputs_of
 from trainer.store.checkpoints import Checkpoint, Inputs, Origin, Progress
 from trainer.store.saving import Saver
-from workers.placement.launch import ModelWorkers, RolloutEngines, start_workers
+from workers.interfaces import ModelWorkers
+from workers.placement.launch import RolloutEngines, start_workers
 from workers.rollout.server import ServerEngine
 
 
@@ -106,7 +113,7 @@ def _carry_out(
             # wandb may refuse, which should not have to wait for the weights.
             sinks.append(stack.enter_context(trackers.wandb(config, folder, continues=continues)))
         trainers, samplers = start(plan, folder, stack)
-        identity = trainers.identity()
+        identity = trainers.fingerprints()
         origin = Origin(
             model=identity.model,
             adapter=identity.adapter,
@@ -121,8 +128,13 @@ def _carry_out(
         continued_step = progress.step if continues else None
         if continues:
             checkpoints.point_to(folder, progress)
+        settings = loop_settings(config, plan.schedule.total_steps, plan.algorithm.has_critic)
+        position = len(plan.training.prompts), progress.epoch, progress.position
+        is_last = progress.step >= settings.total_steps or settings.collector.is_out_of_epochs(
+            *position, carried
+        )
         logs_again = continues and (
-            needs_validation(plan, progress, is_last=is_over(plan, progress, carried))
+            needs_validation(plan, progress, is_last=is_last)
             or progress.step not in run_folder.logged_steps(folder)
         )
         run_folder.prepare(folder, config, inputs, continued_step, console.say, logs_again=logs_again)
@@ -147,8 +159,26 @@ def _carry_out(
             reporter.warn(note)
         saver = Saver(plan, trainers, folder, origin)
         started = time.monotonic()
-        loop = Loop(plan, trainers, samplers, scorer, reporter, progress, carried)
-        supervisor = Supervisor(plan, loop, trainers, saver, reporter, console)
+        scheduler = Scheduler(scheduler_settings(config), samplers, scorer)
+        shuffle_seed = config.data_seed if config.data.shuffle else None
+        stream = PromptStream(len(plan.training.prompts), shuffle_seed, progress.epoch, progress.position)
+        features = ImageFeatures(plan.workers, trainers)
+        collector = Collector(
+            settings.collector, plan.algorithm, plan.training, stream, scheduler, scorer, features, carried
+        )
+        meter = Meter(plan, reporter.warn)
+        loop = Loop(settings, plan.algorithm, collector, trainers, samplers, reporter, meter, progress)
+        supervisor = Supervisor(
+            plan,
+            loop,
+            lambda step: validate(
+                settings.validation, list(plan.validation.prompts), step, scheduler, scorer
+            ),
+            trainers,
+            saver,
+            reporter,
+            console,
+        )
         with console.progress(progress.step, plan.schedule.total_steps):
             supervisor.run(stop, continues=continues, is_logged=not logs_again)
         reporter.before_and_after()
@@ -189,5 +219,5 @@ def _restore(
         console.warn(note)
     for role in origin.roles:
         if role in checkpoint.origin.roles:
-            trainers.load_checkpoint(role, (checkpoint.folder / role).resolve())
+            trainers.load(role, (checkpoint.folder / role).resolve())
     return progress, carried, list(notes)

@@ -2,43 +2,47 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 
 import torch
 
 from trainer.algorithms import advantages, filters, policy_losses
 from trainer.algorithms.aggregation import Totals
+from trainer.algorithms.algorithm import Algorithm
 from trainer.algorithms.functions import Function, UserCode
 from trainer.algorithms.importance import Importance, read_threshold
+from trainer.algorithms.kl import KlPenalty
 from trainer.algorithms.objective import Objective
 from trainer.algorithms.schedules import Schedule
 from trainer.base.errors import UserError
 from trainer.config.keys import ACTOR, ROLLOUT, shown
 from trainer.config.schema import Config, Optim
-from workers.records import LossInputs
-
-
-@dataclass(frozen=True)
-class Algorithm:
-    estimator: Function
-    objective: Objective
-    group_filter: Function | None
-
-    @property
-    def has_critic(self) -> bool:
-        return self.estimator.names("values")
-
-    @property
-    def has_greedy_baseline(self) -> bool:
-        return self.estimator.names("baselines")
-
-    @property
-    def compares_within_groups(self) -> bool:
-        return self.estimator.names("groups")
+from workers.records import Batch, Group, Response, TokenOutputs
 
 
 def choose_algorithm(config: Config) -> Algorithm:
-    chosen = Algorithm(_estimator(config), _objective(config), _group_filter(config))
+    settings, control = config.algorithm, config.algorithm.kl_ctrl
+    target = control.target_kl if control.type == "adaptive" else None
+    chosen = Algorithm(
+        estimator=_estimator(config),
+        estimator_options={
+            "gamma": settings.gamma,
+            "lam": settings.lam,
+            "epsilon": settings.adv_epsilon,
+            "normalize_by_std": settings.norm_adv_by_std_in_grpo,
+        },
+        objective=_objective(config),
+        group_filter=_group_filter(config),
+        kl_penalty=KlPenalty(settings.kl_penalty, control.kl_coef, target, control.horizon)
+        if settings.use_kl_in_reward
+        else None,
+        has_reference=config.has_reference,
+        masks_truncated_responses=settings.mask_truncated_responses,
+        bypass_mode=settings.rollout_correction.bypass_mode,
+        normalizes_importance=settings.rollout_correction.rollout_is_batch_normalize,
+        needs_old_logprobs_first=config.needs_old_logprobs_first,
+        loss_scale_factor=config.actor_rollout_ref.actor.loss_scale_factor or config.data.max_response_length,
+    )
     if chosen.objective.policy_loss.names("ref_logprobs") and not config.has_reference:
         raise UserError(
             f"The loss {chosen.objective.policy_loss} reads ref_logprobs, but the run has no reference. "
@@ -126,12 +130,10 @@ def _objective(config: Config) -> Objective:
 
 def _try_loss(objective: Objective) -> None:
     """On made-up values, so that a user's mistake shows before any weights load."""
-    old = -torch.rand(4, 2, 3, generator=torch.Generator().manual_seed(0))
-    mask = torch.ones(2, 3, dtype=torch.bool)
-    objective(
-        Totals(6, 2, 1),
-        LossInputs(old[0].clone().requires_grad_(), -old[1], old[0], old[2], old[3], mask, old[0]),
-    )
+    logprobs, entropy, reference, advantages = -torch.rand(4, 6, generator=torch.Generator().manual_seed(0))
+    batch = Batch.of([Group([0], [Response.of([0] * 3, row.tolist()) for row in logprobs.split(3)])])
+    batch = replace(batch, ref_logprobs=reference, advantages=advantages)
+    objective(Totals.of(batch, 1), TokenOutputs(logprobs.clone().requires_grad_(), -entropy), batch)
 
 
 def _group_filter(config: Config) -> Function | None:

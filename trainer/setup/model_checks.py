@@ -26,10 +26,10 @@ from workers.model.families import VISION_PARTS, reads_images
 from workers.model.files.loading import SavedModel, load_config, load_meta_model, load_tokenizer, reading
 from workers.model.files.model_folder import describe_adapter, has_unmerged_adapter, local_folder
 from workers.model.files.weight_fit import unwrapping
-from workers.model.images import ImageSettings
 from workers.model.layers.rotary_scaling import scaled_embeddings, switching_length, uses_longrope
+from workers.model.value_model import scoring_class
 from workers.reward_model.worker import RewardSettings
-from workers.training.critic import scoring_class
+from workers.settings import ImageSettings
 
 _SCORERS = ("ForSequenceClassification", "ForTokenClassification", "ForRewardModel")
 _PASS_KEYS = ("log_prob_micro_batch_size_per_gpu", "log_prob_max_token_len_per_gpu")

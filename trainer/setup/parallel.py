@@ -8,7 +8,7 @@ from trainer.config.schema import Config
 from workers.model.families import unpacked_reason_for
 from workers.model.files.loading import load_config, load_meta_model
 from workers.model.layers.experts import expert_modules
-from workers.training.sharding import Sharding
+from workers.settings import Sharding
 
 _SEQUENCE = "ulysses_sequence_parallel_size"
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
 from reward.mix import Mix
+from trainer.algorithms.algorithm import Algorithm
 from trainer.algorithms.schedules import Schedule
 from trainer.base.errors import UserError
 from trainer.base.progress import warn_of_wait
@@ -17,22 +18,21 @@ from trainer.data.end_tokens import find_end_ids
 from trainer.data.prompts import DataRows, PromptSet, load_prompts
 from trainer.data.rendering import Renderer, load_renderer
 from trainer.data.rows import truth_readers
-from trainer.rollout.buffer import Rules
+from trainer.rollout.buffer import BufferSettings
 from trainer.setup import engines, model_checks
 from trainer.setup.adapters import plan_lora
-from trainer.setup.algorithm import Algorithm, algorithm_warnings, choose_algorithm, schedule_of
+from trainer.setup.algorithm import algorithm_warnings, choose_algorithm, schedule_of
+from trainer.setup.loop_settings import buffer_settings
 from trainer.setup.machine import cluster_of, decide_autos, memory_warnings, require_gpus, torch_dtype
 from trainer.setup.rewards import LocalModels, build_reward
 from trainer.setup.steps import Steps, step
 from trainer.setup.worker_settings import critic_model, worker_settings
 from workers.model.families import reads_images, unpacked_reason_for
 from workers.model.files.loading import SavedModel, load_config, load_tokenizer
-from workers.model.images import ImageSettings
 from workers.model.layers.rotary_scaling import switching_length, uses_longrope
-from workers.model.lora import Lora
 from workers.placement.layout import Cluster
 from workers.rollout.server import Server, ServerSettings
-from workers.settings import EngineSettings, WorkerSettings
+from workers.settings import EngineSettings, ImageSettings, Lora, WorkerSettings
 
 _KEYS_FOR_SEVERAL_WORKERS = (
     f"{ACTOR}.fsdp_config.fsdp_size",
@@ -57,7 +57,7 @@ class Plan:
     reward: Mix
     reward_models: LocalModels
     algorithm: Algorithm
-    buffer: Rules
+    buffer: BufferSettings
     workers: WorkerSettings
     cluster: Cluster
     server: Server | None
@@ -159,8 +159,8 @@ class Planner(Steps):
             self.notes += model_checks.check_reward_model(placed.settings)
 
     @property
-    def buffer(self) -> Rules:
-        return _buffer_rules(self.config)
+    def buffer(self) -> BufferSettings:
+        return buffer_settings(self.config)
 
     @step
     def training(self) -> PromptSet:
@@ -342,20 +342,6 @@ class Planner(Steps):
         )
 
 
-def _buffer_rules(config: Config) -> Rules:
-    data, rollout = config.data, config.actor_rollout_ref.rollout
-    round_size = (
-        (data.gen_batch_size or data.train_batch_size) if config.algorithm.filter_groups.enable else None
-    )
-    return Rules(
-        data.train_batch_size,
-        round_size,
-        rollout.oversample_ratio,
-        rollout.partial_rollout,
-        rollout.max_staleness,
-    )
-
-
 def _worker_warnings(config: Config, cluster: Cluster) -> Iterator[str]:
     actor, workers = config.actor_rollout_ref.actor, cluster.trainers.count
     if actor.ppo_mini_batch_size < (places := workers // actor.fsdp_config.ulysses_sequence_parallel_size):
@@ -371,7 +357,7 @@ def _worker_warnings(config: Config, cluster: Cluster) -> Iterator[str]:
 
 
 def _check_enough_rows(config: Config, training: PromptSet, kept: int) -> None:
-    batch, rules = config.data.train_batch_size, _buffer_rules(config)
+    batch, rules = config.data.train_batch_size, buffer_settings(config)
     if kept < batch:
         remedies = [f"set data.train_batch_size to {kept} or less"] if kept else []
         if kept < training.rows_chosen:

@@ -84,7 +84,9 @@ def _machine(plan: Plan) -> str:
     if cluster.address:
         shape = f"{cluster.trainers.nodes} x {cluster.trainers.gpus_per_node}"
         device = f"{plan.workers.device.type} ({shape} Ray actors"
-        device += f", FSDP2 over {plan.workers.sharding.group_size})" if cluster.trainers.count > 1 else ")"
+        device += (
+            f", FSDP2 over {plan.workers.actor.sharding.group_size})" if cluster.trainers.count > 1 else ")"
+        )
     elif plan.workers.device.type == "cuda":
         device = f"cuda ({torch.cuda.get_device_name()})" if torch.cuda.is_available() else "cuda"
     else:
@@ -142,11 +144,11 @@ def _algorithm(plan: Plan) -> str:
 
 def _dataflow(plan: Plan) -> dict[str, str]:
     rules = plan.buffer
-    needed = rules.round_size or rules.batch
+    needed = rules.round_size or rules.batch_size
     parts = {
         f"filtered, in rounds of {needed} groups": rules.round_size,
         f"{rules.started_for(needed)} groups are started for {needed}": rules.oversample_ratio,
-        f"leftovers go on for up to {rules.max_staleness} steps": rules.keeps_tokens,
+        f"leftovers go on for up to {rules.max_staleness} steps": rules.partial_rollout,
         "the next batch is sampled during training": plan.config.prefetches,
         "scoring overlaps sampling": plan.config.overlaps_scoring,
     }
@@ -155,7 +157,7 @@ def _dataflow(plan: Plan) -> dict[str, str]:
 
 
 def _layout(plan: Plan) -> dict[str, str]:
-    sharding, images = plan.workers.sharding, plan.workers.images
+    sharding, images = plan.workers.actor.sharding, plan.workers.actor.images
     parts = {
         f"each sequence is split over {sharding.sequence_parallel} workers": sharding.sequence_parallel > 1,
         f"each layer's experts are split over {sharding.expert_parallel} workers": sharding.expert_parallel
@@ -169,7 +171,7 @@ def _layout(plan: Plan) -> dict[str, str]:
 
 
 def _adapter(plan: Plan) -> str:
-    if not (lora := plan.workers.lora):
+    if not (lora := plan.workers.actor.lora):
         return "all weights"
     start = f", starting from {lora.start}" if lora.start else ""
     return f"a LoRA adapter of rank {lora.config.r} and alpha {lora.config.lora_alpha}{start}"
@@ -177,9 +179,9 @@ def _adapter(plan: Plan) -> str:
 
 def _micro_batches(plan: Plan) -> str:
     workers = plan.config.actor_rollout_ref
-    budget = TokenBudget(sequences=1) if plan.unpacked_reason else plan.workers.update_budget
+    budget = TokenBudget(sequences=1) if plan.unpacked_reason else plan.workers.actor.update_budget
     longest = GroupShape(plan.longest_prompt, [plan.config.data.max_response_length] * workers.rollout.n)
-    together = plan.workers.sharding.sequence_parallel
+    together = plan.workers.actor.sharding.sequence_parallel
     groups = math.ceil(workers.actor.ppo_mini_batch_size * together / plan.cluster.trainers.count)
     batches = plan_micro_batches(dict.fromkeys(range(groups), longest), budget.over(together))
     size = f"{budget.tokens:,} tokens" if budget.tokens else f"{budget.sequences} responses"

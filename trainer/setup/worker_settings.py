@@ -10,15 +10,20 @@ from trainer.config.keys import ACTOR, REF, ROLLOUT
 from trainer.config.schema import Config, Optim, ScoringPass
 from trainer.setup.machine import cluster_of, from_anywhere, torch_dtype
 from trainer.setup.parallel import actor_sharding, critic_sharding, reference_sharding
+from workers.interfaces import Role
 from workers.model.families import reads_images
 from workers.model.files.loading import load_config
-from workers.model.images import ImageSettings
-from workers.model.layers.head import HeadSettings
-from workers.model.lora import Lora
 from workers.packing import TokenBudget
-from workers.settings import CriticSettings, EngineSettings, Offload, WorkerSettings
-from workers.training.optimizer import OptimizerSettings
-from workers.training.sharding import Sharding
+from workers.settings import (
+    EngineSettings,
+    HeadSettings,
+    ImageSettings,
+    Lora,
+    OptimizerSettings,
+    RoleSpec,
+    Sharding,
+    WorkerSettings,
+)
 
 
 def worker_settings(
@@ -58,26 +63,30 @@ def worker_settings(
             return by_tokens(f"{section}.log_prob_max_token_len_per_gpu", tokens, shardings[section])
         return actor_tokens(shardings[section])
 
-    def critic_settings() -> CriticSettings:
+    def critic_spec() -> RoleSpec:
         path, trusted = critic_model(config)
-        own = critic_sharding(config, path, trusted, sharding, count)
+        spread = critic_sharding(config, path, trusted, sharding, count)
         if responses := critic.micro_batch_size(actor):
             budget = TokenBudget(sequences=responses)
         elif tokens := critic.ppo_max_token_len_per_gpu:
-            budget = by_tokens("critic.ppo_max_token_len_per_gpu", tokens, own)
+            budget = by_tokens("critic.ppo_max_token_len_per_gpu", tokens, spread)
         else:
-            budget = actor_tokens(own)
-        return CriticSettings(
+            budget = actor_tokens(spread)
+        return RoleSpec(
             path,
             trusted,
-            critic.model.enable_gradient_checkpointing,
-            _optimizer(critic.optim),
-            budget,
-            own,
+            spread,
+            score_budget=budget,
+            update_budget=budget,
+            optimizer=_optimizer(critic.optim),
+            predicts_values=True,
             # The policy's features would mean nothing to another model.
-            replace(images, is_frozen=images.is_frozen and path == images.model_path)
+            images=replace(images, is_frozen=images.is_frozen and path == images.model_path)
             if images and reads_images(load_config(path, trusted))
             else None,
+            gradient_checkpointing=critic.model.enable_gradient_checkpointing,
+            offloads_weights=critic.fsdp.param_offload and not spread.on_host,
+            offloads_optimizer=critic.fsdp.optimizer_offload and not spread.on_host,
         )
 
     update_budget = (
@@ -86,35 +95,40 @@ def worker_settings(
     budgets = {
         section: scoring_budget(section, scoring) for section, scoring in config.scoring_passes.items()
     }
+    path, trusted = from_anywhere(workers.model.path), workers.model.trust_remote_code
+    roles: dict[Role, RoleSpec] = {
+        "actor": RoleSpec(
+            path,
+            trusted,
+            sharding,
+            score_budget=budgets.get(ROLLOUT, update_budget),
+            update_budget=update_budget,
+            optimizer=_optimizer(actor.optim),
+            lora=lora,
+            images=images,
+            gradient_checkpointing=workers.model.enable_gradient_checkpointing,
+            offloads_weights=actor.fsdp_config.param_offload and not sharding.on_host,
+            offloads_optimizer=actor.fsdp_config.optimizer_offload and not sharding.on_host,
+        )
+    }
+    if budget := budgets.get(REF):
+        offloads = workers.ref.fsdp_config.param_offload and not shardings[REF].on_host
+        roles["reference"] = RoleSpec(
+            path, trusted, shardings[REF], budget, budget, images=images, offloads_weights=offloads
+        )
+    if has_critic:
+        roles["critic"] = critic_spec()
     assert actor.loss_chunk_size is not None
     return WorkerSettings(
-        model_path=from_anywhere(workers.model.path),
-        trust_remote_code=workers.model.trust_remote_code,
-        end_ids=end_ids,
-        device=device,
+        roles,
+        device,
         master_dtype=torch_dtype(actor.fsdp_config.model_dtype),
         compute_dtype=torch_dtype(actor.fsdp_config.dtype),
-        gradient_checkpointing=workers.model.enable_gradient_checkpointing,
-        lora=lora,
-        optimizer=_optimizer(actor.optim),
         head=HeadSettings(rollout.temperature, actor.loss_chunk_size),
-        sharding=sharding,
-        reference_sharding=shardings[REF],
-        images=images,
-        offload=Offload(
-            actor.fsdp_config.param_offload and not sharding.on_host,
-            actor.fsdp_config.optimizer_offload and not sharding.on_host,
-            workers.ref.fsdp_config.param_offload and not shardings[REF].on_host,
-            critic.fsdp.param_offload and not critic.fsdp.offload_policy,
-            critic.fsdp.optimizer_offload and not critic.fsdp.offload_policy,
-        ),
         engine=engine,
+        end_ids=end_ids,
         colocated=config.is_colocated,
         bucket_bytes=rollout.checkpoint_engine.update_weights_bucket_megabytes * 2**20,
-        update_budget=update_budget,
-        old_budget=budgets.get(ROLLOUT, update_budget),
-        reference_budget=budgets.get(REF),
-        critic=critic_settings() if has_critic else None,
     )
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Final, Literal
 
 import yaml
 from pydantic import BaseModel
@@ -18,7 +18,8 @@ from trainer.base.files import discard, draft_of, write_text, written_atomically
 FORMAT_VERSION = 1
 LATEST = "latest_checkpointed_iteration.txt"
 BEST = "best_checkpointed_iteration.txt"
-ACTOR, CRITIC = "actor", "critic"
+ACTOR: Final = "actor"
+CRITIC: Final = "critic"
 BUFFER = "buffer.json"
 _MANIFEST = "checkpoint.json"
 _CONFIG = "config.yaml"
@@ -72,7 +73,7 @@ class Origin(Inputs):
     critic: str = ""
 
     @property
-    def roles(self) -> list[str]:
+    def roles(self) -> list[Literal["actor", "critic"]]:
         return [ACTOR, CRITIC] if self.critic else [ACTOR]
 
 

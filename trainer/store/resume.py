@@ -1,15 +1,14 @@
 """Choose the checkpoint that a run continues from, and say how the run differs from the one that saved it."""
 
-import json
 from collections.abc import Callable
 from pathlib import Path
 
 from trainer.base.errors import UserError
 from trainer.config.keys import ACTOR, MODEL, ROLLOUT, flatten
 from trainer.config.schema import Config
-from trainer.rollout.buffer import Buffer
-from trainer.rollout.collector import BufferState, CollectionStats
+from trainer.rollout.buffer import Buffer, BufferState, CollectionStats
 from trainer.store import checkpoints, run_folder
+from trainer.store.buffer_file import read_buffer
 from trainer.store.changes import ROWS, Change, find_changes
 from trainer.store.checkpoints import Checkpoint, Origin, Progress
 from workers.model.families import reads_images
@@ -159,14 +158,13 @@ def progress_to_continue(
         )
     if _any_decides(changes, ("algorithm.kl_ctrl.kl_coef:", "algorithm.kl_ctrl.type:")):
         progress.kl_coef = None
-    file = checkpoint.folder / checkpoints.BUFFER
-    carried = BufferState.model_validate(json.loads(file.read_bytes())) if file.exists() else BufferState()
-    if carried.draws and _any_decides(changes, _DECIDE_BUFFER):
-        carried.tally = CollectionStats(
-            discarded=Buffer.restart(carried.draws), started=carried.tally.started
+    carried = read_buffer(checkpoint.folder / checkpoints.BUFFER, config.data.max_response_length)
+    if carried.rollouts and _any_decides(changes, _DECIDE_BUFFER):
+        carried.stats = CollectionStats(
+            discarded=Buffer.restart(carried.rollouts), started=carried.stats.started
         )
         notes.append(
-            f"The {carried.tally.discarded} responses in the buffer are sampled anew, under the changed "
+            f"The {carried.stats.discarded} responses in the buffer are sampled anew, under the changed "
             "settings."
         )
     if origin.prompts != checkpoint.origin.prompts and not config.trainer.val_only:

@@ -1,6 +1,5 @@
 """When a run saves, and what."""
 
-import json
 import statistics
 import time
 from collections.abc import Mapping
@@ -9,15 +8,16 @@ from pathlib import Path
 
 from trainer.base.files import written_atomically
 from trainer.base.metric_names import core_means
-from trainer.base.secrets import find_secrets, scrub, scrub_rows, scrub_tree
-from trainer.rollout.collector import BufferState
+from trainer.base.secrets import find_secrets, scrub_rows
+from trainer.rollout.buffer import BufferState
 from trainer.setup.plan import Plan
 from trainer.store import checkpoints
+from trainer.store.buffer_file import write_buffer
 from trainer.store.checkpoints import Best, Origin, Progress
 from trainer.store.run_folder import FINAL_MODEL, config_text
+from workers.interfaces import ModelWorkers
 from workers.model.files.state import DESCRIPTION
 from workers.model.files.tokenizer_files import save_tokenizer
-from workers.placement.launch import ModelWorkers
 
 
 def best_after(progress: Progress, metrics: Mapping[str, float]) -> Best | None:
@@ -65,7 +65,7 @@ class Saver:
 
     def save_final_model(self) -> Path:
         with written_atomically(self._folder / FINAL_MODEL) as draft:
-            self._trainers.save_pretrained(draft.resolve())
+            self._trainers.export(draft.resolve())
             save_tokenizer(self._plan.tokenizer, draft)
         return (self._folder / FINAL_MODEL).resolve()
 
@@ -81,15 +81,12 @@ class Saver:
 
     def _write(self, carried: BufferState, checkpoint: Path) -> None:
         for role in self._origin.roles:
-            self._trainers.save_checkpoint(role, (checkpoint / role).resolve())
-        if carried.draws:
-            fields, secrets = carried.model_dump(), list(find_secrets(self._plan.config.model_dump()))
-            for failure in fields["tally"]["failures"]:
-                failure["message"] = scrub(failure["message"], secrets)
-            for score in (score for draw in fields["draws"] for score in draw["scores"] or () if score):
-                score["parts"] = scrub_tree(score["parts"], secrets)
-            (checkpoint / checkpoints.BUFFER).write_text(json.dumps(fields), encoding="utf-8")
+            self._trainers.save(role, (checkpoint / role).resolve())
+        if carried.rollouts:
+            write_buffer(
+                checkpoint / checkpoints.BUFFER, carried, list(find_secrets(self._plan.config.model_dump()))
+            )
         folder = checkpoint / checkpoints.ACTOR
         if "hf_model" in self._plan.config.actor_rollout_ref.actor.checkpoint.save_contents:
-            self._trainers.save_pretrained((folder / DESCRIPTION).resolve())
+            self._trainers.export((folder / DESCRIPTION).resolve())
         save_tokenizer(self._plan.tokenizer, folder / DESCRIPTION)

@@ -3,8 +3,6 @@
 import base64
 import io
 import shutil
-from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -20,6 +18,7 @@ from transformers.utils import cached_file
 
 from workers.errors import WorkerError
 from workers.model.files.loading import load_config, reading
+from workers.settings import ImageSettings
 
 # Decoded, an image of this size takes 200 MB.
 MAX_PIXELS = 2**26
@@ -59,15 +58,6 @@ def data_url(data: bytes) -> str:
     """The image as `decode` gives it, in a format that every server reads."""
     decode(data).save(file := io.BytesIO(), "PNG")
     return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
-
-
-@dataclass(frozen=True)
-class ImageSettings:
-    model_path: str
-    # Further arguments for the processor.
-    options: Mapping[str, Any]
-    is_frozen: bool
-    most_a_prompt: int = 1
 
 
 class Pixels:

@@ -9,7 +9,6 @@ import warnings
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from types import MethodType
 from typing import TYPE_CHECKING, Any
@@ -24,6 +23,7 @@ from workers.model.files.loading import reading
 from workers.model.files.weight_files import require_finite
 from workers.native.matmul import add_low_rank
 from workers.ranks import Weights
+from workers.settings import Lora
 
 # PEFT takes seconds to import, which a run without LoRA should not have to wait for.
 if TYPE_CHECKING:
@@ -38,14 +38,6 @@ _OTHER_METHODS = (
     "use_dora lora_bias modules_to_save trainable_token_indices target_parameters layer_replication "
     "alora_invocation_tokens use_qalora use_bdlora arrow_config kasa_config velora_config monteclora_config"
 )
-
-
-@dataclass(frozen=True)
-class Lora:
-    config: LoraConfig
-    # The adapter to start from. With None, `seed` draws a new one.
-    start: str | None
-    seed: int
 
 
 def new_config(rank: int, alpha: float, targets: Any, excluded: Any) -> LoraConfig:

@@ -19,9 +19,8 @@ from workers.model.attention import Attention, PackedAttention, install_attentio
 from workers.model.families import VISION_PARTS, logit_transform, model_class, unpacked_reason_for
 from workers.model.files.loading import load_config, load_model
 from workers.model.files.mapping import load_mapped
-from workers.model.images import ImageSettings
 from workers.model.layers.fused import use_fused_layers
-from workers.model.layers.head import HeadSettings, finish_logits, score_hidden, score_logits
+from workers.model.layers.head import finish_logits, score_hidden, score_logits
 from workers.model.layers.rotary_scaling import fix_frequencies
 from workers.model.layers.sequence_parallel import SequenceSplit
 from workers.model.vision import Feed, Vision, tower_of
@@ -29,7 +28,8 @@ from workers.native.gradients import add_embedding_gradient_in_place
 from workers.native.matmul import use_fast_linear
 from workers.packing import GroupShape, MicroBatch, Pack, TokenBudget, plan_micro_batches
 from workers.ranks import Ranks
-from workers.records import Group, Image, ImageEncoding, TokenScores
+from workers.records import Batch, Group, Image, ImageEncoding, TokenOutputs
+from workers.settings import HeadSettings, ImageSettings
 
 
 class Policy(nn.Module):
@@ -121,12 +121,8 @@ class Policy(nn.Module):
             block.forward = partial(_checkpointed, block.forward)
 
     def micro_batches(self, groups: dict[int, Group], budget: TokenBudget) -> list[MicroBatch]:
-        shapes = {
-            index: GroupShape(
-                len(group.prompt_ids), [len(response.token_ids) for response in group.responses]
-            )
-            for index, group in groups.items()
-        }
+        """Plan this rank's passes over the groups, which are given by their index in a batch."""
+        shapes = {index: GroupShape.of(group) for index, group in groups.items()}
         if self.split:
             budget = budget.over(self.split.group.size())
         batches = plan_micro_batches(shapes, budget if self.shares_prompt else TokenBudget(sequences=1))
@@ -139,33 +135,34 @@ class Policy(nn.Module):
         """Those that pass through this rank's layers."""
         return len(self.split.stretch(batch.tokens)) if self.split else batch.tokens
 
-    def forward(self, pack: Pack, head: HeadSettings) -> tuple[Tensor, Tensor]:
-        """The log-prob and entropy of each of the pack's targets: twice [tokens]."""
+    def forward(self, pack: Pack, head: HeadSettings) -> TokenOutputs:
+        """Return the log-prob and entropy of each of the pack's targets."""
         if not self.shares_prompt:
-            return self._score_plainly(self._ints(pack.token_ids), self._ints(pack.targets), head)
+            if len(pack.segments) > 2:
+                raise WorkerError("A model that cannot share the prompt cannot train on rewritten history.")
+            return TokenOutputs(*self._score_unpacked(pack, head))
         feed, attention = self.feed(pack), PackedAttention(pack.segments, self.device)
         if not (split := self.split):
             hidden = self.hidden_states(feed, attention).index_select(0, self._ints(pack.predictors))
-            return self._score(hidden, self._ints(pack.targets), head)
-        own = split.stretch(len(pack.token_ids))
-        places = [place for place, predictor in enumerate(pack.predictors) if predictor in own]
+            return TokenOutputs(*self._score(hidden, self._ints(pack.targets), head))
+        shard = split.stretch(len(pack.token_ids))
+        places = [place for place, predictor in enumerate(pack.predictors) if predictor in shard]
         feed = Feed(split.cut(feed.tokens), split.cut(feed.positions), list(map(split.cut, feed.additions)))
         hidden = self.hidden_states(feed, split.around(attention, len(pack.token_ids)))
-        hidden = hidden.index_select(0, self._ints([pack.predictors[i] - own.start for i in places]))
+        hidden = hidden.index_select(0, self._ints([pack.predictors[i] - shard.start for i in places]))
         scores = self._score(hidden, self._ints([pack.targets[i] for i in places]), head)
-        logprobs, entropy = (split.join(part, self._ints(places), len(pack.targets)) for part in scores)
-        return logprobs, entropy
+        return TokenOutputs(*(split.join(part, self._ints(places), len(pack.targets)) for part in scores))
 
     @torch.no_grad()
-    def score(
-        self, groups: Sequence[Group], budget: TokenBudget, head: HeadSettings
-    ) -> list[list[TokenScores]]:
-        """Log-probs and entropy for each response of each group, without gradients."""
-        scores: dict[tuple[int, int], TokenScores] = {}
-        for batch in self.micro_batches(dict(enumerate(groups)), budget):
-            scores |= split_scores(groups, batch, *self(pack_of(groups, batch), head))
+    def score(self, batch: Batch, budget: TokenBudget, head: HeadSettings) -> TokenOutputs:
+        """Run all of a batch's micro-batches without gradients. The result is on the CPU."""
+        outputs = TokenOutputs.zeros(len(batch.loss_mask))
+        for micro_batch in self.micro_batches(dict(enumerate(batch.groups)), budget):
+            part = self(Pack.of(batch.groups, micro_batch), head)
+            if rows := micro_batch.rows_in(batch):
+                outputs.put(batch.tokens_of(rows), part)
         self.release_gathered_weights()
-        return by_group(groups, scores)
+        return outputs
 
     def release_gathered_weights(self) -> None:
         """Without a backward pass to follow, FSDP may keep whole weights in place of the shards."""
@@ -227,14 +224,16 @@ class Policy(nn.Module):
             hidden, weight, targets, logit_transform(self.model.config.get_text_config()), head
         )
 
-    def _score_plainly(self, token_ids: Tensor, targets: Tensor, head: HeadSettings) -> tuple[Tensor, Tensor]:
-        """One sequence, whose last tokens predict the targets."""
-        options: dict[str, Any] = {"use_cache": False}
+    def _score_unpacked(self, pack: Pack, head: HeadSettings) -> tuple[Tensor, Tensor]:
+        """Score one sequence through the model's own forward pass."""
+        inputs, options = self._ints(pack.token_ids)[None], dict[str, Any](use_cache=False)
+        # Counted from the end, since a model may return only the last logits.
+        predictors = [place - len(pack.token_ids) for place in pack.predictors]
         if "logits_to_keep" in inspect.signature(self.model.forward).parameters:
-            options["logits_to_keep"] = max(len(targets), 1)
-        inputs = token_ids[None]
+            options["logits_to_keep"] = -min(predictors, default=-1)
         logits = self.model(input_ids=inputs, attention_mask=torch.ones_like(inputs), **options).logits[0]
-        return score_logits(logits[len(logits) - len(targets) :].float() / head.temperature, targets)
+        scaled = logits[self._ints(predictors)].float() / head.temperature
+        return score_logits(scaled, self._ints(pack.targets))
 
 
 def _layers(modules: Iterable[nn.Module]) -> list[nn.Module]:
@@ -245,36 +244,3 @@ def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, preserve_rng_state=False)
-
-
-def pack_of(groups: Sequence[Group], batch: MicroBatch) -> Pack:
-    pack = Pack()
-    for index, responses in batch.pieces:
-        group = groups[index]
-        pack.add(group.prompt_ids, [group.responses[i].token_ids for i in responses], group.images)
-    if not batch.pieces:
-        # Two tokens, since a compiled layer would be compiled again for one.
-        pack.add([0, 0], [[0]])
-    return pack
-
-
-def response_lengths(groups: Sequence[Group], batch: MicroBatch) -> list[int]:
-    return [len(groups[group].responses[response].token_ids) for group, response in batch.rows]
-
-
-def split_scores(
-    groups: Sequence[Group], batch: MicroBatch, logprobs: Tensor, entropy: Tensor
-) -> dict[tuple[int, int], TokenScores]:
-    """A micro-batch's flat results, by group and response index."""
-    if not batch.pieces:
-        return {}
-    lengths = response_lengths(groups, batch)
-    # Copies, since a view that is sent to another process takes all of its base along.
-    parts = (
-        [part.clone() for part in values.detach().cpu().split(lengths)] for values in (logprobs, entropy)
-    )
-    return dict(zip(batch.rows, map(TokenScores, *parts), strict=True))
-
-
-def by_group(groups: Sequence[Group], scores: dict[tuple[int, int], TokenScores]) -> list[list[TokenScores]]:
-    return [[scores[index, i] for i in range(len(group.responses))] for index, group in enumerate(groups)]

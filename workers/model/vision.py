@@ -10,9 +10,10 @@ from transformers import PreTrainedModel
 
 from workers.errors import WorkerError
 from workers.model.families import VISION_PARTS
-from workers.model.images import ImageSettings, Pixels
+from workers.model.images import Pixels
 from workers.packing import Pack
 from workers.records import Image, ImageEncoding
+from workers.settings import ImageSettings
 
 
 @dataclass(frozen=True)

@@ -1,29 +1,21 @@
-"""What the loop asks of its workers, however many there are and wherever they run."""
+"""Start a run's workers: in this process, or on Ray."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Protocol
 
 import torch
-from torch import Tensor
 
 from workers.errors import WorkerError
+from workers.interfaces import ModelWorkers
 from workers.placement.layout import Cluster, Devices
 from workers.placement.pool import EnginePool, Handle, RewardPool, WorkerPool
-from workers.placement.worker import Identity, ModelWorker
+from workers.placement.worker import ModelWorker
 from workers.ranks import Ranks
 from workers.records import (
     Group,
-    Image,
-    ImageEncoding,
-    Loss,
-    TokenScores,
-    TrainingGroup,
-    ValueGroup,
-    ValueLoss,
 )
 from workers.reward_model.worker import RewardSettings, RewardWorker
 from workers.rollout.engine import Request, SamplingParams
@@ -31,31 +23,7 @@ from workers.rollout.weight_sync import WeightSyncMember
 from workers.rollout.worker import RolloutWorker
 from workers.runtime.gpu import configure_allocator
 from workers.runtime.hardware import usable_cpus
-from workers.runtime.usage import Usage
 from workers.settings import WorkerSettings
-from workers.training.learner import Backward
-
-
-class ModelWorkers(Protocol):
-    """Results are in the order of the arguments, and do not depend on the number of workers."""
-
-    def identity(self) -> Identity: ...
-    def usage(self) -> list[Usage]: ...
-    def require_file(self, file: Path) -> None: ...
-    def encode_images(self, images: Sequence[Image]) -> list[ImageEncoding]: ...
-    def score_with_actor(self, groups: Sequence[Group]) -> list[list[TokenScores]]: ...
-    def score_with_reference(self, groups: Sequence[Group]) -> list[list[TokenScores]]: ...
-    def score_with_critic(self, groups: Sequence[Group]) -> list[list[Tensor]]: ...
-    def update(self, batch: Sequence[TrainingGroup], loss: Loss, lr: float) -> tuple[Backward, float]: ...
-    def update_critic(
-        self, batch: Sequence[ValueGroup], loss: ValueLoss, lr: float
-    ) -> tuple[Backward, float]: ...
-    def rest(self) -> None: ...
-    def abandon_step(self) -> int: ...
-    def write_weights(self, folder: Path) -> None: ...
-    def save_checkpoint(self, role: str, folder: Path) -> None: ...
-    def load_checkpoint(self, role: str, folder: Path) -> None: ...
-    def save_pretrained(self, folder: Path) -> None: ...
 
 
 class RolloutEngines(Protocol):

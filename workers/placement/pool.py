@@ -3,30 +3,16 @@
 import heapq
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from torch import Tensor
-
 from workers.errors import WorkerError
-from workers.placement.worker import Identity
-from workers.records import (
-    Group,
-    Image,
-    ImageEncoding,
-    Loss,
-    TokenScores,
-    TrainingGroup,
-    ValueGroup,
-    ValueLoss,
-)
+from workers.interfaces import Fingerprints, LossFn, Role, UpdateResult, Usage
+from workers.records import Batch, Group, Image, ImageEncoding, TokenOutputs
 from workers.reward_model.shared_prompt import runs_with_a_prefix
 from workers.rollout.engine import Request, SamplingParams
-from workers.runtime.usage import Usage
 from workers.settings import WorkerSettings
-from workers.training.learner import Backward
-from workers.training.sharding import Sharding
 
 Item = TypeVar("Item")
 # After a failure, a worker that takes longer is taken to be stuck.
@@ -132,47 +118,51 @@ class EnginePool:
 
 
 class WorkerPool:
-    """A group stays whole on one rank, or on one run of ranks that split its sequences.
+    """`ModelWorkers` over several ranks. A group stays on one rank, or on those that split its sequences.
 
     A rank without work is called all the same, for the collectives.
     """
 
     def __init__(self, workers: Handle, settings: WorkerSettings) -> None:
-        self._workers = workers
-        self._actor, self._reference = settings.sharding, settings.reference_sharding
-        self._critic = settings.critic.sharding if settings.critic else settings.sharding
+        self._workers, self._roles = workers, settings.roles
 
-    def identity(self) -> Identity:
-        return self._workers.everywhere("identity")[0]
+    def score(self, role: Role, batch: Batch) -> TokenOutputs:
+        shares, results = self._split("score", role, batch, [range(len(batch.groups))])
+        return _joined(batch, shares, results)
 
-    def usage(self) -> list[Usage]:
-        return [own for (own,) in self._workers.everywhere("usage")]
+    def update(self, role: Role, batch: Batch, loss: LossFn, lr: float) -> UpdateResult:
+        # Ranks run the groups with a gradient together and then the others, so each kind is balanced.
+        groups = range(len(batch.groups))
+        kinds = [[i for i in groups if batch.needs_gradient(i) == kind] for kind in (True, False)]
+        shares, results = self._split("update", role, batch, kinds, loss, lr)
+        metrics: Counter[str] = Counter()
+        for result in results:
+            metrics.update(result.metrics)
+        return replace(
+            results[0],
+            metrics=dict(metrics),
+            outputs=_joined(batch, shares, [result.outputs for result in results]),
+            micro_batches=max(result.micro_batches for result in results),
+            input_tokens=[tokens for result in results for tokens in result.input_tokens],
+        )
 
-    def require_file(self, file: Path) -> None:
-        self._workers.everywhere("require_file", file)
+    def save(self, role: Role, folder: Path) -> None:
+        self._workers.everywhere("save", role, folder)
+
+    def load(self, role: Role, folder: Path) -> None:
+        self._workers.everywhere("load", role, folder)
+
+    def export(self, folder: Path) -> None:
+        self._workers.everywhere("export", folder)
+
+    def write_weights(self, folder: Path) -> None:
+        self._workers.everywhere("write_weights", folder)
 
     def encode_images(self, images: Sequence[Image]) -> list[ImageEncoding]:
         return _in_order(*self._workers.spread("encode_images", images, [len(i.span) for i in images]))
 
-    def score_with_actor(self, groups: Sequence[Group]) -> list[list[TokenScores]]:
-        return self._score("score_with_actor", self._actor, groups)
-
-    def score_with_reference(self, groups: Sequence[Group]) -> list[list[TokenScores]]:
-        return self._score("score_with_reference", self._reference, groups)
-
-    def score_with_critic(self, groups: Sequence[Group]) -> list[list[Tensor]]:
-        return self._score("score_with_critic", self._critic, groups)
-
-    def update(self, batch: Sequence[TrainingGroup], loss: Loss, lr: float) -> tuple[Backward, float]:
-        return self._update("update", self._actor, batch, loss, lr)
-
-    def update_critic(
-        self, batch: Sequence[ValueGroup], loss: ValueLoss, lr: float
-    ) -> tuple[Backward, float]:
-        return self._update("update_critic", self._critic, batch, loss, lr)
-
-    def rest(self) -> None:
-        self._workers.everywhere("rest")
+    def release_memory(self) -> None:
+        self._workers.everywhere("release_memory")
 
     def abandon_step(self) -> int:
         try:
@@ -180,50 +170,31 @@ class WorkerPool:
         except TimeoutError:
             raise WorkerError(f"The workers did not answer within {_ANSWER_SECONDS} s.") from None
 
-    def write_weights(self, folder: Path) -> None:
-        self._workers.everywhere("write_weights", folder)
+    def require_file(self, file: Path) -> None:
+        self._workers.everywhere("require_file", file)
 
-    def save_checkpoint(self, role: str, folder: Path) -> None:
-        self._workers.everywhere("save_checkpoint", role, folder)
+    def fingerprints(self) -> Fingerprints:
+        return self._workers.everywhere("fingerprints")[0]
 
-    def load_checkpoint(self, role: str, folder: Path) -> None:
-        self._workers.everywhere("load_checkpoint", role, folder)
+    def usage(self) -> list[Usage]:
+        return [usage for (usage,) in self._workers.everywhere("usage")]
 
-    def save_pretrained(self, folder: Path) -> None:
-        self._workers.everywhere("save_pretrained", folder)
-
-    def _score(self, method: str, model: Sharding, groups: Sequence[Group]) -> list[Any]:
-        costs = list(map(_tokens, groups))
-        return _in_order(*self._workers.spread(method, groups, costs, together=model.sequence_parallel))
-
-    def _update(
-        self,
-        method: str,
-        model: Sharding,
-        batch: Sequence[TrainingGroup | ValueGroup],
-        loss: Loss | ValueLoss,
-        lr: float,
-    ) -> tuple[Backward, float]:
-        # Ranks run the groups with a gradient together and then the others, so each kind is evened out.
-        together = model.sequence_parallel
+    def _split(
+        self, method: str, role: Role, batch: Batch, kinds: Sequence[Sequence[int]], *arguments: Any
+    ) -> tuple[list[list[int]], list[Any]]:
+        """Call every rank with an even share of each kind of groups. Returns their rows and results."""
+        together = self._roles[role].sharding.sequence_parallel
         shares: list[list[int]] = [[] for _ in range(self._workers.size // together)]
-        for gradient in (True, False):
-            kind = [index for index, item in enumerate(batch) if item.needs_gradient == gradient]
-            for share, dealt in zip(
-                shares, distribute([_tokens(batch[i].group) for i in kind], len(shares)), strict=True
-            ):
-                share += [kind[i] for i in dealt]
-        calls = [([batch[i] for i in share], loss, lr) for share in shares for _ in range(together)]
-        results = self._workers.call(method, calls)[::together]
-        backwards: list[Backward] = [backward for backward, _ in results]
-        metrics: Counter[str] = Counter()
-        for backward in backwards:
-            metrics.update(backward.metrics)
-        merged = Backward(
-            metrics=dict(metrics),
-            scores=_in_order(shares, [backward.scores for backward in backwards]),
-            micro_batches=max(backward.micro_batches for backward in backwards),
-            input_tokens=[tokens for backward in backwards for tokens in backward.input_tokens],
-            experts=backwards[0].experts,
-        )
-        return merged, results[0][1]
+        for groups in kinds:
+            assigned = distribute([_tokens(batch.groups[i]) for i in groups], len(shares))
+            for share, places in zip(shares, assigned, strict=True):
+                share += batch.rows_of(groups[place] for place in places)
+        calls = [(role, part, *arguments) for part in map(batch.select, shares) for _ in range(together)]
+        return shares, self._workers.call(method, calls)[::together]
+
+
+def _joined(batch: Batch, shares: Sequence[Sequence[int]], parts: Sequence[TokenOutputs]) -> TokenOutputs:
+    outputs = TokenOutputs.zeros(len(batch.loss_mask))
+    for rows, part in zip(shares, parts, strict=True):
+        outputs.put(batch.tokens_of(rows), part)
+    return outputs

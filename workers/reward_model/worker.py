@@ -112,7 +112,7 @@ class _OnTorch:
         self._sharing = SharingScorer(self._network, budget) if can_share(self._network) else None
 
     def wake(self) -> None:
-        self._parking.fetch()
+        self._parking.onload()
 
     def sleep(self) -> None:
         self._parking.offload()

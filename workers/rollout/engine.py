@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from workers.ranks import Weights
@@ -59,6 +59,13 @@ class Request:
 Place = tuple[int, int]
 
 
+def joined(partial: Response, rest: Response) -> Response:
+    if not partial.token_ids:
+        return rest
+    token_ids, logprobs = partial.token_ids + rest.token_ids, partial.logprobs + rest.logprobs
+    return Response.of(token_ids, logprobs, rest.finish_reason, partial.policy_version)
+
+
 class Decoding(Protocol):
     """An engine at work on some places. Its responses hold only the tokens that follow the prefix."""
 
@@ -86,7 +93,7 @@ class Rollout:
 
     def __init__(self, engine: Decodes, requests: Sequence[Request], sampling: SamplingParams) -> None:
         self._prompts = [request.prompt_ids for request in requests]
-        empty = [Response([], [], [], ended=False, policy_version=engine.version)] * sampling.n
+        empty = [Response.of([], [], None, engine.version)] * sampling.n
         self._responses = {index: list(request.begun or empty) for index, request in enumerate(requests)}
         self._sampling = sampling
         places = [
@@ -121,7 +128,10 @@ class Rollout:
 
     def _extend(self, found: dict[Place, Response]) -> set[int]:
         for (index, sample), new in found.items():
-            self._responses[index][sample] = self._responses[index][sample].followed_by(new)
+            response = joined(self._responses[index][sample], new)
+            if not response.ended and self._sampling.is_complete(response):
+                response = replace(response, finish_reason="length")
+            self._responses[index][sample] = response
         return {index for index, _ in found}
 
 

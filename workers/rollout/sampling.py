@@ -74,4 +74,4 @@ def finished_response(token_ids: list[int], logprobs: list[float], ended: bool, 
             "The model's logits are not finite, so it cannot be sampled from. If training led to this, lower "
             "actor_rollout_ref.actor.optim.lr. Otherwise check the model's weights."
         )
-    return Response(token_ids, logprobs, [True] * len(token_ids), ended, version)
+    return Response.of(token_ids, logprobs, "stop" if ended else None, version)

@@ -19,7 +19,7 @@ import torch
 
 from workers.errors import WorkerError
 from workers.records import Group, Response
-from workers.rollout.engine import Place, Request, Rollout, SamplingParams
+from workers.rollout.engine import Place, Request, Rollout, SamplingParams, joined
 from workers.rollout.sampling import finished_response
 from workers.rollout.server_connection import HOW_TO_SERVE, RPC, Away, Connection, Late
 from workers.rollout.vllm_engine import sampling_options
@@ -265,7 +265,7 @@ class _Requests:
         version: int,
     ) -> None:
         self._server, self._requests, self._sampling, self._end_ids = server, requests, sampling, end_ids
-        self._drawn = dict.fromkeys(places, Response([], [], [], ended=False, policy_version=version))
+        self._drawn = dict.fromkeys(places, Response.of([], [], None, version))
         self._slots = asyncio.Semaphore(server.settings.max_requests)
         self._running: dict[Future[Response], Place] = {}
         # When each try at a place's next stretch failed.
@@ -318,7 +318,7 @@ class _Requests:
             for future in done:
                 place = self._running.pop(future)
                 try:
-                    self._drawn[place] = self._drawn[place].followed_by(future.result())
+                    self._drawn[place] = joined(self._drawn[place], future.result())
                 except Late as late:
                     raise WorkerError(
                         f"{late} If a response can take so long, raise trainer.worker_timeout."

@@ -13,14 +13,14 @@ from workers.model.families import unpacked_reason_for
 from workers.model.files.loading import SavedModel
 from workers.model.files.model_folder import local_folder
 from workers.model.files.state import as_in_a_file
-from workers.model.images import ImageSettings, decode
+from workers.model.images import decode
 from workers.model.layers.rotary_scaling import for_vllm
 from workers.ranks import Weights
 from workers.records import Response
 from workers.rollout.engine import Decoding, Place, Request, RolloutEngine, SamplingParams
 from workers.rollout.sampling import finished_response
 from workers.runtime.vllm_library import Vllm
-from workers.settings import EngineSettings
+from workers.settings import EngineSettings, ImageSettings
 
 
 class VllmEngine(RolloutEngine):

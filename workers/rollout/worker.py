@@ -16,8 +16,10 @@ from workers.settings import WorkerSettings
 
 
 def start_vllm(settings: WorkerSettings) -> RolloutEngine:
-    path, trusted = settings.model_path, settings.trust_remote_code
-    return VllmEngine(path, trusted, settings.device, settings.engine, settings.end_ids, settings.images)
+    actor = settings.actor
+    return VllmEngine(
+        actor.path, actor.trust_remote_code, settings.device, settings.engine, settings.end_ids, actor.images
+    )
 
 
 def start_torch(policy: Policy, settings: WorkerSettings) -> RolloutEngine:
@@ -54,10 +56,10 @@ class RolloutWorker(Sampler):
         if settings.engine.name == "vllm":
             self._engine = start_vllm(settings)
         else:
-            path, dtype = settings.model_path, settings.engine.dtype
-            policy = Policy.load(path, dtype, self._device, settings.trust_remote_code)
+            actor = settings.actor
+            policy = Policy.load(actor.path, settings.engine.dtype, self._device, actor.trust_remote_code)
             policy.for_sequences_of(settings.engine.longest)
-            self._engine = start_torch(policy.read_images(settings.images), settings)
+            self._engine = start_torch(policy.read_images(actor.images), settings)
         if self._device == torch.device("cpu"):
             reuse_freed_memory()
 

@@ -49,7 +49,7 @@ class Offloader:
             self._parked.append((storage, copy))
         self._is_current = self._frozen and len(self._pinned) > 0
 
-    def fetch(self) -> None:
+    def onload(self) -> None:
         while self._parked:
             storage, copy = self._parked[-1]
             storage.resize_(len(copy))

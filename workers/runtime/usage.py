@@ -4,12 +4,12 @@ import platform
 import re
 import resource
 import time
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection
 from functools import cache
 
 import torch
 
+from workers.interfaces import Usage
 from workers.native.matmul import linear
 
 # The makers' TFLOP/s without sparsity, in bfloat16 and in float32, which torch computes without TF32.
@@ -45,17 +45,6 @@ _PRECISIONS = (torch.bfloat16, torch.float32)
 
 _MEASURING_SECONDS = 0.02
 _SMALLEST_MATRIX, _LARGEST_MATRIX = 128, 2048
-
-
-@dataclass(frozen=True)
-class Usage:
-    device_name: str
-    # In bytes, since the worker began. The first two are a GPU's, and 0 on a CPU.
-    allocated: int
-    reserved: int
-    resident: int
-    # Floating-point operations a second, by precision. Empty for a GPU that is not known.
-    peak_rates: Mapping[torch.dtype, float]
 
 
 class GpuPeaks:

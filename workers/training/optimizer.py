@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from typing import cast
 
@@ -15,15 +14,8 @@ from torch.distributed.tensor import DTensor
 from workers.native.gradients import sum_gradient_in
 from workers.native.library import serves
 from workers.native.rows import add_to_floats
+from workers.settings import OptimizerSettings
 from workers.training.rounding import add_offsets
-
-
-@dataclass(frozen=True)
-class OptimizerSettings:
-    betas: tuple[float, float]
-    eps: float
-    weight_decay: float
-    clip_grad: float
 
 
 class Optimizer:

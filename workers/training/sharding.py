@@ -1,6 +1,5 @@
 """Spread a policy over the ranks: its weights with FSDP2, and perhaps its experts and its sequences."""
 
-from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache, partial
 
@@ -22,26 +21,10 @@ from workers.model.layers.experts import expert_modules, split_experts
 from workers.model.layers.sequence_parallel import SequenceSplit
 from workers.model.policy import Policy
 from workers.ranks import Ranks
+from workers.settings import Sharding
 
 # Public from torch 2.14 on, where the private name warns.
 _set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
-
-
-@dataclass(frozen=True)
-class Sharding:
-    """How one model is spread and run."""
-
-    # Ranks that hold one copy of the weights between them. With None, all.
-    group_size: int | None = None
-    reshard_after_forward: bool = True
-    # Ranks that split each sequence, and each layer's experts.
-    sequence_parallel: int = 1
-    expert_parallel: int = 1
-    # Whether weights, gradients and optimizer live in the host's memory, and only a layer visits the device.
-    on_host: bool = False
-    compiles: bool = False
-    # Seconds that a rank waits for the others in one collective.
-    timeout: float = 600
 
 
 def load_unconverted(

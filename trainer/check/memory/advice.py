@@ -76,7 +76,7 @@ def _options(planner: CheckPlanner) -> Iterator[list[Flat]]:
     config, settings = planner.config, planner.workers
     longest = planner.longest_prompts[0] + config.data.max_response_length
 
-    least = math.ceil(longest / settings.sharding.sequence_parallel)
+    least = math.ceil(longest / settings.actor.sharding.sequence_parallel)
 
     def smaller(key: str, value: int | None, least: int = 1) -> list[Flat]:
         halves = (max(least, (value or 0) >> times) for times in range(1, 8))
@@ -90,10 +90,10 @@ def _options(planner: CheckPlanner) -> Iterator[list[Flat]]:
     yield [{f"{MODEL}.enable_gradient_checkpointing": True}]
     yield [{"critic.model.enable_gradient_checkpointing": True}]
     budgets = {
-        (ACTOR, "ppo"): settings.update_budget,
-        (ROLLOUT, "log_prob"): settings.old_budget,
-        (REF, "log_prob"): settings.reference_budget,
-        ("critic", "ppo"): settings.critic and settings.critic.budget,
+        (ACTOR, "ppo"): settings.actor.update_budget,
+        (ROLLOUT, "log_prob"): settings.actor.score_budget,
+        (REF, "log_prob"): reference.score_budget if (reference := settings.roles.get("reference")) else None,
+        ("critic", "ppo"): critic.update_budget if (critic := settings.roles.get("critic")) else None,
     }
     for (section, prefix), budget in budgets.items():
         if budget:
@@ -133,5 +133,5 @@ def _options(planner: CheckPlanner) -> Iterator[list[Flat]]:
         yield [{"trainer.nnodes": nodes * times} for times in (2, 4, 8) if gpus_per_node >= 8 or nodes > 1]
         for section in (f"{REF}.fsdp_config", "critic.fsdp", f"{ACTOR}.fsdp_config"):
             yield [{f"{section}.offload_policy": True}]
-    if not settings.lora:
+    if not settings.actor.lora:
         yield [{f"{MODEL}.lora_rank": 32}]

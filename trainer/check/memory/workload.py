@@ -15,11 +15,10 @@ from trainer.setup.engines import engine_settings
 from trainer.setup.machine import device_memory, reward_pools
 from workers.model import lora
 from workers.model.files.loading import load_config, reading
-from workers.model.images import ImageSettings
 from workers.model.vision import tower_of
 from workers.native.matmul import packs_for_decoding
 from workers.packing import TokenBudget
-from workers.settings import EngineSettings
+from workers.settings import EngineSettings, ImageSettings
 
 GIB = 2**30
 USUAL_GPU = 80 * GIB
@@ -129,29 +128,29 @@ class Workloads:
 
     def of(self, planner: CheckPlanner) -> Workload:
         config, settings, cluster = planner.config, planner.workers, planner.cluster
-        actor, offload = config.actor_rollout_ref.actor, settings.offload
+        actor, reference = config.actor_rollout_ref.actor, settings.roles.get("reference")
         on_gpu, workers = settings.device.type == "cuda", cluster.trainers.count
         stated = planner.requested.trainer.gpu_memory_gib
         policy = self._footprint(
-            settings.model_path,
-            settings.trust_remote_code,
+            settings.actor.path,
+            settings.actor.trust_remote_code,
             settings.compute_dtype,
-            settings.images,
-            settings.lora,
+            settings.actor.images,
+            settings.actor.lora,
         )
         critic = None
-        if own := settings.critic:
-            model = self._footprint(own.model_path, own.trust_remote_code, settings.compute_dtype, own.images)
+        if own := settings.roles.get("critic"):
+            model = self._footprint(own.path, own.trust_remote_code, settings.compute_dtype, own.images)
             critic = Learned(
                 model.without_head(),
                 own.gradient_checkpointing,
-                own.budget,
+                own.update_budget,
                 min(
                     config.critic.ppo_mini_batch_size or actor.ppo_mini_batch_size,
                     config.data.train_batch_size,
                 ),
-                offload.critic_weights,
-                offload.critic_optimizer,
+                own.offloads_weights,
+                own.offloads_optimizer,
                 own.sharding.on_host,
             )
         rollout = config.actor_rollout_ref.rollout
@@ -171,26 +170,26 @@ class Workloads:
             compute_bytes=settings.compute_dtype.itemsize,
             packs_weights=not on_gpu and packs_for_decoding(settings.engine.dtype),
             workers=workers,
-            fsdp_size=settings.sharding.group_size or workers,
-            reshards=settings.sharding.reshard_after_forward,
-            sequence_parallel=settings.sharding.sequence_parallel,
-            expert_parallel=settings.sharding.expert_parallel,
+            fsdp_size=settings.actor.sharding.group_size or workers,
+            reshards=settings.actor.sharding.reshard_after_forward,
+            sequence_parallel=settings.actor.sharding.sequence_parallel,
+            expert_parallel=settings.actor.sharding.expert_parallel,
             is_sharded=settings.is_sharded(workers),
             trains=not config.trainer.val_only,
             actor=Learned(
                 policy,
-                settings.gradient_checkpointing,
-                settings.update_budget,
+                settings.actor.gradient_checkpointing,
+                settings.actor.update_budget,
                 actor.ppo_mini_batch_size,
-                offload.weights,
-                offload.optimizer,
-                settings.sharding.on_host,
+                settings.actor.offloads_weights,
+                settings.actor.offloads_optimizer,
+                settings.actor.sharding.on_host,
             ),
             critic=critic,
-            old_budget=settings.old_budget,
-            reference_budget=settings.reference_budget,
-            offloads_reference=offload.reference,
-            reference_on_host=settings.reference_sharding.on_host,
+            old_budget=settings.actor.score_budget,
+            reference_budget=reference.score_budget if reference else None,
+            offloads_reference=bool(reference and reference.offloads_weights),
+            reference_on_host=(reference or settings.actor).sharding.on_host,
             head_chunk=settings.head.chunk_size,
             bucket_bytes=settings.bucket_bytes,
             sampler=None if rollout.server_url else sampler,
@@ -221,7 +220,7 @@ class Workloads:
 
     def _reward_model(self, planner: CheckPlanner, section: str) -> Served:
         config, own = planner.config, planner.config.reward_models[section]
-        path, pool = str(own.model_path), reward_pools(config).get(section)
+        path, pool = str(own.path), reward_pools(config).get(section)
         shape = load_config(path, own.trust_remote_code)
         if path not in self._classifiers:
             with reading("config", path), torch.device("meta"):
@@ -245,7 +244,10 @@ def _rollouts(planner: CheckPlanner) -> list[tuple[int, int]]:
     )
     engines = (planner.cluster.samplers or planner.cluster.trainers).count // planner.engine.tensor_parallel
     sizes = [
-        (0 if config.trainer.val_only else rules.started_for(rules.round_size or rules.batch), rollout.n),
+        (
+            0 if config.trainer.val_only else rules.started_for(rules.round_size or rules.batch_size),
+            rollout.n,
+        ),
         (validation.kept if validation else 0, rollout.val_kwargs.n),
     ]
     return [(math.ceil(prompts / engines), n) for prompts, n in sizes if prompts]

@@ -20,11 +20,11 @@ def plain_logprobs(
 ) -> Tensor:
     """Those of all response tokens, end to end. It runs here, on a GPU if the model fits on one."""
     model = load_model(
-        model_class(load_config(path, settings.trust_remote_code)),
+        model_class(load_config(path, settings.actor.trust_remote_code)),
         path,
         dtype=settings.compute_dtype,
         device=torch.device("cpu"),
-        trust_remote_code=settings.trust_remote_code,
+        trust_remote_code=settings.actor.trust_remote_code,
         attn_implementation="eager",
     )
     fix_frequencies(model, settings.engine.longest or 0)
@@ -37,7 +37,7 @@ def plain_logprobs(
 
         network = PeftModel.from_pretrained(model, adapter, torch_device="cpu")
     network.to(device).eval()
-    found, pixels = [], Pixels(settings.images) if settings.images else None
+    found, pixels = [], Pixels(settings.actor.images) if settings.actor.images else None
     for group in groups:
         seen = dict(pixels(*(image.data for image in group.images))) if pixels and group.images else {}
         for response in group.responses:

@@ -97,8 +97,8 @@ def self_test(plan: Plan, findings: Findings, when_loaded: Callable[[], None]) -
         # Workers in this process must give their memory back first.
         plan.reward_models.scorers.clear()
         gc.collect()
-        adapter = settings.lora.start if settings.lora else None
-        plain = plain_logprobs(settings.model_path, adapter, seen.groups, settings)
+        adapter = settings.actor.lora.start if settings.actor.lora else None
+        plain = plain_logprobs(settings.actor.path, adapter, seen.groups, settings)
         exported = plain_logprobs(str(scratch / "model"), None, seen.groups, settings)
     tolerance = _LOGPROBS[settings.compute_dtype]
     gaps = [
@@ -122,14 +122,13 @@ def self_test(plan: Plan, findings: Findings, when_loaded: Callable[[], None]) -
 def _for_the_test(plan: Plan) -> Plan:
     """A limit on a pass's responses lets the test decide how an update is split."""
     settings = plan.workers
-    budget = settings.update_budget
+    budget = settings.actor.update_budget
     room = budget.tokens or (budget.sequences or 1) * (
         plan.longest_prompt + plan.config.data.max_response_length
     )
     head = replace(settings.head, temperature=max(settings.head.temperature, _LOWEST_TEMPERATURE))
-    return replace(
-        plan, workers=replace(settings, update_budget=TokenBudget(room, _PLACES_A_PASS), head=head)
-    )
+    actor = replace(settings.actor, update_budget=TokenBudget(room, _PLACES_A_PASS))
+    return replace(plan, workers=replace(settings, roles={**settings.roles, "actor": actor}, head=head))
 
 
 def _observe(plan: Plan, scratch: Path, when_loaded: Callable[[], None]) -> _Observed:
@@ -162,7 +161,7 @@ def _observe(plan: Plan, scratch: Path, when_loaded: Callable[[], None]) -> _Obs
         gaps.append(Gap(DIRECTION, "movement against them", _against(singles, moved - before), _AGAINST))
         fresh = apart(trial.sample(1))
         later = _gap(sampled_logprobs(fresh), trial.score(fresh))
-        trainers.save_pretrained(scratch / "model")
+        trainers.export(scratch / "model")
     return _Observed(
         [*gaps, Gap(SAMPLER, "log-probs after an update", later, of_sampler)], groups, shared, moves[-1]
     )

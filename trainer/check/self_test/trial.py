@@ -7,19 +7,20 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from trainer.algorithms.aggregation import Totals
 from trainer.base.seeds import Stream
-from trainer.loop.updates import totals_of
 from trainer.setup.plan import Plan
+from workers.interfaces import ModelWorkers
 from workers.model.files.loading import load_config
-from workers.placement.launch import ModelWorkers, RolloutEngines
-from workers.records import Group, Response, TrainingGroup
+from workers.placement.launch import RolloutEngines
+from workers.records import Batch, Group, Response
 from workers.rollout.engine import SamplingParams
 
 GROUPS_A_WORKER = 2
 RESPONSES = 4
 _TOKENS = 16
 # It feeds no token, and its one target is masked, so it only takes up a place in a micro-batch.
-_FILLER = Response([0], [0.0], [False], ended=False, policy_version=0)
+_FILLER = Response.of([0])
 
 
 def apart(groups: Sequence[Group]) -> list[Group]:
@@ -59,16 +60,14 @@ class Trial:
         self._samplers.end_rollout()
 
         model = self._plan.config.actor_rollout_ref.model
-        image_token = self._plan.workers.images and load_config(model.path, False).image_token_id
+        image_token = self._plan.workers.actor.images and load_config(model.path, False).image_token_id
 
         def cut(own: Response, place: int) -> Response:
             end = max(1, tokens * (RESPONSES - place) // RESPONSES)
             if image_token in own.token_ids:
                 # Plain transformers would take it for an image's place.
                 end = min(end, own.token_ids.index(image_token) + 1)
-            return replace(
-                own, token_ids=own.token_ids[:end], logprobs=own.logprobs[:end], loss_mask=own.loss_mask[:end]
-            )
+            return Response.of(own.token_ids[:end], own.logprobs[:end], own.finish_reason, own.policy_version)
 
         return [
             replace(
@@ -81,30 +80,27 @@ class Trial:
 
     def score(self, groups: Sequence[Group]) -> Tensor:
         """The actor's log-probs of all response tokens, end to end."""
-        return torch.cat([own.logprobs for group in self._trainers.score_with_actor(groups) for own in group])
+        return self._trainers.score("actor", Batch.of(groups)).logprobs
 
     def update(self, groups: Sequence[Group], logprobs: Tensor, lr: float = 0, *, fillers: int = 0) -> float:
         """The gradient's norm under the run's own loss. At a rate of 0, the weights stay as they are."""
-        lengths = [len(own.token_ids) for group in groups for own in group.responses]
-        rows = zip(advantages_of(groups), logprobs.split(lengths), strict=True)
-        batch = []
-        for group in groups:
-            own = [next(rows) for _ in group.responses]
-            # The actor's log-probs stand for the sampler's, whose faults have their own comparison.
-            responses = [
-                replace(r, logprobs=row.tolist()) for r, (_, row) in zip(group.responses, own, strict=True)
-            ]
-            padding = [torch.zeros(1)] * fillers
-            advantages = [advantage for advantage, _ in own]
-            batch.append(
-                TrainingGroup(
-                    replace(group, responses=responses + [_FILLER] * fillers),
-                    advantages + padding,
-                    old_logprobs=None,
-                    ref_logprobs=[row for _, row in own] + padding
-                    if self._plan.config.has_reference
-                    else None,
-                )
-            )
-        loss = partial(self._plan.algorithm.objective, totals_of(groups, self._plan.config))
-        return self._trainers.update(batch, loss, lr)[1]
+        algorithm = self._plan.algorithm
+        batch = Batch.of(
+            [replace(group, responses=group.responses + [_FILLER] * fillers) for group in groups]
+        )
+        responses = (response for group in batch.groups for response in group.responses)
+        mask = batch.to_tokens(torch.tensor([response is not _FILLER for response in responses]))
+        logprobs, advantages = (
+            torch.zeros(len(mask)).masked_scatter(mask, values)
+            for values in (logprobs, torch.cat(advantages_of(groups)))
+        )
+        batch = replace(
+            batch,
+            loss_mask=mask,
+            # The actor's log-probs stand for the engine's, whose faults have their own comparison.
+            rollout_logprobs=logprobs,
+            ref_logprobs=logprobs if algorithm.has_reference else None,
+            advantages=advantages,
+        )
+        loss = partial(algorithm.objective, Totals.of(Batch.of(groups), algorithm.loss_scale_factor))
+        return self._trainers.update("actor", batch, loss, lr).grad_norm

@@ -1,7 +1,6 @@
 """Log-probs and entropy from hidden states, a chunk of tokens at a time, so the full logits never exist."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,15 +12,10 @@ from workers.native import logits as native
 from workers.native.gradients import gradient_in_place
 from workers.native.library import serves
 from workers.native.matmul import add_matmul, linear, matmul
+from workers.settings import HeadSettings
 
 # A CPU takes so many logits through all their steps at a time, so that they stay in its cache.
 _CPU_TILE = 2**18
-
-
-@dataclass(frozen=True)
-class HeadSettings:
-    temperature: float
-    chunk_size: int
 
 
 def finish_logits(output: Tensor, transform: LogitTransform, temperature: float = 1.0) -> Tensor:

@@ -1,6 +1,5 @@
-"""The value model under training. It shares the prompt as the policy does."""
+"""The critic's model. It shares the prompt as the policy does."""
 
-from collections.abc import Sequence
 from typing import Any, Literal, Self
 
 import torch
@@ -14,10 +13,9 @@ from transformers import (
 from workers.errors import WorkerError
 from workers.model.families import model_class
 from workers.model.files.loading import load_config
-from workers.model.layers.head import HeadSettings
 from workers.model.policy import Policy
-from workers.records import Group, ValueGroup, ValueInputs
-from workers.training.learner import Learner
+from workers.packing import Pack
+from workers.settings import HeadSettings
 
 _WITH_A_HEAD = {
     "ForSequenceClassification": AutoModelForSequenceClassification,
@@ -65,24 +63,7 @@ class ValueModel(Policy):
         values = nn.functional.linear(hidden.float(), weight, *bias)[:, 0].clone()
         return values, torch.zeros_like(values)
 
-    def _score_plainly(self, token_ids: Tensor, targets: Tensor, head: HeadSettings) -> tuple[Tensor, Tensor]:
-        inputs = token_ids[None]
+    def _score_unpacked(self, pack: Pack, head: HeadSettings) -> tuple[Tensor, Tensor]:
+        inputs = self._ints(pack.token_ids)[None]
         hidden = self.model(input_ids=inputs, attention_mask=torch.ones_like(inputs), use_cache=False)[0][0]
-        return self._score(hidden[len(hidden) - len(targets) :], targets, head)
-
-
-class Critic(Learner[ValueGroup, ValueInputs]):
-    def values(self, groups: Sequence[Group]) -> list[list[Tensor]]:
-        return [
-            [values for values, _ in group] for group in self.policy.score(groups, self._budget, self._head)
-        ]
-
-    def _inputs(
-        self, rows: list[tuple[ValueGroup, int]], outputs: Sequence[Tensor], entropy: Sequence[Tensor]
-    ) -> ValueInputs:
-        return ValueInputs(
-            values=self._matrix(outputs),
-            old_values=self._matrix([item.old_values[i] for item, i in rows]),
-            returns=self._matrix([item.returns[i] for item, i in rows]),
-            mask=self._mask(rows),
-        )
+        return self._score(hidden[self._ints(pack.predictors)], self._ints(pack.targets), head)

@@ -1,0 +1,119 @@
+"""Read the settings of the training step and of its rollouts from a config."""
+
+from dataclasses import replace
+
+from trainer.config.keys import ACTOR
+from trainer.config.schema import Config
+from trainer.loop.settings import LoopSettings, UpdateSettings, ValidationSettings
+from trainer.rollout.buffer import BufferSettings
+from trainer.rollout.collector import CollectorSettings
+from trainer.rollout.scheduler import SchedulerSettings
+from trainer.setup.algorithm import schedule_of
+from trainer.setup.machine import from_anywhere
+from workers.interfaces import Role
+from workers.rollout.engine import SamplingParams
+from workers.rollout.stop_strings import StopStrings
+
+
+def loop_settings(config: Config, total_steps: int, has_critic: bool) -> LoopSettings:
+    trainer, actor, critic = config.trainer, config.actor_rollout_ref.actor, config.critic
+    updates: dict[Role, UpdateSettings] = {
+        "actor": UpdateSettings(
+            ACTOR,
+            actor.ppo_mini_batch_size,
+            actor.ppo_epochs,
+            actor.shuffle,
+            actor.optim.lr,
+            schedule_of(actor.optim, total_steps),
+            actor.loss_agg_mode,
+            first_step=max(trainer.critic_warmup, 1) if has_critic else 1,
+        )
+    }
+    if has_critic:
+        updates["critic"] = UpdateSettings(
+            "critic",
+            critic.ppo_mini_batch_size or actor.ppo_mini_batch_size,
+            critic.ppo_epochs or actor.ppo_epochs,
+            actor.shuffle,
+            critic.optim.lr,
+            schedule_of(critic.optim, total_steps),
+            critic.loss_agg_mode or actor.loss_agg_mode,
+            value_clip=critic.cliprange_value,
+        )
+    filtering = config.algorithm.filter_groups
+    collector = CollectorSettings(
+        buffer_settings(config),
+        training_sampling(config),
+        trainer.seed,
+        filtering.max_num_gen_batches,
+        max_epochs=trainer.total_epochs if filtering.enable and not trainer.total_training_steps else None,
+    )
+    return LoopSettings(
+        trainer.seed,
+        total_steps,
+        collector,
+        updates,
+        validation_settings(config),
+        config.data.max_prompt_length,
+        config.prefetches,
+        # A run that saves may be given more steps later, and then goes on as an unbroken one would.
+        prefetches_after_last_step=trainer.saves_checkpoints,
+    )
+
+
+def buffer_settings(config: Config) -> BufferSettings:
+    data, rollout = config.data, config.actor_rollout_ref.rollout
+    round_size = (
+        (data.gen_batch_size or data.train_batch_size) if config.algorithm.filter_groups.enable else None
+    )
+    return BufferSettings(
+        data.train_batch_size,
+        round_size,
+        rollout.oversample_ratio,
+        rollout.partial_rollout,
+        rollout.max_staleness,
+    )
+
+
+def scheduler_settings(config: Config) -> SchedulerSettings:
+    timeout = config.actor_rollout_ref.rollout.timeout
+    return SchedulerSettings(timeout, config.overlaps_scoring, config.prefetches, config.scores_on_trainers)
+
+
+def validation_settings(config: Config) -> ValidationSettings:
+    return ValidationSettings(
+        validation_sampling(config), config.trainer.seed, config.reward.on_failure == "skip"
+    )
+
+
+def training_sampling(config: Config) -> SamplingParams:
+    rollout, model = config.actor_rollout_ref.rollout, config.actor_rollout_ref.model
+    stop = (
+        StopStrings(tuple(rollout.stop), from_anywhere(model.path), model.trust_remote_code)
+        if rollout.stop
+        else None
+    )
+    return SamplingParams(
+        rollout.n,
+        config.data.max_response_length,
+        rollout.temperature,
+        rollout.top_p,
+        rollout.top_k,
+        rollout.ignore_eos,
+        min_p=rollout.min_p,
+        stop_token_ids=tuple(rollout.stop_token_ids),
+        stop=stop,
+    )
+
+
+def validation_sampling(config: Config) -> SamplingParams:
+    """Responses end as in training."""
+    own = config.actor_rollout_ref.rollout.val_kwargs
+    return replace(
+        training_sampling(config),
+        n=own.n,
+        temperature=own.temperature if own.do_sample else 0.0,
+        top_p=own.top_p,
+        top_k=own.top_k,
+        min_p=own.min_p,
+    )

@@ -1,0 +1,55 @@
+"""A checkpoint's `buffer.json`. The names in the file are those of format version 1."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from trainer.base.secrets import scrub, scrub_tree
+from trainer.rollout.buffer import BufferState
+from workers.records import Response
+
+_STATE = TypeAdapter(BufferState)
+
+
+def write_buffer(file: Path, state: BufferState, secrets: Sequence[str]) -> None:
+    draws = []
+    for rollout in state.rollouts:
+        draws.append(draw := asdict(replace(rollout, responses=[])))
+        draw["responses"] = list(map(_fields, rollout.responses))
+        for score in filter(None, draw["scores"] or ()):
+            score["parts"] = scrub_tree(score["parts"], secrets)
+    tally = asdict(state.stats)
+    for failure in tally["failures"]:
+        failure["message"] = scrub(failure["message"], secrets)
+    file.write_text(json.dumps({"draws": draws, "tally": tally}), encoding="utf-8")
+
+
+def read_buffer(file: Path, max_response_length: int) -> BufferState:
+    if not file.exists():
+        return BufferState()
+    saved = json.loads(file.read_bytes())
+    for draw in saved["draws"]:
+        draw["responses"] = [_response(fields, max_response_length) for fields in draw["responses"]]
+    return _STATE.validate_python({"rollouts": saved["draws"], "stats": saved["tally"]})
+
+
+def _fields(response: Response) -> dict[str, Any]:
+    # The format has no place for further turns.
+    (turn,) = response.turns
+    return {
+        "token_ids": turn.token_ids,
+        "logprobs": turn.logprobs,
+        "loss_mask": [True] * len(turn.token_ids),
+        "ended": response.ended,
+        "policy_version": turn.policy_version,
+    }
+
+
+def _response(fields: dict[str, Any], max_length: int) -> Response:
+    token_ids = fields["token_ids"]
+    reason: Any = "stop" if fields["ended"] else "length" if len(token_ids) >= max_length else None
+    return Response.of(token_ids, fields["logprobs"], reason, fields["policy_version"])

@@ -1,0 +1,89 @@
+"""What the training loop asks of its workers, however many there are and wherever they run."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Protocol
+
+import torch
+from torch import Tensor
+
+from workers.records import Batch, Image, ImageEncoding, TokenOutputs
+
+Role = Literal["actor", "reference", "critic"]
+# Returns a micro-batch's share of the loss and of each metric. Shares are added, never averaged.
+LossFn = Callable[[TokenOutputs, Batch], tuple[Tensor, dict[str, Tensor]]]
+
+
+@dataclass(frozen=True)
+class UpdateResult:
+    """The result of one optimizer update."""
+
+    metrics: dict[str, float]
+    # Under the weights before the update.
+    outputs: TokenOutputs
+    # Before clipping. If it is not finite, the update was skipped.
+    grad_norm: float
+    micro_batches: int
+    # One count for each rank.
+    input_tokens: list[int]
+    experts_per_rank: int
+
+
+@dataclass(frozen=True)
+class Fingerprints:
+    """Of the weights that a run starts from. Those of absent models are empty."""
+
+    model: str
+    adapter: str
+    critic: str
+
+
+@dataclass(frozen=True)
+class Usage:
+    device_name: str
+    # In bytes, since the worker began. The first two are a GPU's, and 0 on a CPU.
+    allocated: int
+    reserved: int
+    resident: int
+    # Floating-point operations a second, by precision. Empty for a GPU that is not known.
+    peak_rates: Mapping[torch.dtype, float]
+
+
+class ModelWorkers(Protocol):
+    """The models of a run: one `ModelWorker` in this process, or a `WorkerPool` of them on Ray.
+
+    Results are on the CPU, in the batch's order, and do not depend on the number of workers.
+    """
+
+    def score(self, role: Role, batch: Batch) -> TokenOutputs:
+        """Run forward passes, without gradients."""
+
+    def update(self, role: Role, batch: Batch, loss: LossFn, lr: float) -> UpdateResult:
+        """Accumulate the gradient of `loss` over a mini-batch, and take one optimizer step."""
+
+    def save(self, role: Role, folder: Path) -> None:
+        """Write a role's weights and optimizer state, for `load`."""
+
+    def load(self, role: Role, folder: Path) -> None: ...
+
+    def export(self, folder: Path) -> None:
+        """Write the actor as a transformers folder, with the very weights that the rollout engine gets."""
+
+    def write_weights(self, folder: Path) -> None:
+        """Write those weights alone, for a rollout server to read."""
+
+    def encode_images(self, images: Sequence[Image]) -> list[ImageEncoding]: ...
+
+    def release_memory(self) -> None:
+        """Offload what may be offloaded, and return torch's cached memory to the device."""
+
+    def abandon_step(self) -> int:
+        """Make room to save after a failure. Returns how many updates have changed the weights."""
+
+    def require_file(self, file: Path) -> None:
+        """Fail unless every worker sees this file. Shards written to another disk would be lost."""
+
+    def fingerprints(self) -> Fingerprints: ...
+
+    def usage(self) -> list[Usage]: ...

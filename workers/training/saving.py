@@ -1,0 +1,117 @@
+"""A learner's weights on their way out: checkpoints, transformers folders, and the rollout engine's copy.
+
+Every rank must make each call, since whole weights are gathered from their shards.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from workers.model import lora
+from workers.model.files.state import (
+    DESCRIPTION,
+    as_in_a_file,
+    blank_model,
+    read_tensors,
+    saved_buffers,
+    transfer,
+    write_description,
+    write_pretrained,
+    write_tensors,
+)
+from workers.model.images import copy_processor
+from workers.model.value_model import ValueModel
+from workers.ranks import Weights, gathered, in_buckets
+from workers.training.learner import Learner
+from workers.training.rounding import rounded
+
+
+class LearnerWeights:
+    def __init__(self, learner: Learner, bucket_bytes: int = 2**29) -> None:
+        self._policy, self._model, self._optimizer = learner.policy, learner.policy.model, learner.optimizer
+        self._bucket_bytes, self._writes = bucket_bytes, learner.policy.ranks.rank == 0
+
+    def merged(self, dtype: torch.dtype) -> Weights:
+        """Yield the whole weights in `dtype`, by their transformers names, for a rollout engine.
+
+        Tied ones come once, and an adapter merged. Those that need no change are the learner's memory.
+        """
+        base = (pair for pair in self._model.named_parameters() if not lora.is_adapter_weight(pair[0]))
+        weights = gathered(base, self._optimizer.compute_dtype, self._bucket_bytes)
+        for name, weight in lora.merged(self._model, weights, self._adapter()):
+            yield name, rounded(name, weight, dtype)
+        yield from saved_buffers(self._model).items()
+
+    def save_checkpoint(self, folder: Path) -> None:
+        with self._optimizer.without_offsets():
+            write_tensors(self._state(), folder)
+        self._save_adapter(folder)
+        # What an export needs besides the weights. A critic is never exported.
+        if self._writes and not isinstance(self._policy, ValueModel):
+            write_description(self._model, folder / DESCRIPTION)
+            self._save_processor(folder / DESCRIPTION)
+
+    def load_checkpoint(self, folder: Path) -> None:
+        """The optimizer keeps its settings, and takes only its moments and step counts."""
+        with self._optimizer.without_offsets():
+            read_tensors(self._state(), folder)
+        self._optimizer.publish()
+
+    def save_pretrained(self, folder: Path, dtype: torch.dtype) -> None:
+        """Write a transformers folder, with an adapter both merged and by itself."""
+        # First, so that no rank waits in a collective while the whole model is written.
+        self._save_adapter(folder)
+        if self._writes:
+            # The model has been loaded, so any remote code is trusted already.
+            blank = blank_model(self._model.config, dtype, self._model._auto_class is not None)
+            write_pretrained(blank, self.merged(dtype), self._model.generation_config, folder)
+            self._save_processor(folder)
+        else:
+            for _ in self.merged(dtype):
+                pass  # This rank only sends its shards.
+
+    def write_weights(self, folder: Path, dtype: torch.dtype) -> None:
+        """Write the weights alone, as in a model's files, never holding more than a bucket of them."""
+        buckets = in_buckets(as_in_a_file(self._model, self.merged(dtype)), self._bucket_bytes)
+        for number, bucket in enumerate(buckets):
+            if self._writes:
+                with transfer("write", folder):
+                    tensors = {
+                        name: weight.to("cpu", copy=True).contiguous() for name, weight in bucket.items()
+                    }
+                    save_file(tensors, folder / f"model-{number:05}.safetensors", {"format": "pt"})
+
+    def _masters(self) -> dict[str, nn.Parameter]:
+        names = (name for name, _ in self._model.named_parameters())
+        return dict(zip(names, self._optimizer.masters, strict=True))
+
+    def _trained(self) -> dict[str, nn.Parameter]:
+        return {name: master for name, master in self._masters().items() if master.requires_grad}
+
+    def _state(self) -> dict[str, Any]:
+        trained = self._trained()
+        saved = self._masters() | saved_buffers(self._model)
+        if any(map(lora.is_adapter_weight, trained)):
+            saved = dict(trained)
+        return {
+            "model": {name: tensor.detach() for name, tensor in saved.items()},
+            "optimizer": {name: self._optimizer.state_of(master) for name, master in trained.items()},
+        }
+
+    def _adapter(self) -> dict[str, Tensor]:
+        """Return the adapter as the model computes with it, whole and in float32. Empty without LoRA."""
+        parts = ((name, master) for name, master in self._trained().items() if lora.is_adapter_weight(name))
+        whole = gathered(parts, self._optimizer.compute_dtype, self._bucket_bytes)
+        return {name: weight.float() for name, weight in whole}
+
+    def _save_processor(self, folder: Path) -> None:
+        if self._policy.vision:
+            copy_processor(self._policy.vision.settings.model_path, folder)
+
+    def _save_adapter(self, folder: Path) -> None:
+        if (adapter := self._adapter()) and self._writes:
+            with transfer("write", folder):
+                lora.write_adapter(self._model, adapter, folder / lora.ADAPTER)
