@@ -192,8 +192,6 @@ class _Device:
             inputs = math.ceil(work.batch * work.n / work.workers) * work.longest_sequence
             room = passes.working_room(own.widths, min(tokens, inputs), size)
             return Counter({"reward model": weights, "activations": room})
-        if work.packs_weights and self._policy.shares_prompt:
-            weights += (self._policy.linear - self._policy.adapter) * size
         if self._on_gpu:
             share = min(share, int(_SHARE_OF_FREE * (work.capacity - work.runtime - taken - weights)))
         rollouts = (self._torch_rollout(own, prompts, n, share) for prompts, n in work.rollouts)

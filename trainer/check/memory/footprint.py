@@ -118,10 +118,9 @@ class Footprint:
     # What lies in no block: the embedding and the head.
     outside_blocks: Weights
     largest_weight: int
-    # Parameters of an adapter, of the layers under it, and of all linear layers.
+    # Parameters of an adapter, and of the layers under it.
     adapter: int
     adapted: int
-    linear: int
     is_tied: bool
     shares_prompt: bool
     # Whether attention holds a score for each pair of tokens.
@@ -184,7 +183,6 @@ def footprint_of(outline: PreTrainedModel, dtype: torch.dtype) -> Footprint:
         largest_weight=max(weight.numel() for weight in named.values()),
         adapter=sum(weight.numel() for name, weight in named.items() if lora.is_adapter_weight(name)),
         adapted=sum(weight.numel() for name, weight in named.items() if ".base_layer." in name),
-        linear=sum(part.weight.numel() for part in outline.modules() if isinstance(part, nn.Linear)),
         is_tied=bool(getattr(outline.config, "tie_word_embeddings", False)),
         shares_prompt=policy.shares_prompt,
         holds_scores=capped or (eager and not policy.shares_prompt),

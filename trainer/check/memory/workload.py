@@ -16,7 +16,6 @@ from trainer.setup.machine import device_memory, reward_pools
 from workers.model import lora
 from workers.model.files.loading import load_config, reading
 from workers.model.vision import tower_of
-from workers.native.matmul import packs_for_decoding
 from workers.packing import TokenBudget
 from workers.settings import EngineSettings, ImageSettings
 
@@ -59,7 +58,6 @@ class Workload:
     runtime: int
     master_bytes: int
     compute_bytes: int
-    packs_weights: bool
 
     workers: int
     fsdp_size: int
@@ -168,7 +166,6 @@ class Workloads:
             runtime=GIB * min(workers, 2) if on_gpu else resident_at_start(),
             master_bytes=settings.master_dtype.itemsize,
             compute_bytes=settings.compute_dtype.itemsize,
-            packs_weights=not on_gpu and packs_for_decoding(settings.engine.dtype),
             workers=workers,
             fsdp_size=settings.actor.sharding.group_size or workers,
             reshards=settings.actor.sharding.reshard_after_forward,
