@@ -1,4 +1,4 @@
-"""L4 and L5 on the formulas themselves."""
+"""The formulas at their edges: equal scores, masked places and extreme values."""
 
 import math
 from typing import get_args
@@ -8,6 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.algorithms.batches import batch_of
 from trainer.algorithms.advantages import grpo
 from trainer.algorithms.aggregation import Mode, Totals
 from trainer.algorithms.functions import Function
@@ -15,18 +16,18 @@ from trainer.algorithms.importance import Importance
 from trainer.algorithms.kl import Estimator
 from trainer.algorithms.objective import Objective
 from trainer.algorithms.policy_losses import LOSSES, Clipping
-from workers.records import LossInputs
+from workers.records import TokenOutputs
 
 
 @settings(derandomize=True, deadline=None)
 @given(st.floats(-1e6, 1e6), st.integers(2, 17), st.booleans())
-def test_l4_equal_scores_give_exactly_no_advantage(score, n, normalize):
+def test_equal_scores_give_exactly_no_advantage(score, n, normalize):
     assert not grpo(torch.full((n,), score), [0] * n, normalize_by_std=normalize, epsilon=1e-6).any()
 
 
 @settings(derandomize=True, deadline=None)
 @given(st.permutations(range(9)))
-def test_l4_advantages_follow_their_rows_through_reordering(order):
+def test_advantages_follow_their_rows_through_reordering(order):
     scores, groups = torch.arange(9.0).square(), [row // 3 for row in range(9)]
     expected = grpo(scores, groups, normalize_by_std=True, epsilon=1e-6)
     moved = grpo(scores[order], [groups[row] for row in order], normalize_by_std=True, epsilon=1e-6)
@@ -35,16 +36,18 @@ def test_l4_advantages_follow_their_rows_through_reordering(order):
 
 def evaluate(objective, values, mask):
     logprobs, entropy = values[0].clone().requires_grad_(), values[1].clone().requires_grad_()
-    loss, metrics = objective(
-        Totals(mask.sum().item(), len(mask), 8), LossInputs(logprobs, entropy, *values[2:], mask, values[3])
+    old, reference, advantages = values[2:]
+    batch = batch_of(
+        mask, old_logprobs=old, ref_logprobs=reference, advantages=advantages, rollout_logprobs=reference
     )
+    loss, metrics = objective(Totals.of(batch, 8), TokenOutputs(logprobs.flatten(), entropy.flatten()), batch)
     loss.backward()
     return torch.cat([torch.stack(list(metrics.values())), logprobs.grad.flatten(), entropy.grad.flatten()])
 
 
 @pytest.mark.parametrize(("loss", "dual"), [("vanilla", 3.0), *((name, math.inf) for name in LOSSES)])
 @pytest.mark.parametrize("mode", get_args(Mode))
-def test_l5_masked_places_large_gaps_and_empty_masks(mode, loss, dual):
+def test_masked_places_large_gaps_and_empty_masks(mode, loss, dual):
     generator = torch.Generator().manual_seed(0)
     values, mask = torch.randn(5, 4, 6, generator=generator), torch.rand(4, 6, generator=generator) < 0.6
     mask[1] = False

@@ -1,22 +1,21 @@
 """The formulas against values computed with verl, xtuner, verifiers and MindSpeed-RL."""
 
 import math
-from dataclasses import replace
 
 import pytest
 import torch
 
+from tests.algorithms.batches import batch_of
 from tests.cases import reference_cases
 from trainer.algorithms.advantages import ESTIMATORS
 from trainer.algorithms.aggregation import Totals, aggregate
 from trainer.algorithms.functions import Function
 from trainer.algorithms.importance import Importance, read_threshold
-from trainer.algorithms.kl import adapted_coefficient, estimate_kl, reward_penalty
-from trainer.algorithms.objective import Objective
+from trainer.algorithms.kl import KlPenalty, estimate_kl
+from trainer.algorithms.objective import Objective, value_loss
 from trainer.algorithms.policy_losses import LOSSES, Clipping
 from trainer.algorithms.schedules import Schedule
-from trainer.algorithms.objective import value_loss
-from workers.records import LossInputs, ValueInputs
+from workers.records import TokenOutputs
 
 
 def assert_matches(actual, expected, atol=1e-5):
@@ -74,7 +73,8 @@ def test_value_loss(case):
         params["cliprange_value"],
         params["loss_agg_mode"],
         totals,
-        ValueInputs(values, inputs["values"], inputs["returns"], mask),
+        TokenOutputs(values.flatten(), torch.zeros(mask.numel())),
+        batch_of(mask, values=inputs["values"], returns=inputs["returns"]),
     )
     loss.backward()
     assert_matches(loss, outputs["loss"])
@@ -84,36 +84,39 @@ def test_value_loss(case):
 
 @pytest.mark.parametrize("case", reference_cases("kl_and_rollout_correction", "adaptive/"))
 def test_the_adaptive_controller(case):
-    params, weight = case["params"], case["params"]["init_kl_coef"]
+    params = case["params"]
+    penalty = KlPenalty("kl", params["init_kl_coef"], params["target_kl"], params["horizon"])
     updates = zip(
         case["inputs"]["updates_current_kl_and_n_steps"], case["outputs"]["coef_after_each"], strict=True
     )
     for (kl, sequences), expected in updates:
-        weight = adapted_coefficient(weight, kl, params["target_kl"], sequences, params["horizon"])
-        assert weight == pytest.approx(expected, rel=1e-6)
+        penalty = penalty.adapted(kl, sequences)
+        assert penalty.coef == pytest.approx(expected, rel=1e-6)
 
 
 @pytest.mark.parametrize("case", reference_cases("kl_and_rollout_correction", "kl_in_reward/"))
 def test_kl_in_the_reward(case):
     inputs, params, outputs = tensors_of(case), case["params"], case["outputs"]
-    mask, weight = inputs["response_mask"].bool(), params["init_kl_coef"]
-    penalty, kl = reward_penalty(inputs["old_log_prob"], inputs["ref_log_prob"], mask, params["kl_penalty"])
-    assert_matches(inputs["token_level_scores"] - weight * penalty, outputs["token_level_rewards"])
+    mask = inputs["response_mask"].bool()
+    penalty = KlPenalty(params["kl_penalty"], params["init_kl_coef"], params["target_kl"], params["horizon"])
+    logprobs = {"old_logprobs": inputs["old_log_prob"], "ref_logprobs": inputs["ref_log_prob"]}
+    batch, kl = penalty.apply(batch_of(mask, rewards=inputs["token_level_scores"], **logprobs))
+    assert_matches(batch.pad(batch.rewards), outputs["token_level_rewards"])
     assert kl == pytest.approx(outputs["actor/reward_kl_penalty"], rel=1e-5)
-    after = adapted_coefficient(weight, kl, params["target_kl"], len(mask), params["horizon"])
-    assert after == pytest.approx(outputs["coef_after"], rel=1e-5)
+    assert penalty.adapted(kl, len(mask)).coef == pytest.approx(outputs["coef_after"], rel=1e-5)
 
 
 @pytest.mark.parametrize("case", reference_cases("kl_and_rollout_correction", "is/"))
 def test_importance_weights(case):
     inputs, params = tensors_of(case), case["params"]
     importance = Importance(params["rollout_is"], *read_threshold(params["rollout_is_threshold"]))
-    arguments = inputs["log_ratio_old_minus_rollout"], 0, inputs["response_mask"].bool()
+    batch, log_ratio = (
+        batch_of(inputs["response_mask"].bool()),
+        inputs["log_ratio_old_minus_rollout"].flatten(),
+    )
     if params["rollout_is_batch_normalize"]:
-        importance = replace(
-            importance, divisor=importance.mean(importance.weights(*arguments), arguments[2])
-        )
-    assert_matches(importance.weights(*arguments), case["outputs"]["weights"])
+        importance = importance.normalized(batch, log_ratio)
+    assert_matches(batch.pad(importance.weights(batch, log_ratio)), case["outputs"]["weights"])
 
 
 @pytest.mark.parametrize("case", reference_cases("aggregation_and_value_loss", "agg/"))
@@ -156,14 +159,13 @@ def test_policy_loss(case):
     scale_factor = params.get("loss_scale_factor") or params.get("max_seq_len") or mask.shape[1]
     loss, metrics = objective(
         Totals(mask.sum().item(), mask.any(-1).sum().item(), scale_factor),
-        LossInputs(
-            logprobs=logprobs,
-            entropy=torch.zeros_like(logprobs),
+        TokenOutputs(logprobs.flatten(), torch.zeros_like(logprobs).flatten()),
+        batch_of(
+            mask,
             old_logprobs=inputs["old_log_prob"],
             ref_logprobs=inputs["ref_log_prob"] if objective.kl_coef else None,
             advantages=inputs["advantages"],
-            mask=mask,
-            sampler_logprobs=inputs["old_log_prob"] - inputs["rollout_is_weights"].log(),
+            rollout_logprobs=inputs["old_log_prob"] - inputs["rollout_is_weights"].log(),
         ),
     )
     loss.backward()

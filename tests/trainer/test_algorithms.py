@@ -1,4 +1,4 @@
-"""Whole runs with every estimator and loss: they learn, ignore splitting (L1) and resume exactly (C1)."""
+"""Whole runs with every estimator and loss: they learn, ignore splitting and resume exactly."""
 
 import statistics
 
@@ -77,7 +77,7 @@ def test_each_estimator_and_loss_raises_the_reward_of_a_toy_task(train, name):
 
 
 @pytest.mark.parametrize("name", CHOICES)
-def test_l1_c1_splitting_and_resuming_change_nothing(train, model_folder, name):
+def test_splitting_and_resuming_change_nothing(train, model_folder, name):
     options = [
         *CHOICES[name],
         *ADAPTIVE_KL,
@@ -187,7 +187,7 @@ def test_remax_subtracts_the_score_of_a_greedy_response(train):
         )
 
 
-def test_a_cut_response_gives_no_gradient_but_counts_in_its_group(train, tmp_path):
+def test_a_truncated_response_gives_no_gradient_but_counts_in_its_group(train, tmp_path):
     model = save_tiny_model(tmp_path / "model", eos_token_id=list(range(2, 261, 12)))
     options = [f"M.path={model}", "trainer.total_training_steps=1"]
     plain, masked = train(*options), train(*options, "algorithm.mask_truncated_responses=true")
@@ -323,12 +323,12 @@ def test_the_actors_warm_up_waits_for_the_critics(train):
     assert run.series("actor/lr") == [0, 0, 0, 5e-4, 1e-3] and run.series("critic/lr") == [1e-3] * 5
 
 
-def test_t5_in_bypass_mode_the_gap_is_still_the_samplers(train):
+def test_in_bypass_mode_the_gap_is_still_to_the_rollout_engine(train):
     run = train("algorithm.rollout_correction.bypass_mode=true", "A.ppo_mini_batch_size=1", "A.optim.lr=0.01")
     assert max(run.series("training/rollout_logprobs_diff_mean")) < 1e-4 and "Warning" not in run.err
 
 
-def test_l4_flat_groups_are_counted_under_any_estimator(train):
+def test_zero_variance_groups_are_counted_under_any_estimator(train):
     run = train(
         *CHOICES["reinforce_plus_plus_baseline"],
         *ADAPTIVE_KL,

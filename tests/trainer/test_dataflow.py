@@ -108,10 +108,10 @@ def test_partial_responses_go_on_under_new_weights_and_keep_their_logprobs(
 ):
     seen, update = [], Updater.update_actor
 
-    def recording(updater, step, experience, timings):
-        updater._trainers.save_pretrained(tmp_path / f"version{step - 1}")
-        seen.extend((step, group.prompt_ids, r) for group in experience.groups for r in group.responses)
-        return update(updater, step, experience, timings)
+    def recording(updater, batch, step, timings):
+        updater._workers.export(tmp_path / f"version{step - 1}")
+        seen.extend((step, group.prompt_ids, r) for group in batch.groups for r in group.responses)
+        return update(updater, batch, step, timings)
 
     monkeypatch.setattr(Updater, "update_actor", recording)
     run = train(
@@ -143,7 +143,7 @@ def test_partial_responses_go_on_under_new_weights_and_keep_their_logprobs(
     [FILTER, PARTIAL, [*FILTER, *PARTIAL, "algorithm.adv_estimator=remax"]],
     ids=["filter", "partial", "both"],
 )
-def test_l1_c1_hold_with_filtering_and_partial_rollouts(train, varied, flow):
+def test_splitting_and_resuming_change_nothing_with_filtering_and_partial_rollouts(train, varied, flow):
     options = [f"M.path={varied}", *flow, STEADY, "trainer.total_training_steps=4", "trainer.save_freq=1"]
     whole = train(*options)
     assert_all_accounted_for(whole, 4)
@@ -155,7 +155,7 @@ def test_l1_c1_hold_with_filtering_and_partial_rollouts(train, varied, flow):
         assert (resumed.results, resumed.dump(4)) == (results, dump) and torch.equal(resumed.weights, weights)
 
 
-def test_c5_a_buffer_from_other_settings_is_sampled_anew(train, varied):
+def test_a_buffer_from_other_settings_is_sampled_anew(train, varied):
     options = [f"M.path={varied}", *PARTIAL, "trainer.save_freq=1"]
     run = train(*options, "R.n=2", "trainer.total_training_steps=3", folder=train(*options).folder)
     assert "responses in the buffer are sampled anew" in run.err
@@ -175,7 +175,7 @@ def test_overlap_scores_during_sampling_and_changes_no_result(train, varied, mon
     assert "line 6" in train.refused(f"M.path={varied}", *failing)
 
 
-def test_samplers_on_their_own_devices_give_the_hybrid_result(train, cluster, tmp_path):
+def test_engines_on_separate_devices_give_the_colocated_result(train, cluster, tmp_path):
     # Its weights fill several buckets, and two ranks cannot halve their rows.
     model = save_tiny_model(tmp_path / "model", tie_word_embeddings=True, intermediate_size=3001)
     options = [
@@ -190,7 +190,7 @@ def test_samplers_on_their_own_devices_give_the_hybrid_result(train, cluster, tm
 
 
 @pytest.mark.stack
-def test_c1_the_next_batch_is_sampled_during_training(train, cluster, varied, monkeypatch):
+def test_the_next_batch_is_sampled_during_training(train, cluster, varied, monkeypatch):
     sampling, overlapped = threading.Event(), []
     begin, update = EnginePool.begin_rollout, Updater.update_actor
 
@@ -220,7 +220,7 @@ def test_c1_the_next_batch_is_sampled_during_training(train, cluster, varied, mo
 
 
 @pytest.mark.stack
-def test_p1_a_sampler_that_hangs_ends_the_run_at_the_time_limit(train, cluster, monkeypatch):
+def test_an_engine_that_hangs_ends_the_run_at_the_time_limit(train, cluster, monkeypatch):
     from workers.placement import ray_actors
 
     class Hanging(ray_actors._RayHost):
@@ -305,7 +305,7 @@ def test_a_failure_in_the_next_batch_does_not_cost_the_trained_step(train, ahead
     assert {line["extra_info"]["index"] for line in mended.dump(3)} == {6, 7, 8}
 
 
-def test_f4_a_failures_message_takes_no_secret_into_the_buffer(train, ahead):
+def test_a_failures_message_takes_no_secret_into_the_buffer(train, ahead):
     run = train(
         *ahead,
         "data.train_batch_size=3",
@@ -317,7 +317,7 @@ def test_f4_a_failures_message_takes_no_secret_into_the_buffer(train, ahead):
     assert "KeyError" in saved and "sk-hidden" not in saved
 
 
-def test_c1_holds_for_a_filter_and_an_estimator_that_draw_random_numbers(train, own):
+def test_a_run_resumes_exactly_with_a_filter_and_an_estimator_that_draw_random_numbers(train, own):
     options = ["algorithm.filter_groups={enable:true,path:own.py}", "trainer.save_freq=1"]
     options += ["algorithm.adv_estimator_path=own.py", "algorithm.adv_estimator=noisy"]
     whole = train(*options)
@@ -338,7 +338,7 @@ def test_a_filtered_batch_is_full_also_where_responses_are_skipped(train, own):
     assert run.series("rollout/filtered_groups") == [0] * 4 and max(run.series("train/num_gen_batches")) > 1
 
 
-def test_d4_large_rounds_still_train_on_a_whole_epoch(train):
+def test_large_rounds_still_train_on_a_whole_epoch(train):
     epoch = ["trainer.total_training_steps=null", "trainer.total_epochs=1", "data.gen_batch_size=7"]
     run = train(*FILTER, "FN.name=compute_score", *epoch)
     assert len({line["extra_info"]["index"] for step in (1, 2) for line in run.dump(step)}) == 8

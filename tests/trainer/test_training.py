@@ -11,7 +11,7 @@ from tests.obvious import flat, plain_model, plain_scores, relative_error
 from tests.runs import chat_row, write_rows
 from tests.tiny import BOS, CHAT_TEMPLATE, EOS, FAMILIES, PAD, VOCABULARY, save_tiny_model, tiny_tokenizer
 from workers.placement.worker import ModelWorker
-from workers.training.actor import Actor
+from workers.training.learner import Learner
 from workers.training.optimizer import Optimizer
 
 
@@ -49,7 +49,7 @@ def obvious_grpo(folder, run, rates):
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_a_run_equals_obvious_grpo_on_its_own_samples(train, model_folder, family, device):
-    """Every loss and optimizer key is off its default, so each must reach its place (F2, T1, T5, L3)."""
+    """Every loss and optimizer key is off its default, so each must reach its place."""
     run = train(
         *(f"M.path={model_folder(family)}", f"trainer.device={device}", "A.fsdp_config.dtype=fp32"),
         *("trainer.total_training_steps=4", "R.temperature=0.8", "algorithm.adv_epsilon=0.01"),
@@ -90,7 +90,7 @@ def test_dr_grpo_does_not_divide(train):
     torch.testing.assert_close(advantages, scores - scores.mean(1, keepdim=True))
 
 
-def test_l1_micro_batches_change_no_result(train):
+def test_micro_batches_change_no_result(train):
     common = ["A.ppo_mini_batch_size=2", "A.use_kl_loss=true", "A.entropy_coeff=0.01", "A.optim.eps=1e-3"]
     whole = train(*common)
     for passes, options in [
@@ -116,7 +116,7 @@ def test_l1_micro_batches_change_no_result(train):
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
-def test_l2_l3_the_first_update_is_on_policy_and_on_the_reference(train, precision, device):
+def test_the_first_update_is_on_policy_and_on_the_reference(train, precision, device):
     run = train(f"trainer.device={device}", f"A.fsdp_config.dtype={precision}", "A.use_kl_loss=true")
     assert run.series("actor/ppo_kl") == run.series("actor/pg_clipfrac") == [0, 0]
     first, second = run.series("actor/kl_loss")
@@ -124,21 +124,26 @@ def test_l2_l3_the_first_update_is_on_policy_and_on_the_reference(train, precisi
 
 
 def test_only_later_mini_batches_get_a_pass_for_old_logprobs(train, monkeypatch):
-    scored, score = [], ModelWorker.score_with_actor
-    monkeypatch.setattr(ModelWorker, "score_with_actor", lambda w, g: scored.append(len(g)) or score(w, g))
+    scored, score = [], ModelWorker.score
+
+    def recording(worker, role, batch):
+        scored.append((role, len(batch.groups)))
+        return score(worker, role, batch)
+
+    monkeypatch.setattr(ModelWorker, "score", recording)
     assert train("A.ppo_epochs=2").series("actor/ppo_kl")[0] != 0
     train("A.ppo_mini_batch_size=1")
-    assert scored == [3, 3]
+    assert scored == [("actor", 3)] * 2
 
 
-def test_l4_flat_groups_are_counted_and_skip_the_backward_pass(train, monkeypatch):
-    flags, backward = [], Actor.backward
+def test_zero_variance_groups_are_counted_and_skip_the_backward_pass(train, monkeypatch):
+    flags, backward = [], Learner.backward
 
     def recording(actor, batch, loss):
-        flags.append([item.needs_gradient for item in batch])
+        flags.append(list(map(batch.needs_gradient, range(len(batch.groups)))))
         return backward(actor, batch, loss)
 
-    monkeypatch.setattr(Actor, "backward", recording)
+    monkeypatch.setattr(Learner, "backward", recording)
     options = ["FN.name=flat_on_even_rows", "data.shuffle=false", "trainer.total_training_steps=1"]
     run = train(*options)
     assert run.series("training/flat_group_ratio") == [0.5]
@@ -148,7 +153,7 @@ def test_l4_flat_groups_are_counted_and_skip_the_backward_pass(train, monkeypatc
     assert flags == [[False, True, False, True], [True] * 4, [True] * 4]
 
 
-def test_l4_t6_rows_with_equal_text_are_separate_groups(train, tmp_path):
+def test_rows_with_equal_text_are_separate_groups(train, tmp_path):
     rows = write_rows(tmp_path / "same.jsonl", [chat_row(0)] * 4)
     run = train(f"data.train_files={rows}", "A.optim.lr=0")
     lines = run.dump(1) + run.dump(2)
@@ -158,7 +163,7 @@ def test_l4_t6_rows_with_equal_text_are_separate_groups(train, tmp_path):
         assert sum(line["advantage"] for line in lines[start : start + 3]) == pytest.approx(0, abs=1e-5)
 
 
-def test_l5_skipped_updates_are_counted_and_then_stop_the_run(train, model_folder, tmp_path):
+def test_skipped_updates_are_counted_and_then_stop_the_run(train, model_folder, tmp_path):
     options = ["FN.name=huge", "algorithm.norm_adv_by_std_in_grpo=false"]
     run = train(*options)
     assert run.series("actor/skipped_updates") == [1, 1]
@@ -167,7 +172,7 @@ def test_l5_skipped_updates_are_counted_and_then_stop_the_run(train, model_folde
     assert "step 3: the gradient was not finite" in train.refused(*options, "trainer.total_training_steps=5")
 
 
-def test_l5_a_good_update_ends_a_run_of_skips(train, monkeypatch):
+def test_a_good_update_ends_a_run_of_skips(train, monkeypatch):
     norms, step = iter([math.nan, math.inf, 1.0] * 2), Optimizer.step
     monkeypatch.setattr(Optimizer, "step", lambda self, lr: step(self, lr) * 0 + next(norms))
     run = train("A.ppo_epochs=3")
@@ -175,7 +180,7 @@ def test_l5_a_good_update_ends_a_run_of_skips(train, monkeypatch):
     assert run.series("actor/grad_norm") == [1, 1]
 
 
-def test_t6_a_run_repeats_exactly_and_the_seed_changes_it(train):
+def test_a_run_repeats_exactly_and_the_seed_changes_it(train):
     options = ["FN.name=noisy", "A.shuffle=true", "A.ppo_mini_batch_size=1", "trainer.total_training_steps=3"]
     first, second = train(*options), train(*options)
     assert first.results == second.results
@@ -188,13 +193,13 @@ def test_t6_a_run_repeats_exactly_and_the_seed_changes_it(train):
     assert all(a["response_ids"] != b["response_ids"] for a, b in zip(reseeded, first.dump(1), strict=True))
 
 
-def test_t6_validation_does_not_alter_training(train):
+def test_validation_does_not_alter_training(train):
     sampled = ["R.val_kwargs.do_sample=true", "R.val_kwargs.temperature=1", "trainer.test_freq=1"]
     assert torch.equal(train.validated("FN.name=noisy", *sampled).weights, train("FN.name=noisy").weights)
 
 
 @pytest.mark.parametrize(("actor", "sampler", "limit"), [("fp32", "fp32", 1e-4), ("bf16", "fp32", 0.05)])
-def test_t5_w1_the_sampler_follows_the_actor(train, actor, sampler, limit, device):
+def test_the_rollout_engine_follows_the_actor(train, actor, sampler, limit, device):
     precision = [f"trainer.device={device}", f"A.fsdp_config.dtype={actor}", f"R.dtype={sampler}"]
     run = train(*precision, "A.optim.lr=0.02", "R.temperature=0.7", "trainer.total_training_steps=3")
     gaps = run.series("training/rollout_logprobs_diff_mean")
@@ -202,7 +207,7 @@ def test_t5_w1_the_sampler_follows_the_actor(train, actor, sampler, limit, devic
     assert "Warning" not in run.err
 
 
-def test_t5_a_stale_sampler_is_warned_of(train, monkeypatch):
+def test_a_stale_rollout_engine_is_warned_of(train, monkeypatch):
     monkeypatch.setattr(ModelWorker, "sync_weights", lambda *_, **__: None)
     run = train(
         "R.dtype=bf16", "R.free_cache_engine=false", "A.optim.lr=0.02", "trainer.total_training_steps=3"
@@ -211,7 +216,7 @@ def test_t5_a_stale_sampler_is_warned_of(train, monkeypatch):
 
 
 @pytest.mark.parametrize("limit", ["top_k=1", "top_p=0.001"])
-def test_t5_sampling_keys_reach_training_and_validation_separately(train, limit):
+def test_sampling_keys_reach_training_and_validation_separately(train, limit):
     def varied(lines):
         return len({tuple(line["response_ids"]) for line in lines[:3]}) == 3
 
@@ -224,7 +229,7 @@ def test_t5_sampling_keys_reach_training_and_validation_separately(train, limit)
 
 
 @pytest.mark.parametrize("pad", ["<pad>", "</s>", None])
-def test_t1_t3_responses_end_at_an_end_token_or_the_limit(train, tmp_path, pad):
+def test_responses_end_at_an_end_token_or_the_limit(train, tmp_path, pad):
     pad_id = {"<pad>": PAD, "</s>": EOS, None: None}[pad]
     folder = save_tiny_model(tmp_path / "model", tokenizer=tiny_tokenizer(pad_token=pad), pad_token_id=pad_id)
     ends = [EOS, *range(40, VOCABULARY, 8)]
@@ -276,7 +281,7 @@ def test_recurrent_models_sample_exactly_and_are_saved(train, tmp_path, settings
     assert not torch.equal(run.weights, flat(plain_model(tmp_path / "model").parameters()))
 
 
-def test_r1_r2_r3_each_response_gets_its_own_reward_model_score(train, tmp_path, device):
+def test_each_response_gets_its_own_reward_model_score(train, tmp_path, device):
     tokenizer = tiny_tokenizer("{{ bos_token }}{% for m in messages %}[{{ m.content }}]{% endfor %}")
     folder = save_tiny_model(
         tmp_path / "rm", "llama", tokenizer, AutoModelForSequenceClassification, num_labels=2
@@ -288,9 +293,9 @@ def test_r1_r2_r3_each_response_gets_its_own_reward_model_score(train, tmp_path,
     options += ["RM.label=1", "RM.rollout.dtype=float32", "data.max_response_length=2"]
     run, model = train(*options), AutoModelForSequenceClassification.from_pretrained(folder)
     for line in run.dump(1):
-        data_row = chat_row(line["extra_info"]["index"])["prompt"][0]["content"]
+        question = chat_row(line["extra_info"]["index"])["prompt"][0]["content"]
         answer = tokenizer.decode([token for token in line["response_ids"] if token != EOS])
-        ids = tokenizer.encode(f"[{data_row}][{answer}]")
+        ids = tokenizer.encode(f"[{question}][{answer}]")
         assert ids[0] == BOS
         assert line["score"] == pytest.approx(model(torch.tensor([ids])).logits[0, 1].item(), abs=1e-4)
     assert run.series("reward/rm_truncated/mean") == [0, 0]
