@@ -11,7 +11,10 @@ import torch
 
 from tests.obvious import plain_model
 from tests.tiny import SHARING_FAMILIES, save_tiny_model
+from workers.model.families import MODEL_FAMILIES
 from workers.native import library
+
+NATIVE_STEP_MODEL_TYPES = [name for name, family in MODEL_FAMILIES.items() if family.native_decode]
 
 each_build = [
     pytest.mark.skipif(

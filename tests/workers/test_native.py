@@ -10,7 +10,13 @@ from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from tests.obvious import plain_model, relative_error
 from tests.tiny import save_tiny_model
-from tests.workers.native_cases import each_build, layouts, save_odd_model, whole_numbers
+from tests.workers.native_cases import (
+    NATIVE_STEP_MODEL_TYPES,
+    each_build,
+    layouts,
+    save_odd_model,
+    whole_numbers,
+)
 from tests.workers.test_attention import pack_of_shapes, under, visible_in
 from tests.workers.test_rollout import assert_logprobs_match, make_engine, make_requests
 from workers.model.attention import PackedAttention
@@ -19,7 +25,7 @@ from workers.model.layers.head import score_logits
 from workers.native import logits, matmul, rows
 from workers.native.products import few_rows_linear, product
 from workers.rollout.engine import Rollout, SamplingParams
-from workers.rollout.torch_engine.native_step import NATIVE_STEP_MODEL_TYPES, has_native_step
+from workers.rollout.torch_engine.native_step import has_native_step
 
 pytestmark = each_build
 

@@ -9,6 +9,7 @@ from torch.nn.functional import linear
 from tests.obvious import flat, plain_model, plain_scores, relative_error
 from tests.workers.native_cases import (
     BUILDS,
+    NATIVE_STEP_MODEL_TYPES,
     TILED_BUILDS,
     build_name,
     each_build,
@@ -23,7 +24,7 @@ from workers.model.layers.attention_kernels import Layer
 from workers.native import library, logits, matmul, rows
 from workers.native.products import few_rows_linear, product
 from workers.rollout.engine import SamplingParams
-from workers.rollout.torch_engine.native_step import NATIVE_STEP_MODEL_TYPES, has_native_step
+from workers.rollout.torch_engine.native_step import has_native_step
 
 pytestmark = [
     *each_build,

@@ -11,12 +11,12 @@ from tests.obvious import flat, flat_gradient, plain_model, plain_scores, random
 from tests.tiny import FAMILIES, PAD, SHARING_FAMILIES, VOCABULARY, save_tiny_model
 from workers.errors import WorkerError
 from workers.model import lora
-from workers.model.families import SHARED_PROMPT_MODEL_TYPES
+from workers.model.families import MODEL_FAMILIES
 from workers.model.files.loading import load_config, load_tokenizer
-from workers.settings import HeadSettings
 from workers.model.policy import Policy, pack_of
 from workers.native import library, matmul, rotary
 from workers.packing import TokenBudget
+from workers.settings import HeadSettings
 
 SHAPES = [(11, [7, 1, 12, 2]), (1, [3, 9]), (4, [8])]
 HEAD = HeadSettings(temperature=0.7, chunk_size=5)
@@ -96,7 +96,8 @@ def test_a_listed_family_rotates_in_our_kernel_and_plain_models_do_not(model_fol
 
 
 def test_every_sharing_model_type_is_compared():
-    assert {family["model_type"] for family in SHARING_FAMILIES.values()} == set(SHARED_PROMPT_MODEL_TYPES)
+    sharing = {name for name, family in MODEL_FAMILIES.items() if family.shares_prompt and not family.vision}
+    assert {family["model_type"] for family in SHARING_FAMILIES.values()} == sharing
 
 
 @pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="torch has no oneDNN")

@@ -1,73 +1,14 @@
-"""Which models the shared prompt serves exactly, and what each does to its logits."""
+"""What Cohort knows about each family of models. To add a family, add one entry to `MODEL_FAMILIES`.
 
-from dataclasses import dataclass
-from typing import Any
+A model without an entry still trains, through the unpacked fallback: transformers' own forward pass, on one
+sequence at a time.
+"""
 
-import transformers
-from transformers import PretrainedConfig
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
-# A model type belongs here only if attention is its one way of mixing tokens, every part of its mask
-# reaches the attention function as an argument, and the tests compare it with plain transformers.
-SHARED_PROMPT_MODEL_TYPES = (
-    "cohere",
-    "gemma",
-    "gemma2",
-    "gemma3_text",
-    "granite",
-    "llama",
-    "mistral",
-    "mixtral",
-    "olmo2",
-    "olmoe",
-    "phi3",
-    "qwen2",
-    "qwen3",
-    "qwen3_moe",
-    "smollm3",
-)
-
-
-@dataclass(frozen=True)
-class VisionParts:
-    """Names within the base model."""
-
-    language_model: str
-    tower: tuple[str, ...]
-
-
-# The models that read images. Their attention is causal over an image's tokens too.
-VISION_PARTS = {
-    "idefics3": VisionParts("text_model", ("vision_model", "connector")),
-    **dict.fromkeys(
-        ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"), VisionParts("language_model", ("visual",))
-    ),
-}
-
-
-def reads_images(config: PretrainedConfig) -> bool:
-    return config.model_type in VISION_PARTS and unpacked_reason_for(config) is None
-
-
-def model_class(config: PretrainedConfig) -> Any:
-    """What loads the model as a policy."""
-    return (
-        transformers.AutoModelForImageTextToText
-        if reads_images(config)
-        else transformers.AutoModelForCausalLM
-    )
-
-
-def unpacked_reason_for(config: PretrainedConfig) -> str | None:
-    """Why the model has to run one sequence at a time, or None if it can share the prompt."""
-    if config.model_type in VISION_PARTS and type(config).__module__.startswith("transformers."):
-        config = config.get_text_config()
-    if config.model_type not in (*SHARED_PROMPT_MODEL_TYPES, *(f"{name}_text" for name in VISION_PARTS)):
-        return f"the shared prompt is not verified for model type {config.model_type}"
-    if not type(config).__module__.startswith("transformers."):
-        return "the model brings its own code"
-    if getattr(config, "use_bidirectional_attention", False) or not getattr(config, "is_causal", True):
-        return "the model's attention is not causal"
-    return None
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PretrainedConfig
 
 
 @dataclass(frozen=True)
@@ -78,12 +19,120 @@ class LogitTransform:
     softcap: float | None = None
 
 
-def logit_transform(config: PretrainedConfig) -> LogitTransform:
-    match config.model_type:
-        case "cohere":
-            return LogitTransform(scale=config.logit_scale)
-        case "granite":
-            return LogitTransform(scale=1 / config.logits_scaling)
-        case "gemma2" | "gemma3_text":
-            return LogitTransform(softcap=config.final_logit_softcapping)
-    return LogitTransform()
+@dataclass(frozen=True)
+class VisionParts:
+    """Names of modules within the base model."""
+
+    language_model: str
+    tower: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class ModelFamily:
+    """The facts about a `model_type` that its config does not state. Tests compare each with transformers."""
+
+    # How its layers mix tokens.
+    # True only if causal attention is the one way, and all of the mask reaches the attention function.
+    shares_prompt: bool = True
+
+    # What surrounds its layers.
+    logit_transform: Callable[[PretrainedConfig], LogitTransform] = lambda _: LogitTransform()
+    vision: VisionParts | None = None
+    # How its files hold a layer's experts: as a tensor for each expert, or stacked with each one transposed.
+    expert_layout: Literal["separate", "transposed"] | None = None
+
+    # Faster code that computes exactly what it does.
+    # The names of the norm, MLP and attention classes that `layers/fused.py` may replace.
+    fused_layers: tuple[str, ...] = ()
+    # Its layers are those of `native/src/decode.cpp`.
+    native_decode: bool = False
+    # That step then reads `config.sliding_window`, where other families keep a window on each layer.
+    window_in_config: bool = False
+
+    # Quirks of transformers' code for it.
+    # `generate` drops the KV cache at the length where the rotary frequencies would change.
+    generate_drops_cache: bool = False
+    # `generate` mixes up the rows of a batch.
+    generate_mixes_rows: bool = False
+    # Its LongRoPE reads `short_mscale` and `long_mscale`, as vLLM's does for every family.
+    reads_longrope_mscale: bool = False
+
+
+def _all_layers(prefix: str) -> tuple[str, ...]:
+    return f"{prefix}RMSNorm", f"{prefix}MLP", f"{prefix}Attention"
+
+
+def _softcapped(config: PretrainedConfig) -> LogitTransform:
+    return LogitTransform(softcap=config.final_logit_softcapping)
+
+
+_QWEN_VISION = VisionParts("language_model", ("visual",))
+
+MODEL_FAMILIES = {
+    "cohere": ModelFamily(
+        fused_layers=("CohereMLP",), logit_transform=lambda config: LogitTransform(config.logit_scale)
+    ),
+    "gemma": ModelFamily(),
+    "gemma2": ModelFamily(logit_transform=_softcapped),
+    "gemma3_text": ModelFamily(logit_transform=_softcapped),
+    "granite": ModelFamily(
+        fused_layers=_all_layers("Granite"),
+        logit_transform=lambda config: LogitTransform(1 / config.logits_scaling),
+    ),
+    "llama": ModelFamily(fused_layers=_all_layers("Llama"), native_decode=True),
+    "mistral": ModelFamily(fused_layers=_all_layers("Mistral"), native_decode=True, window_in_config=True),
+    "mixtral": ModelFamily(fused_layers=("MixtralRMSNorm", "MixtralAttention"), expert_layout="separate"),
+    "olmo2": ModelFamily(fused_layers=("Olmo2MLP",)),
+    "olmoe": ModelFamily(fused_layers=_all_layers("Olmoe"), expert_layout="separate"),
+    "phi3": ModelFamily(fused_layers=("Phi3RMSNorm",), generate_drops_cache=True),
+    "qwen2": ModelFamily(fused_layers=_all_layers("Qwen2"), native_decode=True),
+    "qwen3": ModelFamily(fused_layers=_all_layers("Qwen3"), native_decode=True),
+    "qwen3_moe": ModelFamily(fused_layers=_all_layers("Qwen3Moe"), expert_layout="separate"),
+    "smollm3": ModelFamily(fused_layers=_all_layers("SmolLM3"), native_decode=True),
+    # These read images. Their attention is causal over an image's tokens too.
+    "idefics3": ModelFamily(vision=VisionParts("text_model", ("vision_model", "connector"))),
+    "qwen2_vl": ModelFamily(vision=_QWEN_VISION, fused_layers=("Qwen2VLRMSNorm", "Qwen2MLP")),
+    "qwen2_5_vl": ModelFamily(vision=_QWEN_VISION, fused_layers=("Qwen2_5_VLRMSNorm", "Qwen2MLP")),
+    "qwen3_vl": ModelFamily(vision=_QWEN_VISION, fused_layers=("Qwen3VLTextRMSNorm", "Qwen3VLTextMLP")),
+    "qwen3_vl_moe": ModelFamily(vision=_QWEN_VISION, expert_layout="transposed"),
+    # These use the unpacked fallback, and are listed only for their quirks.
+    "phi4_multimodal": ModelFamily(shares_prompt=False, generate_drops_cache=True),
+    "phimoe": ModelFamily(shares_prompt=False, generate_drops_cache=True, reads_longrope_mscale=True),
+    "rwkv": ModelFamily(shares_prompt=False, generate_mixes_rows=True),
+}
+VISION_PARTS = {name: family.vision for name, family in MODEL_FAMILIES.items() if family.vision}
+
+
+def family_of(config: PretrainedConfig) -> ModelFamily:
+    """Look up a model's family. The text config of a vision model has that model's, without the vision."""
+    name = config.model_type
+    if name not in MODEL_FAMILIES and name.removesuffix("_text") in VISION_PARTS:
+        return replace(MODEL_FAMILIES[name.removesuffix("_text")], vision=None)
+    return MODEL_FAMILIES.get(name, ModelFamily(shares_prompt=False))
+
+
+def is_builtin(config_or_module: object) -> bool:
+    """Whether its class is transformers' own, as opposed to code that came with a model."""
+    return type(config_or_module).__module__.startswith("transformers.")
+
+
+def unpacked_reason_for(config: PretrainedConfig) -> str | None:
+    """Why the model has to run one sequence at a time, or None if it can share the prompt."""
+    if family_of(config).vision and is_builtin(config):
+        config = config.get_text_config()
+    if not family_of(config).shares_prompt:
+        return f"the shared prompt is not verified for model type {config.model_type}"
+    if not is_builtin(config):
+        return "the model brings its own code"
+    if getattr(config, "use_bidirectional_attention", False) or not getattr(config, "is_causal", True):
+        return "the model's attention is not causal"
+    return None
+
+
+def reads_images(config: PretrainedConfig) -> bool:
+    return family_of(config).vision is not None and unpacked_reason_for(config) is None
+
+
+def model_class(config: PretrainedConfig) -> Any:
+    """The transformers auto class that loads the model as a policy."""
+    return AutoModelForImageTextToText if reads_images(config) else AutoModelForCausalLM

@@ -16,7 +16,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from workers.errors import WorkerError
 from workers.model.attention import Attention, PackedAttention, install_attention
-from workers.model.families import VISION_PARTS, logit_transform, model_class, unpacked_reason_for
+from workers.model.families import family_of, model_class, unpacked_reason_for
 from workers.model.files.loading import load_config, load_model
 from workers.model.files.mapping import load_mapped
 from workers.model.layers.fused import use_fused_layers
@@ -46,9 +46,11 @@ class Policy(nn.Module):
         fix_frequencies(model, 0)
         self.shares_prompt = unpacked_reason_for(model.config) is None
         if self.shares_prompt:
+            text_config = model.config.get_text_config()
+            self._logit_transform = family_of(text_config).logit_transform(text_config)
             install_attention(model)
             use_fast_linear(model)
-            use_fused_layers(self.language_model)
+            use_fused_layers(self.language_model, family_of(text_config).fused_layers)
             add_embedding_gradient_in_place(model.get_input_embeddings())
 
     @classmethod
@@ -206,13 +208,11 @@ class Policy(nn.Module):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, hidden] -> [rows, vocabulary] in float32, for sampling."""
-        return finish_logits(
-            self.model.get_output_embeddings()(hidden), logit_transform(self.model.config.get_text_config())
-        )
+        return finish_logits(self.model.get_output_embeddings()(hidden), self._logit_transform)
 
     @property
     def language_model(self) -> nn.Module:
-        parts, body = VISION_PARTS.get(self.model.config.model_type), self.model.base_model
+        parts, body = family_of(self.model.config).vision, self.model.base_model
         return body.get_submodule(parts.language_model) if parts else body
 
     def _ints(self, values: Sequence[int]) -> Tensor:
@@ -220,9 +220,7 @@ class Policy(nn.Module):
 
     def _score(self, hidden: Tensor, targets: Tensor, head: HeadSettings) -> tuple[Tensor, Tensor]:
         weight = self.model.get_output_embeddings().weight
-        return score_hidden(
-            hidden, weight, targets, logit_transform(self.model.config.get_text_config()), head
-        )
+        return score_hidden(hidden, weight, targets, self._logit_transform, head)
 
     def _score_unpacked(self, pack: Pack, head: HeadSettings) -> tuple[Tensor, Tensor]:
         """Score one sequence through the model's own forward pass."""

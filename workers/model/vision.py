@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from workers.errors import WorkerError
-from workers.model.families import VISION_PARTS
+from workers.model.families import family_of
 from workers.model.images import Pixels
 from workers.packing import Pack
 from workers.records import Image, ImageEncoding
@@ -32,7 +32,7 @@ class Feed:
 
 def tower_of(model: PreTrainedModel) -> list[nn.Module]:
     """The image encoder with its projection into the language model. Empty for a text model."""
-    parts = VISION_PARTS.get(model.config.model_type)
+    parts = family_of(model.config).vision
     return [model.base_model.get_submodule(name) for name in parts.tower] if parts else []
 
 

@@ -11,16 +11,12 @@ from torch import Tensor, nn
 from workers.native.library import serves
 from workers.native.rows import rotated
 
-# Their function of this name computes exactly what the kernel does. Each is compared with plain transformers.
-_FAMILIES = "Granite Llama Mistral Mixtral Olmoe Qwen2 Qwen3 Qwen3Moe SmolLM3"
-_ATTENTIONS = {f"{name}Attention" for name in _FAMILIES.split()}
 _FUNCTION = "apply_rotary_pos_emb"
 
 
-def use_fused_rotation(model: nn.Module) -> None:
-    for module in model.modules():
-        if type(module).__name__ in _ATTENTIONS and _FUNCTION in type(module).forward.__code__.co_names:
-            module.forward = MethodType(_attention, module)
+def use_fused_rotation(attention: nn.Module) -> None:
+    if _FUNCTION in type(attention).forward.__code__.co_names:
+        attention.forward = MethodType(_attention, attention)
 
 
 def _attention(module: nn.Module, *args: Any, **kwargs: Any) -> Any:

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from workers.model.attention import PackedAttention
-from workers.model.families import SHARED_PROMPT_MODEL_TYPES, unpacked_reason_for
+from workers.model.families import family_of, is_builtin, unpacked_reason_for
 from workers.model.layers.rotary_scaling import uses_longrope
 from workers.model.policy import Policy
 from workers.packing import GroupShape, Pack, TokenBudget, plan_micro_batches
@@ -17,14 +17,14 @@ from workers.packing import GroupShape, Pack, TokenBudget, plan_micro_batches
 
 def can_share(network: PreTrainedModel) -> bool:
     """It must be a decoder that is read at one token, by a linear head."""
-    config, kind = network.config, type(network)
+    config = network.config
     return (
-        config.model_type in SHARED_PROMPT_MODEL_TYPES
+        family_of(config).vision is None
         and unpacked_reason_for(config) is None
         # Each input has the frequencies of its own length, as when the model was trained.
         and not uses_longrope(config)
-        and kind.__module__.startswith("transformers.")
-        and kind.__name__.endswith("ForSequenceClassification")
+        and is_builtin(network)
+        and type(network).__name__.endswith("ForSequenceClassification")
     )
 
 

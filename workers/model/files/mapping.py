@@ -14,12 +14,10 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.initialization import no_init_weights
 from transformers.utils import GENERATION_CONFIG_NAME, cached_file
 
+from workers.model.families import family_of, is_builtin
 from workers.model.files.loading import SavedModel, load_config, reading
 from workers.model.files.weight_files import require_finite, values
 from workers.model.layers.experts import expert_modules
-
-# These lay their experts' matrices end to end, in the order of the file.
-_JOINED_MODEL_TYPES = ("mixtral", "olmoe", "qwen3_moe")
 
 
 def load_mapped(
@@ -27,9 +25,7 @@ def load_mapped(
 ) -> PreTrainedModel | None:
     """None where the files are not in the model's usual layout, which transformers then has to sort out."""
     config = load_config(path, trust_remote_code)
-    if config.model_type not in _JOINED_MODEL_TYPES or not type(config).__module__.startswith(
-        "transformers."
-    ):
+    if family_of(config).expert_layout != "separate" or not is_builtin(config):
         return None
     saved = SavedModel(path, trust_remote_code, auto_class, download=True, uses_head=uses_head)
     if not saved.stored or saved.problem():

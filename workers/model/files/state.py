@@ -21,7 +21,7 @@ from transformers.dynamic_module_utils import custom_object_save
 from transformers.initialization import no_init_weights
 
 from workers.errors import WorkerError
-from workers.model.families import model_class
+from workers.model.families import family_of, model_class
 from workers.model.files.checkpoint_reader import SafeReader
 from workers.model.files.mapping import named_weights
 from workers.ranks import Weights, in_buckets
@@ -57,7 +57,7 @@ def as_in_a_file(model: PreTrainedModel, weights: Weights) -> Weights:
         copies |= {copy: weight for copy, source in sources.items() if source == name}
         # A model whose file holds two different weights is not tied, whatever its config says.
         sources.pop(name, None)
-        if model.config.model_type == "qwen3_vl_moe" and ".experts." in name:
+        if family_of(model.config).expert_layout == "transposed" and ".experts." in name:
             # Its files hold each expert transposed, which transformers undoes only on the way in.
             yield name, weight.mT.contiguous()
         else:

@@ -12,18 +12,17 @@ from workers.native.library import serves
 from workers.native.matmul import FastLinear, linear, linear_gradients
 from workers.native.rotary import use_fused_rotation
 
-# Families whose classes compute exactly the formulas below. Each is compared with plain transformers.
-_FAMILIES = "Granite Llama Mistral Olmoe Qwen2 Qwen3 Qwen3Moe SmolLM3"
-_NORMS = {f"{name}RMSNorm" for name in f"{_FAMILIES} Mixtral Phi3 Qwen2VL Qwen2_5_VL Qwen3VLText".split()}
-_MLPS = {f"{name}MLP" for name in f"{_FAMILIES} Cohere Olmo2 Qwen3VLText".split()}
 
-
-def use_fused_layers(model: nn.Module) -> None:
-    use_fused_rotation(model)
+def use_fused_layers(model: nn.Module, class_names: tuple[str, ...]) -> None:
+    """Replace the forward pass of the modules of these classes, which are a family's `fused_layers`."""
     for module in model.modules():
-        if type(module).__name__ in _NORMS:
+        if (name := type(module).__name__) not in class_names:
+            continue
+        if name.endswith("Attention"):
+            use_fused_rotation(module)
+        elif name.endswith("RMSNorm"):
             module.forward = MethodType(_norm, module)
-        elif type(module).__name__ in _MLPS and type(module.act_fn).__name__ in ("SiLU", "SiLUActivation"):
+        elif type(module.act_fn).__name__ in ("SiLU", "SiLUActivation"):
             module.forward = MethodType(_mlp, module)
 
 

@@ -13,8 +13,7 @@ from typing import Any
 from transformers import GenerationMixin, PretrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-# Their `generate` drops the cache where the frequencies would change.
-_DROP_THEIR_CACHE = ("phi3", "phimoe", "phi4_multimodal")
+from workers.model.families import family_of, is_builtin
 
 
 def switching_length(config: PretrainedConfig) -> int | None:
@@ -36,9 +35,7 @@ def scaled_embeddings(model: Any) -> list[Any]:
     return [
         module
         for module in model.modules()
-        if hasattr(module, "rope_type")
-        and type(module).__module__.startswith("transformers.")
-        and any(_scaled(module.config))
+        if hasattr(module, "rope_type") and is_builtin(module) and any(_scaled(module.config))
     ]
 
 
@@ -59,7 +56,7 @@ def fix_frequencies(model: Any, length: int) -> None:
                 setattr(module, name, frequencies.to(getattr(module, name).device))
             # A kind that transformers does not update, for which it would also wait for the device.
             module.rope_type = module.rope_type | {layer_type: "default"} if layer_type else "default"
-        if model.config.model_type in _DROP_THEIR_CACHE:
+        if family_of(model.config).generate_drops_cache:
             model.prepare_inputs_for_generation = MethodType(
                 GenerationMixin.prepare_inputs_for_generation, model
             )
@@ -74,7 +71,7 @@ def for_vllm(config: PretrainedConfig, length: int) -> dict[str, Any]:
     if not _is_longrope(own):
         return {}
     own = own | _one_side(own, length)
-    if config.model_type != "phimoe":
+    if not family_of(config).reads_longrope_mscale:
         # vLLM reads only these, and transformers only `factor` and `attention_factor`.
         _, scale = ROPE_INIT_FUNCTIONS["longrope"](config)
         own |= {"short_mscale": scale, "long_mscale": scale}
