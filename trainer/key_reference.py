@@ -37,7 +37,7 @@ class Key(NamedTuple):
 
 
 def own_keys() -> list[Key]:
-    """In the order of conf/."""
+    """List Cohort's keys in the order of conf/."""
     schema, keys = Config.model_json_schema(), []
     for group in Config.model_fields:
         text = (CONF / group / "default.yaml").read_text(encoding="utf-8")
@@ -54,10 +54,8 @@ def own_keys() -> list[Key]:
 
 def verl_keys() -> dict[str, str]:
     """What happens to each of verl's keys that is not in conf/."""
-    fates = {
-        old: f"Read as {new}{', divided by the workers' * (old in OVER_ALL_WORKERS)}."
-        for old, new in RENAMED.items()
-    }
+    fates = {old: f"Read as {new}." for old, new in RENAMED.items()}
+    fates |= {old: f"Read as {RENAMED[old]}, divided by the workers." for old in OVER_ALL_WORKERS}
     fates |= {name: f"No effect, as {reason}." for name, reason in NO_EFFECT.items()}
     for name, entry in UNSUPPORTED.items():
         accepted = " or ".join(map(shown, dict.fromkeys([*entry.off, None])))
@@ -66,15 +64,12 @@ def verl_keys() -> dict[str, str]:
 
 
 def page() -> str:
-    keys = own_keys()
-    sections = list(dict.fromkeys(_section(key.name) for key in keys))
     lines = [_INTRODUCTION]
-    for section in sections:
+    for section, keys in groupby(own_keys(), key=lambda key: _section(key.name)):
         lines += [f"## {section}", "", "| Key | Type | Default | Meaning |", "|---|---|---|---|"]
         for key in keys:
-            if _section(key.name) == section:
-                name = key.name.removeprefix(f"{section}.")
-                lines.append(f"| `{name}` | {_cell(key.kind)} | `{key.default}` | {_cell(key.meaning)} |")
+            name = key.name.removeprefix(f"{section}.")
+            lines.append(f"| `{name}` | {_cell(key.kind)} | `{key.default}` | {_cell(key.meaning)} |")
         lines.append("")
     lines += ["## verl's other keys", "", "A name that is a section covers all of it."]
     lines += ["[Coming from verl](verl.md) has the differences.", "", "| Keys | What happens |", "|---|---|"]

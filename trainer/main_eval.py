@@ -27,7 +27,7 @@ def _evaluate(job: Job) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Run a command line, by default the process's own, and return its exit status."""
+    """Run a command line, by default that of the process, and return its exit status."""
     return run_command(_evaluate, sys.argv[1:] if arguments is None else arguments)
 
 

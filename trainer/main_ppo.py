@@ -32,7 +32,7 @@ def _train(job: Job) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Run a command line, by default the process's own, and return its exit status."""
+    """Run a command line, by default that of the process, and return its exit status."""
     # This one stands if the process is killed.
     preemption.report_status(1)
     status = run_command(_train, sys.argv[1:] if arguments is None else arguments)

@@ -1,4 +1,5 @@
-# Sample on the trainer's devices. With false, on rollout.nnodes x rollout.n_gpus_per_node others.
+# Colocate the rollout engine with training. With false, it gets rollout.nnodes x rollout.n_gpus_per_node
+# other devices.
 hybrid_engine: true
 # Seconds that a worker waits for the others in one collective operation.
 nccl_timeout: 600
@@ -20,24 +21,24 @@ model:
   target_modules: all-linear
   # Layers to leave out of those: a list of names, or a regular expression.
   exclude_modules: null
-  # A PEFT LoRA adapter to start from, as a folder or a hub name. It brings its own rank, alpha and layers.
+  # A PEFT LoRA adapter to start from, as a folder or a hub name. Its rank, alpha and layers are used.
   lora_adapter_path: null
   # Train only the language model of a model that reads images. An image is then encoded once a step.
   freeze_vision_tower: false
 
 actor:
-  # Prompts an optimizer update, at most data.train_batch_size. A step's last update takes what is left.
+  # Prompts per optimizer update, at most data.train_batch_size. A step's last update takes what is left.
   ppo_mini_batch_size: 256
-  # Passes over each step's batch.
+  # Epochs over each step's batch.
   ppo_epochs: 1
-  # Deal the groups into mini-batches in a new random order for each pass.
+  # Split the groups into mini-batches in a new random order for each epoch.
   shuffle: false
-  # Responses a forward and backward pass. With null, the token budget decides. Micro-batches change
+  # Responses per micro-batch. With null, the token budget decides. Micro-batches change
   # speed and memory, never the result.
   ppo_micro_batch_size_per_gpu: null
-  # Go by the token budget even where a number of responses is set.
+  # Use the token budget even where a number of responses is set.
   use_dynamic_bsz: false
-  # The token budget of a pass, in which a shared prompt counts once. It must hold the longest sequence,
+  # The token budget of a micro-batch, in which a shared prompt counts once. It must hold the longest sequence,
   # or a worker's share of it under sequence parallelism.
   # With null: 16384 on a GPU, and more if a sequence needs it. On a CPU, the longest prompt plus 512 to 1024.
   ppo_max_token_len_per_gpu: null
@@ -48,7 +49,7 @@ actor:
   policy_loss:
     # vanilla (PPO's clipped loss), gspo or cispo. With the next key, the name of a function in that file.
     loss_mode: vanilla
-    # A Python file with a loss of your own.
+    # A Python file with a custom loss.
     path: null
     # Free-form: further keyword arguments for that loss.
     kwargs: {}
@@ -86,11 +87,11 @@ actor:
     clip_grad: 1.0
     # Steps, not updates, over which the rate rises from 0. Below 1, the ratio decides.
     lr_warmup_steps: -1
-    # The warm-up as a share of all steps.
+    # The warm-up as a fraction of all steps.
     lr_warmup_steps_ratio: 0.0
     # After the warm-up: constant or cosine.
     lr_scheduler_type: constant
-    # Where the cosine ends, as a share of lr.
+    # Where the cosine ends, as a fraction of lr.
     min_lr_ratio: 0.0
     # Periods of the cosine.
     num_cycles: 0.5
@@ -111,17 +112,17 @@ actor:
     ulysses_sequence_parallel_size: 1
     # Workers that split each layer's experts between them. It must divide fsdp_size and the experts.
     ep_size: 1
-    # Keep the actor's weights in the host's memory while it samples, and while rewards and the reference run.
+    # Offload the actor's weights to the CPU during rollouts, and while rewards and the reference run.
     param_offload: false
-    # Keep AdamW's state in the host's memory except during updates.
+    # Offload AdamW's state to the CPU except during updates.
     optimizer_offload: false
-    # Keep weights, gradients and AdamW in the host's memory, and bring each layer to the GPU for its turn.
+    # Offload weights, gradients and AdamW to the CPU, and bring each layer to the GPU for its turn.
     offload_policy: false
 
 rollout:
-  # The engine that samples: torch or vllm. With auto: vllm on a GPU where it is installed, else torch.
+  # The rollout engine: torch or vllm. With auto: vllm on a GPU where it is installed, else torch.
   name: auto
-  # Responses a prompt.
+  # Responses per prompt.
   n: 1
   # Above 0. Every log-prob in training is taken at this temperature too.
   temperature: 1.0
@@ -129,7 +130,7 @@ rollout:
   top_p: 1.0
   # Sample from this many of the likeliest tokens. -1 or 0 sets no limit.
   top_k: -1
-  # Sample from the tokens that have at least this share of the likeliest one's probability.
+  # Sample from the tokens that have at least this fraction of the likeliest one's probability.
   min_p: 0.0
   # Texts that end a response, also in validation. The response keeps the token that completes one.
   stop: []
@@ -137,33 +138,33 @@ rollout:
   stop_token_ids: []
   # Go on past the model's end tokens to data.max_response_length, and train on every token.
   ignore_eos: false
-  # Start this share more groups than a step needs, and stop when enough are complete.
+  # Start this fraction more groups than a step needs, and stop when enough are complete.
   oversample_ratio: 0.0
   # Keep what a step leaves over, and continue unfinished responses under the new weights.
   partial_rollout: false
-  # The most steps by which a trained token may lag the policy. Without a hybrid engine, it also lets the next
-  # batch be sampled during training: from 1, or with partial_rollout from 2.
+  # The greatest staleness of a trained token, in steps. Without a colocated engine, it also lets the next
+  # batch be prefetched during training: from 1, or with partial_rollout from 2.
   max_staleness: 0
   # Seconds that one rollout may take in all. With null, only trainer.worker_timeout bounds it.
   timeout: null
-  # Nodes that sample, with hybrid_engine=false.
+  # Nodes for the rollout engines, with hybrid_engine=false.
   nnodes: 0
   # Devices on each of those.
   n_gpus_per_node: null
-  # The address of a vLLM server of yours, which then samples in place of any engine of the run's.
+  # The address of a vLLM server of yours, which the run then uses as its rollout engine.
   server_url: null
   # Seconds for which that server may be away, as in a restart, before the run stops.
   max_server_outage: 600
-  # The sampler's precision: float32 or bfloat16. With auto, the actor's.
+  # The rollout engine's precision: float32 or bfloat16. With auto, the actor's.
   dtype: auto
-  # The sampler's share of the memory of a GPU or, on a CPU, of the machine: for torch its cache, for vLLM
+  # The engine's share of the memory of a GPU or, on a CPU, of the machine: for torch its cache, for vLLM
   # its weights too.
   gpu_memory_utilization: 0.5
   # The most responses that are generated at one time.
   max_num_seqs: 256
   # The most tokens in one pass. With torch, a longer prompt has a pass to itself.
   max_num_batched_tokens: 8192
-  # Give the sampler's memory back after each rollout.
+  # Release the engine's memory after each rollout.
   free_cache_engine: true
   # vLLM: workers that share one engine. It must divide the workers and the attention heads.
   tensor_model_parallel_size: 1
@@ -179,16 +180,16 @@ rollout:
     # Free-form: further arguments for vllm.LLM.
     vllm: {}
   checkpoint_engine:
-    # MiB of sharded weights that are gathered at one time, on their way to the sampler.
+    # MiB of sharded weights that are gathered at one time, on their way to the rollout engine.
     update_weights_bucket_megabytes: 512
-  # As the actor's ppo_micro_batch_size_per_gpu, for the pass that gives the old log-probs.
+  # As the actor's ppo_micro_batch_size_per_gpu, for the pass that computes the old log-probs.
   log_prob_micro_batch_size_per_gpu: null
   # As the actor's use_dynamic_bsz, for that pass. With null, the actor's.
   log_prob_use_dynamic_bsz: null
   # The token budget of that pass. With null, the actor's.
   log_prob_max_token_len_per_gpu: null
   val_kwargs:
-    # Responses a validation prompt.
+    # Responses per validation prompt.
     n: 1
     # Sample in validation, by the next four keys. Otherwise it is greedy.
     do_sample: false
@@ -213,7 +214,7 @@ ref:
   fsdp_config:
     # As the actor's. With null, the actor's value.
     ulysses_sequence_parallel_size: null
-    # Keep the reference's weights in the host's memory except during its pass.
+    # Offload the reference's weights to the CPU except during its pass.
     param_offload: false
     # Keep them there during its pass too, and bring each layer to the GPU for its turn.
     offload_policy: false

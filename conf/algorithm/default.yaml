@@ -1,7 +1,7 @@
 # gae (with a critic), grpo (or group_norm), rloo, remax, reinforce_plus_plus or reinforce_plus_plus_baseline.
 # With the next key, the name of a function in that file.
 adv_estimator: gae
-# A Python file with an estimator of your own.
+# A Python file with a custom estimator.
 adv_estimator_path: null
 # Free-form: further keyword arguments for that estimator.
 adv_estimator_kwargs: {}
@@ -9,11 +9,11 @@ adv_estimator_kwargs: {}
 norm_adv_by_std_in_grpo: true
 # What is added to that standard deviation.
 adv_epsilon: 1.0e-6
-# The discount a token, in gae and reinforce_plus_plus.
+# The discount per token, in gae and reinforce_plus_plus.
 gamma: 1.0
 # GAE's lambda.
 lam: 1.0
-# Give no gradient to a response that the length limit cut off. Its score still counts in its group.
+# Give no gradient to a response that was truncated at the length limit. Its score still counts in its group.
 mask_truncated_responses: false
 
 # Subtract each token's KL divergence from the starting policy from its reward.
@@ -27,28 +27,28 @@ kl_ctrl:
   kl_coef: 0.001
   # adaptive: the weight changes by at most a fifth over this many responses.
   horizon: 10000
-  # adaptive: the mean KL a token to steer towards.
+  # adaptive: the mean KL per token to steer towards.
   target_kl: 0.1
 
 rollout_correction:
-  # Weight the policy loss by the actor's probability over the sampler's: token, sequence or none.
+  # Weight the policy loss by the actor's probability over the rollout engine's: token, sequence or none.
   # With null: token where responses can be stale, else none.
   rollout_is: null
-  # A weight is cut to this. With 'L_U' in quotes, a weight outside those two becomes 0.
+  # A weight is truncated at this. With 'L_U' in quotes, a weight outside those two becomes 0.
   rollout_is_threshold: 2.0
   # Divide the weights by their mean over the batch.
   rollout_is_batch_normalize: false
-  # Take the sampler's log-probs as the old ones, with no pass for them and no weights.
+  # Take the rollout's log-probs as the old ones, with no pass for them and no weights.
   bypass_mode: false
 
 filter_groups:
   # Drop some groups, and sample further prompts until the batch is full.
   enable: false
-  # Drop a group whose responses all have one value of this: seq_reward, or a recorded part such as acc.
+  # Drop a group whose responses all have one value of this: seq_reward, or a reward component such as acc.
   metric: null
   # Stop the run if a step needs more rounds than this. Below 1, there is no limit.
   max_num_gen_batches: 0
-  # A Python file with a filter of your own, which then decides in place of the metric.
+  # A Python file with a custom filter, which then decides in place of the metric.
   path: null
   # The function's name in that file.
   name: keep_group

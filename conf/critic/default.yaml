@@ -8,15 +8,15 @@ model:
   trust_remote_code: null
   # As the actor's.
   enable_gradient_checkpointing: true
-# Prompts an optimizer update. With null, the actor's.
+# Prompts per optimizer update. With null, the actor's.
 ppo_mini_batch_size: null
-# Passes over each step's batch. With null, the actor's.
+# Epochs over each step's batch. With null, the actor's.
 ppo_epochs: null
-# Responses a pass. With null, the token budget decides.
+# Responses per micro-batch. With null, the token budget decides.
 ppo_micro_batch_size_per_gpu: null
-# Go by the token budget even where a number of responses is set. With null, as the actor does.
+# Use the token budget even where a number of responses is set. With null, as the actor does.
 use_dynamic_bsz: null
-# The token budget of a pass. With null, the actor's.
+# The token budget of a micro-batch. With null, the actor's.
 ppo_max_token_len_per_gpu: null
 # How far a value may move from its old one before its loss is clipped.
 cliprange_value: 0.5
@@ -35,11 +35,11 @@ optim:
   clip_grad: 1.0
   # Steps, not updates, over which the rate rises from 0. Below 1, the ratio decides.
   lr_warmup_steps: -1
-  # The warm-up as a share of all steps.
+  # The warm-up as a fraction of all steps.
   lr_warmup_steps_ratio: 0.0
   # After the warm-up: constant or cosine.
   lr_scheduler_type: constant
-  # Where the cosine ends, as a share of lr.
+  # Where the cosine ends, as a fraction of lr.
   min_lr_ratio: 0.0
   # Periods of the cosine.
   num_cycles: 0.5
@@ -50,9 +50,9 @@ fsdp:
   ep_size: null
   # As the actor's. With null, the actor's value.
   use_torch_compile: null
-  # Keep the critic's weights in the host's memory except during its passes.
+  # Offload the critic's weights to the CPU except during its passes.
   param_offload: false
-  # Keep its optimizer's state in the host's memory except during its updates.
+  # Offload its optimizer's state to the CPU except during its updates.
   optimizer_offload: false
   # As the actor's.
   offload_policy: false

@@ -14,9 +14,9 @@ system_prompt: null
 # The column, or column.field, that holds the ground truth. With null: reward_model.ground_truth,
 # or else the only one of answer, ground_truth and solution.
 ground_truth_key: null
-# Further columns that rewards get, in extra_info under their own names.
+# Further columns that rewards get, in extra_info under their names.
 extra_keys: []
-# Prompts a step. An epoch's last, partial batch is dropped.
+# Prompts per step. An epoch's last, partial batch is dropped.
 train_batch_size: 1024
 # Groups that one round samples where groups are filtered. With null, train_batch_size.
 gen_batch_size: null

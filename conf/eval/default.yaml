@@ -1,7 +1,7 @@
 # Only trainer.main_eval reads this group.
 # Each evaluation gets a new numbered folder in this one. With null, eval in trainer.default_local_dir.
 output_dir: null
-# Sample as a run's validation does at this step. With null, a checkpoint's own step, else 0.
+# Sample as a run's validation does at this step. With null, a checkpoint's step, else 0.
 step: null
 # A response passes if its acc is at least this, with true as 1. Where there is no acc, if its reward is.
 pass_threshold: 1.0
@@ -16,7 +16,7 @@ endpoint:
   token_env: COHORT_EVAL_TOKEN
   # Seconds for one response, from connecting to the last byte.
   timeout: 600
-  # Further tries after a timeout, a lost connection or HTTP 408, 429 or 5xx. Then the evaluation stops.
+  # Retries after a timeout, a lost connection or HTTP 408, 429 or 5xx. Then the evaluation stops.
   max_retries: 5
   # Requests at a time, each for one response.
   max_concurrency: 16

@@ -26,13 +26,13 @@ reward_model:
   # For a classifier with several labels: the name or index of the one whose logit is the score.
   label: null
   # The most tokens that the model reads; a longer input loses the start of its prompt.
-  # With null, the model's own limit.
+  # With null, the model's limit.
   max_length: null
-  # Give the model devices of its own. Otherwise it shares the trainer's, and is awake only while it scores.
+  # Give the model separate devices. Otherwise it shares the trainer's, and is awake only while it scores.
   enable_resource_pool: false
   # Nodes of that pool.
   nnodes: 0
-  # Devices a node of that pool.
+  # Devices per node of that pool.
   n_gpus_per_node: 8
   rollout:
     # The engine that runs the model: torch or vllm.
@@ -43,7 +43,7 @@ reward_model:
     max_num_batched_tokens: 8192
     # The most inputs in one pass.
     max_num_seqs: 256
-    # On the trainer's devices, keep the model in the host's memory except while it scores.
+    # On the trainer's devices, offload the model to the CPU except while it scores.
     free_cache_engine: true
     # vLLM: its share of the memory of a GPU or, on a CPU, of the machine.
     gpu_memory_utilization: 0.5
@@ -70,7 +70,7 @@ remote:
   model: null
   # Seconds for one request.
   timeout: 120
-  # Further tries after a passing fault. At start, nothing more is waited for.
+  # Retries after a transient fault. At start, nothing more is waited for.
   max_retries: 6
   # Seconds for which the server may then be away or busy, as in a restart, however many tries that takes.
   max_outage: 600
@@ -110,10 +110,10 @@ max_concurrency: 64
 timeout: 60
 # When a response gets no score: stop the run, or skip the response.
 on_failure: stop
-# With skip, the run stops if more than this share of a step's or a validation's responses fail.
+# With skip, the run stops if more than this fraction of a step's or a validation's responses fail.
 max_failure_ratio: 0.1
 
-# Taken from the score of a response that the length limit cut off.
+# Taken from the score of a response that was truncated at the length limit.
 missing_eos_penalty: 0.0
 reward_kwargs:
   # The length at which the overlong penalty reaches its factor. With null, data.max_response_length.

@@ -9,7 +9,7 @@ default_local_dir: checkpoints/${trainer.project_name}/${trainer.experiment_name
 logger: [console]
 # cpu or cuda. With auto: cuda if a GPU is visible or several workers are asked for.
 device: auto
-# Workers a node, one for each GPU. With device=cpu they are CPU workers.
+# Workers per node, one for each GPU. With device=cpu they are CPU workers.
 # With null: the visible GPUs that no other pool takes, else one. On a cluster it must be set if the driver
 # has no GPU, or if another pool takes only part of a node. More than one worker run on Ray.
 n_gpus_per_node: null
@@ -27,7 +27,7 @@ ray_wait_register_center_timeout: 300
 worker_timeout: 10800
 # Seeds everything: the order of rows, sampling, a new adapter, and the generators that a reward function uses.
 seed: 1
-# Passes over the training rows.
+# Epochs over the training rows.
 total_epochs: 30
 # Steps to train. If set, it wins over total_epochs.
 total_training_steps: null

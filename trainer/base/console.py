@@ -31,9 +31,9 @@ _STEP_LINE = (
     "critic/vf_loss",
     "timing_s/step",
 )
-# On a terminal, as many of these as fit on the line. Of the memories, the first that the run has.
 # A line in a log file is also read by people.
 _LOG_WIDTH = 199
+# A step's line has as many of these as fit. Of the memories, it has the first that the run logs.
 _SPEEDS = ("perf/throughput", "perf/mfu/actor")
 _MEMORIES = ("perf/max_memory_allocated_gb", "perf/cpu_memory_used_gb")
 

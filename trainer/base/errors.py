@@ -2,7 +2,7 @@
 
 
 class UserError(Exception):
-    """One or more problems, each naming its cause and the way out. It is shown without a traceback."""
+    """One or more problems, each naming its cause and the remedy. It is shown without a traceback."""
 
     def __init__(self, *problems: str) -> None:
         lines = [f"{len(problems)} problems:", *(f"- {problem}" for problem in problems)]

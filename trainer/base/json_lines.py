@@ -10,17 +10,17 @@ Line = dict[str, Any]
 
 
 def number(value: Any) -> float | None:
-    """None unless it is a finite number."""
+    """Return a finite number as a float, and anything else as None."""
     return float(value) if isinstance(value, int | float) and abs(value) <= sys.float_info.max else None
 
 
 def read_lines(file: Path, is_valid: Callable[[Line], bool], gaps: list[str]) -> Iterator[Line]:
-    """What cannot be read is left out, and told in `gaps`."""
+    """Yield the valid lines, and add a message to `gaps` for what had to be left out."""
     damaged: list[int] = []
     name = f"{file.parent.name}/{file.name}" if file.stem.isdecimal() else file.name
     try:
         with file.open("rb") as lines:
-            for place, text in enumerate(lines, 1):
+            for line_number, text in enumerate(lines, 1):
                 try:
                     line = json.loads(text)
                 except (ValueError, RecursionError):
@@ -30,9 +30,9 @@ def read_lines(file: Path, is_valid: Callable[[Line], bool], gaps: list[str]) ->
                 elif text.isspace():
                     continue
                 elif line is None and not text.endswith(b"\n"):
-                    gaps.append(f"{name} is cut off in line {place:,}.")
+                    gaps.append(f"{name} is cut off in line {line_number:,}.")
                 else:
-                    damaged.append(place)
+                    damaged.append(line_number)
     except OSError as error:
         gaps.append(f"{name} cannot be read ({error.strerror}).")
     if damaged:

@@ -1,4 +1,4 @@
-"""Say how far a long pass has got, in lines that suit a terminal and a log file alike."""
+"""Say how far a long loop has got, in lines that suit a terminal and a log file alike."""
 
 import time
 from collections.abc import Iterable, Iterator
@@ -18,7 +18,7 @@ def warn_of_wait(text: str) -> None:
 
 
 def with_progress(items: Iterable[_Item], what: str, total: int | None = None) -> Iterator[_Item]:
-    """A short pass prints nothing."""
+    """Yield the items, and print the progress now and then. A short loop prints nothing."""
     started = last_line = time.monotonic()
     for done, item in enumerate(items, 1):
         yield item

@@ -42,7 +42,7 @@ def _in_variable(name: str, text: str) -> list[str]:
 
 
 def has_secret(override: str) -> bool:
-    """For a `key=value` as typed. A value in braces has names of its own."""
+    """Whether a typed `key=value` holds a secret. A value in braces has further names."""
     key, _, value = override.partition("=")
     pairs = [(name, value) for name in _names_in_key(key)] + re.findall(r"([\w-]+)\s*:(?=([^,}]*))", value)
     named = any(is_credential(name, _as_parsed(text)) for name, text in pairs)
@@ -89,9 +89,8 @@ def scrub_tree(value: Any, secrets: Sequence[str], clean: Callable[[str, Sequenc
     return value if isinstance(value, int | float | None) else clean(str(value), secrets)
 
 
-def scrub_rows(value: Any, secrets: Sequence[str]) -> Any:
-    """A copy of a tree of prompts, references or responses, with `scrub_data` on every text."""
-    return scrub_tree(value, secrets, scrub_data)
+# For a tree of prompts, references or responses.
+scrub_rows = partial(scrub_tree, clean=scrub_data)
 
 
 def _is_secret(parent: object, name: object, value: Any) -> bool:
@@ -132,11 +131,11 @@ def _is_secret_parameter(name: str, value: str) -> bool:
 
 
 def _in_urls(text: str) -> Iterator[str]:
-    found = [value for name, value in _URL_PARAMETER.findall(text) if _is_secret_parameter(name, value)]
+    secrets = [value for name, value in _URL_PARAMETER.findall(text) if _is_secret_parameter(name, value)]
     for user in _URL_USER.findall(text):
         name, _, password = user.partition(":")
-        found += [password, name] if looks_random(name) else [password]
-    return (form for secret in found if secret for form in (secret, unquote(secret)))
+        secrets += [password, name] if looks_random(name) else [password]
+    return (form for secret in secrets if secret for form in (secret, unquote(secret)))
 
 
 def _without_evident(text: str) -> str:

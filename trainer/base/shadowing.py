@@ -1,6 +1,7 @@
-"""Keep a user's trainer.py, reward.py or workers.py from shadowing our packages in other processes.
+"""Keep a user's trainer.py, reward.py or workers.py from shadowing Cohort's packages.
 
-Ray's workers and submitit's jobs search the working folder and PYTHONPATH first, and get our code by name.
+`python -m`, Ray's workers and submitit's jobs search the working folder first. So each process
+imports the packages from beside this file, before anything asks for them by name.
 """
 
 import importlib
@@ -17,37 +18,39 @@ _PACKAGES = ("data_prep", "reward", "trainer", "workers")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def _importer() -> Callable[[], None]:
-    """A nested function is pickled whole, so it runs before any of our modules has to be found."""
-    root = str(_ROOT)
+def _importer(root: str) -> Callable[[], None]:
+    """A nested function is pickled whole, so another process can run it before it has found this module."""
 
-    def import_own_packages() -> None:
+    def import_packages() -> None:
         sys.path.insert(0, root)
         try:
-            # It imports the others from beside itself.
-            importlib.import_module("trainer")
+            for name in _PACKAGES:
+                importlib.import_module(name)
         finally:
             sys.path.remove(root)
 
-    return import_own_packages
+    return import_packages
+
+
+import_packages = _importer(str(_ROOT))
 
 
 class _ImportsWhenUnpickled:
     def __reduce__(self) -> tuple[Callable[[], None], tuple[()]]:
-        return _importer(), ()
+        return import_packages, ()
 
 
 def imported_first(work: Function) -> Function:
-    """For a job that a launcher pickles. Hydra's task copies its attributes, which are loaded first."""
-    vars(work)["own_packages"] = _ImportsWhenUnpickled()
+    """Protect a job that a launcher pickles. Hydra's task copies its attributes, which are loaded first."""
+    vars(work)["import_packages"] = _ImportsWhenUnpickled()
     return work
 
 
 def for_ray(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments of `ray.init`, with a hook for its workers where they need one and the user has none."""
+    """Add a setup hook to `ray.init`'s arguments, if a package is shadowed and the user has set no hook."""
     folders = [str(Path.cwd()), *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
-    found = (PathFinder.find_spec(name, [folder]) for name in _PACKAGES for folder in folders)
-    if all(Path(spec.origin).resolve().parent.parent == _ROOT for spec in found if spec and spec.origin):
+    specs = (PathFinder.find_spec(name, [folder]) for name in _PACKAGES for folder in folders)
+    if all(Path(spec.origin).resolve().parent.parent == _ROOT for spec in specs if spec and spec.origin):
         return dict(options)
-    environment = {"worker_process_setup_hook": _importer(), **(options.get("runtime_env") or {})}
+    environment = {"worker_process_setup_hook": import_packages, **(options.get("runtime_env") or {})}
     return {**options, "runtime_env": environment}

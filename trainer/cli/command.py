@@ -29,6 +29,8 @@ from trainer.cli.config_files import reading_config_files
 from trainer.config.keys import CONF
 from workers.errors import WorkerError
 
+_CONFIG_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError)
+
 
 @dataclass(frozen=True)
 class Job:
@@ -73,7 +75,7 @@ def _run_job(work: Work, composed: DictConfig, overrides: Sequence[str], *, in_s
 
 
 def _run_launched_job(work: Work, composed: DictConfig, overrides: Sequence[str]) -> None:
-    """In a process of its own, from which only an exception gets back to the launcher."""
+    """Run a job in a separate process, from which only an exception gets back to the launcher."""
     hydra_config = HydraConfig.get()
     sweeps.require_one_task(hydra_config)
     job = f"The job {sweeps.job_name(hydra_config, overrides)}"
@@ -96,22 +98,13 @@ def _hydra_reading(arguments: list[str]) -> Iterator[None]:
     """Hydra takes its arguments from `sys.argv`, and with this variable leaves its errors to the caller."""
     original, sys.argv = sys.argv, [sys.argv[0], *arguments]
     os.environ["HYDRA_FULL_ERROR"] = "1"
-    prints = command_line.only_prints(arguments)
+    prints, printed = command_line.only_prints(arguments), io.StringIO()
     try:
-        with reading_config_files(hide_secrets=prints), _scrubbing_output() if prints else nullcontext():
+        with reading_config_files(hide_secrets=prints), redirect_stdout(printed) if prints else nullcontext():
             yield
     finally:
         sys.argv = original
-
-
-@contextmanager
-def _scrubbing_output() -> Iterator[None]:
-    """With --resolve, a printed config also holds values from the environment."""
-    printed = io.StringIO()
-    try:
-        with redirect_stdout(printed):
-            yield
-    finally:
+        # With --resolve, a printed config also holds values from the environment.
         print(scrub(printed.getvalue(), list(find_secrets(None))), end="")
 
 
@@ -141,15 +134,7 @@ def run_command(work: Work, arguments: Sequence[str]) -> int:
         Console().say(str(stopped))
         return preemption.EXIT_STATUS
     # submitit reports a refused submission and a lost job as a RuntimeError.
-    except (
-        HydraException,
-        OmegaConfBaseException,
-        yaml.YAMLError,
-        UserError,
-        DataError,
-        OSError,
-        RuntimeError,
-    ) as error:
+    except (*_CONFIG_ERRORS, UserError, DataError, OSError, RuntimeError) as error:
         console = Console()
         # The line could not be parsed, so any word of a value with a secret may be the secret.
         values = (override.partition("=")[2] for override in overrides if has_secret(override))

@@ -20,7 +20,7 @@ _SETS_A_KEY = re.compile(r"\+?([A-Za-z_][\w.-]*)=")
 # With one of these flags, Hydra prints the config and runs nothing.
 _PRINTS = re.compile(r"-h|--help|-i|--info(=.*)?|-c(job|hydra|all)?|--cfg(=.*)?")
 
-# The run folder is the one place where a run writes. Hydra's own copies and logs would hold secrets.
+# The run folder is the one place where a run writes. Hydra's copies and logs would hold secrets.
 _QUIET_HYDRA = (
     "hydra.run.dir=.",
     "hydra.output_subdir=null",
@@ -36,7 +36,7 @@ def key_of(override: str) -> str:
 
 
 def split_arguments(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Overrides and flags. Hydra takes overrides only in one run, but a recipe puts a user's flags last."""
+    """Separate overrides from flags, since Hydra needs the overrides in one unbroken sequence."""
     overrides: list[str] = []
     flags: list[str] = []
     for previous, argument in zip(["", *arguments], arguments, strict=False):
@@ -67,7 +67,7 @@ def for_hydra(arguments: Sequence[str], scratch: str) -> list[str]:
     """Return the command line that Hydra gets. A sweep in this process keeps its records in `scratch`."""
     overrides, flags = split_arguments(arguments)
     for flag in flags:
-        # Hydra's own refusal would repeat the value.
+        # Hydra's refusal would repeat the value.
         if flag.startswith("-") and "=" in flag and has_secret(flag.lstrip("-")):
             raise UserError(f"There is no flag {key_of(flag)}. A key is set without dashes.")
     if only_prints(arguments):

@@ -16,14 +16,14 @@ from trainer.config.keys import default_tree
 
 @cache
 def _pickled_defaults() -> bytes:
-    """Unpickling is several times faster than OmegaConf's own copy."""
+    """Unpickling is several times faster than a deep copy."""
     return pickle.dumps(default_tree())
 
 
 def compose_directly(arguments: Sequence[str]) -> DictConfig | None:
     """Return the config that Hydra would compose, or None if the command line needs Hydra itself.
 
-    Flags, sweeps, config groups, deletions and Hydra's own keys need it. So does a
+    Flags, sweeps, config groups, deletions and `hydra.*` keys need it. So does a
     malformed line, which Hydra explains.
     """
     overrides, flags = split_arguments(arguments)

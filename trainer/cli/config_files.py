@@ -24,7 +24,7 @@ _SWEPT = "hydra.sweeper.params."
 
 
 class FileConfigSource(file_config_source.FileConfigSource):
-    """Hydra registers its own source again in a launched job, and accepts another only under this name."""
+    """Hydra registers its file source again in a launched job, and accepts another only under this name."""
 
     hides_secrets = False
 
@@ -64,19 +64,22 @@ def reading_config_files(*, hide_secrets: bool) -> Iterator[None]:
 
 
 def _as_typed(value: Any, node: yaml.Node | None, package: str, path: str = "") -> Any:
-    """`value` is what YAML made of `node`, which lies at `path` in a file that is merged into `package`."""
+    """Restore the spelling of texts that YAML read as something else, such as the name `1.10`.
+
+    `value` is what YAML made of `node`, which lies at `path` in a file that is merged into `package`.
+    """
     key = f"{package}.{path}".strip(".")
     if isinstance(node, yaml.MappingNode) and isinstance(value, dict):
         yaml.SafeLoader("").flatten_mapping(node)
         children = {name.value: child for name, child in node.value}
         if len(children) != len(value):
             return value
-        return {
-            typed if key == sources.KEY else name: _as_typed(
-                item, child, package, f"{path}.{typed}".lstrip(".")
-            )
-            for (name, item), (typed, child) in zip(value.items(), children.items(), strict=True)
-        }
+        items = [
+            _as_typed(item, child, package, f"{path}.{name}".lstrip("."))
+            for item, (name, child) in zip(value.values(), children.items(), strict=True)
+        ]
+        # A reward source's name is a text too.
+        return dict(zip(children if key == sources.KEY else value, items, strict=True))
     if isinstance(node, yaml.SequenceNode) and isinstance(value, list):
         return [_as_typed(item, child, package, path) for item, child in zip(value, node.value, strict=True)]
     if not isinstance(node, yaml.ScalarNode) or value is None:

@@ -28,7 +28,7 @@ class Preempted(Exception):
 class StopRequest:
     """A signal asks for a checkpoint and an exit after the current step, or before the first for an exit.
 
-    SIGUSR1 always does, and so does submitit's time-out signal, whose own handler would requeue the job
+    SIGUSR1 always does, and so does submitit's time-out signal, whose handler would requeue the job
     without a checkpoint. SIGTERM, SIGHUP and a first Ctrl-C do if the run `saves`.
     """
 
@@ -38,11 +38,8 @@ class StopRequest:
         self._signals = {signal.SIGUSR1}
         if saves:
             # nohup and a shell's background jobs ignore these on purpose.
-            from_terminal = (signal.SIGHUP, signal.SIGINT)
-            self._signals |= {
-                signal.SIGTERM,
-                *(n for n in from_terminal if signal.getsignal(n) != signal.SIG_IGN),
-            }
+            heeded = [n for n in (signal.SIGHUP, signal.SIGINT) if signal.getsignal(n) != signal.SIG_IGN]
+            self._signals |= {signal.SIGTERM, *heeded}
         if self.under_submitit:
             self._signals.add(self._requeue)
         self._say = say
@@ -59,7 +56,7 @@ class StopRequest:
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        earlier = {number: signal.signal(number, self._note) for number in self._signals}
+        earlier = {number: signal.signal(number, self._record) for number in self._signals}
         earlier[_WAKE] = signal.signal(_WAKE, self._interrupt_start)
         # A scheduler may signal every process of the job. Ray's inherit this mask, and live on for the save.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._signals - {signal.SIGTERM, signal.SIGINT})
@@ -67,9 +64,8 @@ class StopRequest:
         notices.setblocking(False)
         arrivals.settimeout(_POLL_SECONDS)
         earlier_notices = signal.set_wakeup_fd(notices.fileno(), warn_on_full_buffer=False)
-        watcher = threading.Thread(
-            target=self._watch_start, args=(threading.get_ident(), arrivals), daemon=True
-        )
+        main_thread = threading.get_ident()
+        watcher = threading.Thread(target=self._watch_start, args=(main_thread, arrivals), daemon=True)
         try:
             watcher.start()
             yield
@@ -114,7 +110,7 @@ class StopRequest:
             # SLURM may be requeueing the job, and any result would tell the launcher that it is over.
             sys.exit(EXIT_STATUS)
 
-    def _note(self, number: int, _frame: object) -> None:
+    def _record(self, number: int, _frame: object) -> None:
         if number == signal.SIGINT:
             if number in self._received or not self._has_started.is_set():
                 raise KeyboardInterrupt

@@ -35,12 +35,9 @@ def _quoted(text: str) -> str:
 
 
 def without_added_quotes(key: str, value: str) -> str:
-    """One value of a text key, as the user would type it."""
-    return (
-        value[1:-1]
-        if text_key(key) and value[:1] == "'" and quote_value(key, value[1:-1]) == value
-        else value
-    )
+    """Return one value of a text key as the user would type it."""
+    were_added = text_key(key) and value[:1] == "'" and quote_value(key, value[1:-1]) == value
+    return value[1:-1] if were_added else value
 
 
 def _element(key: str, element: str, *, in_list: bool) -> str:
@@ -95,6 +92,6 @@ def _is_enclosed(text: str) -> bool:
 
 
 def _split(text: str) -> list[str]:
-    """At the commas outside of brackets and quotes."""
+    """Split at the commas outside of brackets and quotes."""
     commas = [token.start() for token, depth in _depths(text) if token[0] == "," and not depth]
     return [text[start + 1 : end] for start, end in zip([-1, *commas], [*commas, len(text)], strict=True)]

@@ -1,4 +1,4 @@
-"""Give each job of a Hydra sweep folders and a name of its own, whichever launcher runs it."""
+"""Give each job of a Hydra sweep separate folders and a name, whichever launcher runs it."""
 
 import hashlib
 import os
@@ -31,7 +31,7 @@ def swept_keys(hydra: HydraConf, overrides: Sequence[str]) -> set[str]:
 
 
 def job_name(hydra: HydraConf, overrides: Sequence[str]) -> str:
-    """Such as `lr=1e-05,seed=2`, from the swept keys among the command line's `overrides`."""
+    """Name a job, as `lr=1e-05,seed=2`, from the swept keys among the command line's `overrides`."""
     swept = swept_keys(hydra, overrides)
     typed = {key_of(item): item.partition("=")[2] for item in hydra.overrides.task}
     values = {key: without_added_quotes(key, value) for key, value in typed.items() if key in swept}
@@ -47,18 +47,15 @@ def job_name(hydra: HydraConf, overrides: Sequence[str]) -> str:
 
 
 def for_job(config: Config, name: str) -> Config:
+    """Add the job's name to the experiment's, and to each folder that the run writes."""
     trainer, run = config.trainer, Path(config.trainer.default_local_dir)
-    folders = {
-        "trainer.default_local_dir": trainer.default_local_dir,
-        "trainer.rollout_data_dir": trainer.rollout_data_dir,
-        "trainer.validation_data_dir": trainer.validation_data_dir,
-    }
-
-    def for_this_job(folder: Path) -> Path:
-        return run / name / folder.relative_to(run) if folder.is_relative_to(run) else folder / name
-
-    own = {key: str(for_this_job(Path(folder))) for key, folder in folders.items() if folder}
-    return config.replace(own | {"trainer.experiment_name": f"{trainer.experiment_name}/{name}"})
+    values = {"trainer.experiment_name": f"{trainer.experiment_name}/{name}"}
+    for key in ("default_local_dir", "rollout_data_dir", "validation_data_dir"):
+        if path := getattr(trainer, key):
+            folder = Path(path)
+            folder = run / name / folder.relative_to(run) if folder.is_relative_to(run) else folder / name
+            values[f"trainer.{key}"] = str(folder)
+    return config.replace(values)
 
 
 def is_launched_elsewhere(hydra: HydraConf) -> bool:
@@ -70,13 +67,13 @@ def require_one_task(hydra: HydraConf) -> None:
     if hydra.launcher.get("nodes", 1) * hydra.launcher.get("tasks_per_node", 1) > 1:
         raise UserError(
             "hydra.launcher.nodes and hydra.launcher.tasks_per_node must be 1, since each task would be a "
-            "trainer of its own. Set trainer.n_gpus_per_node for several workers on a node, and use "
+            "separate trainer. Set trainer.n_gpus_per_node for several workers on a node, and use "
             "recipes/slurm/ray_job.sbatch for several nodes."
         )
 
 
 def log_folder(hydra: HydraConf) -> str:
-    """submitit's, up to the part that stands for a job's id."""
+    """Return submitit's log folder, up to the part that stands for a job's id."""
     return str(hydra.launcher.get("submitit_folder", hydra.sweep.dir)).partition("%")[0]
 
 

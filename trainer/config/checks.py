@@ -1,6 +1,6 @@
 """What can be wrong between keys that are each valid."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from trainer.algorithms.advantages import ESTIMATORS
@@ -20,11 +20,10 @@ def conflicts(config: Config) -> Iterator[str]:
             f"{data.train_batch_size} for one update a step, or lower for several."
         )
     if not data.val_files:
-        asked = {
-            f"trainer.test_freq={trainer.test_freq}": trainer.test_freq > 0,
-            "trainer.val_only=true": trainer.val_only,
-        }
-        yield from (f"{key} needs rows to validate on. Set data.val_files." for key in asked if asked[key])
+        if trainer.test_freq > 0:
+            yield f"trainer.test_freq={trainer.test_freq} needs rows to validate on. Set data.val_files."
+        if trainer.val_only:
+            yield "trainer.val_only=true needs rows to validate on. Set data.val_files."
     if trainer.resume_mode == "resume_path" and not trainer.resume_from_path:
         yield "trainer.resume_mode=resume_path needs a checkpoint. Set trainer.resume_from_path."
     yield from _reward_conflicts(config)
@@ -34,7 +33,7 @@ def conflicts(config: Config) -> Iterator[str]:
     if len(set(dumps)) < len(dumps):
         yield (
             "trainer.rollout_data_dir and trainer.validation_data_dir are one folder, where their files "
-            "would overwrite each other. Give each its own."
+            "would overwrite each other. Give each a folder."
         )
 
 
@@ -47,7 +46,7 @@ def _reward_conflicts(config: Config) -> Iterator[str]:
         if model.enable and source.custom_reward_function.path:
             yield (
                 f"Both {section}.custom_reward_function.path and {key}.enable are set. Remove one, or give "
-                "each a name of its own under reward.sources to add them up."
+                "each a name under reward.sources to add them up."
             )
         # Otherwise the rules would score in the model's place.
         if not model.enable and (source.remote.url or (reward.sources and model.model_path)):
@@ -70,24 +69,19 @@ def _reward_conflicts(config: Config) -> Iterator[str]:
         )
 
 
+def _not_built_in(setting: str, choices: Iterable[str], path_key: str) -> str:
+    return f"{setting} is not built in. Choose from {', '.join(choices)}, or name its file in {path_key}."
+
+
 def _algorithm_conflicts(config: Config) -> Iterator[str]:
     algorithm, workers, batch = config.algorithm, config.actor_rollout_ref, config.data.train_batch_size
     loss, control = workers.actor.policy_loss, algorithm.kl_ctrl
-    for key, name, path_key, path, known in (
-        (
-            "algorithm.adv_estimator",
-            algorithm.adv_estimator,
-            "algorithm.adv_estimator_path",
-            algorithm.adv_estimator_path,
-            ESTIMATORS,
-        ),
-        (f"{ACTOR}.policy_loss.loss_mode", loss.loss_mode, f"{ACTOR}.policy_loss.path", loss.path, LOSSES),
-    ):
-        if not path and name not in known:
-            yield (
-                f"{key}={name} is not built in. Choose from {', '.join(known)}, or name its file in "
-                f"{path_key}."
-            )
+    if not algorithm.adv_estimator_path and algorithm.adv_estimator not in ESTIMATORS:
+        key = "algorithm.adv_estimator"
+        yield _not_built_in(f"{key}={algorithm.adv_estimator}", ESTIMATORS, f"{key}_path")
+    if not loss.path and loss.loss_mode not in LOSSES:
+        key = f"{ACTOR}.policy_loss"
+        yield _not_built_in(f"{key}.loss_mode={loss.loss_mode}", LOSSES, f"{key}.path")
     responses = batch * workers.rollout.n
     if algorithm.use_kl_in_reward and control.type == "adaptive" and control.horizon <= responses / 5:
         yield (
@@ -96,7 +90,7 @@ def _algorithm_conflicts(config: Config) -> Iterator[str]:
         )
     if algorithm.mask_truncated_responses and workers.rollout.ignore_eos:
         yield (
-            f"{ROLLOUT}.ignore_eos=true cuts every response, so algorithm.mask_truncated_responses=true "
+            f"{ROLLOUT}.ignore_eos=true truncates every response, so algorithm.mask_truncated_responses=true "
             "would leave nothing to train on. Turn one off."
         )
 
@@ -104,12 +98,11 @@ def _algorithm_conflicts(config: Config) -> Iterator[str]:
 def _dataflow_conflicts(config: Config) -> Iterator[str]:
     rollout, group_filter = config.actor_rollout_ref.rollout, config.algorithm.filter_groups
     if group_filter.enable and not (group_filter.metric or group_filter.path):
-        yield (
-            "algorithm.filter_groups.enable=true needs algorithm.filter_groups.metric, such as acc, or its "
-            "path."
-        )
+        key = "algorithm.filter_groups"
+        yield f"{key}.enable=true needs {key}.metric, such as acc, or its path."
     batch, rounds = config.data.train_batch_size, group_filter.max_num_gen_batches
-    if group_filter.enable and 0 < rounds * (config.data.gen_batch_size or batch) < batch:
+    most_groups = rounds * (config.data.gen_batch_size or batch)
+    if group_filter.enable and rounds > 0 and most_groups < batch:
         yield (
             f"algorithm.filter_groups.max_num_gen_batches={rounds} rounds of data.gen_batch_size="
             f"{config.data.gen_batch_size} cannot fill data.train_batch_size={batch}. Raise one of them."
@@ -131,14 +124,14 @@ def _dataflow_conflicts(config: Config) -> Iterator[str]:
 def _placement_conflicts(config: Config, section: str, model: RewardModel) -> Iterator[str]:
     rollout = config.actor_rollout_ref.rollout
     if model.enable_resource_pool:
-        if not model.nnodes * model.n_gpus_per_node:
+        if not (model.nnodes and model.n_gpus_per_node):
             yield f"{section}.enable_resource_pool=true needs devices. Set its nnodes and n_gpus_per_node."
     elif config.is_colocated and rollout.name == model.rollout.name == "vllm":
         shares = rollout.gpu_memory_utilization + model.rollout.gpu_memory_utilization
         for name, engine in ((ROLLOUT, rollout), (f"{section}.rollout", model.rollout)):
             if shares > 1 and not engine.free_cache_engine:
                 yield (
-                    f"With {name}.free_cache_engine=false, sampler and reward model are awake together, and "
+                    f"With {name}.free_cache_engine=false, rollout and reward model are awake together, and "
                     f"their gpu_memory_utilization adds up to {shares:g}. Lower it, or let both sleep."
                 )
 
@@ -149,17 +142,11 @@ def algorithm_warnings(config: Config) -> Iterator[str]:
     if config.trainer.val_only:
         return
     if rollout.partial_rollout and not (rollout.oversample_ratio or config.algorithm.filter_groups.enable):
-        yield (
-            f"{ROLLOUT}.partial_rollout=true has nothing to cut short. Set {ROLLOUT}.oversample_ratio above "
-            "0."
-        )
+        yield f"{ROLLOUT}.partial_rollout=true has nothing to abort. Set {ROLLOUT}.oversample_ratio above 0."
     if rollout.n == 1 and config.algorithm.filter_groups.enable and not config.algorithm.filter_groups.path:
         yield f"With {ROLLOUT}.n=1, algorithm.filter_groups has nothing to compare and keeps every group."
-    if (
-        rollout.ignore_eos
-        and config.reward.missing_eos_penalty
-        and not (rollout.stop or rollout.stop_token_ids)
-    ):
+    never_stops = rollout.ignore_eos and not (rollout.stop or rollout.stop_token_ids)
+    if never_stops and config.reward.missing_eos_penalty:
         yield f"With {ROLLOUT}.ignore_eos=true, reward.missing_eos_penalty falls on every response alike."
     if rollout.top_k == 1:
         yield f"{ROLLOUT}.top_k=1 makes all responses of a group equal, so nothing can be learnt. Raise it."

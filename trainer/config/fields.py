@@ -1,6 +1,5 @@
 """The kinds of value that keys take, and the sections that several groups of keys share."""
 
-import re
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import (
@@ -15,8 +14,6 @@ from pydantic import (
 )
 
 _DTYPE_ALIASES = {"fp32": "float32", "float": "float32", "bf16": "bfloat16"}
-# Not LaTeX, such as \nabla or \nRightarrow, and not one in quotes.
-_TYPED_BREAK = re.compile(r"(?<!\\)\\n(?!Rightarrow|Left(right)?arrow|V[dD]ash)(\\n|[A-Z\d\s<#*-]|$)")
 
 
 def _full_dtype_name(value: Any) -> Any:
@@ -33,28 +30,9 @@ def _count_or_all(value: int) -> int:
     return value
 
 
-def real_line_breaks(texts: list[str]) -> list[str]:
-    """Hydra reads no escapes, so such a stop string would never match."""
-    if any("\\n" in text for text in texts):
-        raise ValueError(
-            'it has a backslash and an n. For a line break, write "\\n" in a YAML file, or in bash '
-            "KEY=$'[\"\\n\"]'"
-        )
-    return texts
-
-
-def no_typed_line_break(text: str) -> str:
-    """Whoever wrote real line breaks too means the two characters."""
-    if "\n" not in text.strip() and _TYPED_BREAK.search(text):
-        raise ValueError(
-            'it has a backslash and an n, which the model would read as such. For a line break, write "\\n" '
-            "in a YAML file, or in bash KEY=$'\"One.\\nTwo.\"'"
-        )
-    return text
-
-
+OneOrMore = BeforeValidator(as_list)
 Text = Annotated[str, Field(min_length=1)]
-Texts = Annotated[list[Text], BeforeValidator(as_list)]
+Texts = Annotated[list[Text], OneOrMore]
 Dtype = Annotated[Literal["float32", "bfloat16"], BeforeValidator(_full_dtype_name)]
 AutoDtype = Annotated[Literal["auto", "float32", "bfloat16"], BeforeValidator(_full_dtype_name)]
 Share = Annotated[float, Field(ge=0, le=1)]

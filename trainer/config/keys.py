@@ -10,7 +10,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from trainer.base.errors import UserError
 
-# Found by position and not by import, since a user's working folder may have a `conf` of its own.
+# Found by position and not by import, since a user's working folder may also have a `conf`.
 CONF = Path(__file__).resolve().parents[2] / "conf"
 
 FREE_FORM = (
@@ -27,6 +27,8 @@ FREE_FORM = (
     "ray_kwargs.ray_init",
     "eval.endpoint.extra_body",
 )
+# A reward source has the keys of `reward`, without that prefix.
+_KEPT_WHOLE = {*FREE_FORM, *(key.removeprefix("reward.") for key in FREE_FORM)}
 
 MODEL, ACTOR, ROLLOUT, REF = (f"actor_rollout_ref.{name}" for name in ("model", "actor", "rollout", "ref"))
 REWARD_MODEL = "reward.reward_model"
@@ -38,12 +40,17 @@ def is_under(key: str, section: str) -> bool:
     return key == section or key.startswith(f"{section}.")
 
 
+def covering(key: str, names: Iterable[str]) -> str | None:
+    """Return the first of `names` that is this key, or a section that holds it."""
+    return next((name for name in names if is_under(key, name)), None)
+
+
 def flatten(tree: Mapping[Any, Any], prefix: str = "") -> Flat:
-    """A free-form section, also under its older name without `reward.`, stays one value."""
+    """Flatten a config, or one reward source. A free-form section stays one value."""
     flat: Flat = {}
     for name, value in tree.items():
         key = f"{prefix}{name}"
-        if isinstance(value, Mapping) and not {key, f"reward.{key}"} & set(FREE_FORM):
+        if isinstance(value, Mapping) and key not in _KEPT_WHOLE:
             flat |= flatten(value, f"{key}.")
         else:
             flat[key] = value
@@ -84,7 +91,7 @@ def defaults() -> Mapping[str, Any]:
 
 
 def nearest(key: str, candidates: Iterable[str]) -> tuple[str, bool]:
-    """The likeliest name, and whether it is close enough to have been meant.
+    """Return the likeliest name, and whether it is close enough to have been meant.
 
     The last part weighs most: a key is misspelt or misplaced far more often than both.
     """
@@ -100,7 +107,7 @@ def nearest(key: str, candidates: Iterable[str]) -> tuple[str, bool]:
 
 
 def shown(value: Any) -> str:
-    """A value as it is typed on the command line."""
+    """Format a value as it is typed on the command line."""
     if value is None or isinstance(value, bool):
         return {None: "null", True: "true", False: "false"}[value]
     return f"[{','.join(map(shown, value))}]" if isinstance(value, list | tuple) else str(value)

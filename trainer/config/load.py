@@ -16,21 +16,11 @@ from trainer.base.errors import UserError
 from trainer.base.secrets import REDACTED
 from trainer.config import checks, sources
 from trainer.config.fields import as_list
-from trainer.config.keys import (
-    MODEL,
-    Flat,
-    defaults,
-    flatten,
-    flatten_config,
-    is_under,
-    nearest,
-    nest,
-    shown,
-)
+from trainer.config.keys import MODEL, Flat, covering, defaults, flatten, flatten_config, nearest, nest, shown
 from trainer.config.schema import Config
 from trainer.config.text_keys import text_key
 from trainer.config.unused import unused_keys
-from trainer.config.verl_keys import NO_EFFECT, OVER_ALL_WORKERS, RENAMED, UNSUPPORTED
+from trainer.config.verl_keys import NO_EFFECT, OVER_ALL_WORKERS, RENAMED, UNSUPPORTED, current_name
 
 _USAGE = f"""\
 A run needs at least:
@@ -42,7 +32,7 @@ To see one work first, run the quickstart: cohort train --config-name quickstart
 @dataclass(frozen=True)
 class Loaded:
     config: Config
-    # What the user should know before the run: translated keys, keys without effect, doubtful settings.
+    # Warnings: translated keys, unused keys, and settings that are unlikely to learn.
     notes: list[str]
 
 
@@ -53,20 +43,21 @@ def _refuse(*problems: str) -> None:
 def load(
     composed: DictConfig,
     typed_keys: Collection[str] = (),
-    idle: Callable[[Config], Mapping[str, str]] = unused_keys,
+    find_unused: Callable[[Config], Mapping[str, str]] = unused_keys,
     report: Callable[..., None] = _refuse,
 ) -> Loaded:
-    """`typed_keys` are those on the command line: they count as given even at their default value.
+    """Validate a composed config, and collect the warnings about its keys.
 
-    If `report` takes problems without raising, loading goes on without the keys that are unknown or invalid.
+    `typed_keys` are those on the command line, which count as given even at their default value.
+    If `report` takes problems without raising, loading goes on without the unknown or invalid keys.
     """
-    notes: list[str] = []
+    warnings: list[str] = []
     given = {
         key: value
         for key, value in flatten_config(composed, resolve=False).items()
         if key in typed_keys or key not in defaults() or value != defaults()[key]
     }
-    given = _translate(given, notes)
+    given = _translate(given, warnings)
     # A null in place of a section leaves the section as it is.
     given = {key: value for key, value in given.items() if value is not None or not _keys_inside(key)}
     if unknown := {key: problem for key in given if (problem := _unknown(key))}:
@@ -78,17 +69,17 @@ def load(
     if missing := [key for key in (rows, f"{MODEL}.path") if values[key] in (None, [])]:
         raise UserError(f"{' and '.join(missing)} must be set.\n{_USAGE}")
     refused = dict(_refusals(values)) | dict(_unusable_paths(values))
-    named = sources.keys_of(values[sources.KEY])
+    source_keys = sources.keys_of(values[sources.KEY])
     try:
         sources.with_defaults(values[sources.KEY])
     except UserError as error:
         report(str(error))
-        given = _without(given, [key for key in named if sources.key_at(key) != key])
+        given = _without(given, [key for key in source_keys if sources.key_at(key) != key])
         values = _resolve({**defaults(), **given})
     try:
         config = _validated(values)
     except ValidationError as error:
-        invalid = dict(_invalid(error))
+        invalid = _invalid(error)
         report(*(invalid | refused).values())
         try:
             config = _validated(_resolve({**defaults(), **_without(given, invalid)}))
@@ -98,11 +89,12 @@ def load(
     if refused or conflicts:
         report(*refused.values(), *conflicts)
     if conflicts:
-        return Loaded(config, notes)
+        return Loaded(config, warnings)
 
     # Setting a key to null takes it back, and asks for no effect.
-    notes += _without_effect([*(key for key in given if given[key] is not None), *named], idle(config))
-    return Loaded(config, notes + list(checks.algorithm_warnings(config)))
+    keys = [*(key for key in given if given[key] is not None), *source_keys]
+    warnings += _without_effect(keys, find_unused(config))
+    return Loaded(config, warnings + list(checks.algorithm_warnings(config)))
 
 
 def _validated(values: Flat) -> Config:
@@ -114,36 +106,31 @@ def _without(given: Flat, keys: Collection[str]) -> Flat:
     kept = {key: value for key, value in given.items() if key not in keys}
     if any(key.startswith(f"{sources.KEY}.") for key in keys):
         kept[sources.KEY] = {
-            name: nest({k: v for k, v in flatten(own).items() if f"{sources.KEY}.{name}.{k}" not in keys})
-            for name, own in kept[sources.KEY].items()
-            if isinstance(own, Mapping)
+            name: nest({k: v for k, v in flatten(source).items() if f"{sources.KEY}.{name}.{k}" not in keys})
+            for name, source in kept[sources.KEY].items()
+            if isinstance(source, Mapping)
         }
     return kept
 
 
-def _entry(key: str, table: Mapping[str, Any]) -> str | None:
-    return next((name for name in table if is_under(key, name)), None)
-
-
-def _translate(given: Flat, notes: list[str]) -> Flat:
-    translated = {key: value for key, value in given.items() if not _entry(key, RENAMED)}
+def _translate(given: Flat, warnings: list[str]) -> Flat:
+    """Put verl's older keys under their current names."""
+    translated = {key: value for key, value in given.items() if current_name(key) == key}
     for key, value in given.items():
-        # verl's own files list their older keys as null.
-        if (old := _entry(key, RENAMED)) and value is not None:
-            new = RENAMED[old] + key.removeprefix(old)
+        # verl's files list their older keys as null.
+        if (new := current_name(key)) != key and value is not None:
             if key in OVER_ALL_WORKERS:
                 value = _for_one_worker(key, value, given)
             if translated.setdefault(new, value) != value:
                 raise UserError(f"{key} is an older name of {new}, and the two differ. Remove {key}.")
-            notes.append(f"{key} is an older name, read as {new}.")
+            warnings.append(f"{key} is an older name, read as {new}.")
     return translated
 
 
 def _for_one_worker(key: str, total: Any, given: Flat) -> int:
     nodes, gpus_per_node = given.get("trainer.nnodes", 1), given.get("trainer.n_gpus_per_node")
-    if not all(
-        isinstance(number, int) and number > 0 for number in (total, nodes, gpus_per_node)
-    ) or total % (nodes * gpus_per_node):
+    are_counts = all(isinstance(number, int) and number > 0 for number in (total, nodes, gpus_per_node))
+    if not are_counts or total % (nodes * gpus_per_node):
         raise UserError(
             f"{key}={shown(total)} counts over all workers, so it needs trainer.n_gpus_per_node set and "
             f"must be a multiple of their number. Set {key}_per_gpu instead."
@@ -156,7 +143,7 @@ def _keys_inside(section: str) -> list[str]:
 
 
 def _unknown(key: str) -> str | None:
-    if key in defaults() or _entry(key, NO_EFFECT) or _entry(key, UNSUPPORTED):
+    if key in defaults() or covering(key, NO_EFFECT) or covering(key, UNSUPPORTED):
         return None
     if inside := _keys_inside(key):
         return f"{key} is a section and takes no value. Set a key in it, such as {inside[0]}."
@@ -179,7 +166,7 @@ def _refusals(values: Flat) -> Iterator[tuple[str, str]]:
             yield key, f"{key} holds {REDACTED} in place of a secret. Give the secret again."
         if value is None:
             continue
-        if (name := _entry(key, UNSUPPORTED)) and value not in (entry := UNSUPPORTED[name]).off:
+        if (name := covering(key, UNSUPPORTED)) and value not in (entry := UNSUPPORTED[name]).off:
             setting = f"{key}={shown(value)}" if entry.off else key
             remedy = f"Set {key}={shown(entry.off[0])}." if entry.off else "Remove the key."
             yield key, f"{setting}: {entry.feature} is not supported yet. {remedy}"
@@ -196,25 +183,24 @@ def _unusable_paths(values: Flat) -> Iterator[tuple[str, str]]:
                 yield key, f"{key}: {error}"
 
 
-def _invalid(error: ValidationError) -> Iterator[tuple[str, str]]:
-    seen = set()
+def _invalid(error: ValidationError) -> dict[str, str]:
+    """Map each invalid key to its first problem."""
+    problems: dict[str, str] = {}
     for problem in error.errors():
         # Past the key, a location goes on with a list index or a branch of a union.
         location = ".".join(map(str, problem["loc"]))
-        key = sources.key_at(location) or _entry(location, defaults())
+        key = sources.key_at(location) or covering(location, defaults())
         assert key is not None
-        if key in seen:
-            continue
-        seen.add(key)
         reason = problem["msg"].removeprefix("Value error, ")
         reason = re.sub(r"^\w+ should", "it should", reason).replace(" after validation", "")
-        yield key, f"{key}={shown(problem['input'])}: {reason}."
+        problems.setdefault(key, f"{key}={shown(problem['input'])}: {reason}.")
+    return problems
 
 
-def _without_effect(given: Sequence[str], idle: Mapping[str, str]) -> list[str]:
-    reasons = {**NO_EFFECT, **idle}
+def _without_effect(given: Sequence[str], unused: Mapping[str, str]) -> list[str]:
+    reasons = {**NO_EFFECT, **unused}
     keys_by_reason: dict[str, list[str]] = {}
     for key in given:
-        if (name := _entry(key, reasons)) and not _entry(key, UNSUPPORTED):
+        if (name := covering(key, reasons)) and not covering(key, UNSUPPORTED):
             keys_by_reason.setdefault(reasons[name], []).append(key)
     return [f"No effect, as {reason}: {', '.join(keys)}" for reason, keys in keys_by_reason.items()]

@@ -1,17 +1,10 @@
 """The type and range of every key. Defaults and explanations are in `conf/`."""
 
 import os
+import re
 from typing import Annotated, Literal
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-)
+from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from trainer.algorithms import aggregation, importance, kl, schedules
 from trainer.config.fields import (
@@ -21,6 +14,7 @@ from trainer.config.fields import (
     Dtype,
     Engine,
     FreeForm,
+    OneOrMore,
     PositiveShare,
     Section,
     Seed,
@@ -28,12 +22,32 @@ from trainer.config.fields import (
     Text,
     Texts,
     TopK,
-    as_list,
-    no_typed_line_break,
-    real_line_breaks,
 )
 from trainer.config.keys import REF, ROLLOUT, Flat, flatten, nest
 from trainer.config.reward_schema import Reward, RewardModel
+
+# Not LaTeX, such as \nabla or \nRightarrow, and not one in quotes.
+_TYPED_BREAK = re.compile(r"(?<!\\)\\n(?!Rightarrow|Left(right)?arrow|V[dD]ash)(\\n|[A-Z\d\s<#*-]|$)")
+
+
+def _real_line_breaks(texts: list[str]) -> list[str]:
+    """Hydra reads no escapes, so such a stop string would never match."""
+    if any("\\n" in text for text in texts):
+        raise ValueError(
+            'it has a backslash and an n. For a line break, write "\\n" in a YAML file, or in bash '
+            "KEY=$'[\"\\n\"]'"
+        )
+    return texts
+
+
+def _no_typed_line_break(text: str) -> str:
+    """Whoever wrote real line breaks too means the two characters."""
+    if "\n" not in text.strip() and _TYPED_BREAK.search(text):
+        raise ValueError(
+            'it has a backslash and an n, which the model would read as such. For a line break, write "\\n" '
+            "in a YAML file, or in bash KEY=$'\"One.\\nTwo.\"'"
+        )
+    return text
 
 
 def _resumable(contents: list[str]) -> list[str]:
@@ -53,7 +67,7 @@ class Data(Section):
     prompt_key: Text
     image_key: Text
     tools_key: Text | None
-    system_prompt: Annotated[Text, AfterValidator(no_typed_line_break)] | None
+    system_prompt: Annotated[Text, AfterValidator(_no_typed_line_break)] | None
     ground_truth_key: Text | None
     extra_keys: Texts
     train_batch_size: PositiveInt
@@ -155,6 +169,10 @@ class Actor(Section):
         """None where the token budget decides."""
         return None if self.use_dynamic_bsz else self.ppo_micro_batch_size_per_gpu
 
+    def size_for(self, micro_batch_size: int | None, dynamic: bool | None) -> int | None:
+        """Return another role's micro-batch size. Its `use_dynamic_bsz` defaults to the actor's."""
+        return None if (self.use_dynamic_bsz if dynamic is None else dynamic) else micro_batch_size
+
 
 class ScoringPass(Section):
     log_prob_micro_batch_size_per_gpu: PositiveInt | None
@@ -163,10 +181,7 @@ class ScoringPass(Section):
 
     def micro_batch_size(self, actor: Actor) -> int | None:
         """None where a token budget decides."""
-        dynamic = (
-            actor.use_dynamic_bsz if self.log_prob_use_dynamic_bsz is None else self.log_prob_use_dynamic_bsz
-        )
-        return None if dynamic else self.log_prob_micro_batch_size_per_gpu
+        return actor.size_for(self.log_prob_micro_batch_size_per_gpu, self.log_prob_use_dynamic_bsz)
 
 
 class ValidationSampling(Section):
@@ -188,8 +203,8 @@ class Rollout(ScoringPass, Engine):
     top_p: PositiveShare
     top_k: TopK
     min_p: Share
-    stop: Annotated[Texts, AfterValidator(real_line_breaks)]
-    stop_token_ids: Annotated[list[NonNegativeInt], BeforeValidator(as_list)]
+    stop: Annotated[Texts, AfterValidator(_real_line_breaks)]
+    stop_token_ids: Annotated[list[NonNegativeInt], OneOrMore]
     ignore_eos: bool
     oversample_ratio: NonNegativeFloat
     partial_rollout: bool
@@ -253,8 +268,7 @@ class Critic(Section):
 
     def micro_batch_size(self, actor: Actor) -> int | None:
         """None where a token budget decides."""
-        dynamic = actor.use_dynamic_bsz if self.use_dynamic_bsz is None else self.use_dynamic_bsz
-        return None if dynamic else self.ppo_micro_batch_size_per_gpu
+        return actor.size_for(self.ppo_micro_batch_size_per_gpu, self.use_dynamic_bsz)
 
 
 class KlControl(Section):
@@ -300,7 +314,7 @@ class Trainer(Section):
     project_name: Text
     experiment_name: Text
     default_local_dir: Text
-    logger: Annotated[list[Literal["console", "wandb", "tensorboard", "file"]], BeforeValidator(as_list)]
+    logger: Annotated[list[Literal["console", "wandb", "tensorboard", "file"]], OneOrMore]
     device: Literal["auto", "cpu", "cuda"]
     n_gpus_per_node: PositiveInt | None
     nnodes: PositiveInt
@@ -370,14 +384,12 @@ class Config(Section):
 
     @property
     def validates(self) -> bool:
-        trainer = self.trainer
-        return bool(self.data.val_files) and (
-            trainer.val_before_train or trainer.val_only or trainer.test_freq > 0
-        )
+        is_asked = self.trainer.val_before_train or self.trainer.val_only or self.trainer.test_freq > 0
+        return is_asked and bool(self.data.val_files)
 
     @property
     def ray_address(self) -> str:
-        """Where the workers run, if they need Ray. `local` is a Ray of the run's own."""
+        """Where the workers run, if they need Ray. With `local`, the run starts Ray itself."""
         nodes = [model.nnodes for model in self.reward_models.values() if model.enable_resource_pool]
         nodes += [self.trainer.nnodes, self.actor_rollout_ref.rollout.nnodes if self.has_rollout_pool else 0]
         usual = "auto" if max(nodes) > 1 else "local"
@@ -394,7 +406,7 @@ class Config(Section):
 
     @property
     def is_colocated(self) -> bool:
-        """Whether the sampler runs on the trainer's devices."""
+        """Whether the rollout engine runs on the training workers' devices."""
         return self.actor_rollout_ref.hybrid_engine and not self.actor_rollout_ref.rollout.server_url
 
     @property
@@ -403,9 +415,11 @@ class Config(Section):
 
     @property
     def prefetches(self) -> bool:
-        """That takes one step of staleness, and carrying a response over takes another."""
+        """Whether the next batch is generated during training."""
         rollout = self.actor_rollout_ref.rollout
-        return not self.is_colocated and rollout.max_staleness > rollout.partial_rollout
+        # Prefetching costs one step of staleness, and a partial rollout another.
+        required_staleness = 2 if rollout.partial_rollout else 1
+        return not self.is_colocated and rollout.max_staleness >= required_staleness
 
     @property
     def scores_on_trainers(self) -> bool:
@@ -415,11 +429,9 @@ class Config(Section):
     def overlap_obstacle(self) -> str | None:
         if any(source.is_batched for source in self.reward.by_section.values()):
             return "a batched reward function must get the whole batch"
-        return (
-            "a reward model shares the sampler's devices"
-            if self.is_colocated and self.scores_on_trainers
-            else None
-        )
+        if self.is_colocated and self.scores_on_trainers:
+            return "a reward model shares the rollout engine's devices"
+        return None
 
     @property
     def overlaps_scoring(self) -> bool:
@@ -459,7 +471,7 @@ class Config(Section):
 
     @property
     def needs_old_logprobs_first(self) -> bool:
-        """Whether more than the loss reads them, so that the first update cannot supply its own."""
+        """Whether more than the loss reads them, so that the first update cannot supply them."""
         correction = self.algorithm.rollout_correction
         normalises = self.importance_level is not None and correction.rollout_is_batch_normalize
         return not correction.bypass_mode and (self.algorithm.use_kl_in_reward or normalises)

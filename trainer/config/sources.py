@@ -5,7 +5,7 @@ from functools import cache
 from typing import Any
 
 from trainer.base.errors import UserError
-from trainer.config.keys import Flat, defaults, flatten, is_under, nearest, nest
+from trainer.config.keys import Flat, covering, defaults, flatten, is_under, nearest, nest
 from trainer.config.reward_schema import Source
 
 KEY = "reward.sources"
@@ -13,24 +13,18 @@ KEY = "reward.sources"
 
 @cache
 def _defaults() -> Flat:
-    own = {key.removeprefix("reward."): value for key, value in defaults().items() if is_under(key, "reward")}
-    shared = {key: value for key, value in own.items() if key.partition(".")[0] in Source.model_fields}
+    sections = [f"reward.{name}" for name in Source.model_fields]
+    shared = {key.removeprefix("reward."): defaults()[key] for key in defaults() if covering(key, sections)}
     return {"weight": 1.0, "data_sources": None} | shared
 
 
 def _given(sources: Any) -> dict[str, Flat]:
-    """A source that is set to null is left out, which takes it from a recipe's list."""
-    if not isinstance(sources or {}, Mapping):
+    """Return each source's keys. One that is set to null is left out, which removes it from a recipe."""
+    if not isinstance(sources := sources or {}, Mapping):
         raise UserError(f"{KEY} maps names to sources. Set a key of one, such as {KEY}.format.rule.")
-    found = {}
-    for name, source in (sources or {}).items():
-        if not isinstance(source, Mapping | None):
-            raise UserError(
-                f"{KEY}.{name} is a section and takes no value. Set a key in it, such as its rule."
-            )
-        if source is not None:
-            found[str(name)] = flatten(source)
-    return found
+    for key in (f"{KEY}.{name}" for name in sources if not isinstance(sources[name], Mapping | None)):
+        raise UserError(f"{key} is a section and takes no value. Set a key in it, such as its rule.")
+    return {str(name): flatten(source) for name, source in sources.items() if source is not None}
 
 
 def keys_of(sources: Any) -> list[str]:
@@ -38,15 +32,15 @@ def keys_of(sources: Any) -> list[str]:
 
 
 def with_defaults(sources: Any) -> dict[str, Any]:
-    found = _given(sources)
+    by_name = _given(sources)
     unknown = [
         f"Unknown key {KEY}.{name}.{key}. The nearest is {KEY}.{name}.{nearest(key, _defaults())[0]}."
-        for name, given in found.items()
+        for name, given in by_name.items()
         for key in given.keys() - _defaults().keys()
     ]
     if unknown:
         raise UserError(*sorted(unknown))
-    return {name: nest(_defaults() | given) for name, given in found.items()}
+    return {name: nest(_defaults() | given) for name, given in by_name.items()}
 
 
 def key_at(location: str) -> str | None:

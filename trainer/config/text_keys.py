@@ -9,9 +9,8 @@ from typing import Annotated, Any, Union, get_args, get_origin
 
 from pydantic import BaseModel
 
-from trainer.config.keys import is_under
 from trainer.config.schema import Config
-from trainer.config.verl_keys import RENAMED
+from trainer.config.verl_keys import current_name
 
 _PATH = re.compile(r".*[._](path|dir|files|base_model)")
 _SOURCE = re.compile(r"^reward\.sources\.[^.]+")
@@ -26,10 +25,8 @@ class TextKey:
 
 
 def text_key(key: str) -> TextKey | None:
-    """Also for an older name, and for a key of a named reward source. None for any other kind of key."""
-    if old := next((name for name in RENAMED if is_under(key, name)), None):
-        key = RENAMED[old] + key.removeprefix(old)
-    return text_keys().get(_SOURCE.sub("reward.sources.*", key))
+    """Describe a key that holds text, also under an older name or in a reward source. Otherwise None."""
+    return text_keys().get(_SOURCE.sub("reward.sources.*", current_name(key)))
 
 
 @cache

@@ -1,9 +1,8 @@
 """Keys that users bring from verl and that are not in `conf/`. A name that is a section covers all of it."""
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from trainer.config.keys import ACTOR, MODEL, REF, REWARD_MODEL, ROLLOUT
+from trainer.config.keys import ACTOR, MODEL, REF, REWARD_MODEL, ROLLOUT, covering
 
 # Older keys that count a micro-batch's responses over all workers together.
 OVER_ALL_WORKERS = (
@@ -31,7 +30,7 @@ RENAMED = {
     **{key: f"{key}_per_gpu" for key in OVER_ALL_WORKERS},
     **{f"{role}.grad_clip": f"{role}.optim.clip_grad" for role in (ACTOR, "critic")},
     **{f"{role}.optim.warmup_style": f"{role}.optim.lr_scheduler_type" for role in (ACTOR, "critic")},
-    # verl's sampler obeys these two, whatever the data's keys say.
+    # verl's rollout engine obeys these two, whatever the data's keys say.
     **{f"{ROLLOUT}.{part}_length": f"data.max_{part}_length" for part in ("prompt", "response")},
     "critic.model.fsdp_config": "critic.fsdp",
     "critic.ulysses_sequence_parallel_size": "critic.fsdp.ulysses_sequence_parallel_size",
@@ -42,6 +41,12 @@ RENAMED = {
     **{f"{role}.fsdp_config.use_torch_compile": f"{role}.use_torch_compile" for role in (ACTOR, REF)},
     f"{ACTOR}.freeze_vision_tower": f"{MODEL}.freeze_vision_tower",
 }
+
+
+def current_name(key: str) -> str:
+    """Translate an older spelling of a key. Any other key is returned as it is."""
+    old = covering(key, RENAMED)
+    return RENAMED[old] + key.removeprefix(old) if old else key
 
 
 def _keys(sections: str | tuple[str, ...], names: str) -> list[str]:
@@ -60,10 +65,10 @@ _WITHOUT_EFFECT = {
     "Cohort chooses the units of sharding": _keys((*_FSDP, "critic.fsdp"), "wrap_policy"),
     "param_offload and optimizer_offload decide": _keys((*_FSDP, "critic.fsdp"), "grad_offload"),
     "files are read where they are": _keys((*_MODELS, "data", "reward_model.model"), "use_shm"),
-    "the sampler always gets merged weights": [f"{MODEL}.lora.merge"],
-    "the reward model is loaded from its own files": [f"{REWARD_MODEL}.rollout.load_format"],
+    "the rollout engine always gets merged weights": [f"{MODEL}.lora.merge"],
+    "the reward model is loaded from its model_path": [f"{REWARD_MODEL}.rollout.load_format"],
     "only vLLM's arguments are read": _keys(_ENGINES, "engine_kwargs.sglang engine_kwargs.trtllm"),
-    "vLLM's own settings go under engine_kwargs.vllm": _keys(_ENGINES, "cudagraph_capture_sizes"),
+    "vLLM's settings go under engine_kwargs.vllm": _keys(_ENGINES, "cudagraph_capture_sizes"),
     "there are no agent loops": [f"{ROLLOUT}.agent.num_workers"],
     "the entropy is always logged": [f"{ACTOR}.calculate_entropy"],
     "the prompt is shared wherever the model allows it": [f"{ACTOR}.use_prefix_grouper"],
@@ -72,7 +77,7 @@ _WITHOUT_EFFECT = {
     "the reference is sharded like the actor": _keys(
         f"{REF}.fsdp_config", "reshard_after_forward fsdp_size ep_size"
     ),
-    "the sampler always gets its weights from the actor": _keys(ROLLOUT, "load_format layered_summon"),
+    "the rollout engine gets its weights from the actor": _keys(ROLLOUT, "load_format layered_summon"),
     "the reward model is not sharded by FSDP": _keys(
         "reward_model.model.fsdp_config", "param_offload fsdp_size wrap_policy reshard_after_forward"
     ),
@@ -90,12 +95,12 @@ _WITHOUT_EFFECT = {
     ],
     "activations stay on the device": _keys(_MODELS, "enable_activation_offload"),
     "the reference has the actor's precision": _keys(f"{REF}.fsdp_config", "dtype model_dtype"),
-    "the sampler's log-probs are always kept": [f"{ROLLOUT}.calculate_log_probs"],
+    "the rollout's log-probs are always kept": [f"{ROLLOUT}.calculate_log_probs"],
     "rows are read once, at start": _keys(
         "data", "return_raw_chat filter_overlong_prompts_workers dataloader_num_workers"
     ),
     f"{MODEL}.trust_remote_code decides": ["data.trust_remote_code"],
-    "validation is batched by the sampler": _keys("data", "val_batch_size validation_shuffle"),
+    "validation is batched by the rollout engine": _keys("data", "val_batch_size validation_shuffle"),
     "reward functions run beside the driver, outside Ray": ["reward.num_cpus_per_worker"],
     "the reward model always batches by tokens": _keys(
         "reward_model", "use_dynamic_bsz micro_batch_size forward_max_token_len_per_gpu"
@@ -103,12 +108,9 @@ _WITHOUT_EFFECT = {
     "Cohort chooses the kernels": _keys(
         _MODELS, "override_config.attn_implementation use_liger fused_kernel_options tiled_mlp"
     ),
-    "the critic has the actor's precision and sharding": [
-        *_keys(
-            "critic.fsdp",
-            "fsdp_size reshard_after_forward dtype model_dtype forward_prefetch use_orig_params",
-        ),
-    ],
+    "the critic has the actor's precision and sharding": _keys(
+        "critic.fsdp", "fsdp_size reshard_after_forward dtype model_dtype forward_prefetch use_orig_params"
+    ),
     "the critic's passes all have one size": _keys(
         "critic", "forward_micro_batch_size forward_micro_batch_size_per_gpu forward_max_token_len_per_gpu"
     ),
@@ -119,77 +121,50 @@ _WITHOUT_EFFECT = {
 NO_EFFECT = {key: reason for reason, keys in _WITHOUT_EFFECT.items() for key in keys}
 
 
-@dataclass(frozen=True)
-class Unsupported:
-    """A feature that Cohort lacks. Its keys are accepted only at values that leave it off, or null."""
+class Unsupported(NamedTuple):
+    """A feature that Cohort lacks. Its keys are accepted only at the values in `off`, or null."""
 
     feature: str
     off: tuple[Any, ...]
 
 
-def _unsupported(keys: list[str], feature: str, *off: Any) -> dict[str, Unsupported]:
-    return dict.fromkeys(keys, Unsupported(feature, off))
+_ROLES = (ACTOR, REF, *_FSDP, "critic", "critic.fsdp", "reward_model")
+_OVERRIDES = tuple(_keys(_MODELS, "override_config"))
+_ENGINE_SPLITS = _keys(_ENGINES, "data_parallel_size expert_parallel_size pipeline_model_parallel_size")
+_OTHER_CONFIG = "hf_config_path override_config.max_position_embeddings override_config.rope_scaling"
+_SEEDS = [*_keys((ROLLOUT, *_FSDP), "seed"), *_keys((ACTOR, "critic"), "data_loader_seed")]
+_PROFILERS = _keys((ACTOR, ROLLOUT, REF, "critic"), "profiler")
 
-
-UNSUPPORTED = {
-    **_unsupported(["critic.model.lora_rank"], "LoRA for the critic", 0),
-    **_unsupported(["trainer.default_hdfs_dir"], "HDFS", None),
-    **_unsupported(
-        _keys((ACTOR, REF, *_FSDP, "critic", "critic.fsdp", "reward_model"), "strategy"),
-        "this training backend",
-        "fsdp2",
-        "fsdp",
-    ),
-    **_unsupported([f"{ROLLOUT}.multi_turn.enable"], "multi-turn rollout", False),
-    **_unsupported([f"{ROLLOUT}.do_sample"], "greedy training", True),
-    **_unsupported(["data.reward_fn_key"], "another column for the data source", "data_source"),
-    **_unsupported(["algorithm.rollout_correction.rollout_rs"], "rejection sampling", None),
-    **_unsupported(["algorithm.rollout_correction.loss_type"], "another loss for bypass_mode", "ppo_clip"),
-    **_unsupported(["algorithm.use_pf_ppo"], "resampling by reward", False),
-    **_unsupported([f"{ACTOR}.use_token_level_loss"], "averaging other than by loss_agg_mode", True),
-    **_unsupported([f"{MODEL}.torch_dtype"], "setting the precision other than under fsdp_config"),
-    **_unsupported(
-        ["reward_model.ulysses_sequence_parallel_size"], "sequence parallelism for a reward model", 1
-    ),
-    **_unsupported(
-        _keys(_ENGINES, "data_parallel_size expert_parallel_size pipeline_model_parallel_size"),
-        "splitting an engine other than by tensor_model_parallel_size",
-        1,
-    ),
-    **_unsupported(_keys(_ENGINES, "quantization"), "a quantised engine"),
-    **_unsupported([f"{ROLLOUT}.over_sample_rate"], "aborting requests other than by oversample_ratio", 0),
-    **_unsupported(_keys(_OPTIMIZERS, "optimizer"), "another optimizer", "AdamW"),
-    **_unsupported(_keys(_OPTIMIZERS, "optimizer_impl"), "another optimizer", "torch.optim"),
-    **_unsupported(_keys(_OPTIMIZERS, "override_optimizer_config"), "passing arguments to the optimizer"),
-    **_unsupported(_keys(_OPTIMIZERS, "zero_indexed_step"), "a schedule that counts from 1", True),
-    **_unsupported(
-        _keys(
-            _MODELS,
-            "override_config.attention_dropout override_config.embd_pdrop override_config.resid_pdrop",
-        ),
-        "dropout",
-        0,
-    ),
-    **_unsupported(
-        _keys(_MODELS, "hf_config_path override_config.max_position_embeddings override_config.rope_scaling"),
-        "a config other than the model's own config.json",
-    ),
-    **_unsupported([*_keys(_MODELS, "tokenizer_path"), "data.tokenizer"], "a tokenizer from another folder"),
-    **_unsupported(
-        _keys((*_MODELS, "reward_model.model"), "external_lib"), "importing a library for a model"
-    ),
-    **_unsupported([f"{MODEL}.lora.rank"], "setting LoRA other than by lora_rank", 0),
-    **_unsupported(
-        [*_keys((ROLLOUT, *_FSDP), "seed"), *_keys((ACTOR, "critic"), "data_loader_seed")],
-        "a seed besides trainer.seed and data.seed",
-    ),
-    **_unsupported(_keys("data", "custom_cls sampler"), "a data set or sampler class of your own"),
-    **_unsupported(
-        ["sandbox_fusion.url", *_keys(("reward", "reward_model"), "sandbox_fusion.url")], "a code sandbox"
-    ),
-    **_unsupported(["distillation"], "distillation"),
-    **_unsupported(
-        ["global_profiler", "trainer.profile_steps", *_keys((ACTOR, ROLLOUT, REF, "critic"), "profiler")],
-        "verl's profiler",
-    ),
-}
+# Keys, their feature, and the values that leave it off.
+_MISSING_FEATURES: list[tuple[Any, ...]] = [
+    (["critic.model.lora_rank"], "LoRA for the critic", 0),
+    (["trainer.default_hdfs_dir"], "HDFS", None),
+    (_keys(_ROLES, "strategy"), "this training backend", "fsdp2", "fsdp"),
+    ([f"{ROLLOUT}.multi_turn.enable"], "multi-turn rollout", False),
+    ([f"{ROLLOUT}.do_sample"], "greedy training", True),
+    (["data.reward_fn_key"], "another column for the data source", "data_source"),
+    (["algorithm.rollout_correction.rollout_rs"], "rejection sampling", None),
+    (["algorithm.rollout_correction.loss_type"], "another loss for bypass_mode", "ppo_clip"),
+    (["algorithm.use_pf_ppo"], "resampling by reward", False),
+    ([f"{ACTOR}.use_token_level_loss"], "averaging other than by loss_agg_mode", True),
+    ([f"{MODEL}.torch_dtype"], "setting the precision other than under fsdp_config"),
+    (["reward_model.ulysses_sequence_parallel_size"], "sequence parallelism for a reward model", 1),
+    (_ENGINE_SPLITS, "splitting an engine other than by tensor_model_parallel_size", 1),
+    (_keys(_ENGINES, "quantization"), "a quantised engine"),
+    ([f"{ROLLOUT}.over_sample_rate"], "aborting requests other than by oversample_ratio", 0),
+    (_keys(_OPTIMIZERS, "optimizer"), "another optimizer", "AdamW"),
+    (_keys(_OPTIMIZERS, "optimizer_impl"), "another optimizer", "torch.optim"),
+    (_keys(_OPTIMIZERS, "override_optimizer_config"), "passing arguments to the optimizer"),
+    (_keys(_OPTIMIZERS, "zero_indexed_step"), "a schedule that counts from 1", True),
+    (_keys(_OVERRIDES, "attention_dropout embd_pdrop resid_pdrop"), "dropout", 0),
+    (_keys(_MODELS, _OTHER_CONFIG), "a config other than the model's config.json"),
+    ([*_keys(_MODELS, "tokenizer_path"), "data.tokenizer"], "a tokenizer from another folder"),
+    (_keys((*_MODELS, "reward_model.model"), "external_lib"), "importing a library for a model"),
+    ([f"{MODEL}.lora.rank"], "setting LoRA other than by lora_rank", 0),
+    (_SEEDS, "a seed besides trainer.seed and data.seed"),
+    (_keys("data", "custom_cls sampler"), "a custom data set or sampler class"),
+    (["sandbox_fusion.url", *_keys(("reward", "reward_model"), "sandbox_fusion.url")], "a code sandbox"),
+    (["distillation"], "distillation"),
+    (["global_profiler", "trainer.profile_steps", *_PROFILERS], "verl's profiler"),
+]
+UNSUPPORTED = {key: Unsupported(name, tuple(off)) for keys, name, *off in _MISSING_FEATURES for key in keys}
