@@ -1,4 +1,4 @@
-"""Runs in processes of their own, and how they are compared with a run in this one."""
+"""Runs in separate processes, and how they are compared with a run in this one."""
 
 import sys
 

@@ -50,7 +50,7 @@ def native_build(request, monkeypatch):
 
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
-    """Gives the folder of a tiny model of one of `FAMILIES`. Tests must not write to it."""
+    """Returns the folder of a tiny model of one of `FAMILIES`. Tests must not write to it."""
     folders = {}
 
     def folder(family="llama"):
@@ -115,7 +115,7 @@ def cluster(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         # Always the same home, since Ray writes its token there only once a process.
         environment = os.environ | ray_environment(tmp_path_factory.getbasetemp() / "home") | VLLM_ENVIRONMENT
-        for name, value in forking(environment, RAY_WORKER).items() - os.environ.items():
+        for name, value in forking(environment, RAY_WORKER, "trainer.main_ppo").items() - os.environ.items():
             patch.setenv(name, value)
         ray = pytest.importorskip("ray")
         ray.init(address="local", num_cpus=4, include_dashboard=False, object_store_memory=200 * 2**20)

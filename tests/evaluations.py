@@ -1,4 +1,4 @@
-"""Evaluations with the keys of a `Runner`'s runs. Only `command` goes through Hydra, which is slow."""
+"""Evaluations with the keys of a `Runner`'s runs. Only `command` goes through the command line."""
 
 import re
 from contextlib import ExitStack
@@ -32,16 +32,8 @@ class Evaluator:
     def __call__(self, *overrides):
         self._capsys.readouterr()
         arguments = self.arguments(*overrides)
-        _evaluate(
-            Job(
-                OmegaConf.from_dotlist(arguments),
-                list(map(key_of, arguments)),
-                None,
-                set(),
-                Console(),
-                ExitStack(),
-            )
-        )
+        composed, typed_keys = OmegaConf.from_dotlist(arguments), list(map(key_of, arguments))
+        _evaluate(Job(composed, typed_keys, None, set(), Console(), ExitStack()))
         return self._result(0)
 
     def refused(self, *overrides):

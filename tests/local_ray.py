@@ -22,6 +22,8 @@ def ray_environment(home):
         # By default its workers would get next to nothing of a busy machine.
         "RAY_worker_niceness": "0",
         "GLOO_SOCKET_IFNAME": "lo",
+        # Every process starts cold, unless `forking` is applied to this environment.
+        "FORKED_PROGRAMS": "",
     }
 
 

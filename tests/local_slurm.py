@@ -75,8 +75,10 @@ class Slurm:
 
     def leftovers(self):
         daemons = {daemon.pid for daemon in self._daemons}
-        found = [process for node in self.nodes for process in node.processes() if process.pid not in daemons]
-        return [name for name in map(name_of, found) if name != "slurmscriptd"]
+        running = [
+            process for node in self.nodes for process in node.processes() if process.pid not in daemons
+        ]
+        return [name for name in map(name_of, running) if name != "slurmscriptd"]
 
 
 @contextmanager

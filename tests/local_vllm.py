@@ -59,7 +59,7 @@ def save_as_polar(llama, folder):
 
 @contextmanager
 def vllm_server(command, log, variables, port=0):
-    """Starts it, and gives a function that waits for its address."""
+    """Starts it, and yields a function that waits for its address."""
     with socket.create_server(("127.0.0.1", port)) as free:
         port = free.getsockname()[1]
     command = [*command, "--host", "127.0.0.1", "--port", str(port)]

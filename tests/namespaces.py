@@ -67,12 +67,12 @@ class Node:
 
     def processes(self):
         """All that live in the namespace, all of which this node started, directly or not."""
-        found = []
+        running = []
         for process in psutil.process_iter():
             with suppress(OSError, psutil.Error):
                 if process.pid != self.pid and namespace_of(process.pid) == self._namespace:
-                    found.append(process)
-        return found
+                    running.append(process)
+        return running
 
     def workers(self):
         return [process for process in self.processes() if name_of(process).startswith("ray::_RayHost")]

@@ -12,6 +12,7 @@ from transformers import AutoModelForSequenceClassification
 
 from data_prep import hh_rlhf
 from tests.cases import ROOT
+from tests.forked import forking
 from tests.runs import read_lines
 from tests.tiny import save_tiny_model
 
@@ -121,8 +122,8 @@ def test_the_recipe_trains_on_prepared_dialogues_under_an_awkward_path(tmp_path,
 
 
 @pytest.mark.parametrize(("mistake", "words"), [("trainer.sed=1", "trainer.seed?"), ("a=[1", "override")])
-def test_f4_a_mistake_fails_the_recipe_without_a_traceback(tmp_path, mistake, words):
-    path = os.pathsep.join([str(ROOT), *sys.path])
-    run = execute(["bash", RECIPE, mistake], tmp_path, PYTHON=sys.executable, PYTHONPATH=path)
+def test_a_mistake_fails_the_recipe_without_a_traceback(tmp_path, mistake, words):
+    environment = forking(os.environ | {"PYTHON": sys.executable}, "trainer.main_ppo")
+    run = execute(["bash", RECIPE, mistake], tmp_path, **environment)
     assert run.returncode == 1
     assert words in run.stderr and "Traceback" not in run.stderr and len(run.stderr) < 500

@@ -6,6 +6,7 @@ process. A block whose first line is a comment with a file's name is written to 
 
 import importlib.util
 import json
+import os
 import re
 import runpy
 import shutil
@@ -21,6 +22,7 @@ import cohort_rl
 from cohort_rl.commands import COMMANDS, PREPROCESSORS
 from data_prep.rows.reader import read_records
 from tests.cases import ROOT
+from tests.forked import forking
 from tests.obvious import flat, plain_model
 from tests.runs import Run, long_form, read_lines, write_rows
 from tests.tiny import save_tiny_model
@@ -106,7 +108,8 @@ def commands_in(block):
     commands = [line.split("\0") for line in record.read_text().split("\0\n\0")[:-1]]
     assert commands, block
     return [
-        ["cohort", BY_MODULE[own[2]], *own[3:]] if own[:2] == ["python", "-m"] else own for own in commands
+        ["cohort", BY_MODULE[words[2]], *words[3:]] if words[:2] == ["python", "-m"] else words
+        for words in commands
     ]
 
 
@@ -257,8 +260,8 @@ def raw_data():
     Path("hh-rlhf/harmless-base").mkdir(parents=True)
     pairs = [{"chosen": f"{talk} Yes.", "rejected": f"{talk} No."} for talk in talks]
     write_rows("hh-rlhf/harmless-base/train.jsonl", pairs)
-    row, own = (json.loads(text) for language, text, _ in blocks("data") if language == "json")
-    write_rows("mine.jsonl", [own, own | {"prompt": "Where is Iris?"}])
+    row, custom = (json.loads(text) for language, text, _ in blocks("data") if language == "json")
+    write_rows("mine.jsonl", [custom, custom | {"prompt": "Where is Iris?"}])
     write_rows("data/gsm8k/train.parquet", [row] * 4)
     carry_out("", ["cohort", "check", "..."])
     function = {"name": "f", "parameters": {"type": "dict", "properties": {"size": {"type": "float"}}}}
@@ -327,7 +330,7 @@ def test_a_pages_commands_run(page, desk, capsys):
 
 
 def test_every_page_with_commands_is_followed():
-    with_code = {name for name in PAGES if any(own in ("bash", "python") for own, _, _ in blocks(name))}
+    with_code = {name for name in PAGES if any(kind in ("bash", "python") for kind, _, _ in blocks(name))}
     assert with_code == {"guide", *RESULTS}
 
 
@@ -343,6 +346,7 @@ def test_commands_in_the_prose_exist_with_their_flags(page):
             module = COMMANDS[words[0]].module
         source = Path(importlib.util.find_spec(module).origin).read_text()
         if others := {flag for flag in words if flag.startswith("--") and f'"{flag}"' not in source}:
-            # Another module may have added them. Asking takes seconds, so only these are asked for.
-            shown = subprocess.check_output([sys.executable, "-m", module, "--help"], text=True, cwd=ROOT)
+            # Another module may have added them.
+            asking, environment = [sys.executable, "-m", module, "--help"], forking(os.environ, module)
+            shown = subprocess.check_output(asking, env=environment, text=True, cwd=ROOT)
             assert others <= set(shown.split()), command

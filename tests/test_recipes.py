@@ -6,7 +6,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import hydra
 import pytest
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from transformers import AutoModelForSequenceClassification
@@ -20,7 +19,8 @@ from tests.tiny import save_tiny_model, tiny_tokenizer
 from tests.tiny_vision import save_tiny_vision_model
 from trainer import check
 from trainer.cli import command_line
-from trainer.config.keys import CONF, flatten
+from trainer.cli.compose import compose_directly
+from trainer.config.keys import flatten
 from trainer.config.load import load
 from trainer.main_ppo import main
 from trainer.setup.algorithm import algorithm_warnings, choose_algorithm
@@ -42,7 +42,7 @@ def pairs(text):
 
 @pytest.fixture(scope="module")
 def arguments_of(tmp_path_factory):
-    """Gives what a recipe hands to the trainer, with no variables but those given."""
+    """Returns what a recipe hands to the trainer, with no variables but those given."""
     stub = tmp_path_factory.mktemp("stub") / "not python"
     stub.write_text("#!/bin/sh\nprintf '%s\\0' \"$@\"\n")
     stub.chmod(0o755)
@@ -60,12 +60,10 @@ def arguments_of(tmp_path_factory):
 
 
 @pytest.fixture
-def composed(arguments_of, tmp_path):
+def composed(arguments_of):
     def loaded(recipe, *overrides, **variables):
         arguments = arguments_of(recipe, *overrides, **variables)
-        with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
-            tree = hydra.compose("ppo_trainer", command_line.for_hydra(arguments, str(tmp_path)))
-        return load(tree, list(map(command_line.key_of, arguments)))
+        return load(compose_directly(arguments), list(map(command_line.key_of, arguments)))
 
     return loaded
 
@@ -143,7 +141,7 @@ VALUES = {
 }
 
 # Settings of the original jobs that change nothing here. No other recipe has any.
-IDLE = {
+UNUSED = {
     POLAR: "A.clip_ratio_c",
     JSON: "A.clip_ratio_c data.val_files data.val_max_samples",
     SKYWORK: """data.val_files data.return_raw_chat data.truncation reward.num_workers
@@ -156,9 +154,9 @@ def test_a_recipe_composes_at_full_size_with_its_jobs_values(composed, recipe):
     loaded = composed(recipe)
     config = loaded.config
     assert_has(config, VALUES[recipe])
-    assert all(note.startswith("No effect") for note in loaded.notes)
-    idle = [key for note in loaded.notes for key in note.rpartition(": ")[2].split(", ")]
-    assert sorted(idle) == sorted(map(long_form, IDLE.get(recipe, "").split()))
+    assert all(warning.startswith("No effect") for warning in loaded.notes)
+    unused = [key for warning in loaded.notes for key in warning.rpartition(": ")[2].split(", ")]
+    assert sorted(unused) == sorted(map(long_form, UNUSED.get(recipe, "").split()))
     assert (
         list(
             algorithm_warnings(config, choose_algorithm(config), config.trainer.total_training_steps or 1000)
@@ -258,7 +256,7 @@ def test_a_lora_recipe_takes_a_server_validation_and_a_batch_size(composed, reci
         loaded.config, "R.server_url=127.0.0.1:8000 A.ppo_mini_batch_size=6 trainer.val_before_train=true"
     )
     assert loaded.config.validates and loaded.config.prefetches
-    assert [note.rpartition(".")[2] for note in loaded.notes] == ["clip_ratio_c"]
+    assert [warning.rpartition(".")[2] for warning in loaded.notes] == ["clip_ratio_c"]
 
 
 @pytest.fixture(scope="module")
@@ -306,7 +304,7 @@ TINY = """
     NGPUS_PER_NODE=1 ROLLOUT_NGPUS_PER_NODE=1 ROLLOUT_TP=1 TRAIN_BATCH_SIZE=4 PPO_MINI_BATCH_SIZE=2
     MAX_PROMPT_LENGTH=512 MAX_RESPONSE_LENGTH=8 VAL_MAX_SAMPLES=2 CRITIC_WARMUP=1
 """
-# The folder of each recipe's rows, and a metric that only its own features give.
+# The folder of each recipe's rows, and a metric that only its features log.
 TINY_RUNS = {
     POLAR: ("sharegpt", "reward/format/score"),
     JSON: ("json_output", "json_fields"),
@@ -355,7 +353,7 @@ def test_a_recipe_passes_its_check_with_all_its_gpus(
 def test_a_recipe_trains_two_steps_at_tiny_size(
     recipe, arguments_of, place, request, tmp_path, capsys, monkeypatch
 ):
-    _, own_metric = TINY_RUNS[recipe]
+    _, feature_metric = TINY_RUNS[recipe]
     monkeypatch.chdir(tmp_path)
     overrides = ["trainer.device=cpu", "trainer.total_training_steps=2"]
     if recipe in (POLAR, JSON):
@@ -376,7 +374,7 @@ def test_a_recipe_trains_two_steps_at_tiny_size(
     assert run.series("training/global_step") == [1, 2]
     norms = run.series("actor/grad_norm")
     assert len(norms) == 2 and all(0 < norm < math.inf for norm in norms)
-    assert any(own_metric in name for name in run.metrics[-1]), sorted(run.metrics[-1])
+    assert any(feature_metric in name for name in run.metrics[-1]), sorted(run.metrics[-1])
     assert run.series("rollout/staleness/max") == [0, recipe in (POLAR, JSON)]
     assert bool(server.requests) == (recipe == POLAR)
 

@@ -9,7 +9,7 @@ import sys
 import zlib
 
 # The libraries read these on import, so a server serves only the processes that agree with it on them.
-_READ_ON_IMPORT = ("OMP_NUM_THREADS", "TORCH_COMPILE_DISABLE", "ATEN_CPU_CAPABILITY", "HF_HUB_OFFLINE")
+_READ_ON_IMPORT = ("OMP_NUM_THREADS", "ATEN_CPU_CAPABILITY", "HF_HUB_OFFLINE")
 
 
 def socket_name(environment):
@@ -53,6 +53,7 @@ def _act_as_proxy(address, command):
 
 
 def _preload():
+    import atexit
     import gc
 
     gc.disable()
@@ -64,6 +65,8 @@ def _preload():
 
     gc.freeze()
     gc.enable()
+    # At exit, torch would report the frozen objects as leaks.
+    atexit.register(gc.unfreeze)
 
 
 def _serve(listener):
@@ -97,6 +100,7 @@ def _take_over(connection):
     import socket
 
     import numpy as np
+    import torch
 
     # Ray kills a worker's whole process group.
     os.setsid()
@@ -117,6 +121,7 @@ def _take_over(connection):
     os.environ.clear()
     os.environ.update(environment)
     np.random.seed()
+    torch._dynamo.config.disable = environment.get("TORCH_COMPILE_DISABLE") == "1"
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     for number in ignored:

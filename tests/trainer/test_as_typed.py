@@ -26,14 +26,14 @@ def home(tmp_path, monkeypatch):
 
 def configs(*arguments, status=0):
     """Of the jobs of a command line."""
-    found = []
+    job_configs = []
 
     def work(job):
         config = load(job.composed, job.typed_keys).config
-        found.append(for_job(config, job.sweep_name) if job.sweep_name else config)
+        job_configs.append(for_job(config, job.sweep_name) if job.sweep_name else config)
 
     assert run_command(work, list(map(long_form, (*REQUIRED, *arguments)))) == status
-    return found
+    return job_configs
 
 
 def test_a_name_stays_as_typed():

@@ -1,5 +1,6 @@
-"""F1 to F3: every key is known, explained, and either acts or says that it does not."""
+"""Every key is known, explained, and either acts or says that it does not."""
 
+import os
 import re
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import pytest
 from omegaconf import OmegaConf
 from pydantic import BaseModel
 
+from tests.forked import forking
 from tests.runs import long_form
 from tests.tiny import tiny_config
 from trainer.base.errors import UserError
@@ -80,12 +82,12 @@ def test_defaults_that_change_results_are_verls():
         ("trainer.savefreq", "trainer.save_freq"),
     ],
 )
-def test_f1_an_unknown_key_gets_the_nearest_name(train, no_weights, prefix, wrong, right):
+def test_an_unknown_key_gets_the_nearest_name(train, no_weights, prefix, wrong, right):
     expected = f"Unknown key {long_form(wrong)}. Did you mean {long_form(right)}?\n"
     assert train.refused(f"{prefix}{wrong}=1") == expected
 
 
-def test_f1_keys_in_a_users_file_are_checked_and_groups_compose(train, tmp_path):
+def test_keys_in_a_users_file_are_checked_and_groups_compose(train, tmp_path):
     (tmp_path / "mine/experiment").mkdir(parents=True)
     (tmp_path / "mine/typo.yaml").write_text("defaults: [ppo_trainer, _self_]\ntrainer: {sead: 3}\n")
     (tmp_path / "mine/experiment/short.yaml").write_text("# @package _global_\ntrainer: {seed: 3}\n")
@@ -117,7 +119,7 @@ def test_no_key_is_in_two_tables():
 
 
 @pytest.mark.parametrize("key", UNSUPPORTED)
-def test_f2_a_missing_feature_is_accepted_only_when_off(key):
+def test_a_missing_feature_is_accepted_only_when_off(key):
     reward_model = ["RM.enable=true", "RM.model_path=m"]
     for off in UNSUPPORTED[key].off:
         assert loaded(*reward_model, f"{key}={shown(off)}").notes == []
@@ -132,15 +134,15 @@ def test_null_and_switched_off_sections_are_harmless():
     )
 
 
-def test_f2_keys_without_effect_are_reported():
+def test_keys_without_effect_are_reported():
     result = loaded(*(f"{key}=1" for key in NO_EFFECT))
     assert result.config == loaded().config
-    reported = [key for note in result.notes for key in note.rpartition(": ")[2].split(", ")]
+    reported = [key for warning in result.notes for key in warning.rpartition(": ")[2].split(", ")]
     assert sorted(reported) == sorted(NO_EFFECT)
 
 
 @pytest.mark.parametrize(
-    ("setting", "idle_with", "active_with"),
+    ("setting", "unused_with", "active_with"),
     [
         ("A.kl_loss_coef=0.001", [], ["A.use_kl_loss=true"]),
         ("F.log_prob_max_token_len_per_gpu=9000", [], ["A.use_kl_loss=true"]),
@@ -176,9 +178,11 @@ def test_f2_keys_without_effect_are_reported():
         ("reward.rule=json", ["FN.path=f.py"], []),
     ],
 )
-def test_f2_a_key_that_another_setting_idles_is_reported(setting, idle_with, active_with):
+def test_a_key_that_another_setting_leaves_unused_is_reported(setting, unused_with, active_with):
     key = long_form(setting).partition("=")[0]
-    assert any(note.startswith("No effect") and key in note for note in loaded(setting, *idle_with).notes)
+    assert any(
+        warning.startswith("No effect") and key in warning for warning in loaded(setting, *unused_with).notes
+    )
     assert loaded(setting, *active_with).notes == []
 
 
@@ -196,7 +200,7 @@ def test_f2_a_key_that_another_setting_idles_is_reported(setting, idle_with, act
         ),
     ],
 )
-def test_f2_older_names_work_and_say_so(old, new):
+def test_older_names_work_and_say_so(old, new):
     assert loaded(*old).config == loaded(*new).config != loaded().config
     assert "older name" in loaded(*old).notes[0]
 
@@ -211,7 +215,7 @@ def test_an_older_name_that_contradicts_the_new_one_is_refused():
 @pytest.mark.parametrize(
     "setting", ["R.n=1", "R.top_k=1", "A.optim.lr=0", "A.fsdp_config.model_dtype=bfloat16"]
 )
-def test_f2_settings_that_cannot_learn_are_flagged(train, setting):
+def test_settings_that_cannot_learn_are_flagged(train, setting):
     assert long_form(setting) in train(setting).err
 
 
@@ -262,7 +266,7 @@ def test_keys_that_change_only_speed_and_memory_reach_the_worker():
     assert usual.gradient_checkpointing and not other.gradient_checkpointing
 
 
-def test_f3_the_plan_gives_the_sizes_that_the_run_then_has(train, model_folder):
+def test_the_plan_states_the_sizes_that_the_run_then_has(train, model_folder):
     sizes = ["data.train_batch_size=5", "A.ppo_mini_batch_size=2", "A.ppo_epochs=2"]
     run = train(*sizes, "A.ppo_micro_batch_size_per_gpu=3")
     for words in (
@@ -291,7 +295,7 @@ def test_wandb_variables_win_over_defaults_but_not_over_keys(monkeypatch):
     )
 
 
-def test_f4_the_help_prints_no_secret(train, capsys):
+def test_the_help_prints_no_secret(train, capsys):
     with pytest.raises(SystemExit):
         main(train.arguments("+FN.reward_kwargs.api_key=hunter2-hunter2", "--help"))
     shown = capsys.readouterr().out
@@ -299,7 +303,7 @@ def test_f4_the_help_prints_no_secret(train, capsys):
 
 
 @pytest.mark.parametrize("flags", ["--cfg job", "--cfg=all", "-c job --resolve"])
-def test_f4_a_printed_config_masks_typed_secrets(train, capsys, flags):
+def test_a_printed_config_masks_typed_secrets(train, capsys, flags):
     typed = [
         "+FN.reward_kwargs.api_key=hunter2",
         "+FN.reward_kwargs.headers={authorization:hunter2}",
@@ -310,8 +314,9 @@ def test_f4_a_printed_config_masks_typed_secrets(train, capsys, flags):
     assert "seed: 4321" in shown and f"api_key: {REDACTED}" in shown and "hunter2" not in shown
 
 
-def test_f4_hydras_info_masks_them_too(tmp_path):
-    """In a process of its own, since the flag leaves Hydra's logging on."""
+def test_hydras_info_masks_them_too(tmp_path):
+    """In a separate process, since the flag leaves Hydra's logging on."""
     command = [sys.executable, "-m", "trainer.main_ppo", long_form("+FN.reward_kwargs.api_key=hunter2")]
-    shown = subprocess.check_output([*command, "--info", "config"], cwd=tmp_path, text=True)
+    environment = forking(os.environ, "trainer.main_ppo")
+    shown = subprocess.check_output([*command, "--info", "config"], cwd=tmp_path, env=environment, text=True)
     assert f"api_key: {REDACTED}" in shown and "hunter2" not in shown

@@ -1,13 +1,12 @@
 """Each key that verl's example scripts use works, is translated, is reported or is refused by name."""
 
-import hydra
 import pytest
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from tests.runs import long_form
 from trainer.base.errors import UserError
 from trainer.cli import command_line
-from trainer.config.keys import CONF
+from trainer.cli.compose import compose_directly
 from trainer.config.load import load
 
 REQUIRED = "data.train_files=rows.parquet M.path=model algorithm.adv_estimator=grpo R.n=5"
@@ -25,9 +24,7 @@ def keys(text):
 
 def loaded(text):
     arguments = overrides(f"{REQUIRED} {text}")
-    with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
-        composed = hydra.compose("ppo_trainer", command_line.for_hydra(arguments, "unused"))
-    return load(composed, list(map(command_line.key_of, arguments)))
+    return load(compose_directly(arguments), list(map(command_line.key_of, arguments)))
 
 
 def value_at(config, key):
@@ -128,7 +125,7 @@ WORKING = {
 
 
 @pytest.mark.parametrize("name", WORKING)
-def test_a_working_key_reaches_the_config_without_a_note(name):
+def test_a_working_key_reaches_the_config_without_a_warning(name):
     result = loaded(WORKING[name])
     given = OverridesParser.create().parse_overrides(overrides(WORKING[name]))
     expected = {override.key_or_group: override.value() for override in given}
@@ -187,7 +184,7 @@ OLDER = {
 
 
 @pytest.mark.parametrize("name", OLDER)
-def test_an_older_key_gives_todays_config_and_says_so(name):
+def test_an_older_key_yields_the_current_config_and_says_so(name):
     old, new = (" ".join(OLDER[name].split()[side::2]) for side in (0, 1))
     result = loaded(f"{EIGHT} {old}")
     assert result.config == loaded(f"{EIGHT} {new}").config
@@ -232,8 +229,8 @@ def test_a_key_without_effect_changes_nothing_and_is_reported():
     context = f"{REWARD_MODEL} algorithm.adv_estimator=gae A.use_kl_loss=True"
     result = loaded(f"{context} {WITHOUT_EFFECT}")
     assert result.config == loaded(context).config
-    assert all(note.startswith("No effect") for note in result.notes)
-    reported = [key for note in result.notes for key in note.rpartition(": ")[2].split(", ")]
+    assert all(warning.startswith("No effect") for warning in result.notes)
+    reported = [key for warning in result.notes for key in warning.rpartition(": ")[2].split(", ")]
     assert sorted(reported) == sorted(keys(WITHOUT_EFFECT))
 
 
