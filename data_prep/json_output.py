@@ -7,17 +7,11 @@ import random
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
-from data_prep.convert.command import (
-    command_parser,
-    exit_without_traceback,
-    save_and_report,
-    save_folder,
-    split_sizes,
-)
+from data_prep.convert.command import command_parser, exit_without_traceback, save_folder, save_generated
 from data_prep.convert.conversion import convert_source
-from data_prep.convert.output import SPLITS
+from data_prep.convert.output import Split
 from data_prep.convert.sources import local_source
 from data_prep.convert.splitting import Conversation
 from data_prep.errors import DataError
@@ -44,9 +38,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         help="1: three flat fields (default); 2: a nested object; 3: a list of objects; 4: a whole order",
     )
     custom = parser.add_argument_group("your own rows")
-    custom.add_argument(
-        "--local_dataset_path", metavar="FILE_OR_DIR", help="the raw data, as parquet or JSON"
-    )
+    custom.add_argument("--local_dataset_path", metavar="FILE_OR_DIR", help="raw data, as parquet or JSON")
     custom.add_argument("--answers_path", metavar="FILE", help="the accepted answers to BFCL questions")
     args = parser.parse_args(argv)
     given = {name: value for name in _GENERATOR_DEFAULTS if (value := getattr(args, name)) is not None}
@@ -58,9 +50,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         _convert_files(args)
 
 
-def generate_records(
-    split: Literal["train", "test"], rows: int, seed: int = 0, level: int = 1
-) -> Iterator[Record]:
+def generate_records(split: Split, rows: int, seed: int = 0, level: int = 1) -> Iterator[Record]:
     """Yield distinct rows in verl's schema. A sentence belongs to one split, whatever the seed and size."""
     count = 0
     for task in tasks(level, random.Random(f"{split} {seed}")):
@@ -76,10 +66,11 @@ def generate_records(
 def _generate(args: argparse.Namespace, rows: int, seed: int, level: int) -> None:
     if args.answers_path is not None:
         raise DataError("--answers_path needs the questions too. Name them with --local_dataset_path.")
-    sizes = split_sizes(rows, args.test_fraction)
-    records = ((split, generate_records(split, sizes[split], seed, level)) for split in SPLITS)
-    split_rows = ((split, record.fields) for split, generated in records for record in generated)
-    save_and_report(save_folder(args), split_rows, dropped=Counter())
+
+    def generate(split: Split, count: int) -> Iterator[dict[str, Any]]:
+        return (record.fields for record in generate_records(split, count, seed, level))
+
+    save_generated(args, rows, generate)
 
 
 def _convert_files(args: argparse.Namespace) -> None:

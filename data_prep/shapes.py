@@ -3,20 +3,12 @@
 import io
 import math
 import random
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 from PIL import Image, ImageDraw
 
-from data_prep.convert.command import (
-    command_parser,
-    exit_without_traceback,
-    save_and_report,
-    save_folder,
-    split_sizes,
-)
-from data_prep.convert.output import SPLITS
+from data_prep.convert.command import command_parser, exit_without_traceback, save_generated
 from data_prep.rows.schema import row_fields
 
 _SIZE = 256
@@ -44,9 +36,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--rows", type=int, default=1000, help="rows in both files together (default 1000)")
     parser.add_argument("--seed", type=int, default=0, help="picks the pictures (default 0)")
     args = parser.parse_args(argv)
-    sizes = split_sizes(args.rows, args.test_fraction)
-    rows = ((split, _row(split, index, args.seed)) for split in SPLITS for index in range(sizes[split]))
-    save_and_report(save_folder(args), rows, dropped=Counter())
+    save_generated(args, args.rows, lambda split, size: (_row(split, i, args.seed) for i in range(size)))
 
 
 def _row(split: str, index: int, seed: int) -> dict[str, Any]:

@@ -31,7 +31,7 @@ def prefill_of(prompt_text: str, chat: Chat) -> str:
 
 
 def opens_thought(prompt_text: str, chat: Chat = "") -> bool:
-    """Whether the template, or a prompt in plain text, leaves a thought open. A prefill has its own tags."""
+    """Whether the template, or a prompt in plain text, leaves a think block open before any prefill."""
     text = prompt_text.removesuffix(prefill_of(prompt_text, chat)).rstrip()
     unclosed = CLOSE.split(text)[-1]
     if any(tag.end() == len(unclosed) for tag in OPEN.finditer(unclosed)):

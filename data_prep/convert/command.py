@@ -4,12 +4,12 @@ import argparse
 import sys
 import textwrap
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from data_prep.convert.output import Split, output_file, write_splits
+from data_prep.convert.output import Split, SplitRow, output_file, write_splits
 from data_prep.convert.sources import HubDataset
 from data_prep.errors import DataError, printable
 from data_prep.invocation import command_name
@@ -63,19 +63,21 @@ def save_folder(args: argparse.Namespace) -> Path:
     return local_path(folder)
 
 
-def split_sizes(rows: int, test_fraction: float | None) -> dict[str, int]:
-    """Divide a generated task's rows between the two splits."""
-    fraction = DEFAULT_TEST_FRACTION if test_fraction is None else test_fraction
+def save_generated(
+    args: argparse.Namespace, rows: int, generate: Callable[[Split, int], Iterable[dict[str, Any]]]
+) -> None:
+    """Divide `rows` between the splits, and write what `generate(split, count)` yields for each."""
+    fraction = DEFAULT_TEST_FRACTION if args.test_fraction is None else args.test_fraction
     least = 2 if fraction else 1
     if rows < least:
         raise DataError(f"--rows {rows} would leave a file empty. Ask for {least} or more.")
     test = min(max(1, round(rows * fraction)), rows - 1) if fraction else 0
-    return {"train": rows - test, "test": test}
+    sizes: dict[Split, int] = {"train": rows - test, "test": test}
+    split_rows = ((split, row) for split, size in sizes.items() for row in generate(split, size))
+    save_and_report(save_folder(args), split_rows, dropped=Counter())
 
 
-def save_and_report(
-    folder: Path, rows: Iterable[tuple[Split, dict[str, Any]]], dropped: Counter[str]
-) -> None:
+def save_and_report(folder: Path, rows: Iterable[SplitRow], dropped: Counter[str]) -> None:
     """Write the rows and print the summary. `dropped` may fill up while the rows are being read."""
     counts = write_splits(folder, rows)
     print(f"Rows kept: {counts.total():,}")

@@ -5,10 +5,9 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 from data_prep.convert.command import DEFAULT_TEST_FRACTION, save_and_report, save_folder
-from data_prep.convert.output import SPLITS, Split, output_file
+from data_prep.convert.output import SPLITS, Split, SplitRow, output_file
 from data_prep.convert.sources import Part, Source, hub_source, local_source
 from data_prep.convert.splitting import Conversation, hold_out, keep_split
 from data_prep.errors import DataError, printable
@@ -45,7 +44,7 @@ def convert_source(
 
     dropped: Counter[str] = Counter()
     train = _conversations(source.train, convert, dropped)
-    rows: Iterator[tuple[Split, dict[str, Any]]]
+    rows: Iterator[SplitRow]
     if source.test:
         rows = keep_split(train, _conversations(source.test, convert, dropped), dropped)
     elif test_fraction == 0:
@@ -89,7 +88,7 @@ def _conversations(parts: list[Part], convert: Converter, dropped: Counter[str])
         )
 
 
-def _numbered(rows: Iterable[tuple[Split, dict[str, Any]]]) -> Iterator[tuple[Split, dict[str, Any]]]:
+def _numbered(rows: Iterable[SplitRow]) -> Iterator[SplitRow]:
     """Add verl's `split` and `index` to the rows that have an extra_info."""
     counts: Counter[Split] = Counter()
     for split, row in rows:

@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 from data_prep.errors import DataError
 
 Split = Literal["train", "test"]
+SplitRow = tuple[Split, dict[str, Any]]
 SPLITS: tuple[Split, ...] = ("train", "test")
 
 _ROW_GROUP_BYTES = 1 << 23
@@ -34,7 +35,7 @@ def is_output(path: Path) -> bool:
         return False
 
 
-def write_splits(folder: Path, rows: Iterable[tuple[Split, dict[str, Any]]]) -> Counter[Split]:
+def write_splits(folder: Path, rows: Iterable[SplitRow]) -> Counter[Split]:
     """Replace the folder's pair of files and count the rows of each. A split with no rows gets no file."""
     counts: Counter[Split] = Counter()
     try:

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from data_prep.convert.output import Split
+from data_prep.convert.output import SplitRow
 from data_prep.errors import DataError
 
 
@@ -36,9 +36,7 @@ class Conversation:
         return int.from_bytes(hashlib.blake2b(json.dumps(words).encode(), digest_size=8).digest())
 
 
-def hold_out(
-    conversations: Iterable[Conversation], fraction: float, folder: Path
-) -> Iterator[tuple[Split, dict[str, Any]]]:
+def hold_out(conversations: Iterable[Conversation], fraction: float, folder: Path) -> Iterator[SplitRow]:
     """Assign about `fraction` of the rows to test, and some to each split. Input order plays no part."""
     row_keys = array("Q")
     records = 0
@@ -60,7 +58,7 @@ def hold_out(
 
 def keep_split(
     train: Iterable[Conversation], test: Iterable[Conversation], dropped: Counter[str]
-) -> Iterator[tuple[Split, dict[str, Any]]]:
+) -> Iterator[SplitRow]:
     """Keep a source's splits. A conversation that is in both stays in test only."""
     test_keys = set()
     for conversation in test:

@@ -8,21 +8,8 @@ from data_prep.rows.fields import structure, wrong_value
 
 Message = dict[str, Any]
 
-_ROLES = {
-    "system": "system",
-    "developer": "developer",
-    "user": "user",
-    "human": "user",
-    "assistant": "assistant",
-    "ai": "assistant",
-    "gpt": "assistant",
-    "chatgpt": "assistant",
-    "bing": "assistant",
-    "bard": "assistant",
-    "bot": "assistant",
-    "model": "assistant",
-    "tool": "tool",
-}
+_ROLES = {"system": "system", "developer": "developer", "user": "user", "human": "user", "tool": "tool"}
+_ROLES |= dict.fromkeys(("assistant", "ai", "gpt", "chatgpt", "bing", "bard", "bot", "model"), "assistant")
 # Narrow enough to leave alone a text that happens to open with a bracket or with other JSON.
 _OPENS_OBJECT_LIST = re.compile(r"\s*\[\s*\{")
 _OPENS_OBJECT = re.compile(r"\s*\{")

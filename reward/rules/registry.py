@@ -2,6 +2,7 @@
 
 To add a rule, write a function beside the others and decorate it with `@_rule`. It takes a row, so that a
 bad ground truth is refused at start-up, and returns the function that scores that row's samples.
+Then run `make docs`, and describe the rule in docs/rules.md.
 """
 
 import importlib
@@ -28,6 +29,7 @@ class _Rule(NamedTuple):
 
 
 _RULES: dict[str, _Rule] = {}
+RULE_NAMES = _RULES.keys()  # the choices of `reward.rule`
 
 
 def _rule(
@@ -201,6 +203,3 @@ def _json_target(data_row: DataRow) -> json_match.Target:
 def _is_absent(value: Any) -> bool:
     # Tables often hold blank text where a row has no value.
     return value is None or (isinstance(value, str) and not value.strip())
-
-
-RULE_NAMES = tuple(_RULES)

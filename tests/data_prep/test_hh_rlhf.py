@@ -74,7 +74,7 @@ def test_unusable_rows_are_counted(convert, capsys, transcript, reason, split):
     assert f"{reason}: 1\n" in capsys.readouterr().out
 
 
-def test_cuts_and_copies_of_a_dialogue_stay_on_one_split(prepare, write_jsonl):
+def test_cuts_and_copies_of_a_dialogue_stay_in_one_split(prepare, write_jsonl):
     openings = [f"\n\nHuman: Topic {number}?\n\nAssistant: Yes." for number in range(20)]
     rows = [{"chosen": text + more} for more in ("", "", PROMPT + " Mars.") for text in openings]
     files = prepare(hh_rlhf, write_jsonl(rows), "--test_fraction", 0.3, subfolder="rl")

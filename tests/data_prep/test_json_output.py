@@ -11,6 +11,15 @@ from data_prep.rows.schema import parse_row
 from tests.data_prep.scoring import scores
 
 
+@pytest.fixture
+def few_sentences(monkeypatch):
+    """Shuffling all of level 1 takes longer than the rest of a test."""
+    topic = generated._Topic(
+        ("{name} is {age}, in {city}.",), dict.fromkeys(("name", "age", "city"), range(6))
+    )
+    monkeypatch.setattr(generated, "_TOPICS", (topic,))
+
+
 def prompts(split, rows, seed):
     return [record.fields["prompt"][0]["content"] for record in generate_records(split, rows, seed)]
 
@@ -30,16 +39,16 @@ def test_no_prompt_repeats_within_or_across_splits():
     assert len({*train, *test}) == 15_000
 
 
-def test_the_seed_decides_the_rows():
+def test_the_seed_decides_the_rows(few_sentences):
     assert prompts("train", 5, seed=1) == prompts("train", 5, seed=1) != prompts("train", 5, seed=2)
 
 
-def test_more_rows_than_exist_is_an_error():
+def test_more_rows_than_exist_is_an_error(few_sentences):
     with pytest.raises(DataError, match="different test rows, not 1,000,000,000"):
         list(generate_records("test", 10**9))
 
 
-def test_the_command_writes_the_generated_rows(prepare):
+def test_the_command_writes_the_generated_rows(prepare, few_sentences):
     assert prepare(json_output, None, "--rows", 20, "--seed", 3) == {
         "train": [record.fields for record in generate_records("train", 18, 3)],
         "test": [record.fields for record in generate_records("test", 2, 3)],

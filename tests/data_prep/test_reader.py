@@ -47,7 +47,7 @@ def test_a_chunk_may_end_anywhere(tmp_path, monkeypatch, shape):
     expected = read(tmp_path, SHAPES[shape])
     for size in range(1, len(SHAPES[shape])):
         monkeypatch.setattr(json_stream, "CHUNK_CHARS", size)
-        assert read(tmp_path, SHAPES[shape]) == expected
+        assert list(read_records(tmp_path / "data.jsonl")) == expected
 
 
 def test_places_count_from_one_and_keep_the_path_as_given(tmp_path, monkeypatch):

@@ -20,8 +20,9 @@ def evaluator(tmp_path_factory):
     """Returns the value of the response as an expression. Shared, because torch is slow to import."""
     file = tmp_path_factory.mktemp("evaluator") / "reward.py"
     file.write_text(
-        f"import decimal, enum, fractions, numpy, random, torch\ndef compute_score({ARGUMENTS}):\n"
-        "    return eval(solution_str)\n"
+        "import decimal, enum, fractions, gc, numpy, random, torch\n"
+        "gc.freeze()  # For a quick exit.\n"
+        f"def compute_score({ARGUMENTS}): return eval(solution_str)\n"
     )
     with closing(
         FunctionReward(str(file), "compute_score", {}, batched=False, num_workers=1, timeout=60)
@@ -89,7 +90,7 @@ def test_components_become_plain_json(evaluator):
 def test_a_bad_return_value_is_never_a_score(evaluator, expression, cause):
     good, bad = evaluator.score(answers("1", expression))
     assert good.value == 1
-    assert re.search(rf"compute_score .*line 2\) returned .*{cause}.*jsonl row 2", bad.message)
+    assert re.search(rf"compute_score .*line 3\) returned .*{cause}.*jsonl row 2", bad.message)
 
 
 def test_each_call_is_seeded_by_its_sample(evaluator):
@@ -115,10 +116,9 @@ def test_an_exception_names_the_function_line_row_and_cause(load, define, statem
         reward.score(answers("good", "bad", "good"), fail_fast=True)
 
 
-def test_a_long_cause_is_one_short_printable_line(load):
-    reward = load("def compute_score(**_): raise ValueError('\\x1b[2J\\n' * 9999)")
-    with pytest.raises(RewardError) as raised:
-        reward.score(answers("a"), fail_fast=True)
+def test_a_long_cause_is_one_short_printable_line(evaluator):
+    with pytest.raises(RewardError, match="ValueError") as raised:
+        evaluator.score(answers("(_ for _ in ()).throw(ValueError('\\x1b[2J\\n' * 9999))"), fail_fast=True)
     assert str(raised.value).isprintable()
     assert len(str(raised.value)) < 700
 

@@ -177,7 +177,7 @@ def test_an_answer_that_the_library_cannot_check_is_wrong_and_counted():
 def test_answers_and_truths_are_checked_within_the_time_limit():
     clashing = {"patternProperties": {"(?i)^a": {}, "(?i)^b": {}}, "additionalProperties": False}
     endless = schema_row({"properties": {"a": {"pattern": r"^(\w+\s?)*$"}}}, {"a": "a" * 60 + "!"})
-    with closing(RuleSource(RuleReward("json"), num_workers=1, timeout=2)) as source:
+    with closing(RuleSource(RuleReward("json"), num_workers=1, timeout=1)) as source:
         with pytest.raises(RewardError, match=r"row 1: .*global flags"):
             source.check([schema_row(clashing)])
         text = json.dumps({"a": "a" * 60 + "!"})

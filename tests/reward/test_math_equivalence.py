@@ -54,7 +54,7 @@ def test_it_leaves_time_limits_to_the_caller(library):
 
 def test_a_tower_of_powers_is_a_wrong_answer(library):
     texts = ["\\boxed{9^{9^{9^{9^{9}}}}}", "\\boxed{7}"]
-    with closing(RuleSource(RuleReward("math_verify"), num_workers=1, timeout=2)) as source:
+    with closing(RuleSource(RuleReward("math_verify"), num_workers=1, timeout=1)) as source:
         tower, right = source.score([Sample(row("7"), text, text) for text in texts], fail_fast=True)
     assert (tower.value, tower.parts["acc"], tower.parts["rule_exhausted"]) == (0, 0, 1)
     assert (right.value, right.parts["rule_exhausted"]) == (1, 0)
