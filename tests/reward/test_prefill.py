@@ -46,7 +46,7 @@ def test_rules_read_the_continued_message_first(special, rule, truth, prefill, t
     tokenizer = copy.deepcopy(tiny_tokenizer())
     tokenizer.add_tokens(special, special_tokens=True)
     reader, data_row = TextReader(tokenizer, frozenset()), DataRow("", chat(prefill), truth, {}, "")
-    response = Response(tokenizer.encode(text, add_special_tokens=False), [], [], False, 0)
+    response = Response.of(tokenizer.encode(text, add_special_tokens=False), finish_reason="length")
     for continues, expected in ((True, continued), (False, apart)):
         renderer = Renderer(tokenizer, {"continue_final_message": continues}, None, ["special_tokens"])
         prompt = Prompt(0, data_row, renderer.encode([data_row])[0])
@@ -82,7 +82,7 @@ def test_a_prefill_ends_in_the_white_space_that_the_model_read():
     core.pre_tokenizer, core.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     reader = TextReader(PreTrainedTokenizerFast(tokenizer_object=core), frozenset())
     prompt = Prompt(0, DataRow("", chat("####"), 7, {}, ""), [0])
-    sample = reader.answer(prompt, Response([1], [], [], True, 0), reader.opens_thought(prompt))
+    sample = reader.answer(prompt, Response.of([1]), reader.opens_thought(prompt))
     assert (sample.prefill, sample.text) == ("#### ", "7")
 
 
@@ -107,5 +107,6 @@ def test_an_endpoints_reply_goes_on_from_the_message_that_it_was_asked_to_contin
         Prompt(0, DataRow("", chat("{"), None, {}, ""), []),
     )
     assert (
-        scorer.answer(prompt, Reply.of_text('"a": 7}', True, 3), scorer.opens_thought(prompt)).prefill == prefill
+        scorer.answer(prompt, Reply.of_text('"a": 7}', True, 3), scorer.opens_thought(prompt)).prefill
+        == prefill
     )
