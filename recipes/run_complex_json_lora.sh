@@ -5,8 +5,9 @@
 #   bash recipes/run_complex_json_lora.sh [key=value ...]
 #
 # For rows of your own, give the first command --local_dataset_path in place of --level and --rows.
-# Two GPUs train while six sample the next batch.
-# A step is one prompt, and a group stays on one GPU. Raise TRAIN_BATCH_SIZE to keep them all busy.
+# Two GPUs train while six generate the next batch.
+# A step is one prompt, and a group stays on one GPU. Raise TRAIN_BATCH_SIZE to keep both training GPUs busy.
+# At a temperature of 0.1, many groups have zero variance and give no gradient. Raise TEMPERATURE if most do.
 set -euo pipefail
 
 PYTHON=${PYTHON:-python3}

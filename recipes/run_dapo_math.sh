@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# DAPO on competition maths: a wider upper clip, a token mean, dynamic sampling and the overlong penalty.
+# DAPO on competition maths: a wider upper clip, a token-mean loss, dynamic sampling and the overlong penalty.
 #
 #   python -m data_prep.dapo_math --local_save_dir data/dapo_math
 #   bash recipes/run_dapo_math.sh [key=value ...]

@@ -5,7 +5,7 @@
 #   bash recipes/run_gspo_math.sh [key=value ...]
 #
 # Each prompt asks for the "Answer:" line that the rule reads.
-# With one update a step the ratio is always 1, so keep UPDATES_A_STEP above that.
+# With one update a step the ratio is always 1, so keep UPDATES_A_STEP at 2 or more.
 set -euo pipefail
 
 PYTHON=${PYTHON:-python3}

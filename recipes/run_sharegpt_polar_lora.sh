@@ -5,7 +5,7 @@
 #   CUDA_VISIBLE_DEVICES=7 bash recipes/serve_polar.sh
 #   bash recipes/run_sharegpt_polar_lora.sh [key=value ...]
 #
-# Four GPUs train, two sample the next batch meanwhile, and POLAR's server needs one more.
+# Four GPUs train, two generate the next batch meanwhile, and POLAR's server needs one more.
 # A step has half as many prompts as there are training GPUs. Raise TRAIN_BATCH_SIZE to keep them all busy.
 #
 # No prompt asks for the think tags that the format term pays for, because the prompts must stay those that the

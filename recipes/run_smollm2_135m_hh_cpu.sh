@@ -5,6 +5,7 @@
 #   bash recipes/run_smollm2_135m_hh_cpu.sh [key=value ...]
 #
 # The reward model is a sentiment classifier, so the policy learns to sound positive, not to be helpful.
+# A model this small needs a high learning rate: on a few dozen dialogues, 1e-5 shows no rise in 15 steps.
 set -euo pipefail
 
 PYTHON=${PYTHON:-python3}
