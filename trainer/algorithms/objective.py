@@ -10,7 +10,7 @@ from trainer.algorithms.aggregation import Mode, Totals, aggregate
 from trainer.algorithms.functions import Function
 from trainer.algorithms.importance import Importance
 from trainer.algorithms.kl import Estimator, estimate_kl
-from trainer.algorithms.policy_losses import Clipping, TokenLosses, vanilla
+from trainer.algorithms.policy_losses import ZERO_WITHOUT_ADVANTAGE, Clipping, TokenLosses, vanilla
 from workers.errors import WorkerError
 from workers.records import Batch, TokenOutputs
 
@@ -31,7 +31,7 @@ class Objective:
     @property
     def follows_advantages(self) -> bool:
         """Whether a zero advantage is known to mean a zero gradient."""
-        return self.policy_loss.is_built_in and not self.entropy_coeff and not self.kl_coef
+        return self.policy_loss.code in ZERO_WITHOUT_ADVANTAGE and not self.entropy_coeff and not self.kl_coef
 
     def __call__(
         self, totals: Totals, outputs: TokenOutputs, batch: Batch
