@@ -1,14 +1,23 @@
-"""A rollout engine that tests can call in another process."""
+"""Generate groups on any rollout engine, and an engine that tests can call in another process."""
 
 import torch
 
 from tests.obvious import plain_model
+from trainer.rollout.groups import GroupAssembler
 from workers.model.policy import Policy
-from workers.rollout.engine import Rollout
 from workers.rollout.torch_engine.engine import EngineLimits, TorchEngine
 from workers.rollout.vllm_engine import VllmEngine
 
 CPU = torch.device("cpu")
+
+
+def generate(engine, groups, sampling, max_tokens=None):
+    """Return a `Group` for each `GroupRequest`: whole, or aborted after about `max_tokens`."""
+    assembler = GroupAssembler(groups, sampling)
+    engine.submit(assembler.requests)
+    assembler.add(engine.step(max_tokens))
+    assembler.add(engine.abort([request.id for request in assembler.requests]))
+    return assembler.groups
 
 
 def changed_model(folder, version):
@@ -32,11 +41,6 @@ class EngineProbe:
     def load(self, version, leave_out=None):
         weights = changed_model(self._folder, version).named_parameters()
         self._engine.load_weights([pair for pair in weights if pair[0] != leave_out], version)
-
-    def cut(self, requests, sampling, tokens):
-        rollout = Rollout(self._engine, requests, sampling)
-        groups = rollout.advance(tokens) | rollout.close()
-        return [groups[index] for index in range(len(requests))]
 
     def __getattr__(self, name):
         return getattr(self._engine, name)

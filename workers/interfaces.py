@@ -1,6 +1,6 @@
 """What the training loop asks of its workers, however many there are and wherever they run."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Protocol
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from workers.records import Batch, Image, ImageEncoding, TokenOutputs
+from workers.requests import Completion, Request
 
 Role = Literal["actor", "reference", "critic"]
 # Returns a micro-batch's share of the loss and of each metric. Shares are added, never averaged.
@@ -87,3 +88,29 @@ class ModelWorkers(Protocol):
     def fingerprints(self) -> Fingerprints: ...
 
     def usage(self) -> list[Usage]: ...
+
+
+class RolloutEngines(Protocol):
+    """What generates a run's responses: a colocated engine, a pool of engines on Ray, or a server.
+
+    Every request comes back as exactly one completion, from `step`, `abort` or `sleep`.
+    """
+
+    def sync_weights(self, version: int) -> None:
+        """Generate with the actor's present weights from now on. No request may be unfinished."""
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        """Add requests to those that are running. This wakes a colocated engine."""
+
+    def step(self, max_tokens: int | None, timeout: float | None = None) -> list[Completion]:
+        """Decode about `max_tokens` more tokens, or with None to the end. Returns what has finished.
+
+        Progress is counted in tokens and not in time, so a partial rollout is cut at the same place in
+        every run. An engine in another process raises TimeoutError after `timeout` seconds.
+        """
+
+    def abort(self, ids: Collection[int]) -> list[Completion]:
+        """Stop these requests, and return their tokens so far. The others keep running."""
+
+    def sleep(self) -> list[Completion]:
+        """Abort every request that is left. A colocated engine then gives its memory back for training."""

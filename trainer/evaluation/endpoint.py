@@ -1,7 +1,7 @@
 """Sample on an OpenAI-compatible server, which takes and gives text."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass
 from functools import lru_cache, partial
@@ -29,8 +29,9 @@ from trainer.evaluation.kept_replies import KeptReplies, digest
 from trainer.rollout.scoring import Scorer
 from trainer.setup.loop_settings import validation_sampling
 from workers.model.images import data_url
-from workers.records import Group, Image, Response
-from workers.rollout.engine import Request, SamplingParams
+from workers.records import Image, Response
+from workers.requests import Completion, Request
+from workers.rollout.engine import BaseEngine
 
 _KEYS = "eval.endpoint"
 _CHAT, _TEXT = "/chat/completions", "/completions"
@@ -50,6 +51,14 @@ class Reply(Response):
     @classmethod
     def of_text(cls, text: str, ended: bool, tokens: int) -> "Reply":
         return cls(Response.of([]).turns, "stop" if ended else "length", text, tokens)
+
+
+@dataclass(frozen=True)
+class _TextCompletion(Completion):
+    reply: Reply
+
+    def appended_to(self, partial: Response) -> Response:
+        return self.reply
 
 
 class ReplyScorer(Scorer):
@@ -153,11 +162,12 @@ def _call_text(call: Any) -> str:
     return f'<tool_call>\n{{"name": {name}, "arguments": {arguments}}}\n</tool_call>'
 
 
-class EndpointSampler:
-    """It stands in for the samplers, in a rollout that has one request for each of `prompts`."""
+class EndpointSampler(BaseEngine):
+    """`RolloutEngines` on an endpoint. It sends text, so a request's prompt id is an index into `prompts`."""
 
     def __init__(self, config: Config, prompts: Sequence[Prompt], folder: Path, stack: ExitStack) -> None:
         """Replies are kept in `folder` until `stack` closes without an error."""
+        super().__init__()
         self._config, self._prompts, own = config, prompts, config.eval.endpoint
         if taken := sorted(own.extra_body.keys() & _OWN_FIELDS):
             raise UserError(f"{_KEYS}.extra_body.{taken[0]} follows from the rows and other keys. Remove it.")
@@ -204,38 +214,44 @@ class EndpointSampler:
     def sync_weights(self, version: int) -> None:
         """The weights are the server's."""
 
-    def begin_rollout(self, requests: Sequence[Request], sampling: SamplingParams) -> None:
-        self._requests, self._sampling = requests, sampling
+    def _add(self, requests: Sequence[Request]) -> None:
+        """They are sent in the next step."""
 
-    def advance_rollout(self, tokens: int | None, timeout: float | None = None) -> dict[int, Group]:
-        """To the end. Leaving a failed request out would flatter the model, as long responses fail most."""
-        samples, replies = range(self._sampling.n), dict[tuple[int, int], Response]()
+    def _remove(self, ids: Collection[int]) -> list[Completion]:
+        """A step runs to the end, so an unfinished request has not been sent."""
+        return []
+
+    def _advance(self) -> tuple[list[Completion], int]:
+        """Get every reply. Leaving out a failure would flatter the model, as long responses fail most."""
+        requests = self._unfinished
+        prompts = {id: self._prompts[request.prompt.id] for id, request in requests.items()}
         names = {
-            (i, j): digest([self._server, self._body(i, j), prompt.index, j])
-            for i, prompt in enumerate(self._prompts)
-            for j in samples
+            id: digest([self._server, self._body(request), prompts[id].index, request.seed[-1]])
+            for id, request in requests.items()
         }
-        replies |= {place: Reply.of_text(*kept) for place, kept in self._kept.find(names).items()}
+        replies = {id: Reply.of_text(*kept) for id, kept in self._kept.find(names).items()}
 
-        def keep(places: list[tuple[int, int]], index: int, reply: Reply) -> None:
-            self._kept.add(names[places[index]], reply.text, reply.ended, reply.tokens)
+        def keep(ids: list[int], index: int, reply: Reply) -> None:
+            self._kept.add(names[ids[index]], reply.text, reply.ended, reply.tokens)
 
         for route, client in self._clients.items():
-            places = [(i, j) for i, j in names if _route(self._prompts[i]) == route and (i, j) not in replies]
-            bodies = [partial(self._body, *place) for place in places]
-            with closing(client.values(bodies, partial(keep, places))) as results:
-                for index, result in with_progress(results, "Responses", len(places)):
+            ids = [id for id in requests if _route(prompts[id]) == route and id not in replies]
+            bodies = [partial(self._body, requests[id]) for id in ids]
+            with closing(client.values(bodies, partial(keep, ids))) as results:
+                for index, result in with_progress(results, "Responses", len(ids)):
                     if isinstance(result, str):
-                        where = self._prompts[places[index][0]].data_row.where
+                        where = prompts[ids[index]].data_row.where
                         raise UserError(f"The endpoint {client.url} gave no response to {where}: {result}.")
-                    replies[places[index]] = result
-        return {i: Group([], [replies[i, j] for j in samples]) for i in range(len(self._prompts))}
+                    replies[ids[index]] = result
+        completions: list[Completion] = [
+            _TextCompletion(id, [], [], reply.finish_reason, self.version, reply)
+            for id, reply in replies.items()
+        ]
+        return completions, max(request.sampling.max_tokens for request in requests.values())
 
-    def end_rollout(self) -> dict[int, Group]:
-        return {}
-
-    def _body(self, index: int, sample: int) -> dict[str, Any]:
-        prompt, sampling, own = self._content(index), self._sampling, self._config.eval.endpoint
+    def _body(self, request: Request) -> dict[str, Any]:
+        index, sampling, own = request.prompt.id, request.sampling, self._config.eval.endpoint
+        prompt = self._content(index)
         variables, samples = self._config.data.apply_chat_template_kwargs, sampling.temperature > 0
         fields: dict[str, Any] = {
             "model": own.model,
@@ -244,7 +260,7 @@ class EndpointSampler:
             "temperature": sampling.temperature,
             "top_p": sampling.top_p if samples else None,
             # Some servers take only 32 bits.
-            "seed": int(np.random.default_rng([*self._requests[index].seed, sample]).integers(2**31)),
+            "seed": int(np.random.default_rng(list(request.seed)).integers(2**31)),
             # These are not in OpenAI's API, so they are sent only if they were asked for.
             "top_k": sampling.top_k if samples and sampling.top_k > 0 else self._neutral.get("top_k"),
             "min_p": sampling.min_p if samples and sampling.min_p else self._neutral.get("min_p"),

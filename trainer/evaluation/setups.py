@@ -18,7 +18,7 @@ from trainer.setup.machine import fit_to_machine
 from trainer.setup.plan import make_plan
 from trainer.setup.plan_text import describe
 from trainer.setup.rewards import build_reward
-from workers.placement.launch import RolloutEngines
+from workers.interfaces import RolloutEngines
 from workers.ranks import Ranks
 from workers.reward_model.worker import RewardWorker
 

@@ -14,8 +14,7 @@ from trainer.monitor.reporting import Reporter
 from trainer.rollout.buffer import BufferState
 from trainer.rollout.collector import Collector
 from trainer.store.checkpoints import Progress
-from workers.interfaces import ModelWorkers
-from workers.placement.launch import RolloutEngines
+from workers.interfaces import ModelWorkers, RolloutEngines
 from workers.records import Batch
 
 

@@ -12,6 +12,7 @@ from trainer.base.seeds import Stream, generator
 from trainer.base.timing import Timings
 from trainer.data.prompts import Prompt
 from trainer.loop.settings import ValidationSettings
+from trainer.rollout.groups import GroupRequest
 from trainer.rollout.scheduler import Scheduler
 from trainer.rollout.scoring import ScoredGroup, Scorer
 
@@ -29,7 +30,7 @@ def validate(
     settings: ValidationSettings, prompts: Sequence[Prompt], step: int, scheduler: Scheduler, scorer: Scorer
 ) -> Validated:
     sampling, seed = settings.sampling, settings.seed
-    requests = [p.request((seed, Stream.VALIDATION, step, p.index)) for p in prompts]
+    requests = [GroupRequest.of(p, (seed, Stream.VALIDATION, step, p.index)) for p in prompts]
     sampled = scheduler.run(prompts, requests, sampling, Timings())
     failures = [own for i in range(len(prompts)) for own in sampled.outcomes[i] if isinstance(own, Failure)]
     scorer.check_failures(failures, len(prompts) * sampling.n)

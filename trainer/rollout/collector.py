@@ -17,11 +17,12 @@ from trainer.base.timing import Timings
 from trainer.data.prompts import PromptSet, PromptStream
 from trainer.rollout.buffer import Buffer, BufferSettings, BufferState, CollectionStats, Rollout, Round
 from trainer.rollout.filtering import GroupFilter, HopelessFilter, first_failure
+from trainer.rollout.groups import GroupRequest
 from trainer.rollout.image_features import ImageFeatures
 from trainer.rollout.scheduler import Scheduler
 from trainer.rollout.scoring import ScoredGroup, Scorer
 from workers.records import Group
-from workers.rollout.engine import SamplingParams
+from workers.requests import SamplingParams
 
 
 @dataclass(frozen=True)
@@ -173,7 +174,7 @@ class Collector:
     ) -> list[Rollout]:
         """Advance the rollouts, and return those that are now complete and scored."""
         prompts = [self._data.prompts[rollout.row] for rollout in rollouts]
-        requests = [p.request(r.seed, r.responses) for p, r in zip(prompts, rollouts, strict=True)]
+        requests = [GroupRequest.of(p, r.seed, r.responses) for p, r in zip(prompts, rollouts, strict=True)]
         requests = self._features.for_sampling(requests, timings)
         until = (planned.needed, planned.due) if planned else (None, ())
         sampled = self._scheduler.run(prompts, requests, sampling, timings, *until)

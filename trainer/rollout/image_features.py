@@ -5,13 +5,13 @@ from dataclasses import replace
 from typing import TypeVar
 
 from trainer.base.timing import Timings
+from trainer.rollout.groups import GroupRequest
 from trainer.rollout.scoring import ScoredGroup
 from workers.interfaces import ModelWorkers
 from workers.records import Group, ImageEncoding
-from workers.rollout.engine import Request
 from workers.settings import WorkerSettings
 
-Pictured = TypeVar("Pictured", Request, Group)
+Pictured = TypeVar("Pictured", GroupRequest, Group)
 
 
 class ImageFeatures:
@@ -22,7 +22,7 @@ class ImageFeatures:
         self._serves_engine = settings.colocated and settings.engine.name == "torch"
         self._known: dict[bytes, ImageEncoding] = {}
 
-    def for_sampling(self, requests: list[Request], timings: Timings) -> list[Request]:
+    def for_sampling(self, requests: list[GroupRequest], timings: Timings) -> list[GroupRequest]:
         return self._attach(requests, timings) if self._serves_engine else requests
 
     def for_training(self, scored: list[ScoredGroup], timings: Timings) -> list[ScoredGroup]:

@@ -1,4 +1,4 @@
-"""Run one rollout and score its groups: to its end or until enough are complete, within the time limit."""
+"""Run one round of generation and score its groups, to the end or until enough are complete."""
 
 import threading
 import time
@@ -11,15 +11,16 @@ from trainer.base.errors import UserError
 from trainer.base.timing import Timings
 from trainer.config.keys import ROLLOUT
 from trainer.data.prompts import Prompt
+from trainer.rollout.groups import GroupAssembler, GroupRequest
 from trainer.rollout.scoring import Outcome, Scorer
-from workers.placement.launch import RolloutEngines
+from workers.interfaces import RolloutEngines
 from workers.records import Group
-from workers.rollout.engine import Request, SamplingParams
+from workers.requests import Completion, SamplingParams
 
-# The driver looks at a rollout this many times on the way to the length limit.
-_LOOKS = 64
-# Otherwise after so many decoding passes, so that trainer.worker_timeout bounds a stall and not a rollout.
-_PASSES_A_CALL = 4096
+# A round that may end early, overlap or time out is polled this many times on the way to the length limit.
+_POLLS = 64
+# Any other after so many tokens, so that trainer.worker_timeout bounds a stall and not a whole round.
+_TOKENS_PER_CALL = 4096
 
 
 class Cancelled(Exception):
@@ -28,8 +29,8 @@ class Cancelled(Exception):
 
 @dataclass(frozen=True)
 class Sampled:
-    # By the index of their request. Only complete groups are scored.
-    groups: dict[int, Group]
+    # In the order of their requests. Only complete groups have outcomes, under their index.
+    groups: list[Group]
     outcomes: dict[int, list[Outcome]]
 
 
@@ -45,10 +46,10 @@ class SchedulerSettings:
 
 
 class Scheduler:
-    def __init__(self, settings: SchedulerSettings, samplers: RolloutEngines, scorer: Scorer) -> None:
-        self.samplers, self._scorer = samplers, scorer
+    def __init__(self, settings: SchedulerSettings, engines: RolloutEngines, scorer: Scorer) -> None:
+        self._engines, self._scorer = engines, scorer
         self._timeout, self._overlaps = settings.timeout, settings.overlaps_scoring
-        self._is_watched = self._overlaps or settings.prefetches or self._timeout is not None
+        self._polls_often = self._overlaps or settings.prefetches or self._timeout is not None
         self._cancelled = threading.Event()
         # Held during the updates, so that a reward model on the same devices waits its turn.
         self.training_devices: AbstractContextManager[object] = (
@@ -63,65 +64,65 @@ class Scheduler:
     def run(
         self,
         prompts: Sequence[Prompt],
-        requests: Sequence[Request],
+        requests: Sequence[GroupRequest],
         sampling: SamplingParams,
         timings: Timings,
         needed: int | None = None,
         due: Collection[int] = (),
     ) -> Sampled:
-        """It ends when `needed` groups are complete, by default all, and among them those at `due`."""
+        """Generate until `needed` groups (by default all) are complete, among them those at `due`.
+
+        The other groups are aborted, and come back as far as they got.
+        """
         needed = len(requests) if needed is None else needed
         sampling = replace(sampling, may_be_cut=max(needed, len(due)) < len(requests))
-        is_watched = sampling.may_be_cut or self._is_watched
-        stretch = max(1, sampling.max_tokens // _LOOKS) if is_watched else _PASSES_A_CALL
-        complete: dict[int, Group] = {}
+        polls_often = sampling.may_be_cut or self._polls_often
+        chunk = max(1, sampling.max_tokens // _POLLS) if polls_often else _TOKENS_PER_CALL
+        assembler = GroupAssembler(requests, sampling)
+        groups, complete = assembler.groups, assembler.complete
         outcomes: dict[int, list[Outcome]] = {}
 
         def score(indices: list[int]) -> None:
             with self.training_devices:
-                found = self._scorer.score([(prompts[i], requests[i].seed, complete[i]) for i in indices])
-            outcomes.update(zip(indices, found, strict=True))
+                scored = self._scorer.score([(prompts[i], requests[i].seed, groups[i]) for i in indices])
+            outcomes.update(zip(indices, scored, strict=True))
 
         background = ThreadPoolExecutor(1)
         scoring: Future[None] | None = None
         try:
             with timings.of("gen"):
-                self.samplers.begin_rollout(requests, sampling)
+                self._engines.submit(assembler.requests)
                 started = time.monotonic()
-                while len(complete) < needed or not complete.keys() >= set(due):
-                    complete |= self._advance(stretch, started, len(complete), needed)
+                while len(complete) < needed or not complete.issuperset(due):
+                    assembler.add(self._step(chunk, started, len(complete), needed))
                     # One call at a time takes all that waits, so a slow reward still gets large batches.
                     if self._overlaps and (scoring is None or scoring.done()):
                         if scoring and scoring.exception():
                             break
-                        if waiting := sorted(complete.keys() - outcomes.keys()):
+                        if waiting := sorted(complete - outcomes.keys()):
                             scoring = background.submit(score, waiting)
-                unfinished = self.samplers.end_rollout()
+                assembler.add(self._engines.sleep())
             with timings.of("reward"):
                 if scoring:
                     scoring.result()
-                if waiting := sorted(complete.keys() - outcomes.keys()):
+                if waiting := sorted(complete - outcomes.keys()):
                     score(waiting)
         finally:
             # After a failure, closing the reward ends whatever it is still doing.
             background.shutdown(wait=False)
-        groups = complete | unfinished
-        # New tokens are counted here, since a batch leaves some out and has older ones.
-        after = sum(len(own.token_ids) for group in groups.values() for own in group.responses)
-        before = sum(len(own.token_ids) for request in requests for own in request.begun)
-        timings.sampled_tokens += after - before
+        timings.sampled_tokens += assembler.new_tokens
         return Sampled(groups, outcomes)
 
-    def _advance(self, tokens: int, started: float, complete: int, needed: int) -> dict[int, Group]:
+    def _step(self, max_tokens: int, started: float, complete: int, needed: int) -> list[Completion]:
         if self._cancelled.is_set():
             raise Cancelled
         left = None if self._timeout is None else started + self._timeout - time.monotonic()
         try:
             if left is not None and left <= 0:
                 raise TimeoutError
-            return self.samplers.advance_rollout(tokens, left)
+            return self._engines.step(max_tokens, left)
         except TimeoutError:
             raise UserError(
                 f"A rollout took more than {ROLLOUT}.timeout={self._timeout:g} seconds, with {complete} of "
-                f"{needed} groups complete. Raise the limit, or check that the sampler is not stuck."
+                f"{needed} groups complete. Raise the limit, or check that the rollout engine is not stuck."
             ) from None

@@ -4,6 +4,7 @@ import os
 import platform
 from collections.abc import Callable
 from datetime import timedelta
+from operator import attrgetter
 from typing import Any
 
 import psutil
@@ -38,14 +39,14 @@ class Host:
         is_loopback = address in ("127.0.0.1", "::1")
         if is_loopback:
             os.environ.setdefault("VLLM_HOST_IP", address)
-        for name, own in psutil.net_if_addrs().items():
-            if any(entry.address == address for entry in own):
+        for name, entries in psutil.net_if_addrs().items():
+            if any(entry.address == address for entry in entries):
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
                 if is_loopback:
                     os.environ.setdefault("NCCL_SOCKET_IFNAME", name)
 
     def open_rendezvous(self, address: str) -> int:
-        """On rank 0. Gives the port."""
+        """On rank 0. Returns the port."""
         self._store = open_store(address)
         return self._store.port
 
@@ -61,9 +62,10 @@ class Host:
         )
 
     def add(self, kind: Callable[[Any, Ranks], Any], settings: Any) -> int:
-        """Gives the new worker's number in this process."""
+        """Returns the new worker's number in this process."""
         self._workers.append(kind(settings, self._ranks))
         return len(self._workers) - 1
 
     def call(self, worker: int, method: str, *arguments: Any) -> Any:
-        return getattr(self._workers[worker], method)(*arguments)
+        """`method` may be dotted, as in `engine.step`."""
+        return attrgetter(method)(self._workers[worker])(*arguments)

@@ -1,24 +1,18 @@
 """Start a run's workers: in this process, or on Ray."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
-from typing import Protocol
 
 import torch
 
 from workers.errors import WorkerError
-from workers.interfaces import ModelWorkers
+from workers.interfaces import ModelWorkers, RolloutEngines
 from workers.placement.layout import Cluster, Devices
 from workers.placement.pool import EnginePool, Handle, RewardPool, WorkerPool
 from workers.placement.worker import ModelWorker
 from workers.ranks import Ranks
-from workers.records import (
-    Group,
-)
 from workers.reward_model.worker import RewardSettings, RewardWorker
-from workers.rollout.engine import Request, SamplingParams
 from workers.rollout.weight_sync import WeightSyncMember
 from workers.rollout.worker import RolloutWorker
 from workers.runtime.gpu import configure_allocator
@@ -26,32 +20,17 @@ from workers.runtime.hardware import usable_cpus
 from workers.settings import WorkerSettings
 
 
-class RolloutEngines(Protocol):
-    """One rollout at a time. Groups come back under the index of their request."""
-
-    def sync_weights(self, version: int) -> None:
-        """Later rollouts use the actor's weights as they are now."""
-
-    def begin_rollout(self, requests: Sequence[Request], sampling: SamplingParams) -> None: ...
-
-    def advance_rollout(self, tokens: int | None, timeout: float | None = None) -> dict[int, Group]:
-        """Go on for about so many tokens, or to the end. Gives the groups that became complete."""
-
-    def end_rollout(self) -> dict[int, Group]:
-        """Gives the other groups, as far as they got."""
-
-
 @dataclass(frozen=True)
 class PlacedReward:
     settings: RewardSettings
-    # With None, the model shares the trainer's devices.
+    # With None, the model shares the training workers' devices.
     pool: Devices | None
 
 
 @dataclass(frozen=True)
 class Started:
     trainers: ModelWorkers
-    # None where a server samples.
+    # None where a server generates.
     samplers: RolloutEngines | None
     # Each reward model as a function from token ids to scores, by the name of its section.
     rewards: Mapping[str, Callable[[list[list[int]]], list[float]]]
@@ -69,7 +48,7 @@ def start_workers(
             configure_allocator()
         scorers = {name: RewardWorker(reward.settings, Ranks()).score for name, reward in rewards.items()}
         worker = ModelWorker(settings, Ranks())
-        yield Started(worker, worker if settings.colocated else None, scorers)
+        yield Started(worker, worker.engine, scorers)
         return
     try:
         from workers.placement.ray_actors import reserve
@@ -80,38 +59,28 @@ def start_workers(
 
     pools = [cluster.trainers, cluster.samplers, *(reward.pool for reward in rewards.values())]
     with reserve(cluster, list(filter(None, pools)), on_gpu=settings.device.type == "cuda") as start_group:
-        team, scorers = start_group(cluster.trainers), {}
+        training_group, scorers = start_group(cluster.trainers), {}
         for name, reward in rewards.items():
             engine = reward.settings.engine
             # A process holds at most one vLLM.
-            own = (
-                start_group(reward.pool or cluster.trainers) if reward.pool or engine.name == "vllm" else team
-            )
-            scorers[name] = RewardPool(own.add(RewardWorker, reward.settings), engine.tensor_parallel).score
-        trainers, samplers = team.add(ModelWorker, settings), None
+            needs_processes = reward.pool or engine.name == "vllm"
+            group = start_group(reward.pool or cluster.trainers) if needs_processes else training_group
+            scorers[name] = RewardPool(group.add(RewardWorker, reward.settings), engine.tensor_parallel).score
+        workers, engines = training_group.add(ModelWorker, settings), None
         if settings.colocated:
-            sync: Callable[[int], object] = partial(trainers.everywhere, "sync_weights")
-            samplers = EnginePool(trainers, settings.engine.tensor_parallel, sync)
+            engines = EnginePool(workers, settings.engine.tensor_parallel)
         elif cluster.samplers:
-            workers = start_group(cluster.samplers).add(RolloutWorker, settings)
-            sync = _bridge(trainers, workers, team.rendezvous, cluster.collective_timeout)
-            samplers = EnginePool(workers, settings.engine.tensor_parallel, sync)
-        yield Started(WorkerPool(trainers, settings), samplers, scorers)
+            receivers = start_group(cluster.samplers).add(RolloutWorker, settings)
+            _join_weight_sync(workers, receivers, training_group.rendezvous, cluster.collective_timeout)
+            engines = EnginePool(receivers, settings.engine.tensor_parallel, senders=workers)
+        yield Started(WorkerPool(workers, settings), engines, scorers)
 
 
-def _bridge(
-    trainers: Handle, samplers: Handle, rendezvous: tuple[str, int], timeout: float
-) -> Callable[[int], object]:
-    """Joins the first trainer to all samplers. Gives the function that sends them the weights."""
-    first, *others = (
-        WeightSyncMember(Ranks(rank, samplers.size + 1), rendezvous, timeout)
-        for rank in range(samplers.size + 1)
-    )
-    joining = trainers.submit("join_weight_sync", [(first,)] + [(None,)] * (trainers.size - 1))
-    trainers.wait(joining + samplers.submit("join_weight_sync", [(place,) for place in others]), None)
-
-    def sync(version: int) -> None:
-        sending = trainers.submit("send_weights", [()] * trainers.size)
-        trainers.wait(sending + samplers.submit("receive_weights", [(version,)] * samplers.size), None)
-
-    return sync
+def _join_weight_sync(
+    senders: Handle, receivers: Handle, rendezvous: tuple[str, int], timeout: float
+) -> None:
+    """Put the first training worker and all rollout workers in one process group."""
+    size = receivers.size + 1
+    first, *others = (WeightSyncMember(Ranks(rank, size), rendezvous, timeout) for rank in range(size))
+    joining = senders.submit("join_weight_sync", [(first,)] + [(None,)] * (senders.size - 1))
+    senders.wait(joining + receivers.submit("join_weight_sync", [(member,) for member in others]), None)

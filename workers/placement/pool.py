@@ -1,17 +1,18 @@
-"""Several workers that act as one: work is dealt out by tokens, and results are put back in order."""
+"""Several workers that act as one: work is distributed by tokens, and results are put back in order."""
 
 import heapq
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
 from workers.errors import WorkerError
 from workers.interfaces import Fingerprints, LossFn, Role, UpdateResult, Usage
 from workers.records import Batch, Group, Image, ImageEncoding, TokenOutputs
+from workers.requests import Completion, Request, by_prompt
 from workers.reward_model.shared_prompt import runs_with_a_prefix
-from workers.rollout.engine import Request, SamplingParams
 from workers.settings import WorkerSettings
 
 Item = TypeVar("Item")
@@ -21,10 +22,10 @@ _ANSWER_SECONDS = 60
 
 @dataclass(frozen=True)
 class Handle:
-    """One worker in each process of a team."""
+    """One worker in each process of a worker group."""
 
     size: int
-    # Starts a method on every rank, each with its own arguments, and gives a future for each.
+    # Starts a method on every rank, each with its own arguments, and returns a future for each.
     submit: Callable[[str, Sequence[tuple[Any, ...]]], list[Any]]
     # The results of futures. It raises TimeoutError after so many seconds, and at the cluster's limit a
     # WorkerError.
@@ -38,19 +39,18 @@ class Handle:
     def everywhere(self, method: str, *arguments: Any, timeout: float | None = None) -> list[Any]:
         return self.call(method, [arguments] * self.size, timeout)
 
-    def spread(
-        self, method: str, items: Sequence[Any], costs: Sequence[float], *arguments: Any, together: int = 1
-    ) -> tuple[list[list[int]], list[Any]]:
-        """Each run of `together` ranks works as one engine: all get the same items, and the first answers."""
-        shares = distribute(costs, self.size // together)
-        calls = [([items[i] for i in share], *arguments) for share in shares for _ in range(together)]
-        return shares, self.call(method, calls)[::together]
+    def call_shares(self, method: str, shares: Sequence[Any], *, together: int = 1) -> list[Any]:
+        """Give each share to `together` ranks that work as one, and return the first one's result."""
+        return self.call(method, [(share,) for share in shares for _ in range(together)])[::together]
 
 
-def distribute(costs: Sequence[float], ranks: int) -> list[list[int]]:
-    """Each rank's item indices. The dearest item goes first, to the rank that has least so far."""
+def distribute(costs: Sequence[float], ranks: int, busy: Sequence[float] = ()) -> list[list[int]]:
+    """Return each rank's item indices. The most expensive item goes first, to the least loaded rank.
+
+    `busy` is the load that each rank has already.
+    """
     shares: list[list[int]] = [[] for _ in range(ranks)]
-    loads = [(0.0, rank) for rank in range(ranks)]
+    loads = sorted((load, rank) for rank, load in enumerate(busy or [0.0] * ranks))
     for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
         load, rank = loads[0]
         shares[rank].append(index)
@@ -59,11 +59,7 @@ def distribute(costs: Sequence[float], ranks: int) -> list[list[int]]:
 
 
 def _in_order(shares: Sequence[Sequence[int]], results: Sequence[Sequence[Item]]) -> list[Item]:
-    by_index = {
-        i: item
-        for share, own in zip(shares, results, strict=True)
-        for i, item in zip(share, own, strict=True)
-    }
+    by_index = dict(zip(chain(*shares), chain(*results), strict=True))
     return [by_index[index] for index in range(len(by_index))]
 
 
@@ -78,43 +74,64 @@ class RewardPool:
     def score(self, inputs: Sequence[list[int]]) -> list[float]:
         """Inputs that begin alike stay together, as far as that leaves every engine some."""
         most = max(1, len(inputs) * self._together // self._workers.size)
-        runs = [own[i : i + most] for own, _ in runs_with_a_prefix(inputs) for i in range(0, len(own), most)]
+        runs = [run[i : i + most] for run, _ in runs_with_a_prefix(inputs) for i in range(0, len(run), most)]
         costs = [sum(len(inputs[index]) for index in run) for run in runs]
-        dealt = distribute(costs, self._workers.size // self._together)
-        shares = [[index for run in own for index in runs[run]] for own in dealt]
-        calls = [([inputs[i] for i in share],) for share in shares for _ in range(self._together)]
-        return _in_order(shares, self._workers.call("score", calls)[:: self._together])
+        assigned = distribute(costs, self._workers.size // self._together)
+        shares = [[index for run in indices for index in runs[run]] for indices in assigned]
+        parts = [[inputs[index] for index in share] for share in shares]
+        return _in_order(shares, self._workers.call_shares("score", parts, together=self._together))
 
 
 class EnginePool:
-    """All engines advance by equally many tokens, so where a rollout is cut does not depend on timing."""
+    """`RolloutEngines` over several workers, which all step together. A prompt stays on one engine.
 
-    def __init__(self, workers: Handle, tensor_parallel: int, sync: Callable[[int], object]) -> None:
-        self._workers, self._together, self._sync = workers, tensor_parallel, sync
-        self._shares: list[list[int]] = []
+    `senders` are the training workers, for engines that are not colocated with them.
+    """
+
+    def __init__(self, workers: Handle, tensor_parallel: int, senders: Handle | None = None) -> None:
+        self._workers, self._together, self._senders = workers, tensor_parallel, senders
+        # Each unfinished request with the index of its engine, by id.
+        self._unfinished: dict[int, tuple[Request, int]] = {}
 
     def sync_weights(self, version: int) -> None:
-        self._sync(version)
+        if senders := self._senders:
+            sending = senders.submit("send_weights", [()] * senders.size)
+            receiving = self._workers.submit("receive_weights", [(version,)] * self._workers.size)
+            senders.wait(sending + receiving, None)
+        else:
+            self._workers.everywhere("engine.sync_weights", version)
 
-    def begin_rollout(self, requests: Sequence[Request], sampling: SamplingParams) -> None:
-        costs = [
-            len(request.prompt_ids)
-            + sampling.max_tokens * (sampling.n - sum(map(sampling.is_complete, request.begun)))
-            for request in requests
-        ]
-        self._shares, _ = self._workers.spread(
-            "begin_rollout", requests, costs, sampling, together=self._together
-        )
+    def submit(self, requests: Sequence[Request]) -> None:
+        loads, engine_of = [0] * (self._workers.size // self._together), {}
+        for request, engine in self._unfinished.values():
+            loads[engine] += request.sampling.max_tokens
+            engine_of[request.prompt] = engine
+        new = [(prompt, group) for prompt, group in by_prompt(requests).items() if prompt not in engine_of]
+        costs = [len(prompt.token_ids) + sum(r.sampling.max_tokens for r in group) for prompt, group in new]
+        for engine, indices in enumerate(distribute(costs, len(loads), loads)):
+            engine_of |= {new[index][0]: engine for index in indices}
+        shares: list[list[Request]] = [[] for _ in loads]
+        for request in requests:
+            shares[engine_of[request.prompt]].append(request)
+        self._workers.call_shares("engine.submit", shares, together=self._together)
+        self._unfinished |= {request.id: (request, engine_of[request.prompt]) for request in requests}
 
-    def advance_rollout(self, tokens: int | None, timeout: float | None = None) -> dict[int, Group]:
-        return self._merged(self._workers.everywhere("advance_rollout", tokens, timeout=timeout))
+    def step(self, max_tokens: int | None, timeout: float | None = None) -> list[Completion]:
+        return self._collect("engine.step", max_tokens, timeout=timeout)
 
-    def end_rollout(self) -> dict[int, Group]:
-        return self._merged(self._workers.everywhere("end_rollout"))
+    def abort(self, ids: Collection[int]) -> list[Completion]:
+        return self._collect("engine.abort", ids)
 
-    def _merged(self, results: list[dict[int, Group]]) -> dict[int, Group]:
-        by_engine = zip(self._shares, results[:: self._together], strict=True)
-        return {share[index]: group for share, groups in by_engine for index, group in groups.items()}
+    def sleep(self) -> list[Completion]:
+        # An engine with a device to itself keeps its weights.
+        return self._collect("engine.abort" if self._senders else "engine.sleep")
+
+    def _collect(self, method: str, *arguments: Any, timeout: float | None = None) -> list[Completion]:
+        results = self._workers.everywhere(method, *arguments, timeout=timeout)[:: self._together]
+        completions = [completion for result in results for completion in result]
+        for completion in completions:
+            del self._unfinished[completion.id]
+        return completions
 
 
 class WorkerPool:
@@ -159,7 +176,9 @@ class WorkerPool:
         self._workers.everywhere("write_weights", folder)
 
     def encode_images(self, images: Sequence[Image]) -> list[ImageEncoding]:
-        return _in_order(*self._workers.spread("encode_images", images, [len(i.span) for i in images]))
+        shares = distribute([len(image.span) for image in images], self._workers.size)
+        parts = [[images[index] for index in share] for share in shares]
+        return _in_order(shares, self._workers.call_shares("encode_images", parts))
 
     def release_memory(self) -> None:
         self._workers.everywhere("release_memory")

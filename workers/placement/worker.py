@@ -10,11 +10,11 @@ import torch
 from workers.errors import WorkerError
 from workers.interfaces import Fingerprints, LossFn, Role, UpdateResult, Usage
 from workers.model import lora
+from workers.placement.colocated import ColocatedEngine
 from workers.ranks import Ranks
-from workers.records import Batch, Group, Image, ImageEncoding, TokenOutputs
-from workers.rollout.engine import Request, SamplingParams
+from workers.records import Batch, Image, ImageEncoding, TokenOutputs
 from workers.rollout.weight_sync import WeightSyncGroup, WeightSyncMember
-from workers.rollout.worker import Sampler, start_torch, start_vllm
+from workers.rollout.worker import start_torch, start_vllm
 from workers.runtime.hardware import reuse_freed_memory
 from workers.runtime.usage import usage_of
 from workers.settings import WorkerSettings
@@ -22,18 +22,17 @@ from workers.training.roles import Roles
 from workers.training.saving import LearnerWeights
 
 
-class ModelWorker(Sampler):
+class ModelWorker:
     """Implements `ModelWorkers`, which documents the methods. With several ranks, all are called together."""
 
     def __init__(self, settings: WorkerSettings, ranks: Ranks) -> None:
         self._settings = settings
         # vLLM goes first, since it refuses to start unless its whole share of the memory is free.
-        if settings.colocated and settings.engine.name == "vllm":
-            self._engine = start_vllm(settings)
+        engine = start_vllm(settings) if settings.colocated and settings.engine.name == "vllm" else None
         self.roles = Roles(settings, ranks)
         if self.roles.rollout_model:
-            self._engine = start_torch(self.roles.rollout_model, settings)
-        self._version, self._engine_is_current = 0, False
+            engine = start_torch(self.roles.rollout_model, settings)
+        self.engine = ColocatedEngine(engine, self.roles, settings) if engine else None
         self._weight_sync: WeightSyncGroup | None = None
         if settings.device.type == "cpu":
             reuse_freed_memory()
@@ -81,8 +80,8 @@ class ModelWorker(Sampler):
     def abandon_step(self) -> int:
         # The engine may be what failed, and a checkpoint does not need it.
         with suppress(Exception):
-            if hasattr(self, "_rollout"):
-                self.end_rollout()
+            if self.engine and self.engine.is_awake:
+                self.engine.sleep()
         for learner in self.roles.learners.values():
             learner.optimizer.drop_gradients()
             learner.policy.release_gathered_weights()
@@ -100,27 +99,6 @@ class ModelWorker(Sampler):
 
     def usage(self) -> list[Usage]:
         return [usage_of(self._settings.device)]
-
-    def begin_rollout(self, requests: Sequence[Request], sampling: SamplingParams) -> None:
-        """A sleeping engine is awake only until `end_rollout`, and so never together with a reward model."""
-        if not self._engine_is_current:
-            weights = self._weights("actor").merged(self._settings.engine.dtype)
-            self._engine.load_weights(weights, self._version)
-            self._engine_is_current = True
-        self.roles.use()
-        super().begin_rollout(requests, sampling)
-
-    def end_rollout(self) -> dict[int, Group]:
-        unfinished = super().end_rollout()
-        if self._settings.engine.sleeps:
-            self._engine.sleep()
-            self._engine_is_current = False
-        self.release_memory()
-        return unfinished
-
-    def sync_weights(self, version: int) -> None:
-        """The engine gets them when it next wakes."""
-        self._version, self._engine_is_current = version, False
 
     def join_weight_sync(self, member: WeightSyncMember | None) -> None:
         self._weight_sync = WeightSyncGroup(member, self._settings.device) if member else None

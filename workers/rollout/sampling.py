@@ -1,22 +1,18 @@
 """Choose tokens from logits, by random numbers that belong to a response and not to its place in a batch."""
 
-import math
-
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from workers.errors import WorkerError
-from workers.records import Response
-from workers.rollout.engine import Request, SamplingParams
+from workers.requests import Request, SamplingParams
 
 _BLOCK = 128
 
 
-def random_stream(request: Request, sample: int, length: int) -> Tensor:
-    """One number in [0, 1) for each token of a response."""
-    return torch.from_numpy(np.random.default_rng([*request.seed, sample]).random(length))
+def random_stream(request: Request) -> Tensor:
+    """Return one number in [0, 1) for each token of a turn."""
+    return torch.from_numpy(np.random.default_rng(list(request.seed)).random(request.sampling.max_tokens))
 
 
 def choose_tokens(logits: Tensor, uniforms: Tensor, sampling: SamplingParams) -> tuple[Tensor, Tensor]:
@@ -49,7 +45,7 @@ def _cumulative(shares: Tensor) -> Tensor:
 
 def _invert(cumulative: Tensor, uniforms: Tensor) -> Tensor:
     index = torch.searchsorted(cumulative, uniforms * cumulative[:, -1:], right=True)
-    # Only a NaN can point past the end. `finished_response` reports it, which here would cost a host sync.
+    # Only a NaN can point past the end. The engine reports it later, which here would cost a host sync.
     return index.clamp_max_(cumulative.shape[-1] - 1)
 
 
@@ -64,14 +60,5 @@ def _invert_by_blocks(shares: Tensor, uniforms: Tensor) -> Tensor:
     block = _invert(cumulative, uniforms)
     beyond = cumulative.gather(-1, block) - uniforms * cumulative[:, -1:]
     within = (1 - beyond / masses.gather(-1, block)).clamp_(0, 1 - 2**-40)
-    own = blocks.gather(1, block[:, :, None].expand(-1, -1, _BLOCK))[:, 0]
-    return (block * _BLOCK + _invert(_cumulative(own), within)).clamp_max_(vocabulary - 1)
-
-
-def finished_response(token_ids: list[int], logprobs: list[float], ended: bool, version: int) -> Response:
-    if not all(map(math.isfinite, logprobs)):
-        raise WorkerError(
-            "The model's logits are not finite, so it cannot be sampled from. If training led to this, lower "
-            "actor_rollout_ref.actor.optim.lr. Otherwise check the model's weights."
-        )
-    return Response.of(token_ids, logprobs, "stop" if ended else None, version)
+    chosen = blocks.gather(1, block[:, :, None].expand(-1, -1, _BLOCK))[:, 0]
+    return (block * _BLOCK + _invert(_cumulative(chosen), within)).clamp_max_(vocabulary - 1)

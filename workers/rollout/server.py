@@ -8,7 +8,7 @@ import asyncio
 import math
 import shutil
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,14 +18,11 @@ from typing import Any
 import torch
 
 from workers.errors import WorkerError
-from workers.records import Group, Response
-from workers.rollout.engine import Place, Request, Rollout, SamplingParams, joined
-from workers.rollout.sampling import finished_response
+from workers.requests import Completion, Request, SamplingParams
+from workers.rollout.engine import BaseEngine
 from workers.rollout.server_connection import HOW_TO_SERVE, RPC, Away, Connection, Late
 from workers.rollout.vllm_engine import sampling_options
 
-# A rollout that may be cut is asked for in so many stretches, since an aborted request returns nothing.
-_STRETCHES = 16
 _LABEL = "cohort-"
 # A response may take hours, so a server that is silent for this long is asked whether it is still there.
 _QUIET_SECONDS = 30
@@ -33,6 +30,8 @@ _ALIVE_SECONDS = 60
 _PAUSE_SECONDS = 2
 # A long response may meet a few outages, however far apart they are.
 _TRIES = 4
+# A request that may be aborted is sent in so many chunks, since a cancelled HTTP request returns nothing.
+_CHUNKS = 16
 
 
 @dataclass(frozen=True)
@@ -208,8 +207,8 @@ class Server:
         return self.connection.run(self.connection.ask(route, body, read, timeout or self.settings.timeout))
 
 
-class ServerEngine:
-    """`write_weights` has the trainers write the actor's weights into a folder.
+class ServerEngine(BaseEngine):
+    """`RolloutEngines` on a server. `write_weights` writes the actor's weights into a folder.
 
     They stay there until the next sync, since the actor may have moved on by the time that a server restarts.
     """
@@ -217,10 +216,16 @@ class ServerEngine:
     def __init__(
         self, server: Server, end_ids: frozenset[int], folder: Path, write_weights: Callable[[Path], None]
     ) -> None:
+        super().__init__()
         self._server, self._end_ids = server, end_ids
         self._folder, self._write_weights = folder, write_weights
-        self._requests: _Requests | None = None
-        self.version = 0
+        self._slots = asyncio.Semaphore(server.settings.max_requests)
+        # The chunks that each unfinished request has got so far, joined.
+        self._partial: dict[int, Completion] = {}
+        self._in_flight: dict[Future[Completion], int] = {}
+        # When each try at a request's next chunk failed.
+        self._failures: dict[int, list[float]] = {}
+        self._deadline, self._has_warned = math.inf, False
 
     def sync_weights(self, version: int) -> None:
         self.close()
@@ -229,134 +234,110 @@ class ServerEngine:
         self._server.load_weights(self._folder)
         self.version = version
 
-    def decode(
-        self, requests: Sequence[Request], places: Sequence[Place], sampling: SamplingParams
-    ) -> "_Requests":
-        end_ids = sampling.end_ids(self._end_ids)
-        self._requests = _Requests(self._server, requests, places, sampling, end_ids, self.version)
-        return self._requests
-
-    def begin_rollout(self, requests: Sequence[Request], sampling: SamplingParams) -> None:
-        self._rollout = Rollout(self, requests, sampling)
-
-    def advance_rollout(self, tokens: int | None, timeout: float | None = None) -> dict[int, Group]:
-        if self._requests:
-            self._requests.deadline = math.inf if timeout is None else monotonic() + timeout
-        return self._rollout.advance(tokens)
-
-    def end_rollout(self) -> dict[int, Group]:
-        return self._rollout.close()
+    def step(self, max_tokens: int | None, timeout: float | None = None) -> list[Completion]:
+        self._deadline = math.inf if timeout is None else monotonic() + timeout
+        try:
+            return super().step(max_tokens)
+        except BaseException:
+            self.abort()
+            raise
 
     def close(self) -> None:
         """Cancel any requests, and remove the written weights."""
-        if self._requests:
-            self._requests.close()
+        self.abort()
         shutil.rmtree(self._folder, ignore_errors=True)
 
+    def _add(self, requests: Sequence[Request]) -> None:
+        self._has_warned &= bool(self._unfinished)
+        self._partial |= {request.id: self._completion(request, [], [], False) for request in requests}
 
-class _Requests:
-    def __init__(
-        self,
-        server: Server,
-        requests: Sequence[Request],
-        places: Sequence[Place],
-        sampling: SamplingParams,
-        end_ids: frozenset[int],
-        version: int,
-    ) -> None:
-        self._server, self._requests, self._sampling, self._end_ids = server, requests, sampling, end_ids
-        self._drawn = dict.fromkeys(places, Response.of([], [], None, version))
-        self._slots = asyncio.Semaphore(server.settings.max_requests)
-        self._running: dict[Future[Response], Place] = {}
-        # When each try at a place's next stretch failed.
-        self._setbacks: dict[Place, list[float]] = {}
-        self.stride = -(-sampling.max_tokens // _STRETCHES) if sampling.may_be_cut else sampling.max_tokens
-        self.deadline, self._has_warned = math.inf, False
+    def _advance(self) -> tuple[list[Completion], int]:
+        # With chunks in flight, only `_collect` may notice a restart, since it must discard them.
+        if not self._in_flight:
+            self._server.require_weights(self._deadline)
+        sent = set(self._in_flight.values())
+        for id in self._partial:
+            if id not in sent:
+                self._send(id)
+        samplings = [request.sampling for request in self._unfinished.values()]
+        arrived = self._collect(waits_for_all=any(sampling.may_be_cut for sampling in samplings))
+        finished = [self._partial.pop(id) for id in arrived if self._partial[id].finish_reason]
+        return finished, max(map(_chunk_size, samplings))
 
-    def step(self) -> dict[Place, Response]:
-        finished = {}
-        try:
-            if not self._running:
-                self._server.require_weights(self.deadline)
-                for place in self._drawn:
-                    self._submit(place)
-            for place in self._collect():
-                (index, sample), drawn = place, self._drawn[place]
-                if (
-                    drawn.ended
-                    or len(self._requests[index].prefix(sample) + drawn.token_ids)
-                    == self._sampling.max_tokens
-                ):
-                    finished[place] = self._drawn.pop(place)
-        except BaseException:
-            self.close()
-            raise
-        return finished
+    def _remove(self, ids: Collection[int]) -> list[Completion]:
+        self._cancel(ids)
+        self._failures = {id: times for id, times in self._failures.items() if id not in ids}
+        return [self._partial.pop(id) for id in ids if id in self._partial]
 
-    def close(self) -> dict[Place, Response]:
+    def _cancel(self, ids: Collection[int]) -> None:
         # Last first, or each one cancelled would free a slot for another to be sent.
-        for future in reversed(self._running):
-            future.cancel()
-        self._running = {}
-        return self._drawn
+        for future, id in reversed(list(self._in_flight.items())):
+            if id in ids:
+                future.cancel()
+                del self._in_flight[future]
 
-    def _collect(self) -> list[Place]:
-        """Stretches end together, so that where a rollout is cut does not depend on timing."""
-        places: list[Place] = []
-        while self._running and (self._sampling.may_be_cut or not places):
-            label, patience = self._server.label, min(_QUIET_SECONDS, self.deadline - monotonic())
-            done, _ = wait(self._running, max(0, patience), FIRST_COMPLETED)
-            if not done and monotonic() >= self.deadline:
+    def _collect(self, *, waits_for_all: bool) -> list[int]:
+        """Wait for chunks, and return their ids. If all end together, an abort does not depend on timing."""
+        arrived: list[int] = []
+        while self._in_flight and (waits_for_all or not arrived):
+            label, patience = self._server.label, min(_QUIET_SECONDS, self._deadline - monotonic())
+            done, _ = wait(self._in_flight, max(0, patience), FIRST_COMPLETED)
+            if not done and monotonic() >= self._deadline:
                 raise TimeoutError
-            self._server.require_weights(self.deadline)
+            self._server.require_weights(self._deadline)
             if self._server.label != label:
-                again, fault = list(self._running.values()), Away("The rollout server keeps restarting.")
-                self.close()
-                for place in again:
-                    self._try_again(place, fault, pause=0)
+                self._cancel(lost := dict.fromkeys(self._in_flight.values()))
+                for id in lost:
+                    self._retry(id, Away("The rollout server keeps restarting."), pause=0)
                 continue
             for future in done:
-                place = self._running.pop(future)
+                id = self._in_flight.pop(future)
                 try:
-                    self._drawn[place] = joined(self._drawn[place], future.result())
+                    self._partial[id] = future.result()
                 except Late as late:
                     raise WorkerError(
                         f"{late} If a response can take so long, raise trainer.worker_timeout."
                     ) from None
                 except Away as away:
-                    self._try_again(place, away, _PAUSE_SECONDS)
+                    self._retry(id, away, _PAUSE_SECONDS)
                 else:
-                    self._setbacks.pop(place, None)
-                    places.append(place)
-        return places
+                    self._failures.pop(id, None)
+                    arrived.append(id)
+        return arrived
 
-    def _try_again(self, place: Place, fault: Away, pause: float) -> None:
-        """With the same seed, so an outage changes no sample. A request that always fails ends here."""
-        times = self._setbacks.setdefault(place, [])
+    def _retry(self, id: int, fault: Away, pause: float) -> None:
+        """The seed is the same, so an outage changes no sample. A request that always fails ends here."""
+        times = self._failures.setdefault(id, [])
         times.append(monotonic())
         if len(times) >= _TRIES and times[-1] - times[0] >= self._server.settings.max_outage:
             raise self._server.gave_up(fault)
         if len(times) == _TRIES and not self._has_warned:
             self._has_warned = True
             self._server.warn_of(fault)
-        self._submit(place, pause)
+        self._send(id, pause)
 
-    def _submit(self, place: Place, pause: float = 0) -> None:
-        self._running[self._server.connection.submit(self._continue(place, pause))] = place
+    def _send(self, id: int, pause: float = 0) -> None:
+        chunk = self._add_chunk(self._unfinished[id], self._partial[id], pause)
+        self._in_flight[self._server.connection.submit(chunk)] = id
 
-    async def _continue(self, place: Place, pause: float) -> Response:
+    async def _add_chunk(self, request: Request, partial: Completion, pause: float) -> Completion:
         await asyncio.sleep(pause)
         async with self._slots:
-            request, drawn = self._requests[place[0]], self._drawn[place]
-            prefix = request.prefix(place[1]) + drawn.token_ids
-            options = sampling_options(request, place[1], len(prefix), self._sampling, self._end_ids)
-            options["max_tokens"] = min(options["max_tokens"], self.stride)
-            if stop := self._sampling.stop:
+            prefix, sampling = request.generated_ids + partial.token_ids, request.sampling
+            options = sampling_options(request, len(prefix), self._end_ids)
+            options["max_tokens"] = min(options["max_tokens"], _chunk_size(sampling))
+            if stop := sampling.stop:
                 # This only saves tokens: the server takes four, and misses one that began in the prefix.
                 options |= {"stop": list(stop.strings[:4]), "skip_special_tokens": False}
             token_ids, logprobs = await self._server.complete(
-                request.prompt_ids + prefix, options, self._server.settings.response_timeout
+                request.prompt.token_ids + prefix, options, self._server.settings.response_timeout
             )
-        end = self._sampling.length_at_stop(prefix, token_ids)
-        ended = end is not None or token_ids[-1] in self._end_ids
-        return finished_response(token_ids[:end], logprobs[:end], ended, drawn.policy_version)
+        end = sampling.length_at_stop(prefix, token_ids)
+        stopped = end is not None or token_ids[-1] in options["stop_token_ids"]
+        return self._completion(
+            request, partial.token_ids + token_ids[:end], partial.logprobs + logprobs[:end], stopped
+        )
+
+
+def _chunk_size(sampling: SamplingParams) -> int:
+    return math.ceil(sampling.max_tokens / _CHUNKS) if sampling.may_be_cut else sampling.max_tokens

@@ -1,8 +1,7 @@
 """The rollout engine on vLLM."""
 
 import hashlib
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,15 +15,14 @@ from workers.model.files.state import as_in_a_file
 from workers.model.images import decode
 from workers.model.layers.rotary_scaling import for_vllm
 from workers.ranks import Weights
-from workers.records import Response
-from workers.rollout.engine import Decoding, Place, Request, RolloutEngine, SamplingParams
-from workers.rollout.sampling import finished_response
+from workers.requests import Completion, Request, TokenPrompt, by_prompt
+from workers.rollout.engine import RolloutEngine
 from workers.runtime.vllm_library import Vllm
 from workers.settings import EngineSettings, ImageSettings
 
 
 class VllmEngine(RolloutEngine):
-    """It starts without weights, and gets them all from the actor."""
+    """It starts without weights, and gets them from the actor. vLLM's prefix cache shares the prompts."""
 
     def __init__(
         self,
@@ -35,6 +33,7 @@ class VllmEngine(RolloutEngine):
         end_ids: frozenset[int],
         images: ImageSettings | None = None,
     ) -> None:
+        super().__init__()
         role: dict[str, Any] = {"load_format": "dummy", "logprobs_mode": "processed_logprobs"}
         if images:
             role |= {
@@ -49,33 +48,82 @@ class VllmEngine(RolloutEngine):
         if changes := _config_changes(saved, type(self._outline).__name__, settings.longest):
             role["hf_overrides"] = changes | settings.options.get("hf_overrides", {})
         self._vllm = Vllm(str(local_folder(path) or path), trust_remote_code, device, settings, **role)
-        self.version, self._has_weights = 0, False
         self._asleep: set[str] = set()
+        self._has_weights = self._needs_drain = False
+        # The new tokens and log-probs of each unfinished request.
+        self._outputs: dict[int, tuple[list[int], list[float]]] = {}
         if settings.sleeps:
             self.sleep()
 
-    def sleep(self) -> None:
+    def sleep(self) -> list[Completion]:
+        aborted = self.abort()
         self._vllm.sleep(keep_weights=False)
         self._asleep, self._has_weights = {"weights", "kv_cache"}, False
+        return aborted
 
-    def load_weights(self, weights: Weights, version: int) -> None:
-        # The cache wakes later, so that its memory is free while the trainer gathers weights.
+    def _load(self, weights: Weights) -> None:
+        # The cache wakes later, so that its memory is free while the training workers gather weights.
         self._wake("weights")
         self._has_weights = False
-        self._vllm.load_weights(as_in_a_file(self._outline, self._complete(weights)))
-        self.version, self._has_weights = version, True
+        self._vllm.load_weights(as_in_a_file(self._outline, self._require_all(weights)))
+        self._has_weights = True
 
-    def decode(
-        self, requests: Sequence[Request], places: Sequence[Place], sampling: SamplingParams
-    ) -> Decoding:
+    def _add(self, requests: Sequence[Request]) -> None:
         if not self._has_weights:
             raise RuntimeError("The engine has no weights")
         self._wake("kv_cache")
-        end_ids = sampling.end_ids(self._end_ids)
-        token = getattr(self._outline.config, "image_token_id", 0)
-        return _VllmDecoding(self._vllm, requests, places, sampling, end_ids, token, self.version)
+        for prompt, group in by_prompt(requests).items():
+            token_ids, images = _inputs(prompt, getattr(self._outline.config, "image_token_id", 0))
+            for request in group:
+                prefix, sampling = request.generated_ids, request.sampling
+                options = sampling_options(request, len(prefix), self._end_ids) | {"detokenize": False}
+                streamed = sampling.may_be_cut or bool(sampling.stop)
+                self._vllm.submit(str(request.id), token_ids + prefix, images, options, streamed=streamed)
+                self._outputs[request.id] = [], []
 
-    def _complete(self, weights: Weights) -> Weights:
+    def _advance(self) -> tuple[list[Completion], int]:
+        finished, to_abort = [], []
+        for name, (prompt_ids, output) in self._vllm.step().items():
+            request = self._unfinished[int(name)]
+            prompt, prefix, stop = request.prompt, request.generated_ids, request.sampling.stop
+            token_ids, logprobs = self._outputs[request.id]
+            if prompt.images and not token_ids and prompt_ids != prompt.token_ids + prefix:
+                raise WorkerError(
+                    "vLLM gave an image other tokens than the model's processor did. Check "
+                    "data.mm_processor_kwargs, or set actor_rollout_ref.rollout.name=torch."
+                )
+            token_ids += output.token_ids
+            logprobs += (
+                top[token].logprob for token, top in zip(output.token_ids, output.logprobs, strict=True)
+            )
+            # vLLM would miss a stop string that began in the prefix.
+            whole = prefix + token_ids if stop and prefix else token_ids
+            if end := stop and stop.find(whole, len(whole) - len(output.token_ids)):
+                del token_ids[end - len(prefix) :], logprobs[end - len(prefix) :]
+                to_abort += [] if output.finish_reason else [request.id]
+            if end or output.finish_reason:
+                stopped = bool(end) or not request.sampling.end_ids(self._end_ids).isdisjoint(token_ids[-1:])
+                finished.append(self._completion(request, *self._outputs.pop(request.id), stopped))
+                if output.finish_reason not in (None, "stop", "length") or not finished[-1].finish_reason:
+                    raise WorkerError(
+                        f"vLLM gave up a response ({output.finish_reason}). Its log may say why."
+                    )
+        self._abort_in_vllm(to_abort)
+        return finished, 1
+
+    def _remove(self, ids: Collection[int]) -> list[Completion]:
+        outputs = {id: self._outputs.pop(id) for id in ids if id in self._outputs}
+        self._abort_in_vllm(list(outputs))
+        return [self._completion(self._unfinished[id], *output, False) for id, output in outputs.items()]
+
+    def _abort_in_vllm(self, ids: list[int]) -> None:
+        self._vllm.abort(list(map(str, sorted(ids))))
+        self._needs_drain |= bool(ids)
+        if self._needs_drain and not self._outputs:
+            self._vllm.drain()
+            self._needs_drain = False
+
+    def _require_all(self, weights: Weights) -> Weights:
         """Pass the weights on, and fail if any is absent. To vLLM, one part of a fused layer is enough."""
         missing = {name for name, _ in self._outline.named_parameters()}
         for name, weight in weights:
@@ -102,13 +150,12 @@ def _config_changes(saved: SavedModel, class_name: str, longest: int | None) -> 
     return changes
 
 
-def sampling_options(
-    request: Request, sample: int, drawn: int, sampling: SamplingParams, end_ids: frozenset[int]
-) -> dict[str, Any]:
-    """For a response that has `drawn` tokens so far. vLLM's library and its server take the same names."""
+def sampling_options(request: Request, drawn: int, model_end_ids: frozenset[int]) -> dict[str, Any]:
+    """For a turn that has `drawn` tokens so far. vLLM's library and its server take the same names."""
+    sampling = request.sampling
     return {
         # A seed starts its stream from the beginning, so a continued response needs a new one.
-        "seed": int(np.random.default_rng([*request.seed, sample, drawn]).integers(2**63)),
+        "seed": int(np.random.default_rng([*request.seed, drawn]).integers(2**63)),
         "max_tokens": sampling.max_tokens - drawn,
         "temperature": sampling.temperature,
         "top_p": sampling.top_p,
@@ -116,98 +163,16 @@ def sampling_options(
         "min_p": sampling.min_p,
         # Our list of end tokens alone decides.
         "ignore_eos": True,
-        "stop_token_ids": sorted(end_ids),
+        "stop_token_ids": sorted(sampling.end_ids(model_end_ids)),
         "logprobs": 0,
     }
 
 
-def _inputs(request: Request, image_token: int) -> tuple[list[int], list[tuple[str, Any]]]:
+def _inputs(prompt: TokenPrompt, image_token: int) -> tuple[list[int], list[tuple[str, Any]]]:
     """vLLM wants one placeholder for an image, and encodes images of the same name only once."""
-    token_ids = list(request.prompt_ids)
-    for image in reversed(request.images):
+    token_ids = list(prompt.token_ids)
+    for image in reversed(prompt.images):
         token_ids[image.span.start : image.span.stop] = [image_token]
     return token_ids, [
-        (hashlib.sha256(image.data).hexdigest(), decode(image.data)) for image in request.images
+        (hashlib.sha256(image.data).hexdigest(), decode(image.data)) for image in prompt.images
     ]
-
-
-class _VllmDecoding:
-    """A request a response gives each its own seed. The prefix cache shares the prompt among them."""
-
-    stride = 1
-
-    def __init__(
-        self,
-        vllm: Vllm,
-        requests: Sequence[Request],
-        places: Sequence[Place],
-        sampling: SamplingParams,
-        end_ids: frozenset[int],
-        image_token: int,
-        version: int,
-    ) -> None:
-        self._vllm, self._end_ids, self._version = vllm, end_ids, version
-        self._requests, self._sampling = requests, sampling
-        self._running: dict[str, tuple[Place, list[int], list[float]]] = {}
-        # Those that a stop string has ended. vLLM would miss one that began in an earlier rollout.
-        self._stopped = set[str]()
-        # As the actor will read them, for the responses whose images vLLM has yet to place.
-        self._prompts = dict[str, list[int]]()
-        inputs = lru_cache(1)(lambda index: _inputs(requests[index], image_token))
-        for index, sample in places:
-            request, prefix = requests[index], requests[index].prefix(sample)
-            options = sampling_options(request, sample, len(prefix), sampling, end_ids) | {
-                "detokenize": False
-            }
-            token_ids, images = inputs(index)
-            vllm.submit(
-                f"{index}-{sample}",
-                token_ids + prefix,
-                images,
-                options,
-                streamed=sampling.may_be_cut or bool(sampling.stop),
-            )
-            if images:
-                self._prompts[f"{index}-{sample}"] = request.prompt_ids + prefix
-            self._running[f"{index}-{sample}"] = ((index, sample), [], [])
-
-    def step(self) -> dict[Place, Response]:
-        finished, aborted = [], []
-        for name, (prompt_ids, output) in self._vllm.step().items():
-            if self._prompts.pop(name, prompt_ids) != prompt_ids:
-                raise WorkerError(
-                    "vLLM gave an image other tokens than the model's processor did. Check "
-                    "data.mm_processor_kwargs, or set actor_rollout_ref.rollout.name=torch."
-                )
-            if output.finish_reason not in (None, "stop", "length"):
-                raise WorkerError(f"vLLM gave up a response ({output.finish_reason}). Its log may say why.")
-            (index, sample), token_ids, logprobs = self._running[name]
-            token_ids += output.token_ids
-            logprobs += (
-                own[token].logprob for token, own in zip(output.token_ids, output.logprobs, strict=True)
-            )
-            if stop := self._sampling.stop:
-                prefix = self._requests[index].prefix(sample)
-                whole = prefix + token_ids if prefix else token_ids
-                if end := stop.find(whole, len(whole) - len(output.token_ids)):
-                    del token_ids[end - len(prefix) :], logprobs[end - len(prefix) :]
-                    self._stopped.add(name)
-                    aborted += [] if output.finish_reason else [name]
-            if output.finish_reason or name in self._stopped:
-                finished.append(name)
-        self._vllm.abort(sorted(aborted))
-        return self._take(finished)
-
-    def close(self) -> dict[Place, Response]:
-        if self._running or self._stopped:
-            self._vllm.abort(list(self._running))
-            self._vllm.drain()
-        return self._take([name for name, (_, token_ids, _) in self._running.items() if token_ids])
-
-    def _take(self, names: list[str]) -> dict[Place, Response]:
-        responses = {}
-        for name in names:
-            place, token_ids, logprobs = self._running.pop(name)
-            ended = name in self._stopped or token_ids[-1] in self._end_ids
-            responses[place] = finished_response(token_ids, logprobs, ended, self._version)
-        return responses

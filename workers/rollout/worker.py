@@ -1,13 +1,8 @@
-"""A worker that samples, a stretch of tokens at a time."""
-
-from collections.abc import Sequence
-
-import torch
+"""Start a rollout engine, and the worker that holds nothing else."""
 
 from workers.model.policy import Policy
 from workers.ranks import Ranks
-from workers.records import Group
-from workers.rollout.engine import Request, Rollout, RolloutEngine, SamplingParams
+from workers.rollout.engine import RolloutEngine
 from workers.rollout.torch_engine.engine import EngineLimits, TorchEngine
 from workers.rollout.vllm_engine import VllmEngine
 from workers.rollout.weight_sync import WeightSyncGroup, WeightSyncMember
@@ -30,41 +25,23 @@ def start_torch(policy: Policy, settings: WorkerSettings) -> RolloutEngine:
     )
 
 
-class Sampler:
-    """Groups come back under the index of their request."""
-
-    _engine: RolloutEngine
-
-    def begin_rollout(self, requests: Sequence[Request], sampling: SamplingParams) -> None:
-        self._rollout = Rollout(self._engine, requests, sampling)
-
-    def advance_rollout(self, tokens: int | None, timeout: float | None = None) -> dict[int, Group]:
-        """Only a caller in another process can keep to a `timeout`, since a pass cannot be interrupted."""
-        return self._rollout.advance(tokens)
-
-    def end_rollout(self) -> dict[int, Group]:
-        unfinished = self._rollout.close()
-        del self._rollout
-        return unfinished
-
-
-class RolloutWorker(Sampler):
-    """On a device of its own. It gets the actor's weights over a bridge."""
+class RolloutWorker:
+    """An engine on a device of its own. It gets the actor's weights over a weight-sync group."""
 
     def __init__(self, settings: WorkerSettings, ranks: Ranks) -> None:
         self._device = settings.device
         if settings.engine.name == "vllm":
-            self._engine = start_vllm(settings)
+            self.engine = start_vllm(settings)
         else:
             actor = settings.actor
             policy = Policy.load(actor.path, settings.engine.dtype, self._device, actor.trust_remote_code)
             policy.for_sequences_of(settings.engine.longest)
-            self._engine = start_torch(policy.read_images(actor.images), settings)
-        if self._device == torch.device("cpu"):
+            self.engine = start_torch(policy.read_images(actor.images), settings)
+        if self._device.type == "cpu":
             reuse_freed_memory()
 
-    def join_weight_sync(self, place: WeightSyncMember) -> None:
-        self._bridge = WeightSyncGroup(place, self._device)
+    def join_weight_sync(self, member: WeightSyncMember) -> None:
+        self._weight_sync = WeightSyncGroup(member, self._device)
 
     def receive_weights(self, version: int) -> None:
-        self._engine.load_weights(self._bridge.receive(), version)
+        self.engine.load_weights(self._weight_sync.receive(), version)

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from trainer.algorithms.aggregation import Totals
 from trainer.base.seeds import Stream
+from trainer.rollout.groups import GroupAssembler, GroupRequest
 from trainer.setup.plan import Plan
-from workers.interfaces import ModelWorkers
+from workers.interfaces import ModelWorkers, RolloutEngines
 from workers.model.files.loading import load_config
-from workers.placement.launch import RolloutEngines
 from workers.records import Batch, Group, Response
-from workers.rollout.engine import SamplingParams
+from workers.requests import SamplingParams
 
 GROUPS_A_WORKER = 2
 RESPONSES = 4
@@ -46,7 +46,7 @@ class Trial:
         places = range(GROUPS_A_WORKER * plan.cluster.trainers.count - 1)
         chosen = [prompts.extremes[0], *(prompts[place % len(prompts)] for place in places)]
         self._requests = [
-            prompt.request((plan.config.trainer.seed, Stream.START, number))
+            GroupRequest.of(prompt, (plan.config.trainer.seed, Stream.START, number))
             for number, prompt in enumerate(chosen)
         ]
 
@@ -55,9 +55,10 @@ class Trial:
         tokens = min(_TOKENS, self._plan.config.data.max_response_length)
         sampling = SamplingParams(RESPONSES, tokens, self._plan.workers.head.temperature, ignore_eos=True)
         self._samplers.sync_weights(version)
-        self._samplers.begin_rollout(self._requests, sampling)
-        groups = self._samplers.advance_rollout(None)
-        self._samplers.end_rollout()
+        assembler = GroupAssembler(self._requests, sampling)
+        self._samplers.submit(assembler.requests)
+        assembler.add(self._samplers.step(None))
+        self._samplers.sleep()
 
         model = self._plan.config.actor_rollout_ref.model
         image_token = self._plan.workers.actor.images and load_config(model.path, False).image_token_id
@@ -73,9 +74,9 @@ class Trial:
             replace(
                 group,
                 responses=[cut(own, place) for place, own in enumerate(group.responses)],
-                images=self._requests[index].images,
+                images=request.images,
             )
-            for index, group in sorted(groups.items())
+            for request, group in zip(self._requests, assembler.groups, strict=True)
         ]
 
     def score(self, groups: Sequence[Group]) -> Tensor:

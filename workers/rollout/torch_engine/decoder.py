@@ -1,8 +1,9 @@
-"""The running responses of one rollout, held on the device and advanced together."""
+"""The running responses of one batch, held on the device and advanced together."""
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,9 +12,8 @@ from workers.model.layers.experts import expert_modules
 from workers.model.policy import Policy
 from workers.model.vision import Feed
 from workers.packing import Pack
-from workers.rollout.engine import Request, SamplingParams
-from workers.rollout.sampling import choose_tokens
-from workers.rollout.stop_strings import StopStrings
+from workers.requests import Request, SamplingParams, StopRule, TokenPrompt
+from workers.rollout.sampling import choose_tokens, random_stream
 from workers.rollout.torch_engine.cache import (
     DecodeAttention,
     PrefillAttention,
@@ -24,8 +24,8 @@ from workers.rollout.torch_engine.cache import (
 from workers.rollout.torch_engine.graphs import Replayer
 from workers.rollout.torch_engine.native_step import NativeStep, has_native_step
 
-# On a GPU the host looks at the rows only this often, since each look stalls the device.
-_GPU_STEPS_BETWEEN_LOOKS = 16
+# On a GPU the host polls the rows only this often, since each poll stalls the device.
+_GPU_STEPS_BETWEEN_POLLS = 16
 # On a GPU lengths are rounded up to this, so that one captured graph serves many steps.
 _GPU_LENGTH_STEP = 64
 
@@ -41,20 +41,20 @@ class Capacity:
 class Row:
     """A running response."""
 
-    request: int
-    sample: int
+    request: Request
     slot: int
     prompt_length: int
     # Tokens drawn so far. On a GPU this may run past an end token.
     drawn: int = 1
 
 
-@dataclass(frozen=True)
-class Finished:
-    row: Row
+class Generated(NamedTuple):
+    """A request's new tokens, and whether the last one stops it."""
+
+    request: Request
     token_ids: list[int]
     logprobs: list[float]
-    ended: bool
+    stopped: bool
 
 
 @dataclass(frozen=True)
@@ -113,33 +113,27 @@ class Decoder:
     @property
     def stride(self) -> int:
         """The most tokens that one `advance` draws."""
-        return _GPU_STEPS_BETWEEN_LOOKS if self._device.type == "cuda" else 1
+        return _GPU_STEPS_BETWEEN_POLLS if self._device.type == "cuda" else 1
 
-    def prefill(self, requests: Sequence[Request], slots: list[int]) -> None:
+    def prefill(self, prompts: Sequence[TokenPrompt], slots: list[int]) -> None:
         pack = Pack()
-        prompts = [pack.add(request.prompt_ids, images=request.images) for request in requests]
+        spans = [pack.add(prompt.token_ids, images=prompt.images) for prompt in prompts]
         feed = self._policy.feed(pack)
         hidden = self._policy.hidden_states(feed, PrefillAttention(pack, slots, self._prompts))
-        self._last_hidden[slots] = hidden[[prompt[-1] for prompt in prompts]]
-        self._shifts[slots] = self._shifts.new_tensor([feed.shifts.get(prompt, 0) for prompt in prompts])
+        self._last_hidden[slots] = hidden[[span[-1] for span in spans]]
+        self._shifts[slots] = self._shifts.new_tensor([feed.shifts.get(span, 0) for span in spans])
 
-    def admit(self, rows: list[Row], uniforms: Tensor) -> None:
+    def admit(self, rows: list[Row]) -> None:
         """Start rows whose prompts are prefilled, by drawing their first token."""
-        places = slice(len(self.rows), len(self.rows) + len(rows))
-        self.rows += rows
-        self._uniforms[places] = uniforms.to(self._device)
-        self._end[places] = 0
+        places = self._append(rows)
         logits = self._policy.logits(self._last_hidden[[row.slot for row in rows]])
         self._draw(logits, places, torch.zeros(len(rows), dtype=torch.long, device=self._device))
 
-    def resume(self, rows: list[Row], uniforms: Tensor, prefixes: Sequence[list[int]]) -> None:
-        """Start rows from tokens that they drew in an earlier rollout. Their prompts are prefilled."""
-        first = len(self.rows)
-        self.rows += rows
-        self._uniforms[first : len(self.rows)] = uniforms.to(self._device)
-        self._end[first : len(self.rows)] = 0
+    def resume(self, rows: list[Row]) -> None:
+        """Start rows from the tokens that their requests have already. Their prompts are prefilled."""
         token_ids, positions, spans = list[int](), list[int](), list[Span]()
-        for place, (row, prefix) in enumerate(zip(rows, prefixes, strict=True), first):
+        for place, row in enumerate(rows, self._append(rows).start):
+            prefix = row.request.generated_ids
             row.drawn = len(prefix)
             self._tokens[place, : row.drawn] = torch.tensor(prefix)
             # The last token is fed by the next step.
@@ -167,7 +161,7 @@ class Decoder:
         if self._replayer:
             # Exact counts would need a new graph whenever a row ends. Spare rows share the first lane.
             rows, slots = _rounded_count(rows, len(self._end)), _rounded_count(slots, len(self._shifts))
-            widest = _rounded_count(widest, self._sampling.n)
+            widest = _rounded_count(widest, max(widest, self._sampling.n))
             layout += [(*layout[0][:3], 1)] * (rows - len(layout))
         self._layout[:, :rows] = torch.tensor(layout).T.to(self._device)
         extent = _Extent(
@@ -183,30 +177,35 @@ class Decoder:
             for _ in range(steps):
                 self._step(extent)
 
-    def retire(self) -> list[Finished]:
+    def retire(self) -> list[Generated]:
         """Take out the rows that have ended or reached the limit."""
         ends = self._end[: len(self.rows)].tolist()
         if self._sampling.stop and self.rows:
             ends = self._end_at_stop_strings(self._sampling.stop, ends)
         places = [i for i, row in enumerate(self.rows) if ends[i] or row.drawn == self._sampling.max_tokens]
+        return self.remove(places)
+
+    def remove(self, places: list[int]) -> list[Generated]:
+        """Take out these rows, as far as they have got."""
         if not places:
             return []
-        finished = self.read(places)
-        self._close_gaps(places)
-        return finished
-
-    def read(self, places: Sequence[int]) -> list[Finished]:
-        """These rows, as far as they have got."""
-        stores = (store[list(places)].cpu() for store in (self._end, self._tokens, self._logprobs))
-        found = []
+        stores = (store[places].cpu() for store in (self._end, self._tokens, self._logprobs))
+        generated = []
         for place, end, tokens, logprobs in zip(places, *stores, strict=True):
-            length = int(end) or self.rows[place].drawn
-            found.append(
-                Finished(self.rows[place], tokens[:length].tolist(), logprobs[:length].tolist(), bool(end))
-            )
-        return found
+            row = self.rows[place]
+            new = slice(len(row.request.generated_ids), int(end) or row.drawn)
+            generated.append(Generated(row.request, tokens[new].tolist(), logprobs[new].tolist(), bool(end)))
+        self._close_gaps(places)
+        return generated
 
-    def _end_at_stop_strings(self, stop: StopStrings, ends: list[int]) -> list[int]:
+    def _append(self, rows: list[Row]) -> slice:
+        places = slice(len(self.rows), len(self.rows) + len(rows))
+        self.rows += rows
+        self._uniforms[places] = torch.stack([random_stream(row.request) for row in rows]).to(self._device)
+        self._end[places] = 0
+        return places
+
+    def _end_at_stop_strings(self, stop: StopRule, ends: list[int]) -> list[int]:
         tokens = self._tokens[: len(self.rows), : max(row.drawn for row in self.rows)].cpu().numpy()
         for place, row in enumerate(self.rows):
             if end := stop.find(tokens[place, : ends[place] or row.drawn], row.drawn - self.stride):

@@ -1,8 +1,8 @@
 """Sampling for a model that cannot share the prompt: transformers' `generate`, with our choice of tokens."""
 
 from collections import deque
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Collection, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -16,10 +16,9 @@ from transformers import (
     StoppingCriteriaList,
 )
 
-from workers.records import Response
-from workers.rollout.engine import Place, Request, SamplingParams
-from workers.rollout.sampling import choose_tokens, finished_response, random_stream
-from workers.rollout.stop_strings import StopStrings
+from workers.requests import Request, SamplingParams, StopRule
+from workers.rollout.sampling import choose_tokens, random_stream
+from workers.rollout.torch_engine.decoder import Generated
 
 
 class _Chooser(LogitsProcessor):
@@ -36,66 +35,58 @@ class _Chooser(LogitsProcessor):
 
 
 class _Stopper(StoppingCriteria):
-    def __init__(self, stop: StopStrings, prompt_length: int) -> None:
+    def __init__(self, stop: StopRule, prompt_length: int) -> None:
         self._stop, self._prompt_length = stop, prompt_length
 
     def __call__(self, input_ids: Tensor, scores: Any, **_: Any) -> Any:
         responses = input_ids[:, self._prompt_length :].cpu().numpy()
-        found = [self._stop.find(tokens, len(tokens) - 1) is not None for tokens in responses]
-        return torch.tensor(found, device=input_ids.device)
+        stopped = [self._stop.find(tokens, len(tokens) - 1) is not None for tokens in responses]
+        return torch.tensor(stopped, device=input_ids.device)
 
 
-class PlainDecoding:
+class UnpackedBatch:
     """A step generates some responses to one prompt whole, so the batch needs no padding."""
 
-    def __init__(
-        self,
-        model: PreTrainedModel,
-        requests: Sequence[Request],
-        places: Sequence[Place],
-        sampling: SamplingParams,
-        end_ids: frozenset[int],
-        at_once: int,
-        version: int,
-    ) -> None:
-        self._generate = partial(_generate, model, sampling, end_ids, version)
-        self._requests, self._waiting = requests, deque(places)
+    def __init__(self, model: PreTrainedModel, end_ids: frozenset[int], max_rows: int) -> None:
+        self._model, self._end_ids, self._waiting = model, end_ids, deque[Request]()
         # transformers' RWKV mixes up the rows of a batch when it decodes.
-        self._at_once = 1 if model.config.model_type == "rwkv" else at_once
-        self.stride = sampling.max_tokens
+        self._max_rows = 1 if model.config.model_type == "rwkv" else max_rows
 
-    @torch.inference_mode()
-    def step(self) -> dict[Place, Response]:
-        places = [self._waiting.popleft()]
+    @property
+    def is_empty(self) -> bool:
+        return not self._waiting
+
+    def take(self, requests: Sequence[Request]) -> list[Request]:
+        self._waiting += requests
+        return []
+
+    def step(self) -> tuple[list[Generated], int]:
+        requests, inputs = [self._waiting.popleft()], attrgetter("prompt", "generated_ids", "sampling")
         while (
             self._waiting
-            and len(places) < self._at_once
-            and self._start(self._waiting[0]) == self._start(places[0])
+            and len(requests) < self._max_rows
+            and inputs(self._waiting[0]) == inputs(requests[0])
         ):
-            places.append(self._waiting.popleft())
-        responses = self._generate(self._requests[places[0][0]], [sample for _, sample in places])
-        return dict(zip(places, responses, strict=True))
+            requests.append(self._waiting.popleft())
+        return _generate(self._model, requests, self._end_ids), requests[0].sampling.max_tokens
 
-    def close(self) -> dict[Place, Response]:
-        return {}
-
-    def _start(self, place: Place) -> tuple[int, list[int]]:
-        return place[0], self._requests[place[0]].prefix(place[1])
+    def remove(self, ids: Collection[int]) -> list[Generated]:
+        self._waiting = deque(request for request in self._waiting if request.id not in ids)
+        return []
 
 
 def _generate(
-    model: PreTrainedModel,
-    sampling: SamplingParams,
-    end_ids: frozenset[int],
-    version: int,
-    request: Request,
-    samples: Sequence[int],
-) -> list[Response]:
-    prefix = request.prefix(samples[0])
-    streams = [random_stream(request, sample, sampling.max_tokens) for sample in samples]
+    model: PreTrainedModel, requests: list[Request], model_end_ids: frozenset[int]
+) -> list[Generated]:
+    prompt_ids, prefix, sampling = (
+        requests[0].prompt.token_ids,
+        requests[0].generated_ids,
+        requests[0].sampling,
+    )
+    end_ids, streams = sampling.end_ids(model_end_ids), list(map(random_stream, requests))
     uniforms = torch.stack(streams)[:, len(prefix) :]
     chooser = _Chooser(uniforms.to(model.device), sampling)
-    prompts = torch.tensor([request.prompt_ids + prefix] * len(samples), device=model.device)
+    prompts = torch.tensor([prompt_ids + prefix] * len(requests), device=model.device)
     # `generate` fills unset options from the model's own config, which may hold a repetition penalty.
     model.generation_config = GenerationConfig(
         do_sample=False,
@@ -104,7 +95,7 @@ def _generate(
         eos_token_id=sorted(end_ids) or None,
         pad_token_id=min(end_ids, default=None),
     )
-    stoppers = [_Stopper(sampling.stop, len(request.prompt_ids))] if sampling.stop else []
+    stoppers = [_Stopper(sampling.stop, len(prompt_ids))] if sampling.stop else []
     model.generate(  # type: ignore[operator]
         prompts,
         attention_mask=torch.ones_like(prompts),
@@ -114,9 +105,9 @@ def _generate(
     all_tokens, all_logprobs = (
         torch.stack(steps, dim=1).tolist() for steps in zip(*chooser.drawn, strict=True)
     )
-    responses = []
-    for tokens, logprobs in zip(all_tokens, all_logprobs, strict=True):
+    generated = []
+    for request, tokens, logprobs in zip(requests, all_tokens, all_logprobs, strict=True):
         end = next((index + 1 for index, token in enumerate(tokens) if token in end_ids), None)
         end = sampling.length_at_stop(prefix, tokens[:end]) or end
-        responses.append(finished_response(tokens[:end], logprobs[:end], end is not None, version))
-    return responses
+        generated.append(Generated(request, tokens[:end], logprobs[:end], end is not None))
+    return generated

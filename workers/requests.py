@@ -1,0 +1,97 @@
+"""The records that pass between the scheduler and a rollout engine: a `Request` in, a `Completion` out."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from workers.records import FinishReason, Image, Response
+
+
+class StopRule(Protocol):
+    """Finds stop strings in token ids. `workers.rollout.stop_strings` implements it."""
+
+    @property
+    def strings(self) -> tuple[str, ...]: ...
+
+    def find(self, token_ids: Any, start: int) -> int | None: ...
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    """All that decides sampling. A model's generation config has no say."""
+
+    # Responses to a prompt. Each is a request, so an engine reads this only to size its cache.
+    n: int
+    # For the whole turn, including what was generated before an abort.
+    max_tokens: int
+    # 0 is greedy.
+    temperature: float = 1.0
+    top_p: float = 1.0
+    # Below 1, there is no limit.
+    top_k: int = -1
+    ignore_eos: bool = False
+    # Whether an abort must return the tokens so far. Some engines are slower if they must be ready for that.
+    may_be_cut: bool = False
+    # A token needs this share of the likeliest one's probability.
+    min_p: float = 0.0
+    # These two end a response even with `ignore_eos`, and are part of it.
+    stop_token_ids: tuple[int, ...] = ()
+    stop: StopRule | None = None
+
+    def end_ids(self, of_model: frozenset[int]) -> frozenset[int]:
+        return (frozenset() if self.ignore_eos else of_model).union(self.stop_token_ids)
+
+    def length_at_stop(self, prefix: list[int], token_ids: list[int]) -> int | None:
+        """Return how many of the tokens after `prefix` it takes to complete a stop string, if they do."""
+        end = self.stop.find(prefix + token_ids, len(prefix)) if self.stop else None
+        return end and end - len(prefix)
+
+
+@dataclass(frozen=True)
+class TokenPrompt:
+    """Requests with an equal prompt go to one engine, and share its prefill and KV cache.
+
+    Give them the same object: it is then also pickled once, with its images, on the way to a worker.
+    """
+
+    id: int
+    token_ids: list[int] = field(hash=False)
+    images: Sequence[Image] = field(default=(), hash=False)
+
+
+@dataclass(frozen=True)
+class Request:
+    """One turn of one response."""
+
+    # Unique among the unfinished requests.
+    id: int
+    prompt: TokenPrompt
+    # Names the turn's random stream, so that its tokens depend on neither the batch nor the worker.
+    seed: tuple[int, ...]
+    sampling: SamplingParams
+    # The turn's first tokens, from a request that was aborted.
+    generated_ids: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Completion:
+    """The tokens that an engine added to the request with this id."""
+
+    id: int
+    token_ids: list[int]
+    logprobs: list[float]
+    # None for an aborted request.
+    finish_reason: FinishReason | None
+    policy_version: int
+
+    def appended_to(self, partial: Response) -> Response:
+        version = partial.policy_version if partial.token_ids else self.policy_version
+        token_ids, logprobs = partial.token_ids + self.token_ids, partial.logprobs + self.logprobs
+        return Response.of(token_ids, logprobs, self.finish_reason, version)
+
+
+def by_prompt(requests: Iterable[Request]) -> dict[TokenPrompt, list[Request]]:
+    grouped: dict[TokenPrompt, list[Request]] = {}
+    for request in requests:
+        grouped.setdefault(request.prompt, []).append(request)
+    return grouped
