@@ -11,20 +11,20 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from tests.full_disk import files_limited_to
+from tests.obvious import by_response
 from workers.errors import WorkerError
 from workers.model.layers.compiling import compile_blocks
-from workers.model.layers.experts import expert_modules
-from workers.settings import HeadSettings
+from workers.model.layers.experts import expert_modules, experts_here
 from workers.model.policy import Policy
+from workers.model.value_model import ValueModel
 from workers.packing import TokenBudget
 from workers.ranks import whole
-from workers.records import TrainingGroup
-from workers.training.actor import Actor
-from workers.model.value_model import ValueModel
+from workers.records import Batch
+from workers.settings import HeadSettings, OptimizerSettings, Sharding
+from workers.training.learner import Learner
 from workers.training.optimizer import Optimizer
-from workers.settings import OptimizerSettings
+from workers.training.saving import LearnerWeights
 from workers.training.sharding import load_unconverted, shard
-from workers.settings import Sharding
 
 HEAD = HeadSettings(temperature=0.7, chunk_size=5)
 ADAMW = OptimizerSettings((0.9, 0.999), 1e-3, 0.01, 0.5)
@@ -40,7 +40,7 @@ def _join(file, rank, size):
 
 @contextmanager
 def rank_processes(size, folder):
-    """Gives a function that runs a function on all ranks, and gives their results."""
+    """Yield a function that runs a function on all ranks, and returns their results."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])
     with ExitStack() as stack:
@@ -63,8 +63,9 @@ def weights_of(response):
     return torch.tensor(response.token_ids).float().sin()
 
 
-def loss(inputs):
-    return ((inputs.logprobs + 0.3 * inputs.entropy) * inputs.advantages)[inputs.mask].sum(), {}
+def loss(outputs, batch):
+    weights = torch.cat([weights_of(response) for group in batch.groups for response in group.responses])
+    return (outputs.logprobs + 0.3 * outputs.entropy) @ weights, {}
 
 
 def sharded_actor(folder, sharding, budget, images=None, is_critic=False, checkpointing=True):
@@ -74,28 +75,27 @@ def sharded_actor(folder, sharding, budget, images=None, is_critic=False, checkp
         compile_blocks(policy.blocks())
     if checkpointing:
         policy.enable_gradient_checkpointing()
-    return Actor(policy, Optimizer(policy, ADAMW, None), budget, HEAD)
+    return Learner(policy, Optimizer(policy, ADAMW, None), budget, HEAD)
 
 
-def backward(actor, groups, sharding):
-    together = sharding.sequence_parallel
-    own = groups[dist.get_rank() // together :: dist.get_world_size() // together]
-    return actor.backward(
-        [TrainingGroup(g, list(map(weights_of, g.responses)), None, None) for g in own], loss
-    )
+def local_batch(groups, sharding):
+    """This rank's groups. Ranks that split sequences between them get the same ones."""
+    shards = sharding.sequence_parallel
+    return Batch.of(groups[dist.get_rank() // shards :: dist.get_world_size() // shards])
 
 
 def one_update(folder, groups, sharding, budget=TokenBudget(), **options):  # noqa: B008
     """Tensors go back as arrays, since a pool would send them as shared memory."""
     actor = sharded_actor(folder, sharding, budget, **options)
-    found = backward(actor, groups, sharding)
+    batch = local_batch(groups, sharding)
+    _, outputs, micro_batches = actor.backward(batch, loss)
     trained = [(name, w) for name, w in actor.policy.model.named_parameters() if w.requires_grad]
     result = {
-        "logprobs": [[own.logprobs.numpy() for own in group] for group in found.scores],
+        "logprobs": [[part.logprobs.numpy() for part in group] for group in by_response(batch, outputs)],
         "gradient": {name: whole(weight.grad).numpy().copy() for name, weight in trained},
         "graphs": torch._dynamo.utils.counters["stats"]["unique_graphs"],
-        "fed": found.input_tokens[0],
-        "experts": found.experts,
+        "input_tokens": sum(map(actor.policy.input_tokens, micro_batches)),
+        "experts": max(map(experts_here, expert_modules(actor.policy)), default=0),
         "held_experts": sum(
             w.to_local().numel() if isinstance(w, DTensor) else w.numel()
             for module in expert_modules(actor.policy)
@@ -104,33 +104,35 @@ def one_update(folder, groups, sharding, budget=TokenBudget(), **options):  # no
         "norm": actor.optimizer.step(0.01),
     }
     return result | {
-        "weights": {name: weight.numpy().copy() for name, weight in actor.weights(torch.float32)}
+        "weights": {
+            name: weight.numpy().copy() for name, weight in LearnerWeights(actor).merged(torch.float32)
+        }
     }
 
 
 def update_between_checkpoints(folder, groups, sharding, source, target):
     actor = sharded_actor(folder, sharding, TokenBudget())
     if source:
-        actor.load_checkpoint(source)
-    backward(actor, groups, sharding)
+        LearnerWeights(actor).load_checkpoint(source)
+    actor.backward(local_batch(groups, sharding), loss)
     actor.optimizer.step(0.01)
-    actor.save_checkpoint(target)
-    actor.save_pretrained(target / "whole", torch.float32)
+    LearnerWeights(actor).save_checkpoint(target)
+    LearnerWeights(actor).save_pretrained(target / "whole", torch.float32)
 
 
 def bfloat16_masters(folder, sharding, source, target):
     """With their offsets: at the start, and after a checkpoint was read and another written."""
     policy = load_unconverted(folder, torch.float32, False)
     shard(policy, torch.device("cpu"), sharding, torch.float32, torch.bfloat16)
-    actor = Actor(policy, Optimizer(policy.model, ADAMW, torch.bfloat16), TokenBudget(), HEAD)
+    actor = Learner(policy, Optimizer(policy.model, ADAMW, torch.bfloat16), TokenBudget(), HEAD)
 
     def masters():
         return torch.cat([whole(master.detach()).flatten() for master in actor.optimizer.masters]).numpy()
 
     at_start = masters()
     if source:
-        actor.load_checkpoint(source)
-    actor.save_checkpoint(target)
+        LearnerWeights(actor).load_checkpoint(source)
+    LearnerWeights(actor).save_checkpoint(target)
     return at_start, masters()
 
 
@@ -139,7 +141,7 @@ def failed_saves(folder, target, sizes):
     for size in sizes:
         try:
             with files_limited_to(size):
-                actor.save_checkpoint(target / str(size))
+                LearnerWeights(actor).save_checkpoint(target / str(size))
         except WorkerError as error:
             messages.append(str(error))
     return messages

@@ -30,10 +30,9 @@ class Ranks:
 
 
 def open_store(address: str) -> dist.TCPStore:
-    """Where ranks meet. Its port is taken here and kept, on this one address and not on all of the node's."""
-    listener = socket.create_server(
-        (address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET
-    )
+    """Open the store where ranks meet, on a free port of this one address and not of all the node's."""
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    listener = socket.create_server((address, 0), family=family)
     port = listener.getsockname()[1]
     return dist.TCPStore(
         address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
@@ -56,7 +55,7 @@ def whole(tensor: Tensor) -> Tensor:
 def in_buckets(
     weights: Weights, bucket_bytes: int, item_size: int | None = None
 ) -> Iterator[dict[str, Tensor]]:
-    """A weight that is larger than a bucket has one to itself. `item_size` is that of a precision to come."""
+    """Group weights into buckets; a larger one is alone. `item_size` is that of a precision to convert to."""
     bucket: dict[str, Tensor] = {}
     filled = 0
     for name, weight in weights:
@@ -71,30 +70,30 @@ def in_buckets(
 
 
 def gathered(weights: Weights, dtype: torch.dtype, bucket_bytes: int) -> Iterator[tuple[str, Tensor]]:
-    """As `whole`, for weights that FSDP may have cut, with one collective for each bucket of them."""
+    """As `whole`, for weights that FSDP may have sharded, with one collective for each bucket of them."""
     for bucket in in_buckets(weights, bucket_bytes, dtype.itemsize):
-        if cut := {name: weight for name, weight in bucket.items() if _is_cut_once(weight)}:
-            yield from _gather(cut, dtype)
+        if sharded := {name: weight for name, weight in bucket.items() if _is_sharded_once(weight)}:
+            yield from _gather(sharded, dtype)
         for name, weight in bucket.items():
-            if name not in cut:
+            if name not in sharded:
                 device = weight.device_mesh.device_type if isinstance(weight, DTensor) else weight.device
                 yield name, whole(weight.to(device, dtype))
 
 
-def _is_cut_once(weight: Tensor) -> TypeGuard[DTensor]:
-    """By FSDP alone, as opposed to experts that are split among ranks too."""
+def _is_sharded_once(weight: Tensor) -> TypeGuard[DTensor]:
+    """Whether FSDP alone has sharded it, as opposed to experts that are split among ranks too."""
     return isinstance(weight, DTensor) and "experts" not in (weight.device_mesh.mesh_dim_names or ())
 
 
 def _gather(bucket: dict[str, DTensor], dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-    """FSDP cuts by rows, over the mesh's last dimension. The last ranks may hold fewer rows, or none."""
+    """FSDP shards by rows, over the mesh's last dimension. The last ranks may hold fewer rows, or none."""
     first = next(iter(bucket.values()))
     group = first.device_mesh.get_group(first.device_mesh.ndim - 1)
     sizes = [math.ceil(len(w) / group.size()) * math.prod(w.shape[1:]) for w in bucket.values()]
-    own = torch.zeros(sum(sizes), dtype=dtype, device=first.device_mesh.device_type)
-    for place, weight in zip(own.split(sizes), bucket.values(), strict=True):
+    local = torch.zeros(sum(sizes), dtype=dtype, device=first.device_mesh.device_type)
+    for place, weight in zip(local.split(sizes), bucket.values(), strict=True):
         place[: weight.to_local().numel()] = weight.to_local().flatten()
-    shards = own.new_empty(group.size(), len(own))
-    dist.all_gather(list(shards), own, group=group)
+    shards = local.new_empty(group.size(), len(local))
+    dist.all_gather(list(shards), local, group=group)
     for (name, weight), parts in zip(bucket.items(), shards.split(sizes, dim=1), strict=True):
         yield name, parts.flatten()[: weight.numel()].view(weight.shape)

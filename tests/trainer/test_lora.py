@@ -1,4 +1,4 @@
-"""LoRA against plain PEFT: W1, W2, W4, L3 and C1."""
+"""LoRA against plain PEFT."""
 
 import json
 import shutil
@@ -58,7 +58,7 @@ def test_a_step_from_an_adapter_equals_plain_peft(train, model_folder, tmp_path)
 
 
 @pytest.mark.parametrize("family", ["llama-tied-biased", "gemma2", "gpt2", "mixtral"])
-def test_w1_w2_w4_the_sampler_and_every_export_give_the_trained_policy(train, model_folder, tmp_path, family):
+def test_the_engine_and_every_export_hold_the_trained_policy(train, model_folder, tmp_path, family):
     model = model_folder(family)
     run = train(
         f"M.path={model}",
@@ -87,30 +87,33 @@ def test_w1_w2_w4_the_sampler_and_every_export_give_the_trained_policy(train, mo
 
 
 @pytest.mark.parametrize("from_adapter", [False, True])
-def test_l3_the_reference_is_the_start_and_costs_no_model(
+def test_the_reference_is_the_start_and_costs_no_model(
     train, model_folder, tmp_path, monkeypatch, from_adapter
 ):
     start, options = plain_model(model_folder()), LORA
     if from_adapter:
         adapter = save_adapter(tmp_path / "start", model_folder())
         start, options = with_adapter(model_folder(), adapter), [f"M.lora_adapter_path={adapter}", LORA[-1]]
-    score, calls = ModelWorker.score_with_reference, []
+    score, calls = ModelWorker.score, []
 
-    def checked(worker, groups):
-        calls.append(scores := score(worker, groups))
-        assert worker._reference is None
-        expected, _ = plain_scores(start, groups[0].prompt_ids, groups[0].responses[0].token_ids)
-        torch.testing.assert_close(scores[0][0].logprobs, expected, atol=1e-4, rtol=0)
-        return scores
+    def checked(worker, role, batch):
+        outputs = score(worker, role, batch)
+        if role == "reference":
+            calls.append(role)
+            assert list(worker.roles.models) == ["actor"]
+            group = batch.groups[0]
+            expected, _ = plain_scores(start, group.prompt_ids, group.responses[0].token_ids)
+            torch.testing.assert_close(outputs.logprobs[: len(expected)], expected, atol=1e-4, rtol=0)
+        return outputs
 
-    monkeypatch.setattr(ModelWorker, "score_with_reference", checked)
+    monkeypatch.setattr(ModelWorker, "score", checked)
     options = [*options, "A.use_kl_loss=true", "trainer.save_freq=1"]
     run = train(*options, "trainer.total_training_steps=3", folder=train(*options).folder)
     first, *later = run.series("actor/kl_loss")
     assert len(calls) == 3 and first == 0 and min(later) > 1e-4
 
 
-def test_c1_c5_a_resume_is_exact_and_refuses_another_adapter(train, tmp_path):
+def test_a_resume_is_exact_and_refuses_another_adapter(train, tmp_path):
     options = [*LORA, "trainer.save_freq=1", "A.fsdp_config.dtype=bf16"]
     whole, half = train(*options, "trainer.total_training_steps=4"), train(*options)
     for change in ("M.lora_rank=2", "M.lora_alpha=4", "M.target_modules=[q_proj]", "M.lora_rank=0"):
@@ -150,7 +153,7 @@ def test_two_workers_equal_one(train, cluster, model_folder, tmp_path):
         ("M.lora_adapter_path=./nowhere", "There is no"),
     ],
 )
-def test_w2_bad_targets_are_refused_at_start(train, no_weights, setting, words):
+def test_bad_targets_are_refused_at_start(train, no_weights, setting, words):
     assert words in train.refused(*LORA, setting)
 
 

@@ -1,4 +1,4 @@
-"""What a run in bfloat16 learns reaches its sampler, its checkpoints and its exports."""
+"""What a run in bfloat16 learns reaches its rollout engine, its checkpoints and its exports."""
 
 import pytest
 import torch
@@ -12,7 +12,7 @@ from trainer import export
 from workers.rollout.torch_engine.engine import TorchEngine
 
 ONE_STEP = ["trainer.total_training_steps=1", "trainer.save_freq=1", "A.optim.weight_decay=0"]
-BFLOAT16, BFLOAT16_SAMPLER = "A.fsdp_config.dtype=bfloat16", "R.dtype=bfloat16"
+BFLOAT16, BFLOAT16_ENGINE = "A.fsdp_config.dtype=bfloat16", "R.dtype=bfloat16"
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +50,7 @@ def share_kept(change, update):
     return (change @ update / update.square().sum()).item()
 
 
-@pytest.mark.parametrize("precision", [BFLOAT16, BFLOAT16_SAMPLER])
+@pytest.mark.parametrize("precision", [BFLOAT16, BFLOAT16_ENGINE])
 def test_one_step_moves_the_exported_weights_by_the_rate(train, model, tmp_path, precision):
     run = train(f"M.path={model}", *ONE_STEP, "A.optim.lr=1e-6", "A.optim.eps=1e-12", precision)
     start, checkpoint = read(model), run.folder / "global_step_1"
@@ -72,7 +72,7 @@ def test_an_evaluation_in_bfloat16_keeps_a_float32_checkpoints_update(train, mod
     assert 0.85 < share_kept(flat(sampled_with.values()) - start, update) < 1.15
 
 
-@pytest.mark.parametrize("precision", [BFLOAT16, BFLOAT16_SAMPLER, "A.fsdp_config.dtype=float32"])
+@pytest.mark.parametrize("precision", [BFLOAT16, BFLOAT16_ENGINE, "A.fsdp_config.dtype=float32"])
 def test_a_merged_adapter_keeps_a_small_update_in_bfloat16(train, model, tmp_path, precision):
     run = train(
         f"M.path={model}", *ONE_STEP, "M.lora_rank=8", "M.lora_alpha=16", "A.optim.lr=1e-5", precision
@@ -92,10 +92,10 @@ def test_a_merged_adapter_keeps_a_small_update_in_bfloat16(train, model, tmp_pat
     ("options", "dtype"),
     [
         ([BFLOAT16], torch.bfloat16),
-        ([BFLOAT16_SAMPLER], torch.bfloat16),
+        ([BFLOAT16_ENGINE], torch.bfloat16),
         ([BFLOAT16, "R.dtype=float32"], torch.float32),
         ([BFLOAT16, "M.lora_rank=4"], torch.bfloat16),
-        ([BFLOAT16_SAMPLER, "M.lora_rank=4"], torch.bfloat16),
+        ([BFLOAT16_ENGINE, "M.lora_rank=4"], torch.bfloat16),
     ],
 )
 def test_every_export_is_the_validated_policy(train, model_folder, tmp_path, sampled_with, options, dtype):

@@ -1,6 +1,7 @@
 """The counted arithmetic against what torch counts on plain transformers, and the hardware's peak."""
 
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,12 +11,13 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.tiny import FAMILIES, tiny_config
 from workers.model import flops, lora
-from workers.model.flops import Lengths, costs_of
+from workers.model.flops import costs_of
+from workers.packing import GroupShape
 from workers.runtime import usage
 
 PROMPT, RESPONSE = 9, 5
-FED = PROMPT + RESPONSE - 1
-ONE = [Lengths(PROMPT, [RESPONSE])]
+INPUTS = PROMPT + RESPONSE - 1
+ONE = [GroupShape(PROMPT, [RESPONSE])]
 MODELS = {
     name: FAMILIES[name] for name in ("llama", "llama-tied-biased", "qwen3", "gemma2", "gpt2", "mixtral")
 }
@@ -36,18 +38,20 @@ def model_of(settings):
 
 
 def counted(work):
-    """Without the products that make the rotary angles, which have no weights."""
-    # torch counts this product only where it is not in place.
+    """Without the multiplications that make the rotary angles, which have no weights."""
+    # torch counts this multiplication only where it is not in place.
     in_place = {torch.ops.aten.addmm_: lambda _, left, right, **__: 2 * left[0] * left[1] * right[1]}
     with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
         result = work()
-    angles = [sum(own.values()) for name, own in counter.get_flop_counts().items() if "rotary_emb" in name]
+    angles = [
+        sum(counts.values()) for name, counts in counter.get_flop_counts().items() if "rotary_emb" in name
+    ]
     return result, counter.get_total_flops() - sum(angles)
 
 
 def passes(model):
     """What torch counts for one sequence, less the pairs that eager attention computes and then masks."""
-    ids = torch.arange(5, 5 + FED)[None]
+    ids = torch.arange(5, 5 + INPUTS)[None]
     output, forward = counted(lambda: model(ids, logits_to_keep=RESPONSE, output_attentions=True))
     _, backward = counted(output.logits.sum().backward)
     head_size = getattr(model.config, "head_dim", 8)
@@ -64,14 +68,16 @@ def test_both_passes_equal_torchs_count(name):
 
 
 @pytest.mark.usefixtures("torch_kernels")  # torch counts only its own operations.
-def test_with_lora_frozen_weights_need_no_gradient_and_sampling_no_adapter():
+def test_with_lora_frozen_weights_need_no_gradient_and_the_adapter_counts_apart():
     model = model_of(FAMILIES["llama"])
     plain = costs_of(model)
     lora.add_layers(model, lora.new_config(4, 8, "all-linear", None))
     model.enable_input_require_grads()
     costs = costs_of(model)
     assert (flops.forward(costs, ONE), flops.backward(costs, ONE)) == passes(model)
-    assert flops.sampling(costs, ONE) == flops.sampling(plain, ONE) < flops.forward(costs, ONE)
+    assert (
+        flops.forward(replace(costs, adapter=0), ONE) == flops.forward(plain, ONE) < flops.forward(costs, ONE)
+    )
 
 
 @torch.no_grad()
@@ -88,7 +94,7 @@ def test_sampling_a_group_equals_torchs_count_for_one_prefill_and_a_cache():
             for _ in range(length - 1):
                 model(torch.tensor([[7]]), past_key_values=cache)
 
-    assert flops.sampling(costs_of(model), [Lengths(PROMPT, lengths)]) == counted(sample)[1]
+    assert flops.forward(costs_of(model), [GroupShape(PROMPT, lengths)]) == counted(sample)[1]
 
 
 def test_a_vision_tower_counts_for_nothing():
@@ -105,7 +111,7 @@ def test_a_vision_tower_counts_for_nothing():
 def test_a_further_response_never_pays_for_the_prompt(family):
     with torch.device("meta"):
         costs = costs_of(AutoModelForCausalLM.from_config(tiny_config(**FAMILIES[family])))
-    prompt, one, three = (flops.forward(costs, [Lengths(50, [4] * n)]) for n in (0, 1, 3))
+    prompt, one, three = (flops.forward(costs, [GroupShape(50, [4] * n)]) for n in (0, 1, 3))
     assert three - prompt == 3 * (one - prompt) > 0
     assert bool(costs.windows) == (family != "mamba")
 
@@ -129,14 +135,14 @@ def test_a_gpu_is_known_by_whole_words(name, tflops):
     assert tuple(rates[dtype] / 1e12 for dtype in (torch.bfloat16, torch.float32) if rates) == tflops
 
 
-def test_the_cpus_rate_is_its_best_products_and_is_measured_once(monkeypatch):
+def test_the_cpus_rate_is_its_best_multiplications_and_is_measured_once(monkeypatch):
     sizes, seconds = [], 0.0201
 
     def at_100_gflops(matrix):
         sizes.append(len(matrix))
         return 2 * len(matrix) ** 3 / 1e11 * (1, 3)[len(sizes) % 2]
 
-    monkeypatch.setattr(usage, "_product_seconds", at_100_gflops)
+    monkeypatch.setattr(usage, "_matmul_seconds", at_100_gflops)
     assert usage.cpu_rate(torch.float32, seconds) == pytest.approx(1e11)
     assert max(sizes) == 512 and len(sizes) < 12
     sizes.clear()
@@ -155,5 +161,5 @@ def test_measuring_touches_no_random_generator():
 @pytest.mark.cuda
 def test_a_gpus_peak_memory_outlasts_its_tensor():
     torch.empty(2**28, dtype=torch.uint8, device="cuda")
-    own = usage.usage_of(torch.device("cuda"))
-    assert own.reserved >= own.allocated >= 2**28
+    peaks = usage.usage_of(torch.device("cuda"))
+    assert peaks.reserved >= peaks.allocated >= 2**28

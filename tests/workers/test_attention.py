@@ -17,7 +17,7 @@ SHAPES = [(11, [7, 1, 12, 2]), (1, [3, 9]), (4, [8]), (300, [280, 3])]
 def pack_of_shapes(shapes):
     pack = Pack()
     for group in random_groups(shapes):
-        pack.add(group.prompt_ids, [response.token_ids for response in group.responses])
+        pack.add(group.prompt_ids, group.responses)
     return pack
 
 
@@ -50,7 +50,7 @@ def assert_as_a_dense_mask(layer, device="cpu", dtype=torch.float32, tolerance=2
     pack = pack_of_shapes(SHAPES)
     visible = visible_in(pack, layer.window)
     states = random_states(len(visible), dtype, device)
-    exact = [own.detach().cpu().float().requires_grad_() for own in states]
+    exact = [tensor.detach().cpu().float().requires_grad_() for tensor in states]
     actual = PackedAttention(pack.segments, torch.device(device))(layer, *states).cpu().float()
     expected = under(visible, *exact, layer.scale, layer.softcap)
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
@@ -106,7 +106,7 @@ def test_the_arguments_for_a_gpus_kernel(monkeypatch, torch_kernels, kernel, win
 
     def varlen(*states, scale, window_size, **grouped):
         assert grouped == ({"enable_gqa": True} if kernel == "torch" else {})
-        assert [own.shape[1] for own in states[:3]] == [4, 2, 2]
+        assert [tensor.shape[1] for tensor in states[:3]] == [4, 2, 2]
         return as_documented(*states, scale, window_size)
 
     monkeypatch.setattr(kernels, "has_merging_kernel", lambda *_: False)

@@ -1,4 +1,4 @@
-"""Compiled layers give what plain transformers gives, and are compiled once for all lengths."""
+"""Compiled layers equal plain transformers, and are compiled once for all lengths."""
 
 import pytest
 import torch

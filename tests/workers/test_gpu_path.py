@@ -30,7 +30,9 @@ class Operations(TorchDispatchMode):
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         result = operation(*args, **kwargs or {})
         self.names.append(operation.name())
-        if any(isinstance(own, torch.Tensor) and own.is_cpu for own in tree_leaves((args, kwargs, result))):
+        if any(
+            isinstance(leaf, torch.Tensor) and leaf.is_cpu for leaf in tree_leaves((args, kwargs, result))
+        ):
             self.on_the_host.append(operation.name())
         return result
 

@@ -29,16 +29,16 @@ from workers.model.files.state import (
     write_pretrained,
     write_tensors,
 )
-from workers.settings import HeadSettings
 from workers.model.policy import Policy
+from workers.model.value_model import ValueModel
 from workers.packing import TokenBudget
+from workers.records import Batch
 from workers.reward_model.config import RewardModel
 from workers.reward_model.worker import RewardSettings
 from workers.rollout.engine import Request, SamplingParams
 from workers.rollout.torch_engine.engine import EngineLimits, TorchEngine
 from workers.rollout.vllm_engine import _config_changes
-from workers.settings import EngineSettings
-from workers.model.value_model import ValueModel
+from workers.settings import EngineSettings, HeadSettings
 from workers.training.export import export_checkpoint, export_merged
 from workers.training.sharding import load_unconverted
 
@@ -66,14 +66,14 @@ def configure(folder, **settings):
 
 
 def rewrite(folder, change):
-    tensors = change({name: own.clone() for name, own in load_file(Path(folder, WEIGHTS)).items()})
+    tensors = change({name: tensor.clone() for name, tensor in load_file(Path(folder, WEIGHTS)).items()})
     Path(folder, WEIGHTS).unlink()
-    save_file({name: own for name, own in tensors.items() if own is not None}, Path(folder, WEIGHTS))
+    save_file({name: tensor for name, tensor in tensors.items() if tensor is not None}, Path(folder, WEIGHTS))
 
 
 def put(folder, tensors):
     """None takes a tensor out."""
-    rewrite(folder, lambda own: own | tensors)
+    rewrite(folder, lambda saved: saved | tensors)
 
 
 def in_shards(folder, keep_single=False):
@@ -90,7 +90,7 @@ def adapter_of(folder, target):
     get_peft_model(plain_model(folder), LoraConfig(r=2, init_lora_weights=False)).save_pretrained(target)
 
 
-def notes_on(path, adapter=None):
+def warnings_on(path, adapter=None):
     config = SimpleNamespace(
         actor_rollout_ref=SimpleNamespace(model=SimpleNamespace(lora_adapter_path=adapter))
     )
@@ -101,9 +101,8 @@ def notes_on(path, adapter=None):
 def assert_scores_as(policy, model):
     (group,) = GROUPS
     expected, _ = plain_scores(model, group.prompt_ids, group.responses[0].token_ids)
-    torch.testing.assert_close(
-        policy.score(GROUPS, TokenBudget(), HEAD)[0][0][0], expected, atol=1e-4, rtol=0
-    )
+    actual = policy.score(Batch.of(GROUPS), TokenBudget(), HEAD).logprobs
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
 
 
 def assert_same_weights(model, expected):
@@ -117,7 +116,7 @@ def test_a_model_as_transformers_saves_it_passes_without_a_word(
     model_folder, vision_folder, no_weights, family
 ):
     path = (model_folder if family in FAMILIES else vision_folder)(family)
-    assert notes_on(path) == [] and SavedModel(path, False).changes == {}
+    assert warnings_on(path) == [] and SavedModel(path, False).changes == {}
 
 
 @either_way
@@ -125,7 +124,7 @@ def test_a_model_as_transformers_saves_it_passes_without_a_word(
 def test_a_head_of_its_own_is_kept_whatever_the_config_says(tmp_path, model_folder, family, loader):
     path, meant = shutil.copytree(model_folder(family), tmp_path / "model"), plain_model(model_folder(family))
     configure(path, tie_word_embeddings=True)
-    assert "head of its own" in notes_on(path)[0]
+    assert "head of its own" in warnings_on(path)[0]
     model = loader(path).model
     assert fingerprint(model) == fingerprint(plain_model(path))
     assert_same_weights(model, meant)
@@ -148,7 +147,7 @@ def test_a_checkpoint_exports_a_head_of_its_own(tmp_path, folder, says_tied):
     configure(folder, tie_word_embeddings=True)
     model = load(folder).model
     write_tensors(
-        {"model": {name: own.detach() for name, own in model.named_parameters()}}, tmp_path / "role"
+        {"model": {name: tensor.detach() for name, tensor in model.named_parameters()}}, tmp_path / "role"
     )
     model.config.tie_word_embeddings |= says_tied
     write_description(model, tmp_path / "role" / DESCRIPTION)
@@ -172,7 +171,7 @@ def test_a_tied_weight_may_be_stored_under_either_name_or_both(tmp_path, loader,
     meant = plain_model(save_tiny_model(tmp_path, tie_word_embeddings=True))
     table = meant.lm_head.weight.detach()
     put(tmp_path, {"lm_head.weight": table.clone(), EMBEDDING: table.clone() if keeps_embedding else None})
-    assert notes_on(tmp_path) == []
+    assert warnings_on(tmp_path) == []
     assert_same_weights(loader(tmp_path).model, meant)
 
 
@@ -180,7 +179,7 @@ def test_a_tied_weight_may_be_stored_under_either_name_or_both(tmp_path, loader,
 def test_a_head_that_is_a_rounded_copy_of_the_embedding_is_tied(tmp_path, loader):
     meant = plain_model(save_tiny_model(tmp_path, tie_word_embeddings=True))
     put(tmp_path, {"lm_head.weight": meant.lm_head.weight.detach().bfloat16()})
-    assert notes_on(tmp_path) == []
+    assert warnings_on(tmp_path) == []
     model = loader(tmp_path).model
     assert model.config.tie_word_embeddings and model.lm_head.weight is model.get_input_embeddings().weight
     assert model.all_tied_weights_keys == meant.all_tied_weights_keys
@@ -189,7 +188,7 @@ def test_a_head_that_is_a_rounded_copy_of_the_embedding_is_tied(tmp_path, loader
 
 def test_a_base_model_is_a_policy_if_its_head_is_tied(tmp_path):
     path = save_tiny_model(tmp_path, auto_class=AutoModel, tie_word_embeddings=True)
-    assert notes_on(path) == []
+    assert warnings_on(path) == []
     assert_scores_as(load(path), plain_model(path))
     changes = _config_changes(SavedModel(path, False), "LlamaForCausalLM", 9)
     assert changes == {"architectures": ["LlamaForCausalLM"]}
@@ -224,15 +223,15 @@ def test_a_critic_needs_no_output_head(tmp_path, family):
 def test_the_names_of_wrappers_are_taken_off(tmp_path, model_folder, family, wrap, loader):
     path = shutil.copytree(model_folder(family), tmp_path / "model")
     names = load_file(path / WEIGHTS).keys()
-    rewrite(path, lambda tensors: {wrap(name): own for name, own in tensors.items()})
-    assert notes_on(path) == []
+    rewrite(path, lambda tensors: {wrap(name): tensor for name, tensor in tensors.items()})
+    assert warnings_on(path) == []
     model = loader(path).model
     assert_same_weights(model, plain_model(model_folder(family)))
     assert dict(as_in_a_file(model, model.named_parameters())).keys() == names
 
 
 @pytest.mark.parametrize(
-    ("name", "settings", "is_noted"),
+    ("name", "settings", "warns"),
     [
         ("v_head.summary.weight", {}, True),
         ("model.vision_tower.layers.0.weight", {}, True),
@@ -243,10 +242,10 @@ def test_the_names_of_wrappers_are_taken_off(tmp_path, model_folder, family, wra
         ("model.layers.0.self_attn.rotary_emb.inv_freq", {}, False),
     ],
 )
-def test_tensors_that_change_no_result_are_left_out(folder, model_folder, name, settings, is_noted):
+def test_tensors_that_change_no_result_are_left_out(folder, model_folder, name, settings, warns):
     put(folder, {name: torch.zeros(32) if name.endswith("bias") else torch.ones(32)})
     configure(folder, **settings)
-    assert [name in note for note in notes_on(folder)] == [True] * is_noted
+    assert [name in warning for warning in warnings_on(folder)] == [True] * warns
     assert_same_weights(load(folder).model, plain_model(model_folder()))
 
 
@@ -255,7 +254,7 @@ def test_tensors_that_change_no_result_are_left_out(folder, model_folder, name, 
 def test_a_resized_embedding_decides_the_vocabulary(tmp_path, loader, tied):
     meant = plain_model(save_tiny_model(tmp_path, vocab_size=VOCABULARY + 3, tie_word_embeddings=tied))
     configure(tmp_path, vocab_size=VOCABULARY)
-    assert f"{VOCABULARY + 3} rows" in notes_on(tmp_path)[0]
+    assert f"{VOCABULARY + 3} rows" in warnings_on(tmp_path)[0]
     model = loader(tmp_path).model
     assert model.config.vocab_size == VOCABULARY + 3
     assert_same_weights(model, meant)
@@ -265,13 +264,14 @@ def test_a_resized_embedding_decides_the_vocabulary(tmp_path, loader, tied):
 def test_no_weight_of_a_file_in_two_precisions_is_rounded_for_sharding(tmp_path, model_folder, family):
     path = shutil.copytree(model_folder(family), tmp_path / "model")
     rewrite(
-        path, lambda tensors: {n: own if n == EMBEDDING else own.bfloat16() for n, own in tensors.items()}
+        path,
+        lambda tensors: {n: tensor if n == EMBEDDING else tensor.bfloat16() for n, tensor in tensors.items()},
     )
     assert_same_weights(LOADERS["for sharding"](path).model, plain_model(path))
 
 
-def as_bin(folder, change=lambda own: own):
-    tensors = {name: change(own.clone()) for name, own in load_file(folder / WEIGHTS).items()}
+def as_bin(folder, change=lambda tensor: tensor):
+    tensors = {name: change(tensor.clone()) for name, tensor in load_file(folder / WEIGHTS).items()}
     torch.save(tensors, folder / "pytorch_model.bin")
 
 
@@ -315,9 +315,9 @@ CLEAR = {
 
 @either_way
 @pytest.mark.parametrize("case", CLEAR)
-def test_a_folder_with_one_reading_gives_that_model(folder, model_folder, case, loader):
+def test_a_folder_with_one_reading_loads_as_that_model(folder, model_folder, case, loader):
     CLEAR[case](folder)
-    assert notes_on(folder) == []
+    assert warnings_on(folder) == []
     assert_scores_as(loader(folder), plain_model(model_folder()))
 
 
@@ -343,7 +343,7 @@ def test_the_old_spelling_of_rope_gives_the_same_model(tmp_path, beside_the_new)
 
 def unmerged(folder):
     tensors = get_peft_model(plain_model(folder), LoraConfig(r=2)).state_dict()
-    rewrite(folder, lambda _: {name: own.clone() for name, own in tensors.items()})
+    rewrite(folder, lambda _: {name: tensor.clone() for name, tensor in tensors.items()})
 
 
 def from_verls_merger(folder):
@@ -355,7 +355,7 @@ def from_verls_merger(folder):
 def twice(folder):
     first, last, *_ = in_shards(folder)
     name, tensor = load_file(first).popitem()
-    save_file({n: own.clone() for n, own in load_file(last).items()} | {name: tensor + 1}, last)
+    save_file({n: tensor.clone() for n, tensor in load_file(last).items()} | {name: tensor + 1}, last)
 
 
 ONES = torch.ones(32)
@@ -373,7 +373,7 @@ REFUSED = {
     "PEFT's layers": (unmerged, "PEFT's layers.*merge_and_unload"),
     "verl's LoRA export": (from_verls_merger, "still apart in lora_adapter"),
     "an unknown prefix": (
-        lambda f: rewrite(f, lambda tensors: {f"net.{name}": own for name, own in tensors.items()}),
+        lambda f: rewrite(f, lambda tensors: {f"net.{name}": tensor for name, tensor in tensors.items()}),
         r"lacks 21 .* holds 21 others, such as net\.",
     ),
     "more layers": (lambda f: configure(f, num_hidden_layers=1), r"model\.layers\.1\..* no place"),
@@ -405,7 +405,10 @@ REFUSED = {
         lambda f: (in_shards(f, keep_single=True), put(f, {"model.norm.weight": 2 * ONES})),
         "model.safetensors and model.safetensors.index.json are from different saves",
     ),
-    "a .bin of another save": (lambda f: as_bin(f, lambda own: own * 1.001), "bin are from different saves"),
+    "a .bin of another save": (
+        lambda f: as_bin(f, lambda tensor: tensor * 1.001),
+        "bin are from different saves",
+    ),
     "a tensor in two shards": (twice, "hold different values"),
     "a missing shard": (lambda f: in_shards(f)[1].unlink(), "missing, such as model-00002"),
     "no index": (lambda f: (in_shards(f), (f / f"{WEIGHTS}.index.json").unlink()), "index .* is missing"),
@@ -453,7 +456,7 @@ def test_any_other_folder_is_refused_before_its_weights_load(folder, request, ca
     spoil(folder)
     request.getfixturevalue("no_weights")
     with pytest.raises((UserError, WorkerError), match=cause):
-        notes_on(folder)
+        warnings_on(folder)
     for loader in LOADERS.values() if case in _ALSO_AT_LOADING else ():
         with pytest.raises(WorkerError, match=cause):
             loader(folder)
@@ -468,7 +471,7 @@ def test_a_file_is_no_model(folder):
 
 def test_verls_lora_export_needs_its_adapter_named_and_its_alpha(folder):
     from_verls_merger(folder)
-    assert notes_on(folder, adapter=str(folder / "lora_adapter")) == []
+    assert warnings_on(folder, adapter=str(folder / "lora_adapter")) == []
     file = folder / "lora_adapter/adapter_config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"lora_alpha": 0}))
     with pytest.raises(WorkerError, match="lora_alpha=0"):
@@ -527,7 +530,7 @@ def test_a_reward_model_is_refused_in_the_same_way(tmp_path, case, engine):
 
 def test_a_reward_model_needs_its_head_and_on_vllm_its_plain_names(tmp_path):
     save_tiny_model(tmp_path, **CLASSIFIER)
-    rewrite(tmp_path, lambda tensors: {f"module.{name}": own for name, own in tensors.items()})
+    rewrite(tmp_path, lambda tensors: {f"module.{name}": tensor for name, tensor in tensors.items()})
     assert check_reward_model(tmp_path) == []
     with pytest.raises(UserError, match="vLLM does not take"):
         check_reward_model(tmp_path, "vllm")

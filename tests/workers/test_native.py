@@ -23,7 +23,7 @@ from workers.model.attention import PackedAttention
 from workers.model.layers.attention_kernels import Layer
 from workers.model.layers.head import score_logits
 from workers.native import logits, matmul, rows
-from workers.native.products import few_rows_linear, product
+from workers.native.products import few_rows_linear, gemm
 from workers.rollout.engine import Rollout, SamplingParams
 from workers.rollout.torch_engine.native_step import has_native_step
 
@@ -34,23 +34,23 @@ pytestmark = each_build
     "sizes",
     [(1, 1, 1), (5, 3, 7), (6, 8, 32), (49, 289, 33), (103, 600, 601), (9, 1, 50), (0, 3, 2), (3, 0, 2)],
 )
-def test_a_product_in_every_layout(sizes):
+def test_a_matmul_in_every_layout(sizes):
     count, depth, columns = sizes
     left, right, start = (
         whole_numbers(count, depth),
         whole_numbers(depth, columns),
         whole_numbers(count, columns),
     )
-    for own_left in layouts(left):
-        for own_right in layouts(right):
-            assert torch.equal(product(own_left, own_right), left @ right)
-            assert torch.equal(product(own_left, own_right, into=start.clone()), start + left @ right)
+    for left_view in layouts(left):
+        for right_view in layouts(right):
+            assert torch.equal(gemm(left_view, right_view), left @ right)
+            assert torch.equal(gemm(left_view, right_view, into=start.clone()), start + left @ right)
 
 
-def test_a_product_with_a_broadcast_gradient():
+def test_a_matmul_with_a_broadcast_gradient():
     right = whole_numbers(20, 9)
     for left in (torch.ones(1, 1), whole_numbers(1, 20), whole_numbers(13, 1)):
-        assert torch.equal(product(left.expand(13, 20), right), left.expand(13, 20) @ right)
+        assert torch.equal(gemm(left.expand(13, 20), right), left.expand(13, 20) @ right)
 
 
 @pytest.mark.parametrize("count", [0, 1, 8, 9, 17, 24, 33, 40, 81])
@@ -61,18 +61,18 @@ def test_few_rows(count, inputs, outputs):
         assert torch.equal(few_rows_linear(given, weight, bias), linear(given, weight, bias))
 
 
-def test_a_rows_product_depends_on_neither_its_neighbours_nor_the_threads(monkeypatch):
+def test_a_rows_matmul_depends_on_neither_its_neighbours_nor_the_threads(monkeypatch):
     given, weight = torch.randn(41, 700), torch.randn(310, 700)
-    expected = few_rows_linear(given, weight), product(given, weight.T)
+    expected = few_rows_linear(given, weight), gemm(given, weight.T)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
     assert torch.equal(few_rows_linear(given[30:33], weight), expected[0][30:33])
-    assert torch.equal(product(given[30:33], weight.T), expected[1][30:33])
+    assert torch.equal(gemm(given[30:33], weight.T), expected[1][30:33])
 
 
 @pytest.mark.parametrize("size", [1, 7, 16, 100])
 def test_the_norm_and_its_gradients(size):
     hidden, weight, grad = torch.randn(2, 11, size), torch.randn(size), torch.randn(2, 11, size)
-    expected, backward = torch.func.vjp(lambda *own: rms_norm(own[0], [size], own[1], 0.1), hidden, weight)
+    expected, backward = torch.func.vjp(lambda *x: rms_norm(x[0], [size], x[1], 0.1), hidden, weight)
     output, factor = rows.normed(hidden, weight, 0.1)
     torch.testing.assert_close(output, expected)
     torch.testing.assert_close(rows.norm_gradients(grad, hidden, weight, factor), backward(grad))
@@ -81,9 +81,7 @@ def test_the_norm_and_its_gradients(size):
 @pytest.mark.parametrize("size", [2, 10, 64, 72])
 def test_the_rotation_and_its_gradient(size):
     (states, grad), (cosines, sines) = torch.randn(2, 2, 11, 3, size), torch.randn(2, 2, 11, size)
-    expected, backward = torch.func.vjp(
-        lambda own: apply_rotary_pos_emb(own, own, cosines, sines, 2)[0], states
-    )
+    expected, backward = torch.func.vjp(lambda x: apply_rotary_pos_emb(x, x, cosines, sines, 2)[0], states)
     torch.testing.assert_close(rows.rotated(states, cosines, sines, backward=False), expected)
     torch.testing.assert_close(rows.rotated(grad, cosines, sines, backward=True), *backward(grad))
     with pytest.raises(ValueError, match="cannot rotate"):
@@ -96,8 +94,8 @@ def test_the_gate_and_its_gradients_over_the_whole_range():
     expected, backward = torch.func.vjp(lambda a, b: silu(a) * b, gate.double(), up.double())
     close = {"check_dtype": False, "equal_nan": True}
     torch.testing.assert_close(rows.gated(gate, up), expected, rtol=5e-7, atol=1e-30, **close)
-    found = rows.gate_gradients(grad, gate, up, True)
-    torch.testing.assert_close(found, (*backward(grad.double()), expected), rtol=2e-6, atol=1e-6, **close)
+    actual = rows.gate_gradients(grad, gate, up, True)
+    torch.testing.assert_close(actual, (*backward(grad.double()), expected), rtol=2e-6, atol=1e-6, **close)
 
 
 @pytest.mark.parametrize("with_entropy", [False, True])
@@ -108,7 +106,7 @@ def test_scores_of_logits_and_their_gradient(vocabulary, with_entropy):
     targets[0], targets[1], output[5, -1] = 0, vocabulary - 1, torch.nan
     output[0, 1:2] = -torch.inf
     expected, backward = torch.func.vjp(
-        lambda own: score_logits(own, targets), output.double().clamp_min(-1e9) * 1.25
+        lambda x: score_logits(x, targets), output.double().clamp_min(-1e9) * 1.25
     )
     close = {"check_dtype": False, "equal_nan": True, "atol": 3e-6, "rtol": 3e-6}
     torch.testing.assert_close(logits.scores(output, targets, 1.25), torch.stack(expected, 1), **close)
@@ -119,19 +117,19 @@ def test_scores_of_logits_and_their_gradient(vocabulary, with_entropy):
 
 
 @pytest.mark.parametrize("window", [None, 3, 49, 130])
-@pytest.mark.parametrize(("heads", "key_heads", "size"), [(9, 3, 64), (2, 2, 10), (7, 1, 40)])
-def test_attention_and_its_gradients(heads, key_heads, size, window):
+@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(9, 3, 64), (2, 2, 10), (7, 1, 40)])
+def test_attention_and_its_gradients(heads, kv_heads, size, window):
     pack = pack_of_shapes([(97, [50, 1, 2, 66]), (1, [3]), (48, [49])])
     visible = visible_in(pack, window)
     states = [
-        torch.randn(len(visible), count, size, requires_grad=True) for count in (heads, *[key_heads] * 2)
+        torch.randn(len(visible), count, size, requires_grad=True) for count in (heads, *[kv_heads] * 2)
     ]
     output = PackedAttention(pack.segments, torch.device("cpu"))(Layer(0, 0.3, window, None), *states)
     assert type(output.grad_fn).__name__ == "NativeAttentionBackward"
-    expected, grad = under(visible, *(own.double() for own in states), 0.3).float(), torch.randn_like(output)
+    expected, grad = under(visible, *(x.double() for x in states), 0.3).float(), torch.randn_like(output)
     torch.testing.assert_close(output, expected)
-    found, wanted = (torch.autograd.grad(own, states, grad) for own in (output, expected))
-    torch.testing.assert_close(found, wanted, atol=3e-5, rtol=1e-5)
+    actual, wanted = (torch.autograd.grad(x, states, grad) for x in (output, expected))
+    torch.testing.assert_close(actual, wanted, atol=3e-5, rtol=1e-5)
 
 
 @pytest.fixture(scope="module")
@@ -140,7 +138,7 @@ def odd_folder(tmp_path_factory):
 
 
 @pytest.mark.parametrize("model_type", NATIVE_STEP_MODEL_TYPES)
-def test_the_decode_step_gives_transformers_logprobs(odd_folder, model_type):
+def test_the_decode_step_returns_transformers_logprobs(odd_folder, model_type):
     engine = make_engine(odd_folder(model_type), end_ids=frozenset(range(2, 261, 40)))
     assert has_native_step(engine._policy)
     groups = engine.generate(make_requests((70, 1, 9)), SamplingParams(7, 40))
@@ -148,7 +146,7 @@ def test_the_decode_step_gives_transformers_logprobs(odd_folder, model_type):
 
 
 @pytest.mark.parametrize(("heads", "size"), [(2, 16), (10, 64), (14, 80)])
-def test_the_decode_step_with_any_number_of_heads_to_a_key_head(tmp_path, heads, size):
+def test_the_decode_step_with_any_number_of_heads_to_a_kv_head(tmp_path, heads, size):
     sizes = {"num_attention_heads": heads, "num_key_value_heads": 2, "head_dim": size}
     folder = save_odd_model(tmp_path, "qwen3", **sizes)
     engine = make_engine(folder, end_ids=frozenset())
@@ -193,8 +191,8 @@ def test_the_step_follows_a_weight_that_moves_and_refuses_one_that_is_freed(mode
 def test_sizes_that_do_not_fit_are_refused_before_any_memory_is_read():
     attention = PackedAttention(pack_of_shapes([(5, [4])]).segments, torch.device("cpu"))
     for wrong in (
-        lambda: product(torch.ones(2, 3), torch.ones(4, 2)),
-        lambda: product(torch.ones(2, 3), torch.ones(3, 2), into=torch.ones(2, 1)),
+        lambda: gemm(torch.ones(2, 3), torch.ones(4, 2)),
+        lambda: gemm(torch.ones(2, 3), torch.ones(3, 2), into=torch.ones(2, 1)),
         lambda: few_rows_linear(torch.ones(2, 3), torch.ones(4, 2)),
         lambda: rows.normed(torch.ones(2, 3), torch.ones(2), 0.1),
         lambda: rows.gated(torch.ones(2, 3), torch.ones(3)),
@@ -207,10 +205,8 @@ def test_sizes_that_do_not_fit_are_refused_before_any_memory_is_read():
             wrong()
 
 
-@pytest.mark.parametrize("avx512", [False, True])
-def test_the_heads_gradient_keeps_the_small_terms_of_a_large_vocabulary(monkeypatch, avx512):
+def test_the_heads_gradient_keeps_the_small_terms_of_a_large_vocabulary(monkeypatch):
     monkeypatch.setattr(matmul, "mkl_is_slow", lambda: True)
-    monkeypatch.setattr(matmul, "_has_avx512", lambda: avx512)
     grad, weight = -torch.randn(4, 151_936).mul(4).softmax(-1), 0.02 * torch.randn(151_936, 16) + 0.02
     grad[:, 5] += 1
     assert relative_error(matmul.matmul(grad, weight).double(), grad.double() @ weight.double()) < 2e-5
@@ -222,21 +218,21 @@ def test_the_heads_gradient_keeps_the_small_terms_of_a_large_vocabulary(monkeypa
         (False, torch.float32, 64, "few_rows_linear"),
         (False, torch.float32, 65, None),
         (True, torch.float32, 128, "few_rows_linear"),
-        (True, torch.float32, 129, "product"),
+        (True, torch.float32, 129, "gemm"),
         (False, torch.bfloat16, 3, "few_rows_linear"),
-        (False, torch.bfloat16, 129, "product"),
+        (False, torch.bfloat16, 129, "gemm"),
     ],
 )
 def test_which_kernel_a_layer_takes(monkeypatch, amd, dtype, count, kernel):
     monkeypatch.setattr(matmul, "mkl_is_slow", lambda: amd)
-    spies = {name: Mock(wraps=getattr(matmul, name)) for name in ("few_rows_linear", "product")}
+    spies = {name: Mock(wraps=getattr(matmul, name)) for name in ("few_rows_linear", "gemm")}
     for name, spy in spies.items():
         monkeypatch.setattr(matmul, name, spy)
     layer, given = torch.nn.Linear(20, 9, dtype=dtype), torch.randn(1, count, 20, dtype=dtype)
     expected = layer(given)
     matmul.use_fast_linear(layer)
     with torch.no_grad():
-        found = layer(given)
-    torch.testing.assert_close(found, expected)
-    assert torch.equal(layer(given), found)
+        actual = layer(given)
+    torch.testing.assert_close(actual, expected)
+    assert torch.equal(layer(given), actual)
     assert [name for name, spy in spies.items() if spy.called] == ([kernel] if kernel else [])

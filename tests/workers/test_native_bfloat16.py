@@ -22,7 +22,7 @@ from tests.workers.test_rollout import make_engine, make_requests
 from workers.model.attention import PackedAttention
 from workers.model.layers.attention_kernels import Layer
 from workers.native import library, logits, matmul, rows
-from workers.native.products import few_rows_linear, product
+from workers.native.products import few_rows_linear, gemm
 from workers.rollout.engine import SamplingParams
 from workers.rollout.torch_engine.native_step import has_native_step
 
@@ -33,8 +33,8 @@ pytestmark = [
 BFLOAT = torch.bfloat16
 
 
-def assert_rounded_once(found, exact):
-    torch.testing.assert_close(found, exact.to(BFLOAT), rtol=0, atol=0, equal_nan=True)
+def assert_rounded_once(actual, exact):
+    torch.testing.assert_close(actual, exact.to(BFLOAT), rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize(
@@ -53,22 +53,22 @@ def assert_rounded_once(found, exact):
         (810, 34, 800),
     ],
 )
-def test_a_product_in_every_layout(sizes):
+def test_a_matmul_in_every_layout(sizes):
     count, depth, columns = sizes
     left, right = whole_numbers(count, depth, dtype=BFLOAT), whole_numbers(columns, depth, dtype=BFLOAT)
     start, exact = whole_numbers(count, columns), left.float() @ right.float().T
-    for own_left in layouts(left):
-        for own_right in layouts(right):
-            assert_rounded_once(product(own_left, own_right.T), exact)
-            assert torch.equal(product(own_left, own_right.T, into=start.clone()), start + exact)
+    for left_view in layouts(left):
+        for right_view in layouts(right):
+            assert_rounded_once(gemm(left_view, right_view.T), exact)
+            assert torch.equal(gemm(left_view, right_view.T, into=start.clone()), start + exact)
 
 
 @pytest.mark.parametrize("depth", [1, 20, 21])
-def test_a_product_with_a_broadcast_gradient(depth):
+def test_a_matmul_with_a_broadcast_gradient(depth):
     right = whole_numbers(depth, 9, dtype=BFLOAT)
     for shape in ((1, 1), (1, depth), (13, 1)):
         left = whole_numbers(*shape, dtype=BFLOAT).expand(13, depth)
-        assert_rounded_once(product(left, right), left.float() @ right.float())
+        assert_rounded_once(gemm(left, right), left.float() @ right.float())
 
 
 @pytest.mark.parametrize("count", [0, 1, 17, 33, 81, 150])
@@ -78,8 +78,8 @@ def test_a_product_with_a_broadcast_gradient(depth):
 def test_a_linear_layer(count, inputs, outputs):
     given, weight = whole_numbers(1, count, inputs), whole_numbers(outputs, inputs)
     bias = whole_numbers(outputs)
-    for own in ((given, weight), (given, weight, bias)):
-        assert_rounded_once(matmul.linear(*(part.to(BFLOAT) for part in own)), linear(*own))
+    for operands in ((given, weight), (given, weight, bias)):
+        assert_rounded_once(matmul.linear(*(part.to(BFLOAT) for part in operands)), linear(*operands))
 
 
 def test_every_kind_of_number_is_read_and_rounded_as_torch_does():
@@ -102,8 +102,8 @@ def test_the_norm_and_the_gate(size):
         return output, *of_norm, rows.gated(hidden, up), *rows.gate_gradients(grad, hidden, up, True)
 
     given = hidden, up, grad, weight
-    for found, exact in zip(results(*given), results(*(own.float() for own in given)), strict=True):
-        assert_rounded_once(found, exact)
+    for actual, exact in zip(results(*given), results(*(x.float() for x in given)), strict=True):
+        assert_rounded_once(actual, exact)
 
 
 def test_scores_of_logits_and_their_gradient():
@@ -114,8 +114,8 @@ def test_scores_of_logits_and_their_gradient():
     )
     exact = output.float()
     assert torch.equal(logits.scores(output, targets, 1.25), logits.scores(exact, targets, 1.25))
-    for own in (output, exact):
-        logits.into_gradient(own, targets, 1.25, *weights)
+    for x in (output, exact):
+        logits.into_gradient(x, targets, 1.25, *weights)
     assert_rounded_once(output, exact)
 
 
@@ -124,36 +124,36 @@ def test_attention_and_its_gradients():
 
 
 @pytest.mark.parametrize("window", [None, 3, 65, 130])
-@pytest.mark.parametrize(("heads", "key_heads", "size"), [(9, 3, 64), (2, 2, 10), (7, 1, 72), (4, 2, 128)])
-def test_attention_is_closer_to_exact_than_plain_bfloat16_is(heads, key_heads, size, window):
+@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(9, 3, 64), (2, 2, 10), (7, 1, 72), (4, 2, 128)])
+def test_attention_is_closer_to_exact_than_plain_bfloat16_is(heads, kv_heads, size, window):
     pack = pack_of_shapes([(161, [50, 1, 2, 66]), (1, [3]), (64, [33])])
     *states, grad = (
         torch.randn(len(pack.positions), count, size, dtype=BFLOAT)
-        for count in (heads, key_heads, key_heads, heads)
+        for count in (heads, kv_heads, kv_heads, heads)
     )
     visible = visible_in(pack, window)
 
     def results(attend, dtype):
-        own = [given.to(dtype).detach().requires_grad_() for given in states]
-        output = attend(*own)
-        return [found.double() for found in (output, *torch.autograd.grad(output, own, grad.to(dtype)))]
+        inputs = [given.to(dtype).detach().requires_grad_() for given in states]
+        output = attend(*inputs)
+        return [result.double() for result in (output, *torch.autograd.grad(output, inputs, grad.to(dtype)))]
 
     ours = partial(PackedAttention(pack.segments, torch.device("cpu")), Layer(0, 0.2, window, None))
     plain = partial(under, visible, scale=0.2)
-    found = results(ours, BFLOAT), results(plain, BFLOAT), results(plain, torch.float64)
-    for own, theirs, exact in zip(*found, strict=True):
-        assert relative_error(own, exact) < relative_error(theirs, exact)
+    all_three = results(ours, BFLOAT), results(plain, BFLOAT), results(plain, torch.float64)
+    for actual, theirs, exact in zip(*all_three, strict=True):
+        assert relative_error(actual, exact) < relative_error(theirs, exact)
 
 
 def test_a_sequences_attention_does_not_depend_on_the_rest_of_the_pack():
     alone, pack = pack_of_shapes([(70, [40, 9])]), pack_of_shapes([(13, [5]), (70, [40, 9]), (3, [2])])
     first = pack.segments[2].tokens.start
-    own, states = (
+    span, states = (
         slice(first, first + len(alone.positions)),
         torch.randn(3, len(alone.positions), 2, 32, dtype=BFLOAT),
     )
     among_nans = torch.full((3, len(pack.positions), 2, 32), torch.nan, dtype=BFLOAT)
-    among_nans[:, own] = states
+    among_nans[:, span] = states
 
     def results(pack, states):
         attend = PackedAttention(pack.segments, torch.device("cpu"))
@@ -161,27 +161,27 @@ def test_a_sequences_attention_does_not_depend_on_the_rest_of_the_pack():
         return torch.cat([output[None], *torch.autograd.grad(output, states, output.detach())])
 
     torch.testing.assert_close(
-        results(pack, among_nans)[:, own], results(alone, states), rtol=2**-7, atol=1e-5
+        results(pack, among_nans)[:, span], results(alone, states), rtol=2**-7, atol=1e-5
     )
 
 
-def test_a_rows_product_depends_on_neither_its_neighbours_nor_the_threads(monkeypatch):
+def test_a_rows_matmul_depends_on_neither_its_neighbours_nor_the_threads(monkeypatch):
     given, weight = torch.randn(41, 704, dtype=BFLOAT), torch.randn(310, 704, dtype=BFLOAT)
-    expected = few_rows_linear(given, weight), product(given, weight.T)
+    expected = few_rows_linear(given, weight), gemm(given, weight.T)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
     assert torch.equal(few_rows_linear(given[30:33], weight), expected[0][30:33])
-    assert torch.equal(product(given[30:33], weight.T), expected[1][30:33])
+    assert torch.equal(gemm(given[30:33], weight.T), expected[1][30:33])
 
 
 def distance_from_float32(folder, groups):
-    """That of the sampler's log-probs, and that of transformers' own in bfloat16."""
-    pairs = [(group.prompt_ids, own) for group in groups for own in group.responses]
+    """That of the rollout engine's log-probs, and that of transformers' own in bfloat16."""
+    pairs = [(group.prompt_ids, response) for group in groups for response in group.responses]
     exact, plain = (
-        flat(plain_scores(model, prompt, own.token_ids, 1.0)[0] for prompt, own in pairs)
+        flat(plain_scores(model, prompt, response.token_ids, 1.0)[0] for prompt, response in pairs)
         for model in (plain_model(folder), plain_model(folder, dtype=BFLOAT))
     )
-    found = flat(torch.tensor(own.logprobs) for _, own in pairs)
-    return (found - exact).abs().mean(), (plain - exact).abs().mean()
+    actual = flat(torch.tensor(response.logprobs) for _, response in pairs)
+    return (actual - exact).abs().mean(), (plain - exact).abs().mean()
 
 
 @pytest.mark.parametrize(
@@ -202,8 +202,8 @@ def test_mixed_precisions_are_refused_before_any_memory_is_read():
     narrow, wide = torch.ones(2, 2, dtype=BFLOAT), torch.ones(2, 2)
     assert not library.serves(wide, narrow)
     for wrong in (
-        lambda: product(wide, narrow),
-        lambda: product(narrow, narrow, into=narrow),
+        lambda: gemm(wide, narrow),
+        lambda: gemm(narrow, narrow, into=narrow),
         lambda: few_rows_linear(narrow, wide),
         lambda: few_rows_linear(wide, wide, narrow[0]),
         lambda: few_rows_linear(narrow[:, :1], narrow[:, :1]),

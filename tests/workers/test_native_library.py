@@ -8,10 +8,15 @@ import pytest
 import torch
 
 from tests.runs import STEADY, assert_close_runs
-from tests.workers.test_native import pytestmark as pytestmark
+from tests.workers.native_cases import each_build
 from workers.errors import WorkerError
 from workers.native import library
 
+# These tests make their own builds, so one kind of the real kernels is enough.
+pytestmark = [
+    *each_build,
+    pytest.mark.parametrize("native_build", [("narrow", 1)], ids=["narrow"], indirect=True),
+]
 find_kernels = library.kernels.__wrapped__
 
 
@@ -63,16 +68,16 @@ def test_an_unusable_cache_costs_only_a_build(sources, tmp_path, monkeypatch, fa
 def test_the_reason_for_going_without(sources, monkeypatch, name, value, reason):
     monkeypatch.setenv(name, value)
     with pytest.warns(UserWarning, match=re.escape(reason)):
-        found = find_kernels()
-    assert found.library is None and reason in found.why_missing
+        kernels = find_kernels()
+    assert kernels.library is None and reason in kernels.why_missing
 
 
 def test_an_assembler_without_the_new_instructions_costs_only_bfloat16(sources, monkeypatch):
     (sources / "new.cpp").write_text('#ifdef HAS_BFLOAT16\nasm("no_such_instruction");\n#endif\n')
     monkeypatch.setattr(library, "bfloat16_extensions", lambda target: "-DHAS_BFLOAT16 -DHAS_TILES")
     with pytest.warns(UserWarning, match="In bfloat16, this process runs on torch's.*no_such_instruction"):
-        found = find_kernels()
-    monkeypatch.setattr(library, "kernels", lambda: found)
+        kernels = find_kernels()
+    monkeypatch.setattr(library, "kernels", lambda: kernels)
     assert library.serves_dtype(torch.float32)
     assert not library.serves_dtype(torch.bfloat16) and not library.takes_tiles(torch.bfloat16)
 
@@ -102,9 +107,9 @@ def test_the_switch_takes_only_0_and_1(monkeypatch):
 
 
 def test_a_run_without_them_says_why_and_learns_the_same(train, request):
-    own = train(STEADY)
+    native = train(STEADY)
     request.getfixturevalue("torch_kernels")
     plain = train(STEADY)
     assert "slower than Cohort's (a test asks for torch's)" in " ".join(plain.out.split())
-    assert "CPU kernels" in own.out and "slower" not in own.out
-    assert_close_runs(own, plain, train.model)
+    assert "CPU kernels" in native.out and "slower" not in native.out
+    assert_close_runs(native, plain, train.model)

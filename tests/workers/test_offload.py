@@ -15,35 +15,35 @@ from workers.reward_model.worker import RewardWorker, _OnTorch
 from workers.rollout.torch_engine.engine import TorchEngine
 from workers.runtime import offload as offloading
 from workers.runtime.offload import Offloader
-from workers.training.actor import Actor
+from workers.training.learner import Learner
 
 
 def is_resident(tensors):
     return any(tensor.untyped_storage().nbytes() for tensor in tensors)
 
 
-def test_parked_tensors_hold_no_memory_and_come_back_with_their_views(device):
+def test_offloaded_tensors_hold_no_memory_and_come_back_with_their_views(device):
     whole = torch.arange(12.0, device=device)
     tensors = [whole[4:].view(2, 4), whole, torch.ones(3, dtype=torch.bfloat16, device=device)]
     expected = [tensor.clone() for tensor in tensors]
-    parking = Offloader(lambda: tensors)
+    offloader = Offloader(lambda: tensors)
     for _ in range(2):
-        parking.offload()
-        parking.offload()
+        offloader.offload()
+        offloader.offload()
         assert not is_resident(tensors)
-        parking.onload()
+        offloader.onload()
         assert all(map(torch.equal, tensors, expected))
     assert tensors[0].data_ptr() == whole[4:].data_ptr()
 
 
-def test_a_fetch_that_failed_can_be_repeated(monkeypatch):
+def test_an_onload_that_failed_can_be_repeated(monkeypatch):
     tensors = [torch.full((4,), float(value)) for value in range(3)]
-    parking = Offloader(lambda: tensors)
-    parking.offload()
+    offloader = Offloader(lambda: tensors)
+    offloader.offload()
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(offloading, "_as_bytes", lambda _: 1 / 0)
-        parking.onload()
-    parking.onload()
+        offloader.onload()
+    offloader.onload()
     assert [tensor.tolist() for tensor in tensors] == [[value] * 4 for value in range(3)]
 
 
@@ -65,32 +65,32 @@ def cuda_runtime(monkeypatch):
 
 def test_a_gpus_tensors_share_one_pinned_buffer_of_their_size(cuda_runtime):
     tensors = [torch.zeros(1025), torch.zeros(3, dtype=torch.bfloat16)]
-    parking, buffers = Offloader(lambda: tensors), []
+    offloader, buffers = Offloader(lambda: tensors), []
     for step in range(1, 4):
         for tensor in tensors:
             tensor += 1
-        parking.offload()
+        offloader.offload()
         assert not is_resident(tensors)
-        parking.onload()
+        offloader.onload()
         assert all((tensor == step).all() for tensor in tensors)
         buffers.append(dict(cuda_runtime.pinned))
     assert list(buffers[0].values()) == [4106] and buffers[0] == buffers[1] == buffers[2]
-    del parking
+    del offloader
     assert not cuda_runtime.pinned
 
 
 def test_frozen_tensors_are_copied_to_the_host_once(cuda_runtime):
     tensor = torch.zeros(5)
-    parking = Offloader(lambda: [tensor], frozen=True)
+    offloader = Offloader(lambda: [tensor], frozen=True)
 
     def round_trip(value):
         tensor.fill_(value)
-        parking.offload()
-        parking.onload()
+        offloader.offload()
+        offloader.onload()
         return tensor[0].item()
 
     assert (round_trip(1), round_trip(2)) == (1, 1)
-    parking.mark_changed()
+    offloader.mark_changed()
     assert round_trip(3) == 3
 
 
@@ -122,10 +122,10 @@ def test_each_phase_has_only_its_own_parts_on_the_device(train, tmp_path, monkey
 
         def watched(*arguments):
             parts = {
-                "actor": held.worker._actor.policy.parameters(),
-                "optimizer": held.worker._actor.optimizer.moments(),
-                "reference": held.worker._reference.parameters(),
-                "sampler": held.worker._engine._policy.parameters(),
+                "actor": held.worker.roles.models["actor"].parameters(),
+                "optimizer": held.worker.roles.learners["actor"].optimizer.moments(),
+                "reference": held.worker.roles.models["reference"].parameters(),
+                "engine": held.worker._engine._policy.parameters(),
                 "judge": held.judge._engine._network.parameters(),
             }
             phases[phase] = {name for name, tensors in parts.items() if is_resident(tensors)}
@@ -138,7 +138,7 @@ def test_each_phase_has_only_its_own_parts_on_the_device(train, tmp_path, monkey
     watch(TorchEngine, "decode", "sampling")
     watch(_OnTorch, "scores", "reward")
     watch(Policy, "score", "reference")
-    watch(Actor, "backward", "update")
+    watch(Learner, "backward", "update")
     save_tiny_model(tmp_path / "rm", auto_class=AutoModelForSequenceClassification, num_labels=1)
     train(
         *(
@@ -156,10 +156,10 @@ def test_each_phase_has_only_its_own_parts_on_the_device(train, tmp_path, monkey
         # In the files' own precision, the weights would be mappings of those files, which stay.
         *("A.fsdp_config.dtype=bf16", "RM.rollout.dtype=bf16"),
     )
-    own = {
-        "sampling": {"sampler"},
+    needed = {
+        "sampling": {"engine"},
         "reward": {"judge"},
         "reference": {"reference"},
         "update": {"actor", "optimizer"},
     }
-    assert phases == (own if offload else dict.fromkeys(own, set().union(*own.values())))
+    assert phases == (needed if offload else dict.fromkeys(needed, set().union(*needed.values())))

@@ -21,12 +21,11 @@ from tests.rank_processes import (
 )
 from tests.tiny import FAMILIES, save_tiny_model
 from tests.tiny_vision import our_prompt, picture, plain_inputs, plain_vision_model, plain_vision_scores
-from workers.settings import ImageSettings
 from workers.packing import TokenBudget
 from workers.records import Group, Response
+from workers.settings import ImageSettings, Sharding
 from workers.training.export import export_checkpoint
 from workers.training.optimizer import Optimizer
-from workers.settings import Sharding
 
 # The first has a prompt so long that one rank of two scores no token. The last is a pack of one token.
 SHAPES = [(40, [3, 1]), (11, [7, 1, 12, 2]), (4, [8]), (2, [9, 3]), (1, [1])]
@@ -48,13 +47,13 @@ def four(tmp_path_factory):
 
 def plain_backward(model, groups, scores=None):
     scores = scores or (lambda group, ids: plain_scores(model, group.prompt_ids, ids, HEAD.temperature))
-    found = []
+    by_group = []
     for group in groups:
         rows = [scores(group, response.token_ids) for response in group.responses]
         for (logprobs, entropy), response in zip(rows, group.responses, strict=True):
             ((logprobs + 0.3 * entropy) @ weights_of(response)).backward()
-        found.append([logprobs.detach().numpy() for logprobs, _ in rows])
-    return found
+        by_group.append([logprobs.detach().numpy() for logprobs, _ in rows])
+    return by_group
 
 
 def plain_step(model, optimizer=None):
@@ -75,8 +74,8 @@ def assert_as_plain(results, sharding, model, groups, scores=None):
     start, expected = flat(model.parameters()), plain_backward(model, groups, scores)
     together = sharding.sequence_parallel
     for rank, result in enumerate(results):
-        own = expected[rank // together :: len(results) // together]
-        for ours, theirs in zip(result["logprobs"], own, strict=True):
+        local = expected[rank // together :: len(results) // together]
+        for ours, theirs in zip(result["logprobs"], local, strict=True):
             np.testing.assert_allclose(np.concatenate(ours), np.concatenate(theirs), atol=5e-5)
     assert (
         relative_error(in_order_of(model, results[0]["gradient"]), flat_gradient(model.parameters())) < 2e-5
@@ -97,11 +96,11 @@ def test_sequence_parallel_2(two, model_folder, family, budget):
     assert_as_plain(two(one_update, folder, groups, SEQUENCE, budget), SEQUENCE, plain_model(folder), groups)
 
 
-def test_a_rank_feeds_its_share_of_the_tokens_and_has_that_budget(two, model_folder):
+def test_a_rank_runs_its_share_of_the_tokens_and_has_that_budget(two, model_folder):
     results = two(
         one_update, model_folder(), random_groups([(21, [11] * 4)]), SEQUENCE, TokenBudget(tokens=31)
     )
-    assert [result["fed"] for result in results] == [math.ceil((21 + 4 * 10) / 2)] * 2
+    assert [result["input_tokens"] for result in results] == [math.ceil((21 + 4 * 10) / 2)] * 2
 
 
 @pytest.mark.parametrize(
@@ -109,7 +108,7 @@ def test_a_rank_feeds_its_share_of_the_tokens_and_has_that_budget(two, model_fol
     [
         ("qwen3", SEQUENCE),
         ("qwen2", replace(SEQUENCE, group_size=2, reshard_after_forward=False)),
-        # More ranks than key heads.
+        # More ranks than KV heads.
         ("llama", Sharding(sequence_parallel=4)),
         ("qwen3_moe", BOTH),
         ("mixtral", replace(EXPERTS, group_size=2)),
@@ -156,7 +155,7 @@ def test_experts_without_tokens(two, tmp_path, used, checkpointing):
     groups = random_groups(SHAPES[1:2])
     results = two(one_update, str(tmp_path), groups, EXPERTS, checkpointing=checkpointing)
     gradient = results[0]["gradient"]["model.layers.0.mlp.experts.down_proj"]
-    assert [bool(own.any()) for own in gradient] == [expert in used for expert in range(4)]
+    assert [bool(rows.any()) for rows in gradient] == [expert in used for expert in range(4)]
     assert_as_plain(results, EXPERTS, model, groups)
 
 
@@ -192,8 +191,8 @@ def test_a_critic_split_by_sequence_and_experts(two, tmp_path):
     groups, model = random_groups(SHAPES), auto_class.from_pretrained(folder).eval()
 
     def values(group, ids):
-        own = model(torch.tensor([group.prompt_ids + ids])).logits[0, len(group.prompt_ids) - 1 : -1, 0]
-        return own, 0
+        outputs = model(torch.tensor([group.prompt_ids + ids])).logits[0, len(group.prompt_ids) - 1 : -1, 0]
+        return outputs, 0
 
     results = two(one_update, folder, groups, BOTH, TokenBudget(tokens=12), is_critic=True)
     for result in results:
@@ -207,9 +206,7 @@ def test_a_critic_split_by_sequence_and_experts(two, tmp_path):
 def test_images_on_some_ranks(two, vision_folder, family, sharding):
     folder = vision_folder(family)
     rows = [("A<image>and<image>?", [picture(), picture(16, 40, 1)]), ("Only text", [])]
-    responses = [
-        Response(ids, [0.0] * len(ids), [True] * len(ids), True, 0) for ids in ([9, 8, 7, 6], [20, 21])
-    ]
+    responses = [Response.of(ids) for ids in ([9, 8, 7, 6], [20, 21])]
     groups = [Group(ids, responses, images) for ids, images in (our_prompt(folder, *row) for row in rows)]
     inputs = {id(group): plain_inputs(folder, *row) for group, row in zip(groups, rows, strict=True)}
     model = plain_vision_model(folder)

@@ -1,5 +1,6 @@
-"""The shared prompt and the chunked head give what plain transformers gives for one sequence at a time."""
+"""The shared prompt and the chunked head return what plain transformers does for one sequence at a time."""
 
+from importlib import import_module
 from unittest.mock import Mock
 
 import pytest
@@ -7,20 +8,30 @@ import torch
 from peft import inject_adapter_in_model
 from transformers import AutoModelForSequenceClassification
 
-from tests.obvious import flat, flat_gradient, plain_model, plain_scores, random_groups, relative_error
+from tests.obvious import (
+    flat,
+    flat_gradient,
+    plain_model,
+    plain_scores,
+    random_groups,
+    relative_error,
+    scores_of,
+)
 from tests.tiny import FAMILIES, PAD, SHARING_FAMILIES, VOCABULARY, save_tiny_model
 from workers.errors import WorkerError
 from workers.model import lora
 from workers.model.families import MODEL_FAMILIES
 from workers.model.files.loading import load_config, load_tokenizer
-from workers.model.policy import Policy, pack_of
+from workers.model.policy import Policy
 from workers.native import library, matmul, rotary
-from workers.packing import TokenBudget
+from workers.packing import Pack, TokenBudget
+from workers.records import Batch
 from workers.settings import HeadSettings
 
 SHAPES = [(11, [7, 1, 12, 2]), (1, [3, 9]), (4, [8])]
 HEAD = HeadSettings(temperature=0.7, chunk_size=5)
 CPU = torch.device("cpu")
+UNFUSED_ROTATION = ("cohere", "gemma", "gemma2", "gemma3_text", "olmo2", "phi3")
 
 
 def backward_through(logprobs, entropy):
@@ -29,12 +40,13 @@ def backward_through(logprobs, entropy):
 
 
 def ours(policy, groups):
-    rows = {}
-    for batch in policy.micro_batches(dict(enumerate(groups)), TokenBudget()):
-        lengths = [len(groups[group].responses[i].token_ids) for group, i in batch.rows]
-        parts = (values.split(lengths) for values in policy(pack_of(groups, batch), HEAD))
-        rows |= dict(zip(batch.rows, zip(*parts, strict=True), strict=True))
-    logprobs, entropy = map(torch.cat, zip(*(rows[row] for row in sorted(rows)), strict=True))
+    batch = Batch.of(groups)
+    logprobs, entropy = torch.zeros(2, len(batch.loss_mask), device=policy.device)
+    for micro_batch in policy.micro_batches(dict(enumerate(groups)), TokenBudget()):
+        outputs = policy(Pack.of(groups, micro_batch), HEAD)
+        tokens = batch.tokens_of(micro_batch.rows_in(batch)).to(policy.device)
+        logprobs = logprobs.index_copy(0, tokens, outputs.logprobs)
+        entropy = entropy.index_copy(0, tokens, outputs.entropy)
     backward_through(logprobs, entropy)
     return flat([logprobs]), flat([entropy]), flat_gradient(policy.parameters())
 
@@ -53,15 +65,16 @@ def assert_same(actual, expected):
     assert relative_error(actual[2], expected[2]) < 2e-5
 
 
-@pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_scores_and_gradient_equal_plain_transformers(model_folder, family, checkpointing, device):
+def test_scores_and_gradient_equal_plain_transformers_also_with_checkpointing(model_folder, family, device):
     groups = random_groups(SHAPES)
     policy = Policy.load(model_folder(family), torch.float32, device, False)
-    if checkpointing:
-        policy.enable_gradient_checkpointing()
     assert policy.shares_prompt == (family in SHARING_FAMILIES)
-    assert_same(ours(policy, groups), theirs(plain_model(model_folder(family), device), groups))
+    expected = theirs(plain_model(model_folder(family), device), groups)
+    assert_same(ours(policy, groups), expected)
+    policy.zero_grad()
+    policy.enable_gradient_checkpointing()
+    assert_same(ours(policy, groups), expected)
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "gemma2"])
@@ -80,19 +93,21 @@ def test_bfloat16_is_as_close_to_float32_as_plain_transformers_is(model_folder, 
 def test_a_listed_family_rotates_in_our_kernel_and_plain_models_do_not(model_folder, monkeypatch, family):
     monkeypatch.setattr(rotary, "rotated", kernel := Mock(wraps=rotary.rotated))
     policy, groups = Policy.load(model_folder(family), torch.float32, CPU, False), random_groups(SHAPES)
-    policy.score(groups, TokenBudget(), HEAD)
-    is_listed = policy.model.config.model_type not in (
-        "cohere",
-        "gemma",
-        "gemma2",
-        "gemma3_text",
-        "olmo2",
-        "phi3",
-    )
+    policy.score(Batch.of(groups), TokenBudget(), HEAD)
+    is_listed = policy.model.config.model_type not in UNFUSED_ROTATION
     assert kernel.called == (is_listed and library.serves_dtype(torch.float32))
     kernel.reset_mock()
     theirs(plain_model(model_folder(family)), groups)
     assert not kernel.called
+
+
+@pytest.mark.parametrize(
+    "model_type", [name for name, family in MODEL_FAMILIES.items() if family.fused_layers]
+)
+def test_a_familys_fused_layers_are_classes_of_its_model(model_type):
+    """A misspelt name would only cost speed, which no comparison shows."""
+    module = import_module(f"transformers.models.{model_type}.modeling_{model_type}")
+    assert set(MODEL_FAMILIES[model_type].fused_layers) <= vars(module).keys()
 
 
 def test_every_sharing_model_type_is_compared():
@@ -100,21 +115,19 @@ def test_every_sharing_model_type_is_compared():
     assert {family["model_type"] for family in SHARING_FAMILIES.values()} == sharing
 
 
-@pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="torch has no oneDNN")
 @pytest.mark.parametrize("adapted", [False, True])
-@pytest.mark.parametrize("own_kernels", [False, True])
-@pytest.mark.parametrize(("amd", "avx512"), [(False, False), (True, False), (True, True)])
-def test_each_cpus_choice_of_kernels_is_exact(
-    request, model_folder, monkeypatch, amd, avx512, own_kernels, adapted
-):
+@pytest.mark.parametrize("native", [False, True])
+@pytest.mark.parametrize("amd", [False, True])
+def test_each_cpus_choice_of_kernels_is_exact(request, model_folder, monkeypatch, amd, native, adapted):
     monkeypatch.setattr(matmul, "mkl_is_slow", lambda: amd)
-    monkeypatch.setattr(matmul, "_has_avx512", lambda: avx512)
-    if not own_kernels:
+    if not native:
         request.getfixturevalue("torch_kernels")
     folder, groups = model_folder("llama-tied-biased"), random_groups([*SHAPES, (150, [30])])
     policy, model = Policy.load(folder, torch.float32, CPU, False), plain_model(folder)
     output = policy.model.lm_head(torch.ones(200, model.config.hidden_size))
-    assert (type(output.grad_fn).__name__ == "_LinearBackward") == amd
+    assert (type(output.grad_fn).__name__ == "_LinearBackward") == (
+        amd and library.serves_dtype(torch.float32)
+    )
     if adapted:
         config = lora.new_config(2, 4, "all-linear", None)
         config.init_lora_weights = False
@@ -145,19 +158,19 @@ def saved_tensors(policy, groups):
     saved = []
     (batch,) = policy.micro_batches(dict(enumerate(groups)), TokenBudget())
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda t: t):
-        policy(pack_of(groups, batch), HEAD)
+        policy(Pack.of(groups, batch), HEAD)
     weights = {weight.data_ptr() for weight in policy.parameters()}
     return [tensor for tensor in saved if tensor.data_ptr() not in weights]
 
 
-def test_the_prompt_is_fed_once_and_only_one_chunk_of_logits_is_kept(model_folder):
+def test_the_prompt_is_computed_once_and_only_one_chunk_of_logits_is_kept(model_folder):
     policy = Policy.load(model_folder(), torch.float32, CPU, False)
-    fed = []
+    input_tokens = []
     policy.model.model.layers[0].mlp.register_forward_hook(
-        lambda _, inputs, __: fed.append(inputs[0].shape[1])
+        lambda _, inputs, __: input_tokens.append(inputs[0].shape[1])
     )
     saved = saved_tensors(policy, random_groups([(50, [10] * 8)]))
-    assert fed == [50 + 8 * 9]
+    assert input_tokens == [50 + 8 * 9]
     assert [tensor.shape for tensor in saved if VOCABULARY in tensor.shape] == [(HEAD.chunk_size, VOCABULARY)]
 
 
@@ -172,7 +185,7 @@ def test_gradient_checkpointing_keeps_far_less(model_folder):
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_an_empty_response_has_no_scores(model_folder, family):
     policy = Policy.load(model_folder(family), torch.float32, CPU, False)
-    scores = policy.score(random_groups([(3, [0, 2]), (2, [0])]), TokenBudget(sequences=1), HEAD)
+    scores = scores_of(policy, random_groups([(3, [0, 2]), (2, [0])]), TokenBudget(sequences=1), HEAD)
     assert [[len(score.logprobs) for score in group] for group in scores] == [[0, 2], [0]]
 
 

@@ -10,11 +10,12 @@ from tests.tiny import FAMILIES, save_tiny_model
 from tests.workers.test_model_folders import CLASSIFIER, check_reward_model, configure
 from trainer.base.errors import UserError
 from trainer.setup.model_checks import check_positions
-from workers.settings import HeadSettings
 from workers.model.policy import Policy
 from workers.packing import TokenBudget
+from workers.records import Batch
 from workers.rollout.engine import Request, SamplingParams
 from workers.rollout.torch_engine.engine import EngineLimits, TorchEngine
+from workers.settings import HeadSettings
 
 CPU, HEAD = torch.device("cpu"), HeadSettings(temperature=1.0, chunk_size=64)
 SWITCH, LONGEST = 12, 24
@@ -52,24 +53,20 @@ def policy_for(folder, longest):
 
 
 def scores(policy, groups):
-    return flat(own for group in policy.score(groups, TokenBudget(), HEAD) for own, _ in group)
+    return policy.score(Batch.of(groups), TokenBudget(), HEAD).logprobs
 
 
 def assert_agree(actual, expected):
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
 
 
-def sampled(groups):
-    return torch.tensor([value for group in groups for own in group.responses for value in own.logprobs])
-
-
-def test_sampler_and_actor_agree_on_responses_that_cross_the_length(folder):
+def test_engine_and_actor_agree_on_responses_that_cross_the_length(folder):
     actor = policy_for(folder, LONGEST)
     engine = TorchEngine(actor.with_weights(actor.parameters()), frozenset(), EngineLimits(3, 64, 2**30))
     engine.load_weights(actor.model.named_parameters(), 0)
     requests = [Request(list(range(5, 5 + length)), (length,)) for length in (2, 8, 14)]
     groups = engine.generate(requests, SamplingParams(2, 10))
-    assert_agree(sampled(groups), scores(actor, groups))
+    assert_agree(Batch.of(groups).rollout_logprobs, scores(actor, groups))
 
 
 def test_a_score_depends_on_no_other_sequence_and_no_later_token(folder):

@@ -14,7 +14,7 @@ def test_a_save_holds_one_files_tensors_on_the_host_and_reads_back(tmp_path, mon
     def as_from_a_gpu(tensor):
         copy = tensor.clone()
         copies.append(weakref.ref(copy))
-        held.append(sum(own().nbytes for own in copies if own() is not None))
+        held.append(sum(reference().nbytes for reference in copies if reference() is not None))
         return copy
 
     with monkeypatch.context() as patch:

@@ -7,7 +7,7 @@ import PIL.Image
 import pytest
 import torch
 
-from tests.obvious import flat, flat_gradient, random_groups, relative_error
+from tests.obvious import flat_gradient, random_groups, relative_error, scores_of
 from tests.tiny import VOCABULARY
 from tests.tiny_vision import (
     VISION_FAMILIES,
@@ -20,14 +20,13 @@ from tests.tiny_vision import (
 from workers.model.families import VISION_PARTS
 from workers.model.files.state import as_in_a_file
 from workers.model.images import decode
-from workers.settings import ImageSettings
-from workers.settings import HeadSettings
-from workers.model.policy import Policy, pack_of
+from workers.model.policy import Policy
 from workers.model.vision import tower_of
-from workers.packing import TokenBudget
-from workers.records import Group
+from workers.packing import Pack, TokenBudget
+from workers.records import Batch, Group, Response
 from workers.rollout.engine import Request, SamplingParams
 from workers.rollout.torch_engine.engine import EngineLimits, TorchEngine
+from workers.settings import HeadSettings, ImageSettings
 
 HEAD = HeadSettings(0.7, 5)
 ROWS = [
@@ -45,7 +44,7 @@ def load(folder, device="cpu", frozen=False, options=None):
 def groups_of(folder, rows=ROWS, options=None):
     responses = [group.responses for group in random_groups([(1, [6, 1, 4]), (1, [3]), (1, [2, 5])])]
     prompts = (our_prompt(folder, *row, options) for row in rows)
-    return [Group(ids, own, images) for (ids, images), own in zip(prompts, responses, strict=False)]
+    return [Group(ids, replies, images) for (ids, images), replies in zip(prompts, responses, strict=False)]
 
 
 def count_encodings(policy):
@@ -64,14 +63,15 @@ def test_ids_scores_and_gradient_equal_plain_transformers(vision_folder, family,
     policy, model, groups = load(folder, device), plain_vision_model(folder, device), groups_of(folder)
     policy.enable_gradient_checkpointing()
     calls, (batch,) = count_encodings(policy), policy.micro_batches(dict(enumerate(groups)), TokenBudget())
-    ours = torch.stack(policy(pack_of(groups, batch), HEAD))
+    ours = torch.stack(policy(Pack.of(groups, batch), HEAD))
     assert len(calls) == sum(len(pictures) for _, pictures in ROWS)
 
     inputs = [plain_inputs(folder, *row) for row in ROWS]
-    assert [group.prompt_ids for group in groups] == [own["input_ids"][0].tolist() for own in inputs]
+    assert [group.prompt_ids for group in groups] == [plain["input_ids"][0].tolist() for plain in inputs]
     rows = [
         plain_vision_scores(model, inputs[g], groups[g].responses[i].token_ids, HEAD.temperature)
-        for g, i in batch.rows
+        for g, responses in batch.pieces
+        for i in responses
     ]
     theirs = torch.cat(list(map(torch.stack, rows)), dim=1)
     torch.testing.assert_close(ours, theirs, atol=5e-5, rtol=0)
@@ -82,7 +82,7 @@ def test_ids_scores_and_gradient_equal_plain_transformers(vision_folder, family,
 
 
 @pytest.mark.parametrize("family", VISION_FAMILIES)
-def test_the_sampler_agrees_with_the_actor_also_after_a_pause(vision_folder, family, device):
+def test_the_engine_agrees_with_the_actor_also_after_a_pause(vision_folder, family, device):
     folder = vision_folder(family)
     policy = load(folder, device)
     # Few rows at a time, so that a slot serves several prompts.
@@ -96,8 +96,8 @@ def test_the_sampler_agrees_with_the_actor_also_after_a_pause(vision_folder, fam
     ]
     sampled = engine.generate(requests, SamplingParams(3, 9, HEAD.temperature))
     groups = [replace(group, images=request.images) for group, request in zip(sampled, requests, strict=True)]
-    scored = flat(own.logprobs for group in policy.score(groups, TokenBudget(), HEAD) for own in group)
-    drawn = torch.tensor([value for group in groups for own in group.responses for value in own.logprobs])
+    batch = Batch.of(groups)
+    drawn, scored = batch.rollout_logprobs, policy.score(batch, TokenBudget(), HEAD).logprobs
     assert len(drawn) == 3 * 3 * 9
     torch.testing.assert_close(drawn, scored, atol=5e-5, rtol=0)
 
@@ -107,7 +107,7 @@ def test_a_frozen_towers_features_stand_in_for_it(vision_folder, family, device)
     folder = vision_folder(family)
     policy, groups = load(folder, device, frozen=True), groups_of(folder)
     assert not any(weight.requires_grad for part in tower_of(policy.model) for weight in part.parameters())
-    expected = policy.score(groups, TokenBudget(), HEAD)
+    expected = scores_of(policy, groups, TokenBudget(), HEAD)
     encoded = [
         replace(
             g,
@@ -118,11 +118,11 @@ def test_a_frozen_towers_features_stand_in_for_it(vision_folder, family, device)
         for g in groups
     ]
     calls = count_encodings(policy)
-    torch.testing.assert_close(policy.score(encoded, TokenBudget(), HEAD), expected, atol=0, rtol=0)
+    torch.testing.assert_close(scores_of(policy, encoded, TokenBudget(), HEAD), expected, atol=0, rtol=0)
     assert not calls
     # A tower that trains must not read what another made.
     calls = count_encodings(trained := load(folder, device))
-    trained.score(encoded, TokenBudget(), HEAD)
+    scores_of(trained, encoded, TokenBudget(), HEAD)
     assert len(calls) == 4
 
 
@@ -130,10 +130,8 @@ def test_a_response_may_hold_the_image_token(vision_folder):
     folder = vision_folder("qwen2_5_vl")
     policy, (group, *_) = load(folder), groups_of(folder)
     first = group.responses[0]
-    odd = replace(
-        group, responses=[replace(first, token_ids=[*first.token_ids[:3], VOCABULARY, 7, 7]), first]
-    )
-    ((changed, usual),) = policy.score([odd], TokenBudget(), HEAD)
+    odd = replace(group, responses=[Response.of([*first.token_ids[:3], VOCABULARY, 7, 7]), first])
+    ((changed, usual),) = scores_of(policy, [odd], TokenBudget(), HEAD)
     torch.testing.assert_close(changed.logprobs[:3], usual.logprobs[:3])
     assert changed.logprobs.isfinite().all()
 
@@ -146,7 +144,7 @@ def test_the_processors_settings_reach_tokens_and_pixels(vision_folder):
         folder = vision_folder(family)
         (group,), (usual,) = groups_of(folder, ROWS[:1], options), groups_of(folder, ROWS[:1])
         assert len(group.prompt_ids) < len(usual.prompt_ids)
-        ((ours, *_),) = load(folder, options=options).score([group], TokenBudget(), HEAD)
+        ((ours, *_),) = scores_of(load(folder, options=options), [group], TokenBudget(), HEAD)
         inputs, ids = plain_inputs(folder, *ROWS[0], **options), group.responses[0].token_ids
         theirs, _ = plain_vision_scores(plain_vision_model(folder), inputs, ids, HEAD.temperature)
         torch.testing.assert_close(ours.logprobs, theirs, atol=5e-5, rtol=0)
@@ -154,7 +152,7 @@ def test_the_processors_settings_reach_tokens_and_pixels(vision_folder):
 
 @pytest.mark.hub
 @pytest.mark.stack
-def test_smolvlm_equals_plain_transformers_and_its_sampler(device):
+def test_smolvlm_equals_plain_transformers_and_its_engine(device):
     name, options = "HuggingFaceTB/SmolVLM-256M-Instruct", {"do_image_splitting": False}
     row, head = ("<image>What is this?", [picture(200, 120)]), HeadSettings(1.0, 64)
     policy, (ids, (image,)) = load(name, device, True, options), our_prompt(name, *row, options)
@@ -163,9 +161,9 @@ def test_smolvlm_equals_plain_transformers_and_its_sampler(device):
     images = [replace(image, encoded=policy.encode_images([image])[0])]
     engine = TorchEngine(policy, frozenset(), EngineLimits(4, 256, 2**30))
     (group,) = engine.generate([Request(ids, (0,), images=images)], SamplingParams(2, 8))
-    (scores,) = policy.score([replace(group, images=images)], TokenBudget(), head)
-    for own, response in zip(scores, group.responses, strict=True):
-        torch.testing.assert_close(own.logprobs, torch.tensor(response.logprobs), atol=2e-4, rtol=5e-5)
+    (scores,) = scores_of(policy, [replace(group, images=images)], TokenBudget(), head)
+    for outputs, response in zip(scores, group.responses, strict=True):
+        torch.testing.assert_close(outputs.logprobs, torch.tensor(response.logprobs), atol=2e-4, rtol=5e-5)
     with torch.no_grad():
         plain, _ = plain_vision_scores(plain_vision_model(name, device), inputs, group.responses[1].token_ids)
     torch.testing.assert_close(scores[1].logprobs, plain.cpu(), atol=2e-4, rtol=5e-5)

@@ -1,40 +1,31 @@
 """The floating-point operations that a pass needs, whichever way it is computed.
 
-Only matrix products count, at two operations a multiply-add. A group's prompt counts once, a response's last
-token is not fed, the head runs on response tokens alone, and attention covers the pairs that its mask allows.
-Whatever is computed twice to save memory counts once.
+Only matrix multiplications count, at two operations a multiply-add. A group's prompt counts once, a
+response's last token is no input, the head runs on response tokens alone, and attention covers the pairs that
+its mask allows. Whatever is computed twice to save memory counts once. Sampling costs one forward pass.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 from torch import nn
 from transformers import PretrainedConfig, PreTrainedModel
 
 from workers.model.lora import is_adapter_weight
-from workers.records import Group
+from workers.packing import GroupShape
 
 _ATTENDING_LAYERS = ("full_attention", "attention", "sliding_attention", "chunked_attention")
 
 
-class Lengths(NamedTuple):
-    """A group's tokens."""
-
-    prompt: int
-    responses: Sequence[int]
-
-    @classmethod
-    def of(cls, group: Group) -> "Lengths":
-        return cls(len(group.prompt_ids), [len(response.token_ids) for response in group.responses])
+Lengths = GroupShape
 
 
 @dataclass(frozen=True)
 class Costs:
     """A model's multiply-adds."""
 
-    # For each token that is fed: in the model's own layers, and in a LoRA adapter, which alone then trains.
+    # For each input token: in the model's own layers, and in a LoRA adapter, which alone then trains.
     layers: int
     adapter: int
     # For each response token.
@@ -46,7 +37,7 @@ class Costs:
 
 
 def costs_of(model: PreTrainedModel) -> Costs:
-    """The model may be an outline on the meta device. Of a vision model, only the text part counts."""
+    """Count a model, which may be on the meta device. Of a vision model, only the text part counts."""
     config, head = model.config.get_text_config(), model.get_output_embeddings()
     text_part = model if config is model.config else model.get_decoder()
     layers = adapter = 0
@@ -65,34 +56,29 @@ def costs_of(model: PreTrainedModel) -> Costs:
     return Costs(layers, adapter, head.weight.numel(), pair, _windows(config) if pair else {})
 
 
-def forward(costs: Costs, groups: Iterable[Lengths]) -> int:
-    fed, predicted, attention = _sizes(costs, groups)
-    return 2 * (fed * (costs.layers + costs.adapter) + predicted * costs.head + attention)
+def forward(costs: Costs, groups: Iterable[GroupShape]) -> int:
+    inputs, predicted, attention = _sizes(costs, groups)
+    return 2 * (inputs * (costs.layers + costs.adapter) + predicted * costs.head + attention)
 
 
-def backward(costs: Costs, groups: Iterable[Lengths]) -> int:
-    """Each product is needed once for its input's gradient, and once more if its weight trains."""
-    fed, predicted, attention = _sizes(costs, groups)
-    own = fed * costs.layers + predicted * costs.head
-    return 2 * ((1 if costs.adapter else 2) * own + 2 * fed * costs.adapter + 2 * attention)
+def backward(costs: Costs, groups: Iterable[GroupShape]) -> int:
+    """Each multiplication is needed once for its input's gradient, and once more if its weight trains."""
+    inputs, predicted, attention = _sizes(costs, groups)
+    base = inputs * costs.layers + predicted * costs.head
+    return 2 * ((1 if costs.adapter else 2) * base + 2 * inputs * costs.adapter + 2 * attention)
 
 
-def sampling(costs: Costs, groups: Iterable[Lengths]) -> int:
-    """With a cache, each token is fed once, as in a forward pass. An adapter is merged into the weights."""
-    return forward(replace(costs, adapter=0), groups)
-
-
-def _sizes(costs: Costs, groups: Iterable[Lengths]) -> tuple[int, int, int]:
-    """The tokens that are fed, those that are predicted, and the multiply-adds of attention."""
-    fed = predicted = pairs = 0
+def _sizes(costs: Costs, groups: Iterable[GroupShape]) -> tuple[int, int, int]:
+    """Count the input tokens, the predicted tokens and the multiply-adds of attention."""
+    inputs = predicted = pairs = 0
     for prompt, responses in groups:
         ends = [prompt + length - 1 for length in responses if length]
-        fed += prompt + sum(end - prompt for end in ends)
+        inputs += prompt + sum(end - prompt for end in ends)
         predicted += sum(responses)
         for window, layers in costs.windows.items():
             shared = _pairs(prompt, window)
             pairs += layers * (shared + sum(_pairs(end, window) - shared for end in ends))
-    return fed, predicted, pairs * costs.pair
+    return inputs, predicted, pairs * costs.pair
 
 
 def _pairs(tokens: int, window: int | None) -> int:

@@ -55,7 +55,7 @@ def _in_rgb(image: PIL.Image.Image) -> PIL.Image.Image:
 
 
 def data_url(data: bytes) -> str:
-    """The image as `decode` gives it, in a format that every server reads."""
+    """The image as `decode` returns it, in a format that every server reads."""
     decode(data).save(file := io.BytesIO(), "PNG")
     return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
 
@@ -66,9 +66,9 @@ class Pixels:
 
     def __call__(self, *images: bytes) -> dict[str, Tensor]:
         """For the images of one prompt."""
-        found = self._processor([list(map(decode, images))], return_tensors="pt", **self._settings.options)
+        outputs = self._processor([list(map(decode, images))], return_tensors="pt", **self._settings.options)
         names = ("pixel_values", "pixel_attention_mask", "image_grid_thw")
-        return {name: found[name] for name in names if name in found}
+        return {name: outputs[name] for name in names if name in outputs}
 
     @cached_property
     def _processor(self) -> Any:
@@ -89,10 +89,10 @@ def load_processor(path: str, tokenizer: PreTrainedTokenizerBase) -> ProcessorMi
 def copy_processor(source: str, folder: Path) -> None:
     """As they are, so that a saved model also keeps what it knew of videos."""
     with reading("processor", source) as path:
-        found = [
+        files = [
             cached_file(path, name, _raise_exceptions_for_missing_entries=False) for name in _PROCESSOR_FILES
         ]
-    if not any(found):
+    if not any(files):
         raise WorkerError(f"{source} no longer has its processor's files.")
-    for file in filter(None, found):
+    for file in filter(None, files):
         shutil.copyfile(file, folder / Path(file).name)

@@ -110,7 +110,7 @@ def add_layers(model: PreTrainedModel, config: LoraConfig, adapter: str = _TRAIN
 
 
 def add_adapter(model: PreTrainedModel, lora: Lora, dtype: torch.dtype, *, for_reference: bool) -> None:
-    """Only the adapter then trains. With `for_reference`, a starting adapter also gets a frozen twin."""
+    """Add an adapter and freeze the rest. With `for_reference`, a starting adapter also gets a frozen copy."""
     add_layers(model, lora.config)
     trained = {name: weight for name, weight in model.named_parameters() if _is_part(name, _TRAINED)}
     # PEFT's first values pass through the base's precision, which depends on how the model was loaded.
@@ -136,12 +136,11 @@ def _adapted(layer: Any, inputs: Tensor) -> Tensor:
 
 
 def describe_adapter(model: PreTrainedModel, lora: Lora) -> str:
-    """Tells apart adapters with which one run could not continue another. Call it before any training."""
+    """Fingerprint the adapter's settings and starting weights, for resuming. Call it before any training."""
     checksum = 0
     for name, layer in _layers(model).items():
-        checksum = zlib.crc32(
-            f"{name} {layer.r[_TRAINED]} {float(layer.scaling[_TRAINED])}".encode(), checksum
-        )
+        settings = f"{name} {layer.r[_TRAINED]} {float(layer.scaling[_TRAINED])}"
+        checksum = zlib.crc32(settings.encode(), checksum)
         for part in (layer.lora_A, layer.lora_B) if lora.start else ():
             checksum = zlib.crc32(part[_TRAINED].weight.detach().bfloat16().float().cpu().numpy(), checksum)
     return f"{checksum:08x}"
@@ -149,7 +148,7 @@ def describe_adapter(model: PreTrainedModel, lora: Lora) -> str:
 
 @contextmanager
 def as_it_began(model: PreTrainedModel) -> Iterator[None]:
-    """The model with the frozen twin of its starting adapter, or with no adapter if it had none."""
+    """Run the model as the reference: with the frozen copy of its starting adapter, or with none."""
     _activate(model, [_FROZEN])
     try:
         yield
@@ -182,9 +181,8 @@ def write_adapter(model: PreTrainedModel, adapter: Mapping[str, Tensor], folder:
 
 
 def _linear_layer_names(model: PreTrainedModel) -> list[str]:
-    return sorted(
-        {name.rpartition(".")[2] for name, part in model.base_model.named_modules() if _is_linear(part)}
-    )
+    modules = model.base_model.named_modules()
+    return sorted({name.rpartition(".")[2] for name, module in modules if _is_linear(module)})
 
 
 def _layers(model: nn.Module) -> dict[str, Any]:
@@ -224,9 +222,9 @@ def _read_weights(path: str, wanted: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
     with reading("adapter", path) as source:
         saved = load_peft_weights(source, device="cpu")
-    found = {name: tuple(weight.shape) for name, weight in saved.items()}
+    shapes = {name: tuple(weight.shape) for name, weight in saved.items()}
     expected = {_saved_name(name): tuple(weight.shape) for name, weight in wanted.items()}
-    if differing := sorted(set(found.items()) ^ set(expected.items())):
+    if differing := sorted(set(shapes.items()) ^ set(expected.items())):
         raise WorkerError(
             f"The adapter {path} does not fit the model, at {differing[0][0]}. "
             f"Set {_KEYS}.path to the model that it was trained on."

@@ -4,17 +4,14 @@ from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
-from transformers import (
-    AutoModelForSequenceClassification,
-    AutoModelForTokenClassification,
-    PretrainedConfig,
-)
+from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification, PretrainedConfig
 
 from workers.errors import WorkerError
-from workers.model.families import model_class
 from workers.model.files.loading import load_config
+from workers.model.files.mapping import load_for_training
 from workers.model.policy import Policy
 from workers.packing import Pack
+from workers.records import TokenOutputs
 from workers.settings import HeadSettings
 
 _WITH_A_HEAD = {
@@ -43,10 +40,8 @@ class ValueModel(Policy):
     def load(
         cls, path: str, dtype: torch.dtype | Literal["auto"], device: torch.device, trust_remote_code: bool
     ) -> Self:
-        config = load_config(path, trust_remote_code)
-        auto_class = scoring_class(config, path)
-        kind = auto_class or model_class(config)
-        whole = cls._load_as(kind, path, dtype, device, trust_remote_code, uses_head=False)
+        auto_class = scoring_class(load_config(path, trust_remote_code), path)
+        whole = load_for_training(path, dtype, device, trust_remote_code, auto_class, uses_head=False)
         body: Any = whole.base_model
         if auto_class:
             body.value_head = next(part for part in whole.children() if isinstance(part, nn.Linear))
@@ -57,13 +52,13 @@ class ValueModel(Policy):
                 nn.init.zeros_(weight)
         return cls(body)
 
-    def _score(self, hidden: Tensor, targets: Tensor, head: HeadSettings) -> tuple[Tensor, Tensor]:
+    def _apply_head(self, hidden: Tensor, targets: Tensor, head: HeadSettings) -> TokenOutputs:
         """The value at the position that predicts each target. A value has no entropy, so that is zero."""
         weight, *bias = (part.float() for part in self.model.get_submodule("value_head").parameters())
         values = nn.functional.linear(hidden.float(), weight, *bias)[:, 0].clone()
-        return values, torch.zeros_like(values)
+        return TokenOutputs(values, torch.zeros_like(values))
 
-    def _score_unpacked(self, pack: Pack, head: HeadSettings) -> tuple[Tensor, Tensor]:
+    def _score_unpacked(self, pack: Pack, head: HeadSettings) -> TokenOutputs:
         inputs = self._ints(pack.token_ids)[None]
         hidden = self.model(input_ids=inputs, attention_mask=torch.ones_like(inputs), use_cache=False)[0][0]
-        return self._score(hidden[self._ints(pack.predictors)], self._ints(pack.targets), head)
+        return self._apply_head(hidden[self._ints(pack.predictors)], self._ints(pack.targets), head)

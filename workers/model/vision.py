@@ -29,6 +29,21 @@ class Feed:
     # By prompt: how far the positions after it are from a plain count of its tokens.
     shifts: dict[range, int] = field(default_factory=dict)
 
+    def arguments(self) -> dict[str, Any]:
+        """Return it as transformers' keyword arguments, for a batch of one row."""
+        tokens, positions = self.tokens, self.positions
+        inputs: dict[str, Any] = {"input_ids" if tokens.ndim == 1 else "inputs_embeds": tokens[None]}
+        if self.additions:
+            everywhere = tokens.new_ones(1, len(tokens), dtype=torch.bool)
+            inputs |= {"deepstack_visual_embeds": self.additions, "visual_pos_masks": everywhere}
+        return inputs | {"position_ids": positions[None] if positions.ndim == 1 else positions.T[:, None]}
+
+
+def language_model_of(model: PreTrainedModel) -> nn.Module:
+    """The embedding and the blocks, without an output head or a vision tower."""
+    parts = family_of(model.config).vision
+    return model.base_model.get_submodule(parts.language_model) if parts else model.base_model
+
 
 def tower_of(model: PreTrainedModel) -> list[nn.Module]:
     """The image encoder with its projection into the language model. Empty for a text model."""
@@ -40,9 +55,9 @@ class Vision:
     def __init__(self, model: PreTrainedModel, settings: ImageSettings) -> None:
         self._body: Any = model.base_model
         self.settings, self._pixels = settings, Pixels(settings)
+        self._tower = nn.ModuleList(tower_of(model))
         if settings.is_frozen:
-            for part in tower_of(model):
-                part.requires_grad_(False)
+            self._tower.requires_grad_(False)
 
     def encode(self, image: Image, device: torch.device) -> ImageEncoding:
         if image.encoded and self.settings.is_frozen:
@@ -54,8 +69,8 @@ class Vision:
         rows = [layer.flatten(0, -2) if isinstance(layer, Tensor) else torch.cat(layer) for layer in layers]
         return ImageEncoding(torch.stack(rows), pixels.get("image_grid_thw"))
 
-    def feed(self, pack: Pack, token_ids: Tensor) -> Feed:
-        """Features go only where a prompt has an image. Elsewhere an image token is a token like any."""
+    def feed(self, pack: Pack, token_ids: Tensor, *, is_sharded: bool) -> Feed:
+        """Embed the tokens, with features where a prompt has an image. Other image tokens are plain text."""
         device, embeddings = token_ids.device, self._body.get_input_embeddings()(token_ids)
         positions = torch.tensor(pack.positions)
         if has_grid := hasattr(self._body, "get_rope_index"):
@@ -63,21 +78,21 @@ class Vision:
         places, features, shifts = list[int](), list[Tensor](), dict[range, int]()
         for prompt, images in pack.images.items():
             encoded = [self.encode(image, device) for image in images]
-            own = [
-                place
-                for image, found in zip(images, encoded, strict=True)
-                for place in self._places(pack, prompt[image.span.start : image.span.stop], found)
-            ]
-            places += own
-            features += (found.features.to(device, embeddings.dtype) for found in encoded)
+            first = len(places)
+            for image, encoding in zip(images, encoded, strict=True):
+                places += self._places(pack, prompt[image.span.start : image.span.stop], encoding)
+                features.append(encoding.features.to(device, embeddings.dtype))
             if has_grid:
-                shifts[prompt] = self._place_on_grid(pack, prompt, own, encoded, positions)
+                shifts[prompt] = self._place_on_grid(pack, prompt, places[first:], encoded, positions)
         additions = []
         if places:
             index = torch.tensor(places).to(device, non_blocking=True)
-            first, *later = torch.cat(features, dim=1)
-            embeddings = embeddings.index_copy(0, index, first)
+            at_input, *later = torch.cat(features, dim=1)
+            embeddings = embeddings.index_copy(0, index, at_input)
             additions = [torch.zeros_like(embeddings).index_copy(0, index, layer) for layer in later]
+        elif is_sharded and torch.is_grad_enabled():
+            # FSDP sums the gradients that exist, so a rank without images must have the tower's too.
+            embeddings = embeddings + sum(weight[:0].sum() for weight in self._tower.parameters())
         return Feed(embeddings, positions.to(device, non_blocking=True), additions, shifts)
 
     def _places(self, pack: Pack, span: range, encoded: ImageEncoding) -> list[int]:
@@ -93,12 +108,12 @@ class Vision:
     def _place_on_grid(
         self, pack: Pack, prompt: range, places: list[int], encoded: list[ImageEncoding], positions: Tensor
     ) -> int:
-        """An image takes fewer positions than tokens, so all that follows it moves up. Gives that shift."""
+        """Set a prompt's positions, and return their shift: an image takes fewer positions than tokens."""
         token_ids = torch.tensor([pack.token_ids[prompt.start : prompt.stop]])
         is_image = torch.zeros_like(token_ids).index_fill_(1, torch.tensor(places) - prompt.start, 1)
-        grids = torch.cat([found.grid for found in encoded if found.grid is not None])
-        own, shift = self._body.get_rope_index(token_ids, mm_token_type_ids=is_image, image_grid_thw=grids)
-        positions[prompt.start : prompt.stop] = own[:, 0].T
+        grids = torch.cat([grid for _, grid in encoded if grid is not None])
+        rope, shift = self._body.get_rope_index(token_ids, mm_token_type_ids=is_image, image_grid_thw=grids)
+        positions[prompt.start : prompt.stop] = rope[:, 0].T
         for segment in pack.segments:
             if segment.prefix == prompt:
                 positions[segment.tokens.start : segment.tokens.stop] += int(shift)

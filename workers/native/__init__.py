@@ -1,1 +1,1 @@
-"""Float32 kernels for x86 processors, in C++ that is compiled on first use."""
+"""Kernels for x86 processors in float32 and bfloat16, in C++ that is compiled on first use."""

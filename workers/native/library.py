@@ -40,7 +40,7 @@ class Kernels:
     library: CDLL | None
     why_missing: str = ""
     serves_bfloat16: bool = True
-    # Whether bfloat16 products run on AMX.
+    # Whether bfloat16 matrix multiplications run on AMX.
     has_tiles: bool = False
 
 
@@ -78,9 +78,8 @@ def bfloat16_extensions(target: str) -> str:
     """The flags for this processor's instructions in that precision."""
     if "avx512" not in target or "avx512_bf16" not in _cpu_flags():
         return ""
-    return (
-        "-DHAS_BFLOAT16 -DHAS_TILES" if "amx_bf16" in _cpu_flags() and _may_use_tiles() else "-DHAS_BFLOAT16"
-    )
+    has_tiles = "amx_bf16" in _cpu_flags() and _may_use_tiles()
+    return "-DHAS_BFLOAT16 -DHAS_TILES" if has_tiles else "-DHAS_BFLOAT16"
 
 
 def _may_use_tiles() -> bool:
@@ -100,14 +99,14 @@ def takes_tiles(dtype: torch.dtype) -> bool:
 
 
 def serves(*tensors: Tensor) -> bool:
-    """The kernels read memory directly, which a sharded or a traced tensor does not have."""
+    """Whether the kernels take these tensors. A sharded or a traced one has no memory for them to read."""
     plain, dtype = (Tensor, torch.nn.Parameter), tensors[0].dtype
-    are_readable = all(own.is_cpu and own.dtype == dtype and type(own) in plain for own in tensors)
+    are_readable = all(t.is_cpu and t.dtype == dtype and type(t) in plain for t in tensors)
     return are_readable and serves_dtype(dtype)
 
 
 def address(tensor: Tensor | None) -> int | None:
-    """Of a tensor that a kernel may read as one piece, or null."""
+    """Return the address of a contiguous tensor, or null for None."""
     if tensor is None:
         return None
     if not tensor.is_contiguous():
@@ -127,16 +126,16 @@ def fields(kind: type, names: str) -> list[tuple[str, type]]:
 
 
 def call(name: str, *arguments: int | None) -> int:
-    """Every kernel takes only addresses and whole numbers."""
+    """Call a kernel. All take only addresses and whole numbers."""
     return getattr(kernels().library, name)(*map(c_void_p, arguments))
 
 
 def call_for(dtype: torch.dtype, name: str, *arguments: int | None) -> None:
-    """A kernel that exists once for each precision."""
+    """Call a kernel that exists once for each precision."""
     library = kernels().library
     assert library is not None
-    found = c_void_p.in_dll(library, f"{name}_{str(dtype).removeprefix('torch.')}")
-    CFUNCTYPE(None)(found.value or 0)(*map(c_void_p, arguments))
+    pointer = c_void_p.in_dll(library, f"{name}_{str(dtype).removeprefix('torch.')}")
+    CFUNCTYPE(None)(pointer.value or 0)(*map(c_void_p, arguments))
 
 
 def load(target: str) -> CDLL:

@@ -1,4 +1,4 @@
-"""The steps of workers/model/layers/head.py on the logits `output * factor`, where the factor is positive."""
+"""Log-probs, entropy and their gradient for the logits `output * factor`, where the factor is positive."""
 
 from ctypes import addressof, c_float
 
@@ -19,9 +19,9 @@ def _call(name: str, output: Tensor, targets: Tensor, factor: float, *others: Te
 
 def scores(output: Tensor, targets: Tensor, factor: float) -> Tensor:
     """[rows, 2]: the target's log-prob and the entropy."""
-    found = output.new_empty(len(output), 2, dtype=torch.float32)
-    _call("score_logits", output, targets, factor, found)
-    return found
+    result = output.new_empty(len(output), 2, dtype=torch.float32)
+    _call("score_logits", output, targets, factor, result)
+    return result
 
 
 def into_gradient(
@@ -29,8 +29,7 @@ def into_gradient(
 ) -> None:
     """Overwrite `output` with the gradient of the logits."""
     weights = [
-        own if own is None else own.reshape(len(output)).float().contiguous()
-        for own in (by_chosen, by_entropy)
+        w if w is None else w.reshape(len(output)).float().contiguous() for w in (by_chosen, by_entropy)
     ]
     _call("logits_gradient", output, targets, factor, *weights)
     # As an operation of torch's would, so that autograd refuses a second backward pass from this output.

@@ -1,9 +1,7 @@
-"""The fastest matrix kernel for this CPU.
+"""Choose the fastest matrix multiplication for this CPU.
 
-Our own kernels come first for few rows, and in bfloat16. For many rows in float32,
-MKL is torch's default and the best on Intel. On AMD with AVX2 it is level with ours and oneDNN in the layers,
-and slower in the head's forward pass. The operators that reach oneDNN are private, so their presence is
-checked. The choice follows from the processor and not from a timing, so that runs repeat.
+Cohort's kernels take few rows, bfloat16, and all of float32 on AMD, where torch's MKL is slow. The choice
+follows from the processor and not from a timing, so that runs repeat.
 """
 
 import os
@@ -15,119 +13,58 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from workers.native import library as native
 from workers.native.gradients import gradient_in_place
-from workers.native.products import few_rows_linear, fits_in_lanes, product
+from workers.native.library import serves
+from workers.native.products import few_rows_linear, fits_in_lanes, gemm
 
-# Up to here, reading a weight where it lies is faster than laying it out for a product.
+# Up to here, reading a weight where it lies is faster than laying it out for `gemm`.
 _FEW_ROWS, _FEW_ROWS_BESIDE_MKL = 128, 64
 # That kernel keeps one running sum, which over a vocabulary would lose the small terms.
 _LONGEST_SUM = 2**14
 
 
 @cache
-def _has_onednn() -> bool:
-    operators = ("_linear_pointwise", "_reorder_linear_weight", "_is_mkldnn_bf16_supported")
-    return torch.backends.mkldnn.is_available() and all(hasattr(torch.ops.mkldnn, name) for name in operators)
-
-
-@cache
 def mkl_is_slow() -> bool:
     description = Path("/proc/cpuinfo")
-    return _has_onednn() and description.exists() and "AuthenticAMD" in description.read_text()
+    return description.exists() and "AuthenticAMD" in description.read_text()
 
 
-@torch.compiler.assume_constant_result
-def _has_avx512() -> bool:
-    return torch.backends.cpu.get_cpu_capability() == "AVX512"
-
-
-def cpu_has_bfloat16() -> bool:
-    """Without it, torch's bfloat16 products are many times slower than float32."""
-    return _has_onednn() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-
-
-@torch.compiler.assume_constant_result
-def _avoids_mkl_here() -> bool:
-    return mkl_is_slow()
-
-
-def _avoids_mkl(weight: Tensor) -> bool:
-    return weight.is_cpu and weight.dtype == torch.float32 and _avoids_mkl_here()
-
-
-def _has_own_kernels(left: Tensor, right: Tensor) -> bool:
+def _has_kernels(left: Tensor, right: Tensor) -> bool:
     is_plain = not torch.compiler.is_compiling() and not torch.is_autocast_enabled("cpu")
-    return is_plain and native.serves(left, right)
+    return is_plain and serves(left, right)
 
 
-def _takes_own_product(left: Tensor, right: Tensor) -> bool:
-    return _has_own_kernels(left, right) and (right.dtype == torch.bfloat16 or mkl_is_slow())
+def _takes_gemm(left: Tensor, right: Tensor) -> bool:
+    return _has_kernels(left, right) and (right.dtype == torch.bfloat16 or mkl_is_slow())
 
 
 def _takes_few_rows(inputs: Tensor, weight: Tensor) -> bool:
-    if not _has_own_kernels(inputs, weight):
-        return False
-    fits = inputs.shape[-1] <= _LONGEST_SUM and fits_in_lanes(weight)
+    fits = _has_kernels(inputs, weight) and inputs.shape[-1] <= _LONGEST_SUM and fits_in_lanes(weight)
     return fits and inputs.shape[:-1].numel() <= (_FEW_ROWS if mkl_is_slow() else _FEW_ROWS_BESIDE_MKL)
-
-
-def packs_for_decoding(dtype: torch.dtype) -> bool:
-    """On a CPU. In bfloat16 torch calls oneDNN by itself, but lays the weight out again for every product."""
-    if native.serves_dtype(dtype):
-        return False
-    return cpu_has_bfloat16() if dtype == torch.bfloat16 else dtype == torch.float32 and mkl_is_slow()
-
-
-def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`inputs @ weight.T + bias`, for use outside autograd."""
     if _takes_few_rows(inputs, weight):
         return few_rows_linear(inputs, weight, bias).to(inputs.dtype)
-    if not _takes_own_product(inputs, weight):
-        if not _avoids_mkl(weight):
-            return nn.functional.linear(inputs, weight, bias).detach()
-        return (_opaque_linear if torch.compiler.is_compiling() else onednn_linear)(inputs, weight, bias)
+    if not _takes_gemm(inputs, weight):
+        return nn.functional.linear(inputs, weight, bias).detach()
     rows = inputs.reshape(-1, inputs.shape[-1])
-    if bias is None:
-        output = product(rows, weight.T)
-    else:
-        output = product(rows, weight.T, into=bias.float().repeat(len(rows), 1)).to(inputs.dtype)
+    output = gemm(rows, weight.T, into=None if bias is None else bias.float().repeat(len(rows), 1))
     # Detached, since autograd lets nobody add in place to a view that a function of ours has made.
-    return output.view(*inputs.shape[:-1], len(weight)).detach()
-
-
-@torch.library.custom_op("cohort::linear", mutates_args=())
-def _opaque_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """torch's compiler cannot trace our kernels, and takes oneDNN's only with weights that never change."""
-    return linear(inputs, weight, bias)
-
-
-@_opaque_linear.register_fake
-def _(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return inputs.new_empty(*inputs.shape[:-1], weight.shape[0])
+    return output.to(inputs.dtype).view(*inputs.shape[:-1], len(weight)).detach()
 
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right` for two matrices, for use outside autograd."""
-    if _takes_own_product(left, right):
-        return product(left, right)
-    # oneDNN needs transposed copies, which only AVX-512 repays.
-    if _avoids_mkl(right) and _has_avx512():
-        return linear(left.contiguous(), right.T.contiguous())
-    return left @ right
+    return gemm(left, right) if _takes_gemm(left, right) else left @ right
 
 
 def add_matmul(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
     """Add `left @ right` to `total`, in float32, with no copy of that size where the kernel allows."""
-    if _takes_own_product(left, right):
-        return product(left, right, into=total)
-    if right.dtype == total.dtype and not (_avoids_mkl(right) and _has_avx512()):
-        return total.addmm_(left, right)
-    return total.add_(matmul(left, right))
+    if _takes_gemm(left, right):
+        return gemm(left, right, into=total)
+    return total.addmm_(left, right) if right.dtype == total.dtype else total.add_(left @ right)
 
 
 def linear_gradients(
@@ -168,7 +105,7 @@ class _Linear(torch.autograd.Function):
 
 def add_low_rank(output: Tensor, inputs: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
     """Add `scale * inputs @ down.T @ up.T` to the matrix `output`, in place."""
-    if down.dtype == torch.float32 and _takes_own_product(inputs, down):
+    if down.dtype == torch.float32 and _takes_gemm(inputs, down):
         return _LowRank.apply(output, inputs, down, up, scale)
     return output.addmm_(nn.functional.linear(inputs, down) * scale, up.T)
 
@@ -182,7 +119,7 @@ class _LowRank(torch.autograd.Function):
         ctx.save_for_backward(inputs, down, up, narrow)
         ctx.mark_dirty(output)
         ctx.scale = scale
-        return product(narrow.T, up.T, into=output)
+        return gemm(narrow.T, up.T, into=output)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -191,9 +128,9 @@ class _LowRank(torch.autograd.Function):
         of_narrow = few_rows_linear(up.T, grad).mul_(ctx.scale)
         return (
             grad,
-            product(of_narrow.T, down) if for_inputs else None,
-            product(of_narrow, inputs) if for_down else None,
-            product(narrow, grad).T.contiguous() if for_up else None,
+            gemm(of_narrow.T, down) if for_inputs else None,
+            gemm(of_narrow, inputs) if for_down else None,
+            gemm(narrow, grad).T.contiguous() if for_up else None,
             None,
         )
 
@@ -204,7 +141,7 @@ class FastLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         # The same kernel with and without gradients, or a ratio would differ from 1 before any update.
         weight = self.weight
-        is_ours = _avoids_mkl(weight) or _takes_own_product(input, weight) or _takes_few_rows(input, weight)
+        is_ours = _takes_gemm(input, weight) or _takes_few_rows(input, weight)
         if not is_ours and gradient_in_place(weight) is None:
             return super().forward(input)
         return (_Linear.apply if torch.is_grad_enabled() else linear)(input, weight, self.bias)

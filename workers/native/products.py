@@ -1,4 +1,4 @@
-"""Matrix products, for use outside autograd."""
+"""Matrix multiplication, for use outside autograd."""
 
 import torch
 from torch import Tensor
@@ -6,13 +6,13 @@ from torch import Tensor
 from workers.native.library import address, call_for, start_of
 
 
-def product(left: Tensor, right: Tensor, into: Tensor | None = None) -> Tensor:
+def gemm(left: Tensor, right: Tensor, into: Tensor | None = None) -> Tensor:
     """`left @ right`, which is added to a float32 `into` if given. A transposed operand costs no copy."""
     (rows, depth), columns = left.shape, right.shape[1]
     if len(right) != depth or (into is not None and into.shape != (rows, columns)):
         raise ValueError(f"Cannot multiply {tuple(left.shape)} by {tuple(right.shape)}")
     if left.dtype != right.dtype or (into is not None and into.dtype != torch.float32):
-        raise ValueError("A product takes operands of one precision, and adds only to float32")
+        raise ValueError("A multiplication takes operands of one precision, and adds only to float32")
     if not rows * depth * columns:
         return left.new_zeros(rows, columns) if into is None else into
     out = left.new_empty(rows, columns) if into is None else into
@@ -24,7 +24,7 @@ def product(left: Tensor, right: Tensor, into: Tensor | None = None) -> Tensor:
 
 
 def _readable(operand: Tensor) -> Tensor:
-    """With a stride of 1. If that is along the sum, bfloat16s must fill whole pairs."""
+    """Copy the operand unless one stride is 1. If that is along the sum, bfloat16s must fill whole pairs."""
     across, along = operand.stride()
     depth, unit = operand.shape[1], 4 // operand.itemsize
     has_whole_terms = across % unit == depth % unit == 0
@@ -36,7 +36,7 @@ def _readable(operand: Tensor) -> Tensor:
 
 
 def fits_in_lanes(weight: Tensor) -> bool:
-    """The products of few rows take bfloat16s in pairs."""
+    """Whether `few_rows_linear` can read the weight: it takes bfloat16s in pairs."""
     return weight.dtype != torch.bfloat16 or weight.shape[1] % 2 == 0
 
 
@@ -49,11 +49,8 @@ def few_rows_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) 
         raise ValueError(f"A layer in {weight.dtype} takes no other precision")
     if not fits_in_lanes(weight):
         raise ValueError("In bfloat16, a layer must have an even number of inputs")
-    inputs, weight, out = (
-        inputs.contiguous(),
-        weight.contiguous(),
-        inputs.new_empty(*inputs.shape[:-1], outputs, dtype=torch.float32),
-    )
+    inputs, weight = inputs.contiguous(), weight.contiguous()
+    out = inputs.new_empty(*inputs.shape[:-1], outputs, dtype=torch.float32)
     sizes = (inputs.shape[:-1].numel(), depth, outputs)
     addresses = map(address, (inputs, weight, bias, out))
     call_for(weight.dtype, "few_rows_linear", *addresses, *sizes, torch.get_num_threads())

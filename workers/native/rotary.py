@@ -21,14 +21,14 @@ def use_fused_rotation(attention: nn.Module) -> None:
 
 def _attention(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     forward = type(module).forward
-    return (forward if torch.compiler.is_compiling() else _with_our_rotation(forward))(
-        module, *args, **kwargs
-    )
+    if not torch.compiler.is_compiling():
+        forward = _with_our_rotation(forward)
+    return forward(module, *args, **kwargs)
 
 
 @cache
 def _with_our_rotation(forward: FunctionType) -> Callable[..., Any]:
-    """A copy, so that the other models in this process keep transformers' own."""
+    """Copy `forward` with the kernel in it, so that the other models in this process keep transformers'."""
     names = forward.__globals__ | {_FUNCTION: partial(_rotate, forward.__globals__[_FUNCTION])}
     copy = FunctionType(forward.__code__, names, None, forward.__defaults__, forward.__closure__)
     copy.__kwdefaults__ = forward.__kwdefaults__

@@ -1,16 +1,17 @@
-"""Kernels that go through memory once. The norm and the gate are those of workers/model/layers/fused.py."""
+"""Kernels that go through memory once: RMSNorm, the SiLU gate, rotary positions and adding gradients."""
 
 from ctypes import addressof, c_float
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from workers.native.library import address, call_for
+from workers.native.library import address, call_for, serves
 
 
 def _alike(*tensors: Tensor) -> list[Tensor]:
     if len({(tensor.shape, tensor.dtype) for tensor in tensors}) > 1:
-        raise ValueError(f"The tensors differ: {[(tuple(own.shape), own.dtype) for own in tensors]}")
+        raise ValueError(f"The tensors differ: {[(tuple(t.shape), t.dtype) for t in tensors]}")
     return [tensor.contiguous() for tensor in tensors]
 
 
@@ -32,12 +33,45 @@ def norm_gradients(grad: Tensor, hidden: Tensor, weight: Tensor, factor: Tensor)
     return of_hidden, of_weight.sum(0).to(weight.dtype)
 
 
+def cpu_rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    """RMSNorm that keeps only its input and each row's factor. It also works without the C++ kernels."""
+    if torch.is_grad_enabled():
+        return _Norm.apply(hidden, weight, epsilon)
+    return _norm(hidden, weight, epsilon)[0]
+
+
+def _norm(hidden: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    if serves(hidden, weight):
+        return normed(hidden, weight, epsilon)
+    length = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True, dtype=torch.float32)
+    factor = length.square_().div_(len(weight)).add_(epsilon).rsqrt_()
+    return (hidden * factor).mul_(weight).to(hidden.dtype), factor
+
+
+class _Norm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        output, factor = _norm(hidden, weight, epsilon)
+        ctx.save_for_backward(hidden, weight, factor)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        hidden, weight, factor = ctx.saved_tensors
+        if serves(hidden, weight):
+            return *norm_gradients(grad, hidden, weight, factor), None
+        unit, scale = hidden * factor, weight.float()
+        along = unit * grad
+        grad_weight = along.flatten(0, -2).sum(0).to(weight.dtype) if ctx.needs_input_grad[1] else None
+        mean = (along @ (scale / len(weight))).unsqueeze(-1)
+        grad_hidden = torch.mul(grad, scale, out=along).addcmul_(unit, mean, value=-1).mul_(factor)
+        return grad_hidden.to(hidden.dtype), grad_weight, None
+
+
 def gated(gate: Tensor, up: Tensor) -> Tensor:
     gate, up = _alike(gate, up)
-    output = torch.empty_like(gate)
-    call_for(
-        gate.dtype, "gate_forward", *map(address, (gate, up, output)), gate.numel(), torch.get_num_threads()
-    )
+    output, threads = torch.empty_like(gate), torch.get_num_threads()
+    call_for(gate.dtype, "gate_forward", *map(address, (gate, up, output)), gate.numel(), threads)
     return output
 
 
@@ -64,10 +98,8 @@ def rotated(states: Tensor, cosines: Tensor, sines: Tensor, *, backward: bool) -
 
 
 def add_to_floats(total: Tensor, terms: Tensor) -> None:
-    """torch would first make a float32 copy of the terms."""
+    """`total += terms`, without the float32 copy of the terms that torch would make."""
     if total.shape != terms.shape or total.dtype != torch.float32:
         raise ValueError(f"Cannot add {tuple(terms.shape)} to {tuple(total.shape)} in {total.dtype}")
-    terms = terms.contiguous()
-    call_for(
-        terms.dtype, "add_to_floats", address(total), address(terms), terms.numel(), torch.get_num_threads()
-    )
+    terms, threads = terms.contiguous(), torch.get_num_threads()
+    call_for(terms.dtype, "add_to_floats", address(total), address(terms), terms.numel(), threads)

@@ -60,17 +60,8 @@ class RewardModel:
                 f"{path} is not a POLAR model (...ForRewardModel). Correct {section}.model_path or "
                 f"{section}.type."
             )
-        return cls(
-            path,
-            trust_remote_code,
-            section,
-            0,
-            _position_limit(config),
-            vocabulary,
-            None,
-            True,
-            is_polar=True,
-        )
+        limit = _position_limit(config)
+        return cls(path, trust_remote_code, section, 0, limit, vocabulary, None, True, is_polar=True)
 
     def up_to_scored_token(self, ids: list[int]) -> list[int]:
         """transformers reads a decoder at its last token that is not padding, and vLLM at the very last."""

@@ -66,8 +66,8 @@ class SharingScorer:
     @torch.inference_mode()
     def logits(self, inputs: Sequence[list[int]]) -> Tensor:
         """[inputs, labels], at each input's last token."""
-        runs, found = runs_with_a_prefix(inputs), dict[int, Tensor]()
-        # A shape counts one token more than is fed, as a response's last is not.
+        runs, logits = runs_with_a_prefix(inputs), dict[int, Tensor]()
+        # A shape counts one token more than its inputs, as a response's last is not an input.
         shapes = {
             run: GroupShape(length, [len(inputs[i]) - length + 1 for i in members])
             for run, (members, length) in enumerate(runs)
@@ -82,5 +82,5 @@ class SharingScorer:
             hidden = self._policy.hidden_states(self._policy.feed(pack), attention)
             # Indexing by a list would wait for the device, which then idles while the next pack is made.
             places = torch.tensor(list(ends.values())).to(hidden.device, non_blocking=True)
-            found.update(zip(ends, self._head(hidden.index_select(0, places)), strict=True))
-        return torch.stack([found[index] for index in range(len(inputs))])
+            logits.update(zip(ends, self._head(hidden.index_select(0, places)), strict=True))
+        return torch.stack([logits[index] for index in range(len(inputs))])

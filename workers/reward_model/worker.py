@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
-from typing import Protocol
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -28,18 +27,12 @@ class RewardSettings:
     engine: EngineSettings
 
 
-class _Engine(Protocol):
-    def wake(self) -> None: ...
-    def sleep(self) -> None: ...
-    def scores(self, inputs: Sequence[list[int]]) -> list[float]: ...
-
-
 class RewardWorker:
     """Each score is what transformers gives for that input alone."""
 
     def __init__(self, settings: RewardSettings, ranks: Ranks) -> None:
         self._model, self._sleeps = settings.model, settings.engine.sleeps
-        self._engine: _Engine = (_OnVllm if settings.engine.name == "vllm" else _OnTorch)(settings)
+        self._engine = _OnVllm(settings) if settings.engine.name == "vllm" else _OnTorch(settings)
         if self._sleeps:
             self._engine.sleep()
 
@@ -107,15 +100,15 @@ class _OnTorch:
                 trust_remote_code=self._model.trust_remote_code,
             )
         self._network.config.get_text_config().use_cache = False
-        self._parking = Offloader(self._network.parameters, frozen=True)
+        self._offloader = Offloader(self._network.parameters, frozen=True)
         budget = TokenBudget(self._max_tokens, settings.engine.max_sequences)
         self._sharing = SharingScorer(self._network, budget) if can_share(self._network) else None
 
     def wake(self) -> None:
-        self._parking.onload()
+        self._offloader.onload()
 
     def sleep(self) -> None:
-        self._parking.offload()
+        self._offloader.offload()
         torch.cuda.empty_cache()
 
     def scores(self, inputs: Sequence[list[int]]) -> list[float]:
@@ -141,7 +134,7 @@ class _OnTorch:
     def _logits(self, rows: list[list[int]]) -> torch.Tensor:
         """[rows, labels]. Padding goes on the right, where it moves no token's position."""
         config, device = self._network.config.get_text_config(), self._network.device
-        own_pad, pad = getattr(config, "pad_token_id", None), self._model.pad_id
+        saved_pad, pad = getattr(config, "pad_token_id", None), self._model.pad_id
         if pad is None or not 0 <= pad < self._model.vocabulary:
             # A decoder is read at its last token that is not padding. Without a padding token that is
             # the very last, and stays so if we pad with a token that ends no row.
@@ -152,8 +145,7 @@ class _OnTorch:
         mask = pad_sequence([torch.ones_like(row) for row in tensors], batch_first=True)
         config.pad_token_id = pad
         try:
-            return self._network(input_ids=input_ids.to(device), attention_mask=mask.to(device)).logits.view(
-                len(rows), -1
-            )
+            output = self._network(input_ids=input_ids.to(device), attention_mask=mask.to(device))
+            return output.logits.view(len(rows), -1)
         finally:
-            config.pad_token_id = own_pad
+            config.pad_token_id = saved_pad

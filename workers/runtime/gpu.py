@@ -37,7 +37,7 @@ def gpu_problem() -> str | None:
 
 
 def configure_allocator() -> None:
-    """Unless the user has. Packs differ in length, and would fragment segments of a fixed size."""
+    """Unless the user has chosen, use expandable segments: packs of varying length fragment fixed ones."""
     if not any(name in os.environ for name in _ALLOCATOR_VARIABLES):
         settings = "expandable_segments:True"
         # For FSDP's offload_policy. torch 2.13 knows the option too, but may then reuse too small a block.

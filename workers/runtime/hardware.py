@@ -12,7 +12,7 @@ _MEMBERSHIP, _CONTROL_GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def usable_cpus() -> int:
-    """Those of the allocation and within a container's quota, not those of the whole machine."""
+    """Count the CPUs of the allocation and within a container's quota, not those of the whole machine."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     quotas = _limits("cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"], ["cpu.max"])
     limits = [allowed, int(os.environ.get("SLURM_CPUS_PER_TASK") or allowed)]
@@ -32,12 +32,9 @@ def _limits(controller: str, v1_files: list[str], v2_files: list[str]) -> Iterat
     for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else []:
         _, controllers, name = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
-            group = Path(name.lstrip("/"))
+            group, names = Path(name.lstrip("/")), v1_files if controllers else v2_files
             for folder in (group, *group.parents):
-                files = [
-                    _CONTROL_GROUPS / controllers / folder / f
-                    for f in (v1_files if controllers else v2_files)
-                ]
+                files = [_CONTROL_GROUPS / controllers / folder / file for file in names]
                 words = [word for file in files if file.exists() for word in file.read_text().split()]
                 # "max" and -1 mean no limit.
                 if words and all(map(str.isdigit, words)):

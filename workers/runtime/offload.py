@@ -12,9 +12,9 @@ from workers.errors import WorkerError
 
 
 def storages(tensors: Iterable[Tensor]) -> list[UntypedStorage]:
-    """Each once. A mapping of a file is left out: it cannot be resized, and the kernel reclaims it anyway."""
-    found = ((t.to_local() if isinstance(t, DTensor) else t).untyped_storage() for t in tensors)
-    return list({storage.data_ptr(): storage for storage in found if storage.resizable()}.values())
+    """List each storage once. A mapping of a file is left out: the kernel reclaims it by itself."""
+    local = ((t.to_local() if isinstance(t, DTensor) else t).untyped_storage() for t in tensors)
+    return list({storage.data_ptr(): storage for storage in local if storage.resizable()}.values())
 
 
 class Offloader:
@@ -26,12 +26,12 @@ class Offloader:
 
     def __init__(self, tensors: Callable[[], Iterable[Tensor]], *, frozen: bool = False) -> None:
         self._tensors, self._frozen = tensors, frozen
-        self._parked: list[tuple[UntypedStorage, Tensor]] = []
+        self._offloaded: list[tuple[UntypedStorage, Tensor]] = []
         self._pinned = torch.empty(0, dtype=torch.uint8)
         self._is_current = False
 
     def offload(self) -> None:
-        if self._parked or not (resident := storages(self._tensors())):
+        if self._offloaded or not (resident := storages(self._tensors())):
             return
         sizes = [storage.nbytes() for storage in resident]
         if _is_on_gpu(resident[0]):
@@ -46,16 +46,16 @@ class Offloader:
             if not self._is_current:
                 copy.copy_(_as_bytes(storage), non_blocking=True)
             storage.resize_(0)
-            self._parked.append((storage, copy))
+            self._offloaded.append((storage, copy))
         self._is_current = self._frozen and len(self._pinned) > 0
 
     def onload(self) -> None:
-        while self._parked:
-            storage, copy = self._parked[-1]
+        while self._offloaded:
+            storage, copy = self._offloaded[-1]
             storage.resize_(len(copy))
             _as_bytes(storage).copy_(copy, non_blocking=True)
-            # Only now, so that a fetch that ran out of memory can be repeated for the last save.
-            self._parked.pop()
+            # Only now, so that an onload that ran out of memory can be repeated for the last save.
+            self._offloaded.pop()
 
     def mark_changed(self) -> None:
         """Call it after frozen tensors were written to all the same, as by loading a checkpoint."""
@@ -71,7 +71,7 @@ def _as_bytes(storage: UntypedStorage) -> Tensor:
 
 
 def _pinned_buffer(size: int) -> Tensor:
-    """Of exactly that size. torch's own allocator would round it up to a power of two."""
+    """Pin exactly that many bytes. torch's own allocator would round up to a power of two."""
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     buffer = torch.frombuffer(memory, dtype=torch.uint8)
     if code := int(torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), size, 0)):

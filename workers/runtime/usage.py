@@ -89,22 +89,22 @@ def gpu_rates(name: str) -> dict[torch.dtype, float]:
 
 @cache
 def cpu_rate(dtype: torch.dtype, seconds: float = _MEASURING_SECONDS) -> float:
-    """Operations a second in the fastest of some matrix products, on this process's threads.
+    """Operations a second in the fastest of some matrix multiplications, on this process's threads.
 
-    The matrices grow while a product is short beside `seconds`, so a slow precision takes no longer.
+    The matrices grow while one takes little of `seconds`, so a slow precision takes no longer.
     """
     size, best, spent = _SMALLEST_MATRIX, 0.0, 0.0
     while spent < seconds:
         matrix = torch.ones(size, size, dtype=dtype, device="cpu")
-        # The first product of a size sets its kernel up.
-        fastest = min(times := [_product_seconds(matrix) for _ in range(2)])
+        # The first multiplication of a size sets its kernel up.
+        fastest = min(times := [_matmul_seconds(matrix) for _ in range(2)])
         best, spent = max(best, 2 * size**3 / fastest), spent + sum(times)
         if size < _LARGEST_MATRIX and 8 * fastest < seconds / 2:
             size *= 2
     return best
 
 
-def _product_seconds(matrix: torch.Tensor) -> float:
+def _matmul_seconds(matrix: torch.Tensor) -> float:
     start = time.perf_counter()
     linear(matrix, matrix)
     return time.perf_counter() - start

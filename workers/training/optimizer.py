@@ -30,7 +30,7 @@ class Optimizer:
         self, model: nn.Module, settings: OptimizerSettings, compute_dtype: torch.dtype | None
     ) -> None:
         self._clip_grad = settings.clip_grad
-        # Those that have begun to change the weights.
+        # The updates that have begun to change the weights.
         self.updates = 0
         # One for each of the model's parameters, in order.
         self.masters: list[nn.Parameter] = []
@@ -77,14 +77,15 @@ class Optimizer:
         """Apply and clear the gradient, and return its norm before clipping. A non-finite one is dropped."""
         # A backward pass that was left out is a zero gradient: momentum and weight decay still act.
         self.allocate_gradients()
-        gradients = [[master.grad for master in group["params"]] for group in self._adamw.param_groups]
-        norm = math.hypot(*(_norm(own) for own in gradients))
+        groups = self._adamw.param_groups
+        norm = math.hypot(*(_norm([master.grad for master in group["params"]]) for group in groups))
         if math.isfinite(norm):
             self.updates += 1
-            for group, own in zip(self._adamw.param_groups, gradients, strict=True):
+            for group in groups:
                 group["lr"] = lr
                 if norm > self._clip_grad:
-                    torch._foreach_mul_(own, self._clip_grad / (norm + 1e-6))
+                    total_norm = torch.tensor(norm, dtype=torch.float64)
+                    nn.utils.clip_grads_with_norm_(group["params"], self._clip_grad, total_norm)
             self._adamw.step()
             self.publish()
         self.drop_gradients()
@@ -92,7 +93,7 @@ class Optimizer:
 
     @torch.no_grad()
     def publish(self) -> None:
-        """Give the model the master weights' values."""
+        """Copy the master weights into the model."""
         for weight, master in self._working_copies:
             weight.copy_(master)
 
@@ -125,12 +126,12 @@ class Optimizer:
 
 
 def _norm(gradients: list[Tensor]) -> float:
-    """Of gradients that are cut in the same way."""
+    """The total norm of gradients that are sharded in the same way."""
     first = gradients[0]
     if not isinstance(first, DTensor):
         return nn.utils.get_total_norm(gradients).item()
-    own = nn.utils.get_total_norm([gradient.to_local() for gradient in cast(list[DTensor], gradients)])
-    squares = own.to(first.device_mesh.device_type, torch.float64).square()
+    local = nn.utils.get_total_norm([gradient.to_local() for gradient in cast(list[DTensor], gradients)])
+    squares = local.to(first.device_mesh.device_type, torch.float64).square()
     for dimension, placement in enumerate(first.placements):
         if not placement.is_replicate():
             dist.all_reduce(squares, group=first.device_mesh.get_group(dimension))

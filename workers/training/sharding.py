@@ -30,7 +30,7 @@ _set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_
 def load_unconverted(
     path: str, buffer_dtype: torch.dtype, trust_remote_code: bool, kind: type[Policy] = Policy
 ) -> Policy:
-    """On the CPU and in the file's precision, the weights stay a mapping of the file and take no memory."""
+    """Load a policy for `shard`. Its weights stay memory-mapped in their files' precision."""
     policy = kind.load(path, "auto", torch.device("cpu"), trust_remote_code)
     # Some buffers are computed in the precision of loading, which would make them differ from one process's.
     blank = blank_model(policy.model.config, buffer_dtype, trust_remote_code)
@@ -48,11 +48,11 @@ def shard(
     master_dtype: torch.dtype,
     compute_dtype: torch.dtype,
 ) -> None:
-    """One block at a time is converted and cut, so no rank ever holds the whole model."""
+    """Convert and shard one block at a time, so that no rank ever holds the whole model."""
     ranks, mesh = Ranks(dist.get_rank(), dist.get_world_size()), partial(_mesh, device.type, sharding.timeout)
     size = sharding.group_size or ranks.size
     copies = {"replicate": ranks.size // size} if size < ranks.size else {}
-    cut = partial(
+    fsdp = partial(
         fully_shard,
         mp_policy=MixedPrecisionPolicy(compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
         offload_policy=CPUOffloadPolicy(device.type == "cuda") if sharding.on_host else OffloadPolicy(),
@@ -71,25 +71,25 @@ def shard(
         for module in (module for module in unit.modules() if module not in done):
             read_weights(module)
             if module in split:
-                own = mesh(**copies, shard=size // sharding.expert_parallel, experts=sharding.expert_parallel)
-                split_experts(module, own["experts"], converted)
-                cut(module, mesh=own[(*copies, "shard")])
+                expert_mesh = mesh(
+                    **copies, shard=size // sharding.expert_parallel, experts=sharding.expert_parallel
+                )
+                split_experts(module, expert_mesh["experts"], converted)
+                fsdp(module, mesh=expert_mesh[(*copies, "shard")])
             else:
                 for weight in module.parameters(recurse=False):
                     weight.data = converted(weight.data, weight.requires_grad)
         done.update(unit.modules())
-        cut(unit, mesh=mesh(**copies, shard=size))
+        fsdp(unit, mesh=mesh(**copies, shard=size))
     register_fsdp_forward_method(policy, "encode_images")
     policy.ranks, policy.sharded_on = ranks, device
-    if (together := sharding.sequence_parallel) > 1:
-        policy.split = SequenceSplit(
-            mesh(data=ranks.size // together, sequence=together).get_group("sequence")
-        )
+    if (shards := sharding.sequence_parallel) > 1:
+        policy.split = SequenceSplit(mesh(data=ranks.size // shards, sequence=shards).get_group("sequence"))
 
 
 @cache
 def _mesh(device_type: str, timeout: float, **sizes: int) -> DeviceMesh:
-    """Shared by all models, since each group of ranks takes memory on a GPU. The last size is neighbours'."""
+    """Build a mesh once for all models, as each group takes GPU memory. Neighbours form the last axis."""
     mesh = init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
     for group in mesh.get_all_groups():
         # A mesh's groups do not inherit the limit.

@@ -46,7 +46,7 @@ def reading(what: str, path: str) -> Iterator[str]:
 
 
 def load_config(path: str, trust_remote_code: bool) -> PretrainedConfig:
-    """As it is written. `SavedModel` has the one that the weights bear out."""
+    """Read the config as it is written. `SavedModel` corrects it to match the weights."""
     if (folder := local_folder(path)) and not (folder / CONFIG_NAME).exists():
         raise WorkerError(f"{path} {describe_without(CONFIG_NAME, folder)}")
     with reading("config", path) as source:
@@ -101,7 +101,7 @@ class SavedModel:
         config.update({name: value for name, value in self.changes.items() if hasattr(config, name)})
 
     def outline(self) -> PreTrainedModel:
-        """Its layers and shapes, without weights."""
+        """Build it on the meta device: its layers and shapes, without weights."""
         with reading("config", self.path), torch.device("meta"):
             return self._auto_class.from_config(copy.deepcopy(self.config), trust_remote_code=self._trusted)
 
@@ -118,10 +118,12 @@ class SavedModel:
         return describe_without("weights", folder) if folder and not self._is_quantised else None
 
     def main_dtype(self) -> torch.dtype | None:
-        """That of most of its values."""
+        """The precision that most of its values are stored in."""
         counts = Counter[torch.dtype | None]()
-        for own in self.stored.values():
-            counts[own.dtype] += math.prod(own.shape) if own.dtype and own.dtype.is_floating_point else 0
+        for stored in self.stored.values():
+            counts[stored.dtype] += (
+                math.prod(stored.shape) if stored.dtype and stored.dtype.is_floating_point else 0
+            )
         return max(counts, key=counts.__getitem__, default=None)
 
 
@@ -153,9 +155,8 @@ def load_model(
         )
         if saved.stored:
             saved.fit.tie_head(model)
-        if saved.stored and dtype == "auto":
-            _keep_precisions(model, saved.fit)
-        if saved.stored:
+            if dtype == "auto":
+                _keep_precisions(model, saved.fit)
             require_finite(dict(model.named_parameters()))
     if missing := sorted(report["missing_keys"]):
         raise WorkerError(
@@ -172,8 +173,12 @@ def _keep_precisions(model: PreTrainedModel, fit: Fit) -> None:
     """transformers rounds all to one, although a merged or resized part is often saved in float32."""
     with values() as read:
         for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-            if (own := fit.placed.get(name)) and own.dtype != tensor.dtype and tensor.is_floating_point():
-                tensor.data = read(own)
+            if (
+                (stored := fit.placed.get(name))
+                and stored.dtype != tensor.dtype
+                and tensor.is_floating_point()
+            ):
+                tensor.data = read(stored)
 
 
 def load_end_ids(path: str, config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase) -> frozenset[int]:

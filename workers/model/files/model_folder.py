@@ -36,14 +36,16 @@ def local_folder(path: str) -> Path | None:
         problem = _GGUF if local.suffix == ".gguf" else "is a file. Give the folder that holds the model."
         raise WorkerError(f"{path} {problem}")
     snapshots = local if local.name == "snapshots" else local / "snapshots"
-    found = sorted(snapshots.glob("*/"))
-    if not found or any((local / name).exists() for name in (CONFIG_NAME, ADAPTER_CONFIG_NAME)):
+    versions = sorted(snapshots.glob("*/"))
+    if not versions or any((local / name).exists() for name in (CONFIG_NAME, ADAPTER_CONFIG_NAME)):
         return local
     if (main := snapshots.parent / "refs/main").is_file():
-        found = [own for own in found if own.name == main.read_text().strip()] or found
-    if len(found) > 1:
-        raise WorkerError(f"{path} holds {len(found)} snapshots of a model. Give one, such as {found[0]}.")
-    return found[0]
+        versions = [folder for folder in versions if folder.name == main.read_text().strip()] or versions
+    if len(versions) > 1:
+        raise WorkerError(
+            f"{path} holds {len(versions)} snapshots of a model. Give one, such as {versions[0]}."
+        )
+    return versions[0]
 
 
 def describe_without(what: str, folder: Path) -> str:

@@ -154,11 +154,11 @@ def write_pretrained(
     model: PreTrainedModel, tensors: Weights, generation: GenerationConfig, folder: Path
 ) -> None:
     """Fill a blank model with named weights and buffers, and save it as a transformers folder."""
-    own = dict(model.named_parameters()) | saved_buffers(model)
+    unfilled = dict(model.named_parameters()) | saved_buffers(model)
     for name, tensor in tensors:
-        own.pop(name).data = tensor.detach().cpu()
-    if own:
-        raise RuntimeError(f"{len(own)} tensors were not given, such as {next(iter(own))}")
+        unfilled.pop(name).data = tensor.detach().cpu()
+    if unfilled:
+        raise RuntimeError(f"{len(unfilled)} tensors were not given, such as {next(iter(unfilled))}")
     model.generation_config = GenerationConfig()
     with transfer("write", folder):
         model.save_pretrained(folder)

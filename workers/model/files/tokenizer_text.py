@@ -14,7 +14,7 @@ _CONTEXT = 20
 
 
 def lost_text(tokenizer: PreTrainedTokenizerBase, text: str, ids: Sequence[int]) -> tuple[str, str] | None:
-    """The first stretch that differs, as written and as read."""
+    """Return the text around the first difference, as written and as decoded, or None."""
     read = str(tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
     if read == text:
         return None

@@ -45,7 +45,7 @@ class Stored:
 
 
 def stored_tensors(source: str, named: str | None, *, download: bool) -> dict[str, Stored]:
-    """Those that transformers would load from a folder or the hub. `named` is a file that the config names.
+    """List the tensors that transformers would load. `named` is a weights file that the config names.
 
     There are none in a folder without weights, or for a hub name whose files are not here yet.
     """
@@ -74,7 +74,7 @@ def stored_tensors(source: str, named: str | None, *, download: bool) -> dict[st
         theirs: dict[str, Stored] = {}
         with suppress(FileProblem):
             theirs = _tensors(other, _file_names(other))
-        if name := _differing(tuple((own, theirs[name]) for name, own in tensors.items() if name in theirs)):
+        if name := _differing(tuple((one, theirs[name]) for name, one in tensors.items() if name in theirs)):
             raise FileProblem(
                 f"{first.name} and {other.name} are from different saves, as {name} differs. "
                 "Delete the one that you do not mean."
@@ -84,7 +84,7 @@ def stored_tensors(source: str, named: str | None, *, download: bool) -> dict[st
 
 @contextmanager
 def values() -> Iterator[Callable[[Stored], Tensor]]:
-    """Yield what gives a tensor as a mapping of its file, so that only what is looked at is read."""
+    """Yield a function that returns a tensor memory-mapped, so that only what is used is read."""
     tensors_of = cache(load_state_dict)
     yield lambda stored: tensors_of(stored.file)[stored.name]
     tensors_of.cache_clear()
@@ -92,7 +92,7 @@ def values() -> Iterator[Callable[[Stored], Tensor]]:
 
 @lru_cache(16)
 def is_copy(copy: Stored, original: Stored) -> bool:
-    """Exactly, or rounded to a lower precision."""
+    """Whether the values are equal, exactly or after rounding to a lower precision."""
     with values() as read:
         one, other = read(copy), read(original)
         is_rounded = one.is_floating_point() and one.itemsize < other.itemsize
@@ -105,10 +105,10 @@ def _find(source: str, name: str, *, download: bool) -> Path | None:
         file = Path(source, name)
         return file if file.exists() or file.is_symlink() else None
     if download:
-        found = cached_file(source, name, _raise_exceptions_for_missing_entries=False)
+        cached = cached_file(source, name, _raise_exceptions_for_missing_entries=False)
     else:
-        found = try_to_load_from_cache(source, name)
-    return Path(found) if isinstance(found, str) else None
+        cached = try_to_load_from_cache(source, name)
+    return Path(cached) if isinstance(cached, str) else None
 
 
 def _file_names(save: Path) -> list[str]:
@@ -128,13 +128,13 @@ def _tensors(save: Path, names: list[str]) -> dict[str, Stored]:
     tensors: dict[str, Stored] = {}
     for name in names:
         with _naming(file := save.parent / name):
-            own = _headers(file, file.stat().st_mtime_ns)
-        if twice := _differing(tuple((one, tensors[one.name]) for one in own if one.name in tensors)):
+            headers = _headers(file, file.stat().st_mtime_ns, file.stat().st_size)
+        if twice := _differing(tuple((one, tensors[one.name]) for one in headers if one.name in tensors)):
             raise FileProblem(
                 f"{name} and {tensors[twice].file.name} hold different values for {twice}. "
                 "Save the model again, into an empty folder."
             )
-        tensors |= {one.name: one for one in own}
+        tensors |= {one.name: one for one in headers}
     return tensors
 
 
@@ -154,12 +154,14 @@ def _naming(file: Path) -> Iterator[None]:
         raise FileProblem(f"{file.name} is damaged or incomplete ({cause}). Copy it again.") from error
 
 
-def _headers(file: Path, changed: int) -> list[Stored]:
+@lru_cache(1024)
+def _headers(file: Path, changed: int, _size: int) -> list[Stored]:
+    """Start-up asks many times, so a file is read again only if its time or its size has changed."""
     if file.suffix != ".safetensors":
         tensors = load_state_dict(file).items()
         return [
-            Stored(file, changed, name, tuple(own.shape), own.dtype)
-            for name, own in tensors
+            Stored(file, changed, name, tuple(tensor.shape), tensor.dtype)
+            for name, tensor in tensors
             if not name.endswith("_extra_state")
         ]
     # For torch the file would be mapped as writable, which a machine with less memory than that refuses.
@@ -167,8 +169,8 @@ def _headers(file: Path, changed: int) -> list[Stored]:
         names = opened.keys()
         parts = {name: opened.get_slice(name) for name in names}
         return [
-            Stored(file, changed, name, tuple(own.get_shape()), str_to_torch_dtype.get(own.get_dtype()))
-            for name, own in parts.items()
+            Stored(file, changed, name, tuple(tensor.get_shape()), str_to_torch_dtype.get(tensor.get_dtype()))
+            for name, tensor in parts.items()
         ]
 
 

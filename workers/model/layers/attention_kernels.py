@@ -1,6 +1,6 @@
 """Causal attention over a shared prefix, in memory that grows with the tokens and not with their square.
 
-Queries are [tokens, heads, size], and keys and values [tokens, key heads, size].
+Queries are [tokens, heads, size], and keys and values [tokens, KV heads, size].
 """
 
 import inspect
@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -17,9 +18,11 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
 from workers.errors import WorkerError
+from workers.packing import Segment
 
 # Queries that meet their keys at one time, where a mask or the scores have to exist.
 _MASKED_QUERIES = 256
+# True from torch 2.12 on. Delete it once that is the oldest version that Cohort supports.
 _TAKES_GROUPED_QUERIES = "enable_gqa" in inspect.signature(varlen_attn).parameters
 
 
@@ -58,8 +61,21 @@ class Part(NamedTuple):
     is_causal: bool
 
 
+def parts_of(segments: Sequence[Segment]) -> list[Part]:
+    """Split a pack's attention into parts. Neighbouring responses read their prompt in one."""
+    causal, shared = list[Part](), list[Part]()
+    for segment, end in zip(segments, accumulate(len(segment.tokens) for segment in segments), strict=True):
+        start, prefix = end - len(segment.tokens), slice(segment.prefix.start, segment.prefix.stop)
+        causal.append(Part(slice(start, end), slice(segment.tokens.start, segment.tokens.stop), True))
+        if segment.prefix:
+            if shared and shared[-1].keys == prefix and shared[-1].queries.stop == start:
+                start = shared.pop().queries.start
+            shared.append(Part(slice(start, end), prefix, False))
+    return causal + shared
+
+
 def has_merging_kernel(layer: Layer, query: Tensor, longest: int) -> bool:
-    """The operators that also give a row's log-sum-exp are private, so their presence is checked."""
+    """The operators that also return a row's log-sum-exp are private, so their presence is checked."""
     return (
         query.is_cpu
         and layer.softcap is None
@@ -78,33 +94,44 @@ class MergedParts(torch.autograd.Function):
         output, sums = query.new_empty(query.shape), query.new_empty(query.shape[:2], dtype=torch.float32)
         for rows, keys, is_causal in parts:
             states = map(_as_batch, (query[rows], key[keys], value[keys]))
-            found = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-                *states, 0.0, is_causal, scale=scale
-            )
-            own, own_sums = map(_as_tokens, found)
+            kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+            part, part_sums = map(_as_tokens, kernel(*states, 0.0, is_causal, scale=scale))
             if not is_causal:
-                share = (own_sums - sums[rows]).sigmoid_().unsqueeze(-1)
-                own, own_sums = output[rows].float().lerp_(own.float(), share), own_sums.logaddexp(sums[rows])
-            output[rows], sums[rows] = own, own_sums
+                share = (part_sums - sums[rows]).sigmoid_().unsqueeze(-1)
+                part = output[rows].float().lerp_(part.float(), share)
+                part_sums = part_sums.logaddexp(sums[rows])
+            output[rows], sums[rows] = part, part_sums
         ctx.save_for_backward(query, key, value, output, sums)
         ctx.parts, ctx.scale = parts, scale
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        """Given the merged output and sums, the kernel gives each part's exact share of the gradient."""
+        """Given the merged output and sums, the kernel returns each part's exact share of the gradient."""
         query, key, value, output, sums = ctx.saved_tensors
         totals = [states.new_zeros(states.shape, dtype=torch.float32) for states in (query, key, value)]
         for rows, keys, is_causal in ctx.parts:
-            states = map(
-                _as_batch, (grad[rows], query[rows], key[keys], value[keys], output[rows], sums[rows])
-            )
-            shares = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-                *states, 0.0, is_causal, scale=ctx.scale
-            )
+            states = (grad[rows], query[rows], key[keys], value[keys], output[rows], sums[rows])
+            kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+            shares = kernel(*map(_as_batch, states), 0.0, is_causal, scale=ctx.scale)
             for total, place, share in zip(totals, (rows, keys, keys), shares, strict=True):
                 total[place].add_(_as_tokens(share))
         return *(total.to(query.dtype) for total in totals), None, None
+
+
+class Repeat(torch.autograd.Function):
+    """`states[index]`, summing gradients in float32: bfloat16 would lose bits with each response added."""
+
+    @staticmethod
+    def forward(ctx: Any, states: Tensor, index: Tensor) -> Tensor:
+        ctx.save_for_backward(index)
+        ctx.shape = states.shape
+        return states.index_select(0, index)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        total = grad.new_zeros(ctx.shape, dtype=torch.float32)
+        return total.index_add_(0, ctx.saved_tensors[0], grad.float()).to(grad.dtype), None
 
 
 def has_varlen_kernel(layer: Layer, query: Tensor) -> bool:
@@ -150,18 +177,13 @@ def attend_varlen(
     return output
 
 
-def _for_each_head(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-    repeats = query.shape[1] // key.shape[1]
-    return key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
-
-
 def attend_masked(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """For any device and layer. The queries are those of the last keys. No mask or score is kept."""
+    """Attend within one sequence, on any device. The queries belong to the last keys."""
     outputs, end = [], len(key) - len(query)
-    for own in query.split(_MASKED_QUERIES):
+    for chunk in query.split(_MASKED_QUERIES):
         start = 0 if layer.window is None else max(0, end - layer.window + 1)
-        end += len(own)
-        states = (layer, own, key[start:end], value[start:end])
+        end += len(chunk)
+        states = (layer, chunk, key[start:end], value[start:end])
         if torch.is_grad_enabled():
             outputs.append(checkpoint(_under_a_mask, *states, use_reentrant=False, preserve_rng_state=False))
         else:
@@ -175,7 +197,8 @@ def _under_a_mask(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Te
     if layer.window is not None:
         visible.triu_(lead - layer.window + 1)
     mask = additive_mask(visible, query.dtype)
-    query, key, value = map(_as_batch, (query, *_for_each_head(query, key, value)))
+    key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for states in (key, value))
+    query, key, value = map(_as_batch, (query, key, value))
     if layer.softcap is None:
         return _as_tokens(scaled_dot_product_attention(query, key, value, attn_mask=mask, scale=layer.scale))
     # No fused kernel in torch caps the scores.

@@ -17,7 +17,7 @@ _VARIANTS = 64
 
 
 def compile_blocks(blocks: Iterable[nn.Module]) -> None:
-    """Attention and experts stay outside, since their work depends on the pack and on the router."""
+    """Compile each block, but not its attention or experts, whose work depends on the pack and the router."""
     for block in blocks:
         for module in expert_modules(block):
             module.forward = torch.compiler.disable(module.forward)
@@ -26,7 +26,10 @@ def compile_blocks(blocks: Iterable[nn.Module]) -> None:
 
 @cache
 def as_one_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Nobody has asked for this, so where torch cannot compile, it says so and runs the function as it is."""
+    """Compile `function` with torch.compile, for inputs of any length.
+
+    If compilation fails, warn once and run eagerly. The user did not ask for it, so it must not stop the run.
+    """
     chosen = [partial(_for_any_length, torch.compile(function, dynamic=True))]
 
     def run(*arguments: Any) -> Any:

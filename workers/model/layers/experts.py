@@ -14,7 +14,7 @@ from workers.ranks import exchange
 
 
 def expert_modules(model: nn.Module) -> list[Any]:
-    """Those that transformers runs through its experts interface. Each weight has a row for each expert."""
+    """Return the modules behind transformers' experts interface. Each weight has a row for each expert."""
     return [part for part in model.modules() if hasattr(part, "_apply_gate") and hasattr(part, "num_experts")]
 
 
@@ -23,13 +23,13 @@ def experts_here(module: Any) -> int:
 
 
 def split_experts(module: Any, mesh: DeviceMesh, convert: Callable[[Tensor, bool], Tensor]) -> None:
-    """The weights keep their names and whole shapes, so a checkpoint does not depend on the split.
+    """Keep only this rank's experts. Names and whole shapes stay, so checkpoints do not depend on the split.
 
     `convert` gets this rank's experts, and whether they train.
     """
     for name, weight in list(module.named_parameters()):
-        own = weight.detach().chunk(mesh.size())[mesh.get_local_rank()].to(mesh.device_type, copy=True)
-        cut = DTensor.from_local(convert(own, weight.requires_grad), mesh, [Shard(0)], run_check=False)
+        local = weight.detach().chunk(mesh.size())[mesh.get_local_rank()].to(mesh.device_type, copy=True)
+        cut = DTensor.from_local(convert(local, weight.requires_grad), mesh, [Shard(0)], run_check=False)
         module.register_parameter(name, nn.Parameter(cut, weight.requires_grad))
     module.local_experts = module.num_experts // mesh.size()
     module.forward = partial(_dispatched, module, mesh.get_group())
@@ -45,15 +45,15 @@ def _dispatched(
     # The one wait for the device in a layer: a collective takes its sizes from the host.
     sent, received = torch.stack([counts, arriving]).view(2, group.size(), -1).sum(-1).tolist()
     rows = exchange(hidden.index_select(0, order // chosen.shape[1]), group, sent, received)
-    own = torch.arange(module.local_experts, device=hidden.device)
-    wanted = own.repeat(group.size()).repeat_interleave(arriving, output_size=len(rows))
+    local_ids = torch.arange(module.local_experts, device=hidden.device)
+    wanted = local_ids.repeat(group.size()).repeat_interleave(arriving, output_size=len(rows))
 
     # A row of zeros for each expert: ranks must run the same graph, also when no token comes.
-    padded = torch.cat([rows, rows.new_zeros(len(own), rows.shape[1])])
+    padded = torch.cat([rows, rows.new_zeros(len(local_ids), rows.shape[1])])
     results = type(module).forward(
         _local(module, group.size()),
         padded,
-        torch.cat([wanted, own])[:, None],
+        torch.cat([wanted, local_ids])[:, None],
         padded.new_ones(len(padded), 1),
     )
     returned = exchange(results[: len(rows)], group, received, sent).index_select(0, order.argsort())

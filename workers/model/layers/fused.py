@@ -31,40 +31,9 @@ def _norm(module: Any, hidden: Tensor) -> Tensor:
         return type(module).forward(module, hidden)
     weight, epsilon = module.weight, module.variance_epsilon
     # Only on a GPU is torch's own a single kernel.
-    if hidden.is_cpu and torch.is_grad_enabled():
-        return _Norm.apply(hidden, weight, epsilon)
     if hidden.is_cpu:
-        return _normed(hidden, weight, epsilon)[0]
+        return native.cpu_rms_norm(hidden, weight, epsilon)
     return rms_norm(hidden, weight.shape, weight, epsilon)
-
-
-def _normed(hidden: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
-    """Also gives the factor of each row."""
-    if serves(hidden, weight):
-        return native.normed(hidden, weight, epsilon)
-    length = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True, dtype=torch.float32)
-    factor = length.square_().div_(len(weight)).add_(epsilon).rsqrt_()
-    return (hidden * factor).mul_(weight).to(hidden.dtype), factor
-
-
-class _Norm(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        output, factor = _normed(hidden, weight, epsilon)
-        ctx.save_for_backward(hidden, weight, factor)
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        hidden, weight, factor = ctx.saved_tensors
-        if serves(hidden, weight):
-            return *native.norm_gradients(grad, hidden, weight, factor), None
-        unit, scale = hidden * factor, weight.float()
-        along = unit * grad
-        grad_weight = along.flatten(0, -2).sum(0).to(weight.dtype) if ctx.needs_input_grad[1] else None
-        mean = (along @ (scale / len(weight))).unsqueeze(-1)
-        grad_hidden = torch.mul(grad, scale, out=along).addcmul_(unit, mean, value=-1).mul_(factor)
-        return grad_hidden.to(hidden.dtype), grad_weight, None
 
 
 def _mlp(module: Any, hidden: Tensor) -> Tensor:
@@ -85,7 +54,7 @@ def _gated(gate: Tensor, up: Tensor) -> Tensor:
 def _gate_gradients(
     grad: Tensor, gate: Tensor, up: Tensor, again: bool
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """For `gate` and `up`. With `again`, also the forward result."""
+    """Return the gradients of `gate` and `up`. With `again`, also recompute the forward result."""
     if serves(gate, up):
         return native.gate_gradients(grad, gate, up, again)
     opened = silu(gate)

@@ -73,15 +73,13 @@ def _is_fused(output: Tensor) -> bool:
 
 
 def _by_rows(function: Callable[..., Any], output: Tensor, *arguments: Any) -> list[Any]:
-    """Each tensor among the arguments has a row for each of `output`."""
+    """Call `function` on blocks of rows. Each tensor among the arguments has a row for each of `output`."""
     if _is_fused(output):
         return [as_one_kernel(function)(output, *arguments)]
     size = max(torch.get_num_threads(), _CPU_TILE // output.shape[1])
     return [
-        function(
-            *(own[start : start + size] if isinstance(own, Tensor) else own for own in (output, *arguments))
-        )
-        for start in range(0, len(output), size)
+        function(output[rows], *(value[rows] if isinstance(value, Tensor) else value for value in arguments))
+        for rows in (slice(start, start + size) for start in range(0, len(output), size))
     ]
 
 
@@ -101,15 +99,15 @@ class _ChunkedHead(torch.autograd.Function):
         transform: LogitTransform,
         settings: HeadSettings,
     ) -> tuple[Tensor, Tensor]:
-        found, output = [hidden.new_empty(0, 2, dtype=torch.float32)], None
+        scores, output = [hidden.new_empty(0, 2, dtype=torch.float32)], None
         for rows in _chunks(len(hidden), settings.chunk_size):
             del output
             output = linear(hidden[rows], weight)
             if _has_native_kernel(output, transform):
-                found.append(native.scores(output, targets[rows], transform.scale / settings.temperature))
+                scores.append(native.scores(output, targets[rows], transform.scale / settings.temperature))
             else:
-                found += _by_rows(_scores, output, targets[rows], transform, settings.temperature)
-        chosen, entropy = (column.clone() for column in torch.cat(found).T)
+                scores += _by_rows(_scores, output, targets[rows], transform, settings.temperature)
+        chosen, entropy = (column.clone() for column in torch.cat(scores).T)
         ctx.save_for_backward(hidden, weight, targets, entropy, output)
         ctx.transform, ctx.settings = transform, settings
         ctx.set_materialize_grads(False)
@@ -134,11 +132,8 @@ class _ChunkedHead(torch.autograd.Function):
                 of_entropy = None if by_entropy is None else by_entropy[rows]
                 native.into_gradient(output, targets[rows], factor, by_chosen[rows], of_entropy)
             else:
-                own = (
-                    None if column is None else column[rows, None]
-                    for column in (entropy, by_chosen, by_entropy)
-                )
-                _by_rows(_into_gradient, output, targets[rows], *own, transform, temperature)
+                columns = (c if c is None else c[rows, None] for c in (entropy, by_chosen, by_entropy))
+                _by_rows(_into_gradient, output, targets[rows], *columns, transform, temperature)
             grad_hidden[rows] = matmul(output, weight)
             if grad_weight is not None:
                 grad_weight = add_matmul(grad_weight.float(), output.T, hidden[rows])
@@ -153,7 +148,7 @@ class _ChunkedHead(torch.autograd.Function):
 
 
 def _chunks(rows: int, size: int) -> list[slice]:
-    """The last is the whole one."""
+    """Only the first chunk may be short, so that the backward pass starts from a full one."""
     return [slice(max(0, end - size), end) for end in reversed(range(rows, 0, -size))]
 
 

@@ -20,14 +20,14 @@ def switching_length(config: PretrainedConfig) -> int | None:
     """The most tokens with which a sequence keeps the first frequencies. None if they never change."""
     text = config.get_text_config()
     lengths = [
-        own["original_max_position_embeddings"] if _is_longrope(own) else text.max_position_embeddings
-        for _, own in _scaled(text)
+        rope["original_max_position_embeddings"] if _is_longrope(rope) else text.max_position_embeddings
+        for _, rope in _scaled(text)
     ]
     return min(lengths, default=None)
 
 
 def uses_longrope(config: PretrainedConfig) -> bool:
-    return any(_is_longrope(own) for _, own in _scaled(config.get_text_config()))
+    return any(_is_longrope(rope) for _, rope in _scaled(config.get_text_config()))
 
 
 def scaled_embeddings(model: Any) -> list[Any]:
@@ -45,13 +45,13 @@ def fix_frequencies(model: Any, length: int) -> None:
         config = vars(module).setdefault("unfixed_config", module.config)
         # PhiMoE reads its factors from here in every pass.
         module.config = copy.deepcopy(config)
-        for layer_type, own in _scaled(module.config):
+        for layer_type, rope in _scaled(module.config):
             name = f"{layer_type}_inv_freq" if layer_type else "inv_freq"
-            if _is_longrope(own):
-                own.update(_one_side(own, length))
+            if _is_longrope(rope):
+                rope.update(_one_side(rope, length))
             # With `alpha`, Hunyuan stretches its frequencies once and for all.
-            if "alpha" not in own and hasattr(module, name):
-                compute = ROPE_INIT_FUNCTIONS[own["rope_type"]]
+            if "alpha" not in rope and hasattr(module, name):
+                compute = ROPE_INIT_FUNCTIONS[rope["rope_type"]]
                 frequencies, _ = compute(module.config, seq_len=length, layer_type=layer_type)
                 setattr(module, name, frequencies.to(getattr(module, name).device))
             # A kind that transformers does not update, for which it would also wait for the device.
@@ -67,15 +67,15 @@ def for_vllm(config: PretrainedConfig, length: int) -> dict[str, Any]:
 
     Its dynamic NTK is right as it is: it holds no sequence that is long enough for that to change.
     """
-    own = getattr(config, "rope_parameters", None) or {}
-    if not _is_longrope(own):
+    rope = getattr(config, "rope_parameters", None) or {}
+    if not _is_longrope(rope):
         return {}
-    own = own | _one_side(own, length)
+    rope = rope | _one_side(rope, length)
     if not family_of(config).reads_longrope_mscale:
         # vLLM reads only these, and transformers only `factor` and `attention_factor`.
         _, scale = ROPE_INIT_FUNCTIONS["longrope"](config)
-        own |= {"short_mscale": scale, "long_mscale": scale}
-    return {"rope_parameters": own}
+        rope |= {"short_mscale": scale, "long_mscale": scale}
+    return {"rope_parameters": rope}
 
 
 def conflicting_spellings(written: Mapping[str, Any]) -> str | None:
@@ -101,9 +101,9 @@ def conflicting_spellings(written: Mapping[str, Any]) -> str | None:
 def _scaled(config: PretrainedConfig) -> Iterator[tuple[str | None, dict[str, Any]]]:
     rope = getattr(config, "rope_parameters", None) or {}
     # Models with several kinds of layer hold one set of parameters for each kind.
-    for layer_type, own in ((None, rope), *rope.items()):
-        if isinstance(own, dict) and own.get("rope_type") in ("dynamic", "longrope"):
-            yield layer_type, own
+    for layer_type, parameters in ((None, rope), *rope.items()):
+        if isinstance(parameters, dict) and parameters.get("rope_type") in ("dynamic", "longrope"):
+            yield layer_type, parameters
 
 
 def _is_longrope(parameters: Mapping[str, Any]) -> bool:

@@ -1,7 +1,9 @@
-"""Ulysses sequence parallelism: ranks cut a pack by tokens, and by heads while they attend."""
+"""Ulysses sequence parallelism: ranks split a pack by tokens, and by heads while they attend."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -9,46 +11,65 @@ from torch import Tensor
 
 from workers.model.attention import Attention
 from workers.model.layers.attention_kernels import Layer
+from workers.model.vision import Feed
 from workers.ranks import exchange
+from workers.records import TokenOutputs
 
 
 @dataclass(frozen=True)
 class SequenceSplit:
-    """All ranks of the group hold the same pack. Each feeds one stretch, and the last is padded."""
+    """All ranks of the group hold the same pack. Each runs one sequence shard, and the last is padded."""
 
     group: dist.ProcessGroup
 
-    def stretch(self, tokens: int) -> range:
+    def shard(self, tokens: int) -> range:
         length = math.ceil(tokens / self.group.size())
         return range(self.group.rank() * length, (self.group.rank() + 1) * length)
 
-    def cut(self, rows: Tensor) -> Tensor:
-        """This rank's rows. A copy, so that the backward pass does not keep the others."""
-        own = self.stretch(len(rows))
-        return _padded(rows[own.start : own.stop], len(own))
+    def score(
+        self,
+        score: Callable[[Feed, Attention, list[int], list[int]], TokenOutputs],
+        feed: Feed,
+        attention: Attention,
+        predictors: list[int],
+        targets: list[int],
+    ) -> TokenOutputs:
+        """Call `score` on this rank's shard of the other arguments, and return all ranks' outputs."""
+        shard = self.shard(len(feed.tokens))
+        places = [place for place, predictor in enumerate(predictors) if predictor in shard]
+        # Copies, so that the backward pass does not keep the other ranks' rows.
+        whole = (feed.tokens, feed.positions, *feed.additions)
+        tokens, positions, *additions = (
+            _padded(rows[shard.start : shard.stop], len(shard)) for rows in whole
+        )
+        outputs = score(
+            Feed(tokens, positions, additions),
+            partial(self._attend, attention, len(feed.tokens)),
+            [predictors[place] - shard.start for place in places],
+            [targets[place] for place in places],
+        )
+        index = torch.tensor(places, dtype=torch.long).to(tokens.device, non_blocking=True)
+        return TokenOutputs(*(self._join(local, index, len(targets)) for local in outputs))
 
-    def around(self, attention: Attention, tokens: int) -> Attention:
-        """The attention of a whole pack, for ranks that each hold a stretch of it."""
+    def _attend(
+        self, attention: Attention, tokens: int, layer: Layer, query: Tensor, key: Tensor, value: Tensor
+    ) -> Tensor:
+        """Trade a shard of the tokens for a share of the heads, attend over the whole pack, and trade back."""
         size = self.group.size()
+        # Ranks whose queries read the same KV head each get a copy of it.
+        repeats = size // math.gcd(size, key.shape[1])
+        parts = [query, *(states.repeat_interleave(repeats, dim=1) for states in (key, value))]
+        by_rank = [part.unflatten(1, (size, -1)).transpose(0, 1) for part in parts]
+        whole = exchange(torch.cat(by_rank, dim=2).flatten(0, 1), self.group)
+        output = attention(layer, *whole[:tokens].split([part.shape[2] for part in by_rank], dim=1))
+        returned = exchange(_padded(output, len(whole)), self.group)
+        return returned.unflatten(0, (size, -1)).transpose(0, 1).flatten(1, 2)
 
-        def attend(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            # Ranks whose queries read the same key head each get a copy of it.
-            repeats = size // math.gcd(size, key.shape[1])
-            parts = [query, *(states.repeat_interleave(repeats, dim=1) for states in (key, value))]
-            by_rank = [part.unflatten(1, (size, -1)).transpose(0, 1) for part in parts]
-            whole = exchange(torch.cat(by_rank, dim=2).flatten(0, 1), self.group)
-            output = attention(layer, *whole[:tokens].split([part.shape[2] for part in by_rank], dim=1))
-            returned = exchange(_padded(output, len(whole)), self.group)
-            return returned.unflatten(0, (size, -1)).transpose(0, 1).flatten(1, 2)
-
-        return attend
-
-    def join(self, own: Tensor, places: Tensor, count: int) -> Tensor:
-        """All ranks' values in their places. Each rank passes on the gradient of its own alone."""
-        spread = own.new_zeros(count).index_copy(0, places, own)
-        others = spread.detach().clone()
-        dist.all_reduce(others, group=self.group)
-        return others.index_copy(0, places, own)
+    def _join(self, local: Tensor, places: Tensor, count: int) -> Tensor:
+        """Put all ranks' values in their places. Only the local ones carry a gradient."""
+        joined = local.new_zeros(count).index_copy(0, places, local.detach())
+        dist.all_reduce(joined, group=self.group)
+        return joined.index_copy(0, places, local)
 
 
 def _padded(rows: Tensor, length: int) -> Tensor:
