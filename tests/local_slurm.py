@@ -7,6 +7,7 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
+from tests.forked import RAY_WORKER
 from tests.namespaces import MAY_JOIN, name_of, nodes, wait_until
 
 _CONFIG = """
@@ -87,5 +88,6 @@ def local_slurm(count):
     with tempfile.TemporaryDirectory(prefix="slurm") as name:
         folder = Path(name)
         folder.chmod(0o755)
-        with nodes(count, folder / "home") as machines:
+        # SLURM finds a job's processes by descent, so a trainer, which starts others, must start cold.
+        with nodes(count, folder / "home", forked=[RAY_WORKER]) as machines:
             yield Slurm(machines, folder)

@@ -95,7 +95,7 @@ def name_of(process):
 
 
 @contextmanager
-def nodes(count, home, forked=(RAY_WORKER,)):
+def nodes(count, home, forked=(RAY_WORKER, "trainer.main_ppo")):
     """One node with loopback alone, or two that are joined by a veth pair."""
     environment = forking(os.environ | ray_environment(home) | {"OMP_NUM_THREADS": "1"}, *forked)
     addresses = ["127.0.0.1"]
@@ -138,10 +138,7 @@ def _start_ray(machines, folder, cpus):
 @contextmanager
 def ray_cluster(count, cpus):
     # Not under pytest's folder, since a socket needs a short path.
-    with (
-        tempfile.TemporaryDirectory(prefix="ray") as name,
-        nodes(count, Path(name, "home"), forked=(RAY_WORKER, "trainer.main_ppo")) as machines,
-    ):
+    with tempfile.TemporaryDirectory(prefix="ray") as name, nodes(count, Path(name, "home")) as machines:
         token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
         for node in machines:
             node.environment |= token

@@ -22,13 +22,19 @@ def hand_over():
     program = "".join(command[1:2] if command[:1] == ["-m"] else command[:1]).rpartition("/")[2]
     address = f"{os.environ['FORK_SERVER']}/{socket_name(os.environ)}"
     if program in os.environ["FORKED_PROGRAMS"].split() and os.access(address, os.F_OK):
-        _act_as_proxy(address, command)
+        try:
+            _act_as_proxy(address, command)
+        except Exception:
+            # Python would carry on after an error in sitecustomize, and run the program a second time.
+            sys.excepthook(*sys.exc_info())
+            os._exit(1)
 
 
 def _act_as_proxy(address, command):
     import pickle
     import signal
     import socket
+    from contextlib import suppress
 
     forwarded = {signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
     ignored = {number for number in forwarded if signal.getsignal(number) == signal.SIG_IGN}
@@ -41,8 +47,13 @@ def _act_as_proxy(address, command):
         server.sendall(pickle.dumps((command, dict(os.environ), sys.path, mask, ignored)))
         replies = server.makefile()
         pid = int(replies.readline())
+
+        def forward(number, _frame):
+            with suppress(ProcessLookupError):
+                os.kill(pid, number)
+
         for number in forwarded:
-            signal.signal(number, lambda number, _: os.kill(pid, number))
+            signal.signal(number, forward)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, forwarded)
         status = int(replies.readline())
     if status < 0:
@@ -98,6 +109,7 @@ def _take_over(connection):
     import pickle
     import signal
     import socket
+    import tempfile
 
     import numpy as np
     import torch
@@ -120,6 +132,7 @@ def _take_over(connection):
         os.close(descriptor)
     os.environ.clear()
     os.environ.update(environment)
+    tempfile.tempdir = None
     np.random.seed()
     torch._dynamo.config.disable = environment.get("TORCH_COMPILE_DISABLE") == "1"
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
