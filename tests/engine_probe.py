@@ -32,15 +32,12 @@ class EngineProbe:
     def __init__(self, arguments, ranks):
         self._folder, settings, end_ids = arguments
         if settings.name == "vllm":
-            self._engine = VllmEngine(self._folder, False, CPU, settings, end_ids)
+            self.engine = VllmEngine(self._folder, False, CPU, settings, end_ids)
         else:
             blank = Policy.load(self._folder, torch.float32, CPU, False)
             policy = blank.with_weights(map(torch.empty_like, blank.parameters()))
-            self._engine = TorchEngine(policy, end_ids, EngineLimits(settings.max_sequences, 8192, 2**30))
+            self.engine = TorchEngine(policy, end_ids, EngineLimits(settings.max_sequences, 8192, 2**30))
 
     def load(self, version, leave_out=None):
         weights = changed_model(self._folder, version).named_parameters()
-        self._engine.load_weights([pair for pair in weights if pair[0] != leave_out], version)
-
-    def __getattr__(self, name):
-        return getattr(self._engine, name)
+        self.engine.load_weights([pair for pair in weights if pair[0] != leave_out], version)

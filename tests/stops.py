@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tests.tiny import tiny_tokenizer
-from workers.rollout.engine import SamplingParams
+from workers.requests import SamplingParams
 from workers.rollout.stop_strings import StopStrings
 
 
@@ -24,5 +24,5 @@ def assert_stops(generate, folder):
     for long, short in zip(whole, [r for group in generate(sampling) for r in group.responses], strict=True):
         ends.append(end := next((n for n in range(1, 25) if stops(long.token_ids[:n])), None))
         assert (short.token_ids, short.ended) == (long.token_ids[:end], end is not None)
-        assert len(short.logprobs) == len(short.loss_mask) == len(short.token_ids)
+        assert len(short.logprobs) == len(short.token_ids)
     assert any(end and r.token_ids[end - 1] != token for end, r in zip(ends, whole, strict=True))

@@ -13,11 +13,11 @@ from tests.tiny_vision import picture
 from tests.trainer.test_images import FROZEN, parquet, pictured
 from trainer.algorithms.aggregation import Totals
 from trainer.algorithms.objective import Objective
-from trainer.check.self_test.comparisons import DIRECTION, EXPORT, SAMPLER, SHARING, SPLITTING
+from trainer.check.self_test.comparisons import DIRECTION, ENGINE, EXPORT, SHARING, SPLITTING
 from workers.model import lora
 from workers.packing import Pack
-from workers.placement.worker import ModelWorker
-from workers.training.actor import Actor
+from workers.placement.colocated import ColocatedEngine
+from workers.training.saving import LearnerWeights
 
 LORA = ("M.lora_rank=4", "A.use_kl_loss=true")
 BFLOAT16 = "A.fsdp_config.dtype=bfloat16"
@@ -26,7 +26,7 @@ slow = partial(pytest.param, marks=pytest.mark.stack)
 
 def failed(checked):
     verdicts = dict(re.findall(r"\n  (\S.*?)  +(ok|FAILED);.*tolerance", checked.section("Self-test")))
-    assert list(verdicts) == [SAMPLER, SHARING, SPLITTING, DIRECTION, EXPORT], checked.err
+    assert list(verdicts) == [ENGINE, SHARING, SPLITTING, DIRECTION, EXPORT], checked.err
     failures = [name for name, verdict in verdicts.items() if verdict == "FAILED"]
     assert len(checked.problems) == len(failures)
     return failures
@@ -45,39 +45,39 @@ def responses_see_their_siblings(monkeypatch):
 
 
 def the_sync_is_skipped(monkeypatch):
-    monkeypatch.setattr(ModelWorker, "sync_weights", lambda self, version: None)
+    monkeypatch.setattr(ColocatedEngine, "sync_weights", lambda self, version: None)
 
 
 def each_micro_batch_takes_its_own_mean(monkeypatch):
     loss = Objective.__call__
 
-    def own_mean(self, totals, inputs):
-        return loss(self, Totals(int(inputs.mask.sum()), len(inputs.mask), totals.scale_factor), inputs)
+    def local_mean(self, totals, outputs, batch):
+        return loss(self, Totals.of(batch, totals.scale_factor), outputs, batch)
 
-    monkeypatch.setattr(Objective, "__call__", own_mean)
+    monkeypatch.setattr(Objective, "__call__", local_mean)
 
 
 def the_gradient_has_the_wrong_sign(monkeypatch):
     loss = Objective.__call__
 
-    def flipped(self, totals, inputs):
-        value, metrics = loss(self, totals, inputs)
+    def flipped(self, *arguments):
+        value, metrics = loss(self, *arguments)
         return -value, metrics
 
     monkeypatch.setattr(Objective, "__call__", flipped)
 
 
 def the_export_drops_the_adapter(monkeypatch):
-    save, merged = Actor.save_pretrained, lora.merged
+    save, merged = LearnerWeights.save_pretrained, lora.merged
 
     def without_adapter(self, *arguments):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(
-                lora, "merged", lambda m, base, own: merged(m, base, {n: 0 * w for n, w in own.items()})
+                lora, "merged", lambda m, base, new: merged(m, base, {n: 0 * w for n, w in new.items()})
             )
             save(self, *arguments)
 
-    monkeypatch.setattr(Actor, "save_pretrained", without_adapter)
+    monkeypatch.setattr(LearnerWeights, "save_pretrained", without_adapter)
 
 
 @pytest.mark.parametrize("precision", [(), slow((BFLOAT16,))], ids=["float32", "bfloat16"])
@@ -85,7 +85,7 @@ def the_export_drops_the_adapter(monkeypatch):
     ("plant", "name"),
     [
         (responses_see_their_siblings, SHARING),
-        (the_sync_is_skipped, SAMPLER),
+        (the_sync_is_skipped, ENGINE),
         (each_micro_batch_takes_its_own_mean, SPLITTING),
         (the_gradient_has_the_wrong_sign, DIRECTION),
         (the_export_drops_the_adapter, EXPORT),
@@ -93,7 +93,7 @@ def the_export_drops_the_adapter(monkeypatch):
 )
 def test_a_planted_fault_fails_its_own_comparison(check, monkeypatch, plant, name, precision):
     plant(monkeypatch)
-    # A sampler that stays awake keeps the weights that it has.
+    # An engine that stays awake keeps the weights that it has.
     assert failed(check("--model", *LORA, "R.free_cache_engine=false", *precision)) == [name]
 
 

@@ -8,7 +8,7 @@ import torch
 from tests.local_vllm import VLLM_SHAPE
 from tests.obvious import flat, relative_error
 from tests.runs import STEADY, TWO, assert_close_runs
-from tests.stack.test_vllm_runs import FAST, VLLM, assert_sampler_follows
+from tests.stack.test_vllm_runs import FAST, VLLM, assert_engine_follows
 from tests.tiny import FAMILIES, save_tiny_model
 from tests.tiny_vision import plain_vision_model
 from tests.trainer.test_images import FROZEN, parquet, pictured, tower
@@ -44,13 +44,13 @@ def test_lora_and_a_split_sequence(train, cluster, model_folder):
 def test_vllm_follows_split_experts(train, cluster, tmp_path, family):
     shape = VLLM_SHAPE | {"intermediate_size": 64, "moe_intermediate_size": 64, "sliding_window": None}
     model = save_tiny_model(tmp_path / "model", **FAMILIES[family] | shape)
-    assert_sampler_follows(train(f"M.path={model}", *VLLM, *FAST, TWO, EXPERTS))
+    assert_engine_follows(train(f"M.path={model}", *VLLM, *FAST, TWO, EXPERTS))
 
 
 def test_vllm_follows_a_tower_that_trains(train, cluster, vision_folder, tmp_path):
     """The same images come again in the second step, when their old features would be wrong."""
     rows = parquet(tmp_path / "seen.parquet", [*map(pictured, range(3)), pictured(3, "Text", images=[])])
-    assert_sampler_follows(train(f"M.path={vision_folder('idefics3')}", rows, *VLLM, *FAST))
+    assert_engine_follows(train(f"M.path={vision_folder('idefics3')}", rows, *VLLM, *FAST))
 
 
 def test_a_frozen_tower_on_two_workers(train, cluster, vision_folder, tmp_path):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.engine_probe import EngineProbe
+from tests.engine_probe import EngineProbe, generate
 from tests.local_vllm import VLLM_SHAPE
 from tests.tiny import VOCABULARY, save_tiny_model
 from tests.workers.test_model_folders import as_hub_cache, configure
@@ -16,8 +16,10 @@ from tests.workers.test_rotary_scaling import (
     sampled,
     scores,
 )
+from trainer.rollout.groups import GroupRequest
 from workers.placement.layout import Cluster, Devices
-from workers.rollout.engine import Request, SamplingParams
+from workers.placement.pool import EnginePool
+from workers.requests import SamplingParams
 from workers.settings import EngineSettings
 
 pytestmark = pytest.mark.stack
@@ -34,11 +36,11 @@ def test_longrope_and_a_config_that_is_out_of_date(cluster, tmp_path, longest):
     as_hub_cache(tmp_path)
     options = {"enforce_eager": True, "max_model_len": 200}
     settings = EngineSettings("vllm", "rollout", torch.float32, 7, 8192, 0.2, True, 1, options, longest)
-    requests = [Request(list(range(5, 5 + length)), (length,)) for length in (2, longest - 8)]
+    requests = [GroupRequest(list(range(5, 5 + length)), (length,)) for length in (2, longest - 8)]
     devices = Devices(1, 1, "trainer")
     with reserve(Cluster(devices, None, "auto", {}, 60, 120, 600), [devices], on_gpu=False) as start_group:
         engine = start_group(devices).add(EngineProbe, (folder, settings, frozenset()))
         weights = [(name, weight.detach()) for name, weight in actor.model.named_parameters()]
-        engine.everywhere("load_weights", weights, 0)
-        (groups,) = engine.everywhere("generate", requests, SamplingParams(2, 8))
+        engine.everywhere("engine.load_weights", weights, 0)
+        groups = generate(EnginePool(engine, 1), requests, SamplingParams(2, 8))
     assert_agree(sampled(groups), scores(actor, groups))

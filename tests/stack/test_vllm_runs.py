@@ -29,13 +29,13 @@ VLLM = ["R.name=vllm", "R.enforce_eager=true"]
 FAST = ["A.optim.lr=0.02", "R.temperature=0.7", "trainer.total_training_steps=3"]
 
 
-def assert_sampler_follows(run):
+def assert_engine_follows(run):
     gaps = run.series("training/rollout_probs_diff_mean")
     assert len(gaps) == run.metrics[-1]["step"] and 0 < max(gaps) < 1e-4
     assert max(run.series("training/rollout_logprobs_diff_mean")) < 1e-4
 
 
-def test_w1_w3_two_engines_follow_a_sharded_actor_and_a_resumed_one(train, cluster, tmp_path):
+def test_two_engines_follow_a_sharded_actor_and_a_resumed_one(train, cluster, tmp_path):
     model = save_tiny_model(tmp_path / "model", tie_word_embeddings=True, **VLLM_SHAPE)
     # Some published files hold the tied head too.
     weights = load_file(file := tmp_path / "model/model.safetensors")
@@ -49,16 +49,16 @@ def test_w1_w3_two_engines_follow_a_sharded_actor_and_a_resumed_one(train, clust
         "FutureWarning:", ""
     )
     assert "Traceback" not in run.err and "EOS token" not in run.err
-    assert_sampler_follows(run)
+    assert_engine_follows(run)
     samples = [line["response_ids"] for line in run.dump(3)]
 
     (run.folder / "latest_checkpointed_iteration.txt").write_text("2")
     resumed = train.validated(*options, folder=run.folder)
-    assert_sampler_follows(resumed)
+    assert_engine_follows(resumed)
     assert [line["response_ids"] for line in resumed.dump(3)] == samples
 
 
-def test_w1_a_tensor_parallel_engine_follows_a_lora_adapter(train, cluster, tmp_path):
+def test_a_tensor_parallel_engine_follows_a_lora_adapter(train, cluster, tmp_path):
     model = save_tiny_model(
         tmp_path / "model",
         **FAMILIES["qwen2"] | VLLM_SHAPE | {"use_sliding_window": False, "layer_types": None},
@@ -73,11 +73,11 @@ def test_w1_a_tensor_parallel_engine_follows_a_lora_adapter(train, cluster, tmp_
         "A.use_kl_loss=true",
     )
     assert "tensor parallel over 2" in run.out
-    assert_sampler_follows(run)
+    assert_engine_follows(run)
     assert run.series("actor/kl_loss")[-1] > 0.01
 
 
-def test_vllm_on_its_own_device_samples_ahead_and_continues_cut_responses(train, cluster, tmp_path):
+def test_vllm_on_its_own_device_prefetches_and_continues_partial_responses(train, cluster, tmp_path):
     """With POLAR's architecture on a vLLM of its own as the reward."""
     model = save_tiny_model(tmp_path / "model", eos_token_id=list(range(2, VOCABULARY, 12)), **VLLM_SHAPE)
     save_tiny_model(tmp_path / "llama", num_labels=1, **POLAR_SHAPE)
@@ -145,7 +145,7 @@ def test_a_users_own_server_follows_the_actor(train, tmp_path):
             and "Warning" not in run.err
             and not (run.folder / ".weights").exists()
         )
-        assert_sampler_follows(run)
+        assert_engine_follows(run)
         # The server now has the last run's weights, which the next must replace.
         flow = [
             "R.max_staleness=2",
@@ -182,7 +182,7 @@ def test_a_mistral_folder_keeps_its_chat_template_beside_vllms_libraries(tmp_pat
 
 @needs_sample_data
 def test_the_skywork_recipe_trains_with_both_models_on_vllm(cluster, tmp_path):
-    """R2 too. The reward model pads with the token that ends a chat, so it is read one token earlier."""
+    """The reward model pads with the token that ends a chat, so it is read one token earlier."""
     place = tmp_path / "a folder, with [odd] names"
     hh_rlhf.main(
         ["--local_dataset_path", str(SAMPLE_DATA / "hh_rlhf/raw.jsonl"), "--local_save_dir", str(place)]
@@ -215,7 +215,7 @@ def test_the_skywork_recipe_trains_with_both_models_on_vllm(cluster, tmp_path):
     assert done.returncode == 0, done.stderr
     run = Run(0, done.stdout, done.stderr, next(tmp_path.glob("checkpoints/*/*")))
     assert "vllm on the trainer's devices" in run.out
-    assert_sampler_follows(run)
+    assert_engine_follows(run)
     assert len(run.metrics) >= 2 and min(run.series("actor/grad_norm")) > 0
     assert (run.folder / f"global_step_{len(run.metrics)}").is_dir() and list(
         run.folder.glob("wandb/offline-*")

@@ -151,7 +151,7 @@ def test_best_at_k_is_the_mean_over_all_subsets(n):
 def test_without_acc_the_threshold_decides_and_short_groups_leave_the_larger_k():
     summary = summarise([[Score(0.5, {}), Score(0.2, {})], [Score(0.1, {"acc": True})]], 2, 0.5)
     assert summary.pass_rule == "reward is at least eval.pass_threshold=0.5"
-    assert {name: (own.value, own.prompts) for name, own in summary.passes.items()} == {
+    assert {name: (e.value, e.prompts) for name, e in summary.passes.items()} == {
         "pass@1": (0.25, 2),
         "pass@2": (1, 1),
     }

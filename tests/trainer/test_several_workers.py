@@ -21,7 +21,7 @@ from trainer.store import checkpoints
 
 
 def test_two_workers_equal_one_and_checkpoints_move_both_ways(train, cluster, model_folder, tmp_path):
-    """L1, T6, D4, W1, W3, W4 and C4. The last mini-batch leaves one worker without a group."""
+    """The last mini-batch leaves one worker without a group."""
     model = model_folder("llama-tied-biased")
     options = [f"M.path={model}", STEADY, "trainer.total_training_steps=3", "trainer.save_freq=1"]
     options += ["A.ppo_mini_batch_size=3", "A.ppo_micro_batch_size_per_gpu=2", "A.ppo_epochs=2"]
@@ -52,7 +52,7 @@ def test_two_workers_equal_one_and_checkpoints_move_both_ways(train, cluster, mo
 
 
 @pytest.mark.stack
-def test_replicated_shards_with_flat_groups_and_a_bfloat16_file(train, cluster, tmp_path):
+def test_replicated_shards_with_zero_variance_groups_and_a_bfloat16_file(train, cluster, tmp_path):
     model = save_tiny_model(tmp_path / "model", **FAMILIES["gemma2"])
     plain_model(model, dtype=torch.bfloat16).save_pretrained(model)
     options = [f"M.path={model}", STEADY, "FN.name=flat_on_even_rows", "data.train_batch_size=7"]
@@ -60,7 +60,7 @@ def test_replicated_shards_with_flat_groups_and_a_bfloat16_file(train, cluster, 
     assert_close_runs(train(*options, "trainer.n_gpus_per_node=4", *sharding), train(*options), model)
 
 
-def test_the_plain_path_and_a_reward_model_on_two_workers(train, cluster, model_folder, tmp_path):
+def test_the_unpacked_fallback_and_a_reward_model_on_two_workers(train, cluster, model_folder, tmp_path):
     save_tiny_model(tmp_path / "rm", auto_class=AutoModelForSequenceClassification, num_labels=1)
     model = model_folder("gpt2")
     options = [f"M.path={model}", STEADY, "FN.path=null", "RM.enable=true", "RM.model_path=rm"]
@@ -88,7 +88,7 @@ def test_a_reward_model_on_devices_of_its_own(train, cluster, model_folder, tmp_
     apart = train(*options, *pool)
     assert "torch on 1 x 2 devices of its own" in apart.out
     assert_close_runs(apart, train(*options), model_folder())
-    too_many = [*pool, "RM.n_gpus_per_node=4", "trainer.ray_wait_register_center_timeout=1"]
+    too_many = [*pool, "RM.n_gpus_per_node=4", "trainer.ray_wait_register_center_timeout=0.2"]
     assert "reward.reward_model.n_gpus_per_node ask for 1 x 4 CPUs" in train.refused(*options, *too_many)
     assert "needs devices" in train.refused(*options, pool[0])
 
@@ -105,15 +105,15 @@ def test_mixed_precision_on_two_workers(train, cluster, model_folder, tmp_path):
     assert 0.5e-5 < moved.median() < 2.1e-5
 
 
-def test_l5_one_workers_bad_gradient_is_skipped_on_all(train, cluster, model_folder):
+def test_one_workers_bad_gradient_is_skipped_on_all(train, cluster, model_folder):
     options = ["FN.name=huge_on_row_1", "algorithm.norm_adv_by_std_in_grpo=false", "data.shuffle=false"]
     run = train(*options, TWO, "trainer.total_training_steps=1")
     assert run.series("actor/skipped_updates") == [1]
     assert torch.equal(run.weights, flat(plain_model(model_folder()).parameters()))
 
 
-def test_p1_missing_resources_are_an_error_in_bounded_time(train, cluster):
-    wait = "trainer.ray_wait_register_center_timeout=1"
+def test_missing_resources_are_an_error_in_bounded_time(train, cluster):
+    wait = "trainer.ray_wait_register_center_timeout=0.2"
     assert "2 x 2 CPUs, but the Ray cluster's nodes have [4]" in train.refused(TWO, wait, "trainer.nnodes=2")
     assert "1 x 8 CPUs" in train.refused(wait, "trainer.n_gpus_per_node=8")
     assert "Choose from [1, 2, 4]" in train.refused("trainer.n_gpus_per_node=4", "A.fsdp_config.fsdp_size=3")
@@ -124,7 +124,7 @@ def test_p1_missing_resources_are_an_error_in_bounded_time(train, cluster):
     cluster.util.remove_placement_group(taken)
 
 
-def test_d1_a_failure_on_two_workers_leaves_the_last_whole_step(train, cluster, tmp_path):
+def test_a_failure_on_two_workers_leaves_the_last_whole_step(train, cluster, tmp_path):
     options = [STEADY, "FN.name=outage", "data.shuffle=false"]
     (tmp_path / "outage").write_text("5")
     failed = train.attempt(*options, TWO)
@@ -166,7 +166,7 @@ def is_gone(process):
         ("driver", signal.SIGKILL, -9, ""),
     ],
 )
-def test_p1_p2_p3_no_process_outlives_a_run_with_its_own_ray(train, tmp_path, victim, number, status, words):
+def test_no_process_outlives_a_run_with_its_own_ray(train, tmp_path, victim, number, status, words):
     pytest.importorskip("ray")
     folder = tmp_path / "run"
     options = [

@@ -7,12 +7,13 @@ from functools import partial
 import pytest
 from tokenizers import AddedToken
 
+from tests.engine_probe import generate
 from tests.stops import assert_stops
 from tests.tiny import CHAT_TEMPLATE, END, EOS, TURN, save_tiny_model, tiny_tokenizer
 from tests.workers.test_rollout import make_engine, make_requests
 from trainer.data.end_tokens import turn_ends
 from workers.records import Response
-from workers.rollout.engine import SamplingParams
+from workers.requests import SamplingParams
 from workers.rollout.stop_strings import StopStrings
 from workers.rollout.torch_engine.decoder import Decoder
 
@@ -103,25 +104,27 @@ def test_a_stop_string_may_end_inside_a_real_token():
     )
 
 
-def test_the_plain_path_stops(model_folder):
+def test_the_unpacked_fallback_stops(model_folder):
     folder = model_folder("gpt2")
-    assert_stops(partial(make_engine(folder).generate, make_requests()), folder)
+    assert_stops(partial(generate, make_engine(folder), make_requests()), folder)
 
 
 def test_a_stop_within_a_burst_of_steps_is_found_as_on_a_gpu(model_folder, monkeypatch):
     monkeypatch.setattr(Decoder, "stride", 16)
-    assert_stops(partial(make_engine(model_folder()).generate, make_requests()), model_folder())
+    assert_stops(partial(generate, make_engine(model_folder()), make_requests()), model_folder())
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_a_stop_string_may_begin_in_an_earlier_rollout(model_folder, family):
     engine, (request,) = make_engine(model_folder(family)), make_requests((9,))
     endless, decode = SamplingParams(1, 40, ignore_eos=True), tiny_tokenizer().decode
-    tokens = engine.generate([request], endless)[0].responses[0].token_ids
+    tokens = generate(engine, [request], endless)[0].responses[0].token_ids
     cut = next(n for n in range(1, 40) if "\ufffd" not in decode(tokens[n - 1 : n + 1]))
-    begun = Response(tokens[:cut], [0.0] * cut, [True] * cut, False, 0)
+    aborted = Response.of(tokens[:cut], finish_reason=None)
     stop = StopStrings((decode(tokens[cut - 1 : cut + 1]),), model_folder(family))
-    (response,) = engine.generate([replace(request, begun=[begun])], replace(endless, stop=stop))[0].responses
+    (response,) = generate(engine, [replace(request, responses=[aborted])], replace(endless, stop=stop))[
+        0
+    ].responses
     assert (response.token_ids, response.ended) == (tokens[: cut + 1], True)
 
 

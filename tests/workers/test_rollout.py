@@ -1,4 +1,4 @@
-"""The torch engine against transformers' `generate`, and T3, T5, T6 and W1."""
+"""The torch engine, and its choice of tokens, against plain transformers."""
 
 import dataclasses
 import math
@@ -8,21 +8,23 @@ import pytest
 import torch
 from transformers import GenerationConfig
 
+from tests.engine_probe import generate
 from tests.obvious import flat, plain_model, plain_scores, random_groups
 from tests.tiny import END, EOS, FAMILIES, TURN, VOCABULARY, save_tiny_model, tiny_tokenizer
+from trainer.rollout.groups import GroupRequest
 from workers.errors import WorkerError
 from workers.model.files.loading import load_end_ids
-from workers.settings import HeadSettings
 from workers.model.policy import Policy
 from workers.packing import TokenBudget
-from workers.records import Response
-from workers.rollout.engine import Request, Rollout, SamplingParams
+from workers.records import Batch, Response
+from workers.requests import Request, SamplingParams, TokenPrompt
 from workers.rollout.sampling import choose_tokens
 from workers.rollout.torch_engine import decoder
 from workers.rollout.torch_engine import engine as torch_engine
 from workers.rollout.torch_engine.cache import TokenShape
 from workers.rollout.torch_engine.decoder import Decoder
 from workers.rollout.torch_engine.engine import EngineLimits, TorchEngine
+from workers.settings import HeadSettings
 
 ROOMY = EngineLimits(running_responses=256, prefill_tokens=8192, memory_bytes=2**30)
 # So many end tokens that a random model ends its responses at varied lengths.
@@ -35,7 +37,7 @@ def make_engine(folder, device="cpu", limits=ROOMY, end_ids=END_IDS, dtype=torch
 
 def make_requests(lengths=(9, 1, 23, 4, 14), step=0):
     groups = random_groups([(length, []) for length in lengths])
-    return [Request(group.prompt_ids, (1, step, index)) for index, group in enumerate(groups)]
+    return [GroupRequest(group.prompt_ids, (1, step, index)) for index, group in enumerate(groups)]
 
 
 def tokens_of(groups):
@@ -52,8 +54,8 @@ def assert_logprobs_match(groups, model, temperature):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_greedy_output_equals_generate(model_folder, family, device):
     model, requests = plain_model(model_folder(family), device), make_requests()
-    groups = make_engine(model_folder(family), device).generate(
-        requests, SamplingParams(1, 20, temperature=0)
+    groups = generate(
+        make_engine(model_folder(family), device), requests, SamplingParams(1, 20, temperature=0)
     )
     for request, group in zip(requests, groups, strict=True):
         ids = torch.tensor([request.prompt_ids], device=device)
@@ -68,34 +70,34 @@ def test_greedy_output_equals_generate(model_folder, family, device):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_t5_sampler_logprobs_are_the_models_at_the_temperature(model_folder, family, device):
+def test_logprobs_are_the_models_at_the_temperature(model_folder, family, device):
     limits = dataclasses.replace(ROOMY, running_responses=5)
     sampling = SamplingParams(3, 24, temperature=0.7, top_p=0.95, top_k=100)
-    groups = make_engine(model_folder(family), device, limits).generate(make_requests(), sampling)
+    groups = generate(make_engine(model_folder(family), device, limits), make_requests(), sampling)
     assert_logprobs_match(groups, plain_model(model_folder(family), device), 0.7)
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen3", "gemma2"])
 @pytest.mark.usefixtures("with_and_without_our_kernels")
-def test_in_bfloat16_sampler_and_actor_stay_close(model_folder, family, device):
+def test_in_bfloat16_engine_and_actor_stay_close(model_folder, family, device):
     policy = Policy.load(model_folder(family), torch.bfloat16, device, False)
-    groups = TorchEngine(policy, frozenset([EOS]), ROOMY).generate(
-        make_requests((70, 5, 130)), SamplingParams(4, 150)
+    groups = generate(
+        TorchEngine(policy, frozenset([EOS]), ROOMY), make_requests((70, 5, 130)), SamplingParams(4, 150)
     )
-    scores = policy.score(groups, TokenBudget(), HeadSettings(1.0, 64))
-    sampler = flat(torch.tensor(response.logprobs) for group in groups for response in group.responses)
-    assert (sampler - flat(score.logprobs for group in scores for score in group)).abs().mean() < 0.03
+    batch = Batch.of(groups)
+    scores = policy.score(batch, TokenBudget(), HeadSettings(1.0, 64))
+    assert (batch.rollout_logprobs - scores.logprobs.cpu()).abs().mean() < 0.03
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "gpt2"])
-def test_t6_samples_do_not_depend_on_the_batch(model_folder, family, device):
+def test_samples_do_not_depend_on_the_batch(model_folder, family, device):
     folder, requests, sampling = model_folder(family), make_requests(), SamplingParams(4, 40)
-    expected = tokens_of(make_engine(folder, device).generate(requests, sampling))
+    expected = tokens_of(generate(make_engine(folder, device), requests, sampling))
     for limits in [EngineLimits(1, 8192, 2**30), EngineLimits(3, 1, 2**30), EngineLimits(7, 20, 150_000)]:
-        assert tokens_of(make_engine(folder, device, limits).generate(requests, sampling)) == expected
+        assert tokens_of(generate(make_engine(folder, device, limits), requests, sampling)) == expected
     engine = make_engine(folder, device)
-    assert tokens_of(engine.generate(requests[::-1], sampling)) == expected[::-1]
-    assert tokens_of(engine.generate(requests[2:3], SamplingParams(2, 40))) == [expected[2][:2]]
+    assert tokens_of(generate(engine, requests[::-1], sampling)) == expected[::-1]
+    assert tokens_of(generate(engine, requests[2:3], SamplingParams(2, 40))) == [expected[2][:2]]
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
@@ -115,11 +117,11 @@ def test_the_gpus_bursts_and_rounded_lengths_change_no_token(
         model_folder(family), limits=EngineLimits(7, 8192, 2**30), end_ids=frozenset(range(5))
     )
     requests, sampling = make_requests((9, 70, 23)), SamplingParams(5, 90)
-    expected = tokens_of(engine.generate(requests, sampling))
+    expected = tokens_of(generate(engine, requests, sampling))
     monkeypatch.setattr(Decoder, "__init__", as_on_a_gpu)
     for module in (decoder, torch_engine):
         monkeypatch.setattr(module, "stored_length", lambda length, _: length + -length % 64)
-    assert tokens_of(engine.generate(requests, sampling)) == expected
+    assert tokens_of(generate(engine, requests, sampling)) == expected
 
 
 def test_spare_rows_let_a_graph_outlast_the_rows_that_end_and_change_nothing(
@@ -138,9 +140,9 @@ def test_spare_rows_let_a_graph_outlast_the_rows_that_end_and_change_nothing(
 
     engine = make_engine(model_folder("mistral"), limits=EngineLimits(61, 8192, 2**30))
     requests, sampling = make_requests(range(1, 14)), SamplingParams(11, 30)
-    expected = tokens_of(engine.generate(requests, sampling))
+    expected = tokens_of(generate(engine, requests, sampling))
     monkeypatch.setattr(Decoder, "__init__", as_on_a_gpu)
-    groups = engine.generate(requests, sampling)
+    groups = generate(engine, requests, sampling)
     assert tokens_of(groups) == expected
     assert_logprobs_match(groups[:3], plain_model(model_folder("mistral")), 1.0)
     assert all(count <= size < 1.25 * count for count, size in zip(exact, rounded, strict=True))
@@ -148,75 +150,80 @@ def test_spare_rows_let_a_graph_outlast_the_rows_that_end_and_change_nothing(
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "gpt2"])
-def test_cutting_and_continuing_under_the_same_weights_changes_no_token(model_folder, family, device):
+def test_aborting_and_continuing_under_the_same_weights_changes_no_token(model_folder, family, device):
     engine = make_engine(model_folder(family), device, EngineLimits(7, 30, 2**30))
     requests, sampling = make_requests(), SamplingParams(3, 30)
-    expected = engine.generate(requests, sampling)
+    expected = generate(engine, requests, sampling)
+
+    def first_tokens(response, count):
+        reason = response.finish_reason if count >= len(response.token_ids) else None
+        return Response.of(response.token_ids[:count], response.logprobs[:count], reason)
+
     # Even a model that generates a group at a time must take up another engine's leftovers.
-    requests = [
-        dataclasses.replace(
-            request,
-            begun=[
-                Response(
-                    r.token_ids[:k], r.logprobs[:k], r.loss_mask[:k], r.ended and k >= len(r.token_ids), 0
-                )
-                for k, r in zip((0, 1, 6), group.responses, strict=True)
-            ],
-        )
-        for request, group in zip(requests, expected, strict=True)
-    ]
-    for tokens in (1, 2, 5, 3):
-        rollout = Rollout(engine, requests, sampling)
-        groups = rollout.advance(tokens) | rollout.close()
-        requests = [dataclasses.replace(r, begun=groups[i].responses) for i, r in enumerate(requests)]
-    groups = engine.generate(requests, sampling)
+    partial = [list(map(first_tokens, group.responses, (0, 1, 6))) for group in expected]
+    for tokens in (1, 2, 5, 3, None):
+        requests = [dataclasses.replace(r, responses=p) for r, p in zip(requests, partial, strict=True)]
+        groups = generate(engine, requests, sampling, tokens)
+        partial = [group.responses for group in groups]
     assert tokens_of(groups) == tokens_of(expected)
     assert_logprobs_match(groups, plain_model(model_folder(family), device), 1.0)
 
 
-def test_t6_no_two_responses_share_a_random_stream(model_folder):
-    engine = make_engine(model_folder())
-    requests = [Request([5, 6], (seed, step, row)) for seed in (0, 1) for step in (0, 1) for row in (0, 1)]
-    groups = engine.generate(requests, SamplingParams(4, 8, temperature=5, ignore_eos=True))
-    assert len({tuple(tokens) for group in tokens_of(groups) for tokens in group}) == 32
+def test_a_later_request_joins_the_running_batch_only_if_it_fits(model_folder, monkeypatch):
+    prefilled, prefill = [], Decoder.prefill
+    monkeypatch.setattr(
+        Decoder,
+        "prefill",
+        lambda self, new, slots: prefilled.append((self, new)) or prefill(self, new, slots),
+    )
+    engine, sampling = make_engine(model_folder()), SamplingParams(3, 6, ignore_eos=True)
+    first, short, long = (TokenPrompt(index, [5] * length) for index, length in enumerate((4, 3, 9)))
+    engine.submit([Request(0, first, (0,), sampling)])
+    assert engine.step(2) == []
+    # The cache has one slot, so the short prompt waits for it. An equal prompt need not be the same object.
+    later = [dataclasses.replace(first), short, long]
+    engine.submit([Request(id, prompt, (id,), sampling) for id, prompt in enumerate(later, 1)])
+    assert [completion.id for completion in engine.step(None)] == [0, 1, 2, 3]
+    decoders, prompts = zip(*prefilled, strict=True)
+    assert prompts == ([first], [short], [long]) and decoders[0] is decoders[1] is not decoders[2]
+    assert engine._batch is None
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_t3_a_response_runs_to_its_first_end_token(model_folder, family, device):
+def test_a_response_runs_to_its_first_end_token(model_folder, family, device):
     engine = make_engine(model_folder(family), device)
-    stopped = engine.generate(make_requests(), SamplingParams(6, 12))
-    endless = engine.generate(make_requests(), SamplingParams(6, 12, ignore_eos=True))
+    stopped = generate(engine, make_requests(), SamplingParams(6, 12))
+    endless = generate(engine, make_requests(), SamplingParams(6, 12, ignore_eos=True))
     outcomes = set()
     for short_group, long_group in zip(stopped, endless, strict=True):
         for short, long in zip(short_group.responses, long_group.responses, strict=True):
             end = next((i + 1 for i, token in enumerate(long.token_ids) if token in END_IDS), None)
             assert (short.token_ids, short.ended) == (long.token_ids[:end], end is not None)
-            assert short.loss_mask == [True] * len(short.token_ids)
-            assert (long.loss_mask, long.ended) == ([True] * 12, False)
+            assert (len(long.token_ids), long.finish_reason) == (12, "length")
             outcomes.add(end)
     assert {1, None} < outcomes
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_a_limit_of_one_token(model_folder, family, device):
-    groups = make_engine(model_folder(family), device).generate(make_requests(), SamplingParams(3, 1))
+    groups = generate(make_engine(model_folder(family), device), make_requests(), SamplingParams(3, 1))
     assert [[len(tokens) for tokens in group] for group in tokens_of(groups)] == [[1] * 3] * 5
 
 
-def test_t3_end_tokens_come_from_every_place_that_names_one(tmp_path):
+def test_end_tokens_come_from_every_place_that_names_one(tmp_path):
     save_tiny_model(tmp_path, eos_token_id=TURN)
     GenerationConfig(eos_token_id=[END, 9]).save_pretrained(tmp_path)
     assert load_end_ids(str(tmp_path), plain_model(tmp_path).config, tiny_tokenizer()) == {TURN, END, 9, EOS}
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_t5_the_models_generation_config_has_no_say(model_folder, tmp_path, family):
+def test_the_models_generation_config_has_no_say(model_folder, tmp_path, family):
     save_tiny_model(tmp_path, **FAMILIES[family])
     opinions = {"repetition_penalty": 5.0, "min_new_tokens": 9, "suppress_tokens": list(range(100))}
     GenerationConfig(do_sample=True, temperature=0.1, top_k=2, **opinions).save_pretrained(tmp_path)
     requests, sampling = make_requests(), SamplingParams(2, 12)
-    expected = make_engine(model_folder(family)).generate(requests, sampling)
-    assert make_engine(str(tmp_path)).generate(requests, sampling) == expected
+    expected = generate(make_engine(model_folder(family)), requests, sampling)
+    assert generate(make_engine(str(tmp_path)), requests, sampling) == expected
 
 
 def test_each_prompt_is_computed_once_and_finished_rows_cost_nothing(model_folder):
@@ -224,7 +231,7 @@ def test_each_prompt_is_computed_once_and_finished_rows_cost_nothing(model_folde
     fed = []
     policy.model.model.norm.register_forward_hook(lambda _, inputs, __: fed.append(inputs[0].shape[1]))
     limits = dataclasses.replace(ROOMY, running_responses=6, prefill_tokens=23)
-    groups = TorchEngine(policy, END_IDS, limits).generate(make_requests(), SamplingParams(4, 30))
+    groups = generate(TorchEngine(policy, END_IDS, limits), make_requests(), SamplingParams(4, 30))
     needed = sum(len(g.prompt_ids) + sum(len(r.token_ids) - 1 for r in g.responses) for g in groups)
     assert sum(fed) == needed
     assert max(fed) == 23
@@ -238,26 +245,28 @@ def test_waiting_rows_are_admitted_within_the_memory_budget(model_folder, monkey
     )
     monkeypatch.setattr(Decoder, "advance", lambda self: running.append(len(self.rows)) or advance(self))
     limits = dataclasses.replace(ROOMY, memory_bytes=100_000)
-    make_engine(model_folder(), limits=limits).generate(make_requests(), SamplingParams(8, 30))
+    generate(make_engine(model_folder(), limits=limits), make_requests(), SamplingParams(8, 30))
     assert sum(tensor.nbytes for tensor in allocated) <= 100_000
     assert max(running) == 4
     assert running.count(4) > len(running) / 2
 
     with pytest.raises(WorkerError, match="gpu_memory_utilization"):
-        make_engine(model_folder(), limits=EngineLimits(8, 8, 1000)).generate(
-            make_requests(), SamplingParams(8, 30)
+        generate(
+            make_engine(model_folder(), limits=EngineLimits(8, 8, 1000)),
+            make_requests(),
+            SamplingParams(8, 30),
         )
 
 
 @pytest.mark.parametrize("family", ["llama-tied-biased", "gpt2"])
-def test_w1_a_rollout_uses_the_weights_last_loaded(model_folder, family, device):
+def test_a_rollout_uses_the_weights_last_loaded(model_folder, family, device):
     engine, model = make_engine(model_folder(family), device), plain_model(model_folder(family), device)
-    engine.generate(make_requests(), SamplingParams(2, 8))
+    generate(engine, make_requests(), SamplingParams(2, 8))
     with torch.no_grad():
         for weight in model.parameters():
             weight.add_(0.05 * torch.randn_like(weight))
     engine.load_weights(model.named_parameters(), version=7)
-    groups = engine.generate(make_requests(), SamplingParams(2, 8))
+    groups = generate(engine, make_requests(), SamplingParams(2, 8))
     assert_logprobs_match(groups, model, 1.0)
     assert {response.policy_version for group in groups for response in group.responses} == {7}
     with pytest.raises(RuntimeError, match="left out 1 tensors"):
@@ -272,7 +281,7 @@ def test_non_finite_logits_are_an_error(model_folder, sampling, device):
     weights = plain_model(model_folder(), device).named_parameters()
     engine.load_weights(((name, weight * math.nan) for name, weight in weights), version=1)
     with pytest.raises(WorkerError, match="not finite"):
-        engine.generate(make_requests(), sampling)
+        generate(engine, make_requests(), sampling)
 
 
 @pytest.mark.parametrize(

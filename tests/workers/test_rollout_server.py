@@ -1,4 +1,4 @@
-"""Sampling on a stand-in for vLLM that restarts and fails on demand. W1 and P1."""
+"""Generating on a stand-in for vLLM that restarts and fails on demand."""
 
 import threading
 from contextlib import ExitStack, closing
@@ -10,8 +10,8 @@ import torch
 
 from tests.reward_server import RewardServer, disconnect, hang, reply
 from workers.errors import WorkerError
+from workers.requests import Completion, Request, SamplingParams, TokenPrompt
 from workers.rollout import server as module
-from workers.rollout.engine import Request, SamplingParams
 from workers.rollout.server import Server, ServerEngine, ServerSettings
 
 UNTRAINED, TRAINED = 1, 7
@@ -80,107 +80,137 @@ def waited(monkeypatch):
 
 
 @pytest.fixture
-def told():
+def warnings():
     return []
 
 
 @pytest.fixture
-def connect(vllm, tmp_path, told):
+def connect(vllm, tmp_path, warnings):
     def connect(name="staged", **changes):
         settings = replace(ServerSettings(vllm.address, 2, 16, torch.float32, 60, 60, 600), **changes)
-        server = stack.enter_context(closing(Server(settings, told.append)))
-        # The actor moves on, as when sampling runs ahead.
+        server = stack.enter_context(closing(Server(settings, warnings.append)))
+        # The actor moves on, as with prefetching.
         actor = iter(range(TRAINED, 99))
-        sampler = ServerEngine(
+        engine = ServerEngine(
             server, frozenset(), tmp_path / name, lambda to: (to / "weights").write_text(str(next(actor)))
         )
-        stack.callback(sampler.close)
-        sampler.sync_weights(3)
-        return sampler
+        stack.callback(engine.close)
+        engine.sync_weights(3)
+        return engine
 
     with ExitStack() as stack:
         yield connect
 
 
-def tokens(sampler, may_be_cut=False, timeout=None):
-    sampler.begin_rollout(
-        [Request([5], (0, i)) for i in range(2)], SamplingParams(2, 2, may_be_cut=may_be_cut)
-    )
-    groups = sampler.advance_rollout(None, timeout)
-    assert not sampler.end_rollout()
-    return [token for group in groups.values() for own in group.responses for token in own.token_ids]
+def requests(ids, may_be_cut=False):
+    return [
+        Request(id, TokenPrompt(0, [5]), (id,), SamplingParams(2, 2, may_be_cut=may_be_cut)) for id in ids
+    ]
+
+
+def tokens(engine, may_be_cut=False, timeout=None):
+    engine.submit(requests(range(4), may_be_cut))
+    completions = engine.step(None, timeout)
+    assert not engine.sleep()
+    return [token for completion in completions for token in completion.token_ids]
+
+
+def test_requests_are_added_and_aborted_between_chunks(connect):
+    engine = connect()
+    engine.submit(requests([0, 1], may_be_cut=True))
+    assert engine.step(1) == []
+    engine.submit(requests([2, 3], may_be_cut=True))
+    assert engine.abort([0, 3]) == [Completion(0, [TRAINED], [0], None, 3), Completion(3, [], [], None, 3)]
+    assert engine.step(None) == [Completion(id, [TRAINED] * 2, [0, 0], "length", 3) for id in (1, 2)]
+
+
+def test_a_later_request_does_not_hide_a_restart_from_those_in_flight(vllm, connect):
+    engine, may_answer = connect(), threading.Event()
+    untrained = {
+        "token_ids": [UNTRAINED] * 2,
+        "logprobs": {"token_logprobs": [0, 0]},
+        "finish_reason": "length",
+    }
+    slow = lambda handler: (may_answer.wait(30), reply(body={"choices": [untrained]})(handler))  # noqa: E731
+    vllm.events["/v1/completions"] = [lambda: slow]
+    engine.submit(requests([0, 1]))
+    assert len(engine.step(1)) == 1
+    vllm.restart()
+    may_answer.set()
+    engine.submit(requests([2]))
+    assert [completion.token_ids for completion in engine.step(None)] == [[TRAINED] * 2] * 2
 
 
 @pytest.mark.parametrize("fault", [disconnect, reply(500), reply(502), reply(503), reply(504)])
-def test_a_server_may_be_away_for_minutes_and_gets_its_weights_again(vllm, connect, told, waited, fault):
-    sampler = connect()
-    assert tokens(sampler) == [TRAINED] * 8 and not told
+def test_a_server_may_be_away_for_minutes_and_gets_its_weights_again(vllm, connect, warnings, waited, fault):
+    engine = connect()
+    assert tokens(engine) == [TRAINED] * 8 and not warnings
     vllm.restart(away=9, fault=fault)
-    assert tokens(sampler) == [TRAINED] * 8 and sum(waited) == 540
+    assert tokens(engine) == [TRAINED] * 8 and sum(waited) == 540
     assert UNTRAINED not in vllm.sampled_with
-    waiting, lost, back = told
+    waiting, lost, back = warnings
     assert "max_server_outage=600" in waiting and "lost the trained" in lost and "answers again" in back
 
 
 @pytest.mark.parametrize("may_be_cut", [False, True])
 @pytest.mark.parametrize("answered", [0, 3])
 def test_a_restart_that_fails_no_request_gives_no_sample(vllm, connect, may_be_cut, answered):
-    sampler = connect()
+    engine = connect()
     vllm.events["/v1/completions"] = [*[lambda: None] * answered, vllm.restart]
-    assert tokens(sampler, may_be_cut) == [TRAINED] * 8 and UNTRAINED in vllm.sampled_with
+    assert tokens(engine, may_be_cut) == [TRAINED] * 8 and UNTRAINED in vllm.sampled_with
 
 
 @pytest.mark.parametrize("away", [0, 3])
 @pytest.mark.parametrize("route", ["/pause", "/collective_rpc", "/reset_prefix_cache", "/resume"])
 def test_a_restart_during_a_sync_is_noticed(vllm, connect, route, away):
-    sampler = connect()
+    engine = connect()
     vllm.events[route] = [lambda: vllm.restart(away)]
-    sampler.sync_weights(4)
-    assert tokens(sampler) == [TRAINED + 1] * 8 and UNTRAINED not in vllm.sampled_with
+    engine.sync_weights(4)
+    assert tokens(engine) == [TRAINED + 1] * 8 and UNTRAINED not in vllm.sampled_with
 
 
 @pytest.mark.parametrize("fault", [disconnect, reply(body={"choices": [{"finish_reason": "abort"}]})])
-def test_a_lost_request_is_sent_again_as_it_was(vllm, connect, told, fault):
-    sampler = connect()
+def test_a_lost_request_is_sent_again_as_it_was(vllm, connect, warnings, fault):
+    engine = connect()
     vllm.requests.clear()
     vllm.events["/v1/completions"] = [lambda: fault]
-    assert tokens(sampler) == [TRAINED] * 8 and not told
+    assert tokens(engine) == [TRAINED] * 8 and not warnings
     assert len(vllm.requests) == 5 and len({request.body["seed"] for request in vllm.requests}) == 4
 
 
-def test_a_server_that_hangs_is_found_out_long_before_a_response_is_late(vllm, connect, monkeypatch):
-    sampler = connect(response_timeout=10800, max_outage=120)
+def test_a_server_that_hangs_is_detected_long_before_a_response_is_late(vllm, connect, monkeypatch):
+    engine = connect(response_timeout=10800, max_outage=120)
     monkeypatch.setattr(module, "_QUIET_SECONDS", 0.01)
     monkeypatch.setattr(module, "_ALIVE_SECONDS", 0.05)
     vllm.events["/v1/completions"] = [lambda: vllm.restart(99, hang) or hang]
     with pytest.raises(WorkerError, match=r"did not answer /weight_info .*max_server_outage=120"):
-        tokens(sampler)
+        tokens(engine)
 
 
-def test_a_slow_response_is_no_outage(vllm, connect, monkeypatch, waited, told):
-    sampler, is_ready = connect(max_outage=0), threading.Event()
+def test_a_slow_response_is_no_outage(vllm, connect, monkeypatch, waited, warnings):
+    engine, is_ready = connect(max_outage=0), threading.Event()
     monkeypatch.setattr(module, "_QUIET_SECONDS", 0.001)
     vllm.events["/weight_info"] = [*[lambda: waited.append(600)] * 10, is_ready.set]
     slow = lambda handler: (is_ready.wait(30), disconnect(handler))  # noqa: E731
     vllm.events["/v1/completions"] = [lambda: slow]
-    assert tokens(sampler) == [TRAINED] * 8 and sum(waited) == 6000 and not told
+    assert tokens(engine) == [TRAINED] * 8 and sum(waited) == 6000 and not warnings
 
 
 def test_every_wait_has_a_limit(vllm, connect, waited):
-    sampler = connect()
+    engine = connect()
     vllm.restart(away=99)
     with pytest.raises(WorkerError, match="max_server_outage=600"):
-        tokens(sampler)
+        tokens(engine)
     assert sum(waited) == 600
     with pytest.raises(TimeoutError):
-        tokens(sampler, timeout=100)
+        tokens(engine, timeout=100)
     assert sum(waited) == 720
 
     for event in (vllm.restart, lambda: reply(500)):
         vllm.restart()
         vllm.events["/v1/completions"] = [lambda event=event: (waited.append(60), event())[1]] * 999
         with pytest.raises(WorkerError, match="max_server_outage=600"):
-            tokens(sampler)
+            tokens(engine)
 
     vllm.events["/v1/completions"] = [lambda: hang] * 999
     with pytest.raises(WorkerError, match=r"trainer\.worker_timeout"):
@@ -204,10 +234,10 @@ def test_what_cannot_pass_is_not_waited_for(vllm, connect, waited):
 
 
 def test_the_precision_is_checked_at_start_and_after_a_restart(vllm, connect):
-    sampler = connect()
+    engine = connect()
     vllm.restart()
     vllm.dtype = "torch.bfloat16"
-    for attempt in (lambda: tokens(sampler), connect):
+    for attempt in (lambda: tokens(engine), connect):
         with pytest.raises(WorkerError, match=r"computes in torch\.bfloat16"):
             attempt()
     assert tokens(connect(dtype=torch.bfloat16)) == [TRAINED] * 8

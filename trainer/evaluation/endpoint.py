@@ -1,4 +1,4 @@
-"""Sample on an OpenAI-compatible server, which takes and gives text."""
+"""Generate on an OpenAI-compatible server, which takes and returns text."""
 
 import json
 from collections.abc import Collection, Sequence
@@ -35,7 +35,7 @@ from workers.rollout.engine import BaseEngine
 
 _KEYS = "eval.endpoint"
 _CHAT, _TEXT = "/chat/completions", "/completions"
-_OWN_FIELDS = {"messages", "prompt", "n", "stream", "echo"}
+_RESERVED_FIELDS = {"messages", "prompt", "n", "stream", "echo"}
 # vLLM would fill these from the model's generation config. OpenAI's API refuses them.
 _NEUTRAL_FOR_VLLM = {"top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 
@@ -90,7 +90,7 @@ class ReplyScorer(Scorer):
 
 
 @dataclass(frozen=True)
-class _Completion:
+class _CompletionApi:
     """A request asks for one response, since not every server takes `n`."""
 
     route: str
@@ -117,7 +117,7 @@ class _Completion:
         return [Reply.of_text(text, reason != "length", length or 0)]
 
 
-class _Listing:
+class _ModelsApi:
     """Each served model's name, path and owner."""
 
     route = "/models"
@@ -126,21 +126,22 @@ class _Listing:
         return None
 
     def read(self, reply: Any, count: int) -> list[list[tuple[str, ...]]]:
+        keys = "id", "root", "owned_by"
         try:
-            return [[tuple(str(own.get(key)) for key in ("id", "root", "owned_by")) for own in reply["data"]]]
+            return [[tuple(str(model.get(key)) for key in keys) for model in reply["data"]]]
         except (AttributeError, LookupError, TypeError):
             raise ValueError("no list of models") from None
 
 
 def _served_models(remote: Remote) -> list[tuple[str, ...]]:
     """Those that may answer our requests. Not every server lists them."""
-    with closing(Client(remote, _Listing(), _KEYS)) as client:
+    with closing(Client(remote, _ModelsApi(), _KEYS)) as client:
         ((_, models),) = client.values([None])
     if isinstance(models, GaveUp):
         raise UserError(f"The endpoint {remote.url} does not answer: {models}.")
     if isinstance(models, str):
         return []
-    return sorted([own for own in models if own[0] == remote.model] or models)
+    return sorted([model for model in models if model[0] == remote.model] or models)
 
 
 def _message_text(message: Any, reason: str) -> str:
@@ -162,26 +163,26 @@ def _call_text(call: Any) -> str:
     return f'<tool_call>\n{{"name": {name}, "arguments": {arguments}}}\n</tool_call>'
 
 
-class EndpointSampler(BaseEngine):
+class EndpointEngine(BaseEngine):
     """`RolloutEngines` on an endpoint. It sends text, so a request's prompt id is an index into `prompts`."""
 
     def __init__(self, config: Config, prompts: Sequence[Prompt], folder: Path, stack: ExitStack) -> None:
         """Replies are kept in `folder` until `stack` closes without an error."""
         super().__init__()
-        self._config, self._prompts, own = config, prompts, config.eval.endpoint
-        if taken := sorted(own.extra_body.keys() & _OWN_FIELDS):
+        self._config, self._prompts, settings = config, prompts, config.eval.endpoint
+        if taken := sorted(settings.extra_body.keys() & _RESERVED_FIELDS):
             raise UserError(f"{_KEYS}.extra_body.{taken[0]} follows from the rows and other keys. Remove it.")
-        if "tools" in own.extra_body and any(prompt.data_row.tools for prompt in prompts):
+        if "tools" in settings.extra_body and any(prompt.data_row.tools for prompt in prompts):
             raise UserError(f"{_KEYS}.extra_body.tools would replace the rows' own tools. Remove it.")
         for prompt in prompts:
             _check_images(prompt.data_row, prompt.images())
         self._content = lru_cache(1)(
             lambda index: _with_images(prompts[index].data_row, prompts[index].images())
         )
-        base = endpoint(str(own.url), "", _KEYS).removesuffix(_CHAT).removesuffix(_TEXT)
+        base = endpoint(str(settings.url), "", _KEYS).removesuffix(_CHAT).removesuffix(_TEXT)
         self.url = base if urlsplit(base).path else f"{base}/v1"
         remote = Remote(
-            **own.model_dump(exclude={"url", "extra_body"}),
+            **settings.model_dump(exclude={"url", "extra_body"}),
             url=self.url,
             server_type="",
             batch_size=1,
@@ -202,12 +203,13 @@ class EndpointSampler(BaseEngine):
         # With the request itself, this is all that decides a reply.
         self._server = [self.url, served, needs_length]
         # Only so that evaluations which share the folder do not share a file.
-        job: list[Any] = [self._server, own.model, own.extra_body, config.eval.step, config.trainer.seed]
+        job: list[Any] = [self._server, settings.model, settings.extra_body]
+        job += [config.eval.step, config.trainer.seed]
         job += [config.data.val_files, config.data.val_max_samples, config.data.apply_chat_template_kwargs]
         job += [asdict(validation_sampling(config))]
         self._kept = stack.enter_context(KeptReplies(folder / f"unfinished-{digest(job)[:16]}.jsonl"))
         self._clients = {
-            route: stack.enter_context(closing(Client(remote, _Completion(route, needs_length), _KEYS)))
+            route: stack.enter_context(closing(Client(remote, _CompletionApi(route, needs_length), _KEYS)))
             for route in dict.fromkeys(map(_route, prompts))
         }
 
@@ -250,11 +252,11 @@ class EndpointSampler(BaseEngine):
         return completions, max(request.sampling.max_tokens for request in requests.values())
 
     def _body(self, request: Request) -> dict[str, Any]:
-        index, sampling, own = request.prompt.id, request.sampling, self._config.eval.endpoint
+        index, sampling, settings = request.prompt.id, request.sampling, self._config.eval.endpoint
         prompt = self._content(index)
         variables, samples = self._config.data.apply_chat_template_kwargs, sampling.temperature > 0
         fields: dict[str, Any] = {
-            "model": own.model,
+            "model": settings.model,
             "prompt" if isinstance(prompt, str) else "messages": prompt,
             "max_tokens": sampling.max_tokens,
             "temperature": sampling.temperature,
@@ -273,19 +275,19 @@ class EndpointSampler(BaseEngine):
         }
         if not isinstance(prompt, str):
             fields |= self._chat_fields(prompt, self._prompts[index].data_row.tools)
-        fields = self._neutral | fields | own.extra_body
+        fields = self._neutral | fields | settings.extra_body
         return {name: value for name, value in fields.items() if value is not None}
 
     def _chat_fields(self, messages: list[dict[str, Any]], tools: list[Any] | None) -> dict[str, Any]:
         """Tools and calls are put in the one form that the API takes."""
         variables = self._config.data.apply_chat_template_kwargs
-        fields: dict[str, Any] = {"messages": [with_arguments(own, as_text=True) for own in messages]}
+        fields: dict[str, Any] = {"messages": [with_arguments(item, as_text=True) for item in messages]}
         if variables.keys() & (options := generation_options(messages, variables)).keys():
             fields |= options | {"chat_template_kwargs": variables | options}
         if tools:
             fields["tools"] = [
-                {"type": "function", "function": {k: v for k, v in function_of(own).items() if k != "type"}}
-                for own in tools
+                {"type": "function", "function": {k: v for k, v in function_of(tool).items() if k != "type"}}
+                for tool in tools
             ]
             # vLLM then shows the tools and leaves the reply as the model wrote it. Others would forbid calls.
             fields["tool_choice"] = "none" if self._neutral else None

@@ -43,20 +43,20 @@ def best_of(values: Sequence[float], k: int) -> float:
 
 def summarise(groups: Sequence[Sequence[Score]], n: int, threshold: float) -> Summary:
     """Each group holds the scores of one prompt's responses: n, or fewer if some were left out."""
-    found: dict[str, list[list[float]]] = {"reward": []}
+    by_variable: dict[str, list[list[float]]] = {"reward": []}
     for scores in groups:
         for name, values in (numeric_parts(scores) | {"reward": [score.value for score in scores]}).items():
-            found.setdefault(name, []).append(values)
+            by_variable.setdefault(name, []).append(values)
     variables = {
-        name: {f"mean@{n}": Estimate.over([float(np.mean(values)) for values in own])}
-        | {f"best@{k}": estimate for k, estimate in _best_at_each_k(own, n) if k > 1}
-        for name, own in found.items()
+        name: {f"mean@{n}": Estimate.over([float(np.mean(values)) for values in by_prompt])}
+        | {f"best@{k}": estimate for k, estimate in _best_at_each_k(by_prompt, n) if k > 1}
+        for name, by_prompt in by_variable.items()
     }
 
-    all_have_acc = sum(map(len, found.get("acc", []))) == sum(map(len, groups))
+    all_have_acc = sum(map(len, by_variable.get("acc", []))) == sum(map(len, groups))
     judged = "acc" if all_have_acc else "reward"
-    passed = [[float(value >= threshold) for value in values] for values in found[judged]]
-    is_boolean = all_have_acc and passed == found["acc"]
+    passed = [[float(value >= threshold) for value in values] for values in by_variable[judged]]
+    is_boolean = all_have_acc and passed == by_variable["acc"]
     return Summary(
         len(groups),
         variables,

@@ -5,12 +5,11 @@ import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from trainer.base.console import Console
 from trainer.base.json_lines import Line, read_lines
 
-_Place = TypeVar("_Place")
 _FIELDS = {"request": str, "text": str, "ended": bool, "tokens": int}
 
 
@@ -33,13 +32,13 @@ class KeptReplies:
         elif self._count:
             Console().say(f"{self._count:,} replies are kept in {self._file}. Run again to go on from them.")
 
-    def find(self, requests: Mapping[_Place, str]) -> dict[_Place, tuple[str, bool, int]]:
+    def find(self, requests: Mapping[int, str]) -> dict[int, tuple[str, bool, int]]:
         lines = {line["request"]: line for line in read_lines(self._file, _is_reply, [])}
-        found = {place: lines[request] for place, request in requests.items() if request in lines}
-        self._count = len(found)
-        if found:
-            Console().say(f"Continuing from {len(found):,} replies in {self._file}")
-        return {place: (line["text"], line["ended"], line["tokens"]) for place, line in found.items()}
+        kept = {id: lines[request] for id, request in requests.items() if request in lines}
+        self._count = len(kept)
+        if kept:
+            Console().say(f"Continuing from {len(kept):,} replies in {self._file}")
+        return {id: (line["text"], line["ended"], line["tokens"]) for id, line in kept.items()}
 
     def add(self, request: str, text: str, ended: bool, tokens: int) -> None:
         line = json.dumps({"request": request, "text": text, "ended": ended, "tokens": tokens})

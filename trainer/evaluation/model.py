@@ -27,7 +27,7 @@ class Loadable:
     adapter: str | None = None
     chat_template: str | None = None
     step: int = 0
-    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
 
 def find_model(config: Config, scratch: Path) -> Loadable:
@@ -64,11 +64,11 @@ def find_model(config: Config, scratch: Path) -> Loadable:
     # In a run's keys, this is the adapter that the run started from, which its exports already contain.
     if (base := _base_of(adapter)) and from_anywhere(base) == from_anywhere(model.path):
         return Loadable(f"{model.path} with the adapter {adapter}", model.path, adapter)
-    note = (
+    warning = (
         f"{MODEL}.lora_adapter_path is not applied, as that adapter was made for {base!r}. To score it on "
         f"another model, give the adapter as {MODEL}.path and the model as eval.base_model."
     )
-    return Loadable(model.path, model.path, notes=[note])
+    return Loadable(model.path, model.path, warnings=[warning])
 
 
 def _is_written_by_a_run(folder: Path) -> bool:

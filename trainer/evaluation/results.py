@@ -38,7 +38,9 @@ def numbered_folder(parent: Path, advice: str) -> Iterator[Path]:
 def as_metrics(summaries: Mapping[str, Summary]) -> dict[str, float]:
     metrics: dict[str, float] = {}
     for source, summary in summaries.items():
-        named = {f"{v}/{name}": own[name] for v, own in summary.variables.items() for name in own}
+        named = {
+            f"{v}/{name}": estimates[name] for v, estimates in summary.variables.items() for name in estimates
+        }
         for name, estimate in (named | summary.passes).items():
             key = f"eval/{source}/{name}"
             metrics |= {
@@ -52,7 +54,10 @@ def as_metrics(summaries: Mapping[str, Summary]) -> dict[str, float]:
 def show(summaries: Mapping[str, Summary], console: Console) -> None:
     for source, summary in summaries.items():
         console.say(f"Scores on {_one_line(source)}: {summary.prompts:,} prompts, +/- one standard error")
-        rows = {_one_line(name): _lines(own, summary.prompts) for name, own in summary.variables.items()}
+        rows = {
+            _one_line(name): _lines(estimates, summary.prompts)
+            for name, estimates in summary.variables.items()
+        }
         passes = f"{_lines(summary.passes, summary.prompts)}\nA response passes if {summary.pass_rule}."
         console.table(rows | {"Passes": passes})
 

@@ -23,7 +23,7 @@ from trainer.store.dumps import EVALUATION_MARK, SAMPLES
 from trainer.store.run_folder import METRICS, config_text
 
 
-def evaluate(requested: Config, notes: Sequence[str], console: Console, sweep_name: str | None) -> None:
+def evaluate(requested: Config, warnings: Sequence[str], console: Console, sweep_name: str | None) -> None:
     transformers.logging.disable_progress_bar()
     config = without_unread_keys(requested)
     with ExitStack() as stack:
@@ -32,12 +32,12 @@ def evaluate(requested: Config, notes: Sequence[str], console: Console, sweep_na
         step = setup.step if config.eval.step is None else config.eval.step
         console.say("Plan")
         console.table(setup.plan | {"Sampling": _sampling(config, step), "Results": str(folder)})
-        for note in (*notes, *setup.notes, *_doubts(config)):
-            console.warn(note)
-        samplers = setup.start()
-        samplers.sync_weights(version=step)
-        rollouts = Scheduler(scheduler_settings(setup.config), samplers, setup.scorer)
-        validated = validate(validation_settings(setup.config), setup.prompts, step, rollouts, setup.scorer)
+        for warning in (*warnings, *setup.warnings, *_sampling_warnings(config)):
+            console.warn(warning)
+        engines = setup.start()
+        engines.sync_weights(version=step)
+        scheduler = Scheduler(scheduler_settings(setup.config), engines, setup.scorer)
+        validated = validate(validation_settings(setup.config), setup.prompts, step, scheduler, setup.scorer)
         (folder / EVALUATION_MARK).touch()
         write_text(folder / "config.yaml", config_text(requested))
         _report(setup, validated, step, folder, console)
@@ -50,7 +50,7 @@ def _sampling(config: Config, step: int) -> str:
     return f"{sampling.n} a prompt, of up to {sampling.max_tokens} tokens, {how}"
 
 
-def _doubts(config: Config) -> list[str]:
+def _sampling_warnings(config: Config) -> list[str]:
     sampling, keys = validation_sampling(config), f"{ROLLOUT}.val_kwargs"
     if sampling.n == 1 or sampling.temperature:
         return []

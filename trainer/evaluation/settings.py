@@ -49,8 +49,8 @@ _FOR_TRAINING = [
         "resume_mode resume_from_path save_final_model save_interval_minutes",
     ),
 ]
-# The weights on a run's sampling server must stay the run's.
-_FOR_SEPARATE_SAMPLERS = [
+# The weights on a run's rollout server must stay the run's.
+_FOR_SEPARATE_ENGINES = [
     "actor_rollout_ref.hybrid_engine",
     *_keys(ROLLOUT, "nnodes n_gpus_per_node server_url"),
 ]
@@ -67,13 +67,13 @@ _FOR_A_LOCAL_MODEL = [
 
 
 def load_settings(composed: DictConfig, typed_keys: Collection[str]) -> Loaded:
-    """The config as the user gave it, with notes on the keys that an evaluation does not read."""
+    """The config as the user gave it, with warnings about the keys that an evaluation does not read."""
     given, path = flatten_config(composed, resolve=False), f"{MODEL}.path"
     if not given.get("data.val_files") or not (given.get(path) or given.get("eval.endpoint.url")):
         raise UserError(f"Rows and a model must be set.\n{_USAGE}")
     stand_ins = {"trainer.val_only": True} | ({} if given.get(path) else {path: "endpoint"})
 
-    def idle(config: Config) -> dict[str, str]:
+    def unused(config: Config) -> dict[str, str]:
         usual = {key: reason for key, reason in unused_keys(config).items() if key != "eval"}
         unread = _unread(config)
         reasons = unread | {key: reason for key, reason in usual.items() if key not in unread}
@@ -84,7 +84,7 @@ def load_settings(composed: DictConfig, typed_keys: Collection[str]) -> Loaded:
         expected = {key for key in _FOR_TRAINING if not any(is_under(key, typed) for typed in typed_keys)}
         return {key: reason for key, reason in reasons.items() if key not in {*stand_ins, *expected}}
 
-    return load(OmegaConf.create(nest(given | stand_ins)), typed_keys, idle)
+    return load(OmegaConf.create(nest(given | stand_ins)), typed_keys, unused)
 
 
 def _unread(config: Config) -> dict[str, str]:
@@ -93,7 +93,7 @@ def _unread(config: Config) -> dict[str, str]:
         unread = dict.fromkeys(_FOR_A_LOCAL_MODEL, "the endpoint runs the model")
     else:
         unread = dict.fromkeys(_keys("eval.endpoint"), "eval.endpoint.url is not set")
-        unread |= dict.fromkeys(_FOR_SEPARATE_SAMPLERS, "an evaluation samples on the trainer's devices")
+        unread |= dict.fromkeys(_FOR_SEPARATE_ENGINES, "an evaluation generates on the training devices")
     if config.eval.output_dir:
         unread["trainer.default_local_dir"] = "eval.output_dir is set"
     return unread | dict.fromkeys(_FOR_TRAINING, "nothing is trained")

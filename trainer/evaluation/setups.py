@@ -10,7 +10,7 @@ from trainer.config.keys import MODEL
 from trainer.config.schema import Config
 from trainer.data.prompts import Prompt, describe_truths, load_prompts
 from trainer.data.rows import truth_readers
-from trainer.evaluation.endpoint import EndpointSampler, ReplyScorer
+from trainer.evaluation.endpoint import EndpointEngine, ReplyScorer
 from trainer.evaluation.model import find_model
 from trainer.rollout.scoring import Scorer
 from trainer.run.training import explaining_memory, start
@@ -31,7 +31,7 @@ class Setup:
     # A checkpoint's, else 0.
     step: int
     plan: dict[str, str]
-    notes: list[str]
+    warnings: list[str]
     # Loads the weights.
     start: Callable[[], RolloutEngines]
 
@@ -54,15 +54,15 @@ def on_workers(config: Config, folder: Path, stack: ExitStack) -> Setup:
         Scorer(plan.reward, plan.tokenizer, plan.end_ids),
         model.step,
         lines | {"Model": model.description},
-        model.notes + plan.notes,
+        model.warnings + plan.notes,
         lambda: start(plan, folder, stack)[1],
     )
 
 
 def on_endpoint(config: Config, folder: Path, stack: ExitStack) -> Setup:
-    config, data, notes = with_reward_models_in_this_process(config), config.data, []
+    config, data, warnings = with_reward_models_in_this_process(config), config.data, []
     if config.reward_models:
-        notes.append("With an endpoint, local reward models run in this process, on the torch engine.")
+        warnings.append("With an endpoint, local reward models run in this process, on the torch engine.")
     reward, models = build_reward(config, stack)
     lacking = {"response_ids": "an endpoint gives no token ids"}
     if config.eval.endpoint.extra_body.get("skip_special_tokens") is not False:
@@ -75,24 +75,24 @@ def on_endpoint(config: Config, folder: Path, stack: ExitStack) -> Setup:
         data.val_files, data.val_max_samples, data, config.data_seed, None, truth_readers(config)
     )
     prompts = list(rows.prompts)
-    sampler = EndpointSampler(config, prompts, folder.parent, stack)
-    notes += rows.notes
-    notes += reward.check(prompt.data_row for prompt in prompts)
+    engine = EndpointEngine(config, prompts, folder.parent, stack)
+    warnings += rows.notes
+    warnings += reward.check(prompt.data_row for prompt in prompts)
 
     def load_reward_models() -> RolloutEngines:
         for name, placed in models.placed.items():
             models.scorers[name] = RewardWorker(placed.settings, Ranks()).score
         reward.check_loaded()
-        return sampler
+        return engine
 
     plan = {
-        "Model": f"{config.eval.endpoint.model or 'the one served'} at {sampler.url}",
+        "Model": f"{config.eval.endpoint.model or 'the one served'} at {engine.url}",
         "Validation": rows.describe(),
         "Ground truth": describe_truths(rows),
         "Reward": reward.name,
     }
     scorer = ReplyScorer(reward, config.data.apply_chat_template_kwargs)
-    return Setup(config, prompts, scorer, 0, plan, notes, load_reward_models)
+    return Setup(config, prompts, scorer, 0, plan, warnings, load_reward_models)
 
 
 def with_reward_models_in_this_process(config: Config) -> Config:

@@ -32,7 +32,7 @@ def validate(
     sampling, seed = settings.sampling, settings.seed
     requests = [GroupRequest.of(p, (seed, Stream.VALIDATION, step, p.index)) for p in prompts]
     sampled = scheduler.run(prompts, requests, sampling, Timings())
-    failures = [own for i in range(len(prompts)) for own in sampled.outcomes[i] if isinstance(own, Failure)]
+    failures = [o for i in range(len(prompts)) for o in sampled.outcomes[i] if isinstance(o, Failure)]
     scorer.check_failures(failures, len(prompts) * sampling.n)
     scored = (
         ScoredGroup.of(prompt, sampled.groups[i], sampled.outcomes[i]) for i, prompt in enumerate(prompts)
@@ -46,18 +46,20 @@ def validate(
 
 def validation_metrics(batch: Sequence[ScoredGroup], n: int) -> dict[str, float]:
     """`val-core|val-aux/<data source>/<variable>/<statistic>`."""
-    found: dict[tuple[str, str, str], list[float]] = {}
+    per_prompt: dict[tuple[str, str, str], list[float]] = {}
     for item in batch:
         variables = numeric_parts(item.scores) | {"reward": [score.value for score in item.scores]}
         votes = [str(score.parts["pred"]) for score in item.scores if "pred" in score.parts]
         for variable, values in variables.items():
-            own_votes = votes if len(votes) == len(values) == len(item.scores) else None
-            for statistic, value in _statistics(np.array(values), own_votes, n):
-                found.setdefault((item.prompt.data_row.data_source, variable, statistic), []).append(value)
+            usable_votes = votes if len(votes) == len(values) == len(item.scores) else None
+            for statistic, value in _statistics(np.array(values), usable_votes, n):
+                per_prompt.setdefault((item.prompt.data_row.data_source, variable, statistic), []).append(
+                    value
+                )
 
     metrics = {}
-    for (source, variable, statistic), values in sorted(found.items()):
-        headline = "acc" if (source, "acc", f"mean@{n}") in found else "reward"
+    for (source, variable, statistic), values in sorted(per_prompt.items()):
+        headline = "acc" if (source, "acc", f"mean@{n}") in per_prompt else "reward"
         core = variable == headline and statistic.partition("/")[0] in (f"mean@{n}", f"best@{n}", f"maj@{n}")
         metrics[f"val-{'core' if core else 'aux'}/{source}/{variable}/{statistic}"] = statistics.fmean(values)
     return metrics

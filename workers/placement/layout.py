@@ -26,7 +26,7 @@ class Devices:
 @dataclass(frozen=True)
 class Cluster:
     trainers: Devices
-    # With None, sampling has no devices of its own.
+    # With None, the rollout engine is colocated, or on a server.
     samplers: Devices | None
     # `local` is a Ray of the run's own. With None, the one worker runs in this process.
     address: str | None

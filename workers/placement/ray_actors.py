@@ -30,7 +30,7 @@ _GPU_SHARE = 1 / 16
 
 class _RayHost(Host):
     def take_place(self, threads: int | None) -> str:
-        """Gives the node's address. Without `threads`, it takes one GPU's share of the node's CPUs."""
+        """Return the node's address. Without `threads`, it takes one GPU's share of the node's CPUs."""
         gpu = None
         if assigned := ray.get_runtime_context().get_accelerator_ids().get("GPU"):
             # Ray shows an actor only its own GPU, unless it has been told to leave the variable alone.
@@ -56,7 +56,7 @@ class WorkerGroup:
         (port,) = self._wait([actors[0].open_rendezvous.remote(address)])
         self.rendezvous: tuple[str, int] = (address, port)
         ranks = [Ranks(rank, len(actors)) for rank in range(len(actors))]
-        self._wait(self._submit("join", [(own, self.rendezvous, timeout, on_gpu) for own in ranks]))
+        self._wait(self._submit("join", [(rank, self.rendezvous, timeout, on_gpu) for rank in ranks]))
 
     def add(self, kind: Callable[[Any, Ranks], Any], settings: Any) -> Handle:
         """Build a worker in every process."""
@@ -64,7 +64,7 @@ class WorkerGroup:
         return Handle(
             size=len(self._actors),
             submit=lambda method, arguments: self._submit(
-                "call", [(worker, method, *own) for own in arguments]
+                "call", [(worker, method, *args) for args in arguments]
             ),
             wait=self._wait,
         )
@@ -82,7 +82,7 @@ class WorkerGroup:
 
     def _submit(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
         return [
-            getattr(actor, method).remote(*own) for actor, own in zip(self._actors, arguments, strict=True)
+            getattr(actor, method).remote(*args) for actor, args in zip(self._actors, arguments, strict=True)
         ]
 
 
@@ -90,13 +90,13 @@ class WorkerGroup:
 def reserve(
     cluster: Cluster, pools: Sequence[Devices], *, on_gpu: bool
 ) -> Iterator[Callable[[Devices], WorkerGroup]]:
-    """Yields a function that starts a team on one of the pools."""
+    """Yields a function that starts a worker group on one of the pools."""
     workers = sum(pool.count for pool in pools)
     with ExitStack() as stack:
-        own_cluster = stack.enter_context(_connected(cluster, workers))
-        bundle = _bundle(pools, on_gpu, 0 if own_cluster else cluster.start_timeout)
+        started_ray = stack.enter_context(_connected(cluster, workers))
+        bundle = _bundle(pools, on_gpu, 0 if started_ray else cluster.start_timeout)
         threads = None if on_gpu else bundle["CPU"]
-        if own_cluster:
+        if started_ray:
             # It may have been given more CPUs than there are, so that every worker has one.
             threads = max(1, min(*_amounts("CPU"), usable_cpus()) // workers)
         places = {pool: _places(pool, bundle, cluster.start_timeout, stack) for pool in pools}

@@ -1,4 +1,4 @@
-"""Sample on a vLLM server that the user started, which reads new weights from a shared folder.
+"""Generate on a vLLM server that the user started, which reads new weights from a shared folder.
 
 A server that restarts comes back with the weights of its own files. So each load gets a label of its own,
 which a restart loses, and a response counts only if the server has the same label before and after it.
@@ -20,7 +20,7 @@ import torch
 from workers.errors import WorkerError
 from workers.requests import Completion, Request, SamplingParams
 from workers.rollout.engine import BaseEngine
-from workers.rollout.server_connection import HOW_TO_SERVE, RPC, Away, Connection, Late
+from workers.rollout.server_connection import HOW_TO_SERVE, RPC, Connection, TimedOut, Unavailable
 from workers.rollout.vllm_engine import sampling_options
 
 _LABEL = "cohort-"
@@ -55,7 +55,7 @@ class Server:
 
     def __init__(self, settings: ServerSettings, warn: Callable[[str], None]) -> None:
         self.settings, self.connection, self._warn = settings, Connection(settings.url), warn
-        self._url, self._own = self.connection.url, f"{_LABEL}{uuid.uuid4().hex}-"
+        self._url, self._prefix = self.connection.url, f"{_LABEL}{uuid.uuid4().hex}-"
         self._loads = 0
         # Of the last load that was completed.
         self.label: str | None = None
@@ -76,7 +76,7 @@ class Server:
         def read(reply: Any) -> tuple[list[int], list[float]]:
             choice = reply["choices"][0]
             if (reason := choice["finish_reason"]) == "abort":
-                raise Away(f"The server at {self._url} aborted a request.")
+                raise Unavailable(f"The server at {self._url} aborted a request.")
             pairs = list(zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True))
             if not 0 < len(pairs) <= options["max_tokens"] or reason not in ("stop", "length"):
                 raise ValueError(f"{len(pairs)} tokens, ended by {reason!r}")
@@ -90,7 +90,7 @@ class Server:
     def load_weights(self, folder: Path) -> None:
         """`folder` must stay for as long as the server samples with them."""
         self._folder, self.label = folder, None
-        self._outlast(self._load, math.inf)
+        self._retry_during_outage(self._load, math.inf)
 
     def require_weights(self, deadline: float) -> None:
         """Wait for the server, and load them again if it has lost them, which changes `label`."""
@@ -98,7 +98,7 @@ class Server:
         def restore() -> None:
             if (served := self._served_label()) == self.label:
                 return
-            if served.startswith(_LABEL) and not served.startswith(self._own):
+            if served.startswith(_LABEL) and not served.startswith(self._prefix):
                 raise WorkerError(
                     f"Another run has loaded its weights into the server at {self._url}. Give each run a "
                     "server of its own."
@@ -106,12 +106,12 @@ class Server:
             self._warn(f"The server at {self._url} has lost the trained weights, and is sent them again.")
             self._load()
 
-        self._outlast(restore, deadline)
+        self._retry_during_outage(restore, deadline)
 
-    def warn_of(self, fault: Away) -> None:
+    def warn_of(self, fault: Unavailable) -> None:
         self._warn(f"Waiting up to {self._limit} for the rollout server. {fault}")
 
-    def gave_up(self, fault: Away) -> WorkerError:
+    def gave_up(self, fault: Unavailable) -> WorkerError:
         return WorkerError(f"{fault} That has lasted longer than {self._limit}.")
 
     def close(self) -> None:
@@ -121,14 +121,14 @@ class Server:
     def _limit(self) -> str:
         return f"actor_rollout_ref.rollout.max_server_outage={self.settings.max_outage:g} seconds"
 
-    def _outlast(self, action: Callable[[], None], deadline: float) -> None:
+    def _retry_during_outage(self, action: Callable[[], None], deadline: float) -> None:
         """`deadline` is the rollout's own."""
         began = None
         while True:
             try:
                 action()
                 break
-            except Away as fault:
+            except Unavailable as fault:
                 is_first, began = began is None, monotonic() if began is None else began
                 if monotonic() - began >= self.settings.max_outage:
                     raise self.gave_up(fault) from None
@@ -142,7 +142,7 @@ class Server:
 
     def _load(self) -> None:
         self._loads += 1
-        label = f"{self._own}{self._loads}"
+        label = f"{self._prefix}{self._loads}"
         self._ask("/pause", {})
         try:
             # First, so that a restart at any later moment shows.
@@ -155,7 +155,7 @@ class Server:
         # It may have been started again, with other flags.
         self._check()
         if self._served_label() != label:
-            raise Away(f"The server at {self._url} restarted while it was loading weights.")
+            raise Unavailable(f"The server at {self._url} restarted while it was loading weights.")
         self.label = label
 
     def _served_label(self) -> str:
@@ -288,24 +288,24 @@ class ServerEngine(BaseEngine):
             if self._server.label != label:
                 self._cancel(lost := dict.fromkeys(self._in_flight.values()))
                 for id in lost:
-                    self._retry(id, Away("The rollout server keeps restarting."), pause=0)
+                    self._retry(id, Unavailable("The rollout server keeps restarting."), pause=0)
                 continue
             for future in done:
                 id = self._in_flight.pop(future)
                 try:
                     self._partial[id] = future.result()
-                except Late as late:
+                except TimedOut as fault:
                     raise WorkerError(
-                        f"{late} If a response can take so long, raise trainer.worker_timeout."
+                        f"{fault} If a response can take so long, raise trainer.worker_timeout."
                     ) from None
-                except Away as away:
-                    self._retry(id, away, _PAUSE_SECONDS)
+                except Unavailable as fault:
+                    self._retry(id, fault, _PAUSE_SECONDS)
                 else:
                     self._failures.pop(id, None)
                     arrived.append(id)
         return arrived
 
-    def _retry(self, id: int, fault: Away, pause: float) -> None:
+    def _retry(self, id: int, fault: Unavailable, pause: float) -> None:
         """The seed is the same, so an outage changes no sample. A request that always fails ends here."""
         times = self._failures.setdefault(id, [])
         times.append(monotonic())

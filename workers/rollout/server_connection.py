@@ -19,11 +19,11 @@ _CONNECT_SECONDS = 30
 _Result = TypeVar("_Result")
 
 
-class Away(WorkerError):
+class Unavailable(WorkerError):
     """A fault that may pass, as in a restart."""
 
 
-class Late(Away):
+class TimedOut(Unavailable):
     """The server took a request, and did not answer in time."""
 
 
@@ -63,9 +63,11 @@ class Connection:
             async with asyncio.timeout(timeout):
                 reply = await self._client.request("GET" if body is None else "POST", route, json=body)
         except TimeoutError:
-            raise Late(f"The server at {self.url} did not answer {route} in {timeout:g} seconds.") from None
+            raise TimedOut(
+                f"The server at {self.url} did not answer {route} in {timeout:g} seconds."
+            ) from None
         except (httpx.HTTPError, OSError) as error:
-            raise Away(
+            raise Unavailable(
                 f"The server at {self.url} did not answer {route} ({error!r}). Check {_KEY}."
             ) from None
         if not reply.is_success:
@@ -93,7 +95,7 @@ class Connection:
                 f"{text} It must serve the policy's architecture, and see the run folder under the same path."
             )
         # vLLM answers 500 between the death of its engine and its own exit.
-        kind = Away if status in (408, 429, 500, 502, 503, 504) else WorkerError
+        kind = Unavailable if status in (408, 429, 500, 502, 503, 504) else WorkerError
         return kind(f"{text} {HOW_TO_SERVE if status == 404 else 'Its log may say why.'}")
 
     async def _disconnect(self) -> None:

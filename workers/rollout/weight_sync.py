@@ -1,4 +1,4 @@
-"""A process group of one trainer and all samplers, over which weights are broadcast in buckets."""
+"""A process group of one training worker and all rollout workers, which broadcasts weights in buckets."""
 
 import json
 from dataclasses import dataclass
@@ -17,20 +17,20 @@ _ALIGNMENT = 16
 
 @dataclass(frozen=True)
 class WeightSyncMember:
-    # The trainer is rank 0.
+    # The training worker is rank 0.
     ranks: Ranks
     rendezvous: tuple[str, int]
     timeout: float
 
 
 class WeightSyncGroup:
-    """It stands beside each member's default group, which holds the member's own team."""
+    """It stands beside each member's default group, which holds the member's worker group."""
 
-    def __init__(self, place: WeightSyncMember, device: torch.device) -> None:
-        self._device, timeout = device, timedelta(seconds=place.timeout)
-        store = dist.PrefixStore("bridge", dist.TCPStore(*place.rendezvous, timeout=timeout))
+    def __init__(self, member: WeightSyncMember, device: torch.device) -> None:
+        self._device, timeout = device, timedelta(seconds=member.timeout)
+        store = dist.PrefixStore("weight_sync", dist.TCPStore(*member.rendezvous, timeout=timeout))
         backend: Any = dist.ProcessGroupNCCL if device.type == "cuda" else dist.ProcessGroupGloo
-        self._group = backend(store, place.ranks.rank, place.ranks.size, timeout)
+        self._group = backend(store, member.ranks.rank, member.ranks.size, timeout)
 
     def send(self, weights: Weights, bucket_bytes: int) -> None:
         for bucket in in_buckets(weights, bucket_bytes):

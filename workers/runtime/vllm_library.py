@@ -107,7 +107,7 @@ class Vllm:
                 f"{settings.section}, or set {settings.section}.name=torch."
             ) from error
         if on_gpu:
-            # vLLM leaves one, and the trainer in this process may run AdamW on the CPU.
+            # vLLM leaves one, and the training worker here may run AdamW on the CPU.
             torch.set_num_threads(threads)
 
     def sleep(self, *, keep_weights: bool) -> None:
@@ -123,7 +123,7 @@ class Vllm:
             self._llm.wake_up(tags=list(parts) or None)
         except RuntimeError as error:
             raise WorkerError(
-                f"vLLM cannot wake, most often for lack of memory beside the trainer: {error}\nLower "
+                f"vLLM cannot wake, most often for lack of memory beside training: {error}\nLower "
                 f"{self._section}.gpu_memory_utilization, or turn on the actor's "
                 "fsdp_config.optimizer_offload and param_offload."
             ) from error
@@ -164,7 +164,7 @@ class Vllm:
         engine.add_request(name, inputs, params)
 
     def step(self) -> dict[str, tuple[list[int], Any]]:
-        """One pass. Gives the prompt and a `CompletionOutput` of each request that has news."""
+        """Run one pass. Returns the prompt and a `CompletionOutput` of each request with new output."""
         if not self._llm.llm_engine.has_unfinished_requests():
             raise RuntimeError("vLLM has no request left, so waiting for one would never end")
         outputs = self._llm.llm_engine.step()
@@ -184,23 +184,18 @@ class Vllm:
         return self._llm.llm_engine.model_config.pooler_config.seq_pooling_type == "LAST"
 
     def classify(self, inputs: Sequence[list[int]]) -> list[list[float]]:
-        """The raw logit of each label."""
-        outputs = self._llm.classify(
-            [{"prompt_token_ids": ids} for ids in inputs],
-            pooling_params=self._vllm.PoolingParams(use_activation=False),
-            use_tqdm=False,
-        )
-        return [output.outputs.probs for output in outputs]
+        """Return the raw logit of each label."""
+        return [output.probs for output in self._pool(self._llm.classify, inputs)]
 
     def score_last_tokens(self, inputs: Sequence[list[int]]) -> list[float]:
         """For a model that scores every token."""
-        outputs = self._llm.encode(
-            [{"prompt_token_ids": ids} for ids in inputs],
-            pooling_params=self._vllm.PoolingParams(use_activation=False),
-            pooling_task="token_classify",
-            use_tqdm=False,
-        )
-        return [output.outputs.data[-1].item() for output in outputs]
+        outputs = self._pool(self._llm.encode, inputs, pooling_task="token_classify")
+        return [output.data[-1].item() for output in outputs]
+
+    def _pool(self, method: Any, inputs: Sequence[list[int]], **options: Any) -> list[Any]:
+        prompts = [{"prompt_token_ids": ids} for ids in inputs]
+        params = self._vllm.PoolingParams(use_activation=False)
+        return [item.outputs for item in method(prompts, pooling_params=params, use_tqdm=False, **options)]
 
     def _exclude_sleeping_memory(self) -> None:
         if self._on_gpu:
@@ -238,7 +233,7 @@ def _keep_to_gloo() -> None:
 
 
 def _reload(worker: Any, weights: Weights) -> set[str]:
-    """Gives the names that were not loaded, of which vLLM's own `reload_weights` only warns."""
+    """Return the names that were not loaded, of which vLLM's own `reload_weights` only warns."""
     from vllm.config import set_current_vllm_config
     from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 

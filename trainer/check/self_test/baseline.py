@@ -18,7 +18,7 @@ from workers.settings import WorkerSettings
 def plain_logprobs(
     path: str, adapter: str | None, groups: Sequence[Group], settings: WorkerSettings
 ) -> Tensor:
-    """Those of all response tokens, end to end. It runs here, on a GPU if the model fits on one."""
+    """Return the log-probs of all response tokens. It runs in this process, on a GPU if it fits."""
     model = load_model(
         model_class(load_config(path, settings.actor.trust_remote_code)),
         path,
@@ -37,7 +37,7 @@ def plain_logprobs(
 
         network = PeftModel.from_pretrained(model, adapter, torch_device="cpu")
     network.to(device).eval()
-    found, pixels = [], Pixels(settings.actor.images) if settings.actor.images else None
+    logprobs, pixels = [], Pixels(settings.actor.images) if settings.actor.images else None
     for group in groups:
         seen = dict(pixels(*(image.data for image in group.images))) if pixels and group.images else {}
         for response in group.responses:
@@ -45,7 +45,7 @@ def plain_logprobs(
             inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), **seen}
             if "image_grid_thw" in seen:
                 inputs["mm_token_type_ids"] = (ids == model.config.image_token_id).long()
-            logits = network(**{name: own.to(device) for name, own in inputs.items()}, use_cache=False).logits
+            logits = network(**{k: v.to(device) for k, v in inputs.items()}, use_cache=False).logits
             scaled = logits[0, len(group.prompt_ids) - 1 :].float().cpu() / settings.head.temperature
-            found.append(scaled.log_softmax(-1).gather(-1, torch.tensor(response.token_ids)[:, None])[:, 0])
-    return torch.cat(found)
+            logprobs.append(scaled.log_softmax(-1)[range(len(scaled)), response.token_ids])
+    return torch.cat(logprobs)

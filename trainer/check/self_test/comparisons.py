@@ -16,42 +16,35 @@ from trainer.base.errors import UserError
 from trainer.check.findings import Findings
 from trainer.check.folder import nearest_existing
 from trainer.check.self_test.baseline import plain_logprobs
-from trainer.check.self_test.trial import (
-    GROUPS_A_WORKER,
-    RESPONSES,
-    Trial,
-    advantages_of,
-    apart,
-    sampled_logprobs,
-)
+from trainer.check.self_test.trial import GROUPS_PER_WORKER, RESPONSES, Trial, advantages_of, unshared
 from trainer.config.keys import ACTOR, ROLLOUT
 from trainer.run.training import explaining_memory, start
 from trainer.setup.plan import Plan
 from trainer.store.run_folder import output_folder
 from workers.packing import TokenBudget
-from workers.records import Group
+from workers.records import Batch, Group
 
 # The mean gap between two log-probs of a token, and the relative gap between two norms of a gradient.
 _LOGPROBS = {torch.float32: 1e-3, torch.bfloat16: 0.2}
 _GRADIENT = {torch.float32: 1e-3, torch.bfloat16: 0.05}
 # Colder samples would all have a log-prob near 0, whatever the model.
 _LOWEST_TEMPERATURE = 0.7
-_PLACES_A_PASS = GROUPS_A_WORKER * RESPONSES
+_RESPONSES_PER_PASS = GROUPS_PER_WORKER * RESPONSES
 _RATES = [1e-5 * 3**times for times in range(10)]
 # How many tolerances an update must move the log-probs, for old weights to be told from new.
 _MOVEMENT = 3
 # Beyond this share of an update's movement against the advantages, it has made the responses' odds worse.
 _AGAINST = 0.5
 
-SAMPLER, SHARING, SPLITTING, DIRECTION, EXPORT = (
-    "Sampler equals actor",
+ENGINE, SHARING, SPLITTING, DIRECTION, EXPORT = (
+    "Rollout engine equals actor",
     "Shared prompt equals plain",
     "Gradient ignores splitting",
     "Update follows advantages",
     "Export equals policy",
 )
 _MEANING = {
-    SAMPLER: f"The run would learn from another policy's samples. Try the other engine in {ROLLOUT}.name.",
+    ENGINE: f"The run would learn from another policy's samples. Try the other engine in {ROLLOUT}.name.",
     SHARING: "The run would train on wrong log-probs or gradients.",
     SPLITTING: "The run would depend on its micro-batches. A loss of your own must not mix responses.",
     DIRECTION: "The run would learn to lower its reward. Check the sign of the loss.",
@@ -108,9 +101,9 @@ def self_test(plan: Plan, findings: Findings, when_loaded: Callable[[], None]) -
     ]
     lines = {}
     for check, meaning in _MEANING.items():
-        own = [gap for gap in gaps if gap.check == check]
-        failed = "; ".join(gap.describe() for gap in own if not gap.passes)
-        lines[check] = f"{'FAILED' if failed else 'ok'}; {'; '.join(gap.describe() for gap in own)}"
+        checked = [gap for gap in gaps if gap.check == check]
+        failed = "; ".join(gap.describe() for gap in checked if not gap.passes)
+        lines[check] = f"{'FAILED' if failed else 'ok'}; {'; '.join(gap.describe() for gap in checked)}"
         if failed:
             rounding = f" To rule out rounding, set {ACTOR}.fsdp_config.dtype=float32."
             hint = rounding if settings.compute_dtype != torch.float32 else ""
@@ -127,48 +120,48 @@ def _for_the_test(plan: Plan) -> Plan:
         plan.longest_prompt + plan.config.data.max_response_length
     )
     head = replace(settings.head, temperature=max(settings.head.temperature, _LOWEST_TEMPERATURE))
-    actor = replace(settings.actor, update_budget=TokenBudget(room, _PLACES_A_PASS))
+    actor = replace(settings.actor, update_budget=TokenBudget(room, _RESPONSES_PER_PASS))
     return replace(plan, workers=replace(settings, roles={**settings.roles, "actor": actor}, head=head))
 
 
 def _observe(plan: Plan, scratch: Path, when_loaded: Callable[[], None]) -> _Observed:
     settings = plan.workers
-    own, of_gradient = _LOGPROBS[settings.compute_dtype], _GRADIENT[settings.compute_dtype]
+    of_actor, of_gradient = _LOGPROBS[settings.compute_dtype], _GRADIENT[settings.compute_dtype]
     # A server's precision is its own.
-    of_sampler = max(own, _LOGPROBS[torch.bfloat16 if plan.server else settings.engine.dtype])
+    of_engine = max(of_actor, _LOGPROBS[torch.bfloat16 if plan.server else settings.engine.dtype])
     with ExitStack() as stack:
-        trainers, samplers = start(plan, scratch, stack)
+        workers, engines = start(plan, scratch, stack)
         when_loaded()
         if plan.server:
             # It outlives the test, and must not keep the test's update.
             (scratch / "start").mkdir()
-            trainers.write_weights(scratch / "start")
+            workers.write_weights(scratch / "start")
             stack.callback(plan.server.load_weights, scratch / "start")
-        trial = Trial(plan, trainers, samplers)
+        trial = Trial(plan, workers, engines)
         groups = trial.sample(0)
-        singles = apart(groups)
+        singles = unshared(groups)
         shared, before = trial.score(groups), trial.score(singles)
         together = trial.update(singles, before)
-        one_by_one = trial.update(singles, before, fillers=_PLACES_A_PASS - 1)
+        one_by_one = trial.update(singles, before, fillers=_RESPONSES_PER_PASS - 1)
         gaps = [
-            Gap(SAMPLER, "log-probs", _gap(sampled_logprobs(groups), before), of_sampler),
+            Gap(ENGINE, "log-probs", _gap(Batch.of(groups).rollout_logprobs, before), of_engine),
             Gap(SHARING, "gradient", _relative(trial.update(groups, before), together), of_gradient),
             Gap(SPLITTING, "gradient", _relative(one_by_one, together), of_gradient),
         ]
-        moves = _moves(trial, singles, before, _MOVEMENT * of_sampler)
+        moves = _moves(trial, singles, before, _MOVEMENT * of_engine)
         # The first that rounding does not explain, since a large update may overshoot.
-        moved = next(after for after in moves if _gap(before, after) >= own)
+        moved = next(after for after in moves if _gap(before, after) >= of_actor)
         gaps.append(Gap(DIRECTION, "movement against them", _against(singles, moved - before), _AGAINST))
-        fresh = apart(trial.sample(1))
-        later = _gap(sampled_logprobs(fresh), trial.score(fresh))
-        trainers.export(scratch / "model")
+        fresh = unshared(trial.sample(1))
+        later = _gap(Batch.of(fresh).rollout_logprobs, trial.score(fresh))
+        workers.export(scratch / "model")
     return _Observed(
-        [*gaps, Gap(SAMPLER, "log-probs after an update", later, of_sampler)], groups, shared, moves[-1]
+        [*gaps, Gap(ENGINE, "log-probs after an update", later, of_engine)], groups, shared, moves[-1]
     )
 
 
 def _moves(trial: Trial, groups: list[Group], before: Tensor, enough: float) -> list[Tensor]:
-    """Updates at a rising rate, until the log-probs have changed by so much. Gives those after each."""
+    """Update at rising rates until the log-probs have changed `enough`. Returns them after each update."""
     moves = []
     for rate in _RATES:
         trial.update(groups, before, rate)
@@ -184,7 +177,7 @@ def _moves(trial: Trial, groups: list[Group], before: Tensor, enough: float) -> 
 
 def _against(groups: list[Group], change: Tensor) -> float:
     """The share of the log-probs' change, weighted by the advantages, that has the wrong sign."""
-    gains = torch.cat(advantages_of(groups)) * change
+    gains = advantages_of(groups) * change
     return (gains.clamp_max(0).abs().sum() / gains.abs().sum()).item()
 
 

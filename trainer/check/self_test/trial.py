@@ -16,34 +16,30 @@ from workers.model.files.loading import load_config
 from workers.records import Batch, Group, Response
 from workers.requests import SamplingParams
 
-GROUPS_A_WORKER = 2
+GROUPS_PER_WORKER = 2
 RESPONSES = 4
 _TOKENS = 16
 # It feeds no token, and its one target is masked, so it only takes up a place in a micro-batch.
 _FILLER = Response.of([0])
 
 
-def apart(groups: Sequence[Group]) -> list[Group]:
-    """Each response with a prompt of its own, so that a fault in sharing shows in only one comparison."""
+def unshared(groups: Sequence[Group]) -> list[Group]:
+    """Give each response its own prompt, so that a fault in sharing shows in only one comparison."""
     return [replace(group, responses=[response]) for group in groups for response in group.responses]
 
 
-def sampled_logprobs(groups: Sequence[Group]) -> Tensor:
-    return torch.tensor([value for group in groups for own in group.responses for value in own.logprobs])
-
-
-def advantages_of(groups: Sequence[Group]) -> list[Tensor]:
-    """Made up, for each response's tokens."""
-    lengths = [len(own.token_ids) for group in groups for own in group.responses]
-    return [torch.full((length,), (-1.0, 0.5, 1.5)[number % 3]) for number, length in enumerate(lengths)]
+def advantages_of(groups: Sequence[Group]) -> Tensor:
+    """Make up an advantage for each response. Returns [tokens]."""
+    batch = Batch.of(groups)
+    return batch.to_tokens(torch.tensor([(-1.0, 0.5, 1.5)[row % 3] for row in range(len(batch.lengths))]))
 
 
 class Trial:
-    def __init__(self, plan: Plan, trainers: ModelWorkers, samplers: RolloutEngines) -> None:
-        self._plan, self._trainers, self._samplers = plan, trainers, samplers
+    def __init__(self, plan: Plan, workers: ModelWorkers, engines: RolloutEngines) -> None:
+        self._plan, self._workers, self._engines = plan, workers, engines
         prompts = plan.training.prompts or plan.validation.prompts
         # The longest is among them, since some faults show only beyond a sliding window.
-        places = range(GROUPS_A_WORKER * plan.cluster.trainers.count - 1)
+        places = range(GROUPS_PER_WORKER * plan.cluster.trainers.count - 1)
         chosen = [prompts.extremes[0], *(prompts[place % len(prompts)] for place in places)]
         self._requests = [
             GroupRequest.of(prompt, (plan.config.trainer.seed, Stream.START, number))
@@ -54,34 +50,30 @@ class Trial:
         """Always from the same seeds. Responses are cut to unequal lengths, as they would end in a run."""
         tokens = min(_TOKENS, self._plan.config.data.max_response_length)
         sampling = SamplingParams(RESPONSES, tokens, self._plan.workers.head.temperature, ignore_eos=True)
-        self._samplers.sync_weights(version)
+        self._engines.sync_weights(version)
         assembler = GroupAssembler(self._requests, sampling)
-        self._samplers.submit(assembler.requests)
-        assembler.add(self._samplers.step(None))
-        self._samplers.sleep()
+        self._engines.submit(assembler.requests)
+        assembler.add(self._engines.step(None))
+        self._engines.sleep()
 
         model = self._plan.config.actor_rollout_ref.model
         image_token = self._plan.workers.actor.images and load_config(model.path, False).image_token_id
 
-        def cut(own: Response, place: int) -> Response:
+        def cut(response: Response, place: int) -> Response:
             end = max(1, tokens * (RESPONSES - place) // RESPONSES)
-            if image_token in own.token_ids:
+            if image_token in response.token_ids:
                 # Plain transformers would take it for an image's place.
-                end = min(end, own.token_ids.index(image_token) + 1)
-            return Response.of(own.token_ids[:end], own.logprobs[:end], own.finish_reason, own.policy_version)
+                end = min(end, response.token_ids.index(image_token) + 1)
+            return Response.of(response.token_ids[:end], response.logprobs[:end])
 
         return [
-            replace(
-                group,
-                responses=[cut(own, place) for place, own in enumerate(group.responses)],
-                images=request.images,
-            )
+            Group(group.prompt_ids, list(map(cut, group.responses, range(RESPONSES))), request.images)
             for request, group in zip(self._requests, assembler.groups, strict=True)
         ]
 
     def score(self, groups: Sequence[Group]) -> Tensor:
         """The actor's log-probs of all response tokens, end to end."""
-        return self._trainers.score("actor", Batch.of(groups)).logprobs
+        return self._workers.score("actor", Batch.of(groups)).logprobs
 
     def update(self, groups: Sequence[Group], logprobs: Tensor, lr: float = 0, *, fillers: int = 0) -> float:
         """The gradient's norm under the run's own loss. At a rate of 0, the weights stay as they are."""
@@ -93,7 +85,7 @@ class Trial:
         mask = batch.to_tokens(torch.tensor([response is not _FILLER for response in responses]))
         logprobs, advantages = (
             torch.zeros(len(mask)).masked_scatter(mask, values)
-            for values in (logprobs, torch.cat(advantages_of(groups)))
+            for values in (logprobs, advantages_of(groups))
         )
         batch = replace(
             batch,
@@ -104,4 +96,4 @@ class Trial:
             advantages=advantages,
         )
         loss = partial(algorithm.objective, Totals.of(Batch.of(groups), algorithm.loss_scale_factor))
-        return self._trainers.update("actor", batch, loss, lr).grad_norm
+        return self._workers.update("actor", batch, loss, lr).grad_norm

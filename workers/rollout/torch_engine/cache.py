@@ -1,4 +1,4 @@
-"""The sampler's keys and values: one copy for each prompt, and a row for each running response."""
+"""The torch engine's KV cache: one copy for each prompt, and a row for each running response."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -19,7 +19,7 @@ class TokenShape:
     """What the cache holds for one token."""
 
     layers: int
-    key_heads: int
+    kv_heads: int
     head_size: int
     dtype: torch.dtype
 
@@ -31,14 +31,14 @@ class TokenShape:
 
     @property
     def bytes(self) -> int:
-        return self.layers * 2 * self.key_heads * self.head_size * self.dtype.itemsize
+        return self.layers * 2 * self.kv_heads * self.head_size * self.dtype.itemsize
 
     def allocate(self, slots: int, length: int, device: torch.device) -> Tensor:
-        """[layers, keys or values, slots, key heads, length, head size].
+        """[layers, keys or values, slots, KV heads, length, head size].
 
-        Unused places are zero, since a masked NaN would still spoil a product.
+        Unused places are zero, since a masked NaN would still spoil a matrix multiplication.
         """
-        shape = (self.layers, 2, slots, self.key_heads, length, self.head_size)
+        shape = (self.layers, 2, slots, self.kv_heads, length, self.head_size)
         if device.type != "cpu":
             return torch.zeros(shape, dtype=self.dtype, device=device)
         # numpy's zeros take up memory only once written, and most responses end well before the limit.
@@ -90,9 +90,9 @@ class ResumeAttention:
             (key, value), self._prompts[layer.index], self._responses[layer.index], strict=True
         ):
             parts = []
-            for span, own in zip(self._spans, states.split([s.length for s in self._spans]), strict=True):
-                rows[span.row, :, : span.length] = own.transpose(0, 1)
-                parts += [prompts[span.slot, :, : span.prompt_length].transpose(0, 1), own]
+            for span, new in zip(self._spans, states.split([s.length for s in self._spans]), strict=True):
+                rows[span.row, :, : span.length] = new.transpose(0, 1)
+                parts += [prompts[span.slot, :, : span.prompt_length].transpose(0, 1), new]
             joined.append(torch.cat(parts))
         return self._attention(layer, query, *joined)
 
@@ -100,8 +100,8 @@ class ResumeAttention:
 class DecodeAttention:
     """One new token for each running response, which attends to its prompt and to its own row.
 
-    The queries of a group sit side by side in lanes, so that one product reads the prompt for all
-    of them. `prompts` and `responses` are the parts of the cache in use; the tensors are [rows].
+    A group's queries sit side by side in query slots, so that one matrix multiplication reads the prompt
+    for all of them. `prompts` and `responses` are the parts of the cache in use; the tensors are [rows].
     """
 
     def __init__(
@@ -110,53 +110,51 @@ class DecodeAttention:
         responses: Tensor,
         *,
         slot: Tensor,
-        lane: Tensor,
-        lanes: int,
+        query_slot: Tensor,
+        query_slots: int,
         prompt_length: Tensor,
         offset: Tensor,
     ) -> None:
         self._prompts, self._responses = prompts, responses
         self._prompt_length, self._offset = prompt_length, offset
         self._masks: dict[int | None, Tensor] = {}
-        # A unit is one key head of one row. Its places are worked out once, for all layers.
-        rows, (slots, key_heads) = torch.arange(len(slot), device=slot.device), prompts.shape[2:4]
-        self._new = (rows[:, None], torch.arange(key_heads, device=slot.device), offset[:, None])
-        self._in_lanes = ((slot[:, None] * key_heads + self._new[1]) * lanes + lane[:, None]).flatten()
-        # A lane without a row repeats the first unit's work, which nothing reads.
-        # Where spare rows share a lane with a running one, that comes first.
-        units = torch.arange(len(self._in_lanes), device=slot.device)
-        self._of_lanes = slot.new_zeros(slots * key_heads * lanes)
-        self._of_lanes.scatter_reduce_(0, self._in_lanes, units, "amin", include_self=False)
+        # A unit is one KV head of one row. Its places are worked out once, for all layers.
+        rows, (slots, kv_heads) = torch.arange(len(slot), device=slot.device), prompts.shape[2:4]
+        self._new = (rows[:, None], torch.arange(kv_heads, device=slot.device), offset[:, None])
+        first_query = (slot[:, None] * kv_heads + self._new[1]) * query_slots
+        self._to_query = (first_query + query_slot[:, None]).flatten()
+        # A query slot without a row repeats the first unit's work, which nothing reads.
+        # Where spare rows share a query slot with a running one, that comes first.
+        units = torch.arange(len(self._to_query), device=slot.device)
+        self._from_query = slot.new_zeros(slots * kv_heads * query_slots)
+        self._from_query.scatter_reduce_(0, self._to_query, units, "amin", include_self=False)
 
     def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        own_keys, own_values = self._responses[layer.index]
-        own_keys.index_put_(self._new, key)
-        own_values.index_put_(self._new, value)
+        row_keys, row_values = self._responses[layer.index]
+        row_keys.index_put_(self._new, key)
+        row_values.index_put_(self._new, value)
         prompt_keys, prompt_values = self._prompts[layer.index].flatten(1, 2)
-        own_keys, own_values = own_keys.flatten(0, 1), own_values.flatten(0, 1)
+        row_keys, row_values = row_keys.flatten(0, 1), row_values.flatten(0, 1)
 
-        units = query.reshape(len(own_keys), -1, query.shape[2])
-        on_prompt = self._through_lanes(_scores, units, prompt_keys)
-        scores = torch.cat([on_prompt, _scores(units, own_keys)], dim=-1)
+        units = query.reshape(len(row_keys), -1, query.shape[2])
+        on_prompt = self._by_prompt(_scores, units, prompt_keys)
+        scores = torch.cat([on_prompt, _scores(units, row_keys)], dim=-1)
         if layer.softcap is None:
             scores = torch.add(self._mask(layer.window), scores, alpha=layer.scale)
         else:
             scores = cap_scores(scores * layer.scale, layer.softcap) + self._mask(layer.window)
         weights = scores.softmax(-1).to(value.dtype)
-        to_prompt, to_own = weights.split_with_sizes([prompt_keys.shape[1], own_keys.shape[1]], dim=-1)
-        output = self._through_lanes(torch.bmm, to_prompt, prompt_values).baddbmm_(to_own, own_values)
+        to_prompt, to_row = weights.split_with_sizes([prompt_keys.shape[1], row_keys.shape[1]], dim=-1)
+        output = self._by_prompt(torch.bmm, to_prompt, prompt_values).baddbmm_(to_row, row_values)
         return output.view(query.shape)
 
-    def _through_lanes(
-        self, product: Callable[[Tensor, Tensor], Tensor], units: Tensor, prompts: Tensor
+    def _by_prompt(
+        self, matmul: Callable[[Tensor, Tensor], Tensor], units: Tensor, prompts: Tensor
     ) -> Tensor:
-        """Each of [units, queries a key head, size] times its prompt's matrix."""
-        lanes = units.index_select(0, self._of_lanes).view(len(prompts), -1, units.shape[2])
-        return (
-            product(lanes, prompts)
-            .view(len(self._of_lanes), units.shape[1], -1)
-            .index_select(0, self._in_lanes)
-        )
+        """Each of [units, queries a KV head, size] times its prompt's matrix."""
+        queries = units.index_select(0, self._from_query).view(len(prompts), -1, units.shape[2])
+        results = matmul(queries, prompts).view(len(self._from_query), units.shape[1], -1)
+        return results.index_select(0, self._to_query)
 
     def _mask(self, window: int | None) -> Tensor:
         if window not in self._masks:

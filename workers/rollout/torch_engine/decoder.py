@@ -63,7 +63,7 @@ class _Extent:
 
     rows: int
     slots: int
-    lanes: int
+    query_slots: int
     prompt_length: int
     response_length: int
 
@@ -104,7 +104,7 @@ class Decoder:
         self._uniforms = torch.zeros(per_token, dtype=torch.float64, device=device)
         # The length at a row's first end token, or 0 before it has one.
         self._end = torch.zeros(capacity.rows, dtype=torch.long, device=device)
-        # Slot, lane, prompt length and tokens drawn, for each row.
+        # Slot, query slot, prompt length and tokens drawn, for each row.
         self._layout = torch.zeros(4, capacity.rows, dtype=torch.long, device=device)
         # On some GPUs the experts' kernel reads its sizes on the host, which a graph cannot hold.
         self._replayer = Replayer[_Extent]() if device.type == "cuda" and not expert_modules(policy) else None
@@ -151,15 +151,15 @@ class Decoder:
         """Draw one more token for every row, or on a GPU several."""
         drawn = max(row.drawn for row in self.rows)
         steps = min(self.stride, self._sampling.max_tokens - drawn)
-        lanes: Counter[int] = Counter()
+        query_slots: Counter[int] = Counter()
         layout = []
         for row in self.rows:
-            layout.append((row.slot, lanes[row.slot], row.prompt_length, row.drawn))
-            lanes[row.slot] += 1
+            layout.append((row.slot, query_slots[row.slot], row.prompt_length, row.drawn))
+            query_slots[row.slot] += 1
             row.drawn += steps
-        rows, slots, widest = len(layout), max(lanes) + 1, max(lanes.values())
+        rows, slots, widest = len(layout), max(query_slots) + 1, max(query_slots.values())
         if self._replayer:
-            # Exact counts would need a new graph whenever a row ends. Spare rows share the first lane.
+            # Exact counts would need a new graph whenever a row ends. Spare rows copy the first one's slots.
             rows, slots = _rounded_count(rows, len(self._end)), _rounded_count(slots, len(self._shifts))
             widest = _rounded_count(widest, max(widest, self._sampling.n))
             layout += [(*layout[0][:3], 1)] * (rows - len(layout))
@@ -167,7 +167,7 @@ class Decoder:
         extent = _Extent(
             rows=rows,
             slots=slots,
-            lanes=widest,
+            query_slots=widest,
             prompt_length=stored_length(max(row.prompt_length for row in self.rows), self._device),
             response_length=stored_length(drawn + steps - 1, self._device),
         )
@@ -230,7 +230,7 @@ class Decoder:
     def _step(self, extent: _Extent) -> None:
         """Reads and writes only tensors that outlive it, and never waits for the device."""
         places = slice(extent.rows)
-        slot, lane, prompt_length, drawn = self._layout[:, places]
+        slot, query_slot, prompt_length, drawn = self._layout[:, places]
         offset = drawn - 1
         token_ids = self._tokens[places].gather(1, offset[:, None])[:, 0]
         feed = Feed(token_ids, prompt_length + offset + self._shifts[slot])
@@ -241,8 +241,8 @@ class Decoder:
                 self._prompts[:, :, : extent.slots, :, : extent.prompt_length],
                 self._responses[:, :, places, :, : extent.response_length],
                 slot=slot,
-                lane=lane,
-                lanes=extent.lanes,
+                query_slot=query_slot,
+                query_slots=extent.query_slots,
                 prompt_length=prompt_length,
                 offset=offset,
             )

@@ -1,5 +1,4 @@
-"""A CPU's decode step as one compiled call: through transformers, its small operations take as long as its
-products."""
+"""A CPU's decode step as one compiled call, without the overhead of transformers' small operations."""
 
 from ctypes import Structure, addressof, c_float, c_long, c_void_p
 from typing import Any
@@ -7,14 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from workers.model.families import family_of
 from workers.model.policy import Policy
 from workers.model.vision import Feed
 from workers.native.library import NO_WINDOW, address, call_for, fields, serves
 from workers.native.matmul import FastLinear
 from workers.native.products import few_rows_linear, fits_in_lanes
 
-# Their layers compute exactly what workers/native/decode.cpp does. Each is compared with plain transformers.
-NATIVE_STEP_MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
 _HEAD_SIZE_UNIT = 8
 
 
@@ -48,30 +46,28 @@ def _projections(block: Any) -> list[nn.Linear]:
 def has_native_step(policy: Policy) -> bool:
     body: Any = policy.language_model
     return (
-        body.config.model_type in NATIVE_STEP_MODEL_TYPES
+        family_of(body.config).native_decode
         and body.config.hidden_act in ("silu", "swish")
         and body.layers[0].self_attn.head_dim % _HEAD_SIZE_UNIT == 0
-        and all(type(own) in (nn.Linear, FastLinear) for block in body.layers for own in _projections(block))
+        and all(
+            type(linear) in (nn.Linear, FastLinear) for block in body.layers for linear in _projections(block)
+        )
         and serves(*body.parameters())
-        and all(fits_in_lanes(own.weight) for own in _projections(body.layers[0]))
+        and all(fits_in_lanes(linear.weight) for linear in _projections(body.layers[0]))
     )
 
 
 def _described(block: Any) -> _Block:
     attention = block.self_attn
+    window_in_config = family_of(attention.config).window_in_config
     norms = [block.input_layernorm, block.post_attention_layernorm]
     norms += [getattr(attention, name, None) for name in ("q_norm", "k_norm")]
-    config = attention.config
-    window = (
-        config.sliding_window
-        if config.model_type == "mistral"
-        else getattr(attention, "sliding_window", None)
-    )
+    window = getattr(attention.config if window_in_config else attention, "sliding_window", None)
     return _Block(
         *(address(None if norm is None else norm.weight) for norm in norms),
         *(
-            _Projection(address(own.weight), address(own.bias), own.in_features, own.out_features)
-            for own in _projections(block)
+            _Projection(address(linear.weight), address(linear.bias), linear.in_features, linear.out_features)
+            for linear in _projections(block)
         ),
         window or NO_WINDOW,
         bool(getattr(attention, "use_rope", True)),
@@ -80,7 +76,7 @@ def _described(block: Any) -> _Block:
 
 
 class NativeStep:
-    """For one rollout. `prompts` and `responses` are the whole cache, as `TokenShape.allocate` makes it."""
+    """For one batch. `prompts` and `responses` are the whole cache, as `TokenShape.allocate` makes it."""
 
     def __init__(self, policy: Policy, prompts: Tensor, responses: Tensor) -> None:
         self._body: Any = policy.language_model
@@ -90,11 +86,11 @@ class NativeStep:
         self._addresses: list[int] = []
 
     def logits(self, feed: Feed, slot: Tensor, prompt_length: Tensor, offset: Tensor) -> Tensor:
-        """Feeds each row's token, and stores its keys and values at `offset`. All arguments are [rows]."""
+        """Feed each row's token, and store its keys and values at `offset`. All arguments are [rows]."""
         body, prompts, responses = self._body, self._prompts, self._responses
         self._follow_weights()
         hidden = body.embed_tokens(feed.tokens).float()
-        angles = [own[0].contiguous() for own in body.rotary_emb(hidden, feed.positions[None])]
+        angles = [part[0].contiguous() for part in body.rotary_emb(hidden, feed.positions[None])]
         step = _Step(
             addressof(self._blocks),
             *map(address, (hidden, *angles, prompts, responses, slot, prompt_length, offset)),

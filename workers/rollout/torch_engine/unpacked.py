@@ -16,6 +16,7 @@ from transformers import (
     StoppingCriteriaList,
 )
 
+from workers.model.families import family_of
 from workers.requests import Request, SamplingParams, StopRule
 from workers.rollout.sampling import choose_tokens, random_stream
 from workers.rollout.torch_engine.decoder import Generated
@@ -49,8 +50,7 @@ class UnpackedBatch:
 
     def __init__(self, model: PreTrainedModel, end_ids: frozenset[int], max_rows: int) -> None:
         self._model, self._end_ids, self._waiting = model, end_ids, deque[Request]()
-        # transformers' RWKV mixes up the rows of a batch when it decodes.
-        self._max_rows = 1 if model.config.model_type == "rwkv" else max_rows
+        self._max_rows = 1 if family_of(model.config).generate_mixes_rows else max_rows
 
     @property
     def is_empty(self) -> bool:

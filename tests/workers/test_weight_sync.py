@@ -21,14 +21,14 @@ def test_weights_of_odd_sizes_and_mixed_precisions_arrive_as_sent(monkeypatch, b
         "flags": torch.tensor([True, False, True]),
     }
 
-    def bridge(rank):
+    def join(rank):
         return WeightSyncGroup(
             WeightSyncMember(Ranks(rank, 2), ("127.0.0.1", store.port), 30), torch.device("cpu")
         )
 
     with ThreadPoolExecutor(1) as other:
-        arriving = other.submit(lambda: dict(bridge(1).receive()))
-        sender = bridge(0)
+        arriving = other.submit(lambda: dict(join(1).receive()))
+        sender = join(0)
         sender.send(sent.items(), bucket_bytes)
         received = arriving.result()
     torch.testing.assert_close(received, sent, atol=0, rtol=0)
