@@ -10,9 +10,9 @@ from trainer.base.console import Console
 from trainer.check import main
 from trainer.check.findings import Findings
 from trainer.check.memory.workload import Workloads
-from trainer.check.planner import CheckPlanner
 from trainer.config.keys import defaults, nest
 from trainer.config.load import load
+from trainer.setup.plan import Planner
 
 
 @dataclass
@@ -59,6 +59,6 @@ def workloads():
 def planned(train):
     def planner(*overrides):
         tree = OmegaConf.merge(nest(dict(defaults())), OmegaConf.from_dotlist(train.arguments(*overrides)))
-        return CheckPlanner(load(tree).config, ExitStack(), Findings(Console()), runs_here=False)
+        return Planner(load(tree).config, ExitStack(), Findings(Console()), row_limit=100, runs_here=False)
 
     return planner

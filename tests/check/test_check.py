@@ -13,7 +13,8 @@ import torch
 from tests.runs import chat_row, write_rows
 from tests.tiny_vision import picture
 from tests.trainer.test_images import inline, parquet, pictured
-from trainer.check import main, rows
+from trainer.check import main, survey
+from trainer.data import row_sample
 
 CLUSTER = ("trainer.device=cuda", "trainer.n_gpus_per_node=8", "R.name=vllm")
 
@@ -130,7 +131,7 @@ def test_it_warns_that_it_went_on_past_an_unknown_key_or_a_conflict(check, overr
 
 
 def test_a_sample_says_so_and_still_finds_the_one_long_row_and_the_one_bad_truth(check, train, monkeypatch):
-    monkeypatch.setattr(rows, "SAMPLED_ROWS", 200)
+    monkeypatch.setattr(survey, "ROW_LIMIT", 200)
     many = [chat_row(i, "x" * (1 + i % 100), data_source="openai/gsm8k") for i in range(2000)]
     many[1234]["prompt"][0]["content"] = "x" * 900
     many[1234]["reward_model"]["ground_truth"] = many[1700]["reward_model"]["ground_truth"] = "many"
@@ -190,7 +191,7 @@ def test_it_says_what_becomes_of_a_checkpoint(check, train):
     assert "other rows, reward or estimator" in check(longer, "algorithm.adv_estimator=rloo").problems[0]
     on_purpose = ["trainer.resume_mode=resume_path", f"trainer.resume_from_path={folder}/global_step_2"]
     assert "past this run's last step" in check(*on_purpose, "trainer.total_training_steps=1").problems[0]
-    assert "set aside" in check("trainer.resume_mode=disable").out
+    assert "archive the files" in check("trainer.resume_mode=disable").out
     assert files_under(folder) == before
     next(folder.glob("global_step_2/actor/*.distcp")).write_bytes(b"cut")
     assert "is damaged" in check(longer).problems[0]
@@ -198,8 +199,8 @@ def test_it_says_what_becomes_of_a_checkpoint(check, train):
 
 def test_a_finished_run_is_known_by_its_images_or_from_a_sample(check, train, vision_folder, monkeypatch):
     def seeing(*other):
-        own = [*map(pictured, range(4)), pictured(4, "Text", images=[]), pictured(5, **dict(other))]
-        return parquet(train.folder / "seen.parquet", own)
+        rows = [*map(pictured, range(4)), pictured(4, "Text", images=[]), pictured(5, **dict(other))]
+        return parquet(train.folder / "seen.parquet", rows)
 
     options = [f"M.path={vision_folder('idefics3')}", "trainer.save_freq=1", "trainer.total_training_steps=1"]
     train(*options, seeing(), folder=train.folder / "run")
@@ -208,7 +209,7 @@ def test_a_finished_run_is_known_by_its_images_or_from_a_sample(check, train, vi
     other = seeing(("images", [{"bytes": picture(seed=99), "path": None}]))
     assert "prompts are not those of the saved run" in check(*options, other).err
 
-    monkeypatch.setattr(rows, "_FEWEST_SAMPLED", 4)
+    monkeypatch.setattr(row_sample, "_MIN_ROWS", 4)
     sampled = check(*options, other)
     assert "Nothing to do" in sampled.section("Start")
     assert "rows are the earlier run's" in sampled.section("Not checked")
@@ -269,7 +270,7 @@ def test_images_count_as_tokens_and_every_bad_one_is_named(check, train, vision_
     good = [chat_row(index, "<image>", images=[inline(picture())]) for index in range(4)]
     bad = [["absent.png"], [inline(picture()[:99])], []]
     rows = write_rows(
-        train.folder / "seen.jsonl", [*good, *(chat_row(0, "<image>", images=own) for own in bad)]
+        train.folder / "seen.jsonl", [*good, *(chat_row(0, "<image>", images=images) for images in bad)]
     )
     checked = check(f"M.path={vision_folder('qwen2_vl')}", f"data.train_files={rows}")
     assert "<|vision_start|>" + "<|image_pad|>" * 6 + "<|vision_end|>" in checked.out

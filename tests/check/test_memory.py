@@ -24,6 +24,11 @@ from workers.rollout.engine import Request, SamplingParams
 slow = partial(pytest.param, marks=pytest.mark.stack)
 
 
+def resharded(work, **sizes):
+    actor = replace(work.settings.actor, sharding=replace(work.sharding, **sizes))
+    return replace(work, settings=replace(work.settings, roles={"actor": actor}))
+
+
 def bytes_of(tensors):
     return sum({t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}.values())
 
@@ -48,12 +53,12 @@ def test_weights_and_activations_are_those_of_a_real_worker(planned, model_folde
     (batch,) = actor.policy.micro_batches(dict(enumerate(groups)), planner.workers.update_budget)
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         actor.policy(pack_of(groups, batch), planner.workers.head)
-    shape = passes.largest_pass(work, work.actor.model, work.actor.budget, 4)
+    shape = passes.largest_pass(work, work.actor.footprint, work.actor.spec.update_budget, 4)
     kept = sum(passes.kept_by_blocks(work, work.actor, shape))
     real = bytes_of([*saved, *weights]) - bytes_of(weights)
     assert shape.tokens == batch.tokens
-    kept += passes.kept_by_ending(work, work.actor.model, shape) + passes.logits(
-        work, work.actor.model, shape, 1
+    kept += passes.kept_by_ending(work, work.actor.footprint, shape) + passes.logits(
+        work, work.actor.footprint, shape, 1
     )
     assert kept == pytest.approx(real, rel=0.1)
 
@@ -80,8 +85,8 @@ def test_each_key_moves_its_own_part(planned, large, workloads):
     usual = phases()
     update = usual["Update"]
     assert (update["actor"], update["actor's AdamW"]) == (PARAMETERS * 4 // 8, PARAMETERS * 8 // 8)
-    assert usual["Sampling"]["sampler"] == 40 * GIB and "sampler" not in update
-    assert phases("R.free_cache_engine=false")["Update"]["sampler"] == 40 * GIB
+    assert usual["Sampling"]["rollout engine"] == 40 * GIB and "rollout engine" not in update
+    assert phases("R.free_cache_engine=false")["Update"]["rollout engine"] == 40 * GIB
     assert phases("A.fsdp_config.fsdp_size=2")["Update"]["actor"] == 4 * update["actor"]
     assert phases("A.fsdp_config.reshard_after_forward=false")["Update"]["gathered weights"] == 2 * PARAMETERS
     assert most("logits", "A.loss_chunk_size=1024") == most("logits") // 2 == 2 * 1024 * 128256 * 2
@@ -89,16 +94,16 @@ def test_each_key_moves_its_own_part(planned, large, workloads):
     assert most("activations", "M.enable_gradient_checkpointing=false") > 7 * activations
     assert most("activations", "A.ppo_max_token_len_per_gpu=8192") == pytest.approx(activations / 2, rel=0.01)
     offloaded = phases("A.fsdp_config.param_offload=true", "A.fsdp_config.optimizer_offload=true")
-    assert set(offloaded["Sampling"]) == {"sampler", "runtime"} and offloaded["Update"] == update
+    assert set(offloaded["Sampling"]) == {"rollout engine", "runtime"} and offloaded["Update"] == update
     assert phases("A.use_kl_loss=true")["Sampling"]["reference"] == PARAMETERS * 2 // 8
     adapted = phases("A.use_kl_loss=true", "M.lora_rank=8")["Reference"]
     assert "reference" not in adapted and adapted["actor's AdamW"] < update["actor's AdamW"] / 100
     assert phases("algorithm.adv_estimator=gae")["Critic"]["critic"] == (PARAMETERS - 128256 * 4096) * 4 // 8
     apart = phases("actor_rollout_ref.hybrid_engine=false", "R.nnodes=1", "R.n_gpus_per_node=2")
-    assert set(apart["Sampling, on its own devices"]) == {"sampler", "runtime"}
+    assert set(apart["Sampling, on its own devices"]) == {"rollout engine", "runtime"}
 
     work = workloads.of(planned(large, *EIGHT_GPUS, "R.n=16", "A.ppo_max_token_len_per_gpu=70000"))
-    whole, halved = (estimate(replace(work, sequence_parallel=size)).phases["Update"] for size in (1, 2))
+    whole, halved = (estimate(resharded(work, sequence_parallel=size)).phases["Update"] for size in (1, 2))
     assert halved["activations"] == pytest.approx(whole["activations"] / 2, rel=0.01)
     on_host = phases("A.fsdp_config.offload_policy=true")["Update"]
     assert not on_host["actor"] and not on_host["actor's AdamW"] and on_host["gathered weights"]
@@ -116,8 +121,8 @@ def test_experts_count_as_weights_and_are_gathered_in_shares(planned, tmp_path):
         planned(outline_folder(tmp_path / "moe", "mixtral", num_local_experts=8), *EIGHT_GPUS)
     )
     experts = 8 * 3 * 4096 * 14336
-    assert work.actor.model.weights.experts == 32 * experts and not work.actor.model.untraced
-    whole, shared = (estimate(replace(work, expert_parallel=size)).phases["Update"] for size in (1, 4))
+    assert work.actor.footprint.weights.experts == 32 * experts and not work.actor.footprint.untraced
+    whole, shared = (estimate(resharded(work, expert_parallel=size)).phases["Update"] for size in (1, 4))
     assert whole["gathered weights"] - shared["gathered weights"] == 2 * 2 * experts * 3 // 4
 
 
@@ -155,6 +160,6 @@ def test_a_vision_tower_counts_as_weights_and_keeps_no_activations_for_text():
         alone = AutoModelForCausalLM.from_config(tiny_config("gemma3_text"))
         both = AutoModelForCausalLM.from_config(Gemma3Config(text_config=text, vision_config=vision))
     parameters = both.num_parameters()
-    alone, both = (footprint_of(outline, torch.float32) for outline in (alone, both))
+    alone, both = (footprint_of(model, torch.float32) for model in (alone, both))
     assert both.weights.total == parameters > alone.weights.total
     assert both.widths == alone.widths and len(both.saved) == 2 and not both.untraced

@@ -77,7 +77,9 @@ def test_a_function_sees_special_tokens_only_as_it_would_in_a_run(probe, train):
 
 def test_truths_are_read_and_refused_as_in_a_run(probe, train, no_weights):
     def rows(*truths):
-        write_rows(train.train_file, [chat_row(0, reward_model={"ground_truth": own}) for own in truths * 2])
+        write_rows(
+            train.train_file, [chat_row(0, reward_model={"ground_truth": truth}) for truth in truths * 2]
+        )
         return "FN.path=null", "reward.rule=dapo_math"
 
     checked = probe(*rows("047", "['47']", "We add.\n#### 47"))

@@ -5,12 +5,11 @@ from omegaconf import OmegaConf
 
 from tests.runs import chat_row, write_rows
 from tests.tiny import tiny_tokenizer
+from tests.trainer.prompts import chats
 from trainer.base.console import Console
 from trainer.base.errors import UserError
 from trainer.check.findings import Findings
-from trainer.check.rows import read_rows, sample_rows
 from trainer.config.load import load
-from trainer.data.prompts import load_prompts
 from trainer.data.rendering import Renderer
 
 
@@ -35,7 +34,7 @@ def data_with(tmp_path, text, *settings):
 
 
 def prompts_of(data, tokenizer=None):
-    return load_prompts(data.train_files, -1, data, 0, Renderer(tokenizer or tiny_tokenizer(), {})).prompts
+    return chats.prompts_of(data.train_files, data, Renderer(tokenizer or tiny_tokenizer(), {})).prompts
 
 
 def test_ten_megabytes_are_refused_unread(tmp_path, tokenised):
@@ -46,15 +45,16 @@ def test_ten_megabytes_are_refused_unread(tmp_path, tokenised):
 
 def test_the_check_does_not_read_them_either(tmp_path, tokenised):
     data, findings = data_with(tmp_path, "word " * 300_000), Findings(Console())
-    reading = read_rows(data.train_files, -1, data, 0, findings)
-    assert sample_rows(reading, data, Renderer(tiny_tokenizer(), {}), findings).is_understated
+    assert chats.prompts_of(
+        data.train_files, data, Renderer(tiny_tokenizer(), {}), findings, 100
+    ).is_understated
     assert "line 2" in findings.problems[0] and 512 < sum(tokenised) < 100_000
 
 
 def test_a_dropped_prompt_is_whole_when_a_later_run_truncates_it(tmp_path, tokenised, monkeypatch):
     monkeypatch.setattr("trainer.data.tokenising._CACHED_FROM_ROWS", 1)
-    for module in ("long_prompts", "rows"):
-        monkeypatch.setattr(f"trainer.{module}.HUGE_CHARACTERS", 50_000)
+    for module in ("rendering", "rows"):
+        monkeypatch.setattr(f"trainer.data.{module}.HUGE_CHARACTERS", 50_000)
     text = "word " * 20_000 + "the end"
     (kept,) = prompts_of(data_with(tmp_path, text, "data.filter_overlong_prompts=true"))
     assert kept.index == 0 and sum(tokenised) < 50_000

@@ -1,6 +1,7 @@
 """The cache of token ids changes no prompt, and is never trusted when stale or damaged."""
 
 import os
+import pickle
 import zlib
 from array import array
 from concurrent.futures import ThreadPoolExecutor
@@ -12,14 +13,15 @@ import pytest
 from tests.full_disk import files_limited_to
 from tests.runs import chat_row, write_rows
 from tests.tiny import CHAT_TEMPLATE, tiny_tokenizer
+from tests.trainer.prompts.chats import prompts_of
 from tests.trainer.test_config import loaded
 from trainer.base import progress
 from trainer.base.errors import UserError
 from trainer.data import rendering, token_cache, tokenising
-from trainer.data.prompts import load_prompts
 from trainer.data.rendering import Renderer
 from trainer.data.token_cache import Entry, Tokens
 
+ONE_STEP = "trainer.total_training_steps=1"
 DATED = (
     "{% if date is not defined and '7' in messages[0].content %}{{ strftime_now('%d %b') }}{% endif %}"
     + CHAT_TEMPLATE
@@ -42,22 +44,22 @@ def load(tmp_path, cache):
         renderer = Renderer(
             tokenizer or tiny_tokenizer(), variables or {}, None, keys.get("skip_prompt_checks", ())
         )
-        return load_prompts(files, samples, usual.model_copy(update=keys), seed, renderer)
+        return prompts_of(files, usual.model_copy(update=keys), renderer, samples=samples, seed=seed)
 
     return load
 
 
-def is_cached(found):
-    return "from the cache" in found.describe()
+def is_cached(result):
+    return "from the cache" in result.describe()
 
 
 def test_a_restart_tokenises_no_row_and_trains_alike(train, cache, monkeypatch):
-    first = train()
+    first = train(ONE_STEP)
     assert f"token ids now cached in {cache}" in first.out
     monkeypatch.setattr(Renderer, "encode", lambda *_: pytest.fail("tokenised again"))
-    second = train()
+    second = train(ONE_STEP)
     assert f"token ids from the cache in {cache}" in second.out
-    assert (second.results, second.dump(2)) == (first.results, first.dump(2))
+    assert (second.results, second.dump(1)) == (first.results, first.dump(1))
 
 
 @pytest.mark.parametrize(
@@ -66,8 +68,8 @@ def test_a_restart_tokenises_no_row_and_trains_alike(train, cache, monkeypatch):
 def test_one_entry_serves_every_length_limit(load, keys):
     whole = list(load().prompts)
     limit = len(whole[5].token_ids)
-    found = load(max_prompt_length=limit, **keys)
-    assert is_cached(found)
+    result = load(max_prompt_length=limit, **keys)
+    assert is_cached(result)
     cut = Renderer(tiny_tokenizer(), {}).truncate
     expected = [list(prompt.token_ids) for prompt in whole[:6]]
     if "truncation" in keys:
@@ -75,8 +77,8 @@ def test_one_entry_serves_every_length_limit(load, keys):
             cut(list(prompt.token_ids), [], limit, keys["truncation"], prompt.data_row)[0]
             for prompt in whole[6:]
         ]
-    assert [list(prompt.token_ids) for prompt in found.prompts] == expected
-    longest, highest = found.prompts.extremes
+    assert [list(prompt.token_ids) for prompt in result.prompts] == expected
+    longest, highest = result.prompts.extremes
     assert (len(longest.token_ids), max(highest.token_ids)) == (limit, max(map(max, expected)))
     assert list(load().prompts) == whole
 
@@ -92,11 +94,11 @@ def test_the_fault_of_a_dropped_row_is_found_by_a_run_that_keeps_it(load):
 
 
 def test_the_fingerprint_is_the_one_that_checkpoints_hold(load):
-    found, checksum = load(), 0
-    for index, prompt in enumerate(found.prompts):
+    result, checksum = load(), 0
+    for index, prompt in enumerate(result.prompts):
         told = ascii(("toy", str(index), {"index": index})).encode()
         checksum = zlib.crc32(array("i", [-1, *prompt.token_ids]).tobytes() + told, checksum)
-    assert found.fingerprint == f"{checksum:08x}"
+    assert result.fingerprint == f"{checksum:08x}"
 
 
 def test_whatever_decides_the_ids_has_its_own_entry(load, monkeypatch):
@@ -141,9 +143,9 @@ def test_rows_that_were_cached_unchecked_are_checked_later(load):
 
 def test_other_columns_come_from_the_file(load):
     load()
-    found = load([chat_row(index, data_source="new") for index in range(12)])
-    assert is_cached(found)
-    assert {data_row.data_source for data_row in found.prompts.data_rows()} == {"new"}
+    result = load([chat_row(index, data_source="new") for index in range(12)])
+    assert is_cached(result)
+    assert {data_row.data_source for data_row in result.prompts.data_rows()} == {"new"}
 
 
 def test_a_template_that_prints_the_date_is_cached_for_the_day(load, cache, monkeypatch):
@@ -169,31 +171,48 @@ def test_a_template_that_prints_the_date_is_cached_for_the_day(load, cache, monk
     [
         lambda content: b"",
         lambda content: content[:-3],
-        lambda content: content + bytes(4),
-        lambda content: content[:-4] + bytes(4),
-        lambda content: content.replace(b'"prompts": 12', b'"prompts": 11'),
+        lambda content: content[:1000] + b"else" + content[1004:],
+        lambda content: content.replace(b"(12,)", b"(11,)"),
+        lambda content: content.replace(b"ids.npy", b"odd.npy"),
+        lambda content: pickle.dumps(Tokens),
     ],
 )
-def test_damage_is_rebuilt_with_a_note(load, cache, damage):
+def test_damage_is_rebuilt_with_a_warning(load, cache, damage):
     expected = list(load().prompts)
     (file,) = cache.iterdir()
     file.write_bytes(damage(file.read_bytes()))
-    found = load()
-    assert list(found.prompts) == expected
-    assert f"{file} cannot be used" in found.notes[0]
+    result = load()
+    assert list(result.prompts) == expected
+    assert f"{file} cannot be used" in result.notes[0]
     assert is_cached(load())
 
 
-def test_an_unwritable_cache_is_a_warning(train, cache):
+def test_an_entry_under_anothers_name_is_not_trusted(load, cache):
+    load(samples=6)
+    (first,) = cache.iterdir()
+    expected = list(load(samples=6, seed=1).prompts)
+    first.replace(*set(cache.iterdir()) - {first})
+    again = load(samples=6, seed=1)
+    assert list(again.prompts) == expected and "cannot be used" in again.notes[0]
+
+
+def test_an_entry_is_never_unpickled(cache):
+    Entry(cache, "key").write(Tokens(np.array([1]), np.array([{}]), np.empty(0), {}))
+    with pytest.raises(ValueError, match="allow_pickle"):
+        Entry(cache, "key").read()
+
+
+def test_an_unwritable_cache_is_a_warning(load, cache):
     cache.write_text("a file")
-    assert "Warning: Token ids cannot be cached" in train().err
+    (warning,) = load().notes
+    assert warning.startswith("Token ids cannot be cached")
 
 
 def test_a_full_temporary_folder_is_a_warning(load, cache):
     with files_limited_to(3000):
-        found = load()
-    assert "Token ids cannot be cached" in found.notes[0] and "File too large" in found.notes[0]
-    assert list(found.prompts) == list(load(cache_dir=None).prompts)
+        result = load()
+    assert "Token ids cannot be cached" in result.notes[0] and "File too large" in result.notes[0]
+    assert list(result.prompts) == list(load(cache_dir=None).prompts)
     assert not cache.exists()
 
 
@@ -210,7 +229,9 @@ def test_the_default_folder_follows_xdg(monkeypatch):
 
 
 def test_writers_at_the_same_time_never_show_half_an_entry(cache):
-    tokens = Tokens(np.array([100_000], np.int32), np.arange(100_000, dtype=np.int32), {})
+    tokens = Tokens(
+        np.array([100_000], np.int32), np.arange(100_000, dtype=np.int32), np.empty(0, np.int32), {}
+    )
 
     def write_and_read(_):
         Entry(cache, "key").write(tokens)

@@ -31,5 +31,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
     from trainer.cli.command import run_command
     from trainer.cli.command_line import without_launcher
 
-    own = without_launcher(keys)
-    return run_command(lambda job: check_job(job, own, args.model), own)
+    overrides = without_launcher(keys)
+    return run_command(lambda job: check_job(job, overrides, args.model), overrides)

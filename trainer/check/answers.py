@@ -30,29 +30,29 @@ _NONSENSE = "Purple elephants hum quietly."
 
 
 def reference(data_row: DataRow) -> str:
-    """Empty for a row without a truth."""
+    """The ground truth as text, or "" for a row without one."""
     truth = _truth(data_row)
     # An object that is saved as text keeps its spelling, for a function that compares texts.
     return _text(data_row.ground_truth if isinstance(truth, dict) else truth).strip()
 
 
 def with_final_answer(data_row: DataRow) -> DataRow:
-    """As the maths rules read its truth."""
+    """Reduce the row's truth to its final answer, as the maths rules do."""
     try:
         return replace(data_row, ground_truth=truth_text(data_row.ground_truth))
     except ValueError:
         return data_row
 
 
-def continuation(begun: Sample, text: str) -> str:
-    """The same answer, to a prompt that has begun it. `begun` is an empty response to that prompt."""
-    if without_prefill(begun).in_thought:
+def continuation(empty: Sample, text: str) -> str:
+    """Leave out what the prompt has already written of an answer. `empty` is an empty response to it."""
+    if without_prefill(empty).in_thought:
         return text and (text if text.startswith(_OPEN) else _THOUGHT + text).removeprefix(_OPEN)
-    return text.removeprefix(begun.prefill)
+    return text.removeprefix(empty.prefill)
 
 
 def wrong(data_row: DataRow, others: Sequence[DataRow]) -> str:
-    """Of the truth's own kind, so that a reward for the form alone cannot tell the two apart."""
+    """A wrong answer of the truth's kind, so that a reward for the form alone cannot tell the two apart."""
     truth, right = _truth(data_row), reference(data_row)
     if isinstance(truth, dict) and truth:
         return json.dumps(_spoiled(truth))

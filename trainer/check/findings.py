@@ -1,16 +1,17 @@
 """What a check has found so far."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from data_prep.errors import DataError
 from reward.errors import RewardError
 from trainer.base.console import Console
 from trainer.base.errors import UserError
+from trainer.data.diagnostics import AlreadyReported, Diagnostics, RowErrors
 from workers.errors import WorkerError
 
-MISTAKES = (UserError, DataError, RewardError, WorkerError, OSError)
+USER_ERRORS = (UserError, DataError, RewardError, WorkerError, OSError)
 _ROWS_NAMED = 5
 
 
@@ -19,7 +20,9 @@ def kind_of(message: str, where: str) -> str:
     return re.sub(r"""(?<!\w)'[^']*'|"[^"]*"|\d[\d,.]*""", "", message.replace(where, ""))
 
 
-class Findings:
+class Findings(Diagnostics):
+    """Diagnostics that go on past every error, and print all at the end."""
+
     def __init__(self, console: Console) -> None:
         self.console = console
         self.problems: list[str] = []
@@ -28,7 +31,7 @@ class Findings:
         self._config_is_wrong = False
 
     def add(self, *problems: str) -> None:
-        """Steps that need a failed one fail with its message, which is listed once."""
+        """List each problem once, though every step that needs a failed one fails with its message."""
         for text in problems:
             several = re.match(r"\d+ problems:\n- ", text)
             for problem in text.split("\n- ")[1:] if several else [text]:
@@ -39,30 +42,32 @@ class Findings:
         self._config_is_wrong = True
         self.add(*problems)
 
-    def add_for_rows(self, faults: Sequence[tuple[str, str]]) -> None:
-        """Each fault is a row's place and its message. Rows whose messages are alike make one problem."""
+    @contextmanager
+    def row_errors(self) -> Iterator[RowErrors]:
+        """Collect the block's bad rows. Those whose messages are alike make one problem."""
         alike: dict[str, list[tuple[str, str]]] = {}
-        for where, message in faults:
-            alike.setdefault(kind_of(message, where), []).append((where, message))
+        yield lambda row, error: alike.setdefault(kind_of(str(error), row), []).append((row, str(error)))
         for (_, first), *others in alike.values():
             places = "; ".join(where for where, _ in others[:_ROWS_NAMED])
             more = f"; and {len(others) - _ROWS_NAMED:,} more" if len(others) > _ROWS_NAMED else ""
             self.add(f"{first}\n  Likewise: {places}{more}." if others else first)
 
     @contextmanager
-    def noting(self, skipped: str | None = None) -> Iterator[None]:
-        """A mistake in the block becomes a problem, and the check goes on. `skipped` names the block."""
+    def catching(self, skipped: str | None = None) -> Iterator[None]:
+        """Record a user's error in the block as a problem, and go on. `skipped` names the block."""
         try:
             yield
             return
-        except MISTAKES as error:
+        except AlreadyReported:
+            pass
+        except USER_ERRORS as error:
             self.add(str(error))
         except Exception:
             # The code of a run may count on what the config's own checks have just refused.
             if not self._config_is_wrong:
                 raise
         if skipped:
-            self.unchecked.append(f"{skipped}, until the problems below are mended.")
+            self.unchecked.append(f"{skipped}, until the problems below are fixed.")
 
     def section(self, title: str, lines: Mapping[str, str]) -> None:
         self.console.say(f"\n{title}")
@@ -70,7 +75,7 @@ class Findings:
             self.console.table(lines)
 
     def conclude(self) -> None:
-        """Raises if there is a problem."""
+        """Print what was not checked and the warnings, and raise if there is a problem."""
         if self.unchecked:
             self.console.say("\nNot checked")
             for text in dict.fromkeys(self.unchecked):

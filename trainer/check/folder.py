@@ -9,12 +9,12 @@ from pathlib import Path
 import yaml
 
 from trainer.check.findings import Findings
-from trainer.check.planner import CheckPlanner
 from trainer.config.keys import MODEL, flatten
 from trainer.config.schema import Config
 from trainer.run import disk, jobs, training
 from trainer.setup.adapters import adapted_meta_model
 from trainer.setup.machine import from_anywhere
+from trainer.setup.plan import Planner
 from trainer.setup.worker_settings import critic_model
 from trainer.store import checkpoints, resume, run_folder
 from trainer.store.changes import code_digests, inputs_of
@@ -30,55 +30,53 @@ def nearest_existing(folder: Path) -> Path:
 
 
 def check_places(config: Config, findings: Findings) -> None:
-    own = run_folder.output_folder(config)
+    output = run_folder.output_folder(config)
     for key, folder in run_folder.written_folders(config).items():
-        found = nearest_existing(folder)
-        if not found.is_dir():
-            findings.add(f"Cannot make the folder {folder}, as {found} is no folder. Set {key} to another.")
-        elif not os.access(found, os.W_OK | os.X_OK):
-            findings.add(f"Cannot write to {folder}, as {found} is not writable. Set {key} to another.")
+        existing = nearest_existing(folder)
+        if not existing.is_dir():
+            findings.add(
+                f"Cannot make the folder {folder}, as {existing} is no folder. Set {key} to another."
+            )
+        elif not os.access(existing, os.W_OK | os.X_OK):
+            findings.add(f"Cannot write to {folder}, as {existing} is not writable. Set {key} to another.")
         elif run_folder.is_claimed(folder):
             findings.add(run_folder.in_use(key, folder))
     policy = config.actor_rollout_ref.model
     models = [policy.path, policy.lora_adapter_path, config.critic.model.path]
     models += [source.reward_model.model_path for source in config.reward.by_section.values()]
     for model in filter(None, models):
-        if run_folder.is_result_of(Path(model).expanduser().resolve(), own.resolve()):
+        if run_folder.is_result_of(Path(model).expanduser().resolve(), output.resolve()):
             findings.add(
-                f"The model {model} is the result of the run in {own}, which this run would replace. "
+                f"The model {model} is the result of the run in {output}, which this run would replace. "
                 "Give this run another trainer.experiment_name or trainer.default_local_dir."
             )
 
 
-def check_resuming(planner: CheckPlanner, findings: Findings, *, in_sweep: bool) -> None:
+def check_resuming(planner: Planner, findings: Findings, *, in_sweep: bool) -> None:
     config, say = planner.config, findings.console.say
     folder = run_folder.output_folder(config)
     checkpoint = resume.find_checkpoint(config, _read_lightly)
     findings.section("Start", {})
     if checkpoint:
         origin = _origin(planner, checkpoint, findings)
-        progress, _, notes = resume.progress_to_continue(checkpoint, origin, config)
-        findings.warnings += notes
+        progress, _, warnings = resume.progress_to_continue(checkpoint, origin, config)
+        findings.warnings += warnings
         findings.unchecked.append("The checksums of the checkpoint's files. Their sizes are right.")
-    rows = planner.sample("training")
+    rows = planner.optional("training")
     # From a sample of the rows, the number of steps is only an estimate.
     knows_last_step = config.trainer.total_training_steps or (
-        rows and (rows.is_whole or rows.most_tokens <= config.data.max_prompt_length)
+        rows and (not rows.is_sample or rows.max_length <= config.data.max_prompt_length)
     )
     prompts = _fingerprint(planner, "training")
-    if rows and not rows.is_whole and (checkpoint or (folder / run_folder.CONFIG).exists()):
+    if rows and rows.is_sample and (checkpoint or (folder / run_folder.CONFIG).exists()):
         findings.unchecked += [
             "Whether the training rows are the earlier run's, as only a sample was tokenised. Start takes "
             "them to be. With others, the run is refused.",
             "Whether the run has already finished, which it has only with the same rows.",
         ]
-    if planner.has_taken("plan"):
-        plan = planner.plan
-        inputs, last_step = (
-            inputs_of(plan.config, plan.reward, prompts, _fingerprint(planner, "validation")),
-            plan.schedule.total_steps,
-        )
-        if jobs.has_finished(plan.config, inputs, last_step, checkpoint, in_sweep=in_sweep):
+    if plan := planner.optional("plan"):
+        inputs = inputs_of(config, plan.reward, prompts, _fingerprint(planner, "validation"))
+        if jobs.has_finished(config, inputs, plan.schedule.total_steps, checkpoint, in_sweep=in_sweep):
             say(f"  {training.nothing_to_do(folder)}")
             return
         if knows_last_step:
@@ -89,15 +87,15 @@ def check_resuming(planner: CheckPlanner, findings: Findings, *, in_sweep: bool)
     if checkpoint:
         say(f"  The run would resume after step {progress.step}, from {checkpoint.folder}.")
     elif (folder / run_folder.METRICS).exists() or checkpoints.steps_in(folder):
-        say(f"  The run would start anew, and set aside the files of an earlier one in {folder}.")
+        say(f"  The run would start anew, and archive the files of an earlier one in {folder}.")
     else:
         say(f"  The run would start anew in {folder}.")
 
 
-def _fingerprint(planner: CheckPlanner, name: str) -> str:
+def _fingerprint(planner: Planner, name: str) -> str:
     """Empty, and so unknown, from a sample of the rows."""
-    rows = planner.sample(name)
-    return rows.fingerprint if rows and rows.is_whole else ""
+    rows = planner.optional(name)
+    return rows.fingerprint if rows and not rows.is_sample else ""
 
 
 def _read_lightly(folder: Path, remedy: str) -> Checkpoint:
@@ -113,7 +111,7 @@ def _read_lightly(folder: Path, remedy: str) -> Checkpoint:
     return checkpoints.read(folder, remedy)
 
 
-def _other_starts(planner: CheckPlanner, checkpoint: Checkpoint) -> Iterator[str]:
+def _other_starts(planner: Planner, checkpoint: Checkpoint) -> Iterator[str]:
     saved, config = flatten(checkpoint.config), planner.config
     model, policy = config.actor_rollout_ref.model, saved[f"{MODEL}.path"]
     paths = {f"{MODEL}.path": (policy, model.path)}
@@ -130,7 +128,7 @@ def _other_starts(planner: CheckPlanner, checkpoint: Checkpoint) -> Iterator[str
             )
 
 
-def _origin(planner: CheckPlanner, checkpoint: Checkpoint, findings: Findings) -> Origin:
+def _origin(planner: Planner, checkpoint: Checkpoint, findings: Findings) -> Origin:
     """A fingerprint that takes weights, or all rows' tokens, is taken to be the saved one."""
     saved, model = checkpoint.origin, planner.config.actor_rollout_ref.model
     findings.warnings += _other_starts(planner, checkpoint)
@@ -138,8 +136,8 @@ def _origin(planner: CheckPlanner, checkpoint: Checkpoint, findings: Findings) -
     if planner.lora and planner.lora.start:
         adapter = saved.adapter if flatten(checkpoint.config).get(_ADAPTER) else "another"
     elif planner.lora:
-        outline = adapted_meta_model(model.path, model.trust_remote_code, planner.lora)
-        adapter = lora.describe_adapter(outline, planner.lora)
+        meta_model = adapted_meta_model(model.path, model.trust_remote_code, planner.lora)
+        adapter = lora.describe_adapter(meta_model, planner.lora)
     return Origin(
         model=saved.model,
         adapter=adapter,

@@ -18,11 +18,11 @@ _TASK_KEYS = ("hydra.launcher.nodes", "hydra.launcher.tasks_per_node")
 def check_job(job: Job, arguments: Sequence[str], with_model: bool) -> None:
     findings = Findings(job.console)
     if job.sweep_name is not None:
-        tasks = [own.lstrip("+") for own in arguments if command_line.key_of(own) in _TASK_KEYS]
-        with findings.noting():
+        tasks = [text.lstrip("+") for text in arguments if command_line.key_of(text) in _TASK_KEYS]
+        with findings.catching():
             if tasks:
                 sweeps.require_one_task(OmegaConf.from_dotlist(tasks).hydra)
-    with findings.noting():
+    with findings.catching():
         loaded = load(job.composed, job.typed_keys, report=findings.add_config_problems)
         job.console.hide_secrets(loaded.config.model_dump())
         config = name_job(job, loaded)

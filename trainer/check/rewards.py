@@ -16,12 +16,12 @@ from reward.records import DataRow, Failure, Sample, Score
 from reward.rules.source import RuleSource
 from trainer.base.errors import UserError
 from trainer.check import answers
-from trainer.check.findings import MISTAKES, Findings, kind_of
-from trainer.check.planner import CheckPlanner
-from trainer.check.rows import is_dropped
-from trainer.data.long_prompts import hard_limit
+from trainer.check.findings import Findings, kind_of
+from trainer.data.images.placeholders import image_size
 from trainer.data.prompts import Prompt
+from trainer.data.tokenising import hard_limit
 from trainer.rollout.scoring import TextReader
+from trainer.setup.plan import Planner
 from workers.records import Response
 
 _SECONDS_FOR_ROWS = 3
@@ -31,9 +31,10 @@ _PROBED_DATA_SOURCES = 12
 
 
 class RewardCheck:
-    def __init__(self, planner: CheckPlanner, findings: Findings) -> None:
+    def __init__(self, planner: Planner, findings: Findings) -> None:
         self._planner, self._findings = planner, findings
-        self._terms, self._config = planner.terms, planner.config
+        self._terms, self._config = planner.reward_terms, planner.config
+        self._renderer = planner.optional("renderer")
         self._local = [name for name in self._terms if f"{name}.reward_model" in self._config.reward_models]
         # A few rows of each data source, and the rows that a source has refused.
         self._examples: dict[str, list[DataRow]] = {}
@@ -46,7 +47,7 @@ class RewardCheck:
         for section, term in self._terms.items():
             self._check_rows(section, term)
             if section not in self._local:
-                with self._findings.noting():
+                with self._findings.catching():
                     term.source.check([])
                     lines += self._probe(term)
             elif not loads_models:
@@ -54,16 +55,16 @@ class RewardCheck:
                     f"The scores of the {term.source.name}, which is not loaded. --model loads and tries it."
                 )
         self._show(lines)
-        with self._findings.noting():
-            mix, _ = self._planner.rewards
+        with self._findings.catching():
+            mix = self._planner.reward
             examples = {name: rows[0] for name, rows in self._examples.items()}
             self._findings.warnings += mix.coverage_notes(examples) if examples else []
             for data_row in examples.values():
-                with self._findings.noting():
+                with self._findings.catching():
                     mix.require_covered(data_row)
 
     def probe_loaded_models(self) -> None:
-        with self._findings.noting():
+        with self._findings.catching():
             self._show([line for name in self._local for line in self._probe(self._terms[name])])
 
     def _show(self, lines: list[str]) -> None:
@@ -72,13 +73,21 @@ class RewardCheck:
             self._findings.console.say("\n".join(lines))
 
     def _prompts(self) -> Iterator[Prompt]:
-        """Each set's rows in turn, so that a large one does not use up all the time."""
-        sets = itertools.zip_longest(*(reading.prompts for reading in self._planner.readings))
-        return filter(None, itertools.chain.from_iterable(sets))
+        """Alternate between the sets' rows, so that a large set does not use up all the time."""
+        sets = filter(None, map(self._planner.optional, ("training_rows", "validation_rows")))
+        return filter(None, itertools.chain.from_iterable(itertools.zip_longest(*(s.prompts for s in sets))))
 
     def _is_dropped(self, prompt: Prompt) -> bool:
-        has_tokenizer = self._planner.has_taken("renderer")
-        return has_tokenizer and is_dropped(prompt, self._config.data, self._planner.renderer)
+        data, renderer, where = self._config.data, self._renderer, prompt.data_row.where
+        if not (renderer and data.filter_overlong_prompts):
+            return False
+        (ids,) = renderer.encode([prompt.data_row], data.max_prompt_length, faults={})
+        if renderer.images:
+            with suppress(UserError):  # The rows' own check reports that.
+                ids, _ = renderer.images.expand(
+                    ids, [image_size(i.data, where) for i in prompt.images()], where
+                )
+        return len(ids) > data.max_prompt_length
 
     def _gather_examples(self) -> None:
         tries: dict[str, int] = {}
@@ -93,25 +102,26 @@ class RewardCheck:
         source = term.source
         check = source.check_rows if isinstance(source, ModelReward | PolarReward) else source.check
         covered = (prompt for prompt in self._prompts() if term.covers(prompt.data_row))
-        faults, done, deadline = [], 0, None
-        while part := list(itertools.islice(covered, _ROWS_AT_ONCE)):
-            if deadline and time.monotonic() > deadline:
-                self._findings.unchecked.append(
-                    f"Whether {section} can score any but the first {done:,} of its rows. A run checks all."
-                )
-                break
-            for prompt, message in _refusals(check, part):
-                self._refused.add(prompt.data_row.where)
-                if not self._is_dropped(prompt):
-                    faults.append((prompt.data_row.where, message))
-            done, deadline = done + len(part), deadline or time.monotonic() + _SECONDS_FOR_ROWS
-        self._findings.add_for_rows(faults)
+        done, deadline = 0, None
+        with self._findings.row_errors() as report:
+            while part := list(itertools.islice(covered, _ROWS_AT_ONCE)):
+                if deadline and time.monotonic() > deadline:
+                    self._findings.unchecked.append(
+                        f"Whether {section} can score any but the first {done:,} of its rows. "
+                        "A run checks all."
+                    )
+                    break
+                for prompt, error in _refusals(check, part):
+                    self._refused.add(prompt.data_row.where)
+                    if not self._is_dropped(prompt):
+                        report(prompt.data_row.where, error)
+                done, deadline = done + len(part), deadline or time.monotonic() + _SECONDS_FOR_ROWS
         if isinstance(source, ModelReward):
             self._findings.warnings += source.notes()
 
     def _probe(self, term: Term) -> list[str]:
         if isinstance(term.source, FunctionReward) and not self._reader and term.source.takes("response_ids"):
-            self._findings.unchecked.append(f"What the {term.source.name} gives, as it takes token ids.")
+            self._findings.unchecked.append(f"What the {term.source.name} returns, as it takes token ids.")
             return []
         usable = {
             name: [row for row in rows if row.where not in self._refused]
@@ -121,7 +131,8 @@ class RewardCheck:
         names = [name for name, rows in usable.items() if rows]
         if len(names) > _PROBED_DATA_SOURCES:
             self._findings.unchecked.append(
-                f"What the {term.source.name} gives on {len(names) - _PROBED_DATA_SOURCES} more data sources."
+                f"What the {term.source.name} returns on {len(names) - _PROBED_DATA_SOURCES} "
+                "more data sources."
             )
         lines = [f"    {self._probe_rows(term, usable[name])}" for name in names[:_PROBED_DATA_SOURCES]]
         title = f"{term.name}: {term.source.name}" if term.name else term.source.name
@@ -133,9 +144,8 @@ class RewardCheck:
         # A model reads prose. A rule or a function may look for its answer in one place.
         forms = answers.FORMS[:1] if isinstance(term.source, ModelReward | PolarReward) else answers.FORMS
         # A rule may read the final answer out of a list or a worked solution.
-        readings = [list(map(answers.with_final_answer, probed))] * isinstance(term.source, RuleSource) + [
-            probed
-        ]
+        final_answers = list(map(answers.with_final_answer, probed))
+        readings = [final_answers, probed] if isinstance(term.source, RuleSource) else [probed]
         tries = list(itertools.product(readings, forms))
         by_try = self._scores(term, [(probed[0], form.format(_right(read[0]))) for read, form in tries])
         read, form = tries[max(range(len(tries)), key=lambda index: _or_lowest(by_try[index]))]
@@ -145,8 +155,8 @@ class RewardCheck:
             texts["wrong"] = [form.format(answers.wrong(row, rows)) for row in read]
         texts["empty"] = [""] * len(probed)
         means = {}
-        for kind, own in texts.items():
-            scores = [s for s in self._scores(term, list(zip(probed, own, strict=True))) if s is not None]
+        for kind, tried in texts.items():
+            scores = [s for s in self._scores(term, list(zip(probed, tried, strict=True))) if s is not None]
             means[kind] = statistics.fmean(scores) if scores else None
 
         figures = ", ".join(
@@ -185,41 +195,37 @@ class RewardCheck:
     @cached_property
     def _reader(self) -> TextReader | None:
         """None if the model cannot be read, which is a problem of its own."""
-        if self._planner.has_taken("renderer"):
-            with suppress(*MISTAKES):
-                return TextReader(self._planner.tokenizer, self._planner.end_ids)
-        return None
+        end_ids = self._planner.optional("end_ids")
+        return None if end_ids is None else TextReader(self._planner.tokenizer, end_ids)
 
     def _answer(self, data_row: DataRow, text: str) -> Sample:
         """What the reward would get in a run if the policy wrote this text, and ended."""
-        planner, prompt = self._planner, Prompt(0, data_row, [])
+        planner = self._planner
         if not self._reader:
             return Sample(data_row, text, text)
-        with suppress(UserError):  # The rows' own check reports that.
-            prompt = Prompt(
-                0, data_row, planner.renderer.encode([data_row], hard_limit(self._config.data))[0]
-            )
-        begun = Sample(
+        (prompt_ids,) = planner.renderer.encode([data_row], hard_limit(self._config.data), faults={})
+        prompt = Prompt(0, data_row, prompt_ids)
+        empty = Sample(
             data_row,
             "",
             "",
             in_thought=self._reader.opens_thought(prompt),
             prefill=self._reader.prefill(prompt),
         )
-        text = answers.continuation(begun, text)
+        text = answers.continuation(empty, text)
         ids = planner.tokenizer.encode(text, add_special_tokens=False, verbose=False)
         ids += sorted(planner.end_ids)[:1]
-        return self._reader.answer(prompt, Response.of(ids), begun.in_thought)
+        return self._reader.answer(prompt, Response.of(ids), empty.in_thought)
 
     def _note_failure(self, data_row: DataRow, text: str, failure: Failure) -> None:
         """Once for each cause, whatever the row and the answer."""
         stops = self._config.reward.on_failure == "stop"
-        found = self._findings.problems if stops else self._findings.warnings
+        messages = self._findings.problems if stops else self._findings.warnings
         cause = kind_of(failure.message, data_row.where)
         if cause not in self._causes:
             self._causes.add(cause)
             effect = "In a run, that stops it." if stops else "A run leaves such responses out."
-            found.append(f"{failure.message} The response was {quote(text)}. {effect}")
+            messages.append(f"{failure.message} The response was {quote(text)}. {effect}")
 
 
 def _right(row: DataRow) -> str:
@@ -230,13 +236,15 @@ def _or_lowest(score: float | None) -> float:
     return -float("inf") if score is None else score
 
 
-def _refusals(check: Callable[[list[DataRow]], None], prompts: list[Prompt]) -> Iterator[tuple[Prompt, str]]:
+def _refusals(
+    check: Callable[[list[DataRow]], None], prompts: list[Prompt]
+) -> Iterator[tuple[Prompt, RewardError]]:
     """A check stops at its first bad row, so it is repeated on halves."""
     try:
         check([prompt.data_row for prompt in prompts])
     except RewardError as error:
         if len(prompts) == 1:
-            yield prompts[0], str(error)
+            yield prompts[0], error
         else:
             yield from _refusals(check, prompts[: len(prompts) // 2])
             yield from _refusals(check, prompts[len(prompts) // 2 :])

@@ -1,5 +1,6 @@
 """Take each step of a run's plan, whether or not the earlier ones failed, and print what they found."""
 
+from collections.abc import Iterator
 from contextlib import ExitStack
 
 import numpy as np
@@ -12,16 +13,18 @@ from trainer.check.memory.advice import advise
 from trainer.check.memory.estimate import describe_parts, estimate, gib
 from trainer.check.memory.host import check_host
 from trainer.check.memory.workload import Workloads, resident_at_start
-from trainer.check.planner import CheckPlanner
 from trainer.check.rewards import RewardCheck
-from trainer.check.rows import RowSample
 from trainer.check.self_test.comparisons import self_test
+from trainer.config.keys import ROLLOUT
 from trainer.config.schema import Config
-from trainer.setup.machine import device_memory
-from trainer.setup.plan import Plan
+from trainer.data.prompts import PromptSet
+from trainer.setup.machine import device_memory, visible_gpus
+from trainer.setup.plan import Plan, Planner
 from trainer.setup.plan_text import describe
 from workers.packing import GroupShape, plan_micro_batches
 
+# Up to this many rows, all are tokenised.
+ROW_LIMIT = 4_000
 _PERCENTILES = (50, 90, 99)
 
 
@@ -29,29 +32,29 @@ def survey(config: Config, findings: Findings, *, in_sweep: bool, with_model: bo
     transformers.logging.disable_progress_bar()
     resident_at_start()
     with ExitStack() as stack:
-        planner = CheckPlanner(config, stack, findings, runs_here=with_model)
+        planner = Planner(config, stack, findings, row_limit=ROW_LIMIT, runs_here=with_model)
         with seeded_globally(config.trainer.seed, Stream.START):
-            for name in planner.step_names():
-                with findings.noting():
-                    getattr(planner, name)
+            planner.take_all_steps()
         findings.warnings += planner.notes
-        with findings.noting("The batch plan"):
+        with findings.catching():
+            findings.unchecked += _unseen_machine(planner, runs_here=with_model)
+        with findings.catching("The batch plan"):
             findings.section("Plan", describe(planner.plan) | _sharing(planner.plan))
         _show_rows(planner, findings)
-        with findings.noting("Memory"):
+        with findings.catching("Memory"):
             _check_memory(planner, findings)
         rewards = RewardCheck(planner, findings)
-        with findings.noting("The reward"):
+        with findings.catching("The reward"):
             rewards.check(loads_models=with_model)
-        with findings.noting():
+        with findings.catching():
             folder.check_places(planner.config, findings)
-        with findings.noting():
+        with findings.catching():
             folder.check_resuming(planner, findings, in_sweep=in_sweep)
         if "wandb" in config.trainer.logger:
             findings.unchecked.append("Whether wandb takes the run.")
         if with_model:
-            with findings.noting("The self-test"):
-                _ = planner.machine_check
+            with findings.catching("The self-test"):
+                _ = planner.has_devices
                 self_test(planner.plan, findings, rewards.probe_loaded_models)
         else:
             findings.unchecked.append(
@@ -59,33 +62,58 @@ def survey(config: Config, findings: Findings, *, in_sweep: bool, with_model: bo
             )
 
 
+def _unseen_machine(planner: Planner, *, runs_here: bool) -> Iterator[str]:
+    """List what this machine cannot tell about the one that the run will start on."""
+    requested, config = planner.requested, planner.config
+    trainer, rollout, on_gpu = (
+        config.trainer,
+        config.actor_rollout_ref.rollout,
+        config.trainer.device == "cuda",
+    )
+    if requested.trainer.device == "auto" and not on_gpu:
+        yield "A run on a GPU: trainer.device=auto means cpu here. Add trainer.device=cuda."
+    if runs_here or (planner.has_devices and config.ray_address == "local"):
+        return
+    yield (
+        f"Whether {trainer.nnodes} x {trainer.n_gpus_per_node} {'GPUs' if on_gpu else 'CPU workers'} and any "
+        "further pools are there, and see the model and the run folder. This machine has "
+        f"{visible_gpus() or 'no'} GPU{'s' * (visible_gpus() > 1)}."
+    )
+    if on_gpu and not requested.trainer.n_gpus_per_node:
+        yield "The number of GPUs a node, which a run takes from its machine. Set trainer.n_gpus_per_node."
+    reward_on_vllm = any(model.rollout.name == "vllm" for model in config.reward_models.values())
+    if reward_on_vllm or (rollout.name == "vllm" and not rollout.server_url):
+        yield "Whether the nodes have vLLM, and whether it takes this model and these settings."
+    if requested.actor_rollout_ref.rollout.name == "auto" and rollout.name == "torch" and on_gpu:
+        yield f"A run on vLLM, which is not installed here. If the nodes have it, add {ROLLOUT}.name=vllm."
+
+
 def _sharing(plan: Plan) -> dict[str, str]:
     if plan.config.trainer.val_only or plan.unpacked_reason or not plan.training.prompts:
         return {}
     n, data = plan.config.actor_rollout_ref.rollout.n, plan.config.data
-    assert isinstance(plan.training, RowSample)
     limit, lengths = data.max_prompt_length, plan.training.lengths
-    kept = [min(own, limit) for own in lengths if own <= limit or not data.filter_overlong_prompts]
-    prompt = round(np.mean(kept or [limit]))
+    kept = lengths[lengths <= limit] if data.filter_overlong_prompts else np.minimum(lengths, limit)
+    prompt = round(kept.mean()) if len(kept) else limit
     budget, lines = plan.workers.actor.update_budget.over(plan.workers.actor.sharding.sequence_parallel), []
     for response in dict.fromkeys((data.max_response_length, max(1, data.max_response_length // 4))):
         batches = plan_micro_batches({0: GroupShape(prompt, [response] * n)}, budget)
-        apart, fed = n * (prompt + response - 1), sum(batch.tokens for batch in batches)
+        apart, shared = n * (prompt + response - 1), sum(batch.tokens for batch in batches)
         lines.append(
-            f"saves {(apart - fed) * data.train_batch_size:,} of a step's {apart * data.train_batch_size:,} "
-            f"tokens ({1 - fed / apart:.0%}), with prompts of {prompt:,} and responses of {response:,}"
+            f"saves {(apart - shared) * data.train_batch_size:,} of a step's "
+            f"{apart * data.train_batch_size:,} tokens ({1 - shared / apart:.0%}), with prompts of {prompt:,} "
+            f"and responses of {response:,}"
         )
     return {"Prompt sharing": "\n".join(lines)}
 
 
-def _show_rows(planner: CheckPlanner, findings: Findings) -> None:
-    sets = {
-        name: rows for name in ("training", "validation") if (rows := planner.sample(name)) and rows.lengths
-    }
+def _show_rows(planner: Planner, findings: Findings) -> None:
+    sets = {name: planner.optional(name) for name in ("training", "validation")}
+    sets = {name: rows for name, rows in sets.items() if rows and len(rows.lengths)}
     if sets:
         findings.section("Rows", {name.capitalize(): _lengths(rows) for name, rows in sets.items()})
     for name, rows in sets.items():
-        if not rows.is_whole:
+        if rows.is_sample:
             findings.unchecked.append(
                 f"The tokens of most {name} rows. All were read, and a random {len(rows.lengths):,} and the "
                 "longest texts were tokenised."
@@ -99,52 +127,52 @@ def _show_rows(planner: CheckPlanner, findings: Findings) -> None:
         findings.console.say("\n".join(f"  | {line}" for line in text.split("\n")))
 
 
-def _lengths(rows: RowSample) -> str:
+def _lengths(rows: PromptSet) -> str:
     figures = np.percentile(rows.lengths, _PERCENTILES, method="inverted_cdf")
     shown = ", ".join(
         f"{share}% up to {int(tokens):,}" for share, tokens in zip(_PERCENTILES, figures, strict=True)
     )
     partly = " (of a huge prompt, only the start was counted)" if rows.is_understated else ""
-    return f"{rows.describe()}\ntokens before the limit: {shown}, the longest {rows.most_tokens:,}{partly}"
+    return f"{rows.describe()}\ntokens before the limit: {shown}, the longest {rows.max_length:,}{partly}"
 
 
-def _check_memory(planner: CheckPlanner, findings: Findings) -> None:
+def _check_memory(planner: Planner, findings: Findings) -> None:
     workloads = Workloads()
     work = workloads.of(planner)
-    found = estimate(work)
-    lines = {}
-    for phase, parts in found.phases.items():
-        lines[phase] = describe_parts(parts, found.capacity)
+    memory = estimate(work)
+    lines = {phase: describe_parts(parts, memory.capacity) for phase, parts in memory.phases.items()}
     origin = "trainer.gpu_memory_gib"
     if not planner.requested.trainer.gpu_memory_gib:
         origin = "this machine's" if device_memory(planner.config) else f"assumed; set {origin}"
     findings.section(
-        f"Memory of one device at full length, in GiB, of {gib(found.capacity)} ({origin})", lines
+        f"Memory of one device at full length, in GiB, of {gib(memory.capacity)} ({origin})", lines
     )
-    if work.device.type == "cuda":
+    if work.on_gpu:
         check_host(planner, work, findings)
-    if work.actor.model.untraced:
+    if work.actor.footprint.untraced:
         findings.unchecked.append(
-            f"This model's own activations, as it cannot be traced ({work.actor.model.untraced}). Those of a "
-            "Llama of its widths are counted."
+            f"This model's activations, as it cannot be traced ({work.actor.footprint.untraced}). Those of "
+            "a Llama of its widths are counted."
         )
-    if not found.excess:
+    if not memory.excess:
         return
 
     over = [
         f"{phase.lower()} takes {gib(p.total())}"
-        for phase, p in found.phases.items()
-        if p.total() > found.capacity
+        for phase, p in memory.phases.items()
+        if p.total() > memory.capacity
     ]
-    causes = [f"A device has {gib(found.capacity)} GiB, but {' and '.join(over)}."] if over else []
+    causes = [f"A device has {gib(memory.capacity)} GiB, but {' and '.join(over)}."] if over else []
     causes += [
         f"{section}.gpu_memory_utilization gives the engine {gib(given)} GiB, and it needs {gib(needed)} for "
         "one sequence."
-        for section, (needed, given) in found.cramped.items()
+        for section, (needed, given) in memory.undersized.items()
     ]
-    singles, together = advise(planner, workloads, found)
-    ways = [change.describe() for change in singles] + (
+    singles, together = advise(planner, workloads, memory)
+    remedies = [change.describe() for change in singles] + (
         [f"Together, {together.describe()}"] if together else []
     )
-    lead = "These would help:" if ways else "No key helps. Shorten the sequences, or take a smaller model."
-    findings.add("\n    ".join([f"The run is not expected to fit. {' '.join(causes)} {lead}", *ways]))
+    lead = (
+        "These would help:" if remedies else "No key helps. Shorten the sequences, or take a smaller model."
+    )
+    findings.add("\n    ".join([f"The run is not expected to fit. {' '.join(causes)} {lead}", *remedies]))

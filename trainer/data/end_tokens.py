@@ -1,19 +1,15 @@
-"""The tokens that end a response: those in the model's configs, and the chat template's end of turn."""
+"""Find the tokens with which a chat template ends a turn, which a model's configs often fail to list."""
 
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from transformers import PretrainedConfig, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 from data_prep.rows.messages import Message
 from data_prep.rows.tools import Tool
-from trainer.base.errors import UserError
-from trainer.config.keys import ROLLOUT
-from trainer.config.schema import Config
 from trainer.data.chat_template import AS_FINISHED, ChatTemplate
 from trainer.data.images.column import as_parts
-from workers.model.files.loading import load_end_ids
 
 _ANSWER, _FOLLOW_UP = "The first answer", "The second question"
 _CHAT: list[Message] = [
@@ -33,16 +29,6 @@ _CALL: Message = {
         {"id": "call00001", "type": "function", "function": {"name": "say", "arguments": {"text": _ANSWER}}}
     ],
 }
-
-
-def find_end_ids(
-    config: Config, model: PretrainedConfig, tokenizer: PreTrainedTokenizerBase
-) -> frozenset[int]:
-    rollout, size = config.actor_rollout_ref.rollout, getattr(model.get_text_config(), "vocab_size", None)
-    if size and (unknown := [token for token in rollout.stop_token_ids if token >= size]):
-        raise UserError(f"{ROLLOUT}.stop_token_ids has {unknown[0]}, but the model has only {size} tokens.")
-    listed = load_end_ids(config.actor_rollout_ref.model.path, model, tokenizer)
-    return listed | turn_ends(tokenizer, config.data.apply_chat_template_kwargs, listed)
 
 
 def turn_ends(

@@ -1,9 +1,9 @@
-"""Choose prompts among the rows, hold them to the length limit, and deal them out in batches."""
+"""Choose prompts among the rows, hold them to the length limit, and draw them in batches."""
 
 import zlib
 from array import array
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 
@@ -14,11 +14,12 @@ from reward.records import DataRow
 from trainer.base.errors import UserError
 from trainer.base.seeds import Stream, generator
 from trainer.config.schema import Data
+from trainer.data.diagnostics import AlreadyReported, Diagnostics
 from trainer.data.images.placeholders import ImageSpans, place_images
-from trainer.data.long_prompts import hard_limit, is_huge
-from trainer.data.rendering import Renderer
+from trainer.data.rendering import Renderer, is_huge
+from trainer.data.row_sample import sample_rows
 from trainer.data.rows import Rows
-from trainer.data.tokenising import tokenise
+from trainer.data.tokenising import hard_limit, tokenise, tokenise_cached
 from workers.records import Image, Response
 from workers.rollout.engine import Request
 
@@ -38,37 +39,40 @@ class Prompt:
 
 
 class Prompts:
-    """Each prompt is made when it is asked for. `spans` has its start and end in `ids`."""
+    """A compact sequence of prompts, each of which is made when it is asked for.
+
+    `indices` [prompts] has each one's row, and `spans` [prompts, 2] its start and end in `ids`.
+    """
 
     def __init__(
         self, rows: Rows, indices: np.ndarray, ids: np.ndarray, spans: np.ndarray, image_spans: ImageSpans
     ) -> None:
-        self._rows, self._indices, self._ids, self._spans = rows, indices, ids, spans
+        self.rows, self.indices, self._ids, self._spans = rows, indices, ids, spans
         self._image_spans = image_spans
 
     def __len__(self) -> int:
-        return len(self._indices)
+        return len(self.indices)
 
     def __getitem__(self, place: int) -> Prompt:
-        index, (start, end) = int(self._indices[place]), self._spans[place].tolist()
+        index, (start, end) = int(self.indices[place]), self._spans[place].tolist()
         ids = array("i", self._ids[start:end].tobytes())
-        checksums = [stored.checksum for stored in self._rows.images.get(index, ())]
-        return Prompt(index, self._rows[index], ids, partial(self._images, index), checksums)
+        checksums = [stored.checksum for stored in self.rows.images.get(index, ())]
+        return Prompt(index, self.rows[index], ids, partial(self._images, index), checksums)
 
     def __iter__(self) -> Iterator[Prompt]:
         return map(self.__getitem__, range(len(self)))
 
     def data_rows(self) -> Iterator[DataRow]:
-        return map(self._rows.__getitem__, self._indices.data)
+        return map(self.rows.__getitem__, self.indices.data)
 
     @property
     def most_images(self) -> int:
-        images = self._rows.images
-        return max((len(images[index]) for index in self._indices.data if index in images), default=0)
+        places = self.rows.with_images(self.indices)
+        return max((len(self.rows.images[self.indices[place]]) for place in places), default=0)
 
     def _images(self, index: int) -> list[Image]:
-        pairs = zip(self._rows.images.get(index, ()), self._image_spans.get(index, ()), strict=True)
-        return [Image(self._rows.image_column.read(stored), span) for stored, span in pairs]
+        pairs = zip(self.rows.images.get(index, ()), self._image_spans.get(index, ()), strict=True)
+        return [Image(self.rows.image_column.read(stored), span) for stored, span in pairs]
 
     @cached_property
     def extremes(self) -> list[Prompt]:
@@ -76,7 +80,7 @@ class Prompts:
         if not self:
             return []
         bounds = self._spans.ravel()
-        # Every other stretch is what lies between two prompts.
+        # Every other range is what lies between two prompts.
         highest = np.maximum.reduceat(self._ids[: bounds[-1]], bounds[:-1])[::2]
         return [self[int(np.diff(self._spans).argmax())], self[int(highest.argmax())]]
 
@@ -94,15 +98,26 @@ class DataRows:
 
 @dataclass(frozen=True)
 class PromptSet:
+    """The training or validation prompts, and what became of the files' other rows.
+
+    A check may tokenise only a sample. `prompts` then holds the sample, and the counts are scaled up to all.
+    """
+
     prompts: Prompts
     rows_read: int
-    # After `*_max_samples`, before the length filter.
-    rows_chosen: int
+    # The number of usable rows, and of those that were dropped or cut as too long, or left out as bad.
+    kept: int
+    dropped: int = 0
     truncated: int = 0
+    bad: int = 0
+    is_sample: bool = False
+    # Before any prompt is dropped or cut: the lengths of those drawn at random, and the longest of any tried.
+    lengths: np.ndarray = field(default_factory=lambda: np.empty(0, int))
+    max_length: int = 0
+    # Whether some of these lengths are only those of a huge prompt's start.
+    is_understated: bool = False
     cache_use: str = ""
     notes: Sequence[str] = ()
-    # How many of the rows read have their ground truth in each column.
-    truth_columns: Mapping[str | None, int] = field(default_factory=dict)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -117,17 +132,21 @@ class PromptSet:
 
     def describe(self) -> str:
         changes = {
-            "left out by max_samples": self.rows_read - self.rows_chosen,
-            "dropped as too long": self.rows_chosen - len(self.prompts),
+            "left out by max_samples": self.rows_read - self.kept - self.dropped - self.bad,
+            "bad": self.bad,
+            "dropped as too long": self.dropped,
             "truncated": self.truncated,
         }
         details = [f"{count:,} {what}" for what, count in changes.items() if count]
-        kept = f"{len(self.prompts):,} of {self.rows_read:,} rows"
-        return ", ".join(filter(None, [kept, *details, self.cache_use]))
+        text = ", ".join(
+            filter(None, [f"{self.kept:,} of {self.rows_read:,} rows", *details, self.cache_use])
+        )
+        return f"about {text} (from a sample of {len(self.lengths):,})" if self.is_sample else text
 
 
 def describe_truths(*sets: PromptSet) -> str:
-    counts = sum((Counter(rows.truth_columns) for rows in sets), Counter[str | None]())
+    """Say which columns the ground truths come from."""
+    counts = sum((one.prompts.rows.truth_columns for one in sets), Counter[str | None]())
     if len(counts) < 2:
         return next(iter(counts), None) or "none (data.ground_truth_key)"
     return ", ".join(f"{name or 'none'} in {count:,} of the rows" for name, count in counts.most_common())
@@ -138,52 +157,99 @@ def load_prompts(
     max_samples: int,
     data: Data,
     seed: int,
-    renderer: Renderer | None,
+    diagnostics: Diagnostics | None = None,
     reads_truth: ReadsTruth = None,
 ) -> PromptSet:
-    """Without a renderer, the prompts have no tokens and so no length limit. Images are not decoded."""
-    rows = Rows(files, data, reads_truth)
+    """Read and check all rows, and choose `max_samples` of them. The prompts have no tokens yet."""
+    rows = Rows(files, data, reads_truth, diagnostics or Diagnostics())
     chosen = np.arange(len(rows))
     if 0 < max_samples < len(rows):
         order = generator(seed, Stream.ROW_CHOICE).permutation(chosen) if data.shuffle else chosen
         chosen = np.sort(order[:max_samples])
-    notes = [
+    warnings = [
         f"The column {name} of {' or '.join(files)} does not reach the model. If it should, put it into the "
         "prompt's messages."
         for name in sorted(rows.unread_columns)
     ]
-    if renderer is None:
-        unplaced = {index: [range(0)] * len(images) for index, images in rows.images.items()}
-        prompts = Prompts(rows, chosen, np.empty(0, np.int32), np.zeros((len(chosen), 2), int), unplaced)
-        return PromptSet(prompts, len(rows), len(chosen), notes=notes, truth_columns=rows.truth_columns)
+    unplaced = {index: [range(0)] * len(images) for index, images in rows.images.items()}
+    # A view, which takes no memory.
+    no_tokens = np.broadcast_to(0, (len(chosen), 2))
+    prompts = Prompts(rows, chosen, np.empty(0, np.int32), no_tokens, unplaced)
+    return PromptSet(prompts, len(rows) + rows.bad, len(chosen), bad=rows.bad, notes=warnings)
 
-    if rows.has_chats:
-        notes += renderer.check_template()
-    found = tokenise(rows, chosen, renderer, data.cache_dir, hard_limit(data), data.filter_overlong_prompts)
-    lengths, ids, image_spans = place_images(rows, chosen, found.tokens, renderer.images)
-    limit = data.max_prompt_length
-    starts = np.cumsum(lengths, dtype=np.int64) - lengths
-    kept = lengths <= limit if data.filter_overlong_prompts else np.ones(len(chosen), bool)
-    for place in found.tokens.faulty[kept[found.tokens.faulty]]:
-        # This raises the fault, under the name that the row has now.
-        renderer.encode([rows[chosen[place]]], hard_limit(data))
-    overlong = np.flatnonzero(kept & (lengths > limit))
-    for place in overlong:
-        if data.truncation == "error":
-            raise UserError(too_long(rows[chosen[place]], lengths[place], limit))
-        own, index = ids[starts[place] : starts[place] + lengths[place]], int(chosen[place])
-        own[:limit], image_spans[index] = renderer.truncate(
-            own.tolist(), image_spans.get(index, []), limit, data.truncation, rows[index]
-        )
+
+def tokenise_prompts(
+    loaded: PromptSet, data: Data, renderer: Renderer, diagnostics: Diagnostics, row_limit: int | None = None
+) -> PromptSet:
+    """Give loaded prompts their tokens, and drop, cut or refuse those over `data.max_prompt_length`.
+
+    With `row_limit`, only a sample of about so many is tokenised, and the cache is left alone.
+    """
+    rows, chosen, limit = loaded.prompts.rows, loaded.prompts.indices, data.max_prompt_length
+    warnings = [*loaded.notes, *(renderer.check_template() if rows.has_chats else ())]
+    is_drawn = np.ones(len(chosen), bool)
+    if row_limit:
+        chosen, is_drawn = sample_rows(rows, chosen, row_limit, renderer)
+    is_good = np.ones(len(chosen), bool)
+
+    with diagnostics.row_errors() as report:
+
+        def refuse(place: int, error: UserError) -> None:
+            if is_good[place]:
+                report(rows[chosen[place]].where, error)
+            is_good[place] = False
+
+        if row_limit:
+            tokens, cache_use = tokenise(rows, chosen, data, renderer, refuse), ""
+        else:
+            tokens, cache_use = tokenise_cached(rows, chosen, data, renderer, refuse, warnings)
+        lengths, ids, image_spans = place_images(rows, chosen, tokens, renderer.images, refuse)
+        starts, is_long = np.cumsum(lengths, dtype=np.int64) - lengths, lengths > limit
+        is_kept = ~(is_long & data.filter_overlong_prompts)
+        for place in tokens.faulty[is_kept[tokens.faulty]]:
+            try:
+                # The cache holds no messages, since they name the file that the row is in now.
+                renderer.encode([rows[chosen[place]]], hard_limit(data))
+            except UserError as error:
+                refuse(place, error)
+        is_kept &= is_good
+        for place in np.flatnonzero(is_kept & is_long):
+            index, prompt_ids = int(chosen[place]), ids[starts[place] : starts[place] + lengths[place]]
+            row = rows[index]
+            if data.truncation == "error":
+                report(row.where, UserError(_too_long(row, lengths[place], limit)))
+            try:
+                prompt_ids[:limit], image_spans[index] = renderer.truncate(
+                    prompt_ids.tolist(), image_spans.get(index, []), limit, data.truncation, row
+                )
+            except UserError as error:
+                report(row.where, error)
+                is_kept[place] = False
+    if len(chosen) and not is_good.any():
+        raise AlreadyReported("No prompt can be tokenised.")
+
     spans = np.column_stack([starts, starts + np.minimum(lengths, limit, dtype=np.int64)])
-    prompts = Prompts(rows, chosen[kept], ids, spans[kept], image_spans)
-    notes += found.notes
+    scale, is_counted = loaded.kept / max(1, int(is_drawn.sum())), is_drawn & is_good
+    usable, overlong = (round(int(mask.sum()) * scale) for mask in (is_counted, is_counted & is_long))
+    dropped = overlong if data.filter_overlong_prompts else 0
+    has_cut_short = hard_limit(data) and rows.has_huge_prompts
     return PromptSet(
-        prompts, len(rows), len(chosen), len(overlong), found.cache_use, notes, rows.truth_columns
+        Prompts(rows, chosen[is_kept], ids, spans[is_kept], image_spans),
+        loaded.rows_read,
+        kept=usable - dropped,
+        dropped=dropped,
+        truncated=0 if hard_limit(data) else overlong,
+        bad=loaded.bad + loaded.kept - usable,
+        is_sample=scale > 1,
+        lengths=lengths[is_counted],
+        max_length=int(lengths[is_good].max(initial=0)),
+        is_understated=bool(has_cut_short and any(is_huge(rows[index]) for index in chosen[is_long])),
+        cache_use=cache_use,
+        notes=warnings,
     )
 
 
-def too_long(data_row: DataRow, length: int, limit: int) -> str:
+def _too_long(data_row: DataRow, length: int, limit: int) -> str:
     size = f"{length:,} tokens, more"
     if is_huge(data_row):
         size = f"about {len(str(data_row.prompt)):,} characters, and more tokens"

@@ -20,23 +20,33 @@ from data_prep.rows.messages import Message
 from reward.records import DataRow
 from trainer.base.errors import UserError
 from trainer.config.keys import MODEL
-from trainer.config.schema import Config
+from trainer.config.schema import Data, Model
 from trainer.data.chat_template import ChatTemplate
 from trainer.data.images.column import PLACEHOLDER, as_parts
 from trainer.data.images.tokens import ImageTokens
-from trainer.data.long_prompts import is_huge, overlong_start
 from trainer.data.template_checks import TemplateChecks, shape_of
 from trainer.data.tokenizer_check import TokenizerCheck
 from workers.model.families import reads_images
 from workers.model.files.loading import load_config
 from workers.model.files.tokenizer_files import save_tokenizer
 
+# From here on, a text takes about a second, and hundreds of megabytes, to tokenise.
+HUGE_CHARACTERS = 1_000_000
+# In tokens. Cutting a text changes only the tokens next to the cut.
+_CUT_MARGIN = 1024
 _MARKER = "Is this sentence kept"
 _LIKE_A_SPECIAL_TOKEN = re.compile(r"<[|\uff5c][^<>\s]+[|\uff5c]>|<\w+_of_\w+>")
 
 
+def is_huge(row: DataRow) -> bool:
+    return len(str(row.prompt)) > HUGE_CHARACTERS
+
+
 class Renderer:
-    """For a model that reads images, each is one placeholder here, which `images` then expands."""
+    """Applies the chat template, tokenises, and checks that the ids say what the row says.
+
+    For a model that reads images, each image is one placeholder here, which `images` then expands.
+    """
 
     def __init__(
         self,
@@ -79,9 +89,9 @@ class Renderer:
         return [name for name in self._variables if name not in readers]
 
     def check_template(self) -> list[str]:
-        """A template that leaves the user's text out would have the model train on one fixed prompt.
+        """Refuse a template that leaves the user's text out, and return warnings for what only looks wrong.
 
-        What only looks wrong is a note, since published models have been trained so.
+        Those are no errors, since published models have been trained so.
         """
         try:
             text = self._text(DataRow("", [{"role": "user", "content": _MARKER}], None, {}, ""))
@@ -92,28 +102,28 @@ class Renderer:
                 "The chat template leaves the user's message out of the prompt. "
                 f"Set {MODEL}.custom_chat_template to a template that writes it: its text, not a file's path."
             )
-        notes, (ids,) = [], self._ids([text])
+        warnings, (ids,) = [], self._ids([text])
         if ids[: len(self._start)] != self._start:
-            notes.append(
+            warnings.append(
                 f"The tokenizer starts plain text with {self._tokenizer.decode(self._start)}, but the chat "
                 "template does not, so chats have no start token. If the model was trained with one, write "
                 f"it in {MODEL}.custom_chat_template."
             )
         marks = dict.fromkeys(_LIKE_A_SPECIAL_TOKEN.findall(self._checks.frame))
         if split := [mark for mark in marks if mark not in self._tokenizer.get_added_vocab()]:
-            notes.append(
+            warnings.append(
                 f"The chat template writes {' and '.join(split)}, which the tokenizer has no token for and "
                 "spells out. Check that the template is this model's."
             )
-        return notes
+        return warnings
 
     def encode(
         self, rows: Sequence[DataRow], limit: int | None = None, faults: dict[int, UserError] | None = None
     ) -> list[list[int]]:
-        """A chat template places its own start token. Plain text gets one if the model expects it.
+        """Return each row's token ids. Plain text gets a start token if the model expects one.
 
-        Of a huge prompt that is over `limit`, only enough is tokenised to show that. With `faults`, what
-        the prompt checks find is put there by the row's place and not raised, as the row may yet be dropped.
+        Of a huge prompt that is over `limit`, only enough is tokenised to show that. With `faults`, a row's
+        first error is put there by its place and not raised. A row that cannot be rendered then has no ids.
         """
 
         def refuse(place: int, error: UserError) -> None:
@@ -123,9 +133,14 @@ class Renderer:
 
         texts = []
         for place, row in enumerate(rows):
-            texts.append(self._text(row))
-            if error := self._text_fault(row, texts[place]):
+            try:
+                texts.append(self._text(row))
+            except UserError as error:
                 refuse(place, error)
+                texts.append("")
+                continue
+            if refusal := self._text_fault(row, texts[place]):
+                refuse(place, refusal)
             if limit and is_huge(row):
                 texts[place] = self._overlong_start(texts[place], limit)
         encoded, start = self._ids(texts), self._start
@@ -139,10 +154,9 @@ class Renderer:
             elif ids[: len(start)] != start:
                 ids[:0] = start
             if not ids:
-                empty = UserError(
-                    f"{row.where}: the prompt has no tokens. Mend the row or the chat template."
+                refuse(
+                    place, UserError(f"{row.where}: the prompt has no tokens. Fix the row or the template.")
                 )
-                raise (faults or {}).get(place, empty)
         return encoded
 
     def special_token_in(self, row: DataRow) -> str | None:
@@ -158,7 +172,7 @@ class Renderer:
     def truncate(
         self, ids: list[int], images: list[range], limit: int, side: str, row: DataRow
     ) -> tuple[list[int], list[range]]:
-        """Also gives where the images then lie."""
+        """Cut a prompt's text to `limit` tokens. Return the ids, and where the images then lie."""
         keep = partial(self._kept_places, row, side, 0 if side == "error" else self._closing(row, ids))
         if self.images and images:
             return self.images.truncate(ids, images, limit, keep, row.where)
@@ -199,15 +213,15 @@ class Renderer:
         )["input_ids"]
 
     def _text_fault(self, row: DataRow, text: str) -> UserError | None:
-        if found := self.special_token_in(row):
+        if token := self.special_token_in(row):
             fault = (
-                f"{found}, which the model would read as that special token, not as text. Remove it, or "
+                f"{token}, which the model would read as that special token, not as text. Remove it, or "
                 "give a prompt that has its template already as plain text."
             )
             return _refusal(row, fault, "special_tokens")
         is_checked = not isinstance(row.prompt, str) and "template" not in self._skipped
-        if is_checked and (found := self._checks.fault(row, text)):
-            return _refusal(row, found, "template")
+        if is_checked and (change := self._checks.fault(row, text)):
+            return _refusal(row, change, "template")
         return None
 
     @cached_property
@@ -219,7 +233,12 @@ class Renderer:
         return _MARKER in text and "'type'" not in text
 
     def _overlong_start(self, text: str, limit: int) -> str:
-        start = overlong_start(text, limit, lambda own: len(self._tokenizer.encode(own, verbose=False)))
+        """A start of the text that has far more than `limit` tokens, or else all of it."""
+        enough = limit + _CUT_MARGIN
+        width = 8 * enough
+        while width < len(text) and len(self._tokenizer.encode(text[:width], verbose=False)) <= enough:
+            width *= 4
+        start = text[:width]
         if not self.images:
             return start
         # Each of the row's images must still have its place.
@@ -249,19 +268,19 @@ class Renderer:
             return self._template.render(self._with_images(row.prompt), row.tools)
         except Exception as error:  # A template is a program, and may raise anything.
             raise UserError(
-                f"{row.where}: the chat template cannot render this prompt ({error}). Mend the row, "
+                f"{row.where}: the chat template cannot render this prompt ({error}). Fix the row, "
                 f"data.apply_chat_template_kwargs or {MODEL}.custom_chat_template."
             ) from error
 
 
-def load_renderer(config: Config, tokenizer: PreTrainedTokenizerBase) -> Renderer:
-    """It leaves the run's chat template in the tokenizer, with which it is saved."""
-    own, images = config.actor_rollout_ref.model, None
-    if reads_images(model := load_config(own.path, own.trust_remote_code)):
-        images = ImageTokens(own.path, model, tokenizer, config.data.mm_processor_kwargs)
-    if template := own.custom_chat_template or (images and images.chat_template):
+def load_renderer(model: Model, data: Data, tokenizer: PreTrainedTokenizerBase) -> Renderer:
+    """Build the renderer, and leave the run's chat template in the tokenizer, with which it is saved."""
+    images = None
+    if reads_images(model_config := load_config(model.path, model.trust_remote_code)):
+        images = ImageTokens(model.path, model_config, tokenizer, data.mm_processor_kwargs)
+    if template := model.custom_chat_template or (images and images.chat_template):
         tokenizer.chat_template = template
-    return Renderer(tokenizer, config.data.apply_chat_template_kwargs, images, config.data.skip_prompt_checks)
+    return Renderer(tokenizer, data.apply_chat_template_kwargs, images, data.skip_prompt_checks)
 
 
 def _refusal(row: DataRow, fault: str, check: str) -> UserError:

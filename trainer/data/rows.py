@@ -7,6 +7,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+import numpy as np
+
+from data_prep.errors import DataError
 from data_prep.json_output import generate_records
 from data_prep.rows.messages import Message
 from data_prep.rows.reader import Record, read_records
@@ -16,42 +19,51 @@ from trainer.base.errors import UserError
 from trainer.base.progress import with_progress
 from trainer.config.reward_schema import Source, WeightedSource
 from trainer.config.schema import Config, Data
+from trainer.data.diagnostics import AlreadyReported, Diagnostics
 from trainer.data.images.column import ImageColumn, Stored, with_placeholders
-from trainer.data.long_prompts import HUGE_CHARACTERS
+from trainer.data.rendering import HUGE_CHARACTERS
 
 # Other trainers put these into the prompt.
 _UNREAD_COLUMNS = ("system", "system_prompt", "documents", "chat_template_kwargs")
-_BUILT_IN = {
-    "builtin:json_output/train": lambda: generate_records("train", 2048),
-    "builtin:json_output/test": lambda: generate_records("test", 256),
-}
+_BUILT_IN = {"builtin:json_output/train": ("train", 2048), "builtin:json_output/test": ("test", 256)}
 
 
 class Rows:
-    """As objects, rows would take several times the memory, and slow down every garbage collection."""
+    """Holds rows pickled. Objects would take several times the memory, and slow garbage collection."""
 
-    def __init__(self, files: Sequence[str], data: Data, reads_truth: ReadsTruth = None) -> None:
+    def __init__(
+        self, files: Sequence[str], data: Data, reads_truth: ReadsTruth, diagnostics: Diagnostics
+    ) -> None:
         self._packed, self._bounds = bytearray(), array("q", [0])
         self.has_chats, self.has_huge_prompts, self.prompt_bytes = False, False, 0
         self.truth_columns, self.unread_columns = Counter[str | None](), set[str]()
-        digest = hashlib.sha256()
+        # The rows that were reported and left out, which only a check goes on without.
+        self.bad = 0
         # By row, for those that have any.
         self.images, self.image_column = dict[int, list[Stored]](), ImageColumn(data.image_key)
-        for file, record in with_progress(
-            ((f, record) for f in files for record in _records(f)), "Reading rows"
-        ):
-            if images := self.image_column.add(record, file):
-                self.images[len(self)] = images
-            row = parse_prompt_row(record, data, bool(images), reads_truth)
-            fields = (row.data_source, row.prompt, row.ground_truth, row.extra_info, row.where, row.tools)
-            self._packed += pickle.dumps(fields)
-            self._bounds.append(len(self._packed))
-            self.has_chats |= not isinstance(row.prompt, str)
-            self.truth_columns[row.truth_column] += 1
-            self.unread_columns.update(filter(record.fields.get, _UNREAD_COLUMNS))
-            digest.update(prompt := repr((row.prompt, row.tools) if row.tools else row.prompt).encode())
-            self.prompt_bytes += len(prompt)
-            self.has_huge_prompts |= len(prompt) > HUGE_CHARACTERS
+        digest = hashlib.sha256()
+        with diagnostics.row_errors() as report:
+            for file, record in with_progress(_records(files, diagnostics), "Reading rows"):
+                try:
+                    images = self.image_column.add(record, file)
+                    row = _parse(record, data, bool(images), reads_truth)
+                except (DataError, UserError) as error:
+                    report(record.where, error)
+                    self.bad += 1
+                    continue
+                if images:
+                    self.images[len(self)] = images
+                fields = (row.data_source, row.prompt, row.ground_truth, row.extra_info, row.where, row.tools)
+                self._packed += pickle.dumps(fields)
+                self._bounds.append(len(self._packed))
+                self.has_chats |= not isinstance(row.prompt, str)
+                self.truth_columns[row.truth_column] += 1
+                self.unread_columns.update(filter(record.fields.get, _UNREAD_COLUMNS))
+                digest.update(prompt := repr((row.prompt, row.tools) if row.tools else row.prompt).encode())
+                self.prompt_bytes += len(prompt)
+                self.has_huge_prompts |= len(prompt) > HUGE_CHARACTERS
+        if files and not self:
+            raise AlreadyReported("No row can be read.")
         # Of the prompts as they were read, so a file that changes meanwhile cannot get another's ids.
         self.prompt_digest = digest.hexdigest()
         self.unread_columns -= {data.prompt_key, data.ground_truth_key, *data.extra_keys}
@@ -61,6 +73,10 @@ class Rows:
 
     def __getitem__(self, index: int) -> DataRow:
         return DataRow(*pickle.loads(self._packed[self._bounds[index] : self._bounds[index + 1]]))
+
+    def with_images(self, chosen: np.ndarray) -> list[int]:
+        """The places in `chosen` of the rows that have images."""
+        return np.flatnonzero(np.isin(chosen, list(self.images))).tolist()
 
 
 def truth_readers(config: Config) -> ReadsTruth:
@@ -83,15 +99,16 @@ def _reads_truth(source: Source) -> bool:
     )
 
 
-def _records(file: str) -> Iterator[Record]:
-    if not file.startswith("builtin:"):
-        return read_records(file)
-    if file not in _BUILT_IN:
-        raise UserError(f"There is no {file}. The built-in data is {' and '.join(_BUILT_IN)}.")
-    return _BUILT_IN[file]()
+def _records(files: Sequence[str], diagnostics: Diagnostics) -> Iterator[tuple[str, Record]]:
+    for file in files:
+        with diagnostics.catching():
+            if file.startswith("builtin:") and file not in _BUILT_IN:
+                raise UserError(f"There is no {file}. The built-in data is {' and '.join(_BUILT_IN)}.")
+            for record in generate_records(*_BUILT_IN[file]) if file in _BUILT_IN else read_records(file):
+                yield file, record
 
 
-def parse_prompt_row(record: Record, data: Data, has_images: bool, reads_truth: ReadsTruth = None) -> Row:
+def _parse(record: Record, data: Data, has_images: bool, reads_truth: ReadsTruth) -> Row:
     if record.fields.get("videos"):
         raise UserError(
             f"{record.where}: the column videos is not empty, but videos are not supported. Remove such "

@@ -35,8 +35,13 @@ def shape_of(row: DataRow) -> Hashable:
     """What a template's branches depend on, but for the texts."""
     assert not isinstance(row.prompt, str)
     return len(row.tools or ()), *(
-        (own["role"], bool(own["content"].strip()), len(own.get("tool_calls", ())), *filter(own.get, own))
-        for own in row.prompt
+        (
+            turn["role"],
+            bool(turn["content"].strip()),
+            len(turn.get("tool_calls", ())),
+            *filter(turn.get, turn),
+        )
+        for turn in row.prompt
     )
 
 
@@ -45,7 +50,7 @@ def _mark(kind: str, *places: int) -> str:
 
 
 class TemplateChecks:
-    """`form` turns messages into what the template is given, which for images may be lists of parts."""
+    """Compares rows with their prompts. `form` turns messages into the template's input, as images need."""
 
     def __init__(
         self,
@@ -66,25 +71,25 @@ class TemplateChecks:
             if message["content"].strip() not in text and (word := self._lost_word(message, row, text)):
                 return (
                     f"the chat template changes or cuts {_name(index, message)}, at {excerpt(word)}. "
-                    f"Mend the row, or {_OTHER_TEMPLATE}."
+                    f"Fix the row, or {_OTHER_TEMPLATE}."
                 )
         return None
 
     def special_token_in(self, row: DataRow) -> str | None:
-        """One that would end a turn or begin another, in the middle of a message."""
+        """Name a token in the row that would end a turn or begin another, in the middle of a message."""
         assert not isinstance(row.prompt, str)
         for index, message in enumerate(row.prompt):
-            if found := self._turn_tokens.search(str(message) if len(message) > 2 else message["content"]):
-                return f"{_name(index, message)} holds {found[0]}"
-        found = self._turn_tokens.search(str(row.tools)) if row.tools else None
-        return f"a tool holds {found[0]}" if found else None
+            if match := self._turn_tokens.search(str(message) if len(message) > 2 else message["content"]):
+                return f"{_name(index, message)} holds {match[0]}"
+        match = self._turn_tokens.search(str(row.tools)) if row.tools else None
+        return f"a tool holds {match[0]}" if match else None
 
     def cut_points_in(self, row: DataRow) -> frozenset[tuple[str, str]]:
         """The texts at which the template splits or replaces, each with the role of a message that has it."""
         assert not isinstance(row.prompt, str)
         points = self._cut_points
         return frozenset(
-            (own["role"], text) for text in points for own in row.prompt if text in own["content"]
+            (turn["role"], text) for text in points for turn in row.prompt if text in turn["content"]
         )
 
     def marked_ending(self, row: DataRow) -> str:
@@ -102,7 +107,7 @@ class TemplateChecks:
     def _cut_points(self) -> set[str]:
         given = self._template.variables.get("chat_template") or self._tokenizer.chat_template or ""
         source = " ".join(given.values()) if isinstance(given, dict) else given
-        return set(filter(str.strip, (found[2].replace("\\n", "\n") for found in _CUT_AT.finditer(source))))
+        return set(filter(str.strip, (match[2].replace("\\n", "\n") for match in _CUT_AT.finditer(source))))
 
     @cached_property
     def _turn_tokens(self) -> re.Pattern[str]:
@@ -110,7 +115,7 @@ class TemplateChecks:
         tokenizer = self._tokenizer
         # Not every model flags its marks of a turn as special.
         added = tokenizer.added_tokens_decoder.values()
-        marks = [own.content for own in added if own.special or _SWITCH.fullmatch(own.content)]
+        marks = [token.content for token in added if token.special or _SWITCH.fullmatch(token.content)]
         tokens = [mark for mark in marks if mark in self.frame and not _PART_OF_A_REPLY.search(mark)]
         tokens += [str(token) for token in (tokenizer.bos_token, tokenizer.eos_token) if token]
         return re.compile("|".join(map(re.escape, filter(str.strip, tokens))) or "(?!)")
@@ -122,13 +127,13 @@ class TemplateChecks:
         assert not isinstance(row.prompt, str)
         messages = []
         for index, message in enumerate(row.prompt):
-            own: Message = {"content": _mark("Text", index)} if message["content"].strip() else {}
+            marks: Message = {"content": _mark("Text", index)} if message["content"].strip() else {}
             if calls := message.get("tool_calls"):
-                own["tool_calls"] = [
+                marks["tool_calls"] = [
                     with_function(call, name=(mark := _mark("Call", index, place)), arguments={"key": mark})
                     for place, call in enumerate(calls)
                 ]
-            messages.append(message | own)
+            messages.append(message | marks)
         tools = row.tools or self._template.variables.get("tools") or []
         return messages, [with_function(tool, name=_mark("Tool", place)) for place, tool in enumerate(tools)]
 
@@ -148,7 +153,7 @@ class TemplateChecks:
         for index, message in enumerate(messages):
             name = _name(index, message)
             for part in self._lost_parts(messages, tools, index, text):
-                yield f"the chat template leaves out {part}{name}. Mend the row, or {_OTHER_TEMPLATE}."
+                yield f"the chat template leaves out {part}{name}. Fix the row, or {_OTHER_TEMPLATE}."
             if message["role"] not in roles and message["content"].strip():
                 as_reply = [*messages[:index], message | {"role": "assistant"}, *messages[index + 1 :]]
                 as_request = [*messages[:index], message | {"role": "user"}, *messages[index + 1 :]]
@@ -172,7 +177,7 @@ class TemplateChecks:
         before, _, after = text.partition(messages[index]["content"])
         end = self._tokenizer.eos_token
         return (
-            not any(own["role"] in ("user", "assistant") for own in messages[:index])
+            not any(turn["role"] in ("user", "assistant") for turn in messages[:index])
             and requested.startswith(before.rstrip())
             and not (end and after.lstrip().startswith(str(end)))
         )
@@ -207,14 +212,14 @@ class TemplateChecks:
 
         def opening_of(role: str) -> str | None:
             longer = self._attempt([*messages, _REPLY | {"role": role}], tools, **AS_FINISHED) or ""
-            opening, found, _ = longer.partition(last)[2].partition(_REPLY["content"])
-            return opening if found else None
+            opening, match, _ = longer.partition(last)[2].partition(_REPLY["content"])
+            return opening if match else None
 
         if not (opening := opening_of("assistant")):
             return None
         ending, of_reply, of_request = (
-            _squeezed(_THOUGHT_TAG.sub("", own))
-            for own in (text.rpartition(last)[2], opening, opening_of("user") or "")
+            _squeezed(_THOUGHT_TAG.sub("", part))
+            for part in (text.rpartition(last)[2], opening, opening_of("user") or "")
         )
         if ending.startswith(of_reply) or of_reply == of_request:
             return None
@@ -225,10 +230,10 @@ class TemplateChecks:
     def _lost_word(self, message: Message, row: DataRow, text: str) -> str | None:
         """A template may change white space, quote a text, obey switches in it and drop earlier thinking."""
         content, source = message["content"].replace(PLACEHOLDER, "\n"), self._template.source(row.tools)
-        switches = [found for found in _SWITCH.finditer(content) if found[0] in source]
+        switches = [match for match in _SWITCH.finditer(content) if match[0] in source]
         if message["role"] == "assistant" and switches:
             content = content[switches[-1].end() :]
-        content = _SWITCH.sub(lambda own: "\n" if own[0] in source else own[0], content)
+        content = _SWITCH.sub(lambda match: "\n" if match[0] in source else match[0], content)
         place, text = 0, _squeezed(text)
         for line in content.replace("\t", "\n").splitlines():
             if (end := _end_of(line, text, place)) is None:
@@ -247,7 +252,7 @@ def _end_of(line: str, text: str, start: int) -> int | None:
         return start + len(bare)
     quoted = json.dumps(line, ensure_ascii=False)[1:-1], json.dumps(line)[1:-1], repr(f'{line}"')[1:-2]
     forms = {bare, *map(_squeezed, quoted)}
-    return min((place + len(own) for own in forms if (place := text.find(own, start)) >= 0), default=None)
+    return min((place + len(form) for form in forms if (place := text.find(form, start)) >= 0), default=None)
 
 
 def _first_lost(line: str, text: str, start: int) -> str:

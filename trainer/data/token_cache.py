@@ -1,91 +1,64 @@
-"""Token ids on disk, so that a restart need not render and tokenise its prompts again.
-
-An entry is one file: a checksum, a line of JSON, each prompt's length, the faulty ones' places, then all ids.
-"""
+"""Token ids on disk, so that a restart need not render and tokenise its prompts again."""
 
 import hashlib
 import json
 import os
 import time
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from uuid import uuid4
 
 import numpy as np
 
 # Raise it when the layout changes, or the way in which a prompt becomes ids or is checked.
-FORMAT_VERSION = 3
-_INTEGER = np.dtype("<i4")
+FORMAT_VERSION = 4
 _DAYS_KEPT = 30
 _ENTRIES = f"{'[0-9a-f]' * 64}.tokens*"
 
 
-class Damaged(Exception):
-    """An entry's content does not match its checksum."""
-
-
 @dataclass(frozen=True)
 class Tokens:
+    # [prompts], and the ids of all prompts end to end.
     lengths: np.ndarray
-    # Those of all prompts, end to end.
     ids: np.ndarray
+    # The places of prompts that failed a check, which a run that keeps them must refuse.
+    faulty: np.ndarray
     # What the chat template was told when it asked for the date or time, by format.
     clock: dict[str, str]
-    # The places of prompts that failed a check, which a run that keeps them must refuse.
-    faulty: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))
 
 
 class Entry:
+    """One `numpy.savez` archive, named after a key that holds all that decides the ids."""
+
     def __init__(self, folder: Path, key: str) -> None:
-        """`key` holds all that decides the ids."""
         self.file = folder / f"{hashlib.sha256(f'{FORMAT_VERSION} {key}'.encode()).hexdigest()}.tokens"
 
     def read(self) -> Tokens | None:
-        try:
-            with self.file.open("rb") as file:
-                checksum, header = file.read(hashlib.sha256().digest_size), file.readline(2**20)
-                numbers = np.empty(os.fstat(file.fileno()).st_size - file.tell(), np.uint8)
-                file.readinto(numbers.data)
-        except (FileNotFoundError, NotADirectoryError):
+        """Return None if there is no entry. A damaged one raises whatever zipfile or numpy raises."""
+        if not self.file.exists():
             return None
-        if checksum != self._checksum(header, numbers.data):
-            raise Damaged("its content does not match its checksum")
-        # It counts as used. A cache that is only readable still serves.
+        with self.file.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as saved:
+            # numpy would trust an array's header before it reached the checksum.
+            if saved.zip is None or saved.zip.testzip() or str(saved["name"]) != self.file.name:
+                raise ValueError("its content does not match its checksum or its name")
+            tokens = Tokens(saved["lengths"], saved["ids"], saved["faulty"], json.loads(str(saved["clock"])))
+        # Mark it as used. A cache that is only readable still serves.
         with suppress(OSError):
             os.utime(self.file)
-        fields = json.loads(header)
-        lengths, faulty, ids = np.split(
-            numbers.view(_INTEGER), np.cumsum([fields["prompts"], fields["faulty"]])
-        )
-        return Tokens(lengths, ids, fields["clock"], faulty)
+        return tokens
 
     def write(self, tokens: Tokens) -> None:
-        fields = {"prompts": len(tokens.lengths), "faulty": len(tokens.faulty), "clock": tokens.clock}
-        header = json.dumps(fields).encode() + b"\n"
-        parts = [
-            numbers.astype(_INTEGER, copy=False).data
-            for numbers in (tokens.lengths, tokens.faulty, tokens.ids)
-        ]
         self.file.parent.mkdir(parents=True, exist_ok=True)
         self._remove_unused()
         # Each writer has its own draft, since the jobs of a sweep may build one entry at the same time.
         draft = self.file.with_name(f"{self.file.name}.{uuid4().hex}.partial")
         try:
             with draft.open("xb") as file:
-                file.writelines([self._checksum(header, *parts), header, *parts])
-                file.flush()
-                os.fsync(file.fileno())
+                np.savez(file, **vars(tokens) | {"clock": json.dumps(tokens.clock), "name": self.file.name})
             draft.replace(self.file)
         finally:
             draft.unlink(missing_ok=True)
-
-    def _checksum(self, *parts: bytes | memoryview) -> bytes:
-        """With the name, so that an entry under another's name is not trusted either."""
-        digest = hashlib.sha256(self.file.name.encode())
-        for part in parts:
-            digest.update(part)
-        return digest.digest()
 
     def _remove_unused(self) -> None:
         for file in self.file.parent.glob(_ENTRIES):

@@ -39,7 +39,7 @@ class TokenizerCheck:
         if lost := lost_text(self._tokenizer, text, ids):
             return (
                 f"the tokenizer does not keep the prompt's text: for {lost[0]!r} the model would read "
-                f"{lost[1]!r}. Mend the row, or check that the model's folder has its own tokenizer files."
+                f"{lost[1]!r}. Fix the row, or check that the model's folder has its own tokenizer files."
             )
         if self._is_sound:
             self._survivors.add(text)

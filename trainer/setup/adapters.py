@@ -20,7 +20,7 @@ def plan_lora(config: Config) -> lora.Lora | None:
     if not model.uses_lora:
         return None
     start = model.lora_adapter_path and from_anywhere(model.lora_adapter_path)
-    outline = load_meta_model(model.path, model.trust_remote_code)
+    meta_model = load_meta_model(model.path, model.trust_remote_code)
     if start:
         settings = lora.read_config(start)
         for name, saved in (("lora_rank", settings.r), ("lora_alpha", settings.lora_alpha)):
@@ -31,14 +31,16 @@ def plan_lora(config: Config) -> lora.Lora | None:
     else:
         targets = model.target_modules
         # To PEFT, the router and the fused experts would count as linear layers too.
-        if targets == "all-linear" and any(name.endswith(".experts") for name, _ in outline.named_modules()):
-            targets = _linear_layers(outline, model.freeze_vision_tower)
+        if targets == "all-linear" and any(
+            name.endswith(".experts") for name, _ in meta_model.named_modules()
+        ):
+            targets = _linear_layers(meta_model, model.freeze_vision_tower)
         settings = lora.new_config(model.lora_rank, model.lora_alpha, targets, model.exclude_modules)
-    tower = [name for name, part in outline.named_modules() if part in tower_of(outline)]
+    tower = [name for name, part in meta_model.named_modules() if part in tower_of(meta_model)]
     if tower and model.freeze_vision_tower and not start:
         settings.exclude_modules = _also_excluding(tower, model.exclude_modules)
-    lora.add_layers(outline, settings)
-    names = (name for part in tower_of(outline) for name, _ in part.named_parameters(prefix="tower"))
+    lora.add_layers(meta_model, settings)
+    names = (name for part in tower_of(meta_model) for name, _ in part.named_parameters(prefix="tower"))
     if model.freeze_vision_tower and any(map(lora.is_adapter_weight, names)):
         raise UserError(
             f"The adapter {start} also changes the vision tower. Set {MODEL}.freeze_vision_tower=false."
@@ -48,14 +50,14 @@ def plan_lora(config: Config) -> lora.Lora | None:
 
 def adapted_meta_model(path: str, trust_remote_code: bool, adapter: lora.Lora | None) -> PreTrainedModel:
     """A model without weights, with the layers of its adapter if it has one."""
-    outline = load_meta_model(path, trust_remote_code)
+    meta_model = load_meta_model(path, trust_remote_code)
     if adapter:
-        lora.add_layers(outline, adapter.config)
-    return outline
+        lora.add_layers(meta_model, adapter.config)
+    return meta_model
 
 
 def _linear_layers(model: PreTrainedModel, is_frozen: bool) -> list[str]:
-    """A tower's are named with their parent, since one of its convolutions has a linear layer's name."""
+    """Name the linear layers. A tower's get their parent's name too, as a convolution shares theirs."""
     tower = {part for whole in tower_of(model) for part in whole.modules()}
     layers = (
         (name, part in tower)
@@ -68,6 +70,6 @@ def _linear_layers(model: PreTrainedModel, is_frozen: bool) -> list[str]:
 
 
 def _also_excluding(modules: list[str], given: str | list[str] | None) -> str:
-    """PEFT takes a pattern for a whole name, or a list of names' endings."""
+    """Add modules to `exclude_modules`, which is a pattern for a whole name or a list of names' endings."""
     others = [given] if isinstance(given, str) else [rf"(.*\.)?{re.escape(name)}" for name in given or ()]
     return "|".join([*others, *(rf"{re.escape(name)}\..*" for name in modules)])

@@ -60,7 +60,7 @@ def choose_algorithm(config: Config) -> Algorithm:
 
 
 def algorithm_warnings(config: Config, algorithm: Algorithm, steps: int) -> Iterator[str]:
-    """Settings that run, but are unlikely to learn."""
+    """Warn of settings that run, but are unlikely to learn."""
     workers, critic = config.actor_rollout_ref, config.critic
     if workers.rollout.n == 1 and algorithm.compares_within_groups:
         yield (
@@ -107,12 +107,14 @@ def schedule_of(optim: Optim, steps: int) -> Schedule:
 
 def _objective(config: Config) -> Objective:
     actor, correction = config.actor_rollout_ref.actor, config.algorithm.rollout_correction
-    own = actor.policy_loss
-    if own.path:
-        loss = Function(UserCode.read(own.path, own.loss_mode, f"{ACTOR}.policy_loss.path"), own.kwargs)
+    loss_keys = actor.policy_loss
+    if loss_keys.path:
+        loss = Function(
+            UserCode.read(loss_keys.path, loss_keys.loss_mode, f"{ACTOR}.policy_loss.path"), loss_keys.kwargs
+        )
         loss.check(policy_losses.KEYWORDS, f"{ACTOR}.policy_loss.kwargs")
     else:
-        loss = Function(policy_losses.LOSSES[own.loss_mode])
+        loss = Function(policy_losses.LOSSES[loss_keys.loss_mode])
     low, high = (
         actor.clip_ratio if side is None else side for side in (actor.clip_ratio_low, actor.clip_ratio_high)
     )
@@ -129,7 +131,7 @@ def _objective(config: Config) -> Objective:
 
 
 def _try_loss(objective: Objective) -> None:
-    """On made-up values, so that a user's mistake shows before any weights load."""
+    """Run the loss on made-up values, so that a user's mistake shows before any weights load."""
     logprobs, entropy, reference, advantages = -torch.rand(4, 6, generator=torch.Generator().manual_seed(0))
     batch = Batch.of([Group([0], [Response.of([0] * 3, row.tolist()) for row in logprobs.split(3)])])
     batch = replace(batch, ref_logprobs=reference, advantages=advantages)

@@ -1,4 +1,4 @@
-"""The settings of the sampler's and the reward models' engines, checked against their models."""
+"""The settings of the rollout engine and of the reward models' engines, checked against their models."""
 
 import importlib.util
 from typing import Any
@@ -29,7 +29,7 @@ def engine_settings(
     model: PretrainedConfig,
     longest: int | None,
 ) -> EngineSettings:
-    """`longest` is the most tokens that a sequence can have, if that is known. A server has no `devices`."""
+    """Read one engine's section. `longest` bounds a sequence, if that is known. A server has no `devices`."""
     on_vllm = engine.name == "vllm" and devices is not None
     if on_vllm and devices:
         _check_tensor_parallel(section, engine.tensor_model_parallel_size, devices, model)
@@ -69,7 +69,9 @@ def keys_unused_without_vllm(config: Config) -> list[str]:
 
 def require_vllm(config: Config) -> None:
     rollout = config.actor_rollout_ref.rollout
-    local: dict[str, Engine] = {f"{name}.rollout": own.rollout for name, own in config.reward_models.items()}
+    local: dict[str, Engine] = {
+        f"{key}.rollout": model.rollout for key, model in config.reward_models.items()
+    }
     local |= {} if rollout.server_url else {ROLLOUT: rollout}
     for section, engine in local.items():
         # The driver of a run on another cluster needs no vLLM of its own.
@@ -83,11 +85,11 @@ def require_vllm(config: Config) -> None:
 def _check_tensor_parallel(section: str, size: int, devices: Devices, model: PretrainedConfig) -> None:
     text = model.get_text_config()
     heads = getattr(text, "num_attention_heads", 0)
-    key_heads = getattr(text, "num_key_value_heads", 0) or heads
+    kv_heads = getattr(text, "num_key_value_heads", 0) or heads
 
     def fits(size: int) -> bool:
-        # With more ranks than key heads, vLLM repeats each on several.
-        splits = not heads or (heads % size == 0 and max(key_heads, size) % min(key_heads, size) == 0)
+        # With more ranks than KV heads, vLLM repeats each on several.
+        splits = not heads or (heads % size == 0 and max(kv_heads, size) % min(kv_heads, size) == 0)
         # An engine that spans nodes sends every token over the network, so it must fill them.
         aligned = devices.gpus_per_node % size == 0 or size % devices.gpus_per_node == 0
         return splits and aligned and devices.count % size == 0
@@ -97,7 +99,7 @@ def _check_tensor_parallel(section: str, size: int, devices: Devices, model: Pre
         raise UserError(
             f"{section}.tensor_model_parallel_size={size} must divide the {devices.count} workers "
             f"({devices.keys}), stay within a node or fill whole nodes, and split the model's {heads} "
-            f"attention heads and {key_heads} key heads evenly. Choose from {sizes}."
+            f"attention heads and {kv_heads} KV heads evenly. Choose from {sizes}."
         )
 
 

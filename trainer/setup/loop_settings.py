@@ -108,12 +108,12 @@ def training_sampling(config: Config) -> SamplingParams:
 
 def validation_sampling(config: Config) -> SamplingParams:
     """Responses end as in training."""
-    own = config.actor_rollout_ref.rollout.val_kwargs
+    validation = config.actor_rollout_ref.rollout.val_kwargs
     return replace(
         training_sampling(config),
-        n=own.n,
-        temperature=own.temperature if own.do_sample else 0.0,
-        top_p=own.top_p,
-        top_k=own.top_k,
-        min_p=own.min_p,
+        n=validation.n,
+        temperature=validation.temperature if validation.do_sample else 0.0,
+        top_p=validation.top_p,
+        top_k=validation.top_k,
+        min_p=validation.min_p,
     )

@@ -40,8 +40,8 @@ def decide_autos(config: Config) -> Config:
         "vllm" if workers.rollout.server_url or (on_gpu and importlib.util.find_spec("vllm")) else "torch"
     )
     reward = config.reward.model_dump()
-    for own in (source["reward_model"]["rollout"] for source in (reward, *reward["sources"].values())):
-        own["dtype"] = decided(own["dtype"], usual)
+    for rollout in (source["reward_model"]["rollout"] for source in (reward, *reward["sources"].values())):
+        rollout["dtype"] = decided(rollout["dtype"], usual)
     return config.replace(
         {
             "trainer.device": "cuda" if on_gpu else "cpu",
@@ -63,7 +63,7 @@ def visible_gpus() -> int:
 
 
 def _free_gpus_per_node(config: Config) -> int:
-    """Those that other pools leave to training, if all nodes are like this one. 0 if that is unclear."""
+    """The GPUs that other pools leave to training, if all nodes are like this one. 0 if that is unclear."""
     visible = visible_gpus()
     if config.ray_address == "local":
         return max(0, visible - _pooled(config))
@@ -102,7 +102,7 @@ def device_memory(fitted: Config) -> int | None:
 
 
 def memory_warnings(requested: Config, fitted: Config) -> Iterator[str]:
-    """Only trainer.check reads the key. A run speaks of it where the check was told too much."""
+    """Warn if `trainer.gpu_memory_gib`, which only the check reads, promised more than a device has."""
     stated, is_local = requested.trainer.gpu_memory_gib, cluster_of(fitted).address in (None, "local")
     # A GPU has up to a tenth less than its name says.
     if stated and is_local and (actual := device_memory(fitted)) and actual < 0.9 * stated * 2**30:
@@ -130,13 +130,13 @@ def reward_pools(config: Config) -> dict[str, Devices]:
     }
 
 
-def _sampler_pool(config: Config) -> Devices | None:
+def _rollout_pool(config: Config) -> Devices | None:
     rollout = config.actor_rollout_ref.rollout
     return Devices(rollout.nnodes, rollout.n_gpus_per_node or 0, ROLLOUT) if config.has_rollout_pool else None
 
 
 def _other_pools(config: Config) -> list[Devices]:
-    return [pool for pool in (*reward_pools(config).values(), _sampler_pool(config)) if pool]
+    return [pool for pool in (*reward_pools(config).values(), _rollout_pool(config)) if pool]
 
 
 def _pooled(config: Config) -> int:
@@ -163,7 +163,7 @@ def cluster_of(config: Config) -> Cluster:
     )
     return Cluster(
         trainers=trainers,
-        samplers=_sampler_pool(config),
+        samplers=_rollout_pool(config),
         address=config.ray_address if uses_ray else None,
         ray_options=shadowing.for_ray(options),
         start_timeout=trainer.ray_wait_register_center_timeout,

@@ -1,4 +1,4 @@
-"""Whether a model can serve a run, by its config and its files' headers. Checks raise, or return notes."""
+"""Check a model for a run, by its config and its files' headers. Each raises or returns warnings."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -49,17 +49,17 @@ def check_kind(path: str, model: PretrainedConfig, key: str = f"{MODEL}.path") -
         )
     if reads_images(model):
         return []
-    own_code = "AutoModelForCausalLM" in getattr(model, "auto_map", {})
+    has_remote_code = "AutoModelForCausalLM" in getattr(model, "auto_map", {})
     known = type(model) in AutoModelForCausalLM._model_mapping
     multimodal = hasattr(model, "vision_config")
     # transformers gives BERT and its kin a causal head, but their attention still sees the future.
     encoder = type(model) in AutoModelForMaskedLM._model_mapping and not getattr(model, "is_decoder", False)
-    if multimodal and not (known or own_code):
+    if multimodal and not (known or has_remote_code):
         raise UserError(
             f"{key}={path} is a {model.model_type} model for text and images, which is not supported. "
             f"Give one of the types {', '.join(VISION_PARTS)}, or its language model, saved by itself."
         )
-    if not (known or own_code) or encoder or model.is_encoder_decoder:
+    if not (known or has_remote_code) or encoder or model.is_encoder_decoder:
         raise UserError(
             f"{key}={path} is a {model.model_type} model and not a causal language model. "
             "Give a model that generates text from left to right."
@@ -79,20 +79,20 @@ def check_weights(saved: SavedModel, key: str) -> list[str]:
             if adapter := find_adapter_config_file(source):
                 raise UserError(f"{key}={saved.path} {describe_adapter(Path(adapter))}")
         return []
-    notes = []
+    warnings = []
     if saved.changes.get("tie_word_embeddings") is False:
-        notes.append(
+        warnings.append(
             f"{saved.path} has an output head of its own, although its config says tie_word_embeddings. "
             "It is taken as untied."
         )
     if rows := saved.changes.get("vocab_size"):
-        notes.append(f"The embedding of {saved.path} has {rows} rows, which is taken as its vocab_size.")
+        warnings.append(f"The embedding of {saved.path} has {rows} rows, which is taken as its vocab_size.")
     if unused := saved.fit.unused():
-        notes.append(
+        warnings.append(
             f"{key}={saved.path} holds {len(unused)} tensors that are no part of the model, such as "
             f"{unused[0]}. They are neither used nor saved."
         )
-    return notes
+    return warnings
 
 
 def check_policy(config: Config, saved: SavedModel) -> list[str]:
@@ -103,7 +103,7 @@ def check_policy(config: Config, saved: SavedModel) -> list[str]:
             f"{key}={path} is a {scorers[0]}, which was trained to give scores and not text. "
             "Give a language model."
         )
-    notes = check_weights(saved, key)
+    warnings = check_weights(saved, key)
     folder = local_folder(path)
     if folder and has_unmerged_adapter(folder) and not config.actor_rollout_ref.model.lora_adapter_path:
         raise UserError(
@@ -111,17 +111,27 @@ def check_policy(config: Config, saved: SavedModel) -> list[str]:
             f"merger leaves it. Set {MODEL}.lora_adapter_path to that folder, or merge it. For the base "
             "model alone, move lora_adapter away."
         )
-    return notes
+    return warnings
 
 
 def check_end_token(path: str, model: PretrainedConfig, tokenizer: PreTrainedTokenizerBase) -> None:
-    """Many a tokenizer has a few more tokens than its model, which is harmless until one is needed."""
-    vocabulary = getattr(model.get_text_config(), "vocab_size", None)
+    """Refuse an end token that the model lacks. A tokenizer's other surplus tokens may never be needed."""
+    vocabulary = _vocabulary(model)
     if vocabulary and (tokenizer.eos_token_id or 0) >= vocabulary:
         raise UserError(
             f"The tokenizer of {path} ends a text with token {tokenizer.eos_token_id}, but the model knows "
             f"only {vocabulary} tokens. Save the model with its own tokenizer, or resize its embeddings."
         )
+
+
+def check_stop_tokens(token_ids: Sequence[int], model: PretrainedConfig) -> None:
+    size = _vocabulary(model)
+    if size and (unknown := [token for token in token_ids if token >= size]):
+        raise UserError(f"{ROLLOUT}.stop_token_ids has {unknown[0]}, but the model has only {size} tokens.")
+
+
+def _vocabulary(model: PretrainedConfig) -> int:
+    return getattr(model.get_text_config(), "vocab_size", None) or 0
 
 
 def check_positions(path: str, trust_remote_code: bool, longest: int) -> list[str]:
@@ -130,9 +140,9 @@ def check_positions(path: str, trust_remote_code: bool, longest: int) -> list[st
         return []
     if not scaled_embeddings(load_meta_model(path, trust_remote_code)):
         raise UserError(
-            f"The code that comes with {path} changes its rotary positions after {length} tokens, so sampler "
-            f"and actor would disagree on sequences of up to {longest}. Lower data.max_response_length, or "
-            "turn off trust_remote_code if transformers has this model."
+            f"The code that comes with {path} changes its rotary positions after {length} tokens, so rollout "
+            f"and training would disagree on sequences of up to {longest}. Lower data.max_response_length, "
+            "or turn off trust_remote_code if transformers has this model."
         )
     return [
         f"Sequences can have {longest} tokens, more than the {length} after which {path} changes its rotary "
@@ -158,13 +168,13 @@ def check_reward_model(settings: RewardSettings) -> list[str]:
     auto_class = AutoModel if model.is_polar else AutoModelForSequenceClassification
     saved = SavedModel(model.path, model.trust_remote_code, auto_class)
     # On the hub, an adapter with a head is a whole reward model to transformers.
-    notes = check_weights(saved, key) if saved.stored or local_folder(model.path) else []
+    warnings = check_weights(saved, key) if saved.stored or local_folder(model.path) else []
     if engine.name == "vllm" and (saved.changes or unwrapping(saved.stored)):
         raise UserError(
             f"{key}={model.path} has names or sizes in its files that vLLM does not take. "
             f"Set {engine.section}.name=torch, or load and save the model again."
         )
-    return notes
+    return warnings
 
 
 def _has_classifier(config: PretrainedConfig) -> bool:
@@ -178,29 +188,26 @@ def check_critic(
     auto_class = scoring_class(model, path)
     check_kind(path, model, "critic.model.path")
     saved = SavedModel(path, trust_remote_code, auto_class, uses_head=False)
-    notes = check_weights(saved, "critic.model.path")
+    warnings = check_weights(saved, "critic.model.path")
     # Added tokens, such as a reward model's padding, are never in a response.
-    if (
-        not policy_tokenizer.get_vocab().items()
-        <= load_tokenizer(path, trust_remote_code).get_vocab().items()
-    ):
+    critic_tokenizer = load_tokenizer(path, trust_remote_code)
+    if not policy_tokenizer.get_vocab().items() <= critic_tokenizer.get_vocab().items():
         raise UserError(
             f"critic.model.path={path} has another vocabulary than the policy, whose token ids it would "
             "read. Give a model of the policy's family."
         )
-    known, needed = (getattr(own.get_text_config(), "vocab_size", 0) for own in (saved.config, policy))
     # Rows past the tokenizer's last token are padding, of which a family's sizes have different amounts.
-    if 0 < known < (needed := min(needed, len(policy_tokenizer))):
+    known, needed = _vocabulary(saved.config), min(_vocabulary(policy), len(policy_tokenizer))
+    if 0 < known < needed:
         raise UserError(
             f"critic.model.path={path} knows only {known} tokens, and the policy has {needed}. "
             "Resize the critic's embeddings."
         )
-    return notes
+    return warnings
 
 
 def check_prompts(config: Config, model: PretrainedConfig, prompts: Sequence[Prompt]) -> list[str]:
-    text = model.get_text_config()
-    vocabulary = getattr(text, "vocab_size", None)
+    text, vocabulary = model.get_text_config(), _vocabulary(model)
     for prompt in prompts:
         if vocabulary and (token := max(prompt.token_ids)) >= vocabulary:
             raise UserError(
@@ -225,7 +232,7 @@ def image_settings(
     config: Config, model: PretrainedConfig, options: dict[str, Any], most: int, has_critic: bool
 ) -> ImageSettings:
     """`most` is the most images in a prompt."""
-    own = config.actor_rollout_ref.model
+    policy = config.actor_rollout_ref.model
     if most and config.actor_rollout_ref.rollout.server_url:
         raise UserError(
             f"Images cannot be sent to {ROLLOUT}.server_url. Remove that key, to sample on the run's devices."
@@ -237,7 +244,7 @@ def image_settings(
                 f"The prompts have images, so critic.model.path={path} must be a {model.model_type} model "
                 "too."
             )
-    return ImageSettings(from_anywhere(own.path), options, own.freeze_vision_tower, most)
+    return ImageSettings(from_anywhere(policy.path), options, policy.freeze_vision_tower, most)
 
 
 def keys_unused_when_unpacked(config: Config, engine: str) -> list[str]:

@@ -15,8 +15,8 @@ _SEQUENCE = "ulysses_sequence_parallel_size"
 
 def actor_sharding(config: Config, workers: int) -> Sharding:
     actor, model = config.actor_rollout_ref.actor, config.actor_rollout_ref.model
-    own, section = actor.fsdp_config, f"{ACTOR}.fsdp_config"
-    size = workers if own.fsdp_size == -1 else min(own.fsdp_size, workers)
+    keys, section = actor.fsdp_config, f"{ACTOR}.fsdp_config"
+    size = workers if keys.fsdp_size == -1 else min(keys.fsdp_size, workers)
     if workers % size:
         raise UserError(
             f"{section}.fsdp_size={size} does not divide the {workers} workers. Choose from "
@@ -24,10 +24,10 @@ def actor_sharding(config: Config, workers: int) -> Sharding:
         )
     sharding = Sharding(
         group_size=size,
-        reshard_after_forward=own.reshard_after_forward,
-        sequence_parallel=own.ulysses_sequence_parallel_size,
-        expert_parallel=own.ep_size,
-        on_host=own.offload_policy,
+        reshard_after_forward=keys.reshard_after_forward,
+        sequence_parallel=keys.ulysses_sequence_parallel_size,
+        expert_parallel=keys.ep_size,
+        on_host=keys.offload_policy,
         compiles=actor.use_torch_compile,
         timeout=config.actor_rollout_ref.nccl_timeout,
     )
@@ -35,27 +35,27 @@ def actor_sharding(config: Config, workers: int) -> Sharding:
 
 
 def reference_sharding(config: Config, actor: Sharding, workers: int) -> Sharding:
-    model, own = config.actor_rollout_ref.model, config.actor_rollout_ref.ref
+    model, keys = config.actor_rollout_ref.model, config.actor_rollout_ref.ref
     if model.uses_lora or not config.has_reference:
         return actor
     sharding = replace(
         actor,
-        sequence_parallel=own.fsdp_config.ulysses_sequence_parallel_size or actor.sequence_parallel,
-        on_host=own.fsdp_config.offload_policy,
-        compiles=actor.compiles if own.use_torch_compile is None else own.use_torch_compile,
+        sequence_parallel=keys.fsdp_config.ulysses_sequence_parallel_size or actor.sequence_parallel,
+        on_host=keys.fsdp_config.offload_policy,
+        compiles=actor.compiles if keys.use_torch_compile is None else keys.use_torch_compile,
     )
     return _checked(sharding, f"{REF}.fsdp_config", model.path, model.trust_remote_code, workers)
 
 
 def critic_sharding(config: Config, path: str, trusted: bool, actor: Sharding, workers: int) -> Sharding:
-    own = config.critic.fsdp
-    follows = own.ep_size is None and actor.expert_parallel > 1 and _experts(path, trusted)
+    keys = config.critic.fsdp
+    follows = keys.ep_size is None and actor.expert_parallel > 1 and _experts(path, trusted)
     sharding = replace(
         actor,
-        sequence_parallel=own.ulysses_sequence_parallel_size or actor.sequence_parallel,
-        expert_parallel=actor.expert_parallel if follows else own.ep_size or 1,
-        on_host=own.offload_policy,
-        compiles=actor.compiles if own.use_torch_compile is None else own.use_torch_compile,
+        sequence_parallel=keys.ulysses_sequence_parallel_size or actor.sequence_parallel,
+        expert_parallel=actor.expert_parallel if follows else keys.ep_size or 1,
+        on_host=keys.offload_policy,
+        compiles=actor.compiles if keys.use_torch_compile is None else keys.use_torch_compile,
     )
     return _checked(sharding, "critic.fsdp", path, trusted, workers)
 

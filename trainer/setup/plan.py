@@ -1,21 +1,24 @@
-"""Everything that can be known and checked before any weights load."""
+"""Turn a config into a `Plan`: everything that can be known and checked before any weights load."""
 
-from collections.abc import Iterator, Sequence
+import copy
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from typing import Any, Generic, Self, TypeVar
 
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
-from reward.mix import Mix
+from reward.mix import Mix, Term
 from trainer.algorithms.algorithm import Algorithm
 from trainer.algorithms.schedules import Schedule
 from trainer.base.errors import UserError
 from trainer.base.progress import warn_of_wait
-from trainer.config.keys import ACTOR, MODEL, ROLLOUT
+from trainer.config.keys import ACTOR, MODEL, ROLLOUT, Flat
 from trainer.config.schema import Config
 from trainer.config.unused import changed_but_unused
-from trainer.data.end_tokens import find_end_ids
-from trainer.data.prompts import DataRows, PromptSet, load_prompts
+from trainer.data.diagnostics import AlreadyReported, Diagnostics
+from trainer.data.end_tokens import turn_ends
+from trainer.data.prompts import DataRows, PromptSet, load_prompts, tokenise_prompts
 from trainer.data.rendering import Renderer, load_renderer
 from trainer.data.rows import truth_readers
 from trainer.rollout.buffer import BufferSettings
@@ -24,16 +27,16 @@ from trainer.setup.adapters import plan_lora
 from trainer.setup.algorithm import algorithm_warnings, choose_algorithm, schedule_of
 from trainer.setup.loop_settings import buffer_settings
 from trainer.setup.machine import cluster_of, decide_autos, memory_warnings, require_gpus, torch_dtype
-from trainer.setup.rewards import LocalModels, build_reward
-from trainer.setup.steps import Steps, step
+from trainer.setup.rewards import LocalModels, build_term, mix_of
 from trainer.setup.worker_settings import critic_model, worker_settings
 from workers.model.families import reads_images, unpacked_reason_for
-from workers.model.files.loading import SavedModel, load_config, load_tokenizer
+from workers.model.files.loading import SavedModel, load_config, load_end_ids, load_tokenizer
 from workers.model.layers.rotary_scaling import switching_length, uses_longrope
 from workers.placement.layout import Cluster
 from workers.rollout.server import Server, ServerSettings
 from workers.settings import EngineSettings, ImageSettings, Lora, WorkerSettings
 
+_Result = TypeVar("_Result")
 _KEYS_FOR_SEVERAL_WORKERS = (
     f"{ACTOR}.fsdp_config.fsdp_size",
     f"{ACTOR}.fsdp_config.reshard_after_forward",
@@ -47,12 +50,12 @@ _KEYS_FOR_IMAGES = (f"{MODEL}.freeze_vision_tower", "data.mm_processor_kwargs")
 
 @dataclass(frozen=True)
 class Plan:
+    """A checked run, ready to start its workers. Each field is the `Planner`'s attribute of that name."""
+
     config: Config
     tokenizer: PreTrainedTokenizerBase
     end_ids: frozenset[int]
     training: PromptSet
-    # How many are kept. `trainer.check` may hold only a sample of them.
-    training_rows: int
     validation: PromptSet
     reward: Mix
     reward_models: LocalModels
@@ -62,6 +65,7 @@ class Plan:
     cluster: Cluster
     server: Server | None
     schedule: Schedule
+    # In the training rows.
     longest_prompt: int
     # Why the model cannot share the prompt, if it cannot.
     unpacked_reason: str | None
@@ -69,52 +73,118 @@ class Plan:
 
 
 def make_plan(requested: Config, stack: ExitStack) -> Plan:
-    """`stack` ends the reward's processes, and the connections to servers."""
-    planner = Planner(requested, stack)
-    for name in planner.step_names():
-        getattr(planner, name)
+    """Plan a run, and raise at the first error. `stack` ends the reward's processes and connections."""
+    planner = Planner(requested, stack, Diagnostics())
+    planner.warn(memory_warnings(requested, planner.config))
+    planner.take_all_steps()
     return planner.plan
 
 
-class Planner(Steps):
-    """A run takes these steps in order, and stops at the first that fails. `trainer.check` goes on."""
+class step(Generic[_Result]):
+    """Like `cached_property`, but a failure is cached too, and raised again in every step that asks."""
 
-    def __init__(self, requested: Config, stack: ExitStack) -> None:
-        super().__init__()
-        self.requested, self.stack = requested, stack
+    def __init__(self, compute: Callable[["Planner"], _Result]) -> None:
+        self._compute, self._name = compute, compute.__name__
+
+    def __get__(self, planner: "Planner", kind: type | None = None) -> _Result:
+        if self._name not in planner.outcomes:
+            try:
+                planner.outcomes[self._name] = self._compute(planner)
+            except Exception as error:
+                planner.outcomes[self._name] = error
+        if isinstance(outcome := planner.outcomes[self._name], Exception):
+            raise outcome
+        return outcome
+
+
+class Planner:
+    """Start-up, as steps that each compute one value or make one check, in the order in which they stand.
+
+    A step uses another by reading it as an attribute. So when `cohort check` goes on past an error, only
+    the steps that need the failed one are lost. The check also passes a `row_limit`, to tokenise only a
+    sample, and `runs_here=False`, since a login node need not have the run's GPUs.
+    """
+
+    def __init__(
+        self,
+        requested: Config,
+        stack: ExitStack,
+        diagnostics: Diagnostics,
+        *,
+        row_limit: int | None = None,
+        runs_here: bool = True,
+    ) -> None:
+        self.requested, self.stack, self.diagnostics = requested, stack, diagnostics
+        self._row_limit, self._runs_here = row_limit, runs_here
+        # Each finished step's result or exception.
+        self.outcomes: dict[str, Any] = {}
         self.notes: list[str] = []
+
+    def take_all_steps(self) -> None:
+        for name, member in vars(Planner).items():
+            if isinstance(member, step):
+                self.optional(name)
+
+    def optional(self, name: str) -> Any:
+        """Return a step's result, or None if it failed and the diagnostics go on past that."""
+        with self.diagnostics.catching():
+            return getattr(self, name)
+        return None
+
+    def varied(self, values: Flat) -> Self:
+        """Return a planner for the same rows and model under other settings of the workers."""
+        stale = {"cluster", "engine", "workers"} | {"lora" for key in values if ".lora_" in key}
+        other = copy.copy(self)
+        other.outcomes = {name: outcome for name, outcome in self.outcomes.items() if name not in stale}
+        other.outcomes["config"], other.notes = self.config.replace(values), []
+        return other
+
+    def warn(self, warnings: Iterable[str]) -> None:
+        self.notes += [text for text in warnings if text not in self.notes]
+
+    # The machine and the models.
 
     @step
     def config(self) -> Config:
+        """The requested config, with every `auto` decided for this machine."""
         return decide_autos(self.requested)
 
     @step
-    def machine_check(self) -> None:
-        require_gpus(self.requested, self.config)
+    def has_devices(self) -> bool:
+        """Whether this machine has the GPUs that the run asks of it. If the run is to start here, it must."""
+        try:
+            require_gpus(self.requested, self.config)
+        except UserError:
+            if self._runs_here:
+                raise
+            return False
         engines.require_vllm(self.config)
-        self.notes += memory_warnings(self.requested, self.config)
+        return True
 
     @step
     def model_config(self) -> PretrainedConfig:
+        """The policy's config.json, if that kind of model can be trained."""
         model = self.config.actor_rollout_ref.model
-        found = load_config(model.path, model.trust_remote_code)
-        self.notes += model_checks.check_kind(model.path, found)
-        return found
+        model_config = load_config(model.path, model.trust_remote_code)
+        self.warn(model_checks.check_kind(model.path, model_config))
+        return model_config
 
     @step
     def saved_model(self) -> SavedModel:
+        """The headers of the policy's weight files. They are read only for a model of a trainable kind."""
         model, _ = self.config.actor_rollout_ref.model, self.model_config
         return SavedModel(model.path, model.trust_remote_code)
 
     @step
     def weights_check(self) -> None:
-        self.notes += model_checks.check_policy(self.config, self.saved_model)
+        self.warn(model_checks.check_policy(self.config, self.saved_model))
 
     @step
     def unpacked_reason(self) -> str | None:
+        """Why the model must run one sequence at a time, or None if a group can share its prompt."""
         if reason := unpacked_reason_for(self.model_config):
             engine = self.config.actor_rollout_ref.rollout.name
-            self.notes += model_checks.keys_unused_when_unpacked(self.requested, engine)
+            self.warn(model_checks.keys_unused_when_unpacked(self.requested, engine))
         return reason
 
     @step
@@ -124,11 +194,11 @@ class Planner(Steps):
 
     @step
     def renderer(self) -> Renderer:
-        renderer = load_renderer(self.config, self.tokenizer)
-        self.notes += [
+        renderer = load_renderer(self.config.actor_rollout_ref.model, self.config.data, self.tokenizer)
+        self.warn(
             f"No effect, as the chat template does not read it: data.apply_chat_template_kwargs.{name}"
             for name in renderer.unread_variables()
-        ]
+        )
         return renderer
 
     @step
@@ -147,42 +217,60 @@ class Planner(Steps):
     def critic_check(self) -> None:
         if self.has_critic and self.config.critic.model.path:
             path, trusted = critic_model(self.config)
-            self.notes += model_checks.check_critic(path, trusted, self.saved_model.config, self.tokenizer)
+            self.warn(model_checks.check_critic(path, trusted, self.saved_model.config, self.tokenizer))
+
+    # The reward.
 
     @step
-    def rewards(self) -> tuple[Mix, LocalModels]:
-        return build_reward(self.config, self.stack)
+    def reward_models(self) -> LocalModels:
+        """The reward models that run on the workers. `reward_terms` fills it."""
+        return LocalModels()
+
+    @step
+    def reward_terms(self) -> dict[str, Term]:
+        """The reward's sources that could be built, by their config section."""
+        terms = {}
+        for section in self.config.reward.by_section:
+            with self.diagnostics.catching():
+                terms[section] = build_term(self.config, section, self.reward_models, self.stack)
+        return terms
+
+    @step
+    def reward(self) -> Mix:
+        if len(self.reward_terms) < len(self.config.reward.by_section):
+            raise AlreadyReported("A source of the reward cannot be built.")
+        return mix_of(self.config, list(self.reward_terms.values()))
 
     @step
     def reward_models_check(self) -> None:
-        for placed in self.rewards[1].placed.values():
-            self.notes += model_checks.check_reward_model(placed.settings)
+        for placed in self.reward_models.placed.values():
+            self.warn(model_checks.check_reward_model(placed.settings))
 
-    @property
-    def buffer(self) -> BufferSettings:
-        return buffer_settings(self.config)
+    # The prompts. Rows are read in a step of their own, so that a check has them even without a tokenizer.
+
+    @step
+    def training_rows(self) -> PromptSet:
+        """The training prompts without tokens. A set that the run will not use is empty."""
+        data = self.config.data
+        return self._load([] if self.config.trainer.val_only else data.train_files, data.train_max_samples)
 
     @step
     def training(self) -> PromptSet:
-        """A set that the run will not use is empty."""
-        data = self.config.data
-        return self.load_rows(
-            [] if self.config.trainer.val_only else data.train_files, data.train_max_samples
-        )
-
-    @step
-    def training_rows(self) -> int:
-        return len(self.training.prompts)
+        return self._tokenise(self.training_rows)
 
     @step
     def training_check(self) -> None:
         if not self.config.trainer.val_only:
-            _check_enough_rows(self.config, self.training, self.training_rows)
+            _check_enough_rows(self.training, self.buffer)
+
+    @step
+    def validation_rows(self) -> PromptSet:
+        data = self.config.data
+        return self._load(data.val_files if self.config.validates else [], data.val_max_samples)
 
     @step
     def validation(self) -> PromptSet:
-        data = self.config.data
-        return self.load_rows(data.val_files if self.config.validates else [], data.val_max_samples)
+        return self._tokenise(self.validation_rows)
 
     @step
     def validation_check(self) -> None:
@@ -192,91 +280,104 @@ class Planner(Steps):
                 "Give other rows, or raise data.max_prompt_length."
             )
 
-    def load_rows(self, files: Sequence[str], max_samples: int) -> PromptSet:
+    def _load(self, files: Sequence[str], max_samples: int) -> PromptSet:
         config, readers = self.config, truth_readers(self.config)
-        rows = load_prompts(files, max_samples, config.data, config.data_seed, self.renderer, readers)
-        self.notes += [note for note in rows.notes if note not in self.notes]
-        return rows
+        return load_prompts(files, max_samples, config.data, config.data_seed, self.diagnostics, readers)
+
+    def _tokenise(self, loaded: PromptSet) -> PromptSet:
+        prompts = tokenise_prompts(loaded, self.config.data, self.renderer, self.diagnostics, self._row_limit)
+        self.warn(prompts.notes)
+        return prompts
 
     @step
     def reward_check(self) -> None:
-        reward, _ = self.rewards
-        self.notes += reward.check(DataRows(self.training.prompts, self.validation.prompts))
+        """Check that the reward can score every row. `cohort check` does this itself, under a time limit."""
+        if not self._row_limit:
+            self.warn(self.reward.check(DataRows(self.training.prompts, self.validation.prompts)))
 
     @step
     def prompt_check(self) -> None:
+        """Check that the model has every token and position that the prompts need."""
         if prompts := self.training.prompts.extremes + self.validation.prompts.extremes:
-            self.notes += model_checks.check_prompts(self.config, self.saved_model.config, prompts)
+            self.warn(model_checks.check_prompts(self.config, self.saved_model.config, prompts))
         model_checks.check_end_token(self.saved_model.path, self.saved_model.config, self.tokenizer)
 
     @step
-    def most_images(self) -> int:
-        """In one prompt."""
-        return max(rows.prompts.most_images for rows in (self.training, self.validation))
-
-    @step
     def images(self) -> ImageSettings | None:
+        """How the workers process images, or None for a model that reads only text."""
         if not reads_images(self.model_config):
-            self.notes += changed_but_unused(self.requested, _KEYS_FOR_IMAGES, "the model reads only text")
+            self.warn(changed_but_unused(self.requested, _KEYS_FOR_IMAGES, "the model reads only text"))
             return None
         assert self.renderer.images is not None
+        sets = filter(None, map(self.optional, ("training", "validation")))
+        most = max((rows.prompts.most_images for rows in sets), default=0)
         options = self.renderer.images.options
-        return model_checks.image_settings(
-            self.config, self.model_config, options, self.most_images, self.has_critic
-        )
+        return model_checks.image_settings(self.config, self.model_config, options, most, self.has_critic)
 
     @step
-    def longest_prompts(self) -> tuple[int, int]:
-        """In the training rows, and in all."""
-        training, validation = (
-            max((len(prompt.token_ids) for prompt in rows.prompts.extremes), default=0)
-            for rows in (self.training, self.validation)
-        )
-        return training, max(training, validation)
+    def longest_prompt(self) -> int:
+        """In the training rows."""
+        return self._longest_in("training")
+
+    @step
+    def longest_sequence(self) -> int:
+        """The most tokens that a prompt and its response can have, in training or validation."""
+        return max(self.longest_prompt, self._longest_in("validation")) + self.config.data.max_response_length
+
+    def _longest_in(self, name: str) -> int:
+        """Where a check's rows do not tell, the length limit stands in."""
+        rows, limit = self.optional(name), self.config.data.max_prompt_length
+        if rows is None or (rows.is_sample and rows.max_length > limit):
+            return limit
+        return max((len(prompt.token_ids) for prompt in rows.prompts.extremes), default=0)
+
+    # The steps and the workers.
+
+    @property
+    def buffer(self) -> BufferSettings:
+        return buffer_settings(self.config)
 
     @step
     def schedule(self) -> Schedule:
-        config = self.config
-        schedule = _schedule(config, self.training_rows)
-        if schedule.total_steps:
-            self.notes += algorithm_warnings(config, self.algorithm, schedule.total_steps)
-            self.notes += _worker_warnings(config, cluster_of(config))
-            if not (config.trainer.saves_checkpoints or config.trainer.save_final_model):
-                self.notes.append(
-                    "This run saves no weights, as trainer.save_final_model, trainer.save_interval_minutes "
-                    "and trainer.save_freq are all off."
-                )
-        return schedule
+        """The number of steps and the actor's learning-rate schedule."""
+        config, trainer = self.config, self.config.trainer
+        steps_per_epoch = self.training.kept // config.data.train_batch_size
+        steps = (
+            0 if trainer.val_only else trainer.total_training_steps or steps_per_epoch * trainer.total_epochs
+        )
+        if steps:
+            self.warn(algorithm_warnings(config, self.algorithm, steps))
+            self.warn(_worker_warnings(config))
+        return schedule_of(config.actor_rollout_ref.actor.optim, steps)
 
     @step
     def cluster(self) -> Cluster:
+        """The devices of the training workers and of the rollout engines."""
         cluster = cluster_of(self.config)
         if cluster.address is None:
             reason = "the one worker runs in this process"
-            self.notes += changed_but_unused(self.requested, _KEYS_FOR_SEVERAL_WORKERS, reason)
-        if self.config.actor_rollout_ref.rollout.name != "vllm":
-            self.notes += engines.keys_unused_without_vllm(self.requested)
+            self.warn(changed_but_unused(self.requested, _KEYS_FOR_SEVERAL_WORKERS, reason))
         return cluster
 
     @step
-    def sampling_check(self) -> None:
+    def vllm_check(self) -> None:
         if self.config.actor_rollout_ref.rollout.name == "vllm":
             engines.check_vllm_sampling(self.config)
-
-    @property
-    def longest_sequence(self) -> int:
-        return self.longest_prompts[1] + self.config.data.max_response_length
+        else:
+            self.warn(engines.keys_unused_without_vllm(self.requested))
 
     @step
     def positions_check(self) -> None:
+        """Check for models whose rotary positions change within the longest sequence."""
         policy = self.config.actor_rollout_ref.model
         models = [(policy.path, policy.trust_remote_code)]
         models += [critic_model(self.config)] if self.has_critic and self.config.critic.model.path else []
         for path, trusted in models:
-            self.notes += model_checks.check_positions(path, trusted, self.longest_sequence)
+            self.warn(model_checks.check_positions(path, trusted, self.longest_sequence))
 
     @step
     def engine(self) -> EngineSettings:
+        """The rollout engine's settings."""
         rollout = self.config.actor_rollout_ref.rollout
         devices = None if rollout.server_url else self.cluster.samplers or self.cluster.trainers
         return engines.engine_settings(
@@ -285,6 +386,7 @@ class Planner(Steps):
 
     @step
     def server(self) -> Server | None:
+        """A connection to the rollout server, if the run has one."""
         workers, rollout = self.config.actor_rollout_ref, self.config.actor_rollout_ref.rollout
         if not rollout.server_url:
             return None
@@ -302,15 +404,18 @@ class Planner(Steps):
 
     @step
     def end_ids(self) -> frozenset[int]:
-        # It leaves the run's chat template in the tokenizer.
-        _ = self.renderer
-        return find_end_ids(self.config, self.saved_model.config, self.tokenizer)
+        """The tokens that end a response: those in the model's configs, and the template's end of turn."""
+        # The renderer leaves the run's chat template in the tokenizer.
+        config, model, _ = self.config, self.saved_model.config, self.renderer
+        model_checks.check_stop_tokens(config.actor_rollout_ref.rollout.stop_token_ids, model)
+        listed = load_end_ids(config.actor_rollout_ref.model.path, model, self.tokenizer)
+        return listed | turn_ends(self.tokenizer, config.data.apply_chat_template_kwargs, listed)
 
     @step
     def workers(self) -> WorkerSettings:
         return worker_settings(
             self.config,
-            self.longest_prompts[0],
+            self.longest_prompt,
             self.engine,
             self.lora,
             self.end_ids,
@@ -320,30 +425,11 @@ class Planner(Steps):
 
     @step
     def plan(self) -> Plan:
-        reward, reward_models = self.rewards
-        return Plan(
-            config=self.config,
-            tokenizer=self.tokenizer,
-            end_ids=self.end_ids,
-            training=self.training,
-            training_rows=self.training_rows,
-            validation=self.validation,
-            reward=reward,
-            reward_models=reward_models,
-            algorithm=self.algorithm,
-            buffer=self.buffer,
-            server=self.server,
-            workers=self.workers,
-            cluster=self.cluster,
-            schedule=self.schedule,
-            longest_prompt=self.longest_prompts[0],
-            unpacked_reason=self.unpacked_reason,
-            notes=self.notes,
-        )
+        return Plan(**{field.name: getattr(self, field.name) for field in fields(Plan)})
 
 
-def _worker_warnings(config: Config, cluster: Cluster) -> Iterator[str]:
-    actor, workers = config.actor_rollout_ref.actor, cluster.trainers.count
+def _worker_warnings(config: Config) -> Iterator[str]:
+    actor, workers = config.actor_rollout_ref.actor, cluster_of(config).trainers.count
     if actor.ppo_mini_batch_size < (places := workers // actor.fsdp_config.ulysses_sequence_parallel_size):
         yield (
             f"{ACTOR}.ppo_mini_batch_size={actor.ppo_mini_batch_size} leaves some of the {workers} workers "
@@ -354,26 +440,25 @@ def _worker_warnings(config: Config, cluster: Cluster) -> Iterator[str]:
             f"{ACTOR}.fsdp_config.fsdp_size is more than the {workers} workers, so all hold one copy "
             "together."
         )
+    if not (config.trainer.saves_checkpoints or config.trainer.save_final_model):
+        yield (
+            "This run saves no weights, as trainer.save_final_model, trainer.save_interval_minutes and "
+            "trainer.save_freq are all off."
+        )
 
 
-def _check_enough_rows(config: Config, training: PromptSet, kept: int) -> None:
-    batch, rules = config.data.train_batch_size, buffer_settings(config)
+def _check_enough_rows(training: PromptSet, buffer: BufferSettings) -> None:
+    batch, kept = buffer.batch_size, training.kept
     if kept < batch:
         remedies = [f"set data.train_batch_size to {kept} or less"] if kept else []
-        if kept < training.rows_chosen:
+        if training.dropped:
             remedies.append("raise data.max_prompt_length")
         raise UserError(
             f"Too few rows for one step of data.train_batch_size={batch} prompts: {training.describe()}. "
             f"{', or '.join(['Give more rows', *remedies])}."
         )
-    if kept < (started := rules.started_for(rules.round_size or batch)):
+    if kept < (started := buffer.started_for(buffer.round_size or batch)):
         raise UserError(
             f"Too few rows for one round of {started} prompts: {training.describe()}. Give more rows, or "
             f"lower data.gen_batch_size or {ROLLOUT}.oversample_ratio."
         )
-
-
-def _schedule(config: Config, rows: int) -> Schedule:
-    trainer = config.trainer
-    steps = trainer.total_training_steps or rows // config.data.train_batch_size * trainer.total_epochs
-    return schedule_of(config.actor_rollout_ref.actor.optim, 0 if trainer.val_only else steps)

@@ -17,7 +17,7 @@ def describe(plan: Plan) -> dict[str, str]:
     config, workers = plan.config, plan.config.actor_rollout_ref
     actor, n, batch = workers.actor, workers.rollout.n, config.data.train_batch_size
     mini_batches, short = divmod(batch, actor.ppo_mini_batch_size)
-    steps_an_epoch, remainder = divmod(plan.training_rows, batch)
+    steps_an_epoch, remainder = divmod(plan.training.kept, batch)
     updates = (
         f"{(mini_batches + bool(short)) * actor.ppo_epochs} a step, "
         f"each on {actor.ppo_mini_batch_size} prompts ({actor.ppo_mini_batch_size * n} responses)"
@@ -32,39 +32,40 @@ def describe(plan: Plan) -> dict[str, str]:
     lines = {
         "Model": f"{workers.model.path}; {path}",
         "Machine": _machine(plan),
-        **_cpu_kernels(plan),
+        "CPU kernels": _cpu_kernels(plan),
         "Validation": plan.validation.describe() if plan.validation.prompts else "none",
         "Ground truth": describe_truths(plan.training, plan.validation),
         "Reward": plan.reward.name,
-        **_reward_models(plan),
+        "Reward models": _reward_models(plan),
     }
     training = {
         "Algorithm": _algorithm(plan),
         "Trains": _adapter(plan),
-        **_layout(plan),
+        "Layout": _layout(plan),
         "Training data": f"{plan.training.describe()}; the longest prompt has {plan.longest_prompt:,} tokens",
         "Step": f"{batch} prompts x {n} samples = {batch * n} responses "
         f"of up to {config.data.max_response_length} tokens",
-        **_dataflow(plan),
+        "Dataflow": _dataflow(plan),
         "Updates": updates,
         "Micro-batches": _micro_batches(plan),
         "Steps": f"{plan.schedule.total_steps:,} in total; an epoch has {steps_an_epoch:,}"
         + (f" and drops the last {remainder} rows" if remainder and plan.buffer.draws_whole_batches else ""),
-        **_validations(plan),
+        "Validates": _validations(plan),
         "Checkpoints": _checkpoints(plan),
         "Final model": "saved" if config.trainer.save_final_model else "not saved (trainer.save_final_model)",
     }
-    return lines | ({} if config.trainer.val_only else training) | {"Run folder": str(output_folder(config))}
+    lines |= ({} if config.trainer.val_only else training) | {"Run folder": str(output_folder(config))}
+    return {label: text for label, text in lines.items() if text}
 
 
-def _validations(plan: Plan) -> dict[str, str]:
+def _validations(plan: Plan) -> str:
     trainer = plan.config.trainer
     if not plan.config.validates:
-        return {}
+        return ""
     if trainer.test_freq < 1:
-        return {"Validates": "only before training (trainer.test_freq)"}
+        return "only before training (trainer.test_freq)"
     first = "before training, " if trainer.val_before_train else ""
-    return {"Validates": f"{first}every {trainer.test_freq} steps, and after the last"}
+    return f"{first}every {trainer.test_freq} steps, and after the last"
 
 
 def _checkpoints(plan: Plan) -> str:
@@ -96,33 +97,33 @@ def _machine(plan: Plan) -> str:
         f"{cluster.trainers.count} worker{'s' * (cluster.trainers.count > 1)} on {device}; "
         f"actor in {workers.actor.fsdp_config.dtype}, "
         f"{workers.rollout.name} sampler in "
-        f"{workers.rollout.dtype}{_split(plan.workers.engine)}{_sampler_place(plan)}"
+        f"{workers.rollout.dtype}{_split(plan.workers.engine)}{_engine_place(plan)}"
     )
 
 
-def _cpu_kernels(plan: Plan) -> dict[str, str]:
+def _cpu_kernels(plan: Plan) -> str:
     workers = plan.workers
     dtypes = {workers.compute_dtype, workers.engine.dtype} & set(library.DTYPES)
     if workers.device.type != "cpu" or plan.unpacked_reason or not dtypes:
-        return {}
+        return ""
     slower = f"torch's, which are slower than Cohort's ({library.kernels().why_missing})"
-    return {"CPU kernels": "Cohort's" if all(map(library.serves_dtype, dtypes)) else slower}
+    return "Cohort's" if all(map(library.serves_dtype, dtypes)) else slower
 
 
 def _split(engine: EngineSettings) -> str:
     return f", tensor parallel over {engine.tensor_parallel}" if engine.tensor_parallel > 1 else ""
 
 
-def _reward_models(plan: Plan) -> dict[str, str]:
+def _reward_models(plan: Plan) -> str:
     lines = []
     for reward in plan.reward_models.placed.values():
         engine, pool = reward.settings.engine, reward.pool
         where = f"{pool.nodes} x {pool.gpus_per_node} devices of its own" if pool else "the trainer's devices"
         lines.append(f"{reward.settings.model.path}: {engine.name} on {where}{_split(engine)}")
-    return {"Reward models": "\n".join(lines)} if lines else {}
+    return "\n".join(lines)
 
 
-def _sampler_place(plan: Plan) -> str:
+def _engine_place(plan: Plan) -> str:
     if pool := plan.cluster.samplers:
         return f", on {pool.nodes} x {pool.gpus_per_node} devices of its own"
     return f", on the server at {plan.server.settings.url}" if plan.server else ""
@@ -142,21 +143,20 @@ def _algorithm(plan: Plan) -> str:
     return ", ".join(text for text, applies in parts.items() if applies)
 
 
-def _dataflow(plan: Plan) -> dict[str, str]:
-    rules = plan.buffer
-    needed = rules.round_size or rules.batch_size
+def _dataflow(plan: Plan) -> str:
+    buffer = plan.buffer
+    needed = buffer.round_size or buffer.batch_size
     parts = {
-        f"filtered, in rounds of {needed} groups": rules.round_size,
-        f"{rules.started_for(needed)} groups are started for {needed}": rules.oversample_ratio,
-        f"leftovers go on for up to {rules.max_staleness} steps": rules.partial_rollout,
+        f"filtered, in rounds of {needed} groups": buffer.round_size,
+        f"{buffer.started_for(needed)} groups are started for {needed}": buffer.oversample_ratio,
+        f"leftovers go on for up to {buffer.max_staleness} steps": buffer.partial_rollout,
         "the next batch is sampled during training": plan.config.prefetches,
         "scoring overlaps sampling": plan.config.overlaps_scoring,
     }
-    text = "; ".join(text for text, applies in parts.items() if applies)
-    return {"Dataflow": text} if text else {}
+    return "; ".join(text for text, applies in parts.items() if applies)
 
 
-def _layout(plan: Plan) -> dict[str, str]:
+def _layout(plan: Plan) -> str:
     sharding, images = plan.workers.actor.sharding, plan.workers.actor.images
     parts = {
         f"each sequence is split over {sharding.sequence_parallel} workers": sharding.sequence_parallel > 1,
@@ -166,8 +166,7 @@ def _layout(plan: Plan) -> dict[str, str]:
         "the layers are compiled": sharding.compiles,
         "the vision tower is frozen": images and images.is_frozen,
     }
-    text = "; ".join(text for text, applies in parts.items() if applies)
-    return {"Layout": text} if text else {}
+    return "; ".join(text for text, applies in parts.items() if applies)
 
 
 def _adapter(plan: Plan) -> str:

@@ -87,9 +87,9 @@ def _source(config: Config, section: str, settings: reward_schema.Source, models
         )
     if not settings.reward_model.enable:
         return RuleSource(RuleReward(settings.rule), num_workers=workers, timeout=timeout)
-    own = settings.reward_model
-    tokenizer = load_tokenizer(str(own.model_path), own.trust_remote_code)
-    return (_polar if own.type == "polar" else _classifier)(config, section, settings, tokenizer, models)
+    keys = settings.reward_model
+    tokenizer = load_tokenizer(str(keys.model_path), keys.trust_remote_code)
+    return (_polar if keys.type == "polar" else _classifier)(config, section, settings, tokenizer, models)
 
 
 def _classifier(
@@ -99,18 +99,18 @@ def _classifier(
     tokenizer: PreTrainedTokenizerBase,
     models: LocalModels,
 ) -> Source:
-    own, key = settings.reward_model, f"{section}.reward_model"
+    keys, key = settings.reward_model, f"{section}.reward_model"
     model = RewardModel.read(
-        from_anywhere(str(own.model_path)), own.trust_remote_code, own.label, len(tokenizer), key
+        from_anywhere(str(keys.model_path)), keys.trust_remote_code, keys.label, len(tokenizer), key
     )
-    on_vllm = not settings.remote.url and own.rollout.name == "vllm"
-    limit = own.max_length or (own.rollout.max_model_len if on_vllm else None) or model.max_length
+    on_vllm = not settings.remote.url and keys.rollout.name == "vllm"
+    limit = keys.max_length or (keys.rollout.max_model_len if on_vllm else None) or model.max_length
     _check_length(f"{key}.max_length", limit, model)
-    backend = _remote(settings.remote) or _local(config, own, model, limit, models)
+    backend = _remote(settings.remote) or _local(config, keys, model, limit, models)
     return ModelReward(
         tokenizer,
         backend,
-        name=str(own.model_path),
+        name=str(keys.model_path),
         max_length=limit,
         label=model.label,
         pad_token_id=model.pad_id,
@@ -125,20 +125,22 @@ def _polar(
     tokenizer: PreTrainedTokenizerBase,
     models: LocalModels,
 ) -> Source:
-    own = settings.reward_model
+    keys = settings.reward_model
     backend: Remote | ScoreIds | None = _remote(settings.remote)
     if not backend:
-        path = from_anywhere(str(own.model_path))
-        model = RewardModel.read_polar(path, own.trust_remote_code, len(tokenizer), f"{section}.reward_model")
+        path = from_anywhere(str(keys.model_path))
+        model = RewardModel.read_polar(
+            path, keys.trust_remote_code, len(tokenizer), f"{section}.reward_model"
+        )
         _check_length(f"{section}.polar.max_length", settings.polar.max_length, model)
         # Cut text is tokenised again, which may add a few tokens.
         room = settings.polar.max_length + 64
-        backend = _local(config, own, model, min(room, model.max_length or room), models)
+        backend = _local(config, keys, model, min(room, model.max_length or room), models)
     return PolarReward(
         tokenizer,
         backend,
         PolarSettings(**settings.polar.model_dump()),
-        name=str(own.model_path),
+        name=str(keys.model_path),
         sanity_check=settings.remote.sanity_check,
         section=section,
     )

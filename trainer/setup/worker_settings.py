@@ -1,4 +1,4 @@
-"""Say what the workers are to do, for a config that `fit_to_machine` gave."""
+"""Build the workers' settings from a config whose `auto` values have been decided."""
 
 import math
 from dataclasses import replace
@@ -133,10 +133,10 @@ def worker_settings(
 
 
 def critic_model(config: Config) -> tuple[str, bool]:
-    """Its path, and whether its code is trusted."""
-    own, policy = config.critic.model, config.actor_rollout_ref.model
-    trusted = policy.trust_remote_code if own.trust_remote_code is None else own.trust_remote_code
-    return from_anywhere(own.path or policy.path), trusted
+    """Return the critic's path, and whether its code is trusted."""
+    critic, policy = config.critic.model, config.actor_rollout_ref.model
+    trusted = policy.trust_remote_code if critic.trust_remote_code is None else critic.trust_remote_code
+    return from_anywhere(critic.path or policy.path), trusted
 
 
 def _optimizer(optim: Optim) -> OptimizerSettings:

@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from trainer.check.findings import MISTAKES
+from trainer.check.findings import USER_ERRORS
 from trainer.check.memory.estimate import Estimate, estimate, gib
 from trainer.check.memory.workload import Workloads
-from trainer.check.planner import CheckPlanner
 from trainer.config import checks
 from trainer.config.keys import ACTOR, MODEL, REF, ROLLOUT, Flat, flatten, shown
+from trainer.setup.plan import Planner
 
 _SHARES = (0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1)
 # A change that removes less of the excess is not worth its cost.
@@ -28,7 +28,7 @@ class Change:
         return f"{keys}: a peak of {gib(parts.total())} GiB ({phase.lower()}){verdict}"
 
 
-def advise(planner: CheckPlanner, workloads: Workloads, now: Estimate) -> tuple[list[Change], Change | None]:
+def advise(planner: Planner, workloads: Workloads, now: Estimate) -> tuple[list[Change], Change | None]:
     """The single changes that help and, where the mildest is not enough, several that fit together."""
 
     conflicts = set(checks.conflicts(planner.config))
@@ -39,19 +39,19 @@ def advise(planner: CheckPlanner, workloads: Workloads, now: Estimate) -> tuple[
             other = planner.varied(values)
             if set(checks.conflicts(other.config)) <= conflicts:
                 return Change(values, estimate(workloads.of(other)))
-        except MISTAKES:
+        except USER_ERRORS:
             pass
         return None
 
     def best(base: Change, choices: list[Flat]) -> Change | None:
         """The mildest choice beyond which the next gains little."""
-        found = base
+        best_change = base
         for change in filter(None, (tried(base.values | choice) for choice in choices)):
-            if change.result.excess < (1 - _LEAST_HELP) * found.result.excess:
-                found = change
-            if not found.result.excess:
+            if change.result.excess < (1 - _LEAST_HELP) * best_change.result.excess:
+                best_change = change
+            if not best_change.result.excess:
                 break
-        return None if found is base else found
+        return None if best_change is base else best_change
 
     def is_new(choice: Flat) -> bool:
         return any(key not in present or present[key] != value for key, value in choice.items())
@@ -71,10 +71,10 @@ def advise(planner: CheckPlanner, workloads: Workloads, now: Estimate) -> tuple[
     return singles, together if len(together.values) > 1 else None
 
 
-def _options(planner: CheckPlanner) -> Iterator[list[Flat]]:
+def _options(planner: Planner) -> Iterator[list[Flat]]:
     """Each option's choices, the mildest first. Options that change the run least come first too."""
     config, settings = planner.config, planner.workers
-    longest = planner.longest_prompts[0] + config.data.max_response_length
+    longest = planner.longest_prompt + config.data.max_response_length
 
     least = math.ceil(longest / settings.actor.sharding.sequence_parallel)
 

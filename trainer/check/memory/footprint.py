@@ -31,7 +31,7 @@ class Widths:
     # Of the feed-forward layers that one token passes through in a block.
     inner: int
     heads: int
-    key_heads: int
+    kv_heads: int
     head_size: int
     vocabulary: int
 
@@ -53,7 +53,7 @@ class Widths:
             hidden=hidden,
             inner=(inner or 4 * hidden) * (experts or 1),
             heads=heads,
-            key_heads=first("num_key_value_heads") or heads,
+            kv_heads=first("num_key_value_heads") or heads,
             head_size=first("head_dim") or hidden // (heads or 1),
             vocabulary=first("vocab_size"),
         )
@@ -150,22 +150,18 @@ class Footprint:
         )
 
 
-def count_parameters(model: nn.Module) -> int:
-    return Weights.of(model.named_parameters()).total
-
-
-def footprint_of(outline: PreTrainedModel, dtype: torch.dtype) -> Footprint:
-    """`outline` is on the meta device, with any adapter in place. It is of no use afterwards."""
-    widths, named = Widths.of(outline.config), dict(outline.named_parameters())
-    capped = getattr(outline.config.get_text_config(), "attn_logit_softcapping", None) is not None
-    eager = outline.config._attn_implementation == "eager"
+def footprint_of(meta_model: PreTrainedModel, dtype: torch.dtype) -> Footprint:
+    """`meta_model` is on the meta device, with any adapter in place. It is of no use afterwards."""
+    widths, named = Widths.of(meta_model.config), dict(meta_model.named_parameters())
+    capped = getattr(meta_model.config.get_text_config(), "attn_logit_softcapping", None) is not None
+    eager = meta_model.config._attn_implementation == "eager"
     mode = FakeTensorMode(allow_non_fake_inputs=True)
     with mode:
-        _to_fake_cpu(outline, dtype)
-    policy = Policy(outline)
+        _to_fake_cpu(meta_model, dtype)
+    policy = Policy(meta_model)
     blocks = policy.blocks()
     inside = {id(weight) for block in blocks for weight in block.parameters()}
-    outside = Weights.of(pair for pair in outline.named_parameters() if id(pair[1]) not in inside)
+    outside = Weights.of(pair for pair in meta_model.named_parameters() if id(pair[1]) not in inside)
     each_block = [Weights.of(block.named_parameters()) for block in blocks]
     saved, untraced = [], None
     try:
@@ -183,20 +179,20 @@ def footprint_of(outline: PreTrainedModel, dtype: torch.dtype) -> Footprint:
         largest_weight=max(weight.numel() for weight in named.values()),
         adapter=sum(weight.numel() for name, weight in named.items() if lora.is_adapter_weight(name)),
         adapted=sum(weight.numel() for name, weight in named.items() if ".base_layer." in name),
-        is_tied=bool(getattr(outline.config, "tie_word_embeddings", False)),
+        is_tied=bool(getattr(meta_model.config, "tie_word_embeddings", False)),
         shares_prompt=policy.shares_prompt,
         holds_scores=capped or (eager and not policy.shares_prompt),
         saved=saved,
         untraced=untraced,
         has_fused_mlp=any(
-            hasattr(part, "gate_proj") and "forward" in vars(part) for part in outline.modules()
+            hasattr(part, "gate_proj") and "forward" in vars(part) for part in meta_model.modules()
         ),
     )
 
 
 def _saved_by_widths(widths: Widths, dtype: torch.dtype) -> int:
     """A Llama block's: two norms with a float32 input each, attention, and a gated feed-forward layer."""
-    attention = 2 * (widths.heads + widths.key_heads) * widths.head_size
+    attention = 2 * (widths.heads + widths.kv_heads) * widths.head_size
     return 2 * widths.hidden * 4 + (4 * widths.hidden + attention + 4 * widths.inner) * dtype.itemsize
 
 

@@ -10,9 +10,9 @@ from trainer.check.memory.estimate import describe_parts, gib
 from trainer.check.memory.footprint import Weights
 from trainer.check.memory.moments import Parts
 from trainer.check.memory.workload import GIB, Workload, resident_at_start
-from trainer.check.planner import CheckPlanner
 from trainer.config.keys import ACTOR, REF
 from trainer.setup.machine import reward_pools, visible_gpus
+from trainer.setup.plan import Planner
 from workers.model.files.state import FILE_BYTES
 from workers.runtime.hardware import total_memory
 
@@ -22,7 +22,7 @@ _LIBRARIES = 2 * GIB
 _MARGIN = 1.1
 
 
-def check_host(planner: CheckPlanner, work: Workload, findings: Findings) -> None:
+def check_host(planner: Planner, work: Workload, findings: Findings) -> None:
     parts, limit = host_memory(planner, work), _node_limit(planner)
     needed = math.ceil(_MARGIN * parts.total() / GIB)
     lines = {"At its peak": describe_parts(parts, limit or math.inf)}
@@ -41,17 +41,17 @@ def check_host(planner: CheckPlanner, work: Workload, findings: Findings) -> Non
         )
 
 
-def host_memory(planner: CheckPlanner, work: Workload) -> Parts:
+def host_memory(planner: Planner, work: Workload) -> Parts:
     """Of the first worker's node. The driver and a node's share of each pool are taken to be there too."""
     workers = planner.cluster.trainers.gpus_per_node
     parts = Counter({name: size * workers for name, size in _of_one_worker(work).items()})
     # A process holds at most one vLLM.
-    on_vllm = sum(own.engine.name == "vllm" and not own.has_own_devices for own in work.reward_models)
+    on_vllm = sum(model.settings.name == "vllm" and model.is_colocated for model in work.reward_models)
     processes = workers * (1 + on_vllm) + _pooled_gpus(planner)
     driver = 0 if planner.cluster.address is None else resident_at_start()
     parts["processes"] = processes * (resident_at_start() + _LIBRARIES) + driver
 
-    policy, passing = work.actor.model, [Parts()]
+    policy, passing = work.actor.footprint, [Parts()]
     if work.trains:
         passing.append(parts + Counter(checkpoint=workers * _largest_file(work)))
     if work.trains and planner.config.trainer.save_final_model:
@@ -67,31 +67,33 @@ def host_memory(planner: CheckPlanner, work: Workload) -> Parts:
 def _of_one_worker(work: Workload) -> Parts:
     """Pinned memory is kept for the whole run, so the parts add up although their phases differ."""
     parts = Parts()
-    for role, learned in work.learners.items():
-        weights = learned.model.weights
-        if learned.on_host:
-            trained = Weights(tuple(weight for weight in weights.each if weight.is_trained))
+    for role, trained in work.trained.items():
+        weights = trained.footprint.weights
+        if trained.spec.sharding.on_host:
+            trainable = Weights(tuple(weight for weight in weights.each if weight.is_trained))
             frozen = Weights(tuple(weight for weight in weights.each if not weight.is_trained))
-            masters = _pinned_shards(work, trained, work.master_bytes)
+            masters = _pinned_shards(work, trainable, work.master_bytes)
             parts[role] = masters + _pinned_shards(work, frozen, work.compute_bytes)
             parts[f"{role}'s gradients"] = masters * work.trains
-        elif learned.offloads_weights:
+        elif trained.spec.offloads_weights:
             parts[role] = work.weight_bytes(weights)
-        if learned.on_host or learned.offloads_optimizer:
+        if trained.spec.sharding.on_host or trained.spec.offloads_optimizer:
             parts[f"{role}'s AdamW"] = 2 * work.trained_bytes(weights) * work.trains
-    if work.reference_bytes and work.reference_on_host:
-        parts["reference"] = _pinned_shards(work, work.actor.model.weights, work.compute_bytes)
-    elif work.offloads_reference:
+    if work.reference and work.reference_bytes and work.reference.sharding.on_host:
+        parts["reference"] = _pinned_shards(work, work.actor.footprint.weights, work.compute_bytes)
+    elif work.reference and work.reference.offloads_weights:
         parts["reference"] = work.reference_bytes
-    for own in work.reward_models:
-        if own.engine.sleeps:
-            parts["reward models"] += own.parameters * own.engine.dtype.itemsize // own.engine.tensor_parallel
+    for model in work.reward_models:
+        if model.settings.sleeps:
+            parts["reward models"] += (
+                model.parameters * model.settings.dtype.itemsize // model.settings.tensor_parallel
+            )
     return parts
 
 
 def _largest_file(work: Workload) -> int:
     """Of one worker's checkpoint, which holds the weights and AdamW's two moments."""
-    models = [learned.model for learned in work.learners.values()]
+    models = [trained.footprint for trained in work.trained.values()]
     whole = max(3 * work.trained_bytes(model.weights) for model in models)
     one_weight = max(model.largest_weight for model in models) * work.master_bytes // work.fsdp_size
     return min(whole, max(FILE_BYTES, one_weight))
@@ -106,12 +108,12 @@ def _pinned_shards(work: Workload, weights: Weights, item_size: int) -> int:
     return sum(1 << (size - 1).bit_length() for size in sizes if size)
 
 
-def _pooled_gpus(planner: CheckPlanner) -> int:
+def _pooled_gpus(planner: Planner) -> int:
     pools = [planner.cluster.samplers, *reward_pools(planner.config).values()]
     return sum(pool.gpus_per_node for pool in pools if pool)
 
 
-def _node_limit(planner: CheckPlanner) -> int | None:
+def _node_limit(planner: Planner) -> int | None:
     """Known only where the run would start on this machine, and not on a login node."""
     cluster = planner.cluster
     has_the_gpus = visible_gpus() >= cluster.trainers.gpus_per_node + _pooled_gpus(planner)
@@ -121,11 +123,14 @@ def _node_limit(planner: CheckPlanner) -> int | None:
 def _keys_that_take_it(work: Workload) -> list[str]:
     sections = {"actor": f"{ACTOR}.fsdp_config", "critic": "critic.fsdp"}
     keys: dict[str, object] = {}
-    for role, learned in work.learners.items():
-        keys[f"{sections[role]}.offload_policy"] = learned.on_host
-        keys[f"{sections[role]}.optimizer_offload"] = learned.offloads_optimizer
-        keys[f"{sections[role]}.param_offload"] = learned.offloads_weights
-    keys[f"{REF}.fsdp_config.offload_policy"] = work.reference_bytes and work.reference_on_host
-    keys[f"{REF}.fsdp_config.param_offload"] = work.reference_bytes and work.offloads_reference
-    keys |= {f"{own.engine.section}.free_cache_engine": own.engine.sleeps for own in work.reward_models}
+    for role, trained in work.trained.items():
+        keys[f"{sections[role]}.offload_policy"] = trained.spec.sharding.on_host
+        keys[f"{sections[role]}.optimizer_offload"] = trained.spec.offloads_optimizer
+        keys[f"{sections[role]}.param_offload"] = trained.spec.offloads_weights
+    if work.reference and work.reference_bytes:
+        keys[f"{REF}.fsdp_config.offload_policy"] = work.reference.sharding.on_host
+        keys[f"{REF}.fsdp_config.param_offload"] = work.reference.offloads_weights
+    keys |= {
+        f"{model.settings.section}.free_cache_engine": model.settings.sleeps for model in work.reward_models
+    }
     return [key for key, is_on in keys.items() if is_on]

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from trainer.check.memory import passes
 from trainer.check.memory.footprint import Footprint, Weights
-from trainer.check.memory.workload import Learned, Workload
+from trainer.check.memory.workload import TrainedModel, Workload
 from workers.packing import TokenBudget
 
 # Bytes, by what takes them.
@@ -19,7 +19,7 @@ _FLOAT = 4
 
 def scoring_moments(work: Workload, budget: TokenBudget) -> Iterator[Parts]:
     """Of a pass through the policy without gradients."""
-    model = work.actor.model
+    model = work.actor.footprint
     shape, fsdp = passes.largest_pass(work, model, budget, work.batch), _Fsdp(work, model)
     hidden = shape.tokens * model.widths.hidden * work.compute_bytes
     yield fsdp.gathering_first_block() + Counter(activations=hidden)
@@ -29,12 +29,15 @@ def scoring_moments(work: Workload, budget: TokenBudget) -> Iterator[Parts]:
     yield fsdp.gathered(blocks=0, buffers=1) + Counter(activations=hidden, logits=logits)
 
 
-def update_moments(work: Workload, learned: Learned, gradients: int) -> Iterator[Parts]:
+def update_moments(work: Workload, trained: TrainedModel, gradients: int) -> Iterator[Parts]:
     """Of both passes, in their order. `gradients` is the size of this worker's share of them."""
-    model, size = learned.model, work.compute_bytes
-    shape, fsdp = passes.largest_pass(work, model, learned.budget, learned.mini_batch), _Fsdp(work, model)
-    on_cpu, has_head = work.device.type == "cpu", learned is work.actor
-    blocks, room = passes.kept_by_blocks(work, learned, shape), passes.backward_room(work, learned, shape)
+    model, size = trained.footprint, work.compute_bytes
+    shape, fsdp = (
+        passes.largest_pass(work, model, trained.spec.update_budget, trained.mini_batch),
+        _Fsdp(work, model),
+    )
+    on_cpu, has_head = not work.on_gpu, trained is work.actor
+    blocks, room = passes.kept_by_blocks(work, trained, shape), passes.backward_room(work, trained, shape)
     kept = sum(blocks) + passes.kept_by_ending(work, model, shape)
     # Earlier micro-batches have left theirs.
     earlier = 0 if shape.is_the_only_one else gradients
@@ -52,7 +55,7 @@ def update_moments(work: Workload, learned: Learned, gradients: int) -> Iterator
 
     if has_head:
         # From the second chunk on, the head's gradient is summed in float32, beside that of two chunks.
-        is_summed = model.shares_prompt and shape.targets > work.head_chunk
+        is_summed = model.shares_prompt and shape.targets > work.settings.head.chunk_size
         head_bytes = size + (_FLOAT + size * (size != _FLOAT)) * is_summed
         by_hidden = shape.targets * model.widths.hidden * size
         yield fsdp.gathered(blocks=1) + Counter(
@@ -92,13 +95,13 @@ class _Fsdp:
 
     def gathered(self, blocks: int, buffers: int = 0, is_early: bool = True) -> Parts:
         """A block that is on its way counts. Blocks that are not resharded go as the backward pass ends."""
-        holds_all = is_early and not self._work.reshards
+        holds_all = is_early and not self._work.sharding.reshard_after_forward
         held = self._all if holds_all else self._root + blocks * self._block
         return self._parts(held + buffers * self._block)
 
     def gathering_root(self) -> Parts:
         """Weights arrive in one buffer and are copied out of it, so the root is there twice."""
-        return self._parts(2 * self._root if self._work.reshards else self._all)
+        return self._parts(2 * self._root if self._work.sharding.reshard_after_forward else self._all)
 
     def gathering_first_block(self) -> Parts:
         """A forward pass frees a buffer only once the next has been copied out. This follows the root's."""
@@ -109,7 +112,7 @@ class _Fsdp:
 
     def _gathered(self, weights: Weights) -> int:
         """In parameters. Experts that are split among the ranks stay so."""
-        whole = weights.total - weights.experts + weights.experts // self._work.expert_parallel
+        whole = weights.total - weights.experts + weights.experts // self._work.sharding.expert_parallel
         return whole if self._work.is_sharded else 0
 
     def _parts(self, parameters: int) -> Parts:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from trainer.check.memory.footprint import Footprint, Widths
-from trainer.check.memory.workload import Learned, Workload
+from trainer.check.memory.workload import TrainedModel, Workload
 from workers.packing import GroupShape, TokenBudget, plan_micro_batches
 
 _FLOAT = 4
@@ -24,7 +24,7 @@ class Pass:
 
 
 def largest_pass(work: Workload, model: Footprint, budget: TokenBudget, prompts: int) -> Pass:
-    ranks, prompt, response = work.sequence_parallel, work.prompt, work.response
+    ranks, prompt, response = work.sharding.sequence_parallel, work.prompt, work.response
     budget = budget.over(ranks)
     groups = math.ceil(prompts / (work.workers // ranks))
     if not model.shares_prompt:
@@ -46,26 +46,26 @@ def largest_pass(work: Workload, model: Footprint, budget: TokenBudget, prompts:
     )
 
 
-def kept_by_blocks(work: Workload, learned: Learned, shape: Pass) -> list[int]:
+def kept_by_blocks(work: Workload, trained: TrainedModel, shape: Pass) -> list[int]:
     """What the forward pass leaves of each block for the backward pass."""
-    model = learned.model
-    if learned.checkpointing:
+    model = trained.footprint
+    if trained.spec.gradient_checkpointing:
         return [shape.tokens * model.widths.hidden * work.compute_bytes] * len(model.saved)
     return _saved_by_blocks(work, model, shape)
 
 
 def kept_by_ending(work: Workload, model: Footprint, shape: Pass) -> int:
     """The last norm's input, and the rows of its result that the head reads."""
-    # transformers' own norm keeps a float32 copy too, and on the plain path the head reads the result itself.
+    # transformers' norm keeps a float32 copy too, and in the unpacked fallback the head reads its result.
     copies = 0 if model.has_fused_mlp else _FLOAT
     size = work.compute_bytes
     return (shape.tokens * (copies + size) + shape.targets * size) * model.widths.hidden
 
 
-def backward_room(work: Workload, learned: Learned, shape: Pass) -> int:
+def backward_room(work: Workload, trained: TrainedModel, shape: Pass) -> int:
     """What the backward pass through one block holds at its widest point, beyond `kept_by_blocks`."""
-    model, widths = learned.model, learned.model.widths
-    recomputed = max(_saved_by_blocks(work, model, shape)) if learned.checkpointing else 0
+    model, widths = trained.footprint, trained.footprint.widths
+    recomputed = max(_saved_by_blocks(work, model, shape)) if trained.spec.gradient_checkpointing else 0
     # The gradients of the product and of its two factors.
     inner_tensors = 3
     if model.has_fused_mlp:
@@ -89,7 +89,11 @@ def logits(work: Workload, model: Footprint, shape: Pass, chunks: int) -> int:
     """The chunked head holds so many chunks. Autograd holds all the logits, several times."""
     if not model.shares_prompt:
         return shape.targets * model.widths.vocabulary * _FLOAT * 6
-    return min(chunks * work.head_chunk, shape.targets) * model.widths.vocabulary * work.compute_bytes
+    return (
+        min(chunks * work.settings.head.chunk_size, shape.targets)
+        * model.widths.vocabulary
+        * work.compute_bytes
+    )
 
 
 def forward_room(work: Workload, model: Footprint, shape: Pass) -> int:
@@ -101,11 +105,11 @@ def forward_room(work: Workload, model: Footprint, shape: Pass) -> int:
 
 
 def _kept_by_attention(work: Workload, model: Footprint, shape: Pass) -> int:
-    """In one block. On the plain path, the trace has counted all that grows only with the length."""
+    """In one block. In the unpacked fallback, the trace has counted all that grows only with the length."""
     widths, size = model.widths, work.compute_bytes
     if not model.shares_prompt:
         return shape.pairs * widths.heads * (2 * _FLOAT + size) if model.holds_scores else 0
     # All kernels but a CPU's usual one take a prompt's keys and values again for each response.
-    keys = shape.keys if work.device.type == "cuda" or model.holds_scores else shape.tokens
-    own = shape.tokens * widths.heads
-    return (own + 2 * keys * widths.key_heads) * widths.head_size * size
+    keys = shape.keys if work.on_gpu or model.holds_scores else shape.tokens
+    queries = shape.tokens * widths.heads
+    return (queries + 2 * keys * widths.kv_heads) * widths.head_size * size

@@ -8,77 +8,57 @@ import psutil
 import torch
 from transformers import AutoModel
 
-from trainer.check.memory.footprint import Footprint, Weights, Widths, count_parameters, footprint_of
-from trainer.check.planner import CheckPlanner
+from trainer.check.memory.footprint import Footprint, Weights, Widths, footprint_of
 from trainer.setup.adapters import adapted_meta_model
 from trainer.setup.engines import engine_settings
 from trainer.setup.machine import device_memory, reward_pools
-from workers.model import lora
+from trainer.setup.plan import Planner
 from workers.model.files.loading import load_config, reading
 from workers.model.vision import tower_of
-from workers.packing import TokenBudget
-from workers.settings import EngineSettings, ImageSettings
+from workers.settings import EngineSettings, RoleSpec, WorkerSettings
 
 GIB = 2**30
 USUAL_GPU = 80 * GIB
 
 
 @dataclass(frozen=True)
-class Learned:
+class TrainedModel:
     """The actor or the critic."""
 
-    model: Footprint
-    checkpointing: bool
-    budget: TokenBudget
+    footprint: Footprint
+    spec: RoleSpec
     # Prompts in one update, over all workers.
     mini_batch: int
-    offloads_weights: bool
-    offloads_optimizer: bool
-    # With offload_policy.
-    on_host: bool
 
 
 @dataclass(frozen=True)
-class Served:
-    """The sampler or a reward model."""
+class Engine:
+    """The rollout engine or a reward model."""
 
     parameters: int
     widths: Widths
-    engine: EngineSettings
+    settings: EngineSettings
     # Of one device's memory.
     share: float
-    has_own_devices: bool
+    is_colocated: bool
 
 
-@dataclass(frozen=True)
+@dataclass
 class Workload:
-    device: torch.device
+    """The workers' settings, with the sizes of their models and of a step."""
+
+    settings: WorkerSettings
+    workers: int
     # In bytes: one device's memory, and what a worker takes of it before it has any tensor.
     capacity: int
     runtime: int
-    master_bytes: int
-    compute_bytes: int
-
-    workers: int
-    fsdp_size: int
-    reshards: bool
-    sequence_parallel: int
-    expert_parallel: int
-    is_sharded: bool
-
+    # False in a run that only validates.
     trains: bool
-    actor: Learned
-    critic: Learned | None
-    old_budget: TokenBudget
-    reference_budget: TokenBudget | None
-    offloads_reference: bool
-    reference_on_host: bool
-    head_chunk: int
-    bucket_bytes: int
-    # None where a server samples.
-    sampler: Served | None
-    reward_models: list[Served]
-
+    trained: dict[str, TrainedModel]
+    # None where a server generates.
+    rollout_engine: Engine | None
+    reward_models: list[Engine]
+    # A step has `batch` prompts with `n` responses each. `prompt` and `response` are the longest, in tokens.
     batch: int
     n: int
     prompt: int
@@ -86,6 +66,16 @@ class Workload:
     # One engine's prompts in a rollout, and the responses to each: in training, and in validation.
     rollouts: list[tuple[int, int]]
     longest_sequence: int
+
+    def __post_init__(self) -> None:
+        settings = self.settings
+        self.actor, self.reference = self.trained["actor"], settings.roles.get("reference")
+        self.sharding, self.is_sharded = settings.actor.sharding, settings.is_sharded(self.workers)
+        self.fsdp_size, self.on_gpu = self.sharding.group_size or self.workers, settings.device.type == "cuda"
+        self.master_bytes, self.compute_bytes = (
+            settings.master_dtype.itemsize,
+            settings.compute_dtype.itemsize,
+        )
 
     def weight_bytes(self, weights: Weights) -> int:
         """Of one worker's share of a model under training."""
@@ -100,20 +90,18 @@ class Workload:
         return weights.padded(self.fsdp_size).trained * self.master_bytes // self.fsdp_size
 
     @property
-    def learners(self) -> dict[str, Learned]:
-        return {"actor": self.actor} | ({"critic": self.critic} if self.critic else {})
-
-    @property
     def reference_bytes(self) -> int:
         """Of one worker's share. With LoRA, the actor serves as its own reference."""
-        if not self.reference_budget or self.actor.model.adapter:
+        if not self.reference or self.actor.footprint.adapter:
             return 0
-        return self.actor.model.weights.padded(self.fsdp_size).total * self.compute_bytes // self.fsdp_size
+        return (
+            self.actor.footprint.weights.padded(self.fsdp_size).total * self.compute_bytes // self.fsdp_size
+        )
 
 
 @cache
 def resident_at_start() -> int:
-    """This process has imported what a worker imports. Ask before it reads any rows."""
+    """The memory of a process that has imported what a worker imports. Call it before any rows are read."""
     return psutil.Process().memory_info().rss
 
 
@@ -124,127 +112,71 @@ class Workloads:
         self._footprints: dict[tuple[object, ...], Footprint] = {}
         self._classifiers: dict[str, int] = {}
 
-    def of(self, planner: CheckPlanner) -> Workload:
-        config, settings, cluster = planner.config, planner.workers, planner.cluster
-        actor, reference = config.actor_rollout_ref.actor, settings.roles.get("reference")
-        on_gpu, workers = settings.device.type == "cuda", cluster.trainers.count
-        stated = planner.requested.trainer.gpu_memory_gib
-        policy = self._footprint(
-            settings.actor.path,
-            settings.actor.trust_remote_code,
-            settings.compute_dtype,
-            settings.actor.images,
-            settings.actor.lora,
-        )
-        critic = None
-        if own := settings.roles.get("critic"):
-            model = self._footprint(own.path, own.trust_remote_code, settings.compute_dtype, own.images)
-            critic = Learned(
-                model.without_head(),
-                own.gradient_checkpointing,
-                own.update_budget,
-                min(
-                    config.critic.ppo_mini_batch_size or actor.ppo_mini_batch_size,
-                    config.data.train_batch_size,
-                ),
-                own.offloads_weights,
-                own.offloads_optimizer,
-                own.sharding.on_host,
+    def of(self, planner: Planner) -> Workload:
+        config, settings, workers = planner.config, planner.workers, planner.cluster.trainers.count
+        rollout, batch = config.actor_rollout_ref.rollout, config.data.train_batch_size
+        mini_batch = config.actor_rollout_ref.actor.ppo_mini_batch_size
+        policy = self._footprint(settings.actor, settings.compute_dtype)
+        trained = {"actor": TrainedModel(policy, settings.actor, mini_batch)}
+        if critic := settings.roles.get("critic"):
+            body = self._footprint(critic, settings.compute_dtype).without_head()
+            trained["critic"] = TrainedModel(
+                body, critic, min(config.critic.ppo_mini_batch_size or mini_batch, batch)
             )
-        rollout = config.actor_rollout_ref.rollout
-        sampler = Served(
-            policy.weights.total - policy.adapter,
-            policy.widths,
-            settings.engine,
-            rollout.gpu_memory_utilization,
-            has_own_devices=not settings.colocated,
-        )
+        merged, share = policy.weights.total - policy.adapter, rollout.gpu_memory_utilization
+        engine = Engine(merged, policy.widths, settings.engine, share, settings.colocated)
+        stated = planner.requested.trainer.gpu_memory_gib
         return Workload(
-            device=settings.device,
+            settings,
+            workers,
             capacity=int(stated * GIB) if stated else device_memory(config) or USUAL_GPU,
             # An allowance for CUDA's context and, with several workers, NCCL's buffers.
-            runtime=GIB * min(workers, 2) if on_gpu else resident_at_start(),
-            master_bytes=settings.master_dtype.itemsize,
-            compute_bytes=settings.compute_dtype.itemsize,
-            workers=workers,
-            fsdp_size=settings.actor.sharding.group_size or workers,
-            reshards=settings.actor.sharding.reshard_after_forward,
-            sequence_parallel=settings.actor.sharding.sequence_parallel,
-            expert_parallel=settings.actor.sharding.expert_parallel,
-            is_sharded=settings.is_sharded(workers),
+            runtime=GIB * min(workers, 2) if settings.device.type == "cuda" else resident_at_start(),
             trains=not config.trainer.val_only,
-            actor=Learned(
-                policy,
-                settings.actor.gradient_checkpointing,
-                settings.actor.update_budget,
-                actor.ppo_mini_batch_size,
-                settings.actor.offloads_weights,
-                settings.actor.offloads_optimizer,
-                settings.actor.sharding.on_host,
-            ),
-            critic=critic,
-            old_budget=settings.actor.score_budget,
-            reference_budget=reference.score_budget if reference else None,
-            offloads_reference=bool(reference and reference.offloads_weights),
-            reference_on_host=(reference or settings.actor).sharding.on_host,
-            head_chunk=settings.head.chunk_size,
-            bucket_bytes=settings.bucket_bytes,
-            sampler=None if rollout.server_url else sampler,
+            trained=trained,
+            rollout_engine=None if rollout.server_url else engine,
             reward_models=[self._reward_model(planner, section) for section in config.reward_models],
-            batch=config.data.train_batch_size,
+            batch=batch,
             n=rollout.n,
-            prompt=planner.longest_prompts[0],
+            prompt=planner.longest_prompt,
             response=config.data.max_response_length,
             rollouts=_rollouts(planner),
             longest_sequence=planner.longest_sequence,
         )
 
-    def _footprint(
-        self,
-        path: str,
-        trusted: bool,
-        dtype: torch.dtype,
-        images: ImageSettings | None,
-        adapter: lora.Lora | None = None,
-    ) -> Footprint:
-        key = (path, dtype, images and images.is_frozen, adapter and adapter.config.r)
+    def _footprint(self, role: RoleSpec, dtype: torch.dtype) -> Footprint:
+        has_frozen_tower = role.images and role.images.is_frozen
+        key = (role.path, dtype, has_frozen_tower, role.lora and role.lora.config.r)
         if key not in self._footprints:
-            outline = adapted_meta_model(path, trusted, adapter)
-            for part in tower_of(outline) if images and images.is_frozen else ():
+            meta_model = adapted_meta_model(role.path, role.trust_remote_code, role.lora)
+            for part in tower_of(meta_model) if has_frozen_tower else ():
                 part.requires_grad_(False)
-            self._footprints[key] = footprint_of(outline, dtype)
+            self._footprints[key] = footprint_of(meta_model, dtype)
         return self._footprints[key]
 
-    def _reward_model(self, planner: CheckPlanner, section: str) -> Served:
-        config, own = planner.config, planner.config.reward_models[section]
-        path, pool = str(own.path), reward_pools(config).get(section)
-        shape = load_config(path, own.trust_remote_code)
+    def _reward_model(self, planner: Planner, section: str) -> Engine:
+        config, model = planner.config, planner.config.reward_models[section]
+        path, pool = str(model.path), reward_pools(config).get(section)
+        shape = load_config(path, model.trust_remote_code)
         if path not in self._classifiers:
             with reading("config", path), torch.device("meta"):
-                outline = AutoModel.from_config(shape, trust_remote_code=own.trust_remote_code)
-            self._classifiers[path] = count_parameters(outline)
+                meta_model = AutoModel.from_config(shape, trust_remote_code=model.trust_remote_code)
+            self._classifiers[path] = meta_model.num_parameters()
         devices = pool or planner.cluster.trainers
         # vLLM wants room for the longest input that the model may get, by default as many as its positions.
         positions = getattr(shape.get_text_config(), "max_position_embeddings", None)
-        longest = None if own.type == "polar" else own.max_length or own.rollout.max_model_len or positions
-        engine = engine_settings(config, f"{section}.rollout", own.rollout, devices, shape, longest)
-        share = own.rollout.gpu_memory_utilization
-        return Served(self._classifiers[path], Widths.of(shape), engine, share, pool is not None)
+        longest = (
+            None if model.type == "polar" else model.max_length or model.rollout.max_model_len or positions
+        )
+        engine = engine_settings(config, f"{section}.rollout", model.rollout, devices, shape, longest)
+        share = model.rollout.gpu_memory_utilization
+        return Engine(self._classifiers[path], Widths.of(shape), engine, share, pool is None)
 
 
-def _rollouts(planner: CheckPlanner) -> list[tuple[int, int]]:
-    config = planner.config
-    rollout, rules, validation = (
-        config.actor_rollout_ref.rollout,
-        planner.buffer,
-        planner.sample("validation"),
-    )
+def _rollouts(planner: Planner) -> list[tuple[int, int]]:
+    config, buffer, validation = planner.config, planner.buffer, planner.optional("validation")
+    rollout = config.actor_rollout_ref.rollout
     engines = (planner.cluster.samplers or planner.cluster.trainers).count // planner.engine.tensor_parallel
-    sizes = [
-        (
-            0 if config.trainer.val_only else rules.started_for(rules.round_size or rules.batch_size),
-            rollout.n,
-        ),
-        (validation.kept if validation else 0, rollout.val_kwargs.n),
-    ]
+    started = 0 if config.trainer.val_only else buffer.started_for(buffer.round_size or buffer.batch_size)
+    sizes = [(started, rollout.n), (validation.kept if validation else 0, rollout.val_kwargs.n)]
     return [(math.ceil(prompts / engines), n) for prompts, n in sizes if prompts]

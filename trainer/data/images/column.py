@@ -26,7 +26,7 @@ _ADDRESS = re.compile(r"\s*[a-zA-Z][\w+.-]*://")
 
 @dataclass(frozen=True)
 class Stored:
-    """Where an image's content waits until a step needs it: a file of its own, or a stretch of the spool."""
+    """Where an image's content waits until a step needs it: a file of its own, or a range of the spool."""
 
     where: str
     place: Path | range

@@ -46,9 +46,9 @@ class ImageTokens:
         expanded, spans = list[int](), list[range]()
         for token in ids:
             if token == self._token:
-                own = self._tokens_for(sizes[len(spans)], where)
-                spans.append(range(len(expanded), len(expanded) + len(own)))
-                expanded += own
+                image_ids = self._tokens_for(sizes[len(spans)], where)
+                spans.append(range(len(expanded), len(expanded) + len(image_ids)))
+                expanded += image_ids
             else:
                 expanded.append(token)
         return expanded, spans
@@ -61,7 +61,7 @@ class ImageTokens:
         keep: Callable[[list[int], int], list[int]],
         where: str,
     ) -> tuple[list[int], list[range]]:
-        """Only text is cut. `keep` gives the places that stay, of some tokens under a limit."""
+        """Only text is cut. `keep(ids, limit)` returns the places of the tokens that stay."""
         whole = {place for span in spans for place in span}
         whole |= {place for place, token in enumerate(ids) if token in self._frame}
         if len(whole) >= limit:
@@ -72,16 +72,14 @@ class ImageTokens:
             )
         text = [place for place in range(len(ids)) if place not in whole]
         kept = sorted(whole.union(text[i] for i in keep([ids[place] for place in text], limit - len(whole))))
-        starts = [kept.index(span.start) for span in spans]
-        return [ids[place] for place in kept], [
-            range(s, s + len(o)) for s, o in zip(starts, spans, strict=True)
-        ]
+        moved = [range(kept.index(span[0]), kept.index(span[-1]) + 1) for span in spans]
+        return [ids[place] for place in kept], moved
 
     def _tokens_for(self, size: tuple[int, int], where: str) -> list[int]:
-        """They depend on the size alone."""
+        """Ask the processor once for each size, on which alone an image's tokens depend."""
         if size not in self._by_size:
             try:
-                found = self._processor(
+                processed = self._processor(
                     text=[self._processor.image_token],
                     images=[[PIL.Image.new("RGB", size)]],
                     text_kwargs={"add_special_tokens": False},
@@ -90,9 +88,9 @@ class ImageTokens:
             except Exception as error:  # Each processor refuses a shape or a setting in its own way.
                 raise UserError(
                     f"{where}: the model's processor cannot take an image of {size[0]} x {size[1]} pixels "
-                    f"({error}). Mend the image or {_KEY}."
+                    f"({error}). Fix the image or {_KEY}."
                 ) from error
-            self._by_size[size] = list(found["input_ids"][0])
+            self._by_size[size] = list(processed["input_ids"][0])
         return self._by_size[size]
 
 
