@@ -3,15 +3,13 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 import pytest
-from omegaconf import OmegaConf
 
 from tests.check.outlines import outline_folder
+from tests.trainer.planning import config_of
 from trainer.base.console import Console
 from trainer.check import main
 from trainer.check.findings import Findings
 from trainer.check.memory.workload import Workloads
-from trainer.config.keys import defaults, nest
-from trainer.config.load import load
 from trainer.setup.plan import Planner
 
 
@@ -31,8 +29,10 @@ class Checked:
 
 
 @pytest.fixture
-def check(train, capsys):
+def check(train, capsys, workloads, monkeypatch):
     """Checks the run that `train` would make in the folder `run`."""
+    # Each model is traced only once.
+    monkeypatch.setattr("trainer.check.survey.Workloads", lambda: workloads)
 
     def checked(*overrides):
         capsys.readouterr()
@@ -45,12 +45,12 @@ def check(train, capsys):
     return checked
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def large(tmp_path_factory):
     return outline_folder(tmp_path_factory.mktemp("large"))
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def workloads():
     return Workloads()
 
@@ -58,7 +58,7 @@ def workloads():
 @pytest.fixture
 def planned(train):
     def planner(*overrides):
-        tree = OmegaConf.merge(nest(dict(defaults())), OmegaConf.from_dotlist(train.arguments(*overrides)))
-        return Planner(load(tree).config, ExitStack(), Findings(Console()), row_limit=100, runs_here=False)
+        config = config_of(train, *overrides)
+        return Planner(config, ExitStack(), Findings(Console()), row_limit=100, runs_here=False)
 
     return planner

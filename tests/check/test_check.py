@@ -5,6 +5,7 @@ import importlib.util
 import os
 import re
 import shutil
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -12,9 +13,11 @@ import torch
 
 from tests.runs import chat_row, write_rows
 from tests.tiny_vision import picture
+from tests.trainer.planning import config_of
 from tests.trainer.test_images import inline, parquet, pictured
 from trainer.check import main, survey
 from trainer.data import row_sample
+from trainer.setup.plan import make_plan
 
 CLUSTER = ("trainer.device=cuda", "trainer.n_gpus_per_node=8", "R.name=vllm")
 
@@ -259,11 +262,12 @@ def test_a_folder_that_is_not_writable_is_a_problem(check, train, monkeypatch):
 
 
 def test_a_run_speaks_of_the_stated_memory_only_where_it_has_less(train):
-    one_step = "trainer.total_training_steps=1"
-    assert "gpu_memory_gib" not in train(one_step, "trainer.gpu_memory_gib=1").err
-    assert (
-        "gpu_memory_gib=100000, but a device here has" in train(one_step, "trainer.gpu_memory_gib=100000").err
-    )
+    def warnings(gib):
+        with ExitStack() as stack:
+            return " ".join(make_plan(config_of(train, f"trainer.gpu_memory_gib={gib}"), stack).notes)
+
+    assert "gpu_memory_gib" not in warnings(1)
+    assert "gpu_memory_gib=100000, but a device here has" in warnings(100000)
 
 
 def test_images_count_as_tokens_and_every_bad_one_is_named(check, train, vision_folder, no_weights):

@@ -24,20 +24,22 @@ def on_a_node(planned, large, workloads):
     return parts
 
 
-def test_offloaded_parts_are_the_bytes_that_a_real_worker_parks(planned):
+def test_offloaded_parts_are_the_bytes_that_a_real_worker_offloads(planned):
     planner = planned("A.fsdp_config.dtype=bfloat16", *OFFLOADED, *REFERENCE)
     worker = ModelWorker(planner.workers, Ranks())
-    worker._use("actor", "actor optimizer")
-    for master in worker._actor.optimizer.masters:
+    worker.roles.use("actor", with_optimizer=True)
+    optimizer = worker.roles.learners["actor"].optimizer
+    for master in optimizer.masters:
         # As on a GPU. Here they are a mapping of the model's file, which stays where it is.
         master.data = master.data.clone()
-    worker._actor.optimizer.step(0)
-    worker.rest()
-    parked = {
-        name.replace(" optimizer", "'s AdamW"): sum(len(copy) for own in parkings for _, copy in own._parked)
-        for name, parkings in worker._parkings.items()
+    optimizer.step(0)
+    worker.release_memory()
+    offloaders = worker.roles._weights | {"actor's AdamW": worker.roles._moments["actor"]}
+    offloaded = {
+        name: sum(len(copy) for offloader in part for _, copy in offloader._parked)
+        for name, part in offloaders.items()
     }
-    assert host._of_one_worker(Workloads().of(planner)) == parked and all(parked.values())
+    assert host._of_one_worker(Workloads().of(planner)) == offloaded and all(offloaded.values())
 
 
 def test_each_key_adds_its_own_part(on_a_node):
@@ -66,11 +68,11 @@ def test_offload_policy_pins_each_shard_as_a_power_of_two(on_a_node):
 
 
 def test_a_sleeping_reward_model_is_on_the_host_once_for_each_worker(on_a_node, large):
-    own = ("reward.reward_model.enable=true", f"reward.reward_model.model_path={large.partition('=')[2]}")
-    own += ("reward.custom_reward_function.path=null",)
+    keys = ("reward.reward_model.enable=true", f"reward.reward_model.model_path={large.partition('=')[2]}")
+    keys += ("reward.custom_reward_function.path=null",)
     without_head = PARAMETERS - 128256 * 4096
-    assert on_a_node(*own)["reward models"] == 8 * 2 * without_head
-    assert "reward models" not in on_a_node(*own, "reward.reward_model.rollout.free_cache_engine=false")
+    assert on_a_node(*keys)["reward models"] == 8 * 2 * without_head
+    assert "reward models" not in on_a_node(*keys, "reward.reward_model.rollout.free_cache_engine=false")
 
 
 @pytest.mark.parametrize(("gpus", "limit", "fits"), [(8, 64, False), (8, 512, True), (0, 64, True)])

@@ -9,6 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, Gemma3Config
 
 from tests.check.outlines import EIGHT_GPUS, PARAMETERS, outline_folder
+from tests.engine_probe import generate
 from tests.obvious import random_groups
 from tests.tiny import tiny_config
 from trainer.check.memory import passes
@@ -16,10 +17,11 @@ from trainer.check.memory.estimate import estimate
 from trainer.check.memory.footprint import footprint_of
 from trainer.check.memory.moments import update_moments
 from trainer.check.memory.workload import GIB, Workloads
-from workers.model.policy import pack_of
+from trainer.rollout.groups import GroupRequest
+from workers.packing import Pack
 from workers.placement.worker import ModelWorker
 from workers.ranks import Ranks
-from workers.rollout.engine import Request, SamplingParams
+from workers.requests import SamplingParams
 
 slow = partial(pytest.param, marks=pytest.mark.stack)
 
@@ -40,7 +42,7 @@ def bytes_of(tensors):
 def test_weights_and_activations_are_those_of_a_real_worker(planned, model_folder, family, overrides):
     planner = planned(f"M.path={model_folder(family)}", "M.enable_gradient_checkpointing=false", *overrides)
     work = Workloads().of(planner)
-    actor = ModelWorker(planner.workers, Ranks())._actor
+    actor = ModelWorker(planner.workers, Ranks()).roles.learners["actor"]
     actor.optimizer.step(0)
     weights = [*actor.policy.parameters(), *actor.optimizer.masters]
     parts = estimate(work).phases["Update"]
@@ -50,9 +52,9 @@ def test_weights_and_activations_are_those_of_a_real_worker(planned, model_folde
     )
 
     groups, saved = random_groups([(work.prompt, [work.response] * work.n)] * 4), []
-    (batch,) = actor.policy.micro_batches(dict(enumerate(groups)), planner.workers.update_budget)
+    (batch,) = actor.policy.micro_batches(dict(enumerate(groups)), actor.budget)
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
-        actor.policy(pack_of(groups, batch), planner.workers.head)
+        actor.policy(Pack.of(groups, batch), planner.workers.head)
     shape = passes.largest_pass(work, work.actor.footprint, work.actor.spec.update_budget, 4)
     kept = sum(passes.kept_by_blocks(work, work.actor, shape))
     real = bytes_of([*saved, *weights]) - bytes_of(weights)
@@ -66,8 +68,10 @@ def test_weights_and_activations_are_those_of_a_real_worker(planned, model_folde
 def test_the_cache_is_the_torch_engines(planned):
     planner = planned("data.max_response_length=1000", "R.max_num_seqs=6")
     work, worker = Workloads().of(planner), ModelWorker(planner.workers, Ranks())
-    worker.begin_rollout([Request([1] * work.prompt, (i,)) for i in range(4)], SamplingParams(3, 1000))
-    decoder = worker._rollout._decoding._decoder
+    requests = [GroupRequest([1] * work.prompt, (i,)) for i in range(4)]
+    worker.engine.sync_weights(0)
+    generate(worker.engine, requests, SamplingParams(3, 1000), 1)
+    decoder = worker.engine._engine._batch._decoder
     real = bytes_of([decoder._prompts, decoder._responses])
     # The rest is room for a step's logits and attention scores.
     assert real < estimate(work).phases["Sampling"]["cache"] < 1.5 * real

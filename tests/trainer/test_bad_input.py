@@ -1,4 +1,4 @@
-"""F4: a mistake gives a short message and a non-zero exit, before any weights load where it can be known."""
+"""A mistake gives a short message and a non-zero exit, before any weights load where it can be known."""
 
 import pytest
 import torch
@@ -6,6 +6,7 @@ from transformers import AutoModelForMaskedLM, LlamaConfig, Mistral3Config, MptC
 
 from tests.runs import chat_row, read_lines, write_rows
 from tests.tiny import save_tiny_model
+from tests.trainer.planning import planner_of, refused_by
 from trainer.main_ppo import main
 from workers.placement.worker import ModelWorker
 
@@ -79,16 +80,18 @@ def test_a_missing_gpu_is_an_error(train, no_weights, monkeypatch):
 
 def test_models_that_cannot_serve_are_refused(train, no_weights, tmp_path):
     encoder = save_tiny_model(tmp_path / "bert", "bert", auto_class=AutoModelForMaskedLM)
-    assert "not a causal language model" in train.refused(f"M.path={encoder}")
+    assert "not a causal language model" in refused_by("prompt_check", train, f"M.path={encoder}")
     short = save_tiny_model(tmp_path / "gpt2", "gpt2", max_position_embeddings=40)
-    assert "40 positions" in train.refused(f"M.path={short}")
-    assert "only 100 tokens" in train.refused(f"M.path={save_tiny_model(tmp_path / 'few', vocab_size=100)}")
+    assert "40 positions" in refused_by("prompt_check", train, f"M.path={short}")
+    assert "only 100 tokens" in refused_by(
+        "prompt_check", train, f"M.path={save_tiny_model(tmp_path / 'few', vocab_size=100)}"
+    )
     MptForCausalLM(MptConfig(max_seq_len=40, d_model=16, n_layers=1, vocab_size=300)).save_pretrained(short)
-    assert "40 positions" in train.refused(f"M.path={short}")
+    assert "40 positions" in refused_by("prompt_check", train, f"M.path={short}")
     LlamaConfig(quantization_config={"quant_method": "fp8"}).save_pretrained(short)
-    assert "is quantised" in train.refused(f"M.path={short}")
+    assert "is quantised" in refused_by("prompt_check", train, f"M.path={short}")
     Mistral3Config().save_pretrained(short)
-    assert "text and images" in train.refused(f"M.path={short}")
+    assert "text and images" in refused_by("prompt_check", train, f"M.path={short}")
 
 
 def test_a_broken_config_file_is_named(train, tmp_path):
@@ -99,18 +102,17 @@ def test_a_broken_config_file_is_named(train, tmp_path):
 
 def test_rows_with_videos_are_refused(train, no_weights, tmp_path):
     rows = write_rows(tmp_path / "seen.jsonl", [chat_row(0, videos=[]), chat_row(1, videos=["a.mp4"])])
-    assert "line 2: the column videos" in train.refused(f"data.train_files={rows}")
+    assert "line 2: the column videos" in refused_by("training_rows", train, f"data.train_files={rows}")
 
 
 def test_rotary_positions_past_the_trained_length_are_flagged(train, tmp_path):
-    assert (
-        "40 positions" in train(f"M.path={save_tiny_model(tmp_path / 'm', max_position_embeddings=40)}").err
-    )
+    planner = planner_of(train, f"M.path={save_tiny_model(tmp_path / 'm', max_position_embeddings=40)}")
+    assert planner.prompt_check is None and "40 positions" in planner.notes[0]
 
 
 def test_a_broken_row_is_named(train, no_weights, tmp_path):
     rows = write_rows(tmp_path / "broken.jsonl", [chat_row(0), chat_row(1, prompt=None)])
-    assert "broken.jsonl, line 2" in train.refused(f"data.train_files={rows}")
+    assert "broken.jsonl, line 2" in refused_by("training_rows", train, f"data.train_files={rows}")
 
 
 def test_a_reward_that_raises_stops_the_run_and_keeps_its_steps(train, tmp_path):
@@ -139,8 +141,8 @@ def test_a_failed_save_is_no_success_and_leaves_no_half_model(train, monkeypatch
         folder.mkdir()
         raise error
 
-    monkeypatch.setattr(ModelWorker, "save_pretrained", fail)
-    run = train.attempt()
+    monkeypatch.setattr(ModelWorker, "export", fail)
+    run = train.attempt("trainer.total_training_steps=1")
     assert run.status == status and words in run.err
     assert ("Traceback" in run.err) == (words == "Traceback")
     assert not list(run.folder.glob("*final_model*"))

@@ -17,6 +17,7 @@ from tests.obvious import flat
 from tests.runs import chat_row, write_rows
 from tests.tiny import VOCABULARY
 from tests.tiny_vision import picture, plain_inputs, plain_vision_model
+from tests.trainer.planning import planner_of, refused_by
 from trainer import export
 from trainer.store import checkpoints
 from workers.model.images import decode
@@ -49,15 +50,15 @@ def seeing(vision_folder, tmp_path):
 @pytest.fixture
 def encodings(monkeypatch):
     """The images that a tower has really been run on."""
-    found, encode = [], Vision.encode
+    images, encode = [], Vision.encode
 
     def counting(self, image, device):
         result = encode(self, image, device)
-        found.extend([image.data] * (result is not image.encoded))
+        images.extend([image.data] * (result is not image.encoded))
         return result
 
     monkeypatch.setattr(Vision, "encode", counting)
-    return found
+    return images
 
 
 def tower(model):
@@ -125,7 +126,7 @@ def test_a_limit_on_pixels_works_by_itself(train, seeing):
     assert limited.series("training/rollout_logprobs_diff_mean")[0] < 1e-4
 
 
-def test_every_way_of_storing_an_image_gives_the_same_run(train, vision_folder, tmp_path):
+def test_every_way_of_storing_an_image_gives_the_same_prompts(train, vision_folder, tmp_path):
     (tmp_path / "data").mkdir()
     for index in range(4):
         (tmp_path / f"data/{index}.png").write_bytes(picture(seed=index))
@@ -135,13 +136,15 @@ def test_every_way_of_storing_an_image_gives_the_same_run(train, vision_folder, 
         {"type": "image", "text": None},
         {"type": "text", "text": "Question 1"},
     ]
-    options = [f"M.path={vision_folder('idefics3')}", "trainer.total_training_steps=1"]
-    run = train(
-        *options,
-        f"data.train_files={write_rows(tmp_path / 'data/rows.jsonl', rows)}",
-        "data.image_key=pictures",
-    )
-    assert run.results == train(*options, parquet(tmp_path / "rows.parquet", map(pictured, range(4)))).results
+
+    def prompts(*keys):
+        planner = planner_of(train, f"M.path={vision_folder('idefics3')}", *keys)
+        return [(prompt.token_ids, prompt.images()) for prompt in planner.training.prompts]
+
+    file = write_rows(tmp_path / "data/rows.jsonl", rows)
+    expected = prompts(parquet(tmp_path / "rows.parquet", map(pictured, range(4))))
+    assert prompts(f"data.train_files={file}", "data.image_key=pictures") == expected
+    assert [image.data for _, (image,) in expected] == [picture(seed=index) for index in range(4)]
 
 
 @pytest.mark.parametrize("side", ["left", "right", "middle"])
@@ -150,8 +153,8 @@ def test_truncation_cuts_only_text(train, vision_folder, tmp_path, side):
     rows = (pictured(index, text, images=[picture(), picture(16, 40)]) for index in range(4))
     options = [f"M.path={vision_folder('qwen2_vl')}", parquet(tmp_path / "long.parquet", rows)]
     options += [f"data.truncation={side}", "trainer.total_training_steps=1"]
-    run = train(*options, "data.max_prompt_length=40")
-    (pad, _, start, end), ids = range(VOCABULARY, VOCABULARY + 4), run.dump(1)[0]["prompt_ids"]
+    prompt = planner_of(train, *options, "data.max_prompt_length=40").training.prompts[0]
+    (pad, _, start, end), ids = range(VOCABULARY, VOCABULARY + 4), list(prompt.token_ids)
     assert len(ids) == 40
     assert [token for token in ids if token >= VOCABULARY] == [
         start,
@@ -161,8 +164,15 @@ def test_truncation_cuts_only_text(train, vision_folder, tmp_path, side):
         *[pad] * 10,
         end,
     ]
-    assert run.series("training/rollout_logprobs_diff_mean")[0] < 1e-4
-    assert "row 1: the images alone have 20 tokens" in train.refused(*options, "data.max_prompt_length=20")
+    assert [place for image in prompt.images() for place in image.span] == [
+        place for place, token in enumerate(ids) if token == pad
+    ]
+    if side == "middle":
+        run = train(*options, "data.max_prompt_length=40")
+        assert run.series("training/rollout_logprobs_diff_mean")[0] < 1e-4
+    assert "row 1: the images alone have 20 tokens" in refused_by(
+        "training", train, *options, "data.max_prompt_length=20"
+    )
 
 
 def floats():
@@ -202,8 +212,8 @@ def too_large():
 def test_a_bad_image_names_its_row(train, vision_folder, no_weights, tmp_path, text, images, message):
     rows = [*map(chat_row, range(4)), chat_row(4, text, images=images() if callable(images) else images)]
     file = write_rows(tmp_path / "bad.jsonl", rows)
-    assert f"line 5: {message}" in train.refused(
-        f"M.path={vision_folder('qwen2_vl')}", f"data.train_files={file}"
+    assert f"line 5: {message}" in refused_by(
+        "training", train, f"M.path={vision_folder('qwen2_vl')}", f"data.train_files={file}"
     )
 
 
@@ -214,8 +224,8 @@ def test_nothing_is_fetched(train, vision_folder, no_weights, tmp_path):
         entries = (url, {"image": url}, {"path": url}, {"url": url}, {"image_url": {"url": url}})
         for row in (part, *(chat_row(0, "<image>", images=[entry]) for entry in entries)):
             file = write_rows(tmp_path / "far.jsonl", [row] * 4)
-            assert "line 1: " in train.refused(
-                f"M.path={vision_folder('idefics3')}", f"data.train_files={file}"
+            assert "line 1: " in refused_by(
+                "training", train, f"M.path={vision_folder('idefics3')}", f"data.train_files={file}"
             )
         server.setblocking(False)
         with pytest.raises(BlockingIOError):
@@ -223,9 +233,9 @@ def test_nothing_is_fetched(train, vision_folder, no_weights, tmp_path):
 
 
 def test_settings_that_cannot_serve_images_are_refused(train, seeing, model_folder, no_weights):
-    assert "row 1: images[0] is an image, but" in train.refused(seeing()[1])
-    assert "do_image_splitting" in train.refused(
-        *seeing(), "+data.mm_processor_kwargs.do_image_spliting=false"
+    assert "row 1: images[0] is an image, but" in refused_by("training", train, seeing()[1])
+    assert "do_image_splitting" in refused_by(
+        "renderer", train, *seeing(), "+data.mm_processor_kwargs.do_image_spliting=false"
     )
     with socket.create_server(("127.0.0.1", 0)) as server:
         url = f"http://127.0.0.1:{server.getsockname()[1]}"

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.runs import TWO
+from tests.trainer.planning import refused_by
 
 SEQUENCE, EXPERTS = "A.fsdp_config.ulysses_sequence_parallel_size", "A.fsdp_config.ep_size"
 
@@ -33,10 +34,10 @@ SEQUENCE, EXPERTS = "A.fsdp_config.ulysses_sequence_parallel_size", "A.fsdp_conf
         ("llama", 2, f"{SEQUENCE}=2 A.ppo_max_token_len_per_gpu=22", "Set it to 23 or more"),
     ],
 )
-def test_a_size_that_does_not_fit(train, model_folder, no_weights, family, workers, settings, message):
+def test_a_size_that_does_not_fit(train, model_folder, family, workers, settings, message):
     options = [f"M.path={model_folder(family)}", f"trainer.n_gpus_per_node={workers}", *settings.split()]
-    assert message in train.refused(*options)
+    assert message in refused_by("workers", train, *options)
 
 
-def test_a_budget_is_for_one_worker(train, no_weights):
-    assert "Set it to 46 or more" in train.refused(TWO, "A.ppo_max_token_len_per_gpu=23")
+def test_a_budget_is_for_one_worker(train):
+    assert "Set it to 46 or more" in refused_by("workers", train, TWO, "A.ppo_max_token_len_per_gpu=23")

@@ -1,4 +1,4 @@
-"""Rewards in whole runs: several sources, failures, penalties and servers. R4, R7, R8, R9 and D1."""
+"""Rewards in whole runs: several sources, failures, penalties and servers."""
 
 import copy
 import hashlib
@@ -13,7 +13,6 @@ from contextlib import ExitStack, closing
 import psutil
 import pytest
 import torch
-from omegaconf import OmegaConf
 from transformers import AutoModelForSequenceClassification
 
 from reward.functions.source import FunctionReward
@@ -27,9 +26,8 @@ from tests.reward.rule_cases import row
 from tests.reward_server import RewardServer, disconnect, reply
 from tests.runs import chat_row, write_rows
 from tests.tiny import VOCABULARY, save_tiny_model, tiny_tokenizer
+from tests.trainer.planning import config_of
 from trainer.base.errors import UserError
-from trainer.config.keys import defaults, nest
-from trainer.config.load import load
 from trainer.data.prompts import Prompt
 from trainer.loop import validation
 from trainer.rollout.scoring import Scorer
@@ -148,17 +146,21 @@ def test_sources_are_weighted_limited_and_logged_by_name(train, tmp_path):
         ("x.remote.url=localhost", "reward.sources.x.reward_model.enable is off"),
     ],
 )
-def test_f1_a_sources_keys_are_checked(train, no_weights, settings, words):
+def test_a_sources_keys_are_checked(train, no_weights, settings, words):
     assert words in train.refused("FN.path=null", f"+reward.sources.{settings}")
 
 
-def test_f2_the_short_form_and_sources_do_not_mix_and_idle_keys_are_named(train):
+def test_the_short_form_and_sources_do_not_mix_and_unused_keys_are_named(train):
     assert "short form" in train.refused("+reward.sources.x.rule=gsm8k")
-    run = train("FN.path=null", "+reward.sources.x={rule:gsm8k,polar:{wrapper:pretrain}}")
+    run = train(
+        "FN.path=null",
+        "+reward.sources.x={rule:gsm8k,polar:{wrapper:pretrain}}",
+        "trainer.total_training_steps=1",
+    )
     assert "not POLAR: reward.sources.x.polar.wrapper" in run.err
 
 
-def test_r4_a_skipped_response_is_counted_and_moves_no_baseline(train):
+def test_a_skipped_response_is_counted_and_moves_no_baseline(train):
     assert "line 1" in train.refused(*SKIP, "reward.on_failure=stop")
     assert "more than reward.max_failure_ratio=0.1" in train.refused(*SKIP)
     run = train.validated(
@@ -180,13 +182,13 @@ def test_r4_a_skipped_response_is_counted_and_moves_no_baseline(train):
     assert 0 < run.metrics[0]["val-aux/unscored_responses"] == 20 - len(run.dump(0, "validation"))
 
 
-def test_r5_p2_a_hanging_function_ends_the_run_and_leaves_no_process(train):
+def test_a_hanging_function_ends_the_run_and_leaves_no_process(train):
     before = psutil.Process().children(recursive=True)
     assert "reward.timeout" in train.refused("FN.path=more.py", "FN.name=hangs", "reward.timeout=0.5")
     assert set(psutil.Process().children(recursive=True)) <= set(before)
 
 
-def test_r6_t6_the_number_of_processes_changes_no_score(train):
+def test_the_number_of_processes_changes_no_score(train):
     assert train("FN.name=noisy", "reward.num_workers=1").results == train("FN.name=noisy").results
 
 
@@ -203,7 +205,7 @@ def test_a_batched_function_gets_the_whole_step(train):
     )
 
 
-def test_d1_extra_keys_reach_the_reward_with_their_types(train, tmp_path):
+def test_extra_keys_reach_the_reward_with_their_types(train, tmp_path):
     file = write_rows(
         tmp_path / "rows.jsonl", [chat_row(i, labels=[i, {"a": 1.5}], other=1) for i in range(4)]
     )
@@ -230,7 +232,7 @@ def test_length_penalties_count_generated_tokens(train, tmp_path):
     assert len({line["score"] - line["acc"] for line in lines}) > 2
 
 
-def test_r8_polar_on_a_server_survives_a_passing_fault_and_never_scores_a_failure(train, monkeypatch):
+def test_polar_on_a_server_survives_a_passing_fault_and_never_scores_a_failure(train, monkeypatch):
     monkeypatch.setattr(client, "_FIRST_PAUSE_SECONDS", 1e-6)
     monkeypatch.setattr(client, "_QUIET_SECONDS", 0, raising=False)
     with RewardServer("lmdeploy") as server:
@@ -248,7 +250,7 @@ def test_r8_polar_on_a_server_survives_a_passing_fault_and_never_scores_a_failur
         assert min(line["score"] for line in run.dump(1)) < -1
 
 
-def test_r8_a_server_that_ranks_wrongly_is_refused_before_any_weights_load(train, no_weights):
+def test_a_server_that_ranks_wrongly_is_refused_before_any_weights_load(train, no_weights):
     with RewardServer("sglang", score=len) as server:
         remote = f"reward.remote={{url:'{server.address}',server_type:sglang}}"
         assert "failed the start-up check" in train.refused(*POLAR, f"RM.model_path={train.model}", remote)
@@ -266,11 +268,11 @@ def test_polar_runs_locally_with_its_own_class(train, tmp_path, monkeypatch):
     ]
     assert "not a POLAR model" in train.refused(*options)
     config = json.loads((file := tmp_path / "polar/config.json").read_text())
-    own = {
+    classes = {
         "architectures": ["TinyForRewardModel"],
         "auto_map": {"AutoModel": "tiny_polar.TinyForRewardModel"},
     }
-    file.write_text(json.dumps(config | own))
+    file.write_text(json.dumps(config | classes))
     (tmp_path / "polar/tiny_polar.py").write_text(POLAR_CODE)
     assert "polar.max_length=16384 is more than" in train.refused(*options[:-1])
     for line in train(*options, "reward.remote.sanity_check=false").dump(1):
@@ -281,12 +283,12 @@ def test_polar_runs_locally_with_its_own_class(train, tmp_path, monkeypatch):
         assert line["score"] == pytest.approx(judge(torch.tensor([ids])).logits.item(), abs=1e-4)
     judge.score.weight.data.zero_()
     judge.save_pretrained(folder)
-    file.write_text(json.dumps(config | own))
+    file.write_text(json.dumps(config | classes))
     assert "failed the start-up check" in train.refused(*options)
 
 
 @pytest.mark.parametrize("special", [[], ["<think>", "</think>"]])
-def test_t4_rules_know_when_the_prompt_opened_the_thought(special):
+def test_rules_know_when_the_prompt_opened_the_thought(special):
     tokenizer = copy.deepcopy(tiny_tokenizer())
     tokenizer.add_tokens(special, special_tokens=True)
 
@@ -297,9 +299,9 @@ def test_t4_rules_know_when_the_prompt_opened_the_thought(special):
         )
         prompt = Prompt(0, row({"a": 1}), tokenizer.encode(f"Say it.{ending}"))
         texts = ('Maybe {"a": 1}', 'Hm.</think>{"a": 1}')
-        responses = [Response(tokenizer.encode(t, add_special_tokens=False), [], [], True, 0) for t in texts]
-        (found,) = Scorer(mix, tokenizer, frozenset()).score([(prompt, (0,), Group([], responses))])
-        return [score.value for score in found]
+        responses = [Response.of(tokenizer.encode(t, add_special_tokens=False)) for t in texts]
+        (outcomes,) = Scorer(mix, tokenizer, frozenset()).score([(prompt, (0,), Group([], responses))])
+        return [score.value for score in outcomes]
 
     assert scores("json", "<think>\n") == scores("think_format", "<think>\n") == [0, 1]
     for closed in ("", "<think></think>", "<think>\n\n</think>\n\n"):
@@ -310,12 +312,12 @@ def test_a_function_that_asks_sees_special_tokens_ids_and_why_a_response_ended(t
     tokenizer = copy.deepcopy(tiny_tokenizer())
     tokenizer.add_tokens(["<answer>", "</answer>"], special_tokens=True)
     ids, end = tokenizer.encode("<answer>7</answer>", add_special_tokens=False), tokenizer.eos_token_id
-    responses = [Response([*ids, end], [], [], True, 0), Response(ids[:2], [], [], False, 0)]
+    responses = [Response.of([*ids, end]), Response.of(ids[:2], finish_reason="length")]
     source = FunctionReward(str(tmp_path / "more.py"), "asks", {}, batched=False, num_workers=1, timeout=60)
     mix = Mix([Term(source)], on_failure="stop", max_failure_ratio=0, overlong=None, missing_eos_penalty=0)
     with closing(Scorer(mix, tokenizer, frozenset([end]))) as scorer:
-        (found,) = scorer.score([(Prompt(0, row(), [1]), (0,), Group([], responses))])
-    assert [score.parts["seen"] for score in found] == [
+        (outcomes,) = scorer.score([(Prompt(0, row(), [1]), (0,), Group([], responses))])
+    assert [score.parts["seen"] for score in outcomes] == [
         ["7", "<answer>7</answer>", "prompt", [*ids, end], "stop"],
         ["7", "<answer>7", "prompt", ids[:2], "length"],
     ]
@@ -324,8 +326,7 @@ def test_a_function_that_asks_sees_special_tokens_ids_and_why_a_response_ended(t
 @pytest.mark.parametrize("path", ["pkg://more", "file://more.py"])
 def test_verls_spellings_of_a_path_are_taken_and_their_text_counts_for_a_resume(train, tmp_path, path):
     def config(*overrides):
-        given = OmegaConf.from_dotlist(train.arguments(f"FN.path={path}", *overrides))
-        return load(OmegaConf.merge(nest(dict(defaults())), given)).config
+        return config_of(train, f"FN.path={path}", *overrides)
 
     digest = hashlib.sha256(MORE.encode()).hexdigest()
     assert code_digests(config()) == {"reward.custom_reward_function.path": digest}
@@ -343,7 +344,7 @@ def test_verls_spellings_of_a_path_are_taken_and_their_text_counts_for_a_resume(
     assert max(values(scores)) == 3
 
 
-def test_r9_a_constant_reward_is_reported_once(train):
+def test_a_constant_reward_is_reported_once(train):
     run = train(
         "FN.path=null",
         "reward.rule=gsm8k",
@@ -353,7 +354,7 @@ def test_r9_a_constant_reward_is_reported_once(train):
     assert run.err.count("The reward has given 0 to every response") == 1
 
 
-def test_c5_a_resume_names_a_sources_key_and_keeps_the_best_checkpoint(train, monkeypatch):
+def test_a_resume_names_a_sources_key_and_keeps_the_best_checkpoint(train, monkeypatch):
     scores = iter(range(9, 0, -1))
     monkeypatch.setattr(
         validation, "validation_metrics", lambda *_: {"val-core/toy/acc/mean@1": next(scores)}
@@ -383,7 +384,7 @@ def test_c5_a_resume_names_a_sources_key_and_keeps_the_best_checkpoint(train, mo
     assert checkpoints.steps_in(folder) == [4] and list(folder.glob("earlier_runs/*/global_step_1"))
 
 
-def test_r6_a_reward_py_in_the_working_folder_shadows_nothing(train, tmp_path):
+def test_a_reward_py_in_the_working_folder_shadows_nothing(train, tmp_path):
     (tmp_path / "rewards.py").rename(tmp_path / "reward.py")
     command = [sys.executable, "-m", "trainer.main_ppo", *train.arguments("FN.path=reward.py")]
     done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True, text=True)

@@ -99,9 +99,9 @@ def _sharing(plan: Plan) -> dict[str, str]:
     for response in dict.fromkeys((data.max_response_length, max(1, data.max_response_length // 4))):
         batches = plan_micro_batches({0: GroupShape(prompt, [response] * n)}, budget)
         apart, shared = n * (prompt + response - 1), sum(batch.tokens for batch in batches)
+        saved, total = (tokens * data.train_batch_size for tokens in (apart - shared, apart))
         lines.append(
-            f"saves {(apart - shared) * data.train_batch_size:,} of a step's "
-            f"{apart * data.train_batch_size:,} tokens ({1 - shared / apart:.0%}), with prompts of {prompt:,} "
+            f"saves {saved:,} of a step's {total:,} tokens ({saved / total:.0%}), with prompts of {prompt:,} "
             f"and responses of {response:,}"
         )
     return {"Prompt sharing": "\n".join(lines)}

@@ -20,8 +20,7 @@ from trainer.data.rendering import Renderer, is_huge
 from trainer.data.row_sample import sample_rows
 from trainer.data.rows import Rows
 from trainer.data.tokenising import hard_limit, tokenise, tokenise_cached
-from workers.records import Image, Response
-from workers.rollout.engine import Request
+from workers.records import Image
 
 
 @dataclass(frozen=True)
@@ -33,9 +32,6 @@ class Prompt:
     # Reads them, since most who ask for a prompt do not need its images.
     images: Callable[[], Sequence[Image]] = field(default=tuple, compare=False)
     image_checksums: Sequence[int] = ()
-
-    def request(self, seed: tuple[int, ...], begun: Sequence[Response] = ()) -> Request:
-        return Request(list(self.token_ids), seed, begun, self.images())
 
 
 class Prompts:

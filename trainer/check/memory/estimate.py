@@ -86,7 +86,7 @@ class _Device:
             phases["Reference"] = self._held(user) + self._scoring(work.reference.score_budget)
         old = self._held("actor") + self._scoring(work.actor.spec.score_budget)
         phases["Update"] = _largest(self._update("actor"), old)
-        return phases | ({"Critic": self._update("critic")} if work.critic else {})
+        return phases | ({"Critic": self._update("critic")} if "critic" in work.trained else {})
 
     # What stays.
 
