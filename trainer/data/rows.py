@@ -25,7 +25,10 @@ from trainer.data.rendering import HUGE_CHARACTERS
 
 # Other trainers put these into the prompt.
 _UNREAD_COLUMNS = ("system", "system_prompt", "documents", "chat_template_kwargs")
-_BUILT_IN = {"builtin:json_output/train": ("train", 2048), "builtin:json_output/test": ("test", 256)}
+_BUILT_IN = {
+    "builtin:json_output/train": lambda: generate_records("train", 2048),
+    "builtin:json_output/test": lambda: generate_records("test", 256),
+}
 
 
 class Rows:
@@ -104,7 +107,7 @@ def _records(files: Sequence[str], diagnostics: Diagnostics) -> Iterator[tuple[s
         with diagnostics.catching():
             if file.startswith("builtin:") and file not in _BUILT_IN:
                 raise UserError(f"There is no {file}. The built-in data is {' and '.join(_BUILT_IN)}.")
-            for record in generate_records(*_BUILT_IN[file]) if file in _BUILT_IN else read_records(file):
+            for record in _BUILT_IN[file]() if file in _BUILT_IN else read_records(file):
                 yield file, record
 
 

@@ -53,9 +53,10 @@ class Entry:
         self._remove_unused()
         # Each writer has its own draft, since the jobs of a sweep may build one entry at the same time.
         draft = self.file.with_name(f"{self.file.name}.{uuid4().hex}.partial")
+        name, clock, lengths = self.file.name, json.dumps(tokens.clock), tokens.lengths
         try:
             with draft.open("xb") as file:
-                np.savez(file, **vars(tokens) | {"clock": json.dumps(tokens.clock), "name": self.file.name})
+                np.savez(file, name=name, clock=clock, lengths=lengths, ids=tokens.ids, faulty=tokens.faulty)
             draft.replace(self.file)
         finally:
             draft.unlink(missing_ok=True)

@@ -59,14 +59,11 @@ def adapted_meta_model(path: str, trust_remote_code: bool, adapter: lora.Lora | 
 def _linear_layers(model: PreTrainedModel, is_frozen: bool) -> list[str]:
     """Name the linear layers. A tower's get their parent's name too, as a convolution shares theirs."""
     tower = {part for whole in tower_of(model) for part in whole.modules()}
-    layers = (
-        (name, part in tower)
-        for name, part in model.base_model.named_modules()
-        if isinstance(part, nn.Linear)
-    )
-    return sorted(
-        {".".join(name.split(".")[-1 - sees :]) for name, sees in layers if not (sees and is_frozen)}
-    )
+    names = set()
+    for name, part in model.base_model.named_modules():
+        if isinstance(part, nn.Linear) and not (is_frozen and part in tower):
+            names.add(".".join(name.split(".")[-2 if part in tower else -1 :]))
+    return sorted(names)
 
 
 def _also_excluding(modules: list[str], given: str | list[str] | None) -> str:

@@ -63,12 +63,9 @@ def loop_settings(config: Config, total_steps: int, has_critic: bool) -> LoopSet
 
 def buffer_settings(config: Config) -> BufferSettings:
     data, rollout = config.data, config.actor_rollout_ref.rollout
-    round_size = (
-        (data.gen_batch_size or data.train_batch_size) if config.algorithm.filter_groups.enable else None
-    )
     return BufferSettings(
         data.train_batch_size,
-        round_size,
+        (data.gen_batch_size or data.train_batch_size) if config.algorithm.filter_groups.enable else None,
         rollout.oversample_ratio,
         rollout.partial_rollout,
         rollout.max_staleness,
@@ -88,11 +85,7 @@ def validation_settings(config: Config) -> ValidationSettings:
 
 def training_sampling(config: Config) -> SamplingParams:
     rollout, model = config.actor_rollout_ref.rollout, config.actor_rollout_ref.model
-    stop = (
-        StopStrings(tuple(rollout.stop), from_anywhere(model.path), model.trust_remote_code)
-        if rollout.stop
-        else None
-    )
+    stop = StopStrings(tuple(rollout.stop), from_anywhere(model.path), model.trust_remote_code)
     return SamplingParams(
         rollout.n,
         config.data.max_response_length,
@@ -102,12 +95,12 @@ def training_sampling(config: Config) -> SamplingParams:
         rollout.ignore_eos,
         min_p=rollout.min_p,
         stop_token_ids=tuple(rollout.stop_token_ids),
-        stop=stop,
+        stop=stop if rollout.stop else None,
     )
 
 
 def validation_sampling(config: Config) -> SamplingParams:
-    """Responses end as in training."""
+    """Take the sampling parameters from `val_kwargs`. Responses end as in training."""
     validation = config.actor_rollout_ref.rollout.val_kwargs
     return replace(
         training_sampling(config),

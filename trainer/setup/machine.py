@@ -36,9 +36,7 @@ def decide_autos(config: Config) -> Config:
         return default if value == "auto" else value
 
     actor_dtype = decided(workers.actor.fsdp_config.dtype, usual)
-    engine = (
-        "vllm" if workers.rollout.server_url or (on_gpu and importlib.util.find_spec("vllm")) else "torch"
-    )
+    prefers_vllm = workers.rollout.server_url or (on_gpu and importlib.util.find_spec("vllm"))
     reward = config.reward.model_dump()
     for rollout in (source["reward_model"]["rollout"] for source in (reward, *reward["sources"].values())):
         rollout["dtype"] = decided(rollout["dtype"], usual)
@@ -50,7 +48,7 @@ def decide_autos(config: Config) -> Config:
             "trainer.gpu_memory_gib": None,
             f"{ACTOR}.fsdp_config.dtype": actor_dtype,
             f"{ACTOR}.loss_chunk_size": workers.actor.loss_chunk_size or (2048 if on_gpu else 512),
-            f"{ROLLOUT}.name": decided(workers.rollout.name, engine),
+            f"{ROLLOUT}.name": decided(workers.rollout.name, "vllm" if prefers_vllm else "torch"),
             f"{ROLLOUT}.dtype": decided(workers.rollout.dtype, actor_dtype),
             f"{REWARD_MODEL}.rollout.dtype": reward["reward_model"]["rollout"]["dtype"],
             "reward.sources": reward["sources"],

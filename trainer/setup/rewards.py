@@ -4,7 +4,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 import torch
-from transformers import PreTrainedTokenizerBase
 
 from reward.functions.source import FunctionReward
 from reward.mix import Mix, Term
@@ -39,7 +38,7 @@ class LocalModels:
 
 
 def build_reward(config: Config, stack: ExitStack) -> tuple[Mix, LocalModels]:
-    """`stack` ends the processes and connections of the sources."""
+    """Build all sources and their mix. `stack` ends their processes and connections."""
     models = LocalModels()
     terms = [build_term(config, section, models, stack) for section in config.reward.by_section]
     return mix_of(config, terms), models
@@ -47,7 +46,7 @@ def build_reward(config: Config, stack: ExitStack) -> tuple[Mix, LocalModels]:
 
 def build_term(config: Config, section: str, models: LocalModels, stack: ExitStack) -> Term:
     settings = config.reward.by_section[section]
-    source = _source(config, section, settings, models)
+    source = _source(config, section, models)
     stack.callback(source.close)
     if isinstance(settings, reward_schema.WeightedSource):
         return Term(source, section.removeprefix("reward.sources."), settings.weight, settings.data_sources)
@@ -68,80 +67,55 @@ def mix_of(config: Config, terms: list[Term]) -> Mix:
     )
 
 
-def _source(config: Config, section: str, settings: reward_schema.Source, models: LocalModels) -> Source:
-    function, workers, timeout = (
-        settings.custom_reward_function,
-        config.reward.num_workers,
-        config.reward.timeout,
-    )
-    if function.path:
+def _source(config: Config, section: str, models: LocalModels) -> Source:
+    reward, source = config.reward, config.reward.by_section[section]
+    if (function := source.custom_reward_function).path:
         return FunctionReward(
             function.path,
             function.name,
             function.reward_kwargs,
-            batched=settings.is_batched,
-            num_workers=workers,
-            timeout=timeout,
-            max_concurrency=config.reward.max_concurrency,
+            batched=source.is_batched,
+            num_workers=reward.num_workers,
+            timeout=reward.timeout,
+            max_concurrency=reward.max_concurrency,
             section=section,
         )
-    if not settings.reward_model.enable:
-        return RuleSource(RuleReward(settings.rule), num_workers=workers, timeout=timeout)
-    keys = settings.reward_model
-    tokenizer = load_tokenizer(str(keys.model_path), keys.trust_remote_code)
-    return (_polar if keys.type == "polar" else _classifier)(config, section, settings, tokenizer, models)
+    if not source.reward_model.enable:
+        return RuleSource(RuleReward(source.rule), num_workers=reward.num_workers, timeout=reward.timeout)
+    return _model_source(config, section, models)
 
 
-def _classifier(
-    config: Config,
-    section: str,
-    settings: reward_schema.Source,
-    tokenizer: PreTrainedTokenizerBase,
-    models: LocalModels,
-) -> Source:
-    keys, key = settings.reward_model, f"{section}.reward_model"
-    model = RewardModel.read(
-        from_anywhere(str(keys.model_path)), keys.trust_remote_code, keys.label, len(tokenizer), key
-    )
-    on_vllm = not settings.remote.url and keys.rollout.name == "vllm"
+def _model_source(config: Config, section: str, models: LocalModels) -> Source:
+    """Build a POLAR model or a classifier, which scores on a server if it has a URL, else on the workers."""
+    source, key = config.reward.by_section[section], f"{section}.reward_model"
+    keys, name = source.reward_model, str(source.reward_model.model_path)
+    path, trusted = from_anywhere(name), keys.trust_remote_code
+    tokenizer = load_tokenizer(name, trusted)
+    backend: Remote | ScoreIds | None = None
+    if source.remote.url:
+        backend = Remote(**source.remote.model_dump(exclude={"sanity_check"}), warn=warn_of_wait)
+
+    if keys.type == "polar":
+        if not backend:
+            model = RewardModel.read_polar(path, trusted, len(tokenizer), key)
+            _check_length(f"{section}.polar.max_length", source.polar.max_length, model)
+            # Cut text is tokenised again, which may add a few tokens.
+            room = source.polar.max_length + 64
+            backend = _place(config, model, min(room, model.max_length or room), models)
+        polar, checks = PolarSettings(**source.polar.model_dump()), source.remote.sanity_check
+        return PolarReward(tokenizer, backend, polar, name=name, sanity_check=checks, section=section)
+
+    model = RewardModel.read(path, trusted, keys.label, len(tokenizer), key)
+    on_vllm = not backend and keys.rollout.name == "vllm"
     limit = keys.max_length or (keys.rollout.max_model_len if on_vllm else None) or model.max_length
     _check_length(f"{key}.max_length", limit, model)
-    backend = _remote(settings.remote) or _local(config, keys, model, limit, models)
     return ModelReward(
         tokenizer,
-        backend,
-        name=str(keys.model_path),
+        backend or _place(config, model, limit, models),
+        name=name,
         max_length=limit,
         label=model.label,
         pad_token_id=model.pad_id,
-        section=section,
-    )
-
-
-def _polar(
-    config: Config,
-    section: str,
-    settings: reward_schema.Source,
-    tokenizer: PreTrainedTokenizerBase,
-    models: LocalModels,
-) -> Source:
-    keys = settings.reward_model
-    backend: Remote | ScoreIds | None = _remote(settings.remote)
-    if not backend:
-        path = from_anywhere(str(keys.model_path))
-        model = RewardModel.read_polar(
-            path, keys.trust_remote_code, len(tokenizer), f"{section}.reward_model"
-        )
-        _check_length(f"{section}.polar.max_length", settings.polar.max_length, model)
-        # Cut text is tokenised again, which may add a few tokens.
-        room = settings.polar.max_length + 64
-        backend = _local(config, keys, model, min(room, model.max_length or room), models)
-    return PolarReward(
-        tokenizer,
-        backend,
-        PolarSettings(**settings.polar.model_dump()),
-        name=str(keys.model_path),
-        sanity_check=settings.remote.sanity_check,
         section=section,
     )
 
@@ -153,23 +127,11 @@ def _check_length(key: str, length: int | None, model: RewardModel) -> None:
         )
 
 
-def _remote(settings: reward_schema.Remote) -> Remote | None:
-    return (
-        Remote(**settings.model_dump(exclude={"sanity_check"}), warn=warn_of_wait) if settings.url else None
-    )
-
-
-def _local(
-    config: Config,
-    settings: reward_schema.RewardModel,
-    model: RewardModel,
-    longest: int | None,
-    models: LocalModels,
-) -> ScoreIds:
-    pool = reward_pools(config).get(model.section)
+def _place(config: Config, model: RewardModel, longest: int | None, models: LocalModels) -> ScoreIds:
+    """Add a model to those that the workers will start. The result works once they have."""
+    keys, pool = config.reward_models[model.section].rollout, reward_pools(config).get(model.section)
     devices, shape = pool or cluster_of(config).trainers, load_config(model.path, model.trust_remote_code)
-    engine = engine_settings(config, f"{model.section}.rollout", settings.rollout, devices, shape, longest)
-    models.placed[model.section] = PlacedReward(
-        RewardSettings(model, torch.device(config.trainer.device), engine), pool
-    )
+    engine = engine_settings(config, f"{model.section}.rollout", keys, devices, shape, longest)
+    settings = RewardSettings(model, torch.device(config.trainer.device), engine)
+    models.placed[model.section] = PlacedReward(settings, pool)
     return lambda ids: models.scorers[model.section](ids)

@@ -7,7 +7,7 @@ import torch
 
 from trainer.base.errors import UserError
 from trainer.config.keys import ACTOR, REF, ROLLOUT
-from trainer.config.schema import Config, Optim, ScoringPass
+from trainer.config.schema import Config, Optim
 from trainer.setup.machine import cluster_of, from_anywhere, torch_dtype
 from trainer.setup.parallel import actor_sharding, critic_sharding, reference_sharding
 from workers.interfaces import Role
@@ -44,34 +44,27 @@ def worker_settings(
     sharding = actor_sharding(config, count)
     shardings = {ROLLOUT: sharding, REF: reference_sharding(config, sharding, count)}
 
-    def by_tokens(key: str, tokens: int | None, model: Sharding) -> TokenBudget:
+    def budget_of(prefix: str, responses: int | None, tokens: int | None, model: Sharding) -> TokenBudget:
+        """Take a pass's limit on responses, else its limit on tokens, else the actor's limit on tokens."""
+        if responses:
+            return TokenBudget(sequences=responses)
+        if not tokens:
+            prefix, tokens = f"{ACTOR}.ppo", actor.ppo_max_token_len_per_gpu
         least = math.ceil(longest / model.sequence_parallel)
         if tokens is not None and tokens < least:
             raise UserError(
-                f"{key}={tokens} cannot hold the longest prompt ({longest_prompt} tokens) with a response of "
-                f"data.max_response_length={config.data.max_response_length}. Set it to {least} or more."
+                f"{prefix}_max_token_len_per_gpu={tokens} cannot hold the longest prompt ({longest_prompt} "
+                f"tokens) with a response of data.max_response_length={config.data.max_response_length}. "
+                f"Set it to {least} or more."
             )
         return TokenBudget(tokens=tokens or max(least, usual_tokens))
-
-    def actor_tokens(model: Sharding) -> TokenBudget:
-        return by_tokens(f"{ACTOR}.ppo_max_token_len_per_gpu", actor.ppo_max_token_len_per_gpu, model)
-
-    def scoring_budget(section: str, scoring: ScoringPass) -> TokenBudget:
-        if responses := scoring.micro_batch_size(actor):
-            return TokenBudget(sequences=responses)
-        if tokens := scoring.log_prob_max_token_len_per_gpu:
-            return by_tokens(f"{section}.log_prob_max_token_len_per_gpu", tokens, shardings[section])
-        return actor_tokens(shardings[section])
 
     def critic_spec() -> RoleSpec:
         path, trusted = critic_model(config)
         spread = critic_sharding(config, path, trusted, sharding, count)
-        if responses := critic.micro_batch_size(actor):
-            budget = TokenBudget(sequences=responses)
-        elif tokens := critic.ppo_max_token_len_per_gpu:
-            budget = by_tokens("critic.ppo_max_token_len_per_gpu", tokens, spread)
-        else:
-            budget = actor_tokens(spread)
+        budget = budget_of(
+            "critic.ppo", critic.micro_batch_size(actor), critic.ppo_max_token_len_per_gpu, spread
+        )
         return RoleSpec(
             path,
             trusted,
@@ -89,12 +82,11 @@ def worker_settings(
             offloads_optimizer=critic.fsdp.optimizer_offload and not spread.on_host,
         )
 
-    update_budget = (
-        TokenBudget(sequences=actor.micro_batch_size) if actor.micro_batch_size else actor_tokens(sharding)
-    )
-    budgets = {
-        section: scoring_budget(section, scoring) for section, scoring in config.scoring_passes.items()
-    }
+    update_budget = budget_of(f"{ACTOR}.ppo", actor.micro_batch_size, None, sharding)
+    budgets = {}
+    for section, keys in config.scoring_passes.items():
+        limits = keys.micro_batch_size(actor), keys.log_prob_max_token_len_per_gpu
+        budgets[section] = budget_of(f"{section}.log_prob", *limits, shardings[section])
     path, trusted = from_anywhere(workers.model.path), workers.model.trust_remote_code
     roles: dict[Role, RoleSpec] = {
         "actor": RoleSpec(

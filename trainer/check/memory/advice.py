@@ -8,6 +8,7 @@ from trainer.check.findings import USER_ERRORS
 from trainer.check.memory.estimate import Estimate, estimate, gib
 from trainer.check.memory.workload import Workloads
 from trainer.config import checks
+from trainer.config.fields import Engine
 from trainer.config.keys import ACTOR, MODEL, REF, ROLLOUT, Flat, flatten, shown
 from trainer.setup.plan import Planner
 
@@ -75,36 +76,30 @@ def _options(planner: Planner) -> Iterator[list[Flat]]:
     """Each option's choices, the mildest first. Options that change the run least come first too."""
     config, settings = planner.config, planner.workers
     longest = planner.longest_prompt + config.data.max_response_length
-
     least = math.ceil(longest / settings.actor.sharding.sequence_parallel)
 
     def smaller(key: str, value: int | None, least: int = 1) -> list[Flat]:
         halves = (max(least, (value or 0) >> times) for times in range(1, 8))
         return [{key: half} for half in dict.fromkeys(halves) if value and half < value]
 
-    def smaller_passes(section: str, prefix: str, tokens: int | None, sequences: int | None) -> list[Flat]:
-        return smaller(f"{section}.{prefix}_max_token_len_per_gpu", tokens, least) + smaller(
-            f"{section}.{prefix}_micro_batch_size_per_gpu", sequences
-        )
-
     yield [{f"{MODEL}.enable_gradient_checkpointing": True}]
     yield [{"critic.model.enable_gradient_checkpointing": True}]
     budgets = {
-        (ACTOR, "ppo"): settings.actor.update_budget,
-        (ROLLOUT, "log_prob"): settings.actor.score_budget,
-        (REF, "log_prob"): reference.score_budget if (reference := settings.roles.get("reference")) else None,
-        ("critic", "ppo"): critic.update_budget if (critic := settings.roles.get("critic")) else None,
+        f"{ACTOR}.ppo": settings.actor.update_budget,
+        f"{ROLLOUT}.log_prob": settings.actor.score_budget,
+        f"{REF}.log_prob": reference.score_budget if (reference := settings.roles.get("reference")) else None,
+        "critic.ppo": critic.update_budget if (critic := settings.roles.get("critic")) else None,
     }
-    for (section, prefix), budget in budgets.items():
+    for prefix, budget in budgets.items():
         if budget:
-            yield smaller_passes(section, prefix, budget.tokens, budget.sequences)
+            yield smaller(f"{prefix}_max_token_len_per_gpu", budget.tokens, least)
+            yield smaller(f"{prefix}_micro_batch_size_per_gpu", budget.sequences)
     yield smaller(f"{ACTOR}.loss_chunk_size", settings.head.chunk_size, 128)
     yield [{f"{ACTOR}.fsdp_config.fsdp_size": -1}]
     yield [{f"{ACTOR}.fsdp_config.reshard_after_forward": True}]
-    engines = {ROLLOUT: config.actor_rollout_ref.rollout}
-    for section, engine in (
-        engines | {f"{s}.rollout": m.rollout for s, m in config.reward_models.items()}
-    ).items():
+    engines: dict[str, Engine] = {ROLLOUT: config.actor_rollout_ref.rollout}
+    engines |= {f"{section}.rollout": model.rollout for section, model in config.reward_models.items()}
+    for section, engine in engines.items():
         yield [{f"{section}.free_cache_engine": True}]
         shares = sorted(_SHARES, key=lambda share: abs(share - engine.gpu_memory_utilization))
         yield [{f"{section}.gpu_memory_utilization": share} for share in shares]

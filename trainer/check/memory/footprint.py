@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -24,7 +25,7 @@ _TRACED_TOKENS = 32
 
 @dataclass(frozen=True)
 class Widths:
-    """Of the language model. A model without attention has no heads."""
+    """The language model's dimensions. A model without attention has no heads."""
 
     layers: int
     hidden: int
@@ -45,9 +46,8 @@ class Widths:
 
         hidden, heads = first("hidden_size", "d_model"), first("num_attention_heads")
         experts = first("num_experts_per_tok")
-        inner = (experts and first("moe_intermediate_size")) or first(
-            "intermediate_size", "ffn_dim", "n_inner"
-        )
+        dense = first("intermediate_size", "ffn_dim", "n_inner")
+        inner = (experts and first("moe_intermediate_size")) or dense
         return cls(
             layers=first("num_hidden_layers", "n_layers"),
             hidden=hidden,
@@ -103,12 +103,6 @@ class Weights:
         """As FSDP holds them: it adds rows until all ranks have equally many."""
         return Weights(tuple(w._replace(rows=math.ceil(w.rows / ranks) * ranks) for w in self.each))
 
-    def without(self, weight: Weight) -> "Weights":
-        others = list(self.each)
-        if weight in others:
-            others.remove(weight)
-        return Weights(tuple(others))
-
 
 @dataclass(frozen=True)
 class Footprint:
@@ -132,26 +126,19 @@ class Footprint:
     # Whether the feed-forward layers are Cohort's fused ones, which recompute their activation.
     has_fused_mlp: bool
 
-    def padded(self, ranks: int) -> "Footprint":
-        return replace(
-            self,
-            weights=self.weights.padded(ranks),
-            largest_block=self.largest_block.padded(ranks),
-            outside_blocks=self.outside_blocks.padded(ranks),
-        )
-
     def without_head(self) -> "Footprint":
-        """As a critic holds the model. A tied head stays, as the embedding."""
-        if self.is_tied:
-            return self
+        """Return the model as a critic holds it. A tied head stays, as the embedding."""
         head = Weight(self.widths.vocabulary, self.widths.hidden, is_trained=True, is_expert=False)
-        return replace(
-            self, weights=self.weights.without(head), outside_blocks=self.outside_blocks.without(head)
+        removed = Counter([] if self.is_tied else [head])
+        weights, outside = (
+            Weights(tuple((Counter(part.each) - removed).elements()))
+            for part in (self.weights, self.outside_blocks)
         )
+        return replace(self, weights=weights, outside_blocks=outside)
 
 
 def footprint_of(meta_model: PreTrainedModel, dtype: torch.dtype) -> Footprint:
-    """`meta_model` is on the meta device, with any adapter in place. It is of no use afterwards."""
+    """Count and trace a meta-device model, with any adapter in place. The model is of no use afterwards."""
     widths, named = Widths.of(meta_model.config), dict(meta_model.named_parameters())
     capped = getattr(meta_model.config.get_text_config(), "attn_logit_softcapping", None) is not None
     eager = meta_model.config._attn_implementation == "eager"
@@ -198,12 +185,9 @@ def _saved_by_widths(widths: Widths, dtype: torch.dtype) -> int:
 
 def _to_fake_cpu(model: nn.Module, dtype: torch.dtype) -> None:
     """On the meta device, torch and Cohort would choose other kernels, which keep other tensors."""
-    made: dict[int, nn.Parameter] = {}
-    originals = list(model.parameters())
-    for weight in originals:
-        made[id(weight)] = nn.Parameter(torch.empty(weight.shape, dtype=dtype), weight.requires_grad)
+    fakes = {w: nn.Parameter(torch.empty(w.shape, dtype=dtype), w.requires_grad) for w in model.parameters()}
     for module in model.modules():
-        module._parameters |= {n: made[id(w)] for n, w in module._parameters.items() if w is not None}
+        module._parameters |= {n: fakes[w] for n, w in module._parameters.items() if w is not None}
         module._buffers |= {
             name: torch.empty(buffer.shape, dtype=buffer.dtype)
             for name, buffer in module._buffers.items()
@@ -212,7 +196,7 @@ def _to_fake_cpu(model: nn.Module, dtype: torch.dtype) -> None:
 
 
 def _trace(policy: Policy) -> list[int]:
-    """Runs the model's own code. Of blocks that have the same weights' shapes, one stands for all."""
+    """Return the bytes a token that each block saves for backward. Of alike blocks, only one is run."""
     known = {StorageWeakRef(weight.untyped_storage()) for weight in policy.parameters()}
     kept: list[Tensor] = []
     traced: dict[str, tuple[Any, int]] = {}

@@ -42,7 +42,7 @@ def check_host(planner: Planner, work: Workload, findings: Findings) -> None:
 
 
 def host_memory(planner: Planner, work: Workload) -> Parts:
-    """Of the first worker's node. The driver and a node's share of each pool are taken to be there too."""
+    """Estimate the first worker's node, as if the driver and a node's share of each pool were there too."""
     workers = planner.cluster.trainers.gpus_per_node
     parts = Counter({name: size * workers for name, size in _of_one_worker(work).items()})
     # A process holds at most one vLLM.
@@ -92,7 +92,7 @@ def _of_one_worker(work: Workload) -> Parts:
 
 
 def _largest_file(work: Workload) -> int:
-    """Of one worker's checkpoint, which holds the weights and AdamW's two moments."""
+    """The largest file of one worker's checkpoint, which holds the weights and AdamW's two moments."""
     models = [trained.footprint for trained in work.trained.values()]
     whole = max(3 * work.trained_bytes(model.weights) for model in models)
     one_weight = max(model.largest_weight for model in models) * work.master_bytes // work.fsdp_size

@@ -18,7 +18,7 @@ _FLOAT = 4
 
 
 def scoring_moments(work: Workload, budget: TokenBudget) -> Iterator[Parts]:
-    """Of a pass through the policy without gradients."""
+    """Yield the moments of a forward pass through the policy without gradients."""
     model = work.actor.footprint
     shape, fsdp = passes.largest_pass(work, model, budget, work.batch), _Fsdp(work, model)
     hidden = shape.tokens * model.widths.hidden * work.compute_bytes
@@ -30,7 +30,7 @@ def scoring_moments(work: Workload, budget: TokenBudget) -> Iterator[Parts]:
 
 
 def update_moments(work: Workload, trained: TrainedModel, gradients: int) -> Iterator[Parts]:
-    """Of both passes, in their order. `gradients` is the size of this worker's share of them."""
+    """Yield the moments of a forward and backward pass. `gradients` is this worker's bytes of those."""
     model, size = trained.footprint, work.compute_bytes
     shape, fsdp = (
         passes.largest_pass(work, model, trained.spec.update_budget, trained.mini_batch),
@@ -86,12 +86,13 @@ class _Fsdp:
     """What FSDP holds whole: the root, which has the embedding and the head, and some blocks."""
 
     def __init__(self, work: Workload, model: Footprint) -> None:
-        self._work, model = work, model.padded(work.fsdp_size)
-        self._root, self._block, self._all = map(
-            self._gathered, (model.outside_blocks, model.largest_block, model.weights)
+        self._work = work
+        root, block, whole = (
+            part.padded(work.fsdp_size) for part in (model.outside_blocks, model.largest_block, model.weights)
         )
-        self.trained_in_root = min(model.outside_blocks.trained, self._root)
-        self.trained_in_block = min(model.largest_block.trained, self._block)
+        self._root, self._block, self._all = map(self._gathered, (root, block, whole))
+        self.trained_in_root = min(root.trained, self._root)
+        self.trained_in_block = min(block.trained, self._block)
 
     def gathered(self, blocks: int, buffers: int = 0, is_early: bool = True) -> Parts:
         """A block that is on its way counts. Blocks that are not resharded go as the backward pass ends."""

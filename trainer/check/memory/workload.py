@@ -78,7 +78,7 @@ class Workload:
         )
 
     def weight_bytes(self, weights: Weights) -> int:
-        """Of one worker's share of a model under training."""
+        """One worker's share of a model under training, with its working copies."""
         weights = weights.padded(self.fsdp_size)
         # FSDP makes its working copies as it gathers.
         has_copies = not self.is_sharded and self.compute_bytes != self.master_bytes
@@ -86,12 +86,12 @@ class Workload:
         return (weights.trained * self.master_bytes + working * self.compute_bytes) // self.fsdp_size
 
     def trained_bytes(self, weights: Weights) -> int:
-        """Of one worker's master weights, and so also of their gradients and of each of AdamW's moments."""
+        """One worker's master weights. Their gradients and each of AdamW's moments take as much."""
         return weights.padded(self.fsdp_size).trained * self.master_bytes // self.fsdp_size
 
     @property
     def reference_bytes(self) -> int:
-        """Of one worker's share. With LoRA, the actor serves as its own reference."""
+        """One worker's share of the reference. With LoRA, the actor serves as its own reference."""
         if not self.reference or self.actor.footprint.adapter:
             return 0
         return (
@@ -156,21 +156,20 @@ class Workloads:
 
     def _reward_model(self, planner: Planner, section: str) -> Engine:
         config, model = planner.config, planner.config.reward_models[section]
-        path, pool = str(model.path), reward_pools(config).get(section)
+        path, pool = str(model.model_path), reward_pools(config).get(section)
         shape = load_config(path, model.trust_remote_code)
         if path not in self._classifiers:
             with reading("config", path), torch.device("meta"):
                 meta_model = AutoModel.from_config(shape, trust_remote_code=model.trust_remote_code)
             self._classifiers[path] = meta_model.num_parameters()
-        devices = pool or planner.cluster.trainers
+        keys, devices = model.rollout, pool or planner.cluster.trainers
         # vLLM wants room for the longest input that the model may get, by default as many as its positions.
         positions = getattr(shape.get_text_config(), "max_position_embeddings", None)
-        longest = (
-            None if model.type == "polar" else model.max_length or model.rollout.max_model_len or positions
+        longest = None if model.type == "polar" else model.max_length or keys.max_model_len or positions
+        engine = engine_settings(config, f"{section}.rollout", keys, devices, shape, longest)
+        return Engine(
+            self._classifiers[path], Widths.of(shape), engine, keys.gpu_memory_utilization, pool is None
         )
-        engine = engine_settings(config, f"{section}.rollout", model.rollout, devices, shape, longest)
-        share = model.rollout.gpu_memory_utilization
-        return Engine(self._classifiers[path], Widths.of(shape), engine, share, pool is None)
 
 
 def _rollouts(planner: Planner) -> list[tuple[int, int]]:

@@ -76,9 +76,8 @@ def with_placeholders(record: Record, prompt_key: str) -> Record:
     """TRL marks an image's place with a part `{"type": "image"}`, and verl with text."""
 
     def is_mark(part: Any) -> bool:
-        return isinstance(part, dict) and {k: v for k, v in part.items() if v is not None} == {
-            "type": "image"
-        }
+        given = {k: v for k, v in part.items() if v is not None} if isinstance(part, dict) else {}
+        return given == {"type": "image"}
 
     def marked(message: Any) -> Any:
         if not isinstance(message, dict) or not isinstance(parts := message.get("content"), list):
@@ -92,15 +91,13 @@ def with_placeholders(record: Record, prompt_key: str) -> Record:
 
 def as_parts(text: str, images: list[dict[str, Any]] | None = None) -> list[dict[str, Any]]:
     """A message's content with a part for each placeholder, which is taken from `images` if given."""
-    return [
-        {"type": "text", "text": piece}
-        if piece != PLACEHOLDER
-        else images.pop(0)
-        if images
-        else {"type": "image"}
-        for piece in re.split(f"({PLACEHOLDER})", text)
-        if piece
-    ] or [{"type": "text", "text": ""}]
+    parts = []
+    for piece in filter(None, re.split(f"({PLACEHOLDER})", text)):
+        if piece == PLACEHOLDER:
+            parts.append(images.pop(0) if images else {"type": "image"})
+        else:
+            parts.append({"type": "text", "text": piece})
+    return parts or [{"type": "text", "text": ""}]
 
 
 def _source(entry: Any, where: str) -> bytes | str:
