@@ -36,7 +36,7 @@ def test_offloaded_parts_are_the_bytes_that_a_real_worker_offloads(planned):
     worker.release_memory()
     offloaders = worker.roles._weights | {"actor's AdamW": worker.roles._moments["actor"]}
     offloaded = {
-        name: sum(len(copy) for offloader in part for _, copy in offloader._parked)
+        name: sum(len(copy) for offloader in part for _, copy in offloader._offloaded)
         for name, part in offloaders.items()
     }
     assert host._of_one_worker(Workloads().of(planner)) == offloaded and all(offloaded.values())

@@ -9,7 +9,6 @@ import torch
 from transformers import AutoModelForCausalLM, Gemma3Config
 
 from tests.check.outlines import EIGHT_GPUS, PARAMETERS, outline_folder
-from tests.engine_probe import generate
 from tests.obvious import random_groups
 from tests.tiny import tiny_config
 from trainer.check.memory import passes
@@ -17,7 +16,7 @@ from trainer.check.memory.estimate import estimate
 from trainer.check.memory.footprint import footprint_of
 from trainer.check.memory.moments import update_moments
 from trainer.check.memory.workload import GIB, Workloads
-from trainer.rollout.groups import GroupRequest
+from trainer.rollout.groups import GroupAssembler, GroupRequest
 from workers.packing import Pack
 from workers.placement.worker import ModelWorker
 from workers.ranks import Ranks
@@ -70,7 +69,8 @@ def test_the_cache_is_the_torch_engines(planned):
     work, worker = Workloads().of(planner), ModelWorker(planner.workers, Ranks())
     requests = [GroupRequest([1] * work.prompt, (i,)) for i in range(4)]
     worker.engine.sync_weights(0)
-    generate(worker.engine, requests, SamplingParams(3, 1000), 1)
+    worker.engine.submit(GroupAssembler(requests, SamplingParams(3, 1000)).requests)
+    worker.engine.step(1)
     decoder = worker.engine._engine._batch._decoder
     real = bytes_of([decoder._prompts, decoder._responses])
     # The rest is room for a step's logits and attention scores.
