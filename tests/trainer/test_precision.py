@@ -27,13 +27,13 @@ def model(tmp_path_factory):
 @pytest.fixture
 def sampled_with(monkeypatch):
     """The engine's weights in its latest rollout."""
-    weights, decode = {}, TorchEngine.decode
+    weights, submit = {}, TorchEngine.submit
 
     def watched(engine, *arguments):
         weights.update({name: weight.clone() for name, weight in engine._policy.model.named_parameters()})
-        return decode(engine, *arguments)
+        return submit(engine, *arguments)
 
-    monkeypatch.setattr(TorchEngine, "decode", watched)
+    monkeypatch.setattr(TorchEngine, "submit", watched)
     return weights
 
 

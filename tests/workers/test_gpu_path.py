@@ -5,21 +5,33 @@ raises an error.
 """
 
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from transformers import AutoModelForCausalLM
 
-from benchmarks.gpu.models import Bench, Cohort, random_batch
-from benchmarks.gpu_check import FAMILIES
+from tests.obvious import random_groups
+from tests.tiny import FAMILIES, tiny_config
+from trainer.algorithms.aggregation import Totals
+from trainer.algorithms.objective import Objective
+from trainer.algorithms.policy_losses import Clipping
 from workers.model.layers import attention_kernels, head
 from workers.model.policy import Policy
 from workers.packing import TokenBudget
-from workers.rollout.engine import Request, SamplingParams
+from workers.records import Batch
+from workers.requests import Request, SamplingParams, TokenPrompt
 from workers.rollout.torch_engine import graphs
 from workers.rollout.torch_engine.decoder import Capacity, Decoder, Row
+from workers.settings import HeadSettings, OptimizerSettings
+from workers.training.learner import Learner
+from workers.training.optimizer import Optimizer
+
+each_family = pytest.mark.parametrize("family", ["qwen3", "llama", "mistral", "gemma2", "qwen3_moe"])
 
 
 class Operations(TorchDispatchMode):
@@ -38,17 +50,21 @@ class Operations(TorchDispatchMode):
 
 
 @pytest.fixture
-def cohort(family, monkeypatch):
-    model = Bench(torch.device("meta"), tiny=True).model(family, torch.bfloat16)
+def learner(family, monkeypatch):
+    """In bfloat16 with float32 master weights, as a run on a GPU has it."""
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(tiny_config(**FAMILIES[family]), dtype=torch.float32)
     monkeypatch.setattr(torch.Tensor, "is_cuda", property(lambda tensor: tensor.is_meta))
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
     monkeypatch.setattr(attention_kernels, "flash_attn_kernel", lambda: None)
     monkeypatch.setattr(head, "as_one_kernel", lambda function: function)
-    return Cohort(model, head_chunk=8)
+    policy, settings = Policy(model), OptimizerSettings((0.9, 0.999), 1e-8, 0.01, 1.0)
+    optimizer = Optimizer(policy, settings, torch.bfloat16)
+    return Learner(policy, optimizer, TokenBudget(sequences=2), HeadSettings(1.0, 8))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_an_updates_passes_read_nothing_back(cohort, family, monkeypatch):
+@each_family
+def test_an_updates_passes_read_nothing_back(learner, family, monkeypatch):
     class PassesEnded(Exception):
         pass
 
@@ -56,11 +72,13 @@ def test_an_updates_passes_read_nothing_back(cohort, family, monkeypatch):
         raise PassesEnded
 
     monkeypatch.setattr(Policy, "release_gathered_weights", end)
-    cohort.policy.enable_gradient_checkpointing()
-    batch = random_batch(256, [(23, [20, 1, 7]), (2, [12, 3])])
+    learner.policy.enable_gradient_checkpointing()
+    batch = Batch.of(random_groups([(23, [20, 1, 7]), (2, [12, 3])]))
+    batch = replace(batch, advantages=torch.ones(len(batch.loss_mask)))
+    loss = partial(Objective(Clipping(0.2, 0.2, 3.0), "token-mean", 0.1), Totals.of(batch, 20))
     with Operations() as seen, pytest.raises(PassesEnded):
-        cohort.backward(batch, TokenBudget(sequences=2), entropy_coeff=0.1)
-    assert all(master.grad.shape == master.shape for master in cohort.optimizer.masters)
+        learner.backward(batch, loss)
+    assert all(master.grad.shape == master.shape for master in learner.optimizer.masters)
     # torch's own kernel cannot cap the scores.
     assert any("attn_backward" in name or "attention_backward" in name for name in seen.names) == (
         family != "gemma2"
@@ -68,19 +86,21 @@ def test_an_updates_passes_read_nothing_back(cohort, family, monkeypatch):
 
 
 @pytest.mark.parametrize("options", [{}, {"top_k": 5, "top_p": 0.9, "min_p": 0.1}, {"temperature": 0}])
-@pytest.mark.parametrize("family", FAMILIES)
+@each_family
 @torch.inference_mode()
-def test_a_decode_step_touches_only_the_device_as_a_graph_requires(cohort, options):
+def test_a_decode_step_touches_only_the_device_as_a_graph_requires(learner, options):
     seen = Operations()
 
     def run(step, shape, times):
         with seen:
             step(shape)
 
-    decoder = Decoder(cohort.policy, SamplingParams(2, 9, **options), frozenset([0]), Capacity(3, 2, 7))
+    sampling, prompts = SamplingParams(2, 9, **options), [TokenPrompt(0, [5] * 7), TokenPrompt(1, [6] * 3)]
+    decoder = Decoder(learner.policy, sampling, frozenset([0]), Capacity(3, 2, 7))
     decoder._replayer = SimpleNamespace(run=run)
-    decoder.prefill([Request([5] * 7, (0,)), Request([6] * 3, (1,))], [0, 1])
-    decoder.admit([Row(0, 0, 0, 7), Row(0, 1, 0, 7), Row(1, 0, 1, 3)], torch.rand(3, 9, dtype=torch.float64))
+    decoder.prefill(prompts, [0, 1])
+    requests = [Request(i, prompts[slot], (i,), sampling) for i, slot in enumerate((0, 0, 1))]
+    decoder.admit([Row(request, request.prompt.id, len(request.prompt.token_ids)) for request in requests])
     decoder.advance()
     assert any("bmm" in name for name in seen.names)
     assert seen.on_the_host == []

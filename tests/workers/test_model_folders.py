@@ -11,10 +11,12 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoModelForSequenceClassification
 
+from tests.engine_probe import generate
 from tests.obvious import flat, plain_model, plain_scores, random_groups
 from tests.tiny import FAMILIES, VOCABULARY, save_tiny_model, tiny_config, tiny_tokenizer
 from tests.tiny_vision import VISION_FAMILIES
 from trainer.base.errors import UserError
+from trainer.rollout.groups import GroupRequest
 from trainer.setup import model_checks
 from workers.errors import WorkerError
 from workers.model import lora
@@ -33,9 +35,9 @@ from workers.model.policy import Policy
 from workers.model.value_model import ValueModel
 from workers.packing import TokenBudget
 from workers.records import Batch
+from workers.requests import SamplingParams
 from workers.reward_model.config import RewardModel
 from workers.reward_model.worker import RewardSettings
-from workers.rollout.engine import Request, SamplingParams
 from workers.rollout.torch_engine.engine import EngineLimits, TorchEngine
 from workers.rollout.vllm_engine import _config_changes
 from workers.settings import EngineSettings, HeadSettings
@@ -327,7 +329,7 @@ def test_a_mixture_that_was_trained_with_a_balancing_loss_samples(tmp_path):
     configure(path, output_router_logits=True, use_cache=False)
     engine = TorchEngine(load(path), frozenset(), EngineLimits(4, 64, 2**30))
     engine.load_weights(meant.named_parameters(), 0)
-    (response,) = engine.generate([Request([5, 6, 7], (0,))], SamplingParams(1, 4))[0].responses
+    (response,) = generate(engine, [GroupRequest([5, 6, 7], (0,))], SamplingParams(1, 4))[0].responses
     expected, _ = plain_scores(meant, [5, 6, 7], response.token_ids)
     torch.testing.assert_close(torch.tensor(response.logprobs), flat([expected]), atol=1e-4, rtol=0)
 

@@ -8,6 +8,7 @@ import torch
 from torch.nn.functional import linear, rms_norm, silu
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
+from tests.engine_probe import generate
 from tests.obvious import plain_model, relative_error
 from tests.tiny import save_tiny_model
 from tests.workers.native_cases import (
@@ -19,12 +20,13 @@ from tests.workers.native_cases import (
 )
 from tests.workers.test_attention import pack_of_shapes, under, visible_in
 from tests.workers.test_rollout import assert_logprobs_match, make_engine, make_requests
+from trainer.rollout.groups import GroupAssembler
 from workers.model.attention import PackedAttention
 from workers.model.layers.attention_kernels import Layer
 from workers.model.layers.head import score_logits
 from workers.native import logits, matmul, rows
 from workers.native.products import few_rows_linear, gemm
-from workers.rollout.engine import Rollout, SamplingParams
+from workers.requests import SamplingParams
 from workers.rollout.torch_engine.native_step import has_native_step
 
 pytestmark = each_build
@@ -141,7 +143,7 @@ def odd_folder(tmp_path_factory):
 def test_the_decode_step_returns_transformers_logprobs(odd_folder, model_type):
     engine = make_engine(odd_folder(model_type), end_ids=frozenset(range(2, 261, 40)))
     assert has_native_step(engine._policy)
-    groups = engine.generate(make_requests((70, 1, 9)), SamplingParams(7, 40))
+    groups = generate(engine, make_requests((70, 1, 9)), SamplingParams(7, 40))
     assert_logprobs_match(groups, plain_model(odd_folder(model_type)), 1.0)
 
 
@@ -152,7 +154,7 @@ def test_the_decode_step_with_any_number_of_heads_to_a_kv_head(tmp_path, heads, 
     engine = make_engine(folder, end_ids=frozenset())
     assert has_native_step(engine._policy)
     assert_logprobs_match(
-        engine.generate(make_requests((70, 1)), SamplingParams(2, 20)), plain_model(folder), 1.0
+        generate(engine, make_requests((70, 1)), SamplingParams(2, 20)), plain_model(folder), 1.0
     )
 
 
@@ -162,7 +164,7 @@ def test_a_model_that_the_step_does_not_know_goes_through_transformers(tmp_path,
     engine = make_engine(folder)
     assert not has_native_step(engine._policy)
     assert_logprobs_match(
-        engine.generate(make_requests((9,)), SamplingParams(2, 5)), plain_model(folder), 1.0
+        generate(engine, make_requests((9,)), SamplingParams(2, 5)), plain_model(folder), 1.0
     )
 
 
@@ -173,19 +175,21 @@ def test_the_step_follows_a_weight_that_moves_and_refuses_one_that_is_freed(mode
         SamplingParams(2, 9),
     )
     expected, weight = (
-        engine.generate(requests, sampling),
+        generate(engine, requests, sampling),
         engine._policy.model.model.layers[1].mlp.up_proj.weight,
     )
-    rollout = Rollout(engine, requests, sampling)
-    rollout.advance(3)
+    assembler = GroupAssembler(requests, sampling)
+    engine.submit(assembler.requests)
+    assembler.add(engine.step(3))
     old, weight.data = weight.data, weight.data.clone()
     old.fill_(torch.nan)
-    assert list(rollout.advance(None).values()) == expected
-    rollout = Rollout(engine, requests, sampling)
-    rollout.advance(3)
+    assembler.add(engine.step(None))
+    assert assembler.groups == expected
+    engine.submit(assembler.requests)
+    engine.step(3)
     weight.untyped_storage().resize_(0)
     with pytest.raises(ValueError, match="freed"):
-        rollout.advance(1)
+        engine.step(1)
 
 
 def test_sizes_that_do_not_fit_are_refused_before_any_memory_is_read():

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.nn.functional import linear
 
+from tests.engine_probe import generate
 from tests.obvious import flat, plain_model, plain_scores, relative_error
 from tests.workers.native_cases import (
     BUILDS,
@@ -23,7 +24,7 @@ from workers.model.attention import PackedAttention
 from workers.model.layers.attention_kernels import Layer
 from workers.native import library, logits, matmul, rows
 from workers.native.products import few_rows_linear, gemm
-from workers.rollout.engine import SamplingParams
+from workers.requests import SamplingParams
 from workers.rollout.torch_engine.native_step import has_native_step
 
 pytestmark = [
@@ -193,7 +194,7 @@ def test_decoding_is_as_close_to_float32_as_transformers_is(tmp_path, model_type
     engine = make_engine(folder, end_ids=frozenset(range(2, 261, 40)), dtype=BFLOAT)
     assert has_native_step(engine._policy) == (inner % 2 == 0)
     ours, theirs = distance_from_float32(
-        folder, engine.generate(make_requests((70, 1, 9)), SamplingParams(7, 30))
+        folder, generate(engine, make_requests((70, 1, 9)), SamplingParams(7, 30))
     )
     assert ours < 1.2 * theirs
 

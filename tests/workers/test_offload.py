@@ -135,7 +135,7 @@ def test_each_phase_has_only_its_own_parts_on_the_device(train, tmp_path, monkey
 
     keep(ModelWorker, "worker")
     keep(RewardWorker, "judge")
-    watch(TorchEngine, "decode", "sampling")
+    watch(TorchEngine, "submit", "sampling")
     watch(_OnTorch, "scores", "reward")
     watch(Policy, "score", "reference")
     watch(Learner, "backward", "update")

@@ -5,15 +5,17 @@ import copy
 import pytest
 import torch
 
+from tests.engine_probe import generate
 from tests.obvious import flat, plain_model, plain_scores, random_groups
 from tests.tiny import FAMILIES, save_tiny_model
 from tests.workers.test_model_folders import CLASSIFIER, check_reward_model, configure
 from trainer.base.errors import UserError
+from trainer.rollout.groups import GroupRequest
 from trainer.setup.model_checks import check_positions
 from workers.model.policy import Policy
 from workers.packing import TokenBudget
 from workers.records import Batch
-from workers.rollout.engine import Request, SamplingParams
+from workers.requests import SamplingParams
 from workers.rollout.torch_engine.engine import EngineLimits, TorchEngine
 from workers.settings import HeadSettings
 
@@ -64,8 +66,8 @@ def test_engine_and_actor_agree_on_responses_that_cross_the_length(folder):
     actor = policy_for(folder, LONGEST)
     engine = TorchEngine(actor.with_weights(actor.parameters()), frozenset(), EngineLimits(3, 64, 2**30))
     engine.load_weights(actor.model.named_parameters(), 0)
-    requests = [Request(list(range(5, 5 + length)), (length,)) for length in (2, 8, 14)]
-    groups = engine.generate(requests, SamplingParams(2, 10))
+    requests = [GroupRequest(list(range(5, 5 + length)), (length,)) for length in (2, 8, 14)]
+    groups = generate(engine, requests, SamplingParams(2, 10))
     assert_agree(Batch.of(groups).rollout_logprobs, scores(actor, groups))
 
 

@@ -7,6 +7,7 @@ import PIL.Image
 import pytest
 import torch
 
+from tests.engine_probe import generate
 from tests.obvious import flat_gradient, random_groups, relative_error, scores_of
 from tests.tiny import VOCABULARY
 from tests.tiny_vision import (
@@ -17,6 +18,7 @@ from tests.tiny_vision import (
     plain_vision_model,
     plain_vision_scores,
 )
+from trainer.rollout.groups import GroupRequest
 from workers.model.families import VISION_PARTS
 from workers.model.files.state import as_in_a_file
 from workers.model.images import decode
@@ -24,7 +26,7 @@ from workers.model.policy import Policy
 from workers.model.vision import tower_of
 from workers.packing import Pack, TokenBudget
 from workers.records import Batch, Group, Response
-from workers.rollout.engine import Request, SamplingParams
+from workers.requests import SamplingParams
 from workers.rollout.torch_engine.engine import EngineLimits, TorchEngine
 from workers.settings import HeadSettings, ImageSettings
 
@@ -87,14 +89,14 @@ def test_the_engine_agrees_with_the_actor_also_after_a_pause(vision_folder, fami
     policy = load(folder, device)
     # Few rows at a time, so that a slot serves several prompts.
     engine = TorchEngine(policy, frozenset(), EngineLimits(4, 64, 2**28))
-    requests = [Request(g.prompt_ids, (i,), images=g.images) for i, g in enumerate(groups_of(folder))]
+    requests = [GroupRequest(g.prompt_ids, (i,), images=g.images) for i, g in enumerate(groups_of(folder))]
     calls = count_encodings(policy)
-    begun = engine.generate(requests, SamplingParams(3, 4, HEAD.temperature))
+    partial = generate(engine, requests, SamplingParams(3, 4, HEAD.temperature))
     assert len(calls) == sum(len(pictures) for _, pictures in ROWS)
     requests = [
-        replace(request, begun=group.responses) for request, group in zip(requests, begun, strict=True)
+        replace(request, responses=group.responses) for request, group in zip(requests, partial, strict=True)
     ]
-    sampled = engine.generate(requests, SamplingParams(3, 9, HEAD.temperature))
+    sampled = generate(engine, requests, SamplingParams(3, 9, HEAD.temperature))
     groups = [replace(group, images=request.images) for group, request in zip(sampled, requests, strict=True)]
     batch = Batch.of(groups)
     drawn, scored = batch.rollout_logprobs, policy.score(batch, TokenBudget(), HEAD).logprobs
@@ -160,7 +162,7 @@ def test_smolvlm_equals_plain_transformers_and_its_engine(device):
     assert ids == inputs["input_ids"][0].tolist()
     images = [replace(image, encoded=policy.encode_images([image])[0])]
     engine = TorchEngine(policy, frozenset(), EngineLimits(4, 256, 2**30))
-    (group,) = engine.generate([Request(ids, (0,), images=images)], SamplingParams(2, 8))
+    (group,) = generate(engine, [GroupRequest(ids, (0,), images=images)], SamplingParams(2, 8))
     (scores,) = scores_of(policy, [replace(group, images=images)], TokenBudget(), head)
     for outputs, response in zip(scores, group.responses, strict=True):
         torch.testing.assert_close(outputs.logprobs, torch.tensor(response.logprobs), atol=2e-4, rtol=5e-5)
