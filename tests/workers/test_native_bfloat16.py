@@ -1,13 +1,14 @@
 """The C++ kernels in bfloat16: they compute in float32, and round once."""
 
-from functools import partial
+from functools import cache, partial
 
 import pytest
 import torch
 from torch.nn.functional import linear
+from torch.nn.utils.rnn import pad_sequence
 
 from tests.engine_probe import generate
-from tests.obvious import flat, plain_model, plain_scores, relative_error
+from tests.obvious import flat, plain_model, relative_error
 from tests.workers.native_cases import (
     BUILDS,
     NATIVE_STEP_MODEL_TYPES,
@@ -24,6 +25,7 @@ from workers.model.attention import PackedAttention
 from workers.model.layers.attention_kernels import Layer
 from workers.native import library, logits, matmul, rows
 from workers.native.products import few_rows_linear, gemm
+from workers.records import Batch
 from workers.requests import SamplingParams
 from workers.rollout.torch_engine.native_step import has_native_step
 
@@ -124,26 +126,31 @@ def test_attention_and_its_gradients():
     assert_as_a_dense_mask(Layer(0, 0.3, 100, None), dtype=BFLOAT, tolerance=0.03)
 
 
+def output_and_gradients(attend, states, grad, dtype=BFLOAT):
+    inputs = [given.to(dtype).detach().requires_grad_() for given in states]
+    output = attend(*inputs)
+    return [result.double() for result in (output, *torch.autograd.grad(output, inputs, grad.to(dtype)))]
+
+
+@cache
+def attention_case(heads, kv_heads, size, window):
+    """A pack, its states and gradient, the exact results, and plain bfloat16's errors. Builds share it."""
+    pack = pack_of_shapes([(161, [50, 1, 2, 66]), (1, [3]), (64, [33])])
+    counts = (heads, kv_heads, kv_heads, heads)
+    *states, grad = (torch.randn(len(pack.positions), count, size, dtype=BFLOAT) for count in counts)
+    attend = partial(under, visible_in(pack, window), scale=0.2)
+    plain, exact = (output_and_gradients(attend, states, grad, dtype) for dtype in (BFLOAT, torch.float64))
+    return pack, states, grad, [result.float() for result in exact], list(map(relative_error, plain, exact))
+
+
 @pytest.mark.parametrize("window", [None, 3, 65, 130])
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [(9, 3, 64), (2, 2, 10), (7, 1, 72), (4, 2, 128)])
 def test_attention_is_closer_to_exact_than_plain_bfloat16_is(heads, kv_heads, size, window):
-    pack = pack_of_shapes([(161, [50, 1, 2, 66]), (1, [3]), (64, [33])])
-    *states, grad = (
-        torch.randn(len(pack.positions), count, size, dtype=BFLOAT)
-        for count in (heads, kv_heads, kv_heads, heads)
-    )
-    visible = visible_in(pack, window)
-
-    def results(attend, dtype):
-        inputs = [given.to(dtype).detach().requires_grad_() for given in states]
-        output = attend(*inputs)
-        return [result.double() for result in (output, *torch.autograd.grad(output, inputs, grad.to(dtype)))]
-
-    ours = partial(PackedAttention(pack.segments, torch.device("cpu")), Layer(0, 0.2, window, None))
-    plain = partial(under, visible, scale=0.2)
-    all_three = results(ours, BFLOAT), results(plain, BFLOAT), results(plain, torch.float64)
-    for actual, theirs, exact in zip(*all_three, strict=True):
-        assert relative_error(actual, exact) < relative_error(theirs, exact)
+    pack, states, grad, exact, plain_errors = attention_case(heads, kv_heads, size, window)
+    attend = partial(PackedAttention(pack.segments, torch.device("cpu")), Layer(0, 0.2, window, None))
+    errors = map(relative_error, output_and_gradients(attend, states, grad), exact)
+    for error, plain_error in zip(errors, plain_errors, strict=True):
+        assert error < plain_error
 
 
 def test_a_sequences_attention_does_not_depend_on_the_rest_of_the_pack():
@@ -174,29 +181,40 @@ def test_a_rows_matmul_depends_on_neither_its_neighbours_nor_the_threads(monkeyp
     assert torch.equal(gemm(given[30:33], weight.T), expected[1][30:33])
 
 
-def distance_from_float32(folder, groups):
-    """That of the rollout engine's log-probs, and that of transformers' own in bfloat16."""
-    pairs = [(group.prompt_ids, response) for group in groups for response in group.responses]
-    exact, plain = (
-        flat(plain_scores(model, prompt, response.token_ids, 1.0)[0] for prompt, response in pairs)
-        for model in (plain_model(folder), plain_model(folder, dtype=BFLOAT))
-    )
-    actual = flat(torch.tensor(response.logprobs) for _, response in pairs)
-    return (actual - exact).abs().mean(), (plain - exact).abs().mean()
+@pytest.fixture(scope="module")
+def odd_models(tmp_path_factory):
+    """Returns a folder, with its plain model in float32 and in bfloat16. All builds share them."""
+
+    @cache
+    def models(model_type, **sizes):
+        folder = save_odd_model(tmp_path_factory.mktemp(model_type), model_type, **sizes)
+        return folder, plain_model(folder), plain_model(folder, dtype=BFLOAT)
+
+    return models
+
+
+@torch.no_grad()
+def plain_logprobs(model, group):
+    """A group's in one pass. No token sees the padding, which is on the right."""
+    rows = [torch.tensor(group.prompt_ids + response.token_ids) for response in group.responses]
+    ids = pad_sequence(rows, batch_first=True)
+    logprobs = model(ids, attention_mask=torch.ones_like(ids)).logits[:, :-1].float().log_softmax(-1)
+    chosen = logprobs.gather(-1, ids[:, 1:, None])[..., 0]
+    return flat(chosen[i, len(group.prompt_ids) - 1 : len(row) - 1] for i, row in enumerate(rows))
 
 
 @pytest.mark.parametrize(
     ("model_type", "hidden", "inner"),
     [*((name, 42, 74) for name in NATIVE_STEP_MODEL_TYPES), ("llama", 42, 75), ("llama", 96, 160)],
 )
-def test_decoding_is_as_close_to_float32_as_transformers_is(tmp_path, model_type, hidden, inner):
-    folder = save_odd_model(tmp_path, model_type, hidden_size=hidden, intermediate_size=inner)
+def test_decoding_is_as_close_to_float32_as_transformers_is(odd_models, model_type, hidden, inner):
+    folder, *models = odd_models(model_type, hidden_size=hidden, intermediate_size=inner)
     engine = make_engine(folder, end_ids=frozenset(range(2, 261, 40)), dtype=BFLOAT)
     assert has_native_step(engine._policy) == (inner % 2 == 0)
-    ours, theirs = distance_from_float32(
-        folder, generate(engine, make_requests((70, 1, 9)), SamplingParams(7, 30))
-    )
-    assert ours < 1.2 * theirs
+    groups = generate(engine, make_requests((70, 1, 9)), SamplingParams(7, 30))
+    exact, plain = (flat(plain_logprobs(model, group) for group in groups) for model in models)
+    ours = Batch.of(groups).rollout_logprobs
+    assert (ours - exact).abs().mean() < 1.2 * (plain - exact).abs().mean()
 
 
 def test_mixed_precisions_are_refused_before_any_memory_is_read():

@@ -125,7 +125,7 @@ def test_each_phase_has_only_its_own_parts_on_the_device(train, tmp_path, monkey
                 "actor": held.worker.roles.models["actor"].parameters(),
                 "optimizer": held.worker.roles.learners["actor"].optimizer.moments(),
                 "reference": held.worker.roles.models["reference"].parameters(),
-                "engine": held.worker._engine._policy.parameters(),
+                "engine": held.worker.roles.rollout_model.parameters(),
                 "judge": held.judge._engine._network.parameters(),
             }
             phases[phase] = {name for name, tensors in parts.items() if is_resident(tensors)}

@@ -33,7 +33,7 @@ def segment_table(segments: Sequence[Segment]) -> Tensor:
     )
 
 
-def _described(table: Tensor, scale: float, window: int | None, tensors: Sequence[Tensor]) -> _Attention:
+def _described(tensors: Sequence[Tensor], table: Tensor, scale: float, window: int | None) -> _Attention:
     query, key = tensors[:2]
     sizes = (len(table), query.shape[1], *key.shape, min(window or NO_WINDOW, NO_WINDOW))
     return _Attention(*map(address, (table, *tensors)), *sizes, scale)
@@ -70,7 +70,7 @@ class NativeAttention(torch.autograd.Function):
         output = query.new_empty(query.shape, dtype=working)
         log_sums = query.new_empty(query.shape[:2], dtype=torch.float32)
         tensors = [*(tensor.to(working) for tensor in states), output, log_sums]
-        described = _described(table, scale, window, tensors)
+        described = _described(tensors, table, scale, window)
         call(f"{name}_forward", addressof(described), torch.get_num_threads())
         output = output.to(query.dtype)
         ctx.save_for_backward(*states, output, log_sums)
@@ -82,7 +82,7 @@ class NativeAttention(torch.autograd.Function):
         (*states, log_sums), (name, working) = ctx.saved_tensors, _kernels_for(grad.dtype)
         tensors, threads = [*(tensor.to(working) for tensor in states), log_sums], torch.get_num_threads()
         dtype, grad = grad.dtype, grad.to(working).contiguous()
-        described, (kv_heads, keys, size) = _described(*ctx.layout, tensors), tensors[1].shape
+        described, (kv_heads, keys, size) = _described(tensors, *ctx.layout), tensors[1].shape
         splits = min(threads // math.gcd(threads, kv_heads), _MOST_SPLITS)
         of_query = torch.empty_like(grad)
         of_keys = log_sums.new_zeros(splits, 2, kv_heads, keys, call("padded_head_size", size))
