@@ -34,9 +34,23 @@ REQUESTS = [
 ]
 
 
+@pytest.fixture(
+    scope="module",
+    params=[
+        "torch",
+        "pool",
+        *(pytest.param(n, marks=pytest.mark.stack) for n in ("vllm-1", "vllm-2", "server")),
+    ],
+)
+def kind(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    folder = save_tiny_model(tmp_path_factory.mktemp("model"), tie_word_embeddings=True, **VLLM_SHAPE)
+def folder(kind, tmp_path_factory):
+    # On a CPU, the reload of vLLM's server leaves a tied head as it was.
+    is_tied = kind != "server"
+    folder = save_tiny_model(tmp_path_factory.mktemp("model"), tie_word_embeddings=is_tied, **VLLM_SHAPE)
     opinions = {"repetition_penalty": 5.0, "temperature": 0.1, "top_k": 2, "max_new_tokens": 2}
     GenerationConfig(do_sample=True, **opinions).save_pretrained(folder)
     return folder
@@ -83,15 +97,8 @@ def on_a_server(folder, scratch):
             yield engine, lambda version: versions.append(version) or engine.sync_weights(version)
 
 
-@pytest.fixture(
-    scope="module",
-    params=[
-        "torch",
-        "pool",
-        *(pytest.param(n, marks=pytest.mark.stack) for n in ("vllm-1", "vllm-2", "server")),
-    ],
-)
-def backend(request, folder, tmp_path_factory):
+@pytest.fixture(scope="module")
+def backend(request, kind, folder, tmp_path_factory):
     """An engine, and a function that loads a version of `changed_model` into it."""
 
     def arguments(name, max_sequences, size=1):
@@ -101,7 +108,7 @@ def backend(request, folder, tmp_path_factory):
         )
         return folder, settings, END_IDS
 
-    match request.param.split("-"):
+    match kind.split("-"):
         case ["torch"]:
             probe = EngineProbe(arguments("torch", 7), Ranks())
             yield probe.engine, probe.load
