@@ -18,7 +18,7 @@ ADAPTIVE_KL = ["algorithm.use_kl_in_reward=true", "algorithm.kl_ctrl={type:adapt
 CHOICES = {name: [f"algorithm.adv_estimator={name}"] for name in ESTIMATORS} | {"gae": GAE}
 CHOICES |= {name: [f"A.policy_loss.loss_mode={name}"] for name in LOSSES if name != "vanilla"}
 
-OWN = """
+USER_CODE = """
 import torch
 from helper import FACTOR
 
@@ -53,9 +53,9 @@ def infinite(scores):
 
 
 @pytest.fixture
-def own(tmp_path):
+def user_file(tmp_path):
     (tmp_path / "mine").mkdir()
-    (tmp_path / "mine/own.py").write_text(OWN)
+    (tmp_path / "mine/own.py").write_text(USER_CODE)
     (tmp_path / "mine/helper.py").write_text("FACTOR = 1.0")
     return "mine/own.py"
 
@@ -138,11 +138,11 @@ def test_ppo_equals_the_obvious_way_on_its_own_samples(train, model_folder, tmp_
             old_values = torch.cat(list(map(values_of, lines)))
             for line in lines:
                 kls.append(logprobs_of(actor, line) - logprobs_of(reference, line))
-                rewards, values, own = (-weight * kls[-1]).tolist(), [*values_of(line).tolist(), 0], [0]
+                rewards, values, sums = (-weight * kls[-1]).tolist(), [*values_of(line).tolist(), 0], [0]
                 rewards[-1] += line["score"]
                 for t in reversed(range(len(rewards))):
-                    own.insert(0, rewards[t] + 0.9 * values[t + 1] - values[t] + 0.9 * 0.8 * own[0])
-                advantages += own[:-1]
+                    sums.insert(0, rewards[t] + 0.9 * values[t + 1] - values[t] + 0.9 * 0.8 * sums[0])
+                advantages += sums[:-1]
         kl, advantages = statistics.fmean(k.mean() for k in kls), torch.tensor(advantages)
         assert metrics["actor/reward_kl_penalty"] == pytest.approx(kl, abs=2e-5)
         weight *= 1 + max(-0.2, min(0.2, kl / 0.1 - 1)) * 12 / 20
@@ -161,10 +161,12 @@ def test_ppo_equals_the_obvious_way_on_its_own_samples(train, model_folder, tmp_
 
 
 @pytest.mark.stack
-def test_a_sharded_critic_and_own_functions_on_two_workers_equal_one(train, cluster, model_folder, own):
+def test_a_sharded_critic_and_user_functions_on_two_workers_equal_one(
+    train, cluster, model_folder, user_file
+):
     model = model_folder("llama-tied-biased")
     options = [f"M.path={model}", *GAE, STEADY, "critic.ppo_mini_batch_size=3", "trainer.save_freq=1"]
-    options += [f"A.policy_loss={{path:{own},loss_mode:weighted,kwargs:{{bonus:0.01}}}}"]
+    options += [f"A.policy_loss={{path:{user_file},loss_mode:weighted,kwargs:{{bonus:0.01}}}}"]
     options += ["critic.fsdp.param_offload=true", "critic.fsdp.optimizer_offload=true"]
     one, two = train(*options), train(*options, TWO)
     assert_close_runs(two, one, model)
@@ -220,12 +222,12 @@ def test_importance_weights_and_bypass_reach_the_loss(train):
     )
 
 
-def test_a_users_estimator_loss_and_filter_are_one_function_each(train, own):
-    estimator = [f"algorithm.adv_estimator_path={own}", "algorithm.adv_estimator=above_median"]
+def test_a_users_estimator_loss_and_filter_are_one_function_each(train, user_file):
+    estimator = [f"algorithm.adv_estimator_path={user_file}", "algorithm.adv_estimator=above_median"]
     run = train(
         *estimator,
         "+algorithm.adv_estimator_kwargs.shift=2",
-        f"algorithm.filter_groups={{enable:true,path:{own}}}",
+        f"algorithm.filter_groups={{enable:true,path:{user_file}}}",
     )
     lines = run.dump(1)
     scores = torch.tensor([line["score"] for line in lines]).view(4, 3)
@@ -235,7 +237,7 @@ def test_a_users_estimator_loss_and_filter_are_one_function_each(train, own):
     assert all(line["extra_info"]["index"] % 2 for line in lines) and "Warning" not in run.err
 
     loss = [
-        f"A.policy_loss.path={own}",
+        f"A.policy_loss.path={user_file}",
         "A.policy_loss.loss_mode=weighted",
         "+A.policy_loss.kwargs.bonus=0.1",
     ]
@@ -270,8 +272,8 @@ def test_a_users_estimator_loss_and_filter_are_one_function_each(train, own):
         ("reward.reward_kwargs.overlong_buffer_cfg={enable:true,len:9}", "len=9 must be"),
     ],
 )
-def test_what_cannot_work_is_refused_at_start(train, no_weights, own, settings, words):
-    assert words in train.refused(*settings.replace("OWN", own).split())
+def test_what_cannot_work_is_refused_at_start(train, no_weights, user_file, settings, words):
+    assert words in train.refused(*settings.replace("OWN", user_file).split())
 
 
 def test_a_critic_must_read_the_policys_tokens_and_stay_the_same_model(train, tmp_path):
@@ -296,8 +298,10 @@ def test_a_critic_must_read_the_policys_tokens_and_stay_the_same_model(train, tm
     ("name", "words"),
     [("raises", "own.py, line 28: KeyError"), ("infinite", "not finite"), ("keep_group", "cannot be called")],
 )
-def test_a_users_estimator_that_fails_is_named(train, own, name, words):
-    assert words in train.refused(f"algorithm.adv_estimator_path={own}", f"algorithm.adv_estimator={name}")
+def test_a_users_estimator_that_fails_is_named(train, user_file, name, words):
+    assert words in train.refused(
+        f"algorithm.adv_estimator_path={user_file}", f"algorithm.adv_estimator={name}"
+    )
 
 
 @pytest.mark.parametrize(

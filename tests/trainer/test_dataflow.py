@@ -1,4 +1,4 @@
-"""Filtering, oversampling, partial rollouts, overlap and separate samplers, in whole runs."""
+"""Filtering, oversampling, partial rollouts, overlap and separate engines, in whole runs."""
 
 import threading
 import time
@@ -16,8 +16,8 @@ from trainer.rollout import collector
 from trainer.rollout.buffer import Buffer
 from trainer.rollout.scoring import Scorer
 from trainer.store import checkpoints
+from workers.placement.colocated import ColocatedEngine
 from workers.placement.pool import EnginePool
-from workers.placement.worker import ModelWorker
 
 FILTER = [
     "FN.name=flat_on_even_rows",
@@ -166,9 +166,9 @@ def test_overlap_scores_during_sampling_and_changes_no_result(train, varied, mon
     options = [f"M.path={varied}", "FN.name=noisy", *PARTIAL, "trainer.test_freq=1"]
     expected = train.validated(*options)
     scoring, overlapped = threading.Event(), []
-    score, end = Scorer.score, ModelWorker.end_rollout
+    score, end = Scorer.score, ColocatedEngine.sleep
     monkeypatch.setattr(Scorer, "score", lambda *arguments: scoring.set() or score(*arguments))
-    monkeypatch.setattr(ModelWorker, "end_rollout", lambda w: overlapped.append(scoring.wait(30)) or end(w))
+    monkeypatch.setattr(ColocatedEngine, "sleep", lambda w: overlapped.append(scoring.wait(30)) or end(w))
     run = train.validated(*options, "trainer.overlap_stages=true")
     assert overlapped[0] and run.results == expected.results and torch.equal(run.weights, expected.weights)
     failing = ["FN.name=raises", "data.shuffle=false", "trainer.overlap_stages=true"]
@@ -192,7 +192,7 @@ def test_engines_on_separate_devices_give_the_colocated_result(train, cluster, t
 @pytest.mark.stack
 def test_the_next_batch_is_sampled_during_training(train, cluster, varied, monkeypatch):
     sampling, overlapped = threading.Event(), []
-    begin, update = EnginePool.begin_rollout, Updater.update_actor
+    begin, update = EnginePool.submit, Updater.update_actor
 
     def beginning(*arguments):
         if threading.current_thread() != threading.main_thread():
@@ -206,7 +206,7 @@ def test_the_next_batch_is_sampled_during_training(train, cluster, varied, monke
 
     options = [f"M.path={varied}", *APART, "R.max_staleness=1", "trainer.save_freq=2", "A.optim.lr=0.01"]
     with monkeypatch.context() as patch:
-        patch.setattr(EnginePool, "begin_rollout", beginning)
+        patch.setattr(EnginePool, "submit", beginning)
         patch.setattr(Updater, "update_actor", updating)
         whole = train(*options, "trainer.total_training_steps=4")
     assert overlapped == [True] * 4 and whole.series("rollout/staleness/mean") == [0, 1, 1, 1]
@@ -225,7 +225,7 @@ def test_an_engine_that_hangs_ends_the_run_at_the_time_limit(train, cluster, mon
 
     class Hanging(ray_actors._RayHost):
         def call(self, worker, method, *arguments):
-            if method == "advance_rollout":
+            if method == "engine.step":
                 time.sleep(3600)
             return super().call(worker, method, *arguments)
 
@@ -235,7 +235,7 @@ def test_an_engine_that_hangs_ends_the_run_at_the_time_limit(train, cluster, mon
     )
 
 
-OWN = """
+USER_CODE = """
 import random
 
 def keep_group():
@@ -255,13 +255,13 @@ def mostly_fails(**_):
 
 
 @pytest.fixture
-def own(tmp_path):
-    (tmp_path / "own.py").write_text(OWN)
+def user_file(tmp_path):
+    (tmp_path / "own.py").write_text(USER_CODE)
 
 
 @pytest.fixture
-def ahead(monkeypatch, own):
-    """The loop's part of sampling ahead. The one worker serves both threads in turn."""
+def prefetching(monkeypatch, user_file):
+    """The loop's part of prefetching. The one worker serves both threads in turn."""
     start = ThreadPoolExecutor.submit
 
     def in_turn(pool, function, *arguments):
@@ -283,8 +283,8 @@ def ahead(monkeypatch, own):
     ]
 
 
-def test_a_failure_in_the_next_batch_does_not_cost_the_trained_step(train, ahead):
-    options = [*ahead, "data.train_batch_size=3", "A.ppo_mini_batch_size=3"]
+def test_a_failure_in_the_next_batch_does_not_cost_the_trained_step(train, prefetching):
+    options = [*prefetching, "data.train_batch_size=3", "A.ppo_mini_batch_size=3"]
     finished = train(*options)
     assert (
         "a step after the last could not be collected" in finished.err
@@ -305,9 +305,9 @@ def test_a_failure_in_the_next_batch_does_not_cost_the_trained_step(train, ahead
     assert {line["extra_info"]["index"] for line in mended.dump(3)} == {6, 7, 8}
 
 
-def test_a_failures_message_takes_no_secret_into_the_buffer(train, ahead):
+def test_a_failures_message_takes_no_secret_into_the_buffer(train, prefetching):
     run = train(
-        *ahead,
+        *prefetching,
         "data.train_batch_size=3",
         "A.ppo_mini_batch_size=3",
         "reward.on_failure=skip",
@@ -317,7 +317,7 @@ def test_a_failures_message_takes_no_secret_into_the_buffer(train, ahead):
     assert "KeyError" in saved and "sk-hidden" not in saved
 
 
-def test_a_run_resumes_exactly_with_a_filter_and_an_estimator_that_draw_random_numbers(train, own):
+def test_a_run_resumes_exactly_with_a_filter_and_an_estimator_that_draw_random_numbers(train, user_file):
     options = ["algorithm.filter_groups={enable:true,path:own.py}", "trainer.save_freq=1"]
     options += ["algorithm.adv_estimator_path=own.py", "algorithm.adv_estimator=noisy"]
     whole = train(*options)
@@ -326,7 +326,7 @@ def test_a_run_resumes_exactly_with_a_filter_and_an_estimator_that_draw_random_n
     assert train(*options, folder=whole.folder).results == results
 
 
-def test_a_filtered_batch_is_full_also_where_responses_are_skipped(train, own):
+def test_a_filtered_batch_is_full_also_where_responses_are_skipped(train, user_file):
     skip = [
         "FN.path=own.py",
         "FN.name=mostly_fails",

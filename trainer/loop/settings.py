@@ -7,7 +7,7 @@ from trainer.algorithms.aggregation import Mode
 from trainer.algorithms.schedules import Schedule
 from trainer.rollout.collector import CollectorSettings
 from workers.interfaces import Role
-from workers.rollout.engine import SamplingParams
+from workers.requests import SamplingParams
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """One training step. `trainer.run.supervisor` calls it, and handles validation, saving and failures."""
 
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
 from trainer.algorithms.algorithm import Algorithm
@@ -57,10 +57,9 @@ class Loop:
             scored, failures, metrics = self._collector.next_batch(step, timings)  # Generate, score, filter.
             self._reporter.failures(step, failures)
             is_last = step == settings.total_steps or self._collector.is_out_of_epochs
-            with (
-                self._collector.prefetching(step + 1, timings) if self._prefetches(is_last) else nullcontext()
-            ):
-                batch = score_models(to_batch(scored, algorithm), algorithm, self._workers, timings)
+            with self._prefetching(step + 1, is_last, timings):
+                batch = to_batch(scored, algorithm)
+                batch = score_models(batch, algorithm, self._workers, timings)  # Reference and critic.
                 with timings.of("adv"):
                     batch, kl_metrics = self._subtract_kl(batch)
                     batch = add_advantages(batch, scored, algorithm, settings.seed, step)
@@ -74,18 +73,21 @@ class Loop:
                 self._reporter.warn(warning, step)
             with timings.of("update_weights"):
                 self.sync_weights()
+        tokens, usage = metrics["perf/total_num_tokens"], self._workers.usage()
         trained = {"actor": actor.mini_batches, "critic": critic.mini_batches}
-        speeds = self._meter.metrics(
-            step, metrics["perf/total_num_tokens"], trained, timings, self._workers.usage()
-        )
+        speeds = self._meter.metrics(step, tokens, trained, timings, usage)
         self.state.progress.metrics |= timings.metrics() | speeds
 
     def sync_weights(self) -> None:
         self._engines.sync_weights(version=self.state.progress.step)
 
-    def _prefetches(self, is_last: bool) -> bool:
-        has_next_step = not is_last or self._settings.prefetches_after_last_step
-        return self._settings.prefetches and has_next_step and not self._collector.is_out_of_epochs
+    def _prefetching(self, step: int, is_past_end: bool, timings: Timings) -> AbstractContextManager[None]:
+        is_wanted = self._settings.prefetches and (
+            not is_past_end or self._settings.prefetches_after_last_step
+        )
+        if is_wanted and not self._collector.is_out_of_epochs:
+            return self._collector.prefetching(step, timings)
+        return nullcontext()
 
     def _subtract_kl(self, batch: Batch) -> tuple[Batch, dict[str, float]]:
         if not (penalty := self._kl_penalty):
@@ -104,7 +106,5 @@ class Loop:
             best=self.state.progress.best,
             metrics={**metrics, "training/global_step": step},
         )
-        self.state, self.is_over = (
-            RunState(progress, self._collector.snapshot(), self._updater.applied),
-            is_last,
-        )
+        self.state = RunState(progress, self._collector.snapshot(), self._updater.applied)
+        self.is_over = is_last
