@@ -1,4 +1,4 @@
-"""C1 and C2 on two workers: SIGKILL at random moments, and a full disk."""
+"""A run on two workers under SIGKILL at random moments, and on a full disk."""
 
 import random
 import shutil
@@ -52,14 +52,14 @@ def kill_during(event, node, driver, folder, chance, log):
         # One rank's file is there, and the checkpoint is far from whole.
         shard = f"actor/__{chance.randrange(2)}_0.distcp"
         wait_for(lambda: any(folder.glob(f".global_step_{latest() + 1}.partial/{shard}")))
-    # Workers that outlive their driver, and may still write, are a case of their own.
+    # Workers that outlive their driver, and may still write, are a separate case.
     for victim in victims[: 1 if event == "save, driver alone" else 3]:
         victim.kill()
     assert driver.wait(30) == -9
     wait_until(lambda: not node.workers(), 60)
 
 
-def test_c1_c2_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(node, train, tmp_path):
+def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(node, train, tmp_path):
     options = [*OPTIONS, "trainer.total_training_steps=16", "trainer.max_actor_ckpt_to_keep=2"]
     options += ["A.optim.lr_warmup_steps=4", "trainer.test_freq=4", f"data.val_files={train.val_file}"]
     unbroken, killed, log = run_in(tmp_path / "unbroken"), run_in(tmp_path / "killed"), tmp_path / "log"
@@ -83,7 +83,7 @@ def test_c1_c2_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(node
     assert checkpoints.steps_in(killed.folder) == checkpoints.steps_in(unbroken.folder)
 
 
-def test_c2_a_full_disk_is_a_clear_error_and_the_last_checkpoint_survives(node, train, small_disk, tmp_path):
+def test_a_full_disk_is_a_clear_error_and_the_last_checkpoint_survives(node, train, small_disk, tmp_path):
     folder, log = small_disk / "run", tmp_path / "log"
     train(*OPTIONS[1:], "trainer.total_training_steps=1", "trainer.save_final_model=false", folder=folder)
     # Room for one more checkpoint and for less than half of the next, so that the workers' writes fail.

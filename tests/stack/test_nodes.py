@@ -10,7 +10,7 @@ from tests.namespaces import MAY_JOIN, nodes, ray_cluster, wait_until
 pytestmark = pytest.mark.stack
 
 
-def test_two_nodes_give_the_samples_and_weights_of_one_process(train, tmp_path):
+def test_two_nodes_match_the_samples_and_weights_of_one_process(train, tmp_path):
     options = [STEADY, gated_reward(train), "A.use_kl_loss=true", "trainer.save_freq=2"]
     folder, log = tmp_path / "run", tmp_path / "log"
     sizes = ["trainer.nnodes=2", "trainer.n_gpus_per_node=1", f"trainer.default_local_dir={folder}"]
@@ -27,7 +27,7 @@ def test_two_nodes_give_the_samples_and_weights_of_one_process(train, tmp_path):
     assert_matches(folder, train(*options))
 
 
-def test_a_runs_own_ray_listens_on_loopback_only(train, tmp_path):
+def test_the_ray_that_a_run_starts_listens_on_loopback_only(train, tmp_path):
     options = [gated_reward(train), "trainer.n_gpus_per_node=2", f"trainer.default_local_dir={tmp_path}/run"]
     options += ["+ray_kwargs.ray_init.object_store_memory=200000000", "trainer.total_training_steps=1"]
     (tmp_path / "gate").touch()

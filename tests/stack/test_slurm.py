@@ -71,7 +71,7 @@ class Job:
         return fields["JobState"], int(fields["ExitCode"].partition(":")[0]), int(fields["Restarts"])
 
 
-def test_p3_a_job_that_is_warned_saves_requeues_and_finishes(one_node, train, tmp_path):
+def test_a_job_that_is_warned_saves_requeues_and_finishes(one_node, train, tmp_path):
     options, folder = [STEADY, gated_reward(train), "trainer.total_training_steps=3"], tmp_path / "my run"
     (tmp_path / "gate").touch()
     arguments = train.arguments(*options, f"trainer.default_local_dir='{folder}'")
@@ -87,7 +87,7 @@ def test_p3_a_job_that_is_warned_saves_requeues_and_finishes(one_node, train, tm
     assert_matches(folder, train(*options))
 
 
-def test_d10_a_job_that_is_warned_while_it_starts_ends_and_is_not_requeued_for_ever(one_node, train):
+def test_a_job_that_is_warned_while_it_starts_ends_and_is_not_requeued_for_ever(one_node, train):
     job = Job(one_node, VERL_STYLE, *train.arguments())
     job.wait_for(lambda: "start 1" in job.log())
     job.signal("--batch", "--signal=USR1")
@@ -95,7 +95,7 @@ def test_d10_a_job_that_is_warned_while_it_starts_ends_and_is_not_requeued_for_e
     assert "Trained nothing" in job.log() and "a longer --time" in job.log() and "Traceback" not in job.log()
 
 
-def test_p3_a_job_on_two_nodes_saves_when_sigterm_reaches_all_of_ray(two_nodes, train, tmp_path):
+def test_a_job_on_two_nodes_saves_when_sigterm_reaches_all_of_ray(two_nodes, train, tmp_path):
     """As at the start of a preemption's grace time. Cancelled afterwards, it must stay cancelled."""
     options, folder = [STEADY, gated_reward(train), "trainer.save_freq=9"], tmp_path / "run"
     (tmp_path / "gate").touch()
@@ -151,7 +151,7 @@ def test_ray_uses_the_named_interface_and_answers_only_to_its_token(two_nodes, t
     ],
     ids=["recipe", "cpus", "interface", "time-out"],
 )
-def test_p1_a_job_that_cannot_start_says_why(two_nodes, train, recipe, variables, words):
+def test_a_job_that_cannot_start_says_why(two_nodes, train, recipe, variables, words):
     job = Job(two_nodes, recipe, **variables)
     assert job.ending() == ("FAILED", 1, 0), job.log()
     assert words in job.log() and "ran" not in job.log().split()

@@ -1,4 +1,4 @@
-"""P5: what a run's processes hold stays flat over 300 steps with validation, dumps and saves."""
+"""What a run's processes hold stays flat over 300 steps with validation, dumps and saves."""
 
 from collections import Counter
 from contextlib import suppress
@@ -27,8 +27,10 @@ def holdings():
             # A zombie counts too: it is a process that nobody has waited for.
             total["processes"] += 1
             memory = process.memory_info()
-            own = (memory.rss - memory.shared) / 2**20
-            total.update({"MiB": own, f"MiB of {process.pid} {process.name().partition('.')[0]}": own})
+            private = (memory.rss - memory.shared) / 2**20
+            total.update(
+                {"MiB": private, f"MiB of {process.pid} {process.name().partition('.')[0]}": private}
+            )
             total["files"] += process.num_fds()
             total["threads"] += process.num_threads()
     return total
@@ -68,12 +70,12 @@ def growth(train, monkeypatch, *overrides):
     return {name: late[name] - early[name] for name in ALLOWED if late[name] - early[name] > ALLOWED[name]}
 
 
-def test_p5_in_one_process(train, monkeypatch):
+def test_resources_stay_steady_in_one_process(train, monkeypatch):
     assert growth(train, monkeypatch) == {}
 
 
-def test_p5_on_ray_with_two_workers(train, monkeypatch, tmp_path_factory):
-    # The run's own Ray gives its workers no more threads than there are cores.
+def test_resources_stay_steady_on_ray_with_two_workers(train, monkeypatch, tmp_path_factory):
+    # The run's Ray gives its workers no more threads than there are cores.
     for name, value in ray_environment(tmp_path_factory.getbasetemp() / "home").items():
         monkeypatch.setenv(name, value)
     store = f"ray_kwargs.ray_init.object_store_memory={200 * 2**20}"

@@ -90,7 +90,7 @@ class SignalledSweep:
         return self.launcher.returncode
 
 
-def test_p3_a_slurm_job_with_two_workers_saves_at_its_time_out_and_goes_on(slurm, train):
+def test_a_slurm_job_with_two_workers_saves_at_its_time_out_and_goes_on(slurm, train):
     options = ["hydra.launcher.max_num_timeout=1", "hydra.launcher.cpus_per_task=2"]
     options += ["trainer.n_gpus_per_node=2", "ray_kwargs.ray_init.object_store_memory=200000000"]
     sweep = SignalledSweep(slurm, train, "USR2", *options)
@@ -98,13 +98,13 @@ def test_p3_a_slurm_job_with_two_workers_saves_at_its_time_out_and_goes_on(slurm
     assert_matches(sweep.folder, train(STEADY, "trainer.seed=2"))
 
 
-def test_p3_a_slurm_job_that_may_not_be_requeued_saves_all_the_same(slurm, train):
+def test_a_slurm_job_that_may_not_be_requeued_saves_all_the_same(slurm, train):
     sweep = SignalledSweep(slurm, train, "USR2")
     assert sweep.status() == 75 and "raise hydra.launcher.max_num_timeout" in sweep.logs()
     assert checkpoints.steps_in(sweep.folder) == run_in(sweep.folder).series("step") == [1]
 
 
-def test_p3_the_launcher_waits_for_a_job_that_slurm_preempts_and_requeues(slurm, train):
+def test_the_launcher_waits_for_a_job_that_slurm_preempts_and_requeues(slurm, train):
     sweep = SignalledSweep(slurm, train, "TERM", "trainer.save_freq=9")
     slurm.run("scontrol", "requeue", sweep.job)
     assert sweep.status() == 0 and run_in(sweep.folder).series("step") == [1, 2]

@@ -1,4 +1,4 @@
-"""C1 to C6, P3 and W1 to W4: saving, resuming and exporting."""
+"""Saving, resuming and exporting."""
 
 import json
 import os
@@ -14,14 +14,18 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerBase
 
-from tests.cases import ROOT
+from tests.forked import forking
 from tests.full_disk import files_limited_to
 from tests.obvious import flat, plain_model
 from tests.runs import Run, assert_same_run, chat_row, read_lines, write_rows
 from tests.tiny import CHAT_TEMPLATE, EOS, FAMILIES, save_tiny_model
+from tests.trainer.saved_runs import config_of, write_checkpoint
 from trainer import export
+from trainer.base.errors import UserError
 from trainer.loop import validation
+from trainer.run.resume import find_checkpoint
 from trainer.store import checkpoints
+from trainer.store.checkpoints import Best
 from trainer.store.run_folder import FINAL_MODEL
 from workers.placement.worker import ModelWorker
 
@@ -30,12 +34,20 @@ BUSY = (
     *("trainer.total_training_steps=5", "FN.name=noisy", "A.ppo_mini_batch_size=2", "A.shuffle=true"),
     *("A.use_kl_loss=true", "A.optim.lr_warmup_steps=1", "A.optim.lr_scheduler_type=cosine"),
 )
+SIGNALLING = (*BUSY, "FN.name=signalling", "data.shuffle=false")
+
+
+@pytest.fixture
+def saved_run(shared_run, tmp_path):
+    """A copy of a finished run with checkpoints at steps 1 and 2."""
+    return Run(0, "", "", shutil.copytree(shared_run("trainer.save_freq=1").folder, tmp_path / "saved"))
 
 
 @pytest.mark.parametrize(
-    ("family", "precision"), [("llama-tied-biased", "fp32"), ("llama", "bf16"), ("gpt2", "fp32")]
+    ("family", "precision"),
+    [("llama-tied-biased", "fp32"), ("llama", "bf16"), ("gpt2", "fp32")],
 )
-def test_c1_resuming_from_any_step_gives_the_unbroken_run(train, model_folder, tmp_path, family, precision):
+def test_resuming_from_any_step_repeats_the_unbroken_run(train, model_folder, tmp_path, family, precision):
     options = [*BUSY, f"M.path={model_folder(family)}", f"A.fsdp_config.dtype={precision}", "R.dtype=fp32"]
     options += ["trainer.test_freq=2"]
     unbroken, saving = train.validated(*options), train.validated(*options, "trainer.save_freq=1")
@@ -58,7 +70,7 @@ def test_a_checkpoint_moves_between_gpu_and_cpu(train):
     torch.testing.assert_close(run.weights, train(*options, "trainer.total_training_steps=3").weights)
 
 
-def test_c1_logs_continue_without_lost_or_doubled_steps(train):
+def test_logs_continue_without_lost_or_doubled_steps(train):
     options = [*BUSY, "trainer.save_freq=2", "trainer.logger=[console,tensorboard]"]
     run = train(*options)
     expected, lines = run.results, (run.folder / "metrics.jsonl").read_text().splitlines(keepends=True)
@@ -73,7 +85,7 @@ def test_c1_logs_continue_without_lost_or_doubled_steps(train):
 
 
 @pytest.mark.stack
-def test_c1_c2_a_run_killed_at_random_moments_ends_as_the_unbroken_one(train, tmp_path):
+def test_a_run_killed_at_random_moments_ends_as_the_unbroken_one(train, tmp_path):
     options = [
         *BUSY,
         "trainer.total_training_steps=24",
@@ -87,7 +99,7 @@ def test_c1_c2_a_run_killed_at_random_moments_ends_as_the_unbroken_one(train, tm
         "trainer.main_ppo",
         *train.arguments(*options, f"trainer.default_local_dir={folder}"),
     ]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
+    environment = forking(os.environ, "trainer.main_ppo")
     for during_save in (True, False, True):
         before = max(checkpoints.steps_in(folder), default=0)
         with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL) as process:
@@ -102,8 +114,8 @@ def test_c1_c2_a_run_killed_at_random_moments_ends_as_the_unbroken_one(train, tm
     assert_same_run(train(*options, folder=folder), train(*options))
 
 
-def test_c2_an_incomplete_checkpoint_is_reported_and_never_resumed(train):
-    run = train("trainer.save_freq=1")
+def test_an_incomplete_checkpoint_is_reported_and_never_resumed(train, saved_run):
+    run = saved_run
     (run.folder / "global_step_2").rename(run.folder / ".global_step_2.partial")
     (run.folder / checkpoints.LATEST).unlink()
     resumed = train("trainer.save_freq=1", folder=run.folder)
@@ -111,19 +123,19 @@ def test_c2_an_incomplete_checkpoint_is_reported_and_never_resumed(train):
     assert run.saved_steps == [1, 2] and not checkpoints.unfinished_in(run.folder)
 
 
-def test_c2_a_write_error_fails_the_run_and_spares_the_last_checkpoint(train):
+def test_a_write_error_fails_the_run_and_spares_the_last_checkpoint(train, saved_run, shared_run):
     options = ["trainer.save_freq=1", "trainer.max_actor_ckpt_to_keep=1"]
-    run = train(*options)
+    run = saved_run
     with files_limited_to(100_000):
         message = train.refused(*options, "trainer.total_training_steps=3", folder=run.folder)
     assert "Cannot write" in message and "File too large" in message
     assert run.saved_steps == [2] and not checkpoints.unfinished_in(run.folder)
     longer = [*options, "trainer.total_training_steps=3"]
-    assert_same_run(train(*longer, folder=run.folder), train(*longer))
+    assert_same_run(train(*longer, folder=run.folder), shared_run("trainer.total_training_steps=3"))
 
 
-def test_c2_a_write_error_in_the_tokenizer_is_as_clear(train, tmp_path, monkeypatch, capsys):
-    run, save = train("trainer.save_freq=2"), PreTrainedTokenizerBase.save_pretrained
+def test_a_write_error_in_the_tokenizer_is_as_clear(train, saved_run, tmp_path, monkeypatch, capsys):
+    run, save = saved_run, PreTrainedTokenizerBase.save_pretrained
     size = (run.folder / "global_step_2/actor/huggingface/tokenizer.json").stat().st_size
     monkeypatch.setattr(PreTrainedTokenizerBase, "save_pretrained", files_limited_to(size - 1)(save))
     assert "global_step_1: File too large" in train.refused("trainer.save_freq=1")
@@ -133,20 +145,27 @@ def test_c2_a_write_error_in_the_tokenizer_is_as_clear(train, tmp_path, monkeypa
     assert not (tmp_path / "out").exists()
 
 
-def test_c6_a_job_whose_last_save_failed_is_not_finished(train, monkeypatch):
+def test_a_job_whose_last_save_failed_is_not_finished(train, monkeypatch):
     def full_disk(*_):
         raise OSError(28, "No space left on device")
 
     sweep = ["trainer.save_freq=9", "trainer.save_final_model=false", "-m", "trainer.seed=1"]
     with monkeypatch.context() as patch:
-        patch.setattr(ModelWorker, "save_checkpoint", full_disk)
+        patch.setattr(ModelWorker, "save", full_disk)
         failed = train.attempt(*sweep)
     assert failed.status == 1 and "No space left" in failed.err
     train(*sweep, folder=failed.folder)
     assert checkpoints.steps_in(failed.folder / "0") == [2]
 
 
-def test_c3_a_checkpoint_with_a_users_file_is_kept_and_a_new_reward_forgets_the_best(train):
+def test_pruning_keeps_the_newest_the_best_and_any_with_a_users_file(tmp_path):
+    folders = [write_checkpoint(tmp_path, step) for step in range(1, 6)]
+    (folders[2] / "notes.txt").write_text("mine")
+    checkpoints.prune(tmp_path, 1, Best(step=2, score=1))
+    assert checkpoints.steps_in(tmp_path) == [2, 3, 5]
+
+
+def test_a_new_reward_forgets_the_best_step_and_pruning_goes_on(train):
     options = ["trainer.save_freq=1", "trainer.test_freq=1", "trainer.max_actor_ckpt_to_keep=1"]
     run = train.validated(*options)
     (run.folder / "global_step_2/notes.txt").write_text("mine")
@@ -173,25 +192,32 @@ def flip_a_bit(file):
         (".", shutil.rmtree, "does not exist"),
     ],
 )
-def test_a_damaged_checkpoint_is_refused_with_a_way_out(train, name, damage, words):
-    run = train("trainer.save_freq=1")
-    weights = run.weights
-    damage(run.folder / "global_step_2" / name)
-    message = train.refused("trainer.save_freq=1", folder=run.folder)
-    assert words in message and "To go on from step 1" in message
-    (run.folder / checkpoints.LATEST).write_text("1")
-    assert torch.equal(train("trainer.save_freq=1", folder=run.folder).weights, weights)
+def test_a_damaged_checkpoint_is_refused_with_a_remedy(saved_run, name, damage, words):
+    folder, config = saved_run.folder, config_of(f"trainer.default_local_dir={saved_run.folder}")
+    damage(folder / "global_step_2" / name)
+    with pytest.raises(UserError, match=f"{words}.*To go on from step 1"):
+        find_checkpoint(config)
+    (folder / checkpoints.LATEST).write_text("1")
+    assert find_checkpoint(config).progress.step == 1
 
 
-def test_a_newer_format_is_refused(train):
-    run = train("trainer.save_freq=2")
-    manifest = run.folder / "global_step_2/checkpoint.json"
+def test_the_remedy_for_a_damaged_checkpoint_restores_the_run(train, saved_run):
+    weights, folder = saved_run.weights, saved_run.folder
+    (folder / "global_step_2/checkpoint.json").unlink()
+    assert "To go on from step 1" in train.refused("trainer.save_freq=1", folder=folder)
+    (folder / checkpoints.LATEST).write_text("1")
+    assert torch.equal(train("trainer.save_freq=1", folder=folder).weights, weights)
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    manifest = write_checkpoint(tmp_path, 2) / "checkpoint.json"
     assert json.loads(manifest.read_text())["format_version"] == 1
     manifest.write_text('{"format_version": 2}')
-    assert "Upgrade Cohort" in train.refused(folder=run.folder)
+    with pytest.raises(UserError, match="Upgrade Cohort"):
+        checkpoints.read(manifest.parent)
 
 
-def test_c3_c6_retention_keeps_the_newest_the_best_and_foreign_folders(train, tmp_path, monkeypatch):
+def test_retention_keeps_the_newest_the_best_and_foreign_folders(train, tmp_path, monkeypatch):
     scores = iter([0.9, 0.1, 0.5, 0.4, 0.5, 0.2, 0.3, 0.1, 0.6])
     monkeypatch.setattr(
         validation, "validation_metrics", lambda *_: {"val-core/toy/acc/mean@1": next(scores)}
@@ -206,7 +232,7 @@ def test_c3_c6_retention_keeps_the_newest_the_best_and_foreign_folders(train, tm
     assert (run.folder / checkpoints.BEST).read_text() == "8"
 
 
-def test_c5_changed_settings_are_named_and_applied(train, tmp_path):
+def test_changed_settings_are_named_and_applied(train, tmp_path):
     run = train("trainer.save_freq=2", "data.shuffle=false")
     rows = write_rows(tmp_path / "other.jsonl", map(chat_row, range(30, 42)))
     changes = [
@@ -228,15 +254,17 @@ def test_c5_changed_settings_are_named_and_applied(train, tmp_path):
     assert "past this run's last step" in train.refused(*run.on_purpose, folder=run.folder)
 
 
-def test_c5_another_model_is_refused_but_a_moved_one_is_not(train, model_folder, tmp_path):
-    run = train("trainer.save_freq=2")
+def test_another_model_is_refused_but_a_moved_one_is_not(
+    train, saved_run, shared_run, model_folder, tmp_path
+):
+    run = saved_run
 
     def written():
-        """A folder's own time moves when it is locked."""
+        """A folder's time moves when it is locked."""
         return {path: path.is_file() and path.stat().st_mtime_ns for path in run.folder.rglob("[!.]*")}
 
     before = written()
-    for other in (train().folder / "final_model", model_folder("qwen2")):
+    for other in (shared_run().folder / "final_model", model_folder("qwen2")):
         message = train.refused(f"M.path={other}", "trainer.total_training_steps=3", folder=run.folder)
         assert "has other weights" in message
     assert before == written()
@@ -261,7 +289,7 @@ def test_resume_modes(train):
     assert checkpoints.steps_in(run.folder / "earlier_runs/1") == [1, 2, 3]
 
 
-def test_w1_validating_a_checkpoint_repeats_its_score(train):
+def test_validating_a_checkpoint_repeats_its_score(train):
     run = train.validated("trainer.save_freq=2", "trainer.test_freq=2", "R.dtype=bf16")
     train.validated("trainer.val_only=true", "R.dtype=bf16", folder=run.folder)
     assert run.dump(2, "validation/val_only") == run.dump(2, "validation") != run.dump(0, "validation")
@@ -273,9 +301,9 @@ def test_w1_validating_a_checkpoint_repeats_its_score(train):
 
 
 @pytest.mark.parametrize(("name", "frequency"), [("SIGUSR1", -1), ("SIGTERM", 10)])
-def test_p3_a_warning_signal_saves_and_the_same_command_goes_on(train, tmp_path, name, frequency):
-    options = [*BUSY, "FN.name=signalling", "data.shuffle=false", f"trainer.save_freq={frequency}"]
-    unbroken, handler = train(*options), signal.getsignal(signal.Signals[name])
+def test_a_warning_signal_saves_and_the_same_command_goes_on(train, shared_run, tmp_path, name, frequency):
+    options = [*SIGNALLING, f"trainer.save_freq={frequency}"]
+    unbroken, handler = shared_run(*SIGNALLING), signal.getsignal(signal.Signals[name])
     (tmp_path / "signal").write_text(name)
     stopped = train.attempt(*options)
     assert (stopped.status, stopped.saved_steps, stopped.series("step")) == (75, [2], [1, 2])
@@ -284,8 +312,8 @@ def test_p3_a_warning_signal_saves_and_the_same_command_goes_on(train, tmp_path,
     assert_same_run(train(*options, folder=stopped.folder), unbroken)
 
 
-def test_relaunching_a_sweep_continues_unfinished_jobs_and_skips_finished_ones(train, tmp_path):
-    options = [*BUSY, "FN.name=signalling", "data.shuffle=false"]
+def test_relaunching_a_sweep_continues_unfinished_jobs_and_skips_finished_ones(train, shared_run, tmp_path):
+    options, unbroken = SIGNALLING, shared_run(*SIGNALLING)
     (tmp_path / "signal").write_text("SIGUSR1")
     sweep = train.attempt(*options, "-m", "trainer.seed=1,2")
     assert sweep.status == 75 and [path.name for path in sweep.folder.iterdir()] == ["seed=1"]
@@ -293,11 +321,11 @@ def test_relaunching_a_sweep_continues_unfinished_jobs_and_skips_finished_ones(t
     assert again.out.count("Resuming after step 2") == 1 and again.out.count("Finished all") == 2
     more = train(*options, "-m", "trainer.seed=1,2,3", folder=sweep.folder)
     assert more.out.count("Nothing to do") == 2 and more.out.count("Finished all") == 1
-    assert_same_run(Run(0, "", "", sweep.folder / "seed=1"), train(*options))
+    assert_same_run(Run(0, "", "", sweep.folder / "seed=1"), unbroken)
 
 
 @pytest.mark.parametrize("family", ["llama-tied-biased", "gemma2", "mixtral", "mamba"])
-def test_w3_w4_an_export_is_the_trained_policy(train, tmp_path, family):
+def test_an_export_is_the_trained_policy(train, tmp_path, family):
     folder = save_tiny_model(tmp_path / "model", **FAMILIES[family])
     # Published models often have a temperature without do_sample, which transformers will not save.
     GenerationConfig(eos_token_id=[EOS, 9], temperature=0.3).to_json_file(
@@ -317,8 +345,8 @@ def test_w3_w4_an_export_is_the_trained_policy(train, tmp_path, family):
         assert ids[0].tolist() == line["prompt_ids"] + line["response_ids"]
 
 
-def test_export_names_a_users_mistake(train, tmp_path, capsys):
-    run = train("trainer.save_freq=2")
+def test_export_names_a_users_mistake(shared_run, tmp_path, capsys):
+    run = shared_run("trainer.save_freq=1")
     checkpoint, out = str(run.folder / "global_step_2"), str(tmp_path / "out")
     for arguments, words in [
         ([str(run.folder), out], f"such as {checkpoint}"),

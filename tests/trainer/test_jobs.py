@@ -1,6 +1,7 @@
-"""C5: no job continues or replaces another's run unless the user asks for that."""
+"""No job continues or replaces another's run unless the user asks for that."""
 
 import fcntl
+import fnmatch
 import shutil
 from pathlib import Path
 
@@ -8,9 +9,13 @@ import pytest
 
 from tests.runs import REWARDS, assert_same_run, chat_row, write_rows
 from tests.tiny import save_tiny_model
+from tests.trainer.saved_runs import ORIGIN, config_of, write_checkpoint
+from trainer.config.keys import defaults
 from trainer.main_ppo import main
-from trainer.run import training
+from trainer.run import resume, training
+from trainer.run.changes import ROWS
 from trainer.store import checkpoints
+from trainer.store.checkpoints import Best
 
 SAVING = "trainer.save_freq=1"
 LONGER = "trainer.total_training_steps=3"
@@ -18,7 +23,7 @@ LONGER = "trainer.total_training_steps=3"
 
 @pytest.fixture
 def folder_of(train, monkeypatch):
-    """The run folder of a command line that gives none. Nothing is trained."""
+    """The run folder of a command line that names none. Nothing is trained."""
     configs = []
     monkeypatch.setattr(training, "train", lambda config, *_, **__: configs.append(config))
 
@@ -103,8 +108,8 @@ def test_a_named_folder_is_refused_to_another_job_before_anything_moves(train, r
 
     def refusal(*overrides):
         message = train.refused(SAVING, "trainer.max_actor_ckpt_to_keep=1", *overrides, folder=first.folder)
-        for way in ("trainer.experiment_name", "trainer.resume_mode=disable", " ".join(first.on_purpose)):
-            assert way in message
+        for remedy in ("trainer.experiment_name", "trainer.resume_mode=disable", " ".join(first.on_purpose)):
+            assert remedy in message
         assert files_of(first.folder) == before
         return message
 
@@ -131,7 +136,7 @@ def test_a_reward_that_is_edited_during_start_up_is_not_recorded_as_the_runs(tra
 def test_a_sources_new_keyword_and_an_edited_module_make_another_reward(train, tmp_path):
     (tmp_path / "scale.py").write_text("SCALE = 1")
     (tmp_path / "scaled.py").write_text("from scale import SCALE\ndef compute_score(**_): return SCALE")
-    function = "reward.sources.own.custom_reward_function"
+    function = "reward.sources.mine.custom_reward_function"
     options = ["FN.path=null", f"{function}.path=scaled.py", SAVING]
     first = train(*options, "trainer.total_training_steps=1")
     assert "reward_kwargs" in train.refused(*options, f"+{function}.reward_kwargs.k=5", folder=first.folder)
@@ -157,11 +162,11 @@ def test_a_run_without_checkpoints_is_kept_from_another_job_too(train):
     assert "Nothing to do" in train(folder=first.folder).out
 
 
-def test_files_that_only_moved_are_the_same_job(train, tmp_path):
+def test_files_that_only_moved_are_the_same_job(train, shared_run, tmp_path):
     first = train(SAVING)
     reward, rows = (tmp_path / "rewards.py").rename("moved.py"), Path(train.train_file).rename("moved.jsonl")
     moved = [SAVING, LONGER, f"FN.path={reward}", f"data.train_files={rows}"]
-    assert_same_run(train(*moved, folder=first.folder), train(*moved))
+    assert_same_run(train(*moved, folder=first.folder), shared_run(LONGER))
 
 
 def test_a_changed_rate_on_an_unfinished_run_is_named_and_applied(train, tmp_path):
@@ -172,7 +177,7 @@ def test_a_changed_rate_on_an_unfinished_run_is_named_and_applied(train, tmp_pat
     assert "optim.lr: 0.001 -> 0.0001" in resumed.err and resumed.series("actor/lr") == [1e-3, 1e-3, 1e-4]
 
 
-def test_d7_a_changed_setting_is_noticed_whatever_its_name(train):
+def test_a_changed_setting_is_noticed_whatever_its_name(train):
     target, key = "+FN.reward_kwargs.target_key=", "+FN.reward_kwargs.api_key="
     first = train(SAVING, f"{target}solution", f"{key}sk-first-1234")
     assert "final_answer" in train.refused(
@@ -188,18 +193,25 @@ def test_d7_a_changed_setting_is_noticed_whatever_its_name(train):
     "change",
     [
         "R.ignore_eos=true",
-        "+data.apply_chat_template_kwargs.enable_thinking=false",
+        "data.apply_chat_template_kwargs.enable_thinking=false",
         "M.custom_chat_template='{{ messages[-1].content }}'",
     ],
 )
-def test_d11_another_prompt_format_forgets_the_best_validation(train, change):
-    options = [SAVING, "trainer.test_freq=1", "trainer.val_before_train=false"]
-    first = train.validated(*options, "trainer.total_training_steps=1")
-    resumed = train.validated(*options, *first.on_purpose, change, folder=first.folder)
-    assert "Step 1 no longer counts as the best" in resumed.err
+def test_another_prompt_format_forgets_the_best_validation(tmp_path, change):
+    place, best = f"trainer.default_local_dir={tmp_path}", Best(step=1, score=1)
+    checkpoint = checkpoints.read(write_checkpoint(tmp_path, 1, config_of(place), best=best))
+    assert resume.progress_to_continue(checkpoint, ORIGIN, config_of(place, "A.optim.lr=1"))[0].best == best
+    progress, _, warnings = resume.progress_to_continue(checkpoint, ORIGIN, config_of(place, change))
+    assert progress.best is None and "Step 1 no longer counts as the best" in warnings[-1]
 
 
-def test_d13_two_live_runs_cannot_share_their_dumps(train, tmp_path):
+def test_each_pattern_in_the_table_of_invalidations_matches_a_key():
+    for section, patterns, _ in resume._INVALIDATES:
+        for pattern in patterns.split():
+            assert fnmatch.filter([ROWS, *defaults()], section + pattern), section + pattern
+
+
+def test_two_live_runs_cannot_share_their_dumps(train, tmp_path):
     dumps = f"trainer.rollout_data_dir={tmp_path / 'dumps'}"
     train(dumps)
     assert sorted(file.name for file in (tmp_path / "dumps").iterdir()) == ["1.jsonl", "2.jsonl"]

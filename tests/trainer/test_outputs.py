@@ -3,6 +3,7 @@
 import fcntl
 import io
 import json
+import shutil
 import struct
 import sys
 
@@ -10,7 +11,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from reward.records import DataRow, Score
-from tests.runs import chat_row, read_lines, write_rows
+from tests.runs import Run, chat_row, read_lines, write_rows
 from trainer.base.console import Console
 from trainer.base.secrets import REDACTED, redact
 from trainer.data.prompts import Prompt
@@ -100,7 +101,7 @@ def test_a_part_is_averaged_over_the_rows_that_have_it():
     assert validation_metrics(batch, 1) == {"val-aux/a/extra/mean@1": 4, "val-core/a/reward/mean@1": 2 / 3}
 
 
-def test_a_second_run_sets_the_first_ones_files_aside(train, tmp_path):
+def test_a_second_run_archives_the_first_ones_files(train, tmp_path):
     folder = tmp_path / "shared"
     first = train(folder=folder).metrics
     (folder / "notes.txt").write_text("mine")
@@ -126,8 +127,8 @@ def test_validating_a_trained_model_leaves_its_run_alone(train):
     assert len(trained.dump(2)) == 12
 
 
-def test_a_folder_in_use_is_refused(train, tmp_path):
-    run = train()
+def test_a_folder_in_use_is_refused(train, shared_run, tmp_path):
+    run = Run(0, "", "", shutil.copytree(shared_run().folder, tmp_path / "claimed"))
     with (run.folder / ".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         assert "Another run" in train.refused(folder=run.folder)
@@ -211,7 +212,7 @@ def test_wandb_gets_the_responses_and_a_resumed_job_continues_its_run(train, tmp
     assert fresh.name != first.name and steps == [(0, 0), (1, 1)]
 
 
-def test_warnings_are_kept_as_shown_and_set_aside_like_metrics(train, tmp_path):
+def test_warnings_are_kept_as_shown_and_archived_like_metrics(train, tmp_path):
     (tmp_path / "failing.py").write_text(
         "def compute_score(solution_str, extra_info, api_key, **_):\n"
         "    assert extra_info['index'] % 4, api_key\n"
@@ -240,7 +241,7 @@ def test_warnings_are_kept_as_shown_and_set_aside_like_metrics(train, tmp_path):
     assert not file.exists() and read_lines(run.folder / "earlier_runs/2/warnings.jsonl") == kept
 
 
-def test_f4_a_secret_reaches_the_reward_but_not_its_error_message(train):
+def test_a_secret_reaches_the_reward_but_not_its_error_message(train):
     options = ["FN.name=raises", "data.shuffle=false"]
     assert f"no such thing {REDACTED}" in train.refused(*options, f"+FN.reward_kwargs.api_key={SECRET}")
     assert SECRET not in train.refused(f"+FN.reward_kwargs.api_key={SECRET},x")
@@ -272,7 +273,7 @@ def test_what_counts_as_a_secret():
     }
 
 
-def test_the_console_has_a_line_a_step_and_samples_as_text(train, tmp_path):
+def test_the_console_has_a_line_a_step_and_samples_as_text(train, shared_run, tmp_path):
     rows = write_rows(tmp_path / "odd.jsonl", [chat_row(0, "\x1b[2J\r[bold]Hi\nstep:9 - fake")] * 4)
     run = train(f"data.train_files={rows}", "trainer.log_train_generations=2")
     lines = [line for line in run.out.splitlines() if line.startswith("step:")]
@@ -280,7 +281,7 @@ def test_the_console_has_a_line_a_step_and_samples_as_text(train, tmp_path):
     assert all("critic/score/mean:" in line and "left:" in line and len(line) < 200 for line in lines)
     assert run.out.count(r"\x1b[2J\r[bold]Hi") == 4
     assert not set(run.out) & set("\x1b\r\x07\x08")
-    assert "Response" not in train().out
+    assert "Response" not in shared_run().out
 
 
 def test_a_terminal_gets_a_progress_bar(monkeypatch):
@@ -298,7 +299,7 @@ def test_a_terminal_gets_a_progress_bar(monkeypatch):
     )
 
 
-def test_each_job_of_a_sweep_has_its_own_folder_and_its_lone_result(train, tmp_path):
+def test_each_job_of_a_sweep_has_a_separate_folder_and_its_lone_result(train, tmp_path):
     sweep = train("-m", "trainer.seed=1,2", "A.optim.lr=1e-3,1e-2", f"+FN.reward_kwargs.api_key={SECRET}")
     names = sorted(path.name for path in sweep.folder.iterdir())
     assert names == ["lr=0.001,seed=1", "lr=0.001,seed=2", "lr=0.01,seed=1", "lr=0.01,seed=2"]

@@ -14,16 +14,17 @@ from trainer.base.console import Console
 from trainer.store import checkpoints
 from workers.model import flops
 from workers.model.files.loading import load_meta_model
+from workers.packing import GroupShape
 from workers.placement.worker import ModelWorker
 
 PAGE = (ROOT / "docs/metrics.md").read_text()
 
 
-def test_mfu_counts_each_prompt_once_and_no_backward_pass_for_a_flat_group(train):
+def test_mfu_counts_each_prompt_once_and_no_backward_pass_for_a_zero_variance_group(train):
     run = train("trainer.peak_tflops=2", "FN.name=flat_on_even_rows", "data.shuffle=false", "A.ppo_epochs=2")
     metrics, lines = run.metrics[0], run.dump(1)
     groups = [
-        flops.Lengths(len(lines[i]["prompt_ids"]), [len(own["response_ids"]) for own in lines[i : i + 3]])
+        GroupShape(len(lines[i]["prompt_ids"]), [len(line["response_ids"]) for line in lines[i : i + 3]])
         for i in range(0, 12, 3)
     ]
     costs = flops.costs_of(load_meta_model(train.model, False))
@@ -34,26 +35,26 @@ def test_mfu_counts_each_prompt_once_and_no_backward_pass_for_a_flat_group(train
     assert re.search(r"step:1 .* perf/throughput:.* perf/mfu/actor:", run.out)
 
 
-def test_sampled_tokens_count_dropped_groups_and_carried_ones_once(train):
+def test_sampled_tokens_count_dropped_groups_and_buffered_ones_once(train):
     def sampled(run):
-        return [round(own["perf/sampled_tokens_per_second"] * own["timing_s/gen"]) for own in run.metrics]
+        return [round(step["perf/sampled_tokens_per_second"] * step["timing_s/gen"]) for step in run.metrics]
 
     filtering = ["algorithm.filter_groups.enable=true", "algorithm.filter_groups.metric=seq_reward"]
     run = train("R.ignore_eos=true", "FN.name=flat_on_even_rows", *filtering)
     assert sampled(run) == [8 * started for started in run.series("rollout/started_responses")]
     assert sampled(run)[0] > 8 * 12
-    carrying = ["R.partial_rollout=true", "R.max_staleness=2", "R.oversample_ratio=0.5"]
-    run = train("R.ignore_eos=true", *carrying)
+    partial = ["R.partial_rollout=true", "R.max_staleness=2", "R.oversample_ratio=0.5"]
+    run = train("R.ignore_eos=true", *partial)
     assert sum(sampled(run)) == 8 * sum(run.series("rollout/started_responses"))
 
 
-def test_an_unknown_gpu_gets_its_memory_one_note_and_no_mfu(train, monkeypatch):
+def test_an_unknown_gpu_gets_its_memory_one_warning_and_no_mfu(train, monkeypatch):
     on_cpu = ModelWorker.usage
     gpu = {"device_name": "Tiny GPU", "allocated": 2**30, "reserved": 2**31, "peak_rates": {}}
     monkeypatch.setattr(ModelWorker, "usage", lambda self: [replace(on_cpu(self)[0], **gpu)])
     run = train()
     assert run.err.count("Tiny GPU is not known. Set trainer.peak_tflops") == 1
-    assert [own["step"] for own in read_lines(run.folder / "warnings.jsonl") if "Tiny" in own["text"]] == [1]
+    assert [w["step"] for w in read_lines(run.folder / "warnings.jsonl") if "Tiny" in w["text"]] == [1]
     assert run.series("perf/mfu/actor") == []
     assert run.series("perf/max_memory_allocated_gb") == [1, 1]
     assert run.series("perf/max_memory_reserved_gb") == [2, 2]

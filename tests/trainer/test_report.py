@@ -32,16 +32,16 @@ def test_a_real_run_that_has_moved_is_reported_in_full(train, tmp_path, capsys):
     assert len(groups_in(make_report(tmp_path, evaluation.folder), "validation")) == 5
     run.folder = run.folder.rename(tmp_path / "moved")
 
-    found = only_run(tmp_path, run.folder)
-    assert (found["status"], found["gaps"]) == ("finished", [])
-    assert found["dumps"] == {"training": None, "validation": None}
-    assert "optim.lr=0" in found["warnings"][0]["text"]
+    report = only_run(tmp_path, run.folder)
+    assert (report["status"], report["gaps"]) == ("finished", [])
+    assert report["dumps"] == {"training": None, "validation": None}
+    assert "optim.lr=0" in report["warnings"][0]["text"]
     for name in {name for step in run.metrics for name in step} - {"step"}:
-        assert found["curves"][name]["values"] == pytest.approx(run.series(name), rel=1e-5)
-    changed = {key for key, _, is_changed in found["config"] if is_changed}
+        assert report["curves"][name]["values"] == pytest.approx(run.series(name), rel=1e-5)
+    changed = {key for key, _, is_changed in report["config"] if is_changed}
     assert "actor_rollout_ref.rollout.n" in changed and "actor_rollout_ref.rollout.top_p" not in changed
-    shown = [own for group in groups_in(tmp_path / "report.html") for own in group["responses"]]
-    assert [(own["text"], own["score"], own["advantage"], own["tokens"]) for own in shown] == [
+    shown = [item for group in groups_in(tmp_path / "report.html") for item in group["responses"]]
+    assert [(item["text"], item["score"], item["advantage"], item["tokens"]) for item in shown] == [
         (line["raw_output"] or line["output"], line["score"], line["advantage"], len(line["response_ids"]))
         for line in run.dump(1) + run.dump(2)
     ]
@@ -86,12 +86,12 @@ def cut(file, size=9):
         (lambda run: (run / "config.yaml").write_text("a: [1"), "config.yaml is damaged", 3, 0),
     ],
 )
-def test_a_damaged_run_gives_a_partial_report_that_says_so(tmp_path, capsys, harm, words, steps, groups):
+def test_a_damaged_run_gets_a_partial_report_that_says_so(tmp_path, capsys, harm, words, steps, groups):
     harm(folder := write_run(tmp_path / "run"))
-    found = only_run(tmp_path, folder)
-    assert words in found["gaps"][0] and f"is partial. {found['gaps'][0]}" in capsys.readouterr().err
-    assert found["curves"]["critic/score/mean"]["values"] == [step / 8 for step in range(1, steps + 1)]
-    assert (len(groups_in(tmp_path / "report.html")) if found["dumps"] else 0) == groups
+    report = only_run(tmp_path, folder)
+    assert words in report["gaps"][0] and f"is partial. {report['gaps'][0]}" in capsys.readouterr().err
+    assert report["curves"]["critic/score/mean"]["values"] == [step / 8 for step in range(1, steps + 1)]
+    assert (len(groups_in(tmp_path / "report.html")) if report["dumps"] else 0) == groups
 
 
 def test_an_empty_folder_and_a_live_run_say_what_they_are(tmp_path):
@@ -117,13 +117,13 @@ def test_a_sweep_names_its_jobs_and_the_keys_that_differ(tmp_path):
         file.write_text(file.read_text() + yaml.safe_dump(reward))
     write_run(tmp_path / "sweep/a/earlier_runs/1")
     write_run(tmp_path / "sweep/a/eval/1")
-    found = content_of(page := make_report(tmp_path, tmp_path / "sweep", tmp_path / "sweep/b"))
-    assert [run["name"] for run in found["runs"]] == ["a", "b"]
-    assert [key.rpartition(".")[2] for key in found["differing"]] == ["lr", "y", "api_key"]
+    report = content_of(page := make_report(tmp_path, tmp_path / "sweep", tmp_path / "sweep/b"))
+    assert [run["name"] for run in report["runs"]] == ["a", "b"]
+    assert [key.rpartition(".")[2] for key in report["differing"]] == ["lr", "y", "api_key"]
     assert "sk-01234" not in page.read_text()
 
 
-def test_only_a_runs_own_subfolders_are_passed_over(tmp_path):
+def test_only_the_subfolders_that_a_run_writes_are_passed_over(tmp_path):
     runs = ["earlier_runs_again", "global_step_size=2", "val_only=True", "wandb_test"]
     for name in (*runs, "global_step_2", "val_only", "wandb", ".draft"):
         write_run(tmp_path / "sweep" / name)
@@ -136,7 +136,7 @@ def test_interleaved_lines_make_the_groups_that_rescoring_does(tmp_path):
     expected = [[lines[i] for i in places] for places in ([0, 4], [1, 2], [3, 5])]
     assert read_groups(tmp_path / "1.jsonl") == expected
     groups = groups_in(make_report(tmp_path, tmp_path), "validation")
-    assert [[own["text"] for own in group["responses"]] for group in groups] == [
+    assert [[item["text"] for item in group["responses"]] for group in groups] == [
         [line["output"] for line in group] for group in expected
     ]
 
@@ -146,7 +146,7 @@ def test_a_flag_is_not_taken_by_its_start(tmp_path):
         main([str(tmp_path), "--out", str(tmp_path / "a.html")])
 
 
-def test_a_folder_of_dumps_gives_curves_of_its_own(tmp_path):
+def test_a_folder_of_dumps_has_curves_from_its_lines(tmp_path):
     curves = only_run(tmp_path, write_run(tmp_path / "run") / "rollouts")["curves"]
     assert {name: curve["values"] for name, curve in curves.items()} == {
         "dumps/training/score": [0.125, 0.25, 0.375],
@@ -156,9 +156,9 @@ def test_a_folder_of_dumps_gives_curves_of_its_own(tmp_path):
 
 
 def test_a_sample_keeps_every_step_and_whole_histories_and_says_so(tmp_path):
-    found = only_run(tmp_path, write_run(tmp_path / "run", steps=10, rows=20), "--max-mb", 0.03)
+    report = only_run(tmp_path, write_run(tmp_path / "run", steps=10, rows=20), "--max-mb", 0.03)
     groups = groups_in(tmp_path / "report.html")
-    assert f"holds {len(groups)} of the 200 training groups" in found["dumps"]["training"]
+    assert f"holds {len(groups)} of the 200 training groups" in report["dumps"]["training"]
     seen = Counter(group["prompt"] for group in groups)
     assert 40 < len(groups) < 80 and sum(count < 10 for count in seen.values()) <= 1
 
@@ -169,11 +169,11 @@ def test_huge_dumps_are_read_in_part_and_in_little_memory(tmp_path):
             tmp_path / f"{step}.jsonl", [response(step, row, 0, output="x" * 4000) for row in range(250)]
         )
     tracemalloc.start()
-    found = read_responses("training", files_in(tmp_path), 100_000, [])
+    report = read_responses("training", files_in(tmp_path), 100_000, [])
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert list(found.curves["score"]) == [0, 4, 8] and found.groups_read == 750
-    assert 70_000 < sum(map(len, found.groups)) <= 100_000 and peak < 400_000
+    assert list(report.curves["score"]) == [0, 4, 8] and report.groups_read == 750
+    assert 70_000 < sum(map(len, report.groups)) <= 100_000 and peak < 400_000
 
 
 def test_a_thinned_curve_keeps_its_ends_its_spikes_and_its_total(tmp_path):

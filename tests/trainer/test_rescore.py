@@ -27,14 +27,14 @@ from trainer.base.console import Console
 from trainer.config.keys import defaults, nest
 from trainer.config.load import load
 from trainer.data.prompts import Prompt
-from trainer.monitor.reporting import Reporter
 from trainer.rescore import main
-from trainer.rescore.saved import answer_of, data_row_of, read_groups
+from trainer.rescore.saved import data_row_of, read_groups, sample_of
 from trainer.rollout.scoring import ScoredGroup, Scorer
+from trainer.run.monitoring import make_reporter
 from trainer.setup.rewards import mix_of
 from workers.records import Group, Response
 
-OWN = """
+REWARDS = """
 def by_name(solution_str, api_key=None, **_):
     return {"score": float(solution_str), "uid": "mine"}
 
@@ -51,7 +51,7 @@ def whole_batch(solution_strs, **_):
 
 @pytest.fixture
 def rescore(train, capsys):
-    (train.folder / "own.py").write_text(OWN)
+    (train.folder / "mine.py").write_text(REWARDS)
 
     def rescore(*arguments, status=0):
         capsys.readouterr()
@@ -75,11 +75,11 @@ def assert_reproduces(again, run, kind, steps):
         ]
 
 
-def test_a_runs_own_reward_gives_its_dumps_and_metrics_again(train, rescore, tmp_path):
+def test_a_runs_reward_reproduces_its_dumps_and_metrics(train, rescore, tmp_path):
     judge = save_tiny_model(tmp_path / "rm", auto_class=AutoModelForSequenceClassification, num_labels=1)
     sources = {
-        "own": "{custom_reward_function:{path:rewards.py,name:detailed},weight:0.5}",
-        "batch": "{custom_reward_function:{path:own.py,name:whole_batch},reward_manager:{name:batch}}",
+        "mine": "{custom_reward_function:{path:rewards.py,name:detailed},weight:0.5}",
+        "batch": "{custom_reward_function:{path:mine.py,name:whole_batch},reward_manager:{name:batch}}",
         "random": "{custom_reward_function:{path:rewards.py,name:noisy}}",
         "rule": "{rule:gsm8k}",
         "judge": f"{{reward_model:{{enable:true,model_path:{judge}}}}}",
@@ -120,7 +120,7 @@ def test_another_runs_dumps_are_refused(train, rescore, tmp_path, kind):
 
 
 def test_a_secret_in_a_part_reaches_no_dump_and_our_prefix_stays_ours(train, rescore):
-    leaky = ["FN.path=own.py", "FN.name=leaky", "+FN.reward_kwargs.api_key=sk-0123456789"]
+    leaky = ["FN.path=mine.py", "FN.name=leaky", "+FN.reward_kwargs.api_key=sk-0123456789"]
     run = train(*leaky, "trainer.total_training_steps=1")
     again = rescore(run.folder, "--config-path", run.folder, "--config-name", "config", leaky[-1])
     assert "No effect" not in again.err
@@ -142,9 +142,7 @@ def test_prompts_that_differ_only_in_their_images_stay_apart(train, rescore, vis
         assert "cohort/image_checksums" not in dict(groups[0]["responses"][0]["parts"])
 
 
-def test_an_evaluation_has_its_own_samples_whatever_the_runs_dumps_are_named(
-    train, rescore, capsys, tmp_path
-):
+def test_an_evaluation_has_its_samples_whatever_the_runs_dumps_are_named(train, rescore, capsys, tmp_path):
     (tmp_path / "samples").mkdir()
     write_rows(tmp_path / "samples/1.jsonl", [{"input": "", "output": "", "score": 0, "advantage": 0}])
     evaluation = Evaluator(train, capsys)(f"trainer.rollout_data_dir={tmp_path / 'samples'}")
@@ -166,7 +164,7 @@ def test_an_evaluations_samples_are_scored_on_a_server_without_the_policy(train,
 
 @pytest.fixture
 def dump(tmp_path):
-    """Each response is its new score. The groups: reversed, made flat, no longer flat, only scaled."""
+    """Each response is its new score. The groups: reversed, losing its variance, gaining one, only scaled."""
     scores = [([0, 1], [1, 0]), ([0, 1], [1, 1]), ([0, 0], [0, 9]), ([1, 2], [2, 4])]
     lines = [
         {"input": f"Q{row}", "output": str(new), "score": old, "uid": f"7-{row}", "step": 7, "gone": 1}
@@ -178,7 +176,7 @@ def dump(tmp_path):
     return tmp_path / "saved.jsonl"
 
 
-BY_NAME = ("FN.path=own.py", "FN.name=by_name", "reward.num_workers=1")
+BY_NAME = ("FN.path=mine.py", "FN.name=by_name", "reward.num_workers=1")
 
 
 def test_a_changed_reward_is_compared_and_can_be_reported_on(rescore, dump, tmp_path):
@@ -191,7 +189,7 @@ def test_a_changed_reward_is_compared_and_can_be_reported_on(rescore, dump, tmp_
     assert "gone" not in lines[0] and (lines[0]["uid"], lines[0]["reward/uid"]) == ("7-0", "mine")
     for words in (
         *("6 scores: 5 up, 1 down", "0.625 -> 2.25", f"{statistics.correlation(old, new):.3f}"),
-        *("changed in 3 of 4 groups", "1 -> 1: 1 became flat, 1 ceased"),
+        *("changed in 3 of 4 groups", "1 -> 1 groups: 1 more, 1 fewer"),
     ):
         assert words in again.out
     assert re.findall("largest changes: (.*)", again.out)[:2] == ["0 -> 9", "2 -> 4"]
@@ -200,7 +198,7 @@ def test_a_changed_reward_is_compared_and_can_be_reported_on(rescore, dump, tmp_
 
     page = make_report(tmp_path, again.folder)
     assert [(run["status"], run["gaps"]) for run in content_of(page)["runs"]] == [("finished", [])]
-    assert [(own["old"], own["score"]) for own in groups_in(page)[2]["responses"]] == [(0, 0), (0, 9)]
+    assert [(item["old"], item["score"]) for item in groups_in(page)[2]["responses"]] == [(0, 0), (0, 9)]
 
 
 def test_a_failure_stops_it_or_is_left_out_as_in_training(rescore, dump, tmp_path):
@@ -234,9 +232,9 @@ def test_a_function_gets_the_keywords_that_the_dump_holds_or_is_refused(rescore,
     chat = [{"role": "user", "content": "Q"}]
     line = {"input": "Q", "output": "7", "score": 0, "raw_prompt": chat, "raw_output": None}
     line |= {"response_ids": [5, 2], "response_ended": True}
-    asks = ("saved.jsonl", "FN.path=own.py", "FN.name=asks")
+    asks = ("saved.jsonl", "FN.path=mine.py", "FN.name=asks")
     write_rows("saved.jsonl", [line, line | {"raw_output": "<a>7", "response_ended": False}])
-    seen = [own["seen"] for own in rescore(*asks).dump(0, "validation")]
+    seen = [item["seen"] for item in rescore(*asks).dump(0, "validation")]
     assert seen == [["7", chat, [5, 2], "stop"], ["<a>7", chat, [5, 2], "length"]]
     fields = {"raw_prompt": "prompt", "raw_output": "raw_solution_str", "response_ended": "finish_reason"}
     for field, keyword in fields.items():
@@ -260,11 +258,11 @@ def test_a_dump_remembers_whether_the_prompt_opened_the_thought(
     scorer = Scorer(mix_of(config, [Term(RuleReward("gsm8k"))]), tokenizer, frozenset())
     texts = ["#### 7", "#### 8</think>#### 7"]
     responses = [
-        Response(tokenizer.encode(text, add_special_tokens=False), [], [], False, 0) for text in texts
+        Response.of(tokenizer.encode(text, add_special_tokens=False), None, "length") for text in texts
     ]
     prompt = Prompt(0, row("7"), tokenizer.encode(f"Count.{ending}"))
     (tmp_path / "dumps").mkdir()
-    reporter = Reporter(config, 1, tmp_path, [], Console(), scorer, 0)
+    reporter = make_reporter(config, 1, tmp_path, [], Console(), scorer, 0)
     reporter.validation_responses(1, [ScoredGroup(prompt, Group([], responses), [Score(0.5, {})] * 2)])
     again = rescore("dumps", "reward.rule=gsm8k")
     assert [line["score"] for line in again.dump(1, "validation")] == [draft, 1]
@@ -272,7 +270,7 @@ def test_a_dump_remembers_whether_the_prompt_opened_the_thought(
 
 def test_an_endpoint_refuses_a_function_that_takes_what_it_cannot_give(train, rescore, capsys):
     with ChatServer("openai") as server:
-        keys = ["M.path=null", "FN.path=own.py", "FN.name=asks", f"eval.endpoint.url={server.address}"]
+        keys = ["M.path=null", "FN.path=mine.py", "FN.name=asks", f"eval.endpoint.url={server.address}"]
         evaluate = Evaluator(train, capsys, *keys)
         assert "takes raw_solution_str, but an endpoint drops special tokens" in evaluate.refused()
         keeping = "eval.endpoint.extra_body.skip_special_tokens=false"
@@ -282,7 +280,7 @@ def test_an_endpoint_refuses_a_function_that_takes_what_it_cannot_give(train, re
     assert line["seen"] == [line["output"], line["raw_prompt"], None, "stop"]
 
 
-def test_a_dump_gives_back_the_prefill_and_the_tools(train, tmp_path):
+def test_a_dump_restores_the_prefill_and_the_tools(train, tmp_path):
     tokenizer = tiny_tokenizer()
     given = OmegaConf.from_dotlist(
         train.arguments("trainer.validation_data_dir=dumps", f"data.val_files={train.val_file}")
@@ -291,13 +289,13 @@ def test_a_dump_gives_back_the_prefill_and_the_tools(train, tmp_path):
     scorer = Scorer(mix_of(config, [Term(RuleReward("json"))]), tokenizer, frozenset())
     tools = [{"name": "look_up", "description": "Finds it."}]
     data_row = DataRow("mine", [{"role": "assistant", "content": "{"}], None, {}, "", tools)
-    group = Group([], [Response([9], [], [], False, 0)])
+    group = Group([], [Response.of([9], None, "length")])
     # Without their special tokens, both prompts look continued.
     prompts = [Prompt(0, data_row, tokenizer.encode(text)) for text in ("{", "{</s>")]
     (tmp_path / "dumps").mkdir()
-    reporter = Reporter(config, 1, tmp_path, [], Console(), scorer, 0)
+    reporter = make_reporter(config, 1, tmp_path, [], Console(), scorer, 0)
     reporter.validation_responses(1, [ScoredGroup(prompt, group, [Score(0.5, {})]) for prompt in prompts])
     (lines,) = read_groups(tmp_path / "dumps/1.jsonl")
-    answers = [answer_of(line, data_row_of(line, tmp_path), 0) for line in lines]
-    assert [answer.prefill for answer in answers] == ["{", ""]
-    assert json.dumps(answers[0].data_row.tools) == json.dumps(tools)
+    samples = [sample_of(line, data_row_of(line, tmp_path), 0) for line in lines]
+    assert [sample.prefill for sample in samples] == ["{", ""]
+    assert json.dumps(samples[0].data_row.tools) == json.dumps(tools)

@@ -1,14 +1,15 @@
-"""Signs in a run's scores and metrics that it is not learning what it should."""
+"""Training health checks: signs in a run's scores and metrics that it is not learning what it should."""
 
 import math
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from statistics import fmean, median
 
 from trainer.base.metric_names import core_means
 from trainer.config.keys import ACTOR, ROLLOUT
-from trainer.config.schema import Config
+from trainer.config.schema import Rollout
 from trainer.monitor import trends
 from trainer.monitor.constant_rewards import ConstantRewards
 from trainer.rollout.scoring import ScoredGroup
@@ -18,61 +19,74 @@ _LASTING, _FEW_STEPS = 10, 3
 # From this share of the way between the lowest reward and the highest, the task counts as solved.
 _SOLVED = 0.75
 # Half is usual with a right-or-wrong reward. At this share, the batch is a quarter of its size in effect.
-_MOSTLY_FLAT = 0.75
-_MOSTLY_CUT = 0.5
+_MOSTLY_ZERO_VARIANCE = 0.75
+_MOSTLY_TRUNCATED = 0.5
 # Of the entropy in the first steps. Learning a format alone takes away most of it.
 _COLLAPSED = 0.1
-# The mean log-prob gap between sampler and actor that rounding does not explain, by the lower precision.
+# The mean log-prob gap between rollout and actor that rounding does not explain, by the lower precision.
 _LARGE_GAP = {"float32": 0.01, "bfloat16": 0.1}
 _GAP_GROWTH, _GAP_STEPS = 3, 5
 # A smaller fall in validation, as a share of the score's range, is not worth a warning.
 _LEAST_FALL = 0.05
-# These compare a response with more than its group, so a flat group still has advantages.
-_NOT_BY_GROUP = ("gae", "reinforce_plus_plus", "remax")
+
+
+@dataclass(frozen=True)
+class HealthSettings:
+    rollout: Rollout
+    actor_dtype: str
+    reward_sources: Sequence[str]
+    responses_per_step: int
+    max_response_length: int
+    # Whether the loss, and so the logged entropy, is a sum over each response's tokens.
+    sums_over_tokens: bool
+    # Whether a zero-variance group has no advantages.
+    compares_within_groups: bool
+    may_be_stale: bool
+    has_importance_weights: bool
 
 
 class HealthChecks:
-    def __init__(self, config: Config, outdated: Mapping[str, int] | None = None) -> None:
+    def __init__(self, settings: HealthSettings, outdated: Mapping[str, int] | None = None) -> None:
         """`outdated` has, for the start of a metric's name, the last step that had other settings for it."""
-        self._outdated = outdated or {}
-        self._config, self._constants = config, ConstantRewards(config)
+        self._settings, self._rollout, self._outdated = settings, settings.rollout, outdated or {}
+        self._constants = ConstantRewards(settings.reward_sources, settings.responses_per_step)
         self._curves: dict[str, array[float]] = defaultdict(lambda: array("d"))
         # The scores of single responses so far.
         self._lowest, self._highest = math.inf, -math.inf
         self._validates_accuracy = False
-        self._given: set[str] = set()
+        self._warned: set[str] = set()
 
     def see_scores(self, batch: Sequence[ScoredGroup]) -> None:
         self._constants.see([score for item in batch for score in item.scores])
 
     def recall(self, lines: Iterable[Mapping[str, float | None]], given: Iterable[str]) -> None:
         """Go on from the lines of metrics.jsonl, and from the names of the warnings that were given."""
-        self._given.update(given)
+        self._warned.update(given)
         for line in lines:
             step = int(line["step"] or 0)
             self._constants.recall(metrics := self._usable(step, line))
             self._record(step, metrics)
 
     def warnings(self, step: int, metrics: Mapping[str, float]) -> Iterator[tuple[str | None, str]]:
-        """Call it once for each logged step. A warning with a name is given only once."""
-        metrics, found = self._usable(step, metrics), dict[str, str | None]()
+        """Record a logged step, and return its new warnings as names and texts. A name comes only once."""
+        metrics, texts = self._usable(step, metrics), dict[str, str | None]()
         self._record(step, metrics)
         skipped = metrics.get("actor/skipped_updates", 0) + metrics.get("critic/skipped_updates", 0)
         if "critic/score/mean" in metrics:
-            found |= self._constants.warnings(is_solved=self._is_solved)
-            found |= {
+            texts |= self._constants.warnings(is_solved=self._is_solved)
+            texts |= {
                 "all_masked": self._all_masked(step, metrics),
-                "flat_groups": self._flat_groups(),
-                "cut_responses": self._cut_responses(),
+                "flat_groups": self._zero_variance_groups(),
+                "cut_responses": self._truncated_responses(),
                 "entropy_collapse": self._entropy_collapse(),
                 "sampler_gap": self._large_gap(step, metrics),
             }
-            if not found["sampler_gap"] and "sampler_gap" not in self._given:
-                found["growing_sampler_gap"] = self._growing_gap()
+            if not texts["sampler_gap"] and "sampler_gap" not in self._warned:
+                texts["growing_sampler_gap"] = self._growing_gap()
         if core_means(metrics):
-            found["validation_falls"] = self._validation_falls()
-        new = {name: text for name, text in found.items() if text and name not in self._given}
-        self._given |= new.keys()
+            texts["validation_falls"] = self._validation_falls()
+        new = {name: text for name, text in texts.items() if text and name not in self._warned}
+        self._warned |= new.keys()
         skips = f"At step {step}, {skipped} updates were skipped, as their gradient was not finite."
         return iter([*new.items(), *([(None, skips)] if skipped else [])])
 
@@ -100,15 +114,13 @@ class HealthChecks:
         if validated := core_means(metrics):
             self._validates_accuracy = all("/acc/mean@" in name for name in validated)
             self._add(validation_step=step, validation=fmean(validated.values()))
-        self._add(
-            flat=metrics.get("training/flat_group_ratio"), cut=metrics.get("response_length/clip_ratio")
-        )
+        self._add(zero_variance=metrics.get("training/flat_group_ratio"))
+        self._add(truncated=metrics.get("response_length/clip_ratio"))
         if (tokens := metrics.get("training/trained_tokens")) and "actor/entropy" in metrics:
             # Otherwise shorter responses would pass for a lower entropy.
-            is_sum = "token-sum" in self._config.actor_rollout_ref.actor.loss_agg_mode
-            self._add(entropy=metrics["actor/entropy"] / (tokens if is_sum else 1))
+            self._add(entropy=metrics["actor/entropy"] / (tokens if self._settings.sums_over_tokens else 1))
         # A run that may be stale has fresh steps too, whose gap is rounding alone.
-        if not self._may_be_stale or metrics.get("rollout/staleness/max"):
+        if not self._settings.may_be_stale or metrics.get("rollout/staleness/max"):
             self._add(gap=metrics.get("training/rollout_logprobs_diff_mean"))
 
     def _lasting(self, name: str) -> Sequence[float]:
@@ -128,10 +140,6 @@ class HealthChecks:
         # The longer mean lags a quick rise, and the shorter one is noisy.
         return any(self._solves(slice(-steps, None)) for steps in (_FEW_STEPS, _LASTING))
 
-    @property
-    def _may_be_stale(self) -> bool:
-        return self._config.prefetches or self._config.actor_rollout_ref.rollout.partial_rollout
-
     @staticmethod
     def _all_masked(step: int, metrics: Mapping[str, float]) -> str | None:
         if metrics.get("training/trained_tokens") != 0:
@@ -141,11 +149,9 @@ class HealthChecks:
             "Raise data.max_response_length, or turn algorithm.mask_truncated_responses off."
         )
 
-    def _flat_groups(self) -> str | None:
-        flat, algorithm = self._lasting("flat"), self._config.algorithm
-        if not flat or fmean(flat) < _MOSTLY_FLAT or self._constants.whole_is_constant:
-            return None
-        if algorithm.adv_estimator in _NOT_BY_GROUP and not algorithm.adv_estimator_path:
+    def _zero_variance_groups(self) -> str | None:
+        ratios = self._lasting("zero_variance") if self._settings.compares_within_groups else ()
+        if not ratios or fmean(ratios) < _MOSTLY_ZERO_VARIANCE or self._constants.total_is_constant:
             return None
         advice = f"Raise {ROLLOUT}.n or {ROLLOUT}.temperature, or give partial marks"
         if self._is_solved:
@@ -153,18 +159,18 @@ class HealthChecks:
                 return None
             advice = "The model could do these rows from the start. Give harder ones in data.train_files"
         return (
-            f"In the last {_LASTING} steps, {fmean(flat):.0%} of the groups had one score for all their "
+            f"In the last {_LASTING} steps, {fmean(ratios):.0%} of the groups had one score for all their "
             f"responses, so they taught nothing. {advice}, or replace such groups with "
             "algorithm.filter_groups.enable=true."
         )
 
-    def _cut_responses(self) -> str | None:
-        cut = self._lasting("cut")
-        if not cut or min(cut) <= _MOSTLY_CUT or self._config.actor_rollout_ref.rollout.ignore_eos:
+    def _truncated_responses(self) -> str | None:
+        ratios = self._lasting("truncated")
+        if not ratios or min(ratios) <= _MOSTLY_TRUNCATED or self._rollout.ignore_eos:
             return None
         return (
-            f"In the last {_LASTING} steps, {fmean(cut):.0%} of the responses ran into "
-            f"data.max_response_length={self._config.data.max_response_length}, so the reward saw no ending. "
+            f"In the last {_LASTING} steps, {fmean(ratios):.0%} of the responses ran into "
+            f"data.max_response_length={self._settings.max_response_length}, so the reward saw no ending. "
             "Raise it, or teach the model to finish with reward.missing_eos_penalty or "
             "reward.reward_kwargs.overlong_buffer_cfg."
         )
@@ -183,19 +189,20 @@ class HealthChecks:
 
     @property
     def _gap_limit(self) -> float | None:
-        """None under top-k or min-p on vLLM, whose log-probs are from after those and top-p."""
-        actor, rollout = self._config.actor_rollout_ref.actor, self._config.actor_rollout_ref.rollout
-        rounding = max(_LARGE_GAP[name] for name in (actor.fsdp_config.dtype, rollout.dtype))
+        """The largest harmless gap. vLLM's log-probs are after top-p, and top-k or min-p leave no bound."""
+        rollout = self._rollout
+        rounding = max(_LARGE_GAP[name] for name in (self._settings.actor_dtype, rollout.dtype))
         if rollout.name != "vllm":
             return rounding
         return None if rollout.top_k > 0 or rollout.min_p else rounding - math.log(rollout.top_p)
 
     def _large_gap(self, step: int, metrics: Mapping[str, float]) -> str | None:
         gap, limit = metrics.get("training/rollout_logprobs_diff_mean", 0), self._gap_limit
-        if limit is None or gap <= limit or (self._may_be_stale and metrics.get("rollout/staleness/max")):
+        is_stale = self._settings.may_be_stale and metrics.get("rollout/staleness/max")
+        if limit is None or gap <= limit or is_stale:
             return None
         return (
-            f"At step {step}, the sampler's log-probs are {gap:.3g} from the actor's on average, so the "
+            f"At step {step}, the rollout log-probs are {gap:.3g} from the actor's on average, so the "
             f"responses are not quite the policy's. {self._gap_advice()}"
         )
 
@@ -203,28 +210,28 @@ class HealthChecks:
         if len(gaps := self._curves["gap"]) < 2 * _GAP_STEPS:
             return None
         first, latest = median(gaps[:_GAP_STEPS]), median(gaps[-_GAP_STEPS:])
-        limit = None if self._may_be_stale else self._gap_limit
+        limit = None if self._settings.may_be_stale else self._gap_limit
         harmless = limit / _GAP_GROWTH if limit else max(_LARGE_GAP.values())
         if latest <= max(_GAP_GROWTH * first, harmless):
             return None
         advice = self._gap_advice()
-        if self._may_be_stale:
+        if self._settings.may_be_stale:
             advice = f"Lower {ROLLOUT}.max_staleness or {ACTOR}.optim.lr."
-        elif not self._config.importance_level:
+        elif not self._settings.has_importance_weights:
             advice += " algorithm.rollout_correction.rollout_is=token corrects for the gap."
         return (
-            f"The gap between the sampler's log-probs and the actor's has grown from {first:.2g} to "
+            f"The gap between the rollout log-probs and the actor's has grown from {first:.2g} to "
             f"{latest:.2g}, which often comes before a collapse. {advice}"
         )
 
     def _gap_advice(self) -> str:
-        actor, rollout = self._config.actor_rollout_ref.actor, self._config.actor_rollout_ref.rollout
+        rollout = self._rollout
         if rollout.server_url:
             return (
                 f"Check that the server at {ROLLOUT}.server_url has the policy's architecture and precision, "
                 "and no other client."
             )
-        if actor.fsdp_config.dtype == rollout.dtype == "float32":
+        if self._settings.actor_dtype == rollout.dtype == "float32":
             other = "name=torch" if rollout.name == "vllm" else "max_num_seqs=1"
             return f"The model's generation disagrees with its forward pass. Try {ROLLOUT}.{other}."
         return f"Try float32 for {ROLLOUT}.dtype and {ACTOR}.fsdp_config.dtype."
@@ -244,6 +251,6 @@ class HealthChecks:
             f"Since step {steps[fall.best][-1]:.0f}, the training reward has risen from {fmean(before):.3g} "
             f"to {fmean(after):.3g} while validation has fallen from {fmean(values[fall.best]):.3g} to "
             f"{fmean(values[fall.latest]):.3g}. The model may be gaming the reward, or learning its rows by "
-            "heart. Read responses with trainer.log_val_generations=3, then mend the reward, add rows, or "
+            "heart. Read responses with trainer.log_val_generations=3, then fix the reward, add rows, or "
             f"set {ACTOR}.use_kl_loss=true. With trainer.save_freq on, the best step is kept."
         )

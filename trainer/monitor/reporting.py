@@ -9,21 +9,22 @@ from typing import Any
 from reward.prefill import ends_with_assistant, opens_thought
 from reward.records import Failure
 from trainer.base.console import Console
-from trainer.base.secrets import find_secrets, scrub, scrub_rows
-from trainer.config.schema import Config
+from trainer.base.secrets import scrub, scrub_rows
+from trainer.config.schema import Trainer
 from trainer.data.prompts import Prompt
-from trainer.monitor.health import HealthChecks
+from trainer.monitor.health import HealthChecks, HealthSettings
 from trainer.monitor.trackers import Tables, Tracker
 from trainer.rollout.scoring import ScoredGroup, Scorer
-from trainer.store.dumps import IN_THOUGHT, PREFILL, TOOLS, image_fields, part_fields
-from trainer.store.run_folder import (
-    append_metrics,
-    append_warning,
-    dump_folders,
-    given_warnings,
-    logged_steps,
-    outdated_metrics,
-    write_dump,
+from trainer.store import run_folder
+from trainer.store.dumps import (
+    IN_THOUGHT,
+    KEYS,
+    PREFILL,
+    TOOLS,
+    TRAINING,
+    VALIDATION,
+    image_fields,
+    part_fields,
 )
 from workers.records import Batch
 
@@ -31,21 +32,22 @@ from workers.records import Batch
 class Reporter:
     def __init__(
         self,
-        config: Config,
-        total_steps: int,
+        trainer: Trainer,
+        health: HealthSettings,
+        secrets: list[str],
+        steps: range,
         folder: Path,
         trackers: Sequence[Tracker],
         console: Console,
         scorer: Scorer,
-        steps_done: int,
     ) -> None:
-        self._config, self._total_steps = config, total_steps
+        """`steps` goes from the step that the run starts after to its last."""
+        self._trainer, self._secrets, self._steps = trainer, secrets, steps
         self._folder, self._trackers, self._console, self._scorer = folder, trackers, console, scorer
-        self._signals = HealthChecks(config, outdated_metrics(folder))
-        self._signals.recall(map(json.loads, logged_steps(folder).values()), given_warnings(folder))
-        self._started, self._steps_done = time.monotonic(), steps_done
-        self._dump_folders = dump_folders(config)
-        self._secrets = list(find_secrets(config.model_dump()))
+        self._health = HealthChecks(health, run_folder.outdated_metrics(folder))
+        logged = map(json.loads, run_folder.logged_steps(folder).values())
+        self._health.recall(logged, run_folder.given_warnings(folder))
+        self._started, self._dump_folders = time.monotonic(), run_folder.dump_folders(trainer)
         self._warned: set[str] = set()
         # They go to the trackers with their step's metrics.
         self._tables: Tables = {}
@@ -55,29 +57,27 @@ class Reporter:
     def metrics(self, step: int, metrics: Mapping[str, float]) -> None:
         # Names come from rows and from the reward.
         metrics = scrub_rows(metrics, self._secrets)
-        append_metrics(self._folder, step, metrics)
+        run_folder.append_metrics(self._folder, step, metrics)
         for tracker in self._trackers:
             tracker(step, metrics, self._tables)
         self._tables = {}
         seconds_left = None
-        if step == self._steps_done:
-            self._started = time.monotonic()
+        if steps_done := step - self._steps.start:
+            seconds_left = (time.monotonic() - self._started) / steps_done * (self._steps.stop - step)
         else:
-            seconds_left = (
-                (time.monotonic() - self._started) / (step - self._steps_done) * (self._total_steps - step)
-            )
-        for name, warning in self._signals.warnings(step, metrics):
+            self._started = time.monotonic()
+        for name, warning in self._health.warnings(step, metrics):
             self.warn(warning, step, name)
         self._console.advance(step)
-        if "console" in self._config.trainer.logger:
+        if "console" in self._trainer.logger:
             self._console.step(step, metrics, seconds_left)
 
     def warn(self, text: str, step: int | None = None, name: str | None = None) -> None:
-        """Of the warnings that share a name, only the first is given."""
+        """Print and log a warning, unless one with that name or text has been already."""
         if (name or text) not in self._warned:
             self._warned.add(name or text)
             self._console.warn(text, once=name)
-            append_warning(self._folder, step, name, scrub(text, self._secrets))
+            run_folder.append_warning(self._folder, step, name, scrub(text, self._secrets))
 
     def failures(self, step: int, failures: Sequence[Failure]) -> None:
         if failures:
@@ -88,30 +88,27 @@ class Reporter:
             )
 
     def training_responses(self, step: int, batch: Sequence[ScoredGroup], tensors: Batch) -> None:
-        trainer = self._config.trainer
-        self._signals.see_scores(batch)
-        if dumps := self._dump_folders.get("trainer.rollout_data_dir"):
+        self._health.see_scores(batch)
+        if dumps := self._dump_folders.get(KEYS[TRAINING]):
             assert tensors.advantages is not None
-            flat = iter(tensors.mean_by_response(tensors.advantages.double()).tolist())
-            lines = (line | {"advantage": next(flat)} for line in self._dump_lines(step, batch))
-            write_dump(dumps, step, lines)
-        self._show("Training", "train/generations", step, batch, trainer.log_train_generations)
+            advantages = iter(tensors.mean_by_response(tensors.advantages.double()).tolist())
+            lines = (line | {"advantage": next(advantages)} for line in self._dump_lines(step, batch))
+            run_folder.write_dump(dumps, step, lines)
+        self._show("Training", "train/generations", step, batch, self._trainer.log_train_generations)
 
     def validation_responses(self, step: int, batch: Sequence[ScoredGroup]) -> None:
-        trainer = self._config.trainer
-        if dumps := self._dump_folders.get("trainer.validation_data_dir"):
-            write_dump(dumps, step, self._dump_lines(step, batch))
-        self._show("Validation", "val/generations", step, batch, trainer.log_val_generations)
+        if dumps := self._dump_folders.get(KEYS[VALIDATION]):
+            run_folder.write_dump(dumps, step, self._dump_lines(step, batch))
+        self._show("Validation", "val/generations", step, batch, self._trainer.log_val_generations)
         self._validations[1:] = [(step, batch)]
 
     def before_and_after(self) -> None:
-        if len(self._validations) < 2 or not self._config.trainer.log_val_generations:
+        if len(self._validations) < 2 or not self._trainer.log_val_generations:
             return
         (first_step, first), (last_step, last) = self._validations
         earlier = {item.prompt.index: item for item in first}
-        if not (
-            pairs := [(earlier[item.prompt.index], item) for item in last if item.prompt.index in earlier]
-        ):
+        pairs = [(earlier[item.prompt.index], item) for item in last if item.prompt.index in earlier]
+        if not pairs:
             return
         before, after = max(pairs, key=lambda pair: abs(pair[1].scores[0].value - pair[0].scores[0].value))
         self._console.say("The validation answer whose score changed most")
@@ -166,21 +163,15 @@ class Reporter:
 
     def _show(self, kind: str, table: str, step: int, batch: Sequence[ScoredGroup], count: int) -> None:
         # Each prompt's first response, then each one's second, so that a few show the most variety.
-        responses = sorted(
-            ((item, i) for item in batch for i in range(len(item.scores))), key=lambda pair: pair[1]
-        )[:count]
+        pairs = ((item, sample) for item in batch for sample in range(len(item.scores)))
+        responses = sorted(pairs, key=lambda pair: pair[1])[:count]
         if responses:
             self._console.say(f"{kind} responses at step {step}")
             rows = [self._table_row(step, item, sample) for item, sample in responses]
             self._tables[table] = scrub_rows(rows, self._secrets)
         for item, sample in responses:
-            self._console.table(
-                {
-                    "Prompt": self._last_message(item.prompt),
-                    "Response": self._text(item, sample),
-                    "Score": f"{item.scores[sample].value:.4g}",
-                }
-            )
+            texts = {"Prompt": self._last_message(item.prompt), "Response": self._text(item, sample)}
+            self._console.table(texts | {"Score": f"{item.scores[sample].value:.4g}"})
 
     def _table_row(self, step: int, item: ScoredGroup, sample: int) -> dict[str, Any]:
         return {

@@ -12,7 +12,7 @@ from data_prep.paths import local_path
 from trainer.base.errors import UserError
 from trainer.base.files import write_text
 from trainer.base.secrets import redact
-from trainer.config.schema import Config
+from trainer.config.schema import Trainer
 from trainer.store.run_folder import WANDB_RUN
 
 # The rows of each table of responses, by its name.
@@ -24,7 +24,7 @@ _STEP = "training/global_step"
 
 class _WandbRun(BaseModel):
     id: str
-    # The first of wandb's own steps that is still free.
+    # The first of wandb's steps that is still free.
     next_step: int
 
 
@@ -42,32 +42,29 @@ def _folder_from(variable: str) -> Path | None:
     return local_path(path) if (path := os.environ.get(variable)) else None
 
 
-def _earlier_wandb_run(file: Path) -> _WandbRun | None:
-    try:
-        return _WandbRun.model_validate_json(file.read_bytes()) if file.exists() else None
-    except ValidationError:
-        raise UserError(f"{file} does not name a wandb run. Remove it to start a new one.") from None
-
-
 @contextmanager
-def wandb(config: Config, folder: Path, *, continues: bool) -> Iterator[Tracker]:
-    """wandb drops what is logged to a step that it has passed, as a resumed run's first steps may be.
+def wandb(trainer: Trainer, config: Mapping[str, Any], folder: Path, continues: bool) -> Iterator[Tracker]:
+    """Start a wandb run, or resume the folder's if this run `continues` it.
 
-    Its own count then runs ahead, so the charts go by ours.
+    wandb drops what is logged to a step that it has passed, as a resumed run's first steps may be. Its step
+    count then runs ahead, so the charts go by ours.
     """
     with _needing_package("wandb"):
         import wandb
 
     file = folder / WANDB_RUN
-    earlier = _earlier_wandb_run(file) if continues else None
+    try:
+        earlier = _WandbRun.model_validate_json(file.read_bytes()) if continues and file.exists() else None
+    except ValidationError:
+        raise UserError(f"{file} does not name a wandb run. Remove it to start a new one.") from None
     try:
         run = wandb.init(
             id=earlier.id if earlier else None,
             resume="allow" if earlier else None,
-            project=config.trainer.project_name,
-            name=config.trainer.experiment_name,
+            project=trainer.project_name,
+            name=trainer.experiment_name,
             dir=_folder_from("WANDB_DIR") or folder,
-            config=redact(config.model_dump()),
+            config=redact(config),
             # wandb would otherwise record the command line and all output, secrets included.
             settings=wandb.Settings(x_disable_meta=True, console="off"),
         )
@@ -81,14 +78,14 @@ def wandb(config: Config, folder: Path, *, continues: bool) -> Iterator[Tracker]
     state = _WandbRun(id=run.id, next_step=earlier.next_step if earlier else 0)
 
     def log(step: int, metrics: Mapping[str, float], tables: Tables) -> None:
-        own_step = max(step, state.next_step)
-        state.next_step = own_step + 1
+        wandb_step = max(step, state.next_step)
+        state.next_step = wandb_step + 1
         write_text(file, state.model_dump_json())
         media = {
             name: wandb.Table(columns=list(rows[0]), data=[list(row.values()) for row in rows])
             for name, rows in tables.items()
         }
-        run.log({**metrics, **media, _STEP: step}, step=own_step, commit=True)
+        run.log({**metrics, **media, _STEP: step}, step=wandb_step, commit=True)
 
     exit_code = 1
     try:
@@ -100,7 +97,7 @@ def wandb(config: Config, folder: Path, *, continues: bool) -> Iterator[Tracker]
 
 @contextmanager
 def tensorboard(folder: Path, continued_step: int | None) -> Iterator[Tracker]:
-    """What an earlier run logged after `continued_step` is hidden."""
+    """Open a TensorBoard log, and hide what an earlier run logged after `continued_step`."""
     with _needing_package("tensorboard"):
         from torch.utils.tensorboard import SummaryWriter
 

@@ -18,7 +18,7 @@ def _megabytes(text: str) -> float:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Run a command line, by default the process's own, and return its exit status."""
+    """Run a command line, by default sys.argv, and return its exit status."""
     parser = argparse.ArgumentParser(
         prog=command_name("trainer.report"), description=__doc__, allow_abbrev=False
     )

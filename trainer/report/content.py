@@ -16,14 +16,14 @@ from trainer.store.run_folder import Curve
 # These differ between any two runs, and decide nothing.
 _PLACES = {*KEYS.values(), "trainer.default_local_dir", "trainer.experiment_name"}
 # Curves get as much room as responses.
-_BYTES_A_POINT = 12
+_BYTES_PER_POINT = 12
 _FEWEST_POINTS = 200
 _MOST_GAPS = 8
 
 
 def read_all_responses(runs: Sequence[Run], room: int) -> list[dict[str, Responses]]:
-    """For each run, by kind. The smallest go first, and leave what they do not need to the others."""
-    found: list[dict[str, Responses]] = [{} for _ in runs]
+    """Read each run's dumps, by kind. The smallest go first, and leave their spare room to the others."""
+    by_run: list[dict[str, Responses]] = [{} for _ in runs]
     sets = sorted(
         (size_of(files), index, kind)
         for index, run in enumerate(runs)
@@ -32,12 +32,12 @@ def read_all_responses(runs: Sequence[Run], room: int) -> list[dict[str, Respons
     for done, (_, index, kind) in enumerate(sets):
         run = runs[index]
         files, all_logged = run.dump_files[kind], not run.gaps
-        found[index][kind] = own = read_responses(kind, files, room // (len(sets) - done), run.gaps)
-        room -= sum(map(len, own.groups))
-        if gap := mismatch(kind, files, own.scores, run.curves, all_logged=all_logged):
+        by_run[index][kind] = responses = read_responses(kind, files, room // (len(sets) - done), run.gaps)
+        room -= sum(map(len, responses.groups))
+        if gap := mismatch(kind, files, responses.scores, run.curves, all_logged=all_logged):
             run.gaps.append(gap)
-        run.curves |= {f"dumps/{kind}/{name}": curve for name, curve in own.curves.items()}
-    return found
+        run.curves |= {f"dumps/{kind}/{name}": curve for name, curve in responses.curves.items()}
+    return by_run
 
 
 def left_out(kind: str, responses: Responses) -> str | None:
@@ -54,13 +54,15 @@ def left_out(kind: str, responses: Responses) -> str | None:
 def content(runs: Sequence[Run], responses: Sequence[dict[str, Responses]], room: int) -> dict[str, Any]:
     lengths = [len(curve) for run in runs for curve in run.curves.values()]
     points = max(lengths, default=0)
-    while points > _FEWEST_POINTS and sum(min(length, points) for length in lengths) * _BYTES_A_POINT > room:
+    while (
+        points > _FEWEST_POINTS and sum(min(length, points) for length in lengths) * _BYTES_PER_POINT > room
+    ):
         points = max(_FEWEST_POINTS, points // 2)
     settings = [_settings(run) for run in runs]
     known = list(filter(None, settings))
-    keys = dict.fromkeys(key for own in known for key in own if key not in _PLACES)
+    keys = dict.fromkeys(key for config in known for key in config if key not in _PLACES)
     return {
-        "differing": [key for key in keys if _differs(key, [own.get(key) for own in known])],
+        "differing": [key for key in keys if _differs(key, [config.get(key) for config in known])],
         "thinnedTo": points if points < max(lengths, default=0) else None,
         "runs": [
             {
@@ -70,11 +72,11 @@ def content(runs: Sequence[Run], responses: Sequence[dict[str, Responses]], room
                 "lastStep": run.last_step,
                 "gaps": gaps_of(run),
                 "warnings": run.warnings,
-                "config": [[key, text, _is_changed(key, text)] for key, text in own.items()],
+                "config": [[key, text, _is_changed(key, text)] for key, text in config.items()],
                 "curves": [[name, _curve(curve, points)] for name, curve in run.curves.items()],
                 "dumps": [[kind, left_out(kind, dumped[kind])] for kind in KEYS if kind in dumped],
             }
-            for run, own, dumped in zip(runs, settings, responses, strict=True)
+            for run, config, dumped in zip(runs, settings, responses, strict=True)
         ],
     }
 
@@ -100,8 +102,8 @@ def _shown(value: Any) -> str:
 def _differs(key: str, values: list[str | None]) -> bool:
     """A rescoring records few keys. To lack one is a difference only in a free-form section."""
     given = {value for value in values if value is not None}
-    is_own = key not in defaults() and any(_is_changed(key, value) for value in given)
-    return len(given) > 1 or (None in values and is_own)
+    is_free_form = key not in defaults() and any(_is_changed(key, value) for value in given)
+    return len(given) > 1 or (None in values and is_free_form)
 
 
 def _is_changed(key: str, text: str) -> bool:
@@ -118,10 +120,10 @@ def _curve(curve: Curve, points: int) -> dict[str, Any]:
     finite = {step: value for step in sorted(curve) if (value := curve[step]) is not None}
     steps = sorted(curve)
     if len(steps) > points:
-        # The extremes of each stretch, so that no spike is lost.
+        # The extremes of each chunk, so that no spike is lost.
         known, size = list(finite), math.ceil(2 * len(steps) / (points - 2))
-        stretches = (known[start : start + size] for start in range(0, len(known), size))
-        extremes = (pick(stretch, key=finite.__getitem__) for stretch in stretches for pick in (min, max))
+        chunks = (known[start : start + size] for start in range(0, len(known), size))
+        extremes = (pick(chunk, key=finite.__getitem__) for chunk in chunks for pick in (min, max))
         steps = sorted({steps[0], steps[-1], *extremes})
     return {
         # The first alone stands for steps that follow each other.

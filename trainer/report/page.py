@@ -14,8 +14,7 @@ from trainer.base.errors import UserError
 from trainer.base.files import written_atomically
 from trainer.base.secrets import find_secrets, scrub_data
 from trainer.report.content import content, gaps_of, left_out, read_all_responses
-from trainer.report.embedding import embedded
-from trainer.report.responses import Responses
+from trainer.report.responses import Responses, embedded
 from trainer.report.runs import Run, read_runs
 
 _SCRIPTS = ("elements", "plots", "overview", "sweep", "metrics", "groups", "prompts", "config", "main")
@@ -33,27 +32,27 @@ def write_report(paths: Sequence[Path], output: Path, room: int, console: Consol
     with written_atomically(target) as draft, draft.open("wb") as page:
         responses = read_all_responses(runs, room)
         page.writelines(_page(runs, responses, room))
-    for run, own in zip(runs, responses, strict=True):
+    for run, by_kind in zip(runs, responses, strict=True):
         for gap in gaps_of(run):
             console.warn(f"The report on {run.name} is partial. {gap}")
-        for note in filter(None, map(left_out, own, own.values())):
-            console.say(f"{run.name}: {note}")
+        for notice in filter(None, map(left_out, by_kind, by_kind.values())):
+            console.say(f"{run.name}: {notice}")
     console.say(f"Wrote {output} ({target.stat().st_size / 1e6:.1f} MB)")
 
 
 def _page(runs: Sequence[Run], responses: Sequence[dict[str, Responses]], room: int) -> Iterator[bytes]:
-    own = files(__package__) / "assets"
+    assets = files(__package__) / "assets"
     scripts = [
-        "\n".join(own.joinpath(f"{name}.js").read_text(encoding="utf-8") for name in _SCRIPTS),
+        "\n".join(assets.joinpath(f"{name}.js").read_text(encoding="utf-8") for name in _SCRIPTS),
         files("plotly").joinpath("package_data/plotly.min.js").read_text(encoding="utf-8"),
     ]
     # The browser runs these two scripts and no other.
     hashes = (base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts)
     yield (
-        Template(own.joinpath("page.html").read_text(encoding="utf-8"))
+        Template(assets.joinpath("page.html").read_text(encoding="utf-8"))
         .substitute(
             scripts=" ".join(f"'sha256-{digest}'" for digest in hashes),
-            style=own.joinpath("style.css").read_text(encoding="utf-8"),
+            style=assets.joinpath("style.css").read_text(encoding="utf-8"),
         )
         .encode()
     )
@@ -61,14 +60,14 @@ def _page(runs: Sequence[Run], responses: Sequence[dict[str, Responses]], room: 
     secrets = list(find_secrets(None))
     yield _data("content", embedded(content(runs, responses, room) | made), secrets)
     for index, by_kind in enumerate(responses):
-        for kind, found in by_kind.items():
-            yield _data(f"groups-{index}-{kind}", b"[%s]" % b",".join(found.groups), secrets)
+        for kind, chosen in by_kind.items():
+            yield _data(f"groups-{index}-{kind}", b"[%s]" % b",".join(chosen.groups), secrets)
     for script in scripts:
         yield f"<script>{script}</script>\n".encode()
     yield b"</body>\n</html>\n"
 
 
 def _data(name: str, text: bytes, secrets: list[str]) -> bytes:
-    """Another trainer, or an earlier version, may have left secrets in the files."""
+    """Wrap data in a script element, without the secrets that another trainer may have left in it."""
     text = scrub_data(text.decode(), secrets).replace("<", "\\u003c").encode()
     return b'<script type="application/json" id="%s">%s</script>\n' % (name.encode(), text)

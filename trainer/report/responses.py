@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from trainer.base.files import json_line
 from trainer.base.json_lines import number
 from trainer.base.progress import with_progress
-from trainer.report.embedding import embedded
 from trainer.store.dump_scores import MeanScores
 from trainer.store.dumps import IMAGES, Line, groups_in, length_of, parts_of
 from trainer.store.run_folder import Curve
@@ -22,7 +22,7 @@ _READ_FACTOR = 40
 
 @dataclass
 class Responses:
-    """Those of one kind of dump."""
+    """What the page holds of one kind of dump."""
 
     steps: int
     steps_read: int = 0
@@ -60,6 +60,12 @@ class _Sample:
         return {place: item for _, place, item in self._heap}
 
 
+def embedded(fields: dict[str, Any]) -> bytes:
+    """Encode JSON for a script element. Without `<`, it can neither end the element nor open a comment."""
+    # Half of a surrogate pair becomes its JSON escape.
+    return json_line(fields).replace("<", "\\u003c").encode(errors="backslashreplace")
+
+
 def size_of(files: dict[int, Path]) -> int:
     return sum(file.stat().st_size for file in files.values() if file.exists())
 
@@ -70,29 +76,29 @@ def read_responses(kind: str, files: dict[int, Path], room: int, gaps: list[str]
     Up to half of the room goes to each step's first group, so that few steps are empty.
     """
     steps = _spread(list(files), room * _READ_FACTOR / max(size_of(files), 1))
-    found, sample, firsts = Responses(len(files), len(steps)), _Sample(room), _Sample(room // 2)
+    responses, sample, firsts = Responses(len(files), len(steps)), _Sample(room), _Sample(room // 2)
     for step in with_progress(steps, "Reading dumps", len(steps)):
-        tally, found.scores[step] = _Tally(), MeanScores(kind)
+        stats, responses.scores[step] = _StepStats(), MeanScores(kind)
         for place, lines in enumerate(groups_in(files[step], _has_output, gaps)):
-            found.groups_read += 1
-            tally.add(lines)
-            found.scores[step].add(lines)
+            responses.groups_read += 1
+            stats.add(lines)
+            responses.scores[step].add(lines)
             prompt = _prompt_id(lines[0])
             rank = int(prompt, 16)
             if place == 0 or sample.takes(rank):
                 text = embedded(_group(step, prompt, lines))
-                for own in (sample, firsts) if place == 0 else (sample,):
-                    own.add(rank, found.groups_read, text)
-        for name, value in tally.values():
-            found.curves.setdefault(name, {})[step] = number(value)
-    if len(sample.by_place()) < found.groups_read:
+                for chosen in (sample, firsts) if place == 0 else (sample,):
+                    chosen.add(rank, responses.groups_read, text)
+        for name, value in stats.values():
+            responses.curves.setdefault(name, {})[step] = number(value)
+    if len(sample.by_place()) < responses.groups_read:
         sample.shrink(room - firsts.used)
-    found.groups = [text for _, text in sorted((sample.by_place() | firsts.by_place()).items())]
-    return found
+    responses.groups = [text for _, text in sorted((sample.by_place() | firsts.by_place()).items())]
+    return responses
 
 
 def _spread(steps: list[int], share: float) -> list[int]:
-    """Evenly, and always the first and the last."""
+    """Choose that share of the steps evenly, and always the first and the last."""
     count = max(2, int(len(steps) * share))
     return (
         steps if count >= len(steps) else [steps[i * (len(steps) - 1) // (count - 1)] for i in range(count)]
@@ -104,7 +110,7 @@ def _has_output(line: Line) -> bool:
 
 
 def _prompt_id(line: Line) -> str:
-    """From its content, so that it is the same in training and in validation."""
+    """Hash a prompt's content, so that its id is the same in training and in validation."""
     content = ascii([line.get(name) for name in ("data_source", "input", "gts", IMAGES)])
     return hashlib.blake2b(content.encode(), digest_size=6).hexdigest()
 
@@ -114,7 +120,7 @@ def _text(value: Any) -> str | None:
 
 
 def _messages(line: Line) -> list[list[str | None]]:
-    """Roles and contents."""
+    """Return the prompt as pairs of role and content."""
     chat = line.get("raw_prompt")
     if isinstance(chat, list) and chat and all(isinstance(message, dict) for message in chat):
         return [[_text(message.get("role")), _text(message.get("content")) or ""] for message in chat]
@@ -150,7 +156,7 @@ def _group(step: int, prompt: str, lines: list[Line]) -> dict[str, Any]:
     }
 
 
-class _Tally:
+class _StepStats:
     """A step's means, and the correlation of length and score within its groups."""
 
     def __init__(self) -> None:

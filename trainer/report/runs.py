@@ -54,7 +54,7 @@ def read_runs(paths: Sequence[Path]) -> list[Run]:
         if not (folder := local_path(path)).is_dir():
             problem = "is a file" if folder.exists() else "does not exist"
             raise UserError(f"{path} {problem}. Give a run's folder, which is its trainer.default_local_dir.")
-        folders |= dict.fromkeys(found.resolve() for found in list(_runs_in(folder, _DEPTH)) or [folder])
+        folders |= dict.fromkeys(run.resolve() for run in list(_runs_in(folder, _DEPTH)) or [folder])
     shared = Path(os.path.commonpath([folder.parent for folder in folders]))
     return [_read(Run(str(folder.relative_to(shared)), folder)) for folder in folders]
 
@@ -97,7 +97,7 @@ def _read(run: Run) -> Run:
         secrets = list(find_secrets(None))
         run.warnings = [{"step": number(step), "text": scrub(text, secrets)} for text, step in steps.items()]
     _find_dumps(run)
-    _judge(run, is_running, is_marked)
+    _set_status(run, is_running, is_marked)
     return run
 
 
@@ -110,7 +110,7 @@ def _find_dumps(run: Run) -> None:
             run.dump_files[kind] = files
 
 
-def _judge(run: Run, is_running: bool, is_marked: bool) -> None:
+def _set_status(run: Run, is_running: bool, is_marked: bool) -> None:
     last, total = run.last_step, number(run.config.get("trainer.total_training_steps"))
     reached = "before its first step" if last is None else f"at step {last:,}"
     reached += f" of {total:,.0f}" if total and last is not None else ""

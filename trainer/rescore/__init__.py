@@ -12,7 +12,7 @@ __all__ = ["main"]
 _KEYS = """\
 The keys are those of training, and start from their defaults. Give the whole reward:
   reward.custom_reward_function.path=my_reward.py
-or start from a run's own:
+or start from a run's config:
   --config-path RUN --config-name config reward.missing_eos_penalty=0.5
 With algorithm.adv_estimator=grpo, the new dumps also have advantages."""
 # Hydra's flags that take a value, which would otherwise pass for DUMPS.
@@ -26,7 +26,7 @@ _PASSED_ON = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Run a command line, by default the process's own, and return its exit status."""
+    """Run a command line, by default sys.argv, and return its exit status."""
     parser = argparse.ArgumentParser(
         prog=command_name("trainer.rescore"),
         usage="%(prog)s DUMPS [-o FOLDER] key=value ...",

@@ -12,7 +12,7 @@ from trainer.setup.algorithm import choose_algorithm
 
 class Advantages:
     def __init__(self, config: Config) -> None:
-        # The loss, the filter and the critic of a run's config are none of its business.
+        # The loss, the filter and the critic of a run's config do not affect advantages.
         sections = (f"{ACTOR}.", "algorithm.", "critic.enable")
         unread = {
             key: value

@@ -16,7 +16,8 @@ _MOVERS = 3
 class Comparison:
     def __init__(self) -> None:
         self._old, self._new = array("d"), array("d")
-        self._groups = Counter[str]()
+        # By whether their old scores vary, and whether their new ones do.
+        self._groups, self._reranked = Counter[tuple[bool, bool]](), 0
         self._movers: list[Line] = []
 
     def add(self, group: Sequence[Line]) -> None:
@@ -26,15 +27,9 @@ class Comparison:
         self._movers = heapq.nlargest(_MOVERS, [*self._movers, *filter(_move, group)], key=_move)
         if len(group) > 1:
             ranks = [np.unique(scores, return_inverse=True)[1] for scores in (old, new)]
-            was_flat, is_flat = (not own.any() for own in ranks)
-            self._groups.update(
-                all=1,
-                reranked=int((ranks[0] != ranks[1]).any()),
-                was_flat=int(was_flat),
-                is_flat=int(is_flat),
-                became_flat=int(is_flat and not was_flat),
-                ceased=int(was_flat and not is_flat),
-            )
+            varied, varies = (bool(rank.any()) for rank in ranks)
+            self._groups[varied, varies] += 1
+            self._reranked += int((ranks[0] != ranks[1]).any())
 
     def show(self, kind: str, console: Console) -> None:
         old, new, groups = np.array(self._old), np.array(self._new), self._groups
@@ -49,10 +44,10 @@ class Comparison:
             "Correlation": f"{np.corrcoef(old, new)[0, 1]:.3f}" if varies else "none, as one is constant",
         }
         if groups:
-            rows["Ranking"] = f"changed in {groups['reranked']:,} of {groups['all']:,} groups"
-            rows["Flat groups"] = (
-                f"{groups['was_flat']:,} -> {groups['is_flat']:,}: {groups['became_flat']:,} became flat, "
-                f"{groups['ceased']:,} ceased to be"
+            rows["Ranking"] = f"changed in {self._reranked:,} of {groups.total():,} groups"
+            stayed, became, ceased = groups[False, False], groups[True, False], groups[False, True]
+            rows["Zero variance"] = (
+                f"{stayed + ceased:,} -> {stayed + became:,} groups: {became:,} more, {ceased:,} fewer"
             )
         console.table(rows)
         for line in self._movers:

@@ -14,7 +14,7 @@ from trainer.rescore.advantages import Advantages
 from trainer.rollout.scoring import ScoredGroup
 from trainer.store import dumps
 from trainer.store.dumps import TRAINING, Line
-from workers.records import Group, Response
+from workers.records import Group
 
 _ROW_FIELDS = ("gts", "extra_info", "raw_prompt", dumps.TOOLS)
 
@@ -26,7 +26,7 @@ class Rescorer:
         self._secrets = list(find_secrets(config.model_dump()))
 
     def score(self, kind: str, step: int, file: Path) -> tuple[list[list[Line]], list[ScoredGroup]]:
-        """A file is one call to the reward, as its step was."""
+        """Score a file in one call to the reward, as its step was. Returns its new lines and its groups."""
         groups = saved.read_groups(file)
         lines = [line for group in groups for line in group]
         if lacking := next((name for line in lines for name in saved.lacks(self._config, line)), None):
@@ -37,19 +37,18 @@ class Rescorer:
             self._console.warn(
                 f"{file} has {REDACTED} where its rows had a secret, and the reward gets that.", once=REDACTED
             )
-        answers = [
-            [saved.answer_of(line, saved.data_row_of(line, file), i) for i, line in enumerate(group)]
+        samples = [
+            [saved.sample_of(line, saved.data_row_of(line, file), i) for i, line in enumerate(group)]
             for group in groups
         ]
         # A check also probes servers, so it is made once for each data source.
-        if unchecked := [
-            own[0].data_row for own in answers if own[0].data_row.data_source not in self._checked
-        ]:
-            for note in self._reward.check(unchecked):
-                self._console.warn(note, once=note)
+        rows = [group[0].data_row for group in samples]
+        if unchecked := [row for row in rows if row.data_source not in self._checked]:
+            for warning in self._reward.check(unchecked):
+                self._console.warn(warning)
             self._reward.check_loaded()
-            self._checked |= {data_row.data_source for data_row in unchecked}
-        scored = self._reward.score([answer for own in answers for answer in own])
+            self._checked |= {row.data_source for row in unchecked}
+        scored = self._reward.score([sample for group in samples for sample in group])
         self._reward.check_failures(scored.failures, len(lines))
         if scored.failures:
             self._console.warn(
@@ -58,17 +57,12 @@ class Rescorer:
             )
 
         scores, rescored, batch = iter(scored.scores), [], list[ScoredGroup]()
-        for group, own in zip(groups, answers, strict=True):
-            kept = [(line, a, score) for line, a in zip(group, own, strict=True) if (score := next(scores))]
-            if not kept:
-                continue
-            rescored.append([_with_score(line, score, self._secrets) for line, _, score in kept])
-            # An estimator reads only their lengths, and whether they ended.
-            responses = [
-                Response.of([0] * a.tokens, None, "stop" if a.ended else "length") for _, a, _ in kept
-            ]
-            prompt = Prompt(len(batch), own[0].data_row, [])
-            batch.append(ScoredGroup(prompt, Group([], responses), [score for _, _, score in kept]))
+        for group, row in zip(groups, rows, strict=True):
+            kept = [(line, score) for line in group if (score := next(scores))]
+            if kept:
+                rescored.append([_with_score(line, score, self._secrets) for line, score in kept])
+                responses = Group([], [saved.response_of(line) for line, _ in kept])
+                batch.append(ScoredGroup(Prompt(len(batch), row, []), responses, [s for _, s in kept]))
         if kind == TRAINING and batch:
             self._add_advantages([line for group in rescored for line in group], step, batch)
         return rescored, batch
@@ -84,7 +78,7 @@ class Rescorer:
 
 
 def _with_score(line: Line, score: Score, secrets: list[str]) -> Line:
-    """The old reward's parts go. A null advantage still marks a dump of training."""
+    """Replace a line's score and parts. A null advantage still marks a dump of training."""
     fields = {name: None if name == "advantage" else line[name] for name in line if dumps.is_field(name)}
     fields |= {name: scrub_rows(fields[name], secrets) for name in fields if not name.endswith("_ids")}
     return (

@@ -4,23 +4,20 @@ import shlex
 import statistics
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import chain
 from pathlib import Path
 
 import transformers
-import yaml
 
 from data_prep.paths import local_path
 from reward.records import numeric_parts
 from trainer.base.console import Console
-from trainer.base.errors import UserError
 from trainer.base.files import write_text, written_atomically
 from trainer.base.progress import with_progress
-from trainer.base.secrets import find_secrets, redact, scrub_rows
+from trainer.base.secrets import find_secrets, scrub_rows
 from trainer.config.keys import flatten, nest
 from trainer.config.load import Loaded
 from trainer.config.schema import Config
-from trainer.evaluation.results import numbered_folder
-from trainer.evaluation.setups import with_reward_models_in_this_process
 from trainer.loop.validation import validation_metrics
 from trainer.rescore import saved
 from trainer.rescore.advantages import Advantages
@@ -28,7 +25,7 @@ from trainer.rescore.comparison import Comparison
 from trainer.rescore.rescorer import Rescorer
 from trainer.rescore.settings import is_read
 from trainer.rollout.scoring import ScoredGroup
-from trainer.setup.rewards import build_reward
+from trainer.setup.rewards import build_reward, with_reward_models_in_this_process
 from trainer.store import dumps, run_folder
 from trainer.store.dumps import TRAINING, VALIDATION
 from workers.ranks import Ranks
@@ -41,33 +38,31 @@ def rescore(
     source: Path, output: Path | None, loaded: Loaded, console: Console, sweep_name: str | None
 ) -> None:
     transformers.logging.disable_progress_bar()
-    config, found = loaded.config, saved.find_dumps(source)
+    config, files_by_kind = loaded.config, saved.find_dumps(source)
     with (
         _new_folder(output, sweep_name) as folder,
         written_atomically(folder.resolve()) as draft,
         ExitStack() as stack,
     ):
         reward, models = build_reward(with_reward_models_in_this_process(config), stack)
-        advantages = Advantages(config) if TRAINING in found else None
-        files = " and ".join(f"{len(files):,} of {kind}" for kind, files in found.items())
+        advantages = Advantages(config) if TRAINING in files_by_kind else None
+        files = " and ".join(f"{len(files):,} of {kind}" for kind, files in files_by_kind.items())
         plan = {"Dumps": f"{files}, from {source}", "Reward": reward.name}
         console.say("Plan")
         console.table(plan | ({"Advantages": advantages.describe()} if advantages else {}))
-        for note in loaded.notes:
-            console.warn(note)
+        for warning in loaded.notes:
+            console.warn(warning)
         for name, placed in models.placed.items():
             models.scorers[name] = RewardWorker(placed.settings, Ranks()).score
 
         rescorer = Rescorer(config, reward, advantages, console)
         metrics: dict[int, dict[str, float]] = {}
-        for kind, by_step in found.items():
+        for kind, by_step in files_by_kind.items():
             (draft / _SUBFOLDERS[kind]).mkdir(parents=True)
             comparison = Comparison()
             for step, file in with_progress(by_step.items(), f"Dumps of {kind}", len(by_step)):
                 groups, batch = rescorer.score(kind, step, file)
-                run_folder.write_dump(
-                    draft / _SUBFOLDERS[kind], step, (line for own in groups for line in own)
-                )
+                run_folder.write_dump(draft / _SUBFOLDERS[kind], step, chain.from_iterable(groups))
                 metrics.setdefault(step, {}).update(_metrics(kind, batch))
                 for group in groups:
                     comparison.add(group)
@@ -75,7 +70,7 @@ def rescore(
         secrets = list(find_secrets(config.model_dump()))
         for step in sorted(metrics):
             run_folder.append_metrics(draft, step, scrub_rows(metrics[step], secrets))
-        write_text(draft / run_folder.CONFIG, _config_text(config, folder, list(found)))
+        write_text(draft / run_folder.CONFIG, _config_text(config, folder, list(files_by_kind)))
         run_folder.mark_finished(draft, "")
     console.say(f"New dumps: {folder}")
     console.say(f"To read them: cohort report {shlex.quote(str(folder))}")
@@ -84,18 +79,19 @@ def rescore(
 @contextmanager
 def _new_folder(output: Path | None, sweep_name: str | None) -> Iterator[Path]:
     if output is None:
-        with numbered_folder(Path("rescored", sweep_name or ""), "Name another with -o.") as folder:
+        with run_folder.numbered_folder(
+            Path("rescored", sweep_name or ""), "Name another with -o."
+        ) as folder:
             yield folder
         return
     folder = local_path(output) / (sweep_name or "")
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UserError(f"{folder} exists and is not an empty folder. Give -o a new one.")
+    run_folder.require_new(folder, "Give -o a new one.")
     folder.parent.mkdir(parents=True, exist_ok=True)
     yield folder
 
 
 def _metrics(kind: str, batch: list[ScoredGroup]) -> dict[str, float]:
-    """Those of the run that follow from the scores."""
+    """Compute those of a run's metrics that follow from the scores."""
     if not batch:
         return {}
     if kind == VALIDATION:
@@ -103,19 +99,18 @@ def _metrics(kind: str, batch: list[ScoredGroup]) -> dict[str, float]:
     scores = [score for item in batch for score in item.scores]
     values = [score.value for score in scores]
     lengths = [len(response.token_ids) for item in batch for response in item.group.responses]
-    flat = (len(item.scores) > 1 and len({score.value for score in item.scores}) == 1 for item in batch)
+    zero_variance = (len(item.scores) > 1 and len({s.value for s in item.scores}) == 1 for item in batch)
     return {
         "critic/score/mean": statistics.fmean(values),
         "critic/score/max": max(values),
         "critic/score/min": min(values),
         "response_length/mean": statistics.fmean(lengths),
-        "training/flat_group_ratio": statistics.fmean(flat),
+        "training/flat_group_ratio": statistics.fmean(zero_variance),
         **{f"reward/{name}/mean": statistics.fmean(part) for name, part in numeric_parts(scores).items()},
     }
 
 
 def _config_text(config: Config, folder: Path, kinds: list[str]) -> str:
-    read = {key: value for key, value in flatten(redact(config.model_dump())).items() if is_read(key)}
+    read = {key: value for key, value in flatten(config.model_dump()).items() if is_read(key)}
     places = {dumps.KEYS[kind]: str(folder / _SUBFOLDERS[kind]) for kind in kinds}
-    tree = nest(read | places | {"trainer.default_local_dir": str(folder)})
-    return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
+    return run_folder.config_text(nest(read | places | {"trainer.default_local_dir": str(folder)}))

@@ -14,6 +14,7 @@ from trainer.store import dumps
 from trainer.store.dump_scores import MeanScores, mismatch
 from trainer.store.dumps import Line
 from trainer.store.run_folder import CONFIG, FINISHED, read_config, read_curves
+from workers.records import Response
 
 _TYPES = {
     "data_source": str,
@@ -29,7 +30,7 @@ _TYPES = {
 
 
 def find_dumps(given: Path) -> dict[str, dict[int, Path]]:
-    """By kind and step."""
+    """Return the dump files at a path, by kind and step."""
     path = local_path(given)
     if not path.exists():
         raise UserError(f"{given} does not exist. Give the dumps first, and then the keys.")
@@ -39,21 +40,23 @@ def find_dumps(given: Path) -> dict[str, dict[int, Path]]:
     if files := dumps.files_in(path):
         return {dumps.kind_of(next(iter(files.values()))): files}
     folders = dumps.folders_of(path, read_config(path) if (path / CONFIG).exists() else {})
-    found = {kind: files for kind, folder in folders.items() if folder and (files := dumps.files_in(folder))}
-    if not found:
+    files_by_kind = {
+        kind: files for kind, folder in folders.items() if folder and (files := dumps.files_in(folder))
+    }
+    if not files_by_kind:
         raise UserError(
             f"{given} has no dumps, which are named <step>.jsonl. A run writes them if it is given "
             f"{' or '.join(dumps.KEYS.values())}."
         )
-    _require_own(path, found)
-    return found
+    _require_scores_as_logged(path, files_by_kind)
+    return files_by_kind
 
 
-def _require_own(run: Path, found: dict[str, dict[int, Path]]) -> None:
+def _require_scores_as_logged(run: Path, files_by_kind: dict[str, dict[int, Path]]) -> None:
     gaps: list[str] = []
     curves = read_curves(run, gaps)
     all_logged = (run / FINISHED).exists() and not gaps
-    for kind, files in found.items():
+    for kind, files in files_by_kind.items():
         dumped = {step: MeanScores(kind, read_groups(file)) for step, file in files.items()}
         if problem := mismatch(kind, files, dumped, curves, all_logged=all_logged):
             raise UserError(
@@ -68,7 +71,7 @@ def read_groups(file: Path) -> list[list[Line]]:
     if gaps or not groups:
         raise UserError(
             f"{gaps[0] if gaps else f'{file} is empty.'} Each line of a dump is an object with a text as "
-            "`input` and `output`, and a number as `score`. Mend the file, or copy it again."
+            "`input` and `output`, and a number as `score`. Fix the file, or copy it again."
         )
     return groups
 
@@ -86,7 +89,7 @@ def data_row_of(line: Line, file: Path) -> DataRow:
     return DataRow(data_source, prompt, line.get("gts"), extra_info, where, line.get(dumps.TOOLS))
 
 
-def answer_of(line: Line, data_row: DataRow, sample: int) -> Sample:
+def sample_of(line: Line, data_row: DataRow, index: int) -> Sample:
     seed = line.get("reward_seed")
     return Sample(
         data_row,
@@ -94,16 +97,22 @@ def answer_of(line: Line, data_row: DataRow, sample: int) -> Sample:
         line.get("raw_output") or line["output"],
         tokens=dumps.length_of(line) or 0,
         ended=line.get("response_ended") is not False,
-        seed=zlib.crc32(ascii((dumps.group_of(line), sample)).encode()) if seed is None else seed,
+        seed=zlib.crc32(ascii((dumps.group_of(line), index)).encode()) if seed is None else seed,
         in_thought=bool(line.get(dumps.IN_THOUGHT, opens_thought(line["input"], data_row.prompt))),
         token_ids=line.get("response_ids") or (),
         prefill=line.get(dumps.PREFILL, prefill_of(line["input"], data_row.prompt)) or "",
     )
 
 
+def response_of(line: Line) -> Response:
+    """Build a stand-in with the line's length and finish reason, which is all that an estimator reads."""
+    is_truncated = line.get("response_ended") is False
+    return Response.of([0] * (dumps.length_of(line) or 0), None, "length" if is_truncated else "stop")
+
+
 def lacking_keywords(line: Line) -> dict[str, str]:
     """The keywords of a reward function that the line has no value for, with the field that would hold it."""
-    # An endpoint gives neither ids nor special tokens.
+    # An endpoint returns neither ids nor special tokens.
     has_ids = bool(line.get("response_ids"))
     has_field = {
         ("prompt", "raw_prompt"): bool(line.get("raw_prompt")),
@@ -123,7 +132,6 @@ def lacks(config: Config, line: Line) -> Iterator[str]:
     # An endpoint that does not count tokens leaves 0.
     if reward.reward_kwargs.overlong_buffer_cfg.enable and not dumps.length_of(line) and line["output"]:
         yield "response_tokens, which the overlong penalty reads"
-    if any(source.reward_model.enable for source in reward.by_section.values()) and not line.get(
-        "raw_prompt"
-    ):
+    has_reward_model = any(source.reward_model.enable for source in reward.by_section.values())
+    if has_reward_model and not line.get("raw_prompt"):
         yield "raw_prompt, the messages that a reward model reads"

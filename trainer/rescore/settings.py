@@ -29,17 +29,19 @@ def is_read(key: str) -> bool:
 def load_settings(composed: DictConfig, typed_keys: Collection[str]) -> Loaded:
     given = flatten_config(composed, resolve=False)
     stand_ins = {key: value for key, value in _STAND_INS.items() if not given.get(key)}
-    return load(OmegaConf.create(nest(given | stand_ins)), typed_keys, lambda own: _idle(own, typed_keys))
+    return load(
+        OmegaConf.create(nest(given | stand_ins)), typed_keys, lambda config: _unused(config, typed_keys)
+    )
 
 
-def _idle(config: Config, typed_keys: Collection[str]) -> dict[str, str]:
-    """A config file may well be a whole run's, so of its keys only the reward's are remarked on."""
+def _unused(config: Config, typed_keys: Collection[str]) -> dict[str, str]:
+    """Return the unused keys, with reasons. A config file may be a whole run's, so most of its keys pass."""
     unread = [key for key in defaults() if key in typed_keys and not is_read(key)]
-    idle, named = unused_keys(config), flatten(config.reward.model_dump()["sources"], "reward.sources.")
-    usual = {
+    unused, named = unused_keys(config), flatten(config.reward.model_dump()["sources"], "reward.sources.")
+    reasons = {
         key: reason
         for key in (*filter(is_read, defaults()), *named)
         if (key in typed_keys or not key.endswith(_CHOSEN_BY_A_RUN))
-        and (reason := next((idle[name] for name in idle if is_under(key, name)), None))
+        and (reason := next((unused[name] for name in unused if is_under(key, name)), None))
     }
-    return usual | dict.fromkeys(unread, "rescoring reads only the keys of the reward and the advantages")
+    return reasons | dict.fromkeys(unread, "rescoring reads only the keys of the reward and the advantages")

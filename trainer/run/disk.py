@@ -1,5 +1,6 @@
 """Whether the run folder's disk has room for what the run will save."""
 
+import math
 import shutil
 from pathlib import Path
 
@@ -23,10 +24,11 @@ def check_space(plan: Plan, folder: Path, first_step: int) -> list[str]:
     staged = final_model if plan.server else 0
     final_model *= trainer.save_final_model
     # A checkpoint goes only after its successor is whole.
-    earlier = [checkpoints.folder_of(folder, step) for step in checkpoints.steps_in(folder)]
-    at_once = min(steps, 1 if earlier else 2) * trainer.saves_checkpoints
-    replaces = bool(first_step and earlier and checkpoints.is_automatic(earlier[-1]))
-    needed = staged + max(at_once * checkpoint, (at_once > 0 and not replaces) * checkpoint + final_model)
+    newest = checkpoints.newest_in(folder)
+    at_once = min(steps, 1 if newest else 2) if trainer.saves_checkpoints else 0
+    replaces_newest = first_step and newest and checkpoints.is_automatic(newest)
+    left_at_end = 1 if at_once and not replaces_newest else 0
+    needed = staged + max(at_once * checkpoint, left_at_end * checkpoint + final_model)
     free = shutil.disk_usage(
         next(path for path in (folder, *folder.absolute().parents) if path.exists())
     ).free
@@ -41,7 +43,7 @@ def check_space(plan: Plan, folder: Path, first_step: int) -> list[str]:
             "save less with trainer.save_interval_minutes=null, trainer.save_freq=-1 or "
             "trainer.save_final_model=false."
         )
-    kept = -(-steps // trainer.save_freq) if trainer.save_freq > 0 else 0
+    kept = math.ceil(steps / trainer.save_freq) if trainer.save_freq > 0 else 0
     kept = min(kept, (trainer.max_actor_ckpt_to_keep or kept) + 1)
     automatic = kept > 0 and trainer.save_interval_minutes is not None
     if free < (kept + automatic) * checkpoint + final_model + staged:
@@ -51,12 +53,8 @@ def check_space(plan: Plan, folder: Path, first_step: int) -> list[str]:
 
 def _sizes(plan: Plan) -> tuple[int, int]:
     """The bytes of a checkpoint and of the final model."""
-    settings = plan.workers
-    weights = list(
-        adapted_meta_model(
-            settings.actor.path, settings.actor.trust_remote_code, settings.actor.lora
-        ).parameters()
-    )
+    settings, actor = plan.workers, plan.workers.actor
+    weights = list(adapted_meta_model(actor.path, actor.trust_remote_code, actor.lora).parameters())
     trained = sum(weight.numel() for weight in weights if weight.requires_grad)
     final_model = sum(weight.numel() for weight in weights) * settings.engine.dtype.itemsize
     if critic := settings.roles.get("critic"):

@@ -1,26 +1,27 @@
-"""Keep jobs apart: an unnamed job gets a folder of its own, and a folder is refused to another job."""
+"""Keep jobs apart: an unnamed job gets a separate folder, and a folder is refused to another job."""
 
-import copy
 import hashlib
 import json
-import os
 import re
 from pathlib import Path
 from typing import Any
 
-from omegaconf import OmegaConf
-
 from trainer.base.errors import UserError
 from trainer.base.secrets import redact
-from trainer.cli import preemption, sweeps
-from trainer.cli.command import Job
 from trainer.config.keys import MODEL, ROLLOUT, Flat, defaults, is_under, nest
-from trainer.config.load import Loaded, load
 from trainer.config.schema import Config
+from trainer.run.changes import (
+    REWARD_PLACEMENT,
+    ROWS,
+    Change,
+    by_key,
+    code_digests,
+    find_changes,
+    sample_digest,
+    weights_digest,
+)
 from trainer.store import checkpoints, run_folder
-from trainer.store.changes import REWARD_PLACEMENT, ROWS, Change, by_key, code_digests, find_changes
 from trainer.store.checkpoints import Checkpoint, Inputs
-from trainer.store.file_samples import sample_digest, weights_digest
 
 _LIMITS = ("trainer.total_training_steps", "trainer.total_epochs")
 # Where and how a job runs. The same job may differ in these, as after a lack of memory or on other nodes.
@@ -37,32 +38,13 @@ _OUTPUTS = re.compile(
     rf"data\.val_|{ROLLOUT}\.val_kwargs\.|.*\.save_contents"
     r"|trainer\.(val_|test_freq|log|save_freq|max_actor_ckpt_to_keep|rollout_data_dir|validation_data_dir)"
 )
+# A change of one of these makes another job, which must not continue this one's weights unasked.
+_IDENTITY = (ROWS, "reward.*", "algorithm.adv_estimator", "algorithm.adv_estimator_path")
 _AUTOMATIC_NAME = re.compile(r"(run-[0-9a-f]{8})-[0-9a-f]{6}")
 
 
-def name_job(job: Job, loaded: Loaded) -> Config:
-    """The job's config, with the folder and the name that are its own."""
-    config = loaded.config
-    if _is_unnamed(job):
-        named = copy.deepcopy(job.composed)
-        named.trainer.experiment_name = _automatic_name(config, job.swept_keys)
-        # Loaded again, since other keys may be made of the name. Any problem has been reported already.
-        config = load(named, job.typed_keys, report=lambda *_: None).config
-    return sweeps.for_job(config, job.sweep_name) if job.sweep_name else config
-
-
-def _is_unnamed(job: Job) -> bool:
-    given = OmegaConf.to_container(job.composed.trainer, resolve=False)
-    assert isinstance(given, dict)
-    return (
-        given.get("experiment_name") == defaults()["trainer.experiment_name"]
-        and "WANDB_NAME" not in os.environ
-        and "${trainer.experiment_name}" in str(given.get("default_local_dir"))
-    )
-
-
-def _automatic_name(config: Config, swept_keys: set[str]) -> str:
-    """From what decides the trained weights: a digest of the settings, then one of the files' content.
+def automatic_name(config: Config, swept_keys: set[str], *, is_requeued: bool) -> str:
+    """Name a job after what decides its weights: a digest of the settings, then one of the files' content.
 
     Defaults are left out, so that a version with a new key finds the same folder.
     """
@@ -74,11 +56,11 @@ def _automatic_name(config: Config, swept_keys: set[str]) -> str:
     def values(tree: dict[str, Any]) -> Flat:
         return {key: None if value == [] else value for key, value in by_key(tree).items()}
 
-    usual = values(nest(dict(defaults())))
+    default_values = values(nest(dict(defaults())))
     settings = {
         key: value
         for key, value in values(redact(config.model_dump())).items()
-        if decides(key) and value != usual.get(key)
+        if decides(key) and value != default_values.get(key)
     }
     files = {key: digest for key, digest in code_digests(config).items() if decides(key)}
     if decides("data.train_files"):
@@ -95,7 +77,7 @@ def _automatic_name(config: Config, swept_keys: set[str]) -> str:
         checkpoint = Path(start).expanduser().resolve()
         if not checkpoint.is_relative_to(folder.resolve()):
             return f"{stem}-{_digest([files, checkpoint])[:6]}"
-    if preemption.is_requeued() and not folder.exists() and (earlier := _with_settings(parent, stem)):
+    if is_requeued and not folder.exists() and (earlier := _with_settings(parent, stem)):
         # An edit while it waited must not make a requeued job start again unnoticed.
         return earlier[-1].name
     return folder.name
@@ -107,7 +89,7 @@ def _with_settings(parent: Path, stem: str) -> list[Path]:
 
 
 def unused_results(config: Config) -> list[str]:
-    """Notes for a job without a checkpoint, whose user may take it to go on from earlier training."""
+    """Warnings for a job without a checkpoint, whose user may take it to go on from earlier training."""
     trainer, model = config.trainer, config.actor_rollout_ref.model.path
     folder = Path(trainer.default_local_dir).expanduser()
     if trainer.resume_mode != "auto":
@@ -128,11 +110,11 @@ def unused_results(config: Config) -> list[str]:
             f"set trainer.experiment_name to the name of its folder in {folder.parent}."
         ]
     for other in reversed(_with_settings(folder.parent, name[1]) if name else []):
-        if (steps := checkpoints.steps_in(other)) and not (other / run_folder.FINISHED).exists():
+        if (newest := checkpoints.newest_in(other)) and not (other / run_folder.FINISHED).exists():
             return [
                 f"This job starts anew, as its rows, reward or model differ from those of the unfinished run "
                 f"in {other}. To continue that one's weights, set trainer.resume_mode=resume_path "
-                f"trainer.resume_from_path={checkpoints.folder_of(other, steps[-1])}"
+                f"trainer.resume_from_path={newest}"
             ]
     return []
 
@@ -145,11 +127,26 @@ def _is_placement(key: str) -> bool:
     return bool(_PLACEMENT.match(key) or REWARD_PLACEMENT.match(key))
 
 
+def require_models_survive(config: Config) -> None:
+    """Refuse a run that loads a model from among the results that it would replace."""
+    folder, policy = run_folder.output_folder(config.trainer), config.actor_rollout_ref.model
+    results = [checkpoints.folder_of(folder.resolve(), step) for step in checkpoints.steps_in(folder)]
+    results.append(folder.resolve() / run_folder.FINAL_MODEL)
+    models = [policy.path, policy.lora_adapter_path, config.critic.model.path]
+    models += [source.reward_model.model_path for source in config.reward.by_section.values()]
+    for model in filter(None, models):
+        if any(map(Path(model).expanduser().resolve().is_relative_to, results)):
+            raise UserError(
+                f"The model {model} is the result of the run in {folder}, which this run would replace. "
+                "Give this run another trainer.experiment_name or trainer.default_local_dir."
+            )
+
+
 def has_finished(
     config: Config, inputs: Inputs, last_step: int, checkpoint: Checkpoint | None, *, in_sweep: bool
 ) -> bool:
     """Whether this job has done all its work in its folder. It is refused if another job's work is there."""
-    trainer, folder = config.trainer, run_folder.output_folder(config)
+    trainer, folder = config.trainer, run_folder.output_folder(config.trainer)
     earlier = run_folder.read_job(folder) or (checkpoint and (checkpoint.config, checkpoint.origin))
     if trainer.resume_mode != "auto" or not earlier:
         return False
@@ -166,7 +163,7 @@ def has_finished(
     if saved["trainer"].get("val_only") and not steps:
         return False
 
-    if reached and (others := [change for change in changes if _makes_another_job(change)]):
+    if reached and (others := [change for change in changes if change.touches(*_IDENTITY)]):
         raise _refusal(f"{folder} holds a run with other rows, reward or estimator", others, checkpoint)
     # A run with save_freq has saved its last step. An earlier checkpoint is a step to go back to.
     newest = reached if saved["trainer"].get("save_freq", 0) > 0 else max(steps, default=0)
@@ -176,23 +173,19 @@ def has_finished(
         return False
     if settings:
         raise _refusal(f"The run in {folder} has finished, with other settings", settings, checkpoint)
-    return not run_folder.lacks_final_model(folder, config)
-
-
-def _makes_another_job(change: Change) -> bool:
-    return change.touches(f"{ROWS}:", "reward.", "algorithm.adv_estimator:", "algorithm.adv_estimator_path:")
+    return not run_folder.lacks_final_model(folder, trainer)
 
 
 def _refusal(problem: str, changes: list[Change], checkpoint: Checkpoint | None) -> UserError:
     named = [str(change)[:150] for change in changes[:3]]
     named += [f"{len(changes) - 3} more"] if len(changes) > 3 else []
-    ways = [
+    remedies = [
         "to keep both, set a new trainer.experiment_name or trainer.default_local_dir",
         "to start anew and move that run to earlier_runs/, set trainer.resume_mode=disable",
     ]
     if checkpoint:
-        ways.append(
+        remedies.append(
             "to continue its weights on purpose, set trainer.resume_mode=resume_path "
             f"trainer.resume_from_path={checkpoint.folder}"
         )
-    return UserError("\n  ".join([f"{problem} ({'; '.join(named)}). Nothing was changed:", *ways]))
+    return UserError("\n  ".join([f"{problem} ({'; '.join(named)}). Nothing was changed:", *remedies]))

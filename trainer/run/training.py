@@ -1,8 +1,9 @@
-"""One run from start to end: plan, claim the folder, load or resume, loop, save."""
+"""One run from start to end: plan, claim the folder, load or resume, train, and write the final model."""
 
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
@@ -17,56 +18,225 @@ from trainer.config.keys import ACTOR, MODEL, ROLLOUT
 from trainer.config.schema import Config
 from trainer.data.prompts import PromptStream
 from trainer.loop.step import Loop
-from trainer.loop.validation import validate
+from trainer.loop.validation import Validated, validate
 from trainer.monitor import trackers
-from trainer.monitor.performance import Meter
 from trainer.monitor.reporting import Reporter
 from trainer.rollout.buffer import BufferState
 from trainer.rollout.collector import Collector
 from trainer.rollout.image_features import ImageFeatures
 from trainer.rollout.scheduler import Scheduler
 from trainer.rollout.scoring import Scorer
-from trainer.run import disk, jobs
-from trainer.run.supervisor import StopRequest, Supervisor, needs_validation
+from trainer.run import disk, jobs, resume
+from trainer.run.changes import code_digests, inputs_of
+from trainer.run.monitoring import make_meter, make_reporter
+from trainer.run.supervisor import NeverStop, StopRequest, Supervisor, needs_validation
 from trainer.setup.loop_settings import loop_settings, scheduler_settings
 from trainer.setup.plan import Plan, make_plan
 from trainer.setup.plan_text import describe
-from trainer.store import checkpoints, resume, run_folder
-from trainer.store.changes import code_digests, inputs_of
+from trainer.store import checkpoints, run_folder
 from trainer.store.checkpoints import Checkpoint, Inputs, Origin, Progress
 from trainer.store.saving import Saver
-from workers.interfaces import ModelWorkers
-from workers.placement.launch import RolloutEngines, start_workers
+from workers.interfaces import ModelWorkers, RolloutEngines
+from workers.placement.launch import start_workers
 from workers.rollout.server import ServerEngine
 
 
 def train(
-    config: Config, notes: Sequence[str], console: Console, stop: StopRequest, *, in_sweep: bool
+    config: Config,
+    warnings: Sequence[str] = (),
+    console: Console | None = None,
+    stop: StopRequest | None = None,
+    *,
+    in_sweep: bool = False,
 ) -> None:
+    """Train as `config` says, resuming from the run folder if it has a checkpoint.
+
+    Any thread may call this. It installs no signal handler: a caller that wants to stop a run passes `stop`.
+    `warnings` are those from loading the config.
+    """
     transformers.logging.disable_progress_bar()
-    code = code_digests(config)
+    console = console or Console()
+    console.hide_secrets(config.model_dump())
+    code_at_start = code_digests(config)
     with ExitStack() as stack:
         with seeded_globally(config.trainer.seed, Stream.START):
             plan = make_plan(config, stack)
         console.say("Plan")
         console.table(describe(plan))
-        for note in (notes := [*notes, *plan.notes]):
-            console.warn(note)
+        for warning in (warnings := [*warnings, *plan.notes]):
+            console.warn(warning)
         stack.enter_context(explaining_memory(plan))
-        folder = stack.enter_context(run_folder.claim(plan.config, console.say))
+        jobs.require_models_survive(plan.config)
+        folder = stack.enter_context(run_folder.claim(plan.config.trainer, console.say))
         checkpoint = resume.find_checkpoint(plan.config)
         inputs = inputs_of(plan.config, plan.reward, plan.training.fingerprint, plan.validation.fingerprint)
-        if edited := [key for key in code if code[key] != inputs.code.get(key)]:
+        if edited := [key for key, digest in code_at_start.items() if digest != inputs.code.get(key)]:
             raise UserError(f"The file of {edited[0]} was edited while the run started. Run again.")
         if jobs.has_finished(plan.config, inputs, plan.schedule.total_steps, checkpoint, in_sweep=in_sweep):
             console.say(nothing_to_do(folder))
-            return
-        require_within_schedule(plan, checkpoint)
-        unused = [] if checkpoint else jobs.unused_results(plan.config)
-        for note in unused + disk.check_space(plan, folder, checkpoint.progress.step if checkpoint else 0):
-            console.warn(note)
-            notes.append(note)
-        _carry_out(plan, folder, inputs, checkpoint, notes, console, stop)
+        else:
+            _Run(plan, folder, inputs, checkpoint, warnings, console, stack).execute(stop or NeverStop())
+
+
+@dataclass
+class _Run:
+    """A planned run that holds its folder and has work to do."""
+
+    plan: Plan
+    folder: Path
+    inputs: Inputs
+    checkpoint: Checkpoint | None
+    warnings: list[str]
+    console: Console
+    stack: ExitStack
+
+    def __post_init__(self) -> None:
+        plan = self.plan
+        self.config, self.trainer = plan.config, plan.config.trainer
+        self.settings = loop_settings(plan.config, plan.schedule.total_steps, plan.algorithm.has_critic)
+        self.scorer = Scorer(plan.reward, plan.tokenizer, plan.end_ids)
+        # A checkpoint from another folder starts a new run, with new logs.
+        self.continues = self.checkpoint is not None and self.checkpoint.is_in(self.folder)
+        self.trackers: list[trackers.Tracker] = []
+
+    def execute(self, stop: StopRequest) -> None:
+        self._check_before_loading()
+        self._start_wandb()  # wandb may refuse, which should not have to wait for the weights.
+        workers, engines = start(self.plan, self.folder, self.stack)
+        origin = Origin(**vars(workers.fingerprints()), **self.inputs.model_dump())
+        progress, buffer = self._restore(workers, origin)
+        logs_again = self._must_log_again(progress, buffer)
+        self._take_over_folder(origin, progress, logs_again)  # No earlier file changes before this line.
+        reporter = self._start_reporting(progress.step, logs_again)
+        saver = Saver(
+            self.trainer, self.config.model_dump(), workers, self.plan.tokenizer, self.folder, origin
+        )
+        supervisor = self._assemble(workers, engines, saver, reporter, progress, buffer)
+        validates_first = self.config.validates and not self.continues
+        validates_first &= self.trainer.val_before_train or self.trainer.val_only
+        started = time.monotonic()
+        with self.console.progress(progress.step, self.settings.total_steps):
+            supervisor.run(stop, validates_first=validates_first, logs_again=logs_again)
+        reporter.before_and_after()
+        self._say_finished(supervisor.progress.step, time.monotonic() - started)
+        if run_folder.lacks_final_model(self.folder, self.trainer):
+            self.console.say(f"Trained model: {saver.save_final_model()}")
+        run_folder.mark_finished(self.folder, origin.prompts)
+
+    def _warn(self, warnings: list[str]) -> None:
+        for warning in warnings:
+            self.console.warn(warning)
+        # They go to warnings.jsonl once the folder is this run's.
+        self.warnings += warnings
+
+    def _check_before_loading(self) -> None:
+        checkpoint = self.checkpoint
+        require_within_schedule(self.plan, checkpoint)
+        self._warn([] if checkpoint else jobs.unused_results(self.config))
+        self._warn(disk.check_space(self.plan, self.folder, checkpoint.progress.step if checkpoint else 0))
+
+    def _start_wandb(self) -> None:
+        if "wandb" in self.trainer.logger:
+            wandb = trackers.wandb(self.trainer, self.config.model_dump(), self.folder, self.continues)
+            self.trackers.append(self.stack.enter_context(wandb))
+
+    def _restore(self, workers: ModelWorkers, origin: Origin) -> tuple[Progress, BufferState]:
+        if not (checkpoint := self.checkpoint):
+            return Progress(), BufferState()
+        progress, buffer, warnings = resume.progress_to_continue(checkpoint, origin, self.config)
+        self.console.say(f"Resuming after step {progress.step}, from {checkpoint.folder}")
+        self._warn(warnings)
+        for role in origin.roles:
+            if role in checkpoint.origin.roles:
+                workers.load(role, (checkpoint.folder / role).resolve())
+        return progress, buffer
+
+    def _must_log_again(self, progress: Progress, buffer: BufferState) -> bool:
+        """Whether the resumed step lacks its validation or its line of metrics."""
+        position = len(self.plan.training.prompts), progress.epoch, progress.position
+        is_out_of_epochs = self.settings.collector.is_out_of_epochs(*position, buffer)
+        is_last = progress.step >= self.settings.total_steps or is_out_of_epochs
+        return self.continues and (
+            needs_validation(self.trainer, progress, is_last=is_last)
+            or progress.step not in run_folder.logged_steps(self.folder)
+        )
+
+    def _take_over_folder(self, origin: Origin, progress: Progress, logs_again: bool) -> None:
+        """Archive what this run would overwrite, and record its config and inputs."""
+        folder, say, limit = self.folder, self.console.say, self.trainer.max_actor_ckpt_to_keep
+        if self.continues:
+            checkpoints.point_to(folder, progress)
+        continued_step = progress.step if self.continues else None
+        run_folder.archive_earlier_run(folder, self.trainer, continued_step, say, logs_again=logs_again)
+        run_folder.write_job(folder, self.config.model_dump(), self.inputs)
+        if self.continues and (checkpoint := self.checkpoint):
+            changed_metrics = resume.changed_metrics(checkpoint, origin, self.config)
+            run_folder.mark_outdated(folder, progress.step, changed_metrics)
+            former_best = checkpoint.progress.best
+            if former_best and not progress.best and former_best.step != progress.step and limit:
+                # It was the best by the earlier settings, and the limit would now remove it.
+                run_folder.archive(folder, [checkpoints.folder_of(folder, former_best.step)], say)
+        checkpoints.prune(folder, limit, progress.best)
+
+    def _start_reporting(self, step: int, logs_again: bool) -> Reporter:
+        if "tensorboard" in self.trainer.logger:
+            last_kept = step - 1 if logs_again else step
+            tensorboard = trackers.tensorboard(self.folder, last_kept if self.continues else None)
+            self.trackers.append(self.stack.enter_context(tensorboard))
+        steps = self.settings.total_steps
+        reporter = make_reporter(
+            self.config, steps, self.folder, self.trackers, self.console, self.scorer, step
+        )
+        for warning in self.warnings:
+            reporter.warn(warning)
+        return reporter
+
+    def _assemble(
+        self,
+        workers: ModelWorkers,
+        engines: RolloutEngines,
+        saver: Saver,
+        reporter: Reporter,
+        progress: Progress,
+        buffer: BufferState,
+    ) -> Supervisor:
+        plan, config, settings, scorer = self.plan, self.config, self.settings, self.scorer
+        scheduler = Scheduler(scheduler_settings(config), engines, scorer)
+        shuffle_seed = config.data_seed if config.data.shuffle else None
+        stream = PromptStream(len(plan.training.prompts), shuffle_seed, progress.epoch, progress.position)
+        features = ImageFeatures(plan.workers, workers)
+        collector = Collector(
+            settings.collector, plan.algorithm, plan.training, stream, scheduler, scorer, features, buffer
+        )
+        meter = make_meter(plan, reporter)
+        loop = Loop(settings, plan.algorithm, collector, workers, engines, reporter, meter, progress)
+
+        def validate_step(step: int) -> Validated:
+            return validate(settings.validation, list(plan.validation.prompts), step, scheduler, scorer)
+
+        return Supervisor(self.trainer, loop, validate_step, workers, saver, reporter, self.console)
+
+    def _say_finished(self, last_step: int, seconds: float) -> None:
+        steps, metrics = self.settings.total_steps, self.folder / run_folder.METRICS
+        done = f"all {steps:,} steps" if steps else "the validation (trainer.val_only)"
+        if last_step < steps:
+            done = f"all {self.trainer.total_epochs} epochs, which filtering made {last_step:,} steps,"
+        self.console.say(f"Finished {done} in {tqdm.format_interval(seconds)}. Metrics: {metrics}")
+
+
+def start(plan: Plan, folder: Path, stack: ExitStack) -> tuple[ModelWorkers, RolloutEngines]:
+    """Start the workers and the rollout engines, and load their weights. All of them must see `folder`."""
+    started = stack.enter_context(start_workers(plan.workers, plan.reward_models.placed, plan.cluster))
+    with NamedTemporaryFile(dir=folder.resolve(), prefix=".probe") as probe:
+        started.trainers.require_file(Path(probe.name))
+    plan.reward_models.scorers.update(started.rewards)
+    plan.reward.check_loaded()
+    if started.samplers:
+        return started.trainers, started.samplers
+    assert plan.server is not None
+    staging = folder.resolve() / ".weights"
+    engine = ServerEngine(plan.server, plan.end_ids, staging, started.trainers.write_weights)
+    return started.trainers, stack.enter_context(closing(engine))
 
 
 @contextmanager
@@ -94,130 +264,3 @@ def require_within_schedule(plan: Plan, checkpoint: Checkpoint | None) -> None:
 
 def nothing_to_do(folder: Path) -> str:
     return f"Nothing to do: the run in {folder} has finished. trainer.resume_mode=disable repeats it."
-
-
-def _carry_out(
-    plan: Plan,
-    folder: Path,
-    inputs: Inputs,
-    checkpoint: Checkpoint | None,
-    notes: list[str],
-    console: Console,
-    stop: StopRequest,
-) -> None:
-    config, trainer = plan.config, plan.config.trainer
-    continues = checkpoint is not None and checkpoint.folder.resolve().parent == folder.resolve()
-    with ExitStack() as stack:
-        sinks = []
-        if "wandb" in trainer.logger:
-            # wandb may refuse, which should not have to wait for the weights.
-            sinks.append(stack.enter_context(trackers.wandb(config, folder, continues=continues)))
-        trainers, samplers = start(plan, folder, stack)
-        identity = trainers.fingerprints()
-        origin = Origin(
-            model=identity.model,
-            adapter=identity.adapter,
-            critic=identity.critic,
-            **inputs.model_dump(),
-        )
-        progress, carried = Progress(), BufferState()
-        if checkpoint:
-            progress, carried, changes = _restore(plan, checkpoint, origin, trainers, console)
-            notes = notes + changes
-        # Only now that the run can start are an earlier one's files touched.
-        continued_step = progress.step if continues else None
-        if continues:
-            checkpoints.point_to(folder, progress)
-        settings = loop_settings(config, plan.schedule.total_steps, plan.algorithm.has_critic)
-        position = len(plan.training.prompts), progress.epoch, progress.position
-        is_last = progress.step >= settings.total_steps or settings.collector.is_out_of_epochs(
-            *position, carried
-        )
-        logs_again = continues and (
-            needs_validation(plan, progress, is_last=is_last)
-            or progress.step not in run_folder.logged_steps(folder)
-        )
-        run_folder.prepare(folder, config, inputs, continued_step, console.say, logs_again=logs_again)
-        if checkpoint and continues:
-            run_folder.mark_outdated(
-                folder, progress.step, resume.changed_metrics(checkpoint, origin, config)
-            )
-        former = checkpoint.progress.best if checkpoint and continues and not progress.best else None
-        if former and former.step != progress.step and trainer.max_actor_ckpt_to_keep:
-            # It was the best by the earlier settings, and the limit would now remove it.
-            run_folder.archive(
-                folder, list(folder.glob(checkpoints.folder_of(folder, former.step).name)), console.say
-            )
-        checkpoints.prune(folder, trainer.max_actor_ckpt_to_keep, progress.best)
-        if "tensorboard" in trainer.logger:
-            kept = None if continued_step is None else continued_step - logs_again
-            sinks.append(stack.enter_context(trackers.tensorboard(folder, kept)))
-
-        scorer = Scorer(plan.reward, plan.tokenizer, plan.end_ids)
-        reporter = Reporter(config, plan.schedule.total_steps, folder, sinks, console, scorer, progress.step)
-        for note in notes:
-            reporter.warn(note)
-        saver = Saver(plan, trainers, folder, origin)
-        started = time.monotonic()
-        scheduler = Scheduler(scheduler_settings(config), samplers, scorer)
-        shuffle_seed = config.data_seed if config.data.shuffle else None
-        stream = PromptStream(len(plan.training.prompts), shuffle_seed, progress.epoch, progress.position)
-        features = ImageFeatures(plan.workers, trainers)
-        collector = Collector(
-            settings.collector, plan.algorithm, plan.training, stream, scheduler, scorer, features, carried
-        )
-        meter = Meter(plan, reporter.warn)
-        loop = Loop(settings, plan.algorithm, collector, trainers, samplers, reporter, meter, progress)
-        supervisor = Supervisor(
-            plan,
-            loop,
-            lambda step: validate(
-                settings.validation, list(plan.validation.prompts), step, scheduler, scorer
-            ),
-            trainers,
-            saver,
-            reporter,
-            console,
-        )
-        with console.progress(progress.step, plan.schedule.total_steps):
-            supervisor.run(stop, continues=continues, is_logged=not logs_again)
-        reporter.before_and_after()
-        _conclude(plan, folder, saver, loop.state.progress.step, time.monotonic() - started, console)
-        run_folder.mark_finished(folder, origin.prompts)
-
-
-def _conclude(plan: Plan, folder: Path, saver: Saver, last: int, seconds: float, console: Console) -> None:
-    steps = plan.schedule.total_steps
-    done = f"all {steps:,} steps" if steps else "the validation (trainer.val_only)"
-    if last < steps:
-        done = f"all {plan.config.trainer.total_epochs} epochs, which filtering made {last:,} steps,"
-    console.say(f"Finished {done} in {tqdm.format_interval(seconds)}. Metrics: {folder / run_folder.METRICS}")
-    if run_folder.lacks_final_model(folder, plan.config):
-        console.say(f"Trained model: {saver.save_final_model()}")
-
-
-def start(plan: Plan, folder: Path, stack: ExitStack) -> tuple[ModelWorkers, RolloutEngines]:
-    started = stack.enter_context(start_workers(plan.workers, plan.reward_models.placed, plan.cluster))
-    with NamedTemporaryFile(dir=folder.resolve(), prefix=".probe") as probe:
-        started.trainers.require_file(Path(probe.name))
-    plan.reward_models.scorers.update(started.rewards)
-    plan.reward.check_loaded()
-    if started.samplers:
-        return started.trainers, started.samplers
-    assert plan.server is not None
-    staging = folder.resolve() / ".weights"
-    sampler = ServerEngine(plan.server, plan.end_ids, staging, started.trainers.write_weights)
-    return started.trainers, stack.enter_context(closing(sampler))
-
-
-def _restore(
-    plan: Plan, checkpoint: Checkpoint, origin: Origin, trainers: ModelWorkers, console: Console
-) -> tuple[Progress, BufferState, list[str]]:
-    progress, carried, notes = resume.progress_to_continue(checkpoint, origin, plan.config)
-    console.say(f"Resuming after step {progress.step}, from {checkpoint.folder}")
-    for note in notes:
-        console.warn(note)
-    for role in origin.roles:
-        if role in checkpoint.origin.roles:
-            trainers.load(role, (checkpoint.folder / role).resolve())
-    return progress, carried, list(notes)

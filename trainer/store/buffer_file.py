@@ -16,24 +16,24 @@ _STATE = TypeAdapter(BufferState)
 
 
 def write_buffer(file: Path, state: BufferState, secrets: Sequence[str]) -> None:
-    draws = []
+    rollouts = []
     for rollout in state.rollouts:
-        draws.append(draw := asdict(replace(rollout, responses=[])))
-        draw["responses"] = list(map(_fields, rollout.responses))
-        for score in filter(None, draw["scores"] or ()):
+        rollouts.append(fields := asdict(replace(rollout, responses=[])))
+        fields["responses"] = list(map(_fields, rollout.responses))
+        for score in filter(None, fields["scores"] or ()):
             score["parts"] = scrub_tree(score["parts"], secrets)
-    tally = asdict(state.stats)
-    for failure in tally["failures"]:
+    stats = asdict(state.stats)
+    for failure in stats["failures"]:
         failure["message"] = scrub(failure["message"], secrets)
-    file.write_text(json.dumps({"draws": draws, "tally": tally}), encoding="utf-8")
+    file.write_text(json.dumps({"draws": rollouts, "tally": stats}), encoding="utf-8")
 
 
 def read_buffer(file: Path, max_response_length: int) -> BufferState:
     if not file.exists():
         return BufferState()
     saved = json.loads(file.read_bytes())
-    for draw in saved["draws"]:
-        draw["responses"] = [_response(fields, max_response_length) for fields in draw["responses"]]
+    for fields in saved["draws"]:
+        fields["responses"] = [_response(response, max_response_length) for response in fields["responses"]]
     return _STATE.validate_python({"rollouts": saved["draws"], "stats": saved["tally"]})
 
 

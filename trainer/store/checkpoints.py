@@ -41,7 +41,7 @@ class Progress(BaseModel):
     # The weight of the KL in the reward. With None, the configured one.
     kl_coef: float | None = None
     best: Best | None = None
-    # The step's own metrics, in case the run ends between saving and logging them.
+    # The step's metrics, in case the run ends between saving and logging them.
     metrics: dict[str, int | float | None] = {}
 
     @property
@@ -78,7 +78,7 @@ class Origin(Inputs):
 
 
 class _Manifest(BaseModel):
-    format_version: int
+    format_version: int = FORMAT_VERSION
     progress: Progress
     origin: Origin
     # Each other file's size and CRC-32.
@@ -94,15 +94,23 @@ class Checkpoint:
     origin: Origin
     config: dict[str, Any]
 
+    def is_in(self, run: Path) -> bool:
+        return self.folder.resolve().parent == run.resolve()
+
 
 def folder_of(run: Path, step: int) -> Path:
     return run / f"global_step_{step}"
 
 
 def steps_in(run: Path) -> list[int]:
-    """Oldest first. A folder gets its name only once it is whole."""
+    """Return the saved steps, oldest first. A folder gets its name only once it is whole."""
     names = (re.fullmatch(r"global_step_([1-9]\d*)", path.name) for path in run.glob("global_step_*"))
     return sorted(int(name[1]) for name in names if name)
+
+
+def newest_in(run: Path) -> Path | None:
+    steps = steps_in(run)
+    return folder_of(run, steps[-1]) if steps else None
 
 
 def is_automatic(folder: Path) -> bool:
@@ -128,13 +136,7 @@ def write(
         save(draft)
         (draft / _CONFIG).write_text(config, encoding="utf-8")
         files = _measure(draft, _files_in(draft))
-        manifest = _Manifest(
-            format_version=FORMAT_VERSION,
-            progress=progress,
-            origin=origin,
-            files=files,
-            is_automatic=is_automatic,
-        )
+        manifest = _Manifest(progress=progress, origin=origin, files=files, is_automatic=is_automatic)
         (draft / _MANIFEST).write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
     point_to(run, progress)
 
@@ -162,8 +164,9 @@ def prune(run: Path, keep: int | None, best: Best | None) -> None:
 
     The best stays, and so does a folder with a file that Cohort did not write.
     """
-    steps = steps_in(run)
-    manifests = {step: found for step in steps if (found := _manifest_if_untouched(folder_of(run, step)))}
+    manifests = {
+        step: manifest for step in steps_in(run) if (manifest := _manifest_if_untouched(folder_of(run, step)))
+    }
     replaced = [step for step in manifests if manifests[step].is_automatic and step < max(manifests)]
     others = [step for step in manifests if not manifests[step].is_automatic]
     for step in replaced + (others[:-keep] if keep else []):
@@ -174,7 +177,7 @@ def prune(run: Path, keep: int | None, best: Best | None) -> None:
 
 
 def read(folder: Path, remedy: str = "") -> Checkpoint:
-    """Every file is checked against the manifest, so damage is never loaded as weights."""
+    """Read a checkpoint, and check every file against its manifest, so that damage is never loaded."""
 
     def refuse(problem: str) -> UserError:
         return UserError(f"The checkpoint {folder} {problem}. {remedy}".strip())
@@ -195,10 +198,10 @@ def read(folder: Path, remedy: str = "") -> Checkpoint:
         manifest = _Manifest.model_validate(fields)
     except (ValueError, KeyError, TypeError):
         raise refuse(f"is damaged: its {_MANIFEST} cannot be read") from None
-    found = _measure(folder, [name for name in manifest.files if (folder / name).is_file()])
+    measured = _measure(folder, [name for name in manifest.files if (folder / name).is_file()])
     for name, expected in manifest.files.items():
-        if found.get(name) != expected:
-            raise refuse(f"is damaged: {name} {'has changed' if name in found else 'is missing'}")
+        if measured.get(name) != expected:
+            raise refuse(f"is damaged: {name} {'has changed' if name in measured else 'is missing'}")
     config = yaml.safe_load((folder / _CONFIG).read_text(encoding="utf-8"))
     return Checkpoint(folder, manifest.progress, manifest.origin, config)
 

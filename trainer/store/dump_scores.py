@@ -1,4 +1,4 @@
-"""Hold a run's dumps against its metrics, since another run may have written to the same folder."""
+"""Check a run's dumps against its metrics, since another run may have written to the same folder."""
 
 import math
 import re
@@ -14,7 +14,7 @@ _VALIDATION_SCORE = re.compile(r"val-(?:core|aux)/(.*)/reward/mean@\d+", re.DOTA
 
 
 class MeanScores:
-    """One dump's, as a run logs them: over all responses in training, else over each source's prompts."""
+    """A dump's mean scores as a run logs them: over responses in training, else over a source's prompts."""
 
     def __init__(self, kind: str, groups: Iterable[list[Line]] = ()) -> None:
         self._kind = kind
@@ -47,9 +47,9 @@ def mismatch(
     *,
     all_logged: bool,
 ) -> str | None:
-    """Without `all_logged`, a step may have a dump and no metrics, as while it is trained."""
+    """Describe the first dump that contradicts the metrics. Without `all_logged`, a step may lack them."""
     pattern = _TRAINING_SCORE if kind == TRAINING else _VALIDATION_SCORE
-    by_source = [(found[1], curve) for name, curve in curves.items() if (found := pattern.fullmatch(name))]
+    by_source = [(match[1], curve) for name, curve in curves.items() if (match := pattern.fullmatch(name))]
     for step, scores in dumped.items() if by_source else ():
         logged = {source: curve[step] for source, curve in by_source if step in curve}
         if (all_logged or any(step in curve for curve in curves.values())) and not scores.agree_with(logged):

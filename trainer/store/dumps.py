@@ -14,11 +14,11 @@ KEYS = {TRAINING: "trainer.rollout_data_dir", VALIDATION: "trainer.validation_da
 SAMPLES, EVALUATION_MARK = "samples", ".evaluation"
 
 # Whatever else a line holds is a part of the reward. New fields take the prefix, and rename no part.
-_OWN_PREFIX = "cohort/"
-IMAGES = f"{_OWN_PREFIX}image_checksums"
-IN_THOUGHT = f"{_OWN_PREFIX}in_thought"
-PREFILL = f"{_OWN_PREFIX}prefill"
-TOOLS = f"{_OWN_PREFIX}tools"
+_PREFIX = "cohort/"
+IMAGES = f"{_PREFIX}image_checksums"
+IN_THOUGHT = f"{_PREFIX}in_thought"
+PREFILL = f"{_PREFIX}prefill"
+TOOLS = f"{_PREFIX}tools"
 _FIELDS = frozenset(
     {
         *("input", "output", "gts", "score", "step", "uid", "data_source", "extra_info"),
@@ -29,7 +29,7 @@ _FIELDS = frozenset(
 
 
 def is_field(name: str) -> bool:
-    return name in _FIELDS or name.startswith(_OWN_PREFIX)
+    return name in _FIELDS or name.startswith(_PREFIX)
 
 
 def image_fields(checksums: Sequence[int]) -> Line:
@@ -46,32 +46,32 @@ def parts_of(line: Line) -> Line:
 
 
 def group_of(line: Line) -> str:
-    """Older versions of verl write no `uid`."""
+    """Return the group's id, or its prompt in a dump of an older verl, which has no `uid`."""
     return str(line.get("uid") or line.get("input"))
 
 
 def groups_in(file: Path, is_valid: Callable[[Line], bool], gaps: list[str]) -> Iterator[list[Line]]:
-    """In the order of their first lines.
+    """Yield a dump's groups, in the order of their first lines.
 
     verl interleaves groups. A first pass finds where each ends, so that only those still open take memory.
     """
     ends = {hash(group_of(line)): place for place, line in enumerate(read_lines(file, is_valid, []))}
-    begun: dict[str, list[Line]] = {}
+    open_groups: dict[str, list[Line]] = {}
     for place, line in enumerate(read_lines(file, is_valid, gaps)):
-        begun.setdefault(group_of(line), []).append(line)
-        while begun and ends.get(hash(first := next(iter(begun))), place + 1) <= place:
-            yield begun.pop(first)
-    yield from begun.values()
+        open_groups.setdefault(group_of(line), []).append(line)
+        while open_groups and ends.get(hash(first := next(iter(open_groups))), place + 1) <= place:
+            yield open_groups.pop(first)
+    yield from open_groups.values()
 
 
 def length_of(line: Line) -> int | None:
-    """In tokens. verl's dumps do not say."""
+    """Return the response's number of tokens, which verl's dumps do not record."""
     tokens, ids = line.get("response_tokens"), line.get("response_ids")
     return tokens if isinstance(tokens, int) else len(ids) if isinstance(ids, list) else None
 
 
 def files_in(folder: Path) -> dict[int, Path]:
-    """By step, in order."""
+    """Return a folder's dumps by step, in order."""
     return dict(sorted((int(file.stem), file) for file in folder.glob("*.jsonl") if file.stem.isdecimal()))
 
 
@@ -93,7 +93,7 @@ def folders_of(run: Path, config: Mapping[str, Any]) -> dict[str, Path | None]:
 
 
 def _places(run: Path, home: Path, dumps: Path) -> Iterator[Path]:
-    """The run knew its folder as `home`, from a working folder that is unknown, and may have moved since."""
+    """Yield where the dumps may be. The run knew its folder as `home`, and may have moved since."""
     if run.parent.name == "earlier_runs":
         # The configured place now holds a later run's.
         return

@@ -8,7 +8,7 @@ import json
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
@@ -25,7 +25,7 @@ from trainer.store.dumps import files_in
 
 if TYPE_CHECKING:
     # It imports torch, which a report does without.
-    from trainer.config.schema import Config
+    from trainer.config.schema import Trainer
 
 FINAL_MODEL = "final_model"
 METRICS = "metrics.jsonl"
@@ -45,12 +45,12 @@ Say = Callable[[str], None]
 Curve = dict[int, float | None]
 
 
-def config_text(config: Config) -> str:
-    return yaml.safe_dump(redact(config.model_dump()), sort_keys=False, allow_unicode=True)
+def config_text(config: Mapping[str, Any]) -> str:
+    return yaml.safe_dump(redact(config), sort_keys=False, allow_unicode=True)
 
 
 def read_config(folder: Path) -> Flat:
-    """Unchecked, as another version may have written it."""
+    """Read a run's config without validating it, as another version may have written it."""
     try:
         tree = yaml.load((folder / CONFIG).read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
         if isinstance(tree, dict):
@@ -62,29 +62,25 @@ def read_config(folder: Path) -> Flat:
     raise UserError(f"{CONFIG} is damaged, so the settings and the place of the dumps are unknown.")
 
 
-def output_folder(config: Config) -> Path:
+def output_folder(trainer: Trainer) -> Path:
     """The run folder. A run that only validates takes a subfolder, if the folder holds a trained model."""
-    folder = Path(config.trainer.default_local_dir).expanduser()
+    folder = Path(trainer.default_local_dir).expanduser()
     trained = (folder / FINAL_MODEL).exists() or checkpoints.steps_in(folder)
-    return folder / "val_only" if config.trainer.val_only and trained else folder
+    return folder / "val_only" if trainer.val_only and trained else folder
 
 
 @contextmanager
-def claim(config: Config, say: Say) -> Iterator[Path]:
+def claim(trainer: Trainer, say: Say) -> Iterator[Path]:
     """Make the run's folders, and hold them against other runs."""
-    folder = _make_folder(_FOLDER_KEY, output_folder(config))
-    policy = config.actor_rollout_ref.model
-    models = [policy.path, policy.lora_adapter_path, config.critic.model.path]
-    models += [source.reward_model.model_path for source in config.reward.by_section.values()]
-    for model in filter(None, models):
-        if is_result_of(Path(model).expanduser().resolve(), folder.resolve()):
-            raise UserError(
-                f"The model {model} is the result of the run in {folder}, which this run would replace. "
-                "Give this run another trainer.experiment_name or trainer.default_local_dir."
-            )
     with ExitStack() as stack:
-        for key, place in written_folders(config).items():
-            lock = stack.enter_context((_make_folder(key, place) / LOCK).open("w"))
+        for key, place in written_folders(trainer).items():
+            try:
+                place.mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise UserError(
+                    f"Cannot make the folder {place} ({error.strerror}). Set {key} to another."
+                ) from None
+            lock = stack.enter_context((place / LOCK).open("w"))
             try:
                 _take(lock)
                 if key != _FOLDER_KEY:
@@ -94,12 +90,12 @@ def claim(config: Config, say: Say) -> Iterator[Path]:
                 raise UserError(in_use(key, place)) from None
             except OSError as error:
                 say(f"{place} cannot be locked ({error.strerror}), so a second run in it would go unnoticed.")
-        yield folder
+        yield output_folder(trainer)
 
 
-def written_folders(config: Config) -> dict[str, Path]:
+def written_folders(trainer: Trainer) -> dict[str, Path]:
     """The run folder and those of the dumps, each once, by their keys."""
-    folders = {_FOLDER_KEY: output_folder(config)} | dump_folders(config)
+    folders = {_FOLDER_KEY: output_folder(trainer)} | dump_folders(trainer)
     first_keys = {folder.resolve(): key for key, folder in reversed(folders.items())}
     return {key: folder for key, folder in folders.items() if key in first_keys.values()}
 
@@ -131,33 +127,37 @@ def is_claimed(folder: Path) -> bool:
     return False
 
 
-def is_result_of(model: Path, folder: Path) -> bool:
-    results = [
-        folder / FINAL_MODEL,
-        *(checkpoints.folder_of(folder, n) for n in checkpoints.steps_in(folder)),
-    ]
-    return any(map(model.is_relative_to, results))
-
-
-def dump_folders(config: Config) -> dict[str, Path]:
-    trainer = config.trainer
+def dump_folders(trainer: Trainer) -> dict[str, Path]:
     paths = {
         "trainer.rollout_data_dir": None if trainer.val_only else trainer.rollout_data_dir,
         "trainer.validation_data_dir": trainer.validation_data_dir,
     }
     # The dumps follow the run into its subfolder, if it takes one.
-    subfolder = output_folder(config).relative_to(Path(trainer.default_local_dir).expanduser())
+    subfolder = output_folder(trainer).relative_to(Path(trainer.default_local_dir).expanduser())
     return {key: Path(path).expanduser() / subfolder for key, path in paths.items() if path}
 
 
-def _make_folder(key: str, folder: Path) -> Path:
+@contextmanager
+def numbered_folder(parent: Path, advice: str) -> Iterator[Path]:
+    """Make a folder that no other job has, even one that starts at the same time. If left empty, it goes."""
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        parent.expanduser().mkdir(parents=True, exist_ok=True)
+        for index in itertools.count(1):
+            with suppress(FileExistsError):
+                (folder := parent.expanduser() / str(index)).mkdir()
+                break
     except OSError as error:
-        raise UserError(
-            f"Cannot make the folder {folder} ({error.strerror}). Set {key} to another."
-        ) from None
-    return folder
+        raise UserError(f"Cannot make a folder in {parent} ({error.strerror}). {advice}") from None
+    try:
+        yield folder
+    finally:
+        with suppress(OSError):
+            folder.rmdir()
+
+
+def require_new(folder: Path, advice: str) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{folder} exists and is not an empty folder. {advice}")
 
 
 def logged_steps(folder: Path) -> dict[int, str]:
@@ -195,7 +195,7 @@ def given_warnings(folder: Path) -> set[str]:
 
 
 def mark_outdated(folder: Path, step: int, prefixes: Iterable[str]) -> None:
-    """The run goes on after `step` with settings that change these metrics. Later resumes must know too."""
+    """Record that the settings behind these metrics change after `step`, for this and later resumes."""
     lines = [line for line in _outdated_lines(folder) if line["step"] < step]
     lines += [{"step": step, "prefix": prefix} for prefix in prefixes]
     if lines:
@@ -210,15 +210,12 @@ def outdated_metrics(folder: Path) -> dict[str, int]:
 
 
 def _outdated_lines(folder: Path) -> Iterator[dict[str, Any]]:
-    return read_lines(
-        folder / _OUTDATED,
-        lambda line: _is_step(line.get("step")) and isinstance(line.get("prefix"), str),
-        [],
-    )
+    lines = read_lines(folder / _OUTDATED, lambda line: _is_step(line.get("step")), [])
+    return (line for line in lines if isinstance(line.get("prefix"), str))
 
 
 def mark_finished(folder: Path, prompts: str) -> None:
-    """A run's last act. `prompts` is the fingerprint of its rows."""
+    """Mark the run as finished, after all else is written. `prompts` is the fingerprint of its rows."""
     write_text(folder / FINISHED, prompts)
 
 
@@ -242,15 +239,14 @@ def read_job(folder: Path) -> tuple[dict[str, Any], Inputs] | None:
     return config, Inputs(prompts=finished.read_text(encoding="utf-8") if finished.exists() else "")
 
 
-def lacks_final_model(folder: Path, config: Config) -> bool:
-    trainer = config.trainer
+def lacks_final_model(folder: Path, trainer: Trainer) -> bool:
     return trainer.save_final_model and not trainer.val_only and not (folder / FINAL_MODEL).exists()
 
 
-def prepare(
-    folder: Path, config: Config, inputs: Inputs, continued_step: int | None, say: Say, *, logs_again: bool
+def archive_earlier_run(
+    folder: Path, trainer: Trainer, continued_step: int | None, say: Say, *, logs_again: bool
 ) -> None:
-    """Set aside what an earlier run left: all of it, or what came after the step that this run continues.
+    """Archive what an earlier run left: all of it, or what came after the step that this run continues.
 
     If the run `logs_again` that step, its line of metrics is removed.
     """
@@ -259,10 +255,8 @@ def prepare(
         discard(draft)
         say(f"Removed {draft}, a checkpoint that was left incomplete.")
     kept = -1 if continued_step is None else continued_step
-    names = [
-        FINAL_MODEL,
-        *(checkpoints.folder_of(folder, n).name for n in checkpoints.steps_in(folder) if n > kept),
-    ]
+    later_steps = [step for step in checkpoints.steps_in(folder) if step > kept]
+    names = [FINAL_MODEL, *(checkpoints.folder_of(folder, step).name for step in later_steps)]
     if continued_step is None:
         # The pointer goes first, so that it never names a checkpoint that has gone.
         names = [checkpoints.LATEST, checkpoints.BEST, *names, CONFIG, INPUTS, METRICS, WARNINGS]
@@ -271,21 +265,23 @@ def prepare(
         lines = logged_steps(folder)
         if later := [line for step, line in lines.items() if step > kept]:
             write_text(folder / _LATER_METRICS, "".join(later))
-        write_text(
-            folder / METRICS, "".join(line for step, line in lines.items() if step <= kept - logs_again)
-        )
+        last_logged = kept - 1 if logs_again else kept
+        write_text(folder / METRICS, "".join(line for step, line in lines.items() if step <= last_logged))
         _split_warnings(folder, kept)
     names += [_LATER_METRICS, _LATER_WARNINGS]
-    archive(folder, [folder / name for name in names if (folder / name).exists()], say)
-    for dumps in dump_folders(config).values():
+    archive(folder, [folder / name for name in names], say)
+    for dumps in dump_folders(trainer).values():
         archive(dumps, [file for step, file in files_in(dumps).items() if step > kept], say)
+
+
+def write_job(folder: Path, config: Mapping[str, Any], inputs: Inputs) -> None:
     write_text(folder / INPUTS, inputs.model_dump_json(indent=1))
     write_text(folder / CONFIG, config_text(config))
     (folder / METRICS).touch()
 
 
 def _split_warnings(folder: Path, kept: int) -> None:
-    """A line that cannot be read, as one that a kill cut off, goes with the later ones."""
+    """Move the warnings after step `kept`, and lines that a kill cut off, to a separate file."""
 
     def stays(line: str) -> bool:
         try:
@@ -302,7 +298,8 @@ def _split_warnings(folder: Path, kept: int) -> None:
 
 
 def archive(folder: Path, files: list[Path], say: Say) -> None:
-    if files:
+    """Move those of the files that exist into a new folder under `earlier_runs/`."""
+    if files := [file for file in files if file.exists()]:
         places = (folder / "earlier_runs" / str(n) for n in itertools.count(1))
         place = next(place for place in places if not place.exists())
         place.mkdir(parents=True)

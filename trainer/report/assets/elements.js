@@ -120,13 +120,13 @@ function growing(items, draw, size = 100, from = 0) {
 /** A list of which one item is open beside it. The arrow keys move through it. */
 function chooser(items, chosen, draw, open) {
   const list = h("div.card.list");
-  const item = (own) => {
+  const item = (entry) => {
     const onclick = () => {
       list.querySelector(".chosen")?.classList.remove("chosen");
       button.classList.add("chosen");
-      open(own);
+      open(entry);
     };
-    const button = h(own === chosen ? "button.item.chosen" : "button.item", { onclick }, draw(own));
+    const button = h(entry === chosen ? "button.item.chosen" : "button.item", { onclick }, draw(entry));
     return button;
   };
   list.onkeydown = (event) => {

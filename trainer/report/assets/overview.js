@@ -45,7 +45,7 @@ function related(title, subtitle, names, label) {
 }
 
 function headlineCards() {
-  // A reward's own `score` is the headline again.
+  // A reward's `score` is the headline again.
   const all = metricNames.filter((name) => /^reward\/(?!score\/mean$).*\/mean$/s.test(name));
   const sources = all.filter((name) => name.endsWith("/score/mean"));
   const parts = sources.length > 1 ? sources : all;
@@ -154,7 +154,7 @@ function lengthCard(run) {
   const chart = plot(figure, (point) => showGroup(dots[point.pointIndex].group));
   const values = run.curves.get(`dumps/${kind}/correlation`)?.values.filter(isNumber) ?? [];
   const tenth = Math.ceil(values.length / 10);
-  const [early, late] = [values.slice(0, tenth), values.slice(-tenth)].map((own) => h("b", mean(own)?.toFixed(2)));
+  const [early, late] = [values.slice(0, tenth), values.slice(-tenth)].map((part) => h("b", mean(part)?.toFixed(2)));
   const correlation = ["Within groups, length and score correlate by ", early, " at the start and ", late, " at the end."];
   return card("Reward against length", subtitle, chart, values.length > 1 && h("div.subtitle", correlation));
 }
@@ -164,7 +164,7 @@ function overviewView() {
   const [curves, health] = [h("div.grid"), h("div.grid")];
   const drawCurves = () => {
     fill(curves, headlineCards());
-    fill(health, HEALTH.map((own) => headline(...own)));
+    fill(health, HEALTH.map((metric) => headline(...metric)));
   };
   const details = [timeCard(run), lengthCard(run)].filter(Boolean);
   const single = runs.length === 1;

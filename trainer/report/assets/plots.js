@@ -19,7 +19,7 @@ const undrawn = new IntersectionObserver((entries) => {
   }
 });
 
-/** `figure` gives the traces and what is particular in the layout. `onpoint` gets a clicked point. */
+/** `figure` returns the traces and what is particular in the layout. `onpoint` gets a clicked point. */
 function plot(figure, onpoint) {
   const element = h("div.plot");
   element.draw = () => {
@@ -69,7 +69,7 @@ function lineTraces({ label, color, curve }) {
   const trace = { x: curve.steps, y: curve.values, name: plain(label), line: { color, width: 2 } };
   if (curve.count <= FEW_POINTS) return [{ ...trace, mode: "lines+markers", marker: { size: 5 } }];
   if (!state.smoothing) return [{ ...trace, mode: "lines" }];
-  // The hover gives the logged value, not the smoothed one.
+  // The hover shows the logged value, not the smoothed one.
   return [
     { ...trace, mode: "lines", opacity: 0.2, line: { color, width: 1 }, hoverinfo: "skip" },
     { ...trace, mode: "lines", y: smoothed(curve), customdata: curve.values, hovertemplate: "%{customdata:.4~g}" },

@@ -26,17 +26,17 @@ function promptsOf(run) {
 
 function historyTraces(groups) {
   return distinct(groups.map((group) => group.kind)).flatMap((kind) => {
-    const own = groups.filter((group) => group.kind === kind);
+    const ofKind = groups.filter((group) => group.kind === kind);
     const shade = color(kind === "training" ? 0 : 2);
     const dots = {
       mode: "markers",
-      x: own.flatMap((group) => group.responses.map(() => group.step)),
-      y: own.flatMap((group) => group.responses.map((response) => response.score)),
+      x: ofKind.flatMap((group) => group.responses.map(() => group.step)),
+      y: ofKind.flatMap((group) => group.responses.map((response) => response.score)),
       marker: { color: shade, size: 5, opacity: 0.25 },
       hoverinfo: "skip",
     };
-    const means = { x: own.map((group) => group.step), y: own.map((group) => group.mean) };
-    const customdata = own.map((group) => groups.indexOf(group));
+    const means = { x: ofKind.map((group) => group.step), y: ofKind.map((group) => group.mean) };
+    const customdata = ofKind.map((group) => groups.indexOf(group));
     return [dots, { ...means, customdata, name: kind, mode: "lines+markers", line: { color: shade, width: 2 } }];
   });
 }

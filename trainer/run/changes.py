@@ -4,8 +4,10 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any
 
 from reward.functions.path import source_file
@@ -14,15 +16,15 @@ from trainer.base.secrets import REDACTED, redact
 from trainer.config.keys import ACTOR, MODEL, Flat, flatten, shown
 from trainer.config.schema import Config
 from trainer.store.checkpoints import Inputs
-from trainer.store.file_samples import weights_digest
 
-# Stands for a key, when the training prompts are others.
+# Stands for a key, when the training prompts have changed.
 ROWS = "rows"
-# These say where and how fast a reward runs, and not what it gives.
+# These say where and how fast a reward runs, and not what it returns.
 REWARD_PLACEMENT = re.compile(
     r"reward\.(sources\.[^.]+\.)?(remote\.(?!model$)|num_workers|max_concurrency|timeout|on_failure"
     r"|max_failure_ratio|reward_model\.(rollout\.|enable_resource_pool|nnodes|n_gpus_per_node|trust_remote_code))"
 )
+_PIECES, _PIECE_BYTES = 32, 2**16
 _CODE = re.compile(
     rf".*\.custom_reward_function\.path|algorithm\.(adv_estimator_path|filter_groups\.path)"
     rf"|{ACTOR}\.policy_loss\.path"
@@ -39,9 +41,9 @@ class Change:
     def __str__(self) -> str:
         return f"{self.key}: {self.description}"
 
-    def touches(self, *prefixes: str) -> bool:
-        """A prefix that ends in a colon is a whole key."""
-        return self.changes_results and f"{self.key}:".startswith(prefixes)
+    def touches(self, *patterns: str) -> bool:
+        """Whether it changes results, and its key matches one of these shell patterns."""
+        return self.changes_results and any(fnmatchcase(self.key, pattern) for pattern in patterns)
 
 
 def by_key(tree: Mapping[str, Any]) -> Flat:
@@ -55,13 +57,33 @@ def by_key(tree: Mapping[str, Any]) -> Flat:
 
 
 def code_digests(config: Config) -> dict[str, str]:
-    """Of the user's Python files, by the key that names each. Planning reports a missing one."""
+    """Hash the user's Python files, by the key that names each. Planning reports a missing one."""
     files = {k: source_file(v) for k, v in by_key(config.model_dump()).items() if v and _CODE.fullmatch(k)}
     return {
         k: hashlib.sha256(file.read_bytes()).hexdigest()
         for k, file in files.items()
         if file and file.is_file()
     }
+
+
+def sample_digest(files: Iterable[Path]) -> str:
+    """Hash each file's size and evenly spaced pieces of it, which cover a file of up to 2 MiB."""
+    digest = hashlib.sha256()
+    for path in filter(Path.is_file, files):
+        size = path.stat().st_size
+        digest.update(f"{size}:".encode())
+        with path.open("rb") as file:
+            for piece in range(_PIECES if size > _PIECE_BYTES else 1):
+                file.seek(piece * max(0, size - _PIECE_BYTES) // (_PIECES - 1))
+                digest.update(file.read(_PIECE_BYTES))
+    return digest.hexdigest()
+
+
+def weights_digest(model: str) -> str:
+    """Hash samples of a model's weight files. A hub name has an empty digest."""
+    folder = Path(model).expanduser()
+    files = sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")])
+    return sample_digest(files) if files else ""
 
 
 def inputs_of(config: Config, reward: Mix, prompts: str, validation: str) -> Inputs:
@@ -79,7 +101,7 @@ def inputs_of(config: Config, reward: Mix, prompts: str, validation: str) -> Inp
 def find_changes(
     saved: Mapping[str, Any], saved_inputs: Inputs, config: Config, inputs: Inputs
 ) -> list[Change]:
-    """What the saving version did not record cannot be compared, and counts as the same."""
+    """List how a job differs from a saved one. What that one did not record counts as the same."""
     changes = list(_changed_settings(saved, saved_inputs, config, inputs))
     for name, digest in inputs.modules.items():
         if saved_inputs.modules.get(name, digest) != digest:
@@ -129,6 +151,6 @@ def _with_secrets(config: Config) -> Flat:
 
 
 def _salted(value: Any, salt: str) -> str:
-    """Slow on purpose, since a password may be short."""
+    """Hash a secret slowly, since a password may be short."""
     text = json.dumps(value, sort_keys=True, default=str).encode()
     return f"{salt}:{hashlib.scrypt(text, salt=salt.encode(), n=2**14, r=8, p=1, dklen=16).hex()}"

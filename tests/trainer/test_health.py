@@ -1,22 +1,21 @@
-"""Each warning on a run that is built to cause it, and silence on curves that only look alike."""
+"""Health checks: each warning on a run that is built to cause it, and none on curves that look alike."""
 
 import re
 
 import numpy as np
 import pytest
-from omegaconf import OmegaConf
 
 from reward.records import Score
 from tests.cases import ROOT
-from tests.runs import long_form, read_lines
-from trainer.config.keys import ACTOR, MODEL, ROLLOUT, defaults, is_under, nest
-from trainer.config.load import load
+from tests.runs import read_lines
+from tests.trainer.saved_runs import ORIGIN, config_of
+from trainer.config.keys import defaults, is_under
 from trainer.monitor.health import HealthChecks
 from trainer.rollout.scoring import ScoredGroup
-from trainer.setup.machine import fit_to_machine
-from trainer.store.checkpoints import Checkpoint, Origin
-from trainer.store.resume import changed_metrics
-from workers.placement.worker import ModelWorker
+from trainer.run.monitoring import health_settings
+from trainer.run.resume import changed_metrics
+from trainer.store.checkpoints import Checkpoint
+from workers.placement.colocated import ColocatedEngine
 
 REWARDS = """
 import zlib
@@ -40,14 +39,14 @@ def gamed(solution_str, extra_info, **_):
 def warnings_of(train, *overrides):
     (train.folder / "built.py").write_text(REWARDS)
     run = train("trainer.rollout_data_dir=null", *overrides)
-    found = [line.removeprefix("Warning: ") for line in run.err.splitlines()]
-    for warning in found:
+    warnings = [line.removeprefix("Warning: ") for line in run.err.splitlines()]
+    for warning in warnings:
         keys = re.findall(r"\b(?:data|actor_rollout_ref|reward|algorithm|trainer)(?:\.\w+)+", warning)
         assert keys and all(any(is_under(known, key) for known in defaults()) for key in keys), warning
-    return found
+    return warnings
 
 
-def test_a_constant_part_flat_groups_and_cut_responses_are_each_warned_of_once(train):
+def test_a_constant_part_zero_variance_groups_and_truncated_responses_are_each_warned_of_once(train):
     options = ["FN.path=built.py", "FN.name=mostly_flat", "R.n=5", "data.max_response_length=3"]
     part, flat, cut = warnings_of(train, *options, "trainer.total_training_steps=12")
     assert part.startswith("The reward's part cited has given 0 to every response for 10 steps")
@@ -55,19 +54,19 @@ def test_a_constant_part_flat_groups_and_cut_responses_are_each_warned_of_once(t
     assert "of the responses ran into data.max_response_length=3" in cut
 
 
-def test_collapsing_entropy_is_warned_of_and_cut_responses_are_not_with_ignore_eos(train):
+def test_collapsing_entropy_is_warned_of_and_truncated_responses_are_not_with_ignore_eos(train):
     options = ["FN.path=built.py", "FN.name=partial_marks", "R.ignore_eos=true", "data.max_response_length=2"]
-    found = warnings_of(train, *options, "A.optim.lr=0.1", "R.n=8", "trainer.total_training_steps=22")
-    assert sum(warning.startswith("The entropy has fallen to") for warning in found) == 1
-    assert not any("ran into" in warning for warning in found)
+    warnings = warnings_of(train, *options, "A.optim.lr=0.1", "R.n=8", "trainer.total_training_steps=22")
+    assert sum(warning.startswith("The entropy has fallen to") for warning in warnings) == 1
+    assert not any("ran into" in warning for warning in warnings)
 
 
-def test_a_sampler_that_drifts_away_is_warned_of_before_its_gap_is_large(train, monkeypatch):
-    monkeypatch.setattr(ModelWorker, "sync_weights", lambda *_, **__: None)
+def test_a_rollout_engine_that_drifts_away_is_warned_of_before_its_gap_is_large(train, monkeypatch):
+    monkeypatch.setattr(ColocatedEngine, "sync_weights", lambda *_, **__: None)
     options = ["R.dtype=bf16", "R.free_cache_engine=false", "R.ignore_eos=true", "data.max_response_length=2"]
     options += ["A.optim.lr=8e-5", "A.optim.lr_warmup_steps=16", "trainer.total_training_steps=18"]
     first, *later = warnings_of(train, *options)
-    assert first.startswith("The gap between the sampler's log-probs and the actor's has grown")
+    assert first.startswith("The gap between the rollout log-probs and the actor's has grown")
     assert not any("has grown" in warning for warning in later)
 
 
@@ -82,19 +81,8 @@ def test_a_reward_that_rises_while_validation_falls_is_warned_of(train):
     assert re.match(r"Since step \d+, the training reward has risen .* validation has fallen", warning)
 
 
-def config_of(*overrides):
-    given = {"data.train_files": "rows", f"{MODEL}.path": "model", f"{ROLLOUT}.n": 8, "trainer.device": "cpu"}
-    given |= {
-        "algorithm.adv_estimator": "grpo",
-        "data.train_batch_size": 4,
-        f"{ACTOR}.ppo_mini_batch_size": 4,
-    }
-    dotted = OmegaConf.from_dotlist(list(map(long_form, overrides)))
-    return fit_to_machine(load(OmegaConf.merge(nest(given), dotted)).config)
-
-
-def signals_of(*overrides):
-    return HealthChecks(config_of(*overrides))
+def checks_of(*overrides):
+    return HealthChecks(health_settings(config_of(*overrides)))
 
 
 NAMES = {
@@ -115,11 +103,11 @@ NAMES = {
 def lines_of(steps=30, **curves):
     curves = {"score": 0.4, "lowest": 0, "highest": 1, "entropy": 1, "tokens": 100} | curves
     spread = {NAMES[name]: np.broadcast_to(curve, steps) for name, curve in curves.items()}
-    return [{"step": i + 1} | {name: float(own[i]) for name, own in spread.items()} for i in range(steps)]
+    return [{"step": i + 1} | {name: float(curve[i]) for name, curve in spread.items()} for i in range(steps)]
 
 
-def given(signals, lines):
-    return [name for line in lines for name, _ in signals.warnings(line["step"], line)]
+def given(checks, lines):
+    return [name for line in lines for name, _ in checks.warnings(line["step"], line)]
 
 
 def ramp(first, last, steps=10):
@@ -142,7 +130,7 @@ STALE = ("R.partial_rollout=true", "R.max_staleness=2", "R.oversample_ratio=0.5"
         pytest.param((), SETTLING | {"score": ramp(0, 1), "acc": 0.1}, STUCK, id="format without accuracy"),
         pytest.param((), {"score": 0.98, "flat": 0.9}, ["flat_groups"], id="too easy from the start"),
         pytest.param(
-            ("algorithm.adv_estimator=gae",), {"flat": 1}, [], id="a critic learns from flat groups"
+            ("algorithm.adv_estimator=gae",), {"flat": 1}, [], id="a critic learns from zero-variance groups"
         ),
         pytest.param(
             ("A.loss_agg_mode=seq-mean-token-sum",),
@@ -162,31 +150,31 @@ STALE = ("R.partial_rollout=true", "R.max_staleness=2", "R.oversample_ratio=0.5"
         pytest.param((), {"entropy": np.nan, "gap": np.inf, "val": np.nan}, [], id="not finite"),
     ],
 )
-def test_curves(overrides, curves, expected):
-    assert sorted(given(signals_of(*overrides), lines_of(**curves))) == expected
+def test_curves_cause_exactly_the_expected_warnings(overrides, curves, expected):
+    assert sorted(given(checks_of(*overrides), lines_of(**curves))) == expected
 
 
 def test_noise_seldom_passes_for_a_fall_and_seldom_hides_one():
     """100 prompts, validated 30 times, at an accuracy that is level or that falls from 60% to 25%."""
-    random, config = np.random.default_rng(0), signals_of()._config
+    random, settings = np.random.default_rng(0), health_settings(config_of())
 
     def share_warned(accuracy):
         draws = [
             lines_of(score=ramp(0.2, 0.7, 30), val=random.binomial(100, accuracy) / 100) for _ in range(100)
         ]
-        return np.mean([bool(given(HealthChecks(config), lines)) for lines in draws])
+        return np.mean([bool(given(HealthChecks(settings), lines)) for lines in draws])
 
     assert share_warned(np.full(30, 0.5)) <= 0.03
     assert share_warned(np.linspace(0.6, 0.25, 30)) >= 0.9
 
 
-def with_scores(signals, parts_at, score=0.4):
-    found = []
+def with_scores(checks, parts_at, score=0.4):
+    warnings = []
     for line in lines_of(score=score):
         scores = [Score(i % 2, parts_at(line["step"], i), before_penalties=i % 2) for i in range(32)]
-        signals.see_scores([ScoredGroup(None, None, scores)])
-        found += given(signals, [line])
-    return found
+        checks.see_scores([ScoredGroup(None, None, scores)])
+        warnings += given(checks, [line])
+    return warnings
 
 
 def test_a_part_is_left_alone_if_it_is_late_has_been_learnt_or_the_task_is_solved():
@@ -194,24 +182,24 @@ def test_a_part_is_left_alone_if_it_is_late_has_been_learnt_or_the_task_is_solve
         late, learnt = step > 8 and not sample, 5 if step > 3 else sample
         return {"late": late, "learnt": learnt, "rm_truncated": False, "stuck": 0.5, "note": "text"}
 
-    assert with_scores(signals_of(), parts) == ["constant_part/stuck"]
-    assert with_scores(signals_of(), parts, score=0.9) == []
+    assert with_scores(checks_of(), parts) == ["constant_part/stuck"]
+    assert with_scores(checks_of(), parts, score=0.9) == []
 
 
 def test_a_constant_source_is_named_without_its_parts_unless_it_has_full_marks():
     def parts(_, sample):
-        own = {"maths/score": 0, "maths/acc": 0, "acc": 0, "form/score": 1}
-        return own | {"own/score": sample, "own/cited": 0}
+        fixed = {"maths/score": 0, "maths/acc": 0, "acc": 0, "form/score": 1}
+        return fixed | {"mine/score": sample, "mine/cited": 0}
 
-    signals = signals_of(*(f"reward.sources.{name}.rule=gsm8k" for name in ("maths", "form", "own")))
-    assert with_scores(signals, parts) == ["constant_source/maths", "constant_part/own/cited"]
+    checks = checks_of(*(f"reward.sources.{name}.rule=gsm8k" for name in ("maths", "form", "mine")))
+    assert with_scores(checks, parts) == ["constant_source/maths", "constant_part/mine/cited"]
 
 
 @pytest.mark.parametrize("resumed_at", [3, 12, 25])
 def test_a_resumed_run_is_warned_of_what_an_unbroken_one_is(resumed_at):
     lines = [{"step": 0, NAMES["val"]: 0.5, "val-aux/toy/x/mean@1": None}]
     lines += lines_of(score=ramp(0.1, 0.6, 30), val=ramp(0.5, 0.1, 30), entropy=ramp(1, 0.01), cut=0.9)
-    unbroken, resumed = signals_of(), signals_of()
+    unbroken, resumed = checks_of(), checks_of()
     early, late = given(unbroken, lines[:resumed_at]), given(unbroken, lines[resumed_at:])
     assert sorted(early + late) == ["cut_responses", "entropy_collapse", "validation_falls"]
     resumed.recall(lines[:resumed_at], early)
@@ -219,19 +207,19 @@ def test_a_resumed_run_is_warned_of_what_an_unbroken_one_is(resumed_at):
 
 
 def test_a_reward_that_varied_before_a_resume_is_not_called_constant():
-    recalling, fresh = signals_of(), signals_of()
+    recalling, fresh = checks_of(), checks_of()
     recalling.recall(lines_of(2), [])
-    for signals, expected in ((recalling, []), (fresh, ["constant_reward"])):
+    for checks, expected in ((recalling, []), (fresh, ["constant_reward"])):
         for _ in range(3):
-            signals.see_scores([ScoredGroup(None, None, [Score(1, {}, before_penalties=1)])])
-        assert given(signals, lines_of(1, score=1, lowest=1)) == expected
+            checks.see_scores([ScoredGroup(None, None, [Score(1, {}, before_penalties=1)])])
+        assert given(checks, lines_of(1, score=1, lowest=1)) == expected
 
 
 def test_only_a_warning_that_was_given_is_not_given_again():
     lines = lines_of(cut=0.9)
     for earlier, expected in (([], ["cut_responses"]), (["cut_responses"], [])):
-        (signals := signals_of()).recall(lines[:20], earlier)
-        assert given(signals, lines[20:]) == expected
+        (checks := checks_of()).recall(lines[:20], earlier)
+        assert given(checks, lines[20:]) == expected
 
 
 @pytest.mark.parametrize(
@@ -251,10 +239,9 @@ def test_only_a_warning_that_was_given_is_not_given_again():
 def test_a_curve_is_not_compared_across_a_change_of_its_keys(change, curves, expected):
     before, after = config_of(), config_of(change)
     lines = lines_of(**curves)
-    origin = Origin(model="", adapter="", critic="", prompts="")
-    changed = changed_metrics(Checkpoint(None, None, origin, before.model_dump()), origin, after)
-    (signals := HealthChecks(after, dict.fromkeys(changed, 15))).recall(lines[:15], [])
-    assert given(signals, lines[15:]) == expected
+    changed = changed_metrics(Checkpoint(None, None, ORIGIN, before.model_dump()), ORIGIN, after)
+    (checks := HealthChecks(health_settings(after), dict.fromkeys(changed, 15))).recall(lines[:15], [])
+    assert given(checks, lines[15:]) == expected
 
 
 def test_a_new_reward_that_is_constant_is_warned_of_once_over_several_resumes(train):
@@ -273,7 +260,9 @@ def test_a_new_reward_that_is_constant_is_warned_of_once_over_several_resumes(tr
 
 
 def test_the_page_has_every_warning():
-    source = "".join((ROOT / "trainer" / name).read_text() for name in ("signals.py", "constant_rewards.py"))
-    names = {*re.findall(r'(?:found\[|yield f?)"(\w+)', source), *re.findall(r'"(\w+)": self\._', source)}
+    source = "".join(
+        (ROOT / "trainer/monitor" / name).read_text() for name in ("health.py", "constant_rewards.py")
+    )
+    names = {*re.findall(r'(?:texts\[|yield f?)"(\w+)', source), *re.findall(r'"(\w+)": self\._', source)}
     table = (ROOT / "docs/metrics.md").read_text().partition("## Warnings")[2].partition("\n## ")[0]
     assert set(re.findall(r"^\| `(\w+)` \|", table, re.M)) == names
