@@ -28,7 +28,8 @@ from trainer.setup.machine import torch_dtype
 from workers.errors import WorkerError
 from workers.model import flops, lora
 from workers.model.files.loading import load_meta_model, load_tokenizer
-from workers.model.flops import Costs, Lengths
+from workers.model.flops import Costs
+from workers.packing import GroupShape
 
 __all__ = ["main"]
 
@@ -56,19 +57,19 @@ _ROWS = {
 
 
 def necessary_operations(costs: Costs, work: Workload, run: Run, prompt_lengths: Sequence[int]) -> float:
-    """In one of the timed steps, on average."""
+    """Count the FLOPs that a timed step needs, on average."""
     total = 0
     for number, step in enumerate(run.steps):
         for index in range(work.prompts):
-            own = slice(index * work.n, (index + 1) * work.n)
-            group = [Lengths(prompt_lengths[number * work.prompts + index], step.lengths[own])]
+            rows = slice(index * work.n, (index + 1) * work.n)
+            group = [GroupShape(prompt_lengths[number * work.prompts + index], step.lengths[rows])]
             if number in run.sampled:
-                total += flops.sampling(costs, group)
+                total += flops.forward(costs, group)
             if number in run.trained:
                 total += flops.forward(costs, group)
                 if work.kl_coef:
                     total += flops.forward(replace(costs, adapter=0), group)
-                if work.kl_coef or len(set(step.scores[own])) > 1:
+                if work.kl_coef or len(set(step.scores[rows])) > 1:
                     total += flops.backward(costs, group)
     return total / len(run.trained)
 
@@ -117,9 +118,9 @@ def tune_trl(python: str, model: str, work: Workload, best: TrlSettings) -> TrlS
 
 
 def compare(work: Workload, args: argparse.Namespace, settings: TrlSettings) -> dict[str, Any]:
-    tokenizer, outline = load_tokenizer(args.model, False), load_meta_model(args.model, False)
+    tokenizer, meta_model = load_tokenizer(args.model, False), load_meta_model(args.model, False)
     if work.lora_rank:
-        lora.add_layers(outline, lora.new_config(work.lora_rank, 1, "all-linear", None))
+        lora.add_layers(meta_model, lora.new_config(work.lora_rank, 1, "all-linear", None))
     trl_steps = args.trl_steps or args.steps
     prompts = prompts_of(tokenizer, work.prompts * max(args.steps, trl_steps), work.prompt_tokens)
     lengths = [chat_length(tokenizer, prompt) for prompt in prompts]
@@ -134,7 +135,9 @@ def compare(work: Workload, args: argparse.Namespace, settings: TrlSettings) -> 
     rate = max(rate, matrix_rate(torch_dtype(work.dtype)))
     result: dict[str, Any] = {"matrix_gflops": rate / 1e9, "prompt_tokens": statistics.fmean(lengths)}
     for side, run in runs.items():
-        result[side] = _figures(run, necessary_operations(flops.costs_of(outline), work, run, lengths), rate)
+        result[side] = _figures(
+            run, necessary_operations(flops.costs_of(meta_model), work, run, lengths), rate
+        )
     if args.trl_python:
         result |= {"trl_settings": asdict(settings), "speedup": runs["trl"].step_s / runs["cohort"].step_s}
     return result
@@ -179,15 +182,15 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     args = _parse(arguments)
-    settings = TrlSettings(**{own.name: getattr(args, f"trl_{own.name}") for own in fields(TrlSettings)})
+    settings = TrlSettings(**{key.name: getattr(args, f"trl_{key.name}") for key in fields(TrlSettings)})
     try:
         for name in args.workloads:
-            work, own = replace(WORKLOADS[name], dtype=args.dtype), settings
+            work, tuned = replace(WORKLOADS[name], dtype=args.dtype), settings
             if args.tune_trl:
                 with TemporaryDirectory() as folder:
                     small = reduced_model(Path(folder), _TUNING_LAYERS) if args.model == SMOL else args.model
-                    own = tune_trl(args.trl_python, small, work, settings)
-            _show({"workload": name, "dtype": args.dtype} | compare(work, args, own))
+                    tuned = tune_trl(args.trl_python, small, work, settings)
+            _show({"workload": name, "dtype": args.dtype} | compare(work, args, tuned))
     except (RunFailed, WorkerError) as error:
         print(error, file=sys.stderr)
         return 1
