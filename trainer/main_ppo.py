@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from trainer.base import shadowing
 from trainer.cli import preemption
 from trainer.cli.command import Job, run_command
+from trainer.cli.job_names import name_job
 from trainer.config.load import load
-from trainer.run.jobs import name_job
 
 __all__ = ["main"]
 

@@ -10,7 +10,7 @@ from tests.runs import TWO
 from tests.tiny import save_tiny_model
 from tests.workers.test_model_folders import CLASSIFIER, REFUSED, assert_same_weights, configure
 from tests.workers.test_rotary_scaling import longrope
-from trainer.export import export
+from trainer.store.exporting import export
 
 
 @pytest.mark.parametrize("case", ["an adapter beside weights", "more layers", "verl's step"])

@@ -54,7 +54,7 @@ def test_rules_read_the_continued_message_first(special, rule, truth, prefill, t
         assert sample.raw_text == text
         line = {"input": reader.prompt_text(prompt), "output": sample.text, "raw_output": sample.raw_text}
         line |= {"raw_prompt": data_row.prompt, "gts": truth}
-        again = saved.answer_of(line, saved.data_row_of(line, Path()), 0)
+        again = saved.sample_of(line, saved.data_row_of(line, Path()), 0)
         assert [score.value for score in RuleReward(rule).score([sample, again])] == [expected] * 2
 
 

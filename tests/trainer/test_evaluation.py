@@ -12,7 +12,7 @@ from reward.records import Score
 from tests.evaluations import Evaluator
 from tests.runs import long_form
 from trainer.evaluation.estimates import best_of, summarise
-from trainer.export import export
+from trainer.store.exporting import export
 
 SAMPLED = ["R.val_kwargs.do_sample=true", "R.val_kwargs.temperature=1", "R.val_kwargs.n=4"]
 SAVED = ["trainer.test_freq=2", "trainer.save_freq=2", "A.optim.lr=0.03"]

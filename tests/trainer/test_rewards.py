@@ -31,9 +31,9 @@ from trainer.base.errors import UserError
 from trainer.data.prompts import Prompt
 from trainer.loop import validation
 from trainer.rollout.scoring import Scorer
+from trainer.run.changes import code_digests, find_changes, inputs_of
 from trainer.setup.rewards import build_reward
 from trainer.store import checkpoints
-from trainer.store.changes import code_digests, find_changes, inputs_of
 from workers.records import Group, Response
 
 MORE = """

@@ -212,7 +212,7 @@ def test_a_stale_rollout_engine_is_warned_of(train, monkeypatch):
     run = train(
         "R.dtype=bf16", "R.free_cache_engine=false", "A.optim.lr=0.02", "trainer.total_training_steps=3"
     )
-    assert run.err.count("the sampler's log-probs are") == 1
+    assert run.err.count("the rollout log-probs are") == 1
 
 
 @pytest.mark.parametrize("limit", ["top_k=1", "top_p=0.001"])

@@ -11,13 +11,13 @@ import yaml
 from trainer.check.findings import Findings
 from trainer.config.keys import MODEL, flatten
 from trainer.config.schema import Config
-from trainer.run import disk, jobs, training
+from trainer.run import disk, jobs, resume, training
+from trainer.run.changes import code_digests, inputs_of
 from trainer.setup.adapters import adapted_meta_model
 from trainer.setup.machine import from_anywhere
 from trainer.setup.plan import Planner
 from trainer.setup.worker_settings import critic_model
-from trainer.store import checkpoints, resume, run_folder
-from trainer.store.changes import code_digests, inputs_of
+from trainer.store import checkpoints, run_folder
 from trainer.store.checkpoints import Checkpoint, Origin, Progress
 from workers.model import lora
 
@@ -30,8 +30,7 @@ def nearest_existing(folder: Path) -> Path:
 
 
 def check_places(config: Config, findings: Findings) -> None:
-    output = run_folder.output_folder(config)
-    for key, folder in run_folder.written_folders(config).items():
+    for key, folder in run_folder.written_folders(config.trainer).items():
         existing = nearest_existing(folder)
         if not existing.is_dir():
             findings.add(
@@ -41,20 +40,13 @@ def check_places(config: Config, findings: Findings) -> None:
             findings.add(f"Cannot write to {folder}, as {existing} is not writable. Set {key} to another.")
         elif run_folder.is_claimed(folder):
             findings.add(run_folder.in_use(key, folder))
-    policy = config.actor_rollout_ref.model
-    models = [policy.path, policy.lora_adapter_path, config.critic.model.path]
-    models += [source.reward_model.model_path for source in config.reward.by_section.values()]
-    for model in filter(None, models):
-        if run_folder.is_result_of(Path(model).expanduser().resolve(), output.resolve()):
-            findings.add(
-                f"The model {model} is the result of the run in {output}, which this run would replace. "
-                "Give this run another trainer.experiment_name or trainer.default_local_dir."
-            )
+    with findings.catching():
+        jobs.require_models_survive(config)
 
 
 def check_resuming(planner: Planner, findings: Findings, *, in_sweep: bool) -> None:
     config, say = planner.config, findings.console.say
-    folder = run_folder.output_folder(config)
+    folder = run_folder.output_folder(config.trainer)
     checkpoint = resume.find_checkpoint(config, _read_lightly)
     findings.section("Start", {})
     if checkpoint:

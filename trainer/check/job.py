@@ -9,8 +9,8 @@ from omegaconf import OmegaConf
 from trainer.check.findings import Findings
 from trainer.cli import command_line, sweeps
 from trainer.cli.command import Job
+from trainer.cli.job_names import name_job
 from trainer.config.load import load
-from trainer.run.jobs import name_job
 
 _TASK_KEYS = ("hydra.launcher.nodes", "hydra.launcher.tasks_per_node")
 

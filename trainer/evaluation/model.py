@@ -10,9 +10,9 @@ from transformers.utils import find_adapter_config_file
 from trainer.base.errors import UserError
 from trainer.config.keys import MODEL
 from trainer.config.schema import Config
-from trainer.export import export
 from trainer.setup.machine import decide_autos, from_anywhere
 from trainer.store import checkpoints
+from trainer.store.exporting import export
 from workers.errors import WorkerError
 from workers.model.files.loading import load_config, load_tokenizer, reading
 from workers.model.files.model_folder import is_from_verl

@@ -1,38 +1,19 @@
 """An evaluation's folder, and its estimates as metrics and as text."""
 
-import itertools
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from trainer.base.console import Console
-from trainer.base.errors import UserError
 from trainer.config.schema import Config
 from trainer.evaluation.estimates import Estimate, Summary
+from trainer.store.run_folder import numbered_folder
 
 
 def new_folder(config: Config, sweep_name: str | None) -> AbstractContextManager[Path]:
     parent = Path(config.eval.output_dir or Path(config.trainer.default_local_dir, "eval"), sweep_name or "")
     return numbered_folder(parent, "Set eval.output_dir to another.")
-
-
-@contextmanager
-def numbered_folder(parent: Path, advice: str) -> Iterator[Path]:
-    """One that no other job has, even one that starts at the same time. If left empty, it goes."""
-    try:
-        parent.expanduser().mkdir(parents=True, exist_ok=True)
-        for number in itertools.count(1):
-            with suppress(FileExistsError):
-                (folder := parent.expanduser() / str(number)).mkdir()
-                break
-    except OSError as error:
-        raise UserError(f"Cannot make a folder in {parent} ({error.strerror}). {advice}") from None
-    try:
-        yield folder
-    finally:
-        with suppress(OSError):
-            folder.rmdir()
 
 
 def as_metrics(summaries: Mapping[str, Summary]) -> dict[str, float]:

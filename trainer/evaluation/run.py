@@ -16,8 +16,8 @@ from trainer.evaluation.estimates import summarise
 from trainer.evaluation.settings import without_unread_keys
 from trainer.evaluation.setups import Setup, on_endpoint, on_workers
 from trainer.loop.validation import Validated, validate
-from trainer.monitor.reporting import Reporter
 from trainer.rollout.scheduler import Scheduler
+from trainer.run.monitoring import make_reporter
 from trainer.setup.loop_settings import scheduler_settings, validation_sampling, validation_settings
 from trainer.store.dumps import EVALUATION_MARK, SAMPLES
 from trainer.store.run_folder import METRICS, config_text
@@ -39,7 +39,7 @@ def evaluate(requested: Config, warnings: Sequence[str], console: Console, sweep
         scheduler = Scheduler(scheduler_settings(setup.config), engines, setup.scorer)
         validated = validate(validation_settings(setup.config), setup.prompts, step, scheduler, setup.scorer)
         (folder / EVALUATION_MARK).touch()
-        write_text(folder / "config.yaml", config_text(requested))
+        write_text(folder / "config.yaml", config_text(requested.model_dump()))
         _report(setup, validated, step, folder, console)
 
 
@@ -69,7 +69,7 @@ def _report(setup: Setup, validated: Validated, step: int, folder: Path, console
 
     (samples := folder / SAMPLES).mkdir()
     places = {"trainer.default_local_dir": str(folder), "trainer.validation_data_dir": str(samples)}
-    reporter = Reporter(setup.config.replace(places), step, folder, [], console, setup.scorer, step)
+    reporter = make_reporter(setup.config.replace(places), step, folder, [], console, setup.scorer, step)
     reporter.failures(step, validated.failures)
     reporter.validation_responses(step, validated.batch)
     reporter.metrics(step, validated.metrics | results.as_metrics(summaries))

@@ -14,10 +14,9 @@ from trainer.evaluation.endpoint import EndpointEngine, ReplyScorer
 from trainer.evaluation.model import find_model
 from trainer.rollout.scoring import Scorer
 from trainer.run.training import explaining_memory, start
-from trainer.setup.machine import fit_to_machine
 from trainer.setup.plan import make_plan
 from trainer.setup.plan_text import describe
-from trainer.setup.rewards import build_reward
+from trainer.setup.rewards import build_reward, with_reward_models_in_this_process
 from workers.interfaces import RolloutEngines
 from workers.ranks import Ranks
 from workers.reward_model.worker import RewardWorker
@@ -93,14 +92,3 @@ def on_endpoint(config: Config, folder: Path, stack: ExitStack) -> Setup:
     }
     scorer = ReplyScorer(reward, config.data.apply_chat_template_kwargs)
     return Setup(config, prompts, scorer, 0, plan, warnings, load_reward_models)
-
-
-def with_reward_models_in_this_process(config: Config) -> Config:
-    if not config.reward_models:
-        return config
-    tree = config.model_dump()
-    for source in (tree["reward"], *tree["reward"]["sources"].values()):
-        source["reward_model"]["enable_resource_pool"] = False
-        source["reward_model"]["rollout"]["name"] = "torch"
-    tree["trainer"]["n_gpus_per_node"] = 1
-    return fit_to_machine(Config.model_validate(tree))

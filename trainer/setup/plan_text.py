@@ -54,7 +54,9 @@ def describe(plan: Plan) -> dict[str, str]:
         "Checkpoints": _checkpoints(plan),
         "Final model": "saved" if config.trainer.save_final_model else "not saved (trainer.save_final_model)",
     }
-    lines |= ({} if config.trainer.val_only else training) | {"Run folder": str(output_folder(config))}
+    lines |= ({} if config.trainer.val_only else training) | {
+        "Run folder": str(output_folder(config.trainer))
+    }
     return {label: text for label, text in lines.items() if text}
 
 

@@ -21,7 +21,7 @@ from trainer.base.progress import warn_of_wait
 from trainer.config import reward_schema
 from trainer.config.schema import Config
 from trainer.setup.engines import engine_settings
-from trainer.setup.machine import cluster_of, from_anywhere, reward_pools
+from trainer.setup.machine import cluster_of, fit_to_machine, from_anywhere, reward_pools
 from workers.model.files.loading import load_config, load_tokenizer
 from workers.placement.launch import PlacedReward
 from workers.reward_model.config import RewardModel
@@ -135,3 +135,14 @@ def _place(config: Config, model: RewardModel, longest: int | None, models: Loca
     settings = RewardSettings(model, torch.device(config.trainer.device), engine)
     models.placed[model.section] = PlacedReward(settings, pool)
     return lambda ids: models.scorers[model.section](ids)
+
+
+def with_reward_models_in_this_process(config: Config) -> Config:
+    if not config.reward_models:
+        return config
+    tree = config.model_dump()
+    for source in (tree["reward"], *tree["reward"]["sources"].values()):
+        source["reward_model"]["enable_resource_pool"] = False
+        source["reward_model"]["rollout"]["name"] = "torch"
+    tree["trainer"]["n_gpus_per_node"] = 1
+    return fit_to_machine(Config.model_validate(tree))

@@ -82,7 +82,7 @@ def self_test(plan: Plan, findings: Findings, when_loaded: Callable[[], None]) -
     plan = _for_the_test(plan)
     settings = plan.workers
     # Beside the run folder, which all nodes see and where there is room for a model.
-    folder = output_folder(plan.config).resolve()
+    folder = output_folder(plan.config.trainer).resolve()
     place = nearest_existing(folder.parent if os.access(folder.parent, os.W_OK) else folder)
     with TemporaryDirectory(dir=place, prefix=".check") as name, explaining_memory(plan):
         scratch = Path(name)
