@@ -160,7 +160,7 @@ def test_a_cluster_is_checked_without_gpus_or_vllm(check, monkeypatch, no_weight
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     checked = check(*CLUSTER, f"trainer.nnodes={nodes}")
     assert checked.status == 0
-    assert f"FSDP2 over {8 * nodes}); actor in bfloat16, vllm sampler" in checked.out
+    assert f"FSDP2 over {8 * nodes}); actor in bfloat16, vllm rollout engine" in checked.out
     assert "of 80.0 (assumed" in checked.out
     assert f"{nodes} x 8 GPUs" in checked.section("Not checked") and "vLLM" in checked.section("Not checked")
     if nodes == 1:
@@ -264,7 +264,7 @@ def test_a_folder_that_is_not_writable_is_a_problem(check, train, monkeypatch):
 def test_a_run_speaks_of_the_stated_memory_only_where_it_has_less(train):
     def warnings(gib):
         with ExitStack() as stack:
-            return " ".join(make_plan(config_of(train, f"trainer.gpu_memory_gib={gib}"), stack).notes)
+            return " ".join(make_plan(config_of(train, f"trainer.gpu_memory_gib={gib}"), stack).warnings)
 
     assert "gpu_memory_gib" not in warnings(1)
     assert "gpu_memory_gib=100000, but a device here has" in warnings(100000)

@@ -107,7 +107,7 @@ def test_rows_with_videos_are_refused(train, no_weights, tmp_path):
 
 def test_rotary_positions_past_the_trained_length_are_flagged(train, tmp_path):
     planner = planner_of(train, f"M.path={save_tiny_model(tmp_path / 'm', max_position_embeddings=40)}")
-    assert planner.prompt_check is None and "40 positions" in planner.notes[0]
+    assert planner.prompt_check is None and "40 positions" in planner.warnings[0]
 
 
 def test_a_broken_row_is_named(train, no_weights, tmp_path):

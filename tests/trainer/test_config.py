@@ -275,7 +275,7 @@ def test_the_plan_states_the_sizes_that_the_run_then_has(train, model_folder):
         "2 an update",
         "2 in total",
         "1 worker on cpu",
-        "actor in float32, torch sampler in float32",
+        "actor in float32, torch rollout engine in float32",
         "prompt computed once a group",
     ):
         assert words in run.out

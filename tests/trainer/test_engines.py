@@ -58,7 +58,7 @@ def test_vllms_keys_reach_it_or_are_reported(train):
     assert (settings.bucket_bytes, settings.engine.sleeps, cluster.address) == (3 * 2**20, True, "auto")
     on_torch = planner_of(train, *keys, "R.tensor_model_parallel_size=2")
     assert on_torch.vllm_check is None
-    (warning,) = on_torch.notes
+    (warning,) = on_torch.warnings
     assert warning.partition("only vLLM reads it: ")[2].count("actor_rollout_ref.rollout.") == 6
 
 

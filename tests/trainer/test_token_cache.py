@@ -159,7 +159,7 @@ def test_a_template_that_prints_the_date_is_cached_for_the_day(load, cache, monk
     on(1, 8)
     assert is_cached(on(1, 20))
     later = on(2, 8)
-    assert "prints the date" in later.notes[0]
+    assert "prints the date" in later.warnings[0]
     assert tiny_tokenizer().decode(list(later.prompts[7].token_ids)).startswith("02 Mar")
     assert len(list(cache.iterdir())) == 1
     on(2, 8, variables={"date": "fixed"})
@@ -183,7 +183,7 @@ def test_damage_is_rebuilt_with_a_warning(load, cache, damage):
     file.write_bytes(damage(file.read_bytes()))
     result = load()
     assert list(result.prompts) == expected
-    assert f"{file} cannot be used" in result.notes[0]
+    assert f"{file} cannot be used" in result.warnings[0]
     assert is_cached(load())
 
 
@@ -193,7 +193,7 @@ def test_an_entry_under_anothers_name_is_not_trusted(load, cache):
     expected = list(load(samples=6, seed=1).prompts)
     first.replace(*set(cache.iterdir()) - {first})
     again = load(samples=6, seed=1)
-    assert list(again.prompts) == expected and "cannot be used" in again.notes[0]
+    assert list(again.prompts) == expected and "cannot be used" in again.warnings[0]
 
 
 def test_an_entry_is_never_unpickled(cache):
@@ -204,14 +204,14 @@ def test_an_entry_is_never_unpickled(cache):
 
 def test_an_unwritable_cache_is_a_warning(load, cache):
     cache.write_text("a file")
-    (warning,) = load().notes
+    (warning,) = load().warnings
     assert warning.startswith("Token ids cannot be cached")
 
 
 def test_a_full_temporary_folder_is_a_warning(load, cache):
     with files_limited_to(3000):
         result = load()
-    assert "Token ids cannot be cached" in result.notes[0] and "File too large" in result.notes[0]
+    assert "Token ids cannot be cached" in result.warnings[0] and "File too large" in result.warnings[0]
     assert list(result.prompts) == list(load(cache_dir=None).prompts)
     assert not cache.exists()
 

@@ -1,12 +1,8 @@
 """What a run would find in its folder, and do there. Nothing is written."""
 
-import json
 import os
 from collections.abc import Iterator
-from contextlib import suppress
-from pathlib import Path
-
-import yaml
+from functools import partial
 
 from trainer.check.findings import Findings
 from trainer.config.keys import MODEL, flatten
@@ -18,20 +14,15 @@ from trainer.setup.machine import from_anywhere
 from trainer.setup.plan import Planner
 from trainer.setup.worker_settings import critic_model
 from trainer.store import checkpoints, run_folder
-from trainer.store.checkpoints import Checkpoint, Origin, Progress
+from trainer.store.checkpoints import Checkpoint, Origin
 from workers.model import lora
 
 _ADAPTER = f"{MODEL}.lora_adapter_path"
 
 
-def nearest_existing(folder: Path) -> Path:
-    folder = folder.absolute()
-    return next(path for path in (folder, *folder.parents) if os.path.lexists(path))
-
-
 def check_places(config: Config, findings: Findings) -> None:
     for key, folder in run_folder.written_folders(config.trainer).items():
-        existing = nearest_existing(folder)
+        existing = disk.nearest_existing(folder)
         if not existing.is_dir():
             findings.add(
                 f"Cannot make the folder {folder}, as {existing} is no folder. Set {key} to another."
@@ -47,7 +38,7 @@ def check_places(config: Config, findings: Findings) -> None:
 def check_resuming(planner: Planner, findings: Findings, *, in_sweep: bool) -> None:
     config, say = planner.config, findings.console.say
     folder = run_folder.output_folder(config.trainer)
-    checkpoint = resume.find_checkpoint(config, _read_lightly)
+    checkpoint = resume.find_checkpoint(config, partial(checkpoints.read, checksums=False))
     findings.section("Start", {})
     if checkpoint:
         origin = _origin(planner, checkpoint, findings)
@@ -88,19 +79,6 @@ def _fingerprint(planner: Planner, name: str) -> str:
     """Empty, and so unknown, from a sample of the rows."""
     rows = planner.optional(name)
     return rows.fingerprint if rows and not rows.is_sample else ""
-
-
-def _read_lightly(folder: Path, remedy: str) -> Checkpoint:
-    """Checksums would take minutes on a large model. At any sign of damage, a run's own reading says what."""
-    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError, yaml.YAMLError):
-        manifest = json.loads((folder / "checkpoint.json").read_bytes())
-        is_whole = all(
-            (folder / name).stat().st_size == size for name, (size, _) in manifest["files"].items()
-        )
-        config = yaml.safe_load((folder / "config.yaml").read_text(encoding="utf-8"))
-        if is_whole and manifest["format_version"] <= checkpoints.FORMAT_VERSION and "reward" in config:
-            return Checkpoint(folder, Progress(**manifest["progress"]), Origin(**manifest["origin"]), config)
-    return checkpoints.read(folder, remedy)
 
 
 def _other_starts(planner: Planner, checkpoint: Checkpoint) -> Iterator[str]:

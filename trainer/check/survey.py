@@ -35,7 +35,7 @@ def survey(config: Config, findings: Findings, *, in_sweep: bool, with_model: bo
         planner = Planner(config, stack, findings, row_limit=ROW_LIMIT, runs_here=with_model)
         with seeded_globally(config.trainer.seed, Stream.START):
             planner.take_all_steps()
-        findings.warnings += planner.notes
+        findings.warnings += planner.warnings
         with findings.catching():
             findings.unchecked += _unseen_machine(planner, runs_here=with_model)
         with findings.catching("The batch plan"):

@@ -113,7 +113,7 @@ class PromptSet:
     # Whether some of these lengths are only those of a huge prompt's start.
     is_understated: bool = False
     cache_use: str = ""
-    notes: Sequence[str] = ()
+    warnings: Sequence[str] = ()
 
     @cached_property
     def fingerprint(self) -> str:
@@ -171,7 +171,7 @@ def load_prompts(
     # A view, which takes no memory.
     no_tokens = np.broadcast_to(0, (len(chosen), 2))
     prompts = Prompts(rows, chosen, np.empty(0, np.int32), no_tokens, unplaced)
-    return PromptSet(prompts, len(rows) + rows.bad, len(chosen), bad=rows.bad, notes=warnings)
+    return PromptSet(prompts, len(rows) + rows.bad, len(chosen), bad=rows.bad, warnings=warnings)
 
 
 def tokenise_prompts(
@@ -182,7 +182,7 @@ def tokenise_prompts(
     With `row_limit`, only a sample of about so many is tokenised, and the cache is left alone.
     """
     rows, chosen, limit = loaded.prompts.rows, loaded.prompts.indices, data.max_prompt_length
-    warnings = [*loaded.notes, *(renderer.check_template() if rows.has_chats else ())]
+    warnings = [*loaded.warnings, *(renderer.check_template() if rows.has_chats else ())]
     is_drawn = np.ones(len(chosen), bool)
     if row_limit:
         chosen, is_drawn = sample_rows(rows, chosen, row_limit, renderer)
@@ -241,7 +241,7 @@ def tokenise_prompts(
         max_length=int(lengths[is_good].max(initial=0)),
         is_understated=bool(has_cut_short and any(is_huge(rows[index]) for index in chosen[is_long])),
         cache_use=cache_use,
-        notes=warnings,
+        warnings=warnings,
     )
 
 

@@ -17,8 +17,7 @@ from data_prep.rows.schema import ReadsTruth, Row, parse_row
 from reward.records import DataRow
 from trainer.base.errors import UserError
 from trainer.base.progress import with_progress
-from trainer.config.reward_schema import Source, WeightedSource
-from trainer.config.schema import Config, Data
+from trainer.config.schema import Data
 from trainer.data.diagnostics import AlreadyReported, Diagnostics
 from trainer.data.images.column import ImageColumn, Stored, with_placeholders
 from trainer.data.rendering import HUGE_CHARACTERS
@@ -80,26 +79,6 @@ class Rows:
     def with_images(self, chosen: np.ndarray) -> list[int]:
         """The places in `chosen` of the rows that have images."""
         return np.flatnonzero(np.isin(chosen, list(self.images))).tolist()
-
-
-def truth_readers(config: Config) -> ReadsTruth:
-    """A user's function, be it a reward or a filter, may read it."""
-    groups, covered = config.algorithm.filter_groups, set[str]()
-    if groups.enable and groups.path:
-        return None
-    for source in filter(_reads_truth, config.reward.by_section.values()):
-        if not isinstance(source, WeightedSource) or source.data_sources is None:
-            return None
-        covered.update(source.data_sources)
-    return covered.__contains__
-
-
-def _reads_truth(source: Source) -> bool:
-    if source.custom_reward_function.path:
-        return True
-    return (
-        source.reward_model.type == "polar" if source.reward_model.enable else source.rule != "think_format"
-    )
 
 
 def _records(files: Sequence[str], diagnostics: Diagnostics) -> Iterator[tuple[str, Record]]:

@@ -9,14 +9,13 @@ from tempfile import TemporaryDirectory
 from trainer.config.keys import MODEL
 from trainer.config.schema import Config
 from trainer.data.prompts import Prompt, describe_truths, load_prompts
-from trainer.data.rows import truth_readers
 from trainer.evaluation.endpoint import EndpointEngine, ReplyScorer
 from trainer.evaluation.model import find_model
 from trainer.rollout.scoring import Scorer
 from trainer.run.training import explaining_memory, start
 from trainer.setup.plan import make_plan
 from trainer.setup.plan_text import describe
-from trainer.setup.rewards import build_reward, with_reward_models_in_this_process
+from trainer.setup.rewards import build_reward, truth_readers, with_reward_models_in_this_process
 from workers.interfaces import RolloutEngines
 from workers.ranks import Ranks
 from workers.reward_model.worker import RewardWorker
@@ -53,7 +52,7 @@ def on_workers(config: Config, folder: Path, stack: ExitStack) -> Setup:
         Scorer(plan.reward, plan.tokenizer, plan.end_ids),
         model.step,
         lines | {"Model": model.description},
-        model.warnings + plan.notes,
+        model.warnings + plan.warnings,
         lambda: start(plan, folder, stack)[1],
     )
 
@@ -75,7 +74,7 @@ def on_endpoint(config: Config, folder: Path, stack: ExitStack) -> Setup:
     )
     prompts = list(rows.prompts)
     engine = EndpointEngine(config, prompts, folder.parent, stack)
-    warnings += rows.notes
+    warnings += rows.warnings
     warnings += reward.check(prompt.data_row for prompt in prompts)
 
     def load_reward_models() -> RolloutEngines:

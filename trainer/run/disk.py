@@ -1,6 +1,7 @@
 """Whether the run folder's disk has room for what the run will save."""
 
 import math
+import os
 import shutil
 from pathlib import Path
 
@@ -12,6 +13,11 @@ from workers.model.files.loading import load_meta_model
 
 # A trained weight is saved with AdamW's two moments.
 _COPIES = 3
+
+
+def nearest_existing(folder: Path) -> Path:
+    folder = folder.absolute()
+    return next(path for path in (folder, *folder.parents) if os.path.lexists(path))
 
 
 def check_space(plan: Plan, folder: Path, first_step: int) -> list[str]:
@@ -29,9 +35,7 @@ def check_space(plan: Plan, folder: Path, first_step: int) -> list[str]:
     replaces_newest = first_step and newest and checkpoints.is_automatic(newest)
     left_at_end = 1 if at_once and not replaces_newest else 0
     needed = staged + max(at_once * checkpoint, left_at_end * checkpoint + final_model)
-    free = shutil.disk_usage(
-        next(path for path in (folder, *folder.absolute().parents) if path.exists())
-    ).free
+    free = shutil.disk_usage(nearest_existing(folder)).free
     # The run begins by removing what a kill left half written.
     free += sum(
         file.stat().st_size for draft in checkpoints.unfinished_in(folder) for file in draft.rglob("*")

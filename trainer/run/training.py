@@ -63,7 +63,7 @@ def train(
             plan = make_plan(config, stack)
         console.say("Plan")
         console.table(describe(plan))
-        for warning in (warnings := [*warnings, *plan.notes]):
+        for warning in (warnings := [*warnings, *plan.warnings]):
             console.warn(warning)
         stack.enter_context(explaining_memory(plan))
         jobs.require_models_survive(plan.config)

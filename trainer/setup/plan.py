@@ -20,14 +20,13 @@ from trainer.data.diagnostics import AlreadyReported, Diagnostics
 from trainer.data.end_tokens import turn_ends
 from trainer.data.prompts import DataRows, PromptSet, load_prompts, tokenise_prompts
 from trainer.data.rendering import Renderer, load_renderer
-from trainer.data.rows import truth_readers
 from trainer.rollout.buffer import BufferSettings
 from trainer.setup import engines, model_checks
 from trainer.setup.adapters import plan_lora
 from trainer.setup.algorithm import algorithm_warnings, choose_algorithm, schedule_of
 from trainer.setup.loop_settings import buffer_settings
 from trainer.setup.machine import cluster_of, decide_autos, memory_warnings, require_gpus, torch_dtype
-from trainer.setup.rewards import LocalModels, build_term, mix_of
+from trainer.setup.rewards import LocalModels, build_term, mix_of, truth_readers
 from trainer.setup.worker_settings import critic_model, worker_settings
 from workers.model.families import reads_images, unpacked_reason_for
 from workers.model.files.loading import SavedModel, load_config, load_end_ids, load_tokenizer
@@ -69,7 +68,7 @@ class Plan:
     longest_prompt: int
     # Why the model cannot share the prompt, if it cannot.
     unpacked_reason: str | None
-    notes: list[str]
+    warnings: list[str]
 
 
 def make_plan(requested: Config, stack: ExitStack) -> Plan:
@@ -118,7 +117,7 @@ class Planner:
         self._row_limit, self._runs_here = row_limit, runs_here
         # Each finished step's result or exception.
         self.outcomes: dict[str, Any] = {}
-        self.notes: list[str] = []
+        self.warnings: list[str] = []
 
     def take_all_steps(self) -> None:
         for name, member in vars(Planner).items():
@@ -136,11 +135,11 @@ class Planner:
         stale = {"cluster", "engine", "workers"} | {"lora" for key in values if ".lora_" in key}
         other = copy.copy(self)
         other.outcomes = {name: outcome for name, outcome in self.outcomes.items() if name not in stale}
-        other.outcomes["config"], other.notes = self.config.replace(values), []
+        other.outcomes["config"], other.warnings = self.config.replace(values), []
         return other
 
     def warn(self, warnings: Iterable[str]) -> None:
-        self.notes += [text for text in warnings if text not in self.notes]
+        self.warnings += [text for text in warnings if text not in self.warnings]
 
     # The machine and the models.
 
@@ -286,7 +285,7 @@ class Planner:
 
     def _tokenise(self, loaded: PromptSet) -> PromptSet:
         prompts = tokenise_prompts(loaded, self.config.data, self.renderer, self.diagnostics, self._row_limit)
-        self.warn(prompts.notes)
+        self.warn(prompts.warnings)
         return prompts
 
     @step

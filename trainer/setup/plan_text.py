@@ -98,7 +98,7 @@ def _machine(plan: Plan) -> str:
     return (
         f"{cluster.trainers.count} worker{'s' * (cluster.trainers.count > 1)} on {device}; "
         f"actor in {workers.actor.fsdp_config.dtype}, "
-        f"{workers.rollout.name} sampler in "
+        f"{workers.rollout.name} rollout engine in "
         f"{workers.rollout.dtype}{_split(plan.workers.engine)}{_engine_place(plan)}"
     )
 

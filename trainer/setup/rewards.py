@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from data_prep.rows.schema import ReadsTruth
 from reward.functions.source import FunctionReward
 from reward.mix import Mix, Term
 from reward.models.backends import ScoreIds
@@ -64,6 +65,26 @@ def mix_of(config: Config, terms: list[Term]) -> Mix:
         max_failure_ratio=reward.max_failure_ratio,
         overlong=overlong,
         missing_eos_penalty=reward.missing_eos_penalty,
+    )
+
+
+def truth_readers(config: Config) -> ReadsTruth:
+    """Return a test for the data sources whose ground truth a reward or filter reads, or None for all."""
+    groups, covered = config.algorithm.filter_groups, set[str]()
+    if groups.enable and groups.path:
+        return None
+    for source in filter(_reads_truth, config.reward.by_section.values()):
+        if not isinstance(source, reward_schema.WeightedSource) or source.data_sources is None:
+            return None
+        covered.update(source.data_sources)
+    return covered.__contains__
+
+
+def _reads_truth(source: reward_schema.Source) -> bool:
+    if source.custom_reward_function.path:
+        return True
+    return (
+        source.reward_model.type == "polar" if source.reward_model.enable else source.rule != "think_format"
     )
 
 

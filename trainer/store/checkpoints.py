@@ -176,7 +176,7 @@ def prune(run: Path, keep: int | None, best: Best | None) -> None:
             discard(folder.rename(draft_of(folder)))
 
 
-def read(folder: Path, remedy: str = "") -> Checkpoint:
+def read(folder: Path, remedy: str = "", *, checksums: bool = True) -> Checkpoint:
     """Read a checkpoint, and check every file against its manifest, so that damage is never loaded."""
 
     def refuse(problem: str) -> UserError:
@@ -198,10 +198,15 @@ def read(folder: Path, remedy: str = "") -> Checkpoint:
         manifest = _Manifest.model_validate(fields)
     except (ValueError, KeyError, TypeError):
         raise refuse(f"is damaged: its {_MANIFEST} cannot be read") from None
-    measured = _measure(folder, [name for name in manifest.files if (folder / name).is_file()])
+    present = [name for name in manifest.files if (folder / name).is_file()]
+    # Checksums take minutes on a large model, so `cohort check` compares only the sizes.
+    # The config is small, and is parsed below.
+    measured = _measure(folder, [name for name in present if checksums or name == _CONFIG])
     for name, expected in manifest.files.items():
-        if measured.get(name) != expected:
-            raise refuse(f"is damaged: {name} {'has changed' if name in measured else 'is missing'}")
+        if name not in present:
+            raise refuse(f"is damaged: {name} is missing")
+        if (folder / name).stat().st_size != expected[0] or measured.get(name, expected) != expected:
+            raise refuse(f"is damaged: {name} has changed")
     config = yaml.safe_load((folder / _CONFIG).read_text(encoding="utf-8"))
     return Checkpoint(folder, manifest.progress, manifest.origin, config)
 

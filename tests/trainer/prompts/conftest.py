@@ -35,7 +35,7 @@ def load(tmp_path):
         except (UserError, DataError) as error:
             assert findings.problems[0].startswith(str(error))
             raise
-        assert not findings.problems and checked.notes == result.notes
+        assert not findings.problems and checked.warnings == result.warnings
         assert describe_truths(checked) == describe_truths(result)
         ids = [list(prompt.token_ids) for prompt in result.prompts]
         assert checked.is_sample or [list(prompt.token_ids) for prompt in checked.prompts] == ids

@@ -16,7 +16,7 @@ from tests.trainer.prompts.chats import (
 from tests.trainer.test_config import loaded
 from trainer.base.errors import UserError
 from trainer.data.prompts import describe_truths, load_prompts
-from trainer.data.rows import truth_readers
+from trainer.setup.rewards import truth_readers
 
 
 @pytest.mark.parametrize("text", [r"A.\nB", r"a\n\nb", r"a\n b", r"a\n", r"Steps:\n1. Add"])

@@ -180,7 +180,7 @@ def test_an_assistants_last_message_is_continued_or_followed_as_asked(load, read
 
 
 def test_what_only_looks_wrong_is_a_warning(load):
-    assert not load([{"prompt": [ASK]}])[0].notes
+    assert not load([{"prompt": [ASK]}])[0].warnings
     source = template().removeprefix("<s>").replace("<|turn|>", "<|im_start|>")
-    column, start, token = load([{"prompt": [ASK], "system": "Be brief"}], source)[0].notes
+    column, start, token = load([{"prompt": [ASK], "system": "Be brief"}], source)[0].warnings
     assert "column system" in column and "no start token" in start and "writes <|im_start|>" in token

@@ -136,4 +136,4 @@ def test_a_published_tokenizer_gives_the_ids_that_transformers_gives(load):
     chat = [says("system", " Be brief.\n"), says("user", "x² in 数学 🙂\r\n\t<think> . "), REPLY, ASK]
     result, (ids,), _ = load([{"prompt": chat}], tokenizer)
     assert ids == tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
-    assert not result.notes
+    assert not result.warnings

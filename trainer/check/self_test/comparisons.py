@@ -14,10 +14,10 @@ from torch import Tensor
 
 from trainer.base.errors import UserError
 from trainer.check.findings import Findings
-from trainer.check.folder import nearest_existing
 from trainer.check.self_test.baseline import plain_logprobs
 from trainer.check.self_test.trial import GROUPS_PER_WORKER, RESPONSES, Trial, advantages_of, unshared
 from trainer.config.keys import ACTOR, ROLLOUT
+from trainer.run.disk import nearest_existing
 from trainer.run.training import explaining_memory, start
 from trainer.setup.plan import Plan
 from trainer.store.run_folder import output_folder
