@@ -59,7 +59,8 @@ def _torch_engine(options: Options) -> Engine:
     from benchmarks.support.rig import plan_for
     from workers.placement.worker import ModelWorker
     from workers.ranks import Ranks
-    from workers.rollout.engine import Request, SamplingParams
+    from workers.rollout.engine import Request
+    from workers.requests import SamplingParams
 
     worker = ModelWorker(plan_for(options.model, options.work).workers, Ranks())
 

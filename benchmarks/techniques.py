@@ -18,7 +18,7 @@ from workers.model.policy import Policy
 from workers.native.library import Kernels
 from workers.packing import Pack
 from workers.records import Group
-from workers.rollout.engine import SamplingParams
+from workers.requests import SamplingParams
 
 Off = Callable[[], AbstractContextManager[object]]
 

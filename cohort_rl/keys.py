@@ -28,9 +28,9 @@ def main(arguments: Sequence[str]) -> int:
 
     # The schema imports torch, which the help should not have to wait for.
     from trainer.config.keys import nearest
-    from trainer.key_reference import own_keys, verl_keys
+    from trainer.key_reference import cohort_keys, verl_keys
 
-    entries = {key.name: (f"{key.name}={key.default}  ({key.kind})", key.meaning) for key in own_keys()}
+    entries = {key.name: (f"{key.name}={key.default}  ({key.kind})", key.meaning) for key in cohort_keys()}
     if pattern:
         entries |= {name: (f"{name}  (verl's)", meaning) for name, meaning in verl_keys().items()}
     matches = [entry for name, entry in entries.items() if pattern in name]

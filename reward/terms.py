@@ -56,11 +56,11 @@ class Terms:
             examples.setdefault(data_row.data_source, data_row)
         for data_row in examples.values():
             self.require_covered(data_row)
-        warnings = self.coverage_notes(examples)
+        warnings = self.coverage_warnings(examples)
         for term in self._terms:
             term.source.check(filter(term.covers, data_rows))
             if isinstance(term.source, ModelReward):
-                warnings += term.source.notes()
+                warnings += term.source.warnings()
         return warnings
 
     def require_covered(self, data_row: DataRow) -> None:
@@ -71,7 +71,7 @@ class Terms:
                 f"Add it to {keys}, or remove its rows."
             )
 
-    def coverage_notes(self, examples: Mapping[str, DataRow]) -> list[str]:
+    def coverage_warnings(self, examples: Mapping[str, DataRow]) -> list[str]:
         """Warn of `data_sources` entries that match no row. `examples` has one row of each data source."""
         warnings = []
         for term in self._terms:

@@ -16,7 +16,7 @@ from tests.cases import ROOT
 from tests.local_ray import ray_environment
 from tests.runs import REWARDS, TWO, read_lines
 from trainer.config.keys import defaults
-from trainer.key_reference import own_keys, page
+from trainer.key_reference import cohort_keys, page
 
 HEAVY = {"datasets", "hydra", "jsonschema", "pandas", "pydantic", "ray", "torch", "transformers", "wandb"}
 
@@ -96,7 +96,7 @@ def test_a_wrong_command_is_told_the_remedy(line, words, capsys):
 
 
 def test_the_key_reference_is_whole_and_up_to_date():
-    assert sorted(key.name for key in own_keys() if key.meaning) == sorted(defaults())
+    assert sorted(key.name for key in cohort_keys() if key.meaning) == sorted(defaults())
     assert (ROOT / "docs/keys.md").read_text(encoding="utf-8") == page(), "Run make docs."
 
 

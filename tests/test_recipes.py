@@ -154,8 +154,8 @@ def test_a_recipe_composes_at_full_size_with_its_jobs_values(composed, recipe):
     loaded = composed(recipe)
     config = loaded.config
     assert_has(config, VALUES[recipe])
-    assert all(warning.startswith("No effect") for warning in loaded.notes)
-    unused = [key for warning in loaded.notes for key in warning.rpartition(": ")[2].split(", ")]
+    assert all(warning.startswith("No effect") for warning in loaded.warnings)
+    unused = [key for warning in loaded.warnings for key in warning.rpartition(": ")[2].split(", ")]
     assert sorted(unused) == sorted(map(long_form, UNUSED.get(recipe, "").split()))
     assert (
         list(
@@ -256,7 +256,7 @@ def test_a_lora_recipe_takes_a_server_validation_and_a_batch_size(composed, reci
         loaded.config, "R.server_url=127.0.0.1:8000 A.ppo_mini_batch_size=6 trainer.val_before_train=true"
     )
     assert loaded.config.validates and loaded.config.prefetches
-    assert [warning.rpartition(".")[2] for warning in loaded.notes] == ["clip_ratio_c"]
+    assert [warning.rpartition(".")[2] for warning in loaded.warnings] == ["clip_ratio_c"]
 
 
 @pytest.fixture(scope="module")

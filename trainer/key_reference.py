@@ -36,7 +36,7 @@ class Key(NamedTuple):
     meaning: str
 
 
-def own_keys() -> list[Key]:
+def cohort_keys() -> list[Key]:
     """List Cohort's keys in the order of conf/."""
     schema, keys = Config.model_json_schema(), []
     for group in Config.model_fields:
@@ -65,7 +65,7 @@ def verl_keys() -> dict[str, str]:
 
 def page() -> str:
     lines = [_INTRODUCTION]
-    for section, keys in groupby(own_keys(), key=lambda key: _section(key.name)):
+    for section, keys in groupby(cohort_keys(), key=lambda key: _section(key.name)):
         lines += [f"## {section}", "", "| Key | Type | Default | Meaning |", "|---|---|---|---|"]
         for key in keys:
             name = key.name.removeprefix(f"{section}.")

@@ -21,7 +21,7 @@ def _evaluate(job: Job) -> None:
     # An exit that unwinds, so that a model exported for this evaluation is removed.
     earlier = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        evaluate(loaded.config, loaded.notes, job.console, job.sweep_name)
+        evaluate(loaded.config, loaded.warnings, job.console, job.sweep_name)
     finally:
         signal.signal(signal.SIGTERM, earlier or signal.SIG_DFL)
 

@@ -26,7 +26,7 @@ def _train(job: Job) -> None:
         # transformers takes seconds to import, which a mistyped key should not have to wait for.
         from trainer.run.training import train
 
-        train(config, loaded.notes, job.console, stop, in_sweep=in_sweep)
+        train(config, loaded.warnings, job.console, stop, in_sweep=in_sweep)
     if in_sweep and stop.signal_name and not stop.under_submitit:
         stop.stop("Finished this job of the sweep", "Run again to go on.")
 

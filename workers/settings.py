@@ -47,7 +47,7 @@ class ImageSettings:
     # Further arguments for the processor.
     options: Mapping[str, Any]
     is_frozen: bool
-    most_a_prompt: int = 1
+    max_per_prompt: int = 1
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,8 @@ from workers.model.layers.experts import expert_modules
 from workers.model.policy import Policy
 from workers.packing import TokenBudget
 from workers.records import Group, Response
-from workers.rollout.engine import Request, SamplingParams
+from workers.rollout.engine import Request
+from workers.requests import SamplingParams
 from workers.rollout.torch_engine.decoder import Decoder
 
 _LAYERS = 2

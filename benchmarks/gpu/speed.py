@@ -20,7 +20,8 @@ from workers.model import flops
 from workers.model.layers.compiling import compile_blocks
 from workers.packing import TokenBudget
 from workers.records import Group, TrainingGroup
-from workers.rollout.engine import Request, SamplingParams
+from workers.rollout.engine import Request
+from workers.requests import SamplingParams
 from workers.runtime.usage import usage_of
 from workers.training.optimizer import Optimizer
 

@@ -24,10 +24,12 @@ from benchmarks.gpu.watched_workers import WatchedRewardWorker, WatchedWorker
 from trainer import main_ppo
 from trainer.store.run_folder import FINAL_MODEL
 from workers.placement import launch
-from workers.placement.launch import RolloutEngines, Started, start_workers
+from workers.placement.launch import Started, start_workers
+from workers.interfaces import RolloutEngines
 from workers.interfaces import ModelWorkers
 from workers.records import Group
-from workers.rollout.engine import Request, SamplingParams
+from workers.rollout.engine import Request
+from workers.requests import SamplingParams
 
 
 def _mean_distance(some: Sequence[Tensor], others: Sequence[Tensor]) -> float:

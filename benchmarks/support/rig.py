@@ -24,7 +24,8 @@ from trainer.setup.plan import Plan, make_plan
 from workers.placement.worker import ModelWorker
 from workers.ranks import Ranks
 from workers.records import Group, Response, TokenScores, TrainingGroup
-from workers.rollout.engine import Request, SamplingParams
+from workers.rollout.engine import Request
+from workers.requests import SamplingParams
 
 PHASES = ("gen", "ref", "old", "passes", "adamw")
 # Results keep one of this many numbers, so that they add nothing to a peak.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from reward.models.backends import ModelSource, ScoreIds
@@ -20,7 +20,7 @@ _PROBE = Sample(DataRow("", "Hi", None, {}, "the start-up probe"), "Hi", "Hi")
 class ModelReward(ModelSource):
     """Scores a sample with a classifier's raw logit, reading at most `max_length` tokens.
 
-    `label` (an index) and `pad_token_id` are only for a server; the workers read them from the model.
+    `label` (an index) and `up_to_scored_token`, which drops trailing padding, are only for a server.
     """
 
     def __init__(
@@ -31,12 +31,12 @@ class ModelReward(ModelSource):
         name: str,
         max_length: int | None,
         label: int | None = None,
-        pad_token_id: int | None = None,
+        up_to_scored_token: Callable[[list[int]], list[int]] = list,
         section: str = "reward",
     ) -> None:
         name = f"reward model {name}"
         self._encoder = InputEncoder(tokenizer, name, max_length, section)
-        self._pad_token_id = pad_token_id
+        self._up_to_scored_token = up_to_scored_token
         super().__init__(name, model, lambda remote: classifier_wire(remote, label, section), section)
         if not self._encoder.reads_prompt:
             self.name += " (no chat template: it reads the response alone)"
@@ -49,7 +49,7 @@ class ModelReward(ModelSource):
     def check_rows(self, data_rows: Iterable[DataRow]) -> None:
         self._encoder.check(data_rows)
 
-    def notes(self) -> list[str]:
+    def warnings(self) -> list[str]:
         """Return warnings about what the chat template leaves out of the rows checked so far."""
         return [
             f"The chat template of the {self._model_name} leaves out {part}, as in {where}. The model "
@@ -61,10 +61,3 @@ class ModelReward(ModelSource):
         encoded = [self._encoder.encode(sample) for sample in samples]
         inputs = [self._up_to_scored_token(item.ids) if self._is_remote else item.ids for item in encoded]
         return self._run_model(samples, inputs, [item.truncated for item in encoded])
-
-    def _up_to_scored_token(self, ids: list[int]) -> list[int]:
-        """Drop trailing padding, which transformers skips and vLLM would take for the token to score."""
-        end = len(ids)
-        while end > 1 and ids[end - 1] == self._pad_token_id:
-            end -= 1
-        return ids[:end]

@@ -3,7 +3,7 @@
 from reward.records import DataRow, Sample, Score
 
 
-def answers(*texts, data_source="mine", truth=None):
+def make_samples(*texts, data_source="mine", truth=None):
     def data_row(row):
         ground_truth = {"n": [1]} if truth is None else truth
         return DataRow(data_source, "prompt", ground_truth, {"tags": ["a"]}, f"train.jsonl row {row}")

@@ -7,6 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from email.utils import formatdate
+from functools import partial
 
 import pytest
 
@@ -16,13 +17,14 @@ from reward.models.polar import PolarReward
 from reward.models.polar_input import PolarSettings
 from reward.remote import client
 from reward.remote.server import endpoint
-from tests.reward.examples import answers, values
+from tests.reward.examples import make_samples, values
 from tests.reward_server import RewardServer, disconnect, endless, hang, remote, reply
-from tests.tiny import EOS, tiny_tokenizer
+from tests.tiny import tiny_tokenizer
+from workers.reward_model.config import without_padding
 
 TOKENIZER = tiny_tokenizer()
 SETTINGS = PolarSettings(256, 64, "right", "sft", strip_think=False, score_transform="none")
-PAIR = answers("1", "2", truth="ref")
+PAIR = make_samples("1", "2", truth="ref")
 
 
 def number_in_response(text):
@@ -74,7 +76,7 @@ def test_batches_overlap_within_the_bound_and_keep_their_order(connect):
         return number
 
     server, reward = connect(score=score, batch_size=4, max_concurrency=3)
-    assert values(reward.score(answers(*map(str, range(22)), truth="ref"))) == list(range(22))
+    assert values(reward.score(make_samples(*map(str, range(22)), truth="ref"))) == list(range(22))
     assert sorted(len(sent.body["input"]) for sent in server.requests) == [2, 4, 4, 4, 4, 4]
     assert max(counts) == 3
     assert reward.score([]) == []
@@ -191,7 +193,7 @@ def test_a_permanent_or_malformed_reply_fails_without_a_retry(connect, server_ty
 
 def test_a_value_that_is_not_finite_fails_alone(connect):
     _, reward = connect()
-    assert values(reward.score(answers("nan", "0", "-inf", truth="ref"))) == [None, 0, None]
+    assert values(reward.score(make_samples("nan", "0", "-inf", truth="ref"))) == [None, 0, None]
 
 
 def test_the_first_failure_does_not_wait_for_the_other_requests(connect):
@@ -269,7 +271,14 @@ def test_a_classifier_is_sent_its_ids_up_to_the_scored_token(cleanup):
 
     def classifier(label, server_type="vllm"):
         address = remote(server.address, server_type, model="judge")
-        reward = ModelReward(TOKENIZER, address, name="judge", max_length=None, label=label, pad_token_id=EOS)
+        reward = ModelReward(
+            TOKENIZER,
+            address,
+            name="judge",
+            max_length=None,
+            label=label,
+            up_to_scored_token=partial(without_padding, pad_id=EOS),
+        )
         return cleanup.enter_context(closing(reward))
 
     ids = TOKENIZER.encode("<|turn|>user\nprompt</s><|turn|>assistant\nraw")

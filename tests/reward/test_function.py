@@ -8,7 +8,7 @@ import pytest
 from reward.errors import RewardError
 from reward.functions.source import FunctionReward
 from reward.records import Failure, Score
-from tests.reward.examples import answers, values
+from tests.reward.examples import make_samples, values
 
 ARGUMENTS = "data_source, solution_str, ground_truth, extra_info"
 LISTS = "data_sources, solution_strs, ground_truths, extra_infos"
@@ -34,7 +34,9 @@ def evaluator(tmp_path_factory):
 def test_the_function_gets_the_row_and_its_kwargs(load, define):
     reward = load(f"{define} compute_score(**seen): return dict(seen, score=0)", scale=2)
     seen = {"data_source": "mine", "ground_truth": {"n": [1]}, "extra_info": {"tags": ["a"]}, "scale": 2}
-    assert reward.score(answers("hello")) == [Score(0.0, {**seen, "solution_str": "hello", "score": 0.0})]
+    assert reward.score(make_samples("hello")) == [
+        Score(0.0, {**seen, "solution_str": "hello", "score": 0.0})
+    ]
 
 
 @pytest.mark.parametrize(
@@ -53,9 +55,9 @@ def test_the_function_gets_the_row_and_its_kwargs(load, define):
     ],
 )
 def test_every_kind_of_number_is_a_score(evaluator, expression, value):
-    (bare,) = evaluator.score(answers(expression))
+    (bare,) = evaluator.score(make_samples(expression))
     assert json.dumps([bare.value, bare.parts]) == json.dumps([float(value), {"acc": float(value)}])
-    assert evaluator.score(answers(f"{{'score': {expression}}}")) == [Score(value, {"score": value})]
+    assert evaluator.score(make_samples(f"{{'score': {expression}}}")) == [Score(value, {"score": value})]
 
 
 def test_components_become_plain_json(evaluator):
@@ -64,7 +66,7 @@ def test_components_become_plain_json(evaluator):
         "'pred': None, 'ratio': numpy.nan, 'other': range(2), "
         "'kind': enum.StrEnum('Kind', 'good').good, 'rank': enum.IntEnum('Rank', 'top').top"
     )
-    (score,) = evaluator.score(answers(f"{{'score': 1, {parts}}}"))
+    (score,) = evaluator.score(make_samples(f"{{'score': 1, {parts}}}"))
     assert json.dumps(score.parts) == (
         '{"score": 1.0, "ok": true, "rows": [1.0, 1.0], "deep": {"1": [2, ["a", "b"]]}, '
         '"pred": null, "ratio": null, "other": "range(0, 2)", "kind": "good", "rank": 1}'
@@ -88,14 +90,14 @@ def test_components_become_plain_json(evaluator):
     ],
 )
 def test_a_bad_return_value_is_never_a_score(evaluator, expression, cause):
-    good, bad = evaluator.score(answers("1", expression))
+    good, bad = evaluator.score(make_samples("1", expression))
     assert good.value == 1
     assert re.search(rf"compute_score .*line 3\) returned .*{cause}.*jsonl row 2", bad.message)
 
 
 def test_each_call_is_seeded_by_its_sample(evaluator):
     draws = "{'score': 0, 'python': random.random(), 'numpy': numpy.random.rand(), 'torch': torch.rand(())}"
-    first, second = evaluator.score(samples := answers(draws, draws))
+    first, second = evaluator.score(samples := make_samples(draws, draws))
     assert evaluator.score(samples[::-1]) == [second, first]
     assert all(first.parts[name] != second.parts[name] for name in ("python", "numpy", "torch"))
 
@@ -113,12 +115,14 @@ def test_an_exception_names_the_function_line_row_and_cause(load, define, statem
             return 1
     """)
     with pytest.raises(RewardError, match=rf"compute_score .*reward\.py, line 4.*jsonl row 2: {cause}"):
-        reward.score(answers("good", "bad", "good"), fail_fast=True)
+        reward.score(make_samples("good", "bad", "good"), fail_fast=True)
 
 
 def test_a_long_cause_is_one_short_printable_line(evaluator):
     with pytest.raises(RewardError, match="ValueError") as raised:
-        evaluator.score(answers("(_ for _ in ()).throw(ValueError('\\x1b[2J\\n' * 9999))"), fail_fast=True)
+        evaluator.score(
+            make_samples("(_ for _ in ()).throw(ValueError('\\x1b[2J\\n' * 9999))"), fail_fast=True
+        )
     assert str(raised.value).isprintable()
     assert len(str(raised.value)) < 700
 
@@ -128,7 +132,7 @@ def test_a_function_cannot_change_the_row(load):
         def compute_score({ARGUMENTS}):
             return ground_truth["n"].pop() + len(extra_info["tags"].pop())
     """)
-    assert [score.value for score in reward.score(answers("a") * 3)] == [2, 2, 2]
+    assert [score.value for score in reward.score(make_samples("a") * 3)] == [2, 2, 2]
 
 
 def test_async_calls_overlap_within_a_bound_and_keep_their_order_and_loop(load):
@@ -146,7 +150,7 @@ def test_async_calls_overlap_within_a_bound_and_keep_their_order_and_loop(load):
             running.remove(solution_str)
             return {"score": int(solution_str), "overlap": overlap, "loops": len(loops)}
     """)
-    scores = [score for _ in range(2) for score in reward.score(answers(*map(str, range(100))))]
+    scores = [score for _ in range(2) for score in reward.score(make_samples(*map(str, range(100))))]
     assert values(scores) == 2 * list(range(100))
     assert max(score.parts["overlap"] for score in scores) == 64
     assert scores[-1].parts["loops"] == 1
@@ -159,13 +163,13 @@ def test_an_async_failure_does_not_wait_for_the_other_calls(load):
             await asyncio.sleep(int(solution_str))
     """)
     with pytest.raises(RewardError, match=r"returned None for train\.jsonl row 2"):
-        reward.score(answers("600", "0"), fail_fast=True)
+        reward.score(make_samples("600", "0"), fail_fast=True)
 
 
 @pytest.mark.parametrize("call", ["judge()", "asyncio.run(judge())"])
 def test_a_plain_function_may_wrap_an_async_one(load, call):
     reward = load(f"import asyncio\nasync def judge(): return 3\ndef compute_score(**_): return {call}")
-    assert [score.value for score in reward.score(answers("a", "b"))] == [3, 3]
+    assert [score.value for score in reward.score(make_samples("a", "b"))] == [3, 3]
 
 
 def test_the_file_runs_as_it_would_in_a_script(load, tmp_path):
@@ -189,7 +193,7 @@ def test_the_file_runs_as_it_would_in_a_script(load, tmp_path):
         if __name__ == "__main__":
             raise SystemExit("for the command line only")
     """)
-    assert reward.score(answers("a"))[0].value == 3
+    assert reward.score(make_samples("a"))[0].value == 3
     assert sys.modules["reward"] is package
     assert sys.path == search_path
 
@@ -233,7 +237,7 @@ def test_a_batched_function_gets_all_samples_in_one_call(load, define):
             return [sizes[0], None, {{"score": sizes[2], "seen": seen}}]
     """
     reward = load(source, batched=True, num_workers=2, scale=10)
-    first, second, third = reward.score(answers("a") * 2 + answers("c"))
+    first, second, third = reward.score(make_samples("a") * 2 + make_samples("c"))
     assert first == Score(30, {"acc": 30})
     assert "returned None for train.jsonl row 1" in second.message
     assert third.parts == {"score": 30, "seen": [["mine"] * 3, ["a", "a", "c"], {"tags": ["a"]}]}
@@ -245,7 +249,7 @@ def test_a_batch_result_must_have_one_item_for_each_sample(load):
         "import numpy\ndef compute_score(solution_strs, **_): return eval(solution_strs[0])", batched=True
     )
     for result in ("(1, 0)", "numpy.array([1, 0])"):
-        assert values(reward.score(answers(result, ""))) == [1, 0]
+        assert values(reward.score(make_samples(result, ""))) == [1, 0]
     for result, description in [
         ("[1]", "1 results"),
         ("[1] * 3", "3 results"),
@@ -253,8 +257,8 @@ def test_a_batch_result_must_have_one_item_for_each_sample(load):
         ("{0: 1, 1: 1}", "{0"),
     ]:
         with pytest.raises(RewardError, match=f"returned {description}.* for 2 responses"):
-            reward.score(answers(result, ""))
-    failures = reward.score(answers("1 / 0", ""))
+            reward.score(make_samples(result, ""))
+    failures = reward.score(make_samples("1 / 0", ""))
     assert [type(failure) for failure in failures] == [Failure] * 2
     assert "batch that starts at train.jsonl row 1: ZeroDivisionError" in failures[1].message
 
@@ -279,7 +283,7 @@ def test_the_function_has_a_scripts_surroundings(load, tmp_path, monkeypatch, ca
             total = on_the_path.VALUE + int(open("bonus.txt").read()) + int(os.environ["BONUS"])
             return (total + reward.VALUE) * len(calls)
     """)
-    assert values(reward.score(answers("a")) + reward.score(answers("b"))) == [4321, 8642]
+    assert values(reward.score(make_samples("a")) + reward.score(make_samples("b"))) == [4321, 8642]
     assert capfd.readouterr().out == "scoring a\nscoring b\n"
     reward.close()
     assert (tmp_path / "library" / "calls.txt").read_text() == "ab"
@@ -314,5 +318,5 @@ def test_the_function_may_use_alarms_and_processes_of_its_own(load):
             with multiprocessing.get_context(solution_str).Pool(1) as pool:
                 return pool.apply(double, (21,))
     """)
-    results = reward.score(answers("alarm", "program", "terminate", "fork", "spawn"), fail_fast=True)
+    results = reward.score(make_samples("alarm", "program", "terminate", "fork", "spawn"), fail_fast=True)
     assert values(results) == [1, -15, -15, 42, 42]

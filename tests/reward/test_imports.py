@@ -8,7 +8,7 @@ import pytest
 from reward.errors import RewardError
 from reward.functions.path import COHORT_PACKAGES, source_file
 from reward.functions.source import FunctionReward
-from tests.reward.examples import answers, values
+from tests.reward.examples import make_samples, values
 
 SHADOW = "raise SystemExit(f'{__file__} was imported')"
 
@@ -47,7 +47,7 @@ def test_each_spelling_loads_and_keeps_the_text_that_it_started_with(at, tmp_pat
     reward = at(path := path.format(tmp_path))
     assert source_file(path) == tmp_path / "scorers/mine.py"
     write({"scorers/units.py": "UNIT = 100", "scorers/mine.py": scoring("", "-1")})
-    assert values(reward.score(answers("a", "", "b"))) == [2, None, 2]
+    assert values(reward.score(make_samples("a", "", "b"))) == [2, None, 2]
 
 
 @pytest.mark.parametrize("package", ["scorers", "reward", "trainer"])
@@ -59,7 +59,7 @@ def test_a_package_needs_no_init_file_and_may_have_one_of_our_names(at, tmp_path
         }
     )
     assert source_file(f"pkg://{package}.a.mine") == tmp_path / package / "a/mine.py"
-    assert values(at(f"pkg://{package}.a.mine").score(answers("a"))) == [3]
+    assert values(at(f"pkg://{package}.a.mine").score(make_samples("a"))) == [3]
 
 
 @pytest.mark.parametrize(
@@ -84,14 +84,14 @@ def test_nothing_in_the_folder_shadows_a_library_not_even_the_file_itself(at, fo
     write({f"{folder}/{name}.py": SHADOW for name in names} | {f"{folder}/helper.py": "ONE = 1"})
     imports = f"import {', '.join(names)}, helper, yaml"
     write({f"{folder}/yaml.py": scoring(imports, "yaml.safe_load('2') + statistics.mean([helper.ONE])")})
-    assert values(at(f"{folder}/yaml.py").score(answers("a"))) == [3]
+    assert values(at(f"{folder}/yaml.py").score(make_samples("a"))) == [3]
 
 
 def test_the_users_modules_may_have_our_names_beside_the_file_or_in_the_working_folder(at):
     names = [*COHORT_PACKAGES, "utils"]
     write({f"{'scorers' if n % 2 else '.'}/{name}.py": "ONE = 1" for n, name in enumerate(names)})
     write({"scorers/mine.py": scoring(f"import {', '.join(names)}", "+".join(f"{n}.ONE" for n in names))})
-    assert values(at("scorers/mine.py").score(answers("a"))) == [len(names)]
+    assert values(at("scorers/mine.py").score(make_samples("a"))) == [len(names)]
 
 
 @pytest.mark.parametrize(
@@ -112,7 +112,7 @@ def test_a_sibling_comes_after_all_that_verl_would_find(at, start, value):
         f"import os, sys\nfrom importlib.machinery import PathFinder\n{editable}\n{start}\nimport utils, far"
     )
     write({"scorers/mine.py": scoring(imports, "utils.N + far.N")})
-    assert values(at("scorers/mine.py").score(answers("a"))) == [value]
+    assert values(at("scorers/mine.py").score(make_samples("a"))) == [value]
 
 
 def test_a_linked_file_knows_where_the_link_is_and_imports_what_lies_beside_its_target(at, tmp_path):
@@ -121,7 +121,7 @@ def test_a_linked_file_knows_where_the_link_is_and_imports_what_lies_beside_its_
     )
     write({"store/blob": mine, "store/helper.py": "N = 1", "scorers/n": "10"})
     Path("scorers/mine.py").symlink_to(tmp_path / "store/blob")
-    assert values(at("scorers/mine.py").score(answers("a"))) == [11]
+    assert values(at("scorers/mine.py").score(make_samples("a"))) == [11]
 
 
 @pytest.mark.parametrize("name", ["utils", "reward"])
@@ -130,7 +130,7 @@ def test_a_sibling_yields_to_a_folder_of_code_but_not_to_one_of_data(at, name):
     write({"tables/rows.csv": "", "rw/tables.py": "N = 10", "both/a.py": "", "rw/both/b.py": ""})
     imports = f"from {name}.grading import N\nimport tables, both.a, both.b"
     write({"rw/f.py": scoring(imports, "N + tables.N")})
-    assert values(at("rw/f.py").score(answers("a"))) == [11]
+    assert values(at("rw/f.py").score(make_samples("a"))) == [11]
 
 
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
@@ -144,4 +144,4 @@ def in_child():
         return pool.submit(total).result()
 """
     write({"rw/reward.py": "N = 1", "rw/trainer.py": "N = 10", "rw/f.py": scoring(imports, "in_child()")})
-    assert values(at("rw/f.py").score(answers("a"))) == [11]
+    assert values(at("rw/f.py").score(make_samples("a"))) == [11]

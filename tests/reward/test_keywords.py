@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 
 from reward.errors import RewardError
-from tests.reward.examples import answers, values
+from tests.reward.examples import make_samples, values
 
 STOPPED, TRUNCATED = (
-    replace(sample, token_ids=(5, n), ended=n == 2) for n, sample in enumerate(answers("a", "b"), 2)
+    replace(sample, token_ids=(5, n), ended=n == 2) for n, sample in enumerate(make_samples("a", "b"), 2)
 )
 RETRYING = """
 import functools

@@ -4,11 +4,12 @@ import pytest
 
 from reward.errors import RewardError
 from reward.functions.returned import read_score
-from reward.mix import Mix, Term
+from reward.mix import Mix
 from reward.penalties import Overlong
 from reward.records import Failure, Score, Source
+from reward.terms import Term
 from tests.cases import reference_cases
-from tests.reward.examples import answers, values
+from tests.reward.examples import make_samples, values
 
 
 class Table(Source):
@@ -42,18 +43,20 @@ def mix(*terms, **settings):
 
 
 def data_rows(*data_sources):
-    return (answers("", data_source=name)[0].data_row for name in data_sources)
+    return (make_samples("", data_source=name)[0].data_row for name in data_sources)
 
 
 def test_the_short_form_keeps_its_sources_components():
-    scored = mix(Term(Table(a=0, b={"score": 2, "pred": "x"}))).score(answers("a", "b"))
+    scored = mix(Term(Table(a=0, b={"score": 2, "pred": "x"}))).score(make_samples("a", "b"))
     assert scored == ([Score(0, {"acc": 0}), Score(2, {"score": 2, "pred": "x"})], [])
 
 
 def test_each_row_gets_the_weighted_sum_of_the_sources_that_cover_it():
     maths = Term(Table(a={"score": 1, "acc": True, "pred": "7"}), "maths", 2, ["sums"])
     reward = mix(maths, Term(Table(a=4, b=8), "style", -0.25))
-    chat, sums = reward.score(answers("b", data_source="chat") + answers("a", data_source="sums")).scores
+    chat, sums = reward.score(
+        make_samples("b", data_source="chat") + make_samples("a", data_source="sums")
+    ).scores
     assert chat == Score(-2, {"style/score": 8, "style/acc": 8})
     components = {"maths/score": 1, "maths/acc": True, "maths/pred": "7", "style/score": 4, "style/acc": 4}
     assert sums == Score(1, components | {"acc": True, "pred": "7"})
@@ -62,7 +65,7 @@ def test_each_row_gets_the_weighted_sum_of_the_sources_that_cover_it():
 
 def test_a_component_that_two_sources_report_is_not_the_rows():
     first, second = Table(a={"score": 1, "acc": 1, "pred": "x"}), Table(a={"score": 0, "acc": 0})
-    (score,) = mix(Term(first, "first"), Term(second, "second")).score(answers("a")).scores
+    (score,) = mix(Term(first, "first"), Term(second, "second")).score(make_samples("a")).scores
     assert "acc" not in score.parts
     assert score.parts["pred"] == "x"
 
@@ -84,12 +87,12 @@ def test_check_refuses_an_uncovered_row_and_warns_of_what_matches_no_row():
 def test_a_failure_stops_the_run_and_names_its_source(load):
     function = load("def compute_score(solution_str, **_): return 1 / len(solution_str)")
     with pytest.raises(RewardError, match=r"sources\.mine: .*compute_score.*row 2: ZeroDivisionError"):
-        mix(Term(function, "mine")).score(answers("a", ""))
+        mix(Term(function, "mine")).score(make_samples("a", ""))
 
 
 def test_skipping_leaves_the_whole_sample_out_and_is_capped():
     reward = mix(Term(Table(a=0, b=1), "first"), Term(Table(a=0), "second"), on_failure="skip")
-    scores, failures = reward.score(answers("b", "a", "c"))
+    scores, failures = reward.score(make_samples("b", "a", "c"))
     assert values(scores) == [None, 0, None]
     assert [failure.message for failure in failures] == [
         "reward.sources.second: train.jsonl row 1",
@@ -115,7 +118,7 @@ def test_the_overlong_penalty_matches_the_reference(case):
         "right" if text.endswith(case["inputs"]["ground_truth"]) else "wrong"
         for text in case["inputs"]["responses"]
     ]
-    counts = zip(answers(*texts), case["inputs"]["response_token_counts"], strict=True)
+    counts = zip(make_samples(*texts), case["inputs"]["response_token_counts"], strict=True)
     scores, _ = mix(Term(judge), overlong=overlong).score([replace(a, tokens=n) for a, n in counts])
     assert values(scores) == pytest.approx(outputs["scores"], abs=1e-6)
     assert [score.parts["acc"] for score in scores] == outputs["acc"]
@@ -124,7 +127,7 @@ def test_the_overlong_penalty_matches_the_reference(case):
 
 def test_penalties_come_after_the_weights():
     reward = mix(Term(Table(a=1), "only", 10), overlong=Overlong(8, 4, 2, log=True), missing_eos_penalty=0.5)
-    (sample,) = answers("a")
+    (sample,) = make_samples("a")
     samples = [replace(sample, tokens=4), replace(sample, tokens=6), replace(sample, tokens=8, ended=False)]
     scores = reward.score(samples).scores
     assert values(scores) == [10, 9, 7.5]
@@ -134,7 +137,7 @@ def test_penalties_come_after_the_weights():
 
 def test_a_sum_that_overflows_is_never_a_score():
     with pytest.raises(RewardError, match="row 1 is inf"):
-        mix(Term(Table(a=1e308), "huge", 10)).score(answers("a"))
+        mix(Term(Table(a=1e308), "huge", 10)).score(make_samples("a"))
 
 
 def test_a_source_name_must_fit_in_a_metric_name():

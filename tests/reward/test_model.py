@@ -157,6 +157,6 @@ def test_tools_reach_the_template_and_what_it_leaves_out_is_warned_of(shows_all)
         if shows_all
         else ["a message with the role 'system', as in train.jsonl row 4", "the tools, as in row 5"]
     )
-    assert [warning.partition("leaves out ")[2].partition(". ")[0] for warning in reward.notes()] == lost
+    assert [warning.partition("leaves out ")[2].partition(". ")[0] for warning in reward.warnings()] == lost
     reward.score([Sample(with_tools, "Yes", "Yes")])
     assert ("look_up" in tokenizer.decode(seen[0])) == shows_all

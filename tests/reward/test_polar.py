@@ -13,7 +13,7 @@ from reward.models.polar import PolarReward
 from reward.models.polar_input import SCORED_TOKEN, SEPARATOR, PolarEncoder, PolarSettings, as_text
 from reward.records import DataRow, Sample, Score
 from tests.cases import ROOT, reference_cases
-from tests.reward.examples import answers, values
+from tests.reward.examples import make_samples, values
 from tests.reward_server import RewardServer, remote, reply, resemblance
 from tests.tiny import BOS, tiny_tokenizer
 
@@ -74,7 +74,7 @@ def test_the_exchange_matches_the_reference(case):
 
 @pytest.mark.parametrize("server_type", ["lmdeploy", "vllm", "sglang"])
 def test_local_and_remote_scores_agree(server_type):
-    samples = answers(
+    samples = make_samples(
         "A ripe pear.", "A pear", "Zinc!", truth=[{"role": "assistant", "content": "A ripe pear."}]
     )
     with RewardServer(server_type) as server, closing(polar(remote(server.address, server_type))) as reward:
@@ -87,7 +87,7 @@ def test_local_and_remote_scores_agree(server_type):
 def test_a_local_model_reads_one_start_token_and_truncations_are_counted():
     seen = []
     reward = polar(lambda rows: seen.extend(rows) or [0.0] * len(rows), max_response_length=4)
-    scores = reward.score(answers("abc", "abcd", truth=[{"content": [{"type": "text", "text": "ref"}]}]))
+    scores = reward.score(make_samples("abc", "abcd", truth=[{"content": [{"type": "text", "text": "ref"}]}]))
     assert [score.parts for score in scores] == [{"rm_truncated": False}, {"rm_truncated": True}]
     text = TOKENIZER.encode("prompt\nref<|reward|>prompt\nabc[UNUSED_TOKEN_130]", add_special_tokens=False)
     assert seen == [[BOS, *text]] * 2
@@ -122,7 +122,7 @@ def test_strip_think_keeps_what_follows_the_first_block(response, kept):
     ("transform", "expected"), [("clamp", [0, 0.75, 1]), ("sigmoid", [0, 1 / (1 + math.exp(-0.5)), 1])]
 )
 def test_a_transform_is_applied_and_the_raw_score_recorded(transform, expected):
-    raw, samples = [-1000, 0.5, 1000], answers("a", "b", "c", truth="a")
+    raw, samples = [-1000, 0.5, 1000], make_samples("a", "b", "c", truth="a")
     assert polar(lambda _: raw).score(samples) == [Score(value, {"rm_truncated": False}) for value in raw]
     scores = polar(lambda _: raw, score_transform=transform).score(samples)
     assert values(scores) == pytest.approx(expected)

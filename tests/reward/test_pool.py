@@ -14,7 +14,7 @@ from reward.errors import RewardError
 from reward.processes.worker_process import WorkerProcess
 from reward.rules.source import RuleSource
 from tests.cases import ROOT
-from tests.reward.examples import answers, values
+from tests.reward.examples import make_samples, values
 
 # Runs each response as code, which may call the helpers.
 RUNNER = """
@@ -46,11 +46,11 @@ DIED_IDLE = r"compute_score.* died between calls \(killed by SIGKILL\)"
 DRIVER = """
 import signal, sys
 from reward.functions.source import FunctionReward
-from tests.reward.examples import answers
+from tests.reward.examples import make_samples
 for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
     signal.signal(number, lambda *_: None)
 reward = FunctionReward(sys.argv[1], "compute_score", {}, batched=False, num_workers=1, timeout=600)
-print(reward.score(answers(sys.argv[2]), fail_fast=True)[0].value)
+print(reward.score(make_samples(sys.argv[2]), fail_fast=True)[0].value)
 """
 
 
@@ -87,7 +87,7 @@ def driver(tmp_path, cleanup):
 
 
 def test_the_time_limit_ends_native_code_and_its_children_and_frees_the_worker(load, tmp_path):
-    results = load(RUNNER, timeout=1).score(answers("", "leave_orphan(); spin()", ""))
+    results = load(RUNNER, timeout=1).score(make_samples("", "leave_orphan(); spin()", ""))
     assert values(results) == [1, None, 1]
     assert "compute_score" in results[1].message
     assert "row 2: it took longer than reward.timeout=1 seconds" in results[1].message
@@ -96,7 +96,7 @@ def test_the_time_limit_ends_native_code_and_its_children_and_frees_the_worker(l
 
 @pytest.mark.parametrize("source", [RUNNER, ASYNC_RUNNER], ids=["plain", "async"])
 def test_a_crash_fails_only_the_call_that_caused_it(load, source):
-    results = load(source).score(answers("", "ctypes.string_at(0)", "os._exit(0)", ""))
+    results = load(source).score(make_samples("", "ctypes.string_at(0)", "os._exit(0)", ""))
     assert values(results) == [1, None, None, 1]
     assert "row 2: its process crashed (killed by SIGSEGV)" in results[1].message
     assert "row 3: its process crashed (exit status 0)" in results[2].message
@@ -105,7 +105,7 @@ def test_a_crash_fails_only_the_call_that_caused_it(load, source):
 @pytest.mark.parametrize("hang", ["wait", "spin()"])
 def test_an_async_call_that_hangs_fails_alone(load, hang):
     # The last is more than a socket holds, and must not stall the driver while the worker cannot read.
-    results = load(ASYNC_RUNNER, timeout=0.6).score(answers(hang, "", "#" * 2**20))
+    results = load(ASYNC_RUNNER, timeout=0.6).score(make_samples(hang, "", "#" * 2**20))
     assert values(results) == [None, 1, 1]
 
 
@@ -133,7 +133,7 @@ def test_async_calls_reach_their_limit_even_in_threads_and_never_pass_it(load, t
     """
     children = len(psutil.Process().children())
     reward = load(source, num_workers=num_workers, limit=limit, size=limit)
-    assert max(values(reward.score(answers(*map(str, range(limit + 9))), fail_fast=True))) == limit
+    assert max(values(reward.score(make_samples(*map(str, range(limit + 9))), fail_fast=True))) == limit
     assert len(psutil.Process().children()) - children <= min(limit, num_workers)
 
 
@@ -144,7 +144,7 @@ def test_each_async_call_has_room_for_its_connections(load):
         async def compute_score(**_):
             return len([open(__file__) for _ in range(200)])
     """
-    assert values(load(source, limit=200).score(answers("a"))) == [200]
+    assert values(load(source, limit=200).score(make_samples("a"))) == [200]
 
 
 @pytest.mark.parametrize(
@@ -164,23 +164,25 @@ def test_waiting_is_not_counted_against_an_async_call(load, limit, wait):
             {wait}
             return 1
     """
-    assert values(load(source, limit=limit, timeout=1).score(answers(*"abc"))) == [1, 1, 1]
+    assert values(load(source, limit=limit, timeout=1).score(make_samples(*"abc"))) == [1, 1, 1]
 
 
 def test_the_first_failure_ends_the_other_calls(load, tmp_path):
     reward = load(RUNNER, num_workers=2, timeout=600)
     with pytest.raises(RewardError, match="row 2: ZeroDivisionError"):
-        reward.score(answers("leave_orphan(); spin()", "wait_for('pids'); 1 / 0", "spin()"), fail_fast=True)
+        reward.score(
+            make_samples("leave_orphan(); spin()", "wait_for('pids'); 1 / 0", "spin()"), fail_fast=True
+        )
     assert not any(map(is_alive, recorded_pids(tmp_path)))
-    assert values(reward.score(answers("", ""))) == [1, 1]
+    assert values(reward.score(make_samples("", ""))) == [1, 1]
 
 
 def test_workers_start_as_needed_and_hold_nothing_after_closing(load):
     me = psutil.Process()
     children, files = len(me.children()), me.num_fds()
     reward = load(RUNNER, num_workers=8)
-    assert len({reward.score(answers(""))[0].parts["pid"] for _ in range(50)}) == 1
-    together = reward.score(answers("wait_for('met')", "(folder / 'met').touch()"))
+    assert len({reward.score(make_samples(""))[0].parts["pid"] for _ in range(50)}) == 1
+    together = reward.score(make_samples("wait_for('met')", "(folder / 'met').touch()"))
     assert len({score.parts["pid"] for score in together}) == len(me.children()) - children == 2
     reward.close()
     assert len(me.children()) == children
@@ -189,29 +191,29 @@ def test_workers_start_as_needed_and_hold_nothing_after_closing(load):
 
 def test_a_worker_that_dies_while_idle_costs_no_score(load, tmp_path):
     reward = load(RUNNER)
-    reward.score(answers("leave_orphan()"))
+    reward.score(make_samples("leave_orphan()"))
     keeper, worker, _ = recorded_pids(tmp_path)
     os.kill(worker, signal.SIGKILL)
     eventually(lambda: not is_alive(keeper))
     with pytest.warns(UserWarning, match=DIED_IDLE):
-        assert values(reward.score(answers(""))) == [1]
+        assert values(reward.score(make_samples(""))) == [1]
 
 
 def test_a_worker_without_its_keeper_is_replaced(load, tmp_path):
     reward = load(RUNNER)
-    reward.score(answers("(folder / 'pids').write_text(f'{os.getppid()} {os.getpid()}')"))
+    reward.score(make_samples("(folder / 'pids').write_text(f'{os.getppid()} {os.getpid()}')"))
     keeper, worker = recorded_pids(tmp_path)
     os.kill(keeper, signal.SIGKILL)
     os.waitid(os.P_PID, keeper, os.WEXITED | os.WNOWAIT)
     with pytest.warns(UserWarning, match=DIED_IDLE):
-        assert reward.score(answers(""))[0].parts["pid"] != worker
+        assert reward.score(make_samples(""))[0].parts["pid"] != worker
     eventually(lambda: not is_alive(worker))
 
 
 @pytest.mark.parametrize("source", [RUNNER, ASYNC_RUNNER], ids=["plain", "async"])
 def test_a_call_handed_to_a_dead_worker_is_not_blamed_for_its_death(load, tmp_path, monkeypatch, source):
     reward = load(source)
-    reward.score(answers("leave_orphan()"))
+    reward.score(make_samples("leave_orphan()"))
     keeper, worker, _ = recorded_pids(tmp_path)
     # The keeper is held up until the call is on its way, so the driver cannot know of the death.
     os.kill(keeper, signal.SIGSTOP)
@@ -225,22 +227,22 @@ def test_a_call_handed_to_a_dead_worker_is_not_blamed_for_its_death(load, tmp_pa
 
     monkeypatch.setattr(WorkerProcess, "post", post_then_release)
     with pytest.warns(UserWarning, match=DIED_IDLE):
-        assert values(reward.score(answers(""))) == [1]
+        assert values(reward.score(make_samples(""))) == [1]
 
 
 @pytest.mark.parametrize("source", [RUNNER, ASYNC_RUNNER], ids=["plain", "async"])
 def test_a_call_that_crashed_its_worker_does_not_run_again(load, tmp_path, source):
     reward = load(source)
-    reward.score(answers(""))
+    reward.score(make_samples(""))
     crash = "print('ran', file=open(folder / 'log', 'a'), flush=True); os._exit(3)"
-    assert values(reward.score(answers(crash))) == [None]
+    assert values(reward.score(make_samples(crash))) == [None]
     assert (tmp_path / "log").read_text() == "ran\n"
 
 
 def test_a_call_that_no_worker_survives_receiving_fails(load):
     source = f"{RUNNER}\nimport pickle\npickle.loads = lambda _: os._exit(4)"
     with pytest.warns(UserWarning, match="died between calls"):
-        assert "its process crashed (exit status 4)" in load(source).score(answers(""))[0].message
+        assert "its process crashed (exit status 4)" in load(source).score(make_samples(""))[0].message
 
 
 @pytest.mark.parametrize(("define", "pause"), [("def", "time.sleep"), ("async def", "await asyncio.sleep")])
@@ -253,7 +255,7 @@ def test_scores_do_not_depend_on_the_workers_or_the_order(load, define, pause):
             {pause}(first / 20)
             return OFFSET + first + random.random() + hash(solution_str) % 1000
     """
-    samples = answers(*"abcdefghijkl")
+    samples = make_samples(*"abcdefghijkl")
     alone = values(load(source).score(samples))
     assert values(load(source, num_workers=3).score(samples[::-1])) == alone[::-1]
     assert len(set(alone)) == len(samples)
@@ -262,9 +264,9 @@ def test_scores_do_not_depend_on_the_workers_or_the_order(load, define, pause):
 def test_another_thread_may_score_and_is_stopped_by_close(load, tmp_path):
     reward = load(RUNNER, timeout=600)
     with ThreadPoolExecutor(1) as thread:
-        assert values(thread.submit(reward.score, answers("os._exit(1)", "")).result()) == [None, 1]
+        assert values(thread.submit(reward.score, make_samples("os._exit(1)", "")).result()) == [None, 1]
     with ThreadPoolExecutor(1) as thread:
-        scoring = thread.submit(reward.score, answers("leave_orphan(); spin()"))
+        scoring = thread.submit(reward.score, make_samples("leave_orphan(); spin()"))
         pids = recorded_pids(tmp_path)
         reward.close()
         with pytest.raises(RewardError, match="closed"):
@@ -301,9 +303,9 @@ def test_a_replaced_process_runs_the_text_that_the_run_started_with(load, tmp_pa
     """)
     (tmp_path / "weights.py").write_text("UNIT = 100")
     (tmp_path / "reward.py").write_text("def compute_score(**_): return -1")
-    assert values(source.score(answers("a", "crash", "b"))) == [2, None, 2]
+    assert values(source.score(make_samples("a", "crash", "b"))) == [2, None, 2]
     (tmp_path / "reward.py").unlink()
-    assert values(source.score(answers("crash", "b"))) == [None, 2]
+    assert values(source.score(make_samples("crash", "b"))) == [None, 2]
 
 
 RULE = """
@@ -354,27 +356,27 @@ def rule_source(tmp_path, monkeypatch, cleanup):
 
 def test_a_response_that_exhausts_a_rule_is_wrong_and_counted(rule_source, tmp_path):
     texts = ["len(bytes(2**31))", "recurse()", "os.abort()", f"crash_once({str(tmp_path / 'mark')!r})", "2"]
-    results = rule_source(60).score(answers(*texts, data_source="library", truth="-1"), fail_fast=True)
+    results = rule_source(60).score(make_samples(*texts, data_source="library", truth="-1"), fail_fast=True)
     assert values(results) == [-1, -1, -1, 1, 2]
     assert [result.parts["rule_exhausted"] for result in results] == [1, 1, 1, 0, 0]
 
 
 def test_a_rule_that_cannot_grade_even_an_empty_response_has_failed(rule_source):
-    (failure,) = rule_source(60).score(answers("recurse()", data_source="library", truth="recurse()"))
+    (failure,) = rule_source(60).score(make_samples("recurse()", data_source="library", truth="recurse()"))
     assert "rule slow failed on a response to train.jsonl row 1: RecursionError" in failure.message
 
 
 def test_only_rules_that_need_the_time_limit_leave_this_process(rule_source):
     source = rule_source(0.5, load_seconds=0.7)
     children = len(psutil.Process().children())
-    assert source.score(answers("1"))[0].parts["pid"] == os.getpid()
+    assert source.score(make_samples("1"))[0].parts["pid"] == os.getpid()
     assert len(psutil.Process().children()) == children
 
     results = source.score(
-        answers("time.sleep(600)", "2", "1 / 0", data_source="library", truth="0") + answers("4")
+        make_samples("time.sleep(600)", "2", "1 / 0", data_source="library", truth="0") + make_samples("4")
     )
     assert values(results) == [0, 2, None, 4] and results[0].parts["rule_exhausted"] == 1
     assert "row 3: ZeroDivisionError" in results[2].message
     assert results[1].parts["pid"] != os.getpid() == results[3].parts["pid"]
     with pytest.raises(RewardError, match="a bad row"):
-        source.score(answers("refuse()", data_source="library"))
+        source.score(make_samples("refuse()", data_source="library"))

@@ -7,11 +7,12 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from reward.mix import Mix, Term
+from reward.mix import Mix
 from reward.prefill import opens_thought, prefill_of
 from reward.records import DataRow, Sample
 from reward.rules.registry import RuleReward
 from reward.rules.source import RuleSource
+from reward.terms import Term
 from tests.tiny import tiny_tokenizer
 from trainer.check.answers import continuation
 from trainer.data.prompts import Prompt

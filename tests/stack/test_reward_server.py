@@ -5,6 +5,7 @@ A vLLM server runs one pooling task, so the classifier and POLAR each have their
 
 import sys
 from contextlib import ExitStack, closing
+from functools import partial
 
 import httpx
 import pytest
@@ -20,6 +21,7 @@ from tests.cases import ROOT
 from tests.local_vllm import POLAR_SHAPE, save_as_polar, vllm_server
 from tests.reward_server import remote
 from tests.tiny import EOS, save_tiny_model, tiny_tokenizer
+from workers.reward_model.config import without_padding
 
 pytestmark = pytest.mark.stack
 
@@ -66,7 +68,14 @@ def standalone(folder, texts, label, add_special_tokens):
 def classifier(address, label=0, **settings):
     server = remote(address, "vllm", batch_size=2, **settings)
     return closing(
-        ModelReward(tiny_tokenizer(), server, name="tiny", max_length=None, label=label, pad_token_id=EOS)
+        ModelReward(
+            tiny_tokenizer(),
+            server,
+            name="tiny",
+            max_length=None,
+            label=label,
+            up_to_scored_token=partial(without_padding, pad_id=EOS),
+        )
     )
 
 

@@ -122,7 +122,7 @@ def test_no_key_is_in_two_tables():
 def test_a_missing_feature_is_accepted_only_when_off(key):
     reward_model = ["RM.enable=true", "RM.model_path=m"]
     for off in UNSUPPORTED[key].off:
-        assert loaded(*reward_model, f"{key}={shown(off)}").notes == []
+        assert loaded(*reward_model, f"{key}={shown(off)}").warnings == []
     with pytest.raises(UserError, match=f"^{key}.*not supported yet"):
         loaded(*reward_model, f"{key}=7")
 
@@ -137,7 +137,7 @@ def test_null_and_switched_off_sections_are_harmless():
 def test_keys_without_effect_are_reported():
     result = loaded(*(f"{key}=1" for key in NO_EFFECT))
     assert result.config == loaded().config
-    reported = [key for warning in result.notes for key in warning.rpartition(": ")[2].split(", ")]
+    reported = [key for warning in result.warnings for key in warning.rpartition(": ")[2].split(", ")]
     assert sorted(reported) == sorted(NO_EFFECT)
 
 
@@ -181,9 +181,10 @@ def test_keys_without_effect_are_reported():
 def test_a_key_that_another_setting_leaves_unused_is_reported(setting, unused_with, active_with):
     key = long_form(setting).partition("=")[0]
     assert any(
-        warning.startswith("No effect") and key in warning for warning in loaded(setting, *unused_with).notes
+        warning.startswith("No effect") and key in warning
+        for warning in loaded(setting, *unused_with).warnings
     )
-    assert loaded(setting, *active_with).notes == []
+    assert loaded(setting, *active_with).warnings == []
 
 
 @pytest.mark.parametrize(
@@ -202,7 +203,7 @@ def test_a_key_that_another_setting_leaves_unused_is_reported(setting, unused_wi
 )
 def test_older_names_work_and_say_so(old, new):
     assert loaded(*old).config == loaded(*new).config != loaded().config
-    assert "older name" in loaded(*old).notes[0]
+    assert "older name" in loaded(*old).warnings[0]
 
 
 def test_an_older_name_that_contradicts_the_new_one_is_refused():

@@ -11,9 +11,9 @@ import pytest
 from omegaconf import OmegaConf
 from transformers import AutoModelForSequenceClassification
 
-from reward.mix import Term
 from reward.records import DataRow, Score
 from reward.rules.registry import RuleReward
+from reward.terms import Term
 from tests.evaluations import Evaluator
 from tests.reports import content_of, groups_in, make_report
 from tests.reward.rule_cases import row

@@ -16,12 +16,13 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from reward.functions.source import FunctionReward
-from reward.mix import Mix, Term
+from reward.mix import Mix
 from reward.remote import client
 from reward.rules.registry import RuleReward
 from reward.rules.source import RuleSource
+from reward.terms import Term
 from tests.cases import ROOT
-from tests.reward.examples import answers, values
+from tests.reward.examples import make_samples, values
 from tests.reward.rule_cases import row
 from tests.reward_server import RewardServer, disconnect, reply
 from tests.runs import chat_row, write_rows
@@ -340,7 +341,7 @@ def test_verls_spellings_of_a_path_are_taken_and_their_text_counts_for_a_resume(
 
     with ExitStack() as stack:
         one = config("FN.name=overlap", "reward.max_concurrency=3", "reward.num_workers=1")
-        scores, _ = build_reward(one, stack)[0].score(answers(*"abcdef"))
+        scores, _ = build_reward(one, stack)[0].score(make_samples(*"abcdef"))
     assert max(values(scores)) == 3
 
 

@@ -130,7 +130,7 @@ def test_a_working_key_reaches_the_config_without_a_warning(name):
     given = OverridesParser.create().parse_overrides(overrides(WORKING[name]))
     expected = {override.key_or_group: override.value() for override in given}
     assert {key: value_at(result.config, key) for key in expected} == expected
-    assert result.notes == []
+    assert result.warnings == []
 
 
 def test_verls_short_forms_of_values():
@@ -191,7 +191,7 @@ def test_an_older_key_yields_the_current_config_and_says_so(name):
     for old_key, new_key in zip(keys(old), keys(new), strict=True):
         # Free-form arguments are translated as one value.
         old_key, new_key = old_key.removesuffix(".scale"), new_key.removesuffix(".scale")
-        assert f"{old_key} is an older name, read as {new_key}." in result.notes
+        assert f"{old_key} is an older name, read as {new_key}." in result.warnings
 
 
 @pytest.mark.parametrize(
@@ -229,8 +229,8 @@ def test_a_key_without_effect_changes_nothing_and_is_reported():
     context = f"{REWARD_MODEL} algorithm.adv_estimator=gae A.use_kl_loss=True"
     result = loaded(f"{context} {WITHOUT_EFFECT}")
     assert result.config == loaded(context).config
-    assert all(warning.startswith("No effect") for warning in result.notes)
-    reported = [key for warning in result.notes for key in warning.rpartition(": ")[2].split(", ")]
+    assert all(warning.startswith("No effect") for warning in result.warnings)
+    reported = [key for warning in result.warnings for key in warning.rpartition(": ")[2].split(", ")]
     assert sorted(reported) == sorted(keys(WITHOUT_EFFECT))
 
 
@@ -242,7 +242,7 @@ def test_a_missing_feature_may_be_switched_off():
         A.optim.optimizer=AdamW trainer.default_hdfs_dir=null
     """)
     assert result.config == loaded("").config
-    assert result.notes == []
+    assert result.warnings == []
 
 
 def test_a_missing_feature_that_is_on_is_refused_by_name():

@@ -15,11 +15,11 @@ _NAMES_OF_THE_SCORE = ("score", "reward", "seq_reward", "seq_final_reward")
 def metric_varies(scores: Sequence[float], parts: Sequence[dict[str, Any]], metric: str) -> bool:
     """DAPO's dynamic sampling (Yu et al. 2025). A group of one has nothing to equal, and stays."""
     values = []
-    for score, own in zip(scores, parts, strict=True):
-        if metric not in own and metric not in _NAMES_OF_THE_SCORE:
+    for score, components in zip(scores, parts, strict=True):
+        if metric not in components and metric not in _NAMES_OF_THE_SCORE:
             raise UserError(
                 f"algorithm.filter_groups.metric={metric}, but the reward did not record that. "
-                f"Choose from: {', '.join(dict.fromkeys(['seq_reward', *own]))}."
+                f"Choose from: {', '.join(dict.fromkeys(['seq_reward', *components]))}."
             )
-        values.append(own.get(metric, score))
+        values.append(components.get(metric, score))
     return len(values) == 1 or any(value != values[0] for value in values)

@@ -89,13 +89,13 @@ class Function:
 def _load(code: UserCode) -> Callable[..., Any]:
     module = _run(code.file, code.source)
     if not callable(function := getattr(module, code.name, None)):
-        own = [
+        defined = [
             name
             for name, value in vars(module).items()
             if getattr(value, "__module__", None) == module.__name__
         ]
         raise WorkerError(
-            f"{code.file} has no function {code.name} (it defines: {', '.join(own) or 'none'})."
+            f"{code.file} has no function {code.name} (it defines: {', '.join(defined) or 'none'})."
         )
     return function
 

@@ -26,7 +26,7 @@ def check_job(job: Job, arguments: Sequence[str], with_model: bool) -> None:
         loaded = load(job.composed, job.typed_keys, report=findings.add_config_problems)
         job.console.hide_secrets(loaded.config.model_dump())
         config = name_job(job, loaded)
-        findings.warnings += loaded.notes
+        findings.warnings += loaded.warnings
         # transformers takes seconds to import, which a missing key should not have to wait for.
         from trainer.check.survey import survey
 

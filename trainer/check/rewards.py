@@ -9,11 +9,11 @@ from functools import cached_property
 
 from reward.errors import RewardError, quote
 from reward.functions.source import FunctionReward
-from reward.mix import Term
 from reward.models.classifier import ModelReward
 from reward.models.polar import PolarReward
 from reward.records import DataRow, Failure, Sample, Score
 from reward.rules.source import RuleSource
+from reward.terms import Term
 from trainer.base.errors import UserError
 from trainer.check import answers
 from trainer.check.findings import Findings, kind_of
@@ -58,7 +58,7 @@ class RewardCheck:
         with self._findings.catching():
             mix = self._planner.reward
             examples = {name: rows[0] for name, rows in self._examples.items()}
-            self._findings.warnings += mix.coverage_notes(examples) if examples else []
+            self._findings.warnings += mix.coverage_warnings(examples) if examples else []
             for data_row in examples.values():
                 with self._findings.catching():
                     mix.require_covered(data_row)
@@ -117,7 +117,7 @@ class RewardCheck:
                         report(prompt.data_row.where, error)
                 done, deadline = done + len(part), deadline or time.monotonic() + _SECONDS_FOR_ROWS
         if isinstance(source, ModelReward):
-            self._findings.warnings += source.notes()
+            self._findings.warnings += source.warnings()
 
     def _probe(self, term: Term) -> list[str]:
         if isinstance(term.source, FunctionReward) and not self._reader and term.source.takes("response_ids"):

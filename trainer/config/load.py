@@ -33,7 +33,7 @@ To see one work first, run the quickstart: cohort train --config-name quickstart
 class Loaded:
     config: Config
     # Warnings: translated keys, unused keys, and settings that are unlikely to learn.
-    notes: list[str]
+    warnings: list[str]
 
 
 def _refuse(*problems: str) -> None:

@@ -422,14 +422,14 @@ class Config(Section):
         return not self.is_colocated and rollout.max_staleness >= required_staleness
 
     @property
-    def scores_on_trainers(self) -> bool:
+    def scores_on_training_devices(self) -> bool:
         return any(not model.enable_resource_pool for model in self.reward_models.values())
 
     @property
     def overlap_obstacle(self) -> str | None:
         if any(source.is_batched for source in self.reward.by_section.values()):
             return "a batched reward function must get the whole batch"
-        if self.is_colocated and self.scores_on_trainers:
+        if self.is_colocated and self.scores_on_training_devices:
             return "a reward model shares the rollout engine's devices"
         return None
 

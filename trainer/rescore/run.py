@@ -50,7 +50,7 @@ def rescore(
         plan = {"Dumps": f"{files}, from {source}", "Reward": reward.name}
         console.say("Plan")
         console.table(plan | ({"Advantages": advantages.describe()} if advantages else {}))
-        for warning in loaded.notes:
+        for warning in loaded.warnings:
             console.warn(warning)
         for name, placed in models.placed.items():
             models.scorers[name] = RewardWorker(placed.settings, Ranks()).score

@@ -78,7 +78,7 @@ class TextReader:
         if not ends_with_assistant(prompt.data_row.prompt):
             return ""
         ids, first = list(prompt.token_ids), list(response_ids[:1])
-        before, after, joined = (self._decode(own, keep_special=True) for own in (ids, first, ids + first))
+        before, after, joined = (self._decode(part, keep_special=True) for part in (ids, first, ids + first))
         prefill = prefill_of(before, prompt.data_row.prompt)
         # SentencePiece drops the space that a response starts with.
         return f"{prefill} " if prefill and joined == f"{before} {after}" else prefill

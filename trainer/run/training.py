@@ -228,15 +228,15 @@ def start(plan: Plan, folder: Path, stack: ExitStack) -> tuple[ModelWorkers, Rol
     """Start the workers and the rollout engines, and load their weights. All of them must see `folder`."""
     started = stack.enter_context(start_workers(plan.workers, plan.reward_models.placed, plan.cluster))
     with NamedTemporaryFile(dir=folder.resolve(), prefix=".probe") as probe:
-        started.trainers.require_file(Path(probe.name))
+        started.workers.require_file(Path(probe.name))
     plan.reward_models.scorers.update(started.rewards)
     plan.reward.check_loaded()
-    if started.samplers:
-        return started.trainers, started.samplers
+    if started.engines:
+        return started.workers, started.engines
     assert plan.server is not None
     staging = folder.resolve() / ".weights"
-    engine = ServerEngine(plan.server, plan.end_ids, staging, started.trainers.write_weights)
-    return started.trainers, stack.enter_context(closing(engine))
+    engine = ServerEngine(plan.server, plan.end_ids, staging, started.workers.write_weights)
+    return started.workers, stack.enter_context(closing(engine))
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from trainer.config.schema import Config
 from trainer.config.unused import changed_but_unused
 from trainer.setup.machine import torch_dtype
 from workers.placement.layout import Devices
-from workers.runtime.vllm_library import OWN_OPTIONS
+from workers.runtime.vllm_library import RESERVED_OPTIONS
 from workers.settings import EngineSettings
 
 _PASSED_TO_VLLM = ("enforce_eager", "enable_chunked_prefill", "enable_prefix_caching")
@@ -105,7 +105,7 @@ def _check_tensor_parallel(section: str, size: int, devices: Devices, model: Pre
 
 def _vllm_options(section: str, engine: Engine, longest: int | None) -> dict[str, Any]:
     further = {name: value for name, value in engine.engine_kwargs.vllm.items() if value is not None}
-    if taken := sorted(further.keys() & {*OWN_OPTIONS, "max_model_len"}):
+    if taken := sorted(further.keys() & {*RESERVED_OPTIONS, "max_model_len"}):
         raise UserError(f"{section}.engine_kwargs.vllm.{taken[0]} follows from other keys. Remove it.")
     length = engine.max_model_len or longest
     if length and longest and length < longest:

@@ -11,7 +11,7 @@ from trainer.rollout.scheduler import SchedulerSettings
 from trainer.setup.algorithm import schedule_of
 from trainer.setup.machine import from_anywhere
 from workers.interfaces import Role
-from workers.rollout.engine import SamplingParams
+from workers.requests import SamplingParams
 from workers.rollout.stop_strings import StopStrings
 
 
@@ -74,7 +74,9 @@ def buffer_settings(config: Config) -> BufferSettings:
 
 def scheduler_settings(config: Config) -> SchedulerSettings:
     timeout = config.actor_rollout_ref.rollout.timeout
-    return SchedulerSettings(timeout, config.overlaps_scoring, config.prefetches, config.scores_on_trainers)
+    return SchedulerSettings(
+        timeout, config.overlaps_scoring, config.prefetches, config.scores_on_training_devices
+    )
 
 
 def validation_settings(config: Config) -> ValidationSettings:

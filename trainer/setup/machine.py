@@ -70,7 +70,7 @@ def _free_gpus_per_node(config: Config) -> int:
 
 def require_gpus(requested: Config, fitted: Config) -> None:
     cluster, pooled, visible = cluster_of(fitted), _pooled(fitted), visible_gpus()
-    gpus_per_node, on_gpu = cluster.trainers.gpus_per_node, fitted.trainer.device == "cuda"
+    gpus_per_node, on_gpu = cluster.training_pool.gpus_per_node, fitted.trainer.device == "cuda"
     # The driver of a run on an existing cluster needs no GPU of its own.
     if cluster.address not in (None, "local"):
         if on_gpu and not (requested.trainer.n_gpus_per_node or _free_gpus_per_node(fitted)):
@@ -95,7 +95,7 @@ def device_memory(fitted: Config) -> int | None:
     """The bytes of this machine's GPU, if it has one, or a CPU worker's share of its memory."""
     device = torch.device(fitted.trainer.device)
     if device.type == "cpu":
-        return total_memory(device) // (cluster_of(fitted).trainers.gpus_per_node + _pooled(fitted))
+        return total_memory(device) // (cluster_of(fitted).training_pool.gpus_per_node + _pooled(fitted))
     return total_memory(device) if visible_gpus() else None
 
 
@@ -144,14 +144,14 @@ def _pooled(config: Config) -> int:
 def cluster_of(config: Config) -> Cluster:
     trainer = config.trainer
     assert trainer.n_gpus_per_node is not None
-    trainers = Devices(trainer.nnodes, trainer.n_gpus_per_node, "trainer")
+    training_pool = Devices(trainer.nnodes, trainer.n_gpus_per_node, "trainer")
     options = {name: value for name, value in config.ray_kwargs.ray_init.items() if value is not None}
     engines: list[Engine] = [model.rollout for model in config.reward_models.values()]
     engines += [config.actor_rollout_ref.rollout] if config.is_colocated else []
     # vLLM takes over its process for good, so it never runs in the driver's.
     on_vllm = any(engine.name == "vllm" for engine in engines)
     uses_ray = (
-        trainers.count > 1
+        training_pool.count > 1
         or config.has_rollout_pool
         or reward_pools(config)
         or on_vllm
@@ -160,8 +160,8 @@ def cluster_of(config: Config) -> Cluster:
         or "address" in options
     )
     return Cluster(
-        trainers=trainers,
-        samplers=_rollout_pool(config),
+        training_pool=training_pool,
+        rollout_pool=_rollout_pool(config),
         address=config.ray_address if uses_ray else None,
         ray_options=shadowing.for_ray(options),
         start_timeout=trainer.ray_wait_register_center_timeout,

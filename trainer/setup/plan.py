@@ -8,7 +8,8 @@ from typing import Any, Generic, Self, TypeVar
 
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
-from reward.mix import Mix, Term
+from reward.mix import Mix
+from reward.terms import Term
 from trainer.algorithms.algorithm import Algorithm
 from trainer.algorithms.schedules import Schedule
 from trainer.base.errors import UserError
@@ -378,7 +379,7 @@ class Planner:
     def engine(self) -> EngineSettings:
         """The rollout engine's settings."""
         rollout = self.config.actor_rollout_ref.rollout
-        devices = None if rollout.server_url else self.cluster.samplers or self.cluster.trainers
+        devices = None if rollout.server_url else self.cluster.rollout_pool or self.cluster.training_pool
         return engines.engine_settings(
             self.config, ROLLOUT, rollout, devices, self.model_config, self.longest_sequence
         )
@@ -428,7 +429,7 @@ class Planner:
 
 
 def _worker_warnings(config: Config) -> Iterator[str]:
-    actor, workers = config.actor_rollout_ref.actor, cluster_of(config).trainers.count
+    actor, workers = config.actor_rollout_ref.actor, cluster_of(config).training_pool.count
     if actor.ppo_mini_batch_size < (places := workers // actor.fsdp_config.ulysses_sequence_parallel_size):
         yield (
             f"{ACTOR}.ppo_mini_batch_size={actor.ppo_mini_batch_size} leaves some of the {workers} workers "

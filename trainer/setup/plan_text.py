@@ -85,10 +85,12 @@ def _machine(plan: Plan) -> str:
     workers = plan.config.actor_rollout_ref
     cluster = plan.cluster
     if cluster.address:
-        shape = f"{cluster.trainers.nodes} x {cluster.trainers.gpus_per_node}"
+        shape = f"{cluster.training_pool.nodes} x {cluster.training_pool.gpus_per_node}"
         device = f"{plan.workers.device.type} ({shape} Ray actors"
         device += (
-            f", FSDP2 over {plan.workers.actor.sharding.group_size})" if cluster.trainers.count > 1 else ")"
+            f", FSDP2 over {plan.workers.actor.sharding.group_size})"
+            if cluster.training_pool.count > 1
+            else ")"
         )
     elif plan.workers.device.type == "cuda":
         device = f"cuda ({torch.cuda.get_device_name()})" if torch.cuda.is_available() else "cuda"
@@ -96,7 +98,7 @@ def _machine(plan: Plan) -> str:
         threads = torch.get_num_threads()
         device = f"cpu ({threads} thread{'s' * (threads > 1)})"
     return (
-        f"{cluster.trainers.count} worker{'s' * (cluster.trainers.count > 1)} on {device}; "
+        f"{cluster.training_pool.count} worker{'s' * (cluster.training_pool.count > 1)} on {device}; "
         f"actor in {workers.actor.fsdp_config.dtype}, "
         f"{workers.rollout.name} rollout engine in "
         f"{workers.rollout.dtype}{_split(plan.workers.engine)}{_engine_place(plan)}"
@@ -126,7 +128,7 @@ def _reward_models(plan: Plan) -> str:
 
 
 def _engine_place(plan: Plan) -> str:
-    if pool := plan.cluster.samplers:
+    if pool := plan.cluster.rollout_pool:
         return f", on {pool.nodes} x {pool.gpus_per_node} devices of its own"
     return f", on the server at {plan.server.settings.url}" if plan.server else ""
 
@@ -183,7 +185,7 @@ def _micro_batches(plan: Plan) -> str:
     budget = TokenBudget(sequences=1) if plan.unpacked_reason else plan.workers.actor.update_budget
     longest = GroupShape(plan.longest_prompt, [plan.config.data.max_response_length] * workers.rollout.n)
     together = plan.workers.actor.sharding.sequence_parallel
-    groups = math.ceil(workers.actor.ppo_mini_batch_size * together / plan.cluster.trainers.count)
+    groups = math.ceil(workers.actor.ppo_mini_batch_size * together / plan.cluster.training_pool.count)
     batches = plan_micro_batches(dict.fromkeys(range(groups), longest), budget.over(together))
     size = f"{budget.tokens:,} tokens" if budget.tokens else f"{budget.sequences} responses"
     text = f"{len(batches)} an update a worker at full length, of up to {size}"

@@ -7,7 +7,7 @@ import torch
 
 from data_prep.rows.schema import ReadsTruth
 from reward.functions.source import FunctionReward
-from reward.mix import Mix, Term
+from reward.mix import Mix
 from reward.models.backends import ScoreIds
 from reward.models.classifier import ModelReward
 from reward.models.polar import PolarReward
@@ -17,6 +17,7 @@ from reward.records import Source
 from reward.remote.server import Remote
 from reward.rules.registry import RuleReward
 from reward.rules.source import RuleSource
+from reward.terms import Term
 from trainer.base.errors import UserError
 from trainer.base.progress import warn_of_wait
 from trainer.config import reward_schema
@@ -136,7 +137,7 @@ def _model_source(config: Config, section: str, models: LocalModels) -> Source:
         name=name,
         max_length=limit,
         label=model.label,
-        pad_token_id=model.pad_id,
+        up_to_scored_token=model.up_to_scored_token,
         section=section,
     )
 
@@ -151,7 +152,10 @@ def _check_length(key: str, length: int | None, model: RewardModel) -> None:
 def _place(config: Config, model: RewardModel, longest: int | None, models: LocalModels) -> ScoreIds:
     """Add a model to those that the workers will start. The result works once they have."""
     keys, pool = config.reward_models[model.section].rollout, reward_pools(config).get(model.section)
-    devices, shape = pool or cluster_of(config).trainers, load_config(model.path, model.trust_remote_code)
+    devices, shape = (
+        pool or cluster_of(config).training_pool,
+        load_config(model.path, model.trust_remote_code),
+    )
     engine = engine_settings(config, f"{model.section}.rollout", keys, devices, shape, longest)
     settings = RewardSettings(model, torch.device(config.trainer.device), engine)
     models.placed[model.section] = PlacedReward(settings, pool)

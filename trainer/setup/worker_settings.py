@@ -40,7 +40,7 @@ def worker_settings(
     longest = longest_prompt + config.data.max_response_length
     # A CPU has no memory to spare for larger passes. The shorter a prompt, the cheaper a split group.
     usual_tokens = 16384 if device.type == "cuda" else longest_prompt + min(1024, 512 + 3 * longest_prompt)
-    count = cluster_of(config).trainers.count
+    count = cluster_of(config).training_pool.count
     sharding = actor_sharding(config, count)
     shardings = {ROLLOUT: sharding, REF: reference_sharding(config, sharding, count)}
 

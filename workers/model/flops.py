@@ -18,9 +18,6 @@ from workers.packing import GroupShape
 _ATTENDING_LAYERS = ("full_attention", "attention", "sliding_attention", "chunked_attention")
 
 
-Lengths = GroupShape
-
-
 @dataclass(frozen=True)
 class Costs:
     """A model's multiply-adds."""

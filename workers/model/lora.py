@@ -110,7 +110,7 @@ def add_layers(model: PreTrainedModel, config: LoraConfig, adapter: str = _TRAIN
 
 
 def add_adapter(model: PreTrainedModel, lora: Lora, dtype: torch.dtype, *, for_reference: bool) -> None:
-    """Add an adapter and freeze the rest. With `for_reference`, a starting adapter also gets a frozen copy."""
+    """Add an adapter and freeze the rest. With `for_reference`, a starting adapter gets a frozen copy."""
     add_layers(model, lora.config)
     trained = {name: weight for name, weight in model.named_parameters() if _is_part(name, _TRAINED)}
     # PEFT's first values pass through the base's precision, which depends on how the model was loaded.
@@ -147,7 +147,7 @@ def describe_adapter(model: PreTrainedModel, lora: Lora) -> str:
 
 
 @contextmanager
-def as_it_began(model: PreTrainedModel) -> Iterator[None]:
+def as_reference(model: PreTrainedModel) -> Iterator[None]:
     """Run the model as the reference: with the frozen copy of its starting adapter, or with none."""
     _activate(model, [_FROZEN])
     try:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from workers.native.library import serves
-from workers.native.products import few_rows_linear, fits_in_lanes, gemm
+from workers.native.products import few_rows_linear, fits_few_rows_kernel, gemm
 
 # Up to here, reading a weight where it lies is faster than laying it out for `gemm`.
 _FEW_ROWS, _FEW_ROWS_BESIDE_MKL = 128, 64
@@ -37,7 +37,7 @@ def _takes_gemm(left: Tensor, right: Tensor) -> bool:
 
 
 def _takes_few_rows(inputs: Tensor, weight: Tensor) -> bool:
-    fits = _has_kernels(inputs, weight) and inputs.shape[-1] <= _LONGEST_SUM and fits_in_lanes(weight)
+    fits = _has_kernels(inputs, weight) and inputs.shape[-1] <= _LONGEST_SUM and fits_few_rows_kernel(weight)
     return fits and inputs.shape[:-1].numel() <= (_FEW_ROWS if mkl_is_slow() else _FEW_ROWS_BESIDE_MKL)
 
 

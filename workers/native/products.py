@@ -35,7 +35,7 @@ def _readable(operand: Tensor) -> Tensor:
     return copy
 
 
-def fits_in_lanes(weight: Tensor) -> bool:
+def fits_few_rows_kernel(weight: Tensor) -> bool:
     """Whether `few_rows_linear` can read the weight: it takes bfloat16s in pairs."""
     return weight.dtype != torch.bfloat16 or weight.shape[1] % 2 == 0
 
@@ -47,7 +47,7 @@ def few_rows_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) 
         raise ValueError(f"A layer of {tuple(weight.shape)} cannot take {tuple(inputs.shape)}")
     if inputs.dtype != weight.dtype or (bias is not None and bias.dtype != weight.dtype):
         raise ValueError(f"A layer in {weight.dtype} takes no other precision")
-    if not fits_in_lanes(weight):
+    if not fits_few_rows_kernel(weight):
         raise ValueError("In bfloat16, a layer must have an even number of inputs")
     inputs, weight = inputs.contiguous(), weight.contiguous()
     out = inputs.new_empty(*inputs.shape[:-1], outputs, dtype=torch.float32)

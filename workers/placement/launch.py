@@ -29,9 +29,9 @@ class PlacedReward:
 
 @dataclass(frozen=True)
 class Started:
-    trainers: ModelWorkers
+    workers: ModelWorkers
     # None where a server generates.
-    samplers: RolloutEngines | None
+    engines: RolloutEngines | None
     # Each reward model as a function from token ids to scores, by the name of its section.
     rewards: Mapping[str, Callable[[list[list[int]]], list[float]]]
 
@@ -57,20 +57,20 @@ def start_workers(
             f"Several workers and vLLM need Ray, which cannot be imported ({error}). Install it."
         ) from error
 
-    pools = [cluster.trainers, cluster.samplers, *(reward.pool for reward in rewards.values())]
+    pools = [cluster.training_pool, cluster.rollout_pool, *(reward.pool for reward in rewards.values())]
     with reserve(cluster, list(filter(None, pools)), on_gpu=settings.device.type == "cuda") as start_group:
-        training_group, scorers = start_group(cluster.trainers), {}
+        training_group, scorers = start_group(cluster.training_pool), {}
         for name, reward in rewards.items():
             engine = reward.settings.engine
             # A process holds at most one vLLM.
             needs_processes = reward.pool or engine.name == "vllm"
-            group = start_group(reward.pool or cluster.trainers) if needs_processes else training_group
+            group = start_group(reward.pool or cluster.training_pool) if needs_processes else training_group
             scorers[name] = RewardPool(group.add(RewardWorker, reward.settings), engine.tensor_parallel).score
         workers, engines = training_group.add(ModelWorker, settings), None
         if settings.colocated:
             engines = EnginePool(workers, settings.engine.tensor_parallel)
-        elif cluster.samplers:
-            receivers = start_group(cluster.samplers).add(RolloutWorker, settings)
+        elif cluster.rollout_pool:
+            receivers = start_group(cluster.rollout_pool).add(RolloutWorker, settings)
             _join_weight_sync(workers, receivers, training_group.rendezvous, cluster.collective_timeout)
             engines = EnginePool(receivers, settings.engine.tensor_parallel, senders=workers)
         yield Started(WorkerPool(workers, settings), engines, scorers)

@@ -25,9 +25,9 @@ class Devices:
 
 @dataclass(frozen=True)
 class Cluster:
-    trainers: Devices
+    training_pool: Devices
     # With None, the rollout engine is colocated, or on a server.
-    samplers: Devices | None
+    rollout_pool: Devices | None
     # `local` is a Ray of the run's own. With None, the one worker runs in this process.
     address: str | None
     # Passed to `ray.init`.
@@ -40,7 +40,7 @@ class Cluster:
 
     @property
     def policy_devices(self) -> int:
-        return self.trainers.count + (self.samplers.count if self.samplers else 0)
+        return self.training_pool.count + (self.rollout_pool.count if self.rollout_pool else 0)
 
 
 def holds(nodes: Sequence[float], pools: Sequence[Devices], a_worker: int = 1) -> bool:

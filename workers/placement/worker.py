@@ -42,7 +42,7 @@ class ModelWorker:
         holder = role if role in self.roles.models else "actor"
         self.roles.use(holder)
         policy = self.roles.models[holder]
-        with nullcontext() if holder == role else lora.as_it_began(policy.model):
+        with nullcontext() if holder == role else lora.as_reference(policy.model):
             return policy.score(batch, self._settings.roles[role].score_budget, self._settings.head)
 
     def update(self, role: Role, batch: Batch, loss: LossFn, lr: float) -> UpdateResult:

@@ -65,10 +65,14 @@ class RewardModel:
 
     def up_to_scored_token(self, ids: list[int]) -> list[int]:
         """transformers reads a decoder at its last token that is not padding, and vLLM at the very last."""
-        end = len(ids)
-        while end > 1 and ids[end - 1] == self.pad_id:
-            end -= 1
-        return ids[:end]
+        return without_padding(ids, self.pad_id)
+
+
+def without_padding(ids: list[int], pad_id: int | None) -> list[int]:
+    end = len(ids)
+    while end > 1 and ids[end - 1] == pad_id:
+        end -= 1
+    return ids[:end]
 
 
 def _require_classifier(config: PretrainedConfig, path: str, section: str) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from workers.errors import WorkerError
 from workers.ranks import Weights
 from workers.records import FinishReason
-from workers.requests import Completion, Request, SamplingParams  # noqa: F401
+from workers.requests import Completion, Request
 
 
 class BaseEngine(ABC):

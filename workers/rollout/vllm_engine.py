@@ -41,11 +41,11 @@ class VllmEngine(RolloutEngine):
                 "skip_tokenizer_init": False,
                 "mm_processor_kwargs": dict(images.options),
                 # With a limit of 0, vLLM would leave the tower out.
-                "limit_mm_per_prompt": {"image": max(1, images.most_a_prompt), "video": 0},
+                "limit_mm_per_prompt": {"image": max(1, images.max_per_prompt), "video": 0},
             }
         saved = SavedModel(path, trust_remote_code, download=True)
-        self._outline, self._end_ids = saved.outline(), end_ids
-        if changes := _config_changes(saved, type(self._outline).__name__, settings.longest):
+        self._meta_model, self._end_ids = saved.meta_model(), end_ids
+        if changes := _config_changes(saved, type(self._meta_model).__name__, settings.longest):
             role["hf_overrides"] = changes | settings.options.get("hf_overrides", {})
         self._vllm = Vllm(str(local_folder(path) or path), trust_remote_code, device, settings, **role)
         self._asleep: set[str] = set()
@@ -65,7 +65,7 @@ class VllmEngine(RolloutEngine):
         # The cache wakes later, so that its memory is free while the training workers gather weights.
         self._wake("weights")
         self._has_weights = False
-        self._vllm.load_weights(as_in_a_file(self._outline, self._require_all(weights)))
+        self._vllm.load_weights(as_in_a_file(self._meta_model, self._require_all(weights)))
         self._has_weights = True
 
     def _add(self, requests: Sequence[Request]) -> None:
@@ -73,7 +73,7 @@ class VllmEngine(RolloutEngine):
             raise RuntimeError("The engine has no weights")
         self._wake("kv_cache")
         for prompt, group in by_prompt(requests).items():
-            token_ids, images = _inputs(prompt, getattr(self._outline.config, "image_token_id", 0))
+            token_ids, images = _inputs(prompt, getattr(self._meta_model.config, "image_token_id", 0))
             for request in group:
                 prefix, sampling = request.generated_ids, request.sampling
                 options = sampling_options(request, len(prefix), self._end_ids) | {"detokenize": False}
@@ -125,7 +125,7 @@ class VllmEngine(RolloutEngine):
 
     def _require_all(self, weights: Weights) -> Weights:
         """Pass the weights on, and fail if any is absent. To vLLM, one part of a fused layer is enough."""
-        missing = {name for name, _ in self._outline.named_parameters()}
+        missing = {name for name, _ in self._meta_model.named_parameters()}
         for name, weight in weights:
             missing.discard(name)
             yield name, weight

@@ -19,7 +19,7 @@ from workers.runtime.usage import gpu_peaks
 from workers.settings import EngineSettings
 
 # Cohort sets these from its own keys, and another value would make a result wrong.
-OWN_OPTIONS = frozenset({
+RESERVED_OPTIONS = frozenset({
     "config_format", "distributed_executor_backend", "dtype", "enable_sleep_mode", "generation_config",
     "gpu_memory_utilization", "load_format", "logprobs_mode", "model", "override_generation_config", "runner",
     "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "trust_remote_code",

@@ -123,7 +123,7 @@ def _options(planner: Planner) -> Iterator[list[Flat]]:
     ]
     if settings.device.type == "cuda":
         yield [{f"{ACTOR}.fsdp_config.dtype": "bfloat16", f"{ROLLOUT}.dtype": "bfloat16"}]
-        gpus_per_node, nodes = planner.cluster.trainers.gpus_per_node, config.trainer.nnodes
+        gpus_per_node, nodes = planner.cluster.training_pool.gpus_per_node, config.trainer.nnodes
         yield [{"trainer.n_gpus_per_node": count} for count in (2, 4, 8) if count > gpus_per_node]
         yield [{"trainer.nnodes": nodes * times} for times in (2, 4, 8) if gpus_per_node >= 8 or nodes > 1]
         for section in (f"{REF}.fsdp_config", "critic.fsdp", f"{ACTOR}.fsdp_config"):

@@ -43,7 +43,7 @@ def check_host(planner: Planner, work: Workload, findings: Findings) -> None:
 
 def host_memory(planner: Planner, work: Workload) -> Parts:
     """Estimate the first worker's node, as if the driver and a node's share of each pool were there too."""
-    workers = planner.cluster.trainers.gpus_per_node
+    workers = planner.cluster.training_pool.gpus_per_node
     parts = Counter({name: size * workers for name, size in _of_one_worker(work).items()})
     # A process holds at most one vLLM.
     on_vllm = sum(model.settings.name == "vllm" and model.is_colocated for model in work.reward_models)
@@ -109,14 +109,14 @@ def _pinned_shards(work: Workload, weights: Weights, item_size: int) -> int:
 
 
 def _pooled_gpus(planner: Planner) -> int:
-    pools = [planner.cluster.samplers, *reward_pools(planner.config).values()]
+    pools = [planner.cluster.rollout_pool, *reward_pools(planner.config).values()]
     return sum(pool.gpus_per_node for pool in pools if pool)
 
 
 def _node_limit(planner: Planner) -> int | None:
     """Known only where the run would start on this machine, and not on a login node."""
     cluster = planner.cluster
-    has_the_gpus = visible_gpus() >= cluster.trainers.gpus_per_node + _pooled_gpus(planner)
+    has_the_gpus = visible_gpus() >= cluster.training_pool.gpus_per_node + _pooled_gpus(planner)
     return total_memory(torch.device("cpu")) if cluster.address in (None, "local") and has_the_gpus else None
 
 

@@ -113,7 +113,7 @@ class Workloads:
         self._classifiers: dict[str, int] = {}
 
     def of(self, planner: Planner) -> Workload:
-        config, settings, workers = planner.config, planner.workers, planner.cluster.trainers.count
+        config, settings, workers = planner.config, planner.workers, planner.cluster.training_pool.count
         rollout, batch = config.actor_rollout_ref.rollout, config.data.train_batch_size
         mini_batch = config.actor_rollout_ref.actor.ppo_mini_batch_size
         policy = self._footprint(settings.actor, settings.compute_dtype)
@@ -162,7 +162,7 @@ class Workloads:
             with reading("config", path), torch.device("meta"):
                 meta_model = AutoModel.from_config(shape, trust_remote_code=model.trust_remote_code)
             self._classifiers[path] = meta_model.num_parameters()
-        keys, devices = model.rollout, pool or planner.cluster.trainers
+        keys, devices = model.rollout, pool or planner.cluster.training_pool
         # vLLM wants room for the longest input that the model may get, by default as many as its positions.
         positions = getattr(shape.get_text_config(), "max_position_embeddings", None)
         longest = None if model.type == "polar" else model.max_length or keys.max_model_len or positions
@@ -175,7 +175,9 @@ class Workloads:
 def _rollouts(planner: Planner) -> list[tuple[int, int]]:
     config, buffer, validation = planner.config, planner.buffer, planner.optional("validation")
     rollout = config.actor_rollout_ref.rollout
-    engines = (planner.cluster.samplers or planner.cluster.trainers).count // planner.engine.tensor_parallel
+    engines = (
+        planner.cluster.rollout_pool or planner.cluster.training_pool
+    ).count // planner.engine.tensor_parallel
     started = 0 if config.trainer.val_only else buffer.started_for(buffer.round_size or buffer.batch_size)
     sizes = [(started, rollout.n), (validation.kept if validation else 0, rollout.val_kwargs.n)]
     return [(math.ceil(prompts / engines), n) for prompts, n in sizes if prompts]

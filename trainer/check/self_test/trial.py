@@ -39,7 +39,7 @@ class Trial:
         self._plan, self._workers, self._engines = plan, workers, engines
         prompts = plan.training.prompts or plan.validation.prompts
         # The longest is among them, since some faults show only beyond a sliding window.
-        places = range(GROUPS_PER_WORKER * plan.cluster.trainers.count - 1)
+        places = range(GROUPS_PER_WORKER * plan.cluster.training_pool.count - 1)
         chosen = [prompts.extremes[0], *(prompts[place % len(prompts)] for place in places)]
         self._requests = [
             GroupRequest.of(prompt, (plan.config.trainer.seed, Stream.START, number))

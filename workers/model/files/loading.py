@@ -96,18 +96,18 @@ class SavedModel:
             named = getattr(config, "transformers_weights", None)
             self.stored = {} if self._is_quantised else stored_tensors(source, named, download=download)
             # Settings in which `config` differs from the file.
-            self.changes = config_changes(self.outline(), self.stored, uses_head) if self.stored else {}
+            self.changes = config_changes(self.meta_model(), self.stored, uses_head) if self.stored else {}
         config.get_text_config().update(self.changes)
         config.update({name: value for name, value in self.changes.items() if hasattr(config, name)})
 
-    def outline(self) -> PreTrainedModel:
+    def meta_model(self) -> PreTrainedModel:
         """Build it on the meta device: its layers and shapes, without weights."""
         with reading("config", self.path), torch.device("meta"):
             return self._auto_class.from_config(copy.deepcopy(self.config), trust_remote_code=self._trusted)
 
     @cached_property
     def fit(self) -> Fit:
-        return Fit(self.outline(), self.stored)
+        return Fit(self.meta_model(), self.stored)
 
     def problem(self) -> str | None:
         """Why it cannot be loaded, as the rest of a sentence that begins with its path."""
@@ -196,4 +196,4 @@ def load_end_ids(path: str, config: PretrainedConfig, tokenizer: PreTrainedToken
 
 def load_meta_model(path: str, trust_remote_code: bool) -> PreTrainedModel:
     """A causal model's layers and shapes, without weights."""
-    return SavedModel(path, trust_remote_code).outline()
+    return SavedModel(path, trust_remote_code).meta_model()

@@ -166,7 +166,8 @@ class Fit:
                         f"holds no values for {tensor.name}, as when a model is saved under ZeRO-3 or FSDP "
                         "without gathering its weights. Save it again."
                     )
-                return f"holds {tensor.name} as {list(tensor.shape)}, but its config makes it {list(shape)}. {advice}"
+                held = f"holds {tensor.name} as {list(tensor.shape)}"
+                return f"{held}, but its config makes it {list(shape)}. {advice}"
         for name, parts in self._stacked.items():
             if sum(math.prod(tensor.shape) for tensor in parts) != self._wanted[name].numel():
                 shape = tuple(self._wanted[name].shape)

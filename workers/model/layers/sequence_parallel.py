@@ -54,7 +54,7 @@ class SequenceSplit:
     def _attend(
         self, attention: Attention, tokens: int, layer: Layer, query: Tensor, key: Tensor, value: Tensor
     ) -> Tensor:
-        """Trade a shard of the tokens for a share of the heads, attend over the whole pack, and trade back."""
+        """Trade a shard of the tokens for a share of the heads, attend over the pack, and trade back."""
         size = self.group.size()
         # Ranks whose queries read the same KV head each get a copy of it.
         repeats = size // math.gcd(size, key.shape[1])

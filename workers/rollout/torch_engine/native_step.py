@@ -11,7 +11,7 @@ from workers.model.policy import Policy
 from workers.model.vision import Feed
 from workers.native.library import NO_WINDOW, address, call_for, fields, serves
 from workers.native.matmul import FastLinear
-from workers.native.products import few_rows_linear, fits_in_lanes
+from workers.native.products import few_rows_linear, fits_few_rows_kernel
 
 _HEAD_SIZE_UNIT = 8
 
@@ -53,7 +53,7 @@ def has_native_step(policy: Policy) -> bool:
             type(linear) in (nn.Linear, FastLinear) for block in body.layers for linear in _projections(block)
         )
         and serves(*body.parameters())
-        and all(fits_in_lanes(linear.weight) for linear in _projections(body.layers[0]))
+        and all(fits_few_rows_kernel(linear.weight) for linear in _projections(body.layers[0]))
     )
 
 
