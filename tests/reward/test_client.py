@@ -19,7 +19,7 @@ from reward.remote import client
 from reward.remote.server import endpoint
 from tests.reward.examples import make_samples, values
 from tests.reward_server import RewardServer, disconnect, endless, hang, remote, reply
-from tests.tiny import tiny_tokenizer
+from tests.tiny import EOS, tiny_tokenizer
 from workers.reward_model.config import without_padding
 
 TOKENIZER = tiny_tokenizer()

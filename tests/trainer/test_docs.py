@@ -10,7 +10,7 @@ from trainer.config.keys import defaults, is_under
 from trainer.config.verl_keys import NO_EFFECT, RENAMED, UNSUPPORTED
 
 DOCS = sorted((ROOT / "docs").glob("*.md"))
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *DOCS]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *DOCS]
 MODULES = {"trainer.algorithms", *(command.module for command in COMMANDS.values())}
 
 
@@ -38,6 +38,15 @@ def test_links_lead_to_headings(page):
     links = re.findall(r"\]\(([\w./]*)#([^)]*)\)", page.read_text())
     assert [
         (file, name) for file, name in links if name not in anchors(page.parent / (file or page.name))
+    ] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_paths_into_the_source_exist(page):
+    paths = re.findall(r"`((?:trainer|workers|reward|data_prep|tests|conf)/[\w/.]*)`", page.read_text())
+    # Metrics are also named reward/<component>/mean.
+    assert [
+        path for path in paths if path.endswith((".py", ".yaml", "/")) and not (ROOT / path).exists()
     ] == []
 
 
