@@ -2,7 +2,7 @@
 
 Only the phases that a technique touches run again, and the others count as they were. The error is the
 largest relative one, with the technique off: of the reference's log-probs, the gradient and AdamW's moments
-against those with it on, and of the sampler's log-probs against the actor's.
+against those with it on, and of the rollout engine's log-probs against the actor's.
 """
 
 import json
@@ -15,8 +15,8 @@ from typing import Any
 
 from benchmarks.support.measuring import NotReached, at_least, in_fresh_process, parser_for, print_row
 from benchmarks.support.rig import PHASES, Measured, Rig, add_model_options, relative_error
+from benchmarks.support.techniques import ROWS
 from benchmarks.support.workloads import WORKLOADS, Workload, reduced_model
-from benchmarks.techniques import ROWS
 
 __all__ = ["main"]
 
@@ -35,8 +35,8 @@ def _loaded_without(name: str, model: str, work: Workload, repeats: int) -> Meas
 
 
 def _compare(on: Measured, off: Measured, tolerance: float) -> dict[str, Any]:
-    errors = [relative_error(own, on.results[phase]) for phase, own in off.results.items() if own]
-    errors.append(off.sampler_error)
+    errors = [relative_error(values, on.results[phase]) for phase, values in off.results.items() if values]
+    errors.append(off.rollout_error)
     error = math.inf if any(map(math.isnan, errors)) else max(errors)
     return {
         "step_s": sum((on.seconds | off.seconds).values()),

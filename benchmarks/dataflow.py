@@ -1,4 +1,4 @@
-"""What sampling ahead and partial rollouts save: python -m benchmarks.dataflow
+"""What prefetching and partial rollouts save: python -m benchmarks.dataflow
 
 Each is timed beside the same run without it, on a random Llama and two CPU cores.
 """
@@ -22,13 +22,13 @@ def means(folder: Path, arguments: list[str]) -> dict[str, float]:
     subprocess.run(
         [sys.executable, "-m", "trainer.main_ppo", *arguments], check=True, stdout=subprocess.DEVNULL
     )
-    # The last step samples no further batch, so it would flatter sampling ahead.
+    # The last step samples no further batch, so it would flatter prefetching.
     steps = list(map(json.loads, (folder / "run/metrics.jsonl").read_text().splitlines()))[_WARM_UP_STEPS:-1]
     return {name: statistics.fmean(step[name] for step in steps) for name in steps[0]}
 
 
-def sampling_ahead(folder: Path, steps: int) -> None:
-    """One sampling and one training worker, on a core each."""
+def prefetching(folder: Path, steps: int) -> None:
+    """One rollout and one training worker, on a core each."""
     model = random_model(folder / "model", **_SHAPE)
     arguments = common_arguments(folder, model, 2, 16, n=4, response_tokens=96, steps=steps)
     arguments += [
@@ -40,8 +40,8 @@ def sampling_ahead(folder: Path, steps: int) -> None:
     arguments += ["actor_rollout_ref.model.enable_gradient_checkpointing=true"]
     arguments += ["+ray_kwargs.ray_init.num_cpus=2"]
     in_turn, ahead = (means(folder, [*arguments, f"{_ROLLOUT}.max_staleness={limit}"]) for limit in (0, 1))
-    for name, found in (("In turn", in_turn), ("One step stale", ahead)):
-        step, sampling, training = (found[f"timing_s/{phase}"] for phase in ("step", "gen", "update_actor"))
+    for name, metrics in (("In turn", in_turn), ("One step stale", ahead)):
+        step, sampling, training = (metrics[f"timing_s/{phase}"] for phase in ("step", "gen", "update_actor"))
         print(
             f"{name}: {3600 / step:,.0f} steps an hour ({sampling:.2f} s sampling, {training:.2f} s training)"
         )
@@ -58,11 +58,11 @@ def partial_rollouts(folder: Path, steps: int) -> None:
         f"{_ROLLOUT}.{key}" for key in ("oversample_ratio=1", "partial_rollout=true", "max_staleness=3")
     ]
     whole, partial = means(folder, arguments), means(folder, [*arguments, *carrying])
-    for name, found in (("Whole rollouts", whole), ("Partial rollouts", partial)):
+    for name, metrics in (("Whole rollouts", whole), ("Partial rollouts", partial)):
         print(
-            f"{name}: {found['timing_s/gen']:.2f} s sampling a step; responses have "
-            f"{found['response_length/mean']:.1f} tokens, and a step's longest "
-            f"{found['response_length/max']:.0f}"
+            f"{name}: {metrics['timing_s/gen']:.2f} s sampling a step; responses have "
+            f"{metrics['response_length/mean']:.1f} tokens, and a step's longest "
+            f"{metrics['response_length/max']:.0f}"
         )
     print(f"Partial rollouts cut the time by {1 - partial['timing_s/gen'] / whole['timing_s/gen']:.0%}")
 
@@ -71,7 +71,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--steps", type=int, default=23)
     steps = parser.parse_args().steps
-    for measure in (sampling_ahead, partial_rollouts):
+    for measure in (prefetching, partial_rollouts):
         with TemporaryDirectory() as scratch:
             measure(Path(scratch), steps)
 

@@ -56,22 +56,22 @@ class Options:
 
 
 def _torch_engine(options: Options) -> Engine:
+    from benchmarks.support.batches import requests_for
     from benchmarks.support.rig import plan_for
     from workers.placement.worker import ModelWorker
     from workers.ranks import Ranks
-    from workers.rollout.engine import Request
     from workers.requests import SamplingParams
 
-    worker = ModelWorker(plan_for(options.model, options.work).workers, Ranks())
+    engine = ModelWorker(plan_for(options.model, options.work).workers, Ranks()).engine
+    assert engine is not None
 
     def generate(prompts: list[list[int]], n: int, length: int) -> Iterator[int]:
-        requests = [Request(prompt, (0, index)) for index, prompt in enumerate(prompts)]
-        worker.begin_rollout(requests, SamplingParams(n, length, ignore_eos=True))
-        worker.advance_rollout(1)
+        engine.submit(requests_for(prompts, SamplingParams(n, length, ignore_eos=True)))
+        engine.step(1)
         yield 0
-        groups = worker.advance_rollout(None)
-        worker.end_rollout()
-        yield sum(len(own.token_ids) for group in groups.values() for own in group.responses)
+        completions = engine.step(None)
+        engine.sleep()
+        yield sum(len(completion.token_ids) for completion in completions)
 
     return generate
 
@@ -105,7 +105,7 @@ def _vllm(options: Options, eager: bool) -> Engine:
         yield 0
         # Had the first pass not read every prompt, some responses would be missing from the count.
         finished = [done for _ in range(length - 1) for done in engine.step()]
-        yield sum(len(own.token_ids) for done in finished for own in done.outputs)
+        yield sum(len(output.token_ids) for done in finished for output in done.outputs)
 
     return generate
 
@@ -128,24 +128,24 @@ def _measure(name: str, options: Options) -> dict[str, dict[str, float]]:
         # New prompts each time, so that nothing is left in a cache from the last.
         prompts = [rng.choices(vocabulary, k=prompt_tokens) for _ in range(_BATCH // n)]
         start = time.perf_counter()
-        (first, _), (end, tokens) = ((time.perf_counter(), own) for own in generate(prompts, n, length))
+        (first, _), (end, tokens) = ((time.perf_counter(), drawn) for drawn in generate(prompts, n, length))
         if tokens != _BATCH * length or torch.get_num_threads() != options.threads:
             raise SystemExit(
                 f"{name} drew {tokens} tokens on {torch.get_num_threads()} threads, not as asked."
             )
         return first - start, end - first
 
-    found = {}
+    speeds = {}
     for case, n in _CASES.items():
         run(n, _WARM_UP_TOKENS, _WARM_UP_TOKENS)
         runs = [run(n, work.prompt_tokens, work.response_tokens) for _ in range(options.repeats)]
         prefill, decoding = map(min, zip(*runs, strict=True))
-        found[case] = {
+        speeds[case] = {
             "prefill_s": prefill,
             "decoding_tokens_per_s": _BATCH * (work.response_tokens - 1) / decoding,
             "overall_tokens_per_s": _BATCH * work.response_tokens / (prefill + decoding),
         }
-    return found
+    return speeds
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -164,21 +164,21 @@ def main(arguments: Sequence[str] | None = None) -> int:
     work = Workload(_BATCH // 8, 8, args.prompt_tokens, args.response_tokens, dtype=args.dtype)
     options = Options(args.model, work, args.threads, args.repeats, args.block_size)
 
-    found: dict[str, Any] = {}
+    speeds: dict[str, Any] = {}
     print_row("Tokens a second", ["Decoding", "Overall", "Prefill s"])
     for name in args.engines:
-        own = {} if name == "torch" else _VLLM_ENVIRONMENT
-        with patch.dict(os.environ, own, OMP_NUM_THREADS=str(args.threads)):
-            found[name] = in_fresh_process(_measure, name, options)
-        for case, figures in found[name].items():
+        variables = {} if name == "torch" else _VLLM_ENVIRONMENT
+        with patch.dict(os.environ, variables, OMP_NUM_THREADS=str(args.threads)):
+            speeds[name] = in_fresh_process(_measure, name, options)
+        for case, figures in speeds[name].items():
             prefill, decoding, overall = figures.values()
             print_row(f"{name}, {case}", [f"{decoding:.0f}", f"{overall:.0f}", f"{prefill:.2f}"])
-    if "torch" in found and (rivals := [own for name, own in found.items() if name != "torch"]):
+    if "torch" in speeds and (rivals := [cases for name, cases in speeds.items() if name != "torch"]):
         for case in _CASES:
-            best = max(own[case]["decoding_tokens_per_s"] for own in rivals)
-            ratio = found["torch"][case]["decoding_tokens_per_s"] / best
+            best = max(cases[case]["decoding_tokens_per_s"] for cases in rivals)
+            ratio = speeds["torch"][case]["decoding_tokens_per_s"] / best
             print(f"{case}: the torch engine decodes {ratio:.2f} times as fast as vLLM at its best.")
-    print(json.dumps(found))
+    print(json.dumps(speeds))
     return 0
 
 

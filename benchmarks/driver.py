@@ -23,7 +23,7 @@ _STEPS = 3
 
 
 def measure(arguments: list[str]) -> dict[str, float]:
-    """Train in this process, and give the means over all steps but the first."""
+    """Train in this process, and return the means over all steps but the first."""
     from trainer.loop.step import Loop
     from trainer.main_ppo import main as train
     from workers.placement import ray_actors
@@ -33,16 +33,16 @@ def measure(arguments: list[str]) -> dict[str, float]:
             start = time.perf_counter()
             return {"result": super().call(*arguments), "busy": time.perf_counter() - start}
 
-    results, step = ray_actors._results, Loop.step
+    results, step = ray_actors._results, Loop.train_step
     busy: list[float] = []
     steps: list[tuple[float, float, int]] = []
 
     def timed_results(*arguments: Any) -> list[Any]:
-        found = results(*arguments)
-        if not isinstance(found[0], dict):
-            return found
-        busy.append(max(own["busy"] for own in found))
-        return [own["result"] for own in found]
+        replies = results(*arguments)
+        if not replies or not isinstance(replies[0], dict):
+            return replies
+        busy.append(max(reply["busy"] for reply in replies))
+        return [reply["result"] for reply in replies]
 
     def timed_step(loop: Loop) -> None:
         busy.clear()
@@ -53,7 +53,7 @@ def measure(arguments: list[str]) -> dict[str, float]:
     for owner, name, timed in (
         (ray_actors, "_RayHost", TimedHost),
         (ray_actors, "_results", timed_results),
-        (Loop, "step", timed_step),
+        (Loop, "train_step", timed_step),
     ):
         setattr(owner, name, timed)
     if train(arguments):
@@ -90,8 +90,8 @@ def main() -> None:
         # The driver's work does not depend on the model, so a tiny one keeps large steps short.
         tiny = random_model(folder / "tiny")
         for responses in args.responses:
-            found = run(folder, tiny, prompts=responses // 8, prompt_tokens=256)
-            seconds, memory = found["driver_s"], found["driver_mib"]
+            figures = run(folder, tiny, prompts=responses // 8, prompt_tokens=256)
+            seconds, memory = figures["driver_s"], figures["driver_mib"]
             print(
                 f"{responses:6,} responses: {seconds:.3f} s ({1000 * seconds / responses:.3f} ms each), "
                 f"{memory:.0f} MiB more than before the first step"

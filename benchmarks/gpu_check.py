@@ -22,9 +22,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from benchmarks.gpu.cases import CASES, Case
 from benchmarks.gpu.marks import marks_of
-from benchmarks.gpu.training import run_case
+from benchmarks.gpu.training.cases import CASES, Case
+from benchmarks.gpu.training.launch import run_case
 from benchmarks.gpu.wheels import borrowed_wheels
 from benchmarks.support.measuring import at_least, parser_for
 
@@ -81,16 +81,16 @@ class _Runner:
             self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
             self._process_id = self._pool.submit(os.getpid).result()
         try:
-            found = self._pool.submit(_perform, *self._bench, subject, task).result(seconds)
+            result = self._pool.submit(_perform, *self._bench, subject, task).result(seconds)
         except TimeoutError:
-            found = {"status": _OUT_OF_TIME, "reason": "it was stopped", "process_is_sound": False}
+            result = {"status": _OUT_OF_TIME, "reason": "it was stopped", "process_is_sound": False}
         except BrokenProcessPool:
-            found, self._pool = {"status": "ERROR", "reason": "its process died"}, None
+            result, self._pool = {"status": "ERROR", "reason": "its process died"}, None
         except ImportError as error:
-            found = {"status": "ERROR", "reason": str(error)}
-        if not found.pop("process_is_sound", True):
+            result = {"status": "ERROR", "reason": str(error)}
+        if not result.pop("process_is_sound", True):
             self.stop()
-        return found
+        return result
 
     def stop(self) -> None:
         if self._pool:
@@ -100,18 +100,18 @@ class _Runner:
             self._pool = None
 
 
-def _show(title: str, found: dict[str, Any]) -> None:
-    details = [found[name] for name in ("what", "reason") if name in found]
-    for name, own in found.items():
-        if isinstance(own, str | float | int) and name not in (
+def _show(title: str, result: dict[str, Any]) -> None:
+    details = [result[name] for name in ("what", "reason") if name in result]
+    for name, value in result.items():
+        if isinstance(value, str | float | int) and name not in (
             "what",
             "reason",
             "status",
             "traceback",
         ):
-            details.append(f"{name} {own:.3g}" if isinstance(own, float) else f"{name} {own}")
-    print(f"{title:24} {found['status']:15} {', '.join(details)}", flush=True)
-    for name, lines in found.items():
+            details.append(f"{name} {value:.3g}" if isinstance(value, float) else f"{name} {value}")
+    print(f"{title:24} {result['status']:15} {', '.join(details)}", flush=True)
+    for name, lines in result.items():
         if isinstance(lines, list) and lines:
             print(f"  {name}:", *lines, sep="\n    ", flush=True)
 

@@ -51,16 +51,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
         for size in args.sizes
         for factor in args.factors
     }
-    found = {}
+    results = {}
     with TemporaryDirectory() as folder:
         model = args.model or reduced_model(Path(folder), args.layers)
         print_row("", ["Tokens", *(f"{phase} s" for phase in _SHOWN), "Step s", "us a token", "Peak GiB"], 18)
         for label, work in points.items():
-            point = found[label] = in_fresh_process(_measure, model, usual, work, args.repeats)
+            point = results[label] = in_fresh_process(_measure, model, usual, work, args.repeats)
             times = [f"{seconds:.2f}" for seconds in (*point["phases_s"].values(), point["step_s"])]
             each = 1e6 * point["step_s"] / point["tokens"]
             print_row(label, [f"{point['tokens']:,}", *times, f"{each:.0f}", f"{point['peak_gib']:.2f}"], 18)
-    print(json.dumps(found))
+    print(json.dumps(results))
     return 0
 
 

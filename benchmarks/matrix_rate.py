@@ -27,7 +27,7 @@ def _kernels(inputs: Tensor, weight: Tensor) -> list[Callable[[], Tensor]]:
     ):
         packed = onednn._reorder_linear_weight(weight, len(inputs))
         kernels += [
-            partial(onednn._linear_pointwise, inputs, own, None, "none", [], "") for own in (weight, packed)
+            partial(onednn._linear_pointwise, inputs, form, None, "none", [], "") for form in (weight, packed)
         ]
     if serves(inputs, weight):
         kernels.append(partial(few_rows_linear, inputs, weight))

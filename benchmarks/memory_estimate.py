@@ -23,7 +23,7 @@ _SAVE_MODEL = """
 import json, sys
 from pathlib import Path
 from transformers import AutoConfig, AutoModelForCausalLM, logging
-from benchmarks.workloads import random_model
+from benchmarks.support.workloads import random_model
 
 logging.disable_progress_bar()
 random_model(Path(sys.argv[1]))
@@ -35,7 +35,7 @@ _TRAIN = """
 import sys
 import torch
 from trainer.main_ppo import main
-from workers.usage import usage_of
+from workers.runtime.usage import usage_of
 
 if status := main(sys.argv[2:]):
     sys.exit(status)

@@ -20,15 +20,14 @@ import transformers
 from torch import Tensor
 from torch.multiprocessing.spawn import spawn
 
+from benchmarks.support.batches import random_batch
 from workers.model.layers.experts import expert_modules, experts_here
-from workers.settings import HeadSettings
 from workers.packing import TokenBudget
-from workers.records import Group, LossInputs, Response, TrainingGroup
-from workers.training.actor import Actor
+from workers.records import Batch, TokenOutputs
+from workers.settings import HeadSettings, OptimizerSettings, Sharding
+from workers.training.learner import Learner
 from workers.training.optimizer import Optimizer
-from workers.settings import OptimizerSettings
 from workers.training.sharding import load_unconverted, shard
-from workers.settings import Sharding
 
 _SHAPE = {
     "vocab_size": 1024,
@@ -63,21 +62,18 @@ class Case:
 
 
 def _status(name: str) -> float:
-    found = re.search(rf"{name}:\s+(\d+) kB", Path("/proc/self/status").read_text())
-    assert found is not None
-    return int(found[1]) / 1024
+    match = re.search(rf"{name}:\s+(\d+) kB", Path("/proc/self/status").read_text())
+    assert match is not None
+    return int(match[1]) / 1024
 
 
-def _loss(inputs: LossInputs) -> tuple[Tensor, dict[str, Tensor]]:
-    return inputs.logprobs[inputs.mask].mean(), {}
+def _loss(outputs: TokenOutputs, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+    return outputs.logprobs.mean(), {}
 
 
-def _batch(tokens: int) -> list[TrainingGroup]:
+def _batch(tokens: int) -> Batch:
     """One sequence, of which a quarter is prompt."""
-    ids = torch.randint(1024, (tokens,), generator=torch.Generator().manual_seed(0)).tolist()
-    prompt, rest = ids[: tokens // 4], ids[tokens // 4 :]
-    group = Group(prompt, [Response(rest, [0.0] * len(rest), [True] * len(rest), True, 0)])
-    return [TrainingGroup(group, [torch.ones(len(rest))], None, None)]
+    return random_batch(_SHAPE["vocab_size"], [(tokens // 4, [tokens - tokens // 4])])
 
 
 def _measure(case: Case, folder: Path) -> str:
@@ -86,7 +82,7 @@ def _measure(case: Case, folder: Path) -> str:
     if case.checkpointing:
         policy.enable_gradient_checkpointing()
     optimizer = Optimizer(policy, OptimizerSettings((0.9, 0.999), 1e-8, 0, 1), None)
-    actor = Actor(policy, optimizer, TokenBudget(), HeadSettings(1.0, 128))
+    actor = Learner(policy, optimizer, TokenBudget(), HeadSettings(1.0, 128))
     # So that gradients and AdamW's state exist already.
     actor.backward(_batch(64), _loss)
     optimizer.step(0)
@@ -119,9 +115,11 @@ def _rank(rank: int, size: int, cases: Sequence[Case], folder: Path) -> None:
         "gloo", store=dist.FileStore(str(folder / f"store{size}"), size), rank=rank, world_size=size
     )
     for case in cases:
-        text, own = _measure(case, folder), case.sharding
+        text, sharding = _measure(case, folder), case.sharding
         if rank == 0:
-            layout = f"{size} ranks, sequence {own.sequence_parallel}, experts {own.expert_parallel}"
+            layout = (
+                f"{size} ranks, sequence {sharding.sequence_parallel}, experts {sharding.expert_parallel}"
+            )
             layout += ", checkpointing" * case.checkpointing
             print(f"{case.model:9} {case.tokens:6,} tokens, {layout}: {text}", flush=True)
     dist.destroy_process_group()
@@ -139,8 +137,8 @@ def main() -> None:
     ]
     two += [Case("qwen3_moe", 256, Sharding(expert_parallel=size)) for size in (1, 2)]
     with tempfile.TemporaryDirectory() as name:
-        for model, own in _MODELS.items():
-            config = transformers.AutoConfig.for_model(model, **_SHAPE | own)
+        for model, shape in _MODELS.items():
+            config = transformers.AutoConfig.for_model(model, **_SHAPE | shape)
             transformers.AutoModelForCausalLM.from_config(config).save_pretrained(Path(name) / model)
         for size, cases in ((1, alone), (2, two)):
             spawn(_rank, (size, cases, Path(name)), size)

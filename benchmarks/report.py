@@ -55,9 +55,9 @@ def wait_until_drawn(page: Page) -> None:
 
 
 def _group(rng: random.Random, step: int, row: int, n: int, skill: float) -> Iterator[dict[str, Any]]:
-    words, own = _WORDS.split(), random.Random(row)
-    question = f"Problem {row}: {' '.join(own.choices(words, k=90))}?"
-    chance = skill * own.uniform(0.6, 1.3)
+    words, row_rng = _WORDS.split(), random.Random(row)
+    question = f"Problem {row}: {' '.join(row_rng.choices(words, k=90))}?"
+    chance = skill * row_rng.uniform(0.6, 1.3)
     for _ in range(n):
         length = min(1024, int(rng.lognormvariate(5.6 + 0.5 * skill, 0.45)))
         right, tidy = length < 1024 and rng.random() < chance, min(1, rng.gauss(0.5 + skill / 2, 0.2))
@@ -145,7 +145,7 @@ def _measure(scratch: Path, steps: int) -> None:
                 page.goto(f"{file.as_uri()}#{view}")
                 wait_until_drawn(page)
                 times.append(time.perf_counter() - start)
-        print(f"Opened at {view} in {', '.join(f'{own:.2f}' for own in times)} s")
+        print(f"Opened at {view} in {', '.join(f'{seconds:.2f}' for seconds in times)} s")
 
 
 def _take_picture(scratch: Path, runs: list[Path], view: str, height: int, picture: Path) -> None:

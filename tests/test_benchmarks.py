@@ -2,6 +2,8 @@
 
 import json
 import os
+import pkgutil
+import re
 import subprocess
 import sys
 import warnings
@@ -16,15 +18,17 @@ from benchmarks.gpu import tasks
 from benchmarks.gpu.marks import marks_of
 from benchmarks.gpu.syncs import host_syncs
 from benchmarks.support.measuring import ROOT, in_fresh_process, peak_gib, replaced
+from benchmarks.support.techniques import ROWS, Technique
 from benchmarks.support.timed_runs import Run, Step
 from benchmarks.support.word_problems import chat_length, prompts_of
 from benchmarks.support.workloads import Workload, random_model, reduced_model
-from benchmarks.techniques import ROWS, Technique
 from tests.tiny import tiny_tokenizer
+from trainer.config.keys import defaults
 from workers.model import attention, flops
 from workers.model.files.loading import load_meta_model
-from workers.model.flops import Costs, Lengths
+from workers.model.flops import Costs
 from workers.model.layers import head
+from workers.packing import GroupShape
 from workers.rollout.torch_engine import decoder
 
 SMALL = Workload(2, 3, 12, 5, kl_coef=0.001)
@@ -47,7 +51,7 @@ FAULTS = """
 if __name__ != "__main__":
     import os
     from benchmarks.gpu.exactness import Checks
-    from workers import head
+    from workers.model.layers import head
     backward = head._ChunkedHead.backward
     head._ChunkedHead.backward = staticmethod(lambda ctx, chosen, entropy: backward(ctx, 2 * chosen, entropy))
     Checks.splitting = lambda self: os._exit(1)
@@ -83,7 +87,18 @@ def run_gpu_check(folder, *arguments, planted=""):
 
 
 def statuses(part):
-    return {name: found["status"] for name, found in part.items()}
+    return {name: result["status"] for name, result in part.items()}
+
+
+def test_every_name_that_a_benchmark_holds_as_text_exists():
+    """mypy sees neither a patch's target nor the imports of an embedded script."""
+    source = "".join(file.read_text() for file in (ROOT / "benchmarks").rglob("*.py"))
+    names = set(re.findall(r'"((?:benchmarks|trainer|workers|torch)\.[\w.]+)"', source)) - defaults().keys()
+    for script in re.findall(r'= """(.*?)"""', source, re.DOTALL):
+        names.update(map(".".join, re.findall(r"from ([\w.]+) import (\w+)", script)))
+    assert {"workers.native.library.kernels", "workers.runtime.usage.usage_of"} <= names
+    for name in names:
+        pkgutil.resolve_name(name)
 
 
 def test_gpu_check_needs_only_torch_and_transformers(tmp_path):
@@ -131,14 +146,14 @@ def _without(field):
     return attention, "Layer", lambda *values: replace(layer(*values), **{field: None})
 
 
-def _hotter_sampler():
+def _hotter_engine():
     choose = decoder.choose_tokens
     return decoder, "choose_tokens", lambda logits, *rest: choose(logits * 0.9, *rest)
 
 
 def _lost_prompt_gradient():
     call = attention.PackedAttention.__call__
-    return attention.PackedAttention, "__call__", lambda *own: call(*own[:3], own[3].detach(), own[4])
+    return attention.PackedAttention, "__call__", lambda *args: call(*args[:3], args[3].detach(), args[4])
 
 
 def _hotter_head():
@@ -153,7 +168,7 @@ def _hotter_head():
         ("gemma2", "logprobs", lambda: _without("softcap")),
         ("llama", "entropy", _hotter_head),
         ("llama", "gradient", _lost_prompt_gradient),
-        ("qwen3", "sampler", _hotter_sampler),
+        ("qwen3", "sampler", _hotter_engine),
     ],
 )
 def test_exactness_checks_see_a_planted_fault(monkeypatch, family, check, fault):
@@ -182,8 +197,8 @@ def test_marks_compare_like_with_like():
         "trl": {"status": "ERROR"},
         "transformers": {"step_s": 15.0},
     }
-    found = [(mark["value"], mark["status"]) for mark in marks_of(speed).values()]
-    assert found == [(2.0, "NOT MET"), (0.6, "met"), (3.0, "has no mark")]
+    marks = [(mark["value"], mark["status"]) for mark in marks_of(speed).values()]
+    assert marks == [(2.0, "NOT MET"), (0.6, "met"), (3.0, "has no mark")]
     for share, status in ((0.34, "NOT MET"), (0.35, "met")):
         speed["compiled"]["share_of_peak"] = share
         assert marks_of(speed)["share_of_peak"]["status"] == status
@@ -197,15 +212,15 @@ def test_every_technique_can_be_turned_off_with_the_same_result(model):
     assert {name: row.get("same") for name, row in rows.items()} == dict.fromkeys(names, True)
 
 
-def test_ablation_notices_a_changed_result_and_an_idle_patch(model, monkeypatch):
+def test_ablation_notices_a_changed_result_and_an_unused_patch(model, monkeypatch):
     off = {
         "wrong": lambda: replaced(
             "workers.model.layers.head.linear", lambda hidden, weight: hidden @ weight.T * 0.99
         ),
         "idle": lambda: replaced("workers.placement.worker.start_vllm", nullcontext),
     }
-    for name, own in off.items():
-        monkeypatch.setitem(ROWS, name, Technique(name, "other", ("passes",), own))
+    for name, patch in off.items():
+        monkeypatch.setitem(ROWS, name, Technique(name, "other", ("passes",), patch))
     rows = ablation.ablate(model, SMALL, list(off), 1)["without"]
     assert rows["wrong"]["same"] is False
     assert rows["idle"] == {"not_measured": "workers.placement.worker.start_vllm was never called"}
@@ -230,7 +245,7 @@ def test_prompts_have_their_length_and_end_with_a_question():
     tokenizer = tiny_tokenizer()
     prompts = prompts_of(tokenizer, 6, 400)
     assert len(set(prompts)) == 6
-    assert all(385 <= chat_length(tokenizer, own) <= 400 and own.endswith("?") for own in prompts)
+    assert all(385 <= chat_length(tokenizer, text) <= 400 and text.endswith("?") for text in prompts)
 
 
 def test_a_step_is_one_update_and_the_next_sampling():
@@ -242,7 +257,7 @@ def test_a_step_is_one_update_and_the_next_sampling():
     assert (run.step_s, run.phase_s("gen"), run.phase_s("update_actor")) == (28.5, 3.5, 25)
 
     costs, work = Costs(7, 0, 5, 3, {None: 1}), Workload(1, 2, 10, 6)
-    four, five, six = (flops.forward(costs, [Lengths(10, [size] * 2)]) for size in (4, 5, 6))
+    four, five, six = (flops.forward(costs, [GroupShape(10, [size] * 2)]) for size in (4, 5, 6))
     # A backward pass is two forward ones. The third step's equal scores need none, unless there is a KL loss.
     assert step_time.necessary_operations(costs, work, run, [10] * 4) == (3 * four + five + five + six) / 2
     with_kl = step_time.necessary_operations(costs, replace(work, kl_coef=0.1), run, [10] * 4)
@@ -256,7 +271,7 @@ def test_step_time_runs_the_trainer(model, capsys):
     costs = flops.costs_of(load_meta_model(model, False))
     # Sampling, the reference, and three for training.
     assert ours["necessary_tflop"] * 1e12 == pytest.approx(
-        5 * flops.forward(costs, [Lengths(256, [64] * 8)] * 2)
+        5 * flops.forward(costs, [GroupShape(256, [64] * 8)] * 2)
     )
     assert ours["response_tokens"] == 64
     assert min(ours[name] for name in ("gen_s", "ref_s", "update_actor_s", "start_up_s", "peak_gib")) > 0
@@ -275,11 +290,11 @@ def test_decode_times_both_kinds_of_batch(model, capsys):
     assert (
         decode.main(["--model", model, "--engines", "torch", "--threads", "1", "--response-tokens", "8"]) == 0
     )
-    found = last_json(capsys)["torch"]
-    assert len(found) == 2
-    for own in found.values():
-        seconds = own["prefill_s"] + 32 * 7 / own["decoding_tokens_per_s"]
-        assert own["overall_tokens_per_s"] == pytest.approx(32 * 8 / seconds)
+    speeds = last_json(capsys)["torch"]
+    assert len(speeds) == 2
+    for case in speeds.values():
+        seconds = case["prefill_s"] + 32 * 7 / case["decoding_tokens_per_s"]
+        assert case["overall_tokens_per_s"] == pytest.approx(32 * 8 / seconds)
 
 
 @pytest.mark.parametrize(

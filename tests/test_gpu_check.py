@@ -18,10 +18,10 @@ import pytest
 from packaging.requirements import Requirement
 
 from benchmarks import gpu_wheels
-from benchmarks.gpu import observations, training, watched_run
-from benchmarks.gpu.cases import CASES, TRAINER_MODULES
-from benchmarks.gpu.inputs import overrides_for, write_inputs
-from benchmarks.gpu.verdicts import judge
+from benchmarks.gpu.training import launch, observations, watched_run
+from benchmarks.gpu.training.cases import CASES, TRAINER_MODULES
+from benchmarks.gpu.training.inputs import overrides_for, write_inputs
+from benchmarks.gpu.training.verdicts import judge
 from benchmarks.gpu.wheels import borrowed_wheels
 from benchmarks.gpu_wheels import Target, Unavailable, select_wheels
 from benchmarks.support.measuring import ROOT
@@ -39,10 +39,10 @@ def watch(tmp_path_factory):
 
     def run(case):
         folder = tmp_path_factory.mktemp("watched")
-        arguments = training.arguments_for(overrides_for(case, inputs, "cpu", True), folder / "run")
+        arguments = launch.arguments_for(overrides_for(case, inputs, "cpu", True), folder / "run")
         with patch.dict(os.environ, {observations.VARIABLE: str(folder / "seen.jsonl")}):
             assert watched_run.main(arguments) == 0
-        return training.read_run(folder / "run", folder / "seen.jsonl")
+        return launch.read_run(folder / "run", folder / "seen.jsonl")
 
     return run
 
@@ -74,7 +74,7 @@ def test_a_sync_that_resends_the_first_weights_fails(watch, monkeypatch):
 
 
 def test_sleeping_and_offloading_that_free_nothing_fail(watch, monkeypatch):
-    monkeypatch.setattr(TorchEngine, "sleep", lambda _: None)
+    monkeypatch.setattr(TorchEngine, "sleep", TorchEngine.abort)
     monkeypatch.setattr(Offloader, "offload", lambda _: None)
     assert broken_rules(OFFLOAD, watch(OFFLOAD)) == {
         *(f"{part}_bytes_in_rollout" for part in ("weights", "optimizer", "reference")),
@@ -143,7 +143,7 @@ def test_a_case_is_skipped_only_for_what_it_cannot_do_without():
 def test_runs_stay_off_the_network_and_off_other_clusters(tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", "127.0.0.1:1")
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "1")
-    environment = training.local_environment(tmp_path, "cuda")
+    environment = launch.local_environment(tmp_path, "cuda")
     assert "RAY_ADDRESS" not in environment
     assert environment["RAY_USAGE_STATS_ENABLED"] == environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
     assert environment["HOME"] == str(tmp_path) and (tmp_path / "ray_bootstrap_config.yaml").exists()
@@ -152,7 +152,7 @@ def test_runs_stay_off_the_network_and_off_other_clusters(tmp_path, monkeypatch)
 @pytest.mark.parametrize(("ending", "seconds", "status"), [("sleep 1; exit 3", 60, 3), ("wait", 1, None)])
 def test_a_process_in_a_session_of_its_own_is_ended_too(tmp_path, ending, seconds, status):
     command, log = ["sh", "-c", f"setsid sleep 60 & echo $!; {ending}"], tmp_path / "log"
-    assert training.run_and_clean_up(command, os.environ, log, time.monotonic() + seconds) == status
+    assert launch.run_and_clean_up(command, os.environ, log, time.monotonic() + seconds) == status
     child = int(log.read_text())
     assert not psutil.pid_exists(child) or psutil.Process(child).status() == psutil.STATUS_ZOMBIE
 

@@ -14,14 +14,14 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from benchmarks.gpu.models import Bench, Cohort, DoesNotApply, random_batch
+from benchmarks.gpu.models import Bench, Cohort, DoesNotApply
 from benchmarks.gpu.syncs import host_syncs
+from benchmarks.support.batches import generate, random_batch, without_sharing
 from benchmarks.support.measuring import replaced
 from workers.model.layers.experts import expert_modules
 from workers.model.policy import Policy
 from workers.packing import TokenBudget
-from workers.records import Group, Response
-from workers.rollout.engine import Request
+from workers.records import Batch, Response
 from workers.requests import SamplingParams
 from workers.rollout.torch_engine.decoder import Decoder
 
@@ -37,19 +37,19 @@ _RUNNING = 9
 
 
 @dataclass(frozen=True)
-class Found:
+class Outputs:
     logprobs: Tensor
     entropy: Tensor
     gradient: list[Tensor]
 
 
-def _distance(own: Tensor, other: Tensor) -> float:
-    return (own.cpu().double() - other.cpu().double()).square().mean().sqrt().item()
+def _distance(actual: Tensor, expected: Tensor) -> float:
+    return (actual.cpu().double() - expected.cpu().double()).square().mean().sqrt().item()
 
 
-def _worst_error(own: Sequence[Tensor], other: Sequence[Tensor]) -> float:
+def _worst_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
     """Weight by weight, or the large ones would hide the others. A NaN comes through."""
-    errors = [(a.float() - b).norm() / b.norm() for a, b in zip(own, other, strict=True)]
+    errors = [(a.float() - b).norm() / b.norm() for a, b in zip(actual, expected, strict=True)]
     return torch.stack(errors).max().item()
 
 
@@ -91,15 +91,13 @@ class Checks:
         """Passes of at most two responses cut the groups apart."""
         whole, plain_error = self._whole, self._plain_errors["gradient"]
         return _verdict(
-            _worst_error(self._ours(TokenBudget(sequences=2)).gradient, whole.gradient), plain_error
+            _worst_error(self._packed(TokenBudget(sequences=2)).gradient, whole.gradient), plain_error
         )
 
     def sampler(self) -> dict[str, Any]:
-        groups, cohort = self._generate(), self._cohort
-        scores = cohort.policy.score(groups, TokenBudget(), cohort.head)
-        actors = torch.cat([own.logprobs for group in scores for own in group])
-        samplers = torch.tensor([value for own in _responses(groups) for value in own.logprobs])
-        return _verdict(_distance(samplers, actors), self._plain_errors["logprobs"])
+        batch, cohort = self._generate(), self._cohort
+        logprobs = cohort.policy.score(batch, TokenBudget(), cohort.head).logprobs
+        return _verdict(_distance(batch.rollout_logprobs, logprobs), self._plain_errors["logprobs"])
 
     def graphs(self) -> dict[str, Any]:
         """A graph replays the very kernels of eager decoding, so nothing may differ."""
@@ -107,7 +105,7 @@ class Checks:
             eager = _responses(self._generate())
         with patch.object(torch.cuda.CUDAGraph, "replay", _counting(replays := list[None]())):
             replayed = _responses(self._generate())
-        differing = sum(own != other for own, other in zip(replayed, eager, strict=True))
+        differing = sum(actual != expected for actual, expected in zip(replayed, eager, strict=True))
         self._require_gpu()
         if not replays and expert_modules(self._cohort.policy):
             raise DoesNotApply("a model with experts decodes without graphs")
@@ -120,7 +118,7 @@ class Checks:
     def update_syncs(self) -> dict[str, Any]:
         release = Policy.release_gathered_weights
         # Libraries may wait while they set themselves up.
-        self._ours(TokenBudget(sequences=2))
+        self._packed(TokenBudget(sequences=2))
         with host_syncs(self._bench.device) as (watch, lines):
 
             def after_the_passes(policy: Policy) -> None:
@@ -129,7 +127,7 @@ class Checks:
 
             with replaced("workers.model.policy.Policy.release_gathered_weights", after_the_passes):
                 watch(True)
-                self._ours(TokenBudget(sequences=2))
+                self._packed(TokenBudget(sequences=2))
         self._require_gpu()
         return {"passed": not lines, "syncs": lines}
 
@@ -153,53 +151,45 @@ class Checks:
         if self._bench.device.type != "cuda":
             raise DoesNotApply("it needs a GPU")
 
-    def _generate(self) -> list[Group]:
+    def _generate(self) -> Batch:
         """Responses end at different times, and some outgrow a graph's length."""
         length = 12 if self._bench.tiny else 96
         engine = self._cohort.engine(_RUNNING, frozenset(range(0, self._vocabulary, length)))
-        requests = [Request(item.group.prompt_ids, (0, index)) for index, item in enumerate(self._batch)]
-        return engine.generate(requests, SamplingParams(_SAMPLES, length))
+        return generate(engine, self._batch, SamplingParams(_SAMPLES, length))
 
-    def _ours(self, budget: TokenBudget) -> Found:
+    def _packed(self, budget: TokenBudget) -> Outputs:
         masters = self._cohort.optimizer.masters
         for master in masters:
             master.grad = None
-        scores = [
-            own
-            for group in self._cohort.backward(self._batch, budget, _ENTROPY_COEFF).scores
-            for own in group
-        ]
-        logprobs, entropy = map(torch.cat, zip(*scores, strict=True))
-        return Found(logprobs, entropy, _taken_gradient(masters))
+        logprobs, entropy = self._cohort.backward(self._batch, budget, _ENTROPY_COEFF)
+        return Outputs(logprobs, entropy, _taken_gradient(masters))
 
-    def _plain(self, dtype: torch.dtype) -> Found:
+    def _plain(self, dtype: torch.dtype) -> Outputs:
         """One sequence at a time. Only eager attention applies a cap."""
         device, logprobs, entropy = self._bench.device, [], []
         model = self._bench.model(
             self.family, dtype, _LAYERS, attn_implementation="eager", experts_implementation="eager"
         )
-        tokens = sum(len(own) for item in self._batch for own in item.advantages)
-        for item in self._batch:
-            prompt = item.group.prompt_ids
-            for response, advantages in zip(item.group.responses, item.advantages, strict=True):
-                ids = torch.tensor([prompt + response.token_ids], device=device)
-                logits = model(ids[:, :-1], use_cache=False, logits_to_keep=len(advantages)).logits[0]
-                every = logits.float().log_softmax(-1)
-                chosen, spread = (
-                    every.gather(-1, ids[0, len(prompt) :, None])[:, 0],
-                    -(every.exp() * every).sum(-1),
-                )
-                (-(advantages.to(device) * chosen + _ENTROPY_COEFF * spread).sum() / tokens).backward()
-                logprobs.append(chosen.detach())
-                entropy.append(spread.detach())
-        return Found(torch.cat(logprobs), torch.cat(entropy), _taken_gradient(list(model.parameters())))
+        batch, tokens = self._batch, sum(self._batch.lengths)
+        assert batch.advantages is not None
+        sequences = zip(without_sharing(batch).groups, batch.advantages.split(batch.lengths), strict=True)
+        for group, advantages in sequences:
+            ids = torch.tensor([group.prompt_ids + group.responses[0].token_ids], device=device)
+            logits = model(ids[:, :-1], use_cache=False, logits_to_keep=len(advantages)).logits[0]
+            distributions = logits.float().log_softmax(-1)
+            chosen = distributions.gather(-1, ids[0, -len(advantages) :, None])[:, 0]
+            entropies = -(distributions.exp() * distributions).sum(-1)
+            (-(advantages.to(device) * chosen + _ENTROPY_COEFF * entropies).sum() / tokens).backward()
+            logprobs.append(chosen.detach())
+            entropy.append(entropies.detach())
+        return Outputs(torch.cat(logprobs), torch.cat(entropy), _taken_gradient(list(model.parameters())))
 
     @cached_property
-    def _whole(self) -> Found:
-        return self._ours(TokenBudget())
+    def _whole(self) -> Outputs:
+        return self._packed(TokenBudget())
 
     @cached_property
-    def _truth(self) -> Found:
+    def _truth(self) -> Outputs:
         return self._plain(torch.float32)
 
     @cached_property
@@ -222,8 +212,8 @@ def _counting(replays: list[None]) -> Any:
     return counted
 
 
-def _responses(groups: Sequence[Group]) -> list[Response]:
-    return [response for group in groups for response in group.responses]
+def _responses(batch: Batch) -> list[Response]:
+    return [response for group in batch.groups for response in group.responses]
 
 
 def _taken_gradient(weights: Sequence[Tensor]) -> list[Tensor]:

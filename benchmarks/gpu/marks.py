@@ -18,7 +18,7 @@ def marks_of(speed: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
         sharing = None
     baseline = "trl" if figure("trl", "step_s") else "transformers"
     step = ratio(figure(baseline, "step_s"), figure(best, "step_s"))
-    found = {
+    marks = {
         "sharing": (sharing, 2.5, "the update, times as fast as without sharing"),
         "share_of_peak": (
             figure(best, "share_of_peak"),
@@ -34,7 +34,7 @@ def marks_of(speed: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
             "value": value,
             "needed": needed,
         }
-        for name, (value, needed, what) in found.items()
+        for name, (value, needed, what) in marks.items()
     }
 
 

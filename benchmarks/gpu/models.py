@@ -1,7 +1,5 @@
-"""Random models of real shapes, and Cohort's actor and sampler on one."""
+"""Random models of real shapes, and Cohort's actor and rollout engine on one."""
 
-import random
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,15 +10,13 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from trainer.algorithms.aggregation import Totals
 from trainer.algorithms.objective import Objective
 from trainer.algorithms.policy_losses import Clipping
-from workers.settings import HeadSettings
 from workers.model.policy import Policy
 from workers.packing import TokenBudget
-from workers.records import Group, Response, TrainingGroup
+from workers.records import Batch, TokenOutputs
 from workers.rollout.torch_engine.engine import EngineLimits, TorchEngine
-from workers.training.actor import Actor
-from workers.training.learner import Backward
+from workers.settings import HeadSettings, OptimizerSettings
+from workers.training.learner import Learner
 from workers.training.optimizer import Optimizer
-from workers.settings import OptimizerSettings
 
 ADAMW = OptimizerSettings(betas=(0.9, 0.999), eps=1e-8, weight_decay=0.01, clip_grad=1.0)
 _SIZES = (
@@ -104,26 +100,13 @@ class Cohort:
     def __init__(self, model: Any, head_chunk: int = 2048) -> None:
         self.policy, self.head = Policy(model), HeadSettings(1.0, head_chunk)
         self.optimizer = Optimizer(self.policy, ADAMW, torch.bfloat16)
-        self._sampler = self.policy.with_weights(self.policy.parameters())
+        self._rollout_model = self.policy.with_weights(self.policy.parameters())
 
     def engine(self, running: int, end_ids: frozenset[int] = frozenset()) -> TorchEngine:
-        return TorchEngine(self._sampler, end_ids, EngineLimits(running, 8192, 2**35))
+        return TorchEngine(self._rollout_model, end_ids, EngineLimits(running, 8192, 2**35))
 
-    def backward(
-        self, batch: Sequence[TrainingGroup], budget: TokenBudget, entropy_coeff: float = 0.0
-    ) -> Backward:
-        lengths = [len(own) for item in batch for own in item.advantages]
+    def backward(self, batch: Batch, budget: TokenBudget, entropy_coeff: float = 0.0) -> TokenOutputs:
         objective = Objective(Clipping(0.2, 0.2, 3.0), "token-mean", entropy_coeff)
-        loss = partial(objective, Totals(sum(lengths), len(lengths), max(lengths)))
-        return Actor(self.policy, self.optimizer, budget, self.head).backward(batch, loss)
-
-
-def random_batch(vocabulary: int, shapes: Sequence[tuple[int, Sequence[int]]]) -> list[TrainingGroup]:
-    """`shapes` has a prompt's length and its responses' for each group."""
-    rng, batch = random.Random(0), []
-    draw = partial(rng.choices, range(1, vocabulary))
-    for prompt, lengths in shapes:
-        responses = [Response(draw(k=size), [0.0] * size, [True] * size, False, 0) for size in lengths]
-        advantages = [torch.full((size,), rng.gauss(0, 1)) for size in lengths]
-        batch.append(TrainingGroup(Group(draw(k=prompt), responses), advantages, None, None))
-    return batch
+        learner = Learner(self.policy, self.optimizer, budget, self.head)
+        _, outputs, _ = learner.backward(batch, partial(objective, Totals.of(batch, max(batch.lengths))))
+        return outputs

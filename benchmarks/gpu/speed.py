@@ -4,7 +4,7 @@ import gc
 import statistics
 import time
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,14 +13,14 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity
 
-from benchmarks.gpu.models import ADAMW, Bench, Cohort, DoesNotApply, random_batch
+from benchmarks.gpu.models import ADAMW, Bench, Cohort, DoesNotApply
 from benchmarks.support import trl_run
+from benchmarks.support.batches import generate, random_batch, without_sharing
 from benchmarks.support.workloads import Workload, word_tokenizer
 from workers.model import flops
 from workers.model.layers.compiling import compile_blocks
-from workers.packing import TokenBudget
-from workers.records import Group, TrainingGroup
-from workers.rollout.engine import Request
+from workers.packing import GroupShape, TokenBudget
+from workers.records import Batch
 from workers.requests import SamplingParams
 from workers.runtime.usage import usage_of
 from workers.training.optimizer import Optimizer
@@ -28,9 +28,9 @@ from workers.training.optimizer import Optimizer
 _WORK, _TINY_WORK = Workload(8, 8, 2048, 512, dtype="bfloat16"), Workload(2, 4, 24, 6, dtype="bfloat16")
 # A pass holds one whole group, or three sequences. Without checkpointing a token keeps about 3.8 MB, so
 # beside 31 GB of weights and AdamW a second group does not fit in 80 GB.
-_SEQUENCES_A_PASS = 3
+_MICRO_BATCH_SIZE = 3
 # The optimizer does all its work, and every timed update sees the same weights.
-_RATE = 0.0
+_LR = 0.0
 _PROFILED_TOKENS, _KERNELS_SHOWN = 32, 15
 
 
@@ -40,7 +40,7 @@ class Speed:
     def __init__(self, bench: Bench) -> None:
         self._bench, self._work = bench, _TINY_WORK if bench.tiny else _WORK
         self._budget = TokenBudget(
-            tokens=_SEQUENCES_A_PASS * (self._work.prompt_tokens + self._work.response_tokens)
+            tokens=_MICRO_BATCH_SIZE * (self._work.prompt_tokens + self._work.response_tokens)
         )
 
     def cohort(self) -> dict[str, Any]:
@@ -76,12 +76,10 @@ class Speed:
         torch.cuda.empty_cache()
         return task(True) | {"gradient_checkpointing": True}
 
-    def _batch(self, model: Any) -> list[TrainingGroup]:
-        work = self._work
-        shape = (work.prompt_tokens, [work.response_tokens] * work.n)
-        return random_batch(model.config.vocab_size, [shape] * work.prompts)
+    def _batch(self, model: Any) -> Batch:
+        return random_batch(model.config.vocab_size, self._work.shapes)
 
-    def _start(self, checkpointing: bool, compiles: bool = False) -> tuple[Cohort, list[TrainingGroup]]:
+    def _start(self, checkpointing: bool, compiles: bool = False) -> tuple[Cohort, Batch]:
         cohort = Cohort(self._bench.model("qwen3", torch.float32))
         if compiles:
             compile_blocks(cohort.policy.blocks())
@@ -89,22 +87,21 @@ class Speed:
             cohort.policy.enable_gradient_checkpointing()
         return cohort, self._batch(cohort.policy.model)
 
-    def _generate(self, cohort: Cohort, batch: Sequence[TrainingGroup], length: int) -> None:
-        requests = [Request(item.group.prompt_ids, (0, index)) for index, item in enumerate(batch)]
-        cohort.engine(self._work.responses).generate(
-            requests, SamplingParams(self._work.n, length, ignore_eos=True)
+    def _generate(self, cohort: Cohort, batch: Batch, length: int) -> None:
+        generate(
+            cohort.engine(self._work.responses), batch, SamplingParams(self._work.n, length, ignore_eos=True)
         )
 
-    def _update(self, cohort: Cohort, batch: Sequence[TrainingGroup]) -> float:
+    def _update(self, cohort: Cohort, batch: Batch) -> float:
         cohort.backward(batch, self._budget)
-        return cohort.optimizer.step(_RATE)
+        return cohort.optimizer.step(_LR)
 
     def _time(
-        self, generate: Callable[[], object] | None, update: Callable[[], float], repeats: int
+        self, rollout: Callable[[], object] | None, update: Callable[[], float], repeats: int
     ) -> dict[str, Any]:
         """Medians, after one step to warm up. The phases take turns, as in a run."""
         self._reset_peak()
-        phases = {name: work for name, work in (("generate_s", generate), ("update_s", update)) if work}
+        phases = {name: work for name, work in (("generate_s", rollout), ("update_s", update)) if work}
         seconds, returned = {name: list[float]() for name in phases}, {}
         for _ in range(repeats + 1):
             for name, work in phases.items():
@@ -113,9 +110,9 @@ class Speed:
                 returned[name] = work()
                 self._bench.wait()
                 seconds[name].append(time.perf_counter() - start)
-        found = {name: statistics.median(own[1:]) for name, own in seconds.items()}
-        step = {"step_s": sum(found.values())} if generate else {}
-        return step | found | {"gradient_norm": returned["update_s"], "peak_gib": self._peak_gib()}
+        timings = {name: statistics.median(times[1:]) for name, times in seconds.items()}
+        step = {"step_s": sum(timings.values())} if rollout else {}
+        return step | timings | {"gradient_norm": returned["update_s"], "peak_gib": self._peak_gib()}
 
     def _reset_peak(self) -> None:
         if self._bench.device.type == "cuda":
@@ -126,16 +123,16 @@ class Speed:
 
     def _time_cohort(self, checkpointing: bool, compiles: bool = False) -> dict[str, Any]:
         cohort, batch = self._start(checkpointing, compiles)
-        found = self._time(
+        timings = self._time(
             lambda: self._generate(cohort, batch, self._work.response_tokens),
             lambda: self._update(cohort, batch),
             repeats=2,
         )
         costs = flops.costs_of(cohort.policy.model)
-        lengths = [flops.Lengths.of(item.group) for item in batch]
-        rate = (flops.forward(costs, lengths) + flops.backward(costs, lengths)) / found["update_s"]
+        lengths = [GroupShape.of(group) for group in batch.groups]
+        rate = (flops.forward(costs, lengths) + flops.backward(costs, lengths)) / timings["update_s"]
         peak = usage_of(self._bench.device).peak_rates.get(torch.bfloat16)
-        return found | {
+        return timings | {
             "update_tflops": rate / 1e12,
             "share_of_peak": rate / peak if peak else None,
             "workload": asdict(self._work),
@@ -143,11 +140,7 @@ class Speed:
 
     def _time_without_sharing(self, checkpointing: bool) -> dict[str, Any]:
         cohort, batch = self._start(checkpointing)
-        apart = [
-            TrainingGroup(Group(item.group.prompt_ids, [response]), [advantages], None, None)
-            for item in batch
-            for response, advantages in zip(item.group.responses, item.advantages, strict=True)
-        ]
+        apart = without_sharing(batch)
         return self._time(None, lambda: self._update(cohort, apart), repeats=2)
 
     def _time_transformers(self, checkpointing: bool) -> dict[str, Any]:
@@ -156,23 +149,26 @@ class Speed:
         optimizer, batch = Optimizer(model, ADAMW, torch.bfloat16), self._batch(model)
         if checkpointing:
             model.gradient_checkpointing_enable({"use_reentrant": False})
-        sequences = [item.group.prompt_ids + own.token_ids for item in batch for own in item.group.responses]
-        rows = torch.tensor(sequences, device=device)
-        advantages = torch.stack([own for item in batch for own in item.advantages]).to(device)
+        groups = without_sharing(batch).groups
+        rows = torch.tensor(
+            [group.prompt_ids + group.responses[0].token_ids for group in groups], device=device
+        )
+        assert batch.advantages is not None
+        advantages = batch.pad(batch.advantages).to(device)
 
         def update() -> float:
             model.train()
-            for ids, own in zip(
-                rows.split(_SEQUENCES_A_PASS), advantages.split(_SEQUENCES_A_PASS), strict=True
+            for ids, weights in zip(
+                rows.split(_MICRO_BATCH_SIZE), advantages.split(_MICRO_BATCH_SIZE), strict=True
             ):
                 logits = model(ids[:, :-1], use_cache=False, logits_to_keep=work.response_tokens).logits
                 logprobs = (
                     logits.float().log_softmax(-1).gather(-1, ids[:, work.prompt_tokens :, None])[..., 0]
                 )
-                (-(own * logprobs).sum() / advantages.numel()).backward()
-            return optimizer.step(_RATE)
+                (-(weights * logprobs).sum() / advantages.numel()).backward()
+            return optimizer.step(_LR)
 
-        def generate() -> None:
+        def rollout() -> None:
             prompts = rows[:, : work.prompt_tokens]
             lengths = {"min_new_tokens": work.response_tokens, "max_new_tokens": work.response_tokens}
             mask = torch.ones_like(prompts)
@@ -180,14 +176,14 @@ class Speed:
                 prompts, attention_mask=mask, do_sample=True, top_k=0, pad_token_id=0, **lengths
             )
 
-        return self._time(generate, update, repeats=1)
+        return self._time(rollout, update, repeats=1)
 
     def _time_trl(self, checkpointing: bool) -> dict[str, Any]:
         """It keeps no float32 weights here. That favours it, and leaves room for its cache."""
         work, model = self._work, self._bench.model("qwen3", torch.bfloat16)
         tokenizer = word_tokenizer(model.config.vocab_size)
         prompts = [
-            " ".join(tokenizer.convert_ids_to_tokens(item.group.prompt_ids)) for item in self._batch(model)
+            " ".join(tokenizer.convert_ids_to_tokens(group.prompt_ids)) for group in self._batch(model).groups
         ]
         settings = trl_run.TrlSettings(micro_batch=4, gradient_checkpointing=checkpointing)
         self._reset_peak()
@@ -224,8 +220,8 @@ class Speed:
             work()
             self._bench.wait()
         kernels = [
-            (own.self_device_time_total if on_gpu else own.self_cpu_time_total, own.count, own.key)
-            for own in trace.key_averages()
+            (event.self_device_time_total if on_gpu else event.self_cpu_time_total, event.count, event.key)
+            for event in trace.key_averages()
         ]
         top = sorted(kernels, reverse=True)[:_KERNELS_SHOWN]
         return [f"{micros / 1e3:8.1f} ms {count:6d} x {name[:120]}" for micros, count, name in top]

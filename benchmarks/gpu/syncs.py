@@ -11,7 +11,7 @@ _WARNING = "called a synchronizing CUDA operation"
 
 @contextmanager
 def host_syncs(device: torch.device) -> Iterator[tuple[Callable[[bool], None], list[str]]]:
-    """Gives a switch for the watch, which begins off, and a list that has the lines once the block ends."""
+    """Yield a switch for the watch, which begins off, and a list that has the lines once the block ends."""
     lines: list[str] = []
 
     def watch(on: bool) -> None:
@@ -25,10 +25,12 @@ def host_syncs(device: torch.device) -> Iterator[tuple[Callable[[bool], None], l
             watch(True)
             probe.item()
             watch(False)
-            if device.type == "cuda" and not any(_WARNING in str(own.message) for own in caught):
+            if device.type == "cuda" and not any(_WARNING in str(warning.message) for warning in caught):
                 raise RuntimeError("torch did not report a sync that was made on purpose")
             caught.clear()
             yield watch, lines
         finally:
             watch(False)
-    lines += sorted({f"{own.filename}:{own.lineno}" for own in caught if _WARNING in str(own.message)})
+    lines += sorted(
+        {f"{warning.filename}:{warning.lineno}" for warning in caught if _WARNING in str(warning.message)}
+    )

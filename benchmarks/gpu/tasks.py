@@ -10,9 +10,9 @@ import torch
 import transformers
 
 from benchmarks.gpu.exactness import Checks
-from benchmarks.gpu.inputs import write_inputs
 from benchmarks.gpu.models import Bench, DoesNotApply
 from benchmarks.gpu.speed import Speed
+from benchmarks.gpu.training.inputs import write_inputs
 
 # A family's checks share its models and the true values.
 _held: dict[str, Checks] = {}
@@ -33,8 +33,8 @@ def perform(device: str, tiny: bool, subject: str, task: str) -> dict[str, Any]:
             return {"status": "done"} | getattr(Speed(bench), task)()
         if subject not in _held:
             _held[subject] = Checks(bench, subject)
-        found = getattr(_held[subject], task)()
-        return {"status": "passed" if found.pop("passed") else "FAILED"} | found
+        result = getattr(_held[subject], task)()
+        return {"status": "passed" if result.pop("passed") else "FAILED"} | result
     except DoesNotApply as reason:
         return {"status": "does not apply", "reason": str(reason)}
     except Exception as error:

@@ -17,9 +17,9 @@ class Failure(Exception):
     """A check found a fault, and its message says all there is to say."""
 
 
-def require(what: str, found: object, expected: object) -> None:
-    if found != expected:
-        raise Failure(f"{what}: expected {expected}, but found {found}")
+def require(what: str, actual: object, expected: object) -> None:
+    if actual != expected:
+        raise Failure(f"{what}: expected {expected}, but found {actual}")
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from itertools import count
 from typing import Any
 
 import torch.distributed as dist
@@ -11,14 +12,13 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from benchmarks.rehearsal.checks import require
 from benchmarks.rehearsal.fake_h100 import without_engine_core
 from benchmarks.rehearsal.recipes import planned
-from trainer.check.planner import CheckPlanner
+from benchmarks.support.batches import requests_for
+from trainer.setup.loop_settings import training_sampling, validation_sampling
+from trainer.setup.plan import Planner
 from trainer.setup.rewards import LocalModels, build_term
-from trainer.setup.loop_settings import validation_sampling
-from trainer.setup.loop_settings import training_sampling
 from workers.placement.launch import PlacedReward
 from workers.ranks import Ranks
 from workers.reward_model.worker import RewardWorker
-from workers.rollout.engine import Request
 from workers.rollout.worker import start_vllm
 from workers.settings import EngineSettings
 
@@ -34,22 +34,22 @@ def start_engines(recipe: str, overrides: list[str]) -> str:
             build_term(config, section.removesuffix(".reward_model"), models, planner.stack)
         on_vllm = [model for model in models.placed.values() if model.settings.engine.name == "vllm"]
         rollout = config.actor_rollout_ref.rollout
-        seen = [_start_sampler(planner)] if rollout.name == "vllm" and not rollout.server_url else []
+        seen = [_start_rollout_engine(planner)] if rollout.name == "vllm" and not rollout.server_url else []
         seen += (_start_reward_model(planner, model) for model in on_vllm)
     return "; ".join(seen) or "it starts no vLLM"
 
 
-def _start_sampler(planner: CheckPlanner) -> str:
+def _start_rollout_engine(planner: Planner) -> str:
     config, settings, cluster = planner.config, planner.workers, planner.cluster
     training, length = replace(training_sampling(config), may_be_cut=True), config.data.max_response_length
-    request = Request([1] * planner.longest_prompts[1], seed=(0,))
-    with _among((cluster.samplers or cluster.trainers).count) as core:
+    prompt, ids = [1] * (planner.longest_sequence - length), count()
+    with _among((cluster.rollout_pool or cluster.training_pool).count) as core:
         engine: Any = start_vllm(settings)
         # The sync has checks of its own, on models that are small enough to have weights.
         engine._has_weights = True
         for sampling in (training, validation_sampling(config)):
             core.add_request.reset_mock()
-            engine.decode([request], [(0, sample) for sample in range(sampling.n)], sampling)
+            engine.submit([replace(request, id=next(ids)) for request in requests_for([prompt], sampling)])
             sent = [call.args[0].sampling_params for call in core.add_request.call_args_list]
             require("the requests", len(sent), sampling.n)
             require("the distinct seeds", len({params.seed for params in sent}), sampling.n)
@@ -58,11 +58,11 @@ def _start_sampler(planner: CheckPlanner) -> str:
         model = core.vllm_config.model_config
         require("the log-probs", model.logprobs_mode, "processed_logprobs")
         require("room for the longest sequence", model.max_model_len >= planner.longest_sequence, True)
-        return f"sampler {_described(core.vllm_config, settings.engine)}"
+        return f"rollout engine {_described(core.vllm_config, settings.engine)}"
 
 
-def _start_reward_model(planner: CheckPlanner, model: PlacedReward) -> str:
-    workers = (model.pool or planner.cluster.trainers).count
+def _start_reward_model(planner: Planner, model: PlacedReward) -> str:
+    workers = (model.pool or planner.cluster.training_pool).count
     with _among(workers) as core:
         worker = RewardWorker(model.settings, Ranks(0, workers))
         core.get_output.side_effect = _Submitted

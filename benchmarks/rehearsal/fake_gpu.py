@@ -62,9 +62,9 @@ def fake_gpus(ranks: int) -> Iterator[None]:
         "workers.model.layers.fused.rms_norm": _FusedNorm.apply,
         "workers.model.layers.head.as_one_kernel": _as_one_kernel,
         # These two read or change values.
-        "workers.training.models.fingerprint": lambda _: "",
+        "workers.training.roles.fingerprint": lambda _: "",
         "workers.training.optimizer.add_offsets": lambda *_: None,
-        "workers.model.policy.load_model": _load_shape,
+        "workers.model.files.mapping.load_model": _load_shape,
         # No other rank has more passes than this one.
         "workers.ranks.Ranks.most": lambda _, value, device: value,
         "torch.distributed.fsdp._fully_shard._fsdp_param._chunk_with_empty": _once_a_shape(_chunk_with_empty),

@@ -68,10 +68,8 @@ def without_engine_core() -> Iterator[Any]:
 
     def make_client(*, vllm_config: Any, **_: Any) -> Any:
         core.vllm_config = vllm_config
-        is_sampler = vllm_config.model_config.runner_type == "generate"
-        core.get_supported_tasks.return_value = (
-            ("generate",) if is_sampler else ("classify", "token_classify")
-        )
+        generates = vllm_config.model_config.runner_type == "generate"
+        core.get_supported_tasks.return_value = ("generate",) if generates else ("classify", "token_classify")
         return core
 
     with (

@@ -1,7 +1,7 @@
 """Compare `cohort check`'s estimate with the peaks of a worker's real passes, on fake tensors."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,18 +11,18 @@ import torch
 from benchmarks.rehearsal.checks import Failure
 from benchmarks.rehearsal.fake_gpu import PeakTracker, fake_gpus, gpu_branches
 from benchmarks.rehearsal.recipes import planned
+from trainer.algorithms.aggregation import Totals
 from trainer.algorithms.objective import value_loss
 from trainer.check.memory.estimate import RUNTIME, estimate
 from trainer.check.memory.workload import GIB, Workloads
-from trainer.check.planner import CheckPlanner
 from trainer.config.keys import ACTOR, REF
-from trainer.loop.updates import totals_of
+from trainer.setup.plan import Planner
+from workers.interfaces import Role
 from workers.model.policy import Policy
 from workers.packing import TokenBudget
 from workers.placement.worker import ModelWorker
 from workers.ranks import Ranks
-from workers.records import Group, Response, TrainingGroup, ValueGroup
-from workers.training.learner import Learner
+from workers.records import Batch, Group, Response
 
 TOLERANCE = 0.1
 _GPUS_PER_NODE = 8
@@ -36,7 +36,8 @@ _NO_OFFLOADING = (
     ),
 )
 # The tracker sees nothing of CUDA's own memory, and no engine is started.
-_UNSEEN = (RUNTIME, "sampler", "reward model")
+_UNSEEN = (RUNTIME, "rollout engine", "reward model")
+_LOSS_INPUTS = ("old_logprobs", "ref_logprobs", "advantages", "values", "returns")
 
 
 def compare_memory(recipe: str, ranks: int, overrides: list[str]) -> str:
@@ -56,60 +57,51 @@ def compare_memory(recipe: str, ranks: int, overrides: list[str]) -> str:
     return ", ".join(lines)
 
 
-def _peaks(planner: CheckPlanner) -> Iterator[tuple[str, int]]:
+def _peaks(planner: Planner) -> Iterator[tuple[str, int]]:
     """By the estimate's name for each phase."""
-    config, ranks = planner.config, planner.cluster.trainers.count
+    config, ranks = planner.config, planner.cluster.training_pool.count
     settings = replace(planner.workers, device=torch.device("cpu"), colocated=False)
     actor, length = config.actor_rollout_ref.actor, config.data.max_response_length
-    response = Response([1] * length, [0.0] * length, [True] * length, ended=False, policy_version=0)
-    group = Group([1] * planner.longest_prompts[0], [response] * config.actor_rollout_ref.rollout.n)
+    response = Response.of([1] * length)
+    group = Group([1] * planner.longest_prompt, [response] * config.actor_rollout_ref.rollout.n)
+    critic_loss = partial(value_loss, config.critic.cliprange_value, "token-mean")
+    # Each trained role's phase, loss and prompts in a mini-batch.
+    updates: dict[Role, tuple[str, Callable[..., Any], int]] = {
+        "actor": ("Update", planner.algorithm.objective, actor.ppo_mini_batch_size),
+        "critic": ("Critic", critic_loss, config.critic.ppo_mini_batch_size or actor.ppo_mini_batch_size),
+    }
 
-    def largest_pass(policy: Policy, budget: TokenBudget, prompts: int) -> tuple[list[Group], bool]:
-        """Of the busiest rank's share of the prompts, and whether other passes go before it."""
+    def largest_pass(policy: Policy, budget: TokenBudget, prompts: int) -> tuple[Batch, bool]:
+        """Return the busiest rank's largest micro-batch, and whether it has others."""
         share = math.ceil(prompts * (policy.split.group.size() if policy.split else 1) / ranks)
-        batches = policy.micro_batches(dict.fromkeys(range(share), group), budget)
-        pieces = max(batches, key=lambda batch: batch.tokens).pieces
-        return [replace(group, responses=[response] * len(rows)) for _, rows in pieces], len(batches) > 1
-
-    def zeros(piece: Group) -> list[torch.Tensor]:
-        return [torch.zeros(length) for _ in piece.responses]
-
-    def prepare_update(learner: Learner[Any, Any], budget: TokenBudget, prompts: int) -> list[Group]:
-        pieces, follows_others = largest_pass(learner.policy, budget, prompts)
-        if follows_others:
-            learner.optimizer.allocate_gradients()
-        return pieces
+        micro_batches = policy.micro_batches(dict.fromkeys(range(share), group), budget)
+        pieces = max(micro_batches, key=lambda micro_batch: micro_batch.tokens).pieces
+        batch = Batch.of([replace(group, responses=[response] * len(rows)) for _, rows in pieces])
+        inputs: dict[str, Any] = dict.fromkeys(_LOSS_INPUTS, batch.rollout_logprobs)
+        return replace(batch, **inputs), len(micro_batches) > 1
 
     with fake_gpus(ranks):
-        worker = ModelWorker(settings, Ranks(0, ranks))
-        learners: list[Learner[Any, Any]] = [worker._actor, *([worker._critic] if settings.critic else [])]
-        tracker = PeakTracker()
+        worker, tracker = ModelWorker(settings, Ranks(0, ranks)), PeakTracker()
+        models, learners = worker.roles.models, worker.roles.learners
         with gpu_branches(), tracker:
-            tracker.track_external(*filter(None, [worker._reference]))
-            for learner in learners:
-                optimizer = learner.optimizer
-                tracker.track_external(learner.policy, *optimizer.masters)
+            tracker.track_external(*models.values())
+            for learner in learners.values():
+                tracker.track_external(*learner.optimizer.masters)
                 # As from the second update on.
-                for master in optimizer.masters:
+                for master in learner.optimizer.masters:
                     if master.requires_grad:
-                        optimizer.state_of(master)
-            policy, batch = worker._actor.policy, config.data.train_batch_size
-            if settings.reference_budget:
-                pieces, _ = largest_pass(worker._reference or policy, settings.reference_budget, batch)
-                worker.score_with_reference(pieces)
+                        learner.optimizer.state_of(master)
+            if reference := settings.roles.get("reference"):
+                policy = models.get("reference", models["actor"])
+                batch, _ = largest_pass(policy, reference.score_budget, config.data.train_batch_size)
+                worker.score("reference", batch)
                 yield "Reference", tracker.take_peak()
-
-            pieces = prepare_update(worker._actor, settings.update_budget, actor.ppo_mini_batch_size)
-            items = [TrainingGroup(piece, zeros(piece), zeros(piece), zeros(piece)) for piece in pieces]
-            worker.update(items, partial(planner.algorithm.objective, totals_of(pieces, config)), lr=1e-6)
-            yield "Update", tracker.take_peak()
-
-            if settings.critic:
-                prompts = config.critic.ppo_mini_batch_size or actor.ppo_mini_batch_size
-                pieces = prepare_update(worker._critic, settings.critic.budget, prompts)
-                values = [ValueGroup(piece, zeros(piece), zeros(piece)) for piece in pieces]
-                loss = partial(
-                    value_loss, config.critic.cliprange_value, "token-mean", totals_of(pieces, config)
-                )
-                worker.update_critic(values, loss, lr=1e-6)
-                yield "Critic", tracker.take_peak()
+            for role, learner in learners.items():
+                phase, loss, prompts = updates[role]
+                batch, follows_others = largest_pass(learner.policy, learner.budget, prompts)
+                if follows_others:
+                    learner.optimizer.allocate_gradients()
+                # `Totals.of` would read the mask, which has no values here.
+                totals = Totals(sum(batch.lengths), len(batch.lengths), length)
+                worker.update(role, batch, partial(loss, totals), lr=1e-6)
+                yield phase, tracker.take_peak()

@@ -6,17 +6,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, chdir, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import hydra
 
 from benchmarks.rehearsal.checks import Failure
 from benchmarks.rehearsal.shapes import SHAPES, write_shape
-from trainer.base.console import Console
-from trainer.check.findings import Findings
-from trainer.check.planner import CheckPlanner
 from trainer.cli import command_line
 from trainer.config.keys import CONF
 from trainer.config.load import load
+from trainer.data.diagnostics import Diagnostics
+from trainer.setup.plan import Planner
 
 _FOLDER = Path(__file__).resolve().parents[2] / "recipes"
 _GPUS = ("trainer.device=cuda", "trainer.gpu_memory_gib=80")
@@ -26,15 +26,15 @@ def training_recipes() -> list[str]:
     return sorted(file.stem for file in _FOLDER.glob("*.sh") if "trainer.main_ppo" in file.read_text())
 
 
-class _PlannerWithoutRows(CheckPlanner):
-    """Without rows, the check takes every prompt to be as long as `data.max_prompt_length`."""
+class _PlannerWithoutRows(Planner):
+    """Without rows, every prompt is taken to be as long as `data.max_prompt_length`."""
 
-    def sample(self, name: str) -> None:
-        return None
+    def optional(self, name: str) -> Any:
+        return None if name in ("training", "validation") else super().optional(name)
 
 
 @contextmanager
-def planned(recipe: str, overrides: Sequence[str] = (), **variables: int) -> Iterator[CheckPlanner]:
+def planned(recipe: str, overrides: Sequence[str] = (), **variables: int) -> Iterator[Planner]:
     """Yield the recipe's planner, in a working folder where each model's hub name leads to its shape."""
     with TemporaryDirectory() as folder, chdir(folder), ExitStack() as stack:
         arguments = _arguments(recipe, [*_GPUS, *overrides], variables)
@@ -47,7 +47,7 @@ def planned(recipe: str, overrides: Sequence[str] = (), **variables: int) -> Ite
             if name not in SHAPES:
                 raise Failure(f"{recipe} uses {name}, which has no shape in benchmarks/rehearsal/shapes.py")
             write_shape(SHAPES[name], Path(name))
-        yield _PlannerWithoutRows(config, stack, Findings(Console()), runs_here=False)
+        yield _PlannerWithoutRows(config, stack, Diagnostics(), runs_here=False)
 
 
 def _arguments(recipe: str, overrides: Sequence[str], variables: dict[str, int]) -> list[str]:

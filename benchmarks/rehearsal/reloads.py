@@ -18,14 +18,13 @@ from benchmarks.rehearsal.checks import Failure, require
 from benchmarks.rehearsal.fake_h100 import without_engine_core
 from benchmarks.rehearsal.shapes import Shape, decoder, write_shape
 from trainer.config.keys import ROLLOUT
-from workers.settings import HeadSettings
 from workers.model.policy import Policy
 from workers.packing import TokenBudget
 from workers.rollout.vllm_engine import VllmEngine
-from workers.settings import EngineSettings
-from workers.training.actor import Actor
+from workers.settings import EngineSettings, HeadSettings, OptimizerSettings
+from workers.training.learner import Learner
 from workers.training.optimizer import Optimizer
-from workers.settings import OptimizerSettings
+from workers.training.saving import LearnerWeights
 
 _SMALL: dict[str, Any] = {"layers": 2, "hidden": 256, "inner": 384, "heads": (4, 2, 64), "vocabulary": 512}
 MODELS = {
@@ -49,7 +48,7 @@ _FP8 = torch.float8_e4m3fn
 
 @dataclass(frozen=True)
 class _Pair:
-    actor: Actor
+    actor: Learner
     engine: VllmEngine
     # vLLM's own.
     model: nn.Module
@@ -64,7 +63,7 @@ def reload_twice(kind: str, quantization: str | None = None) -> str:
             pair.actor.optimizer.publish()
             for weight in pair.model.parameters():
                 weight.data.fill_(torch.nan)
-            pair.engine.load_weights(pair.actor.weights(torch.bfloat16), version)
+            pair.engine.load_weights(LearnerWeights(pair.actor).merged(torch.bfloat16), version)
             compared = _compare(pair.model, pair.actor.policy.model)
             # CUDA graphs read each tensor at the address that it had when they were captured.
             moved = [
@@ -82,7 +81,11 @@ def reload_twice(kind: str, quantization: str | None = None) -> str:
 def refuse_incomplete_sync() -> str:
     absent = "model.layers.1.self_attn.k_proj.weight"
     with _started(MODELS["dense"], None) as pair:
-        weights = ((name, weight) for name, weight in pair.actor.weights(torch.bfloat16) if name != absent)
+        weights = (
+            (name, weight)
+            for name, weight in LearnerWeights(pair.actor).merged(torch.bfloat16)
+            if name != absent
+        )
         try:
             pair.engine.load_weights(weights, 1)
         except RuntimeError as error:
@@ -140,7 +143,7 @@ def _started(shape: Shape, quantization: str | None) -> Iterator[_Pair]:
             AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder), dtype=torch.float32)
         )
         optimizer = Optimizer(policy.model, OptimizerSettings((0.9, 0.999), 1e-8, 0.0, 1.0), torch.bfloat16)
-        yield _Pair(Actor(policy, optimizer, TokenBudget(), HeadSettings(1.0, 1)), engine, model)
+        yield _Pair(Learner(policy, optimizer, TokenBudget(), HeadSettings(1.0, 1)), engine, model)
 
 
 def _vllm_model(config: Any) -> nn.Module:

@@ -42,8 +42,8 @@ def peak_gib(process: int | str = "self") -> float:
         status = Path(f"/proc/{process}/status").read_text()
     except (FileNotFoundError, ProcessLookupError):
         return 0
-    found = re.search(r"VmHWM:\s+(\d+) kB", status)
-    return int(found[1]) / 2**20 if found else 0
+    match = re.search(r"VmHWM:\s+(\d+) kB", status)
+    return int(match[1]) / 2**20 if match else 0
 
 
 def in_fresh_process(function: Callable[..., Result], *arguments: Any) -> Result:
@@ -56,12 +56,12 @@ def replaced(target: str, function: Callable[..., Any]) -> Iterator[None]:
     """Put `function` in place of a function or method, by its dotted name. It has to be called."""
     was_called = False
 
-    def noting(*args: Any, **kwargs: Any) -> Any:
+    def recording(*args: Any, **kwargs: Any) -> Any:
         nonlocal was_called
         was_called = True
         return function(*args, **kwargs)
 
-    with patch(target, noting):
+    with patch(target, recording):
         yield
     if not was_called:
         raise NotReached(f"{target} was never called")

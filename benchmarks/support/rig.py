@@ -1,12 +1,11 @@
-"""A trainer's worker in this process, with the phases of a step as methods that can be timed apart."""
+"""A training worker in this process, with the phases of a step as methods that can be timed apart."""
 
 import argparse
 import ctypes
-import random
 import time
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,16 +14,17 @@ import torch
 import transformers
 from torch import Tensor
 
+from benchmarks.support.batches import generate, random_batch
 from benchmarks.support.measuring import at_least, peak_gib
 from benchmarks.support.workloads import DTYPES, Workload, common_arguments
+from trainer.algorithms.aggregation import Totals
 from trainer.cli.command import Job, run_command
 from trainer.config.load import load
-from trainer.loop.updates import totals_of
 from trainer.setup.plan import Plan, make_plan
+from workers.interfaces import Role
 from workers.placement.worker import ModelWorker
 from workers.ranks import Ranks
-from workers.records import Group, Response, TokenScores, TrainingGroup
-from workers.rollout.engine import Request
+from workers.records import Batch
 from workers.requests import SamplingParams
 
 PHASES = ("gen", "ref", "old", "passes", "adamw")
@@ -39,8 +39,8 @@ class Measured:
     seconds: dict[str, float] = field(default_factory=dict)
     peak_gib: dict[str, float] = field(default_factory=dict)
     results: dict[str, list[float]] = field(default_factory=dict)
-    # The relative error of the sampler's log-probs against the actor's.
-    sampler_error: float = 0.0
+    # The relative error of the rollout engine's log-probs against the actor's.
+    rollout_error: float = 0.0
 
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:
@@ -53,12 +53,12 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
 
 
 def relative_error(actual: Sequence[float], expected: Sequence[float]) -> float:
-    own, other = torch.tensor(actual, dtype=torch.float64), torch.tensor(expected, dtype=torch.float64)
-    return ((own - other).norm() / other.norm()).item()
+    values, targets = torch.tensor([actual, expected], dtype=torch.float64)
+    return ((values - targets).norm() / targets.norm()).item()
 
 
 def plan_for(model: str, work: Workload) -> Plan:
-    """Through the trainer's own config, so that every default is the product's."""
+    """Plan a run from its command line, so that every default is the trainer's."""
     plans = []
 
     def make(job: Job) -> None:
@@ -78,54 +78,44 @@ class Rig:
     """The passes run on fixed random tokens and the weights never change, so results can be compared."""
 
     def __init__(self, model: str, work: Workload) -> None:
-        self._plan = plan_for(model, work)
-        self.worker = ModelWorker(self._plan.workers, Ranks())
-        self.actor = self.worker._actor
+        plan = plan_for(model, work)
+        self._algorithm, self._worker = plan.algorithm, ModelWorker(plan.workers, Ranks())
+        self._actor = self._worker.roles.learners["actor"]
         self.set_work(work)
 
     def set_work(self, work: Workload) -> None:
-        rng, length = random.Random(0), work.response_tokens
-        draw = partial(rng.choices, range(self.actor.policy.model.config.get_text_config().vocab_size))
+        vocabulary = self._actor.policy.model.config.get_text_config().vocab_size
+        self._work, self._batch = work, random_batch(vocabulary, work.shapes)
 
-        def response() -> Response:
-            return Response(draw(k=length), [0.0] * length, [True] * length, False, 0)
+    # The ablation replaces these three.
 
-        self._work = work
-        self._groups = [
-            Group(draw(k=work.prompt_tokens), [response() for _ in range(work.n)])
-            for _ in range(work.prompts)
-        ]
-        self._advantages = [torch.full((length,), rng.gauss(0, 1)) for _ in range(work.responses)]
-        self._sampled: list[Group] = []
-        self._reference: list[Tensor] = []
-        self._old: list[Tensor] = []
+    def for_engine(self, batch: Batch) -> Batch:
+        return batch
 
-    def for_sampler(self, groups: list[Group]) -> list[Group]:
-        return groups
-
-    def for_passes(self, groups: list[Group]) -> list[Group]:
-        return groups
+    def for_passes(self, batch: Batch) -> Batch:
+        return batch
 
     def needs_old_pass(self) -> bool:
         return False
 
     def measure(self, phases: Collection[str], repeats: int) -> Measured:
-        """A first run warms up, and gives peaks and results. Times are the best of the further runs."""
-        found = Measured()
-        for moment in self.actor.optimizer.moments():
+        """A first run warms up, and yields peaks and results. Times are the best of the further runs."""
+        measured = Measured()
+        for moment in self._actor.optimizer.moments():
             moment.zero_()
         for phase in self._with_companions(phases):
             _reset_peak()
             self._phase(phase)()
-            found.peak_gib[phase] = peak_gib()
-            found.results[phase] = self._result(phase)
+            measured.peak_gib[phase] = peak_gib()
+            measured.results[phase] = self._result(phase)
         if "gen" in phases:
-            samplers = [p for group in self._sampled for own in group.responses for p in own.logprobs]
-            actors = torch.cat(_logprobs(self.worker.score_with_actor(self._sampled)))
-            found.sampler_error = relative_error(samplers, actors.tolist())
+            logprobs = self._worker.score("actor", self._generated).logprobs
+            measured.rollout_error = relative_error(
+                self._generated.rollout_logprobs.tolist(), logprobs.tolist()
+            )
         runs = [self.time(phases) for _ in range(repeats)]
-        found.seconds = {phase: min(run[phase] for run in runs) for phase in phases}
-        return found
+        measured.seconds = {phase: min(run[phase] for run in runs) for phase in phases}
+        return measured
 
     def time(self, phases: Collection[str] = PHASES) -> dict[str, float]:
         seconds = {}
@@ -145,50 +135,40 @@ class Rig:
         return getattr(self, f"_run_{name}")
 
     def _run_gen(self) -> None:
-        groups, worker = self.for_sampler(self._groups), self.worker
-        requests = [Request(group.prompt_ids, (0, index)) for index, group in enumerate(groups)]
-        worker.sync_weights(0)
-        worker.begin_rollout(
-            requests, SamplingParams(len(groups[0].responses), self._work.response_tokens, ignore_eos=True)
-        )
-        self._sampled = list(worker.advance_rollout(None).values())
-        worker.end_rollout()
+        batch, engine = self.for_engine(self._batch), self._worker.engine
+        assert engine is not None
+        sampling = SamplingParams(len(batch.rows[0]), self._work.response_tokens, ignore_eos=True)
+        engine.sync_weights(0)
+        self._generated = generate(engine, batch, sampling)
+        engine.sleep()
 
     def _run_ref(self) -> None:
         if self._work.kl_coef:
-            self._reference = _logprobs(self.worker.score_with_reference(self.for_passes(self._groups)))
+            self._batch = replace(self._batch, ref_logprobs=self._score("reference"))
 
     def _run_old(self) -> None:
-        groups = self.for_passes(self._groups)
-        self._old = _logprobs(self.worker.score_with_actor(groups)) if self.needs_old_pass() else []
-
-    def _run_passes(self) -> None:
-        groups, batch = self.for_passes(self._groups), []
-        for index, group in enumerate(groups):
-            own = slice(index * len(group.responses), (index + 1) * len(group.responses))
-            batch.append(
-                TrainingGroup(
-                    group, self._advantages[own], self._old[own] or None, self._reference[own] or None
-                )
-            )
-        self.actor.backward(
-            batch, partial(self._plan.algorithm.objective, totals_of(groups, self._plan.config))
+        self._batch = replace(
+            self._batch, old_logprobs=self._score("actor") if self.needs_old_pass() else None
         )
 
+    def _score(self, role: Role) -> Tensor:
+        return self._worker.score(role, self.for_passes(self._batch)).logprobs
+
+    def _run_passes(self) -> None:
+        totals = Totals.of(self._batch, self._algorithm.loss_scale_factor)
+        self._actor.backward(self.for_passes(self._batch), partial(self._algorithm.objective, totals))
+
     def _run_adamw(self) -> None:
-        self.actor.optimizer.step(0.0)
+        self._actor.optimizer.step(0.0)
 
     def _result(self, phase: str) -> list[float]:
-        optimizer = self.actor.optimizer
+        optimizer = self._actor.optimizer
         if phase == "passes":
             return _sample(master.grad for master in optimizer.masters if master.grad is not None)
         if phase == "adamw":
             return _sample(optimizer.moments())
-        return [p for own in self._reference for p in own.tolist()] if phase == "ref" else []
-
-
-def _logprobs(scores: list[list[TokenScores]]) -> list[Tensor]:
-    return [own.logprobs for group in scores for own in group]
+        reference = self._batch.ref_logprobs
+        return reference.tolist() if phase == "ref" and reference is not None else []
 
 
 def _sample(tensors: Iterable[Tensor]) -> list[float]:

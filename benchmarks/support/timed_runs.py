@@ -87,7 +87,7 @@ def run_cohort(model: str, work: Workload, prompts: Sequence[str], overrides: Se
         for number, metrics in enumerate(_lines(folder / "run/metrics.jsonl"), 1):
             dump = _lines(folder / f"dumps/{number}.jsonl")
             phases = {phase: metrics.get(f"timing_s/{phase}", 0) for phase in PHASES}
-            lengths, scores = [len(own["response_ids"]) for own in dump], [own["score"] for own in dump]
+            lengths, scores = [len(row["response_ids"]) for row in dump], [row["score"] for row in dump]
             steps.append(Step(phases, lengths, scores, phases["gen"]))
         return _checked("Cohort", work, count, steps, *watched)
 
@@ -101,8 +101,8 @@ def run_trl(python: str, model: str, work: Workload, prompts: Sequence[str], set
         watched = _watch("TRL", command, folder, KEEPING_FREED_MEMORY if settings.keep_memory else {})
         done = json.loads((folder / "steps.json").read_text())
         steps = [
-            Step(own["phases_s"], own["lengths"], own["scores"], own["scored_at"] - own["began_at"])
-            for own in done
+            Step(step["phases_s"], step["lengths"], step["scores"], step["scored_at"] - step["began_at"])
+            for step in done
         ]
         return _checked("TRL", work, len(prompts) // work.prompts, steps, *watched)
 

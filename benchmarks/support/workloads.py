@@ -37,6 +37,11 @@ class Workload:
     def responses(self) -> int:
         return self.prompts * self.n
 
+    @property
+    def shapes(self) -> list[tuple[int, list[int]]]:
+        """Each group's prompt length and response lengths."""
+        return [(self.prompt_tokens, [self.response_tokens] * self.n)] * self.prompts
+
     def arguments(self) -> list[str]:
         """Those beyond `common_arguments`, which they follow."""
         return [

@@ -1,4 +1,4 @@
-"""Each technique, and how to turn it off from outside the product."""
+"""Each technique, and how to turn it off from outside the trainer."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
@@ -9,16 +9,17 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
+from benchmarks.support.batches import without_sharing
 from benchmarks.support.measuring import NotReached, replaced
 from benchmarks.support.rig import PHASES
 from workers.model.attention import PackedAttention
 from workers.model.layers.head import score_logits
-from workers.settings import HeadSettings
 from workers.model.policy import Policy
 from workers.native.library import Kernels
 from workers.packing import Pack
-from workers.records import Group
+from workers.records import Batch, TokenOutputs
 from workers.requests import SamplingParams
+from workers.settings import HeadSettings
 
 Off = Callable[[], AbstractContextManager[object]]
 
@@ -35,14 +36,14 @@ class Technique:
     at_load: bool = False
 
 
-def _apart(_: object, groups: list[Group]) -> list[Group]:
-    return [Group(group.prompt_ids, [response]) for group in groups for response in group.responses]
+def _unshared(_: object, batch: Batch) -> Batch:
+    return without_sharing(batch)
 
 
-def _full_logits(policy: Policy, pack: Pack, head: HeadSettings) -> tuple[Tensor, Tensor]:
+def _full_logits(policy: Policy, pack: Pack, head: HeadSettings) -> TokenOutputs:
     hidden = policy.hidden_states(policy.feed(pack), PackedAttention(pack.segments, policy.device))
     logits = policy.model.get_output_embeddings()(hidden)[pack.predictors]
-    return score_logits(logits.float() / head.temperature, torch.tensor(pack.targets))
+    return TokenOutputs(*score_logits(logits.float() / head.temperature, torch.tensor(pack.targets)))
 
 
 def _multinomial(logits: Tensor, uniforms: Tensor, sampling: SamplingParams) -> tuple[Tensor, Tensor]:
@@ -66,27 +67,8 @@ def _unfused_adamw() -> AbstractContextManager[None]:
 @contextmanager
 def _masked_attention() -> Iterator[None]:
     with (
-        replaced("workers.model.attention.has_native_kernel", lambda *_: False),
+        replaced("workers.model.attention.serves", lambda *_: False),
         replaced("workers.model.layers.attention_kernels.has_merging_kernel", lambda *_: False),
-    ):
-        yield
-
-
-@contextmanager
-def _torchs_products() -> Iterator[None]:
-    with (
-        replaced("workers.native.matmul.mkl_is_slow", lambda: False),
-        replaced("workers.native.matmul._has_own_kernels", lambda *_: False),
-    ):
-        yield
-
-
-@contextmanager
-def _gradients_by_autograd() -> Iterator[None]:
-    with (
-        replaced("workers.model.layers.head.gradient_in_place", lambda _: None),
-        replaced("workers.native.matmul.gradient_in_place", lambda _: None),
-        replaced("workers.native.gradients.gradient_in_place", lambda _: None),
     ):
         yield
 
@@ -97,11 +79,11 @@ _MODEL = ("gen", "ref", "passes")
 TECHNIQUES = {
     "share-passes": Technique(
         "Shared prompt in the passes", "sharing", ("ref", "passes"),
-        lambda: replaced("benchmarks.support.rig.Rig.for_passes", _apart),
+        lambda: replaced("benchmarks.support.rig.Rig.for_passes", _unshared),
     ),
     "share-sampler": Technique(
         "Shared prompt in the sampler", "sharing", ("gen",),
-        lambda: replaced("benchmarks.support.rig.Rig.for_sampler", _apart),
+        lambda: replaced("benchmarks.support.rig.Rig.for_engine", _unshared),
     ),
     "old-pass": Technique(
         "No pass for old log-probs", "other", ("old",),
@@ -111,15 +93,13 @@ TECHNIQUES = {
         "Head on responses, in chunks", "kernel", ("ref", "passes"),
         lambda: replaced("workers.model.policy.Policy.forward", _full_logits),
     ),
-    "products": Technique("Products other than torch's", "kernel", _MODEL, _torchs_products),
+    "products": Technique(
+        "Products other than torch's", "kernel", _MODEL,
+        lambda: replaced("workers.native.matmul._has_kernels", lambda *_: False),
+    ),
     "step": Technique(
         "The decode step as one call", "kernel", ("gen",),
         lambda: replaced("workers.rollout.torch_engine.decoder.has_native_step", lambda _: False),
-    ),
-    "packed": Technique(
-        "Joined, packed weights for oneDNN", "kernel", ("gen",),
-        lambda: replaced("workers.rollout.torch_engine.engine.prepared_for_decoding",
-            lambda *_: nullcontext()),
     ),
     "adamw": Technique("Fused AdamW", "kernel", ("adamw",), _unfused_adamw),
     "sampling": Technique(
@@ -127,14 +107,13 @@ TECHNIQUES = {
         lambda: replaced("workers.rollout.torch_engine.decoder.choose_tokens", _multinomial),
     ),
     "attention": Technique("Attention without a mask", "kernel", _MODEL, _masked_attention),
-    "in-place": Technique("Gradients added in place", "kernel", ("passes",), _gradients_by_autograd),
     "native": Technique(
         "All of Cohort's C++ kernels", "other", _MODEL,
         lambda: replaced("workers.native.library.kernels", lambda: Kernels(None)),
     ),
     "fused": Technique(
         "Fused norm, MLP and rotation", "kernel", _MODEL,
-        lambda: replaced("workers.model.policy.use_fused_layers", lambda _: None), at_load=True,
+        lambda: replaced("workers.model.policy.use_fused_layers", lambda *_: None), at_load=True,
     ),
     "malloc": Technique(
         "glibc keeps freed memory", "kernel", PHASES,
@@ -145,19 +124,19 @@ TECHNIQUES = {
 
 
 def _all_of(kind: Literal["sharing", "kernel"], label: str) -> Technique:
-    members = [own for own in TECHNIQUES.values() if own.kind == kind]
+    members = [member for member in TECHNIQUES.values() if member.kind == kind]
 
     @contextmanager
     def off() -> Iterator[None]:
         # One patch may well cut off the way to another. Each is checked in its own row.
         with ExitStack() as stack:
-            for own in members:
+            for member in members:
                 stack.enter_context(suppress(NotReached))
-                stack.enter_context(own.off())
+                stack.enter_context(member.off())
             yield
 
-    phases = [phase for phase in PHASES if any(phase in own.phases for own in members)]
-    return Technique(label, "other", phases, off, any(own.at_load for own in members))
+    phases = [phase for phase in PHASES if any(phase in member.phases for member in members)]
+    return Technique(label, "other", phases, off, any(member.at_load for member in members))
 
 
 ROWS = TECHNIQUES | {

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from benchmarks.gpu.cases import RESUMED_STEP, STEPS, Case
-from benchmarks.gpu.observations import Observations
+from benchmarks.gpu.training.cases import RESUMED_STEP, STEPS, Case
+from benchmarks.gpu.training.observations import Observations
 
 # The mean distance between two log-probs of a token that bfloat16 explains.
 GAP_LIMIT = 0.05

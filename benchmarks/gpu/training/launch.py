@@ -11,10 +11,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from benchmarks.gpu import observations
-from benchmarks.gpu.cases import RESUMED_STEP, Case
-from benchmarks.gpu.inputs import overrides_for
-from benchmarks.gpu.verdicts import Run, judge
+from benchmarks.gpu.training import observations
+from benchmarks.gpu.training.cases import RESUMED_STEP, Case
+from benchmarks.gpu.training.inputs import overrides_for
+from benchmarks.gpu.training.verdicts import Run, judge
 from benchmarks.support.measuring import ROOT
 
 _LOCAL_ONLY = {
@@ -102,7 +102,7 @@ def read_run(folder: Path, observed: Path) -> Run:
 
 def _train(keys: Mapping[str, object], folder: Path, environment: dict[str, str], deadline: float) -> Run:
     log, observed = folder.with_suffix(".log"), folder.with_suffix(".jsonl")
-    command = [sys.executable, "-m", "benchmarks.gpu.watched_run", *arguments_for(keys, folder)]
+    command = [sys.executable, "-m", "benchmarks.gpu.training.watched_run", *arguments_for(keys, folder)]
     status = run_and_clean_up(command, environment | {observations.VARIABLE: str(observed)}, log, deadline)
     if status is None:
         raise RunFailed("out of time", "it was stopped", log)

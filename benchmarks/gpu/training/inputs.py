@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks.gpu.cases import STEPS, Case
+from benchmarks.gpu.training.cases import STEPS, Case
 
 _PROMPTS, _RESPONSES = 4, 4
 # Any two responses differ in it, so every group has a gradient.

@@ -7,13 +7,15 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from benchmarks.gpu.observations import observe
+from benchmarks.gpu.training.observations import observe
+from workers.interfaces import UpdateResult
+from workers.placement.colocated import ColocatedEngine
 from workers.placement.worker import ModelWorker
 from workers.ranks import Ranks
-from workers.records import Group
+from workers.requests import Completion, Request
 from workers.reward_model.worker import RewardSettings, RewardWorker
-from workers.rollout.torch_engine.engine import TorchEngine
 from workers.settings import WorkerSettings
+from workers.training.roles import Roles
 
 
 @torch.no_grad()
@@ -32,46 +34,51 @@ def _used_share(device: torch.device) -> float | None:
     return 1 - free / total
 
 
-class WatchedWorker(ModelWorker):
-    def __init__(self, settings: WorkerSettings, ranks: Ranks) -> None:
-        self._used_before = _used_share(settings.device)
-        super().__init__(settings, ranks)
-        weights = list(self._actor.policy.parameters())
-        shards = [weight.to_local() for weight in weights if isinstance(weight, DTensor)]
-        observe("worker", sharded_share=sum(map(Tensor.numel, shards)) / sum(map(Tensor.numel, weights)))
-        if settings.colocated:
-            observe("sleep", before=self._used_before, after=_used_share(settings.device))
+def _resident_bytes(roles: Roles, device: torch.device) -> dict[str, int]:
+    actor, reference = roles.learners["actor"], roles.models.get("reference")
+    sizes = {
+        "weights": _storage_sizes([*actor.policy.parameters(), *actor.optimizer.masters], device),
+        "optimizer": _storage_sizes(actor.optimizer.moments(), device),
+        "reference": _storage_sizes(reference.parameters() if reference else (), device),
+    }
+    if roles.rollout_model:
+        # The engine may read the actor's memory, which it has no reason to free.
+        read = _storage_sizes(roles.rollout_model.parameters(), device)
+        sizes["engine"] = {address: read[address] for address in read.keys() - sizes["weights"].keys()}
+    return {part: sum(by_address.values()) for part, by_address in sizes.items()}
 
-    def begin_rollout(self, *arguments: Any) -> None:
-        self._used_before = _used_share(self._settings.device)
-        super().begin_rollout(*arguments)
 
-    def end_rollout(self) -> dict[int, Group]:
+class _WatchedEngine(ColocatedEngine):
+    def submit(self, requests: Sequence[Request]) -> None:
+        if not self.is_awake:
+            self._used_before = _used_share(self._settings.device)
+        super().submit(requests)
+
+    def sleep(self) -> list[Completion]:
         device = self._settings.device
         awake = _used_share(device)
-        observe("sampling", **self._resident_bytes())
-        unfinished = super().end_rollout()
+        observe("sampling", **_resident_bytes(self._roles, device))
+        aborted = super().sleep()
         observe("sleep", before=self._used_before, awake=awake, after=_used_share(device))
-        observe("asleep", **self._resident_bytes())
-        return unfinished
+        observe("asleep", **_resident_bytes(self._roles, device))
+        return aborted
 
-    def update(self, *arguments: Any) -> Any:
+
+class WatchedWorker(ModelWorker):
+    def __init__(self, settings: WorkerSettings, ranks: Ranks) -> None:
+        before = _used_share(settings.device)
+        super().__init__(settings, ranks)
+        weights = list(self.roles.models["actor"].parameters())
+        shards = [weight.to_local() for weight in weights if isinstance(weight, DTensor)]
+        observe("worker", sharded_share=sum(map(Tensor.numel, shards)) / sum(map(Tensor.numel, weights)))
+        if self.engine:
+            self.engine = _WatchedEngine(self.engine._engine, self.roles, settings)
+            observe("sleep", before=before, after=_used_share(settings.device))
+
+    def update(self, *arguments: Any) -> UpdateResult:
         result = super().update(*arguments)
-        observe("updating", **self._resident_bytes())
+        observe("updating", **_resident_bytes(self.roles, self._settings.device))
         return result
-
-    def _resident_bytes(self) -> dict[str, int]:
-        device, optimizer = self._settings.device, self._actor.optimizer
-        sizes = {
-            "weights": _storage_sizes([*self._actor.policy.parameters(), *optimizer.masters], device),
-            "optimizer": _storage_sizes(optimizer.moments(), device),
-            "reference": _storage_sizes(self._reference.parameters() if self._reference else (), device),
-        }
-        if self._settings.colocated and isinstance(self._engine, TorchEngine):
-            # The engine may read the actor's memory, which it has no reason to free.
-            read = _storage_sizes(self._engine._policy.parameters(), device)
-            sizes["engine"] = {address: read[address] for address in read.keys() - sizes["weights"].keys()}
-        return {part: sum(by_address.values()) for part, by_address in sizes.items()}
 
 
 class WatchedRewardWorker(RewardWorker):
