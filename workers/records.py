@@ -203,12 +203,12 @@ class Batch:
 class TokenOutputs(NamedTuple):
     """A model's outputs for a batch's tokens. Both are [tokens], in float32."""
 
+    # A critic puts its values here, and has an entropy of zero.
     logprobs: Tensor
     entropy: Tensor
 
     @property
     def values(self) -> Tensor:
-        """A critic predicts a value in place of each log-prob, and has an entropy of zero."""
         return self.logprobs
 
     @classmethod

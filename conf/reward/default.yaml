@@ -1,4 +1,4 @@
-# The built-in rule that scores every row: gsm8k, dapo_math, math_verify, json, json_exact or think_format.
+# The built-in rule that scores every row.
 # With null, each row's data_source picks one. Rules apply only where neither a function nor a model is set.
 rule: null
 

@@ -91,7 +91,7 @@ def test_every_response_is_trained_on_at_most_once_and_otherwise_counted(
         # Through a checkpoint and back.
         write_buffer(file, BufferState(buffer.rollouts), secrets=[])
         buffer = Buffer(rules, read_buffer(file, max_response_length=99).rollouts)
-        assert sorted(rollout.row for rollout in trained + filtered + buffer.rollouts) == list(
+        assert sorted(rollout.prompt_number for rollout in trained + filtered + buffer.rollouts) == list(
             range(len(trained + filtered + buffer.rollouts))
         )
         held = sum(len(rollout.responses) for rollout in buffer.rollouts)

@@ -33,7 +33,7 @@ class UserCode:
 @dataclass(frozen=True)
 class Function:
     code: Callable[..., Any] | UserCode
-    # The user's own further keywords.
+    # Further keywords: a user's kwargs, or a built-in function's settings.
     settings: Mapping[str, Any] = field(default_factory=dict)
 
     @property

@@ -1,6 +1,6 @@
 """Policy losses. Each returns a loss for every token, and per-token metrics whose means are logged.
 
-All tensors are [responses, tokens], and zero outside the mask. A row's loss depends on that row alone.
+Tensors are [responses, tokens], and zero outside the mask. A row's loss depends on that row alone.
 """
 
 import math
@@ -70,5 +70,5 @@ def _pessimistic(ratio: Tensor, advantages: Tensor, clipping: Clipping) -> tuple
 LOSSES: dict[str, Callable[..., TokenLosses]] = {"vanilla": vanilla, "gspo": gspo, "cispo": cispo}
 # These have no gradient where the advantage is zero, so such a group can skip its backward pass.
 ZERO_WITHOUT_ADVANTAGE = (vanilla, gspo, cispo)
-# What a loss may ask for, by naming it as a parameter.
+# What a loss may ask for, by naming it as a parameter. Users' kwargs cannot have these names.
 KEYWORDS = ("logprobs", "old_logprobs", "advantages", "mask", "entropy", "ref_logprobs", "clipping")

@@ -29,7 +29,7 @@ def to_batch(scored: Sequence[ScoredGroup], algorithm: Algorithm) -> Batch:
     return replace(batch, rewards=rewards)
 
 
-def score_models(batch: Batch, algorithm: Algorithm, workers: ModelWorkers, timings: Timings) -> Batch:
+def add_model_outputs(batch: Batch, algorithm: Algorithm, workers: ModelWorkers, timings: Timings) -> Batch:
     """Add what the algorithm needs from the actor, the reference and the critic before any update."""
     scores: dict[str, Any] = {}
     if algorithm.needs_old_logprobs_first:

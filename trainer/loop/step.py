@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from trainer.algorithms.algorithm import Algorithm
 from trainer.base.timing import Timings
-from trainer.loop.experience import add_advantages, score_models, to_batch
+from trainer.loop.experience import add_advantages, add_model_outputs, to_batch
 from trainer.loop.metrics import batch_metrics
 from trainer.loop.settings import LoopSettings
 from trainer.loop.updates import Updater
@@ -59,7 +59,8 @@ class Loop:
             is_last = step == settings.total_steps or self._collector.is_out_of_epochs
             with self._prefetching(step + 1, is_last, timings):
                 batch = to_batch(scored, algorithm)
-                batch = score_models(batch, algorithm, self._workers, timings)  # Reference and critic.
+                # Old log-probs, the reference's log-probs and the critic's values, as needed.
+                batch = add_model_outputs(batch, algorithm, self._workers, timings)
                 with timings.of("adv"):
                     batch, kl_metrics = self._subtract_kl(batch)
                     batch = add_advantages(batch, scored, algorithm, settings.seed, step)

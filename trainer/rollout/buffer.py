@@ -17,11 +17,11 @@ class Rollout:
     """A group from the moment that its prompt is taken from the data, until it is trained on or dropped."""
 
     # Its place among the run's training prompts.
-    row: int
+    prompt_number: int
     # Empty until generation starts, as are the responses. Those may be partial.
     seed: tuple[int, ...] = ()
     responses: list[Response] = field(default_factory=list)
-    # Set once it is complete and has passed the filter. None stands for a failure.
+    # None until it is complete and scored. A None entry is a response whose reward failed.
     scores: list[Score | None] | None = None
     baseline: float | None = None
 

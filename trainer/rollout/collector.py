@@ -71,8 +71,11 @@ class Collector:
         stats, self._stats = self._stats, CollectionStats()
         scored, repeats = [], Counter[int]()
         for rollout in rollouts:
-            item, repeats[rollout.row] = self._scored_group(rollout), repeats[rollout.row] + 1
-            suffix = f".{repeats[rollout.row]}" if repeats[rollout.row] > 1 else ""
+            item, repeats[rollout.prompt_number] = (
+                self._scored_group(rollout),
+                repeats[rollout.prompt_number] + 1,
+            )
+            suffix = f".{repeats[rollout.prompt_number]}" if repeats[rollout.prompt_number] > 1 else ""
             lacks_baseline = self._algorithm.has_greedy_baseline and item.baseline is None
             if len(item.scores) >= self._fewest_scores and not lacks_baseline:
                 scored.append(replace(item, uid=f"{step}-{item.prompt.index}{suffix}"))
@@ -149,9 +152,12 @@ class Collector:
             for rollout in rollouts:
                 if not rollout.seed:
                     # A small data set may come round again within one step.
-                    index = self._data.prompts[rollout.row].index + starts[rollout.row] * self._data.rows_read
+                    index = (
+                        self._data.prompts[rollout.prompt_number].index
+                        + starts[rollout.prompt_number] * self._data.rows_read
+                    )
                     rollout.seed = (settings.seed, Stream.ROLLOUT, step, index)
-                    starts[rollout.row] += 1
+                    starts[rollout.prompt_number] += 1
                     stats.started += settings.sampling.n
             complete = self._generate(rollouts, settings.sampling, timings, planned)
             dropped = [rollout for rollout in complete if not self._passes_filter(rollout)]
@@ -173,7 +179,7 @@ class Collector:
         planned: Round | None = None,
     ) -> list[Rollout]:
         """Advance the rollouts, and return those that are now complete and scored."""
-        prompts = [self._data.prompts[rollout.row] for rollout in rollouts]
+        prompts = [self._data.prompts[rollout.prompt_number] for rollout in rollouts]
         requests = [GroupRequest.of(p, r.seed, r.responses) for p, r in zip(prompts, rollouts, strict=True)]
         requests = self._features.for_sampling(requests, timings)
         until = (planned.needed, planned.due) if planned else (None, ())
@@ -188,7 +194,7 @@ class Collector:
 
     def _add_baselines(self, rollouts: Sequence[Rollout], timings: Timings) -> None:
         if rollouts:
-            greedy = [Rollout(r.row, (r.seed[0], Stream.BASELINE, *r.seed[2:])) for r in rollouts]
+            greedy = [Rollout(r.prompt_number, (r.seed[0], Stream.BASELINE, *r.seed[2:])) for r in rollouts]
             self._generate(greedy, replace(self._settings.sampling, n=1, temperature=0), timings)
             for rollout, baseline in zip(rollouts, greedy, strict=True):
                 rollout.baseline = (
@@ -197,7 +203,7 @@ class Collector:
 
     def _scored_group(self, rollout: Rollout) -> ScoredGroup:
         assert rollout.scores is not None
-        prompt = self._data.prompts[rollout.row]
+        prompt = self._data.prompts[rollout.prompt_number]
         group = Group(list(prompt.token_ids), rollout.responses)
         return ScoredGroup.of(prompt, group, rollout.scores, rollout.baseline)
 

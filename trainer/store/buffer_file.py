@@ -18,7 +18,8 @@ _STATE = TypeAdapter(BufferState)
 def write_buffer(file: Path, state: BufferState, secrets: Sequence[str]) -> None:
     rollouts = []
     for rollout in state.rollouts:
-        rollouts.append(fields := asdict(replace(rollout, responses=[])))
+        fields = asdict(replace(rollout, responses=[]))
+        rollouts.append(fields := {"row": fields.pop("prompt_number"), **fields})
         fields["responses"] = list(map(_fields, rollout.responses))
         for score in filter(None, fields["scores"] or ()):
             score["parts"] = scrub_tree(score["parts"], secrets)
@@ -33,6 +34,7 @@ def read_buffer(file: Path, max_response_length: int) -> BufferState:
         return BufferState()
     saved = json.loads(file.read_bytes())
     for fields in saved["draws"]:
+        fields["prompt_number"] = fields.pop("row")
         fields["responses"] = [_response(response, max_response_length) for response in fields["responses"]]
     return _STATE.validate_python({"rollouts": saved["draws"], "stats": saved["tally"]})
 
