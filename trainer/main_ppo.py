@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 
 from trainer.base import shadowing
+from trainer.base.seeds import seed_globally
 from trainer.cli import preemption
 from trainer.cli.command import Job, run_command
 from trainer.cli.job_names import name_job
@@ -26,6 +27,8 @@ def _train(job: Job) -> None:
         # transformers takes seconds to import, which a mistyped key should not have to wait for.
         from trainer.run.training import train
 
+        # For a user's loss that draws random numbers in this process.
+        seed_globally(config.trainer.seed)
         train(config, loaded.warnings, job.console, stop, in_sweep=in_sweep)
     if in_sweep and stop.signal_name and not stop.under_submitit:
         stop.stop("Finished this job of the sweep", "Run again to go on.")

@@ -6,6 +6,7 @@ from omegaconf import OmegaConf
 from tests.runs import long_form
 from trainer.cli.command import run_command
 from trainer.cli.compose import compose_directly
+from trainer.main_ppo import main
 
 
 def composed_by_hydra(arguments):
@@ -55,3 +56,9 @@ def test_one_command_line_does_not_change_the_next():
     usual = compose_directly([]).trainer.seed
     assert compose_directly(["trainer.seed=987"]).trainer.seed == 987
     assert compose_directly([]).trainer.seed == usual != 987
+
+
+def test_a_long_secret_that_is_mistyped_as_a_flag_is_not_printed(capsys):
+    assert main([f"--api_key={'s3cr3t' * 50}", "trainer.seed=1"]) == 1
+    error = capsys.readouterr().err
+    assert "There is no flag --api_key" in error and "s3cr3t" not in error

@@ -43,3 +43,13 @@ def test_cuda_is_neither_seeded_nor_initialised(monkeypatch):
         monkeypatch.setattr(torch.cuda, name, lambda *_, name=name: pytest.fail(f"{name} was called"))
     with seeded_globally(1):
         draws()
+
+
+def test_a_run_repeats_with_a_loss_that_draws_random_numbers(train, tmp_path):
+    source = "import torch\ndef noisy(logprobs): return logprobs * torch.rand_like(logprobs)"
+    (tmp_path / "loss.py").write_text(source)
+    losses = []
+    for callers_seed in (0, 1):
+        seed_all(callers_seed)
+        losses.append(train("A.policy_loss={path:loss.py,loss_mode:noisy}").series("actor/pg_loss"))
+    assert losses[0] == losses[1]

@@ -30,19 +30,24 @@ def generator(seed: int, stream: Stream, *identity: int) -> np.random.Generator:
     return np.random.default_rng([seed, stream, *identity])
 
 
+def seed_globally(seed: int, *identity: int) -> None:
+    """Seed the global generators of Python, NumPy and torch. Only an entry point may leave them so."""
+    derived = int(generator(seed, Stream.GLOBAL, *identity).integers(2**32))
+    random.seed(derived)
+    np.random.seed(derived)
+    # torch.manual_seed would reseed every GPU too.
+    torch.default_generator.manual_seed(derived)
+
+
 @contextmanager
 def seeded_globally(seed: int, *identity: int) -> Iterator[None]:
-    """Seed the global generators of Python, NumPy and torch's CPU, and restore the caller's afterwards.
+    """Seed the global generators for a block, and restore the caller's afterwards.
 
     Cohort draws nothing from them, but a user's function may, on either thread.
     """
-    derived = int(generator(seed, Stream.GLOBAL, *identity).integers(2**32))
     with _GLOBAL_GENERATORS, torch.random.fork_rng(devices=[]):
         python_state, numpy_state = random.getstate(), np.random.get_state()
-        random.seed(derived)
-        np.random.seed(derived)
-        # torch.manual_seed would reseed every GPU too.
-        torch.default_generator.manual_seed(derived)
+        seed_globally(seed, *identity)
         try:
             yield
         finally:

@@ -27,8 +27,11 @@ def compose_directly(arguments: Sequence[str]) -> DictConfig | None:
     malformed line, which Hydra explains.
     """
     overrides, flags = split_arguments(arguments)
+    # First, since a flag may be a mistyped key with a secret, which only the full run refuses safely.
+    if flags:
+        return None
     overrides = hydra_overrides(overrides, flags)
-    if flags or any("hydra" in override or not override.startswith("++") for override in overrides):
+    if any("hydra" in override or not override.startswith("++") for override in overrides):
         return None
     setup_globals()  # Registers resolvers such as ${now:...}.
     config = pickle.loads(_pickled_defaults())
