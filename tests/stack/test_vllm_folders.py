@@ -13,12 +13,12 @@ from tests.workers.test_rotary_scaling import (
     assert_agree,
     longrope,
     policy_for,
-    sampled,
     scores,
 )
 from trainer.rollout.groups import GroupRequest
 from workers.placement.layout import Cluster, Devices
 from workers.placement.pool import EnginePool
+from workers.records import Batch
 from workers.requests import SamplingParams
 from workers.settings import EngineSettings
 
@@ -43,4 +43,4 @@ def test_longrope_and_a_config_that_is_out_of_date(cluster, tmp_path, longest):
         weights = [(name, weight.detach()) for name, weight in actor.model.named_parameters()]
         engine.everywhere("engine.load_weights", weights, 0)
         groups = generate(EnginePool(engine, 1), requests, SamplingParams(2, 8))
-    assert_agree(sampled(groups), scores(actor, groups))
+    assert_agree(Batch.of(groups).rollout_logprobs, scores(actor, groups))

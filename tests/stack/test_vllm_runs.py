@@ -45,7 +45,7 @@ def test_two_engines_follow_a_sharded_actor_and_a_resumed_one(train, cluster, tm
     options = [f"M.path={model}", *VLLM, *FAST, "trainer.save_freq=1", "trainer.test_freq=2"]
     options += ["A.fsdp_config.param_offload=true", "A.fsdp_config.optimizer_offload=true"]
     run = train.validated(*options, TWO)
-    assert "vllm sampler" in run.out and "Warning:" not in run.err.replace("] Warning:", "").replace(
+    assert "vllm rollout engine" in run.out and "Warning:" not in run.err.replace("] Warning:", "").replace(
         "FutureWarning:", ""
     )
     assert "Traceback" not in run.err and "EOS token" not in run.err

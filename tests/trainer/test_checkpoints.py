@@ -19,11 +19,10 @@ from tests.full_disk import files_limited_to
 from tests.obvious import flat, plain_model
 from tests.runs import Run, assert_same_run, chat_row, read_lines, write_rows
 from tests.tiny import CHAT_TEMPLATE, EOS, FAMILIES, save_tiny_model
-from tests.trainer.saved_runs import config_of, write_checkpoint
+from tests.trainer.saved_runs import write_checkpoint
 from trainer import export
 from trainer.base.errors import UserError
 from trainer.loop import validation
-from trainer.run.resume import find_checkpoint
 from trainer.store import checkpoints
 from trainer.store.checkpoints import Best
 from trainer.store.run_folder import FINAL_MODEL
@@ -192,19 +191,11 @@ def flip_a_bit(file):
         (".", shutil.rmtree, "does not exist"),
     ],
 )
-def test_a_damaged_checkpoint_is_refused_with_a_remedy(saved_run, name, damage, words):
-    folder, config = saved_run.folder, config_of(f"trainer.default_local_dir={saved_run.folder}")
-    damage(folder / "global_step_2" / name)
-    with pytest.raises(UserError, match=f"{words}.*To go on from step 1"):
-        find_checkpoint(config)
-    (folder / checkpoints.LATEST).write_text("1")
-    assert find_checkpoint(config).progress.step == 1
-
-
-def test_the_remedy_for_a_damaged_checkpoint_restores_the_run(train, saved_run):
+def test_a_damaged_checkpoint_is_refused_with_a_remedy(train, saved_run, name, damage, words):
     weights, folder = saved_run.weights, saved_run.folder
-    (folder / "global_step_2/checkpoint.json").unlink()
-    assert "To go on from step 1" in train.refused("trainer.save_freq=1", folder=folder)
+    damage(folder / "global_step_2" / name)
+    message = train.refused("trainer.save_freq=1", folder=folder)
+    assert words in message and "To go on from step 1" in message
     (folder / checkpoints.LATEST).write_text("1")
     assert torch.equal(train("trainer.save_freq=1", folder=folder).weights, weights)
 

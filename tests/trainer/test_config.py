@@ -113,6 +113,12 @@ def test_a_saved_config_is_resolved_and_repeats_its_run(train, tmp_path):
     ).read_text()
 
 
+def test_an_overlong_penalty_needs_tokens_to_grow_over():
+    buffer = "reward.reward_kwargs.overlong_buffer_cfg"
+    with pytest.raises(UserError, match=r"overlong_buffer_cfg\.len=0 must be at least 1"):
+        loaded(f"{buffer}.enable=true", f"{buffer}.len=0")
+
+
 def test_no_key_is_in_two_tables():
     assert not set(NO_EFFECT) & {*defaults(), *UNSUPPORTED, *RENAMED}
     known = [*defaults(), *NO_EFFECT, *UNSUPPORTED]

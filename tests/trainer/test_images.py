@@ -167,9 +167,9 @@ def test_truncation_cuts_only_text(train, vision_folder, tmp_path, side):
     assert [place for image in prompt.images() for place in image.span] == [
         place for place, token in enumerate(ids) if token == pad
     ]
-    if side == "middle":
-        run = train(*options, "data.max_prompt_length=40")
-        assert run.series("training/rollout_logprobs_diff_mean")[0] < 1e-4
+    run = train(*options, "data.max_prompt_length=40")
+    assert ids in [line["prompt_ids"] for line in run.dump(1)]
+    assert run.series("training/rollout_logprobs_diff_mean")[0] < 1e-4
     assert "row 1: the images alone have 20 tokens" in refused_by(
         "training", train, *options, "data.max_prompt_length=20"
     )

@@ -141,6 +141,7 @@ def test_sources_are_weighted_limited_and_logged_by_name(train, tmp_path):
         ("x.wieght=2", "Unknown key reward.sources.x.wieght. The nearest is reward.sources.x.weight"),
         ("x.remote.timeout=-1", "reward.sources.x.remote.timeout=-1: it should"),
         ("x.rule=gsm", "reward.sources.x.rule=gsm: it should be one of gsm8k"),
+        ("x.weight=nan", "reward.sources.x.weight=nan"),
         ("x=3", "takes no value"),
         ("x={rule:gsm8k,data_sources:[other]}", "no reward source covers data_source 'toy'"),
         ("x.reward_model.model_path=m", "reward.sources.x.reward_model.enable is off"),

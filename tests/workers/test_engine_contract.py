@@ -21,6 +21,7 @@ from trainer.rollout.groups import GroupAssembler, GroupRequest
 from workers.placement.layout import Cluster, Devices
 from workers.placement.pool import EnginePool, Handle
 from workers.ranks import Ranks
+from workers.records import Batch
 from workers.requests import SamplingParams
 from workers.rollout.server import Server, ServerEngine, ServerSettings
 from workers.settings import EngineSettings
@@ -188,6 +189,8 @@ def test_a_response_runs_to_its_first_end_token(generate):
             assert (len(long.token_ids), long.finish_reason) == (12, "length")
             ends.add(end)
     assert None in ends and len(ends) > 3
+    for batch in map(Batch.of, (stopped, endless)):
+        assert batch.loss_mask.tolist() == [True] * sum(batch.lengths)
 
 
 def test_stop_tokens_and_strings_end_a_response_at_their_first_place(generate, folder):
@@ -236,6 +239,7 @@ def test_an_aborted_rollout_goes_on_under_new_weights(engine, load, generate, fo
                 torch.tensor(whole.logprobs), flat([old[:cut], new[cut:]]), atol=2e-4, rtol=0
             )
             assert whole.token_ids[:cut] == start.token_ids and whole.finish_reason
+            assert whole.ended or len(whole.token_ids) == 20
             assert (
                 whole.policy_version == (1 if cut else 2)
                 and len(whole.logprobs) == len(whole.token_ids) <= 20
