@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import NamedTuple
 
 from workers.records import Batch, Group, Image, Node, Response
@@ -24,28 +25,22 @@ class TokenBudget:
         )
 
 
-class Branch(NamedTuple):
-    """A path from the prompt to a leaf of the tree."""
+def _branches(response: Response) -> list[list[tuple[Node, bool]]]:
+    """Return the paths from the prompt to a response's leaves, and for each node whether it is a target.
 
-    token_ids: list[int]
-    # The places of the generated tokens that this branch predicts.
-    generated: list[int]
-
-
-def branches(response: Response) -> list[Branch]:
-    """Join turns that continue each other. A turn after rewritten history starts a further branch."""
-    paths: list[Branch] = []
+    Turns that continue each other lie on one path. A turn after rewritten history starts another.
+    """
+    paths: list[list[tuple[Node, bool]]] = []
     previous = None
     for turn in response.turns:
-        node: Node | None = turn
-        token_ids: list[int] = []
+        nodes: list[tuple[Node, bool]] = [(turn, True)]
+        node = turn.parent
         while node and node is not previous:
-            token_ids, node = node.token_ids + token_ids, node.parent
+            nodes, node = [(node, False), *nodes], node.parent
         if not node:
-            paths.append(Branch([], []))
-        paths[-1].token_ids.extend(token_ids)
-        end, previous = len(paths[-1].token_ids), turn
-        paths[-1].generated.extend(range(end - len(turn.token_ids), end))
+            paths.append([])
+        paths[-1] += nodes
+        previous = turn
     return paths
 
 
@@ -57,8 +52,11 @@ class GroupShape(NamedTuple):
 
     @classmethod
     def of(cls, group: Group) -> "GroupShape":
-        inputs = (sum(len(path.token_ids) - 1 for path in branches(response)) for response in group.responses)
-        return cls(len(group.prompt_ids), [count + 1 for count in inputs])
+        lengths = [
+            1 + sum(sum(len(node.token_ids) for node, _ in path) - 1 for path in _branches(response))
+            for response in group.responses
+        ]
+        return cls(len(group.prompt_ids), lengths)
 
 
 @dataclass
@@ -150,10 +148,14 @@ class Pack:
         prompt = self.append(prompt_ids, range(0))
         if images:
             self.images[prompt] = images
-        for token_ids, generated in (path for response in responses for path in branches(response)):
-            predictors = [prompt[-1], *self.append(token_ids[:-1], prompt)]
-            self.targets += (token_ids[place] for place in generated)
-            self.predictors += (predictors[place] for place in generated)
+        for path in chain.from_iterable(map(_branches, responses)):
+            token_ids = list(chain.from_iterable(node.token_ids for node, _ in path))
+            predictors, end = [prompt[-1], *self.append(token_ids[:-1], prompt)], 0
+            for node, is_target in path:
+                start, end = end, end + len(node.token_ids)
+                if is_target:
+                    self.targets += node.token_ids
+                    self.predictors += predictors[start:end]
         return prompt
 
     def append(self, token_ids: Sequence[int], prefix: range) -> range:

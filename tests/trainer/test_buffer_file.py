@@ -4,7 +4,8 @@ import json
 
 from reward.records import Failure, Score
 from tests.cases import ROOT
-from trainer.rollout.buffer import BufferState, CollectionStats, Rollout
+from trainer.rollout.buffer import BufferState, Rollout
+from trainer.rollout.stats import CollectionStats
 from trainer.store.buffer_file import read_buffer, write_buffer
 from workers.records import Response
 

@@ -75,8 +75,8 @@ class Loop:
             with timings.of("update_weights"):
                 self.sync_weights()
         tokens, usage = metrics["perf/total_num_tokens"], self._workers.usage()
-        trained = {"actor": actor.mini_batches, "critic": critic.mini_batches}
-        speeds = self._meter.metrics(step, tokens, trained, timings, usage)
+        passes = {"actor": actor.passes, "critic": critic.passes}
+        speeds = self._meter.metrics(step, tokens, passes, timings, usage)
         self.state.progress.metrics |= timings.metrics() | speeds
 
     def sync_weights(self) -> None:

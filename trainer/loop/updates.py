@@ -15,7 +15,7 @@ from trainer.base.timing import Timings
 from trainer.loop.metrics import actor_metrics, update_metrics
 from trainer.loop.settings import LoopSettings
 from workers.interfaces import ModelWorkers, Role, UpdateResult
-from workers.records import Batch, TokenOutputs
+from workers.records import Batch, Group, TokenOutputs
 
 _SKIPS_IN_A_ROW_THAT_STOP = 3
 
@@ -25,7 +25,8 @@ class Updates:
     """What a role's updates did in one step."""
 
     metrics: dict[str, float] = field(default_factory=dict)
-    mini_batches: list[Batch] = field(default_factory=list)
+    # Each group of each update, and whether it had a backward pass.
+    passes: list[tuple[Group, bool]] = field(default_factory=list)
 
 
 class Updater:
@@ -46,10 +47,15 @@ class Updater:
         if not (settings := self._roles.get("critic")):
             return Updates()
         loss = partial(value_loss, settings.value_clip, settings.aggregation)
+        # The workers are sent only what the loss reads.
+        batch = replace(
+            batch, old_logprobs=None, old_entropy=None, ref_logprobs=None, rewards=None, advantages=None
+        )
         with timings.of("update_critic"):
-            mini_batches = list(map(batch.select, self._mini_batches("critic", batch, step)))
-            results = [self._update("critic", mini_batch, loss, step) for mini_batch in mini_batches]
-        return Updates(update_metrics("critic", results, self._lr("critic", step)), mini_batches)
+            rows_by_update = self._mini_batches("critic", batch, step)
+            results = [self._update("critic", batch.select(rows), loss, step) for rows in rows_by_update]
+        passes = [(group, True) for group in batch.groups] * settings.epochs
+        return Updates(update_metrics("critic", results, self._lr("critic", step)), passes)
 
     def update_actor(self, batch: Batch, step: int, timings: Timings) -> Updates:
         """Update the actor, and skip every forward or backward pass whose result is already known."""
@@ -73,9 +79,11 @@ class Updater:
                 if objective.importance and self._algorithm.normalizes_importance:
                     importance = objective.importance.normalized(batch, old.logprobs)
                     objective = replace(objective, importance=importance)
-        batch = replace(batch, old_logprobs=old.logprobs, old_entropy=old.entropy)
+        batch = replace(
+            batch, old_logprobs=old.logprobs, old_entropy=None, values=None, rewards=None, returns=None
+        )
 
-        mini_batches, results = list[Batch](), list[UpdateResult]()
+        results: list[UpdateResult] = []
         with timings.of("update_actor"):
             for rows in rows_by_update:
                 mini_batch, supplies_old = batch.select(rows), first_supplies_old and not results
@@ -83,14 +91,15 @@ class Updater:
                     mini_batch = replace(mini_batch, old_logprobs=mini_batch.rollout_logprobs)
                 elif supplies_old:
                     mini_batch = replace(mini_batch, old_logprobs=None)
-                mini_batches.append(mini_batch)
                 results.append(self._update("actor", mini_batch, objective, step))
                 if supplies_old:
                     old.put(batch.tokens_of(rows), results[0].outputs)
         metrics = update_metrics("actor", results, self._lr("actor", step))
-        scale_factor = self._algorithm.loss_scale_factor
-        metrics |= actor_metrics(batch.select(scored_rows), results, objective, scale_factor)
-        return Updates(metrics, mini_batches)
+        scored = replace(batch, old_entropy=old.entropy)
+        scored = scored.select(scored_rows) if bypass_mode else scored
+        metrics |= actor_metrics(scored, results, objective, self._algorithm.loss_scale_factor)
+        passes = [(group, batch.needs_gradient(i)) for i, group in enumerate(batch.groups)]
+        return Updates(metrics, passes * self._roles["actor"].epochs if results else [])
 
     def _mini_batches(self, role: Role, batch: Batch, step: int) -> list[list[int]]:
         """Return the responses of each update. A group is never split, as its prompt is computed once."""

@@ -10,7 +10,7 @@ from workers.interfaces import Usage
 from workers.model import flops
 from workers.model.flops import Costs
 from workers.packing import GroupShape
-from workers.records import Batch
+from workers.records import Group
 
 _GIB = 2**30
 
@@ -30,11 +30,11 @@ class Meter:
         self,
         step: int,
         tokens: float,
-        trained: dict[str, list[Batch]],
+        passes: dict[str, list[tuple[Group, bool]]],
         timings: Timings,
         usage: Sequence[Usage],
     ) -> dict[str, float]:
-        """`trained` has the mini-batches of each role's updates."""
+        """`passes` has the groups of each role's updates, and whether each had a backward pass."""
         seconds = timings.seconds
         metrics = {
             "perf/time_per_step": seconds["step"],
@@ -43,9 +43,9 @@ class Meter:
         if timings.sampled_tokens:
             metrics["perf/sampled_tokens_per_second"] = timings.sampled_tokens / seconds["gen"]
         if self.costs and (peak := self._peak_rate(step, usage)):
-            for role, batches in trained.items():
-                if batches:
-                    needed = _flops(self.costs[role], batches)
+            for role, groups in passes.items():
+                if groups:
+                    needed = _flops(self.costs[role], groups)
                     metrics[f"perf/mfu/{role}"] = needed / seconds[f"update_{role}"] / peak
         most = {
             "perf/max_memory_allocated_gb": max(worker.allocated for worker in usage),
@@ -69,8 +69,8 @@ class Meter:
         return sum(worker.peak_rates[self.dtype] for worker in usage)
 
 
-def _flops(costs: Costs, batches: list[Batch]) -> float:
+def _flops(costs: Costs, passes: list[tuple[Group, bool]]) -> float:
     """Count a forward pass for each group, and a backward pass for each that has a gradient."""
-    groups = [(GroupShape.of(g), b.needs_gradient(i)) for b in batches for i, g in enumerate(b.groups)]
+    groups = [(GroupShape.of(group), has_gradient) for group, has_gradient in passes]
     forward = flops.forward(costs, (shape for shape, _ in groups))
     return forward + flops.backward(costs, (shape for shape, has_gradient in groups if has_gradient))

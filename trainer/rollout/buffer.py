@@ -8,7 +8,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from reward.records import Failure, Score
+from reward.records import Score
+from trainer.rollout.stats import CollectionStats
 from workers.records import Response
 
 
@@ -29,21 +30,6 @@ class Rollout:
         """By how many steps its oldest token is behind the policy that `step` trains."""
         versions = [response.policy_version for response in self.responses if response.token_ids]
         return step - 1 - min(versions, default=step - 1)
-
-
-@dataclass
-class CollectionStats:
-    """What collecting the next batch has taken so far. Counts are of responses, unless named otherwise."""
-
-    is_complete: bool = False
-    rounds: int = 0
-    started: int = 0
-    discarded: int = 0
-    filtered_groups: int = 0
-    filtered: int = 0
-    unscored: int = 0
-    scored: int = 0
-    failures: list[Failure] = field(default_factory=list)
 
 
 @dataclass

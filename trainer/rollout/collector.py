@@ -1,7 +1,6 @@
 """Collect each step's batch: take prompts, generate, score and filter, in as many rounds as that needs."""
 
 import copy
-import statistics
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,12 +14,13 @@ from trainer.base.errors import UserError
 from trainer.base.seeds import Stream
 from trainer.base.timing import Timings
 from trainer.data.prompts import PromptSet, PromptStream
-from trainer.rollout.buffer import Buffer, BufferSettings, BufferState, CollectionStats, Rollout, Round
+from trainer.rollout.buffer import Buffer, BufferSettings, BufferState, Rollout, Round
 from trainer.rollout.filtering import GroupFilter, HopelessFilter, first_failure
 from trainer.rollout.groups import GroupRequest
 from trainer.rollout.image_features import ImageFeatures
 from trainer.rollout.scheduler import Scheduler
 from trainer.rollout.scoring import ScoredGroup, Scorer
+from trainer.rollout.stats import CollectionStats
 from workers.records import Group
 from workers.requests import SamplingParams
 
@@ -85,21 +85,9 @@ class Collector:
         staleness = [
             step - 1 - response.policy_version for item in scored for response in item.group.responses
         ]
-        generated = sum(len(rollout.responses) for rollout in rollouts)
-        metrics = {
-            "rollout/started_responses": stats.started,
-            "rollout/discarded_responses": stats.discarded + discarded,
-            "rollout/carried_responses": sum(response.finish_reason is None for response in left),
-            "rollout/spare_responses": sum(response.finish_reason is not None for response in left),
-            "rollout/unscored_responses": stats.unscored + generated - len(staleness),
-            "rollout/staleness/mean": statistics.fmean(staleness),
-            "rollout/staleness/max": max(staleness),
-            "training/epoch": self.stream.epoch,
-        }
-        if self._filter:
-            metrics["train/num_gen_batches"] = stats.rounds
-            metrics["rollout/filtered_groups"] = stats.filtered_groups
-            metrics["rollout/filtered_responses"] = stats.filtered
+        stats.discarded += discarded
+        stats.unscored += sum(len(rollout.responses) for rollout in rollouts) - len(staleness)
+        metrics = stats.metrics(staleness, left, bool(self._filter)) | {"training/epoch": self.stream.epoch}
         return self._features.for_training(scored, timings), stats.failures, metrics
 
     @property

@@ -10,8 +10,8 @@ from reward.records import Failure
 from trainer.algorithms.functions import Function
 from trainer.base.errors import UserError
 from trainer.base.seeds import seeded_globally
-from trainer.rollout.buffer import CollectionStats
 from trainer.rollout.scoring import ScoredGroup, Scorer
+from trainer.rollout.stats import CollectionStats
 
 # A filter that drops at least so many groups in a row, and two whole rounds, is taken to keep nothing.
 _HOPELESS_GROUPS = 256

@@ -6,7 +6,8 @@ from pathlib import Path
 from trainer.base.errors import UserError
 from trainer.config.keys import ACTOR, MODEL, ROLLOUT, flatten
 from trainer.config.schema import Config
-from trainer.rollout.buffer import Buffer, BufferState, CollectionStats
+from trainer.rollout.buffer import Buffer, BufferState
+from trainer.rollout.stats import CollectionStats
 from trainer.run.changes import ROWS, Change, find_changes
 from trainer.store import checkpoints, run_folder
 from trainer.store.buffer_file import read_buffer

@@ -144,6 +144,8 @@ class WorkerPool:
         self._workers, self._roles = workers, settings.roles
 
     def score(self, role: Role, batch: Batch) -> TokenOutputs:
+        # A forward pass reads none of the optional tensors.
+        batch = Batch(batch.groups, batch.loss_mask, batch.rollout_logprobs)
         shares, results = self._split("score", role, batch, [range(len(batch.groups))])
         return _joined(batch, shares, results)
 
