@@ -238,7 +238,7 @@ def test_a_warm_up_by_ratio_and_one_that_never_ends(train):
 def test_keys_that_change_only_speed_and_memory_reach_the_worker():
     def settings(*overrides, prompt=100):
         config = fit_to_machine(loaded("trainer.device=cpu", *overrides).config)
-        devices, rollout = cluster_of(config).trainers, config.actor_rollout_ref.rollout
+        devices, rollout = cluster_of(config).training_pool, config.actor_rollout_ref.rollout
         return worker_settings(
             config,
             prompt,

@@ -10,6 +10,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, Gene
 from tests.obvious import flat, plain_model, plain_scores, relative_error
 from tests.runs import chat_row, write_rows
 from tests.tiny import BOS, CHAT_TEMPLATE, EOS, FAMILIES, PAD, VOCABULARY, save_tiny_model, tiny_tokenizer
+from workers.placement.colocated import ColocatedEngine
 from workers.placement.worker import ModelWorker
 from workers.training.learner import Learner
 from workers.training.optimizer import Optimizer
@@ -208,7 +209,7 @@ def test_the_rollout_engine_follows_the_actor(train, actor, sampler, limit, devi
 
 
 def test_a_stale_rollout_engine_is_warned_of(train, monkeypatch):
-    monkeypatch.setattr(ModelWorker, "sync_weights", lambda *_, **__: None)
+    monkeypatch.setattr(ColocatedEngine, "sync_weights", lambda *_, **__: None)
     run = train(
         "R.dtype=bf16", "R.free_cache_engine=false", "A.optim.lr=0.02", "trainer.total_training_steps=3"
     )
