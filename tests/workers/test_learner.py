@@ -15,6 +15,7 @@ from trainer.algorithms.objective import Objective
 from trainer.algorithms.policy_losses import Clipping
 from workers.errors import WorkerError
 from workers.model.policy import Policy
+from workers.native.gradients import _MASTER
 from workers.packing import TokenBudget
 from workers.records import Batch, Group, Node, Response, Turn
 from workers.settings import HeadSettings, OptimizerSettings
@@ -203,6 +204,28 @@ def test_a_non_finite_gradient_leaves_weights_and_optimizer_untouched(model_fold
             actor.backward(current, loss_for(POLICY_ONLY, current))
             assert math.isfinite(actor.optimizer.step(0.01)) == (current is batch)
     assert torch.equal(flat(hit.policy.parameters()), flat(spared.policy.parameters()))
+
+
+@pytest.mark.parametrize("family", ["llama", "llama-tied-biased"])
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.usefixtures("with_and_without_our_kernels")
+def test_bfloat16_passes_add_to_the_masters_gradient_in_place(model_folder, family, checkpointing):
+    folder = model_folder(family)
+    batch, gradients, handed_on = training_batch(folder), [], []
+    for in_place in (True, False):
+        actor = make_actor(folder, TokenBudget(sequences=2), compute=torch.bfloat16)
+        if checkpointing:
+            actor.policy.enable_gradient_checkpointing()
+        for weight in () if in_place else actor.policy.parameters():
+            vars(weight).pop(_MASTER)
+        handed_on.append([])
+        actor.policy.model.model.layers[0].mlp.down_proj.weight.register_hook(handed_on[-1].append)
+        actor.backward(batch, loss_for(POLICY_ONLY, batch))
+        gradients.append([master.grad for master in actor.optimizer.masters])
+    assert not any(grad is not None for grad in handed_on[0])
+    assert sum(grad is not None for grad in handed_on[1]) == 5
+    for added_in_place, by_autograd in zip(*gradients, strict=True):
+        assert relative_error(added_in_place, by_autograd) < 2**-7
 
 
 def test_weights_that_were_stored_transposed_get_the_same_gradient(model_folder):

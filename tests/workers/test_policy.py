@@ -137,7 +137,7 @@ def test_each_cpus_choice_of_kernels_is_exact(request, model_folder, monkeypatch
 
 
 @pytest.mark.parametrize("family", ["llama", "llama-tied-biased", "gemma2"])
-def test_a_second_pass_adds_to_the_gradient(model_folder, family):
+def test_a_second_pass_adds_to_the_gradient_in_place(model_folder, family):
     policy, model = (
         Policy.load(model_folder(family), torch.float32, CPU, False),
         plain_model(model_folder(family)),
@@ -146,7 +146,12 @@ def test_a_second_pass_adds_to_the_gradient(model_folder, family):
     # The padding token's row gets no gradient as an embedding, and a repeated token gets the sum.
     second[1].prompt_ids[:] = [PAD, 7, 7, PAD]
     ours(policy, first), theirs(model, first)
+    handed_on = []
+    linear = [module for module in policy.modules() if isinstance(module, torch.nn.Linear)]
+    for layer in (policy.model.get_input_embeddings(), *linear):
+        layer.weight.register_hook(handed_on.append)
     assert_same(ours(policy, second), theirs(model, second))
+    assert {grad.layout for grad in handed_on if grad is not None} == {torch.sparse_coo}
 
 
 def saved_tensors(policy, groups):

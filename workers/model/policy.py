@@ -28,6 +28,7 @@ from workers.model.layers.head import finish_logits, score_hidden, score_logits
 from workers.model.layers.rotary_scaling import fix_frequencies
 from workers.model.layers.sequence_parallel import SequenceSplit
 from workers.model.vision import Feed, Vision, language_model_of
+from workers.native.gradients import add_embedding_gradient_in_place
 from workers.native.matmul import use_fast_linear
 from workers.packing import GroupShape, MicroBatch, Pack, TokenBudget, plan_micro_batches
 from workers.ranks import Ranks
@@ -53,6 +54,7 @@ class Policy(nn.Module):
             self._logit_transform = family_of(text_config).logit_transform(text_config)
             install_attention(model)
             use_fast_linear(model)
+            add_embedding_gradient_in_place(model.get_input_embeddings())
             use_fused_layers(self.language_model, family_of(text_config).fused_layers)
 
     @classmethod

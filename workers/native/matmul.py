@@ -5,6 +5,7 @@ follows from the processor and not from a timing, so that runs repeat.
 """
 
 import os
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from workers.native.gradients import gradient_in_place
 from workers.native.library import serves
 from workers.native.products import few_rows_linear, fits_few_rows_kernel, gemm
 
@@ -65,22 +67,40 @@ def add_matmul(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
     return total.addmm_(left, right) if right.dtype == total.dtype else total.add_(left @ right)
 
 
+def linear_gradients(
+    grad: Tensor, inputs: Tensor, weight: Tensor, wanted: Sequence[bool]
+) -> tuple[Any, Tensor | None, Tensor | None]:
+    """For the inputs, the weight and the bias. The weight's is None if it was added in place."""
+    for_inputs, for_weight, for_bias = wanted
+    grad = grad.reshape(-1, grad.shape[-1])
+    return (
+        matmul(grad, weight).view(*inputs.shape[:-1], weight.shape[1]) if for_inputs else None,
+        _weight_gradient(grad, inputs.reshape(-1, inputs.shape[-1]), weight) if for_weight else None,
+        grad.sum(0) if for_bias else None,
+    )
+
+
+def _weight_gradient(grad: Tensor, inputs: Tensor, weight: Tensor) -> Tensor | None:
+    if (total := gradient_in_place(weight)) is None:
+        return matmul(grad.T, inputs)
+    add_matmul(total, grad.T, inputs)
+    return None
+
+
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        # Only the weight's gradient needs the inputs.
-        ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
+        # A frozen weight's inputs are needed only for their shape.
+        ctx.save_for_backward(
+            inputs if ctx.needs_input_grad[1] else inputs.new_empty(*inputs.shape[:-1], 0), weight
+        )
+        # Checkpointing gives back another tensor, which does not know the gradient.
+        ctx.weight = weight
         return linear(inputs, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-        (inputs, weight), (for_inputs, for_weight, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
-        rows = grad.reshape(-1, len(weight))
-        return (
-            matmul(rows, weight).view(*grad.shape[:-1], weight.shape[1]) if for_inputs else None,
-            matmul(rows.T, inputs.reshape(-1, weight.shape[1])) if for_weight else None,
-            rows.sum(0) if for_bias else None,
-        )
+        return linear_gradients(grad, ctx.saved_tensors[0], ctx.weight, ctx.needs_input_grad)
 
 
 def add_low_rank(output: Tensor, inputs: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
@@ -120,9 +140,11 @@ class FastLinear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         # The same kernel with and without gradients, or a ratio would differ from 1 before any update.
-        if not (_takes_gemm(input, self.weight) or _takes_few_rows(input, self.weight)):
+        weight = self.weight
+        is_ours = _takes_gemm(input, weight) or _takes_few_rows(input, weight)
+        if not is_ours and gradient_in_place(weight) is None:
             return super().forward(input)
-        return (_Linear.apply if torch.is_grad_enabled() else linear)(input, self.weight, self.bias)
+        return (_Linear.apply if torch.is_grad_enabled() else linear)(input, weight, self.bias)
 
 
 def use_fast_linear(model: nn.Module) -> None:

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from workers.native.gradients import sum_gradient_in
 from workers.native.library import serves
 from workers.native.rows import add_to_floats
 from workers.settings import OptimizerSettings
@@ -43,6 +44,7 @@ class Optimizer:
                 if weight.requires_grad:
                     master = nn.Parameter(original)
                     self._working_copies.append((weight, master))
+                    sum_gradient_in(master, weight)
                     weight.register_post_accumulate_grad_hook(partial(_move_gradient, master))
             if master.requires_grad and (master.dtype, compute_dtype) == (torch.float32, torch.bfloat16):
                 # The policy starts as the model does in bfloat16, and so equal to its reference.
@@ -138,9 +140,12 @@ def _norm(gradients: list[Tensor]) -> float:
 
 def _move_gradient(master: nn.Parameter, weight: Tensor) -> None:
     if weight.grad is None:
+        # It was added in place.
         return
     if master.grad is None:
         master.grad = weight.grad.to(master.dtype)
+    elif weight.grad.is_sparse:
+        master.grad += weight.grad.to(master.dtype)
     elif master.dtype == torch.float32 and serves(weight.grad) and master.grad.is_contiguous():
         add_to_floats(master.grad, weight.grad)
     else:

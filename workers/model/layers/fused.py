@@ -9,7 +9,7 @@ from torch.nn.functional import rms_norm, silu
 
 from workers.native import rows as native
 from workers.native.library import serves
-from workers.native.matmul import FastLinear, linear, matmul
+from workers.native.matmul import FastLinear, linear, linear_gradients
 from workers.native.rotary import use_fused_rotation
 
 
@@ -68,15 +68,20 @@ class _Gated(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(gate, up, weight)
+        # Checkpointing gives back another tensor, which does not know the gradient.
+        ctx.weight = weight
         product = _gated(gate, up)
         return product if weight is None else linear(product, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        gate, up, weight = ctx.saved_tensors
+        (gate, up, _), weight = ctx.saved_tensors, ctx.weight
         if weight is None:
             return *_gate_gradients(grad, gate, up, False)[:2], None, None
-        rows, (for_weight, for_bias) = grad.flatten(0, -2), ctx.needs_input_grad[2:]
-        grad_gate, grad_up, gated = _gate_gradients(matmul(rows, weight).view_as(gate), gate, up, for_weight)
-        grad_weight = None if gated is None else matmul(rows.T, gated.flatten(0, -2))
-        return grad_gate, grad_up, grad_weight, rows.sum(0) if for_bias else None
+        for_weight, for_bias = ctx.needs_input_grad[2:]
+        inner, _, grad_bias = linear_gradients(grad, gate, weight, (True, False, for_bias))
+        grad_gate, grad_up, product = _gate_gradients(inner, gate, up, for_weight)
+        grad_weight = (
+            None if product is None else linear_gradients(grad, product, weight, (False, True, False))[1]
+        )
+        return grad_gate, grad_up, grad_weight, grad_bias

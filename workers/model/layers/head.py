@@ -9,6 +9,7 @@ from torch import Tensor
 from workers.model.families import LogitTransform
 from workers.model.layers.compiling import as_one_kernel
 from workers.native import logits as native
+from workers.native.gradients import gradient_in_place
 from workers.native.library import serves
 from workers.native.matmul import add_matmul, linear, matmul
 from workers.settings import HeadSettings
@@ -122,7 +123,8 @@ class _ChunkedHead(torch.autograd.Function):
         factor = transform.scale / temperature
         by_chosen = torch.zeros_like(entropy) if grad_chosen is None else grad_chosen * factor
         by_entropy = None if grad_entropy is None else grad_entropy * factor
-        grad_hidden, grad_weight = torch.empty_like(hidden), None
+        grad_hidden = torch.empty_like(hidden)
+        grad_weight = in_place = gradient_in_place(weight) if ctx.needs_input_grad[1] else None
         for rows in reversed(_chunks(len(hidden), ctx.settings.chunk_size)):
             if output is None:
                 output = linear(hidden[rows], weight)
@@ -141,7 +143,8 @@ class _ChunkedHead(torch.autograd.Function):
         if ctx.needs_input_grad[1] and grad_weight is None:
             # FSDP sums the gradients that exist, so a rank without targets must have this one too.
             grad_weight = torch.zeros_like(weight)
-        return grad_hidden, None if grad_weight is None else grad_weight.to(weight.dtype), None, None, None
+        handed_on = None if grad_weight is None or in_place is not None else grad_weight.to(weight.dtype)
+        return grad_hidden, handed_on, None, None, None
 
 
 def _chunks(rows: int, size: int) -> list[slice]:
