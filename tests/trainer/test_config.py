@@ -248,13 +248,13 @@ def test_keys_that_change_only_speed_and_memory_reach_the_worker():
         )
 
     usual = settings()
-    assert (usual.update_budget, usual.old_budget, usual.reference_budget) == (
+    assert (usual.actor.update_budget, usual.actor.score_budget, usual.roles.get("reference")) == (
         TokenBudget(912),
         TokenBudget(912),
         None,
     )
-    assert settings(prompt=300).update_budget == TokenBudget(1324)
-    assert settings("data.max_response_length=4000").update_budget == TokenBudget(4100)
+    assert settings(prompt=300).actor.update_budget == TokenBudget(1324)
+    assert settings("data.max_response_length=4000").actor.update_budget == TokenBudget(4100)
     other = settings(
         *(
             "A.use_kl_loss=true",
@@ -267,11 +267,12 @@ def test_keys_that_change_only_speed_and_memory_reach_the_worker():
         *("R.max_num_seqs=7", "R.max_num_batched_tokens=11", "R.gpu_memory_utilization=0.25"),
         "M.enable_gradient_checkpointing=false",
     )
-    assert (other.update_budget, other.reference_budget) == (TokenBudget(700), TokenBudget(900))
-    assert other.old_budget == TokenBudget(sequences=3)
+    assert other.actor.update_budget == TokenBudget(700)
+    assert other.roles["reference"].score_budget == TokenBudget(900)
+    assert other.actor.score_budget == TokenBudget(sequences=3)
     assert (other.head.chunk_size, other.engine.max_sequences, other.engine.max_tokens) == (9, 7, 11)
     assert other.engine.memory_share == 0.25 == settings("trainer.n_gpus_per_node=2").engine.memory_share
-    assert usual.gradient_checkpointing and not other.gradient_checkpointing
+    assert usual.actor.gradient_checkpointing and not other.actor.gradient_checkpointing
 
 
 def test_the_plan_states_the_sizes_that_the_run_then_has(train, model_folder):
