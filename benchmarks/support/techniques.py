@@ -73,6 +73,16 @@ def _masked_attention() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def _gradients_by_autograd() -> Iterator[None]:
+    with (
+        replaced("workers.model.layers.head.gradient_in_place", lambda _: None),
+        replaced("workers.native.matmul.gradient_in_place", lambda _: None),
+        replaced("workers.native.gradients.gradient_in_place", lambda _: None),
+    ):
+        yield
+
+
 _MODEL = ("gen", "ref", "passes")
 
 # fmt: off
@@ -82,7 +92,7 @@ TECHNIQUES = {
         lambda: replaced("benchmarks.support.rig.Rig.for_passes", _unshared),
     ),
     "share-sampler": Technique(
-        "Shared prompt in the sampler", "sharing", ("gen",),
+        "Shared prompt in the rollout engine", "sharing", ("gen",),
         lambda: replaced("benchmarks.support.rig.Rig.for_engine", _unshared),
     ),
     "old-pass": Technique(
@@ -107,6 +117,7 @@ TECHNIQUES = {
         lambda: replaced("workers.rollout.torch_engine.decoder.choose_tokens", _multinomial),
     ),
     "attention": Technique("Attention without a mask", "kernel", _MODEL, _masked_attention),
+    "in-place": Technique("Gradients added in place", "kernel", ("passes",), _gradients_by_autograd),
     "native": Technique(
         "All of Cohort's C++ kernels", "other", _MODEL,
         lambda: replaced("workers.native.library.kernels", lambda: Kernels(None)),
