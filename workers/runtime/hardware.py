@@ -51,7 +51,7 @@ def reuse_freed_memory() -> None:
     """Have glibc keep what the process frees.
 
     It otherwise hands every large tensor back to the kernel, and faulting the pages in again for the
-    next one takes a quarter of a training pass on a CPU. The peak stays about the same.
+    next one slows a step on a CPU (docs/performance.md). The peak stays about the same.
     """
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3
