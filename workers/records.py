@@ -185,8 +185,13 @@ class Batch:
         rows = zip(values, self.lengths, strict=True)
         return torch.cat([row[:length] if row.ndim else row.expand(length) for row, length in rows])
 
-    def needs_gradient(self, group: int) -> bool:
-        return self.gradient_mask is None or bool(self.gradient_mask[self.tokens_of(self.rows[group])].any())
+    @cached_property
+    def needs_gradient(self) -> list[bool]:
+        """For each group, whether it needs a backward pass."""
+        if self.gradient_mask is None:
+            return [True] * len(self.groups)
+        sizes = [sum(self.lengths[row] for row in rows) for rows in self.rows]
+        return [bool(part.any()) for part in self.gradient_mask.split(sizes)]
 
     @cached_property
     def _tokens(self) -> list[range]:

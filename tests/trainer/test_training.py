@@ -141,7 +141,7 @@ def test_zero_variance_groups_are_counted_and_skip_the_backward_pass(train, monk
     flags, backward = [], Learner.backward
 
     def recording(actor, batch, loss):
-        flags.append(list(map(batch.needs_gradient, range(len(batch.groups)))))
+        flags.append(batch.needs_gradient)
         return backward(actor, batch, loss)
 
     monkeypatch.setattr(Learner, "backward", recording)

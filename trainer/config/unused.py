@@ -4,7 +4,6 @@ import inspect
 from collections.abc import Callable, Iterable
 
 from trainer.algorithms.advantages import ESTIMATORS
-from trainer.algorithms.functions import Function
 from trainer.algorithms.policy_losses import LOSSES
 from trainer.config.fields import Engine
 from trainer.config.keys import ACTOR, MODEL, REF, ROLLOUT, defaults, flatten
@@ -72,7 +71,7 @@ def _updates(config: Config, mark: Mark) -> None:
         one_update = one_mini_batch and actor.ppo_epochs == 1
         bypass = config.algorithm.rollout_correction.bypass_mode
         mark(one_update and not bypass, "the ratio is always 1 with one update a step", ACTOR, clips)
-        has_clip = loss.loss_mode not in LOSSES or Function(LOSSES[loss.loss_mode]).names("clipping")
+        has_clip = "clipping" in inspect.signature(LOSSES[loss.loss_mode]).parameters
         mark(not has_clip, f"{loss.loss_mode} does not clip", ACTOR, clips)
         mark(True, "no loss's file is set", f"{ACTOR}.policy_loss", "kwargs")
         mark(loss.loss_mode != "vanilla", f"{loss.loss_mode} has no dual clip", ACTOR, "clip_ratio_c")

@@ -98,7 +98,7 @@ class Updater:
         scored = replace(batch, old_entropy=old.entropy)
         scored = scored.select(scored_rows) if bypass_mode else scored
         metrics |= actor_metrics(scored, results, objective, self._algorithm.loss_scale_factor)
-        passes = [(group, batch.needs_gradient(i)) for i, group in enumerate(batch.groups)]
+        passes = list(zip(batch.groups, batch.needs_gradient, strict=True))
         return Updates(metrics, passes * self._roles["actor"].epochs if results else [])
 
     def _mini_batches(self, role: Role, batch: Batch, step: int) -> list[list[int]]:

@@ -71,11 +71,9 @@ class Collector:
         stats, self._stats = self._stats, CollectionStats()
         scored, repeats = [], Counter[int]()
         for rollout in rollouts:
-            item, repeats[rollout.prompt_number] = (
-                self._scored_group(rollout),
-                repeats[rollout.prompt_number] + 1,
-            )
-            suffix = f".{repeats[rollout.prompt_number]}" if repeats[rollout.prompt_number] > 1 else ""
+            item, number = self._scored_group(rollout), rollout.prompt_number
+            repeats[number] += 1
+            suffix = f".{repeats[number]}" if repeats[number] > 1 else ""
             lacks_baseline = self._algorithm.has_greedy_baseline and item.baseline is None
             if len(item.scores) >= self._fewest_scores and not lacks_baseline:
                 scored.append(replace(item, uid=f"{step}-{item.prompt.index}{suffix}"))
@@ -93,7 +91,7 @@ class Collector:
     @property
     def is_out_of_epochs(self) -> bool:
         position = len(self._data.prompts), self.stream.epoch, self.stream.position
-        return self._settings.is_out_of_epochs(*position, self.snapshot())
+        return self._settings.is_out_of_epochs(*position, BufferState(self._buffer.rollouts, self._stats))
 
     def snapshot(self) -> BufferState:
         """Copy the buffer. Responses and scores are never changed in place, so they are shared."""
@@ -140,12 +138,10 @@ class Collector:
             for rollout in rollouts:
                 if not rollout.seed:
                     # A small data set may come round again within one step.
-                    index = (
-                        self._data.prompts[rollout.prompt_number].index
-                        + starts[rollout.prompt_number] * self._data.rows_read
-                    )
+                    number = rollout.prompt_number
+                    index = self._data.prompts[number].index + starts[number] * self._data.rows_read
                     rollout.seed = (settings.seed, Stream.ROLLOUT, step, index)
-                    starts[rollout.prompt_number] += 1
+                    starts[number] += 1
                     stats.started += settings.sampling.n
             complete = self._generate(rollouts, settings.sampling, timings, planned)
             dropped = [rollout for rollout in complete if not self._passes_filter(rollout)]

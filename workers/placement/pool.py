@@ -152,7 +152,7 @@ class WorkerPool:
     def update(self, role: Role, batch: Batch, loss: LossFn, lr: float) -> UpdateResult:
         # Ranks run the groups with a gradient together and then the others, so each kind is balanced.
         groups = range(len(batch.groups))
-        kinds = [[i for i in groups if batch.needs_gradient(i) == kind] for kind in (True, False)]
+        kinds = [[i for i in groups if batch.needs_gradient[i] == kind] for kind in (True, False)]
         shares, results = self._split("update", role, batch, kinds, loss, lr)
         metrics: Counter[str] = Counter()
         for result in results:

@@ -41,7 +41,7 @@ class Learner:
         # Groups without a gradient still get a forward pass, as every metric is a mean over all tokens.
         for with_gradient in (True, False):
             groups = {
-                i: group for i, group in enumerate(batch.groups) if batch.needs_gradient(i) == with_gradient
+                i: group for i, group in enumerate(batch.groups) if batch.needs_gradient[i] == with_gradient
             }
             micro_batches = self.policy.micro_batches(groups, self.budget)
             if with_gradient and len(micro_batches) > 1 and self.policy.device.type == "cpu":
