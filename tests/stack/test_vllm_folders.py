@@ -16,8 +16,8 @@ from tests.workers.test_rotary_scaling import (
     scores,
 )
 from trainer.rollout.groups import GroupRequest
+from workers.placement.engine_pool import EnginePool
 from workers.placement.layout import Cluster, Devices
-from workers.placement.pool import EnginePool
 from workers.records import Batch
 from workers.requests import SamplingParams
 from workers.settings import EngineSettings

@@ -17,7 +17,7 @@ from trainer.rollout.buffer import Buffer
 from trainer.rollout.scoring import Scorer
 from trainer.store import checkpoints
 from workers.placement.colocated import ColocatedEngine
-from workers.placement.pool import EnginePool
+from workers.placement.engine_pool import EnginePool
 
 FILTER = [
     "FN.name=flat_on_even_rows",

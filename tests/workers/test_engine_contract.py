@@ -18,8 +18,9 @@ from tests.obvious import flat, plain_scores, random_groups
 from tests.stops import assert_stops
 from tests.tiny import VOCABULARY, save_tiny_model
 from trainer.rollout.groups import GroupAssembler, GroupRequest
+from workers.placement.engine_pool import EnginePool
+from workers.placement.handle import Handle
 from workers.placement.layout import Cluster, Devices
-from workers.placement.pool import EnginePool, Handle
 from workers.ranks import Ranks
 from workers.records import Batch
 from workers.requests import SamplingParams

@@ -4,7 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trainer.rollout.groups import GroupAssembler, GroupRequest
-from workers.placement.pool import EnginePool, Handle, distribute
+from workers.placement.engine_pool import EnginePool
+from workers.placement.handle import Handle, distribute
 from workers.records import Image
 from workers.requests import SamplingParams
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 from trainer.base.errors import UserError
 from trainer.config.keys import ACTOR, REF
 from trainer.config.schema import Config
-from workers.model.families import unpacked_reason_for
 from workers.model.files.loading import load_config, load_meta_model
 from workers.model.layers.experts import expert_modules
+from workers.model.sharing import unpacked_reason_for
 from workers.settings import Sharding
 
 _SEQUENCE = "ulysses_sequence_parallel_size"

@@ -29,9 +29,10 @@ from trainer.setup.loop_settings import buffer_settings
 from trainer.setup.machine import cluster_of, decide_autos, memory_warnings, require_gpus, torch_dtype
 from trainer.setup.rewards import LocalModels, build_term, mix_of, truth_readers
 from trainer.setup.worker_settings import critic_model, worker_settings
-from workers.model.families import reads_images, unpacked_reason_for
+from workers.model.families import reads_images
 from workers.model.files.loading import SavedModel, load_config, load_end_ids, load_tokenizer
 from workers.model.layers.rotary_scaling import switching_length, uses_longrope
+from workers.model.sharing import unpacked_reason_for
 from workers.placement.layout import Cluster
 from workers.rollout.server import Server, ServerSettings
 from workers.settings import EngineSettings, ImageSettings, Lora, WorkerSettings

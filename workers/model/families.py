@@ -116,21 +116,8 @@ def is_builtin(config_or_module: object) -> bool:
     return type(config_or_module).__module__.startswith("transformers.")
 
 
-def unpacked_reason_for(config: PretrainedConfig) -> str | None:
-    """Why the model has to run one sequence at a time, or None if it can share the prompt."""
-    if family_of(config).vision and is_builtin(config):
-        config = config.get_text_config()
-    if not family_of(config).shares_prompt:
-        return f"the shared prompt is not verified for model type {config.model_type}"
-    if not is_builtin(config):
-        return "the model brings its own code"
-    if getattr(config, "use_bidirectional_attention", False) or not getattr(config, "is_causal", True):
-        return "the model's attention is not causal"
-    return None
-
-
 def reads_images(config: PretrainedConfig) -> bool:
-    return family_of(config).vision is not None and unpacked_reason_for(config) is None
+    return family_of(config).vision is not None and is_builtin(config)
 
 
 def model_class(config: PretrainedConfig) -> Any:

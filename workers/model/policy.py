@@ -20,13 +20,14 @@ from transformers import PreTrainedModel
 
 from workers.errors import WorkerError
 from workers.model.attention import Attention, PackedAttention, install_attention
-from workers.model.families import family_of, unpacked_reason_for
+from workers.model.families import family_of
 from workers.model.files.mapping import load_for_training
 from workers.model.layers.blocks import blocks_of, checkpoint_blocks
 from workers.model.layers.fused import use_fused_layers
 from workers.model.layers.head import finish_logits, score_hidden, score_logits
 from workers.model.layers.rotary_scaling import fix_frequencies
 from workers.model.layers.sequence_parallel import SequenceSplit
+from workers.model.sharing import unpacked_reason_for
 from workers.model.vision import Feed, Vision, language_model_of
 from workers.native.gradients import add_embedding_gradient_in_place
 from workers.native.matmul import use_fast_linear

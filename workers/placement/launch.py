@@ -8,8 +8,10 @@ import torch
 
 from workers.errors import WorkerError
 from workers.interfaces import ModelWorkers, RolloutEngines
+from workers.placement.engine_pool import EnginePool
+from workers.placement.handle import Handle
 from workers.placement.layout import Cluster, Devices
-from workers.placement.pool import EnginePool, Handle, RewardPool, WorkerPool
+from workers.placement.pool import RewardPool, WorkerPool
 from workers.placement.worker import ModelWorker
 from workers.ranks import Ranks
 from workers.reward_model.worker import RewardSettings, RewardWorker

@@ -1,61 +1,22 @@
 """Several workers that act as one: work is distributed by tokens, and results are put back in order."""
 
-import heapq
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
 from workers.errors import WorkerError
 from workers.interfaces import Fingerprints, LossFn, Role, UpdateResult, Usage
+from workers.placement.handle import Handle, distribute
 from workers.records import Batch, Group, Image, ImageEncoding, TokenOutputs
-from workers.requests import Completion, Request, by_prompt
 from workers.reward_model.shared_prompt import runs_with_a_prefix
 from workers.settings import WorkerSettings
 
 Item = TypeVar("Item")
 # After a failure, a worker that takes longer is taken to be stuck.
 _ANSWER_SECONDS = 60
-
-
-@dataclass(frozen=True)
-class Handle:
-    """One worker in each process of a worker group."""
-
-    size: int
-    # Starts a method on every rank, each with its own arguments, and returns a future for each.
-    submit: Callable[[str, Sequence[tuple[Any, ...]]], list[Any]]
-    # The results of futures. It raises TimeoutError after so many seconds, and at the cluster's limit a
-    # WorkerError.
-    wait: Callable[[list[Any], float | None], list[Any]]
-
-    def call(
-        self, method: str, arguments: Sequence[tuple[Any, ...]], timeout: float | None = None
-    ) -> list[Any]:
-        return self.wait(self.submit(method, arguments), timeout)
-
-    def everywhere(self, method: str, *arguments: Any, timeout: float | None = None) -> list[Any]:
-        return self.call(method, [arguments] * self.size, timeout)
-
-    def call_shares(self, method: str, shares: Sequence[Any], *, together: int = 1) -> list[Any]:
-        """Give each share to `together` ranks that work as one, and return the first one's result."""
-        return self.call(method, [(share,) for share in shares for _ in range(together)])[::together]
-
-
-def distribute(costs: Sequence[float], ranks: int, busy: Sequence[float] = ()) -> list[list[int]]:
-    """Return each rank's item indices. The most expensive item goes first, to the least loaded rank.
-
-    `busy` is the load that each rank has already.
-    """
-    shares: list[list[int]] = [[] for _ in range(ranks)]
-    loads = sorted((load, rank) for rank, load in enumerate(busy or [0.0] * ranks))
-    for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
-        load, rank = loads[0]
-        shares[rank].append(index)
-        heapq.heapreplace(loads, (load + costs[index], rank))
-    return [sorted(share) for share in shares]
 
 
 def _in_order(shares: Sequence[Sequence[int]], results: Sequence[Sequence[Item]]) -> list[Item]:
@@ -80,58 +41,6 @@ class RewardPool:
         shares = [[index for run in indices for index in runs[run]] for indices in assigned]
         parts = [[inputs[index] for index in share] for share in shares]
         return _in_order(shares, self._workers.call_shares("score", parts, together=self._together))
-
-
-class EnginePool:
-    """`RolloutEngines` over several workers, which all step together. A prompt stays on one engine.
-
-    `senders` are the training workers, for engines that are not colocated with them.
-    """
-
-    def __init__(self, workers: Handle, tensor_parallel: int, senders: Handle | None = None) -> None:
-        self._workers, self._together, self._senders = workers, tensor_parallel, senders
-        # Each unfinished request with the index of its engine, by id.
-        self._unfinished: dict[int, tuple[Request, int]] = {}
-
-    def sync_weights(self, version: int) -> None:
-        if senders := self._senders:
-            sending = senders.submit("send_weights", [()] * senders.size)
-            receiving = self._workers.submit("receive_weights", [(version,)] * self._workers.size)
-            senders.wait(sending + receiving, None)
-        else:
-            self._workers.everywhere("engine.sync_weights", version)
-
-    def submit(self, requests: Sequence[Request]) -> None:
-        loads, engine_of = [0] * (self._workers.size // self._together), {}
-        for request, engine in self._unfinished.values():
-            loads[engine] += request.sampling.max_tokens
-            engine_of[request.prompt] = engine
-        new = [(prompt, group) for prompt, group in by_prompt(requests).items() if prompt not in engine_of]
-        costs = [len(prompt.token_ids) + sum(r.sampling.max_tokens for r in group) for prompt, group in new]
-        for engine, indices in enumerate(distribute(costs, len(loads), loads)):
-            engine_of |= {new[index][0]: engine for index in indices}
-        shares: list[list[Request]] = [[] for _ in loads]
-        for request in requests:
-            shares[engine_of[request.prompt]].append(request)
-        self._workers.call_shares("engine.submit", shares, together=self._together)
-        self._unfinished |= {request.id: (request, engine_of[request.prompt]) for request in requests}
-
-    def step(self, max_tokens: int | None, timeout: float | None = None) -> list[Completion]:
-        return self._collect("engine.step", max_tokens, timeout=timeout)
-
-    def abort(self, ids: Collection[int]) -> list[Completion]:
-        return self._collect("engine.abort", ids)
-
-    def sleep(self) -> list[Completion]:
-        # An engine with a device to itself keeps its weights.
-        return self._collect("engine.abort" if self._senders else "engine.sleep")
-
-    def _collect(self, method: str, *arguments: Any, timeout: float | None = None) -> list[Completion]:
-        results = self._workers.everywhere(method, *arguments, timeout=timeout)[:: self._together]
-        completions = [completion for result in results for completion in result]
-        for completion in completions:
-            del self._unfinished[completion.id]
-        return completions
 
 
 class WorkerPool:

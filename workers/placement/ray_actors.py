@@ -16,9 +16,9 @@ from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from workers.errors import WorkerError
+from workers.placement.handle import Handle
 from workers.placement.host import Host
 from workers.placement.layout import Cluster, Devices, holds
-from workers.placement.pool import Handle
 from workers.ranks import Ranks
 from workers.runtime.hardware import usable_cpus
 

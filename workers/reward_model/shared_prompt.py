@@ -9,9 +9,10 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from workers.model.attention import PackedAttention
-from workers.model.families import family_of, is_builtin, unpacked_reason_for
+from workers.model.families import family_of, is_builtin
 from workers.model.layers.rotary_scaling import uses_longrope
 from workers.model.policy import Policy
+from workers.model.sharing import unpacked_reason_for
 from workers.packing import GroupShape, Pack, TokenBudget, plan_micro_batches
 
 

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 
 from workers.errors import WorkerError
-from workers.model.families import unpacked_reason_for
 from workers.model.files.loading import SavedModel
 from workers.model.files.model_folder import local_folder
 from workers.model.files.state import as_in_a_file
 from workers.model.images import decode
 from workers.model.layers.rotary_scaling import for_vllm
+from workers.model.sharing import unpacked_reason_for
 from workers.ranks import Weights
 from workers.requests import Completion, Request, TokenPrompt, by_prompt
 from workers.rollout.engine import RolloutEngine

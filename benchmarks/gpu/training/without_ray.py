@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from itertools import count
 from typing import Any
 
+from workers.placement.handle import Handle
 from workers.placement.host import Host
 from workers.placement.layout import Cluster, Devices
-from workers.placement.pool import Handle
 from workers.ranks import Ranks
 from workers.runtime.hardware import usable_cpus
 

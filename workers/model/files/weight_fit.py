@@ -19,8 +19,8 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
-from workers.model.families import unpacked_reason_for
 from workers.model.files.weight_files import Stored, is_copy, values
+from workers.model.sharing import unpacked_reason_for
 
 # What compiling, checkpointing, FSDP, DDP, PEFT and TRL's value head add to a name, in the order of removal.
 _WRAPPERS = (
