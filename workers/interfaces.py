@@ -93,7 +93,7 @@ class ModelWorkers(Protocol):
 class RolloutEngines(Protocol):
     """What generates a run's responses: a colocated engine, a pool of engines on Ray, or a server.
 
-    Every request comes back as exactly one completion, from `step`, `abort` or `sleep`.
+    Every request comes back as exactly one completion, from `step`, `poll`, `abort` or `sleep`.
     """
 
     def sync_weights(self, version: int) -> None:
@@ -109,8 +109,17 @@ class RolloutEngines(Protocol):
         every run. An engine in another process raises TimeoutError after `timeout` seconds.
         """
 
+    def poll(self, max_tokens: int, timeout: float | None = None) -> list[Completion]:
+        """Like `step`, but return as soon as any one engine has decoded that much, and let all go on.
+
+        No engine waits for another, so the order of the completions depends on timing. Their tokens do not.
+        """
+
     def abort(self, ids: Collection[int]) -> list[Completion]:
-        """Stop these requests, and return their tokens so far. The others keep running."""
+        """Stop these requests, and return their tokens so far. The others keep running.
+
+        After a `poll`, it also returns what has finished since.
+        """
 
     def sleep(self) -> list[Completion]:
         """Abort every request that is left. A colocated engine then gives its memory back for training."""

@@ -49,7 +49,7 @@ class SamplingParams:
 
 @dataclass(frozen=True)
 class TokenPrompt:
-    """Requests with an equal prompt go to one engine, and share its prefill and KV cache.
+    """On one engine, requests with an equal prompt share its prefill and KV cache.
 
     Give them the same object: it is then also pickled once, with its images, on the way to a worker.
     """

@@ -42,5 +42,5 @@ def test_longrope_and_a_config_that_is_out_of_date(cluster, tmp_path, longest):
         engine = start_group(devices).add(EngineProbe, (folder, settings, frozenset()))
         weights = [(name, weight.detach()) for name, weight in actor.model.named_parameters()]
         engine.everywhere("engine.load_weights", weights, 0)
-        groups = generate(EnginePool(engine, 1), requests, SamplingParams(2, 8))
+        groups = generate(EnginePool([engine]), requests, SamplingParams(2, 8))
     assert_agree(Batch.of(groups).rollout_logprobs, scores(actor, groups))

@@ -61,11 +61,10 @@ def folder(kind, tmp_path_factory):
 def in_process(probes):
     """A handle on workers in this process. Arguments are pickled, as they are on Ray."""
 
-    def submit(method, arguments):
-        calls = zip(probes, arguments, strict=True)
-        return [attrgetter(method)(probe)(*pickle.loads(pickle.dumps(args))) for probe, args in calls]
+    def start(probe, method, *arguments):
+        return attrgetter(method)(probe)(*pickle.loads(pickle.dumps(arguments)))
 
-    return Handle(len(probes), submit, lambda results, _: results)
+    return Handle([partial(start, p) for p in probes], lambda done, _: done, lambda done, _: done, 600)
 
 
 @contextmanager
@@ -116,11 +115,11 @@ def backend(request, kind, folder, tmp_path_factory):
             yield probe.engine, probe.load
         case ["pool"]:
             workers = in_process([EngineProbe(arguments("torch", 4), Ranks()) for _ in range(2)])
-            yield EnginePool(workers, 1), partial(workers.everywhere, "load")
+            yield EnginePool(workers.split(1)), partial(workers.everywhere, "load")
         case ["vllm", size]:
             request.getfixturevalue("cluster")
             with on_ray(arguments("vllm", 7, int(size)), int(size)) as workers:
-                yield EnginePool(workers, int(size)), partial(workers.everywhere, "load")
+                yield EnginePool([workers]), partial(workers.everywhere, "load")
         case _:
             with on_a_server(folder, tmp_path_factory.mktemp("server")) as served:
                 yield served
@@ -261,6 +260,17 @@ def test_requests_may_be_submitted_while_others_run(engine, generate):
     warm.add(c for c in completions if c.id < 100)
     cold.add(replace(c, id=c.id - 100) for c in completions if c.id >= 100)
     assert [tokens_of(warm.groups), tokens_of(cold.groups)] == expected
+
+
+def test_polling_gives_the_tokens_of_stepping(engine, generate):
+    sampling = SamplingParams(3, 12, may_be_cut=True)
+    expected, assembler = tokens_of(generate(REQUESTS, sampling)), GroupAssembler(REQUESTS, sampling)
+    engine.submit(assembler.requests[:5])
+    assembler.add(engine.poll(2))
+    engine.submit(assembler.requests[5:])
+    while len(assembler.complete) < len(REQUESTS):
+        assembler.add(engine.poll(2))
+    assert tokens_of(assembler.groups) == expected and engine.poll(2) == []
 
 
 def test_aborting_some_requests_leaves_the_others_running(engine, generate):

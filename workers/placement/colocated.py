@@ -39,6 +39,9 @@ class ColocatedEngine:
     def step(self, max_tokens: int | None, timeout: float | None = None) -> list[Completion]:
         return self._engine.step(max_tokens, timeout)
 
+    def poll(self, max_tokens: int, timeout: float | None = None) -> list[Completion]:
+        return self._engine.poll(max_tokens, timeout)
+
     def abort(self, ids: Collection[int]) -> list[Completion]:
         return self._engine.abort(ids)
 

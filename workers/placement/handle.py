@@ -1,21 +1,37 @@
 """Call the workers of a group together, and divide work among them."""
 
 import heapq
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
+
+from workers.errors import WorkerError
 
 
 @dataclass(frozen=True)
 class Handle:
     """One worker in each process of a worker group."""
 
-    size: int
-    # Starts a method on every rank, each with its own arguments, and returns a future for each.
-    submit: Callable[[str, Sequence[tuple[Any, ...]]], list[Any]]
-    # The results of futures. It raises TimeoutError after so many seconds, and at the cluster's limit a
+    # For each rank, a function that starts a method with some arguments there, and returns a future.
+    ranks: Sequence[Callable[..., Any]]
+    # The results of futures. It raises TimeoutError after so many seconds, and after `call_timeout` a
     # WorkerError.
     wait: Callable[[list[Any], float | None], list[Any]]
+    # Waits at most so many seconds for any of the futures, and returns all that are done.
+    ready: Callable[[list[Any], float], Collection[Any]]
+    call_timeout: float
+
+    @property
+    def size(self) -> int:
+        return len(self.ranks)
+
+    def split(self, size: int) -> list["Handle"]:
+        """Return a handle for each run of `size` ranks."""
+        return [replace(self, ranks=self.ranks[first : first + size]) for first in range(0, self.size, size)]
+
+    def submit(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+        """Start a method on every rank, each with its own arguments. Returns a future for each."""
+        return [start(method, *given) for start, given in zip(self.ranks, arguments, strict=True)]
 
     def call(
         self, method: str, arguments: Sequence[tuple[Any, ...]], timeout: float | None = None
@@ -28,6 +44,13 @@ class Handle:
     def call_shares(self, method: str, shares: Sequence[Any], *, together: int = 1) -> list[Any]:
         """Give each share to `together` ranks that work as one, and return the first one's result."""
         return self.call(method, [(share,) for share in shares for _ in range(together)])[::together]
+
+
+def unresponsive(call_timeout: float) -> WorkerError:
+    return WorkerError(
+        f"A worker did not answer within trainer.worker_timeout={call_timeout:g} seconds. "
+        "Check that it is not stuck, or raise the limit."
+    )
 
 
 def distribute(costs: Sequence[float], ranks: int, busy: Sequence[float] = ()) -> list[list[int]]:

@@ -70,11 +70,11 @@ def start_workers(
             scorers[name] = RewardPool(group.add(RewardWorker, reward.settings), engine.tensor_parallel).score
         workers, engines = training_group.add(ModelWorker, settings), None
         if settings.colocated:
-            engines = EnginePool(workers, settings.engine.tensor_parallel)
+            engines = EnginePool(workers.split(settings.engine.tensor_parallel))
         elif cluster.rollout_pool:
             receivers = start_group(cluster.rollout_pool).add(RolloutWorker, settings)
             _join_weight_sync(workers, receivers, training_group.rendezvous, cluster.collective_timeout)
-            engines = EnginePool(receivers, settings.engine.tensor_parallel, senders=workers)
+            engines = EnginePool(receivers.split(settings.engine.tensor_parallel), senders=workers)
         yield Started(WorkerPool(workers, settings), engines, scorers)
 
 

@@ -6,6 +6,7 @@ import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -16,7 +17,7 @@ from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from workers.errors import WorkerError
-from workers.placement.handle import Handle
+from workers.placement.handle import Handle, unresponsive
 from workers.placement.host import Host
 from workers.placement.layout import Cluster, Devices, holds
 from workers.ranks import Ranks
@@ -61,13 +62,8 @@ class WorkerGroup:
     def add(self, kind: Callable[[Any, Ranks], Any], settings: Any) -> Handle:
         """Build a worker in every process."""
         worker = self._wait(self._submit("add", [(kind, settings)] * len(self._actors)))[0]
-        return Handle(
-            size=len(self._actors),
-            submit=lambda method, arguments: self._submit(
-                "call", [(worker, method, *args) for args in arguments]
-            ),
-            wait=self._wait,
-        )
+        ranks = [partial(actor.call.remote, worker) for actor in self._actors]
+        return Handle(ranks, self._wait, _ready, self._call_timeout)
 
     def _wait(self, calls: list[Any], timeout: float | None = None) -> list[Any]:
         if timeout is not None and timeout <= self._call_timeout:
@@ -75,10 +71,7 @@ class WorkerGroup:
         try:
             return _results(calls, self._call_timeout)
         except TimeoutError:
-            raise WorkerError(
-                f"A worker did not answer within trainer.worker_timeout={self._call_timeout:g} seconds. "
-                "Check that it is not stuck, or raise the limit."
-            ) from None
+            raise unresponsive(self._call_timeout) from None
 
     def _submit(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
         return [
@@ -194,6 +187,11 @@ def _places(
         for group in groups
         for index in range(pool.gpus_per_node)
     ]
+
+
+def _ready(calls: list[Any], timeout: float) -> set[Any]:
+    ray.wait(calls, timeout=timeout)
+    return set(ray.wait(calls, num_returns=len(calls), timeout=0)[0])
 
 
 def _results(calls: list[Any], timeout: float) -> list[Any]:

@@ -36,6 +36,9 @@ class BaseEngine(ABC):
             generated += tokens
         return completions
 
+    def poll(self, max_tokens: int, timeout: float | None = None) -> list[Completion]:
+        return self.step(max_tokens, timeout)
+
     def abort(self, ids: Collection[int] | None = None) -> list[Completion]:
         wanted = set(self._unfinished if ids is None else ids)
         aborted = {id: Completion(id, [], [], None, self.version) for id in self._unfinished if id in wanted}

@@ -5,8 +5,9 @@ It offers what `workers.placement.launch` takes from `ray_actors`. The processes
 
 import multiprocessing
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import FIRST_EXCEPTION, Future, ProcessPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, FIRST_EXCEPTION, Future, ProcessPoolExecutor, wait
 from contextlib import contextmanager
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -34,8 +35,13 @@ def _results(calls: list[Future[Any]], timeout: float | None = None) -> list[Any
     return [call.result() for call in calls]
 
 
+def _ready(calls: list[Future[Any]], timeout: float) -> set[Future[Any]]:
+    return wait(calls, timeout, FIRST_COMPLETED).done
+
+
 class _WorkerGroup:
     def __init__(self, gpus: Sequence[int | None], threads: int, timeout: float) -> None:
+        self._timeout = timeout
         self._processes = [ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for _ in gpus]
         _results(self._submit("use_devices", [(threads, gpu) for gpu in gpus]))
         port = self._processes[0].submit(_call_host, "open_rendezvous", _LOOPBACK).result()
@@ -48,11 +54,8 @@ class _WorkerGroup:
 
     def add(self, kind: Callable[[Any, Ranks], Any], settings: Any) -> Handle:
         worker = _results(self._submit("add", [(kind, settings)] * len(self._processes)))[0]
-
-        def submit(method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Future[Any]]:
-            return self._submit("call", [(worker, method, *given) for given in arguments])
-
-        return Handle(len(self._processes), submit, _results)
+        ranks = [partial(process.submit, _call_host, "call", worker) for process in self._processes]
+        return Handle(ranks, _results, _ready, self._timeout)
 
     def _submit(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Future[Any]]:
         return [
