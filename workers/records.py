@@ -2,17 +2,22 @@
 
 A `Group` is one prompt with its responses, stored as a prefix tree. A `Batch` is some groups with one value
 for each generated token. Token ids are never padded, and never decoded and encoded again.
+Nodes take token ids and log-probs as any sequence, and keep them as a `FlatList`.
 """
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import accumulate, groupby, pairwise
+from operator import add
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+
+from workers.flat import float32, int32
 
 # "stop" is an end token or a stop string, and "length" the token limit.
 FinishReason = Literal["stop", "length"]
@@ -25,8 +30,11 @@ class Node:
     A plain node is context that the policy reads but did not generate, such as a tool's output.
     """
 
-    token_ids: list[int]
+    token_ids: Sequence[int]
     parent: "Node | None" = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "token_ids", int32(self.token_ids))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,9 +42,13 @@ class Turn(Node):
     """A node that the policy generated."""
 
     # The rollout engine's, after temperature. vLLM's are also after min-p, top-k and top-p.
-    logprobs: list[float]
+    logprobs: Sequence[float]
     # The step whose weights generated the first token.
     policy_version: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "logprobs", float32(self.logprobs))
 
 
 @dataclass(frozen=True)
@@ -50,8 +62,8 @@ class Response:
     @classmethod
     def of(
         cls,
-        token_ids: list[int],
-        logprobs: list[float] | None = None,
+        token_ids: Sequence[int],
+        logprobs: Sequence[float] | None = None,
         finish_reason: FinishReason | None = "stop",
         policy_version: int = 0,
     ) -> "Response":
@@ -60,13 +72,13 @@ class Response:
         return cls([Turn(token_ids, logprobs=logprobs, policy_version=policy_version)], finish_reason)
 
     @property
-    def token_ids(self) -> list[int]:
+    def token_ids(self) -> Sequence[int]:
         """The generated tokens of all turns, without the context between them."""
-        return sum((turn.token_ids for turn in self.turns[1:]), self.turns[0].token_ids)
+        return reduce(add, [turn.token_ids for turn in self.turns])
 
     @property
-    def logprobs(self) -> list[float]:
-        return sum((turn.logprobs for turn in self.turns[1:]), self.turns[0].logprobs)
+    def logprobs(self) -> Sequence[float]:
+        return reduce(add, [turn.logprobs for turn in self.turns])
 
     @property
     def policy_version(self) -> int:
@@ -111,13 +123,13 @@ class Batch:
     """Groups, and what a step knows about their generated tokens.
 
     Every tensor is [tokens]: the responses' `token_ids` end to end, group after group. A step fills the
-    optional fields as its algorithm needs them.
+    optional fields as its algorithm needs them, and sends the workers those that a call reads.
     """
 
     groups: Sequence[Group]
     # False for a token that the loss ignores.
     loss_mask: Tensor
-    rollout_logprobs: Tensor
+    rollout_logprobs: Tensor | None = None
     # The actor's, before this step's updates. With None, a loss takes the current log-probs for the old.
     old_logprobs: Tensor | None = None
     old_entropy: Tensor | None = None
@@ -133,8 +145,8 @@ class Batch:
 
     @classmethod
     def of(cls, groups: Sequence[Group]) -> "Batch":
-        logprobs = [torch.tensor(response.logprobs) for group in groups for response in group.responses]
-        rollout_logprobs = torch.cat([torch.zeros(0), *logprobs])
+        logprobs = [response.logprobs for group in groups for response in group.responses]
+        rollout_logprobs = torch.from_numpy(np.concatenate([np.zeros(0, np.float32), *logprobs]))
         return cls(groups, torch.ones(len(rollout_logprobs), dtype=torch.bool), rollout_logprobs)
 
     @cached_property
@@ -150,10 +162,13 @@ class Batch:
     def rows_of(self, groups: Iterable[int]) -> list[int]:
         return [row for group in groups for row in self.rows[group]]
 
-    def tokens_of(self, rows: Iterable[int]) -> Tensor:
-        """Return where those responses' tokens lie in the tensors."""
-        spans = (self._tokens[row] for row in rows)
-        return torch.cat([torch.arange(0), *(torch.arange(span.start, span.stop) for span in spans)])
+    def tokens_of(self, rows: Iterable[int]) -> list[slice]:
+        """Return where those responses' tokens lie in the tensors. Neighbours form one run."""
+        runs: list[slice] = []
+        for span in map(self._tokens.__getitem__, rows):
+            start = runs.pop().start if runs and runs[-1].stop == span.start else span.start
+            runs.append(slice(start, span.stop))
+        return runs
 
     def select(self, rows: Sequence[int]) -> "Batch":
         """Return those responses, in that order, each under its prompt."""
@@ -161,8 +176,12 @@ class Batch:
         for index, run in groupby(rows, key=self._group_of_row.__getitem__):
             group, first = self.groups[index], self.rows[index].start
             groups.append(replace(group, responses=[group.responses[row - first] for row in run]))
-        tokens = self.tokens_of(rows)
-        return replace(self, groups=groups, **self._map(lambda tensor: tensor[tokens]))
+        runs = self.tokens_of(rows) or [slice(0, 0)]
+        return replace(self, groups=groups, **self._map(lambda tensor: torch.cat([tensor[r] for r in runs])))
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Return the fields that are filled, by name."""
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
     def to(self, device: torch.device) -> "Batch":
         return replace(self, **self._map(lambda tensor: tensor.to(device, non_blocking=True)))
@@ -170,6 +189,14 @@ class Batch:
     def pad(self, values: Tensor) -> Tensor:
         """[tokens] -> [responses, longest response], with zeros on the right."""
         return pad_sequence(list(values.split(self.lengths)), batch_first=True)
+
+    def masked(self, values: Tensor) -> Tensor:
+        """[tokens] -> [tokens], zero outside the loss mask. For the driver: on a GPU, this would wait."""
+        return values if self._masks_nothing else torch.where(self.loss_mask, values, 0)
+
+    def in_loss(self, values: Tensor) -> Tensor:
+        """[tokens] -> [tokens within the loss mask]"""
+        return values if self._masks_nothing else values[self.loss_mask]
 
     def sum_by_response(self, values: Tensor) -> Tensor:
         """[tokens] -> [responses]"""
@@ -194,6 +221,10 @@ class Batch:
         return [bool(part.any()) for part in self.gradient_mask.split(sizes)]
 
     @cached_property
+    def _masks_nothing(self) -> bool:
+        return bool(self.loss_mask.all())
+
+    @cached_property
     def _tokens(self) -> list[range]:
         return _ranges(self.lengths)
 
@@ -202,7 +233,7 @@ class Batch:
         return [group for group, rows in enumerate(self.rows) for _ in rows]
 
     def _map(self, function: Callable[[Tensor], Tensor]) -> dict[str, Any]:
-        return {name: function(value) for name, value in vars(self).items() if isinstance(value, Tensor)}
+        return {name: function(tensor) for name, tensor in self.tensors().items()}
 
 
 class TokenOutputs(NamedTuple):
@@ -220,10 +251,12 @@ class TokenOutputs(NamedTuple):
     def zeros(cls, tokens: int) -> "TokenOutputs":
         return cls(torch.zeros(tokens), torch.zeros(tokens))
 
-    def put(self, tokens: Tensor, outputs: "TokenOutputs") -> None:
+    def put(self, tokens: Sequence[slice], outputs: "TokenOutputs") -> None:
         """Copy the outputs for a part of the batch to those tokens' places."""
+        sizes = [run.stop - run.start for run in tokens]
         for whole, part in zip(self, outputs, strict=True):
-            whole[tokens] = part.to(whole)
+            for run, values in zip(tokens, part.to(whole).split(sizes), strict=True):
+                whole[run] = values
 
 
 def _ranges(sizes: Iterable[int]) -> list[range]:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from workers.flat import float32, int32
 from workers.records import FinishReason, Image, Response
 
 
@@ -78,16 +79,23 @@ class Completion:
     """The tokens that an engine added to the request with this id."""
 
     id: int
-    token_ids: list[int]
-    logprobs: list[float]
+    # As in a `Turn`, both are kept as a `FlatList`.
+    token_ids: Sequence[int]
+    logprobs: Sequence[float]
     # None for an aborted request.
     finish_reason: FinishReason | None
     policy_version: int
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "token_ids", int32(self.token_ids))
+        object.__setattr__(self, "logprobs", float32(self.logprobs))
+
     def appended_to(self, partial: Response) -> Response:
-        version = partial.policy_version if partial.token_ids else self.policy_version
-        token_ids, logprobs = partial.token_ids + self.token_ids, partial.logprobs + self.logprobs
-        return Response.of(token_ids, logprobs, self.finish_reason, version)
+        if not partial.token_ids:
+            return Response.of(self.token_ids, self.logprobs, self.finish_reason, self.policy_version)
+        token_ids = int32(partial.token_ids) + self.token_ids
+        logprobs = float32(partial.logprobs) + self.logprobs
+        return Response.of(token_ids, logprobs, self.finish_reason, partial.policy_version)
 
 
 def by_prompt(requests: Iterable[Request]) -> dict[TokenPrompt, list[Request]]:

@@ -97,6 +97,7 @@ class Checks:
     def sampler(self) -> dict[str, Any]:
         batch, cohort = self._generate(), self._cohort
         logprobs = cohort.policy.score(batch, TokenBudget(), cohort.head).logprobs
+        assert batch.rollout_logprobs is not None
         return _verdict(_distance(batch.rollout_logprobs, logprobs), self._plain_errors["logprobs"])
 
     def graphs(self) -> dict[str, Any]:
@@ -174,7 +175,7 @@ class Checks:
         assert batch.advantages is not None
         sequences = zip(without_sharing(batch).groups, batch.advantages.split(batch.lengths), strict=True)
         for group, advantages in sequences:
-            ids = torch.tensor([group.prompt_ids + group.responses[0].token_ids], device=device)
+            ids = torch.tensor([[*group.prompt_ids, *group.responses[0].token_ids]], device=device)
             logits = model(ids[:, :-1], use_cache=False, logits_to_keep=len(advantages)).logits[0]
             distributions = logits.float().log_softmax(-1)
             chosen = distributions.gather(-1, ids[0, -len(advantages) :, None])[:, 0]

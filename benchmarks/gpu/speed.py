@@ -151,7 +151,7 @@ class Speed:
             model.gradient_checkpointing_enable({"use_reentrant": False})
         groups = without_sharing(batch).groups
         rows = torch.tensor(
-            [group.prompt_ids + group.responses[0].token_ids for group in groups], device=device
+            [[*group.prompt_ids, *group.responses[0].token_ids] for group in groups], device=device
         )
         assert batch.advantages is not None
         advantages = batch.pad(batch.advantages).to(device)

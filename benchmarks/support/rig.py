@@ -110,6 +110,7 @@ class Rig:
             measured.results[phase] = self._result(phase)
         if "gen" in phases:
             logprobs = self._worker.score("actor", self._generated).logprobs
+            assert self._generated.rollout_logprobs is not None
             measured.rollout_error = relative_error(
                 self._generated.rollout_logprobs.tolist(), logprobs.tolist()
             )

@@ -167,7 +167,8 @@ def test_dropout_does_not_move_the_ratio(tmp_path, family):
 
 def test_leaving_out_a_backward_pass_changes_nothing(model_folder):
     batch = training_batch(model_folder(), off_policy=False)
-    batch.advantages[batch.tokens_of(batch.rows[1])] = 0
+    (tokens,) = batch.tokens_of(batch.rows[1])
+    batch.advantages[tokens] = 0
     lazy_batch = dataclasses.replace(batch, gradient_mask=batch.advantages != 0)
     full, lazy = make_actor(model_folder()), make_actor(model_folder())
     rows = []

@@ -44,7 +44,8 @@ def ours(policy, groups):
     logprobs, entropy = torch.zeros(2, len(batch.loss_mask), device=policy.device)
     for micro_batch in policy.micro_batches(dict(enumerate(groups)), TokenBudget()):
         outputs = policy(Pack.of(groups, micro_batch), HEAD)
-        tokens = batch.tokens_of(micro_batch.rows_in(batch)).to(policy.device)
+        runs = batch.tokens_of(micro_batch.rows_in(batch))
+        tokens = torch.cat([torch.arange(run.start, run.stop) for run in runs]).to(policy.device)
         logprobs = logprobs.index_copy(0, tokens, outputs.logprobs)
         entropy = entropy.index_copy(0, tokens, outputs.entropy)
     backward_through(logprobs, entropy)

@@ -23,12 +23,16 @@ class Totals:
 
     @classmethod
     def of(cls, batch: Batch, scale_factor: float) -> "Totals":
-        return cls(int(batch.loss_mask.sum()), len(batch.lengths), scale_factor)
+        return cls(int(batch.loss_mask.count_nonzero()), len(batch.lengths), scale_factor)
 
 
 def aggregate(values: Tensor, mask: Tensor, mode: Mode, totals: Totals) -> Tensor:
     """[responses, tokens] -> a scalar: these responses' share of the mini-batch's value. Shares add up."""
-    sums = torch.where(mask, values, 0).sum(-1)
+    return aggregate_sums(torch.where(mask, values, 0).sum(-1), mask.sum(-1), mode, totals)
+
+
+def aggregate_sums(sums: Tensor, counts: Tensor, mode: Mode, totals: Totals) -> Tensor:
+    """As `aggregate`, from each response's sum and number of unmasked tokens. Both are [responses]."""
     match mode:
         case "token-mean":
             return sums.sum() / max(totals.tokens, 1)
@@ -37,6 +41,6 @@ def aggregate(values: Tensor, mask: Tensor, mode: Mode, totals: Totals) -> Tenso
         case "seq-mean-token-sum":
             return sums.sum() / totals.sequences
         case "seq-mean-token-mean":
-            return (sums / mask.sum(-1).clamp_min(1)).sum() / totals.sequences
+            return (sums / counts.clamp_min(1)).sum() / totals.sequences
         case "seq-mean-token-sum-norm":
             return sums.sum() / (totals.sequences * totals.scale_factor)

@@ -21,6 +21,7 @@ class Importance:
 
     def weights(self, batch: Batch, old_logprobs: Tensor) -> Tensor:
         """[tokens] -> [tokens]: the actor's probability over the engine's. Zero outside the loss mask."""
+        assert batch.rollout_logprobs is not None
         log_ratio = torch.where(batch.loss_mask, old_logprobs - batch.rollout_logprobs, 0).detach()
         if self.level == "sequence":
             log_ratio = batch.to_tokens(batch.sum_by_response(log_ratio))

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-import torch
 from torch import Tensor
 
 from workers.records import Batch
@@ -44,11 +43,11 @@ class KlPenalty:
 
     def apply(self, batch: Batch) -> tuple[Batch, float]:
         """Subtract each token's penalty from its reward. Also returns the mean of the responses' mean KL."""
-        assert batch.rewards is not None and batch.ref_logprobs is not None
         # In bypass mode, the rollout engine's log-probs stand for the actor's.
         logprobs = batch.rollout_logprobs if batch.old_logprobs is None else batch.old_logprobs
+        assert batch.rewards is not None and batch.ref_logprobs is not None and logprobs is not None
         kl = estimate_kl(logprobs.double(), batch.ref_logprobs.double(), self.estimator)
-        rewards = batch.rewards - self.coef * torch.where(batch.loss_mask, kl, 0)
+        rewards = batch.rewards - self.coef * batch.masked(kl)
         return replace(batch, rewards=rewards), batch.mean_by_response(kl).mean().item()
 
     def adapted(self, kl: float, responses: int) -> "KlPenalty":

@@ -40,7 +40,7 @@ def add_model_outputs(batch: Batch, algorithm: Algorithm, workers: ModelWorkers,
             scores["ref_logprobs"] = workers.score("reference", batch).logprobs
     if algorithm.has_critic:
         with timings.of("values"):
-            scores["values"] = torch.where(batch.loss_mask, workers.score("critic", batch).values, 0)
+            scores["values"] = batch.masked(workers.score("critic", batch).values)
     return replace(batch, **scores)
 
 
@@ -71,7 +71,7 @@ def add_advantages(
             **algorithm.estimator_options,
         )
     is_pair = isinstance(returned, tuple) and len(returned) == 2
-    results = returned if is_pair else (returned, returned)
+    results = returned if is_pair else (returned,)
     shapes = ((len(batch.lengths),), (len(batch.lengths), max(batch.lengths)))
     has_shapes = all(isinstance(result, Tensor) and result.shape in shapes for result in results)
     if not has_shapes or (algorithm.has_critic and not is_pair):
@@ -79,7 +79,8 @@ def add_advantages(
             f"The estimator {estimator} must return advantages as a [responses] or [responses, tokens] "
             "tensor. If it reads values, it must return a pair of such: advantages and returns."
         )
-    advantages, returns = (torch.where(batch.loss_mask, batch.to_tokens(x.detach()), 0) for x in results)
+    advantages, *others = (batch.masked(batch.to_tokens(x.detach().float())) for x in results)
+    returns = others[0] if is_pair else advantages
     if not estimator.is_built_in and not (advantages.isfinite().all() and returns.isfinite().all()):
         raise UserError(f"The estimator {estimator} returned a value that is not finite.")
-    return replace(batch, advantages=advantages.float(), returns=returns.float())
+    return replace(batch, advantages=advantages, returns=returns)

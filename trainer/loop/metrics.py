@@ -4,11 +4,12 @@ import math
 import statistics
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from reward.records import numeric_parts
-from trainer.algorithms.aggregation import Totals, aggregate
+from trainer.algorithms.aggregation import Totals, aggregate_sums
 from trainer.algorithms.objective import Objective
 from trainer.loop.settings import LoopSettings
 from trainer.rollout.scoring import ScoredGroup
@@ -20,27 +21,29 @@ def _spread(name: str, values: Tensor) -> dict[str, float]:
     """Return the mean, max and min, or nothing if every token is masked."""
     if not len(values):
         return {}
-    spread = {"mean": values.double().mean(), "max": values.max(), "min": values.min()}
+    # numpy sums in float64 without a copy of all values in that precision.
+    array = values.numpy()
+    spread = {"mean": array.mean(dtype=np.float64), "max": array.max(), "min": array.min()}
     return {f"{name}/{statistic}": float(value) for statistic, value in spread.items()}
 
 
 def batch_metrics(scored: Sequence[ScoredGroup], batch: Batch, settings: LoopSettings) -> dict[str, float]:
     assert batch.rewards is not None and batch.advantages is not None and batch.returns is not None
-    scores, mask = [score for item in scored for score in item.scores], batch.loss_mask
+    scores = [score for item in scored for score in item.scores]
     metrics = _spread("critic/score", torch.tensor([score.value for score in scores], dtype=torch.float64))
     metrics |= _spread("critic/rewards", batch.sum_by_response(batch.rewards))
-    returns = batch.returns[mask].double()
-    metrics |= _spread("critic/advantages", batch.advantages[mask]) | _spread("critic/returns", returns)
+    metrics |= _spread("critic/advantages", batch.in_loss(batch.advantages))
+    metrics |= _spread("critic/returns", returns := batch.in_loss(batch.returns))
     if batch.values is not None:
-        metrics |= _spread("critic/values", values := batch.values[mask])
+        metrics |= _spread("critic/values", values := batch.in_loss(batch.values))
         if len(values) > 1:
-            unexplained = (returns - values).var() / (returns.var() + 1e-5)
+            unexplained = (returns.double() - values).var() / (returns.double().var() + 1e-5)
             metrics["critic/vf_explained_var"] = 1 - unexplained.item()
     metrics |= {f"reward/{name}/mean": statistics.fmean(part) for name, part in numeric_parts(scores).items()}
     metrics["training/flat_group_ratio"] = statistics.fmean(
         len(item.scores) > 1 and len({score.value for score in item.scores}) == 1 for item in scored
     )
-    metrics["training/trained_tokens"] = int(mask.sum())
+    metrics["training/trained_tokens"] = len(returns)
 
     response_lengths = torch.tensor(batch.lengths)
     prompt_lengths = torch.tensor([len(group.prompt_ids) for group in batch.groups for _ in group.responses])
@@ -67,6 +70,7 @@ def actor_metrics(
 ) -> dict[str, float]:
     """Return the actor's work, its entropy before the updates, and its distance from the rollout engine."""
     assert batch.old_logprobs is not None and batch.old_entropy is not None
+    assert batch.rollout_logprobs is not None
     by_rank = zip(*(result.input_tokens for result in results), strict=True)
     metrics: dict[str, float] = {
         "perf/micro_batches": sum(result.micro_batches for result in results),
@@ -77,23 +81,18 @@ def actor_metrics(
     if objective.kl_coef is not None:
         metrics["actor/kl_coef"] = objective.kl_coef
 
-    mask, totals = batch.loss_mask, Totals.of(batch, scale_factor)
-    # A response at a time, which needs no padding.
-    rows = zip(batch.old_entropy.split(batch.lengths), mask.split(batch.lengths), strict=True)
-    shares = (
-        aggregate(entropy[None], row_mask[None], objective.aggregation, totals) for entropy, row_mask in rows
-    )
-    metrics["actor/entropy"] = math.fsum(map(float, shares))
-    if not mask.any():
+    totals, entropy = Totals.of(batch, scale_factor), batch.sum_by_response(batch.masked(batch.old_entropy))
+    counts = torch.stack([mask.count_nonzero() for mask in batch.loss_mask.split(batch.lengths)])
+    metrics["actor/entropy"] = aggregate_sums(entropy.double(), counts, objective.aggregation, totals).item()
+    if not totals.tokens:
         return metrics
     if objective.importance:
-        metrics |= _spread(
-            "rollout_corr/weight", objective.importance.weights(batch, batch.old_logprobs)[mask]
-        )
-    actor, rollout = batch.old_logprobs[mask], batch.rollout_logprobs[mask]
-    gap = (actor.exp() - rollout.exp()).abs()
+        weights = objective.importance.weights(batch, batch.old_logprobs)
+        metrics |= _spread("rollout_corr/weight", batch.in_loss(weights))
+    actor, rollout = batch.in_loss(batch.old_logprobs), batch.in_loss(batch.rollout_logprobs)
+    gap = actor.exp().sub_(rollout.exp()).abs_()
     return metrics | {
         "training/rollout_probs_diff_mean": gap.mean().item(),
         "training/rollout_probs_diff_max": gap.max().item(),
-        "training/rollout_logprobs_diff_mean": (actor - rollout).abs().mean().item(),
+        "training/rollout_logprobs_diff_mean": (actor - rollout).abs_().mean().item(),
     }

@@ -48,9 +48,7 @@ class Updater:
             return Updates()
         loss = partial(value_loss, settings.value_clip, settings.aggregation)
         # The workers are sent only what the loss reads.
-        batch = replace(
-            batch, old_logprobs=None, old_entropy=None, ref_logprobs=None, rewards=None, advantages=None
-        )
+        batch = Batch(batch.groups, batch.loss_mask, values=batch.values, returns=batch.returns)
         with timings.of("update_critic"):
             rows_by_update = self._mini_batches("critic", batch, step)
             results = [self._update("critic", batch.select(rows), loss, step) for rows in rows_by_update]
@@ -73,29 +71,35 @@ class Updater:
                 old, first_supplies_old = TokenOutputs.zeros(len(batch.loss_mask)), True
                 # The first update sees unchanged weights, so its responses need no pass of their own.
                 if rows := sorted(set(scored_rows) - set(first_rows)):
-                    old.put(batch.tokens_of(rows), self._workers.score("actor", batch.select(rows)))
+                    tokens_only = Batch(batch.groups, batch.loss_mask).select(rows)
+                    old.put(batch.tokens_of(rows), self._workers.score("actor", tokens_only))
             else:
                 old, first_supplies_old = TokenOutputs(batch.old_logprobs, batch.old_entropy), False
                 if objective.importance and self._algorithm.normalizes_importance:
                     importance = objective.importance.normalized(batch, old.logprobs)
                     objective = replace(objective, importance=importance)
-        batch = replace(
-            batch, old_logprobs=old.logprobs, old_entropy=None, values=None, rewards=None, returns=None
+        # The workers are sent only what the loss reads.
+        for_loss = Batch(
+            batch.groups,
+            batch.loss_mask,
+            rollout_logprobs=batch.rollout_logprobs if objective.importance else None,
+            old_logprobs=batch.rollout_logprobs if bypass_mode else old.logprobs,
+            ref_logprobs=batch.ref_logprobs,
+            advantages=batch.advantages,
+            gradient_mask=batch.gradient_mask,
         )
 
         results: list[UpdateResult] = []
         with timings.of("update_actor"):
             for rows in rows_by_update:
-                mini_batch, supplies_old = batch.select(rows), first_supplies_old and not results
-                if bypass_mode:
-                    mini_batch = replace(mini_batch, old_logprobs=mini_batch.rollout_logprobs)
-                elif supplies_old:
+                mini_batch, supplies_old = for_loss.select(rows), first_supplies_old and not results
+                if supplies_old and not bypass_mode:
                     mini_batch = replace(mini_batch, old_logprobs=None)
                 results.append(self._update("actor", mini_batch, objective, step))
                 if supplies_old:
                     old.put(batch.tokens_of(rows), results[0].outputs)
         metrics = update_metrics("actor", results, self._lr("actor", step))
-        scored = replace(batch, old_entropy=old.entropy)
+        scored = Batch(batch.groups, batch.loss_mask, batch.rollout_logprobs, old.logprobs, old.entropy)
         scored = scored.select(scored_rows) if bypass_mode else scored
         metrics |= actor_metrics(scored, results, objective, self._algorithm.loss_scale_factor)
         passes = list(zip(batch.groups, batch.needs_gradient, strict=True))

@@ -144,7 +144,7 @@ class Reporter:
                     "data_source": data_source,
                     "extra_info": extra_info,
                     "prompt_ids": item.group.prompt_ids,
-                    "response_ids": response.token_ids,
+                    "response_ids": list(response.token_ids),
                     # The rest of what a reward reads, so that it can be applied again.
                     "raw_prompt": raw_prompt,
                     "raw_output": None if raw_text == text else raw_text,

@@ -35,7 +35,7 @@ class GroupFilter:
                 scores=[score.value for score in item.scores],
                 parts=[dict(score.parts) for score in item.scores],
                 responses=None if function.is_built_in else list(map(self._scorer.text, responses)),
-                response_ids=[list(response.token_ids) for response in responses],
+                response_ids=None if function.is_built_in else [list(r.token_ids) for r in responses],
                 ended=[response.ended for response in responses],
                 data_source=data_row.data_source,
                 ground_truth=copy.deepcopy(data_row.ground_truth),

@@ -41,7 +41,7 @@ class GroupAssembler:
                 if not response.ended and len(response.token_ids) < sampling.max_tokens:
                     seed = (*group.seed, sample)
                     self.requests.append(
-                        Request(len(self.requests), prompt, seed, sampling, response.token_ids)
+                        Request(len(self.requests), prompt, seed, sampling, list(response.token_ids))
                     )
                     self._targets.append((index, sample))
         self._unfinished = Counter(index for index, _ in self._targets)

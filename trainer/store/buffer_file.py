@@ -43,8 +43,8 @@ def _fields(response: Response) -> dict[str, Any]:
     # The format has no place for further turns.
     (turn,) = response.turns
     return {
-        "token_ids": turn.token_ids,
-        "logprobs": turn.logprobs,
+        "token_ids": list(turn.token_ids),
+        "logprobs": list(turn.logprobs),
         "loss_mask": [True] * len(turn.token_ids),
         "ended": response.ended,
         "policy_version": turn.policy_version,

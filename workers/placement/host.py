@@ -12,9 +12,13 @@ import torch
 import torch.distributed as dist
 import transformers
 
+from workers import wire
 from workers.errors import WorkerError
 from workers.ranks import Ranks, open_store
 from workers.runtime.gpu import configure_allocator, gpu_problem
+
+# The driver imports this module too.
+wire.register()
 
 
 class Host:

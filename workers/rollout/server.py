@@ -323,7 +323,7 @@ class ServerEngine(BaseEngine):
     async def _add_chunk(self, request: Request, partial: Completion, pause: float) -> Completion:
         await asyncio.sleep(pause)
         async with self._slots:
-            prefix, sampling = request.generated_ids + partial.token_ids, request.sampling
+            prefix, sampling = [*request.generated_ids, *partial.token_ids], request.sampling
             options = sampling_options(request, len(prefix), self._end_ids)
             options["max_tokens"] = min(options["max_tokens"], _chunk_size(sampling))
             if stop := sampling.stop:
@@ -335,7 +335,7 @@ class ServerEngine(BaseEngine):
         end = sampling.length_at_stop(prefix, token_ids)
         stopped = end is not None or token_ids[-1] in options["stop_token_ids"]
         return self._completion(
-            request, partial.token_ids + token_ids[:end], partial.logprobs + logprobs[:end], stopped
+            request, [*partial.token_ids, *token_ids[:end]], [*partial.logprobs, *logprobs[:end]], stopped
         )
 
 

@@ -83,6 +83,7 @@ class _WatchedEngines:
         self._logprobs = self._score()
         # The tokens that a response had before this rollout came from older weights.
         starts = [len(request.generated_ids) for group in groups.values() for request in group]
+        assert self.batch.rollout_logprobs is not None
         rows = (self.batch.rollout_logprobs - self._logprobs).abs().split(self.batch.lengths)
         gaps = [row[start:] for row, start in zip(rows, starts, strict=True)]
         observe("rollout", gap=torch.cat(gaps).mean().item())
@@ -129,7 +130,7 @@ class _Watch:
         model, group = AutoModelForCausalLM.from_pretrained(final_model, dtype=torch.float32), self._group
         logprobs = []
         for response in group.responses:
-            ids, length = torch.tensor([group.prompt_ids + response.token_ids]), len(response.token_ids)
+            ids, length = torch.tensor([[*group.prompt_ids, *response.token_ids]]), len(response.token_ids)
             logits = model(ids[:, :-1], logits_to_keep=length).logits[0]
             logprobs.append(logits.log_softmax(-1).gather(-1, ids[0, -length:, None])[:, 0])
         exported = torch.cat(logprobs)

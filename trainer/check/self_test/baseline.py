@@ -41,11 +41,11 @@ def plain_logprobs(
     for group in groups:
         seen = dict(pixels(*(image.data for image in group.images))) if pixels and group.images else {}
         for response in group.responses:
-            ids = torch.tensor([group.prompt_ids + response.token_ids[:-1]])
+            ids = torch.tensor([[*group.prompt_ids, *response.token_ids[:-1]]])
             inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), **seen}
             if "image_grid_thw" in seen:
                 inputs["mm_token_type_ids"] = (ids == model.config.image_token_id).long()
             logits = network(**{k: v.to(device) for k, v in inputs.items()}, use_cache=False).logits
             scaled = logits[0, len(group.prompt_ids) - 1 :].float().cpu() / settings.head.temperature
-            logprobs.append(scaled.log_softmax(-1)[range(len(scaled)), response.token_ids])
+            logprobs.append(scaled.log_softmax(-1)[range(len(scaled)), list(response.token_ids)])
     return torch.cat(logprobs)

@@ -144,7 +144,7 @@ def _observe(plan: Plan, scratch: Path, when_loaded: Callable[[], None]) -> _Obs
         together = trial.update(singles, before)
         one_by_one = trial.update(singles, before, fillers=_RESPONSES_PER_PASS - 1)
         gaps = [
-            Gap(ENGINE, "log-probs", _gap(Batch.of(groups).rollout_logprobs, before), of_engine),
+            Gap(ENGINE, "log-probs", _engine_gap(groups, before), of_engine),
             Gap(SHARING, "gradient", _relative(trial.update(groups, before), together), of_gradient),
             Gap(SPLITTING, "gradient", _relative(one_by_one, together), of_gradient),
         ]
@@ -153,7 +153,7 @@ def _observe(plan: Plan, scratch: Path, when_loaded: Callable[[], None]) -> _Obs
         moved = next(after for after in moves if _gap(before, after) >= of_actor)
         gaps.append(Gap(DIRECTION, "movement against them", _against(singles, moved - before), _AGAINST))
         fresh = unshared(trial.sample(1))
-        later = _gap(Batch.of(fresh).rollout_logprobs, trial.score(fresh))
+        later = _engine_gap(fresh, trial.score(fresh))
         workers.export(scratch / "model")
     return _Observed(
         [*gaps, Gap(ENGINE, "log-probs after an update", later, of_engine)], groups, shared, moves[-1]
@@ -183,6 +183,12 @@ def _against(groups: list[Group], change: Tensor) -> float:
 
 def _gap(one: Tensor, other: Tensor) -> float:
     return (one - other).abs().mean().item()
+
+
+def _engine_gap(groups: Sequence[Group], logprobs: Tensor) -> float:
+    sampled = Batch.of(groups).rollout_logprobs
+    assert sampled is not None
+    return _gap(sampled, logprobs)
 
 
 def _relative(norm: float, expected: float) -> float:
