@@ -21,7 +21,8 @@ from tests.trainer.planning import planner_of, refused_by
 from trainer import export
 from trainer.store import checkpoints
 from workers.model.images import decode
-from workers.model.vision import Vision, tower_of
+from workers.model.parts import tower_of
+from workers.model.vision import Vision
 
 FROZEN = "M.freeze_vision_tower=true"
 

@@ -22,8 +22,8 @@ from trainer.rollout.groups import GroupRequest
 from workers.model.families import VISION_PARTS
 from workers.model.files.state import as_in_a_file
 from workers.model.images import decode
+from workers.model.parts import tower_of
 from workers.model.policy import Policy
-from workers.model.vision import tower_of
 from workers.packing import Pack, TokenBudget
 from workers.records import Batch, Group, Response
 from workers.requests import SamplingParams

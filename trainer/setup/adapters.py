@@ -12,7 +12,7 @@ from trainer.config.schema import Config
 from trainer.setup.machine import from_anywhere
 from workers.model import lora
 from workers.model.files.loading import load_meta_model
-from workers.model.vision import tower_of
+from workers.model.parts import tower_of
 
 
 def plan_lora(config: Config) -> lora.Lora | None:

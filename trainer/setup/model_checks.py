@@ -12,7 +12,6 @@ from transformers import (
     PretrainedConfig,
     PreTrainedTokenizerBase,
 )
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.utils import find_adapter_config_file
 
 from trainer.base.errors import UserError
@@ -22,7 +21,7 @@ from trainer.config.unused import changed_but_unused
 from trainer.data.prompts import Prompt
 from trainer.setup.machine import from_anywhere
 from trainer.setup.worker_settings import critic_model
-from workers.model.families import VISION_PARTS, reads_images
+from workers.model.families import is_wrapped
 from workers.model.files.loading import SavedModel, load_config, load_meta_model, load_tokenizer, reading
 from workers.model.files.model_folder import describe_adapter, has_unmerged_adapter, local_folder
 from workers.model.files.weight_fit import unwrapping
@@ -41,14 +40,14 @@ _FAST_PATH_KEYS = (
 _TORCH_ENGINE_KEYS = (f"{ROLLOUT}.gpu_memory_utilization", f"{ROLLOUT}.max_num_batched_tokens")
 
 
-def check_kind(path: str, model: PretrainedConfig, key: str = f"{MODEL}.path") -> list[str]:
+def check_kind(path: str, model: PretrainedConfig, key: str = f"{MODEL}.path") -> None:
     if any(getattr(part, "quantization_config", None) for part in (model, model.get_text_config())):
         raise UserError(
             f"{key}={path} is quantised, and cannot be trained. Give the model's full weights. If these are "
             "full, take quantization_config out of its config.json."
         )
-    if reads_images(model):
-        return []
+    if is_wrapped(model):
+        return
     has_remote_code = "AutoModelForCausalLM" in getattr(model, "auto_map", {})
     known = type(model) in AutoModelForCausalLM._model_mapping
     multimodal = hasattr(model, "vision_config")
@@ -56,19 +55,14 @@ def check_kind(path: str, model: PretrainedConfig, key: str = f"{MODEL}.path") -
     encoder = type(model) in AutoModelForMaskedLM._model_mapping and not getattr(model, "is_decoder", False)
     if multimodal and not (known or has_remote_code):
         raise UserError(
-            f"{key}={path} is a {model.model_type} model for text and images, which is not supported. "
-            f"Give one of the types {', '.join(VISION_PARTS)}, or its language model, saved by itself."
+            f"{key}={path} is a {model.model_type} model for text and images, which does not continue "
+            "plain text from left to right. Give a model that does."
         )
     if not (known or has_remote_code) or encoder or model.is_encoder_decoder:
         raise UserError(
             f"{key}={path} is a {model.model_type} model and not a causal language model. "
             "Give a model that generates text from left to right."
         )
-    if multimodal and known:
-        loaded = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model.model_type)
-        if loaded not in (model.architectures or ()):
-            return [f"Only the language model of {path} is trained and saved, as a {loaded}."]
-    return []
 
 
 def check_weights(saved: SavedModel, key: str) -> list[str]:

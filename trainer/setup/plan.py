@@ -167,7 +167,7 @@ class Planner:
         """The policy's config.json, if that kind of model can be trained."""
         model = self.config.actor_rollout_ref.model
         model_config = load_config(model.path, model.trust_remote_code)
-        self.warn(model_checks.check_kind(model.path, model_config))
+        model_checks.check_kind(model.path, model_config)
         return model_config
 
     @step

@@ -4,11 +4,13 @@ A model without an entry still trains, through the unpacked fallback: transforme
 sequence at a time.
 """
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, Literal
 
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PretrainedConfig
+from transformers import AutoModelForCausalLM, AutoModelForMultimodalLM, PretrainedConfig
 
 
 @dataclass(frozen=True)
@@ -116,10 +118,45 @@ def is_builtin(config_or_module: object) -> bool:
     return type(config_or_module).__module__.startswith("transformers.")
 
 
+def is_listed(config: PretrainedConfig) -> bool:
+    """Whether the model is transformers' own, of a family whose published files Cohort knows."""
+    parts = (config, config.get_text_config())
+    return is_builtin(config) and any(family_of(part).shares_prompt for part in parts)
+
+
 def reads_images(config: PretrainedConfig) -> bool:
     return family_of(config).vision is not None and is_builtin(config)
 
 
+def is_wrapped(config: PretrainedConfig) -> bool:
+    """Whether the model is a causal language model wrapped in towers for images or audio."""
+    if "text_config" not in config.sub_configs or not is_builtin(config) or config.is_encoder_decoder:
+        return False
+    text = config.get_text_config()
+    # PaliGemma reads its prompt in both directions.
+    is_causal = getattr(text, "use_bidirectional_attention", None) not in (True, "all")
+    return is_causal and _continues_text(type(config), type(text))
+
+
+@cache
+def _continues_text(kind: type[PretrainedConfig], text_kind: type[PretrainedConfig]) -> bool:
+    """Whether a config has a multimodal class that predicts next tokens, and needs no input but text."""
+    if kind not in AutoModelForMultimodalLM._model_mapping:
+        return False
+    whole = AutoModelForMultimodalLM._model_mapping[kind]
+    inputs = inspect.signature(whole.forward).parameters
+    required = {n for n, p in inputs.items() if p.default is p.empty and p.kind is not p.VAR_KEYWORD}
+    predicts = "logits_to_keep" in inputs or text_kind in AutoModelForCausalLM._model_mapping
+    return predicts and whole.can_generate() and required <= {"self", "input_ids"}
+
+
+def has_text_only_class(config: PretrainedConfig) -> bool:
+    """Whether `AutoModelForCausalLM` loads a wrapped model's language model alone, as it does for Qwen3.5."""
+    if not is_wrapped(config) or type(config) not in AutoModelForCausalLM._model_mapping:
+        return False
+    return AutoModelForCausalLM._model_mapping[type(config)].config_class is not type(config)
+
+
 def model_class(config: PretrainedConfig) -> Any:
-    """The transformers auto class that loads the model as a policy."""
-    return AutoModelForImageTextToText if reads_images(config) else AutoModelForCausalLM
+    """The transformers auto class that loads the model as a policy. A wrapped model is loaded whole."""
+    return AutoModelForMultimodalLM if is_wrapped(config) else AutoModelForCausalLM

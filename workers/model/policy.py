@@ -27,8 +27,9 @@ from workers.model.layers.fused import use_fused_layers
 from workers.model.layers.head import finish_logits, score_hidden, score_logits
 from workers.model.layers.rotary_scaling import fix_frequencies
 from workers.model.layers.sequence_parallel import SequenceSplit
+from workers.model.parts import language_model_of
 from workers.model.sharing import unpacked_reason_for
-from workers.model.vision import Feed, Vision, language_model_of
+from workers.model.vision import Feed, Vision
 from workers.native.gradients import add_embedding_gradient_in_place
 from workers.native.matmul import use_fast_linear
 from workers.packing import GroupShape, MicroBatch, Pack, TokenBudget, plan_micro_batches

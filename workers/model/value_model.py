@@ -7,8 +7,10 @@ from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification, PretrainedConfig
 
 from workers.errors import WorkerError
+from workers.model.families import has_text_only_class
 from workers.model.files.loading import load_config
 from workers.model.files.mapping import load_for_training
+from workers.model.parts import body_of, language_model_of
 from workers.model.policy import Policy
 from workers.packing import Pack
 from workers.records import TokenOutputs
@@ -42,7 +44,9 @@ class ValueModel(Policy):
     ) -> Self:
         auto_class = scoring_class(load_config(path, trust_remote_code), path)
         whole = load_for_training(path, dtype, device, trust_remote_code, auto_class, uses_head=False)
-        body: Any = whole.base_model
+        # A critic is never exported, so it need not keep towers that it does not use.
+        is_text_only = not auto_class and has_text_only_class(whole.config)
+        body: Any = language_model_of(whole) if is_text_only else body_of(whole)
         if auto_class:
             body.value_head = next(part for part in whole.children() if isinstance(part, nn.Linear))
         else:

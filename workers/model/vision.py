@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from workers.errors import WorkerError
-from workers.model.families import family_of
 from workers.model.images import Pixels
+from workers.model.parts import tower_of
 from workers.packing import Pack
 from workers.records import Image, ImageEncoding
 from workers.settings import ImageSettings
@@ -37,18 +37,6 @@ class Feed:
             everywhere = tokens.new_ones(1, len(tokens), dtype=torch.bool)
             inputs |= {"deepstack_visual_embeds": self.additions, "visual_pos_masks": everywhere}
         return inputs | {"position_ids": positions[None] if positions.ndim == 1 else positions.T[:, None]}
-
-
-def language_model_of(model: PreTrainedModel) -> nn.Module:
-    """The embedding and the blocks, without an output head or a vision tower."""
-    parts = family_of(model.config).vision
-    return model.base_model.get_submodule(parts.language_model) if parts else model.base_model
-
-
-def tower_of(model: PreTrainedModel) -> list[nn.Module]:
-    """The image encoder with its projection into the language model. Empty for a text model."""
-    parts = family_of(model.config).vision
-    return [model.base_model.get_submodule(name) for name in parts.tower] if parts else []
 
 
 class Vision:

@@ -19,6 +19,7 @@ from workers.model.files.mapping import read_weights
 from workers.model.files.state import blank_model, saved_buffers
 from workers.model.layers.experts import expert_modules, split_experts
 from workers.model.layers.sequence_parallel import SequenceSplit
+from workers.model.parts import body_of
 from workers.model.policy import Policy
 from workers.ranks import Ranks
 from workers.settings import Sharding
@@ -34,7 +35,7 @@ def load_unconverted(
     policy = kind.load(path, "auto", torch.device("cpu"), trust_remote_code)
     # Some buffers are computed in the precision of loading, which would make them differ from one process's.
     blank = blank_model(policy.model.config, buffer_dtype, trust_remote_code)
-    computed = dict((blank.base_model if policy.model is policy.model.base_model else blank).named_buffers())
+    computed = dict((blank if type(policy.model) is type(blank) else body_of(blank)).named_buffers())
     saved = saved_buffers(policy.model)
     for name, buffer in policy.model.named_buffers():
         buffer.data = buffer.to(computed[name].dtype) if name in saved else computed[name]

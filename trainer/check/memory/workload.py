@@ -14,7 +14,7 @@ from trainer.setup.engines import engine_settings
 from trainer.setup.machine import device_memory, reward_pools
 from trainer.setup.plan import Planner
 from workers.model.files.loading import load_config, reading
-from workers.model.vision import tower_of
+from workers.model.parts import tower_of
 from workers.settings import EngineSettings, RoleSpec, WorkerSettings
 
 GIB = 2**30

@@ -25,6 +25,7 @@ from workers.model.files.tokenizer_files import read_tokenizer
 from workers.model.files.weight_files import require_finite, stored_tensors, values
 from workers.model.files.weight_fit import Fit, config_changes, unwrapping
 from workers.model.layers.rotary_scaling import conflicting_spellings
+from workers.model.parts import freeze_unused
 
 _PASS_SETTINGS = {
     "return_dict": True,
@@ -103,7 +104,8 @@ class SavedModel:
     def meta_model(self) -> PreTrainedModel:
         """Build it on the meta device: its layers and shapes, without weights."""
         with reading("config", self.path), torch.device("meta"):
-            return self._auto_class.from_config(copy.deepcopy(self.config), trust_remote_code=self._trusted)
+            model = self._auto_class.from_config(copy.deepcopy(self.config), trust_remote_code=self._trusted)
+        return freeze_unused(model)
 
     @cached_property
     def fit(self) -> Fit:
@@ -166,7 +168,7 @@ def load_model(
     if wrappers:
         # transformers would put them back into the names that an engine gets.
         model._weight_conversions = None
-    return model.to(device).eval()
+    return freeze_unused(model).to(device).eval()
 
 
 def _keep_precisions(model: PreTrainedModel, fit: Fit) -> None:

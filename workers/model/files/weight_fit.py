@@ -19,8 +19,8 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
+from workers.model.families import is_listed
 from workers.model.files.weight_files import Stored, is_copy, values
-from workers.model.sharing import unpacked_reason_for
 
 # What compiling, checkpointing, FSDP, DDP, PEFT and TRL's value head add to a name, in the order of removal.
 _WRAPPERS = (
@@ -198,7 +198,7 @@ class Fit:
         if len(rest) == 1 and getattr(module, "weight", None) is not None:
             return True
         # Of other families, published files have parts in their layers that transformers rightly drops.
-        is_known = unpacked_reason_for(self._meta_model.config) is None
+        is_known = is_listed(self._meta_model.config)
         return is_known and not self._nearest(_layer_of(name))[1]
 
     def _nearest(self, name: str) -> tuple[nn.Module, list[str]]:

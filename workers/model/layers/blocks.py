@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from workers.errors import WorkerError
-from workers.model.vision import language_model_of, tower_of
+from workers.model.parts import language_model_of, tower_of
 
 
 def blocks_of(model: PreTrainedModel) -> list[nn.Module]:
