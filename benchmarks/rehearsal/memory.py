@@ -13,9 +13,9 @@ from benchmarks.rehearsal.fake_gpu import PeakTracker, fake_gpus, gpu_branches
 from benchmarks.rehearsal.recipes import planned
 from trainer.algorithms.aggregation import Totals
 from trainer.algorithms.objective import value_loss
-from trainer.check.memory.estimate import RUNTIME, estimate
-from trainer.check.memory.workload import GIB, Workloads
 from trainer.config.keys import ACTOR, REF
+from trainer.setup.memory.estimate import RUNTIME, estimate
+from trainer.setup.memory.workload import GIB, Workloads
 from trainer.setup.plan import Planner
 from workers.interfaces import Role
 from workers.model.policy import Policy

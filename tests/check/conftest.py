@@ -9,7 +9,7 @@ from tests.trainer.planning import config_of
 from trainer.base.console import Console
 from trainer.check import main
 from trainer.check.findings import Findings
-from trainer.check.memory.workload import Workloads
+from trainer.setup.memory.workload import Workloads
 from trainer.setup.plan import Planner
 
 

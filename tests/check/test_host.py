@@ -5,9 +5,9 @@ import torch
 
 from tests.check.outlines import EIGHT_GPUS, PARAMETERS
 from trainer.base.console import Console
+from trainer.check import host_memory as host
 from trainer.check.findings import Findings
-from trainer.check.memory import host
-from trainer.check.memory.workload import GIB, Workloads
+from trainer.setup.memory.workload import GIB, Workloads
 from workers.placement.worker import ModelWorker
 from workers.ranks import Ranks
 

@@ -11,12 +11,12 @@ from transformers import AutoModelForCausalLM, Gemma3Config
 from tests.check.outlines import EIGHT_GPUS, PARAMETERS, outline_folder
 from tests.obvious import random_groups
 from tests.tiny import tiny_config
-from trainer.check.memory import passes
-from trainer.check.memory.estimate import estimate
-from trainer.check.memory.footprint import footprint_of
-from trainer.check.memory.moments import update_moments
-from trainer.check.memory.workload import GIB, Workloads
 from trainer.rollout.groups import GroupAssembler, GroupRequest
+from trainer.setup.memory import passes
+from trainer.setup.memory.estimate import estimate
+from trainer.setup.memory.footprint import footprint_of
+from trainer.setup.memory.moments import update_moments
+from trainer.setup.memory.workload import GIB, Workloads
 from workers.packing import Pack
 from workers.placement.worker import ModelWorker
 from workers.ranks import Ranks

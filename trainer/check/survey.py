@@ -9,16 +9,16 @@ import transformers
 from trainer.base.seeds import Stream, seeded_globally
 from trainer.check import folder
 from trainer.check.findings import Findings
-from trainer.check.memory.advice import advise
-from trainer.check.memory.estimate import describe_parts, estimate, gib
-from trainer.check.memory.host import check_host
-from trainer.check.memory.workload import Workloads, resident_at_start
+from trainer.check.host_memory import check_host
+from trainer.check.memory_advice import advise
 from trainer.check.rewards import RewardCheck
 from trainer.check.self_test.comparisons import self_test
 from trainer.config.keys import ROLLOUT
 from trainer.config.schema import Config
 from trainer.data.prompts import PromptSet
 from trainer.setup.machine import device_memory, visible_gpus
+from trainer.setup.memory.estimate import describe_parts, estimate, gib
+from trainer.setup.memory.workload import Workloads, resident_at_start
 from trainer.setup.plan import Plan, Planner
 from trainer.setup.plan_text import describe
 from workers.packing import GroupShape, plan_micro_batches

@@ -67,10 +67,12 @@ class Policy(nn.Module):
         return cls(load_for_training(path, dtype, device, trust_remote_code))
 
     @torch.no_grad()
-    def score(self, batch: Batch, budget: TokenBudget, head: HeadSettings) -> TokenOutputs:
-        """Run all of a batch's micro-batches without gradients. The result is [tokens], on the CPU."""
+    def score(
+        self, batch: Batch, budget: TokenBudget, head: HeadSettings, planned: list[MicroBatch] | None = None
+    ) -> TokenOutputs:
+        """Run a batch without gradients, as `planned` if it is. The result is [tokens], on the CPU."""
         outputs = TokenOutputs.zeros(len(batch.loss_mask))
-        for micro_batch in self.micro_batches(dict(enumerate(batch.groups)), budget):
+        for micro_batch in planned or self.micro_batches(dict(enumerate(batch.groups)), budget):
             part = self(Pack.of(batch.groups, micro_batch), head)
             if rows := micro_batch.rows_in(batch):
                 outputs.put(batch.tokens_of(rows), part)

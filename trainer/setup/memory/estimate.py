@@ -4,9 +4,9 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
-from trainer.check.memory import passes
-from trainer.check.memory.moments import Parts, scoring_moments, update_moments
-from trainer.check.memory.workload import GIB, Engine, Workload
+from trainer.setup.memory import passes
+from trainer.setup.memory.moments import Parts, scoring_moments, update_moments
+from trainer.setup.memory.workload import GIB, Engine, Workload
 from workers.packing import TokenBudget
 from workers.rollout.torch_engine.decoder import stored_length
 

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from trainer.check.findings import USER_ERRORS
-from trainer.check.memory.estimate import Estimate, estimate, gib
-from trainer.check.memory.workload import Workloads
 from trainer.config import checks
 from trainer.config.fields import Engine
 from trainer.config.keys import ACTOR, MODEL, REF, ROLLOUT, Flat, flatten, shown
+from trainer.setup.memory.estimate import Estimate, estimate, gib
+from trainer.setup.memory.workload import Workloads
 from trainer.setup.plan import Planner
 
 _SHARES = (0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1)

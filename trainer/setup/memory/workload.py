@@ -8,10 +8,10 @@ import psutil
 import torch
 from transformers import AutoModel
 
-from trainer.check.memory.footprint import Footprint, Weights, Widths, footprint_of
 from trainer.setup.adapters import adapted_meta_model
 from trainer.setup.engines import engine_settings
 from trainer.setup.machine import device_memory, reward_pools
+from trainer.setup.memory.footprint import Footprint, Weights, Widths, footprint_of
 from trainer.setup.plan import Planner
 from workers.model.files.loading import load_config, reading
 from workers.model.parts import tower_of

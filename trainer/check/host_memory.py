@@ -6,12 +6,12 @@ from collections import Counter
 import torch
 
 from trainer.check.findings import Findings
-from trainer.check.memory.estimate import describe_parts, gib
-from trainer.check.memory.footprint import Weights
-from trainer.check.memory.moments import Parts
-from trainer.check.memory.workload import GIB, Workload, resident_at_start
 from trainer.config.keys import ACTOR, REF
 from trainer.setup.machine import reward_pools, visible_gpus
+from trainer.setup.memory.estimate import describe_parts, gib
+from trainer.setup.memory.footprint import Weights
+from trainer.setup.memory.moments import Parts
+from trainer.setup.memory.workload import GIB, Workload, resident_at_start
 from trainer.setup.plan import Planner
 from workers.model.files.state import FILE_BYTES
 from workers.runtime.hardware import total_memory

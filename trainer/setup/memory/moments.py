@@ -7,9 +7,9 @@ sequences, and FSDP's buffers with many workers.
 from collections import Counter
 from collections.abc import Iterator
 
-from trainer.check.memory import passes
-from trainer.check.memory.footprint import Footprint, Weights
-from trainer.check.memory.workload import TrainedModel, Workload
+from trainer.setup.memory import passes
+from trainer.setup.memory.footprint import Footprint, Weights
+from trainer.setup.memory.workload import TrainedModel, Workload
 from workers.packing import TokenBudget
 
 # Bytes, by what takes them.

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from trainer.check.memory.footprint import Footprint, Widths
-from trainer.check.memory.workload import TrainedModel, Workload
+from trainer.setup.memory.footprint import Footprint, Widths
+from trainer.setup.memory.workload import TrainedModel, Workload
 from workers.packing import GroupShape, TokenBudget, plan_micro_batches
 
 _FLOAT = 4

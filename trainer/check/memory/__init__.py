@@ -1,1 +1,0 @@
-"""Estimate a run's memory without loading its weights."""
