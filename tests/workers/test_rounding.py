@@ -5,7 +5,7 @@ import zlib
 import pytest
 import torch
 
-from workers.training.rounding import _BLOCK, add_offsets, rounded
+from workers.model.rounding import _BLOCK, add_offsets, rounded
 
 
 def bfloat16_values(*shape):

@@ -10,9 +10,11 @@ import torch
 from workers.errors import WorkerError
 from workers.interfaces import Fingerprints, LossFn, Role, UpdateResult, Usage
 from workers.model import lora
+from workers.model.files.state import saved_buffers
 from workers.placement.colocated import ColocatedEngine
 from workers.ranks import Ranks
 from workers.records import Batch, Image, ImageEncoding, TokenOutputs
+from workers.rollout.adapter_sync import adapter_update
 from workers.rollout.weight_sync import WeightSyncGroup, WeightSyncMember
 from workers.rollout.worker import start_torch, start_vllm
 from workers.runtime.hardware import reuse_freed_memory
@@ -105,9 +107,14 @@ class ModelWorker:
 
     def send_weights(self) -> None:
         """Send the actor to engines on other devices. All ranks gather, and the one in the group sends."""
-        weights = self._weights("actor").merged(self._settings.engine.dtype)
+        settings, actor = self._settings, self._weights("actor")
+        if settings.actor.lora:
+            buffers = saved_buffers(self.roles.models["actor"].model)
+            weights = adapter_update(actor.adapter(), buffers, self.roles.fingerprints.model, settings)
+        else:
+            weights = actor.merged(settings.engine.dtype)
         if self._weight_sync:
-            self._weight_sync.send(weights, self._settings.bucket_bytes)
+            self._weight_sync.send(weights, settings.bucket_bytes)
         for _ in weights:
             pass
         self.release_memory()

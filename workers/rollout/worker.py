@@ -2,6 +2,7 @@
 
 from workers.model.policy import Policy
 from workers.ranks import Ranks
+from workers.rollout.adapter_sync import FrozenBase
 from workers.rollout.engine import RolloutEngine
 from workers.rollout.torch_engine.engine import EngineLimits, TorchEngine
 from workers.rollout.vllm_engine import VllmEngine
@@ -37,6 +38,7 @@ class RolloutWorker:
             policy = Policy.load(actor.path, settings.engine.dtype, self._device, actor.trust_remote_code)
             policy.for_sequences_of(settings.engine.longest)
             self.engine = start_torch(policy.read_images(actor.images), settings)
+        self._base = FrozenBase(settings) if settings.actor.lora else None
         if self._device.type == "cpu":
             reuse_freed_memory()
 
@@ -44,4 +46,5 @@ class RolloutWorker:
         self._weight_sync = WeightSyncGroup(member, self._device)
 
     def receive_weights(self, version: int) -> None:
-        self.engine.load_weights(self._weight_sync.receive(), version)
+        received = self._weight_sync.receive()
+        self.engine.load_weights(self._base.merged_with(received) if self._base else received, version)

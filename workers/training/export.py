@@ -9,8 +9,8 @@ from workers.model import lora
 from workers.model.files.checkpoint_reader import SafeReader
 from workers.model.files.loading import load_config
 from workers.model.files.state import DESCRIPTION, blank_model, read_tensors, saved_buffers, write_pretrained
+from workers.model.rounding import rounded
 from workers.ranks import Weights
-from workers.training.rounding import rounded
 
 
 def export_checkpoint(

@@ -11,11 +11,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from workers.model.rounding import add_offsets
 from workers.native.gradients import sum_gradient_in
 from workers.native.library import serves
 from workers.native.rows import add_to_floats
 from workers.settings import OptimizerSettings
-from workers.training.rounding import add_offsets
 
 
 class Optimizer:

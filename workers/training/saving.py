@@ -23,10 +23,10 @@ from workers.model.files.state import (
     write_tensors,
 )
 from workers.model.images import copy_processor
+from workers.model.rounding import rounded
 from workers.model.value_model import ValueModel
 from workers.ranks import Weights, gathered, in_buckets
 from workers.training.learner import Learner
-from workers.training.rounding import rounded
 
 
 class LearnerWeights:
@@ -41,7 +41,7 @@ class LearnerWeights:
         """
         base = (pair for pair in self._model.named_parameters() if not lora.is_adapter_weight(pair[0]))
         weights = gathered(base, self._optimizer.compute_dtype, self._bucket_bytes)
-        for name, weight in lora.merged(self._model, weights, self._adapter()):
+        for name, weight in lora.merged(self._model, weights, self.adapter()):
             yield name, rounded(name, weight, dtype)
         yield from saved_buffers(self._model).items()
 
@@ -101,7 +101,7 @@ class LearnerWeights:
             "optimizer": {name: self._optimizer.state_of(master) for name, master in trained.items()},
         }
 
-    def _adapter(self) -> dict[str, Tensor]:
+    def adapter(self) -> dict[str, Tensor]:
         """Return the adapter as the model computes with it, whole and in float32. Empty without LoRA."""
         parts = ((name, master) for name, master in self._trained().items() if lora.is_adapter_weight(name))
         whole = gathered(parts, self._optimizer.compute_dtype, self._bucket_bytes)
@@ -112,6 +112,6 @@ class LearnerWeights:
             copy_processor(self._policy.vision.settings.model_path, folder)
 
     def _save_adapter(self, folder: Path) -> None:
-        if (adapter := self._adapter()) and self._writes:
+        if (adapter := self.adapter()) and self._writes:
             with transfer("write", folder):
                 lora.write_adapter(self._model, adapter, folder / lora.ADAPTER)

@@ -36,9 +36,14 @@ def fingerprint(model: PreTrainedModel) -> str:
     """Tells models apart by a sample of every weight, whatever precision they were loaded in."""
     checksum = 0
     for name, weight in named_weights(model):
-        sample = weight.detach().flatten()[:: max(1, weight.numel() // 1024)].bfloat16().float().cpu()
-        checksum = zlib.crc32(name.encode() + sample.numpy().tobytes(), checksum)
+        checksum = checksum_with(checksum, name, weight)
     return f"{checksum:08x}"
+
+
+def checksum_with(checksum: int, name: str, weight: Tensor) -> int:
+    """Add the next weight to a fingerprint's checksum."""
+    sample = weight.detach().flatten()[:: max(1, weight.numel() // 1024)].bfloat16().float().cpu()
+    return zlib.crc32(name.encode() + sample.numpy().tobytes(), checksum)
 
 
 def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
