@@ -10,6 +10,7 @@ from tests.local_ray import ray_environment
 from tests.local_vllm import VLLM_ENVIRONMENT
 from tests.runs import Runner
 from tests.tiny import FAMILIES, save_tiny_model
+from tests.tiny_types import save_model_of_type
 from tests.tiny_vision import save_tiny_vision_model
 from tests.workers.native_cases import BUILDS, build_name, built_for
 from workers.native import library
@@ -50,12 +51,16 @@ def native_build(request, monkeypatch):
 
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
-    """Returns the folder of a tiny model of one of `FAMILIES`. Tests must not write to it."""
+    """Returns the folder of a tiny model of one of `FAMILIES`, or of a type. Tests must not write to it."""
     folders = {}
 
     def folder(family="llama"):
         if family not in folders:
-            folders[family] = save_tiny_model(tmp_path_factory.mktemp(family), **FAMILIES[family])
+            path = tmp_path_factory.mktemp(family)
+            is_listed = family in FAMILIES
+            folders[family] = (
+                save_tiny_model(path, **FAMILIES[family]) if is_listed else save_model_of_type(path, family)
+            )
         return folders[family]
 
     return folder

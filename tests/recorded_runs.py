@@ -49,7 +49,7 @@ RUNS = {
         M.path=../inputs/qwen3_moe A.loss_agg_mode=seq-mean-token-mean M.target_modules=[q_proj,v_proj]""",
     "images": """M.path=../inputs/qwen2_5_vl data.train_files=../inputs/images.parquet FN.name=noisy
         M.freeze_vision_tower=true data.max_response_length=8""",
-    "unpacked": """M.path=../inputs/gpt2 algorithm.adv_estimator=reinforce_plus_plus R.top_k=20
+    "unpacked": """M.path=../inputs/bloom algorithm.adv_estimator=reinforce_plus_plus R.top_k=20
         algorithm.rollout_correction.bypass_mode=true data.max_response_length=8""",
     "ray": """trainer.n_gpus_per_node=2 algorithm.adv_estimator=gae critic.optim.eps=1e-3 A.use_kl_loss=true
         R.oversample_ratio=0.5 R.partial_rollout=true R.max_staleness=1""",
@@ -66,7 +66,7 @@ def write_inputs(folder):
     # So many end tokens that responses end at varied lengths.
     save_tiny_model(folder / "llama", eos_token_id=list(range(2, VOCABULARY, 16)))
     save_tiny_model(folder / "reward_model", auto_class=AutoModelForSequenceClassification, num_labels=1)
-    for family in ("qwen3_moe", "gpt2"):
+    for family in ("qwen3_moe", "bloom"):
         save_tiny_model(folder / family, **FAMILIES[family])
     save_tiny_vision_model(folder / "qwen2_5_vl", "qwen2_5_vl")
 

@@ -43,12 +43,13 @@ SHARING_FAMILIES = {
     "mixtral": {"model_type": "mixtral", "num_local_experts": 4, "sliding_window": 6},
     "olmoe": {"model_type": "olmoe", "num_experts": 6, "num_experts_per_tok": 2},
     "qwen3_moe": {"model_type": "qwen3_moe", "mlp_only_layers": [0], **_EXPERTS},
-}
-PLAIN_FAMILIES = {
     "gpt2": {"model_type": "gpt2"},
     "opt": {"model_type": "opt", "ffn_dim": 48, "init_std": 0.2, "dropout": 0.5},
-    "mamba": {"model_type": "mamba", "state_size": 4},
     "qwen2_moe": {"model_type": "qwen2_moe", "shared_expert_intermediate_size": 16, **_EXPERTS},
+}
+PLAIN_FAMILIES = {
+    "bloom": {"model_type": "bloom", "hidden_dropout": 0.5},
+    "mamba": {"model_type": "mamba", "state_size": 4},
 }
 FAMILIES = SHARING_FAMILIES | PLAIN_FAMILIES
 

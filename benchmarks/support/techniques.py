@@ -12,7 +12,6 @@ from torch import Tensor
 from benchmarks.support.batches import without_sharing
 from benchmarks.support.measuring import NotReached, replaced
 from benchmarks.support.rig import PHASES
-from workers.model.attention import PackedAttention
 from workers.model.layers.head import score_logits
 from workers.model.policy import Policy
 from workers.native.library import Kernels
@@ -41,7 +40,7 @@ def _unshared(_: object, batch: Batch) -> Batch:
 
 
 def _full_logits(policy: Policy, pack: Pack, head: HeadSettings) -> TokenOutputs:
-    hidden = policy.hidden_states(policy.feed(pack), PackedAttention(pack.segments, policy.device))
+    hidden = policy.hidden_states(policy.feed(pack), policy.mixers(pack))
     logits = policy.model.get_output_embeddings()(hidden)[pack.predictors]
     return TokenOutputs(*score_logits(logits.float() / head.temperature, torch.tensor(pack.targets)))
 

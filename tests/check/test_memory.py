@@ -72,7 +72,7 @@ def test_the_cache_is_the_torch_engines(planned):
     worker.engine.submit(GroupAssembler(requests, SamplingParams(3, 1000)).requests)
     worker.engine.step(1)
     decoder = worker.engine._engine._batch._decoder
-    real = bytes_of([decoder._prompts, decoder._responses])
+    real = bytes_of(decoder._prompts.layers + decoder._responses.layers)
     # The rest is room for a step's logits and attention scores.
     assert real < estimate(work).phases["Sampling"]["cache"] < 1.5 * real
 

@@ -97,7 +97,7 @@ def test_splitting_and_resuming_change_nothing(train, model_folder, name):
     assert resumed.results == results and torch.equal(resumed.weights, weights)
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "bloom"])
 def test_ppo_equals_the_obvious_way_on_its_own_samples(train, model_folder, tmp_path, family):
     """With a reward model as the critic's start, GAE, KL in the reward and a clipped value loss."""
     judge = save_tiny_model(

@@ -44,7 +44,7 @@ def saved_run(shared_run, tmp_path):
 
 @pytest.mark.parametrize(
     ("family", "precision"),
-    [("llama-tied-biased", "fp32"), ("llama", "bf16"), ("gpt2", "fp32")],
+    [("llama-tied-biased", "fp32"), ("llama", "bf16"), ("bloom", "fp32")],
 )
 def test_resuming_from_any_step_repeats_the_unbroken_run(train, model_folder, tmp_path, family, precision):
     options = [*BUSY, f"M.path={model_folder(family)}", f"A.fsdp_config.dtype={precision}", "R.dtype=fp32"]

@@ -291,7 +291,7 @@ def test_the_plan_states_the_sizes_that_the_run_then_has(train, model_folder):
     assert len(run.dump(1)) == 15
     assert run.series("perf/micro_batches") == [(2 + 2 + 1) * 2] * 2
     assert "its prompt computed 2 times" in train("A.ppo_micro_batch_size_per_gpu=2").out
-    plain = train(f"M.path={model_folder('gpt2')}", "A.loss_chunk_size=2")
+    plain = train(f"M.path={model_folder('bloom')}", "A.loss_chunk_size=2")
     assert "one sequence at a time" in plain.out
     assert "one sequence at a time: actor_rollout_ref.actor.loss_chunk_size\n" in plain.err
 

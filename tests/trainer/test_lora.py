@@ -57,7 +57,7 @@ def test_a_step_from_an_adapter_equals_plain_peft(train, model_folder, tmp_path)
     )
 
 
-@pytest.mark.parametrize("family", ["llama-tied-biased", "gemma2", "gpt2", "mixtral"])
+@pytest.mark.parametrize("family", ["llama-tied-biased", "gemma2", "gpt2", "bloom", "mixtral"])
 def test_the_engine_and_every_export_hold_the_trained_policy(train, model_folder, tmp_path, family):
     model = model_folder(family)
     run = train(

@@ -14,7 +14,8 @@ SEQUENCE, EXPERTS = "A.fsdp_config.ulysses_sequence_parallel_size", "A.fsdp_conf
         ("llama", 1, f"{SEQUENCE}=2", "the 1 workers and the 4 attention heads"),
         ("llama", 6, f"{SEQUENCE}=3", "Choose from [1, 2]."),
         ("llama", 8, f"{SEQUENCE}=8", "Choose from [1, 2, 4]."),
-        ("gpt2", 2, f"{SEQUENCE}=2", "not verified for model type gpt2"),
+        ("bloom", 2, f"{SEQUENCE}=2", "does not attend through"),
+        ("lfm2", 2, f"{SEQUENCE}=2", "carry a state from token to token"),
         (
             "llama",
             2,

@@ -62,7 +62,7 @@ def test_replicated_shards_with_zero_variance_groups_and_a_bfloat16_file(train, 
 
 def test_the_unpacked_fallback_and_a_reward_model_on_two_workers(train, cluster, model_folder, tmp_path):
     save_tiny_model(tmp_path / "rm", auto_class=AutoModelForSequenceClassification, num_labels=1)
-    model = model_folder("gpt2")
+    model = model_folder("bloom")
     options = [f"M.path={model}", STEADY, "FN.path=null", "RM.enable=true", "RM.model_path=rm"]
     options += ["data.train_batch_size=3", "A.ppo_mini_batch_size=3"]
     assert_close_runs(train(*options, TWO), train(*options), model)

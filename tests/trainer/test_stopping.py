@@ -105,7 +105,7 @@ def test_a_stop_string_may_end_inside_a_real_token():
 
 
 def test_the_unpacked_fallback_stops(model_folder):
-    folder = model_folder("gpt2")
+    folder = model_folder("bloom")
     assert_stops(partial(generate, make_engine(folder), make_requests()), folder)
 
 
@@ -114,7 +114,7 @@ def test_a_stop_within_a_burst_of_steps_is_found_as_on_a_gpu(model_folder, monke
     assert_stops(partial(generate, make_engine(model_folder()), make_requests()), model_folder())
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "bloom"])
 def test_a_stop_string_may_begin_in_an_earlier_rollout(model_folder, family):
     engine, (request,) = make_engine(model_folder(family)), make_requests((9,))
     endless, decode = SamplingParams(1, 40, ignore_eos=True), tiny_tokenizer().decode

@@ -48,7 +48,7 @@ def obvious_grpo(folder, run, rates):
     return flat(model.parameters())
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "bloom"])
 def test_a_run_equals_obvious_grpo_on_its_own_samples(train, model_folder, family, device):
     """Every loss and optimizer key is off its default, so each must reach its place."""
     run = train(

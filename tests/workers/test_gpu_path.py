@@ -17,6 +17,7 @@ from transformers import AutoModelForCausalLM
 
 from tests.obvious import random_groups
 from tests.tiny import FAMILIES, tiny_config
+from tests.tiny_types import config_of_type
 from trainer.algorithms.aggregation import Totals
 from trainer.algorithms.objective import Objective
 from trainer.algorithms.policy_losses import Clipping
@@ -31,7 +32,20 @@ from workers.settings import HeadSettings, OptimizerSettings
 from workers.training.learner import Learner
 from workers.training.optimizer import Optimizer
 
-each_family = pytest.mark.parametrize("family", ["qwen3", "llama", "mistral", "gemma2", "qwen3_moe"])
+each_family = pytest.mark.parametrize(
+    "family",
+    [
+        "qwen3",
+        "llama",
+        "mistral",
+        "gemma2",
+        "qwen3_moe",
+        "gpt_oss",
+        "qwen3_5_text",
+        "falcon_h1",
+        "gemma4_text",
+    ],
+)
 
 
 class Operations(TorchDispatchMode):
@@ -52,8 +66,9 @@ class Operations(TorchDispatchMode):
 @pytest.fixture
 def learner(family, monkeypatch):
     """In bfloat16 with float32 master weights, as a run on a GPU has it."""
+    config = tiny_config(**FAMILIES[family]) if family in FAMILIES else config_of_type(family)
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(tiny_config(**FAMILIES[family]), dtype=torch.float32)
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     monkeypatch.setattr(torch.Tensor, "is_cuda", property(lambda tensor: tensor.is_meta))
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
     monkeypatch.setattr(attention_kernels, "flash_attn_kernel", lambda: None)

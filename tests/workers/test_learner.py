@@ -91,7 +91,7 @@ def obvious_loss(model, batch, mode):
     }[mode]
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "bloom"])
 @pytest.mark.parametrize("mode", get_args(Mode))
 def test_loss_gradient_and_metrics_ignore_splitting(model_folder, family, mode, device):
     folder = model_folder(family)
@@ -133,7 +133,7 @@ def agent_group(rewrites_history):
 
 
 @pytest.mark.parametrize(
-    ("family", "rewrites_history"), [("llama", False), ("mistral", True), ("gpt2", False)]
+    ("family", "rewrites_history"), [("llama", False), ("mistral", True), ("bloom", False)]
 )
 def test_responses_of_several_turns_train_as_each_turn_would_alone(model_folder, family, rewrites_history):
     folder = model_folder(family)
@@ -148,7 +148,7 @@ def test_responses_of_several_turns_train_as_each_turn_would_alone(model_folder,
 
 def test_the_unpacked_fallback_refuses_rewritten_history(model_folder):
     with pytest.raises(WorkerError, match="rewritten history"):
-        make_actor(model_folder("gpt2")).policy.score(Batch.of([agent_group(True)]), WHOLE, HEAD)
+        make_actor(model_folder("bloom")).policy.score(Batch.of([agent_group(True)]), WHOLE, HEAD)
 
 
 @pytest.mark.parametrize("family", [{"attention_dropout": 0.5}, {"model_type": "opt", "dropout": 0.5}])

@@ -126,7 +126,7 @@ def test_attention_and_its_gradients(heads, kv_heads, size, window):
     states = [
         torch.randn(len(visible), count, size, requires_grad=True) for count in (heads, *[kv_heads] * 2)
     ]
-    output = PackedAttention(pack.segments, torch.device("cpu"))(Layer(0, 0.3, window, None), *states)
+    output = PackedAttention(pack.segments, torch.device("cpu"))(Layer(0.3, window, None), *states)
     assert type(output.grad_fn).__name__ == "NativeAttentionBackward"
     expected, grad = under(visible, *(x.double() for x in states), 0.3).float(), torch.randn_like(output)
     torch.testing.assert_close(output, expected)
@@ -203,7 +203,7 @@ def test_sizes_that_do_not_fit_are_refused_before_any_memory_is_read():
         lambda: logits.scores(torch.ones(2, 3), torch.tensor([0]), 1),
         lambda: logits.scores(torch.ones(2, 3), torch.tensor([0, 3]), 1),
         lambda: logits.into_gradient(torch.ones(1, 3), torch.tensor([-1]), 1, torch.ones(1), None),
-        lambda: attention(Layer(0, 1, None, None), torch.ones(8, 2, 8), *torch.ones(2, 7, 2, 8)),
+        lambda: attention(Layer(1, None, None), torch.ones(8, 2, 8), *torch.ones(2, 7, 2, 8)),
     ):
         with pytest.raises(ValueError):
             wrong()

@@ -123,7 +123,7 @@ def test_scores_of_logits_and_their_gradient():
 
 
 def test_attention_and_its_gradients():
-    assert_as_a_dense_mask(Layer(0, 0.3, 100, None), dtype=BFLOAT, tolerance=0.03)
+    assert_as_a_dense_mask(Layer(0.3, 100, None), dtype=BFLOAT, tolerance=0.03)
 
 
 def output_and_gradients(attend, states, grad, dtype=BFLOAT):
@@ -147,7 +147,7 @@ def attention_case(heads, kv_heads, size, window):
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [(9, 3, 64), (2, 2, 10), (7, 1, 72), (4, 2, 128)])
 def test_attention_is_closer_to_exact_than_plain_bfloat16_is(heads, kv_heads, size, window):
     pack, states, grad, exact, plain_errors = attention_case(heads, kv_heads, size, window)
-    attend = partial(PackedAttention(pack.segments, torch.device("cpu")), Layer(0, 0.2, window, None))
+    attend = partial(PackedAttention(pack.segments, torch.device("cpu")), Layer(0.2, window, None))
     errors = map(relative_error, output_and_gradients(attend, states, grad), exact)
     for error, plain_error in zip(errors, plain_errors, strict=True):
         assert error < plain_error
@@ -165,7 +165,7 @@ def test_a_sequences_attention_does_not_depend_on_the_rest_of_the_pack():
 
     def results(pack, states):
         attend = PackedAttention(pack.segments, torch.device("cpu"))
-        output = attend(Layer(0, 0.2, None, None), *states.requires_grad_())
+        output = attend(Layer(0.2, None, None), *states.requires_grad_())
         return torch.cat([output[None], *torch.autograd.grad(output, states, output.detach())])
 
     torch.testing.assert_close(

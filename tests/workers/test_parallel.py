@@ -96,6 +96,24 @@ def test_sequence_parallel_2(two, model_folder, family, budget):
     assert_as_plain(two(one_update, folder, groups, SEQUENCE, budget), SEQUENCE, plain_model(folder), groups)
 
 
+@pytest.mark.parametrize(
+    ("model_type", "sharding"),
+    [
+        ("gpt_oss", BOTH),
+        ("deepseek_v3", BOTH),
+        ("llama4_text", SEQUENCE),
+        ("gemma4_text", Sharding()),
+        ("qwen3_5_moe_text", EXPERTS),
+        ("nemotron_h", Sharding()),
+        ("lfm2", Sharding()),
+    ],
+)
+def test_newer_layers_in_shards_with_checkpointing(two, model_folder, model_type, sharding):
+    folder, groups = model_folder(model_type), random_groups(SHAPES)
+    results = two(one_update, folder, groups, sharding, TokenBudget(tokens=30), checkpointing=True)
+    assert_as_plain(results, sharding, plain_model(folder), groups)
+
+
 def test_a_rank_runs_its_share_of_the_tokens_and_has_that_budget(two, model_folder):
     results = two(
         one_update, model_folder(), random_groups([(21, [11] * 4)]), SEQUENCE, TokenBudget(tokens=31)

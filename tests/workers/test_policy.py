@@ -18,6 +18,7 @@ from tests.obvious import (
     scores_of,
 )
 from tests.tiny import FAMILIES, PAD, SHARING_FAMILIES, VOCABULARY, save_tiny_model
+from tests.tiny_types import SHARING_TYPES
 from workers.errors import WorkerError
 from workers.model import lora
 from workers.model.families import MODEL_FAMILIES
@@ -31,7 +32,7 @@ from workers.settings import HeadSettings
 SHAPES = [(11, [7, 1, 12, 2]), (1, [3, 9]), (4, [8])]
 HEAD = HeadSettings(temperature=0.7, chunk_size=5)
 CPU = torch.device("cpu")
-UNFUSED_ROTATION = ("cohere", "gemma", "gemma2", "gemma3_text", "olmo2", "phi3")
+UNFUSED_ROTATION = ("cohere", "gemma", "gemma2", "gemma3_text", "gpt2", "olmo2", "opt", "phi3", "qwen2_moe")
 
 
 def backward_through(logprobs, entropy):
@@ -78,7 +79,9 @@ def test_scores_and_gradient_equal_plain_transformers_also_with_checkpointing(mo
     assert_same(ours(policy, groups), expected)
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "gemma2"])
+@pytest.mark.parametrize(
+    "family", ["llama", "mistral", "qwen2", "qwen3", "gemma2", "gpt_oss", "qwen3_5_text"]
+)
 @pytest.mark.usefixtures("with_and_without_our_kernels")
 def test_bfloat16_is_as_close_to_float32_as_plain_transformers_is(model_folder, family, device):
     groups = random_groups([*SHAPES, (150, [140, 33, 70])])
@@ -111,9 +114,9 @@ def test_a_familys_fused_layers_are_classes_of_its_model(model_type):
     assert set(MODEL_FAMILIES[model_type].fused_layers) <= vars(module).keys()
 
 
-def test_every_sharing_model_type_is_compared():
-    sharing = {name for name, family in MODEL_FAMILIES.items() if family.shares_prompt and not family.vision}
-    assert {family["model_type"] for family in SHARING_FAMILIES.values()} == sharing
+def test_every_family_with_faster_layers_is_compared():
+    faster = {name for name, family in MODEL_FAMILIES.items() if family.fused_layers and not family.vision}
+    assert faster <= {*SHARING_TYPES}
 
 
 @pytest.mark.parametrize("adapted", [False, True])
@@ -183,7 +186,7 @@ def test_gradient_checkpointing_keeps_far_less(model_folder):
     assert sum(tensor.numel() for tensor in saved_tensors(policy, groups)) < before / 3
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "bloom", "qwen3_5_text"])
 def test_an_empty_response_has_no_scores(model_folder, family):
     policy = Policy.load(model_folder(family), torch.float32, CPU, False)
     scores = scores_of(policy, random_groups([(3, [0, 2]), (2, [0])]), TokenBudget(sequences=1), HEAD)

@@ -21,7 +21,7 @@ from workers.requests import Request, SamplingParams, TokenPrompt
 from workers.rollout.sampling import choose_tokens
 from workers.rollout.torch_engine import decoder
 from workers.rollout.torch_engine import engine as torch_engine
-from workers.rollout.torch_engine.cache import TokenShape
+from workers.rollout.torch_engine.cache import Cache
 from workers.rollout.torch_engine.decoder import Decoder
 from workers.rollout.torch_engine.engine import EngineLimits, TorchEngine
 from workers.settings import HeadSettings
@@ -77,7 +77,7 @@ def test_logprobs_are_the_models_at_the_temperature(model_folder, family, device
     assert_logprobs_match(groups, plain_model(model_folder(family), device), 0.7)
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "qwen3", "gemma2"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen3", "gemma2", "falcon_h1"])
 @pytest.mark.usefixtures("with_and_without_our_kernels")
 def test_in_bfloat16_engine_and_actor_stay_close(model_folder, family, device):
     policy = Policy.load(model_folder(family), torch.bfloat16, device, False)
@@ -89,7 +89,7 @@ def test_in_bfloat16_engine_and_actor_stay_close(model_folder, family, device):
     assert (batch.rollout_logprobs - scores.logprobs.cpu()).abs().mean() < 0.03
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "bloom"])
 def test_samples_do_not_depend_on_the_batch(model_folder, family, device):
     folder, requests, sampling = model_folder(family), make_requests(), SamplingParams(4, 40)
     expected = tokens_of(generate(make_engine(folder, device), requests, sampling))
@@ -149,7 +149,9 @@ def test_spare_rows_let_a_graph_outlast_the_rows_that_end_and_change_nothing(
     assert len(set(rounded)) < len(set(exact))
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "gpt2"])
+@pytest.mark.parametrize(
+    "family", ["llama", "mistral", "gemma2", "bloom", "llama4_text", "nemotron_h", "qwen3_5_text"]
+)
 def test_aborting_and_continuing_under_the_same_weights_changes_no_token(model_folder, family, device):
     engine = make_engine(model_folder(family), device, EngineLimits(7, 30, 2**30))
     requests, sampling = make_requests(), SamplingParams(3, 30)
@@ -189,7 +191,7 @@ def test_a_later_request_joins_the_running_batch_only_if_it_fits(model_folder, m
     assert engine._batch is None
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "bloom"])
 def test_a_response_runs_to_its_first_end_token(model_folder, family, device):
     engine = make_engine(model_folder(family), device)
     stopped = generate(engine, make_requests(), SamplingParams(6, 12))
@@ -204,7 +206,7 @@ def test_a_response_runs_to_its_first_end_token(model_folder, family, device):
     assert {1, None} < outcomes
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "bloom"])
 def test_a_limit_of_one_token(model_folder, family, device):
     groups = generate(make_engine(model_folder(family), device), make_requests(), SamplingParams(3, 1))
     assert [[len(tokens) for tokens in group] for group in tokens_of(groups)] == [[1] * 3] * 5
@@ -216,7 +218,7 @@ def test_end_tokens_come_from_every_place_that_names_one(tmp_path):
     assert load_end_ids(str(tmp_path), plain_model(tmp_path).config, tiny_tokenizer()) == {TURN, END, 9, EOS}
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "bloom"])
 def test_the_models_generation_config_has_no_say(model_folder, tmp_path, family):
     save_tiny_model(tmp_path, **FAMILIES[family])
     opinions = {"repetition_penalty": 5.0, "min_new_tokens": 9, "suppress_tokens": list(range(100))}
@@ -239,14 +241,12 @@ def test_each_prompt_is_computed_once_and_finished_rows_cost_nothing(model_folde
 
 def test_waiting_rows_are_admitted_within_the_memory_budget(model_folder, monkeypatch):
     allocated, running = [], []
-    allocate, advance = TokenShape.allocate, Decoder.advance
-    monkeypatch.setattr(
-        TokenShape, "allocate", lambda *args: allocated.append(allocate(*args)) or allocated[-1]
-    )
+    allocate, advance = Cache.allocate, Decoder.advance
+    monkeypatch.setattr(Cache, "allocate", lambda *args: allocated.append(allocate(*args)) or allocated[-1])
     monkeypatch.setattr(Decoder, "advance", lambda self: running.append(len(self.rows)) or advance(self))
     limits = dataclasses.replace(ROOMY, memory_bytes=100_000)
     generate(make_engine(model_folder(), limits=limits), make_requests(), SamplingParams(8, 30))
-    assert sum(tensor.nbytes for tensor in allocated) <= 100_000
+    assert sum(tensor.nbytes for cache in allocated for tensor in cache.by_slot()) <= 100_000
     assert max(running) == 4
     assert running.count(4) > len(running) / 2
 
@@ -258,7 +258,7 @@ def test_waiting_rows_are_admitted_within_the_memory_budget(model_folder, monkey
         )
 
 
-@pytest.mark.parametrize("family", ["llama-tied-biased", "gpt2"])
+@pytest.mark.parametrize("family", ["llama-tied-biased", "bloom"])
 def test_a_rollout_uses_the_weights_last_loaded(model_folder, family, device):
     engine, model = make_engine(model_folder(family), device), plain_model(model_folder(family), device)
     generate(engine, make_requests(), SamplingParams(2, 8))

@@ -36,7 +36,11 @@ SCALED = {
     "llama-longrope": longrope(),
     "phimoe": {"model_type": "phimoe", "num_local_experts": 4, **longrope(short_mscale=1.1, long_mscale=1.3)},
     "llama-dynamic": {"rope_parameters": DYNAMIC, "max_position_embeddings": SWITCH},
-    "plain-dynamic": {**FAMILIES["qwen2_moe"], "rope_parameters": DYNAMIC, "max_position_embeddings": SWITCH},
+    "plain-dynamic": {
+        "model_type": "gpt_neox_japanese",
+        "rope_parameters": DYNAMIC,
+        "max_position_embeddings": SWITCH,
+    },
     "gemma3-dynamic": {
         **FAMILIES["gemma3"],
         "rope_parameters": {"full_attention": DYNAMIC, "sliding_attention": {"rope_type": "default"}},

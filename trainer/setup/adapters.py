@@ -2,7 +2,6 @@
 
 import re
 
-from torch import nn
 from transformers import PreTrainedModel
 
 from trainer.base.errors import UserError
@@ -30,11 +29,8 @@ def plan_lora(config: Config) -> lora.Lora | None:
                 )
     else:
         targets = model.target_modules
-        # To PEFT, the router and the fused experts would count as linear layers too.
-        if targets == "all-linear" and any(
-            name.endswith(".experts") for name, _ in meta_model.named_modules()
-        ):
-            targets = _linear_layers(meta_model, model.freeze_vision_tower)
+        if targets == "all-linear":
+            targets = lora.default_targets(meta_model, model.freeze_vision_tower)
         settings = lora.new_config(model.lora_rank, model.lora_alpha, targets, model.exclude_modules)
     tower = [name for name, part in meta_model.named_modules() if part in tower_of(meta_model)]
     if tower and model.freeze_vision_tower and not start:
@@ -54,16 +50,6 @@ def adapted_meta_model(path: str, trust_remote_code: bool, adapter: lora.Lora | 
     if adapter:
         lora.add_layers(meta_model, adapter.config)
     return meta_model
-
-
-def _linear_layers(model: PreTrainedModel, is_frozen: bool) -> list[str]:
-    """Name the linear layers. A tower's get their parent's name too, as a convolution shares theirs."""
-    tower = {part for whole in tower_of(model) for part in whole.modules()}
-    names = set()
-    for name, part in model.base_model.named_modules():
-        if isinstance(part, nn.Linear) and not (is_frozen and part in tower):
-            names.add(".".join(name.split(".")[-2 if part in tower else -1 :]))
-    return sorted(names)
 
 
 def _also_excluding(modules: list[str], given: str | list[str] | None) -> str:

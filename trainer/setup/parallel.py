@@ -1,5 +1,6 @@
 """How actor, reference and critic are spread over the workers, checked against their models."""
 
+import math
 from dataclasses import replace
 
 from trainer.base.errors import UserError
@@ -7,7 +8,7 @@ from trainer.config.keys import ACTOR, REF
 from trainer.config.schema import Config
 from workers.model.files.loading import load_config, load_meta_model
 from workers.model.layers.experts import expert_modules
-from workers.model.sharing import unpacked_reason_for
+from workers.model.sharing import anatomy_of, unpacked_reason_for
 from workers.settings import Sharding
 
 _SEQUENCE = "ulysses_sequence_parallel_size"
@@ -65,7 +66,12 @@ def _checked(sharding: Sharding, section: str, path: str, trusted: bool, workers
         model = load_config(path, trusted)
         if reason := unpacked_reason_for(model):
             raise UserError(f"{section}.{_SEQUENCE}={size} cannot split {path}, as {reason}. Set it to 1.")
-        heads = model.get_text_config().num_attention_heads
+        if (anatomy := anatomy_of(model)).states:
+            raise UserError(
+                f"{section}.{_SEQUENCE}={size} cannot split {path}, whose convolutions or scans carry a "
+                "state from token to token. Set it to 1."
+            )
+        heads = math.gcd(*(shape.heads for shape in anatomy.attention))
         if size not in (fitting := _divisors(workers, heads)):
             raise UserError(
                 f"{section}.{_SEQUENCE}={size} must divide the {workers} workers and the {heads} attention "

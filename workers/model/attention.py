@@ -8,17 +8,15 @@ For a prompt P with the responses A and B, the queries of each row see these key
     B     all              causal
 
 That mask is never built. Each `Segment` names its tokens and its prefix, and a kernel reads just those.
-transformers calls this code through its `AttentionInterface`, so a model's attention layers need no change.
+transformers calls this code through `mixing/hooks.py`, so a model's attention layers need no change.
 """
 
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import accumulate
-from typing import Any, Protocol
+from itertools import accumulate, pairwise
 
 import torch
-from torch import Tensor, nn
-from transformers import AttentionInterface, PreTrainedModel
+from torch import Tensor
 
 from workers.model.layers import attention_kernels as kernels
 from workers.model.layers.attention_kernels import Layer
@@ -26,37 +24,36 @@ from workers.native.attention import NativeAttention, segment_table
 from workers.native.library import serves
 from workers.packing import Segment
 
-_IMPLEMENTATION = "cohort"
-
-
-class Attention(Protocol):
-    """How the tokens of one forward pass see each other: as a pack, or through a rollout engine's cache."""
-
-    def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """The query and the result are [tokens, heads, size], and key and value [tokens, KV heads, size]."""
-
 
 class PackedAttention:
     """Each segment attends to all of its prefix, and causally to itself. One serves all layers of a pass.
 
     It picks the fastest kernel for the device and the layer. None keeps a mask or the scores, so memory grows
-    with the tokens and not with their square.
+    with the tokens and not with their square. With `masked` it takes the plainest, which needs no compiler.
     """
 
-    def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
-        self._segments, self._device = segments, device
+    def __init__(self, segments: Sequence[Segment], device: torch.device, *, masked: bool = False) -> None:
+        self._segments, self._device, self._masked = segments, device, masked
+        self._chunked: dict[int, PackedAttention] = {}
         self._query_lengths = [len(segment.tokens) for segment in segments]
         self._key_lengths = [len(segment.prefix) + len(segment.tokens) for segment in segments]
         self._longest = max(self._query_lengths), max(self._key_lengths)
 
     def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if layer.chunk and layer.chunk < self._longest[1]:
+            if layer.chunk not in self._chunked:
+                segments = _within_chunks(self._segments, layer.chunk)
+                self._chunked[layer.chunk] = PackedAttention(segments, self._device, masked=self._masked)
+            return self._chunked[layer.chunk](layer, query, key, value)
         # On a CPU, both Cohort's kernel and torch's read a prompt's keys where they lie.
-        if layer.softcap is None and serves(query):
-            return NativeAttention.apply(query, key, value, self._table, layer.scale, layer.window)
-        if kernels.has_merging_kernel(layer, query, self._longest[1]):
+        if not self._masked and layer.softcap is None and serves(query):
+            return NativeAttention.apply(
+                query, key, value, layer.sinks, self._table, layer.scale, layer.window
+            )
+        if not self._masked and kernels.has_merging_kernel(layer, query, self._longest[1]):
             return kernels.MergedParts.apply(query, key, value, self._parts, layer.scale)
         # The other kernels want each sequence's keys in one piece: P, P A, P B.
-        if len(self._key_index) > len(key):
+        if self._repeats_keys or len(key) != sum(self._key_lengths):
             key, value = (kernels.Repeat.apply(states, self._key_index) for states in (key, value))
         if kernels.has_varlen_kernel(layer, query):
             return kernels.attend_varlen(layer, query, key, value, self._starts, self._longest)
@@ -77,10 +74,17 @@ class PackedAttention:
         return kernels.parts_of(self._segments)
 
     @cached_property
+    def _key_runs(self) -> list[range]:
+        return [run for segment in self._segments for run in (segment.prefix, segment.tokens) if run]
+
+    @cached_property
+    def _repeats_keys(self) -> bool:
+        return any(one.stop != other.start for one, other in pairwise(self._key_runs))
+
+    @cached_property
     def _key_index(self) -> Tensor:
         """[sum of key lengths]: for each segment, the indices of its prefix and then of its tokens."""
-        runs = [run for segment in self._segments for run in (segment.prefix, segment.tokens)]
-        index = torch.cat([torch.arange(run.start, run.stop) for run in runs])
+        index = torch.cat([torch.arange(run.start, run.stop) for run in self._key_runs])
         return index.to(self._device, non_blocking=True)
 
     @cached_property
@@ -90,28 +94,12 @@ class PackedAttention:
         return torch.tensor(starts, dtype=torch.int32).to(self._device, non_blocking=True)
 
 
-def install_attention(model: PreTrainedModel) -> None:
-    """Make the model attend through the `Attention` that each forward pass gets as `cohort_attention=`."""
-    AttentionInterface.register(_IMPLEMENTATION, _attend)
-    has_parts = model.config.get_text_config() is not model.config
-    model.set_attn_implementation({"text_config": _IMPLEMENTATION} if has_parts else _IMPLEMENTATION)
-
-
-@torch.compiler.disable
-def _attend(
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: None,
-    *,
-    cohort_attention: Attention,
-    scaling: float,
-    sliding_window: int | None = None,
-    softcap: float | None = None,
-    **_: Any,
-) -> tuple[Tensor, None]:
-    """transformers calls this in each layer, with states of [1, heads, tokens, size]."""
-    layer = Layer(module.layer_idx, scaling, sliding_window, softcap)  # type: ignore[arg-type]
-    query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
-    return cohort_attention(layer, query, key, value).unsqueeze(0), None
+def _within_chunks(segments: Sequence[Segment], chunk: int) -> list[Segment]:
+    """Cut segments where their positions pass a multiple of `chunk`, and drop the keys before that."""
+    pieces = []
+    for tokens, prefix in ((segment.tokens, segment.prefix) for segment in segments):
+        inherited = len(prefix) % chunk
+        first = chunk - inherited
+        pieces.append(Segment(tokens[:first], prefix[-inherited:] if inherited else range(0)))
+        pieces += [Segment(tokens[start : start + chunk]) for start in range(first, len(tokens), chunk)]
+    return pieces

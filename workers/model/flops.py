@@ -2,7 +2,8 @@
 
 Only matrix multiplications count, at two operations a multiply-add. A group's prompt counts once, a
 response's last token is no input, the head runs on response tokens alone, and attention covers the pairs that
-its mask allows. Whatever is computed twice to save memory counts once. Sampling costs one forward pass.
+its mask allows. A hybrid model's scans are left out.
+ Whatever is computed twice to save memory counts once. Sampling costs one forward pass.
 """
 
 from collections import Counter
@@ -15,7 +16,7 @@ from transformers import PretrainedConfig, PreTrainedModel
 from workers.model.lora import is_adapter_weight
 from workers.packing import GroupShape
 
-_ATTENDING_LAYERS = ("full_attention", "attention", "sliding_attention", "chunked_attention")
+_ATTENDING_LAYERS = ("full_attention", "hybrid", "sliding_attention", "chunked_attention")
 
 
 @dataclass(frozen=True)

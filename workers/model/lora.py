@@ -21,7 +21,9 @@ from transformers import PreTrainedModel
 from workers.errors import WorkerError
 from workers.model.files.loading import reading
 from workers.model.files.weight_files import require_finite
-from workers.native.matmul import add_low_rank
+from workers.model.layers.experts import has_experts
+from workers.model.vision import tower_of
+from workers.native.matmul import FastLinear, add_low_rank
 from workers.ranks import Weights
 from workers.settings import Lora
 
@@ -33,11 +35,32 @@ if TYPE_CHECKING:
 ADAPTER = "lora_adapter"
 _TRAINED, _FROZEN = "default", "reference"
 _KEYS = "actor_rollout_ref.model"
+# PEFT refuses an adapter on their `out_proj`, which Mamba's fused kernel would pass by.
+_MAMBA_TYPES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 # An adapter with one of these is more than a low-rank term on a linear layer.
 _OTHER_METHODS = (
     "use_dora lora_bias modules_to_save trainable_token_indices target_parameters layer_replication "
     "alora_invocation_tokens use_qalora use_bdlora arrow_config kasa_config velora_config monteclora_config"
 )
+
+
+def default_targets(model: PreTrainedModel, has_frozen_tower: bool) -> str | list[str]:
+    """What `all-linear` means for this model. PEFT's own reading would take in experts and routers."""
+    is_mamba = model.config.model_type in _MAMBA_TYPES
+    if not (is_mamba or has_experts(model)):
+        return "all-linear"
+    left_out = {model.get_output_embeddings()}
+    if has_frozen_tower:
+        left_out |= {part for whole in tower_of(model) for part in whole.modules()}
+    # With its parent's name, or PEFT would take a shared expert's `gate_proj` for the fused experts' too.
+    names = {
+        ".".join(name.split(".")[-2:])
+        for name, part in model.named_modules()
+        if type(part) in (nn.Linear, FastLinear) and part not in left_out
+    }
+    # LongCat reads this layer's weight directly, which would leave its adapter out.
+    names.discard("router.classifier")
+    return sorted(name for name in names if not (is_mamba and name.endswith(".out_proj")))
 
 
 def new_config(rank: int, alpha: float, targets: Any, excluded: Any) -> LoraConfig:
@@ -83,7 +106,9 @@ def add_layers(model: PreTrainedModel, config: LoraConfig, adapter: str = _TRAIN
     targets = config.target_modules
     shown = targets if isinstance(targets, str) else f"[{','.join(sorted(targets or ()))}]"
     advice = f"Set {_KEYS}.target_modules to a list from: {', '.join(_linear_layer_names(model))}."
-    inside = {id(module) for module in model.base_model.modules()}
+    inside = {
+        id(module) for module in model.base_model.modules() if module is not model.get_output_embeddings()
+    }
     linear = [
         f".{name}".removesuffix(".base_layer") for name, part in model.named_modules() if _is_linear(part)
     ]

@@ -1,10 +1,11 @@
 """A transformers language model that scores groups, computing each group's prompt only once.
 
-A micro-batch is one `Pack`: an unpadded row of each prompt followed by its responses. Only attention mixes
-tokens, so all other layers run on that row as they are, and `attention.py` lets each response see its prompt
-but no other response. Log-probs and gradients equal those of running every sequence alone.
+A micro-batch is one `Pack`: an unpadded row of each prompt followed by its responses. Most layers work by
+token, and run on that row as they are. Attention (`attention.py`) and a hybrid model's recurrences
+(`mixing/recurrent.py`) let each response see its prompt but no other response. Log-probs and gradients equal
+those of running every sequence alone.
 
-A model whose family does not allow this takes the unpacked fallback: one sequence in each forward pass.
+A model that fails the trial in `sharing.py` takes the unpacked fallback: one sequence in each forward pass.
 """
 
 import copy
@@ -19,17 +20,20 @@ from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel
 
 from workers.errors import WorkerError
-from workers.model.attention import Attention, PackedAttention, install_attention
+from workers.model.attention import PackedAttention
 from workers.model.families import family_of
 from workers.model.files.mapping import load_for_training
 from workers.model.layers.blocks import blocks_of, checkpoint_blocks
 from workers.model.layers.fused import use_fused_layers
-from workers.model.layers.head import finish_logits, score_hidden, score_logits
+from workers.model.layers.head import absorb_bias, finish_logits, score_hidden, score_logits
 from workers.model.layers.rotary_scaling import fix_frequencies
 from workers.model.layers.sequence_parallel import SequenceSplit
+from workers.model.mixing.context import Mixers, mixing
+from workers.model.mixing.hooks import install_mixers
+from workers.model.mixing.recurrent import PackedRecurrence
 from workers.model.parts import language_model_of
-from workers.model.sharing import unpacked_reason_for
-from workers.model.vision import Feed, Vision
+from workers.model.sharing import anatomy_of
+from workers.model.vision import Feed, Vision, language_model_of
 from workers.native.gradients import add_embedding_gradient_in_place
 from workers.native.matmul import use_fast_linear
 from workers.packing import GroupShape, MicroBatch, Pack, TokenBudget, plan_micro_batches
@@ -50,14 +54,13 @@ class Policy(nn.Module):
         self.sharded_on: torch.device | None = None
         self.split: SequenceSplit | None = None
         fix_frequencies(model, 0)
-        self.shares_prompt = unpacked_reason_for(model.config) is None
+        self.anatomy = anatomy_of(model.config)
+        self.shares_prompt = self.anatomy.unpacked_reason is None
         if self.shares_prompt:
-            text_config = model.config.get_text_config()
-            self._logit_transform = family_of(text_config).logit_transform(text_config)
-            install_attention(model)
+            install_mixers(model)
             use_fast_linear(model)
             add_embedding_gradient_in_place(model.get_input_embeddings())
-            use_fused_layers(self.language_model, family_of(text_config).fused_layers)
+            use_fused_layers(self.language_model, family_of(model.config.get_text_config()).fused_layers)
 
     @classmethod
     def load(
@@ -96,17 +99,13 @@ class Policy(nn.Module):
                 raise WorkerError("A model that cannot share the prompt cannot train on rewritten history.")
             return self._score_unpacked(pack, head)
 
-        def score(
-            feed: Feed, attention: Attention, predictors: list[int], targets: list[int]
-        ) -> TokenOutputs:
-            hidden = self.hidden_states(feed, attention).index_select(0, self._ints(predictors))
+        def score(feed: Feed, mixers: Mixers, predictors: list[int], targets: list[int]) -> TokenOutputs:
+            hidden = self.hidden_states(feed, mixers).index_select(0, self._ints(predictors))
             return self._apply_head(hidden, self._ints(targets), head)
 
         # With sequence parallelism, each rank scores one shard of the pack.
         run = partial(self.split.score, score) if self.split else score
-        return run(
-            self.feed(pack), PackedAttention(pack.segments, self.device), pack.predictors, pack.targets
-        )
+        return run(self.feed(pack), self.mixers(pack), pack.predictors, pack.targets)
 
     def feed(self, pack: Pack) -> Feed:
         """Put the pack's tokens and positions on the device, with any images encoded in their places."""
@@ -115,19 +114,26 @@ class Policy(nn.Module):
         assert not pack.images
         return Feed(self._ints(pack.token_ids), self._ints(pack.positions))
 
-    def hidden_states(self, feed: Feed, attention: Attention) -> Tensor:
-        """Run the transformer's layers with this attention. Returns [input tokens, hidden]."""
-        output = self.language_model(**feed.arguments(), use_cache=False, cohort_attention=attention)
+    def mixers(self, pack: Pack) -> Mixers:
+        return Mixers(
+            PackedAttention(pack.segments, self.device), PackedRecurrence(pack.segments, self.device)
+        )
+
+    def hidden_states(self, feed: Feed, mixers: Mixers) -> Tensor:
+        """Run the model's layers, whose tokens meet through `mixers`. Returns [input tokens, hidden]."""
+        with mixing(mixers, feed.positions):
+            output = self.language_model(**feed.arguments(), use_cache=False)
         return output.last_hidden_state.squeeze(0)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, hidden] -> [rows, vocabulary] in float32, for sampling."""
-        return finish_logits(self.model.get_output_embeddings()(hidden), self._logit_transform)
+        return finish_logits(self.model.get_output_embeddings()(hidden), self.anatomy.logit_transform)
 
     def _apply_head(self, hidden: Tensor, targets: Tensor, head: HeadSettings) -> TokenOutputs:
         """[targets, hidden] and [targets] -> their outputs, without ever holding all the logits."""
-        weight = self.model.get_output_embeddings().weight
-        return TokenOutputs(*score_hidden(hidden, weight, targets, self._logit_transform, head))
+        layer = self.model.get_output_embeddings()
+        hidden, weight = (hidden, layer.weight) if layer.bias is None else absorb_bias(hidden, layer)
+        return TokenOutputs(*score_hidden(hidden, weight, targets, self.anatomy.logit_transform, head))
 
     def _score_unpacked(self, pack: Pack, head: HeadSettings) -> TokenOutputs:
         """Score one sequence through the model's own forward pass."""

@@ -62,7 +62,14 @@ class NativeAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, table: Tensor, scale: float, window: int | None
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Tensor | None,
+        table: Tensor,
+        scale: float,
+        window: int | None,
     ) -> Tensor:
         _check(query, key, value, table)
         states = (query.contiguous(), *(tensor.transpose(0, 1).contiguous() for tensor in (key, value)))
@@ -72,14 +79,18 @@ class NativeAttention(torch.autograd.Function):
         tensors = [*(tensor.to(working) for tensor in states), output, log_sums]
         described = _described(tensors, table, scale, window)
         call(f"{name}_forward", addressof(described), torch.get_num_threads())
+        if sinks is not None:
+            # Given the output and the sums with the sink in them, the backward kernel is exact as it is.
+            output = output * (log_sums - sinks).sigmoid_().unsqueeze(-1)
+            log_sums = log_sums.logaddexp(sinks.float())
         output = output.to(query.dtype)
-        ctx.save_for_backward(*states, output, log_sums)
+        ctx.save_for_backward(*states, output, log_sums, sinks)
         ctx.layout = table, scale, window
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (*states, log_sums), (name, working) = ctx.saved_tensors, _kernels_for(grad.dtype)
+        (*states, log_sums, sinks), (name, working) = ctx.saved_tensors, _kernels_for(grad.dtype)
         tensors, threads = [*(tensor.to(working) for tensor in states), log_sums], torch.get_num_threads()
         dtype, grad = grad.dtype, grad.to(working).contiguous()
         described, (kv_heads, keys, size) = _described(tensors, *ctx.layout), tensors[1].shape
@@ -89,4 +100,8 @@ class NativeAttention(torch.autograd.Function):
         buffers = map(address, (grad, of_query, of_keys))
         call(f"{name}_backward", addressof(described), *buffers, splits, threads)
         of_key, of_value = of_keys[..., :size].transpose(2, 3).sum(0).to(dtype)
-        return of_query.to(dtype), of_key, of_value, None, None, None
+        of_sinks = None
+        if sinks is not None:
+            along_output = (grad.float() * states[-1]).sum(-1)
+            of_sinks = -((sinks - log_sums).exp_() * along_output).sum(0).to(sinks.dtype)
+        return of_query.to(dtype), of_key, of_value, of_sinks, None, None, None

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from workers.model.attention import PackedAttention
 from workers.model.families import family_of, is_builtin
 from workers.model.layers.rotary_scaling import uses_longrope
 from workers.model.policy import Policy
@@ -21,11 +20,12 @@ def can_share(network: PreTrainedModel) -> bool:
     config = network.config
     return (
         family_of(config).vision is None
-        and unpacked_reason_for(config) is None
         # Each input has the frequencies of its own length, as when the model was trained.
         and not uses_longrope(config)
         and is_builtin(network)
         and type(network).__name__.endswith("ForSequenceClassification")
+        and hasattr(network, "score")
+        and unpacked_reason_for(config) is None
     )
 
 
@@ -79,8 +79,7 @@ class SharingScorer:
                 members, length = runs[run]
                 prefix = pack.add(inputs[members[0]][:length])
                 ends |= {members[i]: pack.append(inputs[members[i]][length:], prefix)[-1] for i in chosen}
-            attention = PackedAttention(pack.segments, self._policy.device)
-            hidden = self._policy.hidden_states(self._policy.feed(pack), attention)
+            hidden = self._policy.hidden_states(self._policy.feed(pack), self._policy.mixers(pack))
             # Indexing by a list would wait for the device, which then idles while the next pack is made.
             places = torch.tensor(list(ends.values())).to(hidden.device, non_blocking=True)
             logits.update(zip(ends, self._head(hidden.index_select(0, places)), strict=True))

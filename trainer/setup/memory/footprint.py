@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -17,6 +17,7 @@ from transformers import PretrainedConfig, PreTrainedModel
 
 from workers.model import lora
 from workers.model.layers.attention_kernels import Layer
+from workers.model.mixing.context import Mixers, Scan
 from workers.model.policy import Policy
 from workers.model.vision import Feed
 
@@ -225,7 +226,7 @@ def _trace(policy: Policy) -> list[int]:
     ids = torch.zeros(_TRACED_TOKENS, dtype=torch.long)
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
         if policy.shares_prompt:
-            policy.hidden_states(Feed(ids, torch.arange(_TRACED_TOKENS)), _attention_that_keeps_nothing)
+            policy.hidden_states(Feed(ids, torch.arange(_TRACED_TOKENS)), _MIXERS)
         else:
             policy.model(input_ids=ids[None], use_cache=False)
     return saved
@@ -234,6 +235,13 @@ def _trace(policy: Policy) -> list[int]:
 def _attention_that_keeps_nothing(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """What the real one keeps depends on the groups' shapes, and is counted with them."""
     return query + key.sum() + value.sum()
+
+
+def _scan_of_one_sequence(scan: Scan, inputs: Sequence[Tensor]) -> Tensor:
+    return scan.run([tensor[None] for tensor in inputs], None)[0][0]
+
+
+_MIXERS = Mixers(_attention_that_keeps_nothing, _scan_of_one_sequence)
 
 
 @contextmanager

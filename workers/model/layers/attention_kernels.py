@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.attention.varlen import varlen_attn
+from torch.nn.attention.varlen import AuxRequest, varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
@@ -30,15 +30,26 @@ _TAKES_GROUPED_QUERIES = "enable_gqa" in inspect.signature(varlen_attn).paramete
 class Layer:
     """How one layer attends."""
 
-    index: int
     scale: float
     # A token sees itself and the `window - 1` before it.
-    window: int | None
-    softcap: float | None
+    window: int | None = None
+    softcap: float | None = None
+    # [heads]: the score of a further key that every token sees, and whose value is zero.
+    sinks: Tensor | None = None
+    # A token sees only those whose positions lie in the same run of so many.
+    chunk: int | None = None
 
 
 def cap_scores(scores: Tensor, softcap: float | None) -> Tensor:
     return scores if softcap is None else torch.tanh(scores / softcap) * softcap
+
+
+def attention_weights(scores: Tensor, sinks: Tensor | None) -> Tensor:
+    """The softmax of [..., keys]. `sinks` is like one more column of it, and is left out of the result."""
+    if sinks is None:
+        return scores.softmax(-1)
+    column = sinks.to(scores.dtype).expand(*scores.shape[:-1], 1)
+    return torch.cat([scores, column], dim=-1).softmax(-1)[..., :-1]
 
 
 def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
@@ -79,6 +90,7 @@ def has_merging_kernel(layer: Layer, query: Tensor, longest: int) -> bool:
     return (
         query.is_cpu
         and layer.softcap is None
+        and layer.sinks is None
         and (layer.window is None or layer.window >= longest)
         and hasattr(torch.ops.aten, "_scaled_dot_product_flash_attention_for_cpu_backward")
     )
@@ -141,7 +153,7 @@ def has_varlen_kernel(layer: Layer, query: Tensor) -> bool:
         and query.shape[-1] % 8 == 0
         and query.shape[-1] <= 256
         and torch.cuda.get_device_capability(query.device) >= (8, 0)
-        and (layer.softcap is None or flash_attn_kernel() is not None)
+        and (layer.softcap is None or (layer.sinks is None and flash_attn_kernel() is not None))
     )
 
 
@@ -164,17 +176,40 @@ def attend_varlen(
     layer: Layer, query: Tensor, key: Tensor, value: Tensor, starts: Tensor, longest: tuple[int, int]
 ) -> Tensor:
     """`starts` has the sequences' boundaries among queries and among keys. Masks are aligned at the end."""
+    if layer.sinks is None:
+        return _varlen(layer, query, key, value, starts, longest)
+    # A sink only scales a row's output, by the share that the real keys have of its softmax.
+    output, log_sums = _varlen(layer, query, key, value, starts, longest, with_log_sums=True)
+    log_sums = log_sums.detach().T
+    if torch.is_grad_enabled():
+        # No kernel passes a gradient through its log-sum-exp. The mean score at fixed weights has the same.
+        mean_key = _varlen(layer, query.detach(), key.detach(), key, starts, longest)
+        mean_score = (query.float() * mean_key).sum(-1) * layer.scale
+        log_sums = log_sums + (mean_score - mean_score.detach())
+    return (output * (log_sums - layer.sinks).sigmoid().unsqueeze(-1)).to(output.dtype)
+
+
+def _varlen(
+    layer: Layer,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    starts: Tensor,
+    longest: tuple[int, int],
+    with_log_sums: bool = False,
+) -> Any:
+    """Return the output, or with it the rows' log-sum-exp as [heads, tokens]."""
     window = (-1 if layer.window is None else layer.window - 1, 0)
+    options: dict[str, Any] = {"window_size": window}
     if kernel := flash_attn_kernel():
-        options = {"softmax_scale": layer.scale, "softcap": layer.softcap or 0.0, "window_size": window}
-        return kernel(query, key, value, *starts, *longest, causal=True, **options)
+        options |= {"softmax_scale": layer.scale, "softcap": layer.softcap or 0.0, "causal": True}
+        if with_log_sums:
+            return kernel(query, key, value, *starts, *longest, return_attn_probs=True, **options)[:2]
+        return kernel(query, key, value, *starts, *longest, **options)
     # The kernel serves grouped heads in every version. Only later ones want to be told.
-    grouped: dict[str, Any] = {"enable_gqa": True} if _TAKES_GROUPED_QUERIES else {}
-    output = varlen_attn(
-        query, key, value, starts[0], starts[1], *longest, scale=layer.scale, window_size=window, **grouped
-    )
-    assert isinstance(output, Tensor)
-    return output
+    options |= {"enable_gqa": True} if _TAKES_GROUPED_QUERIES else {}
+    options |= {"return_aux": AuxRequest(lse=True)} if with_log_sums else {}
+    return varlen_attn(query, key, value, starts[0], starts[1], *longest, scale=layer.scale, **options)
 
 
 def attend_masked(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -199,8 +234,9 @@ def _under_a_mask(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Te
     mask = additive_mask(visible, query.dtype)
     key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for states in (key, value))
     query, key, value = map(_as_batch, (query, key, value))
-    if layer.softcap is None:
+    if layer.softcap is None and layer.sinks is None:
         return _as_tokens(scaled_dot_product_attention(query, key, value, attn_mask=mask, scale=layer.scale))
-    # No fused kernel in torch caps the scores.
+    # No fused kernel in torch caps the scores or has sinks.
     scores = cap_scores((query @ key.transpose(-1, -2)).float() * layer.scale, layer.softcap) + mask
-    return _as_tokens(scores.softmax(-1).to(value.dtype) @ value)
+    weights = attention_weights(scores, None if layer.sinks is None else layer.sinks[:, None, None])
+    return _as_tokens(weights.to(value.dtype) @ value)

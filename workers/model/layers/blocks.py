@@ -1,6 +1,7 @@
 """A model's transformer blocks, which are the units of gradient checkpointing, sharding and compiling."""
 
 from collections.abc import Callable, Iterable
+from contextvars import copy_context
 from functools import partial
 from typing import Any
 
@@ -38,4 +39,6 @@ def _layers(modules: Iterable[nn.Module]) -> list[nn.Module]:
 def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, preserve_rng_state=False)
+    # The backward pass runs the block again after the forward pass has ended, and on a GPU in another thread.
+    in_this_pass = partial(copy_context().run, forward, **kwargs)
+    return checkpoint(in_this_pass, *args, use_reentrant=False, preserve_rng_state=False)

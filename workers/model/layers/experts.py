@@ -18,6 +18,11 @@ def expert_modules(model: nn.Module) -> list[Any]:
     return [part for part in model.modules() if hasattr(part, "_apply_gate") and hasattr(part, "num_experts")]
 
 
+def has_experts(model: nn.Module) -> bool:
+    """Also true of a model whose experts do not use that interface."""
+    return bool(expert_modules(model)) or any("expert" in name for name, _ in model.named_parameters())
+
+
 def experts_here(module: Any) -> int:
     return getattr(module, "local_experts", module.num_experts)
 

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from workers.model.families import LogitTransform
 from workers.model.layers.compiling import as_one_kernel
@@ -150,6 +151,12 @@ class _ChunkedHead(torch.autograd.Function):
 def _chunks(rows: int, size: int) -> list[slice]:
     """Only the first chunk may be short, so that the backward pass starts from a full one."""
     return [slice(max(0, end - size), end) for end in reversed(range(rows, 0, -size))]
+
+
+def absorb_bias(hidden: Tensor, head: nn.Linear) -> tuple[Tensor, Tensor]:
+    """Return an input and a weight whose product includes the bias. Eight columns keep the rows aligned."""
+    weight = torch.cat([head.weight, pad(head.bias[:, None], (0, 7))], dim=1)
+    return pad(hidden, (0, 8), value=1.0), weight
 
 
 def score_hidden(

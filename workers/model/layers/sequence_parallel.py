@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from workers.model.attention import Attention
 from workers.model.layers.attention_kernels import Layer
+from workers.model.mixing.context import Attention, Mixers
 from workers.model.vision import Feed
 from workers.ranks import exchange
 from workers.records import TokenOutputs
@@ -28,9 +28,9 @@ class SequenceSplit:
 
     def score(
         self,
-        score: Callable[[Feed, Attention, list[int], list[int]], TokenOutputs],
+        score: Callable[[Feed, Mixers, list[int], list[int]], TokenOutputs],
         feed: Feed,
-        attention: Attention,
+        mixers: Mixers,
         predictors: list[int],
         targets: list[int],
     ) -> TokenOutputs:
@@ -44,7 +44,7 @@ class SequenceSplit:
         )
         outputs = score(
             Feed(tokens, positions, additions),
-            partial(self._attend, attention, len(feed.tokens)),
+            replace(mixers, attention=partial(self._attend, mixers.attention, len(feed.tokens))),
             [predictors[place] - shard.start for place in places],
             [targets[place] for place in places],
         )
@@ -61,6 +61,8 @@ class SequenceSplit:
         parts = [query, *(states.repeat_interleave(repeats, dim=1) for states in (key, value))]
         by_rank = [part.unflatten(1, (size, -1)).transpose(0, 1) for part in parts]
         whole = exchange(torch.cat(by_rank, dim=2).flatten(0, 1), self.group)
+        if layer.sinks is not None:
+            layer = replace(layer, sinks=layer.sinks.chunk(size)[self.group.rank()])
         output = attention(layer, *whole[:tokens].split([part.shape[2] for part in by_rank], dim=1))
         returned = exchange(_padded(output, len(whole)), self.group)
         return returned.unflatten(0, (size, -1)).transpose(0, 1).flatten(1, 2)

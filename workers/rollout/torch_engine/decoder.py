@@ -8,21 +8,23 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from workers.model.layers.experts import expert_modules
+from workers.model.layers.experts import has_experts
+from workers.model.mixing.context import Mixers
 from workers.model.policy import Policy
 from workers.model.vision import Feed
 from workers.packing import Pack
 from workers.requests import Request, SamplingParams, StopRule, TokenPrompt
 from workers.rollout.sampling import choose_tokens, random_stream
-from workers.rollout.torch_engine.cache import (
+from workers.rollout.torch_engine.attention import (
     DecodeAttention,
     PrefillAttention,
     ResumeAttention,
     Span,
-    TokenShape,
 )
+from workers.rollout.torch_engine.cache import Cache
 from workers.rollout.torch_engine.graphs import Replayer
 from workers.rollout.torch_engine.native_step import NativeStep, has_native_step
+from workers.rollout.torch_engine.recurrence import DecodeRecurrence, SpanRecurrence
 
 # On a GPU the host polls the rows only this often, since each poll stalls the device.
 _GPU_STEPS_BETWEEN_POLLS = 16
@@ -87,16 +89,18 @@ class Decoder:
         self.rows: list[Row] = []
         self._policy, self._sampling = policy, sampling
         self._device = device = policy.device
-        config, dtype = policy.model.config.get_text_config(), policy.model.dtype
-        shape = TokenShape.of(config, dtype)
-        self._prompts = shape.allocate(
-            capacity.prompts, stored_length(capacity.prompt_length, device), device
+        dtype = policy.model.get_output_embeddings().weight.dtype
+        self._prompts = Cache.allocate(
+            policy.anatomy, dtype, capacity.prompts, stored_length(capacity.prompt_length, device), device
         )
-        self._responses = shape.allocate(capacity.rows, stored_length(sampling.max_tokens, device), device)
-        self._last_hidden = torch.zeros(capacity.prompts, config.hidden_size, dtype=dtype, device=device)
+        self._responses = Cache.allocate(
+            policy.anatomy, dtype, capacity.rows, stored_length(sampling.max_tokens, device), device
+        )
+        vocabulary, width = policy.model.get_output_embeddings().weight.shape
+        self._last_hidden = torch.zeros(capacity.prompts, width, dtype=dtype, device=device)
         # How far the positions after each prompt are from a plain count of its tokens.
         self._shifts = torch.zeros(capacity.prompts, dtype=torch.long, device=device)
-        self._is_end = torch.isin(torch.arange(config.vocab_size), torch.tensor(sorted(end_ids))).to(device)
+        self._is_end = torch.isin(torch.arange(vocabulary), torch.tensor(sorted(end_ids))).to(device)
 
         per_token = (capacity.rows, sampling.max_tokens)
         self._tokens = torch.zeros(per_token, dtype=torch.long, device=device)
@@ -107,7 +111,7 @@ class Decoder:
         # Slot, query slot, prompt length and tokens drawn, for each row.
         self._layout = torch.zeros(4, capacity.rows, dtype=torch.long, device=device)
         # On some GPUs the experts' kernel reads its sizes on the host, which a graph cannot hold.
-        self._replayer = Replayer[_Extent]() if device.type == "cuda" and not expert_modules(policy) else None
+        self._replayer = Replayer[_Extent]() if device.type == "cuda" and not has_experts(policy) else None
         self._native = NativeStep(policy, self._prompts, self._responses) if has_native_step(policy) else None
 
     @property
@@ -119,7 +123,11 @@ class Decoder:
         pack = Pack()
         spans = [pack.add(prompt.token_ids, images=prompt.images) for prompt in prompts]
         feed = self._policy.feed(pack)
-        hidden = self._policy.hidden_states(feed, PrefillAttention(pack, slots, self._prompts))
+        mixers = Mixers(
+            PrefillAttention(pack, slots, self._prompts, self._device),
+            SpanRecurrence(self._prompts, slots, list(map(len, spans)), continues=False),
+        )
+        hidden = self._policy.hidden_states(feed, mixers)
         self._last_hidden[slots] = hidden[[span[-1] for span in spans]]
         self._shifts[slots] = self._shifts.new_tensor([feed.shifts.get(span, 0) for span in spans])
 
@@ -145,7 +153,12 @@ class Decoder:
             slots = [span.slot for span in spans for _ in range(span.length)]
             inputs = torch.tensor([token_ids, positions, slots], device=self._device)
             feed = Feed(inputs[0], inputs[1] + self._shifts[inputs[2]])
-            self._policy.hidden_states(feed, ResumeAttention(spans, self._prompts, self._responses))
+            places, lengths = [span.row for span in spans], [span.length for span in spans]
+            mixers = Mixers(
+                ResumeAttention(spans, self._prompts, self._responses, self._device),
+                SpanRecurrence(self._responses, places, lengths, continues=True),
+            )
+            self._policy.hidden_states(feed, mixers)
 
     def advance(self) -> None:
         """Draw one more token for every row, or on a GPU several."""
@@ -203,6 +216,8 @@ class Decoder:
         self.rows += rows
         self._uniforms[places] = torch.stack([random_stream(row.request) for row in rows]).to(self._device)
         self._end[places] = 0
+        for of_rows, of_prompts in zip(self._responses.states, self._prompts.states, strict=True):
+            of_rows[places] = of_prompts[[row.slot for row in rows]]
         return places
 
     def _end_at_stop_strings(self, stop: StopRule, ends: list[int]) -> list[int]:
@@ -220,7 +235,7 @@ class Decoder:
             length = max(self.rows[mover].drawn for mover in movers)
             target, source = torch.tensor([gaps, movers], device=self._device)
             # Layer by layer, so that the temporary copy stays small.
-            caches = self._responses[..., :length, :].flatten(0, 1)
+            caches = self._responses.first(len(self.rows), length).by_slot()
             for store in (self._tokens, self._logprobs, self._uniforms, self._end, *caches):
                 store[target] = store[source]
         for gap, mover in zip(gaps, movers, strict=True):
@@ -237,16 +252,18 @@ class Decoder:
         if self._native:
             logits = self._native.logits(feed, slot, prompt_length, offset)
         else:
+            responses = self._responses.first(extent.rows, extent.response_length)
             attention = DecodeAttention(
-                self._prompts[:, :, : extent.slots, :, : extent.prompt_length],
-                self._responses[:, :, places, :, : extent.response_length],
+                self._prompts.first(extent.slots, extent.prompt_length),
+                responses,
                 slot=slot,
                 query_slot=query_slot,
                 query_slots=extent.query_slots,
                 prompt_length=prompt_length,
                 offset=offset,
             )
-            logits = self._policy.logits(self._policy.hidden_states(feed, attention))
+            hidden = self._policy.hidden_states(feed, Mixers(attention, DecodeRecurrence(responses)))
+            logits = self._policy.logits(hidden)
         self._draw(logits, places, drawn)
         drawn += 1
 

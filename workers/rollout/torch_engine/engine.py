@@ -13,7 +13,7 @@ from workers.ranks import Weights
 from workers.requests import Completion, Request, by_prompt
 from workers.rollout.engine import RolloutEngine
 from workers.rollout.torch_engine.batching import SharedPromptBatch
-from workers.rollout.torch_engine.cache import TokenShape
+from workers.rollout.torch_engine.cache import state_bytes, token_bytes
 from workers.rollout.torch_engine.decoder import Capacity, Generated, stored_length
 from workers.rollout.torch_engine.unpacked import UnpackedBatch
 from workers.runtime.hardware import free_memory
@@ -113,11 +113,17 @@ class TorchEngine(RolloutEngine):
             memory = min(memory, int(0.8 * free_memory(device)))
         longest = max(len(prompt.token_ids) for prompt in groups)
         config = model.config.get_text_config()
-        token_bytes = TokenShape.of(config, model.dtype).bytes
-        prompt_bytes = stored_length(longest, device) * token_bytes
-        row_bytes = stored_length(sampling.max_tokens, device) * token_bytes
+        anatomy = self._policy.anatomy
+        prompt_bytes, row_bytes = (
+            stored_length(length, device) * token_bytes(anatomy, model.dtype) + state_bytes(anatomy)
+            for length in (longest, sampling.max_tokens)
+        )
+        # A scan's step makes a few temporaries of one layer's state.
+        row_bytes += 4 * max((shape.numel() for shape in anatomy.states), default=0) * _SCORE_BYTES
         # A decode step also holds attention scores: for each row, and for every query slot of every prompt.
-        scores = config.num_attention_heads * (longest + sampling.max_tokens)
+        scores = max((shape.heads for shape in anatomy.attention), default=0) * (
+            longest + sampling.max_tokens
+        )
         row_bytes += config.vocab_size * _SAMPLING_BYTES + 4 * scores * _SCORE_BYTES
         prompt_bytes += min(group_size, self._limits.running_responses) * scores * _SCORE_BYTES
         for rows in range(min(len(groups) * group_size, self._limits.running_responses), 0, -1):

@@ -12,6 +12,7 @@ from workers.model.vision import Feed
 from workers.native.library import NO_WINDOW, address, call_for, fields, serves
 from workers.native.matmul import FastLinear
 from workers.native.products import few_rows_linear, fits_few_rows_kernel
+from workers.rollout.torch_engine.cache import Cache
 
 _HEAD_SIZE_UNIT = 8
 
@@ -76,12 +77,12 @@ def _described(block: Any) -> _Block:
 
 
 class NativeStep:
-    """For one batch. `prompts` and `responses` are the whole cache, as `TokenShape.allocate` makes it."""
+    """For one batch. `prompts` and `responses` are whole caches, which the kernel reads from their start."""
 
-    def __init__(self, policy: Policy, prompts: Tensor, responses: Tensor) -> None:
+    def __init__(self, policy: Policy, prompts: Cache, responses: Cache) -> None:
         self._body: Any = policy.language_model
         self._head: Any = policy.model.get_output_embeddings()
-        self._prompts, self._responses = prompts, responses
+        self._prompts, self._responses = prompts.layers[0], responses.layers[0]
         self._weights = [weight for block in policy.blocks() for weight in block.parameters()]
         self._addresses: list[int] = []
 
@@ -94,8 +95,8 @@ class NativeStep:
         step = _Step(
             addressof(self._blocks),
             *map(address, (hidden, *angles, prompts, responses, slot, prompt_length, offset)),
-            *(len(self._blocks), len(hidden), prompts.shape[5]),
-            *(cache.shape[dimension] for cache in (prompts, responses) for dimension in (2, 4)),
+            *(len(self._blocks), len(hidden), prompts.shape[4]),
+            *(cache.shape[dimension] for cache in (prompts, responses) for dimension in (1, 3)),
             body.norm.variance_epsilon,
         )
         call_for(prompts.dtype, "decode_step", addressof(step), torch.get_num_threads())
