@@ -74,8 +74,8 @@ def word_tokenizer(size: int) -> Any:
     return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>", chat_template=template)
 
 
-def random_model(folder: Path, vocab_size: int = 512, **shape: Any) -> str:
-    """A small Llama that reads one token a word of the benchmarks' prompts."""
+def random_model(folder: Path, vocab_size: int = 512, model_type: str = "llama", **shape: Any) -> str:
+    """A small model that reads one token a word of the benchmarks' prompts."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM, logging
 
@@ -88,7 +88,7 @@ def random_model(folder: Path, vocab_size: int = 512, **shape: Any) -> str:
         "num_attention_heads": 2,
     } | shape
     torch.manual_seed(0)
-    config = AutoConfig.for_model("llama", vocab_size=vocab_size, eos_token_id=0, **sizes)
+    config = AutoConfig.for_model(model_type, vocab_size=vocab_size, eos_token_id=0, **sizes)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     return str(folder)
 

@@ -80,7 +80,7 @@ def test_scores_and_gradient_equal_plain_transformers_also_with_checkpointing(mo
 
 
 @pytest.mark.parametrize(
-    "family", ["llama", "mistral", "qwen2", "qwen3", "gemma2", "gpt_oss", "qwen3_5_text"]
+    "family", ["llama", "mistral", "qwen2", "qwen3", "gemma2", "granite_swa", "qwen3_5_text"]
 )
 @pytest.mark.usefixtures("with_and_without_our_kernels")
 def test_bfloat16_is_as_close_to_float32_as_plain_transformers_is(model_folder, family, device):

@@ -8,7 +8,7 @@ stretch of tokens, and only supplies the state that the stretch starts from.
 import inspect
 import sys
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -106,6 +106,7 @@ def install_scans(model: nn.Module) -> None:
 
 def _routed(replacement: Callable[..., Any], *kernels: Any) -> Kernel:
     @torch.compiler.disable
+    @wraps(kernels[0])
     def call(first: Tensor, *args: Any, **options: Any) -> Any:
         # transformers would call an installed GPU kernel on a CPU too. Inside lies its version in torch.
         kernel, step = kernels if first.device.type == "cuda" else map(inspect.unwrap, kernels)
