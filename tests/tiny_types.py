@@ -26,6 +26,7 @@ QUICK_TYPES = (
     "lfm2",
     "llama4_text",
     "nemotron_h",
+    "mistral3",
     "phi",
     "qwen3_5_text",
 )

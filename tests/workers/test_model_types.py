@@ -6,10 +6,12 @@ import pytest
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoModelForMultimodalLM
 
 from tests.engine_probe import generate
-from tests.obvious import flat, flat_gradient, plain_model, random_groups, relative_error
+from tests.obvious import flat, flat_gradient, random_groups, relative_error
 from tests.tiny_types import QUICK_TYPES, SHARING_TYPES, save_model_of_type
+from tests.tiny_wrapped import WRAPPED_FAMILIES, save_tiny_wrapped_model
 from tests.workers.test_learner import SETTINGS
 from tests.workers.test_policy import HEAD, ours, theirs
 from tests.workers.test_rollout import END_IDS, make_requests
@@ -26,8 +28,26 @@ from workers.training.saving import LearnerWeights
 SHAPES = [(11, [7, 1, 12, 10]), (1, [3])]
 each_type = pytest.mark.parametrize(
     "model_type",
-    [pytest.param(name, marks=() if name in QUICK_TYPES else pytest.mark.stack) for name in SHARING_TYPES],
+    [
+        pytest.param(name, marks=() if name in QUICK_TYPES else pytest.mark.stack)
+        for name in (*SHARING_TYPES, *WRAPPED_FAMILIES)
+    ],
 )
+
+
+def saved(folder, model_type):
+    return (save_tiny_wrapped_model if model_type in WRAPPED_FAMILIES else save_model_of_type)(
+        folder, model_type
+    )
+
+
+def plain_model(folder, device="cpu"):
+    auto_class = (
+        AutoModelForMultimodalLM
+        if "text_config" in Path(folder, "config.json").read_text()
+        else AutoModelForCausalLM
+    )
+    return auto_class.from_pretrained(folder, attn_implementation="eager").to(device).eval()
 
 
 def weights_of(policy):
@@ -43,7 +63,7 @@ def assert_same(actual, expected):
 
 @each_type
 def test_a_type_trains_samples_and_exports_as_plain_transformers(tmp_path, model_type, device):
-    folder, groups = save_model_of_type(tmp_path / "model", model_type), random_groups(SHAPES)
+    folder, groups = saved(tmp_path / "model", model_type), random_groups(SHAPES)
     policy, rows = Policy.load(folder, torch.float32, device, False), []
     assert policy.anatomy.unpacked_reason is None
 
@@ -73,9 +93,10 @@ def test_a_type_trains_samples_and_exports_as_plain_transformers(tmp_path, model
 def test_lora_on_the_default_targets_trains_as_in_peft(request, tmp_path, model_type):
     if model_type == "laguna":
         request.applymarker(pytest.mark.xfail(reason="PEFT renames its shared experts twice", strict=True))
-    folder, groups = save_model_of_type(tmp_path / "model", model_type), random_groups([(7, [3, 6])])
+    folder, groups = saved(tmp_path / "model", model_type), random_groups([(7, [3, 6])])
     policy = Policy.load(folder, torch.float32, torch.device("cpu"), False)
     config = lora.new_config(2, 4, lora.default_targets(policy.model, True), None)
+    config.exclude_modules = r".*(vis|audio|projector).*" if model_type in WRAPPED_FAMILIES else None
     lora.add_adapter(policy.model, lora.Lora(config, None, 0), torch.float32, for_reference=False)
     adapter, generator = [w for w in policy.parameters() if w.requires_grad], torch.Generator().manual_seed(0)
     for weight in adapter:

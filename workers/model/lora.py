@@ -22,7 +22,7 @@ from workers.errors import WorkerError
 from workers.model.files.loading import reading
 from workers.model.files.weight_files import require_finite
 from workers.model.layers.experts import has_experts
-from workers.model.vision import tower_of
+from workers.model.parts import tower_of
 from workers.native.matmul import FastLinear, add_low_rank
 from workers.ranks import Weights
 from workers.settings import Lora

@@ -33,7 +33,7 @@ from workers.model.mixing.hooks import install_mixers
 from workers.model.mixing.recurrent import PackedRecurrence
 from workers.model.parts import language_model_of
 from workers.model.sharing import anatomy_of
-from workers.model.vision import Feed, Vision, language_model_of
+from workers.model.vision import Feed, Vision
 from workers.native.gradients import add_embedding_gradient_in_place
 from workers.native.matmul import use_fast_linear
 from workers.packing import GroupShape, MicroBatch, Pack, TokenBudget, plan_micro_batches
@@ -174,6 +174,8 @@ class Policy(nn.Module):
 
     def read_images(self, settings: ImageSettings | None) -> Self:
         """Enable image inputs, unless `settings` is None."""
+        if settings and not self.shares_prompt:
+            raise WorkerError(f"This model cannot train on images, as {self.anatomy.unpacked_reason}.")
         self.vision = Vision(self.model, settings) if settings else None
         return self
 

@@ -30,7 +30,8 @@ from workers.model.mixing.hooks import install_mixers
 from workers.model.mixing.recurrent import PackedRecurrence
 from workers.model.mixing.scans import install_scans
 from workers.model.mixing.stand_in import VOCABULARY, skip_repeated_blocks, stand_in_for
-from workers.model.vision import Feed, language_model_of
+from workers.model.parts import language_model_of
+from workers.model.vision import Feed
 from workers.packing import Pack
 
 # The lengths of two prompts and of their responses. The stand-in's windows are shorter, and their sum

@@ -17,7 +17,7 @@ from transformers import PretrainedConfig, PreTrainedModel
 
 from workers.model.families import is_builtin, model_class
 from workers.model.layers.blocks import blocks_of
-from workers.model.vision import tower_of
+from workers.model.parts import tower_of
 
 VOCABULARY = 64
 # The most that each setting keeps. The first two only cost time. Those of the last act only beyond so many
@@ -64,8 +64,7 @@ def _fill(model: PreTrainedModel, generator: torch.Generator) -> None:
         values = torch.empty(shape).uniform_(-bound if len(shape) > 1 else 0.2, bound, generator=generator)
         return nn.Parameter(values, requires_grad=False)
 
-    unused = {module for part in tower_of(model) for module in part.modules()}
-    modules = [module for module in model.modules() if module not in unused]
+    modules, unused = list(model.modules()), {module for part in tower_of(model) for module in part.modules()}
     for module in modules:
         for name, buffer in module.named_buffers(recurse=False):
             module._buffers[name] = torch.zeros_like(buffer, device="cpu")
@@ -73,7 +72,9 @@ def _fill(model: PreTrainedModel, generator: torch.Generator) -> None:
     model.initialize_weights()
     for module in modules:
         for name, weight in module.named_parameters(recurse=False):
-            module._parameters[name] = random(weight.shape)
+            # A tower does not run, but the model takes its own device from its first weight.
+            blank = nn.Parameter(torch.zeros(()).expand(weight.shape), requires_grad=False)
+            module._parameters[name] = blank if module in unused else random(weight.shape)
 
 
 def skip_repeated_blocks(model: PreTrainedModel, log: list[Any]) -> None:
