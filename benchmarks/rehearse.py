@@ -86,6 +86,8 @@ def _checks(args: argparse.Namespace, recipes: list[str]) -> Iterator[Check]:
     if "reloads" in args.parts:
         for kind in reloads.MODELS:
             yield Check(f"reload, {kind}", partial(reloads.reload_twice, kind))
+        for model_type in reloads.CONVERTED_MODELS:
+            yield Check(f"reload, {model_type}", partial(reloads.reload_as_loaded, model_type))
         yield Check("reload, fp8", partial(reloads.reload_twice, "dense", "fp8"))
         yield Check("reload, incomplete", reloads.refuse_incomplete_sync)
     if "memory" in args.parts:

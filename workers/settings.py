@@ -104,6 +104,8 @@ class RoleSpec:
     # Whether these wait in the host's memory while another role has the device.
     offloads_weights: bool = False
     offloads_optimizer: bool = False
+    # Fields of the model's config, in place of those in its file.
+    overrides: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,8 @@ model:
   path: null
   # Run code that comes with the model or its tokenizer.
   trust_remote_code: false
+  # Fields to set in the model's config, as in +actor_rollout_ref.model.override_config.rope_theta=1e6.
+  override_config: {}
   # A Jinja chat template to use in place of the tokenizer's.
   custom_chat_template: null
   # Compute each layer again in the backward pass: far less memory for a third more arithmetic.

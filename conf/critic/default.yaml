@@ -6,6 +6,8 @@ model:
   path: null
   # Run code that comes with that model. With null, as for the policy.
   trust_remote_code: null
+  # Fields to set in that model's config. As in verl, the policy's do not apply to the critic.
+  override_config: {}
   # As the actor's.
   enable_gradient_checkpointing: true
 # Prompts per optimizer update. With null, the actor's.

@@ -20,6 +20,7 @@ from trainer.rollout.groups import GroupRequest
 from trainer.setup import model_checks
 from workers.errors import WorkerError
 from workers.model import lora
+from workers.model.files.layout import layout_of
 from workers.model.files.loading import SavedModel, load_config, load_meta_model
 from workers.model.files.mapping import named_weights
 from workers.model.files.state import (
@@ -132,7 +133,9 @@ def test_a_head_of_its_own_is_kept_whatever_the_config_says(tmp_path, model_fold
     assert_same_weights(model, meant)
     # As the final model is written.
     blank = blank_model(model.config, torch.float32, False)
-    write_pretrained(blank, named_weights(model), model.generation_config, tmp_path / "final")
+    write_pretrained(
+        blank, named_weights(model), model.generation_config, tmp_path / "final", layout_of(model)
+    )
     assert not load_config(str(tmp_path / "final"), False).tie_word_embeddings
     assert_same_weights(plain_model(tmp_path / "final"), meant)
     # As vLLM is started and filled.

@@ -106,7 +106,9 @@ def _origin(planner: Planner, checkpoint: Checkpoint, findings: Findings) -> Ori
     if planner.lora and planner.lora.start:
         adapter = saved.adapter if flatten(checkpoint.config).get(_ADAPTER) else "another"
     elif planner.lora:
-        meta_model = adapted_meta_model(model.path, model.trust_remote_code, planner.lora)
+        meta_model = adapted_meta_model(
+            model.path, model.trust_remote_code, planner.lora, model.override_config
+        )
         adapter = lora.describe_adapter(meta_model, planner.lora)
     return Origin(
         model=saved.model,

@@ -13,9 +13,11 @@ from trainer.base.errors import UserError
 # Found by position and not by import, since a user's working folder may also have a `conf`.
 CONF = Path(__file__).resolve().parents[2] / "conf"
 
+OVERRIDES = ("actor_rollout_ref.model.override_config", "critic.model.override_config")
 FREE_FORM = (
     "data.apply_chat_template_kwargs",
     "data.mm_processor_kwargs",
+    *OVERRIDES,
     "reward.custom_reward_function.reward_kwargs",
     "actor_rollout_ref.rollout.engine_kwargs.vllm",
     "reward.reward_model.rollout.engine_kwargs.vllm",

@@ -20,7 +20,14 @@ from trainer.config.keys import MODEL, Flat, covering, defaults, flatten, flatte
 from trainer.config.schema import Config
 from trainer.config.text_keys import text_key
 from trainer.config.unused import unused_keys
-from trainer.config.verl_keys import NO_EFFECT, OVER_ALL_WORKERS, RENAMED, UNSUPPORTED, current_name
+from trainer.config.verl_keys import (
+    NO_EFFECT,
+    OVER_ALL_WORKERS,
+    RENAMED,
+    UNSUPPORTED,
+    current_name,
+    keys_in_overrides,
+)
 
 _USAGE = f"""\
 A run needs at least:
@@ -68,7 +75,7 @@ def load(
     rows = "data.val_files" if values["trainer.val_only"] else "data.train_files"
     if missing := [key for key in (rows, f"{MODEL}.path") if values[key] in (None, [])]:
         raise UserError(f"{' and '.join(missing)} must be set.\n{_USAGE}")
-    refused = dict(_refusals(values)) | dict(_unusable_paths(values))
+    refused = dict(_refusals(values | keys_in_overrides(values))) | dict(_unusable_paths(values))
     source_keys = sources.keys_of(values[sources.KEY])
     try:
         sources.with_defaults(values[sources.KEY])
@@ -92,7 +99,8 @@ def load(
         return Loaded(config, warnings)
 
     # Setting a key to null takes it back, and asks for no effect.
-    keys = [*(key for key in given if given[key] is not None), *source_keys]
+    fields = {key: value for key, value in keys_in_overrides(given).items() if key in NO_EFFECT}
+    keys = [*(key for key, value in (given | fields).items() if value is not None), *source_keys]
     warnings += _without_effect(keys, find_unused(config))
     return Loaded(config, warnings + list(checks.algorithm_warnings(config)))
 

@@ -25,6 +25,7 @@ from trainer.config.fields import (
 )
 from trainer.config.keys import REF, ROLLOUT, Flat, flatten, nest
 from trainer.config.reward_schema import Reward, RewardModel
+from trainer.config.verl_keys import config_overrides
 
 # Not LaTeX, such as \nabla or \nRightarrow, and not one in quotes.
 _TYPED_BREAK = re.compile(r"(?<!\\)\\n(?!Rightarrow|Left(right)?arrow|V[dD]ash)(\\n|[A-Z\d\s<#*-]|$)")
@@ -89,6 +90,7 @@ class Data(Section):
 class Model(Section):
     path: Text
     trust_remote_code: bool
+    override_config: Annotated[FreeForm, AfterValidator(config_overrides)]
     custom_chat_template: Text | None
     enable_gradient_checkpointing: bool
     lora_rank: NonNegativeInt
@@ -241,6 +243,7 @@ class ActorRolloutRef(Section):
 class CriticModel(Section):
     path: Text | None
     trust_remote_code: bool | None
+    override_config: Annotated[FreeForm, AfterValidator(config_overrides)]
     enable_gradient_checkpointing: bool
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from trainer.config.keys import ACTOR, MODEL, REF, REWARD_MODEL, ROLLOUT, covering
+from trainer.config.keys import ACTOR, MODEL, OVERRIDES, REF, REWARD_MODEL, ROLLOUT, Flat, covering
 
 # Older keys that count a micro-batch's responses over all workers together.
 OVER_ALL_WORKERS = (
@@ -105,9 +105,10 @@ _WITHOUT_EFFECT = {
     "the reward model always batches by tokens": _keys(
         "reward_model", "use_dynamic_bsz micro_batch_size forward_max_token_len_per_gpu"
     ),
-    "Cohort chooses the kernels": _keys(
-        _MODELS, "override_config.attn_implementation use_liger fused_kernel_options tiled_mlp"
-    ),
+    "Cohort chooses the kernels": [
+        *_keys(OVERRIDES, "attn_implementation _attn_implementation"),
+        *_keys(_MODELS, "use_liger fused_kernel_options tiled_mlp"),
+    ],
     "the critic has the actor's precision and sharding": _keys(
         "critic.fsdp", "fsdp_size reshard_after_forward dtype model_dtype forward_prefetch use_orig_params"
     ),
@@ -129,9 +130,7 @@ class Unsupported(NamedTuple):
 
 
 _ROLES = (ACTOR, REF, *_FSDP, "critic", "critic.fsdp", "reward_model")
-_OVERRIDES = tuple(_keys(_MODELS, "override_config"))
 _ENGINE_SPLITS = _keys(_ENGINES, "data_parallel_size expert_parallel_size pipeline_model_parallel_size")
-_OTHER_CONFIG = "hf_config_path override_config.max_position_embeddings override_config.rope_scaling"
 _SEEDS = [*_keys((ROLLOUT, *_FSDP), "seed"), *_keys((ACTOR, "critic"), "data_loader_seed")]
 _PROFILERS = _keys((ACTOR, ROLLOUT, REF, "critic"), "profiler")
 
@@ -156,8 +155,8 @@ _MISSING_FEATURES: list[tuple[Any, ...]] = [
     (_keys(_OPTIMIZERS, "optimizer_impl"), "another optimizer", "torch.optim"),
     (_keys(_OPTIMIZERS, "override_optimizer_config"), "passing arguments to the optimizer"),
     (_keys(_OPTIMIZERS, "zero_indexed_step"), "a schedule that counts from 1", True),
-    (_keys(_OVERRIDES, "attention_dropout embd_pdrop resid_pdrop"), "dropout", 0),
-    (_keys(_MODELS, _OTHER_CONFIG), "a config other than the model's config.json"),
+    (_keys(OVERRIDES, "attention_dropout embd_pdrop resid_pdrop"), "dropout", 0),
+    (_keys(_MODELS, "hf_config_path"), "a config from another folder"),
     ([*_keys(_MODELS, "tokenizer_path"), "data.tokenizer"], "a tokenizer from another folder"),
     (_keys((*_MODELS, "reward_model.model"), "external_lib"), "importing a library for a model"),
     ([f"{MODEL}.lora.rank"], "setting LoRA other than by lora_rank", 0),
@@ -168,3 +167,28 @@ _MISSING_FEATURES: list[tuple[Any, ...]] = [
     (["global_profiler", "trainer.profile_steps", *_PROFILERS], "verl's profiler"),
 ]
 UNSUPPORTED = {key: Unsupported(name, tuple(off)) for keys, name, *off in _MISSING_FEATURES for key in keys}
+
+
+def config_overrides(section: Flat) -> Flat:
+    """The fields of an `override_config` that go into the model's config."""
+    return {
+        name: value
+        for name, value in _unnested(section).items()
+        if f"{OVERRIDES[0]}.{name}" not in NO_EFFECT | UNSUPPORTED
+        # verl's files list this one as null.
+        and (name, value) != ("max_position_embeddings", None)
+    }
+
+
+def keys_in_overrides(values: Flat) -> Flat:
+    """Each field of the `override_config` sections as a key, since the tables above name some."""
+    sections = {key: values[key] for key in OVERRIDES if isinstance(values.get(key), dict)}
+    return {f"{key}.{name}": value for key in sections for name, value in _unnested(sections[key]).items()}
+
+
+def _unnested(section: Flat) -> Flat:
+    """verl's scripts for Megatron put the fields under `model_config`."""
+    inner = section.get("model_config")
+    if not isinstance(inner, dict):
+        return section
+    return {name: value for name, value in section.items() if name != "model_config"} | inner

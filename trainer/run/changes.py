@@ -13,7 +13,7 @@ from typing import Any
 from reward.functions.path import source_file
 from reward.mix import Mix
 from trainer.base.secrets import REDACTED, redact
-from trainer.config.keys import ACTOR, MODEL, Flat, flatten, shown
+from trainer.config.keys import ACTOR, MODEL, OVERRIDES, Flat, flatten, shown
 from trainer.config.schema import Config
 from trainer.store.checkpoints import Inputs
 
@@ -49,7 +49,8 @@ class Change:
 def by_key(tree: Mapping[str, Any]) -> Flat:
     """A config's values, with each key of a reward source by itself."""
     sources = tree["reward"].get("sources") or {}
-    flat = flatten(tree) | {"reward.sources": sorted(sources)}
+    # A run that saved no `override_config` had none.
+    flat = {key: {} for key in OVERRIDES} | flatten(tree) | {"reward.sources": sorted(sources)}
     for name, source in sources.items():
         # By itself, so that its free-form sections stay whole and a keyword that comes or goes shows.
         flat |= {f"reward.sources.{name}.{key}": value for key, value in flatten(source).items()}

@@ -58,11 +58,13 @@ def check_space(plan: Plan, folder: Path, first_step: int) -> list[str]:
 def _sizes(plan: Plan) -> tuple[int, int]:
     """The bytes of a checkpoint and of the final model."""
     settings, actor = plan.workers, plan.workers.actor
-    weights = list(adapted_meta_model(actor.path, actor.trust_remote_code, actor.lora).parameters())
+    weights = list(
+        adapted_meta_model(actor.path, actor.trust_remote_code, actor.lora, actor.overrides).parameters()
+    )
     trained = sum(weight.numel() for weight in weights if weight.requires_grad)
     final_model = sum(weight.numel() for weight in weights) * settings.engine.dtype.itemsize
     if critic := settings.roles.get("critic"):
-        body = load_meta_model(critic.path, critic.trust_remote_code).base_model
+        body = load_meta_model(critic.path, critic.trust_remote_code, critic.overrides).base_model
         trained += sum(weight.numel() for weight in body.parameters())
     has_model = "hf_model" in plan.config.actor_rollout_ref.actor.checkpoint.save_contents
     return _COPIES * trained * settings.master_dtype.itemsize + has_model * final_model, final_model

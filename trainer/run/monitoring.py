@@ -57,9 +57,13 @@ def make_reporter(
 def make_meter(plan: Plan, reporter: Reporter) -> Meter:
     actor, critic = plan.workers.actor, plan.workers.roles.get("critic")
     try:
-        costs = {"actor": flops.costs_of(adapted_meta_model(actor.path, actor.trust_remote_code, actor.lora))}
+        costs = {
+            "actor": flops.costs_of(
+                adapted_meta_model(actor.path, actor.trust_remote_code, actor.lora, actor.overrides)
+            )
+        }
         if critic:
-            model = load_meta_model(critic.path, critic.trust_remote_code)
+            model = load_meta_model(critic.path, critic.trust_remote_code, critic.overrides)
             # Its head has one output.
             head = model.get_output_embeddings().weight.shape[-1]
             costs["critic"] = replace(flops.costs_of(model), head=head)

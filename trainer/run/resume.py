@@ -35,6 +35,7 @@ _INVALIDATES = [
     ("data.", "max_prompt_length truncation filter_overlong_prompts", (_VALIDATION,)),
     ("data.", "train_batch_size", (_ENTROPY,)),
     (f"{MODEL}.", "custom_chat_template", (_VALIDATION,)),
+    (f"{MODEL}.", "override_config", (*_ROLLOUTS, _VALIDATION, _ENTROPY)),
     (f"{ACTOR}.", "loss_agg_mode loss_scale_factor", (_ENTROPY,)),
     (f"{ACTOR}.", "fsdp_config.dtype", (_GAP,)),
     (f"{ROLLOUT}.", "n", (*_ROLLOUTS, _ENTROPY)),
@@ -142,15 +143,17 @@ def _require_same_models(
             f"{MODEL}.path={config.actor_rollout_ref.model.path} has other weights. Give that run's model, "
             f"use another trainer.default_local_dir, or {_START_ANEW}."
         )
-    if origin.adapter != checkpoint.origin.adapter:
-        named = "; ".join(str(change) for change in changes if change.touches(*_ADAPTER_KEYS))
+    model = config.actor_rollout_ref.model
+    named = "; ".join(str(change) for change in changes if change.touches(*_ADAPTER_KEYS))
+    # The same keys make the same new adapter, although a wrapped model's layers may have had other names.
+    is_same_new = origin.adapter and checkpoint.origin.adapter and not (named or model.lora_adapter_path)
+    if origin.adapter != checkpoint.origin.adapter and not is_same_new:
         raise UserError(
             f"The run in {checkpoint.folder} had other LoRA settings or started from another adapter "
             f"({named or 'its files have changed'}). Give that run's, use another trainer.default_local_dir, "
             f"or {_START_ANEW}."
         )
     frozen = [change for change in changes if change.touches(f"{MODEL}.freeze_vision_tower")]
-    model = config.actor_rollout_ref.model
     if frozen and reads_images(load_config(model.path, model.trust_remote_code)):
         # One way the optimizer lacks its state, and the other the reference would read a trained tower.
         raise UserError(

@@ -10,7 +10,9 @@ from trainer.config.keys import MODEL, defaults, shown
 from trainer.config.schema import Config
 from trainer.setup.machine import from_anywhere
 from workers.model import lora
+from workers.model.families import reads_images
 from workers.model.files.loading import load_meta_model
+from workers.model.files.overrides import Overrides
 from workers.model.parts import tower_of
 
 
@@ -19,7 +21,7 @@ def plan_lora(config: Config) -> lora.Lora | None:
     if not model.uses_lora:
         return None
     start = model.lora_adapter_path and from_anywhere(model.lora_adapter_path)
-    meta_model = load_meta_model(model.path, model.trust_remote_code)
+    meta_model = load_meta_model(model.path, model.trust_remote_code, model.override_config)
     if start:
         settings = lora.read_config(start)
         for name, saved in (("lora_rank", settings.r), ("lora_alpha", settings.lora_alpha)):
@@ -33,7 +35,7 @@ def plan_lora(config: Config) -> lora.Lora | None:
             targets = lora.default_targets(meta_model, model.freeze_vision_tower)
         settings = lora.new_config(model.lora_rank, model.lora_alpha, targets, model.exclude_modules)
     tower = [name for name, part in meta_model.named_modules() if part in tower_of(meta_model)]
-    if tower and model.freeze_vision_tower and not start:
+    if tower and not start and (model.freeze_vision_tower or not reads_images(meta_model.config)):
         settings.exclude_modules = _also_excluding(tower, model.exclude_modules)
     lora.add_layers(meta_model, settings)
     names = (name for part in tower_of(meta_model) for name, _ in part.named_parameters(prefix="tower"))
@@ -44,9 +46,11 @@ def plan_lora(config: Config) -> lora.Lora | None:
     return lora.Lora(settings, start, int(generator(config.trainer.seed, Stream.ADAPTER).integers(2**63)))
 
 
-def adapted_meta_model(path: str, trust_remote_code: bool, adapter: lora.Lora | None) -> PreTrainedModel:
+def adapted_meta_model(
+    path: str, trust_remote_code: bool, adapter: lora.Lora | None, overrides: Overrides
+) -> PreTrainedModel:
     """A model without weights, with the layers of its adapter if it has one."""
-    meta_model = load_meta_model(path, trust_remote_code)
+    meta_model = load_meta_model(path, trust_remote_code, overrides)
     if adapter:
         lora.add_layers(meta_model, adapter.config)
     return meta_model

@@ -1,5 +1,7 @@
 """Check a model for a run, by its config and its files' headers. Each raises or returns warnings."""
 
+import json
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -24,6 +26,7 @@ from trainer.setup.worker_settings import critic_model
 from workers.model.families import is_wrapped
 from workers.model.files.loading import SavedModel, load_config, load_meta_model, load_tokenizer, reading
 from workers.model.files.model_folder import describe_adapter, has_unmerged_adapter, local_folder
+from workers.model.files.overrides import Overrides
 from workers.model.files.weight_fit import unwrapping
 from workers.model.layers.rotary_scaling import scaled_embeddings, switching_length, uses_longrope
 from workers.model.value_model import scoring_class
@@ -128,11 +131,13 @@ def _vocabulary(model: PretrainedConfig) -> int:
     return getattr(model.get_text_config(), "vocab_size", None) or 0
 
 
-def check_positions(path: str, trust_remote_code: bool, longest: int) -> list[str]:
-    config = load_config(path, trust_remote_code)
+def check_positions(
+    path: str, trust_remote_code: bool, longest: int, overrides: Overrides | None = None
+) -> list[str]:
+    config = load_config(path, trust_remote_code, overrides)
     if not (length := switching_length(config)) or longest <= length:
         return []
-    if not scaled_embeddings(load_meta_model(path, trust_remote_code)):
+    if not scaled_embeddings(load_meta_model(path, trust_remote_code, overrides)):
         raise UserError(
             f"The code that comes with {path} changes its rotary positions after {length} tokens, so rollout "
             f"and training would disagree on sequences of up to {longest}. Lower data.max_response_length, "
@@ -142,6 +147,14 @@ def check_positions(path: str, trust_remote_code: bool, longest: int) -> list[st
         f"Sequences can have {longest} tokens, more than the {length} after which {path} changes its rotary "
         "positions. So all of them, even the short ones, get the positions for that length."
     ]
+
+
+def server_needs_overrides(saved: SavedModel) -> str:
+    """A server reads the config for itself, and does not tell which it has."""
+    return (
+        f"{MODEL}.override_config does not reach {ROLLOUT}.server_url. Unless that server was started with "
+        f"--hf-overrides {shlex.quote(json.dumps(saved.overridden))}, it samples from another model."
+    )
 
 
 def check_reward_model(settings: RewardSettings) -> list[str]:
@@ -176,12 +189,16 @@ def _has_classifier(config: PretrainedConfig) -> bool:
 
 
 def check_critic(
-    path: str, trust_remote_code: bool, policy: PretrainedConfig, policy_tokenizer: PreTrainedTokenizerBase
+    path: str,
+    trust_remote_code: bool,
+    policy: PretrainedConfig,
+    policy_tokenizer: PreTrainedTokenizerBase,
+    overrides: Overrides | None = None,
 ) -> list[str]:
-    model = load_config(path, trust_remote_code)
+    model = load_config(path, trust_remote_code, overrides)
     auto_class = scoring_class(model, path)
     check_kind(path, model, "critic.model.path")
-    saved = SavedModel(path, trust_remote_code, auto_class, uses_head=False)
+    saved = SavedModel(path, trust_remote_code, auto_class, uses_head=False, overrides=overrides)
     warnings = check_weights(saved, "critic.model.path")
     # Added tokens, such as a reward model's padding, are never in a response.
     critic_tokenizer = load_tokenizer(path, trust_remote_code)
@@ -232,7 +249,7 @@ def image_settings(
             f"Images cannot be sent to {ROLLOUT}.server_url. Remove that key, to sample on the run's devices."
         )
     if most and has_critic:
-        path, trusted = critic_model(config)
+        path, trusted, _ = critic_model(config)
         if load_config(path, trusted).model_type != model.model_type:
             raise UserError(
                 f"The prompts have images, so critic.model.path={path} must be a {model.model_type} model "

@@ -7,9 +7,13 @@ from trainer.base.errors import UserError
 from trainer.config.keys import ACTOR, REF
 from trainer.config.schema import Config
 from workers.model.files.loading import load_config, load_meta_model
+from workers.model.files.overrides import Overrides
 from workers.model.layers.experts import expert_modules
 from workers.model.sharing import anatomy_of, unpacked_reason_for
 from workers.settings import Sharding
+
+# A model's path, whether its code is trusted, and its `override_config`.
+ModelSource = tuple[str, bool, Overrides]
 
 _SEQUENCE = "ulysses_sequence_parallel_size"
 
@@ -32,7 +36,7 @@ def actor_sharding(config: Config, workers: int) -> Sharding:
         compiles=actor.use_torch_compile,
         timeout=config.actor_rollout_ref.nccl_timeout,
     )
-    return _checked(sharding, section, model.path, model.trust_remote_code, workers)
+    return _checked(sharding, section, (model.path, model.trust_remote_code, model.override_config), workers)
 
 
 def reference_sharding(config: Config, actor: Sharding, workers: int) -> Sharding:
@@ -45,12 +49,14 @@ def reference_sharding(config: Config, actor: Sharding, workers: int) -> Shardin
         on_host=keys.fsdp_config.offload_policy,
         compiles=actor.compiles if keys.use_torch_compile is None else keys.use_torch_compile,
     )
-    return _checked(sharding, f"{REF}.fsdp_config", model.path, model.trust_remote_code, workers)
+    return _checked(
+        sharding, f"{REF}.fsdp_config", (model.path, model.trust_remote_code, model.override_config), workers
+    )
 
 
-def critic_sharding(config: Config, path: str, trusted: bool, actor: Sharding, workers: int) -> Sharding:
+def critic_sharding(config: Config, source: ModelSource, actor: Sharding, workers: int) -> Sharding:
     keys = config.critic.fsdp
-    follows = keys.ep_size is None and actor.expert_parallel > 1 and _experts(path, trusted)
+    follows = keys.ep_size is None and actor.expert_parallel > 1 and _experts(source)
     sharding = replace(
         actor,
         sequence_parallel=keys.ulysses_sequence_parallel_size or actor.sequence_parallel,
@@ -58,12 +64,13 @@ def critic_sharding(config: Config, path: str, trusted: bool, actor: Sharding, w
         on_host=keys.offload_policy,
         compiles=actor.compiles if keys.use_torch_compile is None else keys.use_torch_compile,
     )
-    return _checked(sharding, "critic.fsdp", path, trusted, workers)
+    return _checked(sharding, "critic.fsdp", source, workers)
 
 
-def _checked(sharding: Sharding, section: str, path: str, trusted: bool, workers: int) -> Sharding:
+def _checked(sharding: Sharding, section: str, source: ModelSource, workers: int) -> Sharding:
+    path = source[0]
     if (size := sharding.sequence_parallel) > 1:
-        model = load_config(path, trusted)
+        model = load_config(*source)
         if reason := unpacked_reason_for(model):
             raise UserError(f"{section}.{_SEQUENCE}={size} cannot split {path}, as {reason}. Set it to 1.")
         if (anatomy := anatomy_of(model)).states:
@@ -78,7 +85,7 @@ def _checked(sharding: Sharding, section: str, path: str, trusted: bool, workers
                 f"heads of {path}. Choose from {fitting}."
             )
     if (size := sharding.expert_parallel) > 1:
-        if not (experts := _experts(path, trusted)):
+        if not (experts := _experts(source)):
             raise UserError(f"{section}.ep_size={size}, but {path} has no experts to split. Set it to 1.")
         holders = sharding.group_size or workers
         if size not in (fitting := _divisors(holders, *experts)):
@@ -89,8 +96,8 @@ def _checked(sharding: Sharding, section: str, path: str, trusted: bool, workers
     return sharding
 
 
-def _experts(path: str, trusted: bool) -> set[int]:
-    return {module.num_experts for module in expert_modules(load_meta_model(path, trusted))}
+def _experts(source: ModelSource) -> set[int]:
+    return {module.num_experts for module in expert_modules(load_meta_model(*source))}
 
 
 def _divisors(*numbers: int) -> list[int]:

@@ -166,7 +166,7 @@ class Planner:
     def model_config(self) -> PretrainedConfig:
         """The policy's config.json, if that kind of model can be trained."""
         model = self.config.actor_rollout_ref.model
-        model_config = load_config(model.path, model.trust_remote_code)
+        model_config = load_config(model.path, model.trust_remote_code, model.override_config)
         model_checks.check_kind(model.path, model_config)
         return model_config
 
@@ -174,7 +174,7 @@ class Planner:
     def saved_model(self) -> SavedModel:
         """The headers of the policy's weight files. They are read only for a model of a trainable kind."""
         model, _ = self.config.actor_rollout_ref.model, self.model_config
-        return SavedModel(model.path, model.trust_remote_code)
+        return SavedModel(model.path, model.trust_remote_code, overrides=model.override_config)
 
     @step
     def weights_check(self) -> None:
@@ -216,9 +216,16 @@ class Planner:
 
     @step
     def critic_check(self) -> None:
-        if self.has_critic and self.config.critic.model.path:
-            path, trusted = critic_model(self.config)
-            self.warn(model_checks.check_critic(path, trusted, self.saved_model.config, self.tokenizer))
+        if self.has_critic and self._critic_differs:
+            path, trusted, overrides = critic_model(self.config)
+            policy = self.saved_model.config
+            self.warn(model_checks.check_critic(path, trusted, policy, self.tokenizer, overrides))
+
+    @property
+    def _critic_differs(self) -> bool:
+        """Whether the critic is another model than the policy, and so needs checks of its own."""
+        critic, policy = self.config.critic.model, self.config.actor_rollout_ref.model
+        return bool(critic.path) or critic.override_config != policy.override_config
 
     # The reward.
 
@@ -371,10 +378,10 @@ class Planner:
     def positions_check(self) -> None:
         """Check for models whose rotary positions change within the longest sequence."""
         policy = self.config.actor_rollout_ref.model
-        models = [(policy.path, policy.trust_remote_code)]
-        models += [critic_model(self.config)] if self.has_critic and self.config.critic.model.path else []
-        for path, trusted in models:
-            self.warn(model_checks.check_positions(path, trusted, self.longest_sequence))
+        models = [(policy.path, policy.trust_remote_code, policy.override_config)]
+        models += [critic_model(self.config)] if self.has_critic and self._critic_differs else []
+        for path, trusted, overrides in models:
+            self.warn(model_checks.check_positions(path, trusted, self.longest_sequence, overrides))
 
     @step
     def engine(self) -> EngineSettings:
@@ -391,6 +398,8 @@ class Planner:
         workers, rollout = self.config.actor_rollout_ref, self.config.actor_rollout_ref.rollout
         if not rollout.server_url:
             return None
+        if workers.model.override_config:
+            self.warn([model_checks.server_needs_overrides(self.saved_model)])
         settings = ServerSettings(
             rollout.server_url,
             rollout.max_num_seqs,

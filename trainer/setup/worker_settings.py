@@ -9,7 +9,7 @@ from trainer.base.errors import UserError
 from trainer.config.keys import ACTOR, REF, ROLLOUT
 from trainer.config.schema import Config, Optim
 from trainer.setup.machine import cluster_of, from_anywhere, torch_dtype
-from trainer.setup.parallel import actor_sharding, critic_sharding, reference_sharding
+from trainer.setup.parallel import ModelSource, actor_sharding, critic_sharding, reference_sharding
 from workers.interfaces import Role
 from workers.model.families import reads_images
 from workers.model.files.loading import load_config
@@ -60,8 +60,8 @@ def worker_settings(
         return TokenBudget(tokens=tokens or max(least, usual_tokens))
 
     def critic_spec() -> RoleSpec:
-        path, trusted = critic_model(config)
-        spread = critic_sharding(config, path, trusted, sharding, count)
+        path, trusted, overrides = critic_model(config)
+        spread = critic_sharding(config, (path, trusted, overrides), sharding, count)
         budget = budget_of(
             "critic.ppo", critic.micro_batch_size(actor), critic.ppo_max_token_len_per_gpu, spread
         )
@@ -73,6 +73,7 @@ def worker_settings(
             update_budget=budget,
             optimizer=_optimizer(critic.optim),
             predicts_values=True,
+            overrides=overrides,
             # The policy's features would mean nothing to another model.
             images=replace(images, is_frozen=images.is_frozen and path == images.model_path)
             if images and reads_images(load_config(path, trusted))
@@ -97,6 +98,7 @@ def worker_settings(
             update_budget=update_budget,
             optimizer=_optimizer(actor.optim),
             lora=lora,
+            overrides=workers.model.override_config,
             images=images,
             gradient_checkpointing=workers.model.enable_gradient_checkpointing,
             offloads_weights=actor.fsdp_config.param_offload and not sharding.on_host,
@@ -106,7 +108,14 @@ def worker_settings(
     if budget := budgets.get(REF):
         offloads = workers.ref.fsdp_config.param_offload and not shardings[REF].on_host
         roles["reference"] = RoleSpec(
-            path, trusted, shardings[REF], budget, budget, images=images, offloads_weights=offloads
+            path,
+            trusted,
+            shardings[REF],
+            budget,
+            budget,
+            images=images,
+            offloads_weights=offloads,
+            overrides=workers.model.override_config,
         )
     if has_critic:
         roles["critic"] = critic_spec()
@@ -124,11 +133,10 @@ def worker_settings(
     )
 
 
-def critic_model(config: Config) -> tuple[str, bool]:
-    """Return the critic's path, and whether its code is trusted."""
+def critic_model(config: Config) -> ModelSource:
     critic, policy = config.critic.model, config.actor_rollout_ref.model
     trusted = policy.trust_remote_code if critic.trust_remote_code is None else critic.trust_remote_code
-    return from_anywhere(critic.path or policy.path), trusted
+    return from_anywhere(critic.path or policy.path), trusted, critic.override_config
 
 
 def _optimizer(optim: Optim) -> OptimizerSettings:

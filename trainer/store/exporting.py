@@ -67,7 +67,8 @@ def export(
             path = base_model or str(read_config(str(actor / ADAPTER)).base_model_name_or_path)
             advice = "Give the model that the run started from with --base-model."
             try:
-                base = _load(path, actor / DESCRIPTION, actor_dtype, trusted)
+                overrides = settings.get(f"{MODEL}.override_config")
+                base = _load(path, actor / DESCRIPTION, actor_dtype, trusted, overrides)
             except WorkerError as error:
                 raise UserError(f"{error}\n{advice}") from None
             if fingerprint(base) != checkpoint.origin.model:
@@ -107,14 +108,23 @@ def _may_run_code(description: Path, settings: Flat, is_allowed: bool) -> bool:
     return True
 
 
-def _load(path: str, description: Path, dtype: "torch.dtype", trusted: bool) -> "PreTrainedModel":
+def _load(
+    path: str, description: Path, dtype: "torch.dtype", trusted: bool, overrides: Flat | None = None
+) -> "PreTrainedModel":
     import torch
 
     from workers.model.families import model_class
     from workers.model.files.loading import load_config, load_model
 
     auto_class = model_class(load_config(str(description), trusted))
-    return load_model(auto_class, path, dtype=dtype, device=torch.device("cpu"), trust_remote_code=trusted)
+    return load_model(
+        auto_class,
+        path,
+        dtype=dtype,
+        device=torch.device("cpu"),
+        trust_remote_code=trusted,
+        overrides=overrides,
+    )
 
 
 @contextmanager
@@ -122,16 +132,13 @@ def _model_folder(target: Path, description: Path, trusted: bool) -> Iterator[Pa
     """Yield a place for the weights, then add the tokenizer and processor from `description`."""
     import transformers
 
-    from workers.model.families import reads_images
-    from workers.model.files.loading import load_config, load_tokenizer
+    from workers.model.files.layout import FileLayout, read_processor
+    from workers.model.files.loading import load_tokenizer
     from workers.model.files.tokenizer_files import save_tokenizer
-    from workers.model.images import copy_processor
 
     transformers.logging.disable_progress_bar()
-    config = load_config(str(description), trusted)
     target.parent.mkdir(parents=True, exist_ok=True)
     with written_atomically(target) as draft:
         yield draft
         save_tokenizer(load_tokenizer(str(description), trusted), draft)
-        if reads_images(config):
-            copy_processor(str(description), draft)
+        FileLayout(processor=read_processor(str(description))).write_processor(draft)

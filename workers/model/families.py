@@ -8,7 +8,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any, Literal
+from typing import Any
 
 from transformers import AutoModelForCausalLM, AutoModelForMultimodalLM, PretrainedConfig
 
@@ -40,8 +40,6 @@ class ModelFamily:
     # What surrounds its layers.
     logit_transform: Callable[[PretrainedConfig], LogitTransform] = lambda _: LogitTransform()
     vision: VisionParts | None = None
-    # How its files hold a layer's experts: as a tensor for each expert, or stacked with each one transposed.
-    expert_layout: Literal["separate", "transposed"] | None = None
 
     # Faster code that computes exactly what it does.
     # The names of the norm, MLP and attention classes that `layers/fused.py` may replace.
@@ -83,20 +81,20 @@ MODEL_FAMILIES = {
     ),
     "llama": ModelFamily(fused_layers=_all_layers("Llama"), native_decode=True),
     "mistral": ModelFamily(fused_layers=_all_layers("Mistral"), native_decode=True, window_in_config=True),
-    "mixtral": ModelFamily(fused_layers=("MixtralRMSNorm", "MixtralAttention"), expert_layout="separate"),
+    "mixtral": ModelFamily(fused_layers=("MixtralRMSNorm", "MixtralAttention")),
     "olmo2": ModelFamily(fused_layers=("Olmo2MLP",)),
-    "olmoe": ModelFamily(fused_layers=_all_layers("Olmoe"), expert_layout="separate"),
+    "olmoe": ModelFamily(fused_layers=_all_layers("Olmoe")),
     "phi3": ModelFamily(fused_layers=("Phi3RMSNorm",), generate_drops_cache=True),
     "qwen2": ModelFamily(fused_layers=_all_layers("Qwen2"), native_decode=True),
     "qwen3": ModelFamily(fused_layers=_all_layers("Qwen3"), native_decode=True),
-    "qwen3_moe": ModelFamily(fused_layers=_all_layers("Qwen3Moe"), expert_layout="separate"),
+    "qwen3_moe": ModelFamily(fused_layers=_all_layers("Qwen3Moe")),
     "smollm3": ModelFamily(fused_layers=_all_layers("SmolLM3"), native_decode=True),
     # These read images. Their attention is causal over an image's tokens too.
     "idefics3": ModelFamily(vision=VisionParts("text_model", ("vision_model", "connector"))),
     "qwen2_vl": ModelFamily(vision=_QWEN_VISION, fused_layers=("Qwen2VLRMSNorm", "Qwen2MLP")),
     "qwen2_5_vl": ModelFamily(vision=_QWEN_VISION, fused_layers=("Qwen2_5_VLRMSNorm", "Qwen2MLP")),
     "qwen3_vl": ModelFamily(vision=_QWEN_VISION, fused_layers=("Qwen3VLTextRMSNorm", "Qwen3VLTextMLP")),
-    "qwen3_vl_moe": ModelFamily(vision=_QWEN_VISION, expert_layout="transposed"),
+    "qwen3_vl_moe": ModelFamily(vision=_QWEN_VISION),
     # These use the unpacked fallback, and are listed only for their quirks.
     "phi4_multimodal": ModelFamily(shares_prompt=False, generate_drops_cache=True),
     "phimoe": ModelFamily(shares_prompt=False, generate_drops_cache=True, reads_longrope_mscale=True),

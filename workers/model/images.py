@@ -2,9 +2,7 @@
 
 import base64
 import io
-import shutil
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,9 +12,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
-from transformers.utils import cached_file
 
-from workers.errors import WorkerError
 from workers.model.files.loading import load_config, reading
 from workers.settings import ImageSettings
 
@@ -24,7 +20,6 @@ from workers.settings import ImageSettings
 MAX_PIXELS = 2**26
 # Pillow reads others too, some of them by running another program.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
-_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
 def decode(data: bytes) -> PIL.Image.Image:
@@ -84,15 +79,3 @@ def load_processor(path: str, tokenizer: PreTrainedTokenizerBase) -> ProcessorMi
         kind: Any = type(whole.__name__, (whole,), {"get_attributes": parts})
         settings, _ = kind.get_processor_dict(source)
         return kind.from_args_and_dict([AutoImageProcessor.from_pretrained(source), tokenizer], settings)
-
-
-def copy_processor(source: str, folder: Path) -> None:
-    """As they are, so that a saved model also keeps what it knew of videos."""
-    with reading("processor", source) as path:
-        files = [
-            cached_file(path, name, _raise_exceptions_for_missing_entries=False) for name in _PROCESSOR_FILES
-        ]
-    if not any(files):
-        raise WorkerError(f"{source} no longer has its processor's files.")
-    for file in filter(None, files):
-        shutil.copyfile(file, folder / Path(file).name)

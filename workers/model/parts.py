@@ -1,5 +1,6 @@
 """The parts of a transformers model: its language model, and a wrapped model's towers."""
 
+import re
 from typing import Any
 
 from torch import nn
@@ -49,6 +50,11 @@ def freeze_unused(model: PreTrainedModel) -> PreTrainedModel:
             if name in unused:
                 weight.requires_grad_(False)
     return model
+
+
+def text_only_name(name: str) -> str:
+    """What a wrapped model's weight is called in the class for its language model alone."""
+    return re.sub(rf"\b({'|'.join(_LANGUAGE_MODELS)})\.", "", name, count=1)
 
 
 def _wrapped_part(model: PreTrainedModel) -> Any:

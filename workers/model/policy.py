@@ -23,6 +23,7 @@ from workers.errors import WorkerError
 from workers.model.attention import PackedAttention
 from workers.model.families import family_of
 from workers.model.files.mapping import load_for_training
+from workers.model.files.overrides import Overrides
 from workers.model.layers.blocks import blocks_of, checkpoint_blocks
 from workers.model.layers.fused import use_fused_layers
 from workers.model.layers.head import absorb_bias, finish_logits, score_hidden, score_logits
@@ -64,10 +65,15 @@ class Policy(nn.Module):
 
     @classmethod
     def load(
-        cls, path: str, dtype: torch.dtype | Literal["auto"], device: torch.device, trust_remote_code: bool
+        cls,
+        path: str,
+        dtype: torch.dtype | Literal["auto"],
+        device: torch.device,
+        trust_remote_code: bool,
+        overrides: Overrides | None = None,
     ) -> Self:
         """Load a folder or a hub name. With "auto", the weights stay memory-mapped, ready for sharding."""
-        return cls(load_for_training(path, dtype, device, trust_remote_code))
+        return cls(load_for_training(path, dtype, device, trust_remote_code, overrides=overrides))
 
     @torch.no_grad()
     def score(

@@ -10,6 +10,7 @@ from workers.errors import WorkerError
 from workers.model.families import has_text_only_class
 from workers.model.files.loading import load_config
 from workers.model.files.mapping import load_for_training
+from workers.model.files.overrides import Overrides
 from workers.model.parts import body_of, language_model_of
 from workers.model.policy import Policy
 from workers.packing import Pack
@@ -40,10 +41,17 @@ class ValueModel(Policy):
 
     @classmethod
     def load(
-        cls, path: str, dtype: torch.dtype | Literal["auto"], device: torch.device, trust_remote_code: bool
+        cls,
+        path: str,
+        dtype: torch.dtype | Literal["auto"],
+        device: torch.device,
+        trust_remote_code: bool,
+        overrides: Overrides | None = None,
     ) -> Self:
-        auto_class = scoring_class(load_config(path, trust_remote_code), path)
-        whole = load_for_training(path, dtype, device, trust_remote_code, auto_class, uses_head=False)
+        auto_class = scoring_class(load_config(path, trust_remote_code, overrides), path)
+        whole = load_for_training(
+            path, dtype, device, trust_remote_code, auto_class, uses_head=False, overrides=overrides
+        )
         # A critic is never exported, so it need not keep towers that it does not use.
         is_text_only = not auto_class and has_text_only_class(whole.config)
         body: Any = language_model_of(whole) if is_text_only else body_of(whole)

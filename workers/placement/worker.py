@@ -10,7 +10,7 @@ import torch
 from workers.errors import WorkerError
 from workers.interfaces import Fingerprints, LossFn, Role, UpdateResult, Usage
 from workers.model import lora
-from workers.model.files.state import saved_buffers
+from workers.model.files.mapping import saved_buffers
 from workers.placement.colocated import ColocatedEngine
 from workers.ranks import Ranks
 from workers.records import Batch, Image, ImageEncoding, TokenOutputs

@@ -14,7 +14,7 @@ from workers.errors import WorkerError
 from workers.model import lora
 from workers.model.files.loading import load_meta_model
 from workers.model.files.mapping import named_weights
-from workers.model.files.state import checksum_with
+from workers.model.files.state import checksum_with, text_only_names
 from workers.model.policy import Policy
 from workers.model.rounding import rounded
 from workers.ranks import Weights
@@ -38,8 +38,10 @@ class FrozenBase:
     def __init__(self, settings: WorkerSettings) -> None:
         self._settings, actor = settings, settings.actor
         assert actor.lora is not None
-        self._base = Policy.load(actor.path, "auto", torch.device("cpu"), actor.trust_remote_code).model
-        self._adapted = load_meta_model(actor.path, actor.trust_remote_code)
+        self._base = Policy.load(
+            actor.path, "auto", torch.device("cpu"), actor.trust_remote_code, actor.overrides
+        ).model
+        self._adapted = load_meta_model(actor.path, actor.trust_remote_code, actor.overrides)
         lora.add_layers(self._adapted, actor.lora.config)
 
     def merged_with(self, update: Weights) -> Weights:
@@ -53,9 +55,9 @@ class FrozenBase:
 
     def _weights(self, fingerprint: int) -> Weights:
         """Bring one weight at a time to the device. Fails unless they are those that the actor has."""
-        settings, checksum = self._settings, 0
+        settings, checksum, names = self._settings, 0, text_only_names(self._base)
         for name, weight in named_weights(self._base):
-            checksum = checksum_with(checksum, name, weight)
+            checksum = checksum_with(checksum, name, weight, names)
             yield name, weight.detach().to(settings.device).to(settings.compute_dtype)
         if checksum != fingerprint:
             raise WorkerError(

@@ -1,6 +1,7 @@
 """The rollout engine on vLLM."""
 
 import hashlib
+import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -8,17 +9,20 @@ import numpy as np
 import torch
 
 from workers.errors import WorkerError
+from workers.model.families import is_builtin, is_listed, is_wrapped
 from workers.model.files.loading import SavedModel
 from workers.model.files.model_folder import local_folder
+from workers.model.files.overrides import Overrides
 from workers.model.files.state import as_in_a_file
 from workers.model.images import decode
 from workers.model.layers.rotary_scaling import for_vllm
-from workers.model.sharing import unpacked_reason_for
 from workers.ranks import Weights
 from workers.requests import Completion, Request, TokenPrompt, by_prompt
 from workers.rollout.engine import RolloutEngine
 from workers.runtime.vllm_library import Vllm
 from workers.settings import EngineSettings, ImageSettings
+
+_GENERATING_CLASS = r"(?!FSDP)\w+(ForCausalLM|ForConditionalGeneration|LMHeadModel)$"
 
 
 class VllmEngine(RolloutEngine):
@@ -32,6 +36,7 @@ class VllmEngine(RolloutEngine):
         settings: EngineSettings,
         end_ids: frozenset[int],
         images: ImageSettings | None = None,
+        overrides: Overrides | None = None,
     ) -> None:
         super().__init__()
         role: dict[str, Any] = {"load_format": "dummy", "logprobs_mode": "processed_logprobs"}
@@ -43,7 +48,10 @@ class VllmEngine(RolloutEngine):
                 # With a limit of 0, vLLM would leave the tower out.
                 "limit_mm_per_prompt": {"image": max(1, images.max_per_prompt), "video": 0},
             }
-        saved = SavedModel(path, trust_remote_code, download=True)
+        saved = SavedModel(path, trust_remote_code, download=True, overrides=overrides)
+        if is_wrapped(saved.config) and not images:
+            # vLLM then builds no towers and no processor, and passes over the towers' weights.
+            role["language_model_only"] = True
         self._meta_model, self._end_ids = saved.meta_model(), end_ids
         if changes := _config_changes(saved, type(self._meta_model).__name__, settings.longest):
             role["hf_overrides"] = changes | settings.options.get("hf_overrides", {})
@@ -141,12 +149,14 @@ class VllmEngine(RolloutEngine):
 def _config_changes(saved: SavedModel, class_name: str, longest: int | None) -> dict[str, Any]:
     """vLLM reads the config's file for itself, and must build the model that the actor has."""
     config = saved.config
-    changes = saved.changes | for_vllm(config, longest or 0)
+    changes = saved.overridden | saved.changes | for_vllm(config, longest or 0)
     # A base model's name would make it an embedder, and one that FSDP has changed is unknown to it.
-    if unpacked_reason_for(config) is None and config.architectures != [class_name]:
+    # For some families that are not listed, vLLM knows only the published name.
+    is_named = re.match(_GENERATING_CLASS, "".join(config.architectures or ())) and not is_listed(config)
+    if is_builtin(config) and not is_named and config.architectures != [class_name]:
         changes["architectures"] = [class_name]
     if saved.changes and hasattr(config, "text_config"):
-        changes["text_config"] = saved.changes
+        changes["text_config"] = changes.get("text_config", {}) | saved.changes
     return changes
 
 

@@ -14,7 +14,13 @@ from workers.settings import WorkerSettings
 def start_vllm(settings: WorkerSettings) -> RolloutEngine:
     actor = settings.actor
     return VllmEngine(
-        actor.path, actor.trust_remote_code, settings.device, settings.engine, settings.end_ids, actor.images
+        actor.path,
+        actor.trust_remote_code,
+        settings.device,
+        settings.engine,
+        settings.end_ids,
+        actor.images,
+        actor.overrides,
     )
 
 
@@ -35,7 +41,9 @@ class RolloutWorker:
             self.engine = start_vllm(settings)
         else:
             actor = settings.actor
-            policy = Policy.load(actor.path, settings.engine.dtype, self._device, actor.trust_remote_code)
+            policy = Policy.load(
+                actor.path, settings.engine.dtype, self._device, actor.trust_remote_code, actor.overrides
+            )
             policy.for_sequences_of(settings.engine.longest)
             self.engine = start_torch(policy.read_images(actor.images), settings)
         self._base = FrozenBase(settings) if settings.actor.lora else None

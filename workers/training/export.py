@@ -7,8 +7,10 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from workers.model import lora
 from workers.model.files.checkpoint_reader import SafeReader
-from workers.model.files.loading import load_config
-from workers.model.files.state import DESCRIPTION, blank_model, read_tensors, saved_buffers, write_pretrained
+from workers.model.files.layout import FileLayout, layout_of
+from workers.model.files.loading import load_config, reading
+from workers.model.files.mapping import saved_buffers
+from workers.model.files.state import DESCRIPTION, blank_model, read_tensors, write_pretrained
 from workers.model.rounding import rounded
 from workers.ranks import Weights
 
@@ -27,6 +29,8 @@ def export_checkpoint(
     masters = {name: weight.detach() for name, weight in model.named_parameters()}
     read_tensors({"model": masters | saved_buffers(model)}, role)
     del masters
+    with reading("tensor layout", str(role)):
+        model.file_layout = FileLayout.read(role)
     weights = ((name, rounded(name, weight, compute_dtype)) for name, weight in _taken(model))
     _write(model, weights, GenerationConfig.from_pretrained(role / DESCRIPTION), folder, dtype)
 
@@ -62,4 +66,4 @@ def _write(
 ) -> None:
     blank = blank_model(model.config, dtype, model._auto_class is not None)
     tensors = {name: rounded(name, weight, dtype) for name, weight in weights} | saved_buffers(model)
-    write_pretrained(blank, tensors.items(), generation, folder)
+    write_pretrained(blank, tensors.items(), generation, folder, layout_of(model))

@@ -78,9 +78,9 @@ class Roles:
         # Weights that do not train need no master copy.
         dtype = settings.compute_dtype if spec.lora else settings.master_dtype
         if self._is_sharded:
-            policy = load_unconverted(spec.path, dtype, spec.trust_remote_code, kind)
+            policy = load_unconverted(spec.path, dtype, spec.trust_remote_code, kind, spec.overrides)
         else:
-            policy = kind.load(spec.path, dtype, settings.device, spec.trust_remote_code)
+            policy = kind.load(spec.path, dtype, settings.device, spec.trust_remote_code, spec.overrides)
         return policy.read_images(spec.images).for_sequences_of(settings.engine.longest)
 
     def _add(self, role: Role, policy: Policy) -> None:

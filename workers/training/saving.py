@@ -10,19 +10,23 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from workers.errors import WorkerError
 from workers.model import lora
+from workers.model.files.checkpoint_reader import SafeReader
+from workers.model.files.layout import layout_of
+from workers.model.files.mapping import saved_buffers
 from workers.model.files.state import (
     DESCRIPTION,
     as_in_a_file,
     blank_model,
     read_tensors,
-    saved_buffers,
+    text_only_names,
     transfer,
     write_description,
     write_pretrained,
     write_tensors,
 )
-from workers.model.images import copy_processor
+from workers.model.parts import tower_names
 from workers.model.rounding import rounded
 from workers.model.value_model import ValueModel
 from workers.ranks import Weights, gathered, in_buckets
@@ -52,12 +56,17 @@ class LearnerWeights:
         # What an export needs besides the weights. A critic is never exported.
         if self._writes and not isinstance(self._policy, ValueModel):
             write_description(self._model, folder / DESCRIPTION)
-            self._save_processor(folder / DESCRIPTION)
+            layout = layout_of(self._model)
+            layout.write_processor(folder / DESCRIPTION)
+            # An adapter is exported with its base model, which has its own.
+            if not any(map(lora.is_adapter_weight, self._trained())):
+                with transfer("write", folder):
+                    layout.write(folder)
 
     def load_checkpoint(self, folder: Path) -> None:
         """The optimizer keeps its settings, and takes only its moments and step counts."""
         with self._optimizer.without_offsets():
-            read_tensors(self._state(), folder)
+            read_tensors(self._as_saved_in(folder, self._state()), folder)
         self._optimizer.publish()
 
     def save_pretrained(self, folder: Path, dtype: torch.dtype) -> None:
@@ -67,8 +76,9 @@ class LearnerWeights:
         if self._writes:
             # The model has been loaded, so any remote code is trusted already.
             blank = blank_model(self._model.config, dtype, self._model._auto_class is not None)
-            write_pretrained(blank, self.merged(dtype), self._model.generation_config, folder)
-            self._save_processor(folder)
+            write_pretrained(
+                blank, self.merged(dtype), self._model.generation_config, folder, layout_of(self._model)
+            )
         else:
             for _ in self.merged(dtype):
                 pass  # This rank only sends its shards.
@@ -107,9 +117,25 @@ class LearnerWeights:
         whole = gathered(parts, self._optimizer.compute_dtype, self._bucket_bytes)
         return {name: weight.float() for name, weight in whole}
 
-    def _save_processor(self, folder: Path) -> None:
-        if self._policy.vision:
-            copy_processor(self._policy.vision.settings.model_path, folder)
+    def _as_saved_in(self, folder: Path, state: dict[str, Any]) -> dict[str, Any]:
+        """Name the state as a checkpoint does. One without a wrapped model's towers leaves them as loaded."""
+        keys = SafeReader(folder).read_metadata().state_dict_metadata
+        saved = {key.removeprefix("model.") for key in keys if key.startswith("model.")}
+        names = text_only_names(self._model)
+        if any(name not in saved and names.get(name) in saved for name in state["model"]):
+            state = {
+                part: {names[name]: value for name, value in tensors.items() if name in names}
+                for part, tensors in state.items()
+            }
+        # An adapter in a tower that never ran has learnt nothing. Any other would be lost.
+        towers = tuple(name.rpartition(".")[0] + "." for name in tower_names(self._model))
+        for name in sorted(saved - state["model"].keys()):
+            if lora.is_adapter_weight(name) and (self._policy.vision or not name.startswith(towers)):
+                raise WorkerError(
+                    f"{folder} holds {name}, but this run's adapter has no such layer. Set "
+                    "actor_rollout_ref.model.target_modules to those in the checkpoint's adapter_config.json."
+                )
+        return state
 
     def _save_adapter(self, folder: Path) -> None:
         if (adapter := self.adapter()) and self._writes:

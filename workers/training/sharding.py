@@ -15,8 +15,9 @@ from torch.distributed.fsdp import (
     register_fsdp_forward_method,
 )
 
-from workers.model.files.mapping import read_weights
-from workers.model.files.state import blank_model, saved_buffers
+from workers.model.files.mapping import read_weights, saved_buffers
+from workers.model.files.overrides import Overrides
+from workers.model.files.state import blank_model
 from workers.model.layers.experts import expert_modules, split_experts
 from workers.model.layers.sequence_parallel import SequenceSplit
 from workers.model.parts import body_of
@@ -29,10 +30,14 @@ _set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_
 
 
 def load_unconverted(
-    path: str, buffer_dtype: torch.dtype, trust_remote_code: bool, kind: type[Policy] = Policy
+    path: str,
+    buffer_dtype: torch.dtype,
+    trust_remote_code: bool,
+    kind: type[Policy] = Policy,
+    overrides: Overrides | None = None,
 ) -> Policy:
     """Load a policy for `shard`. Its weights stay memory-mapped in their files' precision."""
-    policy = kind.load(path, "auto", torch.device("cpu"), trust_remote_code)
+    policy = kind.load(path, "auto", torch.device("cpu"), trust_remote_code, overrides)
     # Some buffers are computed in the precision of loading, which would make them differ from one process's.
     blank = blank_model(policy.model.config, buffer_dtype, trust_remote_code)
     computed = dict((blank if type(policy.model) is type(blank) else body_of(blank)).named_buffers())

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from workers.model.families import model_class
 from workers.model.files.loading import load_config, load_model
+from workers.model.files.overrides import Overrides
 from workers.model.images import Pixels
 from workers.model.layers.rotary_scaling import fix_frequencies
 from workers.records import Group
@@ -16,7 +17,11 @@ from workers.settings import WorkerSettings
 
 @torch.no_grad()
 def plain_logprobs(
-    path: str, adapter: str | None, groups: Sequence[Group], settings: WorkerSettings
+    path: str,
+    adapter: str | None,
+    groups: Sequence[Group],
+    settings: WorkerSettings,
+    overrides: Overrides | None = None,
 ) -> Tensor:
     """Return the log-probs of all response tokens. It runs in this process, on a GPU if it fits."""
     model = load_model(
@@ -25,6 +30,7 @@ def plain_logprobs(
         dtype=settings.compute_dtype,
         device=torch.device("cpu"),
         trust_remote_code=settings.actor.trust_remote_code,
+        overrides=overrides,
         attn_implementation="eager",
     )
     fix_frequencies(model, settings.engine.longest or 0)

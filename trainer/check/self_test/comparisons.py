@@ -91,7 +91,7 @@ def self_test(plan: Plan, findings: Findings, when_loaded: Callable[[], None]) -
         plan.reward_models.scorers.clear()
         gc.collect()
         adapter = settings.actor.lora.start if settings.actor.lora else None
-        plain = plain_logprobs(settings.actor.path, adapter, seen.groups, settings)
+        plain = plain_logprobs(settings.actor.path, adapter, seen.groups, settings, settings.actor.overrides)
         exported = plain_logprobs(str(scratch / "model"), None, seen.groups, settings)
     tolerance = _LOGPROBS[settings.compute_dtype]
     gaps = [

@@ -146,9 +146,9 @@ class Workloads:
 
     def _footprint(self, role: RoleSpec, dtype: torch.dtype) -> Footprint:
         has_frozen_tower = role.images and role.images.is_frozen
-        key = (role.path, dtype, has_frozen_tower, role.lora and role.lora.config.r)
+        key = (role.path, str(role.overrides), dtype, has_frozen_tower, role.lora and role.lora.config.r)
         if key not in self._footprints:
-            meta_model = adapted_meta_model(role.path, role.trust_remote_code, role.lora)
+            meta_model = adapted_meta_model(role.path, role.trust_remote_code, role.lora, role.overrides)
             for part in tower_of(meta_model) if has_frozen_tower else ():
                 part.requires_grad_(False)
             self._footprints[key] = footprint_of(meta_model, dtype)

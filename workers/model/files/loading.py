@@ -19,8 +19,10 @@ from transformers import (
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, cached_file
 
 from workers.errors import WorkerError
-from workers.model.families import model_class
+from workers.model.families import is_wrapped, model_class
+from workers.model.files.layout import FileLayout, read_processor
 from workers.model.files.model_folder import describe_without, local_folder
+from workers.model.files.overrides import Overrides, apply_overrides
 from workers.model.files.tokenizer_files import read_tokenizer
 from workers.model.files.weight_files import require_finite, stored_tensors, values
 from workers.model.files.weight_fit import Fit, config_changes, unwrapping
@@ -46,8 +48,8 @@ def reading(what: str, path: str) -> Iterator[str]:
         raise WorkerError(f"Cannot read the {what} of {path}: {cause}") from error
 
 
-def load_config(path: str, trust_remote_code: bool) -> PretrainedConfig:
-    """Read the config as it is written. `SavedModel` corrects it to match the weights."""
+def load_config(path: str, trust_remote_code: bool, overrides: Overrides | None = None) -> PretrainedConfig:
+    """Read the config as it is written and overridden. `SavedModel` corrects it to match the weights."""
     if (folder := local_folder(path)) and not (folder / CONFIG_NAME).exists():
         raise WorkerError(f"{path} {describe_without(CONFIG_NAME, folder)}")
     with reading("config", path) as source:
@@ -56,6 +58,7 @@ def load_config(path: str, trust_remote_code: bool) -> PretrainedConfig:
             raise WorkerError(
                 f"The {CONFIG_NAME} of {path} has {conflict}. Put what you mean into rope_parameters alone."
             )
+    apply_overrides(config, overrides or {}, path)
     # What another trainer asked of its own passes says nothing about the model.
     for part in (config, config.get_text_config()):
         part.update({name: value for name, value in _PASS_SETTINGS.items() if hasattr(part, name)})
@@ -87,9 +90,12 @@ class SavedModel:
         *,
         download: bool = False,
         uses_head: bool = True,
+        overrides: Overrides | None = None,
     ) -> None:
         self.path, self._trusted = path, trust_remote_code
-        self.config = config = load_config(path, trust_remote_code)
+        self.config = config = load_config(path, trust_remote_code, overrides)
+        # The fields that `overrides` set, with their whole new values.
+        self.overridden = apply_overrides(copy.deepcopy(config), overrides, path) if overrides else {}
         self._auto_class = auto_class or model_class(config)
         # Only a reward model may be, and its quantiser decides what the files must hold.
         self._is_quantised = bool(getattr(config, "quantization_config", None))
@@ -119,6 +125,14 @@ class SavedModel:
         folder = local_folder(self.path)
         return describe_without("weights", folder) if folder and not self._is_quantised else None
 
+    def layout(self) -> FileLayout:
+        with reading("weights", self.path) as source, values() as read:
+            carried = {stored.name: read(stored) for stored in self.fit.carried()}
+            processor = read_processor(source) if is_wrapped(self.config) else {}
+        # Names with another trainer's prefixes are not worth keeping.
+        shapes = {} if unwrapping(self.stored) else {name: one.shape for name, one in self.stored.items()}
+        return FileLayout(shapes, carried if shapes else {}, processor)
+
     def main_dtype(self) -> torch.dtype | None:
         """The precision that most of its values are stored in."""
         counts = Counter[torch.dtype | None]()
@@ -137,10 +151,13 @@ def load_model(
     device: torch.device,
     trust_remote_code: bool,
     uses_head: bool = True,
+    overrides: Overrides | None = None,
     **options: Any,
 ) -> PreTrainedModel:
     """Load a model in evaluation mode. With "auto", each weight keeps the precision of its file."""
-    saved = SavedModel(path, trust_remote_code, auto_class, download=True, uses_head=uses_head)
+    saved = SavedModel(
+        path, trust_remote_code, auto_class, download=True, uses_head=uses_head, overrides=overrides
+    )
     if problem := saved.problem():
         raise WorkerError(f"{path} {problem}")
     if saved.stored:
@@ -160,6 +177,7 @@ def load_model(
             if dtype == "auto":
                 _keep_precisions(model, saved.fit)
             require_finite(dict(model.named_parameters()))
+            model.file_layout = saved.layout()
     if missing := sorted(report["missing_keys"]):
         raise WorkerError(
             f"{path} lacks {len(missing)} of the weights of a {type(model).__name__}, such as {missing[0]}. "
@@ -196,6 +214,8 @@ def load_end_ids(path: str, config: PretrainedConfig, tokenizer: PreTrainedToken
     return frozenset(ids)
 
 
-def load_meta_model(path: str, trust_remote_code: bool) -> PreTrainedModel:
+def load_meta_model(
+    path: str, trust_remote_code: bool, overrides: Overrides | None = None
+) -> PreTrainedModel:
     """A causal model's layers and shapes, without weights."""
-    return SavedModel(path, trust_remote_code).meta_model()
+    return SavedModel(path, trust_remote_code, overrides=overrides).meta_model()

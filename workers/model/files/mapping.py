@@ -4,7 +4,7 @@ Files hold a tensor for each expert, which transformers joins in memory as it lo
 then hold the whole model before it is cut. Here a layer's experts are joined only when asked for.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 import torch
@@ -14,10 +14,12 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.initialization import no_init_weights
 from transformers.utils import GENERATION_CONFIG_NAME, cached_file
 
-from workers.model.families import family_of, is_builtin, model_class
+from workers.model.families import is_builtin, model_class
 from workers.model.files.loading import SavedModel, load_config, load_model, reading
+from workers.model.files.overrides import Overrides
 from workers.model.files.weight_files import require_finite, values
 from workers.model.layers.experts import expert_modules
+from workers.model.parts import freeze_unused
 
 
 def load_for_training(
@@ -27,17 +29,20 @@ def load_for_training(
     trust_remote_code: bool,
     auto_class: Any = None,
     uses_head: bool = True,
+    overrides: Overrides | None = None,
 ) -> PreTrainedModel:
     """As `load_model`, by default as a policy. With "auto", the weights stay a mapping of their files."""
-    config = load_config(path, trust_remote_code)
+    config = load_config(path, trust_remote_code, overrides)
     auto_class = auto_class or model_class(config)
-    if dtype == "auto" and family_of(config).expert_layout == "separate" and is_builtin(config):
-        saved = SavedModel(path, trust_remote_code, auto_class, download=True, uses_head=uses_head)
-        if saved.stored and not saved.problem() and (model := _load_mapped(auto_class, saved)):
+    options: dict[str, Any] = {"uses_head": uses_head, "overrides": overrides}
+    if dtype == "auto" and is_builtin(config):
+        saved = SavedModel(path, trust_remote_code, auto_class, download=True, **options)
+        is_mixture = saved.stored and not saved.problem() and saved.fit.joins_experts
+        if is_mixture and (model := _load_mapped(auto_class, saved)):
             return model
     # transformers' default kernel leaves out the cap on attention scores without saying so.
     capped = getattr(config.get_text_config(), "attn_logit_softcapping", None) is not None
-    options: Any = {"uses_head": uses_head, "attn_implementation": "eager" if capped else None}
+    options["attn_implementation"] = "eager" if capped else None
     return load_model(
         auto_class, path, dtype=dtype, device=device, trust_remote_code=trust_remote_code, **options
     )
@@ -54,30 +59,46 @@ def _load_mapped(auto_class: Any, saved: SavedModel) -> PreTrainedModel | None:
     if any(name in stored for name in model.all_tied_weights_keys):
         return None
     model.tie_weights()
-    experts, unused = expert_modules(model), set(stored)
-    for name, weight in model.named_parameters():
+    model.file_layout = layout = saved.layout()
+    model._weight_conversions = layout.conversions(model)
+    experts, unused = expert_modules(model), stored.keys() - layout.carried.keys()
+    for name, weight in (*model.named_parameters(), *saved_buffers(model).items()):
         owner, _, leaf = name.rpartition(".")
         module = model.get_submodule(owner)
-        count = len(weight) * (2 if leaf == "gate_up_proj" else 1) if module in experts else 1
-        # Converting the parts' numbers in place of their values tells where each part is in the files.
-        numbers = torch.arange(count).view(len(weight) if module in experts else 1, -1, 1)
-        places = revert_weight_conversion(model, {name: numbers})
-        if len(places) != count or not places.keys() <= stored.keys():
-            return None
-        unused -= places.keys()
-        parts = [stored[key] for key in sorted(places, key=lambda key: int(places[key]))]
-        joined = weight.flatten(0, 1) if module in experts else weight
-        if (sum(map(len, parts)), *parts[0].shape[1:]) != joined.shape:
-            return None
-        if module in experts:
-            module.unread = getattr(module, "unread", {}) | {leaf: _reader(parts, weight.shape)}
+        if placed := saved.fit.placed.get(name):
+            unused.discard(placed.name)
+            weight.data = stored[placed.name]
+        elif module in experts and (keys := _keys_of_experts(model, name, weight, stored)):
+            unused -= set(keys)
+            reader = _reader([stored[key] for key in keys], weight.shape)
+            module.unread = getattr(module, "unread", {}) | {leaf: reader}
         else:
-            weight.data = parts[0]
+            return None
     if unused:
         return None
     with reading("weights", saved.path):
         require_finite(stored)
-    return model.eval()
+    return freeze_unused(model).eval()
+
+
+def _keys_of_experts(
+    model: PreTrainedModel, name: str, weight: Tensor, stored: Mapping[str, Tensor]
+) -> list[str] | None:
+    """The stored tensors that make up a stack of experts when laid end to end, if there are such."""
+    count = len(weight) * (2 if name.endswith("gate_up_proj") else 1)
+    # Converting the parts' numbers in place of their values tells where each part is in the files.
+    places = revert_weight_conversion(model, {name: torch.arange(count).view(len(weight), -1, 1)})
+    if len(places) != count or not places.keys() <= stored.keys():
+        return None
+    keys = sorted(places, key=lambda key: int(places[key]))
+    shape = (sum(len(stored[key]) for key in keys), *stored[keys[0]].shape[1:])
+    return keys if shape == weight.flatten(0, 1).shape else None
+
+
+def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
+    """The buffers that belong to a model's weights, as opposed to those that it computes when built."""
+    saved = model.state_dict().keys()
+    return {name: buffer for name, buffer in model.named_buffers() if name in saved}
 
 
 def named_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:

@@ -1,9 +1,10 @@
 """A model's tensors on disk: `torch.distributed.checkpoint` files, and transformers folders."""
 
 import copy
+import re
 import warnings
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import Any, cast
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors import SafetensorError
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 from transformers import GenerationConfig, PretrainedConfig, PreTrainedModel
@@ -21,9 +22,11 @@ from transformers.dynamic_module_utils import custom_object_save
 from transformers.initialization import no_init_weights
 
 from workers.errors import WorkerError
-from workers.model.families import family_of, model_class
+from workers.model.families import has_text_only_class, model_class
 from workers.model.files.checkpoint_reader import SafeReader
-from workers.model.files.mapping import named_weights
+from workers.model.files.layout import FileLayout, conversions_for_vllm
+from workers.model.files.mapping import named_weights, saved_buffers
+from workers.model.parts import text_only_name, tower_names
 from workers.ranks import Weights, in_buckets
 
 # Within a role's folder: the config, generation config and tokenizer, as transformers saves them.
@@ -34,22 +37,29 @@ FILE_BYTES = 2**30
 
 def fingerprint(model: PreTrainedModel) -> str:
     """Tells models apart by a sample of every weight, whatever precision they were loaded in."""
-    checksum = 0
+    checksum, names = 0, text_only_names(model)
     for name, weight in named_weights(model):
-        checksum = checksum_with(checksum, name, weight)
+        checksum = checksum_with(checksum, name, weight, names)
     return f"{checksum:08x}"
 
 
-def checksum_with(checksum: int, name: str, weight: Tensor) -> int:
-    """Add the next weight to a fingerprint's checksum."""
+def checksum_with(checksum: int, name: str, weight: Tensor, names: Mapping[str, str]) -> int:
+    """Add the next weight to a fingerprint's checksum. `names` are the model's `text_only_names`."""
+    if names and name not in names:
+        return checksum
     sample = weight.detach().flatten()[:: max(1, weight.numel() // 1024)].bfloat16().float().cpu()
-    return zlib.crc32(name.encode() + sample.numpy().tobytes(), checksum)
+    return zlib.crc32(names.get(name, name).encode() + sample.numpy().tobytes(), checksum)
 
 
-def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
-    """The buffers that belong to a model's weights, as opposed to those that it computes when built."""
-    saved = model.state_dict().keys()
-    return {name: buffer for name, buffer in model.named_buffers() if name in saved}
+def text_only_names(model: PreTrainedModel) -> dict[str, str]:
+    """For a wrapped model that can be loaded without its towers, what its other tensors are then called.
+
+    Stored runs hold such a model, as Qwen3.5 is, in either way. So both ways have one fingerprint, and a
+    checkpoint of the language model alone is read by these names.
+    """
+    if not (model.can_generate() and has_text_only_class(model.config)):
+        return {}
+    return {name: text_only_name(name) for name in model.state_dict().keys() - tower_names(model)}
 
 
 def as_in_a_file(model: PreTrainedModel, weights: Weights) -> Weights:
@@ -58,16 +68,14 @@ def as_in_a_file(model: PreTrainedModel, weights: Weights) -> Weights:
     A tied weight comes under each of its names, since vLLM unties a model whose file has both.
     """
     sources, copies = dict(model.all_tied_weights_keys), dict[str, Tensor]()
+    converter = copy.copy(model)
+    converter._weight_conversions = conversions_for_vllm(model)
     for name, weight in weights:
-        copies |= {copy: weight for copy, source in sources.items() if source == name}
+        copies |= {tied: weight for tied, source in sources.items() if source == name}
         # A model whose file holds two different weights is not tied, whatever its config says.
         sources.pop(name, None)
-        if family_of(model.config).expert_layout == "transposed" and ".experts." in name:
-            # Its files hold each expert transposed, which transformers undoes only on the way in.
-            yield name, weight.mT.contiguous()
-        else:
-            yield from revert_weight_conversion(model, {name: weight}).items()
-    yield from revert_weight_conversion(model, {n: w for n, w in copies.items() if n in sources}).items()
+        yield from revert_weight_conversion(converter, {name: weight}).items()
+    yield from revert_weight_conversion(converter, {n: w for n, w in copies.items() if n in sources}).items()
 
 
 @contextmanager
@@ -152,19 +160,26 @@ def blank_model(config: PretrainedConfig, dtype: torch.dtype, trust_remote_code:
             copy.deepcopy(config), dtype=dtype, trust_remote_code=trust_remote_code
         )
     model.tie_weights()
+    # As when it is loaded: a router's bias decides between experts by less than bfloat16 can tell.
+    for pattern, kept in model._get_dtype_plan(dtype).items():
+        for name, buffer in model.named_buffers():
+            if re.search(pattern, name) and buffer.is_floating_point():
+                buffer.data = buffer.to(kept)
     return model
 
 
 def write_pretrained(
-    model: PreTrainedModel, tensors: Weights, generation: GenerationConfig, folder: Path
+    model: PreTrainedModel, tensors: Weights, generation: GenerationConfig, folder: Path, layout: FileLayout
 ) -> None:
-    """Fill a blank model with named weights and buffers, and save it as a transformers folder."""
+    """Fill a blank model with named weights and buffers, and save it as a transformers folder in `layout`."""
     unfilled = dict(model.named_parameters()) | saved_buffers(model)
     for name, tensor in tensors:
         unfilled.pop(name).data = tensor.detach().cpu()
     if unfilled:
         raise RuntimeError(f"{len(unfilled)} tensors were not given, such as {next(iter(unfilled))}")
     model.generation_config = GenerationConfig()
+    model._weight_conversions = layout.conversions(model)
     with transfer("write", folder):
-        model.save_pretrained(folder)
+        model.save_pretrained(folder, state_dict=model.state_dict() | dict(layout.carried))
+    layout.write_processor(folder)
     generation.to_json_file(folder / "generation_config.json")

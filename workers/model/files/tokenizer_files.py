@@ -1,5 +1,6 @@
 """Read and write a tokenizer's files."""
 
+import json
 import os
 import re
 from contextlib import suppress
@@ -37,6 +38,11 @@ def read_tokenizer(source: str, trust_remote_code: bool) -> PreTrainedTokenizerB
             is_overruled and keeps(as_saved, PLAIN_SAMPLE) and _split(as_saved) != _split(tokenizer)
         ):
             tokenizer = as_saved
+    # Older processors keep the template where a tokenizer does not look.
+    if not tokenizer.chat_template and (
+        file := cached_file(source, "chat_template.json", _raise_exceptions_for_missing_entries=False)
+    ):
+        tokenizer.chat_template = json.loads(Path(file).read_bytes())["chat_template"]
     # Left on from training, it would split a prompt in another way each time.
     if tokenizer.is_fast and getattr(tokenizer.backend_tokenizer.model, "dropout", None):
         tokenizer.backend_tokenizer.model.dropout = None

@@ -100,15 +100,29 @@ class Fit:
                 if len(targets) == 1 and any(isinstance(step, MergeModulelist) for step in steps):
                     self._stacked[name].append(tensor)
 
+    @property
+    def joins_experts(self) -> bool:
+        """Whether the files hold a tensor for each expert, which the model stacks."""
+        return bool(self._stacked)
+
     def problem(self) -> str | None:
         """The rest of a sentence that begins with the model's path."""
         return self._other_kind() or self._missing() or self._misshapen() or self._dropped()
 
     def unused(self) -> list[str]:
         """Tensors that the model's results do not depend on, such as a value head or a vision tower."""
-        known = (*(getattr(self._meta_model, "_keys_to_ignore_on_load_unexpected", None) or ()), _COMPUTED)
+        return [name for name in self._spare_weights() if not self._is_expected(name)]
+
+    def carried(self) -> list[Stored]:
+        """Tensors that transformers expects in published files and drops, such as Qwen3.5's `mtp.*`."""
+        return [self._spare[name] for name in self._spare_weights() if self._is_expected(name)]
+
+    def _spare_weights(self) -> list[str]:
         buffers = {name for name, _ in self._meta_model.named_buffers()}
-        return [name for name in self._spare if name not in buffers and not _matches(known, name)]
+        return [name for name in self._spare if name not in buffers and not re.search(_COMPUTED, name)]
+
+    def _is_expected(self, name: str) -> bool:
+        return _matches(getattr(self._meta_model, "_keys_to_ignore_on_load_unexpected", None) or (), name)
 
     def tie_head(self, model: PreTrainedModel) -> None:
         """transformers leaves a head untied if the files have it as a rounded copy of the embedding."""
