@@ -24,6 +24,7 @@ from trainer.config.keys import flatten
 from trainer.config.load import load
 from trainer.main_ppo import main
 from trainer.setup.algorithm import algorithm_warnings, choose_algorithm
+from tests.tiny_wrapped import save_tiny_wrapped_model
 
 RECIPES = sorted(
     file.stem for file in (ROOT / "recipes").glob("*.sh") if "trainer.main_ppo" in file.read_text()
@@ -285,6 +286,9 @@ def place(tmp_path_factory):
     answers = ("Answer: 7\n", "#### 7 ", '{"name": 7}')
     tokenizer.add_tokens([answer + " " * spaces for answer in answers for spaces in range(16)])
     save_tiny_model(place / "policy", tokenizer=tokenizer, vocab_size=len(tokenizer), initializer_range=0.02)
+    # The JSON job's users train Mistral Small 3.2.
+    sizes = {"vocab_size": len(tokenizer), "initializer_range": 0.02}
+    save_tiny_wrapped_model(place / "mistral3", "mistral3", tokenizer=tokenizer, **sizes)
     for name, labels in {"judge": ["SCORE"], "sentiment": ["NEGATIVE", "POSITIVE"]}.items():
         save_tiny_model(
             place / name, auto_class=AutoModelForSequenceClassification, id2label=dict(enumerate(labels))
@@ -326,7 +330,7 @@ def tiny_files(recipe, place, server):
         "TEST_FILE": place / folder / "test.parquet",
         "GSM8K_DIR": place / "gsm8k",
         "DAPO_MATH_DIR": place / "dapo_math",
-        "MODEL_PATH": place / ("seeing" if recipe == SMOLVLM else "policy"),
+        "MODEL_PATH": place / {SMOLVLM: "seeing", JSON: "mistral3"}.get(recipe, "policy"),
         "REWARD_MODEL_PATH": place / ("sentiment" if recipe == SMOLLM else "judge"),
         "REWARD_SERVER_URL": server.address,
     }

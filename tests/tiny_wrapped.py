@@ -88,7 +88,7 @@ def tiny_wrapped_config(family, **text_settings):
     return AutoConfig.for_model(family, **settings)
 
 
-def save_tiny_wrapped_model(folder, family, dtype=torch.float32, **text_settings):
+def save_tiny_wrapped_model(folder, family, dtype=torch.float32, tokenizer=None, **text_settings):
     """Write a seeded random model, its tokenizer and a processor's file, and return the path."""
     folder = Path(folder)
     with torch.random.fork_rng(devices=[]):
@@ -101,7 +101,7 @@ def save_tiny_wrapped_model(folder, family, dtype=torch.float32, **text_settings
                 weight.data.fill_(-3)
         model.save_pretrained(folder)
         save_file(_as_published(model), folder / "model.safetensors", {"format": "pt"})
-    tiny_tokenizer().save_pretrained(folder)
+    (tokenizer or tiny_tokenizer()).save_pretrained(folder)
     (folder / "preprocessor_config.json").write_text(json.dumps({"do_resize": False}))
     return str(folder)
 

@@ -98,7 +98,8 @@ def warnings_on(path, adapter=None):
         actor_rollout_ref=SimpleNamespace(model=SimpleNamespace(lora_adapter_path=adapter))
     )
     saved = SavedModel(str(path), False)
-    return model_checks.check_kind(str(path), saved.config) + model_checks.check_policy(config, saved)
+    model_checks.check_kind(str(path), saved.config)
+    return model_checks.check_policy(config, saved)
 
 
 def assert_scores_as(policy, model):

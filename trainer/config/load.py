@@ -16,7 +16,7 @@ from trainer.base.errors import UserError
 from trainer.base.secrets import REDACTED
 from trainer.config import checks, sources
 from trainer.config.fields import as_list
-from trainer.config.keys import MODEL, Flat, covering, defaults, flatten, flatten_config, nearest, nest, shown
+from trainer.config.keys import MODEL, OVERRIDES, Flat, covering, defaults, flatten, flatten_config, nearest, nest, shown
 from trainer.config.schema import Config
 from trainer.config.text_keys import text_key
 from trainer.config.unused import unused_keys
@@ -99,8 +99,8 @@ def load(
         return Loaded(config, warnings)
 
     # Setting a key to null takes it back, and asks for no effect.
-    fields = {key: value for key, value in keys_in_overrides(given).items() if key in NO_EFFECT}
-    keys = [*(key for key, value in (given | fields).items() if value is not None), *source_keys]
+    given = _without(given, OVERRIDES) | keys_in_overrides(given)
+    keys = [*(key for key in given if given[key] is not None), *source_keys]
     warnings += _without_effect(keys, find_unused(config))
     return Loaded(config, warnings + list(checks.algorithm_warnings(config)))
 
