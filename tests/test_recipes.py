@@ -17,6 +17,7 @@ from tests.reward_server import RewardServer
 from tests.runs import Run, long_form, write_rows
 from tests.tiny import save_tiny_model, tiny_tokenizer
 from tests.tiny_vision import save_tiny_vision_model
+from tests.tiny_wrapped import save_tiny_wrapped_model
 from trainer import check
 from trainer.cli import command_line
 from trainer.cli.compose import compose_directly
@@ -24,7 +25,6 @@ from trainer.config.keys import flatten
 from trainer.config.load import load
 from trainer.main_ppo import main
 from trainer.setup.algorithm import algorithm_warnings, choose_algorithm
-from tests.tiny_wrapped import save_tiny_wrapped_model
 
 RECIPES = sorted(
     file.stem for file in (ROOT / "recipes").glob("*.sh") if "trainer.main_ppo" in file.read_text()

@@ -16,7 +16,18 @@ from trainer.base.errors import UserError
 from trainer.base.secrets import REDACTED
 from trainer.config import checks, sources
 from trainer.config.fields import as_list
-from trainer.config.keys import MODEL, OVERRIDES, Flat, covering, defaults, flatten, flatten_config, nearest, nest, shown
+from trainer.config.keys import (
+    MODEL,
+    OVERRIDES,
+    Flat,
+    covering,
+    defaults,
+    flatten,
+    flatten_config,
+    nearest,
+    nest,
+    shown,
+)
 from trainer.config.schema import Config
 from trainer.config.text_keys import text_key
 from trainer.config.unused import unused_keys
