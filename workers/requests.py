@@ -38,6 +38,9 @@ class SamplingParams:
     # These two end a response even with `ignore_eos`, and are part of it.
     stop_token_ids: tuple[int, ...] = ()
     stop: StopRule | None = None
+    # Set if further requests keep arriving, to the length of the longest prompt that they can have. An engine
+    # then sizes its cache by its limits and not by the first requests, and starts requests in their order.
+    longest_prompt: int | None = None
 
     def end_ids(self, of_model: frozenset[int]) -> frozenset[int]:
         return (frozenset() if self.ignore_eos else of_model).union(self.stop_token_ids)

@@ -140,6 +140,9 @@ rollout:
   stop_token_ids: []
   # Go on past the model's end tokens to data.max_response_length, and train on every token.
   ignore_eos: false
+  # With lock_step, the engines generate a step's batch in rounds. With continuous, separate engines generate
+  # all the time, and a step takes the first full batch. That needs max_staleness, and does not repeat exactly.
+  scheduling: lock_step
   # Start this fraction more groups than a step needs, and stop when enough are complete.
   oversample_ratio: 0.0
   # Keep what a step leaves over, and continue unfinished responses under the new weights.
@@ -147,7 +150,8 @@ rollout:
   # The greatest staleness of a trained token, in steps. Without a colocated engine, it also lets the next
   # batch be prefetched during training: from 1, or with partial_rollout from 2.
   max_staleness: 0
-  # Seconds that one rollout may take in all. With null, only trainer.worker_timeout bounds it.
+  # Seconds that one rollout may take in all, or a continuous step may wait for its batch.
+  # With null, only trainer.worker_timeout bounds it.
   timeout: null
   # Nodes for the rollout engines, with hybrid_engine=false.
   nnodes: 0

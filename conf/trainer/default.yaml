@@ -34,7 +34,7 @@ total_training_steps: null
 # With a critic, the actor is updated from this step on.
 critic_warmup: 0
 # Score finished groups while the others are still being sampled.
-overlap_stages: false
+overlap_stages: true
 # Validate before the first step, and log the result as step 0.
 val_before_train: true
 # Validate every so many steps, and after the last. Below 1: never.

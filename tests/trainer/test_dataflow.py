@@ -12,12 +12,13 @@ from tests.runs import STEADY, TWO, assert_close_runs, read_lines
 from tests.tiny import VOCABULARY, save_tiny_model
 from trainer.config.schema import Config
 from trainer.loop.updates import Updater
-from trainer.rollout import collector
+from trainer.rollout import lock_step
 from trainer.rollout.buffer import Buffer
 from trainer.rollout.scoring import Scorer
 from trainer.store import checkpoints
 from workers.placement.colocated import ColocatedEngine
 from workers.placement.engine_pool import EnginePool
+from workers.rollout.engine import RolloutEngine
 
 FILTER = [
     "FN.name=flat_on_even_rows",
@@ -62,6 +63,18 @@ def test_filtered_groups_are_replaced_until_the_batch_is_full(train):
     assert run.series("training/flat_group_ratio") == [0] * 4 and min(run.series("train/num_gen_batches")) > 1
     assert all(len({line["uid"] for line in run.dump(step)}) == 4 for step in range(1, 5))
     assert_all_accounted_for(run, 4)
+
+
+@pytest.mark.parametrize("shares_devices", [False, True])
+def test_the_engine_sleeps_between_rounds_only_for_a_reward_model_on_its_devices(
+    train, monkeypatch, shares_devices
+):
+    calls, load, sleep = [], RolloutEngine.load_weights, ColocatedEngine.sleep
+    monkeypatch.setattr(RolloutEngine, "load_weights", lambda *a: calls.append("load") or load(*a))
+    monkeypatch.setattr(ColocatedEngine, "sleep", lambda *a: calls.append("sleep") or sleep(*a))
+    monkeypatch.setattr(Config, "scores_on_training_devices", shares_devices)
+    rounds = sum(train(*FILTER).series("train/num_gen_batches"))
+    assert rounds > 2 and calls == ["load", "sleep"] * (rounds if shares_devices else 2)
 
 
 def test_filtering_ends_a_run_when_its_epochs_are_used_up(train):
@@ -164,12 +177,12 @@ def test_a_buffer_from_other_settings_is_sampled_anew(train, varied):
 
 def test_overlap_scores_during_sampling_and_changes_no_result(train, varied, monkeypatch):
     options = [f"M.path={varied}", "FN.name=noisy", *PARTIAL, "trainer.test_freq=1"]
-    expected = train.validated(*options)
+    expected = train.validated(*options, "trainer.overlap_stages=false")
     scoring, overlapped = threading.Event(), []
     score, end = Scorer.score, ColocatedEngine.sleep
     monkeypatch.setattr(Scorer, "score", lambda *arguments: scoring.set() or score(*arguments))
     monkeypatch.setattr(ColocatedEngine, "sleep", lambda w: overlapped.append(scoring.wait(30)) or end(w))
-    run = train.validated(*options, "trainer.overlap_stages=true")
+    run = train.validated(*options)
     assert overlapped[0] and run.results == expected.results and torch.equal(run.weights, expected.weights)
     failing = ["FN.name=raises", "data.shuffle=false", "trainer.overlap_stages=true"]
     assert "line 6" in train.refused(f"M.path={varied}", *failing)
@@ -271,7 +284,7 @@ def prefetching(monkeypatch, user_file):
 
     monkeypatch.setattr(Config, "prefetches", True)
     monkeypatch.setattr(
-        collector, "ThreadPoolExecutor", type("InTurn", (ThreadPoolExecutor,), {"submit": in_turn})
+        lock_step, "ThreadPoolExecutor", type("InTurn", (ThreadPoolExecutor,), {"submit": in_turn})
     )
     monkeypatch.setattr(Buffer, "expire", lambda *_: 0)
     return [

@@ -39,6 +39,10 @@ def test_spreading_evens_out_the_responses_and_cuts_only_between_engines(prompts
     assert cuts <= (engines - 1 if len(prompts) % engines else 0)
 
 
+def test_a_group_is_not_cut_for_engines_that_have_work():
+    assert spread_groups([5], [4], 8, [50, 40, 45]) == [[1] * 4]
+
+
 class Ranks:
     """Ranks that record their calls, and answer with no completion. Those in `stuck` never answer."""
 

@@ -17,7 +17,10 @@ class Timings:
     def of(self, phase: str) -> Iterator[None]:
         start = time.perf_counter()
         yield
-        self.seconds[phase] = self.seconds.get(phase, 0) + time.perf_counter() - start
+        self.add(phase, time.perf_counter() - start)
+
+    def add(self, phase: str, seconds: float) -> None:
+        self.seconds[phase] = self.seconds.get(phase, 0) + seconds
 
     def metrics(self) -> dict[str, float]:
         return {f"timing_s/{phase}": seconds for phase, seconds in self.seconds.items()}

@@ -29,6 +29,8 @@ def conflicts(config: Config) -> Iterator[str]:
     yield from _reward_conflicts(config)
     yield from _algorithm_conflicts(config)
     yield from _dataflow_conflicts(config)
+    if config.is_continuous:
+        yield from _continuous_conflicts(config)
     dumps = [Path(path).resolve() for path in (trainer.rollout_data_dir, trainer.validation_data_dir) if path]
     if len(set(dumps)) < len(dumps):
         yield (
@@ -121,6 +123,26 @@ def _dataflow_conflicts(config: Config) -> Iterator[str]:
         yield f"{ROLLOUT}.server_url is for a vLLM server. Remove {ROLLOUT}.name=torch."
 
 
+def _continuous_conflicts(config: Config) -> Iterator[str]:
+    setting = f"{ROLLOUT}.scheduling=continuous"
+    if config.is_colocated:
+        yield (
+            f"{setting} needs engines on devices of their own. Set actor_rollout_ref.hybrid_engine=false "
+            f"with {ROLLOUT}.nnodes and {ROLLOUT}.n_gpus_per_node, or set {ROLLOUT}.server_url."
+        )
+    if not config.actor_rollout_ref.rollout.max_staleness:
+        yield (
+            f"{setting} trains on tokens from earlier steps. Set {ROLLOUT}.max_staleness to 1 or more: "
+            "2 to 4 is usual."
+        )
+    for section, source in config.reward.by_section.items():
+        if source.is_batched:
+            yield (
+                f"{setting} scores groups before their batch is known, but the function in {section} is "
+                "batched, and must get a whole batch. Score one response a call, or use lock_step."
+            )
+
+
 def _placement_conflicts(config: Config, section: str, model: RewardModel) -> Iterator[str]:
     rollout = config.actor_rollout_ref.rollout
     if model.enable_resource_pool:
@@ -141,7 +163,8 @@ def algorithm_warnings(config: Config) -> Iterator[str]:
     actor, rollout = config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout
     if config.trainer.val_only:
         return
-    if rollout.partial_rollout and not (rollout.oversample_ratio or config.algorithm.filter_groups.enable):
+    aborts = rollout.oversample_ratio or config.algorithm.filter_groups.enable or config.is_continuous
+    if rollout.partial_rollout and not aborts:
         yield f"{ROLLOUT}.partial_rollout=true has nothing to abort. Set {ROLLOUT}.oversample_ratio above 0."
     if rollout.n == 1 and config.algorithm.filter_groups.enable and not config.algorithm.filter_groups.path:
         yield f"With {ROLLOUT}.n=1, algorithm.filter_groups has nothing to compare and keeps every group."

@@ -208,6 +208,7 @@ class Rollout(ScoringPass, Engine):
     stop: Annotated[Texts, AfterValidator(_real_line_breaks)]
     stop_token_ids: Annotated[list[NonNegativeInt], OneOrMore]
     ignore_eos: bool
+    scheduling: Literal["lock_step", "continuous"]
     oversample_ratio: NonNegativeFloat
     partial_rollout: bool
     max_staleness: NonNegativeInt
@@ -417,12 +418,21 @@ class Config(Section):
         return not self.actor_rollout_ref.hybrid_engine and not self.actor_rollout_ref.rollout.server_url
 
     @property
+    def is_continuous(self) -> bool:
+        return self.actor_rollout_ref.rollout.scheduling == "continuous"
+
+    @property
+    def may_be_stale(self) -> bool:
+        """Whether a step may train on tokens from an earlier step's weights."""
+        return self.is_continuous or self.prefetches or self.actor_rollout_ref.rollout.partial_rollout
+
+    @property
     def prefetches(self) -> bool:
-        """Whether the next batch is generated during training."""
+        """Whether, in lock-step, the next batch is generated during training."""
         rollout = self.actor_rollout_ref.rollout
         # Prefetching costs one step of staleness, and a partial rollout another.
         required_staleness = 2 if rollout.partial_rollout else 1
-        return not self.is_colocated and rollout.max_staleness >= required_staleness
+        return not (self.is_colocated or self.is_continuous) and rollout.max_staleness >= required_staleness
 
     @property
     def scores_on_training_devices(self) -> bool:
@@ -434,6 +444,8 @@ class Config(Section):
             return "a batched reward function must get the whole batch"
         if self.is_colocated and self.scores_on_training_devices:
             return "a reward model shares the rollout engine's devices"
+        if self.is_continuous and self.scores_on_training_devices:
+            return "a reward model shares the training devices"
         return None
 
     @property
@@ -469,8 +481,7 @@ class Config(Section):
         correction = self.algorithm.rollout_correction
         if correction.bypass_mode or correction.rollout_is == "none":
             return None
-        stale = self.prefetches or self.actor_rollout_ref.rollout.partial_rollout
-        return correction.rollout_is or ("token" if stale else None)
+        return correction.rollout_is or ("token" if self.may_be_stale else None)
 
     @property
     def needs_old_logprobs_first(self) -> bool:

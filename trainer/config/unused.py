@@ -144,6 +144,7 @@ def _dataflow(config: Config, mark: Mark) -> None:
     mark(not rollout.server_url, "there is no rollout server", ROLLOUT, "max_server_outage")
     on_policy = config.is_colocated and not rollout.partial_rollout
     mark(on_policy, "a colocated engine without partial_rollout is never stale", ROLLOUT, "max_staleness")
+    mark(config.is_continuous, "scheduling is continuous", ROLLOUT, "oversample_ratio partial_rollout")
     mark(config.overlap_obstacle, str(config.overlap_obstacle), "trainer", "overlap_stages")
 
 

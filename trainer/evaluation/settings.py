@@ -40,6 +40,7 @@ _FOR_TRAINING = [
     *_keys(ACTOR, but="fsdp_config"),
     *_keys(f"{ACTOR}.fsdp_config", "optimizer_offload ulysses_sequence_parallel_size"),
     *_keys(ROLLOUT, "n temperature top_p top_k min_p oversample_ratio partial_rollout max_staleness"),
+    f"{ROLLOUT}.scheduling",
     *(key for key in _keys(ROLLOUT) if ".log_prob_" in key),
     *(key for section in (REF, "critic", "algorithm") for key in _keys(section)),
     *_keys(

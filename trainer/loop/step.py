@@ -69,8 +69,10 @@ class Loop:
                 actor = self._updater.update_actor(batch, step, timings)
                 self._workers.release_memory()
             metrics |= critic.metrics | batch_metrics(scored, batch, settings) | kl_metrics | actor.metrics
+            with timings.of("update_weights"):
+                metrics |= self._collector.pause(timings)
             self._snapshot(step, metrics, is_last)
-            if warning := self._collector.check_prefetch(is_needed=not is_last):
+            if warning := self._collector.check_failure(is_needed=not is_last):
                 self._reporter.warn(warning, step)
             with timings.of("update_weights"):
                 self.sync_weights()
@@ -81,6 +83,8 @@ class Loop:
 
     def sync_weights(self) -> None:
         self._engines.sync_weights(version=self.state.progress.step)
+        if not self.is_over:
+            self._collector.resume(self.state.progress.step + 1)
 
     def _prefetching(self, step: int, is_past_end: bool, timings: Timings) -> AbstractContextManager[None]:
         is_wanted = self._settings.prefetches and (

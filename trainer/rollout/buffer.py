@@ -2,10 +2,12 @@
 
 By default the buffer is empty after each step. Filtering and oversampling start more groups than a step
 trains on. With partial rollouts, what is left keeps its tokens, and grows one step staler each step.
+Under continuous scheduling, the buffer holds the groups of several steps to come.
 """
 
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from reward.records import Score
@@ -25,6 +27,10 @@ class Rollout:
     # None until it is complete and scored. A None entry is a response whose reward failed.
     scores: list[Score | None] | None = None
     baseline: float | None = None
+
+    @property
+    def is_complete(self) -> bool:
+        return bool(self.responses) and all(response.finish_reason for response in self.responses)
 
     def staleness(self, step: int) -> int:
         """By how many steps its oldest token is behind the policy that `step` trains."""
@@ -77,6 +83,14 @@ class Buffer:
     def __init__(self, settings: BufferSettings, rollouts: Sequence[Rollout] = ()) -> None:
         self._settings, self.rollouts = settings, list(rollouts)
 
+    @property
+    def scored_count(self) -> int:
+        return sum(rollout.scores is not None for rollout in self.rollouts)
+
+    def pending(self, step: int) -> list[Rollout]:
+        """Return the groups without scores, oldest first."""
+        return _oldest_first([rollout for rollout in self.rollouts if rollout.scores is None], step)
+
     def expire(self, step: int) -> int:
         """Restart what would be too stale for `step`. Returns the number of responses that this discards."""
         limit = self._settings.max_staleness
@@ -84,8 +98,7 @@ class Buffer:
 
     def next_round(self, step: int) -> Round | None:
         """Plan the next round, or return None once the step's batch is ready."""
-        settings = self._settings
-        pending = _oldest_first([rollout for rollout in self.rollouts if rollout.scores is None], step)
+        settings, pending = self._settings, self.pending(step)
         due = sum(settings.partial_rollout and r.staleness(step) >= settings.max_staleness for r in pending)
         lacking = settings.batch_size - (len(self.rollouts) - len(pending))
         if lacking <= 0 and not due:
@@ -93,6 +106,31 @@ class Buffer:
         needed = (settings.round_size or lacking) if lacking > 0 else 0
         size = max(settings.started_for(needed), due)
         return Round(pending[:size], max(0, size - len(pending)), needed, set(range(due)))
+
+    def capacity(self, step: int, next_step: int, last_step: int) -> int:
+        """Return how many groups may have begun, under continuous scheduling.
+
+        A group that begins under the weights before `step` must be trained on by `step + max_staleness`.
+        So there is room for one batch for each step from `next_step` until then.
+        """
+        steps = min(step + self._settings.max_staleness, last_step) - next_step + 1
+        return steps * self._settings.batch_size
+
+    def has_batch(self, staleness: Mapping[Rollout, int]) -> bool:
+        """Whether a step may take its batch under continuous scheduling. Absent groups have a staleness of 0.
+
+        It takes the oldest scored groups, but only if later steps can still train on all the others within
+        the limit. With a limit of 2, it may leave no group of staleness 2, and one batch of staleness 1.
+        """
+        batch_size, limit = self._settings.batch_size, self._settings.max_staleness
+        held = Counter(staleness.get(rollout, 0) for rollout in self.rollouts)
+        scored = Counter(staleness.get(r, 0) for r in self.rollouts if r.scores is not None)
+        held_older = scored_older = 0
+        for age in sorted(held, reverse=True):
+            held_older, scored_older = held_older + held[age], scored_older + scored[age]
+            if scored_older < min(batch_size, held_older - (limit - age) * batch_size):
+                return False
+        return scored_older >= batch_size
 
     def ready(self, step: int) -> list[Rollout]:
         """Return the step's batch, in the order of the data."""

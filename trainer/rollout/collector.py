@@ -1,11 +1,15 @@
-"""Collect each step's batch: take prompts, generate, score and filter, in as many rounds as that needs."""
+"""Collect each step's batch: take prompts, generate, score and filter.
+
+This is what the two kinds of scheduling share. They are in `lock_step.py` and `continuous.py`.
+"""
 
 import copy
+from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from reward.errors import RewardError
 from reward.records import Failure, Score
@@ -14,14 +18,13 @@ from trainer.base.errors import UserError
 from trainer.base.seeds import Stream
 from trainer.base.timing import Timings
 from trainer.data.prompts import PromptSet, PromptStream
-from trainer.rollout.buffer import Buffer, BufferSettings, BufferState, Rollout, Round
+from trainer.rollout.buffer import Buffer, BufferSettings, BufferState, Rollout
 from trainer.rollout.filtering import GroupFilter, HopelessFilter, first_failure
-from trainer.rollout.groups import GroupRequest
 from trainer.rollout.image_features import ImageFeatures
 from trainer.rollout.scheduler import Scheduler
-from trainer.rollout.scoring import ScoredGroup, Scorer
+from trainer.rollout.scoring import Outcome, ScoredGroup, Scorer
 from trainer.rollout.stats import CollectionStats
-from workers.records import Group
+from workers.records import Group, Response
 from workers.requests import SamplingParams
 
 
@@ -40,7 +43,15 @@ class CollectorSettings:
         return (self.max_epochs - epoch) * prompts - position + len(state.rollouts) < self.buffer.batch_size
 
 
-class Collector:
+class Taken(NamedTuple):
+    """A step's batch, what it took to collect, and the responses that stay in the buffer."""
+
+    rollouts: list[Rollout]
+    stats: CollectionStats
+    left: list[Response]
+
+
+class Collector(ABC):
     def __init__(
         self,
         settings: CollectorSettings,
@@ -60,15 +71,14 @@ class Collector:
         )
         # A lone survivor of its group would have its raw score for an advantage.
         self._fewest_scores = min(2, settings.sampling.n) if algorithm.compares_within_groups else 1
-        self._prefetch_failure: BaseException | None = None
+        # What ended the work in the background.
+        self._failure: BaseException | None = None
 
     def next_batch(
         self, step: int, timings: Timings
     ) -> tuple[list[ScoredGroup], list[Failure], dict[str, float]]:
         """Return the step's groups, the reward's failures on the way to them, and the rollout's metrics."""
-        self._fill(step, timings)
-        rollouts, discarded = self._buffer.take(step)
-        stats, self._stats = self._stats, CollectionStats()
+        rollouts, stats, left = self._take(step, timings)
         scored, repeats = [], Counter[int]()
         for rollout in rollouts:
             item, number = self._scored_group(rollout), rollout.prompt_number
@@ -79,11 +89,9 @@ class Collector:
                 scored.append(replace(item, uid=f"{step}-{item.prompt.index}{suffix}"))
         if not scored:
             raise UserError(f"No group of step {step} is left to train on. {first_failure(stats.failures)}")
-        left = [response for rollout in self._buffer.rollouts for response in rollout.responses]
         staleness = [
             step - 1 - response.policy_version for item in scored for response in item.group.responses
         ]
-        stats.discarded += discarded
         stats.unscored += sum(len(rollout.responses) for rollout in rollouts) - len(staleness)
         metrics = stats.metrics(staleness, left, bool(self._filter)) | {"training/epoch": self.stream.epoch}
         return self._features.for_training(scored, timings), stats.failures, metrics
@@ -98,92 +106,55 @@ class Collector:
         stats = replace(self._stats, failures=list(self._stats.failures))
         return BufferState(list(map(copy.copy, self._buffer.rollouts)), stats)
 
-    @contextmanager
-    def prefetching(self, step: int, timings: Timings) -> Iterator[None]:
-        """Collect that step's batch in the background, while the block trains on the current one.
+    def prefetching(self, step: int, timings: Timings) -> AbstractContextManager[None]:
+        """Collect that step's batch in the background, while the block trains on the current one."""
+        return nullcontext()
 
-        If collecting fails, the block's work still counts: the batch is undone, and `check_prefetch` tells.
-        """
-        with ThreadPoolExecutor(1) as background, ExitStack() as on_failure:
-            on_failure.callback(self._scheduler.cancel)
-            with self._scheduler.training_devices:
-                collecting = background.submit(self._fill, step, timings)
-                yield
-            self._prefetch_failure = collecting.exception()
-            on_failure.pop_all()
-        if self._prefetch_failure:
-            discarded = self._buffer.restart(self._buffer.rollouts)
-            self._stats = CollectionStats(started=self._stats.started, discarded=discarded)
-
-    def check_prefetch(self, *, is_needed: bool) -> str | None:
-        """Raise what prefetching met. If it only cost a batch that no step needs, return a warning."""
-        failure = self._prefetch_failure
+    def check_failure(self, *, is_needed: bool) -> str | None:
+        """Raise what the background met. If it only cost a batch that no step needs, return a warning."""
+        failure = self._failure
         if failure and (is_needed or not isinstance(failure, RewardError | HopelessFilter)):
             raise failure
         return f"A batch for a step after the last could not be collected: {failure}" if failure else None
 
-    def _fill(self, step: int, timings: Timings) -> None:
-        """Run rounds until the buffer holds the step's batch."""
-        settings, buffer, stats = self._settings, self._buffer, self._stats
-        take = self.stream.take if settings.buffer.draws_whole_batches else self.stream.take_across_epochs
-        starts, dropped_in_a_row = Counter[int](), 0
-        stats.discarded += buffer.expire(step)
-        while planned := buffer.next_round(step):
-            if self._filter:
-                kept = sum(rollout.scores is not None for rollout in buffer.rollouts)
-                self._filter.check(step, planned.needed, kept, dropped_in_a_row, stats)
-            new = list(map(Rollout, take(planned.new_prompts)))
-            buffer.rollouts += new
-            rollouts = planned.continued + new
-            for rollout in rollouts:
-                if not rollout.seed:
-                    # A small data set may come round again within one step.
-                    number = rollout.prompt_number
-                    index = self._data.prompts[number].index + starts[number] * self._data.rows_read
-                    rollout.seed = (settings.seed, Stream.ROLLOUT, step, index)
-                    starts[number] += 1
-                    stats.started += settings.sampling.n
-            complete = self._generate(rollouts, settings.sampling, timings, planned)
-            dropped = [rollout for rollout in complete if not self._passes_filter(rollout)]
-            buffer.remove(dropped)
-            dropped_in_a_row = dropped_in_a_row + len(dropped) if len(dropped) == len(complete) else 0
-            stats.rounds += bool(planned.needed)
-        if self._algorithm.has_greedy_baseline:
-            self._add_baselines(
-                [rollout for rollout in buffer.ready(step) if rollout.baseline is None], timings
-            )
-        self._scorer.check_failures(stats.failures, stats.scored)
-        stats.is_complete = True
+    # The next four do nothing in lock-step, where the engines are idle between two steps.
 
-    def _generate(
-        self,
-        rollouts: Sequence[Rollout],
-        sampling: SamplingParams,
-        timings: Timings,
-        planned: Round | None = None,
-    ) -> list[Rollout]:
-        """Advance the rollouts, and return those that are now complete and scored."""
-        prompts = [self._data.prompts[rollout.prompt_number] for rollout in rollouts]
-        requests = [GroupRequest.of(p, r.seed, r.responses) for p, r in zip(prompts, rollouts, strict=True)]
-        requests = self._features.for_sampling(requests, timings)
-        until = (planned.needed, planned.due) if planned else (None, ())
-        sampled = self._scheduler.run(prompts, requests, sampling, timings, *until)
-        for index, rollout in enumerate(rollouts):
-            rollout.responses = sampled.groups[index].responses
-            if outcomes := sampled.outcomes.get(index):
-                rollout.scores = [outcome if isinstance(outcome, Score) else None for outcome in outcomes]
-                self._stats.failures += [outcome for outcome in outcomes if isinstance(outcome, Failure)]
-                self._stats.scored += len(outcomes)
-        return [rollout for rollout in rollouts if rollout.scores is not None]
+    def pause(self, timings: Timings) -> dict[str, float]:
+        """Take all requests back from the engines, for a snapshot and a weight sync. Returns metrics."""
+        return {}
 
-    def _add_baselines(self, rollouts: Sequence[Rollout], timings: Timings) -> None:
-        if rollouts:
-            greedy = [Rollout(r.prompt_number, (r.seed[0], Stream.BASELINE, *r.seed[2:])) for r in rollouts]
-            self._generate(greedy, replace(self._settings.sampling, n=1, temperature=0), timings)
-            for rollout, baseline in zip(rollouts, greedy, strict=True):
-                rollout.baseline = (
-                    baseline.scores[0].value if baseline.scores and baseline.scores[0] else None
-                )
+    def resume(self, step: int) -> None:  # noqa: B027
+        """Generate for `step` and later ones. The engines have the weights of the step before."""
+
+    def paused(self) -> AbstractContextManager[None]:
+        """Leave the engines and the reward to the block."""
+        return nullcontext()
+
+    def close(self) -> None:  # noqa: B027
+        """End the work in the background."""
+
+    @abstractmethod
+    def _take(self, step: int, timings: Timings) -> Taken:
+        """Get the step's batch into the buffer, and return `_remove_batch(step)`."""
+
+    def _remove_batch(self, step: int) -> Taken:
+        rollouts, discarded = self._buffer.take(step)
+        stats, self._stats = self._stats, CollectionStats()
+        stats.discarded += discarded
+        return Taken(rollouts, stats, [response for r in self._buffer.rollouts for response in r.responses])
+
+    def _begin(self, rollout: Rollout, step: int, starts: Counter[int]) -> None:
+        """Give a group its seed. `starts` counts the step's prompts, since one may come round again."""
+        number = rollout.prompt_number
+        index = self._data.prompts[number].index + starts[number] * self._data.rows_read
+        rollout.seed = (self._settings.seed, Stream.ROLLOUT, step, index)
+        starts[number] += 1
+        self._stats.started += self._settings.sampling.n
+
+    def _record_scores(self, rollout: Rollout, outcomes: Sequence[Outcome]) -> None:
+        rollout.scores = [outcome if isinstance(outcome, Score) else None for outcome in outcomes]
+        self._stats.failures += [outcome for outcome in outcomes if isinstance(outcome, Failure)]
+        self._stats.scored += len(outcomes)
 
     def _scored_group(self, rollout: Rollout) -> ScoredGroup:
         assert rollout.scores is not None

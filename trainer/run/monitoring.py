@@ -34,7 +34,7 @@ def health_settings(config: Config) -> HealthSettings:
         sums_over_tokens="token-sum" in actor.loss_agg_mode,
         compares_within_groups=bool(algorithm.adv_estimator_path)
         or algorithm.adv_estimator not in _NOT_BY_GROUP,
-        may_be_stale=config.prefetches or rollout.partial_rollout,
+        may_be_stale=config.may_be_stale,
         has_importance_weights=config.importance_level is not None,
     )
 

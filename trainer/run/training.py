@@ -22,15 +22,16 @@ from trainer.loop.validation import Validated, validate
 from trainer.monitor import trackers
 from trainer.monitor.reporting import Reporter
 from trainer.rollout.buffer import BufferState
-from trainer.rollout.collector import Collector
+from trainer.rollout.continuous import ContinuousCollector
 from trainer.rollout.image_features import ImageFeatures
+from trainer.rollout.lock_step import LockStepCollector
 from trainer.rollout.scheduler import Scheduler
 from trainer.rollout.scoring import Scorer
 from trainer.run import disk, jobs, resume
 from trainer.run.changes import code_digests, inputs_of
 from trainer.run.monitoring import make_meter, make_reporter
 from trainer.run.supervisor import NeverStop, StopRequest, Supervisor, needs_validation
-from trainer.setup.loop_settings import loop_settings, scheduler_settings
+from trainer.setup.loop_settings import continuous_settings, loop_settings, scheduler_settings
 from trainer.setup.plan import Plan, make_plan
 from trainer.setup.plan_text import describe
 from trainer.store import checkpoints, run_folder
@@ -205,14 +206,19 @@ class _Run:
         shuffle_seed = config.data_seed if config.data.shuffle else None
         stream = PromptStream(len(plan.training.prompts), shuffle_seed, progress.epoch, progress.position)
         features = ImageFeatures(plan.workers, workers)
-        collector = Collector(
-            settings.collector, plan.algorithm, plan.training, stream, scheduler, scorer, features, buffer
+        parts = settings.collector, plan.algorithm, plan.training, stream, scheduler, scorer, features, buffer
+        collector = (
+            ContinuousCollector(continuous_settings(config, settings.total_steps), *parts)
+            if config.is_continuous
+            else LockStepCollector(*parts)
         )
+        self.stack.callback(collector.close)
         meter = make_meter(plan, reporter)
         loop = Loop(settings, plan.algorithm, collector, workers, engines, reporter, meter, progress)
 
         def validate_step(step: int) -> Validated:
-            return validate(settings.validation, list(plan.validation.prompts), step, scheduler, scorer)
+            with collector.paused():
+                return validate(settings.validation, list(plan.validation.prompts), step, scheduler, scorer)
 
         return Supervisor(self.trainer, loop, validate_step, workers, saver, reporter, self.console)
 

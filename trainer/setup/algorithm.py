@@ -55,6 +55,11 @@ def choose_algorithm(config: Config) -> Algorithm:
             f"{'needs a' if chosen.has_critic else 'uses no'} critic, but critic.enable={shown(enabled)}. "
             "Leave that key out, or choose another estimator."
         )
+    if chosen.has_greedy_baseline and config.is_continuous:
+        raise UserError(
+            f"algorithm.adv_estimator={settings.adv_estimator} needs a greedy response to each prompt, which "
+            f"{ROLLOUT}.scheduling=continuous does not generate. Use lock_step, or another estimator."
+        )
     _try_loss(chosen.objective)
     return chosen
 

@@ -7,6 +7,7 @@ from trainer.config.schema import Config
 from trainer.loop.settings import LoopSettings, UpdateSettings, ValidationSettings
 from trainer.rollout.buffer import BufferSettings
 from trainer.rollout.collector import CollectorSettings
+from trainer.rollout.continuous import ContinuousSettings
 from trainer.rollout.scheduler import SchedulerSettings
 from trainer.setup.algorithm import schedule_of
 from trainer.setup.machine import from_anywhere
@@ -66,16 +67,27 @@ def buffer_settings(config: Config) -> BufferSettings:
     return BufferSettings(
         data.train_batch_size,
         (data.gen_batch_size or data.train_batch_size) if config.algorithm.filter_groups.enable else None,
-        rollout.oversample_ratio,
-        rollout.partial_rollout,
+        0.0 if config.is_continuous else rollout.oversample_ratio,
+        rollout.partial_rollout or config.is_continuous,
         rollout.max_staleness,
     )
 
 
 def scheduler_settings(config: Config) -> SchedulerSettings:
     timeout = config.actor_rollout_ref.rollout.timeout
+    has_model = any(source.reward_model.enable for source in config.reward.by_section.values())
     return SchedulerSettings(
-        timeout, config.overlaps_scoring, config.prefetches, config.scores_on_training_devices
+        timeout, config.overlaps_scoring, config.prefetches, config.scores_on_training_devices, has_model
+    )
+
+
+def continuous_settings(config: Config, total_steps: int) -> ContinuousSettings:
+    rollout, engines = config.actor_rollout_ref.rollout, 1
+    if config.has_rollout_pool:
+        devices_per_engine = rollout.tensor_model_parallel_size if rollout.name == "vllm" else 1
+        engines = rollout.nnodes * (rollout.n_gpus_per_node or 0) // devices_per_engine
+    return ContinuousSettings(
+        engines * rollout.max_num_seqs, total_steps, rollout.timeout, config.overlaps_scoring
     )
 
 

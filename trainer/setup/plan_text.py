@@ -149,11 +149,13 @@ def _algorithm(plan: Plan) -> str:
 
 def _dataflow(plan: Plan) -> str:
     buffer = plan.buffer
-    needed = buffer.round_size or buffer.batch_size
+    needed, is_continuous = buffer.round_size or buffer.batch_size, plan.config.is_continuous
     parts = {
-        f"filtered, in rounds of {needed} groups": buffer.round_size,
+        f"continuous, with a staleness of up to {buffer.max_staleness}": is_continuous,
+        "filtered" if is_continuous else f"filtered, in rounds of {needed} groups": buffer.round_size,
         f"{buffer.started_for(needed)} groups are started for {needed}": buffer.oversample_ratio,
-        f"leftovers go on for up to {buffer.max_staleness} steps": buffer.partial_rollout,
+        f"leftovers go on for up to {buffer.max_staleness} steps": buffer.partial_rollout
+        and not is_continuous,
         "the next batch is sampled during training": plan.config.prefetches,
         "scoring overlaps sampling": plan.config.overlaps_scoring,
     }

@@ -12,12 +12,14 @@ def spread_groups(
     """Return, for each group, the engine of each of its `sizes[group]` responses.
 
     Groups stay whole while there is one for every engine, since a group shares its prompt's prefill and
-    cache. The groups that are left over are cut, into as few pieces as evens out the engines. `loads` is the
-    work that each engine has already, in tokens, and a response counts for `response_tokens`.
+    cache. The groups that are left over are cut, into as few pieces as evens out the engines, unless every
+    engine has a group's work already. `loads` is that work in tokens, of which a response counts for
+    `response_tokens`.
     """
     costs = [prompt + size * response_tokens for prompt, size in zip(prompt_tokens, sizes, strict=True)]
     by_cost = sorted(range(len(costs)), key=lambda group: -costs[group])
-    whole_count = len(costs) - len(costs) % len(loads)
+    has_idle_engine = min(loads) < max(costs, default=0)
+    whole_count = len(costs) - len(costs) % len(loads) if has_idle_engine else len(costs)
     whole, to_cut = by_cost[:whole_count], by_cost[whole_count:]
 
     assigned: list[list[int]] = [[] for _ in sizes]

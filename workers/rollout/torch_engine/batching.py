@@ -32,9 +32,12 @@ class SharedPromptBatch:
 
     def take(self, requests: Sequence[Request]) -> list[Request]:
         """Add the requests that this batch can run, and return the others."""
-        others = []
-        # Prompts that run together are padded to the longest, so similar lengths go together.
-        for prompt, group in sorted(by_prompt(requests).items(), key=lambda item: -len(item[0].token_ids)):
+        others, groups = [], list(by_prompt(requests).items())
+        # Prompts that run together are padded to the longest, so similar lengths go together. But where
+        # requests keep arriving, a short prompt would never get its turn.
+        if not self._sampling.longest_prompt:
+            groups.sort(key=lambda item: -len(item[0].token_ids))
+        for prompt, group in groups:
             for request in group:
                 if (
                     len(prompt.token_ids) <= self._capacity.prompt_length

@@ -111,7 +111,8 @@ class TorchEngine(RolloutEngine):
         if device.type == "cuda":
             # The weights and optimizer stay on the GPU, and prefill needs room beside the cache.
             memory = min(memory, int(0.8 * free_memory(device)))
-        longest = max(len(prompt.token_ids) for prompt in groups)
+        longest = max(sampling.longest_prompt or 0, *(len(prompt.token_ids) for prompt in groups))
+        most_prompts = self._limits.running_responses if sampling.longest_prompt else len(groups)
         config = model.config.get_text_config()
         anatomy = self._policy.anatomy
         prompt_bytes, row_bytes = (
@@ -126,10 +127,10 @@ class TorchEngine(RolloutEngine):
         )
         row_bytes += config.vocab_size * _SAMPLING_BYTES + 4 * scores * _SCORE_BYTES
         prompt_bytes += min(group_size, self._limits.running_responses) * scores * _SCORE_BYTES
-        for rows in range(min(len(groups) * group_size, self._limits.running_responses), 0, -1):
+        for rows in range(min(most_prompts * group_size, self._limits.running_responses), 0, -1):
             prompts = (memory - rows * row_bytes) // prompt_bytes
             if prompts >= math.ceil(rows / group_size):
-                return Capacity(rows, min(prompts, rows, len(groups)), longest)
+                return Capacity(rows, min(prompts, rows, most_prompts), longest)
         raise WorkerError(
             f"Sampling one response needs {(prompt_bytes + row_bytes) / 2**20:,.1f} MiB, but the rollout has "
             f"{memory / 2**20:,.1f} MiB. Raise actor_rollout_ref.rollout.gpu_memory_utilization, or lower "
