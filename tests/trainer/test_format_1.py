@@ -5,6 +5,7 @@ Commit a62685b wrote `tests/format_1/`, from within that folder: each command of
 """
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -38,7 +39,10 @@ def test_a_run_resumes_as_that_version_would_have_gone_on(name, capsys):
     assert train(name, 2) == 0 and "Nothing to do" in capsys.readouterr().out
     assert train(name, 4) == 0
     printed = capsys.readouterr()
-    assert "Resuming after step 2" in printed.out and printed.err.count("Changed since") == 1
+    changed = re.findall(r"Changed since the checkpoint, and applied: (\S+):", printed.err)
+    # The second key's default has changed.
+    assert changed == ["trainer.total_training_steps", "trainer.overlap_stages"]
+    assert "Resuming after step 2" in printed.out
     resumed = Run(0, "", "", Path(name))
     assert resumed.saved_steps == [2, 4]
     for ours, theirs in zip(resumed.metrics, read_lines(f"{name}-unbroken.jsonl"), strict=True):
