@@ -74,11 +74,13 @@ class Response:
     @property
     def token_ids(self) -> Sequence[int]:
         """The generated tokens of all turns, without the context between them."""
-        return reduce(add, [turn.token_ids for turn in self.turns])
+        turns = self.turns
+        return turns[0].token_ids if len(turns) == 1 else reduce(add, [turn.token_ids for turn in turns])
 
     @property
     def logprobs(self) -> Sequence[float]:
-        return reduce(add, [turn.logprobs for turn in self.turns])
+        turns = self.turns
+        return turns[0].logprobs if len(turns) == 1 else reduce(add, [turn.logprobs for turn in turns])
 
     @property
     def policy_version(self) -> int:
@@ -155,6 +157,15 @@ class Batch:
         return [len(response.token_ids) for group in self.groups for response in group.responses]
 
     @cached_property
+    def lengths_in_loss(self) -> list[int]:
+        """Each response's number of tokens within the loss mask."""
+        if self._masks_nothing:
+            return self.lengths
+        # numpy counts booleans many times faster than torch.
+        mask = self.loss_mask.cpu().numpy()
+        return [int(np.count_nonzero(mask[span.start : span.stop])) for span in self._tokens]
+
+    @cached_property
     def rows(self) -> list[range]:
         """For each group, the indices of its responses among all of the batch's."""
         return _ranges(len(group.responses) for group in self.groups)
@@ -222,7 +233,7 @@ class Batch:
 
     @cached_property
     def _masks_nothing(self) -> bool:
-        return bool(self.loss_mask.all())
+        return bool(self.loss_mask.cpu().numpy().all())
 
     @cached_property
     def _tokens(self) -> list[range]:

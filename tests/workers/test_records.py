@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -59,3 +60,17 @@ def test_a_group_needs_a_gradient_if_any_of_its_tokens_does():
     batch = replace(batch, gradient_mask=torch.tensor([0, 0, 1, 0, 0, 1]).bool())
     assert batch.needs_gradient == [True, False, True]
     assert batch.select([]).needs_gradient == []
+
+
+@pytest.mark.parametrize("mask", [[1, 1, 1, 1, 1], [0, 1, 0, 1, 1]])
+def test_the_loss_mask_picks_zeroes_and_counts_tokens(mask):
+    mask = torch.tensor(mask).bool()
+    batch, values = replace(labelled([(2, [1, 2]), (3, [2])]), loss_mask=mask), torch.arange(1.0, 6)
+    assert torch.equal(batch.in_loss(values), values[mask])
+    assert torch.equal(batch.masked(values), values * mask)
+    assert batch.lengths_in_loss == batch.pad(mask).sum(-1).tolist()
+
+
+def test_neighbouring_responses_form_one_run_of_tokens():
+    batch = labelled([(2, [1, 2, 3]), (3, [4, 5])])
+    assert batch.tokens_of([2, 3, 0, 1, 4]) == [slice(3, 10), slice(0, 3), slice(10, 15)]

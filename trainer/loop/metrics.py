@@ -82,7 +82,7 @@ def actor_metrics(
         metrics["actor/kl_coef"] = objective.kl_coef
 
     totals, entropy = Totals.of(batch, scale_factor), batch.sum_by_response(batch.masked(batch.old_entropy))
-    counts = torch.stack([mask.count_nonzero() for mask in batch.loss_mask.split(batch.lengths)])
+    counts = torch.tensor(batch.lengths_in_loss)
     metrics["actor/entropy"] = aggregate_sums(entropy.double(), counts, objective.aggregation, totals).item()
     if not totals.tokens:
         return metrics
