@@ -31,7 +31,7 @@ def means(folder: Path, arguments: list[str], timed: slice = _STEADY) -> dict[st
         [sys.executable, "-m", "trainer.main_ppo", *arguments], check=True, stdout=subprocess.DEVNULL
     )
     steps = list(map(json.loads, (folder / "run/metrics.jsonl").read_text().splitlines()))[timed]
-    return {name: statistics.fmean(step[name] for step in steps) for name in steps[0]}
+    return {name: statistics.fmean(step[name] for step in steps if name in step) for name in steps[0]}
 
 
 def prefetching(folder: Path, steps: int) -> None:
@@ -86,15 +86,13 @@ def continuous(folder: Path, steps: int) -> None:
             metrics[f"timing_s/{phase}"] for phase in ("step", "gen", "update_actor", "update_weights")
         )
         print(
-            f"{name}: {3600 / step:,.0f} steps an hour ({sampling:.2f} s sampling, {training:.2f} s training, "
-            f"{sync:.2f} s weight sync); responses have {metrics['response_length/mean']:.1f} tokens, a step's "
-            f"longest {metrics['response_length/max']:.0f}, and a staleness of "
+            f"{name}: {3600 / step:,.0f} steps an hour ({sampling:.2f} s sampling, {training:.2f} s "
+            f"training, {sync:.2f} s weight sync); responses have {metrics['response_length/mean']:.1f} "
+            f"tokens, a step's longest {metrics['response_length/max']:.0f}, and a staleness of "
             f"{metrics['rollout/staleness/mean']:.1f}"
         )
     apart, colocated, ours = (metrics["timing_s/step"] for metrics in results.values())
-    print(
-        f"Continuous is {apart / ours:.2f} times as fast as the first, and {colocated / ours:.2f} as the second"
-    )
+    print(f"Continuous is {apart / ours:.2f} and {colocated / ours:.2f} times as fast as those")
 
 
 def main() -> None:
