@@ -110,7 +110,7 @@ class RolloutEngines(Protocol):
         """
 
     def poll(self, max_tokens: int, timeout: float | None = None) -> list[Completion]:
-        """Like `step`, but return as soon as any one engine has decoded that much, and let all go on.
+        """Like `step`, but return as soon as any one engine has decoded that much. The others go on.
 
         No engine waits for another, so the order of the completions depends on timing. Their tokens do not.
         """

@@ -25,7 +25,7 @@ from trainer.rollout.groups import GroupRequest
 from trainer.rollout.running import RunningGroups
 from workers.records import Group, Response
 
-# An engine decodes this many tokens between two calls. New requests and new weights wait for as many.
+# The most tokens that an engine decodes in one call. New requests and new weights wait for the call's end.
 _TOKENS_PER_CALL = 16
 # At the end of a run, how long an engine may take to finish its call.
 _CLOSING_SECONDS = 10
@@ -170,7 +170,7 @@ class ContinuousCollector(Collector):
     def _generate(self) -> None:
         """The generating thread's work, from `resume` until a pause."""
         running = self._running
-        chunk = min(_TOKENS_PER_CALL, math.ceil(self._settings.sampling.max_tokens / 8))
+        chunk = min(_TOKENS_PER_CALL, math.ceil(self._settings.sampling.max_tokens / 32))
         while (admitted := self._wait_for_work()) is not None:
             started, prompts = time.perf_counter(), self._data.prompts
             running.start(

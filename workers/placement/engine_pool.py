@@ -77,10 +77,7 @@ class EnginePool:
             raise unresponsive(oldest.workers.call_timeout)
         if not answered and timeout is not None:
             raise TimeoutError
-        completions = self._collect(answered, timeout)
-        # They go on at once, and do not wait for what the caller does with their completions.
-        self._keep_decoding(max_tokens)
-        return completions
+        return self._collect(answered, timeout)
 
     def abort(self, ids: Collection[int]) -> list[Completion]:
         return self._interrupt("engine.abort", ids)
