@@ -6,7 +6,7 @@
 #
 # For rows of your own, give the first command --local_dataset_path in place of --level and --rows.
 # Two GPUs train while six generate the next batch.
-# A step is one prompt, and a group stays on one GPU. Raise TRAIN_BATCH_SIZE to keep both training GPUs busy.
+# A step is one prompt, whose responses are spread over all of them.
 # At a temperature of 0.1, many groups have zero variance and give no gradient. Raise TEMPERATURE if most do.
 set -euo pipefail
 
@@ -61,7 +61,7 @@ if ((TEST_FREQ > 0)); then
     VAL_BEFORE_TRAIN=true
 fi
 
-# A step is one update on two micro-batches a training GPU, rounded up to whole groups.
+# A step is one update on twice the micro-batch size a training GPU, rounded up to whole groups.
 RESPONSES_A_STEP=$((2 * PPO_MICRO_BATCH_SIZE_PER_GPU * NNODES * NGPUS_PER_NODE))
 TRAIN_BATCH_SIZE=${TRAIN_BATCH_SIZE:-$(((RESPONSES_A_STEP + ROLLOUT_N - 1) / ROLLOUT_N))}
 

@@ -6,7 +6,7 @@
 #   bash recipes/run_sharegpt_polar_lora.sh [key=value ...]
 #
 # Four GPUs train, two generate the next batch meanwhile, and POLAR's server needs one more.
-# A step has half as many prompts as there are training GPUs. Raise TRAIN_BATCH_SIZE to keep them all busy.
+# A step has half as many prompts as there are training GPUs, and their responses are spread over all.
 #
 # No prompt asks for the think tags that the format term pays for, because the prompts must stay those that the
 # recorded replies answer. It is a bonus for a model that thinks unasked, and is always 0 for any other.
@@ -64,7 +64,7 @@ if ((TEST_FREQ > 0)); then
     VAL_BEFORE_TRAIN=true
 fi
 
-# A step is one update on two micro-batches a training GPU, rounded up to whole groups.
+# A step is one update on twice the micro-batch size a training GPU, rounded up to whole groups.
 RESPONSES_A_STEP=$((2 * PPO_MICRO_BATCH_SIZE_PER_GPU * NNODES * NGPUS_PER_NODE))
 TRAIN_BATCH_SIZE=${TRAIN_BATCH_SIZE:-$(((RESPONSES_A_STEP + ROLLOUT_N - 1) / ROLLOUT_N))}
 LOG_TRAIN_GENERATIONS=${LOG_TRAIN_GENERATIONS:-$((TRAIN_BATCH_SIZE * ROLLOUT_N))}

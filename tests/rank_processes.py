@@ -5,13 +5,15 @@ import os
 from concurrent.futures import FIRST_EXCEPTION, ProcessPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
+from unittest import mock
 
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp._fully_shard import _fsdp_param_group
 from torch.distributed.tensor import DTensor
 
 from tests.full_disk import files_limited_to
-from tests.obvious import by_response
+from workers.balancing import share_out
 from workers.errors import WorkerError
 from workers.model.layers.compiling import compile_blocks
 from workers.model.layers.experts import expert_modules, experts_here
@@ -75,23 +77,32 @@ def sharded_actor(folder, sharding, budget, images=None, is_critic=False, checkp
         compile_blocks(policy.blocks())
     if checkpointing:
         policy.enable_gradient_checkpointing()
-    return Learner(policy, Optimizer(policy, ADAMW, None), budget, HEAD)
+    return Learner(policy, Optimizer(policy, ADAMW, None), budget, HEAD, sharding)
 
 
-def local_batch(groups, sharding):
-    """This rank's groups. Ranks that split sequences between them get the same ones."""
-    shards = sharding.sequence_parallel
-    return Batch.of(groups[dist.get_rank() // shards :: dist.get_world_size() // shards])
+def local_part(groups, actor):
+    """This rank's rows of the batch, those responses and their passes, as a pool would send them."""
+    shards, batch = actor.sharding.sequence_parallel, Batch.of(groups)
+    budget = actor.budget.over(shards) if actor.policy.shares_prompt else TokenBudget(sequences=1)
+    rows, planned = share_out(batch, budget, dist.get_world_size() // shards)[dist.get_rank() // shards]
+    return rows, batch.select(rows), planned
 
 
 def one_update(folder, groups, sharding, budget=TokenBudget(), **options):  # noqa: B008
     """Tensors go back as arrays, since a pool would send them as shared memory."""
     actor = sharded_actor(folder, sharding, budget, **options)
-    batch = local_batch(groups, sharding)
-    _, outputs, micro_batches = actor.backward(batch, loss)
+    rows, batch, planned = local_part(groups, actor)
+    with mock.patch(
+        f"{_fsdp_param_group.__name__}.foreach_reduce", wraps=_fsdp_param_group.foreach_reduce
+    ) as reduce:
+        _, outputs, micro_batches = actor.backward(batch, loss, planned)
     trained = [(name, w) for name, w in actor.policy.model.named_parameters() if w.requires_grad]
     result = {
-        "logprobs": [[part.logprobs.numpy() for part in group] for group in by_response(batch, outputs)],
+        "logprobs": {
+            row: part.numpy() for row, part in zip(rows, outputs.logprobs.split(batch.lengths), strict=True)
+        },
+        "passes": len(micro_batches),
+        "reductions": reduce.call_count,
         "gradient": {name: whole(weight.grad).numpy().copy() for name, weight in trained},
         "graphs": torch._dynamo.utils.counters["stats"]["unique_graphs"],
         "input_tokens": sum(map(actor.policy.input_tokens, micro_batches)),
@@ -114,7 +125,8 @@ def update_between_checkpoints(folder, groups, sharding, source, target):
     actor = sharded_actor(folder, sharding, TokenBudget())
     if source:
         LearnerWeights(actor).load_checkpoint(source)
-    actor.backward(local_batch(groups, sharding), loss)
+    _, batch, planned = local_part(groups, actor)
+    actor.backward(batch, loss, planned)
     actor.optimizer.step(0.01)
     LearnerWeights(actor).save_checkpoint(target)
     LearnerWeights(actor).save_pretrained(target / "whole", torch.float32)

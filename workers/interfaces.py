@@ -21,8 +21,8 @@ class UpdateResult:
     """The result of one optimizer update."""
 
     metrics: dict[str, float]
-    # Under the weights before the update.
-    outputs: TokenOutputs
+    # Under the weights before the update, if they were asked for.
+    outputs: TokenOutputs | None
     # Before clipping. If it is not finite, the update was skipped.
     grad_norm: float
     micro_batches: int
@@ -60,8 +60,10 @@ class ModelWorkers(Protocol):
     def score(self, role: Role, batch: Batch) -> TokenOutputs:
         """Run forward passes, without gradients."""
 
-    def update(self, role: Role, batch: Batch, loss: LossFn, lr: float) -> UpdateResult:
-        """Accumulate the gradient of `loss` over a mini-batch, and take one optimizer step."""
+    def update(
+        self, role: Role, batch: Batch, loss: LossFn, lr: float, returns_outputs: bool = True
+    ) -> UpdateResult:
+        """Accumulate the gradient of `loss` over a mini-batch, even an empty one, and take one AdamW step."""
 
     def save(self, role: Role, folder: Path) -> None:
         """Write a role's weights and optimizer state, for `load`."""

@@ -1,7 +1,7 @@
 """Split groups into micro-batches, and lay each out as one unpadded row of tokens."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import NamedTuple
 
@@ -14,10 +14,24 @@ class TokenBudget:
 
     tokens: int | None = None
     sequences: int | None = None
+    # verl's micro-batch size: the tokens of so many sequences that each have a copy of their prompt.
+    # `for_groups` turns it into `tokens`.
+    unshared_sequences: int | None = None
 
     def over(self, ranks: int) -> "TokenBudget":
         """Return the budget of so many ranks that split a micro-batch's tokens between them."""
-        return TokenBudget(self.tokens and self.tokens * ranks, self.sequences)
+        return replace(self, tokens=self.tokens and self.tokens * ranks)
+
+    def for_groups(self, shapes: Iterable["GroupShape"]) -> "TokenBudget":
+        """Return the budget in tokens: those of the largest micro-batch that verl makes of these groups.
+
+        The length limits would allow more, but a script's size was tuned on its real lengths.
+        """
+        if not (size := self.unshared_sequences):
+            return self
+        lengths = [prompt + max(length - 1, 0) for prompt, responses in shapes for length in responses]
+        sums = (sum(lengths[first : first + size]) for first in range(0, len(lengths), size))
+        return TokenBudget(max(sums, default=1), self.sequences)
 
     def holds(self, tokens: int, sequences: int) -> bool:
         return (self.tokens is None or tokens <= self.tokens) and (
@@ -71,23 +85,33 @@ class MicroBatch:
         return [batch.rows[group][response] for group, responses in self.pieces for response in responses]
 
 
+def cut_to_fit(prompt: int, inputs: Sequence[int], budget: TokenBudget) -> list[list[int]]:
+    """Cut a group into few pieces, as each computes the prompt again. Returns each piece's responses.
+
+    `inputs` are the responses' numbers of input tokens. Each goes to the first piece that holds it.
+    """
+    pieces, tokens = list[list[int]](), list[int]()
+    for response, length in enumerate(inputs):
+        fitting = (i for i, piece in enumerate(pieces) if budget.holds(tokens[i] + length, len(piece) + 1))
+        if (place := next(fitting, len(pieces))) == len(pieces):
+            pieces.append([])
+            tokens.append(prompt)
+        pieces[place].append(response)
+        tokens[place] += length
+    return pieces
+
+
 def _pieces(index: int, shape: GroupShape, budget: TokenBudget) -> Iterator[MicroBatch]:
-    """Cut a group to fit the budget, as little as possible: every piece computes the prompt again."""
-    responses: list[int] = []
-    tokens = shape.prompt
-    for response, length in enumerate(shape.responses):
-        inputs = max(length - 1, 0)
-        if responses and not budget.holds(tokens + inputs, len(responses) + 1):
-            yield MicroBatch([(index, responses)], tokens, len(responses))
-            responses, tokens = [], shape.prompt
-        responses.append(response)
-        tokens += inputs
-    if responses:
-        yield MicroBatch([(index, responses)], tokens, len(responses))
+    inputs = [max(length - 1, 0) for length in shape.responses]
+    for responses in cut_to_fit(shape.prompt, inputs, budget):
+        yield MicroBatch(
+            [(index, responses)], shape.prompt + sum(inputs[i] for i in responses), len(responses)
+        )
 
 
 def plan_micro_batches(shapes: dict[int, GroupShape], budget: TokenBudget) -> list[MicroBatch]:
-    """First fit, largest first. A sequence that is over the budget by itself gets a micro-batch alone."""
+    """Plan one rank's passes: first fit, largest first. A sequence over the budget gets a pass alone."""
+    budget = budget.for_groups(shapes.values())
     pieces = [piece for index, shape in shapes.items() for piece in _pieces(index, shape, budget)]
     batches: list[MicroBatch] = []
     for piece in sorted(pieces, key=lambda piece: -piece.tokens):

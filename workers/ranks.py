@@ -20,14 +20,6 @@ class Ranks:
     rank: int = 0
     size: int = 1
 
-    def most(self, value: int, device: torch.device) -> int:
-        """The largest of all ranks' values. Every rank must ask."""
-        if self.size == 1:
-            return value
-        values = torch.tensor(value, device=device)
-        dist.all_reduce(values, dist.ReduceOp.MAX)
-        return int(values)
-
 
 def open_store(address: str) -> dist.TCPStore:
     """Open the store where ranks meet, on a free port of this one address and not of all the node's."""

@@ -142,8 +142,6 @@ class Batch:
     rewards: Tensor | None = None
     advantages: Tensor | None = None
     returns: Tensor | None = None
-    # False where the loss is known to have no gradient. A group without any skips the backward pass.
-    gradient_mask: Tensor | None = None
 
     @classmethod
     def of(cls, groups: Sequence[Group]) -> "Batch":
@@ -222,14 +220,6 @@ class Batch:
         """[responses] or [responses, longest response] -> [tokens]"""
         rows = zip(values, self.lengths, strict=True)
         return torch.cat([row[:length] if row.ndim else row.expand(length) for row, length in rows])
-
-    @cached_property
-    def needs_gradient(self) -> list[bool]:
-        """For each group, whether it needs a backward pass."""
-        if self.gradient_mask is None:
-            return [True] * len(self.groups)
-        sizes = [sum(self.lengths[row] for row in rows) for rows in self.rows]
-        return [bool(part.any()) for part in self.gradient_mask.split(sizes)]
 
     @cached_property
     def _masks_nothing(self) -> bool:

@@ -73,6 +73,8 @@ class Sharding:
     # Ranks that hold one copy of the weights between them. With None, all.
     group_size: int | None = None
     reshard_after_forward: bool = True
+    # Whether each rank sums whole gradients, and reduces them only in an update's last pass.
+    defers_reduce: bool = False
     # Ranks that split each sequence, and each layer's experts.
     sequence_parallel: int = 1
     expert_parallel: int = 1

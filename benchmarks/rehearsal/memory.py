@@ -15,11 +15,11 @@ from trainer.algorithms.aggregation import Totals
 from trainer.algorithms.objective import value_loss
 from trainer.config.keys import ACTOR, REF
 from trainer.setup.memory.estimate import RUNTIME, estimate
-from trainer.setup.memory.workload import GIB, Workloads
+from trainer.setup.memory.passes import fullest_micro_batch
+from trainer.setup.memory.workload import GIB
 from trainer.setup.plan import Planner
 from workers.interfaces import Role
-from workers.model.policy import Policy
-from workers.packing import TokenBudget
+from workers.packing import MicroBatch, TokenBudget, plan_micro_batches
 from workers.placement.worker import ModelWorker
 from workers.ranks import Ranks
 from workers.records import Batch, Group, Response
@@ -45,7 +45,7 @@ def compare_memory(recipe: str, ranks: int, overrides: list[str]) -> str:
     with planned(
         recipe, [*overrides, *_NO_OFFLOADING], NNODES=ranks // per_node, NGPUS_PER_NODE=per_node
     ) as planner:
-        phases = estimate(Workloads().of(planner)).phases
+        phases = estimate(planner.workloads.of(planner)).phases
         peaks = dict(_peaks(planner))
     lines, errors = [], []
     for phase, peak in peaks.items():
@@ -62,8 +62,6 @@ def _peaks(planner: Planner) -> Iterator[tuple[str, int]]:
     config, ranks = planner.config, planner.cluster.training_pool.count
     settings = replace(planner.workers, device=torch.device("cpu"), colocated=False)
     actor, length = config.actor_rollout_ref.actor, config.data.max_response_length
-    response = Response.of([1] * length)
-    group = Group([1] * planner.longest_prompt, [response] * config.actor_rollout_ref.rollout.n)
     critic_loss = partial(value_loss, config.critic.cliprange_value, "token-mean")
     # Each trained role's phase, loss and prompts in a mini-batch.
     updates: dict[Role, tuple[str, Callable[..., Any], int]] = {
@@ -71,14 +69,15 @@ def _peaks(planner: Planner) -> Iterator[tuple[str, int]]:
         "critic": ("Critic", critic_loss, config.critic.ppo_mini_batch_size or actor.ppo_mini_batch_size),
     }
 
-    def largest_pass(policy: Policy, budget: TokenBudget, prompts: int) -> tuple[Batch, bool]:
-        """Return the busiest rank's largest micro-batch, and whether it has others."""
-        share = math.ceil(prompts * (policy.split.group.size() if policy.split else 1) / ranks)
-        micro_batches = policy.micro_batches(dict.fromkeys(range(share), group), budget)
-        pieces = max(micro_batches, key=lambda micro_batch: micro_batch.tokens).pieces
-        batch = Batch.of([replace(group, responses=[response] * len(rows)) for _, rows in pieces])
+    def largest_pass(budget: TokenBudget, prompts: int) -> tuple[Batch, MicroBatch, bool]:
+        """Return the fullest micro-batch that a rank can have, and whether it has others."""
+        pieces, is_the_only_one = fullest_micro_batch(planner.workloads.of(planner), budget, prompts)
+        batch = Batch.of(
+            [Group([1] * prompt, [Response.of([1] * size) for size in sizes]) for prompt, sizes in pieces]
+        )
+        (micro_batch,) = plan_micro_batches(dict(enumerate(pieces)), TokenBudget())
         inputs: dict[str, Any] = dict.fromkeys(_LOSS_INPUTS, batch.rollout_logprobs)
-        return replace(batch, **inputs), len(micro_batches) > 1
+        return replace(batch, **inputs), micro_batch, not is_the_only_one
 
     with fake_gpus(ranks):
         worker, tracker = ModelWorker(settings, Ranks(0, ranks)), PeakTracker()
@@ -92,16 +91,19 @@ def _peaks(planner: Planner) -> Iterator[tuple[str, int]]:
                     if master.requires_grad:
                         learner.optimizer.state_of(master)
             if reference := settings.roles.get("reference"):
-                policy = models.get("reference", models["actor"])
-                batch, _ = largest_pass(policy, reference.score_budget, config.data.train_batch_size)
-                worker.score("reference", batch)
+                batch, micro_batch, _ = largest_pass(reference.score_budget, config.data.train_batch_size)
+                worker.score("reference", batch, [micro_batch])
                 yield "Reference", tracker.take_peak()
             for role, learner in learners.items():
                 phase, loss, prompts = updates[role]
-                batch, follows_others = largest_pass(learner.policy, learner.budget, prompts)
-                if follows_others:
+                batch, micro_batch, follows_others = largest_pass(learner.budget, prompts)
+                passes = [micro_batch]
+                if follows_others and learner.sharding.defers_reduce:
+                    # Only a real pass leaves whole gradients behind.
+                    passes *= 2
+                elif follows_others:
                     learner.optimizer.allocate_gradients()
                 # `Totals.of` would read the mask, which has no values here.
                 totals = Totals(sum(batch.lengths), len(batch.lengths), length)
-                worker.update(role, batch, partial(loss, totals), lr=1e-6)
+                worker.update(role, batch, partial(loss, totals), lr=1e-6, planned=passes)
                 yield phase, tracker.take_peak()

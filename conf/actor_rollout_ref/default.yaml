@@ -35,8 +35,8 @@ actor:
   ppo_epochs: 1
   # Split the groups into mini-batches in a new random order for each epoch.
   shuffle: false
-  # Responses per micro-batch. With null, the token budget decides. Micro-batches change
-  # speed and memory, never the result.
+  # A micro-batch holds as many tokens as this many responses would, each with its own prompt. With a shared
+  # prompt, more responses fit. With null, the token budget decides. Micro-batches never change the result.
   ppo_micro_batch_size_per_gpu: null
   # Use the token budget even where a number of responses is set.
   use_dynamic_bsz: false
@@ -106,8 +106,12 @@ actor:
     dtype: auto
     # The precision of the weights that the optimizer updates, and of its state.
     model_dtype: float32
-    # Workers that hold one copy of the actor and the reference between them. -1 is all.
-    fsdp_size: -1
+    # Workers that hold one copy of each model between them. -1 is all.
+    # With null: those of one node where the memory estimate leaves room for that, else all.
+    fsdp_size: null
+    # Reduce gradients once an update and not in every micro-batch. Each worker then holds them whole, at
+    # 4 bytes a trained parameter. With null: where the memory estimate leaves room for that.
+    defer_gradient_reduce: null
     # Free a layer's gathered weights after its forward pass, and gather them again for the backward pass.
     reshard_after_forward: true
     # Workers that split each sequence between them. It must divide the workers and the attention heads.

@@ -14,7 +14,7 @@ model:
 ppo_mini_batch_size: null
 # Epochs over each step's batch. With null, the actor's.
 ppo_epochs: null
-# Responses per micro-batch. With null, the token budget decides.
+# As the actor's key of this name. With null, the token budget decides.
 ppo_micro_batch_size_per_gpu: null
 # Use the token budget even where a number of responses is set. With null, as the actor does.
 use_dynamic_bsz: null

@@ -15,8 +15,8 @@ device: auto
 n_gpus_per_node: null
 # Nodes. More than one need a running Ray cluster.
 nnodes: 1
-# The memory of one GPU in GiB, which trainer.check holds its estimate against. With null: the visible
-# GPU's, else 80, and with device=cpu a worker's share of the machine's.
+# The memory of one GPU in GiB, for trainer.check and for choosing how to shard. With null: the visible GPU's,
+# or with device=cpu a worker's share of the machine's. A check that sees no GPU assumes 80.
 gpu_memory_gib: null
 # One device's peak rate in TFLOP/s, for perf/mfu. With null, that of a known GPU, or a CPU's measured rate.
 peak_tflops: null

@@ -29,10 +29,8 @@ class Checked:
 
 
 @pytest.fixture
-def check(train, capsys, workloads, monkeypatch):
+def check(train, capsys):
     """Checks the run that `train` would make in the folder `run`."""
-    # Each model is traced only once.
-    monkeypatch.setattr("trainer.check.survey.Workloads", lambda: workloads)
 
     def checked(*overrides):
         capsys.readouterr()
@@ -53,6 +51,11 @@ def large(tmp_path_factory):
 @pytest.fixture(scope="session")
 def workloads():
     return Workloads()
+
+
+@pytest.fixture(autouse=True)
+def _each_model_is_traced_once(workloads, monkeypatch):
+    monkeypatch.setattr("trainer.setup.plan.Workloads", lambda: workloads)
 
 
 @pytest.fixture

@@ -55,7 +55,7 @@ def test_each_key_adds_its_own_part(on_a_node):
 
 
 def test_a_node_holds_only_its_own_workers_shards(on_a_node):
-    assert on_a_node(*OFFLOADED, "trainer.nnodes=2")["actor"] == 2 * PARAMETERS
+    assert on_a_node(*OFFLOADED, "trainer.nnodes=2", "A.fsdp_config.fsdp_size=-1")["actor"] == 2 * PARAMETERS
     assert on_a_node(*OFFLOADED, "A.fsdp_config.fsdp_size=2")["actor"] == 16 * PARAMETERS
 
 

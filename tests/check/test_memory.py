@@ -77,9 +77,19 @@ def test_the_cache_is_the_torch_engines(planned):
     assert real < estimate(work).phases["Sampling"]["cache"] < 1.5 * real
 
 
+def test_a_hybrids_cache_has_keys_for_its_attention_layers_only(planned, model_folder):
+    planner = planned(f"M.path={model_folder('qwen3_5_text')}")
+    model, kinds = planner.workloads.of(planner).actor.footprint, planner.model_config.layer_types
+    share = kinds.count("full_attention") / len(kinds)
+    assert (
+        0 < model.token_bytes(torch.float32) == share * model.widths.token_bytes(torch.float32) and share < 1
+    )
+
+
 def test_each_key_moves_its_own_part(planned, large, workloads):
     def phases(*overrides):
-        return estimate(workloads.of(planned(large, *EIGHT_GPUS, *overrides))).phases
+        undeferred = "A.fsdp_config.defer_gradient_reduce=false"
+        return estimate(workloads.of(planned(large, *EIGHT_GPUS, undeferred, *overrides))).phases
 
     def most(part, *overrides):
         """At any moment of the update, since a key may move the peak to another."""
@@ -96,7 +106,10 @@ def test_each_key_moves_its_own_part(planned, large, workloads):
     assert most("logits", "A.loss_chunk_size=1024") == most("logits") // 2 == 2 * 1024 * 128256 * 2
     activations = most("activations")
     assert most("activations", "M.enable_gradient_checkpointing=false") > 7 * activations
-    assert most("activations", "A.ppo_max_token_len_per_gpu=8192") == pytest.approx(activations / 2, rel=0.01)
+    full, half = (most("activations", f"A.ppo_max_token_len_per_gpu={tokens}") for tokens in (10000, 5000))
+    assert half == pytest.approx(full / 2, rel=0.01)
+    two_sequences = most("activations", "A.ppo_micro_batch_size_per_gpu=2")
+    assert two_sequences == pytest.approx(full * 0.8, rel=0.02)
     offloaded = phases("A.fsdp_config.param_offload=true", "A.fsdp_config.optimizer_offload=true")
     assert set(offloaded["Sampling"]) == {"rollout engine", "runtime"} and offloaded["Update"] == update
     assert phases("A.use_kl_loss=true")["Sampling"]["reference"] == PARAMETERS * 2 // 8
@@ -106,7 +119,7 @@ def test_each_key_moves_its_own_part(planned, large, workloads):
     apart = phases("actor_rollout_ref.hybrid_engine=false", "R.nnodes=1", "R.n_gpus_per_node=2")
     assert set(apart["Sampling, on its own devices"]) == {"rollout engine", "runtime"}
 
-    work = workloads.of(planned(large, *EIGHT_GPUS, "R.n=16", "A.ppo_max_token_len_per_gpu=70000"))
+    work = workloads.of(planned(large, *EIGHT_GPUS, "R.n=1", "data.max_response_length=64000"))
     whole, halved = (estimate(resharded(work, sequence_parallel=size)).phases["Update"] for size in (1, 2))
     assert halved["activations"] == pytest.approx(whole["activations"] / 2, rel=0.01)
     on_host = phases("A.fsdp_config.offload_policy=true")["Update"]
@@ -134,7 +147,7 @@ def test_experts_count_as_weights_and_are_gathered_in_shares(planned, tmp_path):
     ("overrides", "helpful", "useless"),
     [
         (
-            ("M.enable_gradient_checkpointing=false", "A.ppo_max_token_len_per_gpu=24000"),
+            ("M.enable_gradient_checkpointing=false", "A.ppo_max_token_len_per_gpu=24000", "R.n=16"),
             "enable_gradient_checkpointing=true",
             "optimizer_offload",
         ),

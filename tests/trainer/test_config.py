@@ -269,7 +269,7 @@ def test_keys_that_change_only_speed_and_memory_reach_the_worker():
     )
     assert other.actor.update_budget == TokenBudget(700)
     assert other.roles["reference"].score_budget == TokenBudget(900)
-    assert other.actor.score_budget == TokenBudget(sequences=3)
+    assert other.actor.score_budget == TokenBudget(unshared_sequences=3)
     assert (other.head.chunk_size, other.engine.max_sequences, other.engine.max_tokens) == (9, 7, 11)
     assert other.engine.memory_share == 0.25 == settings("trainer.n_gpus_per_node=2").engine.memory_share
     assert usual.actor.gradient_checkpointing and not other.actor.gradient_checkpointing
@@ -277,7 +277,7 @@ def test_keys_that_change_only_speed_and_memory_reach_the_worker():
 
 def test_the_plan_states_the_sizes_that_the_run_then_has(train, model_folder):
     sizes = ["data.train_batch_size=5", "A.ppo_mini_batch_size=2", "A.ppo_epochs=2"]
-    run = train(*sizes, "A.ppo_micro_batch_size_per_gpu=3")
+    run = train(*sizes, "A.ppo_micro_batch_size_per_gpu=2", "R.ignore_eos=true")
     for words in (
         "5 prompts x 3 samples = 15 responses",
         "6 a step, each on 2 prompts (6 responses) but the last of a pass, on 1",
@@ -290,7 +290,7 @@ def test_the_plan_states_the_sizes_that_the_run_then_has(train, model_folder):
         assert words in run.out
     assert len(run.dump(1)) == 15
     assert run.series("perf/micro_batches") == [(2 + 2 + 1) * 2] * 2
-    assert "its prompt computed 2 times" in train("A.ppo_micro_batch_size_per_gpu=2").out
+    assert "its prompt computed 3 times" in train("A.ppo_micro_batch_size_per_gpu=1").out
     plain = train(f"M.path={model_folder('bloom')}", "A.loss_chunk_size=2")
     assert "one sequence at a time" in plain.out
     assert "one sequence at a time: actor_rollout_ref.actor.loss_chunk_size\n" in plain.err

@@ -20,7 +20,7 @@ from workers.placement.worker import ModelWorker
 PAGE = (ROOT / "docs/metrics.md").read_text()
 
 
-def test_mfu_counts_each_prompt_once_and_no_backward_pass_for_a_zero_variance_group(train):
+def test_mfu_counts_each_prompt_once_and_no_pass_for_a_zero_variance_group(train):
     run = train("trainer.peak_tflops=2", "FN.name=flat_on_even_rows", "data.shuffle=false", "A.ppo_epochs=2")
     metrics, lines = run.metrics[0], run.dump(1)
     groups = [
@@ -28,7 +28,7 @@ def test_mfu_counts_each_prompt_once_and_no_backward_pass_for_a_zero_variance_gr
         for i in range(0, 12, 3)
     ]
     costs = flops.costs_of(load_meta_model(train.model, False))
-    needed = 2 * (flops.forward(costs, groups) + flops.backward(costs, groups[1::2]))
+    needed = 2 * (flops.forward(costs, groups[1::2]) + flops.backward(costs, groups[1::2]))
     assert metrics["perf/mfu/actor"] == pytest.approx(needed / metrics["timing_s/update_actor"] / 2e12)
     assert 0.95 < metrics["perf/cpu_memory_used_gb"] * 2**30 / psutil.Process().memory_info().rss < 50
     assert not {"perf/max_memory_allocated_gb", "perf/mfu/critic"} & set(metrics)

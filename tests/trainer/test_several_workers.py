@@ -21,7 +21,7 @@ from trainer.store import checkpoints
 
 
 def test_two_workers_equal_one_and_checkpoints_move_both_ways(train, cluster, model_folder, tmp_path):
-    """The last mini-batch leaves one worker without a group."""
+    """The last mini-batch is one group, which the workers cut between them."""
     model = model_folder("llama-tied-biased")
     options = [f"M.path={model}", STEADY, "trainer.total_training_steps=3", "trainer.save_freq=1"]
     options += ["A.ppo_mini_batch_size=3", "A.ppo_micro_batch_size_per_gpu=2", "A.ppo_epochs=2"]

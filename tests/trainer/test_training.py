@@ -93,6 +93,7 @@ def test_dr_grpo_does_not_divide(train):
 
 def test_micro_batches_change_no_result(train):
     common = ["A.ppo_mini_batch_size=2", "A.use_kl_loss=true", "A.entropy_coeff=0.01", "A.optim.eps=1e-3"]
+    common += ["R.ignore_eos=true"]
     whole = train(*common)
     for passes, options in [
         (
@@ -137,21 +138,40 @@ def test_only_later_mini_batches_get_a_pass_for_old_logprobs(train, monkeypatch)
     assert scored == [("actor", 3)] * 2
 
 
-def test_zero_variance_groups_are_counted_and_skip_the_backward_pass(train, monkeypatch):
-    flags, backward = [], Learner.backward
+@pytest.mark.parametrize("mode", ["token-mean", "seq-mean-token-mean"])
+def test_zero_variance_groups_are_left_out_of_updates_and_change_no_result(train, monkeypatch, mode):
+    sizes, backward = [], Learner.backward
 
-    def recording(actor, batch, loss):
-        flags.append(batch.needs_gradient)
-        return backward(actor, batch, loss)
+    def recording(actor, batch, *arguments):
+        sizes.append(len(batch.groups))
+        return backward(actor, batch, *arguments)
 
     monkeypatch.setattr(Learner, "backward", recording)
     options = ["FN.name=flat_on_even_rows", "data.shuffle=false", "trainer.total_training_steps=1"]
-    run = train(*options)
-    assert run.series("training/flat_group_ratio") == [0.5]
-    assert [line["advantage"] == 0 for line in run.dump(1)] == ([True] * 3 + [False] * 3) * 2
-    train(*options, "A.use_kl_loss=true")
-    train(*options, "A.entropy_coeff=0.1")
-    assert flags == [[False, True, False, True], [True] * 4, [True] * 4]
+    options += [f"A.loss_agg_mode={mode}", "A.optim.eps=1e-3"]
+    options += ["data.train_batch_size=5", "A.ppo_mini_batch_size=2"]
+    # A KL term of weight zero changes nothing, but is logged for every token.
+    run, whole = train(*options), train(*options, "A.use_kl_loss=true", "A.kl_loss_coef=0")
+    assert sizes == [1, 1, 0, 2, 2, 1]
+    assert run.series("training/flat_group_ratio") == [0.6]
+    torch.testing.assert_close(run.weights, whole.weights)
+    (ours,), (expected,) = run.results, whole.results
+    del ours["actor/ppo_kl"]
+    assert {"actor/entropy", "actor/pg_clipfrac", "training/rollout_probs_diff_max"} < ours.keys()
+    assert ours == pytest.approx({name: expected[name] for name in ours}, rel=1e-4, abs=1e-6)
+
+
+def test_ppo_kl_is_the_mean_over_the_groups_that_an_update_ran(train):
+    options = ["FN.name=flat_on_even_rows", "data.shuffle=false", "trainer.total_training_steps=1"]
+    options += ["A.ppo_epochs=2", "R.ignore_eos=true", "A.optim.eps=1e-3", "A.optim.lr=1e-2"]
+    # With sums, the zero-variance groups are in no denominator, so the filter leaves the same updates.
+    options += ["A.loss_agg_mode=token-sum"]
+    filtering = ["algorithm.filter_groups.enable=true", "algorithm.filter_groups.metric=seq_reward"]
+    sizes = ["data.gen_batch_size=4", "data.train_batch_size=2", "A.ppo_mini_batch_size=2"]
+    (ours,), (expected,) = (
+        run.series("actor/ppo_kl") for run in (train(*options), train(*options, *filtering, *sizes))
+    )
+    assert ours == pytest.approx(expected, rel=1e-3) and abs(ours) > 1e-5
 
 
 def test_rows_with_equal_text_are_separate_groups(train, tmp_path):

@@ -165,23 +165,6 @@ def test_dropout_does_not_move_the_ratio(tmp_path, family):
     assert abs(metrics["ppo_kl"]) < 1e-6
 
 
-def test_leaving_out_a_backward_pass_changes_nothing(model_folder):
-    batch = training_batch(model_folder(), off_policy=False)
-    (tokens,) = batch.tokens_of(batch.rows[1])
-    batch.advantages[tokens] = 0
-    lazy_batch = dataclasses.replace(batch, gradient_mask=batch.advantages != 0)
-    full, lazy = make_actor(model_folder()), make_actor(model_folder())
-    rows = []
-    lazy.policy.model.model.norm.register_full_backward_hook(
-        lambda _, __, grad: rows.append(grad[0].shape[1])
-    )
-    expected, *_ = full.backward(batch, loss_for(POLICY_ONLY, batch))
-    actual, *_ = lazy.backward(lazy_batch, loss_for(POLICY_ONLY, batch))
-    assert rows == [(9 + 17) + (14 + 15)]
-    assert actual == pytest.approx(expected, rel=1e-4)
-    assert relative_error(flat_gradient(lazy.optimizer.masters), flat_gradient(full.optimizer.masters)) < 1e-5
-
-
 def test_updates_equal_plain_adamw_even_when_no_backward_pass_ran(model_folder, device):
     actor, model = make_actor(model_folder(), device=device), plain_model(model_folder(), device)
     adamw = torch.optim.AdamW(model.parameters(), lr=0.01, betas=(0.8, 0.9), eps=1e-6, weight_decay=0.1)

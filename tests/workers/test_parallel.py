@@ -72,11 +72,12 @@ def in_order_of(model, arrays):
 
 def assert_as_plain(results, sharding, model, groups, scores=None):
     start, expected = flat(model.parameters()), plain_backward(model, groups, scores)
-    together = sharding.sequence_parallel
-    for rank, result in enumerate(results):
-        local = expected[rank // together :: len(results) // together]
-        for ours, theirs in zip(result["logprobs"], local, strict=True):
-            np.testing.assert_allclose(np.concatenate(ours), np.concatenate(theirs), atol=5e-5)
+    by_row = [logprobs for group in expected for logprobs in group]
+    held = [row for result in results[:: sharding.sequence_parallel] for row in result["logprobs"]]
+    assert sorted(held) == list(range(len(by_row)))
+    for result in results:
+        for row, logprobs in result["logprobs"].items():
+            np.testing.assert_allclose(logprobs, by_row[row], atol=5e-5)
     assert (
         relative_error(in_order_of(model, results[0]["gradient"]), flat_gradient(model.parameters())) < 2e-5
     )
@@ -158,6 +159,32 @@ def test_expert_parallel_2(two, model_folder, family, sharding):
     assert_as_plain(results, sharding, model, groups)
 
 
+@pytest.mark.parametrize("family", ["llama-tied-biased", "bloom"])
+def test_one_group_is_cut_over_all_ranks_and_has_the_same_gradient(four, model_folder, family):
+    folder, groups = model_folder(family), random_groups([(5, [9, 4, 8, 5, 7, 6, 7, 6])])
+    results = four(one_update, folder, groups, Sharding())
+    assert [len(result["logprobs"]) for result in results] == [2] * 4
+    assert_as_plain(results, Sharding(), plain_model(folder), groups)
+
+
+@pytest.mark.parametrize(
+    ("family", "sharding"),
+    [
+        ("llama-tied-biased", Sharding()),
+        ("llama", Sharding(group_size=2)),
+        ("qwen3_moe", replace(BOTH, group_size=2)),
+    ],
+)
+def test_a_deferred_reduce_runs_once_an_update_and_has_the_same_gradient(
+    four, model_folder, family, sharding
+):
+    folder, groups, budget = model_folder(family), random_groups(SHAPES), TokenBudget(sequences=1)
+    usual = four(one_update, folder, groups, sharding, budget)[0]
+    results = four(one_update, folder, groups, replace(sharding, defers_reduce=True), budget)
+    assert usual["passes"] > 1 and usual["reductions"] == usual["passes"] * results[0]["reductions"]
+    assert_as_plain(results, sharding, plain_model(folder), groups)
+
+
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("used", [(0, 1), (0, 3)], ids=["a rank gets nothing", "an expert gets nothing"])
 def test_experts_without_tokens(two, tmp_path, used, checkpointing):
@@ -170,7 +197,8 @@ def test_experts_without_tokens(two, tmp_path, used, checkpointing):
                 [1.0 if expert in used else -1.0 for expert in range(4)]
             )
     model.save_pretrained(tmp_path)
-    groups = random_groups(SHAPES[1:2])
+    # One response, so that a rank is idle too.
+    groups = random_groups([(11, [12])])
     results = two(one_update, str(tmp_path), groups, EXPERTS, checkpointing=checkpointing)
     gradient = results[0]["gradient"]["model.layers.0.mlp.experts.down_proj"]
     assert [bool(rows.any()) for rows in gradient] == [expert in used for expert in range(4)]
@@ -220,7 +248,10 @@ def test_a_critic_split_by_sequence_and_experts(two, tmp_path):
     assert_as_plain(results, BOTH, model, groups, values)
 
 
-@pytest.mark.parametrize(("family", "sharding"), [("idefics3", Sharding()), ("qwen3_vl_moe", BOTH)])
+@pytest.mark.parametrize(
+    ("family", "sharding"),
+    [("idefics3", Sharding()), ("idefics3", Sharding(defers_reduce=True)), ("qwen3_vl_moe", BOTH)],
+)
 def test_images_on_some_ranks(two, vision_folder, family, sharding):
     folder = vision_folder(family)
     rows = [("A<image>and<image>?", [picture(), picture(16, 40, 1)]), ("Only text", [])]
@@ -228,7 +259,8 @@ def test_images_on_some_ranks(two, vision_folder, family, sharding):
     groups = [Group(ids, responses, images) for ids, images in (our_prompt(folder, *row) for row in rows)]
     inputs = {id(group): plain_inputs(folder, *row) for group, row in zip(groups, rows, strict=True)}
     model = plain_vision_model(folder)
-    results = two(one_update, folder, groups, sharding, images=ImageSettings(folder, {}, False))
+    budget = TokenBudget(sequences=1 if sharding.defers_reduce else None)
+    results = two(one_update, folder, groups, sharding, budget, images=ImageSettings(folder, {}, False))
     assert_as_plain(
         results,
         sharding,

@@ -55,13 +55,6 @@ def test_padding_and_its_inverse(shapes):
     assert torch.equal(batch.mean_by_response(batch.to_tokens(matrix[:, 0])), matrix[:, 0])
 
 
-def test_a_group_needs_a_gradient_if_any_of_its_tokens_does():
-    batch = labelled([(2, [1, 2]), (3, [2]), (1, [1])])
-    batch = replace(batch, gradient_mask=torch.tensor([0, 0, 1, 0, 0, 1]).bool())
-    assert batch.needs_gradient == [True, False, True]
-    assert batch.select([]).needs_gradient == []
-
-
 @pytest.mark.parametrize("mask", [[1, 1, 1, 1, 1], [0, 1, 0, 1, 1]])
 def test_the_loss_mask_picks_zeroes_and_counts_tokens(mask):
     mask = torch.tensor(mask).bool()

@@ -50,7 +50,7 @@ def test_a_batch_arrives_with_its_groups_and_tensors(rows):
     partial = Response.of([7, 8], [-0.1, -0.2], None, 3)
     second = Group(second.prompt_ids, [*second.responses, partial], [Image(b"png", range(1, 2))])
     batch = Batch.of([first, second])
-    batch = replace(batch, rewards=torch.rand(9).double(), gradient_mask=torch.rand(9) < 0.5).select(rows)
+    batch = replace(batch, rewards=torch.rand(9).double(), loss_mask=torch.rand(9) < 0.5).select(rows)
     arrived, _ = sent(batch)
     assert arrived.groups == batch.groups
     torch.testing.assert_close(arrived.tensors(), batch.tensors(), atol=0, rtol=0)

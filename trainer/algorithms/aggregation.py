@@ -1,5 +1,6 @@
 """Reduce token losses to one number that does not depend on how a mini-batch was split."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -22,8 +23,11 @@ class Totals:
     scale_factor: float
 
     @classmethod
-    def of(cls, batch: Batch, scale_factor: float) -> "Totals":
-        return cls(int(batch.loss_mask.count_nonzero()), len(batch.lengths), scale_factor)
+    def of(cls, batch: Batch, scale_factor: float, rows: Sequence[int] | None = None) -> "Totals":
+        """Count a whole batch, or those of its responses."""
+        rows = range(len(batch.lengths)) if rows is None else rows
+        tokens = sum(int(batch.loss_mask[run].count_nonzero()) for run in batch.tokens_of(rows))
+        return cls(tokens, len(rows), scale_factor)
 
 
 def aggregate(values: Tensor, mask: Tensor, mode: Mode, totals: Totals) -> Tensor:

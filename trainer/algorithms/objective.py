@@ -30,8 +30,9 @@ class Objective:
 
     @property
     def follows_advantages(self) -> bool:
-        """Whether a zero advantage is known to mean a zero gradient."""
-        return self.policy_loss.code in ZERO_WITHOUT_ADVANTAGE and not self.entropy_coeff and not self.kl_coef
+        """Whether a zero advantage is known to mean a zero loss and gradient, and no KL term is logged."""
+        has_other_terms = self.entropy_coeff or self.kl_coef is not None
+        return self.policy_loss.code in ZERO_WITHOUT_ADVANTAGE and not has_other_terms
 
     def __call__(
         self, totals: Totals, outputs: TokenOutputs, batch: Batch

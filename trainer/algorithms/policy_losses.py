@@ -68,7 +68,7 @@ def _pessimistic(ratio: Tensor, advantages: Tensor, clipping: Clipping) -> tuple
 
 # The values of `actor.policy_loss.loss_mode`.
 LOSSES: dict[str, Callable[..., TokenLosses]] = {"vanilla": vanilla, "gspo": gspo, "cispo": cispo}
-# These have no gradient where the advantage is zero, so such a group can skip its backward pass.
+# These have no gradient where the advantage is zero, so an update can leave such a group out.
 ZERO_WITHOUT_ADVANTAGE = (vanilla, gspo, cispo)
 # What a loss may ask for, by naming it as a parameter. Users' kwargs cannot have these names.
 KEYWORDS = ("logprobs", "old_logprobs", "advantages", "mask", "entropy", "ref_logprobs", "clipping")

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from data_prep.errors import DataError
 from reward.errors import RewardError
@@ -13,6 +14,14 @@ from workers.errors import WorkerError
 
 USER_ERRORS = (UserError, DataError, RewardError, WorkerError, OSError)
 _ROWS_NAMED = 5
+
+
+class Options(NamedTuple):
+    """The check's own flags."""
+
+    with_model: bool
+    response_length: int | None
+    zero_variance: float
 
 
 def kind_of(message: str, where: str) -> str:

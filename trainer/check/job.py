@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from omegaconf import OmegaConf
 
-from trainer.check.findings import Findings
+from trainer.check.findings import Findings, Options
 from trainer.cli import command_line, sweeps
 from trainer.cli.command import Job
 from trainer.cli.job_names import name_job
@@ -15,7 +15,7 @@ from trainer.config.load import load
 _TASK_KEYS = ("hydra.launcher.nodes", "hydra.launcher.tasks_per_node")
 
 
-def check_job(job: Job, arguments: Sequence[str], with_model: bool) -> None:
+def check_job(job: Job, arguments: Sequence[str], options: Options) -> None:
     findings = Findings(job.console)
     if job.sweep_name is not None:
         tasks = [text.lstrip("+") for text in arguments if command_line.key_of(text) in _TASK_KEYS]
@@ -33,7 +33,7 @@ def check_job(job: Job, arguments: Sequence[str], with_model: bool) -> None:
         # An exit that unwinds, so that the self-test's files are removed.
         earlier = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         try:
-            survey(config, findings, in_sweep=job.sweep_name is not None, with_model=with_model)
+            survey(config, findings, options, in_sweep=job.sweep_name is not None)
         finally:
             signal.signal(signal.SIGTERM, earlier or signal.SIG_DFL)
     findings.conclude()

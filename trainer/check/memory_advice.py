@@ -9,7 +9,6 @@ from trainer.config import checks
 from trainer.config.fields import Engine
 from trainer.config.keys import ACTOR, MODEL, REF, ROLLOUT, Flat, flatten, shown
 from trainer.setup.memory.estimate import Estimate, estimate, gib
-from trainer.setup.memory.workload import Workloads
 from trainer.setup.plan import Planner
 
 _SHARES = (0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1)
@@ -29,7 +28,7 @@ class Change:
         return f"{keys}: a peak of {gib(parts.total())} GiB ({phase.lower()}){verdict}"
 
 
-def advise(planner: Planner, workloads: Workloads, now: Estimate) -> tuple[list[Change], Change | None]:
+def advise(planner: Planner, now: Estimate) -> tuple[list[Change], Change | None]:
     """The single changes that help and, where the mildest is not enough, several that fit together."""
 
     conflicts = set(checks.conflicts(planner.config))
@@ -39,7 +38,7 @@ def advise(planner: Planner, workloads: Workloads, now: Estimate) -> tuple[list[
         try:
             other = planner.varied(values)
             if set(checks.conflicts(other.config)) <= conflicts:
-                return Change(values, estimate(workloads.of(other)))
+                return Change(values, estimate(other.workloads.of(other)))
         except USER_ERRORS:
             pass
         return None
@@ -93,8 +92,9 @@ def _options(planner: Planner) -> Iterator[list[Flat]]:
     for prefix, budget in budgets.items():
         if budget:
             yield smaller(f"{prefix}_max_token_len_per_gpu", budget.tokens, least)
-            yield smaller(f"{prefix}_micro_batch_size_per_gpu", budget.sequences)
+            yield smaller(f"{prefix}_micro_batch_size_per_gpu", budget.unshared_sequences)
     yield smaller(f"{ACTOR}.loss_chunk_size", settings.head.chunk_size, 128)
+    yield [{f"{ACTOR}.fsdp_config.defer_gradient_reduce": False}]
     yield [{f"{ACTOR}.fsdp_config.fsdp_size": -1}]
     yield [{f"{ACTOR}.fsdp_config.reshard_after_forward": True}]
     engines: dict[str, Engine] = {ROLLOUT: config.actor_rollout_ref.rollout}

@@ -1,5 +1,6 @@
 """Take each step of a run's plan, whether or not the earlier ones failed, and print what they found."""
 
+import statistics
 from collections.abc import Iterator
 from contextlib import ExitStack
 
@@ -8,7 +9,9 @@ import transformers
 
 from trainer.base.seeds import Stream, seeded_globally
 from trainer.check import folder
-from trainer.check.findings import Findings
+from trainer.check.cluster_model.assumptions import Lengths
+from trainer.check.cluster_model.report import check_gpu_use
+from trainer.check.findings import Findings, Options
 from trainer.check.host_memory import check_host
 from trainer.check.memory_advice import advise
 from trainer.check.rewards import RewardCheck
@@ -18,17 +21,18 @@ from trainer.config.schema import Config
 from trainer.data.prompts import PromptSet
 from trainer.setup.machine import device_memory, visible_gpus
 from trainer.setup.memory.estimate import describe_parts, estimate, gib
-from trainer.setup.memory.workload import Workloads, resident_at_start
+from trainer.setup.memory.workload import resident_at_start
 from trainer.setup.plan import Plan, Planner
-from trainer.setup.plan_text import describe
-from workers.packing import GroupShape, plan_micro_batches
+from trainer.setup.plan_text import describe, update_passes
+from workers.packing import GroupShape
 
 # Up to this many rows, all are tokenised.
 ROW_LIMIT = 4_000
 _PERCENTILES = (50, 90, 99)
 
 
-def survey(config: Config, findings: Findings, *, in_sweep: bool, with_model: bool) -> None:
+def survey(config: Config, findings: Findings, options: Options, *, in_sweep: bool) -> None:
+    with_model = options.with_model
     transformers.logging.disable_progress_bar()
     resident_at_start()
     with ExitStack() as stack:
@@ -43,6 +47,8 @@ def survey(config: Config, findings: Findings, *, in_sweep: bool, with_model: bo
         _show_rows(planner, findings)
         with findings.catching("Memory"):
             _check_memory(planner, findings)
+        with findings.catching():
+            _check_gpu_use(planner, findings, options)
         rewards = RewardCheck(planner, findings)
         with findings.catching("The reward"):
             rewards.check(loads_models=with_model)
@@ -92,19 +98,38 @@ def _sharing(plan: Plan) -> dict[str, str]:
     if plan.config.trainer.val_only or plan.unpacked_reason or not plan.training.prompts:
         return {}
     n, data = plan.config.actor_rollout_ref.rollout.n, plan.config.data
-    limit, lengths = data.max_prompt_length, plan.training.lengths
-    kept = lengths[lengths <= limit] if data.filter_overlong_prompts else np.minimum(lengths, limit)
-    prompt = round(kept.mean()) if len(kept) else limit
-    budget, lines = plan.workers.actor.update_budget.over(plan.workers.actor.sharding.sequence_parallel), []
+    prompt = round(statistics.fmean(_prompt_lengths(plan.config, plan.training)))
+    lines = []
     for response in dict.fromkeys((data.max_response_length, max(1, data.max_response_length // 4))):
-        batches = plan_micro_batches({0: GroupShape(prompt, [response] * n)}, budget)
-        apart, shared = n * (prompt + response - 1), sum(batch.tokens for batch in batches)
+        groups = plan.config.actor_rollout_ref.actor.ppo_mini_batch_size
+        planned = update_passes(plan, GroupShape(prompt, [response] * n))
+        apart = n * (prompt + response - 1)
+        shared = round(sum(batch.tokens for passes in planned for batch in passes) / groups)
         saved, total = (tokens * data.train_batch_size for tokens in (apart - shared, apart))
         lines.append(
             f"saves {saved:,} of a step's {total:,} tokens ({saved / total:.0%}), with prompts of {prompt:,} "
             f"and responses of {response:,}"
         )
     return {"Prompt sharing": "\n".join(lines)}
+
+
+def _prompt_lengths(config: Config, rows: PromptSet) -> list[int]:
+    """Of the rows that are kept, after any truncation."""
+    limit, lengths = config.data.max_prompt_length, rows.lengths
+    kept = lengths[lengths <= limit] if config.data.filter_overlong_prompts else np.minimum(lengths, limit)
+    return kept.tolist() or [limit]
+
+
+def _check_gpu_use(planner: Planner, findings: Findings, options: Options) -> None:
+    config = planner.config
+    if config.trainer.device == "cuda" and planner.cluster.policy_devices > 1 and not config.trainer.val_only:
+        median = options.response_length or max(1, config.data.max_response_length // 4)
+        lengths = Lengths(_prompt_lengths(config, planner.training), median, options.zero_variance)
+        check_gpu_use(planner, findings, lengths)
+    elif options.response_length or options.zero_variance:
+        findings.warnings.append(
+            "No effect, as only training on several GPUs is modelled: --response-length, --zero-variance"
+        )
 
 
 def _show_rows(planner: Planner, findings: Findings) -> None:
@@ -137,8 +162,7 @@ def _lengths(rows: PromptSet) -> str:
 
 
 def _check_memory(planner: Planner, findings: Findings) -> None:
-    workloads = Workloads()
-    work = workloads.of(planner)
+    work = planner.workloads.of(planner)
     memory = estimate(work)
     lines = {phase: describe_parts(parts, memory.capacity) for phase, parts in memory.phases.items()}
     origin = "trainer.gpu_memory_gib"
@@ -168,7 +192,7 @@ def _check_memory(planner: Planner, findings: Findings) -> None:
         "one sequence."
         for section, (needed, given) in memory.undersized.items()
     ]
-    singles, together = advise(planner, workloads, memory)
+    singles, together = advise(planner, memory)
     remedies = [change.describe() for change in singles] + (
         [f"Together, {together.describe()}"] if together else []
     )

@@ -121,7 +121,8 @@ class Optim(Section):
 class Fsdp(Section):
     dtype: AutoDtype
     model_dtype: Dtype
-    fsdp_size: CountOrAll
+    fsdp_size: CountOrAll | None
+    defer_gradient_reduce: bool | None
     reshard_after_forward: bool
     ulysses_sequence_parallel_size: PositiveInt
     ep_size: PositiveInt

@@ -18,6 +18,8 @@ from workers.interfaces import ModelWorkers, Role, UpdateResult
 from workers.records import Batch, Group, TokenOutputs
 
 _SKIPS_IN_A_ROW_THAT_STOP = 3
+# The actor's metrics to which a group without advantages adds nothing.
+_ZERO_WITHOUT_GRADIENT = ("loss", "pg_loss", "pg_clipfrac", "pg_clipfrac_lower")
 
 
 @dataclass(frozen=True)
@@ -25,8 +27,8 @@ class Updates:
     """What a role's updates did in one step."""
 
     metrics: dict[str, float] = field(default_factory=dict)
-    # Each group of each update, and whether it had a backward pass.
-    passes: list[tuple[Group, bool]] = field(default_factory=list)
+    # The groups that had a forward and a backward pass, once for each epoch.
+    passes: list[Group] = field(default_factory=list)
 
 
 class Updater:
@@ -51,16 +53,18 @@ class Updater:
         batch = Batch(batch.groups, batch.loss_mask, values=batch.values, returns=batch.returns)
         with timings.of("update_critic"):
             rows_by_update = self._mini_batches("critic", batch, step)
-            results = [self._update("critic", batch.select(rows), loss, step) for rows in rows_by_update]
-        passes = [(group, True) for group in batch.groups] * settings.epochs
+            results = [
+                self._update("critic", part, loss, Totals.of(part, self._algorithm.loss_scale_factor), step)
+                for part in map(batch.select, rows_by_update)
+            ]
+        passes = list(batch.groups) * settings.epochs
         return Updates(update_metrics("critic", results, self._lr("critic", step)), passes)
 
     def update_actor(self, batch: Batch, step: int, timings: Timings) -> Updates:
         """Update the actor, and skip every forward or backward pass whose result is already known."""
         objective, bypass_mode = self._algorithm.objective, self._algorithm.bypass_mode
-        if objective.follows_advantages:
-            assert batch.advantages is not None
-            batch = replace(batch, gradient_mask=batch.advantages != 0)
+        trained_groups = _with_advantages(batch) if objective.follows_advantages else range(len(batch.groups))
+        trained_rows = set(batch.rows_of(trained_groups))
         rows_by_update = self._mini_batches("actor", batch, step)
         first_rows = rows_by_update[0] if rows_by_update else []
         # The responses that get old log-probs. In bypass mode only the metrics read them, and a few will do.
@@ -69,8 +73,8 @@ class Updater:
         with timings.of("old_log_prob"):
             if batch.old_logprobs is None or batch.old_entropy is None:
                 old, first_supplies_old = TokenOutputs.zeros(len(batch.loss_mask)), True
-                # The first update sees unchanged weights, so its responses need no pass of their own.
-                if rows := sorted(set(scored_rows) - set(first_rows)):
+                # The first update sees unchanged weights, so the responses in it need no pass of their own.
+                if rows := sorted(set(scored_rows) - trained_rows.intersection(first_rows)):
                     tokens_only = Batch(batch.groups, batch.loss_mask).select(rows)
                     old.put(batch.tokens_of(rows), self._workers.score("actor", tokens_only))
             else:
@@ -86,27 +90,32 @@ class Updater:
             old_logprobs=batch.rollout_logprobs if bypass_mode else old.logprobs,
             ref_logprobs=batch.ref_logprobs,
             advantages=batch.advantages,
-            gradient_mask=batch.gradient_mask,
         )
 
         results: list[UpdateResult] = []
         with timings.of("update_actor"):
-            for rows in rows_by_update:
+            for all_rows in rows_by_update:
+                # Groups without a gradient are left out, but count in the loss's denominators.
+                totals = Totals.of(batch, self._algorithm.loss_scale_factor, all_rows)
+                rows = [row for row in all_rows if row in trained_rows]
                 mini_batch, supplies_old = for_loss.select(rows), first_supplies_old and not results
                 if supplies_old and not bypass_mode:
                     mini_batch = replace(mini_batch, old_logprobs=None)
-                results.append(self._update("actor", mini_batch, objective, step))
-                if supplies_old:
-                    old.put(batch.tokens_of(rows), results[0].outputs)
+                result = self._update("actor", mini_batch, objective, totals, step, supplies_old)
+                if result.outputs is not None:
+                    old.put(batch.tokens_of(rows), result.outputs)
+                if len(rows) < len(all_rows):
+                    result = _of_a_part(result, int(mini_batch.loss_mask.sum()), totals)
+                results.append(result)
         metrics = update_metrics("actor", results, self._lr("actor", step))
         scored = Batch(batch.groups, batch.loss_mask, batch.rollout_logprobs, old.logprobs, old.entropy)
         scored = scored.select(scored_rows) if bypass_mode else scored
         metrics |= actor_metrics(scored, results, objective, self._algorithm.loss_scale_factor)
-        passes = list(zip(batch.groups, batch.needs_gradient, strict=True))
+        passes = [batch.groups[index] for index in trained_groups]
         return Updates(metrics, passes * self._roles["actor"].epochs if results else [])
 
     def _mini_batches(self, role: Role, batch: Batch, step: int) -> list[list[int]]:
-        """Return the responses of each update. A group is never split, as its prompt is computed once."""
+        """Return the responses of each update. All of a group's are in the same one."""
         settings, mini_batches = self._roles[role], []
         for epoch in range(settings.epochs if step >= settings.first_step else 0):
             order, size = list(range(len(batch.groups))), settings.mini_batch_size
@@ -120,9 +129,17 @@ class Updater:
         steps_done = step - settings.first_step
         return settings.lr * settings.schedule.multiplier(steps_done) if steps_done >= 0 else 0.0
 
-    def _update(self, role: Role, mini_batch: Batch, loss: Callable[..., Any], step: int) -> UpdateResult:
-        totals = Totals.of(mini_batch, self._algorithm.loss_scale_factor)
-        result = self._workers.update(role, mini_batch, partial(loss, totals), self._lr(role, step))
+    def _update(
+        self,
+        role: Role,
+        mini_batch: Batch,
+        loss: Callable[..., Any],
+        totals: Totals,
+        step: int,
+        returns_outputs: bool = False,
+    ) -> UpdateResult:
+        lr = self._lr(role, step)
+        result = self._workers.update(role, mini_batch, partial(loss, totals), lr, returns_outputs)
         is_applied = math.isfinite(result.grad_norm)
         self.applied += is_applied
         skipped = self.skipped_in_a_row[role] = 0 if is_applied else self.skipped_in_a_row.get(role, 0) + 1
@@ -132,3 +149,19 @@ class Updater:
                 f"a row. Lower {self._roles[role].section}.optim.lr, and check the scale of the reward."
             )
         return result
+
+
+def _with_advantages(batch: Batch) -> list[int]:
+    """Return the groups that have an advantage other than zero."""
+    assert batch.advantages is not None
+    parts = batch.advantages.split([sum(batch.lengths[row] for row in rows) for rows in batch.rows])
+    return [group for group, advantages in enumerate(parts) if advantages.any()]
+
+
+def _of_a_part(result: UpdateResult, tokens: int, totals: Totals) -> UpdateResult:
+    """Complete the metrics of an update that ran only so many of its mini-batch's `totals.tokens`."""
+    metrics = dict.fromkeys(_ZERO_WITHOUT_GRADIENT, 0.0) | result.metrics
+    if tokens:
+        # It is unknown for the other tokens, so it becomes the mean over these.
+        metrics["ppo_kl"] *= totals.tokens / tokens
+    return replace(result, metrics=metrics)

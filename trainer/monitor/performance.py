@@ -30,11 +30,11 @@ class Meter:
         self,
         step: int,
         tokens: float,
-        passes: dict[str, list[tuple[Group, bool]]],
+        passes: dict[str, list[Group]],
         timings: Timings,
         usage: Sequence[Usage],
     ) -> dict[str, float]:
-        """`passes` has the groups of each role's updates, and whether each had a backward pass."""
+        """`passes` has the groups that each role's updates ran."""
         seconds = timings.seconds
         metrics = {
             "perf/time_per_step": seconds["step"],
@@ -69,8 +69,6 @@ class Meter:
         return sum(worker.peak_rates[self.dtype] for worker in usage)
 
 
-def _flops(costs: Costs, passes: list[tuple[Group, bool]]) -> float:
-    """Count a forward pass for each group, and a backward pass for each that has a gradient."""
-    groups = [(GroupShape.of(group), has_gradient) for group, has_gradient in passes]
-    forward = flops.forward(costs, (shape for shape, _ in groups))
-    return forward + flops.backward(costs, (shape for shape, has_gradient in groups if has_gradient))
+def _flops(costs: Costs, groups: list[Group]) -> float:
+    shapes = list(map(GroupShape.of, groups))
+    return flops.forward(costs, shapes) + flops.backward(costs, shapes)

@@ -31,6 +31,7 @@ _PLACEMENT = re.compile(
     r"|gpu_memory_gib|peak_tflops|overlap_stages|save_final_model|save_interval_minutes)"
     rf"|{ROLLOUT}\.(nnodes|n_gpus_per_node|server_url|max_server_outage|max_num_|free_cache_engine)"
     r"|.*(timeout|_per_gpu|_offload|offload_policy|fsdp_size|reshard_after_forward|parallel_size|ep_size"
+    r"|defer_gradient_reduce"
     r"|gpu_memory_utilization|gradient_checkpointing|loss_chunk_size|use_torch_compile|bucket_megabytes)$"
 )
 # What a job measures and writes, which leaves its weights as they are.

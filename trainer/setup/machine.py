@@ -44,7 +44,7 @@ def decide_autos(config: Config) -> Config:
         {
             "trainer.device": "cuda" if on_gpu else "cpu",
             "trainer.n_gpus_per_node": gpus_per_node,
-            # It changes nothing in a run, so no saved config may differ by it.
+            # It changes no result, so no saved config may differ by it.
             "trainer.gpu_memory_gib": None,
             f"{ACTOR}.fsdp_config.dtype": actor_dtype,
             f"{ACTOR}.loss_chunk_size": workers.actor.loss_chunk_size or (2048 if on_gpu else 512),
@@ -100,13 +100,13 @@ def device_memory(fitted: Config) -> int | None:
 
 
 def memory_warnings(requested: Config, fitted: Config) -> Iterator[str]:
-    """Warn if `trainer.gpu_memory_gib`, which only the check reads, promised more than a device has."""
+    """Warn if `trainer.gpu_memory_gib` promised more than a device has."""
     stated, is_local = requested.trainer.gpu_memory_gib, cluster_of(fitted).address in (None, "local")
     # A GPU has up to a tenth less than its name says.
     if stated and is_local and (actual := device_memory(fitted)) and actual < 0.9 * stated * 2**30:
         yield (
             f"trainer.gpu_memory_gib={stated:g}, but a device here has {actual / 2**30:.1f} GiB, so "
-            "trainer.check may have passed a run that does not fit. The key limits nothing in a run."
+            "trainer.check may have passed a run that does not fit. The run goes by what the device has."
         )
 
 

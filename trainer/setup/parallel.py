@@ -19,9 +19,10 @@ _SEQUENCE = "ulysses_sequence_parallel_size"
 
 
 def actor_sharding(config: Config, workers: int) -> Sharding:
+    """Keys that are null get the value that needs least memory, until `layout.py` finds room for better."""
     actor, model = config.actor_rollout_ref.actor, config.actor_rollout_ref.model
     keys, section = actor.fsdp_config, f"{ACTOR}.fsdp_config"
-    size = workers if keys.fsdp_size == -1 else min(keys.fsdp_size, workers)
+    size = min(keys.fsdp_size, workers) if keys.fsdp_size and keys.fsdp_size > 0 else workers
     if workers % size:
         raise UserError(
             f"{section}.fsdp_size={size} does not divide the {workers} workers. Choose from "
@@ -30,6 +31,7 @@ def actor_sharding(config: Config, workers: int) -> Sharding:
     sharding = Sharding(
         group_size=size,
         reshard_after_forward=keys.reshard_after_forward,
+        defers_reduce=bool(keys.defer_gradient_reduce) and workers > 1,
         sequence_parallel=keys.ulysses_sequence_parallel_size,
         expert_parallel=keys.ep_size,
         on_host=keys.offload_policy,

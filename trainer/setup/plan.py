@@ -27,6 +27,8 @@ from trainer.setup.adapters import plan_lora
 from trainer.setup.algorithm import algorithm_warnings, choose_algorithm, schedule_of
 from trainer.setup.loop_settings import buffer_settings
 from trainer.setup.machine import cluster_of, decide_autos, memory_warnings, require_gpus, torch_dtype
+from trainer.setup.memory.layout import Layout, choose_layout
+from trainer.setup.memory.workload import Workloads
 from trainer.setup.rewards import LocalModels, build_term, mix_of, truth_readers
 from trainer.setup.worker_settings import critic_model, worker_settings
 from workers.model.families import reads_images
@@ -40,6 +42,7 @@ from workers.settings import EngineSettings, ImageSettings, Lora, WorkerSettings
 _Result = TypeVar("_Result")
 _KEYS_FOR_SEVERAL_WORKERS = (
     f"{ACTOR}.fsdp_config.fsdp_size",
+    f"{ACTOR}.fsdp_config.defer_gradient_reduce",
     f"{ACTOR}.fsdp_config.reshard_after_forward",
     "actor_rollout_ref.nccl_timeout",
     "trainer.ray_wait_register_center_timeout",
@@ -63,6 +66,8 @@ class Plan:
     algorithm: Algorithm
     buffer: BufferSettings
     workers: WorkerSettings
+    # What start-up chose about sharding, and why.
+    layout_notes: list[str]
     cluster: Cluster
     server: Server | None
     schedule: Schedule
@@ -116,7 +121,8 @@ class Planner:
         runs_here: bool = True,
     ) -> None:
         self.requested, self.stack, self.diagnostics = requested, stack, diagnostics
-        self._row_limit, self._runs_here = row_limit, runs_here
+        self._row_limit, self.runs_here = row_limit, runs_here
+        self.workloads = Workloads()
         # Each finished step's result or exception.
         self.outcomes: dict[str, Any] = {}
         self.warnings: list[str] = []
@@ -134,7 +140,7 @@ class Planner:
 
     def varied(self, values: Flat) -> Self:
         """Return a planner for the same rows and model under other settings of the workers."""
-        stale = {"cluster", "engine", "workers"} | {"lora" for key in values if ".lora_" in key}
+        stale = {"cluster", "engine", "layout", "workers"} | {"lora" for key in values if ".lora_" in key}
         other = copy.copy(self)
         other.outcomes = {name: outcome for name, outcome in self.outcomes.items() if name not in stale}
         other.outcomes["config"], other.warnings = self.config.replace(values), []
@@ -156,7 +162,7 @@ class Planner:
         try:
             require_gpus(self.requested, self.config)
         except UserError:
-            if self._runs_here:
+            if self.runs_here:
                 raise
             return False
         engines.require_vllm(self.config)
@@ -422,8 +428,8 @@ class Planner:
         return listed | turn_ends(self.tokenizer, config.data.apply_chat_template_kwargs, listed)
 
     @step
-    def workers(self) -> WorkerSettings:
-        return worker_settings(
+    def layout(self) -> Layout:
+        settings = worker_settings(
             self.config,
             self.longest_prompt,
             self.engine,
@@ -431,7 +437,17 @@ class Planner:
             self.end_ids,
             self.has_critic,
             self.images,
+            shares_prompt=not self.unpacked_reason,
         )
+        return choose_layout(self, settings)
+
+    @step
+    def workers(self) -> WorkerSettings:
+        return self.layout.settings
+
+    @property
+    def layout_notes(self) -> list[str]:
+        return self.layout.notes
 
     @step
     def plan(self) -> Plan:
@@ -440,12 +456,13 @@ class Planner:
 
 def _worker_warnings(config: Config) -> Iterator[str]:
     actor, workers = config.actor_rollout_ref.actor, cluster_of(config).training_pool.count
-    if actor.ppo_mini_batch_size < (places := workers // actor.fsdp_config.ulysses_sequence_parallel_size):
+    responses = actor.ppo_mini_batch_size * config.actor_rollout_ref.rollout.n
+    if responses < workers // actor.fsdp_config.ulysses_sequence_parallel_size:
         yield (
-            f"{ACTOR}.ppo_mini_batch_size={actor.ppo_mini_batch_size} leaves some of the {workers} workers "
-            f"idle, as a group is not split among them. Set it to {places} or more."
+            f"An update has {responses} responses, so some of the {workers} workers are idle. Raise "
+            f"{ACTOR}.ppo_mini_batch_size or {ROLLOUT}.n."
         )
-    if actor.fsdp_config.fsdp_size > workers > 1:
+    if (actor.fsdp_config.fsdp_size or 0) > workers > 1:
         yield (
             f"{ACTOR}.fsdp_config.fsdp_size is more than the {workers} workers, so all hold one copy "
             "together."

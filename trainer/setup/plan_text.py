@@ -1,14 +1,13 @@
 """The plan as start-up prints it."""
 
-import math
-
 import torch
 
 from trainer.data.prompts import describe_truths
 from trainer.setup.plan import Plan
 from trainer.store.run_folder import output_folder
+from workers.balancing import plan_passes
 from workers.native import library
-from workers.packing import GroupShape, TokenBudget, plan_micro_batches
+from workers.packing import GroupShape, MicroBatch
 from workers.settings import EngineSettings
 
 
@@ -172,7 +171,8 @@ def _layout(plan: Plan) -> str:
         "the layers are compiled": sharding.compiles,
         "the vision tower is frozen": images and images.is_frozen,
     }
-    return "; ".join(text for text, applies in parts.items() if applies)
+    lines = ["; ".join(text for text, applies in parts.items() if applies), *plan.layout_notes]
+    return "\n".join(filter(None, lines))
 
 
 def _adapter(plan: Plan) -> str:
@@ -182,16 +182,24 @@ def _adapter(plan: Plan) -> str:
     return f"a LoRA adapter of rank {lora.config.r} and alpha {lora.config.lora_alpha}{start}"
 
 
+def update_passes(plan: Plan, shape: GroupShape) -> list[list[MicroBatch]]:
+    """Plan an update of the actor on groups of one shape. Ranks that split sequences count as one."""
+    actor, groups = plan.workers.actor, plan.config.actor_rollout_ref.actor.ppo_mini_batch_size
+    together = actor.sharding.sequence_parallel
+    ranks = plan.cluster.training_pool.count // together
+    return plan_passes([shape] * groups, actor.update_budget.over(together), ranks)
+
+
 def _micro_batches(plan: Plan) -> str:
-    workers = plan.config.actor_rollout_ref
-    budget = TokenBudget(sequences=1) if plan.unpacked_reason else plan.workers.actor.update_budget
+    workers, budget = plan.config.actor_rollout_ref, plan.workers.actor.update_budget
     longest = GroupShape(plan.longest_prompt, [plan.config.data.max_response_length] * workers.rollout.n)
-    together = plan.workers.actor.sharding.sequence_parallel
-    groups = math.ceil(workers.actor.ppo_mini_batch_size * together / plan.cluster.training_pool.count)
-    batches = plan_micro_batches(dict.fromkeys(range(groups), longest), budget.over(together))
-    size = f"{budget.tokens:,} tokens" if budget.tokens else f"{budget.sequences} responses"
-    text = f"{len(batches)} an update a worker at full length, of up to {size}"
-    pieces = sum(len(batch.pieces) for batch in batches) // groups
-    if pieces > 1 and not plan.unpacked_reason:
-        text += f"; the longest group is then split, and its prompt computed {pieces} times"
+    planned = update_passes(plan, longest)
+    size = f"up to {budget.tokens:,} tokens" if budget.tokens else "one response"
+    if count := budget.unshared_sequences:
+        size = f"as many tokens as {count} response{'s' * (count > 1)} with a prompt each"
+    text = f"{len(planned[0])} an update a worker at full length, of {size}"
+    pieces = sum(len(batch.pieces) for passes in planned for batch in passes)
+    if pieces > workers.actor.ppo_mini_batch_size and not plan.unpacked_reason:
+        times = pieces / workers.actor.ppo_mini_batch_size
+        text += f"; a group is then split, and its prompt computed {times:.3g} times"
     return text

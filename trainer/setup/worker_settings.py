@@ -13,6 +13,7 @@ from trainer.setup.parallel import ModelSource, actor_sharding, critic_sharding,
 from workers.interfaces import Role
 from workers.model.families import reads_images
 from workers.model.files.loading import load_config
+from workers.model.sharing import unpacked_reason_for
 from workers.packing import TokenBudget
 from workers.settings import (
     EngineSettings,
@@ -34,6 +35,7 @@ def worker_settings(
     end_ids: frozenset[int],
     has_critic: bool = False,
     images: ImageSettings | None = None,
+    shares_prompt: bool = True,
 ) -> WorkerSettings:
     workers, device = config.actor_rollout_ref, torch.device(config.trainer.device)
     actor, rollout, critic = workers.actor, workers.rollout, config.critic
@@ -44,10 +46,18 @@ def worker_settings(
     sharding = actor_sharding(config, count)
     shardings = {ROLLOUT: sharding, REF: reference_sharding(config, sharding, count)}
 
-    def budget_of(prefix: str, responses: int | None, tokens: int | None, model: Sharding) -> TokenBudget:
-        """Take a pass's limit on responses, else its limit on tokens, else the actor's limit on tokens."""
+    def budget_of(
+        prefix: str,
+        responses: int | None,
+        tokens: int | None,
+        model: Sharding,
+        is_packed: bool = shares_prompt,
+    ) -> TokenBudget:
+        """Take a pass's micro-batch size, else its limit on tokens, else the actor's limit on tokens."""
+        if not is_packed:
+            return TokenBudget(sequences=1)
         if responses:
-            return TokenBudget(sequences=responses)
+            return TokenBudget(unshared_sequences=responses)
         if not tokens:
             prefix, tokens = f"{ACTOR}.ppo", actor.ppo_max_token_len_per_gpu
         least = math.ceil(longest / model.sequence_parallel)
@@ -62,9 +72,9 @@ def worker_settings(
     def critic_spec() -> RoleSpec:
         path, trusted, overrides = critic_model(config)
         spread = critic_sharding(config, (path, trusted, overrides), sharding, count)
-        budget = budget_of(
-            "critic.ppo", critic.micro_batch_size(actor), critic.ppo_max_token_len_per_gpu, spread
-        )
+        limits = critic.micro_batch_size(actor), critic.ppo_max_token_len_per_gpu
+        is_packed = not unpacked_reason_for(load_config(path, trusted, overrides))
+        budget = budget_of("critic.ppo", *limits, spread, is_packed)
         return RoleSpec(
             path,
             trusted,

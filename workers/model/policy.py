@@ -89,14 +89,11 @@ class Policy(nn.Module):
         return outputs
 
     def micro_batches(self, groups: dict[int, Group], budget: TokenBudget) -> list[MicroBatch]:
-        """Plan this rank's forward passes over the groups, which are keyed by their index in a batch."""
+        """Plan the passes over groups that no other rank shares in, keyed by their index in a batch."""
         shapes = {index: GroupShape.of(group) for index, group in groups.items()}
         if self.split:
             budget = budget.over(self.split.group.size())
-        planned = plan_micro_batches(shapes, budget if self.shares_prompt else TokenBudget(sequences=1))
-        # Every pass gathers weights from all ranks, so a rank with less to do makes empty passes.
-        missing = self.ranks.most(len(planned), self.device) - len(planned)
-        return planned + [MicroBatch() for _ in range(missing)]
+        return plan_micro_batches(shapes, budget if self.shares_prompt else TokenBudget(sequences=1))
 
     def forward(self, pack: Pack, head: HeadSettings) -> TokenOutputs:
         """Return the log-prob and entropy of each of the pack's targets. Both are [targets]."""

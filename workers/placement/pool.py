@@ -7,10 +7,12 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
+from workers.balancing import Share, share_out
 from workers.errors import WorkerError
 from workers.interfaces import Fingerprints, LossFn, Role, UpdateResult, Usage
+from workers.packing import TokenBudget
 from workers.placement.handle import Handle, distribute
-from workers.records import Batch, Group, Image, ImageEncoding, TokenOutputs
+from workers.records import Batch, Image, ImageEncoding, TokenOutputs
 from workers.reward_model.shared_prompt import runs_with_a_prefix
 from workers.settings import WorkerSettings
 
@@ -22,10 +24,6 @@ _ANSWER_SECONDS = 60
 def _in_order(shares: Sequence[Sequence[int]], results: Sequence[Sequence[Item]]) -> list[Item]:
     by_index = dict(zip(chain(*shares), chain(*results), strict=True))
     return [by_index[index] for index in range(len(by_index))]
-
-
-def _tokens(group: Group) -> int:
-    return len(group.prompt_ids) + sum(len(response.token_ids) for response in group.responses)
 
 
 class RewardPool:
@@ -44,7 +42,7 @@ class RewardPool:
 
 
 class WorkerPool:
-    """`ModelWorkers` over several ranks. A group stays on one rank, or on those that split its sequences.
+    """`ModelWorkers` over several ranks. It plans the passes of all, and may cut a group between them.
 
     A rank without work is called all the same, for the collectives.
     """
@@ -54,23 +52,22 @@ class WorkerPool:
 
     def score(self, role: Role, batch: Batch) -> TokenOutputs:
         # A forward pass reads none of the optional tensors.
-        batch = Batch(batch.groups, batch.loss_mask, batch.rollout_logprobs)
-        shares, results = self._split("score", role, batch, [range(len(batch.groups))])
+        batch = Batch(batch.groups, batch.loss_mask)
+        shares, results = self._split("score", role, batch, self._roles[role].score_budget)
         return _joined(batch, shares, results)
 
-    def update(self, role: Role, batch: Batch, loss: LossFn, lr: float) -> UpdateResult:
-        # Ranks run the groups with a gradient together and then the others, so each kind is balanced.
-        groups = range(len(batch.groups))
-        kinds = [[i for i in groups if batch.needs_gradient[i] == kind] for kind in (True, False)]
-        shares, results = self._split("update", role, batch, kinds, loss, lr)
+    def update(
+        self, role: Role, batch: Batch, loss: LossFn, lr: float, returns_outputs: bool = True
+    ) -> UpdateResult:
+        budget = self._roles[role].update_budget
+        shares, results = self._split("update", role, batch, budget, loss, lr, returns_outputs)
         metrics: Counter[str] = Counter()
         for result in results:
             metrics.update(result.metrics)
         return replace(
             results[0],
             metrics=dict(metrics),
-            outputs=_joined(batch, shares, [result.outputs for result in results]),
-            micro_batches=max(result.micro_batches for result in results),
+            outputs=_joined(batch, shares, [r.outputs for r in results]) if returns_outputs else None,
             input_tokens=[tokens for result in results for tokens in result.input_tokens],
         )
 
@@ -110,21 +107,19 @@ class WorkerPool:
         return [usage for (usage,) in self._workers.everywhere("usage")]
 
     def _split(
-        self, method: str, role: Role, batch: Batch, kinds: Sequence[Sequence[int]], *arguments: Any
-    ) -> tuple[list[list[int]], list[Any]]:
-        """Call every rank with an even share of each kind of groups. Returns their rows and results."""
+        self, method: str, role: Role, batch: Batch, budget: TokenBudget, *arguments: Any
+    ) -> tuple[list[Share], list[Any]]:
+        """Call every rank with its share of the batch. Ranks that split sequences have one between them."""
         together = self._roles[role].sharding.sequence_parallel
-        shares: list[list[int]] = [[] for _ in range(self._workers.size // together)]
-        for groups in kinds:
-            assigned = distribute([_tokens(batch.groups[i]) for i in groups], len(shares))
-            for share, places in zip(shares, assigned, strict=True):
-                share += batch.rows_of(groups[place] for place in places)
-        calls = [(role, part, *arguments) for part in map(batch.select, shares) for _ in range(together)]
-        return shares, self._workers.call(method, calls)[::together]
+        shares = share_out(batch, budget.over(together), self._workers.size // together)
+        calls = [(role, batch.select(rows), *arguments, micro_batches) for rows, micro_batches in shares]
+        return shares, self._workers.call(method, [call for call in calls for _ in range(together)])[
+            ::together
+        ]
 
 
-def _joined(batch: Batch, shares: Sequence[Sequence[int]], parts: Sequence[TokenOutputs]) -> TokenOutputs:
+def _joined(batch: Batch, shares: Sequence[Share], parts: Sequence[TokenOutputs]) -> TokenOutputs:
     outputs = TokenOutputs.zeros(len(batch.loss_mask))
-    for rows, part in zip(shares, parts, strict=True):
-        outputs.put(batch.tokens_of(rows), part)
+    for share, part in zip(shares, parts, strict=True):
+        outputs.put(batch.tokens_of(share.rows), part)
     return outputs

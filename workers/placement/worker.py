@@ -11,6 +11,7 @@ from workers.errors import WorkerError
 from workers.interfaces import Fingerprints, LossFn, Role, UpdateResult, Usage
 from workers.model import lora
 from workers.model.files.mapping import saved_buffers
+from workers.packing import MicroBatch
 from workers.placement.colocated import ColocatedEngine
 from workers.ranks import Ranks
 from workers.records import Batch, Image, ImageEncoding, TokenOutputs
@@ -25,7 +26,10 @@ from workers.training.saving import LearnerWeights
 
 
 class ModelWorker:
-    """Implements `ModelWorkers`, which documents the methods. With several ranks, all are called together."""
+    """Implements `ModelWorkers`, which documents the methods.
+
+    With several ranks, all are called together, each with the micro-batches that the pool has `planned`.
+    """
 
     def __init__(self, settings: WorkerSettings, ranks: Ranks) -> None:
         self._settings = settings
@@ -39,17 +43,25 @@ class ModelWorker:
         if settings.device.type == "cpu":
             reuse_freed_memory()
 
-    def score(self, role: Role, batch: Batch) -> TokenOutputs:
+    def score(self, role: Role, batch: Batch, planned: list[MicroBatch] | None = None) -> TokenOutputs:
         # With LoRA, the reference is the actor with the adapter as it began.
         holder = role if role in self.roles.models else "actor"
         self.roles.use(holder)
         policy = self.roles.models[holder]
         with nullcontext() if holder == role else lora.as_reference(policy.model):
-            return policy.score(batch, self._settings.roles[role].score_budget, self._settings.head)
+            return policy.score(batch, self._settings.roles[role].score_budget, self._settings.head, planned)
 
-    def update(self, role: Role, batch: Batch, loss: LossFn, lr: float) -> UpdateResult:
+    def update(
+        self,
+        role: Role,
+        batch: Batch,
+        loss: LossFn,
+        lr: float,
+        returns_outputs: bool = True,
+        planned: list[MicroBatch] | None = None,
+    ) -> UpdateResult:
         self.roles.use(role, with_optimizer=True)
-        return self.roles.learners[role].update(batch, loss, lr)
+        return self.roles.learners[role].update(batch, loss, lr, returns_outputs, planned)
 
     def save(self, role: Role, folder: Path) -> None:
         self._weights(role, with_optimizer=True).save_checkpoint(folder)

@@ -1,8 +1,7 @@
 """One role's model on one rank: its forward and backward passes, and its optimizer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-import torch
 from torch import Tensor
 
 from workers.interfaces import LossFn, UpdateResult
@@ -10,8 +9,9 @@ from workers.model.layers.experts import expert_modules, experts_here
 from workers.model.policy import Policy
 from workers.packing import MicroBatch, Pack, TokenBudget
 from workers.records import Batch, TokenOutputs
-from workers.settings import HeadSettings
+from workers.settings import HeadSettings, Sharding
 from workers.training.optimizer import Optimizer
+from workers.training.sharding import choose_reductions
 
 
 @dataclass(frozen=True)
@@ -22,33 +22,44 @@ class Learner:
     optimizer: Optimizer
     budget: TokenBudget
     head: HeadSettings
+    sharding: Sharding = field(default_factory=Sharding)
 
-    def update(self, batch: Batch, loss: LossFn, lr: float) -> UpdateResult:
+    def update(
+        self,
+        batch: Batch,
+        loss: LossFn,
+        lr: float,
+        returns_outputs: bool = True,
+        planned: list[MicroBatch] | None = None,
+    ) -> UpdateResult:
         """Take one optimizer step on this rank's part of a mini-batch."""
-        metrics, outputs, micro_batches = self.backward(batch, loss)
+        metrics, outputs, micro_batches = self.backward(batch, loss, planned)
         return UpdateResult(
             metrics,
-            outputs,
+            outputs if returns_outputs else None,
             grad_norm=self.optimizer.step(lr),
             micro_batches=len(micro_batches),
             input_tokens=[sum(map(self.policy.input_tokens, micro_batches))],
             experts_per_rank=max(map(experts_here, expert_modules(self.policy)), default=0),
         )
 
-    def backward(self, batch: Batch, loss: LossFn) -> tuple[dict[str, float], TokenOutputs, list[MicroBatch]]:
-        """Accumulate the gradient of `loss`. Returns its metrics, the model's outputs and the passes made."""
+    def backward(
+        self, batch: Batch, loss: LossFn, planned: list[MicroBatch] | None = None
+    ) -> tuple[dict[str, float], TokenOutputs, list[MicroBatch]]:
+        """Accumulate the gradient of `loss`. Returns its metrics, the model's outputs and the passes made.
+
+        Ranks with different parts of a mini-batch need equally many passes, so theirs must be `planned`.
+        """
+        micro_batches = planned or self.policy.micro_batches(dict(enumerate(batch.groups)), self.budget)
+        has_copies = self.sharding.group_size not in (None, self.policy.ranks.size)
+        fsdp_sums_them = self.sharding.defers_reduce or has_copies
+        if len(micro_batches) > 1 and self.policy.device.type == "cpu" and not fsdp_sums_them:
+            # Made during a pass, they would lie among its activations and leave the heap full of holes.
+            self.optimizer.allocate_gradients()
         passes: list[tuple[MicroBatch, TokenOutputs, dict[str, Tensor]]] = []
-        # Groups without a gradient still get a forward pass, as every metric is a mean over all tokens.
-        for with_gradient in (True, False):
-            groups = {
-                i: group for i, group in enumerate(batch.groups) if batch.needs_gradient[i] == with_gradient
-            }
-            micro_batches = self.policy.micro_batches(groups, self.budget)
-            if with_gradient and len(micro_batches) > 1 and self.policy.device.type == "cpu":
-                # Made during a pass, they would lie among its activations and leave the heap full of holes.
-                self.optimizer.allocate_gradients()
-            with torch.set_grad_enabled(with_gradient):
-                passes += [(part, *self._run(batch, part, loss)) for part in micro_batches]
+        for micro_batch in micro_batches:
+            choose_reductions(self.policy, self.sharding, is_last_pass=len(passes) == len(micro_batches) - 1)
+            passes.append((micro_batch, *self._run(batch, micro_batch, loss)))
         self.policy.release_gathered_weights()
 
         # Read only now, so that the host never waits for the device between passes.
@@ -57,7 +68,7 @@ class Learner:
             if rows := micro_batch.rows_in(batch):
                 outputs.put(batch.tokens_of(rows), part)
             totals |= {name: totals.get(name, 0) + share for name, share in metrics.items()}
-        return {name: total.item() for name, total in totals.items()}, outputs, [item[0] for item in passes]
+        return {name: total.item() for name, total in totals.items()}, outputs, micro_batches
 
     def _run(
         self, batch: Batch, micro_batch: MicroBatch, loss: LossFn
@@ -68,8 +79,7 @@ class Learner:
             share, metrics = loss(outputs, batch.select(rows).to(self.policy.device))
         else:
             share, metrics = outputs.logprobs.sum() * 0, {}
-        if torch.is_grad_enabled():
-            # FSDP averages gradients over the ranks, and shares must add up.
-            (share * self.policy.ranks.size).backward()
+        # FSDP averages gradients over the ranks, and shares must add up.
+        (share * self.policy.ranks.size).backward()
         detached = TokenOutputs(outputs.logprobs.detach(), outputs.entropy.detach())
         return detached, {name: value.detach() for name, value in metrics.items()}

@@ -96,7 +96,7 @@ class Roles:
             self._weights[role] = [Offloader(policy.parameters, frozen=True)] if spec.offloads_weights else []
             return
         optimizer = Optimizer(policy.model, spec.optimizer, settings.compute_dtype)
-        self.learners[role] = Learner(policy, optimizer, spec.update_budget, settings.head)
+        self.learners[role] = Learner(policy, optimizer, spec.update_budget, settings.head, spec.sharding)
         if spec.offloads_weights:
             tensors = (*policy.parameters(), *optimizer.masters)
             trained, frozen = ([t for t in tensors if t.requires_grad == kind] for kind in (True, False))

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import (
     CPUOffloadPolicy,
+    FSDPModule,
     MixedPrecisionPolicy,
     OffloadPolicy,
     fully_shard,
@@ -91,6 +92,14 @@ def shard(
     policy.ranks, policy.sharded_on = ranks, device
     if (shards := sharding.sequence_parallel) > 1:
         policy.split = SequenceSplit(mesh(data=ranks.size // shards, sequence=shards).get_group("sequence"))
+
+
+def choose_reductions(policy: Policy, sharding: Sharding, *, is_last_pass: bool) -> None:
+    """Say how far the next backward pass reduces its gradients. An update's last pass completes the sum."""
+    if isinstance(policy, FSDPModule):
+        policy.set_requires_gradient_sync(is_last_pass or not sharding.defers_reduce)
+        # Between copies of the model, waiting takes no more memory, unless gradients belong on the host.
+        policy.set_requires_all_reduce(is_last_pass or sharding.on_host)
 
 
 @cache

@@ -116,11 +116,11 @@ def _for_the_test(plan: Plan) -> Plan:
     """A limit on a pass's responses lets the test decide how an update is split."""
     settings = plan.workers
     budget = settings.actor.update_budget
-    room = budget.tokens or (budget.sequences or 1) * (
+    room = budget.tokens or (budget.unshared_sequences or 1) * (
         plan.longest_prompt + plan.config.data.max_response_length
     )
     head = replace(settings.head, temperature=max(settings.head.temperature, _LOWEST_TEMPERATURE))
-    actor = replace(settings.actor, update_budget=TokenBudget(room, _RESPONSES_PER_PASS))
+    actor = replace(settings.actor, update_budget=TokenBudget(room, budget.sequences or _RESPONSES_PER_PASS))
     return replace(plan, workers=replace(settings, roles={**settings.roles, "actor": actor}, head=head))
 
 

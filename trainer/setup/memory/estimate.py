@@ -8,6 +8,7 @@ from trainer.setup.memory import passes
 from trainer.setup.memory.moments import Parts, scoring_moments, update_moments
 from trainer.setup.memory.workload import GIB, Engine, Workload
 from workers.packing import TokenBudget
+from workers.rollout.torch_engine.cache import state_bytes
 from workers.rollout.torch_engine.decoder import stored_length
 
 RUNTIME = "runtime"
@@ -192,7 +193,9 @@ class _Device:
         )
         tokens = max(settings.max_tokens, 0 if settings.name == "vllm" else work.longest_sequence)
         if settings.name == "vllm":
-            sequence = (settings.options.get("max_model_len") or work.longest_sequence) * _token_bytes(engine)
+            sequence = (settings.options.get("max_model_len") or work.longest_sequence) * self._token_bytes(
+                engine
+            )
             room = passes.working_room(engine.widths, tokens, size)
             self._require(engine, weights + (sequence + room) // settings.tensor_parallel, share)
             return Counter({self._name(engine): share})
@@ -207,7 +210,7 @@ class _Device:
 
     def _torch_rollout(self, engine: Engine, prompts: int, n: int, limit: int) -> Parts:
         work, widths, settings = self._work, engine.widths, engine.settings
-        prompt, token = work.longest_sequence - work.response, _token_bytes(engine)
+        prompt, token = work.longest_sequence - work.response, self._token_bytes(engine)
         for_logits = widths.vocabulary * _SAMPLING_BYTES
         if not self._policy.shares_prompt:
             # `generate` takes one group at a time, with its prompt in each row.
@@ -220,16 +223,16 @@ class _Device:
             slot = (
                 stored_length(prompt, work.settings.device) * token + min(n, settings.max_sequences) * scores
             )
+            row, slot = (size + state_bytes(self._policy.anatomy) for size in (row, slot))
             self._require(engine, row + slot, int(engine.share * work.capacity))
             cache = max(row + slot, min(rows * row + min(rows, prompts) * slot, limit))
             prefill = max(prompt, min(settings.max_tokens, math.ceil(rows / n) * prompt))
         return Counter(cache=cache, activations=passes.working_room(widths, prefill, settings.dtype.itemsize))
 
+    def _token_bytes(self, engine: Engine) -> int:
+        model = self._policy if engine is self._work.rollout_engine else engine.widths
+        return model.token_bytes(engine.settings.dtype)
+
     def _require(self, engine: Engine, needed: int, given: int) -> None:
         if needed > given:
             self.undersized[engine.settings.section] = needed, given
-
-
-def _token_bytes(engine: Engine) -> int:
-    widths = engine.widths
-    return widths.layers * 2 * widths.kv_heads * widths.head_size * engine.settings.dtype.itemsize

@@ -19,7 +19,9 @@ from workers.model import lora
 from workers.model.layers.attention_kernels import Layer
 from workers.model.mixing.context import Mixers, Scan
 from workers.model.policy import Policy
+from workers.model.sharing import Anatomy, anatomy_of
 from workers.model.vision import Feed
+from workers.rollout.torch_engine.cache import token_bytes
 
 _TRACED_TOKENS = 32
 
@@ -58,6 +60,10 @@ class Widths:
             head_size=first("head_dim") or hidden // (heads or 1),
             vocabulary=first("vocab_size"),
         )
+
+    def token_bytes(self, dtype: torch.dtype) -> int:
+        """A token's keys and values, if every layer attends."""
+        return self.layers * 2 * self.kv_heads * self.head_size * dtype.itemsize
 
 
 class Weight(NamedTuple):
@@ -118,6 +124,8 @@ class Footprint:
     adapted: int
     is_tied: bool
     shares_prompt: bool
+    # Its attention layers and recurrent states, if it shares the prompt.
+    anatomy: Anatomy
     # Whether attention holds a score for each pair of tokens.
     holds_scores: bool
     # Bytes a token that each block keeps for the backward pass. With a shared prompt, less attention's own.
@@ -126,6 +134,10 @@ class Footprint:
     untraced: str | None
     # Whether the feed-forward layers are Cohort's fused ones, which recompute their activation.
     has_fused_mlp: bool
+
+    def token_bytes(self, dtype: torch.dtype) -> int:
+        """What a token takes in a rollout engine's cache."""
+        return token_bytes(self.anatomy, dtype) if self.shares_prompt else self.widths.token_bytes(dtype)
 
     def without_head(self) -> "Footprint":
         """Return the model as a critic holds it. A tied head stays, as the embedding."""
@@ -169,6 +181,7 @@ def footprint_of(meta_model: PreTrainedModel, dtype: torch.dtype) -> Footprint:
         adapted=sum(weight.numel() for name, weight in named.items() if ".base_layer." in name),
         is_tied=bool(getattr(meta_model.config, "tie_word_embeddings", False)),
         shares_prompt=policy.shares_prompt,
+        anatomy=anatomy_of(meta_model.config),
         holds_scores=capped or (eager and not policy.shares_prompt),
         saved=saved,
         untraced=untraced,

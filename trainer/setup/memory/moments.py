@@ -39,6 +39,8 @@ def update_moments(work: Workload, trained: TrainedModel, gradients: int) -> Ite
     on_cpu, has_head = not work.on_gpu, trained is work.actor
     blocks, room = passes.kept_by_blocks(work, trained, shape), passes.backward_room(work, trained, shape)
     kept = sum(blocks) + passes.kept_by_ending(work, model, shape)
+    if trained.spec.sharding.defers_reduce and not shape.is_the_only_one:
+        gradients = fsdp.trained_in_all * _FLOAT
     # Earlier micro-batches have left theirs.
     earlier = 0 if shape.is_the_only_one else gradients
     embedding = model.widths.vocabulary * model.widths.hidden * (model.outside_blocks.trained > 0)
@@ -91,6 +93,7 @@ class _Fsdp:
             part.padded(work.fsdp_size) for part in (model.outside_blocks, model.largest_block, model.weights)
         )
         self._root, self._block, self._all = map(self._gathered, (root, block, whole))
+        self.trained_in_all = min(whole.trained, self._all)
         self.trained_in_root = min(root.trained, self._root)
         self.trained_in_block = min(block.trained, self._block)
 

@@ -2,17 +2,19 @@
 
 import math
 from dataclasses import dataclass
+from functools import cache
 
 from trainer.setup.memory.footprint import Footprint, Widths
 from trainer.setup.memory.workload import TrainedModel, Workload
-from workers.packing import GroupShape, TokenBudget, plan_micro_batches
+from workers.balancing import plan_passes
+from workers.packing import GroupShape, TokenBudget
 
 _FLOAT = 4
 
 
 @dataclass(frozen=True)
 class Pass:
-    """One worker's share of its largest micro-batch, with every prompt and response at its longest."""
+    """One worker's share of its largest micro-batch."""
 
     tokens: int
     # The tokens that attention reads: a prompt's count again for each response.
@@ -24,26 +26,53 @@ class Pass:
 
 
 def largest_pass(work: Workload, model: Footprint, budget: TokenBudget, prompts: int) -> Pass:
-    ranks, prompt, response = work.sharding.sequence_parallel, work.prompt, work.response
-    budget = budget.over(ranks)
-    groups = math.ceil(prompts / (work.workers // ranks))
+    ranks = work.sharding.sequence_parallel
+    pieces, is_the_only_one = fullest_micro_batch(work, budget, prompts)
+    lengths = [length for piece in pieces for length in piece.responses]
+    tokens = len(pieces) * work.prompt + sum(lengths) - len(lengths)
     if not model.shares_prompt:
-        length = prompt + response
-        return Pass(
-            length // ranks, length // ranks, response // ranks, length**2 // ranks, groups * work.n == 1
-        )
-    # More groups than fill two micro-batches change nothing, and would take long to place.
-    filling = budget.tokens // (prompt + response) if budget.tokens else budget.sequences or groups
-    shapes = dict.fromkeys(range(min(groups, filling + 2)), GroupShape(prompt, [response] * work.n))
-    batches = plan_micro_batches(shapes, budget)
-    batch = max(batches, key=lambda batch: batch.tokens)
+        return Pass(tokens + 1, tokens + 1, sum(lengths), (tokens + 1) ** 2, is_the_only_one)
+    pairs = len(pieces) * work.prompt**2 + sum(length * (work.prompt + length) for length in lengths)
     return Pass(
-        tokens=batch.tokens // ranks,
-        keys=(batch.tokens + batch.sequences * prompt) // ranks,
-        targets=batch.sequences * response // ranks,
-        pairs=(len(batch.pieces) * prompt**2 + batch.sequences * response * (prompt + response)) // ranks,
-        is_the_only_one=len(batches) == 1,
+        tokens=tokens // ranks,
+        keys=(tokens + len(lengths) * work.prompt) // ranks,
+        targets=sum(lengths) // ranks,
+        pairs=pairs // ranks,
+        is_the_only_one=is_the_only_one,
     )
+
+
+def fullest_micro_batch(work: Workload, budget: TokenBudget, prompts: int) -> tuple[list[GroupShape], bool]:
+    """Return the most that one micro-batch of so many groups can hold, and whether a worker has no other.
+
+    That is a worker's whole share at full length, or as much of it as fills the budget. Its last response is
+    then a shorter one, since real lengths can fill the budget to the last token.
+    """
+    ranks = work.sharding.sequence_parallel
+    share = _largest_share(work.prompt, work.response, work.n, prompts, work.workers // ranks)
+    # Shorter responses can need more passes: to even out ranks, or as they lower a micro-batch size's tokens.
+    stays_single = work.workers == ranks and (budget.unshared_sequences or math.inf) >= prompts * work.n
+    budget = budget.over(ranks).for_groups([GroupShape(work.prompt, [work.response] * work.n)] * prompts)
+    room, places = budget.tokens or math.inf, budget.sequences or math.inf
+    pieces = []
+    for count in share:
+        room -= work.prompt
+        lengths: list[int] = []
+        while len(lengths) < count and room >= 0 and places > 0:
+            lengths.append(int(min(work.response, room + 1)))
+            room, places = room - (work.response - 1), places - 1
+        if lengths:
+            pieces.append(GroupShape(work.prompt, lengths))
+    holds_all = room >= 0 and sum(len(piece.responses) for piece in pieces) == sum(share)
+    return pieces, holds_all and stays_single
+
+
+@cache
+def _largest_share(prompt: int, response: int, n: int, groups: int, ranks: int) -> list[int]:
+    """Return the responses in each piece of the busiest rank, if no budget limits a pass."""
+    planned = plan_passes([GroupShape(prompt, [response] * n)] * groups, TokenBudget(), ranks)
+    fullest = max((batch for passes in planned for batch in passes), key=lambda batch: batch.tokens)
+    return sorted((len(responses) for _, responses in fullest.pieces), reverse=True)
 
 
 def kept_by_blocks(work: Workload, trained: TrainedModel, shape: Pass) -> list[int]:
@@ -77,7 +106,9 @@ def backward_room(work: Workload, trained: TrainedModel, shape: Pass) -> int:
 
 def _saved_by_blocks(work: Workload, model: Footprint, shape: Pass) -> list[int]:
     attention = _kept_by_attention(work, model, shape)
-    return [shape.tokens * saved + attention for saved in model.saved]
+    # A hybrid attends in only some blocks. Which they are changes the sum little.
+    attending = len(model.anatomy.attention) if model.shares_prompt else len(model.saved)
+    return [shape.tokens * saved + attention * (i < attending) for i, saved in enumerate(model.saved)]
 
 
 def working_room(widths: Widths, tokens: int, size: int) -> int:
@@ -111,5 +142,5 @@ def _kept_by_attention(work: Workload, model: Footprint, shape: Pass) -> int:
         return shape.pairs * widths.heads * (2 * _FLOAT + size) if model.holds_scores else 0
     # All kernels but a CPU's usual one take a prompt's keys and values again for each response.
     keys = shape.keys if work.on_gpu or model.holds_scores else shape.tokens
-    queries = shape.tokens * widths.heads
-    return (queries + 2 * keys * widths.kv_heads) * widths.head_size * size
+    sizes = ((shape.tokens * a.heads + 2 * keys * a.kv_heads) * a.head_size for a in model.anatomy.attention)
+    return max(sizes, default=0) * size

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cache
+from typing import TYPE_CHECKING
 
 import psutil
 import torch
@@ -12,10 +13,12 @@ from trainer.setup.adapters import adapted_meta_model
 from trainer.setup.engines import engine_settings
 from trainer.setup.machine import device_memory, reward_pools
 from trainer.setup.memory.footprint import Footprint, Weights, Widths, footprint_of
-from trainer.setup.plan import Planner
 from workers.model.files.loading import load_config, reading
 from workers.model.parts import tower_of
 from workers.settings import EngineSettings, RoleSpec, WorkerSettings
+
+if TYPE_CHECKING:
+    from trainer.setup.plan import Planner
 
 GIB = 2**30
 USUAL_GPU = 80 * GIB
@@ -112,8 +115,10 @@ class Workloads:
         self._footprints: dict[tuple[object, ...], Footprint] = {}
         self._classifiers: dict[str, int] = {}
 
-    def of(self, planner: Planner) -> Workload:
-        config, settings, workers = planner.config, planner.workers, planner.cluster.training_pool.count
+    def of(self, planner: "Planner", settings: WorkerSettings | None = None) -> Workload:
+        """Describe the planner's run, under other settings of its workers if those are given."""
+        config, settings = planner.config, settings or planner.workers
+        workers = planner.cluster.training_pool.count
         rollout, batch = config.actor_rollout_ref.rollout, config.data.train_batch_size
         mini_batch = config.actor_rollout_ref.actor.ppo_mini_batch_size
         policy = self._footprint(settings.actor, settings.compute_dtype)
@@ -154,7 +159,7 @@ class Workloads:
             self._footprints[key] = footprint_of(meta_model, dtype)
         return self._footprints[key]
 
-    def _reward_model(self, planner: Planner, section: str) -> Engine:
+    def _reward_model(self, planner: "Planner", section: str) -> Engine:
         config, model = planner.config, planner.config.reward_models[section]
         path, pool = str(model.model_path), reward_pools(config).get(section)
         shape = load_config(path, model.trust_remote_code)
@@ -172,7 +177,7 @@ class Workloads:
         )
 
 
-def _rollouts(planner: Planner) -> list[tuple[int, int]]:
+def _rollouts(planner: "Planner") -> list[tuple[int, int]]:
     config, buffer, validation = planner.config, planner.buffer, planner.optional("validation")
     rollout = config.actor_rollout_ref.rollout
     engines = (
