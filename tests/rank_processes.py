@@ -70,9 +70,11 @@ def loss(outputs, batch):
     return (outputs.logprobs + 0.3 * outputs.entropy) @ weights, {}
 
 
-def sharded_actor(folder, sharding, budget, images=None, is_critic=False, checkpointing=True):
-    policy = load_unconverted(folder, torch.float32, False, ValueModel if is_critic else Policy)
-    shard(policy.read_images(images), torch.device("cpu"), sharding, torch.float32, torch.float32)
+def sharded_actor(
+    folder, sharding, budget, images=None, is_critic=False, checkpointing=True, dtype=torch.float32
+):
+    policy = load_unconverted(folder, dtype, False, ValueModel if is_critic else Policy)
+    shard(policy.read_images(images), torch.device("cpu"), sharding, torch.float32, dtype)
     if sharding.compiles:
         compile_blocks(policy.blocks())
     if checkpointing:

@@ -1,5 +1,7 @@
 """What start-up chooses for `fsdp_size` and `defer_gradient_reduce`, for a model of 8B parameters."""
 
+import json
+
 import pytest
 import torch
 
@@ -50,6 +52,18 @@ def test_a_run_that_cannot_know_its_gpus_takes_the_least_memory(planned, large):
         False,
     )
     assert "set trainer.gpu_memory_gib" in planner.layout_notes[0]
+
+
+def test_a_reward_model_that_cannot_be_counted_leaves_the_least_memory(planned, large, tmp_path):
+    """Its own code has a classifier, but not the bare model that the estimate counts."""
+    code = "import transformers\nclass Config(transformers.PretrainedConfig):\n    model_type = 'own'\n"
+    (tmp_path / "own.py").write_text(code)
+    auto_map = {"AutoConfig": "own.Config", "AutoModelForSequenceClassification": "own.Model"}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": auto_map}))
+    keys = ["enable=true", f"model_path={tmp_path}", "trust_remote_code=true"]
+    planner = planned(large, *TWO_NODES, *(f"reward.reward_model.{key}" for key in keys))
+    assert planner.workers.actor.sharding.group_size == 16
+    assert "could not be estimated" in planner.layout_notes[0]
 
 
 def test_deferred_gradients_are_counted_whole(planned, large):

@@ -93,7 +93,8 @@ def test_dr_grpo_does_not_divide(train):
 
 def test_micro_batches_change_no_result(train):
     common = ["A.ppo_mini_batch_size=2", "A.use_kl_loss=true", "A.entropy_coeff=0.01", "A.optim.eps=1e-3"]
-    common += ["R.ignore_eos=true"]
+    # Sequences of like length, so that no two fit into the memory of one.
+    common += ["R.ignore_eos=true", "data.shuffle=false"]
     whole = train(*common)
     for passes, options in [
         (

@@ -159,7 +159,7 @@ def test_expert_parallel_2(two, model_folder, family, sharding):
     assert_as_plain(results, sharding, model, groups)
 
 
-@pytest.mark.parametrize("family", ["llama-tied-biased", "bloom"])
+@pytest.mark.parametrize("family", ["llama-tied-biased", "bloom", "qwen3_5_text", "nemotron_h"])
 def test_one_group_is_cut_over_all_ranks_and_has_the_same_gradient(four, model_folder, family):
     folder, groups = model_folder(family), random_groups([(5, [9, 4, 8, 5, 7, 6, 7, 6])])
     results = four(one_update, folder, groups, Sharding())
@@ -183,6 +183,20 @@ def test_a_deferred_reduce_runs_once_an_update_and_has_the_same_gradient(
     results = four(one_update, folder, groups, replace(sharding, defers_reduce=True), budget)
     assert usual["passes"] > 1 and usual["reductions"] == usual["passes"] * results[0]["reductions"]
     assert_as_plain(results, sharding, plain_model(folder), groups)
+
+
+def test_in_bfloat16_deferred_gradients_are_summed_in_float32(two, model_folder):
+    folder, groups, budget = (
+        model_folder("llama-tied-biased"),
+        random_groups(SHAPES),
+        TokenBudget(sequences=1),
+    )
+    usual, deferred = (
+        two(one_update, folder, groups, Sharding(defers_reduce=defers), budget, dtype=torch.bfloat16)[0]
+        for defers in (False, True)
+    )
+    gradients = (flat(map(torch.from_numpy, result["gradient"].values())) for result in (deferred, usual))
+    assert relative_error(*gradients) < 1e-6
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
@@ -268,6 +282,20 @@ def test_images_on_some_ranks(two, vision_folder, family, sharding):
         groups,
         lambda group, ids: plain_vision_scores(model, inputs[id(group)], ids, HEAD.temperature),
     )
+
+
+def test_a_group_with_images_is_cut_between_ranks(two, vision_folder):
+    folder, row = vision_folder("qwen2_vl"), ("A<image>and<image>?", [picture(), picture(16, 40, 1)])
+    ids, images = our_prompt(folder, *row)
+    groups = [Group(ids, [Response.of(range(9, 9 + length)) for length in (9, 4, 7, 6)], images)]
+    model, inputs = plain_vision_model(folder), plain_inputs(folder, *row)
+    results = two(one_update, folder, groups, Sharding(), images=ImageSettings(folder, {}, False))
+    assert [len(result["logprobs"]) for result in results] == [2, 2]
+
+    def scores(_, ids):
+        return plain_vision_scores(model, inputs, ids, HEAD.temperature)
+
+    assert_as_plain(results, Sharding(), model, groups, scores)
 
 
 def test_checkpoints_move_between_layouts_and_export(two, four, model_folder, tmp_path):

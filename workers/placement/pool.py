@@ -113,9 +113,8 @@ class WorkerPool:
         together = self._roles[role].sharding.sequence_parallel
         shares = share_out(batch, budget.over(together), self._workers.size // together)
         calls = [(role, batch.select(rows), *arguments, micro_batches) for rows, micro_batches in shares]
-        return shares, self._workers.call(method, [call for call in calls for _ in range(together)])[
-            ::together
-        ]
+        results = self._workers.call(method, [call for call in calls for _ in range(together)])
+        return shares, results[::together]
 
 
 def _joined(batch: Batch, shares: Sequence[Share], parts: Sequence[TokenOutputs]) -> TokenOutputs:

@@ -193,9 +193,8 @@ class _Device:
         )
         tokens = max(settings.max_tokens, 0 if settings.name == "vllm" else work.longest_sequence)
         if settings.name == "vllm":
-            sequence = (settings.options.get("max_model_len") or work.longest_sequence) * self._token_bytes(
-                engine
-            )
+            length = settings.options.get("max_model_len") or work.longest_sequence
+            sequence = length * self._token_bytes(engine) + state_bytes(self._policy.anatomy) * generates
             room = passes.working_room(engine.widths, tokens, size)
             self._require(engine, weights + (sequence + room) // settings.tensor_parallel, share)
             return Counter({self._name(engine): share})

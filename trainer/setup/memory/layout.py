@@ -9,6 +9,7 @@ import torch
 from trainer.setup.machine import device_memory, visible_gpus
 from trainer.setup.memory.estimate import estimate
 from trainer.setup.memory.workload import Workload
+from workers.errors import WorkerError
 from workers.runtime.hardware import total_memory
 from workers.settings import Sharding, WorkerSettings
 
@@ -42,16 +43,17 @@ def choose_layout(planner: "Planner", frugal: WorkerSettings) -> Layout:
         return Layout(frugal, [])
     actual = device_memory(config)
     if planner.runs_here and not (actual or planner.requested.trainer.gpu_memory_gib):
-        note = (
-            "laid out for the least memory, as this machine has no GPU to go by; set trainer.gpu_memory_gib"
-        )
-        return Layout(frugal, [note])
+        return _for_least_memory(frugal, "this machine has no GPU to go by; set trainer.gpu_memory_gib")
 
     def workload(settings: WorkerSettings) -> Workload:
         work = planner.workloads.of(planner, settings)
         return replace(work, capacity=min(work.capacity, actual)) if planner.runs_here and actual else work
 
-    least, now = workload(frugal), frugal.actor.sharding
+    try:
+        least, now = workload(frugal), frugal.actor.sharding
+    except WorkerError as error:
+        # A model with code of its own may load for its role, and yet not as the estimate builds it.
+        return _for_least_memory(frugal, f"the memory could not be estimated: {error}")
     sizes = [pool.gpus_per_node] * chooses_size + [now.group_size]
     options = (
         _with(frugal, *values) for values in product(sizes, [True] * chooses_reduce + [now.defers_reduce])
@@ -72,6 +74,10 @@ def choose_layout(planner: "Planner", frugal: WorkerSettings) -> Layout:
             else "gradients are reduced in every pass, for lack of room (defer_gradient_reduce)"
         )
     return Layout(chosen, notes)
+
+
+def _for_least_memory(frugal: WorkerSettings, reason: str) -> Layout:
+    return Layout(frugal, [f"laid out for the least memory, as {reason}"])
 
 
 def _trained(settings: WorkerSettings) -> list[Sharding]:
