@@ -63,9 +63,10 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# docs/keys.md is made from conf/ and the schema.
+# docs/keys.md is made from conf/ and the schema, and the table in docs/models.md by trying each type.
 docs: install
 	$(BIN)/python -m trainer.key_reference docs/keys.md
+	$(BIN)/python -m tests.model_table
 
 format: install
 	$(BIN)/ruff check --fix-only .

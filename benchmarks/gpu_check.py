@@ -32,7 +32,7 @@ __all__ = ["main"]
 
 # The most valuable first.
 PARTS = ("training", "exactness", "speed")
-FAMILIES = ("qwen3", "llama", "mistral", "gemma2", "qwen3_moe")
+FAMILIES = ("qwen3", "llama", "mistral", "gemma2", "qwen3_moe", "qwen3_5_text", "gpt_oss")
 CHECKS = ("logprobs", "entropy", "gradient", "splitting", "sampler", "graphs", "update_syncs", "decode_syncs")
 # The seconds that a task must have left to start, and the most that it may take, so that others get theirs.
 _CHECK_SECONDS = (5, 90)

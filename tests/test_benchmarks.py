@@ -13,9 +13,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks import ablation, decode, gpu_check, growth, step_time
+from benchmarks import ablation, decode, gpu_check, growth, hybrid_update, step_time
 from benchmarks.gpu import tasks
+from benchmarks.gpu.exactness import Checks
 from benchmarks.gpu.marks import marks_of
+from benchmarks.gpu.models import Bench
 from benchmarks.gpu.syncs import host_syncs
 from benchmarks.support.measuring import ROOT, in_fresh_process, peak_gib, replaced
 from benchmarks.support.techniques import ROWS, Technique
@@ -24,10 +26,11 @@ from benchmarks.support.word_problems import chat_length, prompts_of
 from benchmarks.support.workloads import Workload, random_model, reduced_model
 from tests.tiny import tiny_tokenizer
 from trainer.config.keys import defaults
-from workers.model import attention, flops
+from workers.model import attention, flops, sharing
 from workers.model.files.loading import load_meta_model
 from workers.model.flops import Costs
 from workers.model.layers import head
+from workers.model.mixing import hooks, recurrent
 from workers.packing import GroupShape
 from workers.rollout.torch_engine import decoder
 
@@ -104,7 +107,7 @@ def test_every_name_that_a_benchmark_holds_as_text_exists():
 def test_gpu_check_needs_only_torch_and_transformers(tmp_path):
     done, report = run_gpu_check(tmp_path, "--no-compile")
     assert done.returncode == 0, done.stdout
-    assert list(statuses(report["exactness"]).values()) == (["passed"] * 5 + ["does not apply"] * 3) * 5
+    assert list(statuses(report["exactness"]).values()) == (["passed"] * 5 + ["does not apply"] * 3) * 7
     assert set(statuses(report["training"]).values()) == {"skipped"}
     assert report["skipped"]["training/fsdp"].startswith("not installed: hydra")
     speed = report["speed"]
@@ -142,8 +145,8 @@ def test_gpu_check_keeps_its_deadline(tmp_path, monkeypatch):
 
 
 def _without(field):
-    layer = attention.Layer
-    return attention, "Layer", lambda *values: replace(layer(*values), **{field: None})
+    layer = hooks.Layer
+    return hooks, "Layer", lambda *values, **named: replace(layer(*values, **named), **{field: None})
 
 
 def _hotter_engine():
@@ -154,6 +157,15 @@ def _hotter_engine():
 def _lost_prompt_gradient():
     call = attention.PackedAttention.__call__
     return attention.PackedAttention, "__call__", lambda *args: call(*args[:3], args[3].detach(), args[4])
+
+
+def _lost_prompt_state():
+    call = recurrent.PackedRecurrence.__call__
+
+    def forgetful(self, scan, inputs):
+        return call(self, replace(scan, run=lambda tokens, _: scan.run(tokens, None)), inputs)
+
+    return recurrent.PackedRecurrence, "__call__", forgetful
 
 
 def _hotter_head():
@@ -168,13 +180,24 @@ def _hotter_head():
         ("gemma2", "logprobs", lambda: _without("softcap")),
         ("llama", "entropy", _hotter_head),
         ("llama", "gradient", _lost_prompt_gradient),
+        ("qwen3_5_text", "logprobs", _lost_prompt_state),
         ("qwen3", "sampler", _hotter_engine),
     ],
 )
 def test_exactness_checks_see_a_planted_fault(monkeypatch, family, check, fault):
     monkeypatch.setattr(tasks, "_held", {})
+    # The trial at start would find some of these faults first.
+    Checks(Bench(torch.device("cpu"), True), family)
     monkeypatch.setattr(*fault())
     assert tasks.perform("cpu", True, family, check)["status"] == "FAILED"
+
+
+def test_exactness_checks_do_not_pass_on_the_unpacked_fallback(monkeypatch):
+    monkeypatch.setattr(tasks, "_held", {})
+    monkeypatch.setattr(sharing, "_known", {})
+    monkeypatch.setattr(*_without("window"))
+    result = tasks.perform("cpu", True, "mistral", "logprobs")
+    assert result["status"] == "ERROR" and "does not share the prompt" in result["reason"]
 
 
 def test_syncs_are_listed_by_line(device):
@@ -230,6 +253,14 @@ def test_ablation_notices_a_changed_result_and_an_unused_patch(model, monkeypatc
 def test_ablation_of_what_acts_at_load(model, capsys):
     assert ablation.main(["malloc", "kernels", "--model", model, "--workload", "lora", "--repeats", "1"]) == 0
     assert [row["same"] for row in last_json(capsys)["without"].values()] == [True, True]
+
+
+def test_the_hybrid_update_compares_gradients_of_both_paths(model_folder, monkeypatch, capsys):
+    monkeypatch.setattr(hybrid_update, "in_fresh_process", lambda function, *arguments: function(*arguments))
+    assert hybrid_update.compare(model_folder("qwen3_5_text"), SMALL, 1) == 0
+    monkeypatch.setattr(*_lost_prompt_state())
+    assert hybrid_update.compare(model_folder("qwen3_5_text"), SMALL, 1) == 1
+    assert capsys.readouterr().out.count("times as fast") == 2
 
 
 def test_the_reduced_model_keeps_the_heads_share(tmp_path):

@@ -37,8 +37,8 @@ def _shape(*sizes: int, **others: Any) -> dict[str, Any]:
     return dict(zip(_SIZES.split(), sizes, strict=True)) | others
 
 
-# Qwen3-1.7B, Llama-3.1-8B, Mistral-7B, Gemma-2-2B and Qwen3-30B-A3B. Windows and caps are far below the
-# real ones, or they would change nothing with these lengths and random weights.
+# Qwen3-1.7B, Llama-3.1-8B, Mistral-7B, Gemma-2-2B, Qwen3-30B-A3B, Qwen3.5-0.8B and gpt-oss-20b. Windows and
+# caps are far below the real ones, or they would change nothing with these lengths and random weights.
 _SHAPES = {
     "qwen3": _shape(151936, 2048, 6144, 28, 16, 8, 128, tie_word_embeddings=True),
     "llama": _shape(128256, 4096, 14336, 32, 32, 8, 128, rope_parameters=_LLAMA_3_ROPE),
@@ -47,11 +47,21 @@ _SHAPES = {
     | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0},
     "qwen3_moe": _shape(151936, 2048, 6144, 48, 32, 4, 128)
     | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True},
+    "qwen3_5_text": _shape(248320, 1024, 3584, 24, 8, 2, 256, full_attention_interval=2)
+    | {"linear_num_key_heads": 16, "linear_num_value_heads": 16}
+    | {"linear_key_head_dim": 128, "linear_value_head_dim": 128},
+    "gpt_oss": _shape(201088, 2880, 2880, 24, 64, 8, 64, sliding_window=96)
+    | {"num_local_experts": 32, "num_experts_per_tok": 4},
 }
 # Every expert is chosen: among so few tokens, one choice that rounding changed would swamp an error.
 _TINY = _shape(256, 32, 48, 2, 4, 2, 8, initializer_range=0.15) | {
     "sliding_window": 6,
     "num_experts": 4,
+    "num_local_experts": 4,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
     "num_experts_per_tok": 4,
     "moe_intermediate_size": 16,
     "query_pre_attn_scalar": 8,
@@ -85,7 +95,10 @@ class Bench:
         with self.device:
             model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, **options)
         # Not `model.to`, which would also round the frequencies of the positions.
-        for weight in model.parameters():
+        for name, weight in model.named_parameters():
+            if name.endswith("A_log"):
+                # The state then decays slowly, so that a lost prompt shows.
+                weight.data.fill_(-3)
             weight.data = weight.data.bfloat16().to(dtype)
         return model.eval()
 
@@ -99,6 +112,8 @@ class Cohort:
 
     def __init__(self, model: Any, head_chunk: int = 2048) -> None:
         self.policy, self.head = Policy(model), HeadSettings(1.0, head_chunk)
+        if reason := self.policy.anatomy.unpacked_reason:
+            raise RuntimeError(f"the model does not share the prompt, as {reason}")
         self.optimizer = Optimizer(self.policy, ADAMW, torch.bfloat16)
         self._rollout_model = self.policy.with_weights(self.policy.parameters())
 

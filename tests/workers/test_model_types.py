@@ -8,6 +8,7 @@ from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForMultimodalLM
 
+from tests import model_table
 from tests.engine_probe import generate
 from tests.obvious import flat, flat_gradient, random_groups, relative_error
 from tests.tiny_types import QUICK_TYPES, SHARING_TYPES, save_model_of_type
@@ -114,3 +115,8 @@ def test_lora_on_the_default_targets_trains_as_in_peft(request, tmp_path, model_
     torch.testing.assert_close(
         theirs(plain_model(tmp_path / "export"), groups)[:2], scores, atol=1e-4, rtol=0
     )
+
+
+@pytest.mark.stack
+def test_the_manuals_table_is_current():
+    assert model_table.PAGE.read_text() == model_table.page_with_table(), "Run `make docs`"

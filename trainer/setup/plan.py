@@ -34,7 +34,7 @@ from trainer.setup.worker_settings import critic_model, worker_settings
 from workers.model.families import reads_images
 from workers.model.files.loading import SavedModel, load_config, load_end_ids, load_tokenizer
 from workers.model.layers.rotary_scaling import switching_length, uses_longrope
-from workers.model.sharing import unpacked_reason_for
+from workers.model.sharing import Anatomy, anatomy_of
 from workers.placement.layout import Cluster
 from workers.rollout.server import Server, ServerSettings
 from workers.settings import EngineSettings, ImageSettings, Lora, WorkerSettings
@@ -73,6 +73,7 @@ class Plan:
     schedule: Schedule
     # In the training rows.
     longest_prompt: int
+    anatomy: Anatomy
     # Why the model cannot share the prompt, if it cannot.
     unpacked_reason: str | None
     warnings: list[str]
@@ -187,9 +188,13 @@ class Planner:
         self.warn(model_checks.check_policy(self.config, self.saved_model))
 
     @step
+    def anatomy(self) -> Anatomy:
+        return anatomy_of(self.model_config)
+
+    @step
     def unpacked_reason(self) -> str | None:
         """Why the model must run one sequence at a time, or None if a group can share its prompt."""
-        if reason := unpacked_reason_for(self.model_config):
+        if reason := self.anatomy.unpacked_reason:
             engine = self.config.actor_rollout_ref.rollout.name
             self.warn(model_checks.keys_unused_when_unpacked(self.requested, engine))
         return reason

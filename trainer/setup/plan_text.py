@@ -23,13 +23,8 @@ def describe(plan: Plan) -> dict[str, str]:
     )
     if short:
         updates += f" but the last of a pass, on {short}"
-    path = (
-        f"one sequence at a time, as {plan.unpacked_reason}"
-        if plan.unpacked_reason
-        else "prompt computed once a group"
-    )
     lines = {
-        "Model": f"{workers.model.path}; {path}",
+        "Model": f"{workers.model.path}; {_path(plan)}",
         "Machine": _machine(plan),
         "CPU kernels": _cpu_kernels(plan),
         "Validation": plan.validation.describe() if plan.validation.prompts else "none",
@@ -159,6 +154,13 @@ def _dataflow(plan: Plan) -> str:
         "scoring overlaps sampling": plan.config.overlaps_scoring,
     }
     return "; ".join(text for text, applies in parts.items() if applies)
+
+
+def _path(plan: Plan) -> str:
+    if plan.unpacked_reason:
+        return f"one sequence at a time, as {plan.unpacked_reason}"
+    states = ", with its recurrent states" if plan.anatomy.states else ""
+    return f"prompt computed once a group{states}, as that matched single sequences in a trial"
 
 
 def _layout(plan: Plan) -> str:
