@@ -20,6 +20,8 @@ class DataRow:
     extra_info: dict[str, Any]
     where: str  # file and row number, for messages
     tools: list[dict[str, Any]] | None = None  # schemas of the functions that the prompt offers
+    # Every column but the prompt's and the images', as written. Empty unless a source `reads_columns`.
+    columns: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,10 @@ class Source(ABC):
     """
 
     name: str
+    # Whether it reads `DataRow.columns`. Only then are they kept, dumped, and compared on resuming.
+    reads_columns = False
+    # If not, a row may have several columns that could each be its ground truth.
+    reads_truth = True
 
     @abstractmethod
     def stream(self, samples: Sequence[Sample]) -> Results:

@@ -47,6 +47,10 @@ class Terms:
         self._terms = terms
         self._functions = [term.source for term in terms if isinstance(term.source, FunctionReward)]
 
+    @property
+    def terms(self) -> Sequence[Term]:
+        return self._terms
+
     def check(self, data_rows: Iterable[DataRow]) -> list[str]:
         """Refuse rows that cannot be scored, probe servers, and return warnings for the user."""
         # Rows that can be iterated again are not copied, since there may be millions.

@@ -4,7 +4,7 @@ import codecs
 import gzip
 import io
 import zlib
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,12 +14,12 @@ import pyarrow.parquet as pq
 
 from data_prep.errors import DataError, excerpt
 from data_prep.paths import local_path
+from data_prep.rows.arrow import BATCH_ROWS, arrow_rows
 from data_prep.rows.json_stream import json_values
 
 _PARQUET_MAGIC = b"PAR1"
 _GZIP_MAGIC = b"\x1f\x8b"
-_PARQUET_BATCH_ROWS = 256
-MAX_PARQUET_ROW_BYTES = 1 << 26
+_ARROW_ERRORS = (pa.ArrowException, OSError, KeyError, ValueError, OverflowError)
 
 
 @dataclass(frozen=True)
@@ -29,30 +29,28 @@ class Record:
     where: str
     fields: dict[str, Any]
     from_parquet: bool = field(default=False, repr=False)
+    # Parquet's columns of the JSON type, decoded. `fields` has their text.
+    decoded: dict[str, Any] = field(default_factory=dict, repr=False)
 
 
 def read_records(path: str | Path) -> Generator[Record, None, None]:
     """Stream the rows of a parquet, JSON Lines or JSON array file; the last two may be gzipped."""
     empty = True
-    for where, value, from_parquet in _read_values(path):
-        if not isinstance(value, dict):
-            raise DataError(
-                f'{where} is {excerpt(value)}, but a row must be an object, like {{"prompt": ...}}.'
-            )
+    for record in _read(path):
         empty = False
-        yield Record(where, value, from_parquet)
+        yield record
     if empty:
         raise DataError(f"{path} has no rows. Check the step that wrote it.")
 
 
-def _read_values(path: str | Path) -> Iterator[tuple[str, Any, bool]]:
+def _read(path: str | Path) -> Iterator[Record]:
     try:
         with local_path(path).open("rb") as file:
             if file.peek().startswith(_PARQUET_MAGIC):
-                yield from ((*row, True) for row in _parquet_rows(file, str(path)))
+                yield from _parquet_records(file, str(path))
             else:
                 with _as_text(file) as text:
-                    yield from ((*row, False) for row in json_values(text, str(path)))
+                    yield from _json_records(text, str(path))
     except FileNotFoundError:
         raise DataError(
             f"{path} does not exist. Check the path; the current folder is {Path.cwd()}."
@@ -72,27 +70,32 @@ def _as_text(file: io.BufferedReader) -> io.TextIOWrapper:
     return io.TextIOWrapper(content, encoding="utf-16" if is_utf16 else "utf-8", errors="surrogateescape")
 
 
-def _parquet_rows(file: io.BufferedReader, name: str) -> Iterator[tuple[str, Any]]:
-    row = 0
+def _json_records(text: io.TextIOWrapper, name: str) -> Iterator[Record]:
+    for where, value in json_values(text, name):
+        if not isinstance(value, dict):
+            raise DataError(
+                f'{where} is {excerpt(value)}, but a row must be an object, like {{"prompt": ...}}.'
+            )
+        yield Record(where, value)
+
+
+def _parquet_records(file: io.BufferedReader, name: str) -> Iterator[Record]:
     try:
-        for batch in pq.ParquetFile(file).iter_batches(_PARQUET_BATCH_ROWS, use_threads=False):
-            _check_row_sizes(batch, name, row)
-            for fields in batch.to_pylist(maps_as_pydicts="strict"):
-                row += 1
-                yield f"{name}, row {row}", fields
-    except (pa.ArrowException, OSError, KeyError, ValueError, OverflowError) as error:
+        batches = pq.ParquetFile(file).iter_batches(BATCH_ROWS, use_threads=False)
+        for where, fields, decoded in arrow_rows(batches, name):
+            yield Record(where, fields, True, decoded)
+    except _ARROW_ERRORS as error:
         raise DataError(
             f"{name} is a damaged or incomplete parquet file ({excerpt(str(error), 120)}). "
             "Copy or export it again."
         ) from None
 
 
-def _check_row_sizes(batch: pa.RecordBatch, name: str, rows_before: int) -> None:
-    if batch.nbytes <= MAX_PARQUET_ROW_BYTES:
-        return
-    for index in range(len(batch)):
-        if batch.slice(index, 1).nbytes > MAX_PARQUET_ROW_BYTES:
-            raise DataError(
-                f"{name}, row {rows_before + index + 1} is larger than {MAX_PARQUET_ROW_BYTES:,} bytes. "
-                "Give each example its own row."
-            )
+def arrow_records(batches: Iterable[pa.RecordBatch], name: str) -> Iterator[Record]:
+    """The rows of a table, with the values that `datasets` shows."""
+    try:
+        for where, fields, decoded in arrow_rows(batches, name):
+            # Where objects with differing keys are kept as JSON, no gaps were filled.
+            yield Record(where, fields | decoded, from_parquet=not decoded)
+    except _ARROW_ERRORS as error:
+        raise DataError(f"{name} is damaged ({excerpt(str(error), 120)}). Copy or save it again.") from None

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from data_prep.errors import DataError
-from data_prep.rows import json_stream, reader
+from data_prep.rows import arrow, json_stream
 from data_prep.rows.reader import read_records
 from tests.reward.rule_cases import seeded
 
@@ -117,7 +117,7 @@ def test_missing_files_and_folders_are_refused(tmp_path):
 
 def test_the_row_size_limit_is_exact_in_json_and_holds_in_parquet(tmp_path, monkeypatch):
     monkeypatch.setattr(json_stream, "MAX_ROW_CHARS", 100)
-    monkeypatch.setattr(reader, "MAX_PARQUET_ROW_BYTES", 100)
+    monkeypatch.setattr(arrow, "MAX_ROW_BYTES", 100)
     with pytest.raises(DataError, match="line 2 is longer than 100"):
         read(tmp_path, b'{"a":"%s"}\n{"a":"%s"}' % (b"x" * 92, b"x" * 93))
     pq.write_table(pa.table({"a": ["x" * 60, "x" * 60, "x" * 200]}), tmp_path / "a.parquet")

@@ -122,6 +122,7 @@ class PromptSet:
             checksum = zlib.crc32(separator + array("i", prompt.token_ids), checksum)
             data_row = prompt.data_row
             told = ascii((data_row.data_source, data_row.ground_truth, data_row.extra_info))
+            told += ascii(sorted(data_row.columns.items())) if data_row.columns else ""
             checksum = zlib.crc32(told.encode(), checksum)
             images.extend(prompt.image_checksums)
         return f"{zlib.crc32(images, checksum):08x}"
@@ -155,9 +156,10 @@ def load_prompts(
     seed: int,
     diagnostics: Diagnostics | None = None,
     reads_truth: ReadsTruth = None,
+    keeps_columns: bool = False,
 ) -> PromptSet:
     """Read and check all rows, and choose `max_samples` of them. The prompts have no tokens yet."""
-    rows = Rows(files, data, reads_truth, diagnostics or Diagnostics())
+    rows = Rows(files, data, reads_truth, diagnostics or Diagnostics(), keeps_columns)
     chosen = np.arange(len(rows))
     if 0 < max_samples < len(rows):
         order = generator(seed, Stream.ROW_CHOICE).permutation(chosen) if data.shuffle else chosen

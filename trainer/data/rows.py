@@ -6,14 +6,16 @@ from array import array
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from data_prep.errors import DataError
 from data_prep.json_output import generate_records
 from data_prep.rows.messages import Message
-from data_prep.rows.reader import Record, read_records
+from data_prep.rows.reader import Record
 from data_prep.rows.schema import ReadsTruth, Row, parse_row
+from data_prep.sources.parts import records_of
 from reward.records import DataRow
 from trainer.base.errors import UserError
 from trainer.base.progress import with_progress
@@ -34,7 +36,12 @@ class Rows:
     """Holds rows pickled. Objects would take several times the memory, and slow garbage collection."""
 
     def __init__(
-        self, files: Sequence[str], data: Data, reads_truth: ReadsTruth, diagnostics: Diagnostics
+        self,
+        files: Sequence[str],
+        data: Data,
+        reads_truth: ReadsTruth,
+        diagnostics: Diagnostics,
+        keeps_columns: bool = False,
     ) -> None:
         self._packed, self._bounds = bytearray(), array("q", [0])
         self.has_chats, self.has_huge_prompts, self.prompt_bytes = False, False, 0
@@ -43,6 +50,8 @@ class Rows:
         self.bad = 0
         # By row, for those that have any.
         self.images, self.image_column = dict[int, list[Stored]](), ImageColumn(data.image_key)
+        # Every column that some row has, as null. A table has it for all rows.
+        self._null_columns: dict[str, None] = {}
         digest = hashlib.sha256()
         with diagnostics.row_errors() as report:
             for file, record in with_progress(_records(files, diagnostics), "Reading rows"):
@@ -56,7 +65,9 @@ class Rows:
                 if images:
                     self.images[len(self)] = images
                 fields = (row.data_source, row.prompt, row.ground_truth, row.extra_info, row.where, row.tools)
-                self._packed += pickle.dumps(fields)
+                columns = _other_columns(record, data) if keeps_columns else {}
+                self._null_columns.update(dict.fromkeys(columns))
+                self._packed += pickle.dumps((fields, columns))
                 self._bounds.append(len(self._packed))
                 self.has_chats |= not isinstance(row.prompt, str)
                 self.truth_columns[row.truth_column] += 1
@@ -74,7 +85,8 @@ class Rows:
         return len(self._bounds) - 1
 
     def __getitem__(self, index: int) -> DataRow:
-        return DataRow(*pickle.loads(self._packed[self._bounds[index] : self._bounds[index + 1]]))
+        fields, columns = pickle.loads(self._packed[self._bounds[index] : self._bounds[index + 1]])
+        return DataRow(*fields, columns=self._null_columns | columns)
 
     def with_images(self, chosen: np.ndarray) -> list[int]:
         """The places in `chosen` of the rows that have images."""
@@ -86,8 +98,13 @@ def _records(files: Sequence[str], diagnostics: Diagnostics) -> Iterator[tuple[s
         with diagnostics.catching():
             if file.startswith("builtin:") and file not in _BUILT_IN:
                 raise UserError(f"There is no {file}. The built-in data is {' and '.join(_BUILT_IN)}.")
-            for record in _BUILT_IN[file]() if file in _BUILT_IN else read_records(file):
+            for record in _BUILT_IN[file]() if file in _BUILT_IN else records_of(file):
                 yield file, record
+
+
+def _other_columns(record: Record, data: Data) -> dict[str, Any]:
+    fields = record.fields | record.decoded
+    return {name: value for name, value in fields.items() if name not in (data.prompt_key, data.image_key)}
 
 
 def _parse(record: Record, data: Data, has_images: bool, reads_truth: ReadsTruth) -> Row:

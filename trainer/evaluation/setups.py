@@ -69,9 +69,8 @@ def on_endpoint(config: Config, folder: Path, stack: ExitStack) -> Setup:
             "+eval.endpoint.extra_body.skip_special_tokens=false)"
         )
     reward.require_keywords(lacking)
-    rows = load_prompts(
-        data.val_files, data.val_max_samples, data, config.data_seed, None, truth_readers(config)
-    )
+    reads = truth_readers(config, reward.terms), any(term.source.reads_columns for term in reward.terms)
+    rows = load_prompts(data.val_files, data.val_max_samples, data, config.data_seed, None, *reads)
     prompts = list(rows.prompts)
     engine = EndpointEngine(config, prompts, folder.parent, stack)
     warnings += rows.warnings

@@ -17,6 +17,7 @@ from trainer.monitor.trackers import Tables, Tracker
 from trainer.rollout.scoring import ScoredGroup, Scorer
 from trainer.store import run_folder
 from trainer.store.dumps import (
+    COLUMNS,
     IN_THOUGHT,
     KEYS,
     PREFILL,
@@ -130,7 +131,7 @@ class Reporter:
             in_thought = self._scorer.opens_thought(item.prompt)
             # Without a special </think>, `input` may look as if it ended in an open thought.
             states_thought = in_thought or opens_thought(prompt_text, raw_prompt)
-            tools = scrub_rows(data_row.tools, self._secrets)
+            tools, columns = scrub_rows((data_row.tools, data_row.columns), self._secrets)
             for response, score in zip(item.group.responses, item.scores, strict=True):
                 texts = self._scorer.text(response), self._scorer.text(response, keep_special=True)
                 text, raw_text = scrub_rows(texts, self._secrets)
@@ -157,6 +158,8 @@ class Reporter:
                 if ends_with_assistant(data_row.prompt):
                     prefill = self._scorer.prefill(item.prompt, response.token_ids)
                     fields[PREFILL] = scrub_rows(prefill, self._secrets)
+                if columns:
+                    fields[COLUMNS] = columns
                 if tools:
                     fields[TOOLS] = tools
                 yield fields | images | part_fields(score.parts, self._secrets)

@@ -16,7 +16,7 @@ from trainer.store import dumps
 from trainer.store.dumps import TRAINING, Line
 from workers.records import Group
 
-_ROW_FIELDS = ("gts", "extra_info", "raw_prompt", dumps.TOOLS)
+_ROW_FIELDS = ("gts", "extra_info", "raw_prompt", dumps.TOOLS, dumps.COLUMNS)
 
 
 class Rescorer:

@@ -26,6 +26,7 @@ _TYPES = {
     "reward_seed": int,
     dumps.PREFILL: str,
     dumps.TOOLS: list,
+    dumps.COLUMNS: dict,
 }
 
 
@@ -86,7 +87,8 @@ def data_row_of(line: Line, file: Path) -> DataRow:
     where = f"{file}, group {line['uid']}" if line.get("uid") else str(file)
     prompt, extra_info = line.get("raw_prompt") or line["input"], line.get("extra_info") or {}
     data_source = line.get("data_source") or "unknown"
-    return DataRow(data_source, prompt, line.get("gts"), extra_info, where, line.get(dumps.TOOLS))
+    tools, columns = line.get(dumps.TOOLS), line.get(dumps.COLUMNS) or {}
+    return DataRow(data_source, prompt, line.get("gts"), extra_info, where, tools, columns)
 
 
 def sample_of(line: Line, data_row: DataRow, index: int) -> Sample:

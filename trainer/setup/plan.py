@@ -300,8 +300,9 @@ class Planner:
             )
 
     def _load(self, files: Sequence[str], max_samples: int) -> PromptSet:
-        config, readers = self.config, truth_readers(self.config)
-        return load_prompts(files, max_samples, config.data, config.data_seed, self.diagnostics, readers)
+        config, terms = self.config, self.reward_terms.values()
+        reads = truth_readers(config, terms), any(term.source.reads_columns for term in terms)
+        return load_prompts(files, max_samples, config.data, config.data_seed, self.diagnostics, *reads)
 
     def _tokenise(self, loaded: PromptSet) -> PromptSet:
         prompts = tokenise_prompts(loaded, self.config.data, self.renderer, self.diagnostics, self._row_limit)

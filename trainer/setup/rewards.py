@@ -1,5 +1,6 @@
 """Build a run's reward from its config. No weights are read here."""
 
+from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
@@ -69,12 +70,14 @@ def mix_of(config: Config, terms: list[Term]) -> Mix:
     )
 
 
-def truth_readers(config: Config) -> ReadsTruth:
+def truth_readers(config: Config, terms: Iterable[Term] = ()) -> ReadsTruth:
     """Return a test for the data sources whose ground truth a reward or filter reads, or None for all."""
     groups, covered = config.algorithm.filter_groups, set[str]()
     if groups.enable and groups.path:
         return None
-    for source in filter(_reads_truth, config.reward.by_section.values()):
+    exempt = {f"reward.sources.{t.name}" if t.name else "reward" for t in terms if not t.source.reads_truth}
+    sources = (source for section, source in config.reward.by_section.items() if section not in exempt)
+    for source in filter(_reads_truth, sources):
         if not isinstance(source, reward_schema.WeightedSource) or source.data_sources is None:
             return None
         covered.update(source.data_sources)

@@ -15,6 +15,7 @@ SAMPLES, EVALUATION_MARK = "samples", ".evaluation"
 
 # Whatever else a line holds is a part of the reward. New fields take the prefix, and rename no part.
 _PREFIX = "cohort/"
+COLUMNS = f"{_PREFIX}columns"
 IMAGES = f"{_PREFIX}image_checksums"
 IN_THOUGHT = f"{_PREFIX}in_thought"
 PREFILL = f"{_PREFIX}prefill"

@@ -1,0 +1,1 @@
+"""From what a user names as data, or hands over in Python, to its records."""
