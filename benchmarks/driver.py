@@ -1,102 +1,163 @@
-"""What the driver adds to a step on two CPU workers: python -m benchmarks.driver
+"""The driver's CPU time in a DAPO-sized step: python -m benchmarks.driver [--against CHECKOUT]
 
-The driver's time is a step's wall time less, for each call, the time that its slowest worker spent in it.
-So it holds the driver's own work, the reward function, serialising and Ray's transfers.
+The real loop, pools and Ray run steps of 512 prompts with 16 responses of 1,200 tokens on average, in 16
+updates. Only the models are left out: workers answer with random numbers. Scores are made up too, and the
+time to decode responses for a reward is measured by itself, on a sample of the groups.
 """
 
-import argparse
 import json
-import resource
+import os
 import statistics
 import subprocess
 import sys
 import time
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
-import psutil
+import torch
 
-from benchmarks.support.workloads import SMOL, common_arguments, random_model
+import trainer
+from benchmarks.support.instant_workers import VOCABULARY, InstantWorker
+from benchmarks.support.measuring import ROOT, at_least, parser_for, peak_gib, print_row, replaced
+from benchmarks.support.workloads import common_arguments, random_model
+from reward.records import Score
+from trainer.loop.step import Loop
+from trainer.main_ppo import main as train
+from trainer.rollout.scoring import Scorer
 
-_STEPS = 3
+_N, _UPDATES, _PROMPT_TOKENS, _MAX_TOKENS = 16, 16, 256, 8192
+_SAMPLED_GROUPS = 16
+_PHASES = {
+    "gen": "Requests and completions",
+    "adv": "Advantages",
+    "old_log_prob": "Old log-probs",
+    "update_actor": "Updates",
+}
+_REST, _WHOLE = "The batch, metrics and the rest", "The whole step"
 
 
-def measure(arguments: list[str]) -> dict[str, float]:
-    """Train in this process, and return the means over all steps but the first."""
-    from trainer.loop.step import Loop
-    from trainer.main_ppo import main as train
-    from workers.placement import ray_actors
+class Measurement:
+    """Wraps the loop's step, and stands in for its scoring."""
 
-    class TimedHost(ray_actors._RayHost):
-        def call(self, *arguments: Any) -> Any:
-            start = time.perf_counter()
-            return {"result": super().call(*arguments), "busy": time.perf_counter() - start}
+    def __init__(self, steps: int) -> None:
+        self._steps, self._train_step, self._score = steps, Loop.train_step, Scorer.score
+        self._sample: list[Any] = []
+        # By phase, each step's seconds.
+        self.seconds: dict[str, list[float]] = defaultdict(list)
+        self.tokens: list[int] = []
+        self.decoding_seconds = 0.0
 
-    results, step = ray_actors._results, Loop.train_step
-    busy: list[float] = []
-    steps: list[tuple[float, float, int]] = []
+    def score(self, scorer: Scorer, items: Sequence[Any]) -> list[list[Score]]:
+        self._scorer = scorer
+        self._sample += items[: _SAMPLED_GROUPS - len(self._sample)]
+        return [[Score(float(sample % 2), {}) for sample in range(_N)] for _ in items]
 
-    def timed_results(*arguments: Any) -> list[Any]:
-        replies = results(*arguments)
-        if not replies or not isinstance(replies[0], dict):
-            return replies
-        busy.append(max(reply["busy"] for reply in replies))
-        return [reply["result"] for reply in replies]
+    def train_step(self, loop: Loop) -> None:
+        start = time.process_time()
+        self._train_step(loop)
+        whole, step, metrics = (
+            time.process_time() - start,
+            loop.state.progress.step,
+            loop.state.progress.metrics,
+        )
+        # The first step also warms up Ray and the allocator.
+        if step > 1:
+            phases = {label: metrics[f"timing_s/{phase}"] for phase, label in _PHASES.items()}
+            for label, seconds in (phases | {_REST: whole - sum(phases.values()), _WHOLE: whole}).items():
+                self.seconds[label].append(seconds)
+            self.tokens.append(int(metrics["training/trained_tokens"]))
+        if step == self._steps:
+            self._time_decoding()
 
-    def timed_step(loop: Loop) -> None:
-        busy.clear()
-        before, start = psutil.Process().memory_info().rss, time.perf_counter()
-        step(loop)
-        steps.append((time.perf_counter() - start, sum(busy), before))
+    def _time_decoding(self) -> None:
+        """Groups that finish first are short, so the sample's time is scaled by tokens."""
+        self._score(self._scorer, self._sample[:1])
+        sampled = sum(len(r.token_ids) for _, _, group in self._sample for r in group.responses)
+        start = time.process_time()
+        self._score(self._scorer, self._sample)
+        self.decoding_seconds = (time.process_time() - start) * self.tokens[-1] / sampled
 
-    for owner, name, timed in (
-        (ray_actors, "_RayHost", TimedHost),
-        (ray_actors, "_results", timed_results),
-        (Loop, "train_step", timed_step),
+
+def measure(folder: Path, prompts: int, workers: int, steps: int) -> dict[str, Any]:
+    """Train in this process, with the Cohort that it imported."""
+    model = random_model(folder / "model", VOCABULARY, max_position_embeddings=2 * _MAX_TOKENS)
+    sizes = {"n": _N, "response_tokens": _MAX_TOKENS, "steps": steps}
+    arguments = [
+        *common_arguments(folder, model, prompts, _PROMPT_TOKENS, **sizes),
+        f"trainer.n_gpus_per_node={workers}",
+        f"actor_rollout_ref.actor.ppo_mini_batch_size={prompts // _UPDATES}",
+        "actor_rollout_ref.actor.use_dynamic_bsz=true",
+        "actor_rollout_ref.actor.ppo_max_token_len_per_gpu=32768",
+        "actor_rollout_ref.rollout.ignore_eos=false",
+        "algorithm.filter_groups.enable=true",
+        "algorithm.filter_groups.metric=seq_reward",
+    ]
+    measurement = Measurement(steps)
+    # Further threads would count the time that they spin.
+    torch.set_num_threads(1)
+    with (
+        patch("workers.placement.launch.ModelWorker", InstantWorker),
+        # The step's own timings then leave out the wait for workers.
+        patch("trainer.base.timing.time", SimpleNamespace(perf_counter=time.process_time)),
+        replaced("trainer.loop.step.Loop.train_step", measurement.train_step),
+        replaced("trainer.rollout.scoring.Scorer.score", measurement.score),
+        redirect_stdout(sys.stderr),
     ):
-        setattr(owner, name, timed)
-    if train(arguments):
-        sys.exit(1)
-    seconds, workers = (statistics.fmean(step[column] for step in steps[1:]) for column in (0, 1))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    return {"step_s": seconds, "driver_s": seconds - workers, "driver_mib": (peak - steps[0][2]) / 2**20}
+        if status := train(arguments):
+            sys.exit(status)
+    figures = {label: statistics.median(seconds) for label, seconds in measurement.seconds.items()}
+    figures |= {"Decoding for rewards, not counted": measurement.decoding_seconds, "Peak GiB": peak_gib()}
+    return {"code": str(Path(trainer.__file__).resolve().parents[1]), "tokens": measurement.tokens, **figures}
 
 
-def run(folder: Path, model: str, prompts: int, prompt_tokens: int) -> dict[str, float]:
-    arguments = common_arguments(folder, model, prompts, prompt_tokens, n=8, response_tokens=64, steps=_STEPS)
-    done = subprocess.run(
-        [sys.executable, "-m", __spec__.name, "--measure", *arguments, "trainer.n_gpus_per_node=2"],
-        stdout=subprocess.PIPE,
-        text=True,
-        check=True,
+def measure_checkout(checkout: Path, folder: Path, sizes: list[str]) -> dict[str, Any]:
+    """Run these benchmarks on another checkout's code. Ray's workers inherit the search path."""
+    (folder / "benchmarks").symlink_to(ROOT / "benchmarks")
+    path = os.pathsep.join(filter(None, [str(folder), str(checkout), os.environ.get("PYTHONPATH")]))
+    command = [sys.executable, "-m", "benchmarks.driver", *sizes]
+    output = subprocess.check_output(command, cwd=folder, env=os.environ | {"PYTHONPATH": path}, text=True)
+    result: dict[str, Any] = json.loads(output.splitlines()[-1])["cohort"]
+    if not checkout.samefile(result["code"]):
+        sys.exit(f"The comparison ran the code in {result['code']}, and not that in {checkout}.")
+    return result
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = parser_for(__doc__)
+    parser.add_argument("--against", type=Path, help="a folder with another commit of Cohort")
+    parser.add_argument("--prompts", type=at_least(_UPDATES), default=512)
+    parser.add_argument(
+        "--workers", type=at_least(1), default=4, help="a lone one's time counts as the driver's"
     )
-    return json.loads(done.stdout.splitlines()[-1])
+    parser.add_argument("--steps", type=at_least(2), default=3, help="of which the first is not counted")
+    options = parser.parse_args(arguments)
+    if options.against and not (options.against / "trainer/loop/step.py").is_file():
+        parser.error("--against must name a checkout of Cohort that has trainer/loop/step.py")
+    sizes = {name: getattr(options, name) for name in ("prompts", "workers", "steps")}
+    results = {}
+    with TemporaryDirectory() as theirs, TemporaryDirectory() as ours:
+        if options.against:
+            same = [f"--{name}={size}" for name, size in sizes.items()]
+            results["against"] = measure_checkout(options.against.resolve(), Path(theirs), same)
+        results["cohort"] = measure(Path(ours), **sizes)
+    if any(result["tokens"] != results["cohort"]["tokens"] for result in results.values()):
+        sys.exit("The two checkouts trained on different numbers of tokens, so their times do not compare.")
 
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--responses", type=int, nargs="*", default=[256, 1280, 2560], help="sizes of a step")
-    parser.add_argument("--measure", nargs="+", help=argparse.SUPPRESS)
-    args = parser.parse_args()
-    if args.measure:
-        print(json.dumps(measure(args.measure)))
-        return
-    with TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        real = run(folder, SMOL, prompts=2, prompt_tokens=256)
-        share = real["driver_s"] / real["step_s"]
-        print(f"{SMOL}: the driver takes {real['driver_s']:.3f} s of {real['step_s']:.1f} s, or {share:.2%}")
-        # The driver's work does not depend on the model, so a tiny one keeps large steps short.
-        tiny = random_model(folder / "tiny")
-        for responses in args.responses:
-            figures = run(folder, tiny, prompts=responses // 8, prompt_tokens=256)
-            seconds, memory = figures["driver_s"], figures["driver_mib"]
-            print(
-                f"{responses:6,} responses: {seconds:.3f} s ({1000 * seconds / responses:.3f} ms each), "
-                f"{memory:.0f} MiB more than before the first step"
-            )
+    print(f"{options.prompts * _N:,} responses, {results['cohort']['tokens'][-1]:,} tokens")
+    print_row("The driver's CPU seconds", ["Against", "Cohort", "Ratio"] if options.against else ["Cohort"])
+    for label in (label for label in results["cohort"] if label not in ("code", "tokens")):
+        values = [result[label] for result in results.values()]
+        ratio = [f"{values[0] / values[1]:.1f}"] if options.against else []
+        print_row(label, [f"{value:.2f}" for value in values] + ratio)
+    print(json.dumps(results))
+    return 0
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -4,6 +4,7 @@ import json
 import os
 import pkgutil
 import re
+import shutil
 import subprocess
 import sys
 import warnings
@@ -13,7 +14,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks import ablation, decode, gpu_check, growth, hybrid_update, step_time
+from benchmarks import ablation, adapter_sync, decode, driver, gpu_check, growth, hybrid_update, step_time
 from benchmarks.gpu import tasks
 from benchmarks.gpu.exactness import Checks
 from benchmarks.gpu.marks import marks_of
@@ -328,9 +329,30 @@ def test_decode_times_both_kinds_of_batch(model, capsys):
         assert case["overall_tokens_per_s"] == pytest.approx(32 * 8 / seconds)
 
 
+@pytest.mark.stack
+def test_driver_times_the_same_step_in_another_checkout(tmp_path, capsys):
+    for package in ("trainer", "conf"):
+        shutil.copytree(ROOT / package, tmp_path / package)
+    threads = torch.get_num_threads()
+    assert driver.main(["--against", str(tmp_path), "--prompts=16", "--workers=1", "--steps=2"]) == 0
+    torch.set_num_threads(threads)
+    theirs, ours = last_json(capsys).values()
+    assert tmp_path.samefile(theirs["code"]) and ROOT.samefile(ours["code"])
+    assert theirs["tokens"] == ours["tokens"] == [pytest.approx(16 * 16 * 1200, rel=0.15)]
+    assert ours["The whole step"] > ours["Updates"] > 0
+
+
+def test_adapter_sync_counts_the_bytes_of_both_ways(model, capsys):
+    assert adapter_sync.main(["--model", model, "--rank", "1", "--repeats", "1"]) == 0
+    merged, adapter = (way["MB sent"] * 1e6 for way in last_json(capsys).values())
+    assert merged == pytest.approx(2 * load_meta_model(model, False).num_parameters(), rel=0.02)
+    assert 0 < adapter < merged / 10
+
+
 @pytest.mark.parametrize(
     ("program", "arguments", "message"),
     [
+        (driver, ["--against", "no/such/folder"], "must name a checkout"),
         (ablation, ["nothing"], "there is no row nothing"),
         (step_time, ["chat", "--tune-trl"], "--trl-python must name"),
         (step_time, ["chat", "--steps", "2"], "must be 3 or more"),
