@@ -1,5 +1,11 @@
-"""The `cohort` command. Its name is one that no file of a user's is likely to have."""
+"""Cohort's Python API, and the `cohort` command. The name is one that no file of a user's is likely to have.
 
+Importing this loads only the standard library. See docs/python.md.
+"""
+
+from cohort_rl.api import load_config
+from cohort_rl.config import Config
 from cohort_rl.dispatch import main
+from cohort_rl.errors import ConfigError, DataError, Error, RewardError, RunError
 
-__all__ = ["main"]
+__all__ = ["Config", "ConfigError", "DataError", "Error", "RewardError", "RunError", "load_config", "main"]

@@ -100,9 +100,12 @@ class Console:
                 fields.append(field)
         self.say(" - ".join(fields + left))
 
+    def printable(self, text: str) -> str:
+        """Hide secrets, and spell out control codes."""
+        return _NOT_TEXT.sub(lambda match: ascii(match[0])[1:-1], scrub(text, self._secrets))
+
     def _write(self, text: str, stream: TextIO) -> None:
-        text = _NOT_TEXT.sub(lambda match: ascii(match[0])[1:-1], scrub(text, self._secrets))
-        text = _FURTHER_LINE.sub("\n  ", text)
+        text = _FURTHER_LINE.sub("\n  ", self.printable(text))
         encoding = stream.encoding or "utf-8"
         tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding), file=stream)
         stream.flush()

@@ -4,11 +4,12 @@ import io
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout
 from dataclasses import dataclass
 from functools import wraps
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import hydra
 import yaml
@@ -135,10 +136,39 @@ def run_command(work: Work, arguments: Sequence[str]) -> int:
         return preemption.EXIT_STATUS
     # submitit reports a refused submission and a lost job as a RuntimeError.
     except (*_CONFIG_ERRORS, UserError, DataError, OSError, RuntimeError) as error:
-        console = Console()
-        # The line could not be parsed, so any word of a value with a secret may be the secret.
-        values = (override.partition("=")[2] for override in overrides if has_secret(override))
-        console.hide_secrets({"secret": [word for value in values for word in re.findall(r"[\w-]+", value)]})
-        console.error(str(error).partition("\nConfig search path")[0].strip())
+        Console().error(_unparsed(error, overrides))
         return 1
     return max(statuses, default=0)
+
+
+def _unparsed(error: Exception, overrides: Sequence[str]) -> str:
+    """The line could not be parsed, so any word of a value with a secret may be the secret."""
+    values = (override.partition("=")[2] for override in overrides if has_secret(override))
+    secrets = find_secrets({"secret": [word for value in values for word in re.findall(r"[\w-]+", value)]})
+    return scrub(str(error).partition("\nConfig search path")[0].strip(), list(secrets))
+
+
+def compose_job(arguments: Sequence[str], values: Mapping[str, Any], console: Console) -> Job:
+    """Compose one job for the Python API, from a command line and then from `values` by their dotted keys."""
+    overrides, flags = command_line.split_arguments(arguments)
+    command_line.require_config_flags(flags)
+    jobs: list[DictConfig] = []
+
+    @hydra.main(config_path=str(CONF), config_name="ppo_trainer", version_base="1.3")
+    def keep(composed: DictConfig) -> None:
+        if HydraConfig.get().mode == RunMode.MULTIRUN:
+            raise UserError("A call runs one job. For a sweep, call it in a loop, or use `cohort train -m`.")
+        jobs.append(composed)
+
+    try:
+        if (composed := compose_directly(arguments)) is None:
+            with TemporaryDirectory() as scratch, _hydra_reading(command_line.for_hydra(arguments, scratch)):
+                keep()
+            composed = jobs[0]
+        console.hide_secrets(values)
+        for key, value in values.items():
+            OmegaConf.update(composed, key.lstrip("+"), value, force_add=True)
+    except _CONFIG_ERRORS as error:
+        raise UserError(_unparsed(error, overrides)) from None
+    console.hide_secrets(OmegaConf.to_container(composed))
+    return Job(composed, list(map(command_line.key_of, overrides)), None, set(), console, ExitStack())

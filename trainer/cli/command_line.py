@@ -49,6 +49,18 @@ def only_prints(arguments: Sequence[str]) -> bool:
     return any(map(_PRINTS.fullmatch, split_arguments(arguments)[1]))
 
 
+def require_config_flags(flags: Sequence[str]) -> None:
+    """Refuse any flag but those that choose a config file."""
+    allowed = (*_FOLDER_FLAGS, "--config-name", "-cn")
+    words = iter(flags)
+    for word in words:
+        if key_of(word) not in allowed or ("=" not in word and next(words, None) is None):
+            raise UserError(
+                f"{key_of(word)!r} is not an override. The list takes KEY=VALUE, and --config-name, "
+                "--config-dir and --config-path with their values."
+            )
+
+
 def hydra_overrides(overrides: Sequence[str], flags: Sequence[str]) -> list[str]:
     """Quote the values, and turn `key=` and `+key=` into `++key=`, so that Cohort's checks see every key."""
     folders = [CONF, *(Path(flag.partition("=")[2] if flag.startswith("-") else flag) for flag in flags)]

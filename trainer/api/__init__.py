@@ -1,0 +1,1 @@
+"""The side of the Python API that runs in the driver process. `cohort_rl` is the caller's side."""
