@@ -14,7 +14,17 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks import ablation, adapter_sync, decode, driver, gpu_check, growth, hybrid_update, step_time
+from benchmarks import (
+    ablation,
+    adapter_sync,
+    decode,
+    driver,
+    episode_update,
+    gpu_check,
+    growth,
+    hybrid_update,
+    step_time,
+)
 from benchmarks.gpu import tasks
 from benchmarks.gpu.exactness import Checks
 from benchmarks.gpu.marks import marks_of
@@ -262,6 +272,18 @@ def test_the_hybrid_update_compares_gradients_of_both_paths(model_folder, monkey
     monkeypatch.setattr(*_lost_prompt_state())
     assert hybrid_update.compare(model_folder("qwen3_5_text"), SMALL, 1) == 1
     assert capsys.readouterr().out.count("times as fast") == 2
+
+
+def test_the_episode_update_compares_gradients_of_trees_and_single_calls(model, monkeypatch, capsys):
+    sizes = episode_update.Sizes(2, 3, 9, 4, 2)
+    assert episode_update.compare(model, sizes) == 0
+    assert capsys.readouterr().out.count("times as fast") == 2
+    monkeypatch.setattr(attention.PackedAttention, "_table", property(_without_prefixes))
+    assert episode_update.compare(model, sizes) == 1
+
+
+def _without_prefixes(packed):
+    return attention.segment_table([(tokens, range(0)) for tokens, _ in packed._gathered[0]])
 
 
 def test_the_reduced_model_keeps_the_heads_share(tmp_path):

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain
 from typing import NamedTuple
 
-from workers.records import Batch, Group, Image, Node, Response
+from workers.records import Batch, Group, Image, Response
+from workers.sequences import Sequences, distinct_tokens, shared_length
 
 
 @dataclass(frozen=True)
@@ -39,25 +39,6 @@ class TokenBudget:
         )
 
 
-def _branches(response: Response) -> list[list[tuple[Node, bool]]]:
-    """Return the paths from the prompt to a response's leaves, and for each node whether it is a target.
-
-    Turns that continue each other lie on one path. A turn after rewritten history starts another.
-    """
-    paths: list[list[tuple[Node, bool]]] = []
-    previous = None
-    for turn in response.turns:
-        nodes: list[tuple[Node, bool]] = [(turn, True)]
-        node = turn.parent
-        while node and node is not previous:
-            nodes, node = [(node, False), *nodes], node.parent
-        if not node:
-            paths.append([])
-        paths[-1] += nodes
-        previous = turn
-    return paths
-
-
 class GroupShape(NamedTuple):
     """A group's numbers of tokens. A response's last predicts nothing, so it is not an input."""
 
@@ -66,11 +47,19 @@ class GroupShape(NamedTuple):
 
     @classmethod
     def of(cls, group: Group) -> "GroupShape":
-        lengths = [
-            1 + sum(sum(len(node.token_ids) for node, _ in path) - 1 for path in _branches(response))
-            for response in group.responses
-        ]
-        return cls(len(group.prompt_ids), lengths)
+        """For episodes, `prompt` is what all of their sequences begin with.
+
+        Tokens that only some episodes share count for each of those, so a pack may turn out shorter.
+        """
+        if all(response.is_one_turn for response in group.responses):
+            return cls(len(group.prompt_ids), [len(response.token_ids) for response in group.responses])
+        inputs = [_inputs(Sequences.of(group.prompt_ids, response)) for response in group.responses]
+        common = shared_length(min(map(min, inputs)), max(map(max, inputs)))
+        return cls(common, [1 + distinct_tokens(sequences) - common for sequences in inputs])
+
+
+def _inputs(sequences: Sequences) -> list[list[int]]:
+    return [token_ids[:-1] for token_ids in sequences.token_ids]
 
 
 @dataclass
@@ -131,7 +120,8 @@ class Segment:
     """A run of tokens in a pack, which attends causally to itself and wholly to `prefix` before it."""
 
     tokens: range
-    prefix: range = range(0)
+    # The indices of its ancestors in order: a range where they lie side by side, and else a tuple.
+    prefix: Sequence[int] = range(0)
 
 
 @dataclass
@@ -143,6 +133,9 @@ class Pack:
 
         token_ids   1 2 3 4 6      targets     3 4 5 6 7
         positions   0 1 2 3 2      predictors  1 2 3 1 4
+
+    Episodes of several turns form a prefix tree: each sequence adds only the tokens after the longest
+    prefix that it has in common with any other of its group. A token's position is its depth.
     """
 
     token_ids: list[int] = field(default_factory=list)
@@ -168,21 +161,19 @@ class Pack:
     def add(
         self, prompt_ids: Sequence[int], responses: Sequence[Response] = (), images: Sequence[Image] = ()
     ) -> range:
-        """Append a group, and return where its prompt lies."""
+        """Append a group, and return where its prompt lies, if it is there in one piece."""
+        if not all(response.is_one_turn for response in responses):
+            return self._add_tree(prompt_ids, responses, images)
+        # Plain replies seldom share more than a few tokens, and the kernels read a prompt where it lies.
         prompt = self.append(prompt_ids, range(0))
         if images:
             self.images[prompt] = images
-        for path in chain.from_iterable(map(_branches, responses)):
-            token_ids = list(chain.from_iterable(node.token_ids for node, _ in path))
-            predictors, end = [prompt[-1], *self.append(token_ids[:-1], prompt)], 0
-            for node, is_target in path:
-                start, end = end, end + len(node.token_ids)
-                if is_target:
-                    self.targets += node.token_ids
-                    self.predictors += predictors[start:end]
+        for token_ids in (response.token_ids for response in responses):
+            self.targets += token_ids
+            self.predictors += [prompt[-1], *self.append(token_ids[:-1], prompt)][: len(token_ids)]
         return prompt
 
-    def append(self, token_ids: Sequence[int], prefix: range) -> range:
+    def append(self, token_ids: Sequence[int], prefix: Sequence[int]) -> range:
         """Append input tokens that follow `prefix`, and return where they lie."""
         tokens = range(len(self.token_ids), len(self.token_ids) + len(token_ids))
         self.token_ids += token_ids
@@ -190,3 +181,42 @@ class Pack:
         if tokens:
             self.segments.append(Segment(tokens, prefix))
         return tokens
+
+    def sequences(self) -> list[list[int]]:
+        """Return the indices of each whole sequence's tokens, from a root to a leaf."""
+        continued = {segment.prefix[-1] for segment in self.segments if segment.prefix}
+        return [[*s.prefix, *s.tokens] for s in self.segments if s.tokens[-1] not in continued]
+
+    def _add_tree(
+        self, prompt_ids: Sequence[int], responses: Sequence[Response], images: Sequence[Image]
+    ) -> range:
+        episodes = [Sequences.of(prompt_ids, response) for response in responses]
+        # Each segment's tokens, by the index of the token before them (-1 at a root) and their first id.
+        branches: dict[tuple[int, int], range] = {}
+        prompt = range(0)
+        if images:
+            if any(ids[: len(prompt_ids)] != prompt_ids for e in episodes for ids in e.token_ids):
+                raise ValueError("A prompt with images cannot be rewritten")
+            prompt = branches[-1, prompt_ids[0]] = self.add(prompt_ids, (), images)
+        inputs = [_inputs(episode) for episode in episodes]
+        # The longest first, so that a sequence which another continues adds no segment.
+        ordered = sorted((ids for sequences in inputs for ids in sequences), key=len, reverse=True)
+        paths = {id(token_ids): self._insert(token_ids, branches) for token_ids in ordered}
+        for episode, sequences in zip(episodes, inputs, strict=True):
+            for index, span in episode.turns:
+                self.targets += episode.token_ids[index][span.start : span.stop]
+                self.predictors += paths[id(sequences[index])][span.start - 1 : span.stop - 1]
+        return prompt
+
+    def _insert(self, token_ids: list[int], branches: dict[tuple[int, int], range]) -> list[int]:
+        """Append those of a sequence's tokens that the tree lacks. Returns where each of them all lies."""
+        path: list[int] = []
+        while rest := token_ids[len(path) :]:
+            fork = (path[-1] if path else -1, rest[0])
+            if run := branches.get(fork):
+                path += run[: shared_length(self.token_ids[run.start : run.stop], rest)]
+            else:
+                whole = range(path[0], path[-1] + 1) if path else range(0)
+                branches[fork] = self.append(rest, whole if len(whole) == len(path) else tuple(path))
+                path += branches[fork]
+        return path

@@ -32,6 +32,8 @@ class Node:
 
     token_ids: Sequence[int]
     parent: "Node | None" = None
+    # It has no parent and follows nothing, as when an agent rewrites even the prompt.
+    is_root: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "token_ids", int32(self.token_ids))
@@ -85,6 +87,11 @@ class Response:
     @property
     def policy_version(self) -> int:
         return self.turns[0].policy_version
+
+    @property
+    def is_one_turn(self) -> bool:
+        """Whether it is a plain reply, which directly follows the prompt."""
+        return len(self.turns) == 1 and self.turns[0].parent is None
 
     @property
     def ended(self) -> bool:

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from workers.flat import FlatList, int32
 from workers.records import Batch, Group, Node, Response, TokenOutputs, Turn
 
-# A node's number of tokens, the index of its parent, and for a turn its policy version.
-_NodeRow = tuple[int, int | None, int | None]
+# A node's number of tokens, the index of its parent, for a turn its policy version, and `is_root`.
+_NodeRow = tuple[int, int | None, int | None, bool]
 
 
 def register() -> None:
@@ -40,7 +40,7 @@ def _flatten_batch(batch: Batch) -> tuple[Any, ...]:
         for node in reversed(new):
             index_of[id(node)] = len(nodes)
             version = node.policy_version if isinstance(node, Turn) else None
-            nodes.append((len(node.token_ids), index_of.get(id(node.parent)), version))
+            nodes.append((len(node.token_ids), index_of.get(id(node.parent)), version, node.is_root))
             token_ids.append(int32(node.token_ids))
         return index_of[id(leaf)]
 
@@ -66,11 +66,11 @@ def _rebuild_batch(
             logprobs[turn], start = arrays["rollout_logprobs"][start:end].astype(np.float32).tobytes(), end
 
     nodes, start = list[Any](), 0
-    for index, (length, parent_index, version) in enumerate(rows):
+    for index, (length, parent_index, version, is_root) in enumerate(rows):
         ids = FlatList("i", token_ids[start : start + length].tobytes())
         parent = None if parent_index is None else nodes[parent_index]
         if version is None:
-            nodes.append(Node(ids, parent))
+            nodes.append(Node(ids, parent, is_root))
         else:
             values = FlatList("f", logprobs.get(index, b""))
             nodes.append(Turn(ids, parent, logprobs=values, policy_version=version))

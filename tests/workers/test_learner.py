@@ -13,7 +13,6 @@ from tests.tiny import save_tiny_model
 from trainer.algorithms.aggregation import Mode, Totals
 from trainer.algorithms.objective import Objective
 from trainer.algorithms.policy_losses import Clipping
-from workers.errors import WorkerError
 from workers.model.policy import Policy
 from workers.native.gradients import _MASTER
 from workers.packing import TokenBudget
@@ -133,7 +132,7 @@ def agent_group(rewrites_history):
 
 
 @pytest.mark.parametrize(
-    ("family", "rewrites_history"), [("llama", False), ("mistral", True), ("bloom", False)]
+    ("family", "rewrites_history"), [("llama", False), ("mistral", True), ("bloom", False), ("bloom", True)]
 )
 def test_responses_of_several_turns_train_as_each_turn_would_alone(model_folder, family, rewrites_history):
     folder = model_folder(family)
@@ -144,11 +143,6 @@ def test_responses_of_several_turns_train_as_each_turn_would_alone(model_folder,
     _, outputs, _ = actor.backward(batch, loss_for(objective, batch))
     torch.testing.assert_close(tuple(outputs), tuple(plain_outputs(model, batch)), atol=1e-4, rtol=0)
     assert relative_error(flat_gradient(actor.optimizer.masters), flat_gradient(model.parameters())) < 2e-5
-
-
-def test_the_unpacked_fallback_refuses_rewritten_history(model_folder):
-    with pytest.raises(WorkerError, match="rewritten history"):
-        make_actor(model_folder("bloom")).policy.score(Batch.of([agent_group(True)]), WHOLE, HEAD)
 
 
 @pytest.mark.parametrize("family", [{"attention_dropout": 0.5}, {"model_type": "opt", "dropout": 0.5}])

@@ -77,7 +77,7 @@ def test_an_episode_may_have_more_turns_than_pickle_can_nest():
     for _ in range(2000):
         turns.append(turn([2], turns[-1]))
     arrived, _ = sent(Batch.of([Group([1], [Response(turns, "stop")])]))
-    assert GroupShape.of(arrived.groups[0]) == GroupShape(1, [2001])
+    assert GroupShape.of(arrived.groups[0]) == GroupShape(2001, [1])
 
 
 def test_a_batch_to_score_travels_in_five_bytes_a_token():

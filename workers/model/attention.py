@@ -47,10 +47,12 @@ class PackedAttention:
             return self._chunked[layer.chunk](layer, query, key, value)
         # On a CPU, both Cohort's kernel and torch's read a prompt's keys where they lie.
         if not self._masked and layer.softcap is None and serves(query):
+            key, value = map(self._with_gathered, (key, value))
             return NativeAttention.apply(
                 query, key, value, layer.sinks, self._table, layer.scale, layer.window
             )
         if not self._masked and kernels.has_merging_kernel(layer, query, self._longest[1]):
+            key, value = map(self._with_gathered, (key, value))
             return kernels.MergedParts.apply(query, key, value, self._parts, layer.scale)
         # The other kernels want each sequence's keys in one piece: P, P A, P B.
         if self._repeats_keys or len(key) != sum(self._key_lengths):
@@ -65,27 +67,49 @@ class PackedAttention:
         )
         return torch.cat([kernels.attend_masked(layer, *states) for states in sequences])
 
+    def _with_gathered(self, states: Tensor) -> Tensor:
+        """Append a copy of each prefix that lies in several places, as deep in a prefix tree."""
+        index = self._gathered[1]
+        return torch.cat([states, kernels.Repeat.apply(states, index)]) if len(index) else states
+
+    @cached_property
+    def _gathered(self) -> tuple[list[tuple[range, range]], Tensor]:
+        """Each segment's tokens and prefix after `_with_gathered`, and the indices of what that copies."""
+        end, index = self._segments[-1].tokens.stop, list[int]()
+        places: dict[Sequence[int], range] = {}
+        for prefix in dict.fromkeys(segment.prefix for segment in self._segments):
+            if isinstance(prefix, range):
+                places[prefix] = prefix
+            else:
+                places[prefix] = range(end + len(index), end + len(index) + len(prefix))
+                index += prefix
+        runs = [(segment.tokens, places[segment.prefix]) for segment in self._segments]
+        return runs, torch.tensor(index, dtype=torch.long)
+
     @cached_property
     def _table(self) -> Tensor:
-        return segment_table(self._segments)
+        return segment_table(self._gathered[0])
 
     @cached_property
     def _parts(self) -> list[kernels.Part]:
-        return kernels.parts_of(self._segments)
+        return kernels.parts_of(self._gathered[0])
 
     @cached_property
-    def _key_runs(self) -> list[range]:
+    def _key_runs(self) -> list[Sequence[int]]:
         return [run for segment in self._segments for run in (segment.prefix, segment.tokens) if run]
 
     @cached_property
     def _repeats_keys(self) -> bool:
-        return any(one.stop != other.start for one, other in pairwise(self._key_runs))
+        return any(one[-1] + 1 != other[0] for one, other in pairwise(self._key_runs))
 
     @cached_property
     def _key_index(self) -> Tensor:
         """[sum of key lengths]: for each segment, the indices of its prefix and then of its tokens."""
-        index = torch.cat([torch.arange(run.start, run.stop) for run in self._key_runs])
-        return index.to(self._device, non_blocking=True)
+        runs = [
+            torch.arange(run.start, run.stop) if isinstance(run, range) else torch.tensor(run)
+            for run in self._key_runs
+        ]
+        return torch.cat(runs).to(self._device, non_blocking=True)
 
     @cached_property
     def _starts(self) -> Tensor:

@@ -17,6 +17,7 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
+from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
 from workers.errors import WorkerError
@@ -98,8 +99,6 @@ class Policy(nn.Module):
     def forward(self, pack: Pack, head: HeadSettings) -> TokenOutputs:
         """Return the log-prob and entropy of each of the pack's targets. Both are [targets]."""
         if not self.shares_prompt:
-            if len(pack.segments) > 2:
-                raise WorkerError("A model that cannot share the prompt cannot train on rewritten history.")
             return self._score_unpacked(pack, head)
 
         def score(feed: Feed, mixers: Mixers, predictors: list[int], targets: list[int]) -> TokenOutputs:
@@ -139,15 +138,28 @@ class Policy(nn.Module):
         return TokenOutputs(*score_hidden(hidden, weight, targets, self.anatomy.logit_transform, head))
 
     def _score_unpacked(self, pack: Pack, head: HeadSettings) -> TokenOutputs:
-        """Score one sequence through the model's own forward pass."""
-        inputs, options = self._ints(pack.token_ids)[None], dict[str, Any](use_cache=False)
-        # Counted from the end, since a model may return only the last logits.
-        predictors = [place - len(pack.token_ids) for place in pack.predictors]
+        """Score one response through the model's own forward pass."""
+        inputs, rows, columns = self._unpacked(pack)
+        options = dict[str, Any](use_cache=False)
         if "logits_to_keep" in inspect.signature(self.model.forward).parameters:
-            options["logits_to_keep"] = -min(predictors, default=-1)
-        logits = self.model(input_ids=inputs, attention_mask=torch.ones_like(inputs), **options).logits[0]
-        scaled = logits[self._ints(predictors)].float() / head.temperature
+            options["logits_to_keep"] = -min(columns, default=-1)
+        logits = self.model(input_ids=inputs, attention_mask=torch.ones_like(inputs), **options).logits
+        scaled = logits[self._ints(rows), self._ints(columns)].float() / head.temperature
         return TokenOutputs(*score_logits(scaled, self._ints(pack.targets)))
+
+    def _unpacked(self, pack: Pack) -> tuple[Tensor, list[int], list[int]]:
+        """Return [sequences, longest] token ids, and each predictor's row and column among them.
+
+        An episode's sequences share one pass, since all ranks must make equally many. Padding follows the
+        tokens, so a causal model does not read it. Columns count from the end, as a model may return only
+        its last logits.
+        """
+        sequences = pack.sequences()
+        inputs = [self._ints([pack.token_ids[index] for index in sequence]) for sequence in sequences]
+        row_of = {index: row for row, sequence in enumerate(sequences) for index in sequence}
+        longest = max(map(len, sequences))
+        columns = [pack.positions[index] - longest for index in pack.predictors]
+        return pad_sequence(inputs, batch_first=True), [row_of[index] for index in pack.predictors], columns
 
     def _ints(self, values: Sequence[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.long).to(self.device, non_blocking=True)

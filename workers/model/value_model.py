@@ -71,6 +71,7 @@ class ValueModel(Policy):
         return TokenOutputs(values, torch.zeros_like(values))
 
     def _score_unpacked(self, pack: Pack, head: HeadSettings) -> TokenOutputs:
-        inputs = self._ints(pack.token_ids)[None]
-        hidden = self.model(input_ids=inputs, attention_mask=torch.ones_like(inputs), use_cache=False)[0][0]
-        return self._apply_head(hidden[self._ints(pack.predictors)], self._ints(pack.targets), head)
+        inputs, rows, columns = self._unpacked(pack)
+        hidden = self.model(input_ids=inputs, attention_mask=torch.ones_like(inputs), use_cache=False)[0]
+        predictors = hidden[self._ints(rows), self._ints(columns)]
+        return self._apply_head(predictors, self._ints(pack.targets), head)

@@ -103,6 +103,6 @@ class Vision:
         rope, shift = self._body.get_rope_index(token_ids, mm_token_type_ids=is_image, image_grid_thw=grids)
         positions[prompt.start : prompt.stop] = rope[:, 0].T
         for segment in pack.segments:
-            if segment.prefix == prompt:
+            if segment.prefix and segment.prefix[0] == prompt.start:
                 positions[segment.tokens.start : segment.tokens.stop] += int(shift)
         return int(shift)

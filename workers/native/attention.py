@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from workers.native.library import NO_WINDOW, address, call, fields, serves, takes_tiles
-from workers.packing import Segment
 
 # Each split of the backward pass holds its own gradient of the keys and values.
 _MOST_SPLITS = 8
@@ -24,13 +23,11 @@ class _Attention(Structure):
     )
 
 
-def segment_table(segments: Sequence[Segment]) -> Tensor:
+def segment_table(segments: Sequence[tuple[range, range]]) -> Tensor:
     """[segments, 5]: the first query, then the start and length of the segment's keys and of its prefix."""
-    starts = accumulate((len(segment.tokens) for segment in segments), initial=0)
+    starts = accumulate((len(tokens) for tokens, _ in segments), initial=0)
     rows = zip(segments, starts, strict=False)
-    return torch.tensor(
-        [(at, s.tokens.start, len(s.tokens), s.prefix.start, len(s.prefix)) for s, at in rows]
-    )
+    return torch.tensor([(at, own.start, len(own), prefix.start, len(prefix)) for (own, prefix), at in rows])
 
 
 def _described(tensors: Sequence[Tensor], table: Tensor, scale: float, window: int | None) -> _Attention:

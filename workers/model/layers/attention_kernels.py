@@ -18,7 +18,6 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
 from workers.errors import WorkerError
-from workers.packing import Segment
 
 # Queries that meet their keys at one time, where a mask or the scores have to exist.
 _MASKED_QUERIES = 256
@@ -72,13 +71,13 @@ class Part(NamedTuple):
     is_causal: bool
 
 
-def parts_of(segments: Sequence[Segment]) -> list[Part]:
-    """Split a pack's attention into parts. Neighbouring responses read their prompt in one."""
+def parts_of(segments: Sequence[tuple[range, range]]) -> list[Part]:
+    """Split segments' tokens and prefixes into parts. Neighbouring responses read their prompt in one."""
     causal, shared = list[Part](), list[Part]()
-    for segment, end in zip(segments, accumulate(len(segment.tokens) for segment in segments), strict=True):
-        start, prefix = end - len(segment.tokens), slice(segment.prefix.start, segment.prefix.stop)
-        causal.append(Part(slice(start, end), slice(segment.tokens.start, segment.tokens.stop), True))
-        if segment.prefix:
+    for (tokens, before), end in zip(segments, accumulate(len(run) for run, _ in segments), strict=True):
+        start, prefix = end - len(tokens), slice(before.start, before.stop)
+        causal.append(Part(slice(start, end), slice(tokens.start, tokens.stop), True))
+        if before:
             if shared and shared[-1].keys == prefix and shared[-1].queries.stop == start:
                 start = shared.pop().queries.start
             shared.append(Part(slice(start, end), prefix, False))
