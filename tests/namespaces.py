@@ -65,6 +65,13 @@ class Node:
         self._started.append(process)
         return process
 
+    def start_ray(self):
+        command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", *self.ray_options]
+        (log := self.ray_log).write_text("")
+        ray = self.start(*command, log=log)
+        wait_until(lambda: "Ray runtime started" in log.read_text() or ray.poll(), 120, log.read_text)
+        assert ray.poll() is None, log.read_text()
+
     def processes(self):
         """All that live in the namespace, all of which this node started, directly or not."""
         running = []
@@ -77,12 +84,15 @@ class Node:
     def workers(self):
         return [process for process in self.processes() if name_of(process).startswith("ray::_RayHost")]
 
-    def close(self):
+    def kill_processes(self):
         while processes := self.processes():
             for process in processes:
                 with suppress(psutil.NoSuchProcess):
                     process.kill()
             time.sleep(0.1)
+
+    def close(self):
+        self.kill_processes()
         for process in self._started:
             process.wait(30)
         self._holder.communicate(timeout=30)
@@ -126,12 +136,8 @@ def _start_ray(machines, folder, cpus):
         role = ["--head", "--include-dashboard=false"] if node is machines[0] else [f"--address={head}"]
         sizes = [f"--num-cpus={cpus}", f"--object-store-memory={200 * 2**20}"]
         place = [f"--node-ip-address={node.address}", f"--temp-dir={folder}"]
-        log.write_text("")
-        ray = node.start(
-            sys.executable, "-m", "ray.scripts.scripts", "start", "--block", *role, *sizes, *place, log=log
-        )
-        wait_until(lambda ray=ray: "Ray runtime started" in log.read_text() or ray.poll(), 120, log.read_text)
-        assert ray.poll() is None, log.read_text()
+        node.ray_options, node.ray_log = [*role, *sizes, *place], log
+        node.start_ray()
         node.environment["RAY_ADDRESS"] = head
 
 

@@ -25,6 +25,8 @@ ray_wait_register_center_timeout: 300
 # Seconds to wait for a worker on Ray to answer one call: loading, an update, a save, or 4,096 decoding
 # passes. A rollout server has as long for one response.
 worker_timeout: 10800
+# How often a job may start workers on Ray again that have died or hang. With 0, the first loss ends the run.
+max_restarts: 10
 # Seeds everything: the order of rows, sampling, a new adapter, and the generators that a reward function uses.
 seed: 1
 # Epochs over the training rows.

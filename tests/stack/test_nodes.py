@@ -27,6 +27,24 @@ def test_two_nodes_match_the_samples_and_weights_of_one_process(train, tmp_path)
     assert_matches(folder, train(*options))
 
 
+def test_a_run_goes_on_when_a_lost_node_is_replaced(train, tmp_path, monkeypatch):
+    # Ray would take about 20 seconds to notice.
+    monkeypatch.setenv("RAY_health_check_period_ms", "300")
+    options = [STEADY, gated_reward(train)]
+    folder, log = tmp_path / "run", tmp_path / "log"
+    sizes = ["trainer.nnodes=2", "trainer.n_gpus_per_node=1", f"trainer.default_local_dir={folder}"]
+    (tmp_path / "gate").touch()
+    with ray_cluster(2, cpus=1) as (head, other):
+        driver = head.start(*TRAINER, *train.arguments(*options, *sizes), log=log)
+        wait_until(lambda: (tmp_path / "at_gate").exists() or driver.poll() is not None, 240, log.read_text)
+        other.kill_processes()
+        (tmp_path / "gate").unlink()
+        wait_until(lambda: "Restart 1" in log.read_text() or driver.poll() is not None, 120, log.read_text)
+        other.start_ray()
+        assert driver.wait(240) == 0, log.read_text()
+    assert_matches(folder, train(*options))
+
+
 def test_the_ray_that_a_run_starts_listens_on_loopback_only(train, tmp_path):
     options = [gated_reward(train), "trainer.n_gpus_per_node=2", f"trainer.default_local_dir={tmp_path}/run"]
     options += ["+ray_kwargs.ray_init.object_store_memory=200000000", "trainer.total_training_steps=1"]

@@ -134,7 +134,8 @@ def test_a_failure_on_two_workers_leaves_the_last_whole_step(train, cluster, tmp
 
 
 def test_a_worker_that_does_not_answer_in_time_is_an_error(train, cluster):
-    assert "trainer.worker_timeout=0.01 seconds" in train.refused(TWO, "trainer.worker_timeout=0.01")
+    message = train.refused(TWO, "trainer.worker_timeout=0.01", "trainer.max_restarts=0")
+    assert "trainer.worker_timeout=0.01 seconds" in message and "trainer.max_restarts=0" in message
 
 
 def test_a_workers_own_error_reaches_the_user(train, cluster, tmp_path):
@@ -159,14 +160,13 @@ def is_gone(process):
 
 @pytest.mark.stack
 @pytest.mark.parametrize(
-    ("victim", "number", "status", "words"),
+    ("number", "status", "words"),
     [
-        ("worker", signal.SIGKILL, 1, "died"),
-        ("driver", signal.SIGTERM, 75, "Saved step"),
-        ("driver", signal.SIGKILL, -9, ""),
+        (signal.SIGTERM, 75, "Saved step"),
+        (signal.SIGKILL, -9, ""),
     ],
 )
-def test_no_process_outlives_a_run_with_its_own_ray(train, tmp_path, victim, number, status, words):
+def test_no_process_outlives_a_run_with_its_own_ray(train, tmp_path, number, status, words):
     pytest.importorskip("ray")
     folder = tmp_path / "run"
     options = [
@@ -189,7 +189,7 @@ def test_no_process_outlives_a_run_with_its_own_ray(train, tmp_path, victim, num
         started = driver.children(recursive=True)
         workers = [process for process in started if process.name().startswith("ray::_RayHost")]
         assert len(workers) == 2
-        (workers[1] if victim == "worker" else driver).send_signal(number)
+        driver.send_signal(number)
         assert driver.wait(120) == status
     finally:
         if driver.poll() is None:

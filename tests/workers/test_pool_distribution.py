@@ -53,12 +53,20 @@ class Ranks:
         def ready(calls, _):
             return [rank for rank in calls if rank not in stuck]
 
-        handle = Handle(starts, lambda calls, _: [[] for _ in calls], ready, call_timeout)
+        def wait(calls, _):
+            if any(rank in stuck and self.last_method(rank) == "engine.step" for rank in calls):
+                raise TimeoutError
+            return [[] for _ in calls]
+
+        handle = Handle(starts, wait, ready, call_timeout)
         self.pool = EnginePool(handle.split(1))
 
     def start(self, rank, method, *arguments):
         self.calls.append((rank, method, *arguments))
         return rank
+
+    def last_method(self, rank):
+        return [call[1] for call in self.calls if call[0] == rank][-1]
 
     def submitted(self):
         return [[r.id for r in call[2]] for call in self.calls if call[1] == "engine.submit"]

@@ -5,7 +5,7 @@ import math
 import os
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +35,9 @@ def written_atomically(target: Path) -> Iterator[Path]:
     except OSError as error:
         raise OSError(f"Cannot write {target}: {error.strerror or error}") from error
     finally:
-        discard(draft)
+        # A worker that is being stopped may still write there, and that must not hide the failure.
+        with suppress(OSError):
+            discard(draft)
 
 
 def write_text(target: Path, text: str) -> None:

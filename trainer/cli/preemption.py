@@ -45,6 +45,9 @@ class StopRequest:
         self._say = say
         self._received: set[int] = set()
         self._has_started = threading.Event()
+        self._has_ended = threading.Event()
+        # What a run has done if it is stopped while its workers start.
+        self._done = "Trained nothing"
         self.has_stopped = False
 
     @property
@@ -73,9 +76,10 @@ class StopRequest:
             if self._has_started.is_set() or self.signal_name in (None, "SIGINT"):
                 raise
             _tell_job_script("untrained", "")
-            self.stop("Trained nothing", "Run again to go on.")
+            self.stop(self._done, "Run again to go on.")
         finally:
             self._has_started.set()
+            self._has_ended.set()
             signal.set_wakeup_fd(earlier_notices)
             notices.close()
             watcher.join()
@@ -93,6 +97,11 @@ class StopRequest:
             raise KeyboardInterrupt
         _tell_job_script("trained", "")
         self._has_started.set()
+
+    def begin_restart(self) -> None:
+        """While lost workers start again, a signal stops the run at once, as during its first start."""
+        self._done = "Lost a worker"
+        self._has_started.clear()
 
     def stop(self, done: str, how_to_continue: str) -> NoReturn:
         self.has_stopped = True
@@ -120,13 +129,13 @@ class StopRequest:
 
     def _watch_start(self, main_thread: int, arrivals: socket.socket) -> None:
         """A signal that is blocked or that another thread took interrupts nothing, nor does a file."""
-        while not self._has_started.is_set():
+        while not self._has_ended.is_set():
             with suppress(TimeoutError):
                 # Python writes the number of each signal there, whichever thread takes it.
                 self._received |= self._signals.intersection(arrivals.recv(64)) - {signal.SIGINT}
-            if self.signal_name:
+            # Again and again, since one that comes just before a blocking call does not end that call.
+            if not self._has_started.is_set() and not self.has_stopped and self.signal_name:
                 signal.pthread_kill(main_thread, _WAKE)
-                return
 
     def _interrupt_start(self, _number: int, _frame: object) -> None:
         if self.signal_name and not self._has_started.is_set() and not self.has_stopped:

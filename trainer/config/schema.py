@@ -327,6 +327,7 @@ class Trainer(Section):
     peak_tflops: PositiveFloat | None
     ray_wait_register_center_timeout: PositiveFloat
     worker_timeout: PositiveFloat
+    max_restarts: NonNegativeInt
     seed: Seed
     total_epochs: PositiveInt
     total_training_steps: PositiveInt | None

@@ -45,15 +45,23 @@ class Reporter:
         """`steps` goes from the step that the run starts after to its last."""
         self._trainer, self._secrets, self._steps = trainer, secrets, steps
         self._folder, self._trackers, self._console, self._scorer = folder, trackers, console, scorer
-        self._health = HealthChecks(health, run_folder.outdated_metrics(folder))
-        logged = map(json.loads, run_folder.logged_steps(folder).values())
-        self._health.recall(logged, run_folder.given_warnings(folder))
-        self._started, self._dump_folders = time.monotonic(), run_folder.dump_folders(trainer)
-        self._warned: set[str] = set()
-        # They go to the trackers with their step's metrics.
-        self._tables: Tables = {}
+        self._health_settings, self._dump_folders = health, run_folder.dump_folders(trainer)
+        # The step of each warning that was given, by its name or text.
+        self._warned: dict[str, int] = {}
         # The first validation and the latest, by step.
         self._validations: list[tuple[int, Sequence[ScoredGroup]]] = []
+        self.go_back_to(steps.start)
+
+    def go_back_to(self, step: int) -> None:
+        """Go on from the folder's files, which end with that step, and forget the later steps."""
+        self._steps, self._started = range(step, self._steps.stop), time.monotonic()
+        self._health = HealthChecks(self._health_settings, run_folder.outdated_metrics(self._folder))
+        logged = map(json.loads, run_folder.logged_steps(self._folder).values())
+        self._health.recall(logged, run_folder.given_warnings(self._folder))
+        self._warned = {key: given for key, given in self._warned.items() if given <= step}
+        self._validations = [validation for validation in self._validations if validation[0] <= step]
+        # They go to the trackers with their step's metrics.
+        self._tables: Tables = {}
 
     def metrics(self, step: int, metrics: Mapping[str, float]) -> None:
         # Names come from rows and from the reward.
@@ -76,7 +84,7 @@ class Reporter:
     def warn(self, text: str, step: int | None = None, name: str | None = None) -> None:
         """Print and log a warning, unless one with that name or text has been already."""
         if (name or text) not in self._warned:
-            self._warned.add(name or text)
+            self._warned[name or text] = step or 0
             self._console.warn(text, once=name)
             run_folder.append_warning(self._folder, step, name, scrub(text, self._secrets))
 

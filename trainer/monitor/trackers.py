@@ -47,7 +47,8 @@ def wandb(trainer: Trainer, config: Mapping[str, Any], folder: Path, continues: 
     """Start a wandb run, or resume the folder's if this run `continues` it.
 
     wandb drops what is logged to a step that it has passed, as a resumed run's first steps may be. Its step
-    count then runs ahead, so the charts go by ours.
+    count then runs ahead, so the charts go by ours. It cannot delete a step either, so it is not sent those
+    again that a restart within this job repeats.
     """
     with _needing_package("wandb"):
         import wandb
@@ -76,8 +77,17 @@ def wandb(trainer: Trainer, config: Mapping[str, Any], folder: Path, continues: 
         ) from error
     run.define_metric("*", step_metric=_STEP)
     state = _WandbRun(id=run.id, next_step=earlier.next_step if earlier else 0)
+    last_step, last_names = -1, set[str]()
 
     def log(step: int, metrics: Mapping[str, float], tables: Tables) -> None:
+        nonlocal last_step, last_names
+        if step == last_step:
+            # A step that was cut short gets its validation now.
+            metrics = {name: value for name, value in metrics.items() if name not in last_names}
+            tables = {name: rows for name, rows in tables.items() if name not in last_names}
+        if step < last_step or not metrics:
+            return
+        last_step, last_names = step, {*metrics, *tables, *(last_names if step == last_step else ())}
         wandb_step = max(step, state.next_step)
         state.next_step = wandb_step + 1
         write_text(file, state.model_dump_json())

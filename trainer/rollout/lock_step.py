@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 
 from trainer.base.seeds import Stream
@@ -12,6 +12,7 @@ from trainer.rollout.buffer import Rollout, Round
 from trainer.rollout.collector import Collector, Taken
 from trainer.rollout.groups import GroupRequest
 from trainer.rollout.stats import CollectionStats
+from workers.errors import WorkerLost
 from workers.requests import SamplingParams
 
 
@@ -21,13 +22,16 @@ class LockStepCollector(Collector):
     @contextmanager
     def prefetching(self, step: int, timings: Timings) -> Iterator[None]:
         """If collecting fails, the block's work counts, the batch is undone, and `check_failure` tells."""
-        with ThreadPoolExecutor(1) as background, ExitStack() as on_failure:
-            on_failure.callback(self._scheduler.cancel)
-            with self._scheduler.training_devices:
-                collecting = background.submit(self._fill, step, timings)
-                yield
-            self._failure = collecting.exception()
-            on_failure.pop_all()
+        with ThreadPoolExecutor(1) as background:
+            try:
+                with self._scheduler.training_devices:
+                    collecting = background.submit(self._fill, step, timings)
+                    yield
+                self._failure = collecting.exception()
+            except BaseException as failure:
+                # The run may go on with new workers, and then needs its reward.
+                self._scheduler.cancel(closes_reward=not isinstance(failure, WorkerLost))
+                raise
         if self._failure:
             discarded = self._buffer.restart(self._buffer.rollouts)
             self._stats = CollectionStats(started=self._stats.started, discarded=discarded)

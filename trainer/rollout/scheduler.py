@@ -77,10 +77,11 @@ class Scheduler:
             with timings.of("gen"):
                 self._end_round(())
 
-    def cancel(self) -> None:
-        """End a round that runs in another thread."""
+    def cancel(self, *, closes_reward: bool) -> None:
+        """End a round that runs in another thread. Closing the reward also ends a call to it."""
         self._cancelled.set()
-        self._scorer.close()
+        if closes_reward:
+            self._scorer.close()
 
     def run(
         self,

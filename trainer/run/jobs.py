@@ -28,7 +28,7 @@ _LIMITS = ("trainer.total_training_steps", "trainer.total_epochs")
 _PLACEMENT = re.compile(
     r"eval\.|ray_kwargs\.|data\.cache_dir"
     r"|trainer\.(project_name|experiment_name|default_local_dir|resume_|device|n_gpus_per_node|nnodes"
-    r"|gpu_memory_gib|peak_tflops|overlap_stages|save_final_model|save_interval_minutes)"
+    r"|gpu_memory_gib|peak_tflops|overlap_stages|save_final_model|save_interval_minutes|max_restarts)"
     rf"|{ROLLOUT}\.(nnodes|n_gpus_per_node|server_url|max_server_outage|max_num_|free_cache_engine)"
     r"|.*(timeout|_per_gpu|_offload|offload_policy|fsdp_size|reshard_after_forward|parallel_size|ep_size"
     r"|defer_gradient_reduce"

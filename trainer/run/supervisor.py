@@ -1,7 +1,7 @@
 """Run the loop's steps, and decide when to validate, save and stop.
 
 One rule covers every bad ending: after a failure or a signal, save the last whole step if the workers
-answer and their weights are still those of that step.
+answer and their weights are still those of that step. `trainer.run.training` then restarts lost workers.
 """
 
 import statistics
@@ -17,8 +17,10 @@ from trainer.config.schema import Trainer
 from trainer.loop.step import Loop
 from trainer.loop.validation import Validated
 from trainer.monitor.reporting import Reporter
-from trainer.store.checkpoints import Best, Progress, newest_in
+from trainer.run.restarts import RestartLimit
+from trainer.store.checkpoints import Best, Progress
 from trainer.store.saving import Saver
+from workers.errors import WorkerLost
 from workers.interfaces import ModelWorkers
 
 
@@ -33,6 +35,9 @@ class StopRequest(Protocol):
 
     def begin_step(self) -> None: ...
 
+    def begin_restart(self) -> None:
+        """Until the next step begins, there is nothing to save."""
+
     def stop(self, done: str, how_to_continue: str) -> NoReturn: ...
 
 
@@ -43,6 +48,9 @@ class NeverStop:
     signal_name = None
 
     def begin_step(self) -> None:
+        pass
+
+    def begin_restart(self) -> None:
         pass
 
     def stop(self, done: str, how_to_continue: str) -> NoReturn:
@@ -65,6 +73,7 @@ class Supervisor:
     saver: Saver
     reporter: Reporter
     console: Console
+    restarts: RestartLimit
 
     def __post_init__(self) -> None:
         self._first_step = self._logged_step = self.progress.step
@@ -78,7 +87,7 @@ class Supervisor:
                     self.saver.update_checkpoint(self.progress)
                 self._log()
             elif validates_first:
-                self.reporter.metrics(self._first_step, self._validate())
+                self._report(self._first_step, self._validate())
             while not self.loop.is_over:
                 stop.begin_step()
                 self.loop.train_step()
@@ -88,9 +97,9 @@ class Supervisor:
                     self._save()
                 self._log()
                 if is_stopping:
-                    stop.stop(f"Saved step {self.progress.step}", self._how_to_continue())
+                    stop.stop(f"Saved step {self.progress.step}", how_to_continue(self.trainer))
         except BaseException as failure:
-            if not stop.has_stopped:
+            if not stop.has_stopped and not (isinstance(failure, WorkerLost) and failure.rewinds):
                 # Its frames may hold a whole pass's activations.
                 traceback.clear_frames(failure.__traceback__)
                 self._rescue()
@@ -128,7 +137,11 @@ class Supervisor:
 
     def _log(self) -> None:
         self._logged_step = self.progress.step
-        self.reporter.metrics(self.progress.step, self.progress.known_metrics)
+        self._report(self.progress.step, self.progress.known_metrics)
+
+    def _report(self, step: int, metrics: dict[str, float]) -> None:
+        self.restarts.note_step(step)
+        self.reporter.metrics(step, metrics | self.restarts.metrics())
 
     def _rescue(self) -> None:
         """Save and log the last whole step. Nothing that goes wrong here may hide the failure itself."""
@@ -142,16 +155,17 @@ class Supervisor:
                     self.console.warn(
                         f"Step {step} cannot be saved, as the next one had changed the weights."
                     )
+        except WorkerLost:
+            self.console.say(f"Step {step} cannot be saved, as a training worker is lost.")
         except Exception as error:
             self.console.warn(f"Step {step} could not be saved: {error}")
         try:
             if step > self._logged_step:
                 self._log()
-            if newest := newest_in(self.saver.folder):
-                self.console.say(f"The last checkpoint is {newest}. {self._how_to_continue()}")
         except OSError as error:
             self.console.warn(f"Step {step} could not be logged: {error}")
 
-    def _how_to_continue(self) -> str:
-        how = "" if self.trainer.resume_mode == "auto" else " with trainer.resume_mode=auto"
-        return f"Run again{how} to go on."
+
+def how_to_continue(trainer: Trainer) -> str:
+    how = "" if trainer.resume_mode == "auto" else " with trainer.resume_mode=auto"
+    return f"Run again{how} to go on."

@@ -1,4 +1,7 @@
-"""One run from start to end: plan, claim the folder, load or resume, train, and write the final model."""
+"""One run from start to end: plan, claim the folder, load or resume, train, and write the final model.
+
+When workers are lost, the run starts new ones and resumes from its last checkpoint, as a new job would.
+"""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -30,15 +33,18 @@ from trainer.rollout.scoring import Scorer
 from trainer.run import disk, jobs, resume
 from trainer.run.changes import code_digests, inputs_of
 from trainer.run.monitoring import make_meter, make_reporter
-from trainer.run.supervisor import NeverStop, StopRequest, Supervisor, needs_validation
+from trainer.run.restarts import RestartLimit
+from trainer.run.supervisor import NeverStop, StopRequest, Supervisor, how_to_continue, needs_validation
 from trainer.setup.loop_settings import continuous_settings, loop_settings, scheduler_settings
 from trainer.setup.plan import Plan, make_plan
 from trainer.setup.plan_text import describe
 from trainer.store import checkpoints, run_folder
 from trainer.store.checkpoints import Checkpoint, Inputs, Origin, Progress
 from trainer.store.saving import Saver
+from workers.errors import WorkerLost
 from workers.interfaces import ModelWorkers, RolloutEngines
-from workers.placement.launch import start_workers
+from workers.placement.handle import Restarts, StartGroup
+from workers.placement.launch import reserve_devices, start_workers
 from workers.rollout.server import ServerEngine
 
 
@@ -96,39 +102,89 @@ class _Run:
         self.config, self.trainer = plan.config, plan.config.trainer
         self.settings = loop_settings(plan.config, plan.schedule.total_steps, plan.algorithm.has_critic)
         self.scorer = Scorer(plan.reward, plan.tokenizer, plan.end_ids)
-        # A checkpoint from another folder starts a new run, with new logs.
-        self.continues = self.checkpoint is not None and self.checkpoint.is_in(self.folder)
         self.trackers: list[trackers.Tracker] = []
+        self.restarts = RestartLimit(self.trainer.max_restarts, lambda text: self._warn([text]))
+        # It exists once the folder is this run's, and lasts through restarts.
+        self.reporter: Reporter | None = None
+        self._began_training: float | None = None
+
+    @property
+    def continues(self) -> bool:
+        """A checkpoint from another folder starts a new run, with new logs."""
+        return self.checkpoint is not None and self.checkpoint.is_in(self.folder)
+
+    @property
+    def _keeps_logs(self) -> bool:
+        """After a restart, the folder's logs are this run's, whatever checkpoint it goes back to."""
+        return self.continues or self.reporter is not None
 
     def execute(self, stop: StopRequest) -> None:
         self._check_before_loading()
         self._start_wandb()  # wandb may refuse, which should not have to wait for the weights.
-        workers, engines = start(self.plan, self.folder, self.stack)
+        start_group = reserve(self.plan, self.stack)
+        try:
+            while loss := self._attempt(start_group, stop):
+                # A scheduler's signal to all of a job's processes ends the workers too.
+                if stop.signal_name:
+                    stop.stop("Lost a worker", how_to_continue(self.trainer))
+                self.restarts.allow("workers", "the workers", loss)
+                stop.begin_restart()
+                if self.reporter and (newest := checkpoints.newest_in(self.folder)):
+                    remedy = f"Restore it, or write an earlier step into {self.folder / checkpoints.LATEST}."
+                    self.checkpoint = checkpoints.read(newest, remedy)
+                if not self.checkpoint:
+                    self.console.say("There is no checkpoint yet, so the run begins again.")
+        except BaseException:
+            if self.reporter and not stop.has_stopped and (newest := checkpoints.newest_in(self.folder)):
+                self.console.say(f"The last checkpoint is {newest}. {how_to_continue(self.trainer)}")
+            raise
+
+    def _attempt(self, start_group: StartGroup | None, stop: StopRequest) -> WorkerLost | None:
+        """Start the workers, and do the rest of the run with them. Returns their loss, if that ends it."""
+        try:
+            with ExitStack() as stack:
+                workers, engines = start(self.plan, self.folder, stack, start_group, self.restarts)
+                self._train(workers, engines, stop, stack)
+        except WorkerLost as loss:
+            return loss
+        return None
+
+    def _train(
+        self, workers: ModelWorkers, engines: RolloutEngines, stop: StopRequest, stack: ExitStack
+    ) -> None:
         origin = Origin(**vars(workers.fingerprints()), **self.inputs.model_dump())
         progress, buffer = self._restore(workers, origin)
         logs_again = self._must_log_again(progress, buffer)
         self._take_over_folder(origin, progress, logs_again)  # No earlier file changes before this line.
-        reporter = self._start_reporting(progress.step, logs_again)
+        reporter = self._start_reporting(progress.step, logs_again, stack)
         saver = Saver(
             self.trainer, self.config.model_dump(), workers, self.plan.tokenizer, self.folder, origin
         )
-        supervisor = self._assemble(workers, engines, saver, reporter, progress, buffer)
+        supervisor = self._assemble(workers, engines, saver, reporter, progress, buffer, stack)
         validates_first = self.config.validates and not self.continues
         validates_first &= self.trainer.val_before_train or self.trainer.val_only
-        started = time.monotonic()
+        # Before a restart, it may have been done.
+        validates_first &= progress.step not in run_folder.logged_steps(self.folder)
+        self._began_training = self._began_training or time.monotonic()
         with self.console.progress(progress.step, self.settings.total_steps):
             supervisor.run(stop, validates_first=validates_first, logs_again=logs_again)
+        seconds = time.monotonic() - self._began_training
+        # First, so that a restart during the export does not finish the run twice.
+        model = saver.save_final_model() if run_folder.lacks_final_model(self.folder, self.trainer) else None
         reporter.before_and_after()
-        self._say_finished(supervisor.progress.step, time.monotonic() - started)
-        if run_folder.lacks_final_model(self.folder, self.trainer):
-            self.console.say(f"Trained model: {saver.save_final_model()}")
+        self._say_finished(supervisor.progress.step, seconds)
+        if model:
+            self.console.say(f"Trained model: {model}")
         run_folder.mark_finished(self.folder, origin.prompts)
 
     def _warn(self, warnings: list[str]) -> None:
         for warning in warnings:
-            self.console.warn(warning)
-        # They go to warnings.jsonl once the folder is this run's.
-        self.warnings += warnings
+            if self.reporter:
+                self.reporter.warn(warning)
+            else:
+                self.console.warn(warning)
+                # It goes to warnings.jsonl once the folder is this run's.
+                self.warnings.append(warning)
 
     def _check_before_loading(self) -> None:
         checkpoint = self.checkpoint
@@ -167,7 +223,7 @@ class _Run:
         folder, say, limit = self.folder, self.console.say, self.trainer.max_actor_ckpt_to_keep
         if self.continues:
             checkpoints.point_to(folder, progress)
-        continued_step = progress.step if self.continues else None
+        continued_step = progress.step if self._keeps_logs else None
         run_folder.archive_earlier_run(folder, self.trainer, continued_step, say, logs_again=logs_again)
         run_folder.write_job(folder, self.config.model_dump(), self.inputs)
         if self.continues and (checkpoint := self.checkpoint):
@@ -179,18 +235,21 @@ class _Run:
                 run_folder.archive(folder, [checkpoints.folder_of(folder, former_best.step)], say)
         checkpoints.prune(folder, limit, progress.best)
 
-    def _start_reporting(self, step: int, logs_again: bool) -> Reporter:
+    def _start_reporting(self, step: int, logs_again: bool, stack: ExitStack) -> Reporter:
         if "tensorboard" in self.trainer.logger:
             last_kept = step - 1 if logs_again else step
-            tensorboard = trackers.tensorboard(self.folder, last_kept if self.continues else None)
-            self.trackers.append(self.stack.enter_context(tensorboard))
-        steps = self.settings.total_steps
-        reporter = make_reporter(
-            self.config, steps, self.folder, self.trackers, self.console, self.scorer, step
-        )
-        for warning in self.warnings:
-            reporter.warn(warning)
-        return reporter
+            tensorboard = trackers.tensorboard(self.folder, last_kept if self._keeps_logs else None)
+            self.trackers.append(stack.enter_context(tensorboard))
+            stack.callback(self.trackers.pop)
+        if self.reporter:
+            self.reporter.go_back_to(step)
+        else:
+            steps = self.settings.total_steps
+            self.reporter = make_reporter(
+                self.config, steps, self.folder, self.trackers, self.console, self.scorer, step
+            )
+            self._warn(self.warnings)
+        return self.reporter
 
     def _assemble(
         self,
@@ -200,6 +259,7 @@ class _Run:
         reporter: Reporter,
         progress: Progress,
         buffer: BufferState,
+        stack: ExitStack,
     ) -> Supervisor:
         plan, config, settings, scorer = self.plan, self.config, self.settings, self.scorer
         scheduler = Scheduler(scheduler_settings(config), engines, scorer)
@@ -212,7 +272,7 @@ class _Run:
             if config.is_continuous
             else LockStepCollector(*parts)
         )
-        self.stack.callback(collector.close)
+        stack.callback(collector.close)
         meter = make_meter(plan, reporter)
         loop = Loop(settings, plan.algorithm, collector, workers, engines, reporter, meter, progress)
 
@@ -220,19 +280,37 @@ class _Run:
             with collector.paused():
                 return validate(settings.validation, list(plan.validation.prompts), step, scheduler, scorer)
 
-        return Supervisor(self.trainer, loop, validate_step, workers, saver, reporter, self.console)
+        return Supervisor(
+            self.trainer, loop, validate_step, workers, saver, reporter, self.console, self.restarts
+        )
 
     def _say_finished(self, last_step: int, seconds: float) -> None:
         steps, metrics = self.settings.total_steps, self.folder / run_folder.METRICS
         done = f"all {steps:,} steps" if steps else "the validation (trainer.val_only)"
         if last_step < steps:
             done = f"all {self.trainer.total_epochs} epochs, which filtering made {last_step:,} steps,"
-        self.console.say(f"Finished {done} in {tqdm.format_interval(seconds)}. Metrics: {metrics}")
+        count = self.restarts.total
+        restarts = f", with {count} restart{'s' * (count > 1)}" if count else ""
+        self.console.say(f"Finished {done} in {tqdm.format_interval(seconds)}{restarts}. Metrics: {metrics}")
 
 
-def start(plan: Plan, folder: Path, stack: ExitStack) -> tuple[ModelWorkers, RolloutEngines]:
-    """Start the workers and the rollout engines, and load their weights. All of them must see `folder`."""
-    started = stack.enter_context(start_workers(plan.workers, plan.reward_models.placed, plan.cluster))
+def reserve(plan: Plan, stack: ExitStack) -> StartGroup | None:
+    return stack.enter_context(reserve_devices(plan.workers, plan.reward_models.placed, plan.cluster))
+
+
+def start(
+    plan: Plan,
+    folder: Path,
+    stack: ExitStack,
+    start_group: StartGroup | None = None,
+    restarts: Restarts | None = None,
+) -> tuple[ModelWorkers, RolloutEngines]:
+    """Start the workers and the rollout engines, and load their weights. All of them must see `folder`.
+
+    A caller that starts them more than once passes the result of `reserve`.
+    """
+    placement = plan.cluster, start_group or reserve(plan, stack), restarts
+    started = stack.enter_context(start_workers(plan.workers, plan.reward_models.placed, *placement))
     with NamedTemporaryFile(dir=folder.resolve(), prefix=".probe") as probe:
         started.workers.require_file(Path(probe.name))
     plan.reward_models.scorers.update(started.rewards)

@@ -167,4 +167,5 @@ def cluster_of(config: Config) -> Cluster:
         start_timeout=trainer.ray_wait_register_center_timeout,
         collective_timeout=config.actor_rollout_ref.nccl_timeout,
         call_timeout=trainer.worker_timeout,
+        is_continuous=config.is_continuous,
     )

@@ -46,6 +46,7 @@ _KEYS_FOR_SEVERAL_WORKERS = (
     f"{ACTOR}.fsdp_config.reshard_after_forward",
     "actor_rollout_ref.nccl_timeout",
     "trainer.ray_wait_register_center_timeout",
+    "trainer.max_restarts",
     "ray_kwargs.ray_init",
     f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes",
 )

@@ -12,7 +12,7 @@ from workers.requests import Completion, Request, TokenPrompt, by_prompt
 
 
 @dataclass(eq=False)
-class _Engine:
+class Engine:
     """One engine, as the driver knows it. It has at most one call in flight."""
 
     # Its tensor-parallel ranks, which all get the same calls.
@@ -23,41 +23,43 @@ class _Engine:
     # The call in flight: a future for each rank, and when it is overdue.
     call: list[Any] = field(default_factory=list)
     deadline: float = math.inf
+    # Its method and arguments.
+    last_call: tuple[Any, ...] = ()
 
     def start(self, method: str, *arguments: Any) -> None:
+        self.last_call = (method, *arguments)
         self.call = self.workers.submit(method, [arguments] * self.workers.size)
         self.deadline = time.monotonic() + self.workers.call_timeout
+
+    def finished(self, result: list[Completion] | None) -> list[Completion]:
+        """Return the completions in a call's result, and forget their requests."""
+        for completion in result or ():
+            del self.requests[completion.id]
+        return result or []
 
 
 class EnginePool:
     """`RolloutEngines` over several engines, each with a handle of its own.
 
-    `senders` are the training workers, for engines that are not colocated with them.
+    These are colocated with the training workers. `SeparateEngines` extends it to the others.
     """
 
-    def __init__(self, engines: Sequence[Handle], senders: Handle | None = None) -> None:
-        self._engines, self._senders = list(map(_Engine, engines)), senders
+    def __init__(self, engines: Sequence[Handle]) -> None:
+        self._engines = list(map(Engine, engines))
         # Any handle can wait for the calls of all.
         self._wait, self._ready = engines[0].wait, engines[0].ready
 
     def sync_weights(self, version: int) -> None:
-        calls = self._senders.submit("send_weights", [()] * self._senders.size) if self._senders else []
-        method = "receive_weights" if self._senders else "engine.sync_weights"
         for engine in self._engines:
-            calls += engine.workers.submit(method, [(version,)] * engine.workers.size)
-        self._wait(calls, None)
+            engine.start("engine.sync_weights", version)
+        self._collect(self._engines)
 
     def submit(self, requests: Sequence[Request]) -> None:
         ids = {request.id for request in requests}
         if len(ids) < len(requests) or any(not ids.isdisjoint(e.requests) for e in self._engines):
             raise ValueError("Two unfinished requests have the same id")
-        engine_of = self._assign(requests)
-        for request in requests:
-            engine = self._engines[engine_of[request.id]]
-            engine.requests[request.id] = request
-            engine.unsent.append(request)
-        # Colocated engines wake together, so each is called, with requests or without.
-        self._send([e for e in self._engines if not e.call and (e.unsent or not self._senders)])
+        self._hand_out(requests)
+        self._send([engine for engine in self._engines if not engine.call and self._needs_submit(engine)])
 
     def step(self, max_tokens: int | None, timeout: float | None = None) -> list[Completion]:
         self._keep_decoding(max_tokens)
@@ -74,7 +76,8 @@ class EnginePool:
         done = self._ready(calls, patience if timeout is None else min(patience, timeout))
         answered = [engine for engine in busy if any(future in done for future in engine.call)]
         if oldest not in answered and time.monotonic() >= oldest.deadline:
-            raise unresponsive(oldest.workers.call_timeout)
+            # `_collect` deals with it.
+            answered.append(oldest)
         if not answered and timeout is not None:
             raise TimeoutError
         return self._collect(answered, timeout)
@@ -83,12 +86,22 @@ class EnginePool:
         return self._interrupt("engine.abort", ids)
 
     def sleep(self) -> list[Completion]:
-        # An engine with a device to itself keeps its weights.
-        return self._interrupt("engine.abort" if self._senders else "engine.sleep")
+        return self._interrupt("engine.sleep")
 
     @property
-    def _busy(self) -> list[_Engine]:
+    def _busy(self) -> list[Engine]:
         return [engine for engine in self._engines if engine.call]
+
+    def _needs_submit(self, engine: Engine) -> bool:
+        # Colocated engines wake together, so each is called, with requests or without.
+        return True
+
+    def _hand_out(self, requests: Sequence[Request]) -> None:
+        engine_of = self._assign(requests)
+        for request in requests:
+            engine = self._engines[engine_of[request.id]]
+            engine.requests[request.id] = request
+            engine.unsent.append(request)
 
     def _assign(self, requests: Sequence[Request]) -> dict[int, int]:
         """Return each request's engine, by id. A prompt that is running stays on the engines that have it."""
@@ -111,7 +124,7 @@ class EnginePool:
             engine_of |= {request.id: index for request, index in zip(group, engines, strict=True)}
         return engine_of
 
-    def _send(self, engines: Sequence[_Engine]) -> None:
+    def _send(self, engines: Sequence[Engine]) -> None:
         """Hand these idle engines their unsent requests. If that fails, the pool forgets the requests."""
         shares = [engine.unsent for engine in engines]
         try:
@@ -120,34 +133,46 @@ class EnginePool:
                 engine.start("engine.submit", share)
             self._collect(engines)
         except Exception:
-            for engine, share in zip(engines, shares, strict=True):
-                engine.unsent = []
-                for request in share:
-                    del engine.requests[request.id]
+            ids = {request.id for share in shares for request in share}
+            for engine in self._engines:
+                engine.unsent = [request for request in engine.unsent if request.id not in ids]
+                engine.requests = {id: request for id, request in engine.requests.items() if id not in ids}
             raise
 
     def _keep_decoding(self, max_tokens: int | None) -> None:
-        idle = [engine for engine in self._engines if engine.requests and not engine.call]
-        self._send([engine for engine in idle if engine.unsent])
-        for engine in idle:
-            engine.start("engine.step", max_tokens)
+        self._send([engine for engine in self._engines if engine.unsent and not engine.call])
+        for engine in self._engines:
+            if engine.requests and not engine.call:
+                engine.start("engine.step", max_tokens)
 
     def _interrupt(self, method: str, *arguments: Any) -> list[Completion]:
         completions = self._collect(self._busy)
-        self._send([engine for engine in self._engines if engine.unsent])
-        for engine in self._engines:
-            engine.start(method, *arguments)
-        return completions + self._collect(self._engines)
+        while True:
+            self._send([engine for engine in self._engines if engine.unsent])
+            for engine in self._engines:
+                engine.start(method, *arguments)
+            completions += self._collect(self._engines)
+            # An engine that was lost meanwhile has left its requests to the others.
+            if not any(engine.unsent for engine in self._engines):
+                return completions
 
-    def _collect(self, engines: Sequence[_Engine], timeout: float | None = None) -> list[Completion]:
+    def _collect(self, engines: Sequence[Engine], timeout: float | None = None) -> list[Completion]:
         """Wait for these engines' calls, and return the completions that they bring."""
+        if not engines:
+            return []
         calls = [future for engine in engines for future in engine.call]
         for engine in engines:
             engine.call = []
-        results, completions = iter(self._wait(calls, timeout) if calls else ()), list[Completion]()
+        oldest = min(engines, key=lambda engine: engine.deadline)
+        patience = max(0.0, oldest.deadline - time.monotonic())
+        try:
+            results = iter(self._wait(calls, patience if timeout is None else min(patience, timeout)))
+        except TimeoutError:
+            if timeout is not None and timeout < patience:
+                raise
+            raise unresponsive(oldest.workers.call_timeout) from None
+        completions = []
         for engine in engines:
-            first, *_ = (next(results) for _ in range(engine.workers.size))
-            for completion in first or ():
-                del engine.requests[completion.id]
-                completions.append(completion)
+            first, *_ = (next(results) for _ in engine.workers.ranks)
+            completions += engine.finished(first)
         return completions

@@ -3,9 +3,13 @@
 import heapq
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal, Protocol
 
-from workers.errors import WorkerError
+from workers.errors import WorkerLost
+from workers.placement.layout import Devices
+from workers.ranks import Ranks
+
+RestartKind = Literal["workers", "engines", "reward_models"]
 
 
 @dataclass(frozen=True)
@@ -15,7 +19,7 @@ class Handle:
     # For each rank, a function that starts a method with some arguments there, and returns a future.
     ranks: Sequence[Callable[..., Any]]
     # The results of futures. It raises TimeoutError after so many seconds, and after `call_timeout` a
-    # WorkerError.
+    # WorkerLost.
     wait: Callable[[list[Any], float | None], list[Any]]
     # Waits at most so many seconds for any of the futures, and returns all that are done.
     ready: Callable[[list[Any], float], Collection[Any]]
@@ -46,8 +50,40 @@ class Handle:
         return self.call(method, [(share,) for share in shares for _ in range(together)])[::together]
 
 
-def unresponsive(call_timeout: float) -> WorkerError:
-    return WorkerError(
+class Group(Protocol):
+    """Processes that form one process group. They start in the background."""
+
+    @property
+    def rendezvous(self) -> tuple[str, int]:
+        """The address and port of their store, once they are ready."""
+
+    def add(self, kind: Callable[[Any, Ranks], Any], settings: Any) -> Handle:
+        """Begin to build a worker in every process."""
+
+    def is_ready(self) -> bool:
+        """Whether the processes and their workers have started. It raises what kept them from it."""
+
+    def wait_until_ready(self) -> None: ...
+
+    def stop(self) -> None: ...
+
+
+class StartGroup(Protocol):
+    def __call__(self, pool: Devices, ranks: range | None = None) -> Group:
+        """Start a process on each of a pool's devices, or on those with these ranks."""
+
+
+class Restarts(Protocol):
+    """Decides whether what was lost is started again, and tells the user."""
+
+    def allow(self, kind: RestartKind, name: str, loss: WorkerLost) -> None:
+        """Count a restart of what has this name, or raise the error that ends the run."""
+
+    def warn(self, text: str) -> None: ...
+
+
+def unresponsive(call_timeout: float) -> WorkerLost:
+    return WorkerLost(
         f"A worker did not answer within trainer.worker_timeout={call_timeout:g} seconds. "
         "Check that it is not stuck, or raise the limit."
     )

@@ -49,10 +49,10 @@ class Host:
                 if is_loopback:
                     os.environ.setdefault("NCCL_SOCKET_IFNAME", name)
 
-    def open_rendezvous(self, address: str) -> int:
-        """On rank 0. Returns the port."""
+    def open_rendezvous(self, address: str) -> tuple[str, int]:
+        """On rank 0. Returns the address and the port."""
         self._store = open_store(address)
-        return self._store.port
+        return address, self._store.port
 
     def join(self, ranks: Ranks, rendezvous: tuple[str, int], timeout: float, on_gpu: bool) -> None:
         transformers.logging.disable_progress_bar()
@@ -65,10 +65,9 @@ class Host:
             timeout=timedelta(seconds=timeout),
         )
 
-    def add(self, kind: Callable[[Any, Ranks], Any], settings: Any) -> int:
-        """Returns the new worker's number in this process."""
+    def add(self, kind: Callable[[Any, Ranks], Any], settings: Any) -> None:
+        """Workers are numbered in the order in which they were added."""
         self._workers.append(kind(settings, self._ranks))
-        return len(self._workers) - 1
 
     def call(self, worker: int, method: str, *arguments: Any) -> Any:
         """`method` may be dotted, as in `engine.step`."""

@@ -1,21 +1,22 @@
 """Start a run's workers: in this process, or on Ray."""
 
+import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
 import torch
 
-from workers.errors import WorkerError
+from workers.errors import WorkerError, WorkerLost
 from workers.interfaces import ModelWorkers, RolloutEngines
 from workers.placement.engine_pool import EnginePool
-from workers.placement.handle import Handle
+from workers.placement.handle import Group, Handle, RestartKind, Restarts, StartGroup
 from workers.placement.layout import Cluster, Devices
 from workers.placement.pool import RewardPool, WorkerPool
+from workers.placement.separate_engines import Senders, SeparateEngines
 from workers.placement.worker import ModelWorker
 from workers.ranks import Ranks
 from workers.reward_model.worker import RewardSettings, RewardWorker
-from workers.rollout.weight_sync import WeightSyncMember
 from workers.rollout.worker import RolloutWorker
 from workers.runtime.gpu import configure_allocator
 from workers.runtime.hardware import usable_cpus
@@ -38,19 +39,21 @@ class Started:
     rewards: Mapping[str, Callable[[list[list[int]]], list[float]]]
 
 
+class _NoRestarts:
+    def allow(self, kind: RestartKind, name: str, loss: WorkerLost) -> None:
+        raise loss
+
+    def warn(self, text: str) -> None:
+        raise AssertionError("Only a restart leads to a warning.")
+
+
 @contextmanager
-def start_workers(
+def reserve_devices(
     settings: WorkerSettings, rewards: Mapping[str, PlacedReward], cluster: Cluster
-) -> Iterator[Started]:
-    """Reward models start first, and are asleep by the time that the policy's engine sizes its cache."""
+) -> Iterator[StartGroup | None]:
+    """Hold the run's devices on Ray. Yields None if its one worker runs in this process."""
     if cluster.address is None:
-        # torch counts the machine's cores, whatever a container's quota.
-        torch.set_num_threads(min(torch.get_num_threads(), usable_cpus()))
-        if settings.device.type == "cuda":
-            configure_allocator()
-        scorers = {name: RewardWorker(reward.settings, Ranks()).score for name, reward in rewards.items()}
-        worker = ModelWorker(settings, Ranks())
-        yield Started(worker, worker.engine, scorers)
+        yield None
         return
     try:
         from workers.placement.ray_actors import reserve
@@ -61,28 +64,106 @@ def start_workers(
 
     pools = [cluster.training_pool, cluster.rollout_pool, *(reward.pool for reward in rewards.values())]
     with reserve(cluster, list(filter(None, pools)), on_gpu=settings.device.type == "cuda") as start_group:
-        training_group, scorers = start_group(cluster.training_pool), {}
+        yield start_group
+
+
+@contextmanager
+def start_workers(
+    settings: WorkerSettings,
+    rewards: Mapping[str, PlacedReward],
+    cluster: Cluster,
+    start_group: StartGroup | None,
+    restarts: Restarts | None = None,
+) -> Iterator[Started]:
+    """Start the workers on what `reserve_devices` has yielded, and end them on leaving.
+
+    Reward models start first, and are asleep by the time that the policy's engine sizes its cache. Engines
+    and reward models with devices of their own are replaced as `restarts` allows. Any other loss is raised.
+    """
+    if start_group is None:
+        # torch counts the machine's cores, whatever a container's quota.
+        torch.set_num_threads(min(torch.get_num_threads(), usable_cpus()))
+        if settings.device.type == "cuda":
+            configure_allocator()
+        scorers = {name: RewardWorker(reward.settings, Ranks()).score for name, reward in rewards.items()}
+        worker = ModelWorker(settings, Ranks())
+        yield Started(worker, worker.engine, scorers)
+        return
+    with closing(_Groups(start_group, restarts or _NoRestarts())) as groups:
+        training_group, scorers = groups.start(cluster.training_pool), {}
         for name, reward in rewards.items():
-            engine = reward.settings.engine
-            # A process holds at most one vLLM.
-            needs_processes = reward.pool or engine.name == "vllm"
-            group = start_group(reward.pool or cluster.training_pool) if needs_processes else training_group
-            scorers[name] = RewardPool(group.add(RewardWorker, reward.settings), engine.tensor_parallel).score
+            if reward.pool:
+                scorers[name] = _SeparateReward(name, reward.settings, reward.pool, groups).score
+            else:
+                # A process holds at most one vLLM.
+                on_vllm = reward.settings.engine.name == "vllm"
+                group = groups.start(cluster.training_pool) if on_vllm else training_group
+                scorers[name] = _reward_pool(group, reward.settings).score
         workers, engines = training_group.add(ModelWorker, settings), None
+        training_group.wait_until_ready()
+        size = settings.engine.tensor_parallel
         if settings.colocated:
-            engines = EnginePool(workers.split(settings.engine.tensor_parallel))
-        elif cluster.rollout_pool:
-            receivers = start_group(cluster.rollout_pool).add(RolloutWorker, settings)
-            _join_weight_sync(workers, receivers, training_group.rendezvous, cluster.collective_timeout)
-            engines = EnginePool(receivers.split(settings.engine.tensor_parallel), senders=workers)
+            engines = EnginePool(workers.split(size))
+        elif pool := cluster.rollout_pool:
+
+            def start_engine(number: int) -> tuple[Group, Handle]:
+                group = groups.start(pool, range(number * size, (number + 1) * size))
+                return group, group.add(RolloutWorker, settings)
+
+            senders = Senders(workers, training_group.rendezvous, cluster.collective_timeout)
+            # Only there would a second run give the same results.
+            is_torch_on_cpu = settings.device.type == "cpu" and settings.engine.name == "torch"
+            exact = is_torch_on_cpu and not cluster.is_continuous
+            engines = SeparateEngines(start_engine, pool.count // size, senders, groups, exact=exact)
         yield Started(WorkerPool(workers, settings), engines, scorers)
 
 
-def _join_weight_sync(
-    senders: Handle, receivers: Handle, rendezvous: tuple[str, int], timeout: float
-) -> None:
-    """Put the first training worker and all rollout workers in one process group."""
-    size = receivers.size + 1
-    first, *others = (WeightSyncMember(Ranks(rank, size), rendezvous, timeout) for rank in range(size))
-    joining = senders.submit("join_weight_sync", [(first,)] + [(None,)] * (senders.size - 1))
-    senders.wait(joining + receivers.submit("join_weight_sync", [(member,) for member in others]), None)
+class _Groups:
+    """The groups of one start. Once they are closed, a thread that outlives them restarts nothing."""
+
+    def __init__(self, start_group: StartGroup, restarts: Restarts) -> None:
+        self._start_group, self._restarts, self.warn = start_group, restarts, restarts.warn
+        self._groups: list[Group] = []
+        self._lock, self._is_closed = threading.Lock(), False
+
+    def start(self, pool: Devices, ranks: range | None = None) -> Group:
+        with self._lock:
+            if self._is_closed:
+                raise WorkerError("The workers have been stopped.")
+            self._groups.append(group := self._start_group(pool, ranks))
+        return group
+
+    def allow(self, kind: RestartKind, name: str, loss: WorkerLost) -> None:
+        if self._is_closed:
+            raise loss
+        self._restarts.allow(kind, name, loss)
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+        for group in self._groups:
+            group.stop()
+
+
+class _SeparateReward:
+    """A reward model on devices of its own. It has no state, so new workers can take a call again."""
+
+    def __init__(self, name: str, settings: RewardSettings, pool: Devices, groups: _Groups) -> None:
+        self._name, self._groups = name, groups
+        self._start = lambda: _reward_pool(groups.start(pool), settings)
+        self._pool: RewardPool | None = self._start()
+
+    def score(self, inputs: list[list[int]]) -> list[float]:
+        while True:
+            try:
+                self._pool = self._pool or self._start()
+                return self._pool.score(inputs)
+            except WorkerLost as loss:
+                self._pool = None
+                self._groups.allow("reward_models", f"the workers of {self._name}", loss)
+
+
+def _reward_pool(group: Group, settings: RewardSettings) -> RewardPool:
+    workers = group.add(RewardWorker, settings)
+    group.wait_until_ready()
+    return RewardPool(workers, settings.engine.tensor_parallel)

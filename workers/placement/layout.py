@@ -37,6 +37,8 @@ class Cluster:
     collective_timeout: float
     # Seconds to wait for the workers to answer one call.
     call_timeout: float
+    # Whether results depend on timing anyway, so that no engine need wait for a lost one.
+    is_continuous: bool = False
 
     @property
     def policy_devices(self) -> int:

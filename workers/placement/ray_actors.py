@@ -2,22 +2,25 @@
 
 import logging
 import os
+import re
 import signal
+import textwrap
 import time
+import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 from unittest.mock import patch
 
 import ray
 import torch
-from ray.exceptions import RayError, RayTaskError
-from ray.util.placement_group import placement_group, remove_placement_group
+from ray.exceptions import RayActorError, RayError, RayTaskError, RuntimeEnvSetupError
+from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from workers.errors import WorkerError
-from workers.placement.handle import Handle, unresponsive
+from workers.errors import DevicesMissing, WorkerError, WorkerLost
+from workers.placement.handle import Handle, StartGroup, unresponsive
 from workers.placement.host import Host
 from workers.placement.layout import Cluster, Devices, holds
 from workers.ranks import Ranks
@@ -27,6 +30,8 @@ from workers.runtime.hardware import usable_cpus
 _GRACE_SECONDS = 5
 # Several processes may share a device. To Ray this is only a count, and limits no memory.
 _GPU_SHARE = 1 / 16
+# While workers start, how often to check that their node is still there.
+_POLL_SECONDS = 1
 
 
 class _RayHost(Host):
@@ -49,41 +54,97 @@ def _cpus_per_gpu() -> int:
 
 
 class WorkerGroup:
-    """Processes that form one process group, one on each device of a pool."""
+    """A `Group` of Ray actors, one on each of `places`. If one is lost, all are stopped."""
 
-    def __init__(self, actors: list[Any], threads: int | None, cluster: Cluster, on_gpu: bool) -> None:
-        self._actors, self._call_timeout, timeout = actors, cluster.call_timeout, cluster.collective_timeout
-        address = self._wait(self._submit("take_place", [(threads,)] * len(actors)))[0]
-        (port,) = self._wait([actors[0].open_rendezvous.remote(address)])
-        self.rendezvous: tuple[str, int] = (address, port)
-        ranks = [Ranks(rank, len(actors)) for rank in range(len(actors))]
-        self._wait(self._submit("join", [(rank, self.rendezvous, timeout, on_gpu) for rank in ranks]))
+    def __init__(
+        self,
+        places: dict[str, PlacementGroupSchedulingStrategy],
+        threads: int | None,
+        cluster: Cluster,
+        on_gpu: bool,
+    ) -> None:
+        self._cluster, self._workers = cluster, 0
+        self._placement_groups = {place.placement_group for place in places.values()}
+        # Ray would keep a record of every call, and grow with the run.
+        host = partial(
+            ray.remote(_RayHost).options, num_cpus=0, num_gpus=_GPU_SHARE * on_gpu, enable_task_events=False
+        )
+        self._actors: list[Any] = [
+            host(name=f"{name}:{uuid.uuid4().hex[:8]}", scheduling_strategy=place).remote()
+            for name, place in places.items()
+        ]
+        # Each call waits on its actor for the results that it is given, so none is waited for here.
+        addresses = [actor.take_place.remote(threads) for actor in self._actors]
+        self._rendezvous = self._actors[0].open_rendezvous.remote(addresses[0])
+        self._starting = [*addresses, self._rendezvous]
+        for rank, actor in enumerate(self._actors):
+            ranks, timeout = Ranks(rank, len(places)), cluster.collective_timeout
+            self._starting.append(actor.join.remote(ranks, self._rendezvous, timeout, on_gpu))
+        # When it was last given something to start, and when it was last seen to have its devices.
+        self._began = self._placed = time.monotonic()
+
+    @property
+    def rendezvous(self) -> tuple[str, int]:
+        address, port = self._wait([self._rendezvous])[0]
+        return address, port
 
     def add(self, kind: Callable[[Any, Ranks], Any], settings: Any) -> Handle:
-        """Build a worker in every process."""
-        worker = self._wait(self._submit("add", [(kind, settings)] * len(self._actors)))[0]
-        ranks = [partial(actor.call.remote, worker) for actor in self._actors]
-        return Handle(ranks, self._wait, _ready, self._call_timeout)
+        self._starting += [actor.add.remote(kind, settings) for actor in self._actors]
+        ranks = [partial(actor.call.remote, self._workers) for actor in self._actors]
+        self._began, self._workers = time.monotonic(), self._workers + 1
+        return Handle(ranks, self._wait, _ready, self._cluster.call_timeout)
+
+    def is_ready(self, seconds: float = 0) -> bool:
+        cluster = self._cluster
+        with suppress(TimeoutError):
+            self._wait(self._starting, min(seconds, cluster.call_timeout))
+            self._starting = []
+            return True
+        now = time.monotonic()
+        # After a node is lost, Ray moves its placement groups to any other that has room.
+        if any(placement_group_table(group)["state"] != "CREATED" for group in self._placement_groups):
+            self._began = now
+            if now - self._placed > cluster.start_timeout:
+                raise DevicesMissing(
+                    "A node was lost, and no other has had room for its workers within "
+                    f"trainer.ray_wait_register_center_timeout={cluster.start_timeout:g} seconds."
+                )
+        elif now - self._began > cluster.call_timeout:
+            self.stop()
+            raise unresponsive(cluster.call_timeout)
+        else:
+            self._placed = now
+        return False
+
+    def wait_until_ready(self) -> None:
+        while not self.is_ready(_POLL_SECONDS):
+            pass
+
+    def stop(self) -> None:
+        while self._actors:
+            ray.kill(self._actors.pop())
 
     def _wait(self, calls: list[Any], timeout: float | None = None) -> list[Any]:
-        if timeout is not None and timeout <= self._call_timeout:
-            return _results(calls, timeout)
+        limit = self._cluster.call_timeout
         try:
-            return _results(calls, self._call_timeout)
+            return _results(calls, limit if timeout is None else min(timeout, limit))
         except TimeoutError:
-            raise unresponsive(self._call_timeout) from None
-
-    def _submit(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
-        return [
-            getattr(actor, method).remote(*args) for actor, args in zip(self._actors, arguments, strict=True)
-        ]
+            if timeout is not None and timeout <= limit:
+                raise
+            self.stop()
+            raise unresponsive(limit) from None
+        except WorkerLost:
+            # The others may be stuck in a collective, or still be writing their part of a checkpoint.
+            self.stop()
+            raise
 
 
 @contextmanager
-def reserve(
-    cluster: Cluster, pools: Sequence[Devices], *, on_gpu: bool
-) -> Iterator[Callable[[Devices], WorkerGroup]]:
-    """Yields a function that starts a worker group on one of the pools."""
+def reserve(cluster: Cluster, pools: Sequence[Devices], *, on_gpu: bool) -> Iterator[StartGroup]:
+    """Hold the pools' devices, and yield a function that starts a group on a pool, or on some of its ranks.
+
+    The devices stay reserved while groups are stopped and started, so no other job can take them.
+    """
     workers = sum(pool.count for pool in pools)
     with ExitStack() as stack:
         started_ray = stack.enter_context(_connected(cluster, workers))
@@ -94,14 +155,11 @@ def reserve(
             threads = max(1, min(*_amounts("CPU"), usable_cpus()) // workers)
         places = {pool: _places(pool, bundle, cluster.start_timeout, stack) for pool in pools}
 
-        def start_group(pool: Devices) -> WorkerGroup:
-            actors: list[Any] = []
-            for place in places[pool]:
-                options = {"num_cpus": 0, "num_gpus": _GPU_SHARE * on_gpu, "scheduling_strategy": place}
-                # Ray would keep a record of every call, and grow with the run.
-                actors.append(ray.remote(_RayHost).options(**options, enable_task_events=False).remote())
-                stack.callback(ray.kill, actors[-1])
-            return WorkerGroup(actors, threads, cluster, on_gpu)
+        def start_group(pool: Devices, ranks: range | None = None) -> WorkerGroup:
+            named = {f"{pool.section}:{rank}": places[pool][rank] for rank in ranks or range(pool.count)}
+            group = WorkerGroup(named, threads, cluster, on_gpu)
+            stack.callback(group.stop)
+            return group
 
         yield start_group
 
@@ -109,6 +167,8 @@ def reserve(
 @contextmanager
 def _connected(cluster: Cluster, workers: int) -> Iterator[bool]:
     """Yields whether the cluster is this run's own. Only such a cluster is ended on leaving."""
+    # A failure has one cause, which is raised. Ray would print every other rank's echo of it.
+    os.environ.setdefault("RAY_IGNORE_UNHANDLED_ERRORS", "1")
     if ray.is_initialized():
         yield False
         return
@@ -128,7 +188,9 @@ def _connected(cluster: Cluster, workers: int) -> Iterator[bool]:
             f"Cannot use Ray at the address {cluster.address}: {cause}\nA run on several nodes needs a "
             "running cluster. Check RAY_ADDRESS and ray_kwargs.ray_init."
         ) from error
-    signal.signal(signal.SIGTERM, on_terminate or signal.SIG_DFL)
+    # Outside the main thread, Ray has left it alone, and it cannot be set.
+    if signal.getsignal(signal.SIGTERM) is not on_terminate:
+        signal.signal(signal.SIGTERM, on_terminate or signal.SIG_DFL)
     try:
         yield cluster.address == "local"
     finally:
@@ -212,19 +274,52 @@ def _results(calls: list[Any], timeout: float) -> list[Any]:
 
 def _root_cause(calls: list[Any]) -> BaseException:
     """A dead or refusing rank makes the others fail in a collective, and their errors may arrive first."""
-    finished, _ = ray.wait(calls, num_returns=len(calls), timeout=_GRACE_SECONDS)
-    failures = []
-    for call in finished:
+    errors: list[RayTaskError] = []
+    pending, deadline = calls, time.monotonic() + _GRACE_SECONDS
+    while pending:
+        done, pending = ray.wait(pending, timeout=max(0, deadline - time.monotonic()))
+        if not done:
+            break
         try:
-            ray.get(call)
+            ray.get(done[0])
         except RayTaskError as error:
-            if isinstance(error.cause, WorkerError | OSError | torch.OutOfMemoryError):
-                return error.cause
-            failures.append(error)
+            errors.append(error)
         except RayError as error:
-            cause = " ".join(str(error).split())[:200]
-            return WorkerError(
-                f"Worker {calls.index(call)} died, most often from a lack of memory or a lost node. The same "
-                f"command continues from the last checkpoint, if there is one. Ray says: {cause}"
-            )
-    return failures[0]
+            return _death(error)
+    # A call that was given the result of a dead worker fails with that worker's error.
+    for error in errors:
+        if isinstance(error.cause, RayActorError):
+            return _death(error.cause)
+    for error in errors:
+        if isinstance(error.cause, WorkerError | OSError | torch.OutOfMemoryError):
+            return error.cause
+    # Any other error of a worker's code, or of the user's, would only come again.
+    if own := [error for error in errors if not _is_hardware_fault(error.cause)]:
+        return own[0]
+    return WorkerLost(f"A worker's device or its connection to the others failed: {_brief(errors[0].cause)}")
+
+
+def _is_hardware_fault(error: BaseException) -> bool:
+    """gloo's errors are plain RuntimeErrors that name the source file, as for a rank that hangs."""
+    is_gloos = isinstance(error, RuntimeError) and "gloo/transport" in str(error)
+    return is_gloos or isinstance(error, torch.distributed.DistError | torch.AcceleratorError)
+
+
+def _death(error: RayError) -> WorkerError:
+    if isinstance(error, RuntimeEnvSetupError) or getattr(error, "actor_init_failed", False):
+        return WorkerError(
+            f"Ray cannot start a worker. Check ray_kwargs.ray_init, and each node's Python. {error}"
+        )
+    text = str(error)
+    name = re.search(r"\tname: (\S+):(\d+):", text)
+    node = re.search(r"\tip: (\S+)", text)
+    who = (f"Worker {name[2]} of {name[1]}" if name else "A worker") + (f" on {node[1]}" if node else "")
+    # What comes before these words is a list of ids.
+    cause = re.split("Worker exit detail:|The actor is dead because", text)[-1]
+    return WorkerLost(
+        f"{who} died, most often from a lack of memory or a lost node. Ray says: {_brief(cause)}"
+    )
+
+
+def _brief(cause: object) -> str:
+    return textwrap.shorten(str(cause), 300, placeholder=" ...")

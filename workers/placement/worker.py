@@ -115,6 +115,8 @@ class ModelWorker:
         return [usage_of(self._settings.device)]
 
     def join_weight_sync(self, member: WeightSyncMember | None) -> None:
+        if self._weight_sync:
+            self._weight_sync.close()
         self._weight_sync = WeightSyncGroup(member, self._settings.device) if member else None
 
     def send_weights(self) -> None:
@@ -125,10 +127,13 @@ class ModelWorker:
             weights = adapter_update(actor.adapter(), buffers, self.roles.fingerprints.model, settings)
         else:
             weights = actor.merged(settings.engine.dtype)
-        if self._weight_sync:
-            self._weight_sync.send(weights, settings.bucket_bytes)
-        for _ in weights:
-            pass
+        try:
+            if self._weight_sync:
+                self._weight_sync.send(weights, settings.bucket_bytes)
+        finally:
+            # Also after an engine has died, or the other ranks would wait for this one, and could not save.
+            for _ in weights:
+                pass
         self.release_memory()
 
     def _weights(self, role: Role, *, with_optimizer: bool = False) -> LearnerWeights:

@@ -21,6 +21,8 @@ class WeightSyncMember:
     ranks: Ranks
     rendezvous: tuple[str, int]
     timeout: float
+    # The group is formed anew when an engine is replaced. Each must meet under other names in the store.
+    generation: int = 0
 
 
 class WeightSyncGroup:
@@ -28,9 +30,14 @@ class WeightSyncGroup:
 
     def __init__(self, member: WeightSyncMember, device: torch.device) -> None:
         self._device, timeout = device, timedelta(seconds=member.timeout)
-        store = dist.PrefixStore("weight_sync", dist.TCPStore(*member.rendezvous, timeout=timeout))
+        prefix = f"weight_sync/{member.generation}"
+        store = dist.PrefixStore(prefix, dist.TCPStore(*member.rendezvous, timeout=timeout))
         backend: Any = dist.ProcessGroupNCCL if device.type == "cuda" else dist.ProcessGroupGloo
         self._group = backend(store, member.ranks.rank, member.ranks.size, timeout)
+
+    def close(self) -> None:
+        """Leave the group without waiting for the other members, one of which may be dead."""
+        self._group.abort()
 
     def send(self, weights: Weights, bucket_bytes: int) -> None:
         for bucket in in_buckets(weights, bucket_bytes):

@@ -46,13 +46,17 @@ class RolloutWorker:
             )
             policy.for_sequences_of(settings.engine.longest)
             self.engine = start_torch(policy.read_images(actor.images), settings)
+        self._weight_sync: WeightSyncGroup | None = None
         self._base = FrozenBase(settings) if settings.actor.lora else None
         if self._device.type == "cpu":
             reuse_freed_memory()
 
     def join_weight_sync(self, member: WeightSyncMember) -> None:
+        if self._weight_sync:
+            self._weight_sync.close()
         self._weight_sync = WeightSyncGroup(member, self._device)
 
     def receive_weights(self, version: int) -> None:
+        assert self._weight_sync is not None
         received = self._weight_sync.receive()
         self.engine.load_weights(self._base.merged_with(received) if self._base else received, version)

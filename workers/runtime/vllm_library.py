@@ -57,7 +57,10 @@ class Vllm:
         for name, pattern in _HARMLESS_WARNINGS.items():
             logging.getLogger(name).addFilter(partial(_lacks, pattern))
         if on_gpu and "VLLM_CACHE_ROOT" not in os.environ:
-            os.environ["VLLM_CACHE_ROOT"] = str(_cache_on_this_node() / f"rank{dist.get_rank()}")
+            # By the GPU, since the ranks of separate engines all start at 0.
+            visible, index = os.environ.get("CUDA_VISIBLE_DEVICES"), torch.cuda.current_device()
+            gpu = visible.split(",")[index] if visible else index
+            os.environ["VLLM_CACHE_ROOT"] = str(_cache_on_this_node() / f"gpu{gpu}")
         threads = torch.get_num_threads()
         os.environ.update(
             VLLM_ENABLE_V1_MULTIPROCESSING="0",

@@ -105,8 +105,8 @@ class _Watch:
         self._rewarded: list[tuple[str, list[list[int]], list[float]]] = []
 
     @contextmanager
-    def start_workers(self, settings: Any, rewards: Any, cluster: Any) -> Iterator[Started]:
-        with start_workers(settings, rewards, cluster) as started:
+    def start_workers(self, settings: Any, rewards: Any, *placement: Any) -> Iterator[Started]:
+        with start_workers(settings, rewards, *placement) as started:
             assert started.engines is not None
             engines = _WatchedEngines(started.engines, started.workers)
             scorers = {

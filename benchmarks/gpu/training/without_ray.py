@@ -11,7 +11,7 @@ from functools import partial
 from itertools import count
 from typing import Any
 
-from workers.placement.handle import Handle
+from workers.placement.handle import Handle, StartGroup
 from workers.placement.host import Host
 from workers.placement.layout import Cluster, Devices
 from workers.ranks import Ranks
@@ -41,11 +41,10 @@ def _ready(calls: list[Future[Any]], timeout: float) -> set[Future[Any]]:
 
 class _WorkerGroup:
     def __init__(self, gpus: Sequence[int | None], threads: int, timeout: float) -> None:
-        self._timeout = timeout
+        self._timeout, self._workers = timeout, count()
         self._processes = [ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for _ in gpus]
         _results(self._submit("use_devices", [(threads, gpu) for gpu in gpus]))
-        port = self._processes[0].submit(_call_host, "open_rendezvous", _LOOPBACK).result()
-        self.rendezvous = (_LOOPBACK, port)
+        self.rendezvous = self._processes[0].submit(_call_host, "open_rendezvous", _LOOPBACK).result()
         joining = [
             (Ranks(rank, len(gpus)), self.rendezvous, timeout, gpu is not None)
             for rank, gpu in enumerate(gpus)
@@ -53,9 +52,20 @@ class _WorkerGroup:
         _results(self._submit("join", joining))
 
     def add(self, kind: Callable[[Any, Ranks], Any], settings: Any) -> Handle:
-        worker = _results(self._submit("add", [(kind, settings)] * len(self._processes)))[0]
+        _results(self._submit("add", [(kind, settings)] * len(self._processes)))
+        worker = next(self._workers)
         ranks = [partial(process.submit, _call_host, "call", worker) for process in self._processes]
         return Handle(ranks, _results, _ready, self._timeout)
+
+    def is_ready(self) -> bool:
+        """`add` has waited."""
+        return True
+
+    def wait_until_ready(self) -> None:
+        pass
+
+    def stop(self) -> None:
+        """`reserve` ends the processes."""
 
     def _submit(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Future[Any]]:
         return [
@@ -65,15 +75,18 @@ class _WorkerGroup:
 
 
 @contextmanager
-def reserve(
-    cluster: Cluster, pools: Sequence[Devices], *, on_gpu: bool
-) -> Iterator[Callable[[Devices], _WorkerGroup]]:
+def reserve(cluster: Cluster, pools: Sequence[Devices], *, on_gpu: bool) -> Iterator[StartGroup]:
     numbers = count()
     gpus = {pool: [next(numbers) if on_gpu else None for _ in range(pool.count)] for pool in pools}
     threads = max(1, usable_cpus() // sum(pool.count for pool in pools))
     earlier = set(multiprocessing.active_children())
+
+    def start_group(pool: Devices, ranks: range | None = None) -> _WorkerGroup:
+        chosen = [gpus[pool][rank] for rank in ranks or range(pool.count)]
+        return _WorkerGroup(chosen, threads, cluster.collective_timeout)
+
     try:
-        yield lambda pool: _WorkerGroup(gpus[pool], threads, cluster.collective_timeout)
+        yield start_group
     finally:
         # A worker that waits in a collective would never end by itself.
         for process in set(multiprocessing.active_children()) - earlier:
