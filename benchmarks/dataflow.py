@@ -89,7 +89,7 @@ def describe(metrics: dict[str, float]) -> str:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = parser_for(__doc__)
-    parser.add_argument("--steps", type=at_least(1), default=40)
+    parser.add_argument("--steps", type=at_least(1), default=30)
     parser.add_argument("--sigma", type=float, default=1.0, help="of the lengths' logarithm")
     parser.add_argument("--runs", nargs="+", choices=_RUNS, default=list(_RUNS))
     options, seconds = parser.parse_args(arguments), dict[str, float]()

@@ -17,6 +17,7 @@ import torch
 from benchmarks import (
     ablation,
     adapter_sync,
+    dataflow,
     decode,
     driver,
     episode_update,
@@ -35,6 +36,7 @@ from benchmarks.support.techniques import ROWS, Technique
 from benchmarks.support.timed_runs import Run, Step
 from benchmarks.support.word_problems import chat_length, prompts_of
 from benchmarks.support.workloads import Workload, random_model, reduced_model
+from tests.obvious import plain_model
 from tests.tiny import tiny_tokenizer
 from trainer.config.keys import defaults
 from workers.model import attention, flops, sharing
@@ -387,3 +389,13 @@ def test_bad_arguments_are_refused(capsys, program, arguments, message):
     with pytest.raises(SystemExit, match="2"):
         program.main(arguments)
     assert message in capsys.readouterr().err
+
+
+def test_the_counting_model_has_log_normal_response_lengths(tmp_path):
+    model = plain_model(dataflow.counting_model(tmp_path, median=5, sigma=1, limit=32))
+    counts = list(range(512 - 32, 512))
+    chances = model(torch.tensor([[3, *counts[:-1]]])).logits[0].softmax(-1)
+    torch.testing.assert_close(chances[range(32), counts] + chances[:, 0], torch.ones(32))
+    longer = chances[range(32), counts].cumprod(0)
+    # Of more than the median, and of more than 1.39 standard deviations above it.
+    assert longer[[4, 19]].tolist() == pytest.approx([0.5, 0.0828], abs=2e-3)

@@ -42,6 +42,11 @@ class SamplingParams:
     # then sizes its cache by its limits and not by the first requests, and starts requests in their order.
     longest_prompt: int | None = None
 
+    @property
+    def is_continuous(self) -> bool:
+        """Whether further requests keep arriving."""
+        return self.longest_prompt is not None
+
     def end_ids(self, of_model: frozenset[int]) -> frozenset[int]:
         return (frozenset() if self.ignore_eos else of_model).union(self.stop_token_ids)
 

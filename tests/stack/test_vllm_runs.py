@@ -159,6 +159,11 @@ def test_a_users_own_server_follows_the_actor(train, tmp_path):
             max(ahead.series("rollout/staleness/max")) == 2
             and sum(ahead.series("rollout/carried_responses")) > 0
         )
+        flow = ["R.scheduling=continuous", "R.max_staleness=2", "data.max_response_length=32"]
+        continuous = train(*options, *flow, "trainer.total_training_steps=4")
+        assert continuous.series("training/rollout_probs_diff_mean")[0] < 1e-4
+        assert 0 < max(continuous.series("rollout/staleness/max")) <= 2
+        assert sum(continuous.series("rollout/started_responses")) == 4 * 12
         assert "holds 256 tokens" in train.refused(*options, "data.max_response_length=300")
         other = save_tiny_model(tmp_path / "other", num_hidden_layers=3, **VLLM_SHAPE)
         assert "the policy's architecture" in train.refused(*options, f"M.path={other}")

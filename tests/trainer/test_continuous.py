@@ -16,6 +16,7 @@ from reward.mix import Mix
 from reward.records import Failure, Score
 from tests.obvious import plain_model, plain_scores
 from tests.tiny import VOCABULARY, save_tiny_model
+from tests.trainer.test_performance import undocumented
 from trainer.algorithms.filters import metric_varies
 from trainer.algorithms.functions import Function
 from trainer.base.errors import UserError
@@ -294,7 +295,7 @@ def test_a_continuous_run_validates_resumes_and_keeps_each_tokens_logprob(
             errors, versions = (expected - torch.tensor(response.logprobs)).abs().min(0)
             assert errors.max() < 1e-4 and versions.tolist() == sorted(versions.tolist())
             assert versions[0] == response.policy_version >= step - 3
-    assert max(run.series("rollout/staleness/max")) > 0
+    assert max(run.series("rollout/staleness/max")) > 0 and undocumented(run) == []
 
     def trained(run):
         lines = [line for step in range(1, 7) for line in run.dump(step)]

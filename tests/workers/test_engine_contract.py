@@ -18,6 +18,7 @@ from tests.obvious import flat, plain_scores, random_groups
 from tests.stops import assert_stops
 from tests.tiny import VOCABULARY, save_tiny_model
 from trainer.rollout.groups import GroupAssembler, GroupRequest
+from trainer.rollout.running import RunningGroups
 from workers.placement.engine_pool import EnginePool
 from workers.placement.handle import Handle
 from workers.placement.layout import Cluster, Devices
@@ -271,6 +272,29 @@ def test_polling_gives_the_tokens_of_stepping(engine, generate):
     while len(assembler.complete) < len(REQUESTS):
         assembler.add(engine.poll(2))
     assert tokens_of(assembler.groups) == expected and engine.poll(2) == []
+
+
+def test_continuous_groups_join_at_any_time_and_go_on_under_each_new_version(engine, load, folder):
+    sampling = SamplingParams(3, 32, may_be_cut=True, longest_prompt=150)
+    running, responses, version = RunningGroups(engine, sampling), dict.fromkeys(range(len(REQUESTS)), ()), 1
+    expected = {(index, sample): [] for index in responses for sample in range(3)}
+    while unfinished := [
+        i for i, group in responses.items() if not (group and all(r.finish_reason for r in group))
+    ]:
+        for index in unfinished:
+            running.start({index: replace(REQUESTS[index], responses=responses[index])})
+            responses |= running.poll(3)
+        responses |= running.abort()
+        model = changed_model(folder, version)
+        for (index, sample), logprobs in expected.items():
+            if tokens := responses[index][sample].token_ids:
+                logprobs += plain_scores(model, REQUESTS[index].prompt_ids, tokens)[0][
+                    len(logprobs) :
+                ].tolist()
+        load(version := version + 1)
+    assert version > 2 and running.new_tokens == sum(map(len, expected.values()))
+    for (index, sample), logprobs in expected.items():
+        assert list(responses[index][sample].logprobs) == pytest.approx(logprobs, abs=2e-4)
 
 
 def test_aborting_some_requests_leaves_the_others_running(engine, generate):

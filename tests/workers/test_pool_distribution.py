@@ -94,7 +94,7 @@ def test_polling_keeps_an_engine_going_while_another_has_not_answered():
     ranks.pool.submit(requests_of(2, 1))
     for _ in range(3):
         ranks.pool.poll(4)
-    assert Counter(rank for rank, method, _ in ranks.calls if method == "engine.step") == {0: 1, 1: 4}
+    assert Counter(rank for rank, method, _ in ranks.calls if method == "engine.step") == {0: 1, 1: 3}
 
 
 def test_an_engine_that_hangs_is_noticed_although_the_others_answer():

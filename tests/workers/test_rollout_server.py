@@ -124,6 +124,19 @@ def test_requests_are_added_and_aborted_between_chunks(connect):
     assert engine.step(None) == [Completion(id, [TRAINED] * 2, [0, 0], "length", 3) for id in (1, 2)]
 
 
+def test_a_continuous_request_does_not_wait_for_anothers_chunk_and_an_abort_keeps_that_chunk(vllm, connect):
+    engine, may_answer = connect(), threading.Event()
+    chunk = {"token_ids": [TRAINED], "logprobs": {"token_logprobs": [0]}, "finish_reason": "length"}
+    slow = lambda handler: (may_answer.wait(30), reply(body={"choices": [chunk]})(handler))  # noqa: E731
+    vllm.events["/v1/completions"] = [lambda: slow]
+    sampling = SamplingParams(2, 2, may_be_cut=True, longest_prompt=1)
+    engine.submit([replace(request, sampling=sampling) for request in requests([0, 1])])
+    assert engine.poll(1) == []
+    (finished,) = engine.poll(1)
+    threading.Timer(0.05, may_answer.set).start()
+    assert engine.abort([0, 1]) == [Completion(1 - finished.id, [TRAINED], [0], None, 3)]
+
+
 def test_a_later_request_does_not_hide_a_restart_from_those_in_flight(vllm, connect):
     engine, may_answer = connect(), threading.Event()
     untrained = {

@@ -242,6 +242,12 @@ class ServerEngine(BaseEngine):
             self.abort()
             raise
 
+    def abort(self, ids: Collection[int] | None = None) -> list[Completion]:
+        """Continuous requests always have a chunk in flight. Given their ids, wait for it and keep it."""
+        if any(self._unfinished[id].sampling.is_continuous for id in self._unfinished.keys() & (ids or ())):
+            self._collect(waits_for_all=True)
+        return super().abort(ids)
+
     def close(self) -> None:
         """Cancel any requests, and remove the written weights."""
         self.abort()
@@ -256,13 +262,13 @@ class ServerEngine(BaseEngine):
         if not self._in_flight:
             self._server.require_weights(self._deadline)
         sent = set(self._in_flight.values())
-        for id in self._partial:
-            if id not in sent:
+        for id, partial in self._partial.items():
+            if id not in sent and not partial.finish_reason:
                 self._send(id)
         samplings = [request.sampling for request in self._unfinished.values()]
-        arrived = self._collect(waits_for_all=any(sampling.may_be_cut for sampling in samplings))
-        finished = [self._partial.pop(id) for id in arrived if self._partial[id].finish_reason]
-        return finished, max(map(_chunk_size, samplings))
+        self._collect(waits_for_all=any(s.may_be_cut and not s.is_continuous for s in samplings))
+        finished = [id for id, partial in self._partial.items() if partial.finish_reason]
+        return list(map(self._partial.pop, finished)), max(map(_chunk_size, samplings))
 
     def _remove(self, ids: Collection[int]) -> list[Completion]:
         self._cancel(ids)
@@ -276,10 +282,10 @@ class ServerEngine(BaseEngine):
                 future.cancel()
                 del self._in_flight[future]
 
-    def _collect(self, *, waits_for_all: bool) -> list[int]:
-        """Wait for chunks, and return their ids. If all end together, an abort does not depend on timing."""
-        arrived: list[int] = []
-        while self._in_flight and (waits_for_all or not arrived):
+    def _collect(self, *, waits_for_all: bool) -> None:
+        """Wait for one chunk, or for all. If all end together, an abort does not depend on timing."""
+        has_arrived = False
+        while self._in_flight and (waits_for_all or not has_arrived):
             label, patience = self._server.label, min(_QUIET_SECONDS, self._deadline - monotonic())
             done, _ = wait(self._in_flight, max(0, patience), FIRST_COMPLETED)
             if not done and monotonic() >= self._deadline:
@@ -302,8 +308,7 @@ class ServerEngine(BaseEngine):
                     self._retry(id, fault, _PAUSE_SECONDS)
                 else:
                     self._failures.pop(id, None)
-                    arrived.append(id)
-        return arrived
+                    has_arrived = True
 
     def _retry(self, id: int, fault: Unavailable, pause: float) -> None:
         """The seed is the same, so an outage changes no sample. A request that always fails ends here."""

@@ -35,7 +35,7 @@ class SharedPromptBatch:
         others, groups = [], list(by_prompt(requests).items())
         # Prompts that run together are padded to the longest, so similar lengths go together. But where
         # requests keep arriving, a short prompt would never get its turn.
-        if not self._sampling.longest_prompt:
+        if not self._sampling.is_continuous:
             groups.sort(key=lambda item: -len(item[0].token_ids))
         for prompt, group in groups:
             for request in group:

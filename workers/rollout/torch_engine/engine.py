@@ -112,7 +112,7 @@ class TorchEngine(RolloutEngine):
             # The weights and optimizer stay on the GPU, and prefill needs room beside the cache.
             memory = min(memory, int(0.8 * free_memory(device)))
         longest = max(sampling.longest_prompt or 0, *(len(prompt.token_ids) for prompt in groups))
-        most_prompts = self._limits.running_responses if sampling.longest_prompt else len(groups)
+        most_prompts = self._limits.running_responses if sampling.is_continuous else len(groups)
         config = model.config.get_text_config()
         anatomy = self._policy.anatomy
         prompt_bytes, row_bytes = (
