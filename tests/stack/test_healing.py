@@ -1,5 +1,6 @@
 """Runs on Ray whose workers are killed or frozen. `python -m benchmarks.kills` makes many more."""
 
+import os
 import random
 import signal
 from contextlib import suppress
@@ -12,14 +13,19 @@ from tests.namespaces import wait_until
 
 pytestmark = pytest.mark.stack
 
-FAULTY_LOSS = """
+# The driver tries a loss before the workers start.
+FAULTY_LOSS = f"""
 import os
 
 def kills_its_worker(logprobs):
-    os.kill(os.getpid(), 9)
+    if os.getpid() != {os.getpid()}:
+        os.kill(os.getpid(), 9)
+    return -logprobs
 
 def raises(logprobs):
-    raise RuntimeError("a mistake in the loss")
+    if os.getpid() != {os.getpid()}:
+        raise RuntimeError("a mistake in the loss")
+    return -logprobs
 """
 
 
