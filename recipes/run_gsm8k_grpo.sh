@@ -5,7 +5,7 @@
 #   bash recipes/run_gsm8k_grpo.sh [key=value ...]
 #
 # Each prompt asks for the final answer after "####", where the rule reads it.
-# An update of 16 prompts is too small for more than one node. Give each node 256 of TRAIN_BATCH_SIZE.
+# An update of 16 prompts keeps one node busy. For more nodes, raise TRAIN_BATCH_SIZE by 256 for each.
 set -euo pipefail
 
 PYTHON=${PYTHON:-python3}

@@ -65,8 +65,6 @@ def fake_gpus(ranks: int) -> Iterator[None]:
         "workers.training.roles.fingerprint": lambda _: "",
         "workers.training.optimizer.add_offsets": lambda *_: None,
         "workers.model.files.mapping.load_model": _load_shape,
-        # No other rank has more passes than this one.
-        "workers.ranks.Ranks.most": lambda _, value, device: value,
         "torch.distributed.fsdp._fully_shard._fsdp_param._chunk_with_empty": _once_a_shape(_chunk_with_empty),
         # `Module.to` swaps fake tensors, which fails as their mode holds weak references to them.
         "torch.utils.swap_tensors": lambda weight, moved: setattr(weight, "data", moved.data),

@@ -85,6 +85,12 @@ def test_a_run_trains_the_tower_resumes_and_exports(train, seeing, vision_folder
     torch.testing.assert_close(others, [first, first])
 
 
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_gradients_are_held_whole_only_where_the_estimate_covers_the_tower(train, seeing, is_frozen):
+    keys = ["trainer.n_gpus_per_node=2", "trainer.gpu_memory_gib=80", f"M.freeze_vision_tower={is_frozen}"]
+    assert planner_of(train, *seeing(), *keys).workers.actor.sharding.defers_reduce == is_frozen
+
+
 def test_a_frozen_tower_encodes_each_image_once_a_step(train, seeing, vision_folder, encodings):
     options = [*seeing(), "A.use_kl_loss=true", "A.ppo_epochs=2", "A.ppo_micro_batch_size_per_gpu=1"]
     options += ["A.ppo_mini_batch_size=2", "algorithm.adv_estimator=gae", "trainer.save_freq=2"]

@@ -83,9 +83,9 @@ class Simulation:
         total, used = Phase(work.workers), work.workers
         for _ in range(updates):
             groups = self._lengths.draw(work.actor.mini_batch, work.n, work.response, rng)
-            groups = list(
-                compress(groups, rng.random(len(groups)) >= self._lengths.zero_variance * leaves_out)
-            )
+            has_gradient = rng.random(len(groups)) >= self._lengths.zero_variance * leaves_out
+            # An empty update takes no time, and would say nothing about the others.
+            groups = list(compress(groups, has_gradient)) or groups[:1]
             planned = plan_passes(groups, self._actor.update_budget.over(together), work.workers // together)
             total += self._update(groups, planned)
             used = min(used, together * sum(any(batch.pieces for batch in passes) for passes in planned))

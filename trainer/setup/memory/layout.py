@@ -41,6 +41,8 @@ def choose_layout(planner: "Planner", frugal: WorkerSettings) -> Layout:
     chooses_reduce = keys.defer_gradient_reduce is None and is_packed
     if not (chooses_size or chooses_reduce):
         return Layout(frugal, [])
+    if any(role.optimizer and role.images and not role.images.is_frozen for role in frugal.roles.values()):
+        return _for_least_memory(frugal, "the estimate leaves out the activations of a vision tower")
     actual = device_memory(config)
     if planner.runs_here and not (actual or planner.requested.trainer.gpu_memory_gib):
         return _for_least_memory(frugal, "this machine has no GPU to go by; set trainer.gpu_memory_gib")
