@@ -29,7 +29,8 @@ _WORDS = (
     "so the sum is then we add take half of each x y = + - 2 3 12 48 which gives check that and first next"
 )
 _DRAWN = """() => new Promise((done) => {
-  const waits = (plot) => plot.getBoundingClientRect().top < innerHeight && !plot.querySelector(".main-svg");
+  const isInView = ({ top, bottom }) => top < innerHeight && bottom > 0;
+  const waits = (plot) => plot.ariaBusy && isInView(plot.getBoundingClientRect());
   const plots = () => [...document.querySelectorAll(".plot")];
   const isReady = () => document.querySelector("main > *") && !plots().some(waits);
   const look = () => requestAnimationFrame(isReady() ? () => done() : look);

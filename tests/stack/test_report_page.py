@@ -1,78 +1,20 @@
-"""Reports in headless Chromium."""
+"""What a report shows and says, in headless Chromium. test_report_state.py tests that it keeps its place."""
 
 import math
-from contextlib import ExitStack
+from urllib.parse import urlencode
 
 import pytest
 import yaml
 from playwright.sync_api import expect
 
-from benchmarks.report import chromium, wait_until_drawn
-from tests.reports import make_report, response, write_run
+from benchmarks.report import wait_until_drawn
+from tests.report_pages import MARKUP, NAME, VIEWS, chart, choose, chosen, point_at, texts, traces, visit
+from tests.report_pages import browser as browser
+from tests.report_pages import open_report as open_report
+from tests.reports import response, write_run
 from tests.runs import read_lines, write_rows
 
 pytestmark = pytest.mark.stack
-
-VIEWS = ("Overview", "Metrics", "Responses", "Prompts", "Config")
-MARKUP = (
-    "</script><script>window.ran=1</script><!--<script><img src=x.png onerror='window.ran=1'>"
-    '<a href="x.html">link</a><b>bold</b><br>&amp; %{y} $x$ ${scripts} \\u003c \u2028 \U0001f600'
-)
-NAME = "<b>run<br><a href='x.html'>&amp;%{y}"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
-
-
-@pytest.fixture
-def open_report(browser, tmp_path):
-    """A page that fails the test if it has an error, or asks for anything but its own file."""
-    faults = []
-
-    def open_report(*arguments):
-        address = make_report(tmp_path, *arguments).as_uri()
-        page = stack.enter_context(browser.new_page(viewport={"width": 1400, "height": 1600}, offline=True))
-        page.set_default_timeout(20_000)
-        page.on("pageerror", lambda error: faults.append(error.stack))
-        page.on("console", lambda message: message.type == "error" and faults.append(message.text))
-        page.on("request", lambda request: request.url == address or faults.append(request.url))
-        page.goto(address)
-        wait_until_drawn(page)
-        page.faults = faults
-        return page
-
-    with ExitStack() as stack:
-        yield open_report
-    assert faults == []
-
-
-def visit(page, view):
-    page.get_by_role("link", name=view).click()
-    expect(page.locator("nav [aria-current]")).to_have_text(view)
-    wait_until_drawn(page)
-
-
-def chart(page, title):
-    return page.locator(".card", has=page.locator("h3", has_text=title)).first.locator(".plot")
-
-
-def traces(plot):
-    return plot.evaluate("plot => plot.data.map(({name, x, y}) => [name, x, y])")
-
-
-def point_at(page, point):
-    """plotly's points lie under the layer that takes the mouse."""
-    box = point.bounding_box()
-    page.mouse.move(*(place := (box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)))
-    expect(page.locator(".hoverlayer text").first).to_be_attached()
-    return place
-
-
-def texts(page, selector):
-    return page.locator(selector).all_text_contents()
 
 
 def test_a_reader_goes_from_the_curves_to_a_group_and_follows_its_prompt(open_report, tmp_path):
@@ -134,8 +76,8 @@ def test_a_sweeps_table_sorts_and_its_curves_are_overlaid(open_report, tmp_path)
     wait_until_drawn(page)
     assert [trace[0] for trace in traces(chart(page, "Reward"))] == ["a", "c"]
     visit(page, "Responses")
-    page.get_by_role("combobox", name="run").select_option(label="b")
-    expect(page.locator(".tally")).to_have_text("6 groups")
+    choose(page, run="c")
+    expect(page.locator(".tally")).to_have_text("2 groups")
 
 
 def test_smoothing_goes_by_steps_and_can_be_turned_off(open_report, tmp_path):
@@ -146,6 +88,7 @@ def test_smoothing_goes_by_steps_and_can_be_turned_off(open_report, tmp_path):
     assert logged == [0, 1] * 20 + [5]
     assert [*smooth[:2], smooth[-1]] == pytest.approx([0, 1 / 1.6, 5])
     page.get_by_role("slider").fill("0")
+    wait_until_drawn(page)
     assert [y for _, _, y in traces(chart(page, "Reward"))] == [logged]
 
 
@@ -187,7 +130,7 @@ def test_markup_stays_text_everywhere(open_report, tmp_path):
         point_at(page, chart(page, title).locator(".point").first)
         expect(chart(page, title).locator(".hoverlayer")).to_contain_text(label)
     assert shows(".warning span", text) and shows(".runs td", NAME) and shows(".runs td.code", MARKUP)
-    assert "Not finite at 4 steps" in texts(page, ".flaw")
+    assert f"Not finite at 2 steps of {NAME}, 2 steps of plain" in texts(page, ".flaw")
     checks = {"Responses": [".response pre", ".field span", ".field pre"], "Prompts": [".moment pre"]}
     for view in VIEWS:
         visit(page, view)
@@ -195,6 +138,10 @@ def test_markup_stays_text_everywhere(open_report, tmp_path):
         assert all(shows(selector, text) for selector in checks.get(view, ()))
         assert page.locator("img, main a, main script, br, b:text-is('bold')").count() == 0
     assert page.evaluate("window.ran") is None
+    # The same names find their way back from the address.
+    visit(page, "Responses")
+    page.goto(page.url + "?" + urlencode({"run": NAME, "source": f"{MARKUP} \ufffd"}))
+    assert texts(page, ".tally") == ["1 group"] and not texts(page, ".fallbacks")
 
 
 def test_the_pages_policy_refuses_other_scripts_and_files(open_report, tmp_path):
@@ -231,6 +178,104 @@ def test_a_prompt_says_that_it_has_images(open_report, tmp_path):
     lines = [response(1, 0, 0) | {"cohort/image_checksums": ["0000000a", "0000000b"]}]
     (tmp_path / "dumps").mkdir()
     write_rows(tmp_path / "dumps/1.jsonl", lines)
-    page = open_report(tmp_path / "dumps")
-    page.evaluate("go('responses')")
+    page = open_report(tmp_path / "dumps", at="#responses")
     assert texts(page, ".prompt .blank") == ["This prompt has 2 images, which the report does not show."]
+
+
+def write_scores(folder, scores, **fields):
+    """`scores` has the groups of each step. A group's later responses are longer."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for step, groups in scores.items():
+        lines = [
+            response(step, row, place, score=score, **fields)
+            for row, group in enumerate(groups)
+            for place, score in enumerate(group)
+        ]
+        write_rows(folder / f"{step}.jsonl", lines)
+
+
+def test_the_sentence_on_length_and_score_names_its_steps_and_needs_enough_groups(open_report, tmp_path):
+    longer_wins, shorter_wins, equal = [0, 1], [1, 0], [1, 1]
+    flat = {step: [equal] for step in range(1, 21)}
+    cases = {
+        "turning": {step: [longer_wins if step < 4 else shorter_wins] * 5 for step in range(1, 7)},
+        "midway": flat | {8: [longer_wins] * 9, 9: [shorter_wins] * 3},
+        "scant": flat | {8: [longer_wins], 9: [shorter_wins]},
+        "flat": flat,
+    }
+    for name, scores in cases.items():
+        write_scores(tmp_path / name, scores, advantage=0)
+    page = open_report(*(tmp_path / name for name in cases), height=300)
+    sentences = []
+    for name in cases:
+        choose(page, run=name)
+        sentences += texts(page, ".correlation")
+    start = "Within training groups, length and score correlate by"
+    assert sentences == [
+        f"{start} 1.00 in steps 1 to 2 (10 groups) and by -1.00 in steps 5 to 6 (10 groups).",
+        f"{start} 0.50 in steps 8 to 9 (12 groups). Both vary within a group in only 2 of the 20 steps read.",
+        "Length and score both vary in only 2 training groups, in steps 8 to 9: too few for a correlation.",
+        "No training group is known to vary in both length and score.",
+    ]
+
+
+def test_a_last_value_names_its_step_and_a_prompts_change_compares_like_with_like(open_report, tmp_path):
+    folder = write_run(tmp_path / "run", rows=1)
+    (folder / "config.yaml").write_text(
+        (folder / "config.yaml").read_text() + "  validation_data_dir: run/val\n"
+    )
+    write_rows(
+        folder / "metrics.jsonl", [{"step": n, "critic/score/mean": x} for n, x in enumerate([1, 3, None], 1)]
+    )
+    write_scores(folder / "rollouts", {1: [[0.5], [None]], 2: [[0.25], [1]], 3: [[None]]})
+    write_scores(folder / "val", {0: [[0]]})
+    page = open_report(folder, height=200)
+    assert texts(page, ".tile")[0] == "Reward3at step 2, +2 since step 1"
+    assert texts(page, ".final")[0] == "3 at step 2"
+    visit(page, "Prompts")
+    choose(page, order="Most improved")
+    assert texts(page, ".item div") == ["4\xd7 · training steps 1 → 20.5 → 0.25", "2\xd7 · training step 21"]
+    visit(page, "Responses")
+    choose(page, filter="Scores are equal")
+    assert texts(page, ".tally") == ["0 groups"]
+
+
+def test_the_highest_and_lowest_scores_are_those_of_single_responses(open_report, tmp_path):
+    write_scores(tmp_path / "dumps", {1: [[None, None], [-1, -1, -1], [-9, -9, 5], [2, 2, 2], [-12, 3, 3]]})
+    page = open_report(tmp_path / "dumps", at="#responses")
+    for order, rows in (("Lowest score", "42130"), ("Highest mean", "31420"), ("Highest score", "24310")):
+        choose(page, order=order)
+        assert texts(page, ".item p") == [f"Question {row}" for row in rows]
+    assert texts(page, ".item b")[0] == "best 5" and texts(page, ".score") == ["5", "-9", "-9"]
+
+
+def test_a_click_on_a_chart_opens_that_steps_responses(open_report, tmp_path):
+    for name in "ab":
+        folder = write_run(tmp_path / "sweep" / name)
+    (folder / "config.yaml").write_text(
+        (folder / "config.yaml").read_text() + "  validation_data_dir: run/val\n"
+    )
+    (folder / "val").mkdir()
+    write_rows(folder / "val/2.jsonl", [response(2, row, 0, data_source=f"set/{row}") for row in range(2)])
+    metrics = [{"step": n, "critic/score/mean": 1, "val-core/set/1/acc/mean@1": n} for n in (1, 2, 3)]
+    write_rows(folder / "metrics.jsonl", metrics)
+    page = open_report(tmp_path / "sweep", at="#overview?search.responses=at+1")
+
+    def click(title, point):
+        wait_until_drawn(page)
+        page.mouse.click(*point_at(page, chart(page, title).locator(".point").nth(point)))
+        expect(page.locator("nav [aria-current]")).to_have_text("Responses")
+        shown = [*chosen(page)[:-2], *texts(page, ".tally, .fallbacks [role]"), page.input_value("input")]
+        page.go_back()
+        return shown
+
+    # The search stays, unless it hides the whole step.
+    assert click("Reward", 0) == ["a", "Training", "Step 1", "2 groups", "at 1"]
+    assert click("Reward", 4) == ["b", "Training", "Step 2", "2 groups", ""]
+    assert click("Time by phase", 2) == ["a", "Training", "Step 3", "2 groups", ""]
+    assert click("Validation", 1) == ["b", "Validation", "Step 2", "set/1", "1 group", ""]
+    visit(page, "Metrics")
+    page.get_by_role("searchbox").fill("val-core")
+    expect(page.locator(".plot")).to_have_count(1)
+    nearest = "The page has no validation responses of this run at step 3. Showing step 2, the nearest."
+    assert click("val-core", 2) == ["b", "Validation", "Step 2", "set/1", nearest, "1 group", ""]

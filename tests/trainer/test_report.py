@@ -2,7 +2,9 @@
 
 import fcntl
 import math
+import random
 import shutil
+import statistics
 import subprocess
 import sys
 import tracemalloc
@@ -163,6 +165,34 @@ def test_a_sample_keeps_every_step_and_whole_histories_and_says_so(tmp_path):
     assert 40 < len(groups) < 80 and sum(count < 10 for count in seen.values()) <= 1
 
 
+def test_a_sample_also_holds_the_groups_with_the_highest_scores(tmp_path):
+    folder = write_run(tmp_path / "run", steps=2, rows=200)
+    scores = {150: 7, 170: 5}
+    lines = [response(2, row, i, score=scores.get(row, 1) * i) for row in range(200) for i in range(2)]
+    write_rows(folder / "rollouts/2.jsonl", lines)
+    report = only_run(tmp_path, folder, "--max-mb", 0.04)
+    added = [group for group in groups_in(tmp_path / "report.html") if group.get("keptForScore")]
+    assert [group["uid"] for group in added] == ["2-150", "2-170"]
+    assert "regardless of score but for 2 of the highest" in report["dumps"]["training"]
+
+
+def test_a_spans_correlation_is_that_of_its_responses_less_their_groups_means(tmp_path):
+    rng, centred = random.Random(0), {}
+    for step in range(30):
+        lines = []
+        for row in range(6):
+            scores, lengths = [rng.random() + row for _ in range(3)], rng.sample(range(1, 99), 3)
+            pairs = list(zip(scores, lengths, strict=True))
+            lines += [response(step, row, 0, score=score, response_tokens=length) for score, length in pairs]
+            centred.setdefault(step, []).extend((x - sum(scores) / 3, y - sum(lengths) / 3) for x, y in pairs)
+        write_rows(tmp_path / f"{step}.jsonl", lines)
+    spans = only_run(tmp_path, tmp_path)["correlations"]["validation"]["spans"]
+    assert [(span["first"], span["last"], span["groups"]) for span in spans] == [(0, 2, 18), (27, 29, 18)]
+    for span in spans:
+        pairs = [pair for step in range(span["first"], span["last"] + 1) for pair in centred[step]]
+        assert span["correlation"] == pytest.approx(statistics.correlation(*zip(*pairs, strict=True)))
+
+
 def test_huge_dumps_are_read_in_part_and_in_little_memory(tmp_path):
     for step in range(9):
         write_rows(
@@ -184,6 +214,13 @@ def test_a_thinned_curve_keeps_its_ends_its_spikes_and_its_total(tmp_path):
     assert len(points) <= content_of(tmp_path / "report.html")["thinnedTo"] == 200
     assert points.items() >= {0: 1, 777: 50, 1234: -50, 2999: 1}.items()
     assert (curve["sum"], curve["notFinite"]) == (2996, 2)
+
+
+def test_a_thinned_curve_keeps_its_last_finite_value(tmp_path):
+    values = [step % 3 for step in range(2000)] + [math.nan]
+    write_rows(tmp_path / "metrics.jsonl", [{"step": step, "x": value} for step, value in enumerate(values)])
+    curve = only_run(tmp_path, tmp_path, "--max-mb", 0.001)["curves"]["x"]
+    assert (curve["steps"][-2:], curve["values"][-2:]) == ([1999, 2000], [1, None])
 
 
 def test_mistakes_get_a_message_and_overwrite_nothing(tmp_path, capsys):

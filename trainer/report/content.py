@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from trainer.config.keys import defaults, flatten, shown
+from trainer.report import correlation
 from trainer.report.responses import Responses, read_responses, size_of
 from trainer.report.runs import Run
 from trainer.store.dump_scores import mismatch
@@ -45,9 +46,10 @@ def left_out(kind: str, responses: Responses) -> str | None:
     if kept == responses.groups_read and not some_steps:
         return None
     steps = f" in {responses.steps_read:,} of {responses.steps:,} steps" if some_steps else ""
+    but = f" but for {responses.kept_for_score:,} of the highest" if responses.kept_for_score else ""
     return (
         f"The page holds {kept:,} of the {responses.groups_read:,} {kind} groups{steps}, chosen regardless "
-        "of score. Raise --max-mb for more."
+        f"of score{but}. Raise --max-mb for more."
     )
 
 
@@ -75,6 +77,7 @@ def content(runs: Sequence[Run], responses: Sequence[dict[str, Responses]], room
                 "config": [[key, text, _is_changed(key, text)] for key, text in config.items()],
                 "curves": [[name, _curve(curve, points)] for name, curve in run.curves.items()],
                 "dumps": [[kind, left_out(kind, dumped[kind])] for kind in KEYS if kind in dumped],
+                "correlations": {kind: correlation.summary(dumped[kind].covariations) for kind in dumped},
             }
             for run, config, dumped in zip(runs, settings, responses, strict=True)
         ],
@@ -121,10 +124,10 @@ def _curve(curve: Curve, points: int) -> dict[str, Any]:
     steps = sorted(curve)
     if len(steps) > points:
         # The extremes of each chunk, so that no spike is lost.
-        known, size = list(finite), math.ceil(2 * len(steps) / (points - 2))
+        known, size = list(finite), math.ceil(2 * len(steps) / (points - 4))
         chunks = (known[start : start + size] for start in range(0, len(known), size))
         extremes = (pick(chunk, key=finite.__getitem__) for chunk in chunks for pick in (min, max))
-        steps = sorted({steps[0], steps[-1], *extremes})
+        steps = sorted({steps[0], steps[-1], *known[:1], *known[-1:], *extremes})
     return {
         # The first alone stands for steps that follow each other.
         "steps": steps[:1] if steps[-1] - steps[0] == len(steps) - 1 else steps,

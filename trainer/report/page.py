@@ -17,7 +17,10 @@ from trainer.report.content import content, gaps_of, left_out, read_all_response
 from trainer.report.responses import Responses, embedded
 from trainer.report.runs import Run, read_runs
 
-_SCRIPTS = ("elements", "plots", "overview", "sweep", "metrics", "groups", "prompts", "config", "main")
+_SCRIPTS = (
+    *("elements", "state", "redraw", "controls", "plots"),
+    *("overview", "sweep", "metrics", "groups", "prompts", "config", "main"),
+)
 
 
 def write_report(paths: Sequence[Path], output: Path, room: int, console: Console) -> None:

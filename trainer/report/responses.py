@@ -12,6 +12,7 @@ from typing import Any
 from trainer.base.files import json_line
 from trainer.base.json_lines import number
 from trainer.base.progress import with_progress
+from trainer.report.correlation import Covariation
 from trainer.store.dump_scores import MeanScores
 from trainer.store.dumps import IMAGES, Line, groups_in, length_of, parts_of
 from trainer.store.run_folder import Curve
@@ -29,9 +30,12 @@ class Responses:
     groups_read: int = 0
     # As embedded JSON, in the order of the dumps.
     groups: list[bytes] = field(default_factory=list)
+    # How many of them are there only for their high scores.
+    kept_for_score: int = 0
     # From all that was read: `score`, `length` and `correlation`.
     curves: dict[str, Curve] = field(default_factory=dict)
     scores: dict[int, MeanScores] = field(default_factory=dict)
+    covariations: dict[int, Covariation] = field(default_factory=dict)
 
 
 class _Sample:
@@ -39,13 +43,13 @@ class _Sample:
 
     def __init__(self, room: int) -> None:
         self._room, self.used = room, 0
-        self._heap: list[tuple[int, int, bytes]] = []
+        self._heap: list[tuple[float, int, bytes]] = []
         self._refused = math.inf
 
-    def takes(self, rank: int) -> bool:
+    def takes(self, rank: float) -> bool:
         return rank < self._refused
 
-    def add(self, rank: int, place: int, item: bytes) -> None:
+    def add(self, rank: float, place: int, item: bytes) -> None:
         if self.takes(rank) and len(item) <= self._room:
             heapq.heappush(self._heap, (-rank, place, item))
             self.used += len(item)
@@ -55,6 +59,11 @@ class _Sample:
         while self.used > room:
             negated, _, dropped = heapq.heappop(self._heap)
             self.used, self._refused = self.used - len(dropped), -negated
+
+    def drop_ties(self) -> None:
+        """Keep only the items that rank before every item that was refused."""
+        while self._heap and not self.takes(-self._heap[0][0]):
+            self.shrink(self.used - 1)
 
     def by_place(self) -> dict[int, bytes]:
         return {place: item for _, place, item in self._heap}
@@ -73,10 +82,12 @@ def size_of(files: dict[int, Path]) -> int:
 def read_responses(kind: str, files: dict[int, Path], room: int, gaps: list[str]) -> Responses:
     """Prompts are ranked by a hash, so a prompt that is kept at one step is kept at all.
 
-    Up to half of the room goes to each step's first group, so that few steps are empty.
+    Up to half of the room goes to each step's first group, so that few steps are empty. Up to a twentieth
+    goes to the groups with the highest scores, since a gamed reward shows there and a sample would miss them.
     """
     steps = _spread(list(files), room * _READ_FACTOR / max(size_of(files), 1))
     responses, sample, firsts = Responses(len(files), len(steps)), _Sample(room), _Sample(room // 2)
+    best = _Sample(room // 20)
     for step in with_progress(steps, "Reading dumps", len(steps)):
         stats, responses.scores[step] = _StepStats(), MeanScores(kind)
         for place, lines in enumerate(groups_in(files[step], _has_output, gaps)):
@@ -84,16 +95,28 @@ def read_responses(kind: str, files: dict[int, Path], room: int, gaps: list[str]
             stats.add(lines)
             responses.scores[step].add(lines)
             prompt = _prompt_id(lines[0])
-            rank = int(prompt, 16)
-            if place == 0 or sample.takes(rank):
+            by_prompt = (sample, firsts) if place == 0 else (sample,)
+            ranks: dict[_Sample, float] = dict.fromkeys(by_prompt, int(prompt, 16))
+            if scores := [score for line in lines if (score := number(line.get("score"))) is not None]:
+                ranks[best] = -max(scores)
+            if any(chosen.takes(rank) for chosen, rank in ranks.items()):
                 text = embedded(_group(step, prompt, lines))
-                for chosen in (sample, firsts) if place == 0 else (sample,):
-                    chosen.add(rank, responses.groups_read, text)
+                for chosen, chosen_rank in ranks.items():
+                    chosen.add(chosen_rank, responses.groups_read, text)
+        responses.covariations[step] = stats.covariation
         for name, value in stats.values():
             responses.curves.setdefault(name, {})[step] = number(value)
+    best.drop_ties()
     if len(sample.by_place()) < responses.groups_read:
-        sample.shrink(room - firsts.used)
-    responses.groups = [text for _, text in sorted((sample.by_place() | firsts.by_place()).items())]
+        sample.shrink(room - firsts.used - best.used)
+    kept = sample.by_place() | firsts.by_place()
+    added = {
+        place: b'{"keptForScore":true,' + text[1:]
+        for place, text in best.by_place().items()
+        if place not in kept
+    }
+    responses.groups = [text for _, text in sorted((kept | added).items())]
+    responses.kept_for_score = len(added)
     return responses
 
 
@@ -161,7 +184,8 @@ class _StepStats:
 
     def __init__(self) -> None:
         self._count = 0
-        self._score = self._length = self._product = self._score_square = self._length_square = 0.0
+        self._score = self._length = 0.0
+        self.covariation = Covariation()
 
     def add(self, lines: list[Line]) -> None:
         scored = [(number(line.get("score")), number(length_of(line)) or 0) for line in lines]
@@ -171,19 +195,12 @@ class _StepStats:
         self._count += len(pairs)
         self._score += sum(scores)
         self._length += sum(lengths)
-        # Measured from the first, equal scores leave no rounding error to correlate.
-        mean_score = sum(score - scores[0] for score in scores) / len(pairs)
-        mean_length = sum(lengths) / len(pairs)
-        for score, length in pairs:
-            x, y = score - scores[0] - mean_score, length - mean_length
-            self._product += x * y
-            self._score_square += x * x
-            self._length_square += y * y
+        self.covariation.add(scores, lengths)
 
     def values(self) -> Iterator[tuple[str, float]]:
         if self._count:
             yield "score", self._score / self._count
         if self._length:
             yield "length", self._length / self._count
-        if 0 < (square := self._score_square * self._length_square) < math.inf:
-            yield "correlation", self._product / math.sqrt(square)
+        if (correlation := self.covariation.correlation) is not None:
+            yield "correlation", correlation

@@ -1,25 +1,23 @@
 // A run's settings.
 
+const SCOPES = [
+  { id: "changed", label: "Keys that differ from the defaults" },
+  { id: "all", label: "All keys" },
+];
+
 function configView() {
-  const { config } = state.run;
+  const { config } = currentRun();
   if (!config.length) return empty("This run has no config.yaml that can be read.");
-  const chosen = { search: "", all: false };
-  const body = h("div");
-  const row = ([key, value, isChanged]) => h(isChanged ? "tr.changed" : "tr", h("td.code", key), h("td.code", value));
-  const draw = () => {
-    const pattern = matcher(chosen.search);
-    // A search looks through the defaults too.
-    const rows = config.filter(([key, value, isChanged]) => (chosen.search ? pattern.test(`${key}=${value}`) : chosen.all || isChanged));
-    fill(body, rows.length ? h("div.card.table", h("table.config", h("tbody", rows.map(row)))) : empty("No key matches."));
-  };
-  draw();
-  const scopes = [[false, "Keys that differ from the defaults"], [true, "All keys"]];
+  const search = searchOf("config");
+  // A search looks through the defaults too.
+  const scope = search ? "all" : optionOf("keys", SCOPES, "There is no choice of keys").id;
+  const pattern = matcher(search);
+  const rows = config.filter(([key, value, isChanged]) => (scope === "all" || isChanged) && pattern.test(`${key}=${value}`));
+  const row = ([key, value, isChanged]) => h(isChanged ? "tr.changed" : "tr", { key }, h("td.code", key), h("td.code", value));
+  const scopes = Object.assign(select("keys", SCOPES, scope, {}, "scope"), { disabled: Boolean(search) });
   return [
-    h(
-      "div.toolbar",
-      searchBox("Search all keys and values", "", (text) => draw((chosen.search = text))),
-      select("scope", scopes, false, (all) => draw((chosen.all = all))),
-    ),
-    body,
+    h("div.toolbar", searchBox("config", "Search all keys and values"), scopes),
+    rows.length > 0 && h("div.card.table", h("table.config", h("tbody", rows.map(row)))),
+    !rows.length && empty(search ? "No key matches." : "No key is known to differ from its default."),
   ];
 }

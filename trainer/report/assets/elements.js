@@ -8,7 +8,7 @@ const COLORS = ["#4f63e6", "#f08a24", "#14a38b", "#e0486b", "#9160d9", "#22a5d6"
 const color = (index) => COLORS[index] ?? `hsl(${(index * 137.5) % 360}, 55%, 52%)`;
 
 runs.forEach((run, index) => {
-  Object.assign(run, { index, color: color(index), shown: true, groups: new Map() });
+  Object.assign(run, { index, color: color(index), groups: new Map() });
   run.curves = new Map(run.curves);
   run.dumps = new Map(run.dumps);
   run.settings = new Map(run.config);
@@ -18,21 +18,36 @@ runs.forEach((run, index) => {
   }
 });
 
-// What the reader has chosen. It outlives a view.
-const smoothing = runs.some((run) => run.lastStep > 300) ? 0.9 : 0.6;
-const state = { run: runs[0], smoothing, kind: null, group: null, prompt: null, search: "", sort: null };
-
 /** Responses are parsed only when a view needs them. */
 function groupsOf(run, kind) {
   if (!run.groups.has(kind)) {
     const groups = run.dumps.has(kind) ? embedded(`groups-${run.index}-${kind}`) : [];
-    for (const group of groups) {
-      const scores = group.responses.map((response) => response.score).filter(isNumber);
-      Object.assign(group, { kind, mean: mean(scores), spread: highest(scores) - lowest(scores) });
+    // Ids come from the content, so that they hold in another run, and in a later report on this one.
+    for (const [id, repeats] of groupedBy(groups, (group) => `${group.step}-${group.prompt}`)) {
+      repeats.forEach((group, place) => {
+        const repeat = place ? `-${place + 1}` : "";
+        Object.assign(group, { kind, id: id + repeat, moment: `${kind}-${group.step}${repeat}` }, scoresOf(group));
+      });
     }
     run.groups.set(kind, groups);
   }
   return run.groups.get(kind);
+}
+
+function scoresOf(group) {
+  const scores = group.responses.map((response) => response.score).filter(isNumber).sort((one, other) => other - one);
+  const [best, worst] = [scores[0] ?? null, scores.at(-1) ?? null];
+  return { scores, best, worst, mean: mean(scores), spread: scores.length > 1 ? best - worst : null };
+}
+
+function groupedBy(items, keyOf) {
+  const groups = new Map();
+  for (const item of items) {
+    const key = keyOf(item);
+    if (!groups.has(key)) groups.set(key, []);
+    groups.get(key).push(item);
+  }
+  return groups;
 }
 
 const isNumber = Number.isFinite;
@@ -42,6 +57,8 @@ const highest = (values) => values.reduce((most, value) => Math.max(most, value)
 const lowest = (values) => values.reduce((least, value) => Math.min(least, value), Infinity);
 const distinct = (values) => [...new Set(values)];
 const finalOf = (curve) => curve?.values.findLast(isNumber) ?? null;
+const finalStepOf = (curve) => curve.steps[curve.values.findLastIndex(isNumber)];
+const nearest = (items, step) => items.reduce((best, item) => (Math.abs(item.step - step) < Math.abs(best.step - step) ? item : best), items[0]);
 const count = (value, noun) => `${value.toLocaleString("en")} ${noun}${value === 1 ? "" : "s"}`;
 const capital = (text) => text[0].toUpperCase() + text.slice(1);
 
@@ -71,12 +88,6 @@ function h(selector, ...children) {
     Object.assign(element, properties);
     Object.assign(element.style, style);
   }
-  return fill(element, ...children);
-}
-
-function fill(element, ...children) {
-  element.querySelectorAll(".js-plotly-plot").forEach((plot) => Plotly.purge(plot));
-  element.replaceChildren();
   for (const child of children.flat(Infinity)) if (child || child === 0) element.append(child);
   return element;
 }
@@ -84,57 +95,13 @@ function fill(element, ...children) {
 const swatch = (background) => h("span.swatch", { style: { background } });
 const badge = (run) => h(`span.badge.${run.status}`, capital(run.status));
 const empty = (...children) => h("div.card.empty", children);
-const section = (title, ...children) => h("section", h("h2", title), children);
+const section = (key, title, ...children) => h("section", { key }, h("h2", title), children);
 
 function card(title, subtitle, ...children) {
-  return h("div.card", h("h3", title), subtitle && h("div.subtitle", subtitle), children);
+  return h("div.card", { key: children.find((child) => child?.chart)?.key }, h("h3", title), subtitle && h("div.subtitle", subtitle), children);
 }
 
-/** `options` are pairs of a value and its label. */
-function select(ariaLabel, options, chosen, choose) {
-  const items = options.map(([value, label]) => h("option", { selected: value === chosen }, label));
-  return h("select", { ariaLabel, onchange: (event) => choose(options[event.target.selectedIndex][0]) }, items);
-}
-
-function searchBox(placeholder, value, search) {
-  let timer;
-  const oninput = (event) => {
-    clearTimeout(timer);
-    timer = setTimeout(search, 150, event.target.value);
-  };
-  return h("input", { type: "search", placeholder, ariaLabel: placeholder, value, oninput });
-}
-
-function matcher(text) {
-  return new RegExp(text.replace(/[.*+?^${}()|[\]\\]/g, "\\$&"), "i");
-}
-
-/** A long list is made a part at a time. */
-function growing(items, draw, size = 100, from = 0) {
-  const left = items.length - from - size;
-  const onclick = () => more.replaceWith(...growing(items, draw, size, from + size));
-  const more = h("button.more", { onclick }, `Show more (${format(left)} left)`);
-  return [...items.slice(from, from + size).map(draw), ...(left > 0 ? [more] : [])];
-}
-
-/** A list of which one item is open beside it. The arrow keys move through it. */
-function chooser(items, chosen, draw, open) {
-  const list = h("div.card.list");
-  const item = (entry) => {
-    const onclick = () => {
-      list.querySelector(".chosen")?.classList.remove("chosen");
-      button.classList.add("chosen");
-      open(entry);
-    };
-    const button = h(entry === chosen ? "button.item.chosen" : "button.item", { onclick }, draw(entry));
-    return button;
-  };
-  list.onkeydown = (event) => {
-    const next = { ArrowDown: event.target.nextSibling, ArrowUp: event.target.previousSibling }[event.key];
-    if (!next) return;
-    event.preventDefault();
-    next.focus();
-    next.click();
-  };
-  return fill(list, growing(items, item));
+/** Where a curve's last value is not from the run's last step, the step that it is from. */
+function earlierStepNote(run, curve) {
+  return curve?.count > 0 && finalStepOf(curve) !== run.lastStep && h("small.when", ` at step ${finalStepOf(curve)}`);
 }

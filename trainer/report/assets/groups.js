@@ -1,20 +1,25 @@
 // The browser of groups: a prompt's responses side by side.
 
 const FILTERS = [
-  [() => true, "All groups"],
-  [(group) => group.spread > 0, "Scores differ"],
-  [(group) => group.spread === 0, "Scores are equal"],
-  [(group) => group.responses.some((response) => response.cut), "A response was cut off"],
+  { id: "all", label: "All groups", passes: () => true },
+  { id: "differ", label: "Scores differ", passes: (group) => group.spread > 0 },
+  { id: "equal", label: "Scores are equal", passes: (group) => group.spread === 0 },
+  { id: "cut", label: "A response was cut off", passes: (group) => group.responses.some((response) => response.cut) },
 ];
 const longestIn = (group) => highest(group.responses.map((response) => response.tokens || response.text.length));
+// Groups are sorted by the values in `by`, in turn. The list shows the value in `shows`, or else the mean.
 const ORDERS = [
-  [(group) => -group.step, "Latest first"],
-  [(group) => group.step, "Earliest first"],
-  [(group) => -group.mean, "Highest score"],
-  [(group) => group.mean, "Lowest score"],
-  [(group) => -group.spread, "Widest spread"],
-  [(group) => -longestIn(group), "Longest response"],
+  { id: "latest", label: "Latest first", sign: -1, by: (group) => [group.step] },
+  { id: "earliest", label: "Earliest first", sign: 1, by: (group) => [group.step] },
+  { id: "highest", label: "Highest score", sign: -1, by: (group) => [group.best, group.mean, group.step], shows: "best" },
+  { id: "lowest", label: "Lowest score", sign: 1, by: (group) => [group.worst, group.mean, -group.step], shows: "worst" },
+  { id: "highest-mean", label: "Highest mean", sign: -1, by: (group) => [group.mean] },
+  { id: "lowest-mean", label: "Lowest mean", sign: 1, by: (group) => [group.mean] },
+  { id: "spread", label: "Widest spread", sign: -1, by: (group) => [group.spread], shows: "spread" },
+  { id: "longest", label: "Longest response", sign: -1, by: (group) => [longestIn(group)] },
 ];
+// A new list starts at its top.
+const NEW_GROUP_LIST = { group: null, "more.group": null, "more.responses": null };
 const MOST_MARKS = 200;
 
 const questionOf = (group) => group.messages.at(-1)[1].slice(0, 200);
@@ -26,9 +31,29 @@ function noDumps() {
 
 const sampleNotes = (notes) => notes.filter(Boolean).map((note) => h("p.sampled", note));
 
-function showGroup(group) {
-  Object.assign(state, { kind: group.kind, group, search: "" });
-  go("responses");
+/** Sort by one of the orders. What lacks a value comes last. */
+function sortedBy({ by, sign }, items) {
+  const compare = ([one], [other]) => one.reduce((order, value, place) => order || compareValues(value, other[place], sign), 0);
+  return items.map((item) => [by(item), item]).sort(compare).map(([, item]) => item);
+}
+
+/** Open the responses tab at a `place`. The reader's search and filter stay, unless they hide all the `wanted` groups. */
+function showGroups(run, wanted, place) {
+  const unhiding = wanted.length > 0 && !matching(wanted).length && { "search.responses": null, filter: null };
+  go({ tab: "responses", ...(runs.length > 1 && { run: run.name }), ...NEW_GROUP_LIST, source: null, ...unhiding, ...place });
+}
+
+const showGroup = (run, group) => showGroups(run, [group], { kind: group.kind, step: group.step, group: group.id });
+
+/** Open the responses behind a metric's value at a step. */
+function showStep(run, step, metric) {
+  const kind = /^(val-|dumps\/validation\/|timing_s\/testing$)/.test(metric) ? "validation" : "training";
+  const all = groupsOf(run, kind);
+  const isMeasured = (source) => ["core", "aux"].some((part) => metric.startsWith(`val-${part}/${source}/`));
+  const [source = null] = sourcesIn(all).filter(isMeasured).sort((one, other) => other.length - one.length);
+  const shownStep = nearest(all, step)?.step;
+  const wanted = all.filter((group) => group.step === shownStep && (source === null || group.source === source));
+  showGroups(run, wanted, { kind, step, source });
 }
 
 function highlighted(text, search) {
@@ -70,22 +95,24 @@ function responseCard(group, response, search) {
   );
 }
 
-function responseCards(group, search) {
+function responseCards(name, group, search) {
   const best = group.responses.toSorted((one, other) => compareValues(one.score, other.score, -1));
-  return h("div.responses", growing(best, (response) => responseCard(group, response, search), 64));
+  return h("div.responses", { key: group.moment }, growing(name, best, (response) => responseCard(group, response, search), 64));
 }
 
-function groupDetail(group) {
+function groupDetail(run, group) {
   const facts = [`Step ${group.step}`, group.source, group.uid && `group ${group.uid}`].filter(Boolean).join(" · ");
-  const follow = h("button.action", { onclick: () => showPrompt(group.prompt) }, "Follow this prompt");
-  return [promptCard(group, [h("span", facts), follow], state.search), responseCards(group, state.search)];
+  const follow = h("button.action", { onclick: () => showPrompt(group) }, "Follow this prompt");
+  const search = searchOf("responses");
+  const cards = [promptCard(group, [h("span", facts), follow], search), responseCards("responses", group, search)];
+  return h("div.detail", { key: `${run.index} ${group.kind} ${group.id}` }, cards);
 }
 
-function groupItem(group, low, high) {
-  const scores = group.responses.map((response) => response.score).filter(isNumber);
+function groupItem(group, { shows = "mean" }, low, high) {
   const dot = (score) => h("i", { style: { opacity: 0.15 + (0.85 * (score - low)) / (high - low || 1) } });
-  const dots = h("span.dots", scores.sort((one, other) => other - one).slice(0, 16).map(dot));
-  return [h("div", h("span", `Step ${group.step}`), dots, h("b", format(group.mean))), h("p", questionOf(group))];
+  const dots = h("span.dots", group.scores.slice(0, 16).map(dot));
+  const value = h("b", h("small", `${shows} `), format(group[shows]));
+  return [h("div", h("span", `Step ${group.step}`), dots, value), h("p", questionOf(group))];
 }
 
 function holds(group, pattern) {
@@ -93,46 +120,63 @@ function holds(group, pattern) {
   return [...texts, group.truth, group.uid, group.extra].some((text) => text && pattern.test(text));
 }
 
+/** The groups that the reader's filter and search leave. */
+function matching(groups) {
+  const [{ passes }, search] = [optionOf("filter", FILTERS), searchOf("responses")];
+  const pattern = matcher(search);
+  return groups.filter((group) => passes(group) && (!search || holds(group, pattern)));
+}
+
+const sourcesIn = (groups) => distinct(groups.map((group) => group.source)).filter((source) => source !== null);
+
+/** The step that the state names, or the nearest that has groups. Null stands for all. */
+function chosenStep(groups, kind) {
+  const wanted = numberOf("step", 0, 1e8);
+  const step = wanted === null ? null : (nearest(groups, wanted)?.step ?? wanted);
+  if (step !== wanted) fallBack(`The page has no ${kind} responses of this run at step ${wanted}. Showing step ${step}, the nearest.`, { step });
+  return step;
+}
+
+/** The group that the state names, or its prompt at the nearest step, or the first. */
+function chosenGroup(groups) {
+  const wanted = asked("group");
+  const exact = wanted === null ? groups[0] : groups.find((group) => group.id === wanted);
+  if (exact) return exact;
+  const [step, prompt] = wanted.split("-");
+  const similar = nearest(groups.filter((group) => group.prompt === prompt), Number(step));
+  const shown = similar ? `its prompt at step ${similar.step}` : "the first";
+  fallBack(`The chosen group is not in this list. Showing ${shown}.`, { group: similar?.id ?? null });
+  return similar ?? groups[0];
+}
+
 function responsesView() {
-  const kinds = [...state.run.dumps.keys()];
-  if (!kinds.length) return noDumps();
-  if (!kinds.includes(state.kind)) state.kind = kinds[0];
-  const all = groupsOf(state.run, state.kind);
-  const scores = all.flatMap((group) => group.responses.map((response) => response.score)).filter(isNumber);
+  const run = currentRun();
+  if (!run.dumps.size) return noDumps();
+  const kinds = [...run.dumps.keys()].map((id) => ({ id, label: capital(id) }));
+  const kind = optionOf("kind", kinds, "This run has no dumps of the kind").id;
+  const all = groupsOf(run, kind);
+  const steps = [{ id: null, label: "All steps" }, ...distinct(all.map((group) => group.step)).map((id) => ({ id, label: `Step ${id}` }))];
+  const sources = [{ id: null, label: "All sources" }, ...sourcesIn(all).map((id) => ({ id, label: id }))];
+  const [step, source] = [chosenStep(all, kind), optionOf("source", sources, "These responses have no source").id];
+  const order = optionOf("order", ORDERS);
+  const isInPlace = (group) => (step === null || group.step === step) && (source === null || group.source === source);
+  const groups = sortedBy(order, matching(all.filter(isInPlace)));
+  const scores = all.flatMap((group) => group.scores);
   const [low, high] = [lowest(scores), highest(scores)];
-  const chosen = { step: null, source: null, filter: FILTERS[0][0], order: ORDERS[0][0] };
-  // A group that another view points to is shown among those of its step.
-  if (all.includes(state.group)) chosen.step = state.group.step;
-  const [body, tally] = [h("div"), h("span.tally")];
-  const draw = () => {
-    const pattern = matcher(state.search);
-    const groups = all
-      .filter((group) => ["step", "source"].every((name) => chosen[name] === null || group[name] === chosen[name]))
-      .filter((group) => chosen.filter(group) && (!state.search || holds(group, pattern)))
-      .sort((one, other) => chosen.order(one) - chosen.order(other));
-    fill(tally, count(groups.length, "group"));
-    if (!groups.length) return fill(body, empty("No group matches."));
-    const first = groups.includes(state.group) ? state.group : groups[0];
-    const detail = h("div.detail", groupDetail(first));
-    const open = (group) => fill(detail, groupDetail(group));
-    state.group = null;
-    fill(body, h("div.split", chooser(groups, first, (group) => groupItem(group, low, high), open), detail));
-  };
-  const choice = (name, options) => select(name, options, chosen[name], (value) => draw((chosen[name] = value)));
-  const valuesOf = (name) => distinct(all.map((group) => group[name])).filter((value) => value !== null);
-  draw();
+  const chosen = groups.length > 0 && chosenGroup(groups);
+  const list = chosen && chooser("group", groups, chosen, (group) => groupItem(group, order, low, high), NEW_GROUP_LIST);
   return [
     h(
       "div.toolbar",
-      searchBox("Search prompts and responses", state.search, (text) => draw((state.search = text))),
-      select("kind", kinds.map((kind) => [kind, capital(kind)]), state.kind, (kind) => render((state.kind = kind))),
-      choice("step", [[null, "All steps"], ...valuesOf("step").map((step) => [step, `Step ${step}`])]),
-      valuesOf("source").length > 1 && choice("source", [[null, "All sources"], ...valuesOf("source").map((name) => [name, name])]),
-      choice("filter", FILTERS),
-      choice("order", ORDERS),
-      tally,
+      searchBox("responses", "Search prompts and responses", NEW_GROUP_LIST),
+      select("kind", kinds, kind, NEW_GROUP_LIST),
+      select("step", steps, step, NEW_GROUP_LIST),
+      sources.length > 2 && select("source", sources, source, NEW_GROUP_LIST),
+      select("filter", FILTERS, optionOf("filter", FILTERS).id, NEW_GROUP_LIST),
+      select("order", ORDERS, order.id, NEW_GROUP_LIST),
+      h("span.tally", count(groups.length, "group")),
     ),
-    sampleNotes([state.run.dumps.get(state.kind)]),
-    body,
+    sampleNotes([run.dumps.get(kind)]),
+    chosen ? h("div.split", list, groupDetail(run, chosen)) : empty("No group matches."),
   ];
 }

@@ -1,6 +1,6 @@
 // The first view: how the run went.
 
-const VALIDATIONS = metricNames.filter((name) => name.startsWith("val-core/") && name.includes("/mean@"));
+const validationsIn = (names) => names.filter((name) => name.startsWith("val-core/") && name.includes("/mean@"));
 const validationLabel = (name) => name.slice("val-core/".length);
 
 // For each title, the first of these metrics that a run has.
@@ -9,7 +9,7 @@ const HEALTH = [
   ["KL from the reference", "actor/kl_loss", "actor/reward_kl_penalty"],
   ["Gradient norm", "actor/grad_norm"],
   ["Value loss", "critic/vf_loss"],
-  ["Sampler's gap from the actor", "training/rollout_logprobs_diff_mean"],
+  ["Rollout engine's gap from the actor", "training/rollout_logprobs_diff_mean"],
   ["Tokens a second and worker", "perf/throughput"],
 ];
 
@@ -31,7 +31,7 @@ const MOST_BARS = 50;
 const MOST_DOTS = 1500;
 
 function headline(title, ...names) {
-  const name = names.find((name) => metricNames.includes(name));
+  const name = names.find((name) => shownRuns().some((run) => run.curves.has(name)));
   return name && curveCard(title, name, [[name, title]]);
 }
 
@@ -44,15 +44,16 @@ function related(title, subtitle, names, label) {
   return curveCard(title, [subtitle, rest], names.slice(0, COLORS.length).map((name) => [name, label(name)]));
 }
 
-function headlineCards() {
+function headlineCards(metricNames) {
+  const validations = validationsIn(metricNames);
   // A reward's `score` is the headline again.
   const all = metricNames.filter((name) => /^reward\/(?!score\/mean$).*\/mean$/s.test(name));
   const sources = all.filter((name) => name.endsWith("/score/mean"));
   const parts = sources.length > 1 ? sources : all;
   return [
     headline("Reward", REWARD, "dumps/training/score"),
-    VALIDATIONS.length
-      ? related("Validation", "val-core/…", VALIDATIONS, validationLabel)
+    validations.length
+      ? related("Validation", "val-core/…", validations, validationLabel)
       : headline("Validation", "dumps/validation/score"),
     headline("Response length", "response_length/mean", "dumps/training/length", "dumps/validation/length"),
     related("Parts of the reward", "reward/…/mean", parts, (name) => name.slice(7, -5)),
@@ -70,25 +71,26 @@ function changeTile(title, curve, isJudged) {
   const place = curve.values.findIndex(isNumber);
   const change = finalOf(curve) - curve.values[place];
   const verdict = isJudged && change ? (change > 0 ? ".good" : ".bad") : "";
-  const note = [h(`b${verdict}`, signed(change)), ` since step ${curve.steps[place]}`];
-  return tile(title, format(finalOf(curve)), curve.count > 1 ? note : `at step ${curve.steps[place]}`);
+  const note = curve.count > 1 && [", ", h(`b${verdict}`, signed(change)), ` since step ${curve.steps[place]}`];
+  return tile(title, format(finalOf(curve)), `at step ${finalStepOf(curve)}`, note);
 }
 
 function tiles(run) {
   const [time, total] = [run.curves.get("timing_s/step"), Number(run.settings.get("trainer.total_training_steps"))];
+  const validations = validationsIn(metricsOf([run]));
   return h(
     "div.tiles",
     changeTile("Reward", run.curves.get(REWARD), true),
-    VALIDATIONS.slice(0, 2).map((name) => changeTile(VALIDATIONS.length > 1 ? validationLabel(name) : `Validation ${name.split("/").at(-2)}`, run.curves.get(name), true)),
+    validations.slice(0, 2).map((name) => changeTile(validations.length > 1 ? validationLabel(name) : `Validation ${name.split("/").at(-2)}`, run.curves.get(name), true)),
     changeTile("Response length", run.curves.get("response_length/mean"), false),
     run.lastStep !== null && tile("Step", format(run.lastStep), total > 0 && `of ${format(total)}`),
-    time?.count > 0 && tile("Time a step", duration(time.sum / time.count), `${duration(time.sum)} in all`),
+    time?.count > 0 && tile("Time a step", duration(time.sum / time.count), `${duration(time.sum)} in ${count(time.count, "step")}`),
   );
 }
 
 function warningsCard(run) {
   const row = ({ step, text }) => h("div.warning", h("b", step === null ? "Run" : `Step ${step}`), h("span", text));
-  return run.warnings.length > 0 && h("div.notice.warnings", growing(run.warnings, row, 4));
+  return run.warnings.length > 0 && h("div.notice.warnings", growing("warnings", run.warnings, row, 4));
 }
 
 function timeCard(run) {
@@ -115,27 +117,42 @@ function timeCard(run) {
   const total = sum(phases.map((phase) => phase.curve.sum));
   const row = ({ label, color, curve }) =>
     h("div.phase", swatch(color), h("span", label), h("b", `${((100 * curve.sum) / total).toFixed(1)}%`), h("i", duration(curve.sum)));
-  const chart = plot(() => ({ traces: phases.map(bars), barmode: "stack", bargap: 0.15, xaxis: stepAxis(steps) }));
-  const subtitle = `Seconds a step${width > 1 ? `, averaged over ${width} steps` : ""}`;
+  const figure = () => ({ traces: phases.map(bars), barmode: "stack", bargap: 0.15, xaxis: stepAxis(steps) });
+  const chart = plot("time", figure, (point) => showStep(run, point.x, "timing_s/step"));
+  const isThinned = phases.some(({ curve }) => curve.values.length < curve.count + curve.notFinite);
+  const subtitle = `Seconds a step${width > 1 ? `, averaged over ${width} steps` : ""}${isThinned ? ", estimated from the thinned curves" : ""}`;
   const inSteps = sum(phases.filter(({ key }) => !AFTER_THE_STEP.includes(key)).map((phase) => phase.curve.sum));
   const overlaps = inSteps > 1.05 * run.curves.get("timing_s/step")?.sum;
   const note = overlaps && ". Phases overlap, so they add up to more than a step.";
   return card("Time by phase", [subtitle, note], chart, h("div.phases", phases.map(row)));
 }
 
+/** Say how length and score correlate, in which steps, and from how many groups. */
+function correlationSentence(kind, { spans, isEnough, stepsMeasured, stepsRead }) {
+  const stepsOf = ({ first, last }) => (first === last ? `step ${first}` : `steps ${first} to ${last}`);
+  const measure = (span) => [h("b", span.correlation.toFixed(2)), ` in ${stepsOf(span)} (${count(span.groups, "group")})`];
+  if (!spans.length) return `No ${kind} group is known to vary in both length and score.`;
+  if (!isEnough) return `Length and score both vary in only ${count(spans[0].groups, `${kind} group`)}, in ${stepsOf(spans[0])}: too few for a correlation.`;
+  return [
+    `Within ${kind} groups, length and score correlate by `,
+    spans.map((span, place) => [place > 0 && " and by ", measure(span)]),
+    ".",
+    stepsMeasured < stepsRead && ` Both vary within a group in only ${format(stepsMeasured)} of the ${count(stepsRead, "step")} read.`,
+  ];
+}
+
 function lengthCard(run) {
   const [kind] = run.dumps.keys();
   if (!kind) return null;
-  const subtitle = h("span", "Each dot is a response");
   const figure = () => {
-    const all = groupsOf(run, kind).flatMap((group) => group.responses.map((response) => ({ group, response })));
+    // Groups that are in the page only for their scores would bias the picture.
+    const groups = groupsOf(run, kind).filter((group) => !group.keptForScore);
+    const all = groups.flatMap((group) => group.responses.map((response) => ({ group, response })));
     const scored = all.filter(({ response }) => response.score !== null);
     // A fractional stride, since a whole one could pick the same place in every group.
     const stride = scored.length > MOST_DOTS ? (scored.length / MOST_DOTS) * 1.0137 : 1;
-    dots = Array.from({ length: Math.floor(scored.length / stride) }, (_, dot) => scored[Math.floor(dot * stride)]);
+    const dots = Array.from({ length: Math.floor(scored.length / stride) }, (_, dot) => scored[Math.floor(dot * stride)]);
     const unit = dots.every(({ response }) => response.tokens) ? "tokens" : "characters";
-    const share = dots.length < scored.length || run.dumps.get(kind) ? "A sample of " : "";
-    fill(subtitle, `${share}${count(dots.length, `${kind} response`)}. Click one to read its group.`);
     const colorscale = [[0, "#f5b04c"], [0.5, "#d9568b"], [1, "#3c4fd8"]];
     const steps = dots.map(({ group }) => group.step);
     const colorbar = { thickness: 8, outlinewidth: 0, title: { text: "step" }, nticks: 5, ...stepAxis(steps) };
@@ -145,36 +162,30 @@ function lengthCard(run) {
       x: dots.map(({ response }) => (unit === "tokens" ? response.tokens : response.text.length)),
       y: dots.map(({ response }) => response.score),
       customdata: steps,
+      meta: dots.map(({ group }) => group.id),
       marker: { size: 6, opacity: 0.6, ...(isOneStep ? { color: color(0) } : { color: steps, colorscale, colorbar }) },
       hovertemplate: `step %{customdata}<br>score %{y}<br>%{x} ${unit}<extra></extra>`,
     };
     return { traces: [trace], hovermode: "closest", xaxis: axisTitle(unit), yaxis: axisTitle("score") };
   };
-  let dots = [];
-  const chart = plot(figure, (point) => showGroup(dots[point.pointIndex].group));
-  const values = run.curves.get(`dumps/${kind}/correlation`)?.values.filter(isNumber) ?? [];
-  const tenth = Math.ceil(values.length / 10);
-  const [early, late] = [values.slice(0, tenth), values.slice(-tenth)].map((part) => h("b", mean(part)?.toFixed(2)));
-  const correlation = ["Within groups, length and score correlate by ", early, " at the start and ", late, " at the end."];
-  return card("Reward against length", subtitle, chart, values.length > 1 && h("div.subtitle", correlation));
+  const onpoint = (point) => showGroup(run, groupsOf(run, kind).find((group) => group.id === point.data.meta[point.pointIndex]));
+  const subtitle = `Up to ${count(MOST_DOTS, `${kind} response`)}, spread over the steps. Click one to read its group.`;
+  const sentence = h("div.subtitle.correlation", correlationSentence(kind, run.correlations[kind]));
+  return card("Reward against length", subtitle, plot("length", figure, onpoint), sentence);
 }
 
 function overviewView() {
-  const run = state.run;
-  const [curves, health] = [h("div.grid"), h("div.grid")];
-  const drawCurves = () => {
-    fill(curves, headlineCards());
-    fill(health, HEALTH.map((metric) => headline(...metric)));
-  };
+  const [run, single, metricNames] = [currentRun(), runs.length === 1, metricsOf(shownRuns())];
+  const curves = h("div.grid", headlineCards(metricNames));
+  const health = h("div.grid", HEALTH.map((metric) => headline(...metric)));
   const details = [timeCard(run), lengthCard(run)].filter(Boolean);
-  const single = runs.length === 1;
-  drawCurves();
+  const hint = shownRuns().some(({ dumps }) => dumps.size) && h("span.hint", "Click a point to read that step's responses");
   return [
-    single ? [tiles(run), warningsCard(run)] : runsTable(drawCurves),
-    curves.hasChildNodes() && section(["Learning", smoothingControl()], curves),
-    !single && run.warnings.length > 0 && section(`Warnings of ${run.name}`, warningsCard(run)),
-    details.length > 0 && section(single ? "Time and length" : `Time and length of ${run.name}`, h("div.grid.wide", details)),
-    health.hasChildNodes() && section("Health", health),
+    single ? [tiles(run), warningsCard(run)] : runsTable(),
+    curves.hasChildNodes() && section("learning", ["Learning", hint, smoothingControl()], curves),
+    !single && run.warnings.length > 0 && section("warnings", `Warnings of ${run.name}`, warningsCard(run)),
+    details.length > 0 && section("details", single ? "Time and length" : `Time and length of ${run.name}`, h("div.grid.wide", details)),
+    health.hasChildNodes() && section("health", "Health", health),
     !metricNames.length && empty("There are no metrics to show yet."),
   ];
 }

@@ -1,27 +1,42 @@
 // One prompt followed over time, through training and validation.
 
 const PROMPT_ORDERS = [
-  [(prompt) => -prompt.groups.length, "Most often seen"],
-  [(prompt) => -prompt.change, "Most improved"],
-  [(prompt) => prompt.change, "Most worsened"],
-  [(prompt) => prompt.groups.at(-1).mean, "Lowest final score"],
+  { id: "seen", label: "Most often seen", sign: -1, by: (prompt) => [prompt.groups.length, prompt.change] },
+  { id: "improved", label: "Most improved", sign: -1, by: (prompt) => [prompt.change] },
+  { id: "worsened", label: "Most worsened", sign: 1, by: (prompt) => [prompt.change] },
+  { id: "lowest", label: "Lowest final score", sign: 1, by: (prompt) => [prompt.ends.at(-1).mean] },
 ];
+// What belongs to one prompt is forgotten with it.
+const NEW_PROMPT = { left: null, right: null, "zoom.prompt": null, "more.left": null, "more.right": null };
+const NEW_PROMPT_LIST = { ...NEW_PROMPT, prompt: null, "more.prompt": null };
 
-function showPrompt(id) {
-  state.prompt = id;
-  go("prompts");
+const asks = (group, pattern) => group.messages.some(([, text]) => pattern.test(text));
+
+/** Open a group's prompt. The reader's search stays, unless it hides that prompt. */
+function showPrompt(group) {
+  const unhiding = !asks(group, matcher(searchOf("prompts"))) && { "search.prompts": null };
+  go({ tab: "prompts", ...NEW_PROMPT_LIST, ...unhiding, prompt: group.prompt });
+}
+
+/**
+ * The two groups between which a prompt's change is measured, or its last where there are no such two.
+ * Both have scores and are of one kind, since validation samples differently from training.
+ */
+function endsOf(groups) {
+  const scored = groups.filter((group) => group.mean !== null);
+  const pairs = [...groupedBy(scored, (group) => group.kind).values()].map((ofKind) => [ofKind[0], ofKind.at(-1)]);
+  const span = ([first, last]) => last.step - first.step;
+  const [widest] = pairs.filter(span).sort((one, other) => span(other) - span(one));
+  return widest ?? [scored.at(-1) ?? groups.at(-1)];
 }
 
 function promptsOf(run) {
-  const byId = new Map();
-  for (const group of [...run.dumps.keys()].flatMap((kind) => groupsOf(run, kind))) {
-    if (!byId.has(group.prompt)) byId.set(group.prompt, []);
-    byId.get(group.prompt).push(group);
-  }
-  return [...byId].map(([id, groups]) => {
-    groups.sort((one, other) => one.step - other.step);
-    return { id, groups, change: groups.at(-1).mean - groups[0].mean };
+  const all = () => [...run.dumps.keys()].flatMap((kind) => groupsOf(run, kind)).sort((one, other) => one.step - other.step);
+  run.prompts ??= [...groupedBy(all(), (group) => group.prompt)].map(([id, groups]) => {
+    const ends = endsOf(groups);
+    return { id, groups, ends, change: ends.length > 1 ? ends[1].mean - ends[0].mean : null };
   });
+  return run.prompts;
 }
 
 function historyTraces(groups) {
@@ -36,64 +51,65 @@ function historyTraces(groups) {
       hoverinfo: "skip",
     };
     const means = { x: ofKind.map((group) => group.step), y: ofKind.map((group) => group.mean) };
-    const customdata = ofKind.map((group) => groups.indexOf(group));
+    const customdata = ofKind.map((group) => group.moment);
     return [dots, { ...means, customdata, name: kind, mode: "lines+markers", line: { color: shade, width: 2 } }];
   });
 }
 
-function promptDetail({ groups }) {
-  const options = groups.map((group) => [group, `Step ${group.step} · ${group.kind} · mean ${format(group.mean)}`]);
-  const [before, after] = [h("div.moment"), h("div.moment")];
-  const show = (side, group) =>
-    fill(side, select("moment", options, group, (other) => show(side, other)), responseCards(group, ""));
-  show(before, groups[0]);
-  show(after, groups.at(-1));
-  const figure = () => ({ traces: historyTraces(groups), xaxis: stepAxis(groups.map((group) => group.step)) });
-  const facts = [groups[0].source, `seen ${count(groups.length, "time")}`].filter(Boolean).join(" · ");
-  const hint = "The line is the group's mean. Click a step to read its responses on the right.";
-  return [
-    promptCard(groups[0], facts, ""),
-    groups.length > 1 && card("Score by step", hint, plot(figure, (point) => show(after, groups[point.customdata]))),
-    h("div.moments", before, groups.length > 1 && after),
-  ];
+/** One side of the comparison of two steps: the group that the state names, or the nearest, or `usual`. */
+function momentColumn(side, groups, usual) {
+  const wanted = asked(side);
+  let group = wanted === null ? usual : groups.find(({ moment }) => moment === wanted);
+  if (!group) {
+    const [kind, step] = wanted.split("-");
+    group = nearest(groups.filter((other) => other.kind === kind), Number(step)) ?? usual;
+    fallBack(`The page does not have this prompt at ${quoted(wanted)}. Showing ${group.kind} step ${group.step}.`, { [side]: group.moment });
+  }
+  const options = groups.map(({ moment, step, kind, mean }) => ({ id: moment, label: `Step ${step} · ${kind} · mean ${format(mean)}` }));
+  return h("div.moment", select(side, options, group.moment, {}, `${side} moment`), responseCards(side, group, ""));
 }
 
-function promptItem({ groups, change }) {
-  const kinds = distinct(groups.map((group) => group.kind)).join(", ");
-  const ends = groups.length > 1 ? [groups[0], groups.at(-1)] : groups;
+function promptDetail(run, { id, groups }) {
+  const figure = () => ({ traces: historyTraces(groups), xaxis: stepAxis(groups.map((group) => group.step)) });
+  // A sample may lack some of the times that the run saw it.
+  const isSampled = [...run.dumps.values()].some(Boolean);
+  const facts = [groups[0].source, `seen ${isSampled ? "at least " : ""}${count(groups.length, "time")}`].filter(Boolean).join(" · ");
+  const hint = "The line is the group's mean. Click a step to read its responses on the right.";
+  return h(
+    "div.detail",
+    { key: id },
+    promptCard(groups[0], facts, ""),
+    groups.length > 1 && card("Score by step", hint, plot("prompt", figure, (point) => go({ right: point.customdata }))),
+    h("div.moments", momentColumn("left", groups, groups[0]), groups.length > 1 && momentColumn("right", groups, groups.at(-1))),
+  );
+}
+
+function promptItem({ groups, ends, change }) {
+  const steps = `${ends[0].kind} ${ends.length > 1 ? "steps" : "step"} ${ends.map((group) => group.step).join(" → ")}`;
   const scores = h(`b${change > 0 ? ".good" : change < 0 ? ".bad" : ""}`, ends.map((group) => format(group.mean)).join(" → "));
-  return [h("div", h("span", `${groups.length}× ${kinds}`), scores), h("p", questionOf(groups[0]))];
+  return [h("div", h("span", `${groups.length}× · ${steps}`), scores), h("p", questionOf(groups[0]))];
+}
+
+function chosenPrompt(prompts) {
+  const prompt = prompts.find(({ id }) => id === asked("prompt"));
+  if (!prompt && asked("prompt") !== null) fallBack("The chosen prompt is not in this list. Showing the first.", NEW_PROMPT_LIST);
+  return prompt ?? prompts[0];
 }
 
 function promptsView() {
-  if (!state.run.dumps.size) return noDumps();
-  const all = promptsOf(state.run);
-  const chosen = { search: "", order: PROMPT_ORDERS[0][0] };
-  const [body, tally] = [h("div"), h("span.tally")];
-  const draw = () => {
-    const pattern = matcher(chosen.search);
-    const prompts = all
-      .filter(({ groups }) => groups[0].messages.some(([, text]) => pattern.test(text)))
-      .sort((one, other) => chosen.order(one) - chosen.order(other) || other.change - one.change);
-    fill(tally, count(prompts.length, "prompt"));
-    if (!prompts.length) return fill(body, empty("No prompt matches."));
-    // The one that another view points to goes to the top.
-    const place = prompts.findIndex((prompt) => prompt.id === state.prompt);
-    if (place > 0) prompts.unshift(...prompts.splice(place, 1));
-    state.prompt = null;
-    const detail = h("div.detail", promptDetail(prompts[0]));
-    const open = (prompt) => fill(detail, promptDetail(prompt));
-    fill(body, h("div.split", chooser(prompts, prompts[0], promptItem, open), detail));
-  };
-  draw();
+  const run = currentRun();
+  if (!run.dumps.size) return noDumps();
+  const [order, pattern] = [optionOf("prompt.order", PROMPT_ORDERS, "There is no order"), matcher(searchOf("prompts"))];
+  const prompts = sortedBy(order, promptsOf(run).filter(({ groups }) => asks(groups[0], pattern)));
+  const chosen = prompts.length > 0 && chosenPrompt(prompts);
   return [
     h(
       "div.toolbar",
-      searchBox("Search prompts", "", (text) => draw((chosen.search = text))),
-      select("order", PROMPT_ORDERS, chosen.order, (order) => draw((chosen.order = order))),
-      tally,
+      searchBox("prompts", "Search prompts", NEW_PROMPT_LIST),
+      select("prompt.order", PROMPT_ORDERS, order.id, NEW_PROMPT_LIST, "order"),
+      h("span.tally", count(prompts.length, "prompt")),
     ),
-    sampleNotes([...state.run.dumps.values()]),
-    body,
+    sampleNotes([...run.dumps.values()]),
+    chosen ? h("div.split", chooser("prompt", prompts, chosen, promptItem, NEW_PROMPT), promptDetail(run, chosen)) : empty("No prompt matches."),
   ];
 }

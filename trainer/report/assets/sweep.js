@@ -9,24 +9,26 @@ function shortKey(key) {
 }
 
 function runColumns() {
-  const setting = (key) => ({ title: shortKey(key), hint: key, isKey: true, value: (run) => run.settings.get(key) });
+  const setting = (key) => ({ id: key, title: shortKey(key), hint: key, isKey: true, value: (run) => run.settings.get(key) });
   const result = (title, name, note, pick) => ({
+    id: `${name}.${note}`,
     title,
     note,
     hint: name,
     isRanked: true,
     value: (run) => (run.curves.get(name)?.count ? pick(run.curves.get(name)) : null),
+    remark: (run) => note === "final" && earlierStepNote(run, run.curves.get(name)),
   });
   const bestOf = (curve) => highest(curve.values.filter(isNumber));
   const results = (title, name) => [result(title, name, "final", finalOf), result(title, name, "best", bestOf)];
   const columns = [
     ...report.differing.map(setting),
-    ...VALIDATIONS.flatMap((name) => results(validationLabel(name), name)),
+    ...validationsIn(metricsOf(runs)).flatMap((name) => results(validationLabel(name), name)),
     ...results("Reward", REWARD),
-    { title: "Length", note: "final", value: (run) => finalOf(run.curves.get("response_length/mean")) },
-    { title: "Step", value: (run) => run.lastStep },
-    { title: "Time", value: (run) => run.curves.get("timing_s/step")?.sum, show: duration },
-    { title: "Warnings", value: (run) => run.warnings.length },
+    { ...result("Length", "response_length/mean", "final", finalOf), isRanked: false },
+    { id: "step", title: "Step", value: (run) => run.lastStep },
+    { id: "time", title: "Time", note: "in steps", value: (run) => run.curves.get("timing_s/step")?.sum, show: duration },
+    { id: "warnings", title: "Warnings", value: (run) => run.warnings.length },
   ];
   return columns.filter((column) => runs.some((run) => (column.value(run) ?? null) !== null));
 }
@@ -37,39 +39,45 @@ function compareValues(one, other, direction) {
   return direction * (isNumber(one - other) ? one - other : String(one).localeCompare(other, "en", { numeric: true }));
 }
 
-function runsTable(redrawCurves) {
-  const columns = [{ title: "Run", value: (run) => run.name }, { title: "Status", value: (run) => run.status }, ...runColumns()];
-  const table = h("table.runs");
+const DIRECTIONS = [
+  { id: "ascending", label: "Ascending", sign: 1 },
+  { id: "descending", label: "Descending", sign: -1 },
+];
+
+/** A hidden run keeps its row, so that it can be brought back, but does not compete for the best result. */
+function runsTable() {
+  const columns = [
+    { id: "run", title: "Run", value: (run) => run.name },
+    { id: "status", title: "Status", value: (run) => run.status },
+    ...runColumns(),
+  ];
+  const shown = shownRuns();
+  const sorted = optionOf("sort", [{ id: null, label: "Unsorted" }, ...columns], "The table has no column");
+  const direction = optionOf("direction", DIRECTIONS);
   const heading = (column, index) => {
-    const direction = state.sort?.index === index ? state.sort.direction : 0;
-    const onclick = () => {
-      state.sort = { index, direction: -direction || (column.isRanked ? -1 : 1) };
-      draw();
-    };
-    const ariaSort = ["descending", "none", "ascending"][direction + 1];
+    const ariaSort = column === sorted ? direction.id : "none";
+    const descends = column === sorted ? direction.sign > 0 : column.isRanked;
+    const onclick = () => go({ sort: column.id, direction: descends ? "descending" : null });
     const label = h("button", { title: column.hint ?? "" }, column.title, column.note && h("small", column.note));
     return h(index < 2 || column.isKey ? "th" : "th.number", { ariaSort, onclick }, label);
   };
   const cell = (run, column) => {
     const value = column.value(run);
     if (column.isKey) return h("td.code", value ?? "–");
-    const values = runs.map(column.value).filter(isNumber);
-    const isBest = column.isRanked && value === highest(values) && value > lowest(values);
-    return h(isBest ? "td.number.best" : "td.number", (column.show ?? format)(value));
+    const values = shown.map(column.value).filter(isNumber);
+    const isBest = column.isRanked && shown.includes(run) && value === highest(values) && value > lowest(values);
+    return h(isBest ? "td.number.best" : "td.number", (column.show ?? format)(value), column.remark?.(run));
   };
   const row = (run) => {
-    const onchange = (event) => {
-      run.shown = event.target.checked;
-      redrawCurves();
+    const onchange = ({ target }) => {
+      const hide = runs.filter((other) => (other === run ? !target.checked : !isShown(other))).map((other) => other.name);
+      go({ hide, ...(asked("run") === inAddress(run.name) && !target.checked && { run: null }) });
     };
-    const box = h("input", { type: "checkbox", checked: run.shown, onchange, style: { accentColor: run.color } });
-    return h("tr", h("td", h("label", box, run.name)), h("td", badge(run)), columns.slice(2).map((column) => cell(run, column)));
+    const box = h("input", { type: "checkbox", checked: isShown(run), onchange, style: { accentColor: run.color } });
+    const cells = [h("td", h("label", box, run.name)), h("td", badge(run)), columns.slice(2).map((column) => cell(run, column))];
+    return h(isShown(run) ? "tr.run" : "tr.run.hidden", { key: run.index }, cells);
   };
-  const draw = () => {
-    const { index, direction } = state.sort ?? {};
-    const byColumn = (one, other) => compareValues(columns[index].value(one), columns[index].value(other), direction);
-    fill(table, h("thead", h("tr", columns.map(heading))), h("tbody", (state.sort ? runs.toSorted(byColumn) : runs).map(row)));
-  };
-  draw();
-  return h("div.card.table", table);
+  const byColumn = (one, other) => compareValues(sorted.value(one), sorted.value(other), direction.sign);
+  const rows = (sorted.value ? runs.toSorted(byColumn) : runs).map(row);
+  return h("div.table.card", h("table.runs", h("thead", h("tr", columns.map(heading))), h("tbody", rows)));
 }
