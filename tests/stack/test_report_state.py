@@ -161,6 +161,7 @@ def test_a_redraw_keeps_the_focus_and_the_scroll_positions(open_report, sweep):
     page.get_by_text("Show more").press("Enter")
     expect(page.locator(".item").nth(100)).to_be_focused()
     page.locator(".item").nth(110).click()
+    page.evaluate("scrollTo(0, 40)")
     scrolled = "[scrollY, document.querySelector('.list').scrollTop]"
     before = page.evaluate(scrolled)
     choose(page, run="a")

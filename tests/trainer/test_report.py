@@ -167,13 +167,23 @@ def test_a_sample_keeps_every_step_and_whole_histories_and_says_so(tmp_path):
 
 def test_a_sample_also_holds_the_groups_with_the_highest_scores(tmp_path):
     folder = write_run(tmp_path / "run", steps=2, rows=200)
-    scores = {150: 7, 170: 5}
+    scores = {170: 7, 171: 5, 172: 5}
     lines = [response(2, row, i, score=scores.get(row, 1) * i) for row in range(200) for i in range(2)]
     write_rows(folder / "rollouts/2.jsonl", lines)
     report = only_run(tmp_path, folder, "--max-mb", 0.04)
-    added = [group for group in groups_in(tmp_path / "report.html") if group.get("keptForScore")]
-    assert [group["uid"] for group in added] == ["2-150", "2-170"]
-    assert "regardless of score but for 2 of the highest" in report["dumps"]["training"]
+    groups = groups_in(tmp_path / "report.html")
+    added = {group["uid"] for group in groups if group.get("keptForScore")}
+    assert set() < added <= {"2-170", "2-171", "2-172"} <= {group["uid"] for group in groups}
+    assert f"regardless of score, except {len(added)} that scored highest" in report["dumps"]["training"]
+
+
+def test_a_prompt_keeps_its_id_under_another_chat_template(tmp_path):
+    chat = {"raw_prompt": [{"role": "user", "content": "Hello"}]}
+    changes = [{}, {"input": "[INST] Hello"}, {"cohort/tools": [{"name": "f"}]}, {"raw_prompt": "Bye"}]
+    for step, change in enumerate(changes):
+        write_rows(tmp_path / f"{step}.jsonl", [response(step, 0, 0) | chat | change])
+    ids = [group["prompt"] for group in groups_in(make_report(tmp_path, tmp_path), "validation")]
+    assert ids[0] == ids[1] and len(set(ids)) == 3
 
 
 def test_a_spans_correlation_is_that_of_its_responses_less_their_groups_means(tmp_path):

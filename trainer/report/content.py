@@ -46,7 +46,7 @@ def left_out(kind: str, responses: Responses) -> str | None:
     if kept == responses.groups_read and not some_steps:
         return None
     steps = f" in {responses.steps_read:,} of {responses.steps:,} steps" if some_steps else ""
-    but = f" but for {responses.kept_for_score:,} of the highest" if responses.kept_for_score else ""
+    but = f", except {responses.kept_for_score:,} that scored highest" if responses.kept_for_score else ""
     return (
         f"The page holds {kept:,} of the {responses.groups_read:,} {kind} groups{steps}, chosen regardless "
         f"of score{but}. Raise --max-mb for more."

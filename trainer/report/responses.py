@@ -14,7 +14,7 @@ from trainer.base.json_lines import number
 from trainer.base.progress import with_progress
 from trainer.report.correlation import Covariation
 from trainer.store.dump_scores import MeanScores
-from trainer.store.dumps import IMAGES, Line, groups_in, length_of, parts_of
+from trainer.store.dumps import IMAGES, TOOLS, Line, groups_in, length_of, parts_of
 from trainer.store.run_folder import Curve
 
 # At most this many bytes of dumps are read for each byte of room. Beyond that, steps are skipped.
@@ -133,8 +133,9 @@ def _has_output(line: Line) -> bool:
 
 
 def _prompt_id(line: Line) -> str:
-    """Hash a prompt's content, so that its id is the same in training and in validation."""
-    content = ascii([line.get(name) for name in ("data_source", "input", "gts", IMAGES)])
+    """Hash a prompt's content, so that its id is the same in validation, and under another chat template."""
+    prompt = [line["raw_prompt"], line.get(TOOLS)] if line.get("raw_prompt") else line.get("input")
+    content = ascii([line.get("data_source"), prompt, line.get("gts"), line.get(IMAGES)])
     return hashlib.blake2b(content.encode(), digest_size=6).hexdigest()
 
 

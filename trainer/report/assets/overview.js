@@ -118,7 +118,8 @@ function timeCard(run) {
   const row = ({ label, color, curve }) =>
     h("div.phase", swatch(color), h("span", label), h("b", `${((100 * curve.sum) / total).toFixed(1)}%`), h("i", duration(curve.sum)));
   const figure = () => ({ traces: phases.map(bars), barmode: "stack", bargap: 0.15, xaxis: stepAxis(steps) });
-  const chart = plot("time", figure, (point) => showStep(run, point.x, "timing_s/step"));
+  // Step 0 is only a validation.
+  const chart = plot("time", figure, ({ x }) => showStep(run, x, x === 0 && width === 1 ? "timing_s/testing" : "timing_s/step"));
   const isThinned = phases.some(({ curve }) => curve.values.length < curve.count + curve.notFinite);
   const subtitle = `Seconds a step${width > 1 ? `, averaged over ${width} steps` : ""}${isThinned ? ", estimated from the thinned curves" : ""}`;
   const inSteps = sum(phases.filter(({ key }) => !AFTER_THE_STEP.includes(key)).map((phase) => phase.curve.sum));
@@ -162,13 +163,13 @@ function lengthCard(run) {
       x: dots.map(({ response }) => (unit === "tokens" ? response.tokens : response.text.length)),
       y: dots.map(({ response }) => response.score),
       customdata: steps,
-      meta: dots.map(({ group }) => group.id),
+      groupIds: dots.map(({ group }) => group.id),
       marker: { size: 6, opacity: 0.6, ...(isOneStep ? { color: color(0) } : { color: steps, colorscale, colorbar }) },
       hovertemplate: `step %{customdata}<br>score %{y}<br>%{x} ${unit}<extra></extra>`,
     };
     return { traces: [trace], hovermode: "closest", xaxis: axisTitle(unit), yaxis: axisTitle("score") };
   };
-  const onpoint = (point) => showGroup(run, groupsOf(run, kind).find((group) => group.id === point.data.meta[point.pointIndex]));
+  const onpoint = (point) => showGroup(run, groupsOf(run, kind).find((group) => group.id === point.data.groupIds[point.pointIndex]));
   const subtitle = `Up to ${count(MOST_DOTS, `${kind} response`)}, spread over the steps. Click one to read its group.`;
   const sentence = h("div.subtitle.correlation", correlationSentence(kind, run.correlations[kind]));
   return card("Reward against length", subtitle, plot("length", figure, onpoint), sentence);

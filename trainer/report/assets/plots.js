@@ -62,6 +62,8 @@ function drawPlot(element) {
     paper_bgcolor: themed("card"),
     plot_bgcolor: themed("card"),
     showlegend: false,
+    // Where plotly sees no change, it forgets the axes' ranges.
+    datarevision: performance.now(),
     hovermode: "x unified",
     hoverlabel: { bgcolor: themed("card"), bordercolor: themed("line"), font: { color: themed("text") }, namelength: -1 },
     xaxis: { ...axis, showgrid: false, linecolor: themed("line"), spikethickness: 1, nticks: 7, ...xaxis, ...xZoom },
@@ -118,7 +120,7 @@ function smoothed({ steps, values }, smoothing) {
 }
 
 function lineTraces({ label, color, curve }, index, smoothing) {
-  const trace = { x: curve.steps, y: curve.values, name: plain(label), meta: index, line: { color, width: 2 } };
+  const trace = { x: curve.steps, y: curve.values, name: plain(label), lineIndex: index, line: { color, width: 2 } };
   if (curve.count <= FEW_POINTS) return [{ ...trace, mode: "lines+markers", marker: { size: 5 } }];
   if (!smoothing) return [{ ...trace, mode: "lines" }];
   // The hover shows the logged value, not the smoothed one.
@@ -154,7 +156,7 @@ function curveCard(title, subtitle, metrics) {
       hovermode: lines.length > 10 ? "closest" : "x unified",
     };
   };
-  const onpoint = (point) => showStep(lines[point.data.meta].run, point.x, lines[point.data.meta].name);
+  const onpoint = (point) => showStep(lines[point.data.lineIndex].run, point.x, lines[point.data.lineIndex].name);
   const [{ run, curve }] = lines;
   const final = runs.length === 1 && lines.length === 1 && h("span.final", format(finalOf(curve)), earlierStepNote(run, curve));
   const flaw = (line) => `${count(line.curve.notFinite, "step")}${runs.length > 1 || lines.length > 1 ? ` of ${line.label}` : ""}`;
