@@ -110,12 +110,15 @@ def test_a_listed_family_rotates_in_our_kernel_and_plain_models_do_not(model_fol
 )
 def test_a_familys_fused_layers_are_classes_of_its_model(model_type):
     """A misspelt name would only cost speed, which no comparison shows."""
-    module = import_module(f"transformers.models.{model_type}.modeling_{model_type}")
+    name = model_type.removesuffix("_text")
+    module = import_module(f"transformers.models.{name}.modeling_{name}")
     assert set(MODEL_FAMILIES[model_type].fused_layers) <= vars(module).keys()
 
 
 def test_every_family_with_faster_layers_is_compared():
-    faster = {name for name, family in MODEL_FAMILIES.items() if family.fused_layers and not family.vision}
+    faster = {
+        name for name, family in MODEL_FAMILIES.items() if family.fused_layers and not family.reads_images
+    }
     assert faster <= {*SHARING_TYPES}
 
 

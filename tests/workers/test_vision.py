@@ -19,7 +19,7 @@ from tests.tiny_vision import (
     plain_vision_scores,
 )
 from trainer.rollout.groups import GroupRequest
-from workers.model.families import VISION_PARTS
+from workers.model.families import IMAGE_TYPES
 from workers.model.files.state import as_in_a_file
 from workers.model.images import decode
 from workers.model.parts import tower_of
@@ -56,7 +56,7 @@ def count_encodings(policy):
 
 
 def test_every_type_is_compared():
-    assert VISION_FAMILIES.keys() == VISION_PARTS.keys()
+    assert VISION_FAMILIES.keys() == set(IMAGE_TYPES)
 
 
 @pytest.mark.parametrize("family", VISION_FAMILIES)

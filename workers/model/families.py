@@ -1,11 +1,10 @@
-"""What Cohort knows about each family of models. To add a family, add one entry to `MODEL_FAMILIES`.
+"""What Cohort knows about families of models, beyond what their configs state, and which class loads each.
 
-A model without an entry still trains, through the unpacked fallback: transformers' own forward pass, on one
-sequence at a time.
+A model needs no entry in `MODEL_FAMILIES` to train or to share the prompt. An entry turns on faster code or
+images, or works round a quirk.
 """
 
 import inspect
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -22,24 +21,11 @@ class LogitTransform:
 
 
 @dataclass(frozen=True)
-class VisionParts:
-    """Names of modules within the base model."""
-
-    language_model: str
-    tower: tuple[str, ...]
-
-
-@dataclass(frozen=True)
 class ModelFamily:
     """The facts about a `model_type` that its config does not state. Tests compare each with transformers."""
 
-    # How its layers mix tokens.
-    # True only if causal attention is the one way, and all of the mask reaches the attention function.
-    shares_prompt: bool = True
-
-    # What surrounds its layers.
-    logit_transform: Callable[[PretrainedConfig], LogitTransform] = lambda _: LogitTransform()
-    vision: VisionParts | None = None
+    # Whether Cohort gives it images. Its attention must be causal over an image's tokens too.
+    reads_images: bool = False
 
     # Faster code that computes exactly what it does.
     # The names of the norm, MLP and attention classes that `layers/fused.py` may replace.
@@ -62,53 +48,53 @@ def _all_layers(prefix: str) -> tuple[str, ...]:
     return f"{prefix}RMSNorm", f"{prefix}MLP", f"{prefix}Attention"
 
 
-def _softcapped(config: PretrainedConfig) -> LogitTransform:
-    return LogitTransform(softcap=config.final_logit_softcapping)
-
-
-_QWEN_VISION = VisionParts("language_model", ("visual",))
-
 MODEL_FAMILIES = {
-    "cohere": ModelFamily(
-        fused_layers=("CohereMLP",), logit_transform=lambda config: LogitTransform(config.logit_scale)
-    ),
-    "gemma": ModelFamily(),
-    "gemma2": ModelFamily(logit_transform=_softcapped),
-    "gemma3_text": ModelFamily(logit_transform=_softcapped),
-    "granite": ModelFamily(
-        fused_layers=_all_layers("Granite"),
-        logit_transform=lambda config: LogitTransform(1 / config.logits_scaling),
-    ),
+    "cohere": ModelFamily(fused_layers=("CohereMLP",)),
+    "deepseek_v3": ModelFamily(fused_layers=("DeepseekV3RMSNorm", "DeepseekV3MLP")),
+    "glm4": ModelFamily(fused_layers=("Glm4RMSNorm",)),
+    "glm4_moe": ModelFamily(fused_layers=("Glm4MoeRMSNorm", "Glm4MoeMLP")),
+    "granite": ModelFamily(fused_layers=_all_layers("Granite")),
+    "granitemoehybrid": ModelFamily(fused_layers=("GraniteMoeHybridRMSNorm", "GraniteMoeHybridAttention")),
+    "lfm2": ModelFamily(fused_layers=("Lfm2RMSNorm", "Lfm2Attention")),
     "llama": ModelFamily(fused_layers=_all_layers("Llama"), native_decode=True),
+    "ministral3": ModelFamily(fused_layers=_all_layers("Ministral3")),
     "mistral": ModelFamily(fused_layers=_all_layers("Mistral"), native_decode=True, window_in_config=True),
     "mixtral": ModelFamily(fused_layers=("MixtralRMSNorm", "MixtralAttention")),
     "olmo2": ModelFamily(fused_layers=("Olmo2MLP",)),
+    "olmo3": ModelFamily(fused_layers=("Olmo3MLP",)),
     "olmoe": ModelFamily(fused_layers=_all_layers("Olmoe")),
     "phi3": ModelFamily(fused_layers=("Phi3RMSNorm",), generate_drops_cache=True),
     "qwen2": ModelFamily(fused_layers=_all_layers("Qwen2"), native_decode=True),
     "qwen3": ModelFamily(fused_layers=_all_layers("Qwen3"), native_decode=True),
+    "qwen3_5_moe_text": ModelFamily(fused_layers=("Qwen3_5MoeMLP",)),
+    "qwen3_5_text": ModelFamily(fused_layers=("Qwen3_5MLP",)),
     "qwen3_moe": ModelFamily(fused_layers=_all_layers("Qwen3Moe")),
+    "qwen3_next": ModelFamily(fused_layers=("Qwen3NextMLP",)),
+    "seed_oss": ModelFamily(fused_layers=("SeedOssRMSNorm", "SeedOssAttention")),
     "smollm3": ModelFamily(fused_layers=_all_layers("SmolLM3"), native_decode=True),
-    # These read images. Their attention is causal over an image's tokens too.
-    "idefics3": ModelFamily(vision=VisionParts("text_model", ("vision_model", "connector"))),
-    "qwen2_vl": ModelFamily(vision=_QWEN_VISION, fused_layers=("Qwen2VLRMSNorm", "Qwen2MLP")),
-    "qwen2_5_vl": ModelFamily(vision=_QWEN_VISION, fused_layers=("Qwen2_5_VLRMSNorm", "Qwen2MLP")),
-    "qwen3_vl": ModelFamily(vision=_QWEN_VISION, fused_layers=("Qwen3VLTextRMSNorm", "Qwen3VLTextMLP")),
-    "qwen3_vl_moe": ModelFamily(vision=_QWEN_VISION),
-    # These use the unpacked fallback, and are listed only for their quirks.
-    "phi4_multimodal": ModelFamily(shares_prompt=False, generate_drops_cache=True),
-    "phimoe": ModelFamily(shares_prompt=False, generate_drops_cache=True, reads_longrope_mscale=True),
-    "rwkv": ModelFamily(shares_prompt=False, generate_mixes_rows=True),
+    "idefics3": ModelFamily(reads_images=True),
+    "qwen2_vl": ModelFamily(reads_images=True, fused_layers=("Qwen2VLRMSNorm", "Qwen2MLP")),
+    "qwen2_5_vl": ModelFamily(reads_images=True, fused_layers=("Qwen2_5_VLRMSNorm", "Qwen2MLP")),
+    "qwen3_vl": ModelFamily(reads_images=True, fused_layers=("Qwen3VLTextRMSNorm", "Qwen3VLTextMLP")),
+    "qwen3_vl_moe": ModelFamily(reads_images=True),
+    "phi4_multimodal": ModelFamily(generate_drops_cache=True),
+    "phimoe": ModelFamily(generate_drops_cache=True, reads_longrope_mscale=True),
+    "rwkv": ModelFamily(generate_mixes_rows=True),
 }
-VISION_PARTS = {name: family.vision for name, family in MODEL_FAMILIES.items() if family.vision}
+IMAGE_TYPES = [name for name, family in MODEL_FAMILIES.items() if family.reads_images]
+# Their published layers hold only what transformers loads, and vLLM calls their classes as transformers does.
+_WITH_KNOWN_FILES = {
+    *("cohere", "gemma", "gemma2", "gemma3_text", "granite", "llama", "mistral", "mixtral", "olmo2", "olmoe"),
+    *("phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3", *IMAGE_TYPES),
+}
 
 
 def family_of(config: PretrainedConfig) -> ModelFamily:
-    """Look up a model's family. The text config of a vision model has that model's, without the vision."""
+    """Look up a model's family. The text config of a model that reads images has that model's other facts."""
     name = config.model_type
-    if name not in MODEL_FAMILIES and name.removesuffix("_text") in VISION_PARTS:
-        return replace(MODEL_FAMILIES[name.removesuffix("_text")], vision=None)
-    return MODEL_FAMILIES.get(name, ModelFamily(shares_prompt=False))
+    if name not in MODEL_FAMILIES and name.removesuffix("_text") in IMAGE_TYPES:
+        return replace(MODEL_FAMILIES[name.removesuffix("_text")], reads_images=False)
+    return MODEL_FAMILIES.get(name, ModelFamily())
 
 
 def is_builtin(config_or_module: object) -> bool:
@@ -116,14 +102,14 @@ def is_builtin(config_or_module: object) -> bool:
     return type(config_or_module).__module__.startswith("transformers.")
 
 
-def is_listed(config: PretrainedConfig) -> bool:
+def has_known_files(config: PretrainedConfig) -> bool:
     """Whether the model is transformers' own, of a family whose published files Cohort knows."""
     parts = (config, config.get_text_config())
-    return is_builtin(config) and any(family_of(part).shares_prompt for part in parts)
+    return is_builtin(config) and any(part.model_type in _WITH_KNOWN_FILES for part in parts)
 
 
 def reads_images(config: PretrainedConfig) -> bool:
-    return family_of(config).vision is not None and is_builtin(config)
+    return family_of(config).reads_images and is_builtin(config)
 
 
 def is_wrapped(config: PretrainedConfig) -> bool:

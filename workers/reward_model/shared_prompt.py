@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from workers.model.families import family_of, is_builtin
+from workers.model.families import is_builtin, is_wrapped
 from workers.model.layers.rotary_scaling import uses_longrope
 from workers.model.policy import Policy
 from workers.model.sharing import unpacked_reason_for
@@ -19,7 +19,7 @@ def can_share(network: PreTrainedModel) -> bool:
     """It must be a decoder that is read at one token, by a linear head."""
     config = network.config
     return (
-        family_of(config).vision is None
+        not is_wrapped(config)
         # Each input has the frequencies of its own length, as when the model was trained.
         and not uses_longrope(config)
         and is_builtin(network)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from workers.errors import WorkerError
-from workers.model.families import is_builtin, is_listed, is_wrapped
+from workers.model.families import has_known_files, is_builtin, is_wrapped
 from workers.model.files.loading import SavedModel
 from workers.model.files.model_folder import local_folder
 from workers.model.files.overrides import Overrides
@@ -151,9 +151,10 @@ def _config_changes(saved: SavedModel, class_name: str, longest: int | None) -> 
     config = saved.config
     changes = saved.overridden | saved.changes | for_vllm(config, longest or 0)
     # A base model's name would make it an embedder, and one that FSDP has changed is unknown to it.
-    # For some families that are not listed, vLLM knows only the published name.
-    is_named = re.match(_GENERATING_CLASS, "".join(config.architectures or ())) and not is_listed(config)
-    if is_builtin(config) and not is_named and config.architectures != [class_name]:
+    # For some other families, vLLM knows only the published name.
+    is_generating = re.match(_GENERATING_CLASS, "".join(config.architectures or ()))
+    keeps_name = is_generating and not has_known_files(config)
+    if is_builtin(config) and not keeps_name and config.architectures != [class_name]:
         changes["architectures"] = [class_name]
     if saved.changes and hasattr(config, "text_config"):
         changes["text_config"] = changes.get("text_config", {}) | saved.changes

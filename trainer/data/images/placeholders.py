@@ -13,7 +13,7 @@ from trainer.data.images.tokens import ImageTokens
 from trainer.data.rows import Rows
 from trainer.data.token_cache import Tokens
 from trainer.data.tokenising import Refuse
-from workers.model.families import VISION_PARTS
+from workers.model.families import IMAGE_TYPES
 from workers.model.images import decode
 from workers.runtime.hardware import usable_cpus
 
@@ -38,7 +38,7 @@ def place_images(
         for place in with_images:
             problem = (
                 f"{rows.images[chosen[place]][0].where} is an image, but {MODEL}.path reads only text here. "
-                f"Give a model of one of the types {', '.join(VISION_PARTS)}, or remove such rows."
+                f"Give a model of one of the types {', '.join(IMAGE_TYPES)}, or remove such rows."
             )
             refuse(place, UserError(problem))
         return tokens.lengths, tokens.ids, {}

@@ -19,7 +19,7 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
-from workers.model.families import is_listed
+from workers.model.families import has_known_files
 from workers.model.files.weight_files import Stored, is_copy, values
 
 # What compiling, checkpointing, FSDP, DDP, PEFT and TRL's value head add to a name, in the order of removal.
@@ -212,7 +212,7 @@ class Fit:
         if len(rest) == 1 and getattr(module, "weight", None) is not None:
             return True
         # Of other families, published files have parts in their layers that transformers rightly drops.
-        is_known = is_listed(self._meta_model.config)
+        is_known = has_known_files(self._meta_model.config)
         return is_known and not self._nearest(_layer_of(name))[1]
 
     def _nearest(self, name: str) -> tuple[nn.Module, list[str]]:
