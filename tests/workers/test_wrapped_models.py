@@ -81,6 +81,16 @@ def test_a_run_saves_and_exports_the_whole_model_with_its_towers_unchanged(train
     assert b"optimizer.model.language_model" in index and b"optimizer.model.vis" not in index
 
 
+@pytest.mark.parametrize("targets", ["all-linear", "[q_proj,v_proj]"])
+def test_an_unused_tower_gets_no_adapter_although_its_layers_have_the_targets_names(train, tmp_path, targets):
+    source = save_tiny_wrapped_model(tmp_path / "source", "gemma3")
+    run = train(
+        f"M.path={source}", "M.lora_rank=2", f"M.target_modules={targets}", "trainer.total_training_steps=1"
+    )
+    adapter = load_file(run.folder / "final_model/lora_adapter/adapter_model.safetensors")
+    assert adapter and all(map(is_trained, adapter))
+
+
 def test_a_row_with_an_image_is_refused_for_a_model_that_gets_only_text(train, tmp_path):
     source = save_tiny_wrapped_model(tmp_path / "source", "mistral3")
     (tmp_path / "a.png").write_bytes(picture())

@@ -145,7 +145,7 @@ def _require_same_models(
         )
     model = config.actor_rollout_ref.model
     named = "; ".join(str(change) for change in changes if change.touches(*_ADAPTER_KEYS))
-    # The same keys make the same new adapter, although a wrapped model's layers may have had other names.
+    # The same keys make the same new adapter, although a stored one may reach into an unused tower.
     is_same_new = origin.adapter and checkpoint.origin.adapter and not (named or model.lora_adapter_path)
     if origin.adapter != checkpoint.origin.adapter and not is_same_new:
         raise UserError(

@@ -13,7 +13,7 @@ from workers.model import lora
 from workers.model.families import reads_images
 from workers.model.files.loading import load_meta_model
 from workers.model.files.overrides import Overrides
-from workers.model.parts import tower_of
+from workers.model.parts import text_only_name, tower_of
 
 
 def plan_lora(config: Config) -> lora.Lora | None:
@@ -22,8 +22,15 @@ def plan_lora(config: Config) -> lora.Lora | None:
         return None
     start = model.lora_adapter_path and from_anywhere(model.lora_adapter_path)
     meta_model = load_meta_model(model.path, model.trust_remote_code, model.override_config)
+    is_frozen = model.freeze_vision_tower or not reads_images(meta_model.config)
     if start:
         settings = lora.read_config(start)
+        if not isinstance(settings.target_modules, str):
+            # It may name the layers of a wrapped model's language model, loaded alone.
+            whole = {
+                text_only_name(name): name for name, _ in meta_model.named_modules() if ".layers." in name
+            }
+            settings.target_modules = {whole.get(name, name) for name in settings.target_modules or ()}
         for name, saved in (("lora_rank", settings.r), ("lora_alpha", settings.lora_alpha)):
             if (given := getattr(model, name)) not in (saved, defaults()[f"{MODEL}.{name}"]):
                 raise UserError(
@@ -32,10 +39,10 @@ def plan_lora(config: Config) -> lora.Lora | None:
     else:
         targets = model.target_modules
         if targets == "all-linear":
-            targets = lora.default_targets(meta_model, model.freeze_vision_tower)
+            targets = lora.default_targets(meta_model, is_frozen)
         settings = lora.new_config(model.lora_rank, model.lora_alpha, targets, model.exclude_modules)
     tower = [name for name, part in meta_model.named_modules() if part in tower_of(meta_model)]
-    if tower and not start and (model.freeze_vision_tower or not reads_images(meta_model.config)):
+    if tower and is_frozen and not start:
         settings.exclude_modules = _also_excluding(tower, model.exclude_modules)
     lora.add_layers(meta_model, settings)
     names = (name for part in tower_of(meta_model) for name, _ in part.named_parameters(prefix="tower"))

@@ -19,10 +19,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from workers.errors import WorkerError
+from workers.model.families import has_text_only_class
 from workers.model.files.loading import reading
 from workers.model.files.weight_files import require_finite
 from workers.model.layers.experts import has_experts
-from workers.model.parts import tower_of
+from workers.model.parts import text_only_name, tower_of
 from workers.native.matmul import FastLinear, add_low_rank
 from workers.ranks import Weights
 from workers.settings import Lora
@@ -162,8 +163,10 @@ def _adapted(layer: Any, inputs: Tensor) -> Tensor:
 
 def describe_adapter(model: PreTrainedModel, lora: Lora) -> str:
     """Fingerprint the adapter's settings and starting weights, for resuming. Call it before any training."""
-    checksum = 0
+    # Stored runs hold some wrapped models without their towers, and so under other names.
+    checksum, is_renamed = 0, has_text_only_class(model.config)
     for name, layer in _layers(model).items():
+        name = text_only_name(name) if is_renamed else name
         settings = f"{name} {layer.r[_TRAINED]} {float(layer.scaling[_TRAINED])}"
         checksum = zlib.crc32(settings.encode(), checksum)
         for part in (layer.lora_A, layer.lora_B) if lora.start else ():
@@ -247,6 +250,9 @@ def _read_weights(path: str, wanted: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
     with reading("adapter", path) as source:
         saved = load_peft_weights(source, device="cpu")
+    # The adapter may have been made for a wrapped model's language model alone.
+    whole = {text_only_name(_saved_name(name)): _saved_name(name) for name in wanted}
+    saved = {whole.get(name, name): weight for name, weight in saved.items()}
     shapes = {name: tuple(weight.shape) for name, weight in saved.items()}
     expected = {_saved_name(name): tuple(weight.shape) for name, weight in wanted.items()}
     if differing := sorted(set(shapes.items()) ^ set(expected.items())):
