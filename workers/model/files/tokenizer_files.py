@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
+from transformers.integrations.mistral import convert_tekken_tokenizer
 from transformers.models.auto.tokenization_auto import get_tokenizer_config, tokenizer_class_from_name
 from transformers.utils import cached_file
 
@@ -24,29 +25,32 @@ def read_tokenizer(source: str, trust_remote_code: bool) -> PreTrainedTokenizerB
     Under the wrong name that loses text, as with a byte-level vocabulary in Llama's class. For some model
     types it overrules the name, and may split text otherwise. The file is then taken as it stands.
     """
+    # Mistral publishes some models with tekken.json alone, in which `AutoTokenizer` finds no end token.
+    if not _file(source, "tokenizer_config.json") and (tekken := _file(source, "tekken.json")):
+        return convert_tekken_tokenizer(tekken)
     # Beside vLLM, transformers would prefer Mistral's own tokenizer, which has no chat template.
     tokenizer = AutoTokenizer.from_pretrained(
         source, trust_remote_code=trust_remote_code, mistral_format=False
     )
     lost = [sample for sample in (PLAIN_SAMPLE, HARD_SAMPLE) if not keeps(tokenizer, sample)]
     is_overruled = _is_overruled(source, tokenizer)
-    if (lost or is_overruled) and cached_file(
-        source, "tokenizer.json", _raise_exceptions_for_missing_entries=False
-    ):
+    if (lost or is_overruled) and _file(source, "tokenizer.json"):
         as_saved = PreTrainedTokenizerFast.from_pretrained(source)
         if any(keeps(as_saved, sample) for sample in lost) or (
             is_overruled and keeps(as_saved, PLAIN_SAMPLE) and _split(as_saved) != _split(tokenizer)
         ):
             tokenizer = as_saved
     # Older processors keep the template where a tokenizer does not look.
-    if not tokenizer.chat_template and (
-        file := cached_file(source, "chat_template.json", _raise_exceptions_for_missing_entries=False)
-    ):
+    if not tokenizer.chat_template and (file := _file(source, "chat_template.json")):
         tokenizer.chat_template = json.loads(Path(file).read_bytes())["chat_template"]
     # Left on from training, it would split a prompt in another way each time.
     if tokenizer.is_fast and getattr(tokenizer.backend_tokenizer.model, "dropout", None):
         tokenizer.backend_tokenizer.model.dropout = None
     return tokenizer
+
+
+def _file(source: str, name: str) -> str | None:
+    return cached_file(source, name, _raise_exceptions_for_missing_entries=False)
 
 
 def _is_overruled(source: str, tokenizer: PreTrainedTokenizerBase) -> bool:
