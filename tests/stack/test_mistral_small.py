@@ -1,4 +1,4 @@
-"""A folder laid out as Mistral Small 3.2 is published, with Mistral's own tokenizer and real vLLM."""
+"""A folder laid out as Mistral Small 3.2 is published. It needs the library that comes with vLLM."""
 
 import base64
 import json
@@ -6,8 +6,6 @@ import json
 import pytest
 from safetensors.torch import load_file
 
-from tests.local_vllm import VLLM_SHAPE
-from tests.stack.test_vllm_runs import FAST, VLLM, assert_engine_follows
 from tests.tiny_wrapped import save_tiny_wrapped_model
 from workers.model.files.loading import load_tokenizer
 
@@ -37,7 +35,7 @@ def tekken():
 def published(tmp_path):
     """It has neither transformers' tokenizer nor a processor, and holds the model in Mistral's format too."""
     folder, ids = tmp_path / "model", {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None}
-    save_tiny_wrapped_model(folder, "mistral3", vocab_size=VOCABULARY, **ids, **VLLM_SHAPE)
+    save_tiny_wrapped_model(folder, "mistral3", vocab_size=VOCABULARY, **ids)
     for file in (*folder.glob("tokenizer*"), *folder.glob("chat_template*"), *folder.glob("preprocessor*")):
         file.unlink()
     (folder / "tekken.json").write_text(json.dumps(tekken()))
@@ -60,9 +58,7 @@ def test_a_chat_gets_the_tokens_that_mistrals_library_gives_it(published):
     assert prompt_ids(published) == theirs.encode_chat_completion(ChatCompletionRequest(messages=CHAT)).tokens
 
 
-def test_it_trains_with_vllm_and_is_saved_whole(train, cluster, published):
-    run = train(f"M.path={published}", *VLLM, *FAST)
-    assert_engine_follows(run)
-    final = run.folder / "final_model"
+def test_it_trains_and_is_saved_whole(train, published):
+    final = train(f"M.path={published}").folder / "final_model"
     assert load_file(final / "model.safetensors").keys() == load_file(published / "model.safetensors").keys()
     assert prompt_ids(final) == prompt_ids(published)

@@ -50,7 +50,8 @@ def by_key(tree: Mapping[str, Any]) -> Flat:
     """A config's values, with each key of a reward source by itself."""
     sources = tree["reward"].get("sources") or {}
     # A run that saved no `override_config` had none.
-    flat = {key: {} for key in OVERRIDES} | flatten(tree) | {"reward.sources": sorted(sources)}
+    flat: Flat = {key: {} for key in OVERRIDES}
+    flat |= flatten(tree) | {"reward.sources": sorted(sources)}
     for name, source in sources.items():
         # By itself, so that its free-form sections stay whole and a keyword that comes or goes shows.
         flat |= {f"reward.sources.{name}.{key}": value for key, value in flatten(source).items()}

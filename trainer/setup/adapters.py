@@ -30,7 +30,9 @@ def plan_lora(config: Config) -> lora.Lora | None:
             whole = {
                 text_only_name(name): name for name, _ in meta_model.named_modules() if ".layers." in name
             }
-            settings.target_modules = {whole.get(name, name) for name in settings.target_modules or ()}
+            settings.target_modules = [
+                whole.get(name, name) for name in sorted(settings.target_modules or ())
+            ]
         for name, saved in (("lora_rank", settings.r), ("lora_alpha", settings.lora_alpha)):
             if (given := getattr(model, name)) not in (saved, defaults()[f"{MODEL}.{name}"]):
                 raise UserError(

@@ -33,6 +33,7 @@ from trainer.setup.rewards import LocalModels, build_term, mix_of, truth_readers
 from trainer.setup.worker_settings import critic_model, worker_settings
 from workers.model.families import reads_images
 from workers.model.files.loading import SavedModel, load_config, load_end_ids, load_tokenizer
+from workers.model.files.overrides import Overrides
 from workers.model.layers.rotary_scaling import switching_length, uses_longrope
 from workers.model.sharing import Anatomy, anatomy_of
 from workers.placement.layout import Cluster
@@ -391,6 +392,7 @@ class Planner:
     def positions_check(self) -> None:
         """Check for models whose rotary positions change within the longest sequence."""
         policy = self.config.actor_rollout_ref.model
+        models: list[tuple[str, bool, Overrides]]
         models = [(policy.path, policy.trust_remote_code, policy.override_config)]
         models += [critic_model(self.config)] if self.has_critic and self._critic_differs else []
         for path, trusted, overrides in models:

@@ -119,15 +119,16 @@ def is_wrapped(config: PretrainedConfig) -> bool:
     text = config.get_text_config()
     # PaliGemma reads its prompt in both directions.
     is_causal = getattr(text, "use_bidirectional_attention", None) not in (True, "all")
-    return is_causal and _continues_text(type(config), type(text))
+    kinds: tuple[Any, Any] = type(config), type(text)
+    return is_causal and _continues_text(*kinds)
 
 
 @cache
-def _continues_text(kind: type[PretrainedConfig], text_kind: type[PretrainedConfig]) -> bool:
+def _continues_text(kind: Any, text_kind: Any) -> bool:
     """Whether a config has a multimodal class that predicts next tokens, and needs no input but text."""
     if kind not in AutoModelForMultimodalLM._model_mapping:
         return False
-    whole = AutoModelForMultimodalLM._model_mapping[kind]
+    whole: Any = AutoModelForMultimodalLM._model_mapping[kind]
     inputs = inspect.signature(whole.forward).parameters
     required = {n for n, p in inputs.items() if p.default is p.empty and p.kind is not p.VAR_KEYWORD}
     predicts = "logits_to_keep" in inputs or text_kind in AutoModelForCausalLM._model_mapping
@@ -138,7 +139,8 @@ def has_text_only_class(config: PretrainedConfig) -> bool:
     """Whether `AutoModelForCausalLM` loads a wrapped model's language model alone, as it does for Qwen3.5."""
     if not is_wrapped(config) or type(config) not in AutoModelForCausalLM._model_mapping:
         return False
-    return AutoModelForCausalLM._model_mapping[type(config)].config_class is not type(config)
+    causal: Any = AutoModelForCausalLM._model_mapping[type(config)]
+    return causal.config_class is not type(config)
 
 
 def model_class(config: PretrainedConfig) -> Any:

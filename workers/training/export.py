@@ -1,6 +1,7 @@
 """Write a checkpoint's policy as a transformers folder, in one process and on the CPU."""
 
 from pathlib import Path
+from typing import Any, cast
 
 import torch
 from transformers import GenerationConfig, PreTrainedModel
@@ -30,7 +31,7 @@ def export_checkpoint(
     read_tensors({"model": masters | saved_buffers(model)}, role)
     del masters
     with reading("tensor layout", str(role)):
-        model.file_layout = FileLayout.read(role)
+        cast(Any, model).file_layout = FileLayout.read(role)
     weights = ((name, rounded(name, weight, compute_dtype)) for name, weight in _taken(model))
     _write(model, weights, GenerationConfig.from_pretrained(role / DESCRIPTION), folder, dtype)
 
