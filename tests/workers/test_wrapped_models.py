@@ -16,7 +16,7 @@ from trainer.export import main as export
 from workers.model.files.layout import layout_of
 from workers.model.files.loading import load_tokenizer
 from workers.model.files.mapping import load_for_training, named_weights, saved_buffers
-from workers.model.files.state import blank_model, fingerprint
+from workers.model.files.state import as_in_a_file, blank_model, fingerprint
 from workers.model.layers.experts import expert_modules
 from workers.training.export import export_model
 
@@ -103,6 +103,14 @@ def test_the_chat_template_of_an_older_processor_is_found(tmp_path):
     tiny_tokenizer(chat_template=None).save_pretrained(tmp_path)
     (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": CHAT_TEMPLATE}))
     assert load_tokenizer(str(tmp_path), False).chat_template == CHAT_TEMPLATE
+
+
+def test_vllm_gets_the_experts_of_gpt_oss_one_by_one(model_folder):
+    model = load_for_training(model_folder("gpt_oss"), torch.float32, CPU, False)
+    synced = dict(as_in_a_file(model, model.named_parameters()))
+    for name, stack in model.model.layers[1].mlp.experts.named_parameters():
+        parts = [synced[f"model.layers.1.mlp.experts.{number}.{name}"] for number in range(len(stack))]
+        assert torch.equal(torch.stack(parts), stack) and f"model.layers.1.mlp.experts.{name}" not in synced
 
 
 def test_a_mixture_with_a_router_bias_is_mapped_and_keeps_that_bias_in_float32(tmp_path):

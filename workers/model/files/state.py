@@ -68,13 +68,17 @@ def as_in_a_file(model: PreTrainedModel, weights: Weights) -> Weights:
     A tied weight comes under each of its names, since vLLM unties a model whose file has both.
     """
     sources, copies = dict(model.all_tied_weights_keys), dict[str, Tensor]()
-    converter = copy.copy(model)
+    converter: Any = copy.copy(model)
     converter._weight_conversions = conversions_for_vllm(model)
     for name, weight in weights:
         copies |= {tied: weight for tied, source in sources.items() if source == name}
         # A model whose file holds two different weights is not tied, whatever its config says.
         sources.pop(name, None)
-        yield from revert_weight_conversion(converter, {name: weight}).items()
+        if model.config.model_type == "gpt_oss" and ".experts." in name:
+            # vLLM's reload loses this model's experts unless they come one by one.
+            yield from ((name.replace(".experts.", f".experts.{i}."), one) for i, one in enumerate(weight))
+        else:
+            yield from revert_weight_conversion(converter, {name: weight}).items()
     yield from revert_weight_conversion(converter, {n: w for n, w in copies.items() if n in sources}).items()
 
 
@@ -178,7 +182,7 @@ def write_pretrained(
     if unfilled:
         raise RuntimeError(f"{len(unfilled)} tensors were not given, such as {next(iter(unfilled))}")
     model.generation_config = GenerationConfig()
-    model._weight_conversions = layout.conversions(model)
+    cast(Any, model)._weight_conversions = layout.conversions(model)
     with transfer("write", folder):
         model.save_pretrained(folder, state_dict=model.state_dict() | dict(layout.carried))
     layout.write_processor(folder)
