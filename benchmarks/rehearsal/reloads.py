@@ -8,7 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
+from unittest.mock import MagicMock, patch
 
 import torch
 import torch.distributed as dist
@@ -37,7 +37,7 @@ MODELS = {
         "Qwen3MoeForCausalLM", **_SMALL, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=128
     ),
 }
-_TEXT = decoder("", **_SMALL) | {"eos_token_id": 0, "pad_token_id": 0, "bos_token_id": 0}
+_TEXT = decoder("", **_SMALL) | {"pad_token_id": 0, "bos_token_id": 0}
 del _TEXT["model_type"], _TEXT["architectures"]
 _HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
 _DELTA_NET = _TEXT | _HYBRID | {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
@@ -76,7 +76,8 @@ CONVERTED_MODELS: dict[str, Shape] = {
     "glm4_moe": _TEXT | _BIASED_ROUTER,
     "deepseek_v3": _TEXT
     | _BIASED_ROUTER
-    | {"first_k_dense_replace": 1, "num_key_value_heads": 4, "q_lora_rank": 128},
+    | {"first_k_dense_replace": 1, "num_key_value_heads": 4, "q_lora_rank": 128}
+    | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
 }
 # By vLLM's name for a part, the parts of transformers' model that it holds end to end.
 _SOURCES = {
@@ -221,6 +222,9 @@ def _started(shape: Shape, quantization: str | None) -> Iterator[_Pair]:
         TemporaryDirectory() as folder,
         without_engine_core() as core,
         patch("vllm._custom_ops.scaled_fp8_quant", _to_fp8),
+        # Some layers make these as they are built, for their forward pass.
+        patch.multiple("torch.cuda", Stream=MagicMock(), Event=MagicMock()),
+        patch("vllm.platforms.cuda.NonNvmlCudaPlatform.current_device", lambda _: "cpu", create=True),
     ):
         write_shape(shape, Path(folder))
         source = AutoConfig.from_pretrained(folder)
