@@ -9,7 +9,7 @@ from benchmarks.report import wait_until_drawn
 from tests.report_pages import MARKUP, VIEWS, chart, choose, chosen, texts, traces, visit
 from tests.report_pages import browser as browser
 from tests.report_pages import open_report as open_report
-from tests.reports import response, write_run
+from tests.reports import groups_in, make_report, response, write_run
 from tests.runs import write_rows
 
 pytestmark = pytest.mark.stack
@@ -179,6 +179,17 @@ def test_a_redraw_keeps_the_focus_and_the_scroll_positions(open_report, sweep):
     page.wait_for_function("() => scrollY === 500")
     page.reload()
     page.wait_for_function("() => scrollY === 500")
+
+
+def test_a_link_to_an_item_far_down_draws_its_part_of_the_list(open_report, tmp_path):
+    folder = write_run(tmp_path / "run", steps=1, rows=350)
+    far = groups_in(make_report(tmp_path, folder))[260]["prompt"]
+    page = open_report(folder, at=f"#responses?group=1-{far}", height=600)
+    expect(page.locator(".item.chosen")).to_be_in_viewport()
+    for button, rows, row in (("Show more", range(200, 350), 300), ("Show earlier", range(100, 350), 199)):
+        page.get_by_text(button).press("Enter")
+        assert texts(page, ".item p") == [f"Question {row}" for row in rows]
+        assert focused(page).endswith(f"Question {row}") and texts(page, ".chosen p") == ["Question 260"]
 
 
 def test_another_run_is_shown_at_the_same_place_or_says_how_near(open_report, sweep):

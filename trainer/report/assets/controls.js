@@ -25,27 +25,38 @@ function matcher(text) {
   return new RegExp(text.replace(/[.*+?^${}()|[\]\\]/g, "\\$&"), "i");
 }
 
-/** How many items of a long list are drawn: whole parts, and at least `needed` items. */
-const lengthOf = (name, part, needed = 1) => Math.ceil(Math.max(numberOf(`more.${name}`, 1, 1e8) ?? 0, needed) / part) * part;
+/** Where the drawn part of a long list ends: after whole parts, and at least `needed` items. */
+const endOf = (name, part, needed = 1) => Math.ceil(Math.max(numberOf(`more.${name}`, 1, 1e8) ?? 0, needed) / part) * part;
 
-/** A long list is drawn a part at a time. */
-function growing(name, items, draw, part, length = lengthOf(name, part)) {
+/** A button that makes a list longer. It then moves away or goes, so the focus passes to the new item on its `side`. */
+function moreButton(label, side, changes, gesture) {
   const onclick = ({ currentTarget }) => {
-    const last = currentTarget.previousSibling;
-    go({ [`more.${name}`]: length + part }, `more.${name}`);
-    // The button has moved away, or is gone.
-    if (last.nextSibling.tabIndex < 0) last.nextSibling.tabIndex = -1;
-    last.nextSibling.focus({ preventScroll: true });
+    const neighbour = currentTarget[side === "nextSibling" ? "previousSibling" : "nextSibling"];
+    go(changes, gesture);
+    if (neighbour[side].tabIndex < 0) neighbour[side].tabIndex = -1;
+    neighbour[side].focus();
   };
-  const left = items.length - length;
-  return [items.slice(0, length).map(draw), left > 0 && h("button.more", { onclick }, `Show more (${format(left)} left)`)];
+  return h("button.more", { key: side, onclick }, label);
+}
+
+/** A long list is drawn a part at a time, from `start` to `end`. */
+function growing(name, items, draw, part, start = 0, end = endOf(name, part)) {
+  const button = (label, side, from, to) => moreButton(label, side, { [`from.${name}`]: from, [`more.${name}`]: to }, `more.${name}`);
+  return [
+    start > 0 && button(`Show earlier (${format(start)} left)`, "previousSibling", start - part, end),
+    items.slice(start, end).map((item, place) => draw(item, start + place)),
+    end < items.length && button(`Show more (${format(items.length - end)} left)`, "nextSibling", start || null, end + part),
+  ];
 }
 
 /** A list of which one item is open beside it, and named by the state's `name`. The arrow keys move through it. */
 function chooser(name, items, chosen, draw, resets) {
   const place = items.indexOf(chosen);
-  const length = lengthOf(name, LIST_PART, place + 1);
-  const open = ({ id }, gesture) => go({ ...resets, [name]: id, [`more.${name}`]: length > LIST_PART ? length : null }, gesture);
+  // To draw all that comes before an item far down would take seconds.
+  const first = Math.min(place, numberOf(`from.${name}`, 0, 1e8) ?? (place < endOf(name, LIST_PART) ? 0 : place));
+  const [start, end] = [Math.floor(first / LIST_PART) * LIST_PART, endOf(name, LIST_PART, place + 1)];
+  const drawn = { [`from.${name}`]: start || null, [`more.${name}`]: end > LIST_PART ? end : null };
+  const open = ({ id }, gesture) => go({ ...resets, [name]: id, ...drawn }, gesture);
   const button = (item, index) => {
     const onkeydown = (event) => {
       const next = items[index + { ArrowDown: 1, ArrowUp: -1 }[event.key]];
@@ -57,7 +68,7 @@ function chooser(name, items, chosen, draw, resets) {
     const properties = { key: item.id, ariaCurrent: item === chosen ? "true" : null, onclick: () => open(item), onkeydown };
     return h(item === chosen ? "button.item.chosen" : "button.item", properties, draw(item));
   };
-  return h("div.card.list", { choice: `${place} ${chosen.id}` }, growing(name, items, button, LIST_PART, length));
+  return h("div.card.list", { choice: `${place} ${chosen.id}` }, growing(name, items, button, LIST_PART, start, end));
 }
 
 /** Scroll the list, and not the page, to an item that is newly chosen or has moved. */

@@ -19,7 +19,7 @@ const ORDERS = [
   { id: "longest", label: "Longest response", sign: -1, by: (group) => [longestIn(group)] },
 ];
 // A new list starts at its top.
-const NEW_GROUP_LIST = { group: null, "more.group": null, "more.responses": null };
+const NEW_GROUP_LIST = { group: null, "from.group": null, "more.group": null, "more.responses": null };
 const MOST_MARKS = 200;
 
 const questionOf = (group) => group.messages.at(-1)[1].slice(0, 200);

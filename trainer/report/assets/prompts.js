@@ -8,7 +8,7 @@ const PROMPT_ORDERS = [
 ];
 // What belongs to one prompt is forgotten with it.
 const NEW_PROMPT = { left: null, right: null, "zoom.prompt": null, "more.left": null, "more.right": null };
-const NEW_PROMPT_LIST = { ...NEW_PROMPT, prompt: null, "more.prompt": null };
+const NEW_PROMPT_LIST = { ...NEW_PROMPT, prompt: null, "from.prompt": null, "more.prompt": null };
 
 const asks = (group, pattern) => group.messages.some(([, text]) => pattern.test(text));
 

@@ -7,8 +7,8 @@ const STATE_NAMES = new Set([
   ...["prompt.order", "prompt", "left", "right", "keys"],
   ...["search.metrics", "search.responses", "search.prompts", "search.config"],
 ]);
-// Each chart has a zoom, and each long list a length.
-const isStateName = (name) => STATE_NAMES.has(name) || /^(zoom|more)\./.test(name);
+// Each chart has a zoom, and each long list a part that is drawn.
+const isStateName = (name) => STATE_NAMES.has(name) || /^(zoom|from|more)\./.test(name);
 // Browsers refuse more than about ten changes of the address a second.
 const ADDRESS_INTERVAL_MS = 110;
 const TYPING_PAUSE_MS = 150;
