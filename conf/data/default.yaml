@@ -1,14 +1,19 @@
-# Required. A parquet, JSONL or JSON file in verl's row schema, or a list of them.
+# Required. A parquet, JSON, CSV or TSV file, a pattern such as data/*.csv, a folder in the hub's layout or
+# from save_to_disk, or a hub name; or a list of them. A folder or hub name may end in :SUBSET:SPLIT.
 # builtin:json_output/train and builtin:json_output/test name the generated JSON task.
 train_files: null
-# The same, for validation. With null there is none.
+# The same, for validation. The split is validation, or else test, unless one is named.
 val_files: null
+# In place of val_files, the share of the training rows to hold out for validation, chosen by their prompts.
+val_fraction: null
 # The column that holds the prompt: a list of messages, or plain text.
 prompt_key: prompt
 # The column that holds a row's images, as bytes or local paths: one for each <image> in the prompt.
 image_key: images
 # The column that holds the schemas of a row's tools, for the chat template. With null, none is read.
 tools_key: tools
+# Make a plain-text prompt a user's message, so that it gets the chat template.
+text_as_user_message: false
 # A system message to put before every prompt's messages.
 system_prompt: null
 # The column, or column.field, that holds the ground truth. With null: reward_model.ground_truth,

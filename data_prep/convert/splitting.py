@@ -31,9 +31,14 @@ class Conversation:
 
     @property
     def key(self) -> int:
-        # Copies that passed through different editors differ in spacing and in how accents are encoded.
-        words = [unicodedata.normalize("NFKC", text).split() for text in self.opening]
-        return int.from_bytes(hashlib.blake2b(json.dumps(words).encode(), digest_size=8).digest())
+        return text_key(self.opening)
+
+
+def text_key(texts: Iterable[str]) -> int:
+    """A 64-bit hash that is the same in every process and version."""
+    # Copies that passed through different editors differ in spacing and in how accents are encoded.
+    words = [unicodedata.normalize("NFKC", text).split() for text in texts]
+    return int.from_bytes(hashlib.blake2b(json.dumps(words).encode(), digest_size=8).digest())
 
 
 def hold_out(conversations: Iterable[Conversation], fraction: float, folder: Path) -> Iterator[SplitRow]:
@@ -48,7 +53,7 @@ def hold_out(conversations: Iterable[Conversation], fraction: float, folder: Pat
             row_keys.extend([key] * len(conversation.rows))
             pickle.dump((key, conversation.rows), spool)
             records += 1
-        test_keys = _test_keys(row_keys, fraction)
+        test_keys = held_out_keys(row_keys, fraction)
         spool.seek(0)
         for _ in range(records):
             key, rows = pickle.load(spool)
@@ -78,7 +83,8 @@ def keep_split(
         )
 
 
-def _test_keys(row_keys: "array[int]", fraction: float) -> set[int]:
+def held_out_keys(row_keys: "array[int]", fraction: float) -> set[int]:
+    """Choose the lowest keys that together have about `fraction` of the rows: at least one, and never all."""
     all_keys, sizes = np.unique(np.frombuffer(row_keys, np.uint64), return_counts=True)
     if len(all_keys) < 2:
         raise DataError(

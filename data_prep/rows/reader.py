@@ -1,10 +1,11 @@
-"""The one reader of data files. The format is found from a file's content, not its name."""
+"""The one reader of data files. Sheets and Arrow files are known by extension, the rest by content."""
 
 import codecs
 import gzip
 import io
+import re
 import zlib
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,9 +17,13 @@ from data_prep.errors import DataError, excerpt
 from data_prep.paths import local_path
 from data_prep.rows.arrow import BATCH_ROWS, arrow_rows
 from data_prep.rows.json_stream import json_values
+from data_prep.rows.sheet import sheet_rows
 
 _PARQUET_MAGIC = b"PAR1"
 _GZIP_MAGIC = b"\x1f\x8b"
+_EXTENSION = re.compile(r"\.(\w+)(\.gz)?$")
+_SHEET_SEPARATORS = {"csv": ",", "tsv": "\t"}
+_WORKBOOKS = ("xlsx", "xlsm", "xls", "ods", "numbers")
 _ARROW_ERRORS = (pa.ArrowException, OSError, KeyError, ValueError, OverflowError)
 
 
@@ -33,23 +38,33 @@ class Record:
     decoded: dict[str, Any] = field(default_factory=dict, repr=False)
 
 
-def read_records(path: str | Path) -> Generator[Record, None, None]:
-    """Stream the rows of a parquet, JSON Lines or JSON array file; the last two may be gzipped."""
+def read_records(path: str | Path, columns: Sequence[str] = ()) -> Generator[Record, None, None]:
+    """Stream the rows of a parquet, Arrow, JSON Lines, JSON array, CSV or TSV file. Text may be gzipped.
+
+    A sheet's header is the line that names `columns[0]`, and all `columns` are found there in any case.
+    """
     empty = True
-    for record in _read(path):
+    for record in _read(path, columns):
         empty = False
         yield record
     if empty:
         raise DataError(f"{path} has no rows. Check the step that wrote it.")
 
 
-def _read(path: str | Path) -> Iterator[Record]:
+def _read(path: str | Path, columns: Sequence[str]) -> Iterator[Record]:
+    extension = match[1] if (match := _EXTENSION.search(str(path).lower())) else None
     try:
         with local_path(path).open("rb") as file:
             if file.peek().startswith(_PARQUET_MAGIC):
                 yield from _parquet_records(file, str(path))
+            elif extension in _SHEET_SEPARATORS:
+                yield from _sheet_records(file, str(path), columns, _SHEET_SEPARATORS[extension])
+            elif extension == "arrow":
+                yield from arrow_records(_arrow_batches(file), str(path))
+            elif extension in _WORKBOOKS:
+                raise DataError(f"{path} is a workbook. Save the sheet with the rows as CSV UTF-8.")
             else:
-                with _as_text(file) as text:
+                with _as_text(file, "utf-8", "surrogateescape") as text:
                     yield from _json_records(text, str(path))
     except FileNotFoundError:
         raise DataError(
@@ -63,11 +78,22 @@ def _read(path: str | Path) -> Iterator[Record]:
         raise DataError(f"{path} cannot be read: {error.strerror or error}.") from None
 
 
-def _as_text(file: io.BufferedReader) -> io.TextIOWrapper:
+def _as_text(file: io.BufferedReader, encoding: str, errors: str) -> io.TextIOWrapper:
     content = gzip.GzipFile(fileobj=file) if file.peek().startswith(_GZIP_MAGIC) else file
     # Windows PowerShell's `>` writes UTF-16.
     is_utf16 = content.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return io.TextIOWrapper(content, encoding="utf-16" if is_utf16 else "utf-8", errors="surrogateescape")
+    return io.TextIOWrapper(content, encoding="utf-16" if is_utf16 else encoding, errors=errors)
+
+
+def _sheet_records(
+    file: io.BufferedReader, name: str, columns: Sequence[str], separator: str
+) -> Iterator[Record]:
+    try:
+        with _as_text(file, "utf-8-sig", "strict") as text:
+            yield from (Record(*row) for row in sheet_rows(text, name, columns, separator))
+    except UnicodeDecodeError as error:
+        near = error.object[max(0, error.start - 20) : error.end + 20]
+        raise DataError(f"{name} is not UTF-8, near {near!r}. Save it as CSV UTF-8.") from None
 
 
 def _json_records(text: io.TextIOWrapper, name: str) -> Iterator[Record]:
@@ -89,6 +115,16 @@ def _parquet_records(file: io.BufferedReader, name: str) -> Iterator[Record]:
             f"{name} is a damaged or incomplete parquet file ({excerpt(str(error), 120)}). "
             "Copy or export it again."
         ) from None
+
+
+def _arrow_batches(file: io.BufferedReader) -> Iterator[pa.RecordBatch]:
+    yield from pa.ipc.open_stream(file)
+
+
+def dataset_records(dataset: Any, name: str) -> Iterator[Record]:
+    """The rows of a `datasets.Dataset`. Its images stay bytes or paths."""
+    tables = dataset.with_format("arrow").iter(BATCH_ROWS)
+    return arrow_records((batch for table in tables for batch in table.to_batches()), name)
 
 
 def arrow_records(batches: Iterable[pa.RecordBatch], name: str) -> Iterator[Record]:

@@ -14,8 +14,7 @@ import pyarrow as pa
 from PIL import Image
 
 from data_prep.errors import DataError, excerpt
-from data_prep.rows.arrow import BATCH_ROWS
-from data_prep.rows.reader import Record, arrow_records
+from data_prep.rows.reader import Record, arrow_records, dataset_records
 from data_prep.sources.parts import MEMORY, registered
 
 _KINDS = "a list of dicts, a DataFrame, a datasets.Dataset, a pyarrow Table or a path"
@@ -55,10 +54,7 @@ def _reader(data: Any, label: str) -> Callable[[], Iterable[Record]]:
             )
         # A transform, as from `set_transform`, is applied only to rows that are read one by one.
         if isinstance(data, datasets.Dataset) and data.format["type"] != "custom":
-            tables = data.with_format("arrow")
-            return lambda: arrow_records(
-                (batch for table in tables.iter(BATCH_ROWS) for batch in table.to_batches()), label
-            )
+            return lambda: dataset_records(data, label)
     if isinstance(data, pa.Table):
         return lambda: arrow_records(data.to_batches(), label)
     if isinstance(data, pd.DataFrame):

@@ -9,7 +9,7 @@ from PIL import Image
 
 from data_prep.errors import DataError
 from data_prep.sources.memory import as_source
-from data_prep.sources.parts import records_of
+from data_prep.sources.parts import open_source
 
 ROWS = [
     {"prompt": [{"role": "user", "content": "Agent?"}], "answer": "007", "level": 2, "tags": ["a", "b"]},
@@ -27,9 +27,13 @@ FORMS = {
 }
 
 
+def fields_of(name):
+    return [record.fields for _, record in open_source(name).records()]
+
+
 def read(data):
     with as_source(data, "train_data") as (name,):
-        return name, [record.fields for record in records_of(name)]
+        return name, fields_of(name)
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -63,9 +67,9 @@ def test_the_name_holds_only_within_the_block_and_later_changes_do_not_reach_it(
     with as_source(rows, "train_data") as (name,):
         with as_source(rows, "train_data"):
             rows[0]["tags"].append("late")
-        assert [record.fields for record in records_of(name)] == [{"prompt": "a", "tags": []}]
+        assert fields_of(name) == [{"prompt": "a", "tags": []}]
     with pytest.raises(DataError, match="held in memory"):
-        list(records_of(name))
+        fields_of(name)
 
 
 REFUSED = {

@@ -19,11 +19,14 @@ def conflicts(config: Config) -> Iterator[str]:
             f"data.train_batch_size={data.train_batch_size}. Both count prompts: set it to "
             f"{data.train_batch_size} for one update a step, or lower for several."
         )
-    if not data.val_files:
+    if data.val_files and data.val_fraction:
+        yield "data.val_files and data.val_fraction each give rows to validate on. Set one of them to null."
+    if not data.has_validation_rows:
+        remedy = "Set data.val_files, or hold out a share of the training rows with data.val_fraction."
         if trainer.test_freq > 0:
-            yield f"trainer.test_freq={trainer.test_freq} needs rows to validate on. Set data.val_files."
+            yield f"trainer.test_freq={trainer.test_freq} needs rows to validate on. {remedy}"
         if trainer.val_only:
-            yield "trainer.val_only=true needs rows to validate on. Set data.val_files."
+            yield f"trainer.val_only=true needs rows to validate on. {remedy}"
     if trainer.resume_mode == "resume_path" and not trainer.resume_from_path:
         yield "trainer.resume_mode=resume_path needs a checkpoint. Set trainer.resume_from_path."
     yield from _reward_conflicts(config)

@@ -42,7 +42,7 @@ from trainer.config.verl_keys import (
 
 _USAGE = f"""\
 A run needs at least:
-  data.train_files=FILE                 prompts, as parquet or JSONL
+  data.train_files=FILE                 prompts: a file, a folder or a hub name
   {MODEL}.path=MODEL    a transformers folder or a hub name
 To see one work first, run the quickstart: cohort train --config-name quickstart"""
 
@@ -83,7 +83,8 @@ def load(
         given = _without(given, unknown)
 
     values = _resolve({**defaults(), **given})
-    rows = "data.val_files" if values["trainer.val_only"] else "data.train_files"
+    reads_only_val_files = values["trainer.val_only"] and not values["data.val_fraction"]
+    rows = "data.val_files" if reads_only_val_files else "data.train_files"
     if missing := [key for key in (rows, f"{MODEL}.path") if values[key] in (None, [])]:
         raise UserError(f"{' and '.join(missing)} must be set.\n{_USAGE}")
     refused = dict(_refusals(values | keys_in_overrides(values))) | dict(_unusable_paths(values))

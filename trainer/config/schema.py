@@ -65,9 +65,11 @@ def _threshold(value: float | str) -> float | str:
 class Data(Section):
     train_files: Texts
     val_files: Texts
+    val_fraction: Annotated[float, Field(ge=0, lt=1)] | None
     prompt_key: Text
     image_key: Text
     tools_key: Text | None
+    text_as_user_message: bool
     system_prompt: Annotated[Text, AfterValidator(_no_typed_line_break)] | None
     ground_truth_key: Text | None
     extra_keys: Texts
@@ -85,6 +87,10 @@ class Data(Section):
     skip_prompt_checks: list[Literal["template", "special_tokens", "tokenizer"]]
     mm_processor_kwargs: FreeForm
     cache_dir: Text | None
+
+    @property
+    def has_validation_rows(self) -> bool:
+        return bool(self.val_files or self.val_fraction)
 
 
 class Model(Section):
@@ -391,7 +397,7 @@ class Config(Section):
     @property
     def validates(self) -> bool:
         is_asked = self.trainer.val_before_train or self.trainer.val_only or self.trainer.test_freq > 0
-        return is_asked and bool(self.data.val_files)
+        return is_asked and self.data.has_validation_rows
 
     @property
     def ray_address(self) -> str:

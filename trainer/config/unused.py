@@ -102,7 +102,12 @@ def _trainer(config: Config, mark: Mark) -> None:
     mark(never, "no validation runs", "data", "val_files val_max_samples")
     mark(never, "no validation runs", section, "n do_sample temperature top_p top_k min_p")
     mark(never, "no validation runs", "trainer", "log_val_generations validation_data_dir")
-    mark(trainer.val_before_train and not data.val_files, "no validation runs", "trainer", "val_before_train")
+    mark(
+        trainer.val_before_train and not data.has_validation_rows,
+        "no validation runs",
+        "trainer",
+        "val_before_train",
+    )
 
 
 def _algorithm(config: Config, mark: Mark) -> None:

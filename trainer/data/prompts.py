@@ -114,6 +114,8 @@ class PromptSet:
     is_understated: bool = False
     cache_use: str = ""
     warnings: Sequence[str] = ()
+    # With `data.val_fraction`: what became of the rows in the other set, and their number.
+    other_side: tuple[str, int] = ("", 0)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -128,22 +130,32 @@ class PromptSet:
         return f"{zlib.crc32(images, checksum):08x}"
 
     def describe(self) -> str:
+        fate, others = self.other_side
         changes = {
-            "left out by max_samples": self.rows_read - self.kept - self.dropped - self.bad,
+            fate: others,
+            "left out by max_samples": self.rows_read - others - self.kept - self.dropped - self.bad,
             "bad": self.bad,
             "dropped as too long": self.dropped,
             "truncated": self.truncated,
         }
         details = [f"{count:,} {what}" for what, count in changes.items() if count]
-        text = ", ".join(
-            filter(None, [f"{self.kept:,} of {self.rows_read:,} rows", *details, self.cache_use])
-        )
+        rows = f"{self.kept:,} of {self.rows_read:,} rows"
+        if sources := self.prompts.rows.sources:
+            rows += (
+                f" in {' and '.join(sources)}"
+                if len(sources) == len(self.prompts.rows.entries)
+                else f", some in {' and '.join(sources)}"
+            )
+        text = ", ".join(filter(None, [rows, *details, self.cache_use]))
         return f"about {text} (from a sample of {len(self.lengths):,})" if self.is_sample else text
 
 
 def describe_truths(*sets: PromptSet) -> str:
     """Say which columns the ground truths come from."""
-    counts = sum((one.prompts.rows.truth_columns for one in sets), Counter[str | None]())
+    counts = sum(
+        (rows.truth_columns for rows in dict.fromkeys(one.prompts.rows for one in sets)),
+        Counter[str | None](),
+    )
     if len(counts) < 2:
         return next(iter(counts), None) or "none (data.ground_truth_key)"
     return ", ".join(f"{name or 'none'} in {count:,} of the rows" for name, count in counts.most_common())
@@ -157,16 +169,21 @@ def load_prompts(
     diagnostics: Diagnostics | None = None,
     reads_truth: ReadsTruth = None,
     keeps_columns: bool = False,
+    for_validation: bool = False,
 ) -> PromptSet:
     """Read and check all rows, and choose `max_samples` of them. The prompts have no tokens yet."""
-    rows = Rows(files, data, reads_truth, diagnostics or Diagnostics(), keeps_columns)
-    chosen = np.arange(len(rows))
-    if 0 < max_samples < len(rows):
+    rows = Rows(files, data, reads_truth, diagnostics or Diagnostics(), keeps_columns, for_validation)
+    return choose_prompts(rows, np.arange(len(rows)), max_samples, data, seed)
+
+
+def choose_prompts(rows: Rows, chosen: np.ndarray, max_samples: int, data: Data, seed: int) -> PromptSet:
+    """Keep `max_samples` of the rows whose indices are `chosen`."""
+    if 0 < max_samples < len(chosen):
         order = generator(seed, Stream.ROW_CHOICE).permutation(chosen) if data.shuffle else chosen
         chosen = np.sort(order[:max_samples])
     warnings = [
-        f"The column {name} of {' or '.join(files)} does not reach the model. If it should, put it into the "
-        "prompt's messages."
+        f"The column {name} of {' or '.join(rows.entries)} does not reach the model. If it should, "
+        + ("set data.image_key=image." if name == "image" else "put it into the prompt's messages.")
         for name in sorted(rows.unread_columns)
     ]
     unplaced = {index: [range(0)] * len(images) for index, images in rows.images.items()}
@@ -244,6 +261,7 @@ def tokenise_prompts(
         is_understated=bool(has_cut_short and any(is_huge(rows[index]) for index in chosen[is_long])),
         cache_use=cache_use,
         warnings=warnings,
+        other_side=loaded.other_side,
     )
 
 

@@ -6,17 +6,20 @@ from array import array
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from data_prep.errors import DataError
 from data_prep.json_output import generate_records
+from data_prep.paths import local_path
 from data_prep.rows.messages import Message
 from data_prep.rows.reader import Record
 from data_prep.rows.schema import ReadsTruth, Row, parse_row
-from data_prep.sources.parts import records_of
+from data_prep.sources.parts import Source, local_files, open_source
 from reward.records import DataRow
+from trainer.base.console import Console
 from trainer.base.errors import UserError
 from trainer.base.progress import with_progress
 from trainer.config.schema import Data
@@ -25,7 +28,7 @@ from trainer.data.images.column import ImageColumn, Stored, with_placeholders
 from trainer.data.rendering import HUGE_CHARACTERS
 
 # Other trainers put these into the prompt.
-_UNREAD_COLUMNS = ("system", "system_prompt", "documents", "chat_template_kwargs")
+_UNREAD_COLUMNS = ("system", "system_prompt", "documents", "chat_template_kwargs", "image")
 _BUILT_IN = {
     "builtin:json_output/train": lambda: generate_records("train", 2048),
     "builtin:json_output/test": lambda: generate_records("test", 256),
@@ -42,7 +45,9 @@ class Rows:
         reads_truth: ReadsTruth,
         diagnostics: Diagnostics,
         keeps_columns: bool = False,
+        for_validation: bool = False,
     ) -> None:
+        self.entries, self.sources = files, list[str]()
         self._packed, self._bounds = bytearray(), array("q", [0])
         self.has_chats, self.has_huge_prompts, self.prompt_bytes = False, False, 0
         self.truth_columns, self.unread_columns = Counter[str | None](), set[str]()
@@ -54,7 +59,8 @@ class Rows:
         self._null_columns: dict[str, None] = {}
         digest = hashlib.sha256()
         with diagnostics.row_errors() as report:
-            for file, record in with_progress(_records(files, diagnostics), "Reading rows"):
+            records = self._records(data, diagnostics, for_validation)
+            for file, record in with_progress(records, "Reading rows"):
                 try:
                     images = self.image_column.add(record, file)
                     row = _parse(record, data, bool(images), reads_truth)
@@ -79,7 +85,7 @@ class Rows:
             raise AlreadyReported("No row can be read.")
         # Of the prompts as they were read, so a file that changes meanwhile cannot get another's ids.
         self.prompt_digest = digest.hexdigest()
-        self.unread_columns -= {data.prompt_key, data.ground_truth_key, *data.extra_keys}
+        self.unread_columns -= {data.prompt_key, data.ground_truth_key, data.image_key, *data.extra_keys}
 
     def __len__(self) -> int:
         return len(self._bounds) - 1
@@ -92,14 +98,35 @@ class Rows:
         """The places in `chosen` of the rows that have images."""
         return np.flatnonzero(np.isin(chosen, list(self.images))).tolist()
 
+    def _records(
+        self, data: Data, diagnostics: Diagnostics, for_validation: bool
+    ) -> Iterator[tuple[str, Record]]:
+        named = [data.prompt_key, data.ground_truth_key, data.image_key, data.tools_key, *data.extra_keys]
+        for entry in self.entries:
+            with diagnostics.catching():
+                source = _open(entry, data, for_validation)
+                self.sources += filter(None, [source.description])
+                yield from source.records(list(filter(None, named)))
 
-def _records(files: Sequence[str], diagnostics: Diagnostics) -> Iterator[tuple[str, Record]]:
-    for file in files:
-        with diagnostics.catching():
-            if file.startswith("builtin:") and file not in _BUILT_IN:
-                raise UserError(f"There is no {file}. The built-in data is {' and '.join(_BUILT_IN)}.")
-            for record in _BUILT_IN[file]() if file in _BUILT_IN else records_of(file):
-                yield file, record
+
+def _open(entry: str, data: Data, for_validation: bool) -> Source:
+    if entry.startswith("builtin:"):
+        if entry not in _BUILT_IN:
+            raise UserError(f"There is no {entry}. The built-in data is {' and '.join(_BUILT_IN)}.")
+        return Source(read=_BUILT_IN[entry])
+    if not for_validation:
+        return open_source(entry, "training", Console().say)
+    is_trained_on = Path(entry) in (Path(other.removesuffix(":train")) for other in data.train_files)
+    source = open_source(entry, "unseen" if is_trained_on else "validation", Console().say)
+    # Whoever names the same thing twice means it. A pattern or a folder may take in more than was meant.
+    wider = [other for other in data.train_files if other != entry and not local_path(other).is_file()]
+    trained = {file.resolve() for file in local_files(wider)}
+    if shared := next((file for file in source.files if local_path(file).resolve() in trained), None):
+        raise UserError(
+            f"{shared} is for validation, but a pattern or folder in data.train_files has it too. Move it, "
+            "or name the training files more narrowly."
+        )
+    return source
 
 
 def _other_columns(record: Record, data: Data) -> dict[str, Any]:
@@ -117,12 +144,14 @@ def _parse(record: Record, data: Data, has_images: bool, reads_truth: ReadsTruth
     row = parse_row(
         record, data.prompt_key, data.extra_keys, data.ground_truth_key, data.tools_key, reads_truth
     )
+    if isinstance(row.prompt, str) and data.text_as_user_message:
+        row = replace(row, prompt=[{"role": "user", "content": row.prompt}])
     if isinstance(row.prompt, str):
         if row.tools or data.system_prompt:
             unplaced = f"the column {data.tools_key}" if row.tools else "data.system_prompt"
             raise UserError(
                 f"{row.where}: the prompt is plain text, which gets no chat template, so {unplaced} has no "
-                f"place in it. Give a list of messages, or set "
+                f"place in it. Give a list of messages, or set data.text_as_user_message=true or "
                 f"data.{'tools_key' if row.tools else 'system_prompt'}=null."
             )
         return row

@@ -206,6 +206,8 @@ class EndpointEngine(BaseEngine):
         job: list[Any] = [self._server, settings.model, settings.extra_body]
         job += [config.eval.step, config.trainer.seed]
         job += [config.data.val_files, config.data.val_max_samples, config.data.apply_chat_template_kwargs]
+        if config.data.val_fraction:
+            job += [config.data.train_files, config.data.val_fraction]
         job += [asdict(validation_sampling(config))]
         self._kept = stack.enter_context(KeptReplies(folder / f"unfinished-{digest(job)[:16]}.jsonl"))
         self._clients = {

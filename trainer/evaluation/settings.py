@@ -13,7 +13,7 @@ from trainer.config.unused import unused_keys
 
 _USAGE = f"""\
 An evaluation needs at least:
-  data.val_files=FILE                   prompts, as parquet or JSONL
+  data.val_files=FILE                   prompts: a file, a folder or a hub name
   {MODEL}.path=MODEL    a hub name, a model or adapter folder, or a global_step_N checkpoint
 or, in place of the model:
   eval.endpoint.url=URL                 an OpenAI-compatible server"""
@@ -70,7 +70,8 @@ _FOR_A_LOCAL_MODEL = [
 def load_settings(composed: DictConfig, typed_keys: Collection[str]) -> Loaded:
     """The config as the user gave it, with warnings about the keys that an evaluation does not read."""
     given, path = flatten_config(composed, resolve=False), f"{MODEL}.path"
-    if not given.get("data.val_files") or not (given.get(path) or given.get("eval.endpoint.url")):
+    has_rows = given.get("data.val_files") or given.get("data.val_fraction")
+    if not has_rows or not (given.get(path) or given.get("eval.endpoint.url")):
         raise UserError(f"Rows and a model must be set.\n{_USAGE}")
     stand_ins = {"trainer.val_only": True} | ({} if given.get(path) else {path: "endpoint"})
 
@@ -97,7 +98,10 @@ def _unread(config: Config) -> dict[str, str]:
         unread |= dict.fromkeys(_FOR_SEPARATE_ENGINES, "an evaluation generates on the training devices")
     if config.eval.output_dir:
         unread["trainer.default_local_dir"] = "eval.output_dir is set"
-    return unread | dict.fromkeys(_FOR_TRAINING, "nothing is trained")
+    unread |= dict.fromkeys(_FOR_TRAINING, "nothing is trained")
+    if config.data.val_fraction:
+        del unread["data.train_files"]
+    return unread
 
 
 def without_unread_keys(config: Config) -> Config:

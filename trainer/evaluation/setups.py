@@ -8,6 +8,7 @@ from tempfile import TemporaryDirectory
 
 from trainer.config.keys import MODEL
 from trainer.config.schema import Config
+from trainer.data.holding_out import hold_out
 from trainer.data.prompts import Prompt, describe_truths, load_prompts
 from trainer.evaluation.endpoint import EndpointEngine, ReplyScorer
 from trainer.evaluation.model import find_model
@@ -70,7 +71,13 @@ def on_endpoint(config: Config, folder: Path, stack: ExitStack) -> Setup:
         )
     reward.require_keywords(lacking)
     reads = truth_readers(config, reward.terms), any(term.source.reads_columns for term in reward.terms)
-    rows = load_prompts(data.val_files, data.val_max_samples, data, config.data_seed, None, *reads)
+    if data.val_fraction:
+        whole = load_prompts(data.train_files, -1, data, config.data_seed, None, *reads)
+        _, rows = hold_out(whole.prompts.rows, data, config.data_seed)
+    else:
+        rows = load_prompts(
+            data.val_files, data.val_max_samples, data, config.data_seed, None, *reads, for_validation=True
+        )
     prompts = list(rows.prompts)
     engine = EndpointEngine(config, prompts, folder.parent, stack)
     warnings += rows.warnings

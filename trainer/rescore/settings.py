@@ -20,6 +20,7 @@ _READ = (
 # A run saves what it chose for `auto`, also for a model that it does not have.
 _CHOSEN_BY_A_RUN = ".reward_model.rollout.dtype"
 _STAND_INS = {"trainer.val_only": True, "data.val_files": "dumps", f"{MODEL}.path": "none"}
+_NO_ROWS = {"data.val_fraction": None}
 
 
 def is_read(key: str) -> bool:
@@ -30,7 +31,9 @@ def load_settings(composed: DictConfig, typed_keys: Collection[str]) -> Loaded:
     given = flatten_config(composed, resolve=False)
     stand_ins = {key: value for key, value in _STAND_INS.items() if not given.get(key)}
     return load(
-        OmegaConf.create(nest(given | stand_ins)), typed_keys, lambda config: _unused(config, typed_keys)
+        OmegaConf.create(nest(given | stand_ins | _NO_ROWS)),
+        typed_keys,
+        lambda config: _unused(config, typed_keys),
     )
 
 

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from data_prep.sources.parts import local_files
 from trainer.base.errors import UserError
 from trainer.base.secrets import redact
 from trainer.config.keys import MODEL, ROLLOUT, Flat, defaults, is_under, nest
@@ -36,7 +37,7 @@ _PLACEMENT = re.compile(
 )
 # What a job measures and writes, which leaves its weights as they are.
 _OUTPUTS = re.compile(
-    rf"data\.val_|{ROLLOUT}\.val_kwargs\.|.*\.save_contents"
+    rf"data\.val_(?!fraction)|{ROLLOUT}\.val_kwargs\.|.*\.save_contents"
     r"|trainer\.(val_|test_freq|log|save_freq|max_actor_ckpt_to_keep|rollout_data_dir|validation_data_dir)"
 )
 # A change of one of these makes another job, which must not continue this one's weights unasked.
@@ -66,7 +67,7 @@ def automatic_name(config: Config, swept_keys: set[str], *, is_requeued: bool) -
     files = {key: digest for key, digest in code_digests(config).items() if decides(key)}
     if decides("data.train_files"):
         # An edit that this misses is refused in the folder, by its prompts.
-        files["rows"] = sample_digest(Path(name).expanduser() for name in config.data.train_files)
+        files["rows"] = sample_digest(local_files(config.data.train_files))
     if decides(f"{MODEL}.path"):
         files["model"] = weights_digest(config.actor_rollout_ref.model.path)
     # A job's subfolder has only the last word of each swept key.

@@ -31,7 +31,7 @@ _INVALIDATES = [
     ("reward.", "*", (*_ROLLOUTS, _VALIDATION)),
     ("data.", "max_response_length", (*_ROLLOUTS, _VALIDATION, _TRUNCATION, _ENTROPY)),
     ("data.", "mm_*", (*_ROLLOUTS, _VALIDATION)),
-    ("data.", "val_* *_key extra_keys system_prompt apply_chat_template_kwargs*", (_VALIDATION,)),
+    ("data.", "val_* *_key extra_keys system_prompt text_as_* apply_chat_template_kwargs*", (_VALIDATION,)),
     ("data.", "max_prompt_length truncation filter_overlong_prompts", (_VALIDATION,)),
     ("data.", "train_batch_size", (_ENTROPY,)),
     (f"{MODEL}.", "custom_chat_template", (_VALIDATION,)),

@@ -19,6 +19,7 @@ from trainer.config.schema import Config
 from trainer.config.unused import changed_but_unused
 from trainer.data.diagnostics import AlreadyReported, Diagnostics
 from trainer.data.end_tokens import turn_ends
+from trainer.data.holding_out import hold_out
 from trainer.data.prompts import DataRows, PromptSet, load_prompts, tokenise_prompts
 from trainer.data.rendering import Renderer, load_renderer
 from trainer.rollout.buffer import BufferSettings
@@ -270,10 +271,20 @@ class Planner:
     # The prompts. Rows are read in a step of their own, so that a check has them even without a tokenizer.
 
     @step
+    def split_rows(self) -> tuple[PromptSet, PromptSet] | None:
+        """The two sides of the training files, if a share of them is held out."""
+        data = self.config.data
+        if not data.val_fraction:
+            return None
+        return hold_out(self._load(data.train_files, -1).prompts.rows, data, self.config.data_seed)
+
+    @step
     def training_rows(self) -> PromptSet:
         """The training prompts without tokens. A set that the run will not use is empty."""
         data = self.config.data
-        return self._load([] if self.config.trainer.val_only else data.train_files, data.train_max_samples)
+        if self.config.trainer.val_only:
+            return self._load([], -1)
+        return self.split_rows[0] if self.split_rows else self._load(data.train_files, data.train_max_samples)
 
     @step
     def training(self) -> PromptSet:
@@ -287,7 +298,11 @@ class Planner:
     @step
     def validation_rows(self) -> PromptSet:
         data = self.config.data
-        return self._load(data.val_files if self.config.validates else [], data.val_max_samples)
+        if not self.config.validates:
+            return self._load([], -1)
+        if self.split_rows:
+            return self.split_rows[1]
+        return self._load(data.val_files, data.val_max_samples, for_validation=True)
 
     @step
     def validation(self) -> PromptSet:
@@ -296,15 +311,18 @@ class Planner:
     @step
     def validation_check(self) -> None:
         if self.config.validates and not self.validation.prompts:
+            key = "val_fraction" if self.config.data.val_fraction else "val_files"
             raise UserError(
-                f"data.val_files leaves nothing to validate on: {self.validation.describe()}. "
+                f"data.{key} leaves nothing to validate on: {self.validation.describe()}. "
                 "Give other rows, or raise data.max_prompt_length."
             )
 
-    def _load(self, files: Sequence[str], max_samples: int) -> PromptSet:
+    def _load(self, files: Sequence[str], max_samples: int, for_validation: bool = False) -> PromptSet:
         config, terms = self.config, self.reward_terms.values()
         reads = truth_readers(config, terms), any(term.source.reads_columns for term in terms)
-        return load_prompts(files, max_samples, config.data, config.data_seed, self.diagnostics, *reads)
+        return load_prompts(
+            files, max_samples, config.data, config.data_seed, self.diagnostics, *reads, for_validation
+        )
 
     def _tokenise(self, loaded: PromptSet) -> PromptSet:
         prompts = tokenise_prompts(loaded, self.config.data, self.renderer, self.diagnostics, self._row_limit)
