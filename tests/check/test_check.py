@@ -160,7 +160,7 @@ def test_a_cluster_is_checked_without_gpus_or_vllm(check, monkeypatch, no_weight
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     checked = check(*CLUSTER, f"trainer.nnodes={nodes}")
     assert checked.status == 0
-    assert f"FSDP2 over {8 * nodes}); actor in bfloat16, vllm rollout engine" in checked.out
+    assert f"({nodes} x 8 Ray actors, FSDP2 over 8); actor in bfloat16, vllm rollout engine" in checked.out
     assert "of 80.0 (assumed" in checked.out
     assert f"{nodes} x 8 GPUs" in checked.section("Not checked") and "vLLM" in checked.section("Not checked")
     if nodes == 1:

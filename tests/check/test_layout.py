@@ -54,8 +54,9 @@ def test_a_run_that_cannot_know_its_gpus_takes_the_least_memory(planned, large):
     assert "set trainer.gpu_memory_gib" in planner.layout_notes[0]
 
 
-def test_a_reward_model_that_cannot_be_counted_leaves_the_least_memory(planned, large, tmp_path):
+def test_a_reward_model_that_cannot_be_counted_leaves_the_least_memory(planned, train, large, tmp_path):
     """Its own code has a classifier, but not the bare model that the estimate counts."""
+    train.use_defaults("FN.path")
     code = "import transformers\nclass Config(transformers.PretrainedConfig):\n    model_type = 'own'\n"
     (tmp_path / "own.py").write_text(code)
     auto_map = {"AutoConfig": "own.Config", "AutoModelForSequenceClassification": "own.Model"}

@@ -40,8 +40,8 @@ def test_a_run_resumes_as_that_version_would_have_gone_on(name, capsys):
     assert train(name, 4) == 0
     printed = capsys.readouterr()
     changed = re.findall(r"Changed since the checkpoint, and applied: (\S+):", printed.err)
-    # The second key's default has changed.
-    assert changed == ["trainer.total_training_steps", "trainer.overlap_stages"]
+    new_defaults = {"actor_rollout_ref.actor.fsdp_config.fsdp_size", "trainer.overlap_stages"}
+    assert set(changed) == {"trainer.total_training_steps", *new_defaults}
     assert "Resuming after step 2" in printed.out
     resumed = Run(0, "", "", Path(name))
     assert resumed.saved_steps == [2, 4]
