@@ -124,7 +124,7 @@ def _find_header(head: list[str], name: str, column: str | None, usual_separator
     wanted, separators = column and _folded(column), usual_separator + _SEPARATORS
     for line in range(len(head)):
         splits = [split(line, separator) for separator in separators]
-        if headers := [header for header in splits if wanted in map(_folded, header.filled)]:
+        if headers := [header for header in splits if wanted and wanted in map(_folded, header.filled)]:
             header = max(headers, key=lambda header: len(header.cells))
             if line and 1 < width(header) == width(split(line - 1, header.separator)):
                 raise DataError(

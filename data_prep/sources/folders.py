@@ -88,10 +88,12 @@ def _require_whole(files: list[Path], source: str) -> None:
             f"{source} has {' and '.join(kinds)} files, which may hold the same rows. Name those to read, "
             f"with a pattern such as FOLDER/*{kinds[0]}."
         )
-    shards = Counter((file.parent, *match.groups()) for file in files if (match := _SHARD.match(file.name)))
+    shards = Counter(
+        (file.parent, match[1], int(match[2])) for file in files if (match := _SHARD.match(file.name))
+    )
     for (_, stem, total), count in shards.items():
-        if count < int(total):
+        if count < total:
             raise DataError(
-                f"{source} has only {count} of the {int(total)} shards of {stem}. Download the others or, to "
+                f"{source} has only {count} of the {total} shards of {stem}. Download the others or, to "
                 "read these alone, name them with a pattern."
             )
