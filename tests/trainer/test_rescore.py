@@ -280,7 +280,7 @@ def test_an_endpoint_refuses_a_function_that_takes_what_it_cannot_give(train, re
     assert line["seen"] == [line["output"], line["raw_prompt"], None, "stop"]
 
 
-def test_a_dump_restores_the_prefill_and_the_tools(train, tmp_path):
+def test_a_dump_restores_the_prefill_the_tools_and_the_columns(train, tmp_path):
     tokenizer = tiny_tokenizer()
     given = OmegaConf.from_dotlist(
         train.arguments("trainer.validation_data_dir=dumps", f"data.val_files={train.val_file}")
@@ -288,7 +288,7 @@ def test_a_dump_restores_the_prefill_and_the_tools(train, tmp_path):
     config = load(OmegaConf.merge(nest(dict(defaults())), given)).config
     scorer = Scorer(mix_of(config, [Term(RuleReward("json"))]), tokenizer, frozenset())
     tools = [{"name": "look_up", "description": "Finds it."}]
-    data_row = DataRow("mine", [{"role": "assistant", "content": "{"}], None, {}, "", tools)
+    data_row = DataRow("mine", [{"role": "assistant", "content": "{"}], None, {}, "", tools, {"id": "007"})
     group = Group([], [Response.of([9], None, "length")])
     # Without their special tokens, both prompts look continued.
     prompts = [Prompt(0, data_row, tokenizer.encode(text)) for text in ("{", "{</s>")]
@@ -299,3 +299,4 @@ def test_a_dump_restores_the_prefill_and_the_tools(train, tmp_path):
     samples = [sample_of(line, data_row_of(line, tmp_path), 0) for line in lines]
     assert [sample.prefill for sample in samples] == ["{", ""]
     assert json.dumps(samples[0].data_row.tools) == json.dumps(tools)
+    assert samples[0].data_row.columns == {"id": "007"}

@@ -92,7 +92,8 @@ class Rows:
 
     def __getitem__(self, index: int) -> DataRow:
         fields, columns = pickle.loads(self._packed[self._bounds[index] : self._bounds[index + 1]])
-        return DataRow(*fields, columns=self._null_columns | columns)
+        values = (*fields, self._null_columns | columns)
+        return DataRow(*values)
 
     def with_images(self, chosen: np.ndarray) -> list[int]:
         """The places in `chosen` of the rows that have images."""
