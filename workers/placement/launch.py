@@ -1,7 +1,7 @@
 """Start a run's workers: in this process, or on Ray."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
@@ -153,7 +153,7 @@ class _SeparateReward:
         self._start = lambda: _reward_pool(groups.start(pool), settings)
         self._pool: RewardPool | None = self._start()
 
-    def score(self, inputs: list[list[int]]) -> list[float]:
+    def score(self, inputs: Sequence[list[int]]) -> list[float]:
         while True:
             try:
                 self._pool = self._pool or self._start()

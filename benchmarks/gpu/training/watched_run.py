@@ -57,6 +57,9 @@ class _WatchedEngines:
     def step(self, max_tokens: int | None, timeout: float | None = None) -> list[Completion]:
         return self._keep(self._engines.step(max_tokens, timeout))
 
+    def poll(self, max_tokens: int, timeout: float | None = None) -> list[Completion]:
+        return self._keep(self._engines.poll(max_tokens, timeout))
+
     def abort(self, ids: Collection[int]) -> list[Completion]:
         return self._keep(self._engines.abort(ids))
 
