@@ -11,7 +11,7 @@ from reward.terms import Term, Terms
 
 
 class Scored(NamedTuple):
-    scores: list[Score | None]  # one for each sample; None if a source failed on it
+    scores: list[Score | None]  # one for each sample; None if a source failed on it, or none applies
     failures: list[Failure]  # one for each None, in order
 
 
@@ -20,6 +20,9 @@ class Mix(Terms):
 
     If a source fails on a sample, `on_failure="stop"` raises RewardError. With "skip" the sample gets no
     score at all, since a sum that lacks a term cannot be compared with the rest of its group.
+
+    A source that does not apply to a sample is left out of its sum. If none applies, the sample gets no
+    score, under either policy.
     """
 
     def __init__(
@@ -58,6 +61,7 @@ class Mix(Terms):
 
     def check_failures(self, failures: Sequence[Failure], total: int) -> None:
         """Raise if too many of `total` samples were skipped. Call it once for each step or validation."""
+        failures = [failure for failure in failures if not failure.not_applicable]
         if failures and len(failures) / total > self._max_failure_ratio:
             raise RewardError(
                 f"{len(failures)} of {total} responses got no score, which is more than "
@@ -68,9 +72,13 @@ class Mix(Terms):
     def _total(self, sample: Sample, results: list[tuple[Term, Score | Failure]]) -> Score | Failure:
         scores = []
         for term, result in results:
-            if isinstance(result, Failure):
+            if isinstance(result, Score):
+                scores.append((term, result))
+            elif not result.not_applicable:
                 return Failure(term.prefixed(result.message))
-            scores.append((term, result))
+        if not scores:
+            message = f"Every reward function returned None for a response to {sample.data_row.where}."
+            return Failure(message, not_applicable=True)
         weighted = Score(sum(term.weight * score.value for term, score in scores), _components(scores))
         total = penalise(weighted, sample, self._overlong, self._missing_eos_penalty)
         if not math.isfinite(total.value):

@@ -37,6 +37,8 @@ class Sample:
     in_thought: bool = False  # whether the prompt opened a think block, before any prefill
     token_ids: Sequence[int] = ()  # EOS included
     prefill: str = ""  # the start of the assistant's message, if the prompt supplied one
+    group: int = 0  # tells apart the groups that are scored together
+    steps_done: int = 0  # the training steps that were finished when its group was started
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,8 @@ class Failure:
     """Why a sample has no score. A failed reward is missing, never zero."""
 
     message: str  # names the source, the row and the cause
+    # A function for TRL returned None. That is no error, and the sample's other sources still score it.
+    not_applicable: bool = False
 
 
 # Each sample's index with its result, in any order.
@@ -84,7 +88,7 @@ class Source(ABC):
         by_index = {}
         with closing(self.stream(samples)) as results:
             for index, result in results:
-                if fail_fast and isinstance(result, Failure):
+                if fail_fast and isinstance(result, Failure) and not result.not_applicable:
                     raise RewardError(result.message)
                 by_index[index] = result
         return [by_index[index] for index in range(len(samples))]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from reward.errors import RewardError, quote
 from reward.functions.source import FunctionReward
+from reward.functions.trl import RunLength
 from reward.models.classifier import ModelReward
 from reward.records import DataRow, Source
 
@@ -92,6 +93,11 @@ class Terms:
         """Refuse a function that takes a keyword in `lacking`, which says why each one has no value."""
         for function in self._functions:
             function.require_keywords(lacking)
+
+    def set_run_length(self, total_steps: int, steps_per_epoch: float) -> None:
+        """For the `trainer_state` that a function for TRL gets."""
+        for function in self._functions:
+            function.run_length = RunLength(total_steps, steps_per_epoch)
 
     def imported_texts(self) -> dict[str, bytes]:
         """Return the source code of the modules that users' reward files imported, by path."""

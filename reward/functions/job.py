@@ -4,22 +4,28 @@ Requests and replies hold built-in types only, because the user's modules may di
 """
 
 import asyncio
+import functools
 import inspect
-from collections.abc import Awaitable, Callable, Mapping, Set
+from collections.abc import Awaitable, Callable, Mapping, Sequence, Set
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from reward.errors import RewardError, describe, quote
-from reward.functions.keywords import BATCH_KEYWORDS, ROW_KEYWORDS, ExtraInfo, named_keywords
+from reward.functions import pickled, trl
+from reward.functions.keywords import BATCH_KEYWORDS, ROW_KEYWORDS, ExtraInfo, named_keywords, parameters_of
 from reward.functions.returned import read_score
 from reward.functions.user_file import load_function, locate
 from reward.processes.worker_main import Handler, Job
 
 # The function's keywords, and the row of each sample in them.
 Request = tuple[dict[str, Any], list[str]]
-# For each sample, the fields of its Score or the message of its Failure. Or one message that stops the run.
-Reply = list[dict[str, Any] | str] | str
+# For each sample, the fields of its Score, the message of its Failure, or None if the function does not
+# apply to it. Or one message that stops the run.
+Reply = Sequence[dict[str, Any] | str | None] | str
+# No column that a function can name is called this.
+_LOGS = "\0logs"
 
 
 @dataclass(frozen=True)
@@ -30,21 +36,34 @@ class FunctionJob(Job):
     kwargs: dict[str, Any]
     batched: bool
     section: str
+    pickled: bytes | None = None  # the function itself, in place of both
 
     def load(self) -> Handler:
-        function = load_function(self.file, self.module, self.name, self.section, self.texts)
+        if self.pickled:
+            function = pickled.load(self.pickled, self.name)
+        else:
+            function = load_function(self.file, self.module, self.name, self.section, self.texts)
         caller = _Caller(self, function)
+        # Native functions may not declare a signature. A mismatch then fails at the first call.
+        with suppress(ValueError):
+            if trl.is_trl_form(function, self.kwargs, by_default=bool(self.pickled)):
+                caller = _TrlCaller(self, function)
         caller.check_signature()
-        is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+        inner = _without_partial(function)
+        is_async = any(map(inspect.iscoroutinefunction, (inner, type(inner).__call__)))
         return caller.call_async if is_async else caller.call
 
 
 class _Caller:
+    """Calls a function of verl's form."""
+
     def __init__(self, job: FunctionJob, function: Callable[..., Any]) -> None:
         self._job, self._function = job, function
-        code = getattr(inspect.unwrap(function), "__code__", None)
+        inner = inspect.unwrap(_without_partial(function))
+        code = getattr(inner, "__code__", None) or getattr(type(inner).__call__, "__code__", None)
         definition = f"{code.co_filename}, line {code.co_firstlineno}" if code else job.file
         self._subject = f"The reward function {job.name} ({definition})"
+        self._file = Path(code.co_filename) if code and job.pickled else job.file
         # One event loop for the whole run: the user's clients and locks bind to the first that they meet.
         self._runner = asyncio.Runner()
 
@@ -61,7 +80,7 @@ class _Caller:
             # A decorator may change the arguments, so its outer signature is the one that counts.
             signature = inspect.signature(self._function, follow_wrapped=False)
         except ValueError:
-            return  # Native functions may not declare one. A mismatch then fails at the first call.
+            return
         job.keywords.update(named_keywords(self._function, job.batched, job.kwargs))
         keywords = [*expected, *sorted(job.keywords), *job.kwargs]
         try:
@@ -75,7 +94,8 @@ class _Caller:
                 ) from error
             raise RewardError(
                 f"{self._subject} cannot be called with the keywords {', '.join(keywords)}: {error}. "
-                f"It must accept these, and get any others from {kwargs_key}."
+                f"It must accept these, and get any others from {kwargs_key}. A function for TRL is known "
+                "by a parameter `completions`."
             ) from error
 
     def call(self, request: Request) -> Reply:
@@ -85,14 +105,14 @@ class _Caller:
             # A plain wrapper may hide an async function.
             if inspect.isawaitable(returned):
                 returned = self._runner.run(_awaited(returned))
-            return self._read(returned, rows)
+            return self._read(returned, request)
         except BaseException as error:  # sys.exit is a failure too.
             return self._failed(error, rows)
 
     async def call_async(self, request: Request) -> Reply:
         keywords, rows = request
         try:
-            return self._read(await self._apply(keywords), rows)
+            return self._read(await self._apply(keywords), request)
         except BaseException as error:
             return self._failed(error, rows)
 
@@ -105,22 +125,24 @@ class _Caller:
 
     def _failed(self, error: BaseException, rows: list[str]) -> Reply:
         message = (
-            f"The reward function {self._job.name} ({locate(error, self._job.file)}) failed on "
+            f"The reward function {self._job.name} ({locate(error, self._file)}) failed on "
             f"{name_rows(rows)}: {describe(error)}. Make it return a score for every response."
         )
         return [message] * len(rows)
 
-    def _read(self, returned: Any, rows: list[str]) -> Reply:
-        if not self._job.batched:
-            return [self._read_one(returned, rows[0])]
-        items = _items(returned)
+    def _read(self, returned: Any, request: Request) -> Reply:
+        rows = request[1]
+        items = _items(returned) if self._job.batched else [returned]
         if items is None or len(items) != len(rows):
-            description = quote(returned) if items is None else f"{len(items)} results"
-            return (
-                f"{self._subject} returned {description} for {len(rows)} responses ({name_rows(rows)}). "
-                "It must return a list with one result for each, in order."
-            )
+            return self._miscounted(returned, items, rows)
         return list(map(self._read_one, items, rows))
+
+    def _miscounted(self, returned: Any, items: list[Any] | None, rows: list[str]) -> str:
+        description = quote(returned) if items is None else f"{len(items)} results"
+        return (
+            f"{self._subject} returned {description} for {len(rows)} responses ({name_rows(rows)}). "
+            "It must return a list with one result for each, in order."
+        )
 
     def _read_one(self, returned: Any, row: str) -> dict[str, Any] | str:
         try:
@@ -132,8 +154,55 @@ class _Caller:
             )
 
 
+class _TrlCaller(_Caller):
+    """Calls a function of TRL's form. The driver knows it by `completions` among the job's keywords."""
+
+    def check_signature(self) -> None:
+        job = self._job
+        if clashes := [key for key in trl.KEYWORDS if key in job.kwargs]:
+            raise RewardError(
+                f"{job.section}.custom_reward_function.reward_kwargs sets {clashes[0]}, which each call "
+                "supplies. Remove or rename it."
+            )
+        job.keywords.update({trl.COMPLETIONS, *trl.needed_keywords(self._function)} - job.kwargs.keys())
+        parameters = parameters_of(self._function)
+        # Unlike in TRL, a function needs no **kwargs. A decorator's passes all on to the function inside.
+        inner = inspect.signature(self._function).parameters.values()
+        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in inner)
+        self._accepted = None if takes_all else parameters.keys()
+
+    def _apply(self, keywords: dict[str, Any]) -> Any:
+        # In the request, since async calls overlap.
+        keywords[_LOGS] = logs = trl.Logs()
+        offered = keywords | {"log_extra": logs.log_extra, "log_metric": logs.log_metric}
+        del offered[_LOGS]
+        taken = {name: offered[name] for name in offered if self._accepted is None or name in self._accepted}
+        return self._function(**taken | self._job.kwargs)
+
+    def _read(self, returned: Any, request: Request) -> Reply:
+        keywords, rows = request
+        items = _items(returned)
+        if items is None or len(items) != len(rows):
+            return self._miscounted(returned, items, rows)
+        return list(map(self._read_logged, items, keywords[_LOGS].components(len(rows)), rows))
+
+    def _read_logged(
+        self, returned: Any, components: dict[str, Any], row: str
+    ) -> dict[str, Any] | str | None:
+        try:
+            return trl.read_result(returned, components)
+        except ValueError as error:
+            return f"{self._subject} returned {error} for {row}. It must return a finite number, or None."
+
+
+def _without_partial(function: Callable[..., Any]) -> Callable[..., Any]:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return function
+
+
 def name_rows(rows: list[str]) -> str:
-    return rows[0] if len(rows) == 1 else f"the batch that starts at {rows[0]}"
+    return rows[0] if len(set(rows)) == 1 else f"the batch that starts at {rows[0]}"
 
 
 def _items(returned: Any) -> list[Any] | None:

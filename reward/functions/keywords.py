@@ -12,6 +12,7 @@ _SINGULAR = {
     "prompts": "prompt",
     "response_ids": "response_ids",
     "finish_reasons": "finish_reason",
+    "columns": "columns",
 }
 # What verl adds to extra_info for a response of one turn.
 _ADDED_BY_VERL: dict[str, Callable[[], Any]] = {"num_turns": lambda: 2, "rollout_reward_scores": dict}
@@ -21,15 +22,19 @@ def singular(keyword: str) -> str:
     return _SINGULAR.get(keyword, keyword)
 
 
-def named_keywords(function: Callable[..., Any], batched: bool, user_kwargs: Collection[str]) -> list[str]:
-    """List the optional keywords that the function names and `user_kwargs` does not set."""
+def parameters_of(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     parameters = dict(inspect.signature(function, follow_wrapped=False).parameters)
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         # A decorator, such as one that retries, passes on what it does not name.
         parameters = {**inspect.signature(function).parameters, **parameters}
+    return parameters
+
+
+def named_keywords(function: Callable[..., Any], batched: bool, user_kwargs: Collection[str]) -> list[str]:
+    """List the optional keywords that the function names and `user_kwargs` does not set."""
     return [
         name
-        for name, parameter in parameters.items()
+        for name, parameter in parameters_of(function).items()
         if (singular(name) if batched else name) in _SINGULAR.values()
         and name not in user_kwargs
         and parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
@@ -37,6 +42,7 @@ def named_keywords(function: Callable[..., Any], batched: bool, user_kwargs: Col
         and not (
             singular(name) == "prompt" and parameter.default is not parameter.empty and parameter.default
         )
+        and not (name == "columns" and parameter.default is not parameter.empty)
     ]
 
 

@@ -13,22 +13,22 @@ from reward.records import Score
 def read_score(returned: Any) -> Score:
     """Convert a number, or a dict with "score". Raises ValueError with a description of anything else."""
     if not isinstance(returned, Mapping):
-        value = _finite_number(returned)
+        value = finite_number(returned)
         if value is None:
             raise ValueError(quote(returned))
         return Score(value, {"acc": value}, acc_is_implied=True)
     if "score" not in returned:
         raise ValueError(f'a dict without "score" (its keys: {quote(list(returned))})')
-    value = _finite_number(returned["score"])
+    value = finite_number(returned["score"])
     if value is None:
         raise ValueError(f'a dict whose "score" is {quote(returned["score"])}')
     try:
-        return Score(value, {str(key): _to_json(item) for key, item in returned.items()} | {"score": value})
+        return Score(value, {str(key): to_json(item) for key, item in returned.items()} | {"score": value})
     except RecursionError:
         raise ValueError("a dict with a value that contains itself or is nested too deeply") from None
 
 
-def _finite_number(value: Any) -> float | None:
+def finite_number(value: Any) -> float | None:
     # Arrays and tensors are known by their methods, so that torch need not be imported.
     if hasattr(value, "item") and math.prod(getattr(value, "shape", ())) == 1:
         value = value.item()
@@ -41,7 +41,7 @@ def _finite_number(value: Any) -> float | None:
     return number if math.isfinite(number) else None
 
 
-def _to_json(value: Any) -> Any:
+def to_json(value: Any) -> Any:
     """Convert to a value that JSON can hold. NaN and infinity become None, which no mean includes."""
     if hasattr(value, "tolist"):
         value = value.tolist()
@@ -53,11 +53,11 @@ def _to_json(value: Any) -> Any:
     if isinstance(value, str):
         return str.__str__(value)
     if isinstance(value, Real | Decimal):
-        return _finite_number(value)
+        return finite_number(value)
     if isinstance(value, Mapping):
-        return {str(key): _to_json(item) for key, item in value.items()}
+        return {str(key): to_json(item) for key, item in value.items()}
     if isinstance(value, Set):
-        return [_to_json(item) for item in sorted(value, key=repr)]
+        return [to_json(item) for item in sorted(value, key=repr)]
     if isinstance(value, list | tuple):
-        return [_to_json(item) for item in value]
+        return [to_json(item) for item in value]
     return str(value)

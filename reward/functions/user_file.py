@@ -132,7 +132,7 @@ def _install_finder(folders: list[str]) -> None:
     multiprocessing.spawn.get_preparation_data = lambda name: usual(name) | {"": _FinderInChild(folders)}
 
 
-def _arrange_imports(folders: Sequence[Path]) -> None:
+def arrange_imports(folders: Sequence[Path]) -> None:
     """Search `folders` last. verl does not search them, and its imports must resolve alike here."""
     # With the slash, a file that puts its folder first "unless it is in sys.path" still does so.
     last = [f"{folder}/" for folder in folders]
@@ -141,7 +141,7 @@ def _arrange_imports(folders: Sequence[Path]) -> None:
 
 
 def _import(name: str, texts: dict[str, bytes]) -> ModuleType:
-    _arrange_imports([])
+    arrange_imports([])
     if top := find_top_level(name.partition(".")[0]):
         _import_from_texts(list(map(Path, top.submodule_search_locations or [str(top.origin)])), texts)
     return importlib.import_module(name)
@@ -149,7 +149,7 @@ def _import(name: str, texts: dict[str, bytes]) -> ModuleType:
 
 def _run_as_script(file: Path, texts: dict[str, bytes]) -> ModuleType:
     folders = [file.parent, file.resolve().parent]
-    _arrange_imports(folders)
+    arrange_imports(folders)
     _import_from_texts(folders, texts)
     module = ModuleType(_MODULE_NAME)
     module.__file__ = str(file)

@@ -160,7 +160,7 @@ class RewardCheck:
             means[kind] = statistics.fmean(scores) if scores else None
 
         figures = ", ".join(
-            f"{kind} {'failed' if mean is None else f'{mean:.3g}'}" for kind, mean in means.items()
+            f"{kind} {'no score' if mean is None else f'{mean:.3g}'}" for kind, mean in means.items()
         )
         if not with_truth:
             return f"{name}: {figures}; its rows have no ground truth"
@@ -188,7 +188,7 @@ class RewardCheck:
         given = [self._answer(data_row, text) for data_row, text in pairs]
         results = term.source.score(given)
         for answer, result in zip(given, results, strict=True):
-            if isinstance(result, Failure):
+            if isinstance(result, Failure) and not result.not_applicable:
                 self._note_failure(answer.data_row, answer.raw_text, result)
         return [result.value if isinstance(result, Score) else None for result in results]
 

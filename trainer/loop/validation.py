@@ -40,7 +40,7 @@ def validate(
     batch = [replace(item, uid=f"{step}-{item.prompt.index}") for item in scored if item.scores]
     if not batch:
         raise UserError(f"No validation response got a score. The first failure: {failures[0].message}")
-    counted = {"val-aux/unscored_responses": len(failures)} if settings.skips_failures else {}
+    counted = {"val-aux/unscored_responses": len(failures)} if settings.skips_failures or failures else {}
     return Validated(batch, failures, validation_metrics(batch, sampling.n) | counted)
 
 

@@ -89,7 +89,10 @@ class Reporter:
             run_folder.append_warning(self._folder, step, name, scrub(text, self._secrets))
 
     def failures(self, step: int, failures: Sequence[Failure]) -> None:
-        if failures:
+        if unscored := next((failure for failure in failures if failure.not_applicable), None):
+            advice = "Such responses are left out, and rollout/unscored_responses counts them in training."
+            self.warn(f"{unscored.message} {advice}", step, "no_reward_applies")
+        if failures := [failure for failure in failures if not failure.not_applicable]:
             self.warn(
                 f"At step {step}, {len(failures)} responses got no score and were left out. The first: "
                 f"{failures[0].message}",

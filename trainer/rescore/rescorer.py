@@ -1,5 +1,7 @@
 """Score one dump."""
 
+import math
+from dataclasses import replace
 from pathlib import Path
 
 from reward.mix import Mix
@@ -22,6 +24,7 @@ _ROW_FIELDS = ("gts", "extra_info", "raw_prompt", dumps.TOOLS, dumps.COLUMNS)
 class Rescorer:
     def __init__(self, config: Config, reward: Mix, advantages: Advantages | None, console: Console) -> None:
         self._config, self._reward, self._advantages, self._console = config, reward, advantages, console
+        reward.set_run_length(config.trainer.total_training_steps or 0, math.inf)
         self._checked: set[str] = set()
         self._secrets = list(find_secrets(config.model_dump()))
 
@@ -37,9 +40,15 @@ class Rescorer:
             self._console.warn(
                 f"{file} has {REDACTED} where its rows had a secret, and the reward gets that.", once=REDACTED
             )
+        steps_done = step - 1 if kind == TRAINING else step
         samples = [
-            [saved.sample_of(line, saved.data_row_of(line, file), i) for i, line in enumerate(group)]
-            for group in groups
+            [
+                replace(
+                    saved.sample_of(line, saved.data_row_of(line, file), i), group=n, steps_done=steps_done
+                )
+                for i, line in enumerate(group)
+            ]
+            for n, group in enumerate(groups)
         ]
         # A check also probes servers, so it is made once for each data source.
         rows = [group[0].data_row for group in samples]

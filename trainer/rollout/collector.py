@@ -27,6 +27,8 @@ from trainer.rollout.stats import CollectionStats
 from workers.records import Group, Response
 from workers.requests import SamplingParams
 
+_MOST_PROMPTS_WITHOUT_A_SCORE = 1024
+
 
 @dataclass(frozen=True)
 class CollectorSettings:
@@ -79,14 +81,14 @@ class Collector(ABC):
     ) -> tuple[list[ScoredGroup], list[Failure], dict[str, float]]:
         """Return the step's groups, the reward's failures on the way to them, and the rollout's metrics."""
         rollouts, stats, left = self._take(step, timings)
-        scored, repeats = [], Counter[int]()
-        for rollout in rollouts:
-            item, number = self._scored_group(rollout), rollout.prompt_number
-            repeats[number] += 1
-            suffix = f".{repeats[number]}" if repeats[number] > 1 else ""
-            lacks_baseline = self._algorithm.has_greedy_baseline and item.baseline is None
-            if len(item.scores) >= self._fewest_scores and not lacks_baseline:
-                scored.append(replace(item, uid=f"{step}-{item.prompt.index}{suffix}"))
+        scored, tried = self._trainable(step, rollouts), len(rollouts)
+        # A small batch may hold only rows that no reward function applies to. The next one takes its place.
+        while not scored and stats.failures and all(failure.not_applicable for failure in stats.failures):
+            if tried >= min(len(self._data.prompts), _MOST_PROMPTS_WITHOUT_A_SCORE):
+                break
+            stats.unscored += sum(len(rollout.responses) for rollout in rollouts)
+            rollouts, later, left = self._take(step, timings)
+            scored, tried, stats = self._trainable(step, rollouts), tried + len(rollouts), stats.plus(later)
         if not scored:
             raise UserError(f"No group of step {step} is left to train on. {first_failure(stats.failures)}")
         staleness = [
@@ -95,6 +97,18 @@ class Collector(ABC):
         stats.unscored += sum(len(rollout.responses) for rollout in rollouts) - len(staleness)
         metrics = stats.metrics(staleness, left, bool(self._filter)) | {"training/epoch": self.stream.epoch}
         return self._features.for_training(scored, timings), stats.failures, metrics
+
+    def _trainable(self, step: int, rollouts: Sequence[Rollout]) -> list[ScoredGroup]:
+        """Return the groups that have enough scores for an advantage."""
+        scored, repeats = [], Counter[int]()
+        for rollout in rollouts:
+            item, number = self._scored_group(rollout), rollout.prompt_number
+            repeats[number] += 1
+            suffix = f".{repeats[number]}" if repeats[number] > 1 else ""
+            lacks_baseline = self._algorithm.has_greedy_baseline and item.baseline is None
+            if len(item.scores) >= self._fewest_scores and not lacks_baseline:
+                scored.append(replace(item, uid=f"{step}-{item.prompt.index}{suffix}"))
+        return scored
 
     @property
     def is_out_of_epochs(self) -> bool:

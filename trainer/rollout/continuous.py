@@ -126,7 +126,7 @@ class ContinuousCollector(Collector):
         with timings.of("wait"), self._changed:
             # Until the next sync, every new token has a staleness of 0, so these stay as they are.
             staleness = {rollout: rollout.staleness(step) for rollout in self._buffer.rollouts}
-            self._needs_batch = True
+            self._needs_batch, self._next_step = True, step
             self._changed.notify_all()
             while True:
                 self.check_failure(is_needed=True)

@@ -1,7 +1,7 @@
 """Hand sampled groups to the reward, as text."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
@@ -100,12 +100,23 @@ class Scorer(TextReader):
     def score(self, items: Sequence[tuple[Prompt, tuple[int, ...], Group]]) -> list[list[Outcome]]:
         """Each group comes with its prompt and the seed that it was sampled with."""
         answers = []
-        for prompt, seed, group in items:
+        for number, (prompt, seed, group) in enumerate(items):
             in_thought = self.opens_thought(prompt)
             for sample, response in enumerate(group.responses):
                 own_seed = int(np.random.SeedSequence([Stream.GLOBAL, *seed, sample]).generate_state(1)[0])
-                answers.append(self.answer(prompt, response, in_thought, own_seed))
+                answer = self.answer(prompt, response, in_thought, own_seed)
+                answers.append(replace(answer, group=number, steps_done=_steps_done(seed)))
         scored = self._reward.score(answers)
         failures = iter(scored.failures)
         outcomes = (score or next(failures) for score in scored.scores)
         return [[next(outcomes) for _ in group.responses] for _, _, group in items]
+
+
+def _steps_done(seed: tuple[int, ...]) -> int:
+    """A group's seed names its step. Training samples before that step's update, and validation after it."""
+    match seed:
+        case (_, Stream.VALIDATION, step, *_):
+            return step
+        case (_, _, step, *_):
+            return step - 1
+    return 0

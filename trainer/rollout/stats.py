@@ -22,6 +22,10 @@ class CollectionStats:
     scored: int = 0
     failures: list[Failure] = field(default_factory=list)
 
+    def plus(self, later: "CollectionStats") -> "CollectionStats":
+        totals = {name: value + getattr(later, name) for name, value in vars(self).items()}
+        return CollectionStats(**totals | {"is_complete": later.is_complete})
+
     def metrics(
         self, staleness: Sequence[int], kept: Sequence[Response], is_filtered: bool
     ) -> dict[str, float]:

@@ -87,7 +87,12 @@ def make_plan(requested: Config, stack: ExitStack) -> Plan:
     planner = Planner(requested, stack, Diagnostics())
     planner.warn(memory_warnings(requested, planner.config))
     planner.take_all_steps()
-    return planner.plan
+    plan = planner.plan
+    if steps := plan.schedule.total_steps:
+        plan.reward.set_run_length(
+            steps, len(plan.training.prompts) // plan.config.data.train_batch_size or 1
+        )
+    return plan
 
 
 class step(Generic[_Result]):
