@@ -3,9 +3,22 @@
 Importing this loads only the standard library. See docs/python.md.
 """
 
-from cohort_rl.api import load_config
+from cohort_rl.api import EvalResult, TrainResult, evaluate, load_config, train
 from cohort_rl.config import Config
 from cohort_rl.dispatch import main
 from cohort_rl.errors import ConfigError, DataError, Error, RewardError, RunError
 
-__all__ = ["Config", "ConfigError", "DataError", "Error", "RewardError", "RunError", "load_config", "main"]
+__all__ = [
+    "Config",
+    "ConfigError",
+    "DataError",
+    "Error",
+    "EvalResult",
+    "RewardError",
+    "RunError",
+    "TrainResult",
+    "evaluate",
+    "load_config",
+    "main",
+    "train",
+]

@@ -3,7 +3,7 @@
 A run takes over much of a process: signal handlers, random generators, torch's threads, the GPU, Ray, and
 the module names `trainer`, `reward` and `workers`. In a process of its own, it leaves the caller's alone.
 
-The driver's standard input is a socket. It gets the search path and then the call, and sends back
+The driver's standard input is a socket. It gets the function's name and keywords, and sends back
 ("progress", (step, steps)) any number of times, then ("result", value) or ("error", (type, message)).
 """
 
@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from cohort_rl import errors
+from cohort_rl.progress import Progress
 
 _POLL_SECONDS = 0.2
 # The first interrupt saves and stops after the step, and the second stops at once.
@@ -26,15 +27,15 @@ _SIGNAL_BY_INTERRUPT = (signal.SIGINT, signal.SIGINT, signal.SIGKILL)
 
 
 def call(name: str, **keywords: Any) -> Any:
-    """Return what the function `name` of `trainer/api.py` returns, or raise its error."""
+    """Return what the function `name` of `trainer/api/calls.py` returns, or raise its error."""
     with closing(_Driver()) as driver:
-        driver.send([str(entry) for entry in sys.path], (name, keywords))
+        driver.send((name, keywords))
         driver.wait()
     if "result" in driver.replies:
         return driver.replies["result"]
     if "error" in driver.replies:
         kind, message = driver.replies["error"]
-        raise KeyboardInterrupt if kind == "KeyboardInterrupt" else getattr(errors, kind)(message)
+        raise getattr(errors, kind)(message)
     if (status := driver.process.returncode) < 0:
         advice = " The system does this when it runs out of memory." if -status == signal.SIGKILL else ""
         raise errors.RunError(f"Cohort's process was killed by {signal.Signals(-status).name}.{advice}")
@@ -44,11 +45,12 @@ def call(name: str, **keywords: Any) -> Any:
 class _Driver:
     def __init__(self) -> None:
         self.replies: dict[str, Any] = {}
+        self._progress = Progress()
         self._channel, far_end = Pipe()
         with far_end:
             self.process = subprocess.Popen(
                 # Unlike multiprocessing, this does not run the caller's script again.
-                [sys.executable, str(Path(__file__).with_name("driver_main.py"))],
+                [sys.executable, str(Path(__file__).with_name("driver_main.py")), *map(str, sys.path)],
                 stdin=far_end.fileno(),
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
@@ -60,10 +62,9 @@ class _Driver:
         for name in ("stdout", "stderr"):
             self._readers[getattr(self.process, name)] = self._relay(name)
 
-    def send(self, *messages: Any) -> None:
+    def send(self, message: Any) -> None:
         with suppress(ConnectionError):  # It has died, which `wait` finds.
-            for message in messages:
-                self._channel.send(message)
+            self._channel.send(message)
 
     def wait(self) -> None:
         """Show the driver's output until it ends. An interrupt is passed on, and raised after that."""
@@ -81,7 +82,10 @@ class _Driver:
     def close(self) -> None:
         """A driver that is still running takes the closed socket as a request to save and stop."""
         self._channel.close()
-        self.process.communicate()
+        self._progress.close()
+        for pipe in filter(None, (self.process.stdout, self.process.stderr)):
+            pipe.close()
+        self.process.wait()
 
     def _read_to_end(self) -> None:
         # Its descendants may hold the pipes open, so their end is no sign of its own.
@@ -99,15 +103,18 @@ class _Driver:
 
     def _read_reply(self) -> None:
         subject, content = self._channel.recv()
-        self.replies[subject] = content
+        if subject == "progress":
+            self._progress.show(*content)
+        else:
+            self.replies[subject] = content
 
     def _relay(self, name: str) -> Callable[[], None]:
         """A notebook, like `redirect_stdout`, sees only what is written to the streams in `sys`."""
         pipe, decoder = getattr(self.process, name), codecs.getincrementaldecoder("utf-8")("replace")
 
         def relay() -> None:
-            if not (data := pipe.read1()):
+            if not (data := os.read(pipe.fileno(), 2**16)):
                 raise EOFError
-            print(decoder.decode(data), end="", file=getattr(sys, name), flush=True)
+            self._progress.write(decoder.decode(data), name)
 
         return relay

@@ -1,11 +1,12 @@
-"""The script that a driver process runs. See `cohort_rl/driver.py`."""
+"""The script that a driver process runs, with the caller's search path as its arguments."""
 
-import os
+import importlib
 import sys
+from pathlib import Path
 
 if __name__ == "__main__":
-    # In place of this file's folder: Cohort's packages, whatever the caller's search path would find.
-    sys.path[0:1] = [os.path.dirname(os.path.dirname(os.path.realpath(__file__)))]  # noqa: PTH120
-    from trainer.api.serving import serve
-
-    serve()
+    # The trainer beside this package, whatever that path would find. It brings the other packages.
+    sys.path[:] = [str(Path(__file__).resolve().parents[1]), *sys.argv[1:]]
+    importlib.import_module("trainer")
+    del sys.path[0], sys.argv[1:]
+    importlib.import_module("trainer.api.serving").serve()

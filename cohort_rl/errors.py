@@ -6,11 +6,11 @@ class Error(Exception):
 
 
 class ConfigError(Error):
-    """A key, the model or the run folder cannot be used as given. Nothing has been trained."""
+    """The settings cannot be used, by themselves or with this model, data or folder. Nothing was trained."""
 
 
 class DataError(Error):
-    """A file or a row cannot be used."""
+    """The data cannot be read, or a row is malformed."""
 
 
 class RewardError(Error):

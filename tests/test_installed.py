@@ -2,18 +2,22 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
+import tempfile
 import zipfile
+from pathlib import Path
 
 import pytest
+from jupyter_client import KernelManager
 from transformers import AutoModelForSequenceClassification
 
 from data_prep import hh_rlhf
 from tests.cases import ROOT
 from tests.forked import forking
-from tests.runs import read_lines
+from tests.runs import read_lines, write_rows
 from tests.tiny import save_tiny_model
 
 PACKAGES = ("cohort_rl", "conf", "data_prep", "reward", "trainer", "workers")
@@ -94,6 +98,57 @@ def test_the_wheel_trains_from_another_folder_without_the_optional_libraries(whe
     assert read_lines(work / "dumps/2.jsonl")[0]["package"] == str(site / "trainer/__init__.py")
     assert (work / "checkpoints/cohort/quickstart/final_model/model.safetensors").exists()
     assert not (work / "outputs").exists()
+
+
+def test_the_page_for_trls_users_trains_in_a_notebook_from_the_wheel(wheel, tmp_path, model_folder):
+    example = re.findall(r"```python\n(.*?)```", (ROOT / "docs/trl.md").read_text(), re.S)[1]
+    assert len(example.splitlines()) <= 15
+    site, work = tmp_path / "site", tmp_path / "work"
+    zipfile.ZipFile(wheel).extractall(site)
+    # Both libraries take a folder before a hub name.
+    shutil.copytree(model_folder(), work / "Qwen/Qwen2.5-0.5B-Instruct")
+    (work / "trl-lib/DeepMath-103K").mkdir(parents=True)
+    solutions = ["$1$", "Yes", "$3$", "$4$"]
+    rows = [{"prompt": [{"role": "user", "content": f"Say {s}."}], "solution": s} for s in solutions]
+    write_rows(work / "trl-lib/DeepMath-103K/train.jsonl", rows)
+    environment = os.environ | {"PYTHONPATH": str(site), "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+    closure = "lambda completions, solution: [bonus] * len(solution)"
+    cells = [
+        example,
+        "import json; print(json.dumps([cohort_rl.__file__, str(result.model_path), result.metrics]))",
+        f"bonus = 3; cohort_rl.train(settings | {{'data.max_response_length': 2}}, train_data=dataset, reward={closure})",
+    ]
+    training, printed, again = run_cells(cells, work, forking(environment, "driver_main.py"))
+
+    file, model, metrics = json.loads("".join(message["text"] for message in printed))
+    assert file == str(site / "cohort_rl/__init__.py") and Path(model, "model.safetensors").exists()
+    # TRL's reward returns None for the solution that is no formula.
+    assert sorted(step["rollout/unscored_responses"] for step in metrics) == [0, 8]
+    bars = [m["data"]["text/html"] for m in training if "<progress" in m.get("data", {}).get("text/html", "")]
+    assert [re.search(r'value="(\d)" max="2"', bar)[1] for bar in bars] == ["0", "1", "2"]
+    assert "step:2 - critic/score/mean:3 " in "".join(message.get("text", "") for message in again)
+
+
+def run_cells(cells, folder, environment):
+    """Return each cell's outputs, from a real Jupyter kernel."""
+    kernel = KernelManager(transport="ipc", connection_file=str(folder / "kernel.json"))
+    # A socket needs a short path.
+    with tempfile.TemporaryDirectory() as sockets:
+        kernel.ip = f"{sockets}/kernel"
+        kernel.start_kernel(cwd=str(folder), env=environment | {"IPYTHONDIR": sockets})
+        client, outputs = kernel.blocking_client(), []
+        try:
+            client.start_channels()
+            client.wait_for_ready(120)
+            for cell in cells:
+                messages = []
+                reply = client.execute_interactive(cell, timeout=300, output_hook=messages.append)["content"]
+                assert reply["status"] == "ok", reply["evalue"]
+                outputs.append([m["content"] for m in messages if m["content"].keys() & {"text", "data"}])
+        finally:
+            client.stop_channels()
+            kernel.shutdown_kernel(now=True)
+    return outputs
 
 
 def test_the_recipe_trains_on_prepared_dialogues_under_an_awkward_path(tmp_path, model_folder):

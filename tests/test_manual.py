@@ -309,7 +309,10 @@ RESULTS = {
     "recipes": (["data/complex_json/train.parquet"], []),
     "report": (["run/rollouts/1.jsonl"], ["Wrote report"]),
     "rescore": (["rescored/1/rollouts/10.jsonl", "rescored/2/validation/10.jsonl"], ["Wrote report"]),
-    "rewards": (["run/earlier_runs/2"], ["compute_score of my_reward.py", "distilbert", "maths"]),
+    "rewards": (
+        ["run/earlier_runs/2"],
+        ["compute_score of my_reward.py", "distilbert", "maths", "0.2 x short"],
+    ),
     "sampling": (["run/earlier_runs/1"], []),
     "scaling": ([], []),
     "slurm": ([], ["16 workers on cuda", "Sweep job 2"]),
@@ -329,9 +332,13 @@ def test_a_pages_commands_run(page, desk, capsys):
     assert [text for text in texts if text not in out] == [], out
 
 
+# Their examples are programs, which tests/api/ and tests/test_installed.py run.
+TESTED_ELSEWHERE = ("python", "trl")
+
+
 def test_every_page_with_commands_is_followed():
     with_code = {name for name in PAGES if any(kind in ("bash", "python") for kind, _, _ in blocks(name))}
-    assert with_code == {"guide", *RESULTS}
+    assert with_code == {"guide", *RESULTS, *TESTED_ELSEWHERE}
 
 
 @pytest.mark.parametrize("page", PAGES)

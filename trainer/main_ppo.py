@@ -4,10 +4,10 @@ import sys
 from collections.abc import Sequence
 
 from trainer.base import shadowing
-from trainer.base.seeds import seed_globally
 from trainer.cli import preemption
 from trainer.cli.command import Job, run_command
 from trainer.cli.job_names import name_job
+from trainer.cli.training import train_job
 from trainer.config.load import load
 
 __all__ = ["main"]
@@ -15,23 +15,9 @@ __all__ = ["main"]
 
 @shadowing.imported_first
 def _train(job: Job) -> None:
-    loaded, in_sweep = load(job.composed, job.typed_keys), job.sweep_name is not None
+    loaded = load(job.composed, job.typed_keys)
     job.console.hide_secrets(loaded.config.model_dump())
-    config = name_job(job, loaded)
-    preemption.require_resuming_if_requeued(config.trainer.resume_mode)
-    stop = preemption.StopRequest(
-        config.trainer.saves_checkpoints or config.trainer.save_final_model, job.console.say
-    )
-    job.when_preempted.callback(stop.hand_back)
-    with stop.listening():
-        # transformers takes seconds to import, which a mistyped key should not have to wait for.
-        from trainer.run.training import train
-
-        # For a user's loss that draws random numbers in this process.
-        seed_globally(config.trainer.seed)
-        train(config, loaded.warnings, job.console, stop, in_sweep=in_sweep)
-    if in_sweep and stop.signal_name and not stop.under_submitit:
-        stop.stop("Finished this job of the sweep", "Run again to go on.")
+    train_job(job, name_job(job, loaded), loaded.warnings)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

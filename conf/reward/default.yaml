@@ -3,7 +3,7 @@
 rule: null
 
 custom_reward_function:
-  # A Python file with your reward function, or pkg:// and a module's name.
+  # A Python file with your reward function, in verl's form or TRL's, or pkg:// and a module's name.
   path: null
   # The function's name in that file.
   name: compute_score
@@ -11,7 +11,8 @@ custom_reward_function:
   reward_kwargs: {}
 
 reward_manager:
-  # With batch, the function gets all responses in one call. naive and dapo both call it for each.
+  # With batch, the function gets all responses in one call. naive and dapo both call it for each,
+  # or for each group if it is written for TRL.
   name: naive
 
 reward_model:

@@ -24,8 +24,6 @@ Request = tuple[dict[str, Any], list[str]]
 # For each sample, the fields of its Score, the message of its Failure, or None if the function does not
 # apply to it. Or one message that stops the run.
 Reply = Sequence[dict[str, Any] | str | None] | str
-# No column that a function can name is called this.
-_LOGS = "\0logs"
 
 
 @dataclass(frozen=True)
@@ -173,10 +171,10 @@ class _TrlCaller(_Caller):
 
     def _apply(self, keywords: dict[str, Any]) -> Any:
         # In the request, since async calls overlap.
-        keywords[_LOGS] = logs = trl.Logs()
-        offered = keywords | {"log_extra": logs.log_extra, "log_metric": logs.log_metric}
-        del offered[_LOGS]
-        taken = {name: offered[name] for name in offered if self._accepted is None or name in self._accepted}
+        keywords |= {"log_extra": trl.LogExtra(), "log_metric": trl.LogMetric()}
+        taken = {
+            name: keywords[name] for name in keywords if self._accepted is None or name in self._accepted
+        }
         return self._function(**taken | self._job.kwargs)
 
     def _read(self, returned: Any, request: Request) -> Reply:
@@ -184,7 +182,8 @@ class _TrlCaller(_Caller):
         items = _items(returned)
         if items is None or len(items) != len(rows):
             return self._miscounted(returned, items, rows)
-        return list(map(self._read_logged, items, keywords[_LOGS].components(len(rows)), rows))
+        logged = trl.logged_components(keywords["log_extra"], keywords["log_metric"], len(rows))
+        return list(map(self._read_logged, items, logged, rows))
 
     def _read_logged(
         self, returned: Any, components: dict[str, Any], row: str

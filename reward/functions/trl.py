@@ -4,8 +4,8 @@ import inspect
 import math
 import statistics
 import warnings
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
@@ -54,7 +54,7 @@ def columns_of(columns: Collection[str]) -> list[str]:
 
 
 def keywords_for(samples: Sequence[Sample], length: RunLength) -> dict[str, Any]:
-    """Build one call's keywords, in built-in types. The worker adds those of `Logs`."""
+    """Build one call's keywords, in built-in types. The worker adds the two for logging."""
     rows, step = [sample.data_row for sample in samples], samples[0].steps_done
     names = columns_of(dict.fromkeys(name for row in rows for name in row.columns))
     keywords: dict[str, Any] = {name: [row.columns.get(name) for row in rows] for name in names}
@@ -72,29 +72,34 @@ def keywords_for(samples: Sequence[Sample], length: RunLength) -> dict[str, Any]
     return keywords
 
 
-class Logs:
-    """What one call records through `log_extra` and `log_metric`. It becomes the scores' components."""
+@dataclass
+class LogExtra:
+    """One call's `log_extra`, which keeps a value for each response under each name."""
 
-    def __init__(self) -> None:
-        self._columns: dict[str, list[Any]] = {}
-        self._metrics: dict[str, list[float]] = {}
+    by_name: dict[str, list[Any]] = field(default_factory=dict)
 
-    def log_extra(self, column: str, values: Sequence[Any]) -> None:
-        self._columns.setdefault(str(column), []).extend(map(to_json, values))
+    def __call__(self, column: str, values: Iterable[Any]) -> None:
+        self.by_name.setdefault(str(column), []).extend(map(to_json, values))
 
-    def log_metric(self, name: str, value: float) -> None:
+
+@dataclass
+class LogMetric:
+    """One call's `log_metric`, which keeps numbers about the whole call."""
+
+    by_name: dict[str, list[float]] = field(default_factory=dict)
+
+    def __call__(self, name: str, value: float) -> None:
         if (number := finite_number(value)) is not None:
-            self._metrics.setdefault(str(name), []).append(number)
+            self.by_name.setdefault(str(name), []).append(number)
 
-    def components(self, count: int) -> list[dict[str, Any]]:
-        """Return the components of each of the call's `count` responses."""
-        means = {name: statistics.fmean(values) for name, values in self._metrics.items()}
-        columns = {name: values for name, values in self._columns.items() if len(values) == count}
-        for name in self._columns.keys() - columns.keys():
-            warnings.warn(
-                f"log_extra({name!r}) is not recorded: it needs one value a completion.", stacklevel=1
-            )
-        return [means | {name: values[index] for name, values in columns.items()} for index in range(count)]
+
+def logged_components(extra: LogExtra, metrics: LogMetric, count: int) -> list[dict[str, Any]]:
+    """Return what a call logged, as the reward components of each of its `count` responses."""
+    means = {name: statistics.fmean(values) for name, values in metrics.by_name.items()}
+    columns = {name: values for name, values in extra.by_name.items() if len(values) == count}
+    for name in extra.by_name.keys() - columns.keys():
+        warnings.warn(f"log_extra({name!r}) is not recorded: it needs one value a completion.", stacklevel=1)
+    return [means | {name: values[index] for name, values in columns.items()} for index in range(count)]
 
 
 def read_result(returned: Any, components: dict[str, Any]) -> dict[str, Any] | None:

@@ -159,8 +159,9 @@ class RewardCheck:
             scores = [s for s in self._scores(term, list(zip(probed, tried, strict=True))) if s is not None]
             means[kind] = statistics.fmean(scores) if scores else None
 
+        missing = "failed" if self._causes else "None"
         figures = ", ".join(
-            f"{kind} {'no score' if mean is None else f'{mean:.3g}'}" for kind, mean in means.items()
+            f"{kind} {missing if mean is None else f'{mean:.3g}'}" for kind, mean in means.items()
         )
         if not with_truth:
             return f"{name}: {figures}; its rows have no ground truth"

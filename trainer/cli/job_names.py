@@ -16,7 +16,7 @@ from trainer.run.jobs import automatic_name
 def name_job(job: Job, loaded: Loaded) -> Config:
     """Return the job's config, with an automatic name if it has none, and its subfolder in a sweep."""
     config = loaded.config
-    if _is_unnamed(job):
+    if is_unnamed(job):
         named = copy.deepcopy(job.composed)
         name = automatic_name(config, job.swept_keys, is_requeued=preemption.is_requeued())
         named.trainer.experiment_name = name
@@ -25,7 +25,7 @@ def name_job(job: Job, loaded: Loaded) -> Config:
     return sweeps.for_job(config, job.sweep_name) if job.sweep_name else config
 
 
-def _is_unnamed(job: Job) -> bool:
+def is_unnamed(job: Job) -> bool:
     given = OmegaConf.to_container(job.composed.trainer, resolve=False)
     assert isinstance(given, dict)
     return (

@@ -23,7 +23,8 @@ from trainer.store.dumps import EVALUATION_MARK, SAMPLES
 from trainer.store.run_folder import METRICS, config_text
 
 
-def evaluate(requested: Config, warnings: Sequence[str], console: Console, sweep_name: str | None) -> None:
+def evaluate(requested: Config, warnings: Sequence[str], console: Console, sweep_name: str | None) -> Path:
+    """Return the folder with the results."""
     transformers.logging.disable_progress_bar()
     config = without_unread_keys(requested)
     with ExitStack() as stack:
@@ -41,6 +42,7 @@ def evaluate(requested: Config, warnings: Sequence[str], console: Console, sweep
         (folder / EVALUATION_MARK).touch()
         write_text(folder / "config.yaml", config_text(requested.model_dump()))
         _report(setup, validated, step, folder, console)
+    return folder
 
 
 def _sampling(config: Config, step: int) -> str:
