@@ -24,6 +24,7 @@ from cohort_rl.errors import ConfigError, DataError, RewardError
 # cloudpickle has one list of the modules to pickle by value.
 _REGISTRY = threading.Lock()
 _CACHED_FUNCTION = type(functools.cache(print))
+_PLAIN = (str, bytes, int, float, tuple)
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 
 
@@ -115,8 +116,10 @@ def _is_users(name: str, module: Any) -> bool:
     file = fields.get("__file__")
     if name == "__main__" or fields.get("__name__") != name or not isinstance(file, str):
         return False
-    is_installed = "site-packages" in file or "dist-packages" in file
-    return file.endswith(".py") and not is_installed and not Path(file).is_relative_to(_STANDARD_LIBRARY)
+    if "site-packages" in file or "dist-packages" in file or Path(file).is_relative_to(_STANDARD_LIBRARY):
+        return False
+    # One with a version is a library that is installed from its checkout.
+    return file.endswith(".py") and not hasattr(sys.modules.get(name.partition(".")[0]), "__version__")
 
 
 @contextmanager
@@ -172,7 +175,7 @@ class _Describer(_Pickler):
             return sys.intern(value)  # Equal texts are written once, whether or not they are one object.
         if isinstance(value, CodeType):
             return [value.co_code, list(value.co_consts), list(value.co_names), list(value.co_varnames)]
-        if isinstance(value, set | frozenset):
+        if isinstance(value, set | frozenset) and all(isinstance(item, _PLAIN) for item in value):
             return sorted(value, key=repr)
         if isinstance(value, FunctionType | type | ModuleType):
             name = value.__name__ if isinstance(value, ModuleType) else value.__module__
@@ -182,7 +185,8 @@ class _Describer(_Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         reduced = super().reducer_override(value)
-        if isinstance(value, type) and reduced is not NotImplemented and len(reduced) > 2:
-            make, arguments, *rest = reduced
-            return make, arguments[:-2], *rest
-        return reduced
+        if not isinstance(value, type | FunctionType) or reduced is NotImplemented or len(reduced) == 2:
+            return reduced
+        # A class's last arguments have its id, and a function's its file. The rest has the content.
+        make, arguments, *rest = reduced
+        return make, arguments[:-2] if isinstance(value, type) else arguments[:1], *rest

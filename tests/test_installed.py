@@ -116,7 +116,8 @@ def test_the_page_for_trls_users_trains_in_a_notebook_from_the_wheel(wheel, tmp_
     cells = [
         example,
         "import json; print(json.dumps([cohort_rl.__file__, str(result.model_path), result.metrics]))",
-        f"bonus = 3; cohort_rl.train(settings | {{'data.max_response_length': 2}}, train_data=dataset, reward={closure})",
+        "bonus, settings['data.max_response_length'] = 3, 2\n"
+        f"cohort_rl.train(settings, train_data=dataset, reward={closure})",
     ]
     training, printed, again = run_cells(cells, work, forking(environment, "driver_main.py"))
 

@@ -16,6 +16,7 @@ import cohort_rl
 from cohort_rl.config import Config, overrides_of
 from cohort_rl.pickling import pickled_data, pickled_rewards
 from cohort_rl.progress import Progress
+from data_prep.errors import DataError
 from reward.errors import RewardError
 from reward.functions import pickled
 from trainer.api import calls
@@ -67,6 +68,7 @@ def test_a_config_is_read_only_shows_no_secret_and_stands_for_its_settings():
         ([f"{MODEL}=m", "--config-name"], "'--config-name' is not an override"),
         ([f"{MODEL}=m", "trainer.seed=1,2"], "Ambiguous"),
         (["--config-name", "absent"], "absent"),
+        (["--config-name", "quickstart", "trainer.sed=1"], r"Did you mean trainer\.seed"),
         ({MODEL: "m", "trainer.seed": "${"}, "trainer.seed"),
         ({MODEL: "m", "trainer.seed": "${absent}"}, "trainer.seed"),
         ({MODEL: "m", "trainer.test_freq": "often"}, "trainer.test_freq"),
@@ -140,7 +142,8 @@ class Scorer:
     kind: Kind
     def __call__(self, completions):
         with client():
-            return [BONUS + (text in WORDS) + (text in {"x", "y", "z"}) + len(PATTERN.findall(text)) for text in completions]
+            known = [text in WORDS or text in {"x", "y", "z"} for text in completions]
+            return [BONUS + k + len(PATTERN.findall(text)) for k, text in zip(known, completions)]
 
 client()
 (function,) = pickled_rewards(Scorer(Kind.GOOD), None)
@@ -172,6 +175,7 @@ def test_a_call_without_a_name_is_refused_in_a_requeued_job(monkeypatch):
     [
         (UserError("a key"), False, cohort_rl.ConfigError),
         (UserError("no memory"), True, cohort_rl.RunError),
+        (DataError("a row"), False, cohort_rl.DataError),
         (Preempted("a signal"), False, cohort_rl.RunError),
         (KeyError("a fault"), False, cohort_rl.RunError),
     ],

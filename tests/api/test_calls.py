@@ -101,19 +101,12 @@ def test_a_closure_keeps_its_time_limit(settings):
         )
 
 
-def test_bad_rows_raise_a_data_error(settings):
-    with pytest.raises(cohort_rl.DataError, match="train_data, row 2"):
-        cohort_rl.train(settings, train_data=[ROWS[0], "text"], reward=length)
-
-
-def test_a_config_loads_without_its_model_or_data_and_a_bad_key_is_an_exception(capsys):
+def test_a_config_loads_without_its_model_or_data(capsys):
     overrides = ["actor_rollout_ref.model.path=no/model", "trainer.test_freq=5", "critic.optim.lr=1"]
     config = cohort_rl.load_config([*overrides, "algorithm.adv_estimator=grpo"])
     assert config["trainer.test_freq"] == config.trainer.test_freq == 5
     assert config.data.train_files == config.data.val_files == []
     assert "No effect" in capsys.readouterr().err and list(Path().iterdir()) == []
-    with pytest.raises(cohort_rl.ConfigError, match=r"Did you mean trainer\.seed"):
-        cohort_rl.load_config(["--config-name", "quickstart", "trainer.sed=1"])
 
 
 def test_the_pages_example_runs(capsys):
@@ -133,7 +126,8 @@ import cohort_rl
 print("The script starts.")
 reward.SCALE = 2
 rows = [{"prompt": f"Question {number}"} for number in range(4)]
-result = cohort_rl.train(json.loads(sys.argv[1]), train_data=rows, reward=[reward.changed, reward.with_a_lock])
+functions = [reward.changed, reward.with_a_lock]
+result = cohort_rl.train(json.loads(sys.argv[1]), train_data=rows, reward=functions)
 print(*(result.metrics[-1][f"reward/{name}/score/mean"] for name in ("changed", "with_a_lock")))
 import data_prep
 print(data_prep.VALUE, trainer.VALUE, "torch" in sys.modules)
@@ -170,7 +164,8 @@ def test_a_script_without_a_main_guard_trains_beside_its_own_modules(settings, w
 
 def test_a_run_saves_and_stops_when_its_caller_is_killed(settings):
     settings |= {"trainer.total_training_steps": 10_000, "trainer.default_local_dir": "run"}
-    call = f"cohort_rl.train({json.dumps(settings, default=str)}, train_data={ROWS}, reward=lambda **_: [0, 1, 2])"
+    data = f"train_data={ROWS}, reward=lambda **_: [0, 1, 2]"
+    call = f"cohort_rl.train({json.dumps(settings, default=str)}, {data})"
     with subprocess.Popen(
         [sys.executable, "-c", f"import cohort_rl; {call}"], stdout=subprocess.PIPE
     ) as caller:

@@ -17,7 +17,8 @@ from tests.reward.examples import values
 
 ECHO = """
 def compute_score(completions, trainer_state, log_extra, log_metric, **lists):
-    log_extra("seen", [{"completions": completions, **lists, "state": vars(trainer_state)}] * len(completions))
+    seen = {"completions": completions, **lists, "state": vars(trainer_state)}
+    log_extra("seen", [seen] * len(completions))
     return [0] * len(completions)
 """
 
@@ -84,7 +85,7 @@ def test_trls_own_rewards_score_as_in_trl(load, cleanup):
         "abababab",
     )
     samples = group(1, *texts, solution=r"$\frac{1}{2}$") + group(2, *texts, solution="no maths")
-    names = [name for name in rewards.__all__ if name not in dir(rewards.__spec__) and "_rewards" not in name]
+    names = [name for name in rewards.__all__ if not name.endswith("_rewards")]
     assert len(names) == 6
     functions = [
         getattr(rewards, name)(*made[name]) if name in made else getattr(rewards, name) for name in names

@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from tests.runs import write_rows
+import cohort_rl
+from tests.runs import read_lines, write_rows
 
 FUNCTIONS = """
 def even(completions, number, trainer_state, log_extra):
@@ -52,3 +53,15 @@ def test_weighted_functions_train_and_rows_that_none_applies_to_are_passed_over(
 
 def test_a_function_that_applies_to_no_row_stops_the_run(train):
     assert "returned None" in train.refused(*prepare(train), source("never"))
+
+
+def test_check_and_rescore_take_such_a_function(train, capsys):
+    keys = *prepare(train), source("even")
+    run = train(*keys)
+    assert cohort_rl.main(["check", *train.arguments(*keys)]) == 0
+    assert "function even of trl_style.py" in capsys.readouterr().out.partition("Rewards, unweighted")[2]
+    assert cohort_rl.main(["rescore", str(run.folder / "rollouts"), source("even")]) == 0
+    (rescored,) = Path().glob("**/rescored/*/rollouts/2.jsonl")
+    assert [(line["score"], line["even/state"]["global_step"]) for line in read_lines(rescored)] == [
+        (line["score"], 1) for line in run.dump(2)
+    ]
