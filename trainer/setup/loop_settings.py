@@ -2,8 +2,10 @@
 
 from dataclasses import replace
 
-from trainer.config.keys import ACTOR
+from trainer.base.errors import UserError
+from trainer.config.keys import ACTOR, ROLLOUT
 from trainer.config.schema import Config
+from trainer.data.prompts import PromptSet
 from trainer.loop.settings import LoopSettings, UpdateSettings, ValidationSettings
 from trainer.rollout.buffer import BufferSettings
 from trainer.rollout.collector import CollectorSettings
@@ -124,3 +126,20 @@ def validation_sampling(config: Config) -> SamplingParams:
         top_k=validation.top_k,
         min_p=validation.min_p,
     )
+
+
+def require_enough_rows(training: PromptSet, buffer: BufferSettings) -> None:
+    batch, kept = buffer.batch_size, training.kept
+    if kept < batch:
+        remedies = [f"set data.train_batch_size to {kept} or less"] if kept else []
+        if training.dropped:
+            remedies.append("raise data.max_prompt_length")
+        raise UserError(
+            f"Too few rows for one step of data.train_batch_size={batch} prompts: {training.describe()}. "
+            f"{', or '.join(['Give more rows', *remedies])}."
+        )
+    if kept < (started := buffer.started_for(buffer.round_size or batch)):
+        raise UserError(
+            f"Too few rows for one round of {started} prompts: {training.describe()}. Give more rows, or "
+            f"lower data.gen_batch_size or {ROLLOUT}.oversample_ratio."
+        )

@@ -26,7 +26,7 @@ from trainer.rollout.buffer import BufferSettings
 from trainer.setup import engines, model_checks
 from trainer.setup.adapters import plan_lora
 from trainer.setup.algorithm import algorithm_warnings, choose_algorithm, schedule_of
-from trainer.setup.loop_settings import buffer_settings
+from trainer.setup.loop_settings import buffer_settings, require_enough_rows
 from trainer.setup.machine import cluster_of, decide_autos, memory_warnings, require_gpus, torch_dtype
 from trainer.setup.memory.layout import Layout, choose_layout
 from trainer.setup.memory.workload import Workloads
@@ -279,9 +279,8 @@ class Planner:
     def split_rows(self) -> tuple[PromptSet, PromptSet] | None:
         """The two sides of the training files, if a share of them is held out."""
         data = self.config.data
-        if not data.val_fraction:
-            return None
-        return hold_out(self._load(data.train_files, -1).prompts.rows, data, self.config.data_seed)
+        whole = self._load(data.train_files, -1) if data.val_fraction else None
+        return hold_out(whole.prompts.rows, data, self.config.data_seed) if whole else None
 
     @step
     def training_rows(self) -> PromptSet:
@@ -298,7 +297,7 @@ class Planner:
     @step
     def training_check(self) -> None:
         if not self.config.trainer.val_only:
-            _check_enough_rows(self.training, self.buffer)
+            require_enough_rows(self.training, self.buffer)
 
     @step
     def validation_rows(self) -> PromptSet:
@@ -503,21 +502,4 @@ def _worker_warnings(config: Config) -> Iterator[str]:
         yield (
             "This run saves no weights, as trainer.save_final_model, trainer.save_interval_minutes and "
             "trainer.save_freq are all off."
-        )
-
-
-def _check_enough_rows(training: PromptSet, buffer: BufferSettings) -> None:
-    batch, kept = buffer.batch_size, training.kept
-    if kept < batch:
-        remedies = [f"set data.train_batch_size to {kept} or less"] if kept else []
-        if training.dropped:
-            remedies.append("raise data.max_prompt_length")
-        raise UserError(
-            f"Too few rows for one step of data.train_batch_size={batch} prompts: {training.describe()}. "
-            f"{', or '.join(['Give more rows', *remedies])}."
-        )
-    if kept < (started := buffer.started_for(buffer.round_size or batch)):
-        raise UserError(
-            f"Too few rows for one round of {started} prompts: {training.describe()}. Give more rows, or "
-            f"lower data.gen_batch_size or {ROLLOUT}.oversample_ratio."
         )
