@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from transformers import AutoModelForMaskedLM, LlamaConfig, Mistral3Config, MptConfig, MptForCausalLM
+from transformers import AutoModelForMaskedLM, LlamaConfig, MptConfig, MptForCausalLM, PaliGemmaConfig
 
 from tests.runs import chat_row, read_lines, write_rows
 from tests.tiny import save_tiny_model
@@ -90,7 +90,7 @@ def test_models_that_cannot_serve_are_refused(train, no_weights, tmp_path):
     assert "40 positions" in refused_by("prompt_check", train, f"M.path={short}")
     LlamaConfig(quantization_config={"quant_method": "fp8"}).save_pretrained(short)
     assert "is quantised" in refused_by("prompt_check", train, f"M.path={short}")
-    Mistral3Config().save_pretrained(short)
+    PaliGemmaConfig().save_pretrained(short)
     assert "text and images" in refused_by("prompt_check", train, f"M.path={short}")
 
 

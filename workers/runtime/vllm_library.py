@@ -241,17 +241,32 @@ def _reload(worker: Any, weights: Weights) -> set[str]:
     from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 
     model = worker.get_model()
-    wanted = {name for name, _ in model.named_parameters()}
-    if worker.model_config.quantization:
-        # vLLM derives the others, such as scales, as it quantizes.
-        wanted = {name for name in wanted if name.endswith(("weight", "bias"))}
     with set_current_vllm_config(worker.vllm_config), torch.no_grad():
         initialize_layerwise_reload(model)
+        # Only now is the model without what vLLM derives after loading, as for latent attention.
+        wanted = {name for name, _ in model.named_parameters()}
+        if worker.model_config.quantization:
+            # vLLM derives the others, such as scales, as it quantizes.
+            wanted = {name for name in wanted if name.endswith(("weight", "bias"))}
         loaded = model.load_weights(iter(weights))
+        stale = _passed_over(model)
         finalize_layerwise_reload(model, worker.model_config)
         for module in model.modules():
             _pack_for_a_cpu(module)
-    return set() if loaded is None else wanted - set(loaded)
+    return (wanted & stale) | (set() if loaded is None else wanted - set(loaded))
+
+
+def _passed_over(model: Any) -> set[str]:
+    """The weights of layers that a reload has not reached. A model may report them as loaded all the same."""
+    from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
+
+    return {
+        name
+        for owner, layer in model.named_modules()
+        if get_layerwise_info(layer).can_load() and not get_layerwise_info(layer).load_numel
+        for name, weight in layer.named_parameters(owner, recurse=False)
+        if weight.is_meta
+    }
 
 
 def _pack_for_a_cpu(module: Any) -> None:
