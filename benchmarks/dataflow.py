@@ -1,6 +1,6 @@
 """What prefetching, partial rollouts and continuous scheduling save: python -m benchmarks.dataflow
 
-Each is timed beside the same run without it, on a random Llama with log-normal response lengths and two
+Each is timed beside the same run without it, on a random Llama with long-tailed response lengths and two
 CPU cores. Every step counts, the first and the last too, so work that is done ahead is never free.
 """
 
@@ -13,6 +13,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM
@@ -22,7 +23,12 @@ from benchmarks.support.workloads import common_arguments, random_model
 from tests.local_ray import ray_environment
 
 _ROLLOUT = "actor_rollout_ref.rollout"
-_SHAPE = {"hidden_size": 384, "intermediate_size": 1024, "num_hidden_layers": 6, "num_attention_heads": 6}
+_SHAPE: dict[str, Any] = {
+    "hidden_size": 384,
+    "intermediate_size": 1024,
+    "num_hidden_layers": 6,
+    "num_attention_heads": 6,
+}
 _MEDIAN_TOKENS, _MAX_TOKENS = 20, 256
 # One rollout and one training worker, on a core each.
 _SEPARATE = [
@@ -46,12 +52,13 @@ _RUNS: dict[str, tuple[list[str], str | None]] = {
 
 
 def counting_model(folder: Path, median: float, sigma: float, limit: int) -> str:
-    """A random Llama with log-normal response lengths. Its passes cost what any other's of its shape do.
+    """A random Llama with roughly log-normal response lengths. Its passes cost what its shape's do.
 
     Its tokens count 1, 2, 3, ... The embedding outweighs the layers, so the head sees the count, and gives
-    the end token the chance that a log-normal length ends there.
+    the end token the chance that a log-normal length ends there. The layers still shift that chance, so
+    `median` is nominal.
     """
-    model = AutoModelForCausalLM.from_pretrained(random_model(folder, **_SHAPE))
+    model: Any = AutoModelForCausalLM.from_pretrained(random_model(folder, **_SHAPE))
     embedding, head = model.get_input_embeddings().weight.data, model.get_output_embeddings().weight.data
     counts, first_count = torch.arange(limit), len(embedding) - limit
     # The share of responses with more than 0, 1, ... `limit` tokens.

@@ -391,11 +391,13 @@ def test_bad_arguments_are_refused(capsys, program, arguments, message):
     assert message in capsys.readouterr().err
 
 
-def test_the_counting_model_has_log_normal_response_lengths(tmp_path):
-    model = plain_model(dataflow.counting_model(tmp_path, median=5, sigma=1, limit=32))
-    counts = list(range(512 - 32, 512))
-    chances = model(torch.tensor([[3, *counts[:-1]]])).logits[0].softmax(-1)
-    torch.testing.assert_close(chances[range(32), counts] + chances[:, 0], torch.ones(32))
-    longer = chances[range(32), counts].cumprod(0)
-    # Of more than the median, and of more than 1.39 standard deviations above it.
-    assert longer[[4, 19]].tolist() == pytest.approx([0.5, 0.0828], abs=2e-3)
+def test_the_counting_model_has_long_tailed_response_lengths(tmp_path):
+    model = plain_model(dataflow.counting_model(tmp_path, median=20, sigma=1, limit=256))
+    counts = list(range(256, 512))
+    chances = model(torch.tensor([[*range(1, 13), *counts[:-1]]])).logits[0, 11:].softmax(-1)
+    goes_on = chances[range(256), counts]
+    torch.testing.assert_close(goes_on + chances[:, 0], torch.ones(256))
+    # The share of responses with more than 1, 2, ... tokens.
+    longer = goes_on.cumprod(0)
+    median = int((longer > 0.5).sum()) + 1
+    assert 15 <= median <= 30 and longer[4 * median] > 0.05

@@ -1,9 +1,11 @@
 """Continuous scheduling: its rules on engines with known lengths, and whole runs on Ray."""
 
+import math
 import random
 import threading
 from collections import Counter
 from contextlib import closing
+from operator import attrgetter
 from types import SimpleNamespace
 
 import pytest
@@ -26,8 +28,12 @@ from trainer.loop.updates import Updater
 from trainer.rollout.buffer import Buffer, BufferSettings, BufferState, Rollout
 from trainer.rollout.collector import CollectorSettings
 from trainer.rollout.continuous import ContinuousCollector, ContinuousSettings
+from trainer.run.restarts import RestartLimit
 from trainer.store import checkpoints
 from trainer.store.buffer_file import read_buffer, write_buffer
+from workers.errors import WorkerLost
+from workers.placement.handle import Handle
+from workers.placement.separate_engines import Senders, SeparateEngines
 from workers.requests import SamplingParams
 from workers.rollout.engine import BaseEngine
 
@@ -90,7 +96,7 @@ class Run:
     """Calls a collector as the loop does. `checkpoint` is from the last step."""
 
     def __init__(self, batch=2, limit=2, steps=6, capacity=8, *, start=None, **options):
-        self.engine, self.scoring_threads = KnownLengths(), set()
+        self.engine, self.scoring_threads = options.get("engine") or KnownLengths(), set()
         self.step, position, state = start or (0, (0, 0), BufferState())
         self._steps, self._reward = steps, options.get("reward", flat_on_every_third_row)
         group_filter = options.get("filters") and Function(metric_varies, {"metric": "seq_reward"})
@@ -245,6 +251,76 @@ def test_a_failure_of_the_engine_reaches_the_step():
     with closing(Run()) as run, pytest.raises(ZeroDivisionError):
         run.engine._advance = lambda: 1 / 0
         run.train_step()
+
+
+class Process:
+    """A separate engine's process, which dies at its call number `dies_at`, unless that is in a broadcast."""
+
+    def __init__(self, dies_at):
+        self.engine, self._dies_at, self._calls = KnownLengths(), dies_at, 0
+
+    def call(self, method, *arguments):
+        if method == "receive_weights":
+            return self.engine.sync_weights(*arguments)
+        if method == "join_weight_sync":
+            return None
+        self._calls += 1
+        return WorkerLost() if self._calls > self._dies_at else attrgetter(method)(self)(*arguments)
+
+    def is_ready(self):
+        return True
+
+    wait_until_ready = is_ready
+
+    def stop(self):
+        self._dies_at = 0
+
+
+def results(calls, _timeout):
+    for call in calls:
+        if isinstance(call, Exception):
+            raise call
+    return calls
+
+
+def rows_trained_on(count, dies_at):
+    """In eight steps on `count` engines, of which the first dies. Also returns whether it did."""
+    processes, rows, checkpoint = [], [], None
+
+    def start(_number):
+        processes.append(process := Process(math.inf if processes else dies_at))
+        return process, Handle([process.call], results, lambda calls, _: calls, 600)
+
+    def new_run():
+        senders = Senders(Handle([lambda *_: None], results, None, 600), ("", 0), 600)
+        engines = SeparateEngines(start, count, senders, RestartLimit(1, lambda _: None), exact=False)
+        return Run(steps=8, start=checkpoint, engine=engines)
+
+    run = new_run()
+    while run.step < 8:
+        try:
+            scored, _ = run.train_step()
+            checkpoint = run.checkpoint
+            for item in scored:
+                rows.append(item.prompt.index)
+                for sample, response in enumerate(item.group.responses):
+                    assert len(response.token_ids) == length_of(item.prompt.index, sample)
+                    assert response.token_ids[0] == response.policy_version >= run.step - 3
+            run.collector.check_failure(is_needed=True)
+        except WorkerLost:
+            # Only the last engine's loss needs new workers, which go on from the last whole step.
+            assert count == 1
+            run.close()
+            run = new_run()
+    run.close()
+    return sorted(rows), len(processes) > count
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_no_group_is_lost_or_trained_on_twice_at_whichever_call_an_engine_dies(count):
+    rows, has_died = zip(*(rows_trained_on(count, dies_at) for dies_at in range(50)), strict=True)
+    # Timing decides how many calls an engine gets, but each step makes some.
+    assert rows == (list(range(16)),) * 50 and all(has_died[:10])
 
 
 CONTINUOUS = ["R.scheduling=continuous", "R.max_staleness=2", "actor_rollout_ref.hybrid_engine=false"]
