@@ -34,7 +34,7 @@ def together(first: Callable[[], object], second: Callable[[], object]) -> None:
 
 
 def measure(send: Callable[[], object], receive: Callable[[], object]) -> dict[str, float]:
-    sizes, send_bytes, seconds = [], WeightSyncGroup._send_bytes, {}
+    sizes, send_bytes, seconds = [], WeightSyncGroup._send_bytes, dict[str, float]()
 
     def counting(group: WeightSyncGroup, data: torch.Tensor) -> None:
         sizes.append(len(data))

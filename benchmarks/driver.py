@@ -68,10 +68,11 @@ class Measurement:
         )
         # The first step also warms up Ray and the allocator.
         if step > 1:
-            phases = {label: metrics[f"timing_s/{phase}"] for phase, label in _PHASES.items()}
+            values = {name: value for name, value in metrics.items() if value is not None}
+            phases = {label: values[f"timing_s/{phase}"] for phase, label in _PHASES.items()}
             for label, seconds in (phases | {_REST: whole - sum(phases.values()), _WHOLE: whole}).items():
                 self.seconds[label].append(seconds)
-            self.tokens.append(int(metrics["training/trained_tokens"]))
+            self.tokens.append(int(values["training/trained_tokens"]))
         if step == self._steps:
             self._time_decoding()
 

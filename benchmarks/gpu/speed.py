@@ -54,7 +54,7 @@ class Speed:
 
     def trl(self) -> dict[str, Any]:
         try:
-            from trl import GRPOTrainer  # type: ignore[import-not-found]  # noqa: F401
+            from trl import GRPOTrainer  # noqa: F401
         except (ImportError, RuntimeError) as error:  # Its lazy imports raise the second.
             raise DoesNotApply(f"TRL does not import: {error}") from None
         return self._fitting(self._time_trl)

@@ -64,7 +64,7 @@ def train(
     """Gives each step's seconds by phase, lengths and scores. It stops when the last batch is scored."""
     import torch
     from datasets import Dataset
-    from trl import GRPOConfig, GRPOTrainer  # type: ignore[import-not-found]
+    from trl import GRPOConfig, GRPOTrainer
 
     steps: list[dict[str, Any]] = []
     on_gpu = not isinstance(model, str) and model.device.type == "cuda"
@@ -74,7 +74,7 @@ def train(
             torch.cuda.synchronize()
         return time.perf_counter()
 
-    def reward(completions: list[Any], completion_ids: list[list[int]], **_: object) -> list[float]:
+    def reward(completions: list[Any], completion_ids: list[list[int]], **_: object) -> list[float | None]:
         step = steps[-1]
         step["scored_at"] = now()
         # TRL runs the reference before it asks for rewards.

@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from reward.records import Failure
 from workers.records import Response
@@ -24,7 +24,7 @@ class CollectionStats:
 
     def plus(self, later: "CollectionStats") -> "CollectionStats":
         totals = {name: value + getattr(later, name) for name, value in vars(self).items()}
-        return CollectionStats(**totals | {"is_complete": later.is_complete})
+        return replace(CollectionStats(**totals), is_complete=later.is_complete)
 
     def metrics(
         self, staleness: Sequence[int], kept: Sequence[Response], is_filtered: bool

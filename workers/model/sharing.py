@@ -118,7 +118,8 @@ def _compare(model: PreTrainedModel) -> tuple[float, Anatomy]:
     install_scans(model)
     pack, expected = Pack(), list[Tensor]()
     token_ids = iter(torch.randperm(VOCABULARY, generator=torch.Generator().manual_seed(0)).tolist())
-    size = model.get_input_embeddings().weight.shape[0]
+    embedding: Any = model.get_input_embeddings()
+    size = len(embedding.weight)
     for prompt_length, lengths in _GROUPS:
         prompt_ids, *responses = (
             [next(token_ids) % size for _ in range(n)] for n in (prompt_length, *lengths)

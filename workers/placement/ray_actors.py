@@ -287,12 +287,13 @@ def _root_cause(calls: list[Any]) -> BaseException:
         except RayError as error:
             return _death(error)
     # A call that was given the result of a dead worker fails with that worker's error.
-    for error in errors:
-        if isinstance(error.cause, RayActorError):
-            return _death(error.cause)
-    for error in errors:
-        if isinstance(error.cause, WorkerError | OSError | torch.OutOfMemoryError):
-            return error.cause
+    causes = [failure.cause for failure in errors]
+    for cause in causes:
+        if isinstance(cause, RayActorError):
+            return _death(cause)
+    for cause in causes:
+        if isinstance(cause, WorkerError | OSError | torch.OutOfMemoryError):
+            return cause
     # Any other error of a worker's code, or of the user's, would only come again.
     if own := [error for error in errors if not _is_hardware_fault(error.cause)]:
         return own[0]

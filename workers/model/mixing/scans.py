@@ -114,5 +114,5 @@ def _routed(replacement: Callable[..., Any], *kernels: Any) -> Kernel:
             return kernel(first, *args, **options)
         return replacement(current[0].recurrence, kernel, step, first, *args, **options)
 
-    call.is_routed = True  # type: ignore[attr-defined]
+    call.is_routed = True
     return call

@@ -149,7 +149,7 @@ def _decode_mask(
     visible = torch.cat([in_prompt < prompt_length, in_response <= offset], dim=1)
     if window or chunk:
         distance = torch.cat([position - in_prompt, offset - in_response], dim=1)
-        visible &= distance < (position % chunk + 1 if chunk else window)
+        visible &= distance < (position % chunk + 1 if chunk else window or 0)
     return additive_mask(visible, torch.float32).repeat_interleave(kv_heads, 0)[:, None]
 
 
