@@ -47,3 +47,10 @@ def test_scores_and_failures_have_the_fields_of_format_1(tmp_path):
     assert saved["draws"][0]["scores"] == [score | {"before_penalties": 1.0, "seed": 7}, None]
     assert saved["tally"]["failures"] == [{"message": "401 text"}]
     assert [response["ended"] for response in saved["draws"][0]["responses"]] == [True, False]
+
+
+def test_a_reward_that_did_not_apply_does_not_become_a_failure_on_resuming(tmp_path):
+    state = BufferState()
+    state.stats.failures += [Failure("None", not_applicable=True), Failure("timed out")]
+    write_buffer(tmp_path / "buffer.json", state, [])
+    assert read_buffer(tmp_path / "buffer.json", 8).stats.failures == state.stats.failures

@@ -381,3 +381,12 @@ def test_a_continuous_run_validates_resumes_and_keeps_each_tokens_logprob(
     rows = trained(run)
     (run.folder / checkpoints.LATEST).write_text("3")
     assert trained(train.validated(*options, folder=run.folder)) == rows
+
+
+def test_a_batch_that_no_reward_applies_to_gives_way_to_the_next_even_in_the_last_step():
+    def from_row_nine(row, sample):
+        return Score(float(sample), {}) if row >= 9 else Failure("None", not_applicable=True)
+
+    with closing(Run(batch=1, steps=1, reward=from_row_nine)) as run:
+        (item,), metrics = run.train_step()
+    assert item.prompt.index == 9 and metrics["rollout/unscored_responses"] == 9 * N

@@ -26,6 +26,8 @@ def write_buffer(file: Path, state: BufferState, secrets: Sequence[str]) -> None
     stats = asdict(state.stats)
     for failure in stats["failures"]:
         failure["message"] = scrub(failure["message"], secrets)
+        if not failure["not_applicable"]:
+            del failure["not_applicable"]
     file.write_text(json.dumps({"draws": rollouts, "tally": stats}), encoding="utf-8")
 
 
