@@ -17,11 +17,12 @@ import transformers
 from transformers import PreTrainedTokenizerBase
 
 from data_prep.rows.messages import Message
+from data_prep.rows.tools import Tool
 from reward.records import DataRow
 from trainer.base.errors import UserError
 from trainer.config.keys import MODEL
 from trainer.config.schema import Data, Model
-from trainer.data.chat_template import ChatTemplate
+from trainer.data.chat_template import ChatTemplate, generation_options
 from trainer.data.images.column import PLACEHOLDER, as_parts
 from trainer.data.images.tokens import ImageTokens
 from trainer.data.template_checks import TemplateChecks, shape_of
@@ -55,10 +56,10 @@ class Renderer:
         images: ImageTokens | None = None,
         skipped_checks: Collection[str] = (),
     ) -> None:
-        self._tokenizer, self._variables, self.images = tokenizer, template_variables, images
+        self.tokenizer, self._variables, self.images = tokenizer, template_variables, images
         self._skipped = sorted(skipped_checks)
-        self._template = ChatTemplate(tokenizer, template_variables, self._tell_time)
-        self._checks = TemplateChecks(self._template, tokenizer, self._with_images)
+        self.template = ChatTemplate(tokenizer, template_variables, self._tell_time)
+        self._checks = TemplateChecks(self.template, tokenizer, self._with_images)
         self._tokenizer_check = TokenizerCheck(tokenizer)
         self._start = _start_tokens(tokenizer)
         # What follows the last message's text, by the conversation's shape.
@@ -72,11 +73,11 @@ class Renderer:
     def fingerprint(self) -> str:
         """All that decides a prompt's ids, but for the clock."""
         versions = [library.__version__ for library in (transformers, tokenizers, jinja2)]
-        settings = (versions, type(self._tokenizer).__name__, self._tokenizer.chat_template, self._variables)
+        settings = (versions, type(self.tokenizer).__name__, self.tokenizer.chat_template, self._variables)
         digest = hashlib.sha256(repr((*settings, self._skipped, self.images and self.images.text)).encode())
         # Its saved form is whole for every kind of tokenizer, and holds any code of its own.
         with TemporaryDirectory() as folder:
-            save_tokenizer(self._tokenizer, Path(folder))
+            save_tokenizer(self.tokenizer, Path(folder))
             for file in sorted(filter(Path.is_file, Path(folder).rglob("*"))):
                 digest.update(file.name.encode() + hashlib.sha256(file.read_bytes()).digest())
         return digest.hexdigest()
@@ -84,8 +85,21 @@ class Renderer:
     def now(self, form: str) -> str:
         return self._moment.strftime(form)
 
+    @property
+    def turn_tokens(self) -> re.Pattern[str]:
+        """Matches the spelling of a token that opens or closes a turn."""
+        return self._checks.turn_tokens
+
+    def continues(self, messages: list[Message]) -> bool:
+        """Whether the policy goes on with the last message, and does not write a new one."""
+        return generation_options(messages, self._variables)["continue_final_message"]
+
+    def render(self, messages: list[Message], tools: list[Tool] | None, **options: bool) -> str:
+        """Apply the chat template, with no checks. It is a program, and may raise anything."""
+        return self.template.render(self._with_images(messages), tools, **options)
+
     def unread_variables(self) -> list[str]:
-        readers = f"{self._tokenizer.chat_template} {inspect.signature(self._tokenizer.apply_chat_template)}"
+        readers = f"{self.tokenizer.chat_template} {inspect.signature(self.tokenizer.apply_chat_template)}"
         return [name for name in self._variables if name not in readers]
 
     def check_template(self) -> list[str]:
@@ -102,15 +116,15 @@ class Renderer:
                 "The chat template leaves the user's message out of the prompt. "
                 f"Set {MODEL}.custom_chat_template to a template that writes it: its text, not a file's path."
             )
-        warnings, (ids,) = [], self._ids([text])
+        warnings, (ids,) = [], self.tokenise([text])
         if ids[: len(self._start)] != self._start:
             warnings.append(
-                f"The tokenizer starts plain text with {self._tokenizer.decode(self._start)}, but the chat "
+                f"The tokenizer starts plain text with {self.tokenizer.decode(self._start)}, but the chat "
                 "template does not, so chats have no start token. If the model was trained with one, write "
                 f"it in {MODEL}.custom_chat_template."
             )
         marks = dict.fromkeys(_LIKE_A_SPECIAL_TOKEN.findall(self._checks.frame))
-        if split := [mark for mark in marks if mark not in self._tokenizer.get_added_vocab()]:
+        if split := [mark for mark in marks if mark not in self.tokenizer.get_added_vocab()]:
             warnings.append(
                 f"The chat template writes {' and '.join(split)}, which the tokenizer has no token for and "
                 "spells out. Check that the template is this model's."
@@ -143,8 +157,8 @@ class Renderer:
                 refuse(place, refusal)
             if limit and is_huge(row):
                 texts[place] = self._overlong_start(texts[place], limit)
-        encoded, start = self._ids(texts), self._start
-        twice = [self._tokenizer.bos_token_id] * 2
+        encoded, start = self.tokenise(texts), self._start
+        twice = [self.tokenizer.bos_token_id] * 2
         for place, (row, text, ids) in enumerate(zip(rows, texts, encoded, strict=True)):
             if "tokenizer" not in self._skipped and (fault := self._tokenizer_check.fault(text, ids)):
                 refuse(place, _refusal(row, fault, "tokenizer"))
@@ -182,7 +196,7 @@ class Renderer:
         """Those of the tokens that truncation leaves. The start token and the last `closing` always stay."""
         start = len(self._start) if ids[: len(self._start)] == self._start else 0
         # A template may write one that the tokenizer does not. One that opens every turn is no start token.
-        if not start and ids[0] == self._tokenizer.bos_token_id and ids.count(ids[0]) == 1:
+        if not start and ids[0] == self.tokenizer.bos_token_id and ids.count(ids[0]) == 1:
             start = 1
         if closing and start + closing >= limit:
             raise UserError(
@@ -198,13 +212,13 @@ class Renderer:
         if isinstance(row.prompt, str):
             return 0
         if (shape := shape_of(row)) not in self._endings:
-            (self._endings[shape],) = self._ids([self._checks.marked_ending(row)])
+            (self._endings[shape],) = self.tokenise([self._checks.marked_ending(row)])
         ending = self._endings[shape]
         return len(commonprefix([ending[::-1], ids[: -len(ending) - 1 : -1]]))  # noqa: RUF071
 
-    def _ids(self, texts: list[str]) -> list[list[int]]:
+    def tokenise(self, texts: list[str]) -> list[list[int]]:
         """A tokenizer may be saved to spell special tokens out, which would undo a template's."""
-        return self._tokenizer(
+        return self.tokenizer(
             texts,
             add_special_tokens=False,
             split_special_tokens=False,
@@ -227,16 +241,14 @@ class Renderer:
     @cached_property
     def _reads_parts(self) -> bool:
         """A template for text alone would print the list of parts as it stands, or fail."""
-        text = (
-            self._template.attempt([{"role": "user", "content": as_parts(f"{PLACEHOLDER}{_MARKER}")}]) or ""
-        )
+        text = self.template.attempt([{"role": "user", "content": as_parts(f"{PLACEHOLDER}{_MARKER}")}]) or ""
         return _MARKER in text and "'type'" not in text
 
     def _overlong_start(self, text: str, limit: int) -> str:
         """A start of the text that has far more than `limit` tokens, or else all of it."""
         enough = limit + _CUT_MARGIN
         width = 8 * enough
-        while width < len(text) and len(self._tokenizer.encode(text[:width], verbose=False)) <= enough:
+        while width < len(text) and len(self.tokenizer.encode(text[:width], verbose=False)) <= enough:
             width *= 4
         start = text[:width]
         if not self.images:
@@ -259,13 +271,13 @@ class Renderer:
     def _text(self, row: DataRow) -> str:
         if isinstance(row.prompt, str):
             return self._marked(row.prompt)
-        if not self._tokenizer.chat_template and "chat_template" not in self._variables:
+        if not self.tokenizer.chat_template and "chat_template" not in self._variables:
             raise UserError(
                 f"{row.where}: the prompt is a list of messages, but the model has no chat template. "
                 f"Use an instruction-tuned model, set {MODEL}.custom_chat_template, or give plain text."
             )
         try:
-            return self._template.render(self._with_images(row.prompt), row.tools)
+            return self.render(row.prompt, row.tools)
         except Exception as error:  # A template is a program, and may raise anything.
             raise UserError(
                 f"{row.where}: the chat template cannot render this prompt ({error}). Fix the row, "

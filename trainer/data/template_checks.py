@@ -79,9 +79,9 @@ class TemplateChecks:
         """Name a token in the row that would end a turn or begin another, in the middle of a message."""
         assert not isinstance(row.prompt, str)
         for index, message in enumerate(row.prompt):
-            if match := self._turn_tokens.search(str(message) if len(message) > 2 else message["content"]):
+            if match := self.turn_tokens.search(str(message) if len(message) > 2 else message["content"]):
                 return f"{_name(index, message)} holds {match[0]}"
-        match = self._turn_tokens.search(str(row.tools)) if row.tools else None
+        match = self.turn_tokens.search(str(row.tools)) if row.tools else None
         return f"a tool holds {match[0]}" if match else None
 
     def cut_points_in(self, row: DataRow) -> frozenset[tuple[str, str]]:
@@ -110,7 +110,7 @@ class TemplateChecks:
         return set(filter(str.strip, (match[2].replace("\\n", "\n") for match in _CUT_AT.finditer(source))))
 
     @cached_property
-    def _turn_tokens(self) -> re.Pattern[str]:
+    def turn_tokens(self) -> re.Pattern[str]:
         """Other special tokens, such as <think> or <answer>, are what a prompt means when it names them."""
         tokenizer = self._tokenizer
         # Not every model flags its marks of a turn as special.
