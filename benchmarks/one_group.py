@@ -19,15 +19,18 @@ from torch.utils._pytree import tree_flatten_with_path
 
 from benchmarks.support.workloads import common_arguments, reduced_model
 
-_RESPONSES, _PROMPT_TOKENS, _RESPONSE_TOKENS = 16, 128, 128
+_RESPONSES, _PROMPT_TOKENS = 16, 128
 _PHASES = ("step", "gen", "update_actor", "update_weights")
 
 
-def run(folder: Path, model: str, cores: list[int], steps: int) -> tuple[dict[str, float], torch.Tensor]:
+def run(
+    folder: Path, model: str, cores: list[int], options: argparse.Namespace
+) -> tuple[dict[str, float], torch.Tensor]:
     """Return the median seconds of each phase, and AdamW's running mean of all steps' gradients."""
     folder.mkdir()
-    sizes = {"n": _RESPONSES, "response_tokens": _RESPONSE_TOKENS, "steps": steps}
-    arguments = common_arguments(folder, model, 1, _PROMPT_TOKENS, **sizes)
+    steps = options.steps
+    sizes = {"n": _RESPONSES, "response_tokens": options.response_tokens, "steps": steps}
+    arguments = common_arguments(folder, model, 1, _PROMPT_TOKENS, **sizes) + options.overrides
     # At a rate of 0 both runs keep the same weights, so that rounding cannot lead to other samples.
     arguments += ["actor_rollout_ref.actor.optim.lr=0", f"trainer.save_freq={steps}"]
     arguments += ["actor_rollout_ref.actor.optim.clip_grad=1e9", f"trainer.n_gpus_per_node={len(cores)}"]
@@ -50,13 +53,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--layers", type=int, default=4)
+    parser.add_argument("--response-tokens", type=int, default=128)
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="passed to both runs")
     options, cores = parser.parse_args(), sorted(os.sched_getaffinity(0))
     if len(cores) < 2 or options.steps < 2:
         parser.error("It needs two cores, and two steps or more.")
     with TemporaryDirectory() as scratch:
         model = reduced_model(Path(scratch, "model"), options.layers)
         (one, expected), (two, actual) = (
-            run(Path(scratch, str(count)), model, cores[:count], options.steps) for count in (1, 2)
+            run(Path(scratch, str(count)), model, cores[:count], options) for count in (1, 2)
         )
     for phase in _PHASES:
         print(f"{phase}: {one[phase]:.2f} s on one worker, {two[phase]:.2f} s on two")
