@@ -23,7 +23,7 @@ class SamplingParams:
 
     # Responses to a prompt. Each is a request, so an engine reads this only to size its cache.
     n: int
-    # For the whole turn, including what was generated before an abort.
+    # For all that follows the prompt, including a request's `generated_ids`.
     max_tokens: int
     # 0 is greedy.
     temperature: float = 1.0
@@ -50,11 +50,6 @@ class SamplingParams:
     def end_ids(self, of_model: frozenset[int]) -> frozenset[int]:
         return (frozenset() if self.ignore_eos else of_model).union(self.stop_token_ids)
 
-    def length_at_stop(self, prefix: list[int], token_ids: list[int]) -> int | None:
-        """Return how many of the tokens after `prefix` it takes to complete a stop string, if they do."""
-        end = self.stop.find(prefix + token_ids, len(prefix)) if self.stop else None
-        return end and end - len(prefix)
-
 
 @dataclass(frozen=True)
 class TokenPrompt:
@@ -78,8 +73,23 @@ class Request:
     # Names the turn's random stream, so that its tokens depend on neither the batch nor the worker.
     seed: tuple[int, ...]
     sampling: SamplingParams
-    # The turn's first tokens, from a request that was aborted.
+    # What follows the prompt so far: an episode's earlier turns and their results, and from `turn_start`
+    # on this turn's first tokens, if it was aborted.
     generated_ids: list[int] = field(default_factory=list)
+    turn_start: int = 0
+    # A lower limit than the sampling parameters'. Requests that differ only in it can share a batch.
+    max_tokens: int | None = None
+
+    @property
+    def limit(self) -> int:
+        """The most tokens that may follow the prompt."""
+        return self.max_tokens or self.sampling.max_tokens
+
+    def length_at_stop(self, prefix: list[int], token_ids: list[int]) -> int | None:
+        """Return how many tokens it takes to complete a stop string, if they do. They follow `prefix`."""
+        stop, prefix = self.sampling.stop, prefix[self.turn_start :]
+        end = stop.find(prefix + token_ids, len(prefix)) if stop else None
+        return end and end - len(prefix)
 
 
 @dataclass(frozen=True)

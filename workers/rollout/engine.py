@@ -71,7 +71,7 @@ class BaseEngine(ABC):
                 "The model's logits are not finite, so it cannot be sampled from. If training led to this, "
                 "lower actor_rollout_ref.actor.optim.lr. Otherwise check the model's weights."
             )
-        is_full = len(request.generated_ids) + len(token_ids) >= request.sampling.max_tokens
+        is_full = len(request.generated_ids) + len(token_ids) >= request.limit
         reason: FinishReason | None = "stop" if stopped else "length" if is_full else None
         return Completion(request.id, token_ids, logprobs, reason, self.version)
 

@@ -337,7 +337,7 @@ class ServerEngine(BaseEngine):
             token_ids, logprobs = await self._server.complete(
                 request.prompt.token_ids + prefix, options, self._server.settings.response_timeout
             )
-        end = sampling.length_at_stop(prefix, token_ids)
+        end = request.length_at_stop(prefix, token_ids)
         stopped = end is not None or token_ids[-1] in options["stop_token_ids"]
         return self._completion(
             request, [*partial.token_ids, *token_ids[:end]], [*partial.logprobs, *logprobs[:end]], stopped

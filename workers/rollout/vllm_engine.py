@@ -105,6 +105,7 @@ class VllmEngine(RolloutEngine):
                 top[token].logprob for token, top in zip(output.token_ids, output.logprobs, strict=True)
             )
             # vLLM would miss a stop string that began in the prefix.
+            prefix = prefix[request.turn_start :] if stop else prefix
             whole = prefix + token_ids if stop and prefix else token_ids
             if end := stop and stop.find(whole, len(whole) - len(output.token_ids)):
                 del token_ids[end - len(prefix) :], logprobs[end - len(prefix) :]
@@ -167,7 +168,7 @@ def sampling_options(request: Request, drawn: int, model_end_ids: frozenset[int]
     return {
         # A seed starts its stream from the beginning, so a continued response needs a new one.
         "seed": int(np.random.default_rng([*request.seed, drawn]).integers(2**63)),
-        "max_tokens": sampling.max_tokens - drawn,
+        "max_tokens": request.limit - drawn,
         "temperature": sampling.temperature,
         "top_p": sampling.top_p,
         "top_k": max(sampling.top_k, 0),

@@ -195,7 +195,7 @@ class Decoder:
         ends = self._end[: len(self.rows)].tolist()
         if self._sampling.stop and self.rows:
             ends = self._end_at_stop_strings(self._sampling.stop, ends)
-        places = [i for i, row in enumerate(self.rows) if ends[i] or row.drawn == self._sampling.max_tokens]
+        places = [i for i, row in enumerate(self.rows) if ends[i] or row.drawn >= row.request.limit]
         return self.remove(places)
 
     def remove(self, places: list[int]) -> list[Generated]:
@@ -206,8 +206,10 @@ class Decoder:
         generated = []
         for place, end, tokens, logprobs in zip(places, *stores, strict=True):
             row = self.rows[place]
-            new = slice(len(row.request.generated_ids), int(end) or row.drawn)
-            generated.append(Generated(row.request, tokens[new].tolist(), logprobs[new].tolist(), bool(end)))
+            # On a GPU, a row may have run past its own limit too.
+            new = slice(len(row.request.generated_ids), min(int(end) or row.drawn, row.request.limit))
+            stopped = int(end) == new.stop
+            generated.append(Generated(row.request, tokens[new].tolist(), logprobs[new].tolist(), stopped))
         self._close_gaps(places)
         return generated
 
@@ -223,8 +225,10 @@ class Decoder:
     def _end_at_stop_strings(self, stop: StopRule, ends: list[int]) -> list[int]:
         tokens = self._tokens[: len(self.rows), : max(row.drawn for row in self.rows)].cpu().numpy()
         for place, row in enumerate(self.rows):
-            if end := stop.find(tokens[place, : ends[place] or row.drawn], row.drawn - self.stride):
-                self._end[place] = ends[place] = end
+            start = row.request.turn_start
+            turn = tokens[place, start : ends[place] or row.drawn]
+            if end := stop.find(turn, row.drawn - self.stride - start):
+                self._end[place] = ends[place] = start + end
         return ends
 
     def _close_gaps(self, places: list[int]) -> None:

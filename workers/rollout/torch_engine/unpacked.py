@@ -61,7 +61,8 @@ class UnpackedBatch:
         return []
 
     def step(self) -> tuple[list[Generated], int]:
-        requests, inputs = [self._waiting.popleft()], attrgetter("prompt", "generated_ids", "sampling")
+        requests = [self._waiting.popleft()]
+        inputs = attrgetter("prompt", "generated_ids", "turn_start", "limit", "sampling")
         while (
             self._waiting
             and len(requests) < self._max_rows
@@ -91,11 +92,11 @@ def _generate(
     model.generation_config = GenerationConfig(
         do_sample=False,
         use_cache=True,
-        max_new_tokens=sampling.max_tokens - len(prefix),
+        max_new_tokens=requests[0].limit - len(prefix),
         eos_token_id=sorted(end_ids) or None,
         pad_token_id=min(end_ids, default=None),
     )
-    stoppers = [_Stopper(sampling.stop, len(prompt_ids))] if sampling.stop else []
+    stoppers = [_Stopper(sampling.stop, len(prompt_ids) + requests[0].turn_start)] if sampling.stop else []
     model.generate(  # type: ignore[operator]
         prompts,
         attention_mask=torch.ones_like(prompts),
@@ -108,6 +109,6 @@ def _generate(
     generated = []
     for request, tokens, logprobs in zip(requests, all_tokens, all_logprobs, strict=True):
         end = next((index + 1 for index, token in enumerate(tokens) if token in end_ids), None)
-        end = sampling.length_at_stop(prefix, tokens[:end]) or end
+        end = request.length_at_stop(prefix, tokens[:end]) or end
         generated.append(Generated(request, tokens[:end], logprobs[:end], end is not None))
     return generated
