@@ -40,11 +40,13 @@ class Mix(Terms):
 
     def score(self, samples: Sequence[Sample]) -> Scored:
         """Score the samples, calling each source once with all the samples that it covers."""
-        for sample in samples:
-            self.require_covered(sample.data_row)
+        decided = list(map(self._decided_by_agent, samples))
+        open_indices = [index for index, outcome in enumerate(decided) if outcome is None]
+        for index in open_indices:
+            self.require_covered(samples[index].data_row)
         results_by_sample: list[list[tuple[Term, Score | Failure]]] = [[] for _ in samples]
         for term in self._terms:
-            indices = [index for index, sample in enumerate(samples) if term.covers(sample.data_row)]
+            indices = [index for index in open_indices if term.covers(samples[index].data_row)]
             if not indices:
                 continue
             try:
@@ -53,7 +55,10 @@ class Mix(Terms):
                 raise RewardError(term.prefixed(str(error))) from error
             for index, result in zip(indices, results, strict=True):
                 results_by_sample[index].append((term, result))
-        totals = list(map(self._total, samples, results_by_sample))
+        totals = [
+            outcome or self._total(sample, results)
+            for outcome, sample, results in zip(decided, samples, results_by_sample, strict=True)
+        ]
         return Scored(
             [total if isinstance(total, Score) else None for total in totals],
             [total for total in totals if isinstance(total, Failure)],
@@ -68,6 +73,18 @@ class Mix(Terms):
                 f"reward.max_failure_ratio={self._max_failure_ratio:g} allows. Remove the cause or raise the "
                 f"ratio. The first failure: {failures[0].message}"
             )
+
+    def _decided_by_agent(self, sample: Sample) -> Score | Failure | None:
+        """No source sees an episode that failed, or that its agent has scored."""
+        if not (transcript := sample.transcript):
+            return None
+        if transcript.failure and self._fail_fast:
+            raise RewardError(f"{transcript.failure} reward.on_failure=skip leaves such episodes out.")
+        if transcript.failure:
+            return Failure(transcript.failure)
+        return transcript.reward and penalise(
+            transcript.reward, sample, self._overlong, self._missing_eos_penalty
+        )
 
     def _total(self, sample: Sample, results: list[tuple[Term, Score | Failure]]) -> Score | Failure:
         scores = []

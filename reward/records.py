@@ -22,11 +22,27 @@ class DataRow:
     tools: list[dict[str, Any]] | None = None  # schemas of the functions that the prompt offers
     # Every column but the prompt's and the images', as written. Empty unless a source `reads_columns`.
     columns: dict[str, Any] = field(default_factory=dict)
+    agent: str | None = None  # which runs its episodes; None for a single reply
+
+
+@dataclass(frozen=True)
+class Transcript:
+    """A whole episode, with what tools and the agent wrote. Only users' functions read its texts."""
+
+    text: str  # all turns and tool results, without special tokens
+    raw_text: str
+    messages: list[dict[str, Any]]  # those after the prompt
+    extra_info: dict[str, Any]  # added to the row's
+    reward: "Score | None" = None  # the agent's, which replaces the sources' scores
+    failure: str | None = None  # why the episode must get no score
 
 
 @dataclass(frozen=True)
 class Sample:
-    """One response of the policy, decoded, with the row that it responds to."""
+    """One response of the policy, decoded, with the row that it responds to.
+
+    Of an episode, the texts are its last turn's. So a rule or a model never credits what a tool wrote.
+    """
 
     data_row: DataRow
     text: str  # without special tokens
@@ -39,6 +55,12 @@ class Sample:
     prefill: str = ""  # the start of the assistant's message, if the prompt supplied one
     group: int = 0  # tells apart the groups that are scored together
     steps_done: int = 0  # the training steps that were finished when its group was started
+    transcript: Transcript | None = None  # of an episode
+
+    @property
+    def whole(self) -> "Sample | Transcript":
+        """What has the texts that a user's function gets."""
+        return self.transcript or self
 
 
 @dataclass(frozen=True)

@@ -211,6 +211,12 @@ rollout:
     top_k: -1
     # As min_p, for validation.
     min_p: 0.0
+  agent:
+    # The agent of a row without an agent_name column. single_turn_agent samples one reply.
+    default_agent_loop: single_turn_agent
+    # Seconds that an episode may spend in its tools and its agent's code. The policy's turns do not count.
+    # An episode that takes longer is a failure under reward.on_failure. With null, there is no limit.
+    timeout: 600
 
 ref:
   # As the actor's ppo_micro_batch_size_per_gpu, for the reference's pass.

@@ -15,7 +15,12 @@ _SINGULAR = {
     "columns": "columns",
 }
 # What verl adds to extra_info for a response of one turn.
-_ADDED_BY_VERL: dict[str, Callable[[], Any]] = {"num_turns": lambda: 2, "rollout_reward_scores": dict}
+_ADDED_BY_VERL: dict[str, Callable[[], Any]] = {
+    "num_turns": lambda: 2,
+    "rollout_reward_scores": dict,
+    "tool_rewards": list,
+    "turn_scores": list,
+}
 
 
 def singular(keyword: str) -> str:

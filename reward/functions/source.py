@@ -140,9 +140,10 @@ class FunctionReward(Source):
 
     def _keywords(self, sample: Sample) -> dict[str, Any]:
         data_row = sample.data_row
-        values = data_row.data_source, sample.text, data_row.ground_truth, data_row.extra_info
+        extra_info = data_row.extra_info | (sample.transcript.extra_info if sample.transcript else {})
+        values = data_row.data_source, sample.whole.text, data_row.ground_truth, extra_info
         optional = {
-            "raw_solution_str": sample.raw_text,
+            "raw_solution_str": sample.whole.raw_text,
             "prompt": data_row.prompt,
             "response_ids": list(sample.token_ids),
             "finish_reason": "stop" if sample.ended else "length",

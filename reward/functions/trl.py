@@ -1,10 +1,13 @@
 """TRL's form of reward function: how to tell it, the lists that it gets, and what it returns and logs."""
 
+import copy
 import inspect
+import json
 import math
 import statistics
 import warnings
 from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
@@ -59,10 +62,7 @@ def keywords_for(samples: Sequence[Sample], length: RunLength) -> dict[str, Any]
     names = columns_of(dict.fromkeys(name for row in rows for name in row.columns))
     keywords: dict[str, Any] = {name: [row.columns.get(name) for row in rows] for name in names}
     keywords["prompts"] = [row.prompt for row in rows]
-    keywords[COMPLETIONS] = [
-        sample.text if isinstance(row.prompt, str) else [{"role": "assistant", "content": sample.text}]
-        for sample, row in zip(samples, rows, strict=True)
-    ]
+    keywords[COMPLETIONS] = list(map(_completion, samples))
     # An endpoint returns none, and empty lists would pass for responses of no length.
     if all(sample.token_ids for sample in samples):
         keywords[COMPLETION_IDS] = [list(sample.token_ids) for sample in samples]
@@ -70,6 +70,23 @@ def keywords_for(samples: Sequence[Sample], length: RunLength) -> dict[str, Any]
         global_step=step, max_steps=length.total_steps or max(step, 1), epoch=step / length.steps_per_epoch
     )
     return keywords
+
+
+def _completion(sample: Sample) -> list[dict[str, Any]] | str:
+    if isinstance(sample.data_row.prompt, str):
+        return sample.whole.text
+    if not sample.transcript:
+        return [{"role": "assistant", "content": sample.text}]
+    return list(map(_with_parsed_arguments, sample.transcript.messages))
+
+
+def _with_parsed_arguments(message: dict[str, Any]) -> dict[str, Any]:
+    """In OpenAI's form, a call's arguments are JSON text. In TRL's they are a dict."""
+    message = copy.deepcopy(message)
+    for call in message.get("tool_calls") or ():
+        with suppress(KeyError, TypeError, ValueError):  # An agent may keep its calls in any form.
+            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+    return message
 
 
 @dataclass

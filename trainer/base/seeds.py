@@ -24,6 +24,7 @@ class Stream(IntEnum):
     START = 8
     ADAPTER = 9
     BASELINE = 10
+    AGENT = 11
 
 
 def generator(seed: int, stream: Stream, *identity: int) -> np.random.Generator:

@@ -75,7 +75,8 @@ class RewardCheck:
     def _prompts(self) -> Iterator[Prompt]:
         """Alternate between the sets' rows, so that a large set does not use up all the time."""
         sets = filter(None, map(self._planner.optional, ("training_rows", "validation_rows")))
-        return filter(None, itertools.chain.from_iterable(itertools.zip_longest(*(s.prompts for s in sets))))
+        prompts = itertools.chain.from_iterable(itertools.zip_longest(*(s.prompts for s in sets)))
+        return (prompt for prompt in prompts if prompt and self._planner.agents.needs_reward(prompt.data_row))
 
     def _is_dropped(self, prompt: Prompt) -> bool:
         data, renderer, where = self._config.data, self._renderer, prompt.data_row.where

@@ -19,6 +19,7 @@ from trainer.check.self_test.comparisons import self_test
 from trainer.config.keys import ROLLOUT
 from trainer.config.schema import Config
 from trainer.data.prompts import PromptSet
+from trainer.rollout.episodes.event_loop import AgentLoop
 from trainer.setup.machine import device_memory, visible_gpus
 from trainer.setup.memory.estimate import describe_parts, estimate, gib
 from trainer.setup.memory.workload import resident_at_start
@@ -49,6 +50,8 @@ def survey(config: Config, findings: Findings, options: Options, *, in_sweep: bo
             _check_memory(planner, findings)
         with findings.catching():
             _check_gpu_use(planner, findings, options)
+        with findings.catching():
+            _check_agents(planner, findings)
         rewards = RewardCheck(planner, findings)
         with findings.catching("The reward"):
             rewards.check(loads_models=with_model)
@@ -66,6 +69,15 @@ def survey(config: Config, findings: Findings, options: Options, *, in_sweep: bo
             findings.unchecked.append(
                 "The model's weights, and how the workers compute with them. --model tests that."
             )
+
+
+def _check_agents(planner: Planner, findings: Findings) -> None:
+    if episodes := planner.episodes:
+        AgentLoop(episodes.agents).close()
+        findings.unchecked.append(
+            "What the agents do in an episode: they were only started. `cohort eval` runs some. The memory "
+            "is for episodes that append; each rewriting of the history adds up to one sequence to a pass."
+        )
 
 
 def _unseen_machine(planner: Planner, *, runs_here: bool) -> Iterator[str]:

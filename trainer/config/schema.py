@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from trainer.algorithms import aggregation, importance, kl, schedules
+from trainer.config.agent_schema import AgentKeys
 from trainer.config.fields import (
     AutoDtype,
     Beta,
@@ -226,6 +227,7 @@ class Rollout(ScoringPass, Engine):
     max_server_outage: NonNegativeFloat
     checkpoint_engine: WeightSync
     val_kwargs: ValidationSampling
+    agent: AgentKeys
 
 
 class ReferenceFsdp(Section):

@@ -69,7 +69,7 @@ _WITHOUT_EFFECT = {
     "the reward model is loaded from its model_path": [f"{REWARD_MODEL}.rollout.load_format"],
     "only vLLM's arguments are read": _keys(_ENGINES, "engine_kwargs.sglang engine_kwargs.trtllm"),
     "vLLM's settings go under engine_kwargs.vllm": _keys(_ENGINES, "cudagraph_capture_sizes"),
-    "there are no agent loops": [f"{ROLLOUT}.agent.num_workers"],
+    "all episodes run on one event loop": [f"{ROLLOUT}.agent.num_workers"],
     "the entropy is always logged": [f"{ACTOR}.calculate_entropy"],
     "the prompt is shared wherever the model allows it": [f"{ACTOR}.use_prefix_grouper"],
     "the critic is always saved with its optimizer": ["critic.checkpoint.save_contents"],

@@ -18,7 +18,7 @@ from trainer.data.diagnostics import AlreadyReported, Diagnostics
 from trainer.data.images.placeholders import ImageSpans, place_images
 from trainer.data.rendering import Renderer, is_huge
 from trainer.data.row_sample import sample_rows
-from trainer.data.rows import Rows
+from trainer.data.rows import AgentChoice, Rows
 from trainer.data.tokenising import hard_limit, tokenise, tokenise_cached
 from workers.records import Image
 
@@ -125,6 +125,7 @@ class PromptSet:
             data_row = prompt.data_row
             told = ascii((data_row.data_source, data_row.ground_truth, data_row.extra_info))
             told += ascii(sorted(data_row.columns.items())) if data_row.columns else ""
+            told += data_row.agent or ""
             checksum = zlib.crc32(told.encode(), checksum)
             images.extend(prompt.image_checksums)
         return f"{zlib.crc32(images, checksum):08x}"
@@ -170,9 +171,10 @@ def load_prompts(
     reads_truth: ReadsTruth = None,
     keeps_columns: bool = False,
     for_validation: bool = False,
+    agents: AgentChoice | None = None,
 ) -> PromptSet:
     """Read and check all rows, and choose `max_samples` of them. The prompts have no tokens yet."""
-    rows = Rows(files, data, reads_truth, diagnostics or Diagnostics(), keeps_columns, for_validation)
+    rows = Rows(files, data, reads_truth, diagnostics or Diagnostics(), keeps_columns, for_validation, agents)
     return choose_prompts(rows, np.arange(len(rows)), max_samples, data, seed)
 
 

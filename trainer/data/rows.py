@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -35,6 +35,14 @@ _BUILT_IN = {
 }
 
 
+class AgentChoice(Protocol):
+    """Gives rows to agents. `trainer.setup.agents` implements it."""
+
+    def choose(self, value: Any, where: str) -> str | None: ...
+
+    def prepare(self, row: DataRow, keeps_columns: bool) -> DataRow: ...
+
+
 class Rows:
     """Holds rows pickled. Objects would take several times the memory, and slow garbage collection."""
 
@@ -46,6 +54,7 @@ class Rows:
         diagnostics: Diagnostics,
         keeps_columns: bool = False,
         for_validation: bool = False,
+        agents: AgentChoice | None = None,
     ) -> None:
         self.entries, self.sources = files, list[str]()
         self._packed, self._bounds = bytearray(), array("q", [0])
@@ -63,7 +72,13 @@ class Rows:
             for file, record in with_progress(records, "Reading rows"):
                 try:
                     images = self.image_column.add(record, file)
-                    row = _parse(record, data, bool(images), reads_truth)
+                    parsed = _parse(record, data, bool(images), reads_truth)
+                    agent = agents.choose(record.fields.get("agent_name"), record.where) if agents else None
+                    columns = _other_columns(record, data) if keeps_columns or agent else {}
+                    row: Row | DataRow = parsed
+                    if agents and agent:
+                        row = agents.prepare(_for_agent(parsed, columns, agent), keeps_columns)
+                        columns = row.columns
                 except (DataError, UserError) as error:
                     report(record.where, error)
                     self.bad += 1
@@ -71,12 +86,11 @@ class Rows:
                 if images:
                     self.images[len(self)] = images
                 fields = (row.data_source, row.prompt, row.ground_truth, row.extra_info, row.where, row.tools)
-                columns = _other_columns(record, data) if keeps_columns else {}
                 self._null_columns.update(dict.fromkeys(columns))
-                self._packed += pickle.dumps((fields, columns))
+                self._packed += pickle.dumps((fields, columns, agent))
                 self._bounds.append(len(self._packed))
                 self.has_chats |= not isinstance(row.prompt, str)
-                self.truth_columns[row.truth_column] += 1
+                self.truth_columns[parsed.truth_column] += 1
                 self.unread_columns.update(filter(record.fields.get, _UNREAD_COLUMNS))
                 digest.update(prompt := repr((row.prompt, row.tools) if row.tools else row.prompt).encode())
                 self.prompt_bytes += len(prompt)
@@ -91,8 +105,8 @@ class Rows:
         return len(self._bounds) - 1
 
     def __getitem__(self, index: int) -> DataRow:
-        fields, columns = pickle.loads(self._packed[self._bounds[index] : self._bounds[index + 1]])
-        values = (*fields, self._null_columns | columns)
+        fields, columns, agent = pickle.loads(self._packed[self._bounds[index] : self._bounds[index + 1]])
+        values = (*fields, self._null_columns | columns, agent)
         return DataRow(*values)
 
     def with_images(self, chosen: np.ndarray) -> list[int]:
@@ -133,6 +147,11 @@ def _open(entry: str, data: Data, for_validation: bool) -> Source:
 def _other_columns(record: Record, data: Data) -> dict[str, Any]:
     fields = record.fields | record.decoded
     return {name: value for name, value in fields.items() if name not in (data.prompt_key, data.image_key)}
+
+
+def _for_agent(row: Row, columns: dict[str, Any], agent: str) -> DataRow:
+    fields = row.data_source, row.prompt, row.ground_truth, row.extra_info, row.where, row.tools
+    return DataRow(*fields, columns, agent)
 
 
 def _parse(record: Record, data: Data, has_images: bool, reads_truth: ReadsTruth) -> Row:

@@ -59,7 +59,9 @@ _FOR_A_LOCAL_MODEL = [
     *_keys("data", "max_prompt_length filter_overlong_prompts truncation cache_dir mm_processor_kwargs"),
     "data.skip_prompt_checks",
     *_keys(
-        "actor_rollout_ref", but="rollout.val_kwargs rollout.ignore_eos rollout.stop rollout.stop_token_ids"
+        "actor_rollout_ref",
+        but="rollout.val_kwargs rollout.ignore_eos rollout.stop rollout.stop_token_ids rollout.agent "
+        "rollout.multi_turn",
     ),
     *_keys("trainer", "nnodes n_gpus_per_node ray_wait_register_center_timeout overlap_stages"),
     *_keys("ray_kwargs"),

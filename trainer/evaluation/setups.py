@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from trainer.base.errors import UserError
 from trainer.config.keys import MODEL
 from trainer.config.schema import Config
 from trainer.data.holding_out import hold_out
@@ -13,7 +14,8 @@ from trainer.data.prompts import Prompt, describe_truths, load_prompts
 from trainer.evaluation.endpoint import EndpointEngine, ReplyScorer
 from trainer.evaluation.model import find_model
 from trainer.rollout.scoring import Scorer
-from trainer.run.training import explaining_memory, start
+from trainer.run.training import explaining_memory, start, with_agents
+from trainer.setup.agents import Agents
 from trainer.setup.plan import make_plan
 from trainer.setup.plan_text import describe
 from trainer.setup.rewards import build_reward, truth_readers, with_reward_models_in_this_process
@@ -54,7 +56,7 @@ def on_workers(config: Config, folder: Path, stack: ExitStack) -> Setup:
         model.step,
         lines | {"Model": model.description},
         model.warnings + plan.warnings,
-        lambda: start(plan, folder, stack)[1],
+        lambda: with_agents(plan, start(plan, folder, stack)[1], stack),
     )
 
 
@@ -71,14 +73,27 @@ def on_endpoint(config: Config, folder: Path, stack: ExitStack) -> Setup:
         )
     reward.require_keywords(lacking)
     reads = truth_readers(config, reward.terms), any(term.source.reads_columns for term in reward.terms)
+    agents = Agents(config)
     if data.val_fraction:
-        whole = load_prompts(data.train_files, -1, data, config.data_seed, None, *reads)
+        whole = load_prompts(data.train_files, -1, data, config.data_seed, None, *reads, agents=agents)
         _, rows = hold_out(whole.prompts.rows, data, config.data_seed)
     else:
         rows = load_prompts(
-            data.val_files, data.val_max_samples, data, config.data_seed, None, *reads, for_validation=True
+            data.val_files,
+            data.val_max_samples,
+            data,
+            config.data_seed,
+            None,
+            *reads,
+            for_validation=True,
+            agents=agents,
         )
     prompts = list(rows.prompts)
+    if row := next((prompt.data_row for prompt in prompts if prompt.data_row.agent), None):
+        raise UserError(
+            f"{row.where} is for the agent {row.agent}, whose episodes need token ids, and eval.endpoint.url "
+            f"returns text. Give the model as {MODEL}.path instead."
+        )
     engine = EndpointEngine(config, prompts, folder.parent, stack)
     warnings += rows.warnings
     warnings += reward.check(prompt.data_row for prompt in prompts)

@@ -12,9 +12,12 @@ from reward.records import numeric_parts
 from trainer.algorithms.aggregation import Totals, aggregate_sums
 from trainer.algorithms.objective import Objective
 from trainer.loop.settings import LoopSettings
+from trainer.rollout.episodes import metrics as episode_metrics
+from trainer.rollout.episodes.records import length_of
 from trainer.rollout.scoring import ScoredGroup
 from workers.interfaces import Role, UpdateResult
 from workers.records import Batch
+from workers.sequences import Sequences
 
 
 def _spread(name: str, values: Tensor) -> dict[str, float]:
@@ -45,7 +48,9 @@ def batch_metrics(scored: Sequence[ScoredGroup], batch: Batch, settings: LoopSet
     )
     metrics["training/trained_tokens"] = len(returns)
 
-    response_lengths = torch.tensor(batch.lengths)
+    responses = [response for group in batch.groups for response in group.responses]
+    episodes = episode_metrics.training_metrics(responses)
+    response_lengths = torch.tensor(list(map(length_of, responses)) if episodes else batch.lengths)
     prompt_lengths = torch.tensor([len(group.prompt_ids) for group in batch.groups for _ in group.responses])
     for name, lengths, limit in (
         ("response_length", response_lengths, settings.collector.sampling.max_tokens),
@@ -53,7 +58,15 @@ def batch_metrics(scored: Sequence[ScoredGroup], batch: Batch, settings: LoopSet
     ):
         metrics |= _spread(name, lengths) | {f"{name}/clip_ratio": (lengths == limit).double().mean().item()}
     metrics["perf/total_num_tokens"] = int(response_lengths.sum() + prompt_lengths.sum())
-    return metrics
+    if episodes:
+        # An episode that fills its context may stop short of the limit, and may have several sequences.
+        metrics["response_length/clip_ratio"] = statistics.fmean(not response.ended for response in responses)
+        sequences = [
+            Sequences.of(group.prompt_ids, r).token_ids for group in batch.groups for r in group.responses
+        ]
+        metrics["episodes/sequences/mean"] = statistics.fmean(map(len, sequences))
+        metrics["perf/total_num_tokens"] = sum(len(ids) for of_one in sequences for ids in of_one)
+    return metrics | episodes
 
 
 def update_metrics(role: Role, results: Sequence[UpdateResult], lr: float) -> dict[str, float]:

@@ -12,6 +12,7 @@ from trainer.base.seeds import Stream, generator
 from trainer.base.timing import Timings
 from trainer.data.prompts import Prompt
 from trainer.loop.settings import ValidationSettings
+from trainer.rollout.episodes import metrics as episode_metrics
 from trainer.rollout.groups import GroupRequest
 from trainer.rollout.scheduler import Scheduler
 from trainer.rollout.scoring import ScoredGroup, Scorer
@@ -41,7 +42,8 @@ def validate(
     if not batch:
         raise UserError(f"No validation response got a score. The first failure: {failures[0].message}")
     counted = {"val-aux/unscored_responses": len(failures)} if settings.skips_failures or failures else {}
-    return Validated(batch, failures, validation_metrics(batch, sampling.n) | counted)
+    episodes = episode_metrics.validation_metrics([r for item in batch for r in item.group.responses])
+    return Validated(batch, failures, validation_metrics(batch, sampling.n) | counted | episodes)
 
 
 def validation_metrics(batch: Sequence[ScoredGroup], n: int) -> dict[str, float]:

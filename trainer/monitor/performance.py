@@ -11,6 +11,7 @@ from workers.model import flops
 from workers.model.flops import Costs
 from workers.packing import GroupShape
 from workers.records import Group
+from workers.sequences import Sequences, shared_length
 
 _GIB = 2**30
 
@@ -70,5 +71,17 @@ class Meter:
 
 
 def _flops(costs: Costs, groups: list[Group]) -> float:
-    shapes = list(map(GroupShape.of, groups))
-    return flops.forward(costs, shapes) + flops.backward(costs, shapes)
+    shapes, shared = list[GroupShape](), list[GroupShape]()
+    for group in groups:
+        if all(response.is_one_turn for response in group.responses):
+            shapes.append(GroupShape.of(group))
+            continue
+        # A prefix tree is its sequences, less what each shares with the one before it in sorted order.
+        inputs = sorted(
+            ids[:-1] for r in group.responses for ids in Sequences.of(group.prompt_ids, r).token_ids
+        )
+        shapes += (GroupShape(len(ids), []) for ids in inputs)
+        shared += (GroupShape(length, []) for length in map(shared_length, inputs, inputs[1:]))
+        # The head runs on generated tokens alone. A response of one token has no input.
+        shapes.append(GroupShape(0, [1] * sum(len(response.token_ids) for response in group.responses)))
+    return sum(count(costs, shapes) - count(costs, shared) for count in (flops.forward, flops.backward))

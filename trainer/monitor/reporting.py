@@ -14,10 +14,12 @@ from trainer.config.schema import Trainer
 from trainer.data.prompts import Prompt
 from trainer.monitor.health import HealthChecks, HealthSettings
 from trainer.monitor.trackers import Tables, Tracker
+from trainer.rollout.episodes.records import Episode
 from trainer.rollout.scoring import ScoredGroup, Scorer
 from trainer.store import run_folder
 from trainer.store.dumps import (
     COLUMNS,
+    EPISODE,
     IN_THOUGHT,
     KEYS,
     PREFILL,
@@ -27,7 +29,8 @@ from trainer.store.dumps import (
     image_fields,
     part_fields,
 )
-from workers.records import Batch
+from workers.records import Batch, Response
+from workers.sequences import Sequences
 
 
 class Reporter:
@@ -133,6 +136,7 @@ class Reporter:
         )
 
     def _dump_lines(self, step: int, batch: Sequence[ScoredGroup]) -> Iterator[dict[str, Any]]:
+        has_episodes = any(item.prompt.data_row.agent for item in batch)
         for item in batch:
             data_row = item.prompt.data_row
             row = (data_row.data_source, data_row.prompt, data_row.ground_truth, data_row.extra_info)
@@ -173,7 +177,34 @@ class Reporter:
                     fields[COLUMNS] = columns
                 if tools:
                     fields[TOOLS] = tools
-                yield fields | images | part_fields(score.parts, self._secrets)
+                if has_episodes:
+                    fields |= self._episode_fields(item, response, in_thought)
+                yield fields | images | part_fields(score.parts, fields, self._secrets)
+
+    def _episode_fields(self, item: ScoredGroup, response: Response, in_thought: bool) -> dict[str, Any]:
+        sample, prompt = self._scorer.answer(item.prompt, response, in_thought), item.prompt.data_row.prompt
+        before = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        fields: dict[str, Any] = {
+            "messages": [*before, {"role": "assistant", "content": sample.text}],
+            EPISODE: None,
+        }
+        if isinstance(response, Episode):
+            summary = response.summary
+            saved = ("ending", "first_reply", "extra_info", "reward", "reward_parts")
+            last_turn = {"answer": sample.text, "raw_answer": sample.raw_text}
+            fields = {
+                "messages": summary.messages,
+                EPISODE: {"agent": item.prompt.data_row.agent}
+                | {name: getattr(summary, name) for name in saved}
+                | last_turn,
+                IN_THOUGHT: sample.in_thought,
+                PREFILL: sample.prefill,
+            }
+        sequences = Sequences.of(item.group.prompt_ids, response)
+        pairs = zip(sequences.token_ids, sequences.loss_masks(), strict=True)
+        return scrub_rows(fields, self._secrets) | {
+            "sequences": [{"token_ids": ids, "loss_mask": mask} for ids, mask in pairs]
+        }
 
     def _show(self, kind: str, table: str, step: int, batch: Sequence[ScoredGroup], count: int) -> None:
         # Each prompt's first response, then each one's second, so that a few show the most variety.

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from reward.mix import Mix
-from reward.records import Score
+from reward.records import Sample, Score
 from trainer.base.console import Console
 from trainer.base.errors import UserError
 from trainer.base.secrets import REDACTED, find_secrets, scrub_rows
@@ -52,7 +52,12 @@ class Rescorer:
         ]
         # A check also probes servers, so it is made once for each data source.
         rows = [group[0].data_row for group in samples]
-        if unchecked := [row for row in rows if row.data_source not in self._checked]:
+        by_sources = [group[0].data_row for group in samples if not all(map(_has_agents_reward, group))]
+        if any(_has_agents_reward(sample) for group in samples for sample in group):
+            self._console.warn(
+                "Episodes whose agent gave the reward keep it, as in a run.", once="agent's reward"
+            )
+        if unchecked := [row for row in by_sources if row.data_source not in self._checked]:
             for warning in self._reward.check(unchecked):
                 self._console.warn(warning)
             self._reward.check_loaded()
@@ -86,10 +91,20 @@ class Rescorer:
             line["advantage"] = value
 
 
+def _has_agents_reward(sample: Sample) -> bool:
+    return bool(sample.transcript and sample.transcript.reward)
+
+
 def _with_score(line: Line, score: Score, secrets: list[str]) -> Line:
     """Replace a line's score and parts. A null advantage still marks a dump of training."""
-    fields = {name: None if name == "advantage" else line[name] for name in line if dumps.is_field(name)}
-    fields |= {name: scrub_rows(fields[name], secrets) for name in fields if not name.endswith("_ids")}
+    fields = {
+        name: None if name == "advantage" else line[name] for name in line if dumps.is_field(name, line)
+    }
+    fields |= {
+        name: scrub_rows(fields[name], secrets) for name in fields if not name.endswith(("_ids", "sequences"))
+    }
     return (
-        fields | {"score": score.value, "old_score": line["score"]} | dumps.part_fields(score.parts, secrets)
+        fields
+        | {"score": score.value, "old_score": line["score"]}
+        | dumps.part_fields(score.parts, line, secrets)
     )

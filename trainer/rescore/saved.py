@@ -2,14 +2,16 @@
 
 import zlib
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from data_prep.paths import local_path
 from reward.prefill import opens_thought, prefill_of
-from reward.records import DataRow, Sample
+from reward.records import DataRow, Sample, Transcript
 from trainer.base.errors import UserError
 from trainer.base.json_lines import number
 from trainer.config.schema import Config
+from trainer.rollout.scoring import agent_score
 from trainer.store import dumps
 from trainer.store.dump_scores import MeanScores, mismatch
 from trainer.store.dumps import Line
@@ -27,6 +29,7 @@ _TYPES = {
     dumps.PREFILL: str,
     dumps.TOOLS: list,
     dumps.COLUMNS: dict,
+    dumps.EPISODE: dict,
 }
 
 
@@ -93,7 +96,7 @@ def data_row_of(line: Line, file: Path) -> DataRow:
 
 def sample_of(line: Line, data_row: DataRow, index: int) -> Sample:
     seed = line.get("reward_seed")
-    return Sample(
+    sample = Sample(
         data_row,
         line["output"],
         line.get("raw_output") or line["output"],
@@ -104,12 +107,27 @@ def sample_of(line: Line, data_row: DataRow, index: int) -> Sample:
         token_ids=line.get("response_ids") or (),
         prefill=line.get(dumps.PREFILL, prefill_of(line["input"], data_row.prompt)) or "",
     )
+    if not (episode := line.get(dumps.EPISODE)):
+        return sample
+    try:
+        messages = line["messages"][episode["first_reply"] :]
+        reward = agent_score(episode["reward"], episode["reward_parts"])
+        transcript = Transcript(sample.text, sample.raw_text, messages, dict(episode["extra_info"]), reward)
+        return replace(
+            sample, text=str(episode["answer"]), raw_text=str(episode["raw_answer"]), transcript=transcript
+        )
+    except (KeyError, TypeError, ValueError):
+        raise UserError(
+            f"{data_row.where}: `messages` or `{dumps.EPISODE}` is not as a run wrote it."
+        ) from None
 
 
 def response_of(line: Line) -> Response:
     """Build a stand-in with the line's length and finish reason, which is all that an estimator reads."""
     is_truncated = line.get("response_ended") is False
-    return Response.of([0] * (dumps.length_of(line) or 0), None, "length" if is_truncated else "stop")
+    # An episode's length also counts its tool results.
+    length = len(line.get("response_ids") or ()) if line.get(dumps.EPISODE) else dumps.length_of(line)
+    return Response.of([0] * (length or 0), None, "length" if is_truncated else "stop")
 
 
 def lacking_keywords(line: Line) -> dict[str, str]:

@@ -19,6 +19,7 @@ from trainer.base.seeds import Stream
 from trainer.base.timing import Timings
 from trainer.data.prompts import PromptSet, PromptStream
 from trainer.rollout.buffer import Buffer, BufferSettings, BufferState, Rollout
+from trainer.rollout.episodes.engines import EpisodeEngines
 from trainer.rollout.filtering import GroupFilter, HopelessFilter, first_failure
 from trainer.rollout.image_features import ImageFeatures
 from trainer.rollout.scheduler import Scheduler
@@ -155,6 +156,8 @@ class Collector(ABC):
         rollouts, discarded = self._buffer.take(step)
         stats, self._stats = self._stats, CollectionStats()
         stats.discarded += discarded
+        if isinstance(engines := self._scheduler.engines, EpisodeEngines):
+            engines.end_others({rollout.seed for rollout in self._buffer.rollouts})
         return Taken(rollouts, stats, [response for r in self._buffer.rollouts for response in r.responses])
 
     def _begin(self, rollout: Rollout, step: int, starts: Counter[int]) -> None:

@@ -4,7 +4,9 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from reward.records import DataRow
 from trainer.data.prompts import Prompt
+from trainer.rollout.episodes.records import EpisodeRequest, PartialEpisode
 from workers.records import Group, Image, Response
 from workers.requests import Completion, Request, SamplingParams, TokenPrompt
 
@@ -19,10 +21,13 @@ class GroupRequest:
     # Of a partial rollout: each response as far as it got.
     responses: Sequence[Response] = ()
     images: Sequence[Image] = ()
+    # Set if an agent runs its episodes.
+    agent_row: DataRow | None = None
 
     @classmethod
     def of(cls, prompt: Prompt, seed: tuple[int, ...], responses: Sequence[Response] = ()) -> "GroupRequest":
-        return cls(list(prompt.token_ids), seed, responses, prompt.images())
+        row = prompt.data_row if prompt.data_row.agent else None
+        return cls(list(prompt.token_ids), seed, responses, prompt.images(), row)
 
 
 class GroupAssembler:
@@ -38,12 +43,17 @@ class GroupAssembler:
         for index, group in enumerate(groups):
             prompt = TokenPrompt(index, group.prompt_ids, group.images)
             for sample, response in enumerate(self.groups[index].responses):
-                if not response.ended and len(response.token_ids) < sampling.max_tokens:
-                    seed = (*group.seed, sample)
-                    self.requests.append(
-                        Request(len(self.requests), prompt, seed, sampling, list(response.token_ids))
-                    )
-                    self._targets.append((index, sample))
+                fields = len(self.requests), prompt, (*group.seed, sample), sampling
+                if row := group.agent_row:
+                    if response.finish_reason:
+                        continue
+                    replies = response.replies if isinstance(response, PartialEpisode) else {}
+                    self.requests.append(EpisodeRequest(*fields, row=row, replies=replies))
+                elif response.ended or len(response.token_ids) >= sampling.max_tokens:
+                    continue
+                else:
+                    self.requests.append(Request(*fields, list(response.token_ids)))
+                self._targets.append((index, sample))
         self._unfinished = Counter(index for index, _ in self._targets)
         # The indices of the groups whose responses have all finished.
         self.complete = set(range(len(groups))) - self._unfinished.keys()

@@ -2,18 +2,24 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
+from reward.functions.returned import read_score
 from reward.mix import Mix
 from reward.prefill import ends_with_assistant, opens_thought, prefill_of
-from reward.records import Failure, Sample, Score
+from reward.records import Failure, Sample, Score, Transcript
 from trainer.base.seeds import Stream
 from trainer.data.prompts import Prompt
+from trainer.rollout.episodes.records import Episode, length_of
 from workers.records import Group, Response
+from workers.sequences import Sequences
 
 Outcome = Score | Failure
+# A template opens a turn, and any think block, within so many tokens.
+_OPENING_TOKENS = 16
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,8 @@ class TextReader:
 
     def answer(self, prompt: Prompt, response: Response, in_thought: bool, seed: int = 0) -> Sample:
         """`in_thought` is `opens_thought(prompt)`, which decodes the prompt and so serves a whole group."""
+        if isinstance(response, Episode):
+            return self._episode(prompt, response, in_thought, seed)
         return Sample(
             prompt.data_row,
             self.text(response),
@@ -59,14 +67,37 @@ class TextReader:
             prefill=self.prefill(prompt, response.token_ids),
         )
 
+    def _episode(self, prompt: Prompt, episode: Episode, in_thought: bool, seed: int) -> Sample:
+        summary, last = episode.summary, episode.turns[-1]
+        sample = self.answer(prompt, Response.of(last.token_ids), in_thought, seed)
+        if last.parent:
+            opening = self._decode(list(last.parent.token_ids[-_OPENING_TOKENS:]), keep_special=True)
+            sample = replace(sample, in_thought=opens_thought(opening), prefill="")
+        transcript = Transcript(
+            self.text(episode),
+            self.text(episode, keep_special=True),
+            summary.messages[summary.first_reply :],
+            summary.extra_info,
+            agent_score(summary.reward, summary.reward_parts),
+            summary.failure,
+        )
+        return replace(
+            sample,
+            tokens=summary.length,
+            ended=episode.ended,
+            token_ids=episode.token_ids,
+            transcript=transcript,
+        )
+
     def length(self, response: Response) -> int:
-        return len(response.token_ids)
+        return length_of(response)
 
     def text(self, response: Response, *, keep_special: bool = False) -> str:
+        """Of an episode, this has its turns and what lies between them, a sequence after another."""
+        runs = [response.token_ids] if response.is_one_turn else _from_first_turns(response)
         # Not every model marks its end tokens as special.
-        return self._decode(
-            [token for token in response.token_ids if token not in self._end_ids], keep_special
-        )
+        kept = ([token for token in run if token not in self._end_ids] for run in runs)
+        return "\n".join(self._decode(run, keep_special) for run in kept)
 
     def prompt_text(self, prompt: Prompt) -> str:
         return self._decode(list(prompt.token_ids), keep_special=False)
@@ -110,6 +141,18 @@ class Scorer(TextReader):
         failures = iter(scored.failures)
         outcomes = (score or next(failures) for score in scored.scores)
         return [[next(outcomes) for _ in group.responses] for _, _, group in items]
+
+
+def agent_score(reward: float | None, parts: dict[str, Any]) -> Score | None:
+    """It is logged as that of a reward function which returned the same."""
+    return None if reward is None else read_score(parts | {"score": reward} if parts else reward)
+
+
+def _from_first_turns(response: Response) -> list[Sequence[int]]:
+    # Any prompt serves, since it is cut off.
+    sequences = Sequences.of([0], response)
+    starts = {index: span.start for index, span in reversed(sequences.turns)}
+    return [token_ids[starts[index] :] for index, token_ids in enumerate(sequences.token_ids)]
 
 
 def _steps_done(seed: tuple[int, ...]) -> int:

@@ -13,7 +13,7 @@ from typing import Any
 from reward.functions.path import source_file
 from reward.mix import Mix
 from trainer.base.secrets import REDACTED, redact
-from trainer.config.keys import ACTOR, MODEL, OVERRIDES, Flat, flatten, shown
+from trainer.config.keys import ACTOR, MODEL, OVERRIDES, ROLLOUT, Flat, flatten, shown
 from trainer.config.schema import Config
 from trainer.store.checkpoints import Inputs
 
@@ -128,7 +128,8 @@ def _changed_settings(
         digests = saved_inputs.code.get(key), inputs.code.get(key)
         is_same_code = all(digests) and digests[0] == digests[1]
         if not _is_same(before[key], value):
-            changes_results = not is_same_code and not REWARD_PLACEMENT.match(key)
+            is_time_limit = key == f"{ROLLOUT}.agent.timeout"
+            changes_results = not (is_same_code or is_time_limit or REWARD_PLACEMENT.match(key))
             yield Change(key, f"{shown(before[key])} -> {shown(value)}", changes_results)
         elif all(digests) and not is_same_code:
             yield Change(key, f"{value} was edited")

@@ -41,6 +41,7 @@ _INVALIDATES = [
     (f"{ROLLOUT}.", "n", (*_ROLLOUTS, _ENTROPY)),
     (f"{ROLLOUT}.", "temperature top_p top_k min_p", (*_ROLLOUTS, _ENTROPY, _GAP)),
     (f"{ROLLOUT}.", "ignore_eos stop stop_token_ids", (*_ROLLOUTS, _VALIDATION, _TRUNCATION, _ENTROPY)),
+    (f"{ROLLOUT}.", "agent.* multi_turn.*", (*_ROLLOUTS, _VALIDATION, _TRUNCATION, _ENTROPY)),
     (f"{ROLLOUT}.", "partial_rollout", (*_ROLLOUTS, _GAP)),
     (f"{ROLLOUT}.", "name dtype server_url max_staleness scheduling", (_GAP,)),
     (f"{ROLLOUT}.", "val_kwargs.*", (_VALIDATION,)),

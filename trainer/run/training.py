@@ -26,6 +26,7 @@ from trainer.monitor import trackers
 from trainer.monitor.reporting import Reporter
 from trainer.rollout.buffer import BufferState
 from trainer.rollout.continuous import ContinuousCollector
+from trainer.rollout.episodes.engines import EpisodeEngines
 from trainer.rollout.image_features import ImageFeatures
 from trainer.rollout.lock_step import LockStepCollector
 from trainer.rollout.scheduler import Scheduler
@@ -144,7 +145,7 @@ class _Run:
         try:
             with ExitStack() as stack:
                 workers, engines = start(self.plan, self.folder, stack, start_group, self.restarts)
-                self._train(workers, engines, stop, stack)
+                self._train(workers, with_agents(self.plan, engines, stack), stop, stack)
         except WorkerLost as loss:
             return loss
         return None
@@ -321,6 +322,11 @@ def start(
     staging = folder.resolve() / ".weights"
     engine = ServerEngine(plan.server, plan.end_ids, staging, started.workers.write_weights)
     return started.workers, stack.enter_context(closing(engine))
+
+
+def with_agents(plan: Plan, engines: RolloutEngines, stack: ExitStack) -> RolloutEngines:
+    """Start the run's agents, if it has any, and return engines that also run their episodes."""
+    return stack.enter_context(closing(EpisodeEngines(engines, plan.episodes))) if plan.episodes else engines
 
 
 @contextmanager

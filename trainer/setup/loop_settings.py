@@ -99,9 +99,13 @@ def validation_settings(config: Config) -> ValidationSettings:
     )
 
 
-def training_sampling(config: Config) -> SamplingParams:
+def stop_strings(config: Config) -> StopStrings:
     rollout, model = config.actor_rollout_ref.rollout, config.actor_rollout_ref.model
-    stop = StopStrings(tuple(rollout.stop), from_anywhere(model.path), model.trust_remote_code)
+    return StopStrings(tuple(rollout.stop), from_anywhere(model.path), model.trust_remote_code)
+
+
+def training_sampling(config: Config) -> SamplingParams:
+    rollout = config.actor_rollout_ref.rollout
     return SamplingParams(
         rollout.n,
         config.data.max_response_length,
@@ -111,7 +115,7 @@ def training_sampling(config: Config) -> SamplingParams:
         rollout.ignore_eos,
         min_p=rollout.min_p,
         stop_token_ids=tuple(rollout.stop_token_ids),
-        stop=stop if rollout.stop else None,
+        stop=stop_strings(config) if rollout.stop else None,
     )
 
 

@@ -23,9 +23,12 @@ from trainer.data.holding_out import hold_out
 from trainer.data.prompts import DataRows, PromptSet, load_prompts, tokenise_prompts
 from trainer.data.rendering import Renderer, load_renderer
 from trainer.rollout.buffer import BufferSettings
+from trainer.rollout.episodes.running import EpisodeSettings
 from trainer.setup import engines, model_checks
 from trainer.setup.adapters import plan_lora
+from trainer.setup.agents import Agents
 from trainer.setup.algorithm import algorithm_warnings, choose_algorithm, schedule_of
+from trainer.setup.chat_format import build_chat_format
 from trainer.setup.loop_settings import buffer_settings, require_enough_rows
 from trainer.setup.machine import cluster_of, decide_autos, memory_warnings, require_gpus, torch_dtype
 from trainer.setup.memory.layout import Layout, choose_layout
@@ -66,6 +69,8 @@ class Plan:
     validation: PromptSet
     reward: Mix
     reward_models: LocalModels
+    # None if every row is a single turn.
+    episodes: EpisodeSettings | None
     algorithm: Algorithm
     buffer: BufferSettings
     workers: WorkerSettings
@@ -276,6 +281,10 @@ class Planner:
     # The prompts. Rows are read in a step of their own, so that a check has them even without a tokenizer.
 
     @step
+    def agents(self) -> Agents:
+        return Agents(self.config)
+
+    @step
     def split_rows(self) -> tuple[PromptSet, PromptSet] | None:
         """The two sides of the training files, if a share of them is held out."""
         data = self.config.data
@@ -325,7 +334,14 @@ class Planner:
         config, terms = self.config, self.reward_terms.values()
         reads = truth_readers(config, terms), any(term.source.reads_columns for term in terms)
         return load_prompts(
-            files, max_samples, config.data, config.data_seed, self.diagnostics, *reads, for_validation
+            files,
+            max_samples,
+            config.data,
+            config.data_seed,
+            self.diagnostics,
+            *reads,
+            for_validation,
+            self.agents,
         )
 
     def _tokenise(self, loaded: PromptSet) -> PromptSet:
@@ -337,7 +353,8 @@ class Planner:
     def reward_check(self) -> None:
         """Check that the reward can score every row. `cohort check` does this itself, under a time limit."""
         if not self._row_limit:
-            self.warn(self.reward.check(DataRows(self.training.prompts, self.validation.prompts)))
+            rows = DataRows(self.training.prompts, self.validation.prompts)
+            self.warn(self.reward.check(self.agents.for_reward(rows)))
 
     @step
     def prompt_check(self) -> None:
@@ -366,7 +383,14 @@ class Planner:
     @step
     def longest_sequence(self) -> int:
         """The most tokens that a prompt and its response can have, in training or validation."""
-        return max(self.longest_prompt, self._longest_in("validation")) + self.config.data.max_response_length
+        data, longest = self.config.data, max(self.longest_prompt, self._longest_in("validation"))
+        # An agent may begin with other messages than its row's.
+        return (data.max_prompt_length if self.has_agents else longest) + data.max_response_length
+
+    @property
+    def has_agents(self) -> bool:
+        """It is known once the rows are read."""
+        return bool((agents := self.optional("agents")) and agents.used)
 
     def _longest_in(self, name: str) -> int:
         """Where a check's rows do not tell, the length limit stands in."""
@@ -457,6 +481,13 @@ class Planner:
         model_checks.check_stop_tokens(config.actor_rollout_ref.rollout.stop_token_ids, model)
         listed = load_end_ids(config.actor_rollout_ref.model.path, model, self.tokenizer)
         return listed | turn_ends(self.tokenizer, config.data.apply_chat_template_kwargs, listed)
+
+    @step
+    def episodes(self) -> EpisodeSettings | None:
+        _ = self.training_rows, self.validation_rows
+        if not self.has_agents:
+            return None
+        return self.agents.settings(build_chat_format(self.config, self.renderer, self.end_ids))
 
     @step
     def layout(self) -> Layout:

@@ -29,6 +29,7 @@ def describe(plan: Plan) -> dict[str, str]:
         "CPU kernels": _cpu_kernels(plan),
         "Validation": plan.validation.describe() if plan.validation.prompts else "none",
         "Ground truth": describe_truths(plan.training, plan.validation),
+        "Agents": _agents(plan),
         "Reward": plan.reward.name,
         "Reward models": _reward_models(plan),
     }
@@ -52,6 +53,16 @@ def describe(plan: Plan) -> dict[str, str]:
         "Run folder": str(output_folder(config.trainer))
     }
     return {label: text for label, text in lines.items() if text}
+
+
+def _agents(plan: Plan) -> str:
+    if not plan.episodes:
+        return ""
+    names = (
+        name + ", which may give the reward" * a.gives_reward for name, a in plan.episodes.agents.items()
+    )
+    tokens = plan.config.data.max_response_length
+    return f"{'; '.join(names)}; an episode has {tokens:,} tokens for its turns and tool results"
 
 
 def _validations(plan: Plan) -> str:

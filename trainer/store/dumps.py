@@ -16,6 +16,8 @@ SAMPLES, EVALUATION_MARK = "samples", ".evaluation"
 # Whatever else a line holds is a part of the reward. New fields take the prefix, and rename no part.
 _PREFIX = "cohort/"
 COLUMNS = f"{_PREFIX}columns"
+# What rescoring needs of an episode. In a batch with episodes, a single reply has null.
+EPISODE = f"{_PREFIX}episode"
 IMAGES = f"{_PREFIX}image_checksums"
 IN_THOUGHT = f"{_PREFIX}in_thought"
 PREFILL = f"{_PREFIX}prefill"
@@ -27,23 +29,27 @@ _FIELDS = frozenset(
         *("reward_seed", "advantage", "old_score"),
     }
 )
+# These are fields only in a line that has `EPISODE`.
+_EPISODE_FIELDS = ("messages", "sequences")
 
 
-def is_field(name: str) -> bool:
-    return name in _FIELDS or name.startswith(_PREFIX)
+def is_field(name: str, line: Line) -> bool:
+    return name in _FIELDS or name.startswith(_PREFIX) or (name in _EPISODE_FIELDS and EPISODE in line)
 
 
 def image_fields(checksums: Sequence[int]) -> Line:
     return {IMAGES: [f"{checksum:08x}" for checksum in checksums]} if checksums else {}
 
 
-def part_fields(parts: Mapping[str, Any], secrets: list[str]) -> Line:
-    named = {f"reward/{name}" if is_field(name) else name: parts[name] for name in parts if name != "score"}
+def part_fields(parts: Mapping[str, Any], line: Line, secrets: list[str]) -> Line:
+    named = {
+        f"reward/{name}" if is_field(name, line) else name: parts[name] for name in parts if name != "score"
+    }
     return scrub_tree(named, secrets)
 
 
 def parts_of(line: Line) -> Line:
-    return {name: value for name, value in line.items() if not is_field(name)}
+    return {name: value for name, value in line.items() if not is_field(name, line)}
 
 
 def group_of(line: Line) -> str:

@@ -143,7 +143,7 @@ class Workloads:
             reward_models=[self._reward_model(planner, section) for section in config.reward_models],
             batch=batch,
             n=rollout.n,
-            prompt=planner.longest_prompt,
+            prompt=config.data.max_prompt_length if planner.has_agents else planner.longest_prompt,
             response=config.data.max_response_length,
             rollouts=_rollouts(planner),
             longest_sequence=planner.longest_sequence,
@@ -185,4 +185,7 @@ def _rollouts(planner: "Planner") -> list[tuple[int, int]]:
     ).count // planner.engine.tensor_parallel
     started = 0 if config.trainer.val_only else buffer.started_for(buffer.round_size or buffer.batch_size)
     sizes = [(started, rollout.n), (validation.kept if validation else 0, rollout.val_kwargs.n)]
+    if planner.has_agents:
+        # Turns keep arriving, so the engine sizes its cache by its limits.
+        return [(rollout.max_num_seqs, n) for prompts, n in sizes if prompts]
     return [(math.ceil(prompts / engines), n) for prompts, n in sizes if prompts]

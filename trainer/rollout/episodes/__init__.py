@@ -1,0 +1,1 @@
+"""Run agents' episodes on the rollout engines, as if each were one request."""

@@ -1,0 +1,102 @@
+"""Build the agents that a run's rows name, and put them in front of the rollout engines."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from reward.errors import quote
+from reward.records import DataRow
+from trainer.base.errors import UserError
+from trainer.config.agent_schema import SINGLE_TURN
+from trainer.config.keys import ROLLOUT
+from trainer.config.schema import Config
+from trainer.episodes.agent import Agent
+from trainer.episodes.chat_format import ChatFormat
+from trainer.rollout.episodes.running import EpisodeSettings
+from trainer.setup.loop_settings import stop_strings
+
+# By the name that a row or `default_agent_loop` gives.
+BUILDERS: dict[str, Callable[[Config], Agent]] = {}
+
+
+def default_name(config: Config) -> str:
+    """Return the agent of a row without an `agent_name`."""
+    return config.actor_rollout_ref.rollout.agent.default_agent_loop
+
+
+class Agents:
+    """An agent is built when a row first names it, so a run needs the settings of no other."""
+
+    def __init__(self, config: Config) -> None:
+        self._config, self._default = config, default_name(config)
+        self.used: dict[str, Agent] = {}
+        self._offers_tools = False
+        self._errors: dict[str, UserError] = {}
+        if self._default not in (SINGLE_TURN, *BUILDERS):
+            raise UserError(f"{ROLLOUT}.agent.default_agent_loop is {_unknown(self._default)}")
+
+    def choose(self, value: Any, where: str) -> str | None:
+        """Return the agent for a row with this `agent_name`, or None if one reply is all."""
+        name = (value.strip().lower() if isinstance(value, str) else value) or self._default
+        if name not in (SINGLE_TURN, *BUILDERS):
+            raise UserError(f"{where}: agent_name is {_unknown(value)}")
+        return None if name == SINGLE_TURN else name
+
+    def prepare(self, row: DataRow, keeps_columns: bool) -> DataRow:
+        """Return the row as its agent wants it. It comes with all of its columns."""
+        agent = self._agent(name := str(row.agent))
+        prepared = agent.prepare(row)
+        self._offers_tools |= bool(prepared.tools)
+        return replace(
+            prepared, agent=name, columns=prepared.columns if keeps_columns or agent.reads_columns else {}
+        )
+
+    def for_reward(self, rows: Iterable[DataRow]) -> Iterable[DataRow]:
+        """Return the rows that the run's reward must be able to score. They can be read more than once."""
+        return _Scored(rows, self.needs_reward) if self.used else rows
+
+    def needs_reward(self, row: DataRow) -> bool:
+        """An agent that may give the reward needs no other, unless the user has chosen one."""
+        reward = self._config.reward
+        is_chosen = (
+            reward.sources or reward.rule or reward.custom_reward_function.path or reward.reward_model.enable
+        )
+        return bool(is_chosen) or row.agent is None or not self.used[row.agent].gives_reward
+
+    def settings(self, chat_format: ChatFormat) -> EpisodeSettings:
+        config = self._config
+        if self._offers_tools:
+            chat_format.check_tools()
+        return EpisodeSettings(
+            self.used,
+            chat_format,
+            config.data.max_prompt_length,
+            config.actor_rollout_ref.rollout.agent.timeout,
+            stop_strings(config),
+            # Nothing else repeats exactly, so there a wait would gain nothing.
+            repeats_exactly=config.trainer.device == "cpu" and not config.is_continuous,
+        )
+
+    def _agent(self, name: str) -> Agent:
+        if name in self._errors:
+            raise self._errors[name]
+        if name not in self.used:
+            try:
+                self.used[name] = BUILDERS[name](self._config)
+            except UserError as error:
+                # A check goes on to the other rows.
+                self._errors[name] = error
+                raise
+        return self.used[name]
+
+
+class _Scored:
+    def __init__(self, rows: Iterable[DataRow], keeps: Callable[[DataRow], bool]) -> None:
+        self._rows, self._keeps = rows, keeps
+
+    def __iter__(self) -> Iterator[DataRow]:
+        return filter(self._keeps, self._rows)
+
+
+def _unknown(name: Any) -> str:
+    return f"{quote(name)}, which is no agent. The agents are {', '.join([SINGLE_TURN, *BUILDERS])}."
