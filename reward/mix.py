@@ -76,7 +76,7 @@ class Mix(Terms):
 
     def _decided_by_agent(self, sample: Sample) -> Score | Failure | None:
         """No source sees an episode that failed, or that its agent has scored."""
-        if not (transcript := sample.transcript):
+        if not (transcript := sample.transcript) or transcript.needs_sources:
             return None
         if transcript.failure and self._fail_fast:
             raise RewardError(f"{transcript.failure} reward.on_failure=skip leaves such episodes out.")
@@ -93,10 +93,18 @@ class Mix(Terms):
                 scores.append((term, result))
             elif not result.not_applicable:
                 return Failure(term.prefixed(result.message))
-        if not scores:
+        added = sample.transcript and sample.transcript.reward
+        if not (scores or added):
             message = f"Every reward function returned None for a response to {sample.data_row.where}."
             return Failure(message, not_applicable=True)
-        weighted = Score(sum(term.weight * score.value for term, score in scores), _components(scores))
+        value, components = (
+            sum(term.weight * score.value for term, score in scores),
+            _components(scores) if scores else {},
+        )
+        if added:
+            own = {"score": added.value} | ({} if added.acc_is_implied else added.parts)
+            value, components = value + added.value, components | {f"agent/{name}": own[name] for name in own}
+        weighted = Score(value, components)
         total = penalise(weighted, sample, self._overlong, self._missing_eos_penalty)
         if not math.isfinite(total.value):
             raise RewardError(

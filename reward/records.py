@@ -34,7 +34,12 @@ class Transcript:
     messages: list[dict[str, Any]]  # those after the prompt
     extra_info: dict[str, Any]  # added to the row's
     reward: "Score | None" = None  # the agent's, which replaces the sources' scores
+    reward_is_added: bool = False  # whether it is added to them instead
     failure: str | None = None  # why the episode must get no score
+
+    @property
+    def needs_sources(self) -> bool:
+        return not self.failure and (self.reward is None or self.reward_is_added)
 
 
 @dataclass(frozen=True)

@@ -81,6 +81,8 @@ class EpisodeResult:
     tool_calls: int = 0
     tool_errors: int = 0
     tool_seconds: float = 0.0
+    # Whether `reward` is added to the run's, and does not replace it.
+    reward_is_added: bool = False
 
 
 class Agent(ABC):

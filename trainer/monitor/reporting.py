@@ -190,7 +190,7 @@ class Reporter:
         }
         if isinstance(response, Episode):
             summary = response.summary
-            saved = ("ending", "first_reply", "extra_info", "reward", "reward_parts")
+            saved = ("ending", "first_reply", "extra_info", "reward", "reward_parts", "reward_is_added")
             last_turn = {"answer": sample.text, "raw_answer": sample.raw_text}
             fields = {
                 "messages": summary.messages,

@@ -92,7 +92,7 @@ class Rescorer:
 
 
 def _has_agents_reward(sample: Sample) -> bool:
-    return bool(sample.transcript and sample.transcript.reward)
+    return bool(sample.transcript and not sample.transcript.needs_sources)
 
 
 def _with_score(line: Line, score: Score, secrets: list[str]) -> Line:

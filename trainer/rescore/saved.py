@@ -112,7 +112,14 @@ def sample_of(line: Line, data_row: DataRow, index: int) -> Sample:
     try:
         messages = line["messages"][episode["first_reply"] :]
         reward = agent_score(episode["reward"], episode["reward_parts"])
-        transcript = Transcript(sample.text, sample.raw_text, messages, dict(episode["extra_info"]), reward)
+        transcript = Transcript(
+            sample.text,
+            sample.raw_text,
+            messages,
+            dict(episode["extra_info"]),
+            reward,
+            episode["reward_is_added"],
+        )
         return replace(
             sample, text=str(episode["answer"]), raw_text=str(episode["raw_answer"]), transcript=transcript
         )

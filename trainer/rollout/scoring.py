@@ -79,6 +79,7 @@ class TextReader:
             summary.messages[summary.first_reply :],
             summary.extra_info,
             agent_score(summary.reward, summary.reward_parts),
+            summary.reward_is_added,
             summary.failure,
         )
         return replace(

@@ -31,6 +31,7 @@ class Summary:
     tool_errors: int = 0
     tool_seconds: float = 0.0
     generation_seconds: float = 0.0
+    reward_is_added: bool = False
     # Why it must get no score.
     failure: str | None = None
 

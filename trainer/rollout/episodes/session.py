@@ -173,6 +173,7 @@ class EpisodeSession:
             result.tool_errors,
             result.tool_seconds,
             self._seconds,
+            result.reward_is_added,
         )
         return Episode(turns, "length" if summary.ending == "length" else "stop", summary)
 
