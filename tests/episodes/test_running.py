@@ -312,7 +312,8 @@ def test_an_aborted_episode_keeps_its_state_and_gives_the_same_tokens(episodes):
     run, responses = episodes(counted, budget=80), ()
     for version in range(100):
         run.engines.sync_weights(version)
-        if all(response.finish_reason for response in (responses := run.generate(responses, calls=1))):
+        responses = run.generate(responses, calls=1)
+        if all(response.finish_reason for response in responses):
             break
     assert len(set(runs)) == len(runs) == 4
     assert sequences_of(responses) == sequences_of(episodes(endless, budget=80).generate())

@@ -161,7 +161,7 @@ def test_an_episode_reads_its_rows_images(train, mixed, vision_folder, tmp_path)
     rows = parquet(tmp_path / "pictured.parquet", map(pictured, range(4)))
     options = [
         f"M.path={vision_folder('qwen2_vl')}",
-        f"data.train_files={rows}",
+        rows,
         "data.max_prompt_length=200",
     ]
     run = train(*mixed, *options, "R.agent.default_agent_loop=appends", "trainer.total_training_steps=1")

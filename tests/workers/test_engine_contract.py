@@ -16,7 +16,7 @@ from tests.engine_probe import EngineProbe, changed_model
 from tests.local_vllm import VLLM_SHAPE, vllm_server
 from tests.obvious import flat, plain_scores, random_groups
 from tests.stops import assert_stops
-from tests.tiny import VOCABULARY, save_tiny_model
+from tests.tiny import VOCABULARY, save_tiny_model, tiny_tokenizer
 from trainer.rollout.groups import GroupAssembler, GroupRequest
 from trainer.rollout.running import RunningGroups
 from workers.placement.engine_pool import EnginePool
@@ -24,8 +24,9 @@ from workers.placement.handle import Handle
 from workers.placement.layout import Cluster, Devices
 from workers.ranks import Ranks
 from workers.records import Batch
-from workers.requests import SamplingParams
+from workers.requests import Request, SamplingParams, TokenPrompt
 from workers.rollout.server import Server, ServerEngine, ServerSettings
+from workers.rollout.stop_strings import StopStrings
 from workers.settings import EngineSettings
 
 # So many that a random model ends its responses at varied lengths. The tokenizer's own is not among them.
@@ -196,6 +197,19 @@ def test_a_response_runs_to_its_first_end_token(generate):
 
 def test_stop_tokens_and_strings_end_a_response_at_their_first_place(generate, folder):
     assert_stops(partial(generate, REQUESTS), folder)
+
+
+def test_a_later_turn_has_its_own_limit_and_no_stop_string_of_its_context(engine, folder):
+    # Any token after the context would end a turn that looked back.
+    context, prompt = tiny_tokenizer().encode("a STOP", add_special_tokens=False), TokenPrompt(0, [5, 6, 7])
+    sampling = SamplingParams(3, 24, ignore_eos=True, stop=StopStrings(("STOP",), str(folder)))
+    start, lengths = len(context), (1, 5, 18)
+    engine.submit([Request(n, prompt, (n,), sampling, context, start, start + n) for n in lengths])
+    completions = sorted(engine.step(None), key=attrgetter("id"))
+    assert [(len(c.token_ids), c.finish_reason) for c in completions] == [(n, "length") for n in lengths]
+    for turn in completions:
+        expected, _ = plain_scores(changed_model(folder, 1), prompt.token_ids + context, list(turn.token_ids))
+        torch.testing.assert_close(torch.tensor(turn.logprobs), flat([expected]), atol=2e-4, rtol=0)
 
 
 def test_a_response_has_its_own_stream_wherever_it_runs(generate):
