@@ -10,7 +10,6 @@ from trainer.base.errors import UserError
 from trainer.config.agent_schema import SINGLE_TURN
 from trainer.config.keys import ROLLOUT
 from trainer.config.schema import Config
-from trainer.data.rendering import Renderer
 from trainer.episodes.agent import Agent
 from trainer.episodes.chat_format import ChatFormat
 from trainer.rollout.episodes.running import EpisodeSettings
@@ -64,8 +63,8 @@ class Agents:
         )
         return bool(is_chosen) or row.agent is None or not self.used[row.agent].gives_reward
 
-    def settings(self, renderer: Renderer, end_ids: frozenset[int]) -> EpisodeSettings:
-        config, chat_format = self._config, ChatFormat(renderer, end_ids)
+    def settings(self, chat_format: ChatFormat) -> EpisodeSettings:
+        config = self._config
         if self._offers_tools:
             chat_format.check_tools()
         return EpisodeSettings(

@@ -28,6 +28,7 @@ from trainer.setup import engines, model_checks
 from trainer.setup.adapters import plan_lora
 from trainer.setup.agents import Agents
 from trainer.setup.algorithm import algorithm_warnings, choose_algorithm, schedule_of
+from trainer.setup.chat_format import build_chat_format
 from trainer.setup.loop_settings import buffer_settings, require_enough_rows
 from trainer.setup.machine import cluster_of, decide_autos, memory_warnings, require_gpus, torch_dtype
 from trainer.setup.memory.layout import Layout, choose_layout
@@ -486,7 +487,7 @@ class Planner:
         _ = self.training_rows, self.validation_rows
         if not self.has_agents:
             return None
-        return self.agents.settings(self.renderer, self.end_ids)
+        return self.agents.settings(build_chat_format(self.config, self.renderer, self.end_ids))
 
     @step
     def layout(self) -> Layout:
