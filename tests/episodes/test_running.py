@@ -9,7 +9,6 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 
 import pytest
-from trainer.episodes.chat_format import ChatFormat
 
 from reward.errors import RewardError
 from reward.functions import trl
@@ -24,6 +23,7 @@ from trainer.base.errors import UserError
 from trainer.data.prompts import Prompt
 from trainer.data.rendering import Renderer
 from trainer.episodes.agent import ContextFull, EpisodeError, EpisodeResult
+from trainer.episodes.chat_format import ChatFormat
 from trainer.rollout.buffer import BufferState, Rollout
 from trainer.rollout.episodes import engines as episode_engines
 from trainer.rollout.episodes.engines import EpisodeEngines

@@ -101,7 +101,7 @@ def test_a_truncated_episode_is_masked_in_all_its_turns(train, mixed):
 def test_partial_episodes_resume_exactly_with_lora_and_a_filter(train, mixed, tmp_path):
     options = [*mixed, "R.partial_rollout=true", "R.oversample_ratio=1", "R.max_staleness=2", "M.lora_rank=2"]
     options += ["algorithm.filter_groups.enable=true", "algorithm.filter_groups.metric=seq_reward"]
-    options += ["trainer.total_training_steps=3", "trainer.save_freq=1"]
+    options += ["R.agent.default_agent_loop=appends", "trainer.total_training_steps=3", "trainer.save_freq=1"]
     run = train(*options)
     assert '"replies": {"' in (checkpoints.folder_of(run.folder, 1) / checkpoints.BUFFER).read_text()
     assert max(run.series("rollout/staleness/max")) > 0
