@@ -217,6 +217,8 @@ rollout:
     # Seconds that an episode may spend in its tools and its agent's code. The policy's turns do not count.
     # An episode that takes longer is a failure under reward.on_failure. With null, there is no limit.
     timeout: 600
+    # The most episodes that run at one time, as where each needs a sandbox. With null, a whole batch does.
+    max_concurrency: null
 
 ref:
   # As the actor's ppo_micro_batch_size_per_gpu, for the reference's pass.

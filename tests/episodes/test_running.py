@@ -7,31 +7,38 @@ import threading
 import time
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from reward.errors import RewardError
 from reward.functions import trl
 from reward.mix import Mix
-from reward.records import DataRow, Failure
+from reward.records import DataRow, Failure, Score
 from reward.rules.registry import RuleReward
 from reward.rules.source import RuleSource
 from reward.terms import Term
 from tests.episodes.sample_agents import AGENTS, agent_of, appends, user
 from tests.tiny import EOS, tiny_tokenizer
+from trainer.algorithms.advantages import gae
 from trainer.base.errors import UserError
 from trainer.data.prompts import Prompt
 from trainer.data.rendering import Renderer
 from trainer.episodes.agent import ContextFull, EpisodeError, EpisodeResult
 from trainer.episodes.chat_format import ChatFormat
+from trainer.loop.experience import to_batch
+from trainer.monitor.performance import Meter
 from trainer.rollout.buffer import BufferState, Rollout
 from trainer.rollout.episodes import engines as episode_engines
 from trainer.rollout.episodes.engines import EpisodeEngines
 from trainer.rollout.episodes.metrics import training_metrics
 from trainer.rollout.episodes.running import EpisodeSettings
 from trainer.rollout.groups import GroupAssembler, GroupRequest
-from trainer.rollout.scoring import Scorer
+from trainer.rollout.scoring import ScoredGroup, Scorer
 from trainer.store.buffer_file import read_buffer, write_buffer
+from workers.interfaces import Usage
+from workers.model.flops import Costs
 from workers.requests import SamplingParams
 from workers.rollout.engine import BaseEngine
 from workers.rollout.stop_strings import StopStrings
@@ -81,10 +88,10 @@ class Scripted(BaseEngine):
 
 
 class Episodes:
-    def __init__(self, function, *, text=None, timeout=20, budget=200, n=4, exact=True):
+    def __init__(self, function, *, text=None, timeout=20, budget=200, n=4, exact=True, at_once=None):
         self.inner, self.sampling = Scripted(text), SamplingParams(n, budget)
         agents, chat_format = {"mine": agent_of(function)}, ChatFormat(RENDERER, {EOS})
-        settings = EpisodeSettings(agents, chat_format, 64, timeout, StopStrings((), ""), exact)
+        settings = EpisodeSettings(agents, chat_format, 64, timeout, at_once, StopStrings((), ""), exact)
         self.engines = EpisodeEngines(self.inner, settings)
         self.close = self.engines.close
 
@@ -338,6 +345,53 @@ def test_saved_episodes_go_on_as_they_would_have(episodes, tmp_path, name, calls
     assert untimed(resumed) == untimed(unbroken)
     assert sequences_of(resumed) == sequences_of(unbroken)
     assert second.inner.batches == first.inner.batches
+
+
+def test_a_resumed_run_tries_an_unscored_failure_again(episodes, tmp_path):
+    (broken,) = episodes(raising(ConnectionError()), n=1).generate()
+    write_buffer(tmp_path / "buffer.json", BufferState([Rollout(0, (7,), [broken])]), [])
+    mended = episodes(returning(reward=1), n=1)
+    (response,) = mended.generate(read_buffer(tmp_path / "buffer.json", 200).rollouts[0].responses)
+    assert (response.summary.reward, response.token_ids, mended.inner.read) == (1, broken.token_ids, [])
+
+
+def test_a_limit_on_concurrent_episodes_changes_no_token(episodes):
+    running, counts = set(), []
+
+    async def counted(session, row):
+        running.add(session.id)
+        counts.append(len(running))
+        await appends(session, row)
+        running.remove(session.id)
+
+    limited = episodes(counted, n=7, at_once=2)
+    responses = limited.generate(limited.generate(calls=1))
+    assert (len(counts), max(counts)) == (7, 2)
+    assert sequences_of(responses) == sequences_of(episodes(appends, n=7).generate())
+
+
+def test_returns_cross_tool_results_undiscounted_from_the_last_sampled_token(episodes):
+    run = episodes(endless, n=1)
+    (response,) = run.generate()
+    algorithm = SimpleNamespace(masks_truncated_responses=False)
+    batch = to_batch([ScoredGroup(PROMPT, run.group, [Score(1.0, {})])], algorithm)
+    sampled = sum(sequences_of([response])[0].loss_masks()[0])
+    assert len(response.turns) > 2 and batch.rewards.tolist() == [0] * (sampled - 1) + [1]
+    rewards, mask = batch.pad(batch.rewards), batch.pad(batch.loss_mask)
+    _, returns = gae(rewards=rewards, mask=mask, values=torch.zeros_like(rewards), gamma=0.9, lam=1.0)
+    assert returns[0].tolist() == pytest.approx([0.9**left for left in reversed(range(sampled))])
+
+
+def test_mfu_counts_each_token_of_the_tree_once_and_the_head_on_sampled_tokens(episodes):
+    run = episodes(AGENTS["branches"])
+    sequences = [ids for one in sequences_of(run.generate()) for ids in one.token_ids]
+    inputs = {tuple(ids[:end]) for ids in sequences for end in range(1, len(ids))}
+    sampled = sum(len(response.token_ids) for response in run.group.responses)
+    meter = Meter({"actor": Costs(1000, 0, 100, 1, {None: 1})}, 1, torch.float32, 1e-12, pytest.fail)
+    timings = SimpleNamespace(seconds={"step": 1, "update_actor": 1}, sampled_tokens=0)
+    metrics = meter.metrics(1, 0, {"actor": [run.group]}, timings, [Usage("", 0, 0, 0, {})])
+    expected = 6 * (1000 * len(inputs) + 100 * sampled + sum(map(len, inputs)))
+    assert metrics["perf/mfu/actor"] == pytest.approx(expected)
 
 
 def test_a_reply_is_not_used_again_in_another_context(episodes):

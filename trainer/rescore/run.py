@@ -24,6 +24,7 @@ from trainer.rescore.advantages import Advantages
 from trainer.rescore.comparison import Comparison
 from trainer.rescore.rescorer import Rescorer
 from trainer.rescore.settings import is_read
+from trainer.rollout.episodes.records import length_of
 from trainer.rollout.scoring import ScoredGroup
 from trainer.setup.rewards import build_reward, with_reward_models_in_this_process
 from trainer.store import dumps, run_folder
@@ -98,7 +99,7 @@ def _metrics(kind: str, batch: list[ScoredGroup]) -> dict[str, float]:
         return validation_metrics(batch, max(len(item.scores) for item in batch))
     scores = [score for item in batch for score in item.scores]
     values = [score.value for score in scores]
-    lengths = [len(response.token_ids) for item in batch for response in item.group.responses]
+    lengths = [length_of(response) for item in batch for response in item.group.responses]
     zero_variance = (len(item.scores) > 1 and len({s.value for s in item.scores}) == 1 for item in batch)
     return {
         "critic/score/mean": statistics.fmean(values),

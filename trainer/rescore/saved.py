@@ -11,12 +11,13 @@ from reward.records import DataRow, Sample, Transcript
 from trainer.base.errors import UserError
 from trainer.base.json_lines import number
 from trainer.config.schema import Config
+from trainer.rollout.episodes.records import Episode, Summary
 from trainer.rollout.scoring import agent_score
 from trainer.store import dumps
 from trainer.store.dump_scores import MeanScores, mismatch
 from trainer.store.dumps import Line
 from trainer.store.run_folder import CONFIG, FINISHED, read_config, read_curves
-from workers.records import Response
+from workers.records import FinishReason, Response
 
 _TYPES = {
     "data_source": str,
@@ -132,9 +133,14 @@ def sample_of(line: Line, data_row: DataRow, index: int) -> Sample:
 def response_of(line: Line) -> Response:
     """Build a stand-in with the line's length and finish reason, which is all that an estimator reads."""
     is_truncated = line.get("response_ended") is False
-    # An episode's length also counts its tool results.
-    length = len(line.get("response_ids") or ()) if line.get(dumps.EPISODE) else dumps.length_of(line)
-    return Response.of([0] * (length or 0), None, "length" if is_truncated else "stop")
+    length = dumps.length_of(line) or 0
+    reason: FinishReason = "length" if is_truncated else "stop"
+    if line.get(dumps.EPISODE):
+        # Its length also counts its tool results.
+        return Episode(
+            Response.of([0] * len(line.get("response_ids") or ())).turns, reason, Summary(length=length)
+        )
+    return Response.of([0] * length, None, reason)
 
 
 def lacking_keywords(line: Line) -> dict[str, str]:

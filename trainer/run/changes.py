@@ -24,10 +24,11 @@ REWARD_PLACEMENT = re.compile(
     r"reward\.(sources\.[^.]+\.)?(remote\.(?!model$)|num_workers|max_concurrency|timeout|on_failure"
     r"|max_failure_ratio|reward_model\.(rollout\.|enable_resource_pool|nnodes|n_gpus_per_node|trust_remote_code))"
 )
+_EPISODE_LIMITS = re.compile(rf"{ROLLOUT}\.(agent\.(timeout|max_concurrency)|multi_turn\.tool_timeout)")
 _PIECES, _PIECE_BYTES = 32, 2**16
 _CODE = re.compile(
     rf".*\.custom_reward_function\.path|algorithm\.(adv_estimator_path|filter_groups\.path)"
-    rf"|{ACTOR}\.policy_loss\.path"
+    rf"|{ACTOR}\.policy_loss\.path|{ROLLOUT}\.(agent\.function\.path|multi_turn\.(function_tool|tool_config)_path)"
 )
 
 
@@ -128,8 +129,9 @@ def _changed_settings(
         digests = saved_inputs.code.get(key), inputs.code.get(key)
         is_same_code = all(digests) and digests[0] == digests[1]
         if not _is_same(before[key], value):
-            is_time_limit = key == f"{ROLLOUT}.agent.timeout"
-            changes_results = not (is_same_code or is_time_limit or REWARD_PLACEMENT.match(key))
+            changes_results = not (
+                is_same_code or _EPISODE_LIMITS.fullmatch(key) or REWARD_PLACEMENT.match(key)
+            )
             yield Change(key, f"{shown(before[key])} -> {shown(value)}", changes_results)
         elif all(digests) and not is_same_code:
             yield Change(key, f"{value} was edited")

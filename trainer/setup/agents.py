@@ -72,6 +72,7 @@ class Agents:
             chat_format,
             config.data.max_prompt_length,
             config.actor_rollout_ref.rollout.agent.timeout,
+            config.actor_rollout_ref.rollout.agent.max_concurrency,
             stop_strings(config),
             # Nothing else repeats exactly, so there a wait would gain nothing.
             repeats_exactly=config.trainer.device == "cpu" and not config.is_continuous,

@@ -21,7 +21,9 @@ def write_buffer(file: Path, state: BufferState, secrets: Sequence[str]) -> None
     for rollout in state.rollouts:
         fields = asdict(replace(rollout, responses=[]))
         rollouts.append(fields := {"row": fields.pop("prompt_number"), **fields})
-        fields["responses"] = [_fields(response, secrets) for response in rollout.responses]
+        fields["responses"] = [
+            _fields(_to_retry(r) if rollout.scores is None else r, secrets) for r in rollout.responses
+        ]
         for score in filter(None, fields["scores"] or ()):
             score["parts"] = scrub_tree(score["parts"], secrets)
     stats = asdict(state.stats)
@@ -43,6 +45,13 @@ def read_buffer(file: Path, max_response_length: int) -> BufferState:
     for rollout, of_group in zip(state.rollouts, responses, strict=True):
         rollout.responses = [_response(response, max_response_length) for response in of_group]
     return state
+
+
+def _to_retry(response: Response) -> Response:
+    """A saved failure would stop every resumed run again, also once its cause is gone."""
+    if isinstance(response, Episode) and response.summary.failure:
+        return PartialEpisode.of_replies(response.replies)
+    return response
 
 
 def _fields(response: Response, secrets: Sequence[str]) -> dict[str, Any]:

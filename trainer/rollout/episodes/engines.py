@@ -4,7 +4,9 @@ Each turn becomes a request to the real engines. While they decode, agents and t
 thread. An aborted episode is only suspended: its agent keeps its state, and its next turn waits.
 """
 
+import math
 import time
+from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from itertools import count
@@ -37,6 +39,8 @@ class EpisodeEngines:
         self._turns: dict[int, tuple[Running, Call]] = {}
         # The other submitted episodes, each with the call at which it may go on.
         self._outside: dict[Running, int] = {}
+        # Those that wait for room under `max_concurrency`.
+        self._queued = deque[EpisodeRequest]()
         self._finished: list[Completion] = []
         self.sync_weights, self.close = engines.sync_weights, self._episodes.close
         # Takes the seeds of the groups that may still be continued. Another thread may call it.
@@ -46,16 +50,17 @@ class EpisodeEngines:
         plain = []
         for request in requests:
             if isinstance(request, EpisodeRequest):
-                self._outside[self._episodes.begin(request)] = self._calls
+                self._queued.append(request)
             else:
                 plain.append(replace(request, id=next(self._ids), sampling=self._sampling(request.sampling)))
                 self._plain[plain[-1].id] = request.id
+        self._begin_queued()
         # Even with none, since colocated engines wake together.
         self._engines.submit(plain)
 
     def step(self, max_tokens: int | None, timeout: float | None = None) -> list[Completion]:
         self._advance(self._engines.step, max_tokens, timeout)
-        while max_tokens is None and (self._plain or self._turns or self._outside):
+        while max_tokens is None and (self._plain or self._turns or self._outside or self._queued):
             self._advance(self._engines.step, max_tokens, timeout)
         return self._hand_over()
 
@@ -69,11 +74,11 @@ class EpisodeEngines:
         stopped = [id for id, outer in self._plain.items() if outer in wanted]
         stopped += [id for id, (running, _) in self._turns.items() if running.request.id in wanted]
         self._take(self._engines.abort(stopped) if stopped else ())
-        return self._suspend([running for running in self._outside if running.request.id in wanted])
+        return self._suspend(wanted.__contains__)
 
     def sleep(self) -> list[Completion]:
         self._take(self._engines.sleep())
-        return self._suspend(list(self._outside))
+        return self._suspend(lambda _: True)
 
     def _advance(
         self,
@@ -81,6 +86,7 @@ class EpisodeEngines:
         max_tokens: int | None,
         timeout: float | None,
     ) -> None:
+        self._begin_queued()
         is_idle = not (self._plain or self._turns)
         self._episodes.listen(_IDLE_SECONDS if is_idle and self._are_all_at_work() else 0.0)
         # An agent may give up a call, and make another or end.
@@ -92,6 +98,11 @@ class EpisodeEngines:
         self._calls += 1
         if self._plain or self._turns:
             self._take(decode(min(max_tokens or _TOKENS_PER_CALL, _TOKENS_PER_CALL), timeout))
+
+    def _begin_queued(self) -> None:
+        limit = self._settings.max_concurrency or math.inf
+        while self._queued and len(self._outside) + len(self._turns) < limit:
+            self._outside[self._episodes.begin(self._queued.popleft())] = self._calls
 
     def _are_all_at_work(self) -> bool:
         return bool(self._outside) and all(running.state is None for running in self._outside)
@@ -109,7 +120,14 @@ class EpisodeEngines:
             self._episodes.check_time(running, now)
             if isinstance(running.state, Episode):
                 self._episodes.end(running)
-                self._complete(running, running.state)
+                episode = running.state
+                if episode.summary.failure:
+                    episode = replace(
+                        episode,
+                        turns=PartialEpisode.of_replies(running.replies).turns,
+                        replies=running.replies,
+                    )
+                self._complete(running, episode)
             elif running.state:
                 asking.append(running)
         return asking
@@ -149,7 +167,14 @@ class EpisodeEngines:
                 if reply.finish_reason:
                     self._episodes.answer(running, reply)
 
-    def _suspend(self, episodes: list[Running]) -> list[Completion]:
+    def _suspend(self, is_wanted: Callable[[int], bool]) -> list[Completion]:
+        for request in (request for request in self._queued if is_wanted(request.id)):
+            partial = PartialEpisode.of_replies(request.replies)
+            self._finished.append(
+                EpisodeCompletion(request.id, [], [], None, partial.policy_version, partial)
+            )
+        self._queued = deque(request for request in self._queued if not is_wanted(request.id))
+        episodes = [running for running in self._outside if is_wanted(running.request.id)]
         self._wait_for(episodes)
         for running in episodes:
             if running in self._outside:

@@ -39,6 +39,8 @@ class Summary:
 @dataclass(frozen=True)
 class Episode(Response):
     summary: Summary
+    # Of a failed one, as in a `PartialEpisode`, so that a resumed run can try it again.
+    replies: Mapping[int, Response] = field(default_factory=dict)
 
     @classmethod
     def failed(cls, message: str) -> "Episode":

@@ -26,6 +26,8 @@ class EpisodeSettings:
     max_prompt_length: int
     # Seconds that an episode may take outside the policy's turns.
     timeout: float | None
+    # The most episodes that run at one time. Suspended ones do not count.
+    max_concurrency: int | None
     # The run's, which may be none. A call's own are added to them.
     stop: StopStrings
     # Whether the engines wait for tools, so that their batches do not depend on timing.
