@@ -147,6 +147,15 @@ def test_an_agent_that_gives_the_reward_needs_no_other_and_its_failures_follow_t
     assert all(line["score"] == line["cohort/episode"]["reward"] for line in run.dump(1))
 
 
+def test_a_check_does_not_blame_a_reward_for_the_fields_that_only_an_episode_has(
+    train, mixed, tmp_path, capsys
+):
+    (tmp_path / "state.py").write_text("def compute_score(extra_info, **_): return extra_info['state'][0]")
+    options = [*mixed[2:], f"FN.path={tmp_path / 'state.py'}", "R.agent.default_agent_loop=appends"]
+    assert check.main(train.arguments(*options)) == 0
+    assert "It was a single reply" in " ".join(capsys.readouterr().err.split())
+
+
 def test_what_cannot_run_is_refused_before_any_weights_load(train, mixed, no_weights, tmp_path, capsys):
     assert "default_agent_loop is 'other', which is no agent" in train.refused(
         "R.agent.default_agent_loop=other"

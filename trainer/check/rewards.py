@@ -222,11 +222,13 @@ class RewardCheck:
     def _note_failure(self, data_row: DataRow, text: str, failure: Failure) -> None:
         """Once for each cause, whatever the row and the answer."""
         stops = self._config.reward.on_failure == "stop"
-        messages = self._findings.problems if stops else self._findings.warnings
+        messages = self._findings.problems if stops and not data_row.agent else self._findings.warnings
         cause = kind_of(failure.message, data_row.where)
         if cause not in self._causes:
             self._causes.add(cause)
             effect = "In a run, that stops it." if stops else "A run leaves such responses out."
+            if data_row.agent:
+                effect = "It was a single reply, without the turns and fields that its agent's episodes have."
             messages.append(f"{failure.message} The response was {quote(text)}. {effect}")
 
 

@@ -140,6 +140,7 @@ _MISSING_FEATURES: list[tuple[Any, ...]] = [
     (["trainer.default_hdfs_dir"], "HDFS", None),
     (_keys(_ROLES, "strategy"), "this training backend", "fsdp2", "fsdp"),
     ([f"{ROLLOUT}.multi_turn.enable"], "multi-turn rollout", False),
+    ([f"{ROLLOUT}.agent.agent_loop_config_path"], "loop classes, other than as an agent's function", None),
     ([f"{ROLLOUT}.do_sample"], "greedy training", True),
     (["data.reward_fn_key"], "another column for the data source", "data_source"),
     (["algorithm.rollout_correction.rollout_rs"], "rejection sampling", None),

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from trainer.base.secrets import scrub, scrub_tree
+from trainer.base.secrets import scrub, scrub_rows, scrub_tree
 from trainer.rollout.buffer import BufferState
 from trainer.rollout.episodes.records import Episode, PartialEpisode, Summary
 from workers.records import Node, Response, Turn
@@ -56,7 +56,8 @@ def _to_retry(response: Response) -> Response:
 
 def _fields(response: Response, secrets: Sequence[str]) -> dict[str, Any]:
     if isinstance(response, Episode):
-        summary = {name: scrub_tree(value, secrets) for name, value in vars(response.summary).items()}
+        summary = scrub_rows(vars(response.summary), secrets)
+        summary |= {name: scrub_tree(summary[name], secrets) for name in ("failure", "reward_parts")}
         return {"nodes": _nodes(response), "ended": response.ended, "summary": summary}
     if isinstance(response, PartialEpisode):
         replies = response.replies.items()
@@ -80,7 +81,7 @@ def _nodes(episode: Episode) -> list[dict[str, Any]]:
             new.append(parent)
         for node in reversed(new):
             places[id(node)] = len(nodes)
-            fields = {
+            fields: dict[str, Any] = {
                 "token_ids": list(node.token_ids),
                 "parent": places.get(id(node.parent)),
                 "is_root": node.is_root,

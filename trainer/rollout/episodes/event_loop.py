@@ -42,7 +42,8 @@ class AgentLoop:
         return asyncio.run_coroutine_threadsafe(tracked(), self._loop)
 
     def resolve(self, future: asyncio.Future[_Value], value: _Value) -> None:
-        self._loop.call_soon_threadsafe(lambda: future.done() or future.set_result(value))
+        # Its agent may have cancelled it.
+        self._loop.call_soon_threadsafe(lambda: None if future.done() else future.set_result(value))
 
     def close(self) -> None:
         if self._thread.is_alive():
