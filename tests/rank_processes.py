@@ -123,6 +123,13 @@ def one_update(folder, groups, sharding, budget=TokenBudget(), **options):  # no
     }
 
 
+def bfloat16_gradient_norm(folder, groups, sharding, budget):
+    actor = sharded_actor(folder, sharding, budget, dtype=torch.bfloat16)
+    _, batch, planned = local_part(groups, actor)
+    assert len(planned) > 1
+    return actor.update(batch, loss, 0.01, planned=planned).grad_norm
+
+
 def update_between_checkpoints(folder, groups, sharding, source, target):
     actor = sharded_actor(folder, sharding, TokenBudget())
     if source:

@@ -75,6 +75,13 @@ WRAPPED_FAMILIES = {
         | {"intermediate_size": 64, "vision_output_dim": 16}
         | {"projector_input_dim": 16, "projector_output_dim": 16},
     },
+    "mllama": {
+        "text_config": {name: size for name, size in _TEXT.items() if name != "head_dim"}
+        | {"num_hidden_layers": 3, "cross_attention_layers": [1]},
+        "vision_config": {"hidden_size": 16, "intermediate_size": 16, "attention_heads": 2, "image_size": 28}
+        | {"num_hidden_layers": 1, "num_global_layers": 1}
+        | {"intermediate_layers_indices": [0], "vision_output_dim": 32},
+    },
     "voxtral": {
         "text_config": _TEXT | {"model_type": "llama"},
         "audio_config": _TOWER | {"num_mel_bins": 8, "max_source_positions": 8},

@@ -12,6 +12,7 @@ from tests.obvious import flat, flat_gradient, plain_model, plain_scores, random
 from tests.rank_processes import (
     ADAMW,
     HEAD,
+    bfloat16_gradient_norm,
     bfloat16_masters,
     failed_saves,
     one_update,
@@ -21,6 +22,7 @@ from tests.rank_processes import (
 )
 from tests.tiny import FAMILIES, save_tiny_model
 from tests.tiny_vision import our_prompt, picture, plain_inputs, plain_vision_model, plain_vision_scores
+from tests.tiny_wrapped import save_tiny_wrapped_model
 from workers.packing import TokenBudget
 from workers.records import Group, Response
 from workers.settings import ImageSettings, Sharding
@@ -217,6 +219,28 @@ def test_experts_without_tokens(two, tmp_path, used, checkpointing):
     gradient = results[0]["gradient"]["model.layers.0.mlp.experts.down_proj"]
     assert [bool(rows.any()) for rows in gradient] == [expert in used for expert in range(4)]
     assert_as_plain(results, EXPERTS, model, groups)
+
+
+@pytest.mark.parametrize("defers", [False, True])
+def test_a_rank_whose_tokens_reach_no_expert_with_weights(two, model_folder, defers):
+    """LongCat's router chooses among 4 experts and 256 that return their input. One rank is idle."""
+    folder, groups = model_folder("longcat_flash"), random_groups([(40, [30])])
+    sharding, model = Sharding(defers_reduce=defers), plain_model(folder)
+    results = two(one_update, folder, groups, sharding, checkpointing=True)
+    assert results[0]["gradient"]["model.layers.0.mlp.experts.down_proj"].any()
+    for weight in model.parameters():
+        weight.grad = torch.zeros_like(weight)
+    assert_as_plain(results, sharding, model, groups)
+
+
+def test_a_deferred_reduce_with_blocks_that_text_does_not_use(two, tmp_path):
+    """In bfloat16, where FSDP converts every block's gradients after each pass."""
+    folder, groups = save_tiny_wrapped_model(tmp_path, "mllama"), random_groups(SHAPES)
+    usual, deferred = (
+        two(bfloat16_gradient_norm, folder, groups, Sharding(defers_reduce=defers), TokenBudget(tokens=20))[0]
+        for defers in (False, True)
+    )
+    assert usual > 0 and deferred == pytest.approx(usual, rel=1e-5)
 
 
 def test_offloading_in_passes(two, model_folder):

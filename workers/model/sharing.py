@@ -24,6 +24,7 @@ from workers.errors import WorkerError
 from workers.model.attention import PackedAttention
 from workers.model.families import LogitTransform
 from workers.model.layers.attention_kernels import Layer
+from workers.model.layers.blocks import blocks_of
 from workers.model.layers.head import finish_logits
 from workers.model.mixing.context import Mixers, Scan, mixing
 from workers.model.mixing.hooks import install_mixers
@@ -69,6 +70,8 @@ class Anatomy:
     # In the order of a forward pass: each attention, and the state of each convolution and scan.
     attention: tuple[AttentionShape, ...] = ()
     states: tuple[torch.Size, ...] = ()
+    # The indices of blocks that text does not pass through, such as those that attend to images.
+    unused_blocks: tuple[int, ...] = ()
 
 
 _known: dict[str, Anatomy] = {}
@@ -134,6 +137,9 @@ def _compare(model: PreTrainedModel) -> tuple[float, Anatomy]:
             expected.append(logits[prompt_length if index else 0 :])
 
     install_mixers(model)
+    blocks, used = blocks_of(model), set[object]()
+    for block in blocks:
+        block.register_forward_pre_hook(lambda block, _: used.add(block))
     feed = Feed(torch.tensor(pack.token_ids), torch.tensor(pack.positions))
     with mixing(_recording(pack, calls), feed.positions), _FarIntoTheRow(len(pack.token_ids)):
         hidden = language_model_of(model)(**feed.arguments(), use_cache=False).last_hidden_state[0]
@@ -144,7 +150,9 @@ def _compare(model: PreTrainedModel) -> tuple[float, Anatomy]:
     }
     best = min(errors, key=errors.__getitem__)
     attention = tuple(call for call in calls if isinstance(call, AttentionShape))
-    return errors[best], Anatomy(None, best, attention, tuple(c for c in calls if isinstance(c, torch.Size)))
+    states = tuple(call for call in calls if isinstance(call, torch.Size))
+    unused = tuple(index for index, block in enumerate(blocks) if block not in used)
+    return errors[best], Anatomy(None, best, attention, states, unused)
 
 
 class _FarIntoTheRow(TorchFunctionMode):

@@ -2,6 +2,7 @@
 
 from datetime import timedelta
 from functools import cache, partial
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -19,7 +20,7 @@ from torch.distributed.fsdp import (
 from workers.model.files.mapping import read_weights, saved_buffers
 from workers.model.files.overrides import Overrides
 from workers.model.files.state import blank_model
-from workers.model.layers.experts import expert_modules, split_experts
+from workers.model.layers.experts import expert_modules, give_all_experts_gradients, split_experts
 from workers.model.layers.sequence_parallel import SequenceSplit
 from workers.model.parts import body_of
 from workers.model.policy import Policy
@@ -70,6 +71,7 @@ def shard(
         # In one call, torch would convert on the CPU and send twice the bytes.
         return values.to(device).to(master_dtype if is_trained else compute_dtype)
 
+    give_all_experts_gradients(policy)
     done: set[nn.Module] = set()
     # The root keeps the embedding and the head, since the chunked head reads the head's weight directly.
     # It also keeps a vision tower, which ranks call unequally often.
@@ -98,6 +100,9 @@ def choose_reductions(policy: Policy, sharding: Sharding, *, is_last_pass: bool)
     """Say how far the next backward pass reduces its gradients. An update's last pass completes the sum."""
     if isinstance(policy, FSDPModule):
         policy.set_requires_gradient_sync(is_last_pass or not sharding.defers_reduce)
+        for index in policy.anatomy.unused_blocks:
+            # FSDP fails to defer for a block that has never run. It has nothing to reduce either.
+            cast(FSDPModule, policy.blocks()[index]).set_requires_gradient_sync(True)
         # Between copies of the model, waiting takes no more memory, unless gradients belong on the host.
         policy.set_requires_all_reduce(is_last_pass or sharding.on_host)
 

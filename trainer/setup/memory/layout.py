@@ -36,7 +36,7 @@ def choose_layout(planner: "Planner", frugal: WorkerSettings) -> Layout:
         return Layout(frugal, [])
     holds_experts = not any(pool.gpus_per_node % sharding.expert_parallel for sharding in shardings)
     chooses_size = keys.fsdp_size is None and pool.nodes > 1 and holds_experts
-    # FSDP cannot defer for a block that never runs, which a model of an unknown family may have.
+    # FSDP cannot defer for a block that never runs, and only a trial that passes finds those.
     is_packed = all(role.update_budget.sequences != 1 for role in frugal.roles.values())
     chooses_reduce = keys.defer_gradient_reduce is None and is_packed
     if not (chooses_size or chooses_reduce):

@@ -27,6 +27,24 @@ def experts_here(module: Any) -> int:
     return getattr(module, "local_experts", module.num_experts)
 
 
+def give_all_experts_gradients(model: nn.Module) -> None:
+    """Give a zero gradient to experts' weights that a pass may leave out.
+
+    FSDP reduces only the weights that have a gradient, and all ranks must reduce the same ones. A stack of
+    experts always has one, unless tokens can go to LongCat's experts without weights.
+    """
+    for part in model.modules():
+        experts = part._modules.get("experts")
+        if isinstance(experts, nn.ModuleList | nn.ModuleDict) or getattr(experts, "zero_expert_num", 0):
+            part.register_forward_pre_hook(_through_all_experts)
+
+
+def _through_all_experts(part: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    trained = (weight for weight in part.experts.parameters() if weight.requires_grad)
+    zero = sum(weight[:0].sum() for weight in trained)
+    return tuple(tensor + zero for tensor in inputs[:1]) + inputs[1:]
+
+
 def split_experts(module: Any, mesh: DeviceMesh, convert: Callable[[Tensor, bool], Tensor]) -> None:
     """Keep only this rank's experts. Names and whole shapes stay, so checkpoints do not depend on the split.
 
