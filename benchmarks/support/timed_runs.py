@@ -107,6 +107,12 @@ def run_trl(python: str, model: str, work: Workload, prompts: Sequence[str], set
         return _checked("TRL", work, len(prompts) // work.prompts, steps, *watched)
 
 
+def child_environment(variables: dict[str, str]) -> dict[str, str]:
+    """For a process that imports the benchmarks, whichever folder it starts in."""
+    search_path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    return os.environ | variables | {"PYTHONPATH": search_path, "HF_HUB_DISABLE_TELEMETRY": "1"}
+
+
 def _lines(file: Path) -> list[dict[str, Any]]:
     with file.open(encoding="utf-8") as lines:
         return list(map(json.loads, lines))
@@ -116,9 +122,7 @@ def _watch(
     name: str, command: list[str], folder: Path, variables: dict[str, str]
 ) -> tuple[list[float], float, float]:
     stamps, log = folder / "stamps", folder / "log"
-    search_path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    variables = variables | {"PYTHONPATH": search_path, "STEP_TIME_STAMPS": str(stamps)}
-    environment = os.environ | variables | {"HF_HUB_DISABLE_TELEMETRY": "1"}
+    environment = child_environment(variables | {"STEP_TIME_STAMPS": str(stamps)})
     peak, children, start = 0.0, [], time.time()
     with (
         log.open("w") as output,

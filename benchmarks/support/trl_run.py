@@ -52,6 +52,24 @@ def _generation_options(work: Workload, kind: str) -> dict[str, Any]:
     }
 
 
+def common_options(work: Workload, settings: TrlSettings) -> dict[str, Any]:
+    """`GRPOConfig`'s options for one update a step, on rows in their order, with nothing saved."""
+    return {
+        "gradient_checkpointing": settings.gradient_checkpointing,
+        "per_device_train_batch_size": settings.micro_batch,
+        "gradient_accumulation_steps": work.responses // settings.micro_batch,
+        "num_generations": work.n,
+        "max_completion_length": work.response_tokens,
+        "beta": work.kl_coef,
+        "optim": "adamw_torch_fused",
+        "shuffle_dataset": False,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+        **_generation_options(work, settings.generation),
+    }
+
+
 def train(
     model: Any,
     tokenizer: Any,
@@ -107,20 +125,9 @@ def train(
         use_cpu=not on_gpu,
         bf16=work.dtype == "bfloat16",
         model_init_kwargs=loading if isinstance(model, str) else None,
-        gradient_checkpointing=settings.gradient_checkpointing,
-        per_device_train_batch_size=settings.micro_batch,
-        gradient_accumulation_steps=work.responses // settings.micro_batch,
-        num_generations=work.n,
-        max_completion_length=work.response_tokens,
-        beta=work.kl_coef,
         learning_rate=LEARNING_RATE,
-        optim="adamw_torch_fused",
         max_steps=len(prompts) // work.prompts,
-        shuffle_dataset=False,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
-        **_generation_options(work, settings.generation),
+        **common_options(work, settings),
     )
     lora = None
     if work.lora_rank:
