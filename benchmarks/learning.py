@@ -2,10 +2,9 @@
 
     python -m benchmarks.learning FOLDER
 
-It first finds TRL's fastest settings on a smaller model. Those and the finished runs are kept in the folder,
-so the command can be stopped and started again. A run's clock starts with its process, and stands still
-during evaluation. The target is the lowest of TRL's final accuracies, and a trainer reaches it at the first
-evaluation where the mean of its seeds is at least that.
+Runs that are finished in the folder are kept, so the command can be stopped and started again. A run's clock
+starts with its process, and stands still during evaluation. The target is the lowest of TRL's final
+accuracies, and a trainer reaches it at the first evaluation where the mean of its seeds is at least that.
 """
 
 import json
@@ -14,36 +13,23 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from matplotlib.figure import Figure
 
-from benchmarks.support.learning_run import WORK, Task
+from benchmarks.support.learning_run import Task
 from benchmarks.support.measuring import KEEPING_FREED_MEMORY, at_least, parser_for, print_row
 from benchmarks.support.timed_runs import RunFailed, child_environment
-from benchmarks.support.trl_run import TrlSettings
-from benchmarks.support.workloads import SMOL, reduced_model
+from benchmarks.support.trl_run import GENERATION, TrlSettings
+from benchmarks.support.workloads import SMOL
 
 __all__ = ["main"]
 
 # One run's evaluations, as in `learning_run.Curve`.
 Points = list[dict[str, float]]
 _CLOCKS = {"wall_s": "wall", "cpu_s": "CPU"}
-
-
-def fastest_trl_settings(folder: Path) -> TrlSettings:
-    if not (file := folder / "trl_settings.json").exists():
-        # This imports torch, which the process need not hold otherwise.
-        from benchmarks.step_time import TUNING_LAYERS, tune_trl
-
-        with TemporaryDirectory() as scratch:
-            model = reduced_model(Path(scratch), TUNING_LAYERS)
-            best = tune_trl(sys.executable, model, replace(WORK, ignore_eos=True), TrlSettings())
-        file.write_text(json.dumps(asdict(best)))
-    return TrlSettings(**json.loads(file.read_text()))
 
 
 def run(folder: Path, task: Task, trl: TrlSettings | None) -> Points:
@@ -138,12 +124,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("folder", type=Path, help="for the runs and for learning.png")
     parser.add_argument("--model", default=SMOL)
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
-    parser.add_argument("--steps", type=at_least(1), default=8)
+    parser.add_argument("--steps", type=at_least(1), default=6)
     parser.add_argument("--test-freq", type=at_least(1), default=2, help="steps between evaluations")
-    parser.add_argument("--held-out", type=at_least(1), default=64, help="prompts in an evaluation")
+    parser.add_argument("--held-out", type=at_least(1), default=32, help="prompts in an evaluation")
+    parser.add_argument("--trl-micro-batch", type=int, choices=(1, 2, 4, 8, 16, 32), default=4)
+    parser.add_argument("--trl-generation", choices=GENERATION, default=GENERATION[0])
     args = parser.parse_args(arguments)
     args.folder.mkdir(parents=True, exist_ok=True)
-    trainers = {"Cohort": None, "TRL": fastest_trl_settings(args.folder)}
+    trl = TrlSettings(args.trl_micro_batch, keep_memory=True, generation=args.trl_generation)
+    trainers = {"Cohort": None, "TRL": trl}
     curves: dict[str, list[Points]] = {name: [] for name in trainers}
     try:
         # A seed's two runs follow each other, so that they meet much the same load on the machine.

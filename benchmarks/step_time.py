@@ -33,7 +33,7 @@ from workers.packing import GroupShape
 
 __all__ = ["main"]
 
-TUNING_LAYERS = 3
+_TUNING_LAYERS = 3
 _TRIALS: dict[str, Sequence[Any]] = {
     "keep_memory": (False, True),
     "micro_batch": (1, 2, 4, 8),
@@ -172,7 +172,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument(
         "--tune-trl",
         action="store_true",
-        help=f"first find TRL's fastest settings, for the default model on {TUNING_LAYERS} random layers",
+        help=f"first find TRL's fastest settings, for the default model on {_TUNING_LAYERS} random layers",
     )
     args = parser.parse_args(arguments)
     if (args.trl_python or args.tune_trl) and not shutil.which(args.trl_python or ""):
@@ -188,7 +188,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             work, tuned = replace(WORKLOADS[name], dtype=args.dtype), settings
             if args.tune_trl:
                 with TemporaryDirectory() as folder:
-                    small = reduced_model(Path(folder), TUNING_LAYERS) if args.model == SMOL else args.model
+                    small = reduced_model(Path(folder), _TUNING_LAYERS) if args.model == SMOL else args.model
                     tuned = tune_trl(args.trl_python, small, work, settings)
             _show({"workload": name, "dtype": args.dtype} | compare(work, args, tuned))
     except (RunFailed, WorkerError) as error:

@@ -2,7 +2,6 @@
 
 import json
 import zlib
-from dataclasses import asdict
 from types import SimpleNamespace
 
 import pytest
@@ -97,7 +96,6 @@ def test_the_mean_of_the_seeds_has_to_reach_trls_lowest_final_accuracy(cohort, a
 
 @pytest.mark.stack
 def test_finished_runs_are_kept_unless_their_settings_differ(tmp_path, capsys):
-    (tmp_path / "trl_settings.json").write_text(json.dumps(asdict(TrlSettings(micro_batch=8))))
     model = random_model(tmp_path / "model")
     arguments = [str(tmp_path), "--model", model, "--seeds", "1", "--steps", "1", "--held-out", "2"]
     assert learning.main(arguments) == 0
