@@ -29,6 +29,10 @@ class UserCode:
             raise WorkerError(f"There is no file {file}. Set {key} to a Python file.")
         return cls(file, file.read_bytes(), name)
 
+    def module(self) -> ModuleType:
+        """Run the file, the first time."""
+        return _run(self.file, self.source)
+
 
 @dataclass(frozen=True)
 class Function:
@@ -87,7 +91,7 @@ class Function:
 
 
 def _load(code: UserCode) -> Callable[..., Any]:
-    module = _run(code.file, code.source)
+    module = code.module()
     if not callable(function := getattr(module, code.name, None)):
         defined = [
             name
