@@ -106,6 +106,7 @@ COMMANDS = {
 PREP = "convert a data set to rows for training"
 PREPROCESSORS = {
     "dapo_math": Command("maths problems with a short final answer", "data_prep.dapo_math"),
+    "directory": Command("a generated task with a tool: look people up", "data_prep.directory"),
     "gsm8k": Command("GSM8K's questions and worked answers", "data_prep.gsm8k"),
     "hh_rlhf": Command("HH-RLHF transcripts", "data_prep.hh_rlhf"),
     "json_output": Command("tasks that ask for JSON: generated, or your own", "data_prep.json_output"),

@@ -1,5 +1,6 @@
 """Every training recipe composes at full size, has its job's values, and trains at tiny size."""
 
+import json
 import math
 import os
 import subprocess
@@ -10,9 +11,11 @@ import pytest
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from transformers import AutoModelForSequenceClassification
 
-from data_prep import dapo_math, gsm8k, hh_rlhf, json_output, shapes, sharegpt
+from data_prep import dapo_math, directory, gsm8k, hh_rlhf, json_output, shapes, sharegpt
 from data_prep.rows.reader import read_records
 from tests.cases import ROOT
+from tests.episodes import scripted
+from tests.episodes.calling_model import call, save_calling_model
 from tests.reward_server import RewardServer
 from tests.runs import Run, long_form, write_rows
 from tests.tiny import save_tiny_model, tiny_tokenizer
@@ -23,6 +26,8 @@ from trainer.cli import command_line
 from trainer.cli.compose import compose_directly
 from trainer.config.keys import flatten
 from trainer.config.load import load
+from trainer.episodes.tools.loading import load_tool_config
+from trainer.episodes.tools.loop import LoopSettings, ToolAgent
 from trainer.main_ppo import main
 from trainer.setup.algorithm import algorithm_warnings, choose_algorithm
 
@@ -34,6 +39,7 @@ SKYWORK, SMOLLM = "run_mistral_nemo_12b_skyworkrm_fsdp", "run_smollm2_135m_hh_cp
 DAPO, GSM8K, GSPO = "run_dapo_math", "run_gsm8k_grpo", "run_gspo_math"
 PPO, MIXED = "run_hh_ppo_reward_model", "run_mixed_rewards_adaptive_kl"
 SMOLVLM = "run_smolvlm_shapes_lora"
+GRANITE, TOOLS = "run_granite_350m_tools_cpu", "run_qwen_3b_tools_grpo"
 ODD_NAME = "a folder, with [odd] names"
 
 
@@ -138,6 +144,8 @@ VALUES = {
         algorithm.kl_ctrl.type=adaptive algorithm.kl_ctrl.kl_coef=0.001
     """,
     SMOLVLM: "M.freeze_vision_tower=true M.lora_rank=8 R.n=8",
+    GRANITE: "trainer.device=cpu M.lora_rank=8 R.multi_turn.max_assistant_turns=2 reward.rule=exact_match",
+    TOOLS: "R.multi_turn.max_assistant_turns=6 data.train_batch_size=256 A.ppo_mini_batch_size=64",
     SMOLLM: "trainer.device=cpu RM.label=POSITIVE trainer.n_gpus_per_node=1",
 }
 
@@ -279,6 +287,10 @@ def place(tmp_path_factory):
         preprocessor.main(["--local_dataset_path", raw, "--local_save_dir", str(place / name)])
     json_output.main(["--level", "2", "--rows", "20", "--local_save_dir", str(place / "json_output")])
     shapes.main(["--rows", "20", "--local_save_dir", str(place / "shapes")])
+    directory.main(["--rows", "20", "--calls", "3", "--local_save_dir", str(place / "directory")])
+    save_calling_model(
+        place / "calling", [*(call("look_up", name=name) for name in ("Ada", "Ben", 3)), "0 0"]
+    )
     save_tiny_vision_model(place / "seeing", "idefics3")
 
     # Whole answers as single tokens let a random model earn each rule's reward now and then.
@@ -304,6 +316,23 @@ def test_prompts_ask_for_the_format_that_their_rule_reads(place, folder, asked):
     assert {asked in row.fields["prompt"][-1]["content"] for row in rows} == {True}
 
 
+def test_a_directory_question_is_answered_by_following_the_tools_records(place):
+    tools, _ = load_tool_config(str(ROOT / "recipes/tools/directory.yaml"))
+    for record in read_records(str(place / "directory/train.parquet")):
+        words = record.fields["prompt"][0]["content"].split()
+        data_row, name = scripted.row(**record.fields["extra_info"]), words[2].removesuffix("'s")
+        for _ in range(1 + words.count("manager's")):
+            episode = scripted.run(
+                ToolAgent(tools, LoopSettings()), [("look_up", {"name": name})], data_row=data_row
+            )
+            person = json.loads(*scripted.results(episode))
+            name = person["manager"]
+        assert (
+            str(person["room" if "room" in words else "phone"])
+            == record.fields["reward_model"]["ground_truth"]
+        )
+
+
 TINY = """
     NGPUS_PER_NODE=1 ROLLOUT_NGPUS_PER_NODE=1 ROLLOUT_TP=1 TRAIN_BATCH_SIZE=4 PPO_MINI_BATCH_SIZE=2
     MAX_PROMPT_LENGTH=512 MAX_RESPONSE_LENGTH=8 VAL_MAX_SAMPLES=2 CRITIC_WARMUP=1
@@ -315,6 +344,8 @@ TINY_RUNS = {
     SKYWORK: ("hh_rlhf/rl", "timing_s/save_checkpoint"),
     SMOLLM: ("hh_rlhf/rl", "val-core/Dahoas/full-hh-rlhf/reward/mean@8"),
     SMOLVLM: ("shapes", "timing_s/encode_images"),
+    GRANITE: ("directory", "tools/call_frequency"),
+    TOOLS: ("directory", "val-aux/num_turns/mean"),
     DAPO: ("dapo_math", "train/num_gen_batches"),
     GSM8K: ("gsm8k", "val-core/openai/gsm8k/acc"),
     GSPO: ("dapo_math", "val-core/math_dapo/acc"),
@@ -325,12 +356,13 @@ TINY_RUNS = {
 
 def tiny_files(recipe, place, server):
     folder, _ = TINY_RUNS[recipe]
+    models = {SMOLVLM: "seeing", JSON: "mistral3", GRANITE: "calling", TOOLS: "calling"}
     return {
         "TRAIN_FILE": place / folder / "train.parquet",
         "TEST_FILE": place / folder / "test.parquet",
         "GSM8K_DIR": place / "gsm8k",
         "DAPO_MATH_DIR": place / "dapo_math",
-        "MODEL_PATH": place / {SMOLVLM: "seeing", JSON: "mistral3"}.get(recipe, "policy"),
+        "MODEL_PATH": place / models.get(recipe, "policy"),
         "REWARD_MODEL_PATH": place / ("sentiment" if recipe == SMOLLM else "judge"),
         "REWARD_SERVER_URL": server.address,
     }
@@ -362,7 +394,9 @@ def test_a_recipe_trains_two_steps_at_tiny_size(
     overrides = ["trainer.device=cpu", "trainer.total_training_steps=2"]
     if recipe in (POLAR, JSON):
         request.getfixturevalue("cluster")
-    if recipe == SMOLVLM:
+    if recipe in (GRANITE, TOOLS):
+        overrides.append("data.max_response_length=128")
+    if recipe in (SMOLVLM, GRANITE, TOOLS):
         # A random model never gives the one right word.
         overrides.append("A.entropy_coeff=0.01")
     if recipe == SKYWORK:

@@ -78,6 +78,16 @@ SHAPES: dict[str, Shape] = {
         positions=131072,
         num_labels=1,
     ),
+    # Its own type is granitemoehybrid, but it has neither experts nor recurrent layers.
+    "ibm-granite/granite-4.0-350m": decoder(
+        "GraniteForCausalLM",
+        layers=28,
+        hidden=1024,
+        inner=2048,
+        heads=(16, 4, 64),
+        vocabulary=100352,
+        tied=True,
+    ),
     "HuggingFaceTB/SmolLM2-135M-Instruct": _SMOLLM2,
     "HuggingFaceTB/SmolVLM-256M-Instruct": {
         "model_type": "idefics3",

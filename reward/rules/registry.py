@@ -82,7 +82,7 @@ def _math_verify(data_row: DataRow) -> Grader:
     return lambda sample: math_equivalence.grade(whole_text(sample), truth)
 
 
-@_rule("exact_match", default_for=["shapes"])
+@_rule("exact_match", default_for=["directory", "shapes"])
 def _exact_match(data_row: DataRow) -> Grader:
     truth = _read(exact_match.read_truth, data_row.ground_truth)
 
