@@ -198,6 +198,29 @@ rollout:
   log_prob_use_dynamic_bsz: null
   # The token budget of that pass. With null, the actor's.
   log_prob_max_token_len_per_gpu: null
+  multi_turn:
+    # Refuse a run in which no row has an agent. As in verl, agent_name or default_agent_loop chooses the agent.
+    enable: false
+    # tool_agent's YAML file, which lists tool classes and MCP servers.
+    tool_config_path: null
+    # tool_agent's Python file, whose functions are marked with cohort_rl.tools.function_tool.
+    function_tool_path: null
+    # How the model writes a tool call, for every agent. It is checked against the chat template.
+    format: hermes
+    # The most turns of the policy. Calls in the last one do not run. With null, there is no limit.
+    max_assistant_turns: null
+    # The most rounds of tool results. With null, there is no limit.
+    max_user_turns: null
+    # How many of a turn's calls run, at the same time. Further ones get no result. With null, all run.
+    max_parallel_calls: 1
+    # The characters that are kept of a tool's result. With null, all.
+    max_tool_response_length: 256
+    # The part of a longer result that is removed.
+    tool_response_truncate_side: middle
+    # Seconds for one call. A longer one fails its episode, under reward.on_failure. With null, there is no limit.
+    tool_timeout: 120
+    # When a tool raises on valid arguments: fail the episode, or show the exception to the model, as verl does.
+    on_tool_exception: fail
   val_kwargs:
     # Responses per validation prompt.
     n: 1

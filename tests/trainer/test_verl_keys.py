@@ -250,7 +250,8 @@ def test_a_missing_feature_that_is_on_is_refused_by_name():
         A.strategy=megatron reward_model.ulysses_sequence_parallel_size=4 critic.model.lora_rank=8
         distillation.enabled=True global_profiler.tool=nsys A.profiler.enable=True
         +M.hf_config_path=other +M.override_config.attention_dropout=0.1
-        algorithm.use_pf_ppo=True A.optim.optimizer=Muon R.multi_turn.enable=True R.seed=7
+        algorithm.use_pf_ppo=True A.optim.optimizer=Muon R.seed=7
+        R.multi_turn.interaction_config_path=users.yaml
     """
     with pytest.raises(UserError) as refusal:
         loaded(settings)

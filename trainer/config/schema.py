@@ -26,6 +26,7 @@ from trainer.config.fields import (
 )
 from trainer.config.keys import REF, ROLLOUT, Flat, flatten, nest
 from trainer.config.reward_schema import Reward, RewardModel
+from trainer.config.tool_schema import MultiTurn
 from trainer.config.verl_keys import config_overrides
 
 # Not LaTeX, such as \nabla or \nRightarrow, and not one in quotes.
@@ -228,6 +229,7 @@ class Rollout(ScoringPass, Engine):
     checkpoint_engine: WeightSync
     val_kwargs: ValidationSampling
     agent: AgentKeys
+    multi_turn: MultiTurn
 
 
 class ReferenceFsdp(Section):

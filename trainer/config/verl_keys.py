@@ -70,6 +70,10 @@ _WITHOUT_EFFECT = {
     "only vLLM's arguments are read": _keys(_ENGINES, "engine_kwargs.sglang engine_kwargs.trtllm"),
     "vLLM's settings go under engine_kwargs.vllm": _keys(_ENGINES, "cudagraph_capture_sizes"),
     "all episodes run on one event loop": [f"{ROLLOUT}.agent.num_workers"],
+    "a turn continues the sampled ids, so no second tokenisation can differ": _keys(
+        f"{ROLLOUT}.multi_turn", "use_inference_chat_template tokenization_sanity_check_mode"
+    ),
+    f"{ROLLOUT}.n decides": [f"{ROLLOUT}.multi_turn.num_repeat_rollouts"],
     "the entropy is always logged": [f"{ACTOR}.calculate_entropy"],
     "the prompt is shared wherever the model allows it": [f"{ACTOR}.use_prefix_grouper"],
     "the critic is always saved with its optimizer": ["critic.checkpoint.save_contents"],
@@ -139,8 +143,8 @@ _MISSING_FEATURES: list[tuple[Any, ...]] = [
     (["critic.model.lora_rank"], "LoRA for the critic", 0),
     (["trainer.default_hdfs_dir"], "HDFS", None),
     (_keys(_ROLES, "strategy"), "this training backend", "fsdp2", "fsdp"),
-    ([f"{ROLLOUT}.multi_turn.enable"], "multi-turn rollout", False),
     ([f"{ROLLOUT}.agent.agent_loop_config_path"], "loop classes, other than as an agent's function", None),
+    ([f"{ROLLOUT}.multi_turn.interaction_config_path"], "simulated users, other than in an agent's function"),
     ([f"{ROLLOUT}.do_sample"], "greedy training", True),
     (["data.reward_fn_key"], "another column for the data source", "data_source"),
     (["algorithm.rollout_correction.rollout_rs"], "rejection sampling", None),

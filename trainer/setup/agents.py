@@ -10,13 +10,15 @@ from trainer.base.errors import UserError
 from trainer.config.agent_schema import SINGLE_TURN
 from trainer.config.keys import ROLLOUT
 from trainer.config.schema import Config
+from trainer.config.tool_schema import TOOL_AGENT
 from trainer.episodes.agent import Agent
 from trainer.episodes.chat_format import ChatFormat
 from trainer.rollout.episodes.running import EpisodeSettings
 from trainer.setup.loop_settings import stop_strings
+from trainer.setup.tools import build_tool_agent
 
 # By the name that a row or `default_agent_loop` gives.
-BUILDERS: dict[str, Callable[[Config], Agent]] = {}
+BUILDERS: dict[str, Callable[[Config], Agent]] = {TOOL_AGENT: build_tool_agent}
 
 
 def default_name(config: Config) -> str:

@@ -22,18 +22,19 @@ from trainer.data.end_tokens import turn_ends
 from trainer.data.holding_out import hold_out
 from trainer.data.prompts import DataRows, PromptSet, load_prompts, tokenise_prompts
 from trainer.data.rendering import Renderer, load_renderer
+from trainer.episodes.chat_format import ChatFormat
 from trainer.rollout.buffer import BufferSettings
 from trainer.rollout.episodes.running import EpisodeSettings
 from trainer.setup import engines, model_checks
 from trainer.setup.adapters import plan_lora
 from trainer.setup.agents import Agents
 from trainer.setup.algorithm import algorithm_warnings, choose_algorithm, schedule_of
-from trainer.setup.chat_format import build_chat_format
 from trainer.setup.loop_settings import buffer_settings, require_enough_rows
 from trainer.setup.machine import cluster_of, decide_autos, memory_warnings, require_gpus, torch_dtype
 from trainer.setup.memory.layout import Layout, choose_layout
 from trainer.setup.memory.workload import Workloads
 from trainer.setup.rewards import LocalModels, build_term, mix_of, truth_readers
+from trainer.setup.tools import check_tool_keys
 from trainer.setup.worker_settings import critic_model, worker_settings
 from workers.model.families import reads_images
 from workers.model.files.loading import SavedModel, load_config, load_end_ids, load_tokenizer
@@ -485,9 +486,11 @@ class Planner:
     @step
     def episodes(self) -> EpisodeSettings | None:
         _ = self.training_rows, self.validation_rows
+        self.warn(check_tool_keys(self.config, self.agents.used))
         if not self.has_agents:
             return None
-        return self.agents.settings(build_chat_format(self.config, self.renderer, self.end_ids))
+        call_format = self.config.actor_rollout_ref.rollout.multi_turn.format
+        return self.agents.settings(ChatFormat(self.renderer, self.end_ids, call_format))
 
     @step
     def layout(self) -> Layout:
