@@ -7,6 +7,7 @@ that turn's ids. Any other call is rendered afresh, and starts another sequence 
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import NamedTuple
 
 from data_prep.rows.messages import Message
@@ -43,7 +44,9 @@ class Recorded(NamedTuple):
 
 @dataclass
 class _Exchange:
-    context: Context
+    # Not the context's ids, whose copies would take memory quadratic in the turns.
+    history: list[Message]
+    tools: list[Tool]
     turn: Turn
     # The messages by which a client may repeat this turn. The first is the one that it was given.
     forms: list[Message]
@@ -73,11 +76,11 @@ class Conversation:
         if sent == self._prompt and offered == self._tools:
             return Context(list(self._prompt_ids), None, 0, sent, offered)
         if earlier := self._continued_by(sent, offered):
-            turn, reply = earlier.turn, len(earlier.context.messages)
+            turn, reply = earlier.turn, len(earlier.history)
             added = self._format.encode_after(sent, reply, offered, turn.token_ids[-1])
             if added is not None:
                 earlier.is_continued = True
-                token_ids = [*earlier.context.token_ids, *turn.token_ids, *added]
+                token_ids = self._ids_through(turn) + added
                 return Context(token_ids, Node(added, turn) if added else turn, len(added), sent, offered)
         return self._afresh(sent, offered)
 
@@ -106,9 +109,16 @@ class Conversation:
             else self._message(self._format.parse(text, context.tools, in_thought))
         )
         forms = standard_messages([whole, {"role": "assistant", "content": text}])
-        self._exchanges.append(_Exchange(context, turn, forms))
+        self._exchanges.append(_Exchange(context.messages, context.tools, turn, forms))
         # A call that the token limit cut short is no mistake of form.
         return Recorded(turn, message, parsed.malformed_calls if finish_reason == "stop" else 0)
+
+    def _ids_through(self, last: Node) -> list[int]:
+        nodes = [last]
+        while parent := nodes[-1].parent:
+            nodes.append(parent)
+        start = [] if nodes[-1].is_root else self._prompt_ids
+        return list(chain(start, *(node.token_ids for node in reversed(nodes))))
 
     def _message(self, parsed: Parsed) -> Message:
         message: Message = {"role": "assistant", "content": parsed.content}
@@ -125,17 +135,17 @@ class Conversation:
         """Find the latest turn in these messages whose whole history they repeat."""
 
         def is_repeated(exchange: _Exchange) -> bool:
-            history = exchange.context.messages
+            history = exchange.history
             return (
                 len(history) < len(messages)
                 and any(repeats(messages[len(history)], form) for form in exchange.forms)
-                and exchange.context.tools == tools
+                and exchange.tools == tools
                 and all(map(repeats, messages, history))
             )
 
         def fit(exchange: _Exchange) -> tuple[int, bool, bool, bool]:
             """Samples of one context can say the same, and differ in their thinking or their ids."""
-            place = len(exchange.context.messages)
+            place = len(exchange.history)
             sent, given = messages[place], exchange.forms[0]
             has_its_thinking = bool(reasoning_of(sent)) and reasoning_of(sent) == reasoning_of(given)
             return place, call_ids(sent) == call_ids(given), has_its_thinking, not exchange.is_continued

@@ -155,8 +155,10 @@ class McpTool(Tool):
     async def call(self, arguments: dict[str, Any], state: EpisodeState) -> ToolResult:
         try:
             result = await self.server.call(self.name, arguments)
-        except MCPError as error:
-            if error.code == INVALID_PARAMS:
+        except EpisodeError:
+            raise
+        except Exception as error:
+            if isinstance(error, MCPError) and error.code == INVALID_PARAMS:
                 raise ToolError(error.message) from error
             raise EpisodeError(
                 f"The MCP server {self.server.name} failed in {self.name}: {describe(error)}"
