@@ -119,7 +119,7 @@ def test_a_broken_tool_stops_the_run(train, with_tool):
 def test_mistakes_of_setup_are_refused_at_start(train, with_tool, request):
     good = with_tool()
     request.getfixturevalue("no_weights")
-    assert "leaves out the tools" in train.refused(*good, f"M.path={train.model}")
+    assert "does not show the tool 'check'" in train.refused(*good, f"M.path={train.model}")
     assert "Set it to hermes" in train.refused(*good, "R.multi_turn.format=qwen3_coder")
     assert "needs tools" in train.refused(*good, "R.multi_turn.tool_config_path=null")
     assert "no row has an agent" in train.refused(*good, f"data.train_files={train.train_file}")
