@@ -1,7 +1,8 @@
-"""Generate a task that needs a tool: find a number in a staff directory that only the tool can read."""
+"""Generate a task that needs a tool: find a phone number in a staff directory."""
 
 import random
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 from data_prep.convert.command import command_parser, exit_without_traceback, save_generated
@@ -33,7 +34,8 @@ _NAMES = [
     "Zoe",
 ]
 _PEOPLE = 6
-_INSTRUCTION = "Answer with the number only."
+# Worded so that a small model calls the tool only now and then.
+_QUESTIONS = ("What is {} phone number? Be brief.", "Do you know {} phone number?")
 
 
 @exit_without_traceback()
@@ -57,20 +59,20 @@ def main(argv: Sequence[str] | None = None) -> None:
 def _row(split: str, index: int, seed: int, most_calls: int) -> dict[str, Any]:
     """Each row has a directory of its own, so no answer can be learnt."""
     rng = random.Random(f"{split} {seed} {index}")
-    names, numbers = rng.sample(_NAMES, _PEOPLE + 1), rng.sample(range(100, 1000), 2 * _PEOPLE)
+    names, numbers = rng.sample(_NAMES, _PEOPLE + 1), rng.sample(range(100, 1000), _PEOPLE)
     people = [
-        {"name": name, "manager": manager, "room": room, "phone": phone}
-        for name, manager, room, phone in zip(names, names[1:], numbers[::2], numbers[1::2], strict=False)
+        {"name": name, "manager": manager, "phone": phone}
+        for (name, manager), phone in zip(pairwise(names), numbers, strict=True)
     ]
-    calls, asked = rng.randint(1, most_calls), rng.choice(["room", "phone"])
-    whose = f"{names[0]}'s" + " manager's" * (calls - 1)
+    calls = rng.randint(1, most_calls)
+    question = rng.choice(_QUESTIONS).format(f"{names[0]}'s" + " manager's" * (calls - 1))
     tools_kwargs = {"look_up": {"create_kwargs": {"people": people}}}
     fields = row_fields(
         data_source="directory",
-        prompt=[{"role": "user", "content": f"What is {whose} {asked} number? {_INSTRUCTION}"}],
+        prompt=[{"role": "user", "content": question}],
         ability="tools",
         style="rule",
-        ground_truth=str(people[calls - 1][asked]),
+        ground_truth=str(people[calls - 1]["phone"]),
         extra_info={"split": split, "index": index, "calls": calls, "tools_kwargs": tools_kwargs},
     )
     return fields | {"agent_name": "tool_agent"}

@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
-# GRPO with LoRA on a task that needs a tool, on a CPU: look a person up, and answer with one number.
+# GRPO with LoRA on a task that needs a tool, on a CPU: look a person up, and give their phone number.
 #
 #   python -m data_prep.directory --local_save_dir data/directory
 #   bash recipes/run_granite_350m_tools_cpu.sh [key=value ...]
 #
-# The rule reads the last turn, which must be the number alone. The response's length counts the tool's results.
+# At first the model mostly answers without the tool, and so cannot be right. It learns to make the call.
+# The rule reads the last number of the last turn. The response's length counts the tool's results.
 set -euo pipefail
 
 PYTHON=${PYTHON:-python3}
@@ -58,7 +59,7 @@ ROLLOUT=(
 )
 
 REWARD=(
-    reward.rule=exact_match
+    reward.rule=last_number
 )
 
 TRAINER=(

@@ -4,7 +4,7 @@
 #   python -m data_prep.directory --calls 4 --rows 20000 --local_save_dir data/directory_4
 #   bash recipes/run_qwen_3b_tools_grpo.sh [key=value ...]
 #
-# The rule reads the last turn, which must be the number alone. The response's length counts the tool's results.
+# The rule reads the last number of the last turn. The response's length counts the tool's results.
 # For tools of your own, set TOOL_CONFIG_PATH, and give your rows the column agent_name with tool_agent.
 set -euo pipefail
 
@@ -59,7 +59,7 @@ ROLLOUT=(
 )
 
 REWARD=(
-    reward.rule=exact_match
+    reward.rule=last_number
 )
 
 TRAINER=(

@@ -144,7 +144,7 @@ VALUES = {
         algorithm.kl_ctrl.type=adaptive algorithm.kl_ctrl.kl_coef=0.001
     """,
     SMOLVLM: "M.freeze_vision_tower=true M.lora_rank=8 R.n=8",
-    GRANITE: "trainer.device=cpu M.lora_rank=8 R.multi_turn.max_assistant_turns=2 reward.rule=exact_match",
+    GRANITE: "trainer.device=cpu M.lora_rank=8 R.multi_turn.max_assistant_turns=2 reward.rule=last_number",
     TOOLS: "R.multi_turn.max_assistant_turns=6 data.train_batch_size=256 A.ppo_mini_batch_size=64",
     SMOLLM: "trainer.device=cpu RM.label=POSITIVE trainer.n_gpus_per_node=1",
 }
@@ -320,17 +320,17 @@ def test_a_directory_question_is_answered_by_following_the_tools_records(place):
     tools, _ = load_tool_config(str(ROOT / "recipes/tools/directory.yaml"))
     for record in read_records(str(place / "directory/train.parquet")):
         words = record.fields["prompt"][0]["content"].split()
-        data_row, name = scripted.row(**record.fields["extra_info"]), words[2].removesuffix("'s")
+        data_row, name = (
+            scripted.row(**record.fields["extra_info"]),
+            next(word[:-2] for word in words if word.endswith("'s")),
+        )
         for _ in range(1 + words.count("manager's")):
             episode = scripted.run(
                 ToolAgent(tools, LoopSettings()), [("look_up", {"name": name})], data_row=data_row
             )
             person = json.loads(*scripted.results(episode))
             name = person["manager"]
-        assert (
-            str(person["room" if "room" in words else "phone"])
-            == record.fields["reward_model"]["ground_truth"]
-        )
+        assert str(person["phone"]) == record.fields["reward_model"]["ground_truth"]
 
 
 TINY = """

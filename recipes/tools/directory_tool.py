@@ -21,7 +21,7 @@ class LookUp(BaseTool):
     ) -> tuple[ToolResponse, float, dict[str, Any]]:
         for person in self._people[instance_id]:
             if person["name"].lower() == parameters["name"].lower():
-                record = {field: person[field] for field in ("manager", "room", "phone")}
+                record = {field: person[field] for field in ("manager", "phone")}
                 return ToolResponse(text=json.dumps(record)), 0.0, {}
         raise ToolError(f"nobody is called {parameters['name']}")
 

@@ -82,7 +82,7 @@ def _math_verify(data_row: DataRow) -> Grader:
     return lambda sample: math_equivalence.grade(whole_text(sample), truth)
 
 
-@_rule("exact_match", default_for=["directory", "shapes"])
+@_rule("exact_match", default_for=["shapes"])
 def _exact_match(data_row: DataRow) -> Grader:
     truth = _read(exact_match.read_truth, data_row.ground_truth)
 
@@ -94,6 +94,12 @@ def _exact_match(data_row: DataRow) -> Grader:
         return max(scores, key=lambda score: score.value)
 
     return grade
+
+
+@_rule("last_number", default_for=["directory"])
+def _last_number(data_row: DataRow) -> Grader:
+    truths = _read(gsm8k.read_truth, data_row.ground_truth)
+    return lambda sample: gsm8k.grade_last_number(final_text(sample), *truths)
 
 
 @_rule("think_format")

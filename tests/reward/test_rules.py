@@ -231,3 +231,20 @@ def test_a_solution_in_one_line_is_read_if_it_marks_its_answer_and_else_refused(
 )
 def test_a_final_answer_may_have_words(truth):
     assert score("dapo_math", f"Answer: {truth}", truth).value == 1
+
+
+@pytest.mark.parametrize(
+    ("response", "truth", "expected"),
+    [
+        ("Ada is in room 412.", "412", 1),
+        ("412, or else 873", "412", 0),
+        ("It is 1,412, I think", "1412", 1),
+        ("It is 1412", "412", 0),
+        ("It is 412.5", "412", 0),
+        ("It is -412", "412", 0),
+        ("Room B-412", "412", 1),
+        ("I do not know", "412", 0),
+    ],
+)
+def test_last_number_reads_the_whole_of_the_last_number(response, truth, expected):
+    assert score("last_number", response, truth).value == expected

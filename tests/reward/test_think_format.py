@@ -57,6 +57,7 @@ def test_the_json_rule_skips_a_draft_between_special_tags():
         ("dapo_math", "7", "\\boxed{%d}"),
         ("math_verify", "7", "\\boxed{%d}"),
         ("exact_match", "7", "%d"),
+        ("last_number", "7", "It is %d."),
         ("json", {"a": 7}, '{"a": %d}'),
         ("json_exact", {"a": 7}, '{"a": %d}'),
     ],
