@@ -1,6 +1,6 @@
 """The functions of the Python API. Each does its work in a driver process: see `cohort_rl/driver.py`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from cohort_rl import driver
 from cohort_rl.config import Config, Settings, overrides_of
 
 Reward = Callable[..., Any] | Sequence[Callable[..., Any]]
+Factory = Callable[[], Any]
 
 
 @dataclass(frozen=True)
@@ -49,18 +50,23 @@ def train(
     val_data: Any = None,
     reward: Reward | None = None,
     reward_weights: Sequence[float] | None = None,
+    agent: Callable[..., Any] | None = None,
+    tools: Sequence[Callable[..., Any]] | None = None,
+    environment_factory: Factory | Mapping[str, Factory] | None = None,
 ) -> TrainResult:
     """Train a model, and return its metrics and its folder.
 
     `settings` is as for `load_config`, or its result. Data is a list of rows, a DataFrame, a
     `datasets.Dataset`, a path or a list of paths. `reward` is a callable in TRL's form or verl's, or a list
-    of them, whose scores are added with `reward_weights`. Each argument takes the place of its keys.
+    of them, whose scores are added with `reward_weights`. `agent` is a function that calls the policy's
+    endpoint, and `tools` and `environment_factory` are TRL's. Each argument takes the place of its keys.
 
     A call without `trainer.experiment_name` or `trainer.default_local_dir` starts a new run. With one, it
     resumes that run. Raises `cohort_rl.Error`, or KeyboardInterrupt once the run has saved and stopped.
     """
     data = {"train_data": train_data, "val_data": val_data}
-    return TrainResult(**_call("train", settings, data, reward, reward_weights))
+    agents = agent, tools, environment_factory
+    return TrainResult(**_call("train", settings, data, reward, reward_weights, agents))
 
 
 def evaluate(
@@ -69,9 +75,13 @@ def evaluate(
     val_data: Any = None,
     reward: Reward | None = None,
     reward_weights: Sequence[float] | None = None,
+    agent: Callable[..., Any] | None = None,
+    tools: Sequence[Callable[..., Any]] | None = None,
+    environment_factory: Factory | Mapping[str, Factory] | None = None,
 ) -> EvalResult:
     """Score the model, checkpoint or endpoint that `settings` names. The arguments are those of `train`."""
-    return EvalResult(**_call("evaluate", settings, {"val_data": val_data}, reward, reward_weights))
+    agents = agent, tools, environment_factory
+    return EvalResult(**_call("evaluate", settings, {"val_data": val_data}, reward, reward_weights, agents))
 
 
 def _call(
@@ -80,13 +90,15 @@ def _call(
     data: dict[str, Any],
     reward: Reward | None,
     weights: Sequence[float] | None,
+    agents: tuple[Any, Any, Any],
 ) -> dict[str, Any]:
     # The `cohort` command imports this module too, and should not wait for cloudpickle.
-    from cohort_rl.pickling import pickled_data, pickled_rewards
+    from cohort_rl.pickling import pickled_agents, pickled_data, pickled_rewards
 
     return driver.call(
         name,
         **overrides_of(settings)._asdict(),
         data={label: pickled_data(rows, label) for label, rows in data.items() if rows is not None},
         rewards=pickled_rewards(reward, weights),
+        agents=pickled_agents(*agents),
     )

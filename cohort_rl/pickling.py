@@ -1,4 +1,4 @@
-"""Pickle a caller's data and reward functions for the processes that use them."""
+"""Pickle a caller's data, reward functions and agents for the processes that use them."""
 
 import functools
 import hashlib
@@ -10,7 +10,7 @@ import re
 import sys
 import sysconfig
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -53,6 +53,30 @@ def pickled_rewards(reward: Any, weights: Iterable[float] | None) -> list[dict[s
     ]
 
 
+def pickled_agents(agent: Any, tools: Any, factory: Any) -> dict[str, dict[str, Any]]:
+    """Return the pickle and the digest of each agent, by its section under `rollout.agent`."""
+    factories = list(factory.values()) if isinstance(factory, Mapping) else [factory]
+    if agent is not None and not _is_function(agent):
+        raise ConfigError(
+            "agent must be a function. For a file, set actor_rollout_ref.rollout.agent.function.path."
+        )
+    if tools is not None and not (isinstance(tools, list | tuple) and all(map(callable, tools))):
+        raise ConfigError("tools must be a list of functions.")
+    if factory is not None and not (factories and all(map(callable, factories))):
+        raise ConfigError(
+            "environment_factory must be a class or a function that builds an environment, or a dict of them."
+        )
+    given = {"function": agent} if agent else {}
+    given |= {"environment": {"tools": tools, "environment_factory": factory}} if tools or factory else {}
+    try:
+        return {section: _pickled_with_digest(value) for section, value in given.items()}
+    except Exception as error:
+        raise ConfigError(
+            f"An agent, a tool or an environment cannot be sent to the run's process: {error}. Make clients, "
+            "locks and open files in its own code, or in a helper under functools.cache."
+        ) from error
+
+
 def _is_function(value: Any) -> bool:
     # A transformers model is callable too.
     return callable(value) and not hasattr(value, "save_pretrained")
@@ -82,14 +106,18 @@ def _distinct(names: list[str]) -> list[str]:
     return distinct
 
 
-def _pickled_function(function: Callable[..., Any], name: str) -> dict[str, Any]:
+def _pickled_with_digest(value: Any) -> dict[str, Any]:
     def dump(imported: dict[str, ModuleType]) -> dict[str, Any]:
-        pickled = _dumps(function)
-        _Describer(description := io.BytesIO(), imported).dump(function)
+        pickled = _dumps(value)
+        _Describer(description := io.BytesIO(), imported).dump(value)
         return {"pickled": pickled, "digest": hashlib.sha256(description.getbuffer()).hexdigest()[:16]}
 
+    return _with_users_code(dump)
+
+
+def _pickled_function(function: Callable[..., Any], name: str) -> dict[str, Any]:
     try:
-        return _with_users_code(dump)
+        return _pickled_with_digest(function)
     except Exception as error:
         raise RewardError(
             f"The reward function {name} runs in a process of its own, and cannot be sent there: {error}. "
@@ -115,6 +143,9 @@ def _is_users(name: str, module: Any) -> bool:
     fields = object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
     file = fields.get("__file__")
     if name == "__main__" or fields.get("__name__") != name or not isinstance(file, str):
+        return False
+    # A copy of `ToolError` would not be the class that the run catches.
+    if name.partition(".")[0] == "cohort_rl":
         return False
     if "site-packages" in file or "dist-packages" in file or Path(file).is_relative_to(_STANDARD_LIBRARY):
         return False

@@ -290,6 +290,7 @@ NEEDS = {
 # For every page with commands: patterns of the files that they leave, and texts that they print.
 RESULTS = {
     "README": (["checkpoints/cohort/quickstart/final_model/*.safetensors"], ["No problem", "Wrote report"]),
+    "agents": (["run/final_model"], ["function, which may give the reward"]),
     "algorithms": (["run/final_model"], ["above_zero of", "reinforce of", "filtered, in rounds"]),
     "check": ([], ["32 workers on cuda", "Export equals policy"]),
     "checkpoints": (["exported/model.safetensors"], []),

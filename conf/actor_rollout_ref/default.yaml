@@ -242,6 +242,29 @@ rollout:
     timeout: 600
     # The most episodes that run at one time, as where each needs a sandbox. With null, a whole batch does.
     max_concurrency: null
+    function:
+      # A Python file with an agent that calls the policy's OpenAI-compatible endpoint. It becomes the default agent.
+      path: null
+      # The agent's plain or async function in that file.
+      name: run
+      # Further keywords for that function.
+      kwargs: {}
+      # The score of an episode whose function lets out the error of a full context, if the run has no reward.
+      full_context_reward: 0.0
+    environment:
+      # A Python file that defines TRL's `tools`, its `environment_factory` or both. It becomes the default agent.
+      path: null
+    verifiers:
+      # An installed verifiers environment. It becomes the default agent, and its rows are `verifiers:train`.
+      id: null
+      # The keywords of its load_environment or, for a taskset, its `env` config.
+      args: {}
+      # The most tasks to load from each split. An endless taskset needs it.
+      max_tasks: null
+      # Whether it may use sandboxes and judges on other machines.
+      allow_hosted: false
+      # Whether it may use a harness or a sandbox that runs the policy's commands.
+      allow_shell: false
 
 ref:
   # As the actor's ppo_micro_batch_size_per_gpu, for the reference's pass.

@@ -54,9 +54,9 @@ def registered(name: str, read: _Read) -> Iterator[str]:
 
 def open_source(entry: str, use: Use = "training", say: Callable[[str], None] | None = None) -> Source:
     """Find an entry's rows. `use` chooses a split that it does not name, and `say` hears of a look-up."""
+    if read := dict(_in_memory).get(entry):
+        return Source(read=read)
     if entry.startswith(MEMORY):
-        if read := dict(_in_memory).get(entry):
-            return Source(read=read)
         raise DataError(
             f"{entry} stands for rows that a Python program held in memory. Run that program again, or save "
             "the rows in a file and name it here."

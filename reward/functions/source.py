@@ -85,7 +85,8 @@ class FunctionReward(Source):
         """Refuse a row that lacks a column which a function of TRL's form names."""
         needed = self._job.keywords - set(trl.KEYWORDS) if self._is_trl else set()
         for data_row in data_rows if needed else ():
-            if lacking := sorted(needed.difference(columns := trl.columns_of(data_row.columns))):
+            from_agent = [trl.ENVIRONMENTS] if data_row.agent == "environment" else []
+            if lacking := sorted(needed.difference(columns := trl.columns_of(data_row.columns), from_agent)):
                 raise RewardError(
                     f"The reward {self.name} takes {lacking[0]}, but {data_row.where} has no such column. "
                     f"It gets prompts, completions, completion_ids and the columns {quote(columns)}. Rename "

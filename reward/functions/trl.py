@@ -19,6 +19,8 @@ from reward.records import Sample
 COMPLETIONS, COMPLETION_IDS = "completions", "completion_ids"
 # What a function gets besides the row's columns.
 KEYWORDS = ("prompts", COMPLETIONS, COMPLETION_IDS, "trainer_state", "log_extra", "log_metric")
+# An episode's extra_info has its environment's attributes under this name.
+ENVIRONMENT, ENVIRONMENTS = "environment_attributes", "environments"
 # TRL keeps these columns from a function.
 _HIDDEN_COLUMNS = ("prompt", "completion")
 
@@ -36,7 +38,7 @@ def is_trl_form(function: Callable[..., Any], user_kwargs: Collection[str], *, b
     names = parameters_of(function).keys() - user_kwargs
     if names & {"solution_str", "solution_strs"}:
         return False
-    if names & {COMPLETIONS, COMPLETION_IDS}:
+    if names & {COMPLETIONS, COMPLETION_IDS, ENVIRONMENTS}:
         return True
     return by_default and names.isdisjoint([*ROW_KEYWORDS, *BATCH_KEYWORDS, "raw_solution_str"])
 
@@ -63,6 +65,11 @@ def keywords_for(samples: Sequence[Sample], length: RunLength) -> dict[str, Any]
     keywords: dict[str, Any] = {name: [row.columns.get(name) for row in rows] for name in names}
     keywords["prompts"] = [row.prompt for row in rows]
     keywords[COMPLETIONS] = list(map(_completion, samples))
+    states = [
+        sample.transcript.extra_info.get(ENVIRONMENT) if sample.transcript else None for sample in samples
+    ]
+    if any(state is not None for state in states):
+        keywords[ENVIRONMENTS] = [None if state is None else SimpleNamespace(**state) for state in states]
     # An endpoint returns none, and empty lists would pass for responses of no length.
     if all(sample.token_ids for sample in samples):
         keywords[COMPLETION_IDS] = [list(sample.token_ids) for sample in samples]

@@ -151,7 +151,7 @@ class RuleReward:
             raise RewardError(f"{data_row.where}: the {name} rule {error}") from error
 
     def _rule_name(self, data_row: DataRow) -> str:
-        if name := self._rule or _default_rule(data_row.data_source):
+        if name := self._rule or default_rule(data_row.data_source):
             return name
         known = ", ".join(glob for rule in _RULES.values() for glob in rule.default_for)
         raise RewardError(
@@ -163,7 +163,7 @@ class RuleReward:
 
 
 @cache
-def _default_rule(data_source: str) -> str | None:
+def default_rule(data_source: str) -> str | None:
     matches = (name for name in _RULES for glob in _RULES[name].default_for if fnmatchcase(data_source, glob))
     return next(matches, None)
 

@@ -167,7 +167,7 @@ def test_a_function_has_one_digest_in_every_process_until_it_changes():
 def test_a_call_without_a_name_is_refused_in_a_requeued_job(monkeypatch):
     monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
     with pytest.raises(UserError, match=r"Set trainer\.experiment_name"):
-        calls.train(Console(), arguments=[], values={MODEL: "m"}, data={}, rewards=[])
+        calls.train(Console(), arguments=[], values={MODEL: "m"}, data={}, rewards=[], agents={})
 
 
 @pytest.mark.parametrize(

@@ -279,3 +279,28 @@ def test_a_click_on_a_chart_opens_that_steps_responses(open_report, tmp_path):
     expect(page.locator(".plot")).to_have_count(1)
     nearest = "The page has no validation responses of this run at step 3. Showing step 2, the nearest."
     assert click("val-core", 2) == ["b", "Validation", "Step 2", "set/1", nearest, "1 group", ""]
+
+
+def test_an_episode_is_a_conversation_of_plain_text(open_report, tmp_path):
+    prompt = [{"role": "user", "content": "Look it up."}]
+    call = {"id": "1", "type": "function", "function": {"name": "find", "arguments": '{"word": "owl"}'}}
+    messages = [
+        *prompt,
+        {"role": "assistant", "content": None, "reasoning_content": "A bird?", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": MARKUP},
+        {"role": "assistant", "content": [{"type": "text", "text": "It hoots."}]},
+    ]
+    episode = {"messages": messages, "sequences": [{}, {}], "cohort/episode": {"ending": "turn_limit"}}
+    folder = write_run(tmp_path / "run", steps=1)
+    write_rows(
+        folder / "rollouts/1.jsonl", [response(1, 0, 1, raw_prompt=prompt, **episode), response(1, 1, 0)]
+    )
+    page = open_report(folder)
+    visit(page, "Responses")
+    page.get_by_role("searchbox").fill("OWL")
+    expect(page.locator(".tally")).to_have_text("1 group")
+    assert texts(page, ".block span") == ["thinking", "call find", "result find", "assistant"]
+    assert texts(page, ".block pre") == ["A bird?", '{"word": "owl"}', MARKUP, "It hoots."]
+    assert texts(page, "mark") == ["owl"] and texts(page, ".response .badge") == ["Turn limit"]
+    assert "2 sequences" in texts(page, ".note")[0] and texts(page, ".chip") == ["acc 1"]
+    assert page.locator("img, main a, main script").count() == 0 and page.evaluate("window.ran") is None

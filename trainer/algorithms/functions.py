@@ -6,7 +6,7 @@ import sys
 import traceback
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -45,9 +45,9 @@ class Function:
         return not isinstance(self.code, UserCode)
 
     def __str__(self) -> str:
-        return (
-            f"{self.code.name} of {self.code.file}" if isinstance(self.code, UserCode) else self.code.__name__
-        )
+        if isinstance(self.code, UserCode):
+            return f"{self.code.name} of {self.code.file}"
+        return getattr(self.code, "__name__", type(self.code).__name__)
 
     def names(self, keyword: str) -> bool:
         return keyword in inspect.signature(self._loaded).parameters
@@ -77,6 +77,15 @@ class Function:
             raise WorkerError(
                 f"The function {self.code.name} failed: {_describe(error, self.code.file)}"
             ) from error
+
+    def bound(self, **offered: Any) -> Callable[[], Any]:
+        """Return the call, for a caller who decides where it runs and what its exceptions mean."""
+        return partial(self._loaded, **self._arguments(offered))
+
+    def describe(self, error: BaseException) -> str:
+        """Describe its exception, with the last of its own lines that the traceback passes through."""
+        code = getattr(inspect.unwrap(self._loaded), "__code__", None)
+        return _describe(error, Path(code.co_filename if code else str(self)))
 
     @property
     def _loaded(self) -> Callable[..., Any]:

@@ -1,4 +1,4 @@
-"""Turn the data and the reward functions that a caller passed into keys."""
+"""Turn the data, the reward functions and the agents that a caller passed into keys."""
 
 import pickle
 from collections.abc import Mapping, Sequence
@@ -11,6 +11,7 @@ from data_prep.errors import DataError
 from data_prep.sources.memory import as_source
 from reward.errors import describe
 from reward.functions import pickled
+from trainer.config.keys import ROLLOUT
 
 _FILES = {"train_data": "data.train_files", "val_data": "data.val_files"}
 
@@ -44,6 +45,11 @@ def set_rewards(composed: DictConfig, functions: Sequence[Function]) -> None:
                     _set(composed, f"{section}.{key}", value)
         path = pickled.register(function["pickled"], function["digest"])
         _set(composed, f"{section}.custom_reward_function", {"path": path, "name": function["name"]})
+
+
+def set_agents(composed: DictConfig, agents: Mapping[str, Mapping[str, Any]]) -> None:
+    for section, agent in agents.items():
+        _set(composed, f"{ROLLOUT}.agent.{section}.path", pickled.register(agent["pickled"], agent["digest"]))
 
 
 def _set(composed: DictConfig, key: str, value: Any) -> None:

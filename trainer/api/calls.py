@@ -10,7 +10,7 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from trainer.api.arguments import Function, set_data, set_rewards
+from trainer.api.arguments import Function, set_agents, set_data, set_rewards
 from trainer.base.console import Console
 from trainer.base.errors import UserError
 from trainer.cli import preemption
@@ -81,10 +81,16 @@ def evaluate(console: Console, **request: Any) -> dict[str, Any]:
 
 @contextmanager
 def _job(
-    console: Console, arguments: list[str], values: Flat, data: dict[str, bytes], rewards: list[Function]
+    console: Console,
+    arguments: list[str],
+    values: Flat,
+    data: dict[str, bytes],
+    rewards: list[Function],
+    agents: dict[str, dict[str, Any]],
 ) -> Iterator[Job]:
     job = compose_job(arguments, values, console)
     set_rewards(job.composed, rewards)
+    set_agents(job.composed, agents)
     with ExitStack() as stack:
         set_data(job.composed, data, stack)
         yield job

@@ -1,13 +1,45 @@
 """The keys that choose and set up the agents of a run."""
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import FiniteFloat, PositiveFloat, PositiveInt
 
-from trainer.config.fields import Section, Text
+from trainer.config.fields import FreeForm, Section, Text
 
 SINGLE_TURN = "single_turn_agent"
+
+
+class FunctionKeys(Section):
+    path: Text | None
+    name: Text
+    kwargs: FreeForm
+    full_context_reward: FiniteFloat
+
+
+class EnvironmentKeys(Section):
+    path: Text | None
+
+
+class VerifiersKeys(Section):
+    id: Text | None
+    args: FreeForm
+    max_tasks: PositiveInt | None
+    allow_hosted: bool
+    allow_shell: bool
 
 
 class AgentKeys(Section):
     default_agent_loop: Text
     timeout: PositiveFloat | None
     max_concurrency: PositiveInt | None
+    function: FunctionKeys
+    environment: EnvironmentKeys
+    verifiers: VerifiersKeys
+
+    @property
+    def given(self) -> list[str]:
+        """The agents that have a section of their own, and whose code is named there."""
+        code = {
+            "function": self.function.path,
+            "environment": self.environment.path,
+            "verifiers": self.verifiers.id,
+        }
+        return [name for name, value in code.items() if value]

@@ -21,6 +21,8 @@ FREE_FORM = (
     "reward.custom_reward_function.reward_kwargs",
     "actor_rollout_ref.rollout.engine_kwargs.vllm",
     "reward.reward_model.rollout.engine_kwargs.vllm",
+    "actor_rollout_ref.rollout.agent.function.kwargs",
+    "actor_rollout_ref.rollout.agent.verifiers.args",
     "actor_rollout_ref.actor.policy_loss.kwargs",
     "algorithm.adv_estimator_kwargs",
     "algorithm.filter_groups.kwargs",

@@ -12,6 +12,7 @@ from typing import Any
 from trainer.base.files import json_line
 from trainer.base.json_lines import number
 from trainer.base.progress import with_progress
+from trainer.report.conversation import episode_fields
 from trainer.report.correlation import Covariation
 from trainer.store.dump_scores import MeanScores
 from trainer.store.dumps import IMAGES, TOOLS, Line, groups_in, length_of, parts_of
@@ -175,6 +176,7 @@ def _group(step: int, prompt: str, lines: list[Line]) -> dict[str, Any]:
                     for name, part in parts_of(line).items()
                 ],
             }
+            | episode_fields(line)
             for line in lines
         ],
     }

@@ -28,7 +28,8 @@ _EPISODE_LIMITS = re.compile(rf"{ROLLOUT}\.(agent\.(timeout|max_concurrency)|mul
 _PIECES, _PIECE_BYTES = 32, 2**16
 _CODE = re.compile(
     rf".*\.custom_reward_function\.path|algorithm\.(adv_estimator_path|filter_groups\.path)"
-    rf"|{ACTOR}\.policy_loss\.path|{ROLLOUT}\.(agent\.function\.path|multi_turn\.(function_tool|tool_config)_path)"
+    rf"|{ACTOR}\.policy_loss\.path|{ROLLOUT}\.agent\.(function|environment)\.path"
+    rf"|{ROLLOUT}\.multi_turn\.(function_tool|tool_config)_path"
 )
 
 

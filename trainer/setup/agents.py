@@ -1,29 +1,74 @@
 """Build the agents that a run's rows name, and put them in front of the rollout engines."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, cast
 
+from data_prep.rows.reader import Record
+from data_prep.sources.parts import registered
 from reward.errors import quote
 from reward.records import DataRow
+from reward.rules.registry import default_rule
 from trainer.base.errors import UserError
 from trainer.config.agent_schema import SINGLE_TURN
-from trainer.config.keys import ROLLOUT
+from trainer.config.keys import ROLLOUT, defaults
 from trainer.config.schema import Config
 from trainer.config.tool_schema import TOOL_AGENT
+from trainer.config.unused import changed_but_unused
 from trainer.episodes.agent import Agent
 from trainer.episodes.chat_format import ChatFormat
+from trainer.episodes.external import builders
 from trainer.rollout.episodes.running import EpisodeSettings
 from trainer.setup.loop_settings import stop_strings
-from trainer.setup.tools import build_tool_agent
+from trainer.setup.tools import build_tool_agent, loop_settings
+
+if TYPE_CHECKING:
+    from trainer.episodes.external.verifiers.agent import VerifiersAgent
+
+_TASKS = "verifiers:"
+
+
+def _function_agent(config: Config) -> Agent:
+    keys, is_chosen = config.actor_rollout_ref.rollout.agent.function, _has_chosen_reward(config)
+    return builders.function_agent(keys, lambda row: is_chosen or bool(default_rule(row.data_source)))
+
+
+def _environment_agent(config: Config) -> Agent:
+    # TRL runs every call, and cuts no result.
+    settings = replace(loop_settings(config), max_parallel_calls=None, max_result_characters=None)
+    keys = config.actor_rollout_ref.rollout.agent.environment
+    return builders.environment_agent(keys, settings, _has_chosen_reward(config))
+
 
 # By the name that a row or `default_agent_loop` gives.
-BUILDERS: dict[str, Callable[[Config], Agent]] = {TOOL_AGENT: build_tool_agent}
+BUILDERS: dict[str, Callable[[Config], Agent]] = {
+    TOOL_AGENT: build_tool_agent,
+    "function": _function_agent,
+    "environment": _environment_agent,
+    "verifiers": lambda config: builders.verifiers_agent(config.actor_rollout_ref.rollout.agent.verifiers),
+}
 
 
 def default_name(config: Config) -> str:
     """Return the agent of a row without an `agent_name`."""
-    return config.actor_rollout_ref.rollout.agent.default_agent_loop
+    keys = config.actor_rollout_ref.rollout.agent
+    if keys.default_agent_loop != SINGLE_TURN or not keys.given:
+        return keys.default_agent_loop
+    if len(keys.given) > 1:
+        raise UserError(
+            f"The agents {' and '.join(keys.given)} are all set. Choose one with "
+            f"{ROLLOUT}.agent.default_agent_loop, for the rows without an agent_name."
+        )
+    return keys.given[0]
+
+
+def _has_chosen_reward(config: Config) -> bool:
+    reward = config.reward
+    return bool(
+        reward.sources or reward.rule or reward.custom_reward_function.path or reward.reward_model.enable
+    )
 
 
 class Agents:
@@ -36,6 +81,20 @@ class Agents:
         self._errors: dict[str, UserError] = {}
         if self._default not in (SINGLE_TURN, *BUILDERS):
             raise UserError(f"{ROLLOUT}.agent.default_agent_loop is {_unknown(self._default)}")
+
+    def offer_tasks(self, stack: ExitStack) -> None:
+        """Let `verifiers:train` and `verifiers:eval` stand for the tasks, until `stack` closes."""
+        for split in ("train", "eval"):
+            stack.enter_context(registered(_TASKS + split, partial(self._tasks, split)))
+
+    def warnings(self) -> Iterator[str]:
+        """Name the keys of agents that no row has."""
+        for name in (name for name in BUILDERS if name not in self.used):
+            keys = [key for key in defaults() if key.startswith(f"{ROLLOUT}.agent.{name}.")]
+            yield from changed_but_unused(self._config, keys, f"no row's agent is {name}")
+        if _has_chosen_reward(self._config):
+            key = f"{ROLLOUT}.agent.function.full_context_reward"
+            yield from changed_but_unused(self._config, [key], "the run's reward scores such an episode")
 
     def choose(self, value: Any, where: str) -> str | None:
         """Return the agent for a row with this `agent_name`, or None if one reply is all."""
@@ -59,11 +118,7 @@ class Agents:
 
     def needs_reward(self, row: DataRow) -> bool:
         """An agent that may give the reward needs no other, unless the user has chosen one."""
-        reward = self._config.reward
-        is_chosen = (
-            reward.sources or reward.rule or reward.custom_reward_function.path or reward.reward_model.enable
-        )
-        return bool(is_chosen) or row.agent is None or not self.used[row.agent].gives_reward
+        return _has_chosen_reward(self._config) or row.agent is None or not self.used[row.agent].gives_reward
 
     def settings(self, chat_format: ChatFormat) -> EpisodeSettings:
         config = self._config
@@ -79,6 +134,14 @@ class Agents:
             # Nothing else repeats exactly, so there a wait would gain nothing.
             repeats_exactly=config.trainer.device == "cpu" and not config.is_continuous,
         )
+
+    def _tasks(self, split: str) -> Iterator[Record]:
+        agent = cast("VerifiersAgent", self._agent("verifiers"))
+        for number, row in enumerate(agent.rows(split), 1):
+            # As in parquet, a data set fills each message with the fields of all others.
+            yield Record(
+                f"{_TASKS}{split}, task {number}", row | {"agent_name": "verifiers"}, from_parquet=True
+            )
 
     def _agent(self, name: str) -> Agent:
         if name in self._errors:

@@ -283,7 +283,9 @@ class Planner:
 
     @step
     def agents(self) -> Agents:
-        return Agents(self.config)
+        agents = Agents(self.config)
+        agents.offer_tasks(self.stack)
+        return agents
 
     @step
     def split_rows(self) -> tuple[PromptSet, PromptSet] | None:
@@ -487,6 +489,7 @@ class Planner:
     def episodes(self) -> EpisodeSettings | None:
         _ = self.training_rows, self.validation_rows
         self.warn(check_tool_keys(self.config, self.agents.used))
+        self.warn(self.agents.warnings())
         if not self.has_agents:
             return None
         call_format = self.config.actor_rollout_ref.rollout.multi_turn.format

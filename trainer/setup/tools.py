@@ -22,7 +22,12 @@ def build_tool_agent(config: Config) -> Agent:
         raise UserError(
             f"The agent {TOOL_AGENT} needs tools. Set {_KEYS}.function_tool_path or {_KEYS}.tool_config_path."
         )
-    settings = LoopSettings(
+    return ToolAgent(tools, loop_settings(config), servers)
+
+
+def loop_settings(config: Config) -> LoopSettings:
+    keys = config.actor_rollout_ref.rollout.multi_turn
+    return LoopSettings(
         max_assistant_turns=keys.max_assistant_turns,
         max_user_turns=keys.max_user_turns,
         max_parallel_calls=keys.max_parallel_calls,
@@ -31,7 +36,6 @@ def build_tool_agent(config: Config) -> Agent:
         timeout=keys.tool_timeout,
         on_exception=keys.on_tool_exception,
     )
-    return ToolAgent(tools, settings, servers)
 
 
 def check_tool_keys(config: Config, agents: Collection[str]) -> list[str]:
@@ -45,5 +49,7 @@ def check_tool_keys(config: Config, agents: Collection[str]) -> list[str]:
         return []
     # Every agent's calls are parsed.
     read = {"enable", "format"} if agents else set()
+    if "environment" in agents:
+        read |= {"max_assistant_turns", "max_user_turns", "tool_timeout", "on_tool_exception"}
     unread = [f"{_KEYS}.{name}" for name in MultiTurn.model_fields if name not in read]
     return changed_but_unused(config, unread, f"no row's agent is {TOOL_AGENT}")

@@ -21,6 +21,7 @@ const ORDERS = [
 // A new list starts at its top.
 const NEW_GROUP_LIST = { group: null, "from.group": null, "more.group": null, "more.responses": null };
 const MOST_MARKS = 200;
+const ENDINGS = new Map([["turn_limit", "Turn limit"], ["malformed_call", "Malformed call"]]);
 
 const questionOf = (group) => group.messages.at(-1)[1].slice(0, 200);
 
@@ -75,6 +76,17 @@ function promptCard(group, heading, search) {
   );
 }
 
+/** An episode's messages, calls and results, in order. */
+function conversation(blocks, search) {
+  const block = ([style, label, text]) => h(`div.block.${style}`, h("span", highlighted(label, search)), h("pre", highlighted(text, search)));
+  return h("div.conversation", blocks.map(block));
+}
+
+function responseBody(response, search) {
+  if (response.conversation) return conversation(response.conversation, search);
+  return response.text ? h("pre", highlighted(response.text, search)) : h("i.blank", "Empty response");
+}
+
 function responseCard(group, response, search) {
   const lead = response.advantage ?? (group.spread > 0 ? response.score - group.mean : 0);
   const verdict = lead > 0 ? ".good" : lead < 0 ? ".bad" : "";
@@ -89,8 +101,10 @@ function responseCard(group, response, search) {
       response.advantage !== null && fact("advantage", h(`b.advantage${verdict}`, signed(response.advantage))),
       response.tokens > 0 && fact("tokens", h("b", format(response.tokens))),
       response.cut && h("span.badge.unfinished", "Cut off"),
+      ENDINGS.has(response.ending) && h("span.badge.unfinished", ENDINGS.get(response.ending)),
     ),
-    response.text ? h("pre", highlighted(response.text, search)) : h("i.blank", "Empty response"),
+    responseBody(response, search),
+    response.sequences > 1 && h("i.note", `This episode has ${count(response.sequences, "sequence")}. Only its last conversation is shown.`),
     response.parts.length > 0 && h("div.chips", response.parts.map(part)),
   );
 }
@@ -116,7 +130,8 @@ function groupItem(group, { shows = "mean" }, low, high) {
 }
 
 function holds(group, pattern) {
-  const texts = [...group.messages.map(([, text]) => text), ...group.responses.map((response) => response.text)];
+  const textsOf = (response) => response.conversation?.flatMap(([, label, text]) => [label, text]) ?? response.text;
+  const texts = [...group.messages.map(([, text]) => text), ...group.responses.flatMap(textsOf)];
   return [...texts, group.truth, group.uid, group.extra].some((text) => text && pattern.test(text));
 }
 

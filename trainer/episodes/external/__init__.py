@@ -1,0 +1,1 @@
+"""Agents that were written for something else: OpenAI's endpoint, TRL or verifiers."""

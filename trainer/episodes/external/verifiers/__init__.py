@@ -1,0 +1,1 @@
+"""verifiers' environments. Only `older`, `newer` and `chat_harness` import that optional library."""
