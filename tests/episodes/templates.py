@@ -29,6 +29,7 @@ _MODELS = {
     "glm4moe": ("<|user|> <|observation|>", "glm"),
     "gptoss": ("<|return|> <|call|>", "gpt-oss"),
     "llama3_1": ("<|eot_id|>", "hermes"),
+    "cohere2": ("<|END_OF_TURN_TOKEN|>", "hermes"),
     "gemma3": ("<end_of_turn>", "hermes"),
     "phi3_5": ("<|end|> <|endoftext|>", "hermes"),
 }

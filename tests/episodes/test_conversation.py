@@ -84,13 +84,14 @@ def test_rounds_of_calls_are_one_sequence_that_reads_as_the_template_writes_it(n
 
 @pytest.mark.parametrize("is_cut", [False, True])
 @pytest.mark.parametrize(
-    "name", cases("granite", "smollm2", "qwen2_5", "llama3_1", "gemma3", "phi3_5", "glm4moe")
+    "name", cases("granite", "smollm2", "qwen2_5", "llama3_1", "gemma3", "cohere2", "phi3_5", "glm4moe")
 )
 def test_a_dialogue_is_one_sequence_that_reads_as_the_template_writes_it(name, is_cut):
     episode, messages = Episode(name), list(QUESTION)
     for number in range(3):
         sampled = episode.model.written(messages, assistant(f"Answer {number}"))
-        message = episode.turn(messages, sampled[:-1] if is_cut else sampled, "length" if is_cut else "stop")
+        text_ids = sampled[: -2 if name == "cohere2" else -1]
+        message = episode.turn(messages, text_ids if is_cut else sampled, "length" if is_cut else "stop")
         assert message == assistant(f"Answer {number}")
         assert episode.read[-1] == episode.model.ids(episode.model.renderer.render(messages, None))
         messages += [message, user("And then?")]

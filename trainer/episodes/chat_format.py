@@ -48,7 +48,9 @@ class ChatFormat:
         of_turns = ends | {text for text in self._spellings.values() if renderer.turn_tokens.fullmatch(text)}
         of_images = {PLACEHOLDER, renderer.images.text} if renderer.images else set()
         of_template = {text for text in self._spellings.values() if text in source}
-        self._end_token, self._turn_token = _any_of(ends), _any_of(of_turns)
+        self._end_token, turn_token = _any_of(ends), _any_of(of_turns).pattern
+        # Command R closes an answer with a token of its own, and only then ends the turn.
+        self._after_answer = re.compile(f"(?:{turn_token})??(?:{self._end_token.pattern})|{turn_token}")
         # A prompt may name <tool_call> or <think>, and means the token. A tool's result never does.
         self._in_messages = _starts_of(of_turns | of_images)
         self._in_results = _starts_of(of_turns | of_images | special | of_template)
@@ -84,7 +86,9 @@ class ChatFormat:
         if not is_shown:
             return None
         has_closing_token, end_of_call = self._closing(bool(calls))
-        closing = (self._end_token if calls else self._turn_token).search(tail) if has_closing_token else None
+        closing = (
+            (self._end_token if calls else self._after_answer).search(tail) if has_closing_token else None
+        )
         if last_id not in self._end_ids:
             tail = tail[closing.start() :] if closing else tail.removeprefix(end_of_call)
         elif closing:
@@ -111,7 +115,7 @@ class ChatFormat:
         parsed.content = self._unprinted.sub("", parsed.content)
         return parsed
 
-    def check_tools(self, tools: object = None) -> None:
+    def check_tools(self) -> None:
         """Refuse a template that drops tools, calls or results, or that writes calls in another format."""
         if self._has_checked_tools:
             return
@@ -142,7 +146,7 @@ class ChatFormat:
         """Whether a token closes such a reply, and if not, what follows a call's last argument."""
         messages = [_QUESTION, _stand_in([_CALL] if has_calls else [])]
         tail = self._render(messages, _TOOLS if has_calls else [], **AS_FINISHED).rpartition(_REPLY)[2]
-        if (self._end_token if has_calls else self._turn_token).search(tail):
+        if (self._end_token if has_calls else self._after_answer).search(tail):
             return True, ""
         return False, tail.rstrip() if has_calls else ""
 

@@ -160,6 +160,7 @@ class Conversation:
             )
         token_ids = self._format.encode(messages, tools)
         shared = shared_length(token_ids, self._prompt_ids)
+        parent: Node | None
         if shared < len(self._prompt_ids):
             parent = Node(token_ids, is_root=True)
         else:
