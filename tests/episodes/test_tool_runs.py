@@ -6,6 +6,7 @@ import pytest
 
 from tests.episodes.calling_model import call, save_calling_model
 from tests.runs import chat_row, write_rows
+from tests.trainer.test_performance import EPISODE_METRICS, undocumented
 
 TOOL = '''
 from uuid import uuid4
@@ -94,6 +95,7 @@ def test_it_trains_and_the_rule_never_credits_the_answer_that_the_tool_gave_away
     train.use_defaults("FN.path")
     run = train(*with_tool(), "reward.rule=gsm8k")
     assert all(norm > 0 for norm in run.series("actor/grad_norm")) and len(run.metrics) == 2
+    assert undocumented(run) == [] and set(run.metrics[0]) >= EPISODE_METRICS
     assert max(run.series("training/rollout_logprobs_diff_mean")) < 1e-5
     lines = run.dump(1) + run.dump(2)
     assert {text for line in lines for text in contents(line, "tool")} == {"True: #### 7", "False: #### 7"}

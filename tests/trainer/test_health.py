@@ -264,5 +264,8 @@ def test_the_page_has_every_warning():
         (ROOT / "trainer/monitor" / name).read_text() for name in ("health.py", "constant_rewards.py")
     )
     names = {*re.findall(r'(?:texts\[|yield f?)"(\w+)', source), *re.findall(r'"(\w+)": self\._', source)}
+    names |= set(
+        re.findall(r'self\.warn\(.*, step, "(\w+)"\)', (ROOT / "trainer/monitor/reporting.py").read_text())
+    )
     table = (ROOT / "docs/metrics.md").read_text().partition("## Warnings")[2].partition("\n## ")[0]
     assert set(re.findall(r"^\| `(\w+)` \|", table, re.M)) == names

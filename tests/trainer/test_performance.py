@@ -71,11 +71,18 @@ def test_a_terminal_gets_the_speeds_that_fit(capsys, monkeypatch):
 
 
 def names_on_the_page():
-    """Those in the first column of the tables of metrics, with their braces spelt out."""
-    cells = re.findall(r"^\| (.*?) \|", PAGE.partition("## Training metrics")[2], re.M)
-    for name in [*re.findall("`(.*?)`", " ".join(cells)), *re.findall("`(val-aux/\\w+)`", PAGE)]:
+    """`a/{b,c}` stands for two."""
+    yield from names_in(PAGE.partition("## Training metrics")[2])
+    yield from re.findall(r"`(val-aux/\w+)`", PAGE)
+
+
+def names_in(tables):
+    for name in re.findall("`(.*?)`", " ".join(re.findall(r"^\| (.*?) \|", tables, re.M))):
         choices = [part.split(",") for part in re.split("[{}]", name)]
         yield from map("".join, itertools.product(*choices))
+
+
+EPISODE_METRICS = set(names_in(PAGE.partition("### Episodes")[2].partition("\n#")[0]))
 
 
 def undocumented(run):
@@ -97,12 +104,13 @@ def test_the_page_has_every_metric_and_no_other(train):
     assert undocumented(run) == []
     last = run.metrics[-1]
     never_logged = {name for name in names_on_the_page() if not re.search("[<@]", name)} - set(last)
-    # A GPU's, and those that the tests of experts, images and rules check.
+    # A GPU's, and those that the tests of experts, images, rules, scheduling, restarts and episodes check.
     others = (
         "perf/max_memory_allocated_gb perf/max_memory_reserved_gb perf/experts_per_rank "
-        "timing_s/encode_images reward/rule_exhausted/mean"
+        "timing_s/encode_images reward/rule_exhausted/mean rollout/recomputed_tokens "
+        "perf/restarts/workers perf/restarts/engines perf/restarts/reward_models"
     )
-    assert never_logged == set(others.split())
+    assert never_logged == set(others.split()) | EPISODE_METRICS
     assert 0 < last["perf/mfu/actor"] < 1 and 0 < last["perf/mfu/critic"] < 1
 
 

@@ -91,9 +91,7 @@ def test_a_type_trains_samples_and_exports_as_plain_transformers(tmp_path, model
 
 
 @each_type
-def test_lora_on_the_default_targets_trains_as_in_peft(request, tmp_path, model_type):
-    if model_type == "laguna":
-        request.applymarker(pytest.mark.xfail(reason="PEFT renames its shared experts twice", strict=True))
+def test_lora_on_the_default_targets_trains_as_in_peft(tmp_path, model_type):
     folder, groups = saved(tmp_path / "model", model_type), random_groups([(7, [3, 6])])
     policy = Policy.load(folder, torch.float32, torch.device("cpu"), False)
     config = lora.new_config(2, 4, lora.default_targets(policy.model, True), None)

@@ -61,6 +61,9 @@ def default_targets(model: PreTrainedModel, has_frozen_tower: bool) -> str | lis
     }
     # LongCat reads this layer's weight directly, which would leave its adapter out.
     names.discard("router.classifier")
+    if model.config.model_type == "laguna":
+        # PEFT renames these twice, and would load the adapter without them.
+        names = {name for name in names if not name.startswith("shared_experts.")}
     return sorted(name for name in names if not (is_mamba and name.endswith(".out_proj")))
 
 

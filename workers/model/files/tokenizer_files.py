@@ -7,7 +7,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
-from transformers.integrations.mistral import convert_tekken_tokenizer
 from transformers.models.auto.tokenization_auto import get_tokenizer_config, tokenizer_class_from_name
 from transformers.utils import cached_file
 
@@ -27,6 +26,9 @@ def read_tokenizer(source: str, trust_remote_code: bool) -> PreTrainedTokenizerB
     """
     # Mistral publishes some models with tekken.json alone, in which `AutoTokenizer` finds no end token.
     if not _file(source, "tokenizer_config.json") and (tekken := _file(source, "tekken.json")):
+        # Beside mistral-common this imports pydantic, which the GPU check must do without.
+        from transformers.integrations.mistral import convert_tekken_tokenizer
+
         return convert_tekken_tokenizer(tekken)
     # Beside vLLM, transformers would prefer Mistral's own tokenizer, which has no chat template.
     tokenizer = AutoTokenizer.from_pretrained(
