@@ -137,6 +137,12 @@ def test_only_marked_functions_are_tools_each_time_the_file_is_loaded(tmp_path):
         load_function_tools(str(file))
 
 
+def test_an_old_mcp_client_is_refused(load_mcp, monkeypatch):
+    monkeypatch.setattr("trainer.episodes.tools.loading.version", lambda _: "2.0.0")
+    with pytest.raises(UserError, match=r"pip install 'mcp>=2\.4'"):
+        load_mcp({"command": sys.executable})
+
+
 async def use_then_crash(agent):
     calls = [("total", {"numbers": [1, 2]})], [("total", {"numbers": "x"})]
     await agent.start()

@@ -5,10 +5,12 @@ import inspect
 import json
 import sys
 from functools import cache
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from omegaconf import OmegaConf
+from packaging.version import Version
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from cohort_rl.tools import BaseTool, MarkedFunction, OpenAIFunctionToolSchema, marked_functions
@@ -146,8 +148,17 @@ def _verl_hint(error: BaseException | None) -> str:
     return " A tool that was written for verl must import from cohort_rl.tools." if needs_verl else ""
 
 
+def _require_mcp_client(where: str) -> None:
+    try:
+        is_recent = Version(version("mcp")) >= Version("2.4")
+    except PackageNotFoundError:
+        is_recent = False
+    if not is_recent:
+        raise UserError(f"{where}: MCP servers need the client mcp 2.4 or later. Run: pip install 'mcp>=2.4'")
+
+
 def _mcp_tools(entry: _Entry, folder: Path, where: str) -> list["McpTool"]:
-    # The client takes about a second to import.
+    _require_mcp_client(where)
     from trainer.episodes.tools.mcp_servers import McpServer, ServerEntry
 
     class Servers(BaseModel):
