@@ -1,12 +1,15 @@
 """Whole runs with agents that were written for an endpoint or for TRL."""
 
+import re
+
 import pytest
 
 import cohort_rl
 from cohort_rl.tools import ToolError
+from tests.cases import ROOT
 from tests.episodes.calling_model import call, save_calling_model
 from tests.reports import groups_in, make_report
-from tests.runs import read_lines
+from tests.runs import chat_row, read_lines, write_rows
 
 AGENT = "R.agent.function.path"
 TWICE = """
@@ -104,3 +107,28 @@ def test_trls_environment_and_reward_function_train_through_the_api(tmp_path):
 def test_the_api_refuses_an_argument_of_another_kind(arguments):
     with pytest.raises(cohort_rl.ConfigError, match=f"{next(iter(arguments))} must be"):
         cohort_rl.train({}, **arguments)
+
+
+@pytest.mark.stack
+@pytest.mark.parametrize(
+    ("name", "section", "tool_call", "result"),
+    [
+        ("sdk_agent.py", "function", call("multiply", a=2, b=3), "6"),
+        ("guessing.py", "environment", call("guess", number=6), "Right."),
+    ],
+)
+def test_the_manuals_agents_continue_their_ids_past_a_tool(train, tmp_path, name, section, tool_call, result):
+    (file := tmp_path / name).write_text(
+        re.search(rf"```python\n(# {name}\n.*?)```", (ROOT / "docs/agents.md").read_text(), re.S)[1]
+    )
+    rows = (chat_row(index, reward_model={"ground_truth": "6"}) for index in range(8))
+    train.use_defaults("FN.path")
+    run = train(
+        f"R.agent.{section}.path={file}",
+        f"M.path={save_calling_model(tmp_path / 'model', [tool_call, '#### 6', '#### 7'])}",
+        f"data.train_files={write_rows(tmp_path / 'sixes.jsonl', rows)}",
+        *("data.max_prompt_length=512", "data.max_response_length=200", "trainer.total_training_steps=1"),
+    )
+    lines = run.dump(1)
+    assert {len(line["sequences"]) for line in lines} == {1} and {line["score"] for line in lines} == {0, 1}
+    assert {m["content"] for line in lines for m in line["messages"] if m["role"] == "tool"} == {result}

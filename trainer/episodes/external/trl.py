@@ -101,7 +101,7 @@ class TrlAgent(Agent):
         """With `adds_reward`, the run has a reward of its own, and `get_reward` is added to that."""
         self._tools, self._settings, self._adds_reward = tools, settings, adds_reward
         self._factories: dict[str | None, Factory] = (
-            {**factory} if isinstance(factory, Mapping) else {None: factory or type(None)}
+            dict(factory.items()) if isinstance(factory, Mapping) else {None: factory or type(None)}
         )
         # As in TRL, an environment is built once and reset often.
         self._idle = {name: [self._first(name)] for name in self._factories}
@@ -184,7 +184,7 @@ def _text(content: Any, source: str) -> str:
 
 def _attributes(environment: Any) -> dict[str, Any]:
     """Copy the attributes and properties that JSON can hold. A reward runs in another process."""
-    copied = {}
+    copied: dict[str, Any] = {}
     for name in dir(environment):
         # A property may raise in a state in which no reward reads it.
         with suppress(Exception):
