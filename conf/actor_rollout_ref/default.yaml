@@ -29,7 +29,8 @@ model:
   freeze_vision_tower: false
 
 actor:
-  # Prompts per optimizer update, at most data.train_batch_size. A step's last update takes what is left.
+  # Prompts per optimizer update, at most data.train_batch_size, to which the default is lowered. A step's
+  # last update takes what is left.
   ppo_mini_batch_size: 256
   # Epochs over each step's batch.
   ppo_epochs: 1

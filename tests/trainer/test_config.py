@@ -34,6 +34,18 @@ def loaded(*overrides):
     return load(OmegaConf.from_dotlist(overrides), [override.partition("=")[0] for override in overrides])
 
 
+def test_only_the_default_mini_batch_is_lowered_to_the_batch():
+    def sizes(batch, *more):
+        config = loaded(f"data.train_batch_size={batch}", *more).config
+        return config.actor_rollout_ref.actor.ppo_mini_batch_size, config.critic.ppo_mini_batch_size
+
+    follows = "critic.ppo_mini_batch_size=${actor_rollout_ref.actor.ppo_mini_batch_size}"
+    assert sizes(8, follows) == (8, 8) and sizes(512, follows) == (256, 256)
+    assert sizes(8, "A.ppo_mini_batch_size=2") == (2, None)
+    with pytest.raises(UserError, match="ppo_mini_batch_size=256 is more than"):
+        sizes(8, "A.ppo_mini_batch_size=256")
+
+
 def schema_keys(model, prefix=""):
     for name, field in model.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):

@@ -17,6 +17,7 @@ from trainer.base.secrets import REDACTED
 from trainer.config import checks, sources
 from trainer.config.fields import as_list
 from trainer.config.keys import (
+    ACTOR,
     MODEL,
     OVERRIDES,
     Flat,
@@ -82,7 +83,7 @@ def load(
         report(*unknown.values())
         given = _without(given, unknown)
 
-    values = _resolve({**defaults(), **given})
+    values = _with_defaults(given)
     reads_only_val_files = values["trainer.val_only"] and not values["data.val_fraction"]
     rows = "data.val_files" if reads_only_val_files else "data.train_files"
     if missing := [key for key in (rows, f"{MODEL}.path") if values[key] in (None, [])]:
@@ -94,14 +95,14 @@ def load(
     except UserError as error:
         report(str(error))
         given = _without(given, [key for key in source_keys if sources.key_at(key) != key])
-        values = _resolve({**defaults(), **given})
+        values = _with_defaults(given)
     try:
         config = _validated(values)
     except ValidationError as error:
         invalid = _invalid(error)
         report(*(invalid | refused).values())
         try:
-            config = _validated(_resolve({**defaults(), **_without(given, invalid)}))
+            config = _validated(_with_defaults(_without(given, invalid)))
         except ValidationError:
             raise UserError(*invalid.values()) from None
     conflicts = list(checks.conflicts(config))
@@ -171,6 +172,15 @@ def _unknown(key: str) -> str | None:
     if is_close:
         return f"Unknown key {key}. Did you mean {closest}?"
     return f"Unknown key {key}. Remove it: nothing like it exists, and the nearest name is {closest}."
+
+
+def _with_defaults(given: Flat) -> Flat:
+    values, mini_batch = _resolve({**defaults(), **given}), f"{ACTOR}.ppo_mini_batch_size"
+    batch = values["data.train_batch_size"]
+    # verl refuses its default beside a smaller batch, so no script that runs there changes.
+    if mini_batch not in given and isinstance(batch, int) and 0 < batch < values[mini_batch]:
+        return _resolve({**defaults(), **given, mini_batch: batch})
+    return values
 
 
 def _resolve(values: Flat) -> Flat:
