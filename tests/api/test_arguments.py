@@ -49,6 +49,20 @@ def test_a_mapping_and_a_list_give_the_same_config():
     }
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [{"actor_rollout_ref.actor.kl_loss_coef": 0.001}, {"+actor_rollout_ref.actor": {"kl_loss_coef": 0.001}}],
+)
+def test_a_key_without_effect_is_named_even_at_its_default(settings, capsys):
+    config_of({MODEL: "m"} | settings)
+    assert "use_kl_loss is off: actor_rollout_ref.actor.kl_loss_coef" in capsys.readouterr().err
+
+
+def test_a_config_that_only_validates_held_out_rows_needs_no_data():
+    config = config_of({MODEL: "m", "trainer.val_only": True, "data.val_fraction": 0.1})
+    assert config.data.train_files == [] and not config.data.val_files
+
+
 def test_a_config_is_read_only_shows_no_secret_and_stands_for_its_settings():
     settings = {MODEL: "m", "eval.endpoint.extra_body.api_key": "hunter2hunter2"}
     config = pickle.loads(pickle.dumps(config_of(settings)))

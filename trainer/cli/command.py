@@ -27,7 +27,7 @@ from trainer.base.secrets import find_secrets, has_secret, scrub
 from trainer.cli import command_line, preemption, sweeps
 from trainer.cli.compose import compose_directly
 from trainer.cli.config_files import reading_config_files
-from trainer.config.keys import CONF
+from trainer.config.keys import CONF, flatten
 from workers.errors import WorkerError
 
 _CONFIG_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError)
@@ -36,7 +36,7 @@ _CONFIG_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError)
 @dataclass(frozen=True)
 class Job:
     composed: DictConfig
-    # The keys on the command line.
+    # The keys on the command line, or in a call's settings.
     typed_keys: list[str]
     # Such as `lr=1e-05,seed=2`. None outside a sweep.
     sweep_name: str | None
@@ -152,6 +152,7 @@ def compose_job(arguments: Sequence[str], values: Mapping[str, Any], console: Co
     """Compose one job for the Python API, from a command line and then from `values` by their dotted keys."""
     overrides, flags = command_line.split_arguments(arguments)
     command_line.require_config_flags(flags)
+    values = {key.lstrip("+"): value for key, value in values.items()}
     jobs: list[DictConfig] = []
 
     @hydra.main(config_path=str(CONF), config_name="ppo_trainer", version_base="1.3")
@@ -167,8 +168,9 @@ def compose_job(arguments: Sequence[str], values: Mapping[str, Any], console: Co
             composed = jobs[0]
         console.hide_secrets(values)
         for key, value in values.items():
-            OmegaConf.update(composed, key.lstrip("+"), value, force_add=True)
+            OmegaConf.update(composed, key, value, force_add=True)
     except _CONFIG_ERRORS as error:
         raise UserError(_unparsed(error, overrides)) from None
     console.hide_secrets(OmegaConf.to_container(composed))
-    return Job(composed, list(map(command_line.key_of, overrides)), None, set(), console, ExitStack())
+    typed_keys = [*map(command_line.key_of, overrides), *flatten(values)]
+    return Job(composed, typed_keys, None, set(), console, ExitStack())
