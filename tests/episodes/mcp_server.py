@@ -6,6 +6,7 @@ import sys
 
 import uvicorn
 from mcp.server import MCPServer
+from mcp.server.mcpserver.exceptions import ToolError
 
 server = MCPServer("sums", log_level="CRITICAL")
 
@@ -13,6 +14,10 @@ server = MCPServer("sums", log_level="CRITICAL")
 @server.tool()
 def total(numbers: list[int]) -> str:
     """Add numbers."""
+    if not numbers:
+        raise ToolError("Give a number.")
+    if 13 in numbers:
+        raise ConnectionError("The database is away.")
     return f"{sum(numbers)} {os.environ['UNIT']}"
 
 

@@ -149,6 +149,10 @@ async def use_then_crash(agent):
     try:
         episode = await agent.run(ScriptedSession(*calls), row())
         assert (results(episode)[0], episode.tool_errors) == ("3 m", 1)
+        refused = await agent.run(ScriptedSession([("total", {"numbers": []})]), row())
+        assert "Give a number." in results(refused)[0]
+        with pytest.raises(EpisodeError, match="crashed in the MCP server sums"):
+            await agent.run(ScriptedSession([("total", {"numbers": [13]})]), row())
         # Also with bad arguments, a server that has gone is not the policy's mistake.
         for call in ([("crash", {})], *calls):
             with pytest.raises(EpisodeError, match="MCP server sums"):

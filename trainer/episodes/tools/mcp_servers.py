@@ -164,6 +164,9 @@ class McpTool(Tool):
                 f"The MCP server {self.server.name} failed in {self.name}: {describe(error)}"
             ) from error
         texts = list(map(self._text, result.content))
+        # The official Python server says no more of a crash, and adds its text to a deliberate error.
+        if result.is_error and texts == [f"Error executing tool {self.name}"]:
+            raise RuntimeError(f"it crashed in the MCP server {self.server.name}")
         response = "\n".join(texts) if texts else result.structured_content or ""
         return ToolResult(self.result_of(response, None).text, is_error=result.is_error)
 
