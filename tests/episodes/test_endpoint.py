@@ -12,7 +12,7 @@ import pytest
 from tests.episodes.prepared_replies import QUESTION, ROW, Scripted, calls, play
 from trainer.algorithms.functions import Function
 from trainer.base.errors import UserError
-from trainer.episodes.agent import EpisodeError
+from trainer.episodes.agent import ContextFull, EpisodeError
 from trainer.episodes.external import endpoint
 from trainer.episodes.external.function import FunctionAgent
 from trainer.episodes.messages import BadMessages
@@ -159,6 +159,22 @@ def test_a_client_outwaits_its_own_time_limit(monkeypatch, stream):
         )
 
     assert play(agent_of(run), Scripted(lambda: asyncio.sleep(1.3, "5"))).reward == 5
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_context_that_fills_while_a_request_waits_is_an_ending(monkeypatch, stream):
+    monkeypatch.setattr(endpoint, "HEARTBEAT_SECONDS", 0.05)
+
+    async def fills():
+        await asyncio.sleep(0.2)
+        raise ContextFull("No room.")
+
+    def run(base_url, api_key):
+        client = openai.OpenAI(base_url=base_url, api_key=api_key)
+        list(client.chat.completions.create(model="any", messages=QUESTION, stream=stream))
+
+    result = play(agent_of(run), Scripted(fills))
+    assert (result.reward, result.ending) == (-1, "length")
 
 
 def test_a_full_context_is_an_ending_and_a_fault_after_it_is_not():

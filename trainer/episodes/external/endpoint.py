@@ -19,6 +19,7 @@ from trainer.episodes.external.chat_api import CONTEXT_FULL, CONTEXT_FULL_TEXT, 
 from trainer.episodes.messages import BadMessages
 
 _HOST = "127.0.0.1"
+_EVENTS = "text/event-stream"
 _MAX_REQUEST_BYTES = 64 * 2**20
 # A turn may wait for many minutes, as through an update. Blank space keeps its client from timing out.
 HEARTBEAT_SECONDS = 5.0
@@ -111,8 +112,12 @@ class Endpoint:
             access.refusal = error
             if not response.prepared:
                 return _error_response(error)
-            # It is too late for a status. A client repeats a broken request, and then gets the error.
-            if request.transport:
+            # It is too late for a status. A client repeats a broken request, and then gets the error,
+            # but it never repeats a stream.
+            if response.content_type == _EVENTS:
+                with suppress(ConnectionError):
+                    await response.write_eof(f"data: {json.dumps(error.body)}\n\n".encode())
+            elif request.transport:
                 request.transport.close()
         except ConnectionError:
             pass
@@ -138,7 +143,7 @@ class Endpoint:
     ) -> None:
         if access.key not in self._by_key:
             raise _dead_key()
-        response.content_type = "text/event-stream" if chat.stream else "application/json"
+        response.content_type = _EVENTS if chat.stream else "application/json"
         access.calls.add(call := asyncio.create_task(_sample(access, chat)))
         try:
             while (await asyncio.wait([call], timeout=HEARTBEAT_SECONDS))[1]:
