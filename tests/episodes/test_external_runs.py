@@ -11,6 +11,7 @@ from tests.episodes.calling_model import call, save_calling_model
 from tests.reports import groups_in, make_report
 from tests.runs import chat_row, read_lines, write_rows
 
+KEY = "q7Lm2Xv9Rt4Kp8Zw3Nc6"
 AGENT = "R.agent.function.path"
 TWICE = """
 from openai import OpenAI
@@ -63,6 +64,7 @@ def test_trls_environment_and_reward_function_train_through_the_api(tmp_path):
     class Lamp:
         def reset(self, watts, **row):
             self.watts, self.switched = watts, 0
+            self._api_key, self.secret = KEY, "crane"
             return f" It has {watts} W."
 
         def switch(self) -> str:
@@ -98,6 +100,8 @@ def test_trls_environment_and_reward_function_train_through_the_api(tmp_path):
     for line in lines:
         watts = int(line["messages"][0]["content"].removeprefix("A lamp. It has ").removesuffix(" W."))
         assert line["score"] == watts + 100 * sum("tool_calls" in message for message in line["messages"])
+    dump = (tmp_path / "dumps/1.jsonl").read_text()
+    assert KEY not in dump and '"secret": "crane"' in dump
     assert {line["score"] % 100 for line in lines} == {20, 40} and any(line["score"] > 200 for line in lines)
 
 

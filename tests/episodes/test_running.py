@@ -347,6 +347,14 @@ def test_saved_episodes_go_on_as_they_would_have(episodes, tmp_path, name, calls
     assert second.inner.batches == first.inner.batches
 
 
+def test_a_checkpoint_holds_no_credential_of_an_episodes_state(episodes, tmp_path):
+    state = {"client": {"api_key": "q7Lm2Xv9Rt4Kp8Zw3Nc6"}, "secret": "crane"}
+    responses = episodes(returning(extra_fields=state), n=1).generate()
+    write_buffer(tmp_path / "buffer.json", BufferState([Rollout(0, (7,), responses)]), ())
+    (saved,) = read_buffer(tmp_path / "buffer.json", 200).rollouts[0].responses
+    assert saved.summary.extra_info.items() >= (state | {"client": {"api_key": "<redacted>"}}).items()
+
+
 def test_a_resumed_run_tries_an_unscored_failure_again(episodes, tmp_path):
     (broken,) = episodes(raising(ConnectionError()), n=1).generate()
     write_buffer(tmp_path / "buffer.json", BufferState([Rollout(0, (7,), [broken])]), [])

@@ -93,6 +93,11 @@ def scrub_tree(value: Any, secrets: Sequence[str], clean: Callable[[str, Sequenc
 scrub_rows = partial(scrub_tree, clean=scrub_data)
 
 
+def scrub_state(value: Any) -> Any:
+    """A copy of a program's state, without the long credentials that have a name such as `api_key`."""
+    return scrub_rows(value, list(_in_tree(value, False, None)))
+
+
 def _is_secret(parent: object, name: object, value: Any) -> bool:
     """The names of reward sources are labels, whatever they end in."""
     return parent != "sources" and is_credential(name, value)

@@ -9,7 +9,7 @@ from typing import Any
 from reward.prefill import ends_with_assistant, opens_thought
 from reward.records import Failure
 from trainer.base.console import Console
-from trainer.base.secrets import scrub, scrub_rows
+from trainer.base.secrets import scrub, scrub_rows, scrub_state
 from trainer.config.schema import Trainer
 from trainer.data.prompts import Prompt
 from trainer.monitor.health import HealthChecks, HealthSettings
@@ -190,11 +190,11 @@ class Reporter:
         }
         if isinstance(response, Episode):
             summary = response.summary
-            saved = ("ending", "first_reply", "extra_info", "reward", "reward_parts", "reward_is_added")
+            saved = ("ending", "first_reply", "reward", "reward_parts", "reward_is_added")
             last_turn = {"answer": sample.text, "raw_answer": sample.raw_text}
             fields = {
                 "messages": summary.messages,
-                EPISODE: {"agent": item.prompt.data_row.agent}
+                EPISODE: {"agent": item.prompt.data_row.agent, "extra_info": scrub_state(summary.extra_info)}
                 | {name: getattr(summary, name) for name in saved}
                 | last_turn,
                 IN_THOUGHT: sample.in_thought,

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from trainer.base.secrets import scrub, scrub_rows, scrub_tree
+from trainer.base.secrets import scrub, scrub_rows, scrub_state, scrub_tree
 from trainer.rollout.buffer import BufferState
 from trainer.rollout.episodes.records import Episode, PartialEpisode, Summary
 from workers.records import Node, Response, Turn
@@ -58,6 +58,7 @@ def _fields(response: Response, secrets: Sequence[str]) -> dict[str, Any]:
     if isinstance(response, Episode):
         summary = scrub_rows(vars(response.summary), secrets)
         summary |= {name: scrub_tree(summary[name], secrets) for name in ("failure", "reward_parts")}
+        summary["extra_info"] = scrub_state(summary["extra_info"])
         return {"nodes": _nodes(response), "ended": response.ended, "summary": summary}
     if isinstance(response, PartialEpisode):
         replies = response.replies.items()
