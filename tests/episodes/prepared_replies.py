@@ -22,7 +22,7 @@ def calls(*named_arguments):
 class Scripted:
     """A reply is a text, a message, an exception or an async function. Then the context is full."""
 
-    id, seed, is_validation = "episode", 11, False
+    id, seed = "episode", 11
 
     def __init__(self, *replies):
         self._replies, self.asked = list(replies), []

@@ -10,7 +10,7 @@ from trainer.episodes.agent import ContextFull, Reply
 class ScriptedSession:
     """Each turn is a list of (name, arguments). After the last, it answers "Done"."""
 
-    id, seed, is_validation = "episode", 0, False
+    id, seed = "episode", 0
 
     def __init__(self, *turns, finish_reason="stop", is_full_after=None):
         self._turns, self._finish_reason, self._is_full_after = turns, finish_reason, is_full_after

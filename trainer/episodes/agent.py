@@ -49,7 +49,6 @@ class Session(Protocol):
     id: str
     # From the episode's identity, for an agent that draws random numbers.
     seed: int
-    is_validation: bool
 
     async def chat(
         self,

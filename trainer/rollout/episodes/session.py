@@ -58,7 +58,6 @@ class EpisodeSession:
     ) -> None:
         self.id = uuid.uuid4().hex
         self.seed = int(np.random.SeedSequence([Stream.AGENT, *request.seed]).generate_state(1)[0])
-        self.is_validation = request.seed[1:2] == (Stream.VALIDATION,)
         self._request, self._conversation, self._send = request, conversation, send
         self._max_prompt_length, self._one_at_a_time = max_prompt_length, asyncio.Lock()
         self._asked = Counter[bytes]()
