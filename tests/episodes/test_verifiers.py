@@ -26,6 +26,8 @@ from openai import AsyncOpenAI
 
 def add(a: int, b: int) -> int:
     """Add two numbers."""
+    if a == 13:
+        raise ConnectionError("The database is away")
     return a + b
 
 def right(completion, answer):
@@ -51,15 +53,18 @@ class Adder(vf.Toolset[vf.ToolsetConfig]):
     @vf.tool
     def add(self, a: int, b: int) -> int:
         """Add two numbers."""
+        if a == 13:
+            raise ConnectionError("The database is away")
         return a + b
 
 class SumKeys(vf.TaskConfig):
     has_tool: bool = False
+    server: vf.ToolsetConfig = vf.ToolsetConfig()
 
 class Sum(vf.Task[vf.TaskData, vf.State, SumKeys]):
     @classmethod
     def toolsets(cls, config):
-        return [Adder(vf.ToolsetConfig())] if config.has_tool else []
+        return [Adder(config.server)] if config.has_tool else []
 
     @vf.reward(weight=2.0)
     async def right(self, trace: vf.Trace) -> float:
@@ -109,6 +114,19 @@ def test_episodes_get_their_own_rewards():
 def test_a_reward_that_raises_gives_no_score():
     with pytest.raises(EpisodeError, match="unsupported operand"):
         episodes(agent_of(), Scripted("broken"))
+
+
+@pytest.mark.parametrize("policy", ["fail", "show"])
+def test_a_tool_that_raises_on_valid_arguments_gives_no_score(policy):
+    name, args = ("add", {}) if IS_OLDER else ("sums_add", {"taskset": {"task": {"has_tool": True}}})
+    mistakes = (name, {"a": "two", "b": 3}), (name, {"a": 13}), ("absent", {})
+    session = Scripted(calls(*mistakes, (name, {"a": 13, "b": 3})), "5")
+    if policy == "show":
+        assert episodes(agent_of(args, on_tool_exception=policy), session).reward == 2
+        return
+    # It names the first fault, which none of the policy's mistakes is.
+    with pytest.raises(EpisodeError, match=r"database is away.*'b': 3.*on_tool_exception=show"):
+        episodes(agent_of(args), session)
 
 
 def test_mistakes_in_the_settings_are_named():
@@ -170,6 +188,7 @@ class TestNewer:
             ({}, {"allow_shell": True}, "Choose where the policy's commands run"),
             ({"agent": {"runtime": {"type": "prime"}}}, {}, r"args\.agent\.runtime\.type, or set"),
             ({"taskset": {"task": {"judges": [{"id": "reference"}]}}}, {}, r"judges\.0\.base_url"),
+            ({"taskset": {"task": {"server": {"url": "https://tools.invalid/mcp"}}}}, {}, r"server\.url"),
             ({"id": "user_sim"}, {}, "must play one role"),
         ],
     )

@@ -42,12 +42,17 @@ def _environment_agent(config: Config) -> Agent:
     return builders.environment_agent(keys, settings, _has_chosen_reward(config))
 
 
+def _verifiers_agent(config: Config) -> Agent:
+    rollout = config.actor_rollout_ref.rollout
+    return builders.verifiers_agent(rollout.agent.verifiers, rollout.multi_turn.on_tool_exception)
+
+
 # By the name that a row or `default_agent_loop` gives.
 BUILDERS: dict[str, Callable[[Config], Agent]] = {
     TOOL_AGENT: build_tool_agent,
     "function": _function_agent,
     "environment": _environment_agent,
-    "verifiers": lambda config: builders.verifiers_agent(config.actor_rollout_ref.rollout.agent.verifiers),
+    "verifiers": _verifiers_agent,
 }
 
 

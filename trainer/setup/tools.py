@@ -49,6 +49,8 @@ def check_tool_keys(config: Config, agents: Collection[str]) -> list[str]:
         return []
     # Every agent's calls are parsed.
     read = {"enable", "format"} if agents else set()
+    if "verifiers" in agents:
+        read.add("on_tool_exception")
     if "environment" in agents:
         read |= {"max_assistant_turns", "max_user_turns", "tool_timeout", "on_tool_exception"}
     unread = [f"{_KEYS}.{name}" for name in MultiTurn.model_fields if name not in read]

@@ -3,7 +3,7 @@
 import pickle
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from reward.errors import RewardError, describe
 from reward.functions import pickled
@@ -58,11 +58,11 @@ def environment_agent(keys: EnvironmentKeys, settings: LoopSettings, adds_reward
     return TrlAgent(tools, factory or None, settings, adds_reward)
 
 
-def verifiers_agent(keys: VerifiersKeys) -> "VerifiersAgent":
+def verifiers_agent(keys: VerifiersKeys, on_tool_exception: Literal["fail", "show"]) -> "VerifiersAgent":
     from trainer.episodes.external.verifiers.agent import Settings, load_agent
 
     _required(keys.id, f"{_KEYS}.verifiers.id")
-    return load_agent(Settings(**keys.model_dump()), _endpoint())
+    return load_agent(Settings(**keys.model_dump(), on_tool_exception=on_tool_exception), _endpoint())
 
 
 def _endpoint() -> "Endpoint":

@@ -8,21 +8,27 @@ import sys
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AsyncExitStack
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from importlib.machinery import PathFinder
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+from jsonschema import Draft202012Validator
+from referencing import Registry
+
+from data_prep.errors import excerpt
 from reward.errors import describe
 from reward.records import DataRow
 from trainer.base.errors import UserError
 from trainer.config.keys import ROLLOUT
-from trainer.episodes.agent import Agent, EpisodeResult, Session
+from trainer.episodes.agent import Agent, EpisodeError, EpisodeResult, Session
 from trainer.episodes.external.endpoint import Access, Endpoint
 
 KEYS = f"{ROLLOUT}.agent.verifiers"
 # In a row's `extra_info`.
 _TASK = "verifiers_task"
+_tool_faults = ContextVar[list[str]]("tool_faults")
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,7 @@ class Settings:
     max_tasks: int | None = None
     allow_hosted: bool = False
     allow_shell: bool = False
+    on_tool_exception: Literal["fail", "show"] = "fail"
 
     @property
     def module(self) -> str:
@@ -84,14 +91,26 @@ class VerifiersAgent(Agent):
         await self.stack.aclose()
 
     async def run(self, session: Session, row: DataRow) -> EpisodeResult:
+        _tool_faults.set(faults := list[str]())
         with self.endpoint.access(session) as access:
             try:
                 result = await self.play(self._tasks[row.extra_info[_TASK]], access)
             finally:
                 access.check()
+        if faults and self.settings.on_tool_exception == "fail":
+            raise EpisodeError(
+                f"{faults[0]} If that is the model's mistake, set "
+                f"{ROLLOUT}.multi_turn.on_tool_exception=show."
+            )
         return replace(
             result, ending="length" if access.is_full else result.ending, tool_calls=access.tool_calls
         )
+
+
+def note_tool_exception(name: str, schema: dict[str, Any], arguments: dict[str, Any], cause: str) -> None:
+    """verifiers shows it to the policy, and scores the episode. On valid arguments, the tool is broken."""
+    if Draft202012Validator(schema, registry=Registry()).is_valid(arguments):
+        _tool_faults.get().append(f"the tool {name} raised {cause}, for the arguments {excerpt(arguments)}.")
 
 
 def load_agent(settings: Settings, endpoint: Endpoint) -> VerifiersAgent:

@@ -5,6 +5,7 @@ Its `null` harness downloads an installer, and then starts a Python process for 
 
 from argparse import Namespace
 from contextlib import AsyncExitStack
+from contextvars import ContextVar
 from functools import cache
 from types import ModuleType
 from typing import Any
@@ -16,6 +17,8 @@ from verifiers.v1.harnesses.null import NullHarness
 from verifiers.v1.harnesses.utils.launch import CHAT_PROGRAM_SOURCE
 from verifiers.v1.runtimes import ProgramResult
 
+from trainer.episodes.external.verifiers.agent import note_tool_exception
+
 __all__ = ["ChatHarness"]
 
 # Loading the certificates takes longer than a small model's turn.
@@ -23,6 +26,19 @@ _ssl_context = cache(httpx.create_ssl_context)
 # The loop's modules import none of each other's names, and work only as the one program that they form.
 _program = ModuleType(__name__)
 exec(compile(CHAT_PROGRAM_SOURCE, "verifiers' chat program", "exec"), vars(_program))
+_call_mcp, _schemas = _program.call_mcp, ContextVar[dict[str, dict[str, Any]]]("schemas")
+
+
+async def _call_tool(servers: Any, dispatch: Any, name: str, arguments: dict[str, Any]) -> Any:
+    content = await _call_mcp(servers, dispatch, name, arguments)
+    # This is how a task's server reports an exception.
+    if isinstance(content, str) and content.startswith(prefix := f"Error executing tool {dispatch[name][1]}"):
+        cause = content.removeprefix(prefix).lstrip(": ")
+        note_tool_exception(name, _schemas.get()[name], arguments, f"an exception ({cause})")
+    return content
+
+
+vars(_program)["call_mcp"] = _call_tool
 
 
 class ChatHarness(NullHarness):
@@ -56,6 +72,7 @@ class ChatHarness(NullHarness):
             await stack.enter_async_context(http)
             client = AsyncOpenAI(base_url=endpoint, api_key=secret, http_client=http, timeout=None)
             tools, dispatch, servers = await _program.connect_mcp({"mcpServers": urls}, stack)
+            _schemas.set({tool["function"]["name"]: tool["function"]["parameters"] for tool in tools})
             compactor = _program.Compactor(client, ctx.model, tools, enabled=False, threshold=None)
             try:
                 await _program.run_chat_loop(options, compactor, messages, dispatch, servers, http)

@@ -133,11 +133,11 @@ def _hosted(value: Any, key: str) -> Iterator[str]:
         value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
     )
     for name, member in members:
-        if (
-            name == "base_url"
-            and member
-            and urlsplit(member).hostname not in ("localhost", "127.0.0.1", "::1")
-        ) or (name == "type" and key.endswith(".runtime") and member in _HOSTED_RUNTIMES):
+        # A toolset's config has a `runtime`, or else the `url` of a server that runs already.
+        is_server = name == "base_url" or (name == "url" and "runtime" in value)
+        if (is_server and member and urlsplit(member).hostname not in ("localhost", "127.0.0.1", "::1")) or (
+            name == "type" and key.endswith(".runtime") and member in _HOSTED_RUNTIMES
+        ):
             yield f"{key}.{name}"
         else:
             yield from _hosted(member, f"{key}.{name}")

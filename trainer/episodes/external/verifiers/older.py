@@ -16,7 +16,7 @@ from trainer.base.errors import UserError
 from trainer.episodes.agent import EpisodeError, EpisodeResult
 from trainer.episodes.external.chat_api import MODEL
 from trainer.episodes.external.endpoint import Access, Endpoint
-from trainer.episodes.external.verifiers.agent import KEYS, Settings, VerifiersAgent
+from trainer.episodes.external.verifiers.agent import KEYS, Settings, VerifiersAgent, note_tool_exception
 
 # Environments that run the policy's commands on their vendor's machines. Some are slow to import.
 _SANDBOXES = {"SandboxEnv", "SandboxMixin", "BrowserEnv", "OpenEnvEnv"}
@@ -40,6 +40,9 @@ class OlderAgent(VerifiersAgent):
                 self._require(
                     ["allow_hosted", "allow_shell"], "runs the policy's commands in hosted sandboxes"
                 )
+            # One with `stop_errors` tells its faults from the policy's mistakes itself.
+            if isinstance(env, vf.ToolEnv) and not env.stop_errors:
+                env.call_tool = functools.partial(_call_tool, env, env.call_tool)
             for rubric in _with_members(env.rubric, "rubrics"):
                 self._check(rubric)
                 # One without a weight is only a metric.
@@ -105,6 +108,29 @@ def _with_members(owner: Any, field: str) -> Iterator[Any]:
     yield owner
     for member in getattr(owner, field, ()):
         yield from _with_members(member, field)
+
+
+async def _call_tool(
+    env: Any, call: Callable[..., Any], tool_name: str, tool_args: Any, *others: Any, **keywords: Any
+) -> Any:
+    try:
+        return await call(tool_name, tool_args, *others, **keywords)
+    except Exception as error:
+        schemas = {tool.name: tool.parameters for tool in env.tool_defs}
+        if tool_name in schemas and _binds(env.tool_map.get(tool_name), tool_args):
+            # The schema requires even what has a default, and lacks what the environment adds.
+            schema = schemas[tool_name] | {"required": []}
+            shown = {name: tool_args[name] for name in tool_args if name in schema.get("properties", ())}
+            note_tool_exception(tool_name, schema, shown, describe(error))
+        raise
+
+
+def _binds(function: Any, arguments: Any) -> bool:
+    try:
+        inspect.signature(function).bind(**arguments)
+    except TypeError:
+        return False
+    return True
 
 
 def _reporting(function: Callable[..., Any]) -> Callable[..., Any]:
