@@ -27,6 +27,7 @@ from trainer.base.errors import UserError
 from trainer.cli.command import compose_job
 from trainer.cli.preemption import Preempted
 from trainer.config.load import load
+from workers.errors import WorkerLost
 
 MODEL = "actor_rollout_ref.model.path"
 
@@ -191,6 +192,7 @@ def test_a_call_without_a_name_is_refused_in_a_requeued_job(monkeypatch):
         (UserError("no memory"), True, cohort_rl.RunError),
         (DataError("a row"), False, cohort_rl.DataError),
         (Preempted("a signal"), False, cohort_rl.RunError),
+        (WorkerLost("a worker"), False, cohort_rl.RunError),
         (KeyError("a fault"), False, cohort_rl.RunError),
     ],
 )

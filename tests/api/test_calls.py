@@ -27,8 +27,10 @@ from tests.cases import ROOT
 from tests.forked import RAY_WORKER, forking
 from tests.local_ray import ray_environment
 from tests.obvious import flat
+from tests.reward_server import reply
 from tests.runs import write_rows
 from tests.tiny import save_tiny_model
+from tests.trainer.test_evaluation_endpoint import ChatServer
 
 ROWS = [{"prompt": f"Question {number}", "number": number} for number in range(6)]
 
@@ -89,6 +91,22 @@ def test_an_interrupt_saves_and_the_named_run_resumes_only_with_its_own_reward(s
     for step in result.metrics:
         total = 2 * step["reward/lambda/score/mean"] + 0.5 * step["reward/lambda_2/score/mean"]
         assert step["critic/score/mean"] == pytest.approx(total)
+
+
+def test_a_checkpoints_validation_is_no_step(settings):
+    settings |= {"trainer.default_local_dir": "run", "data.val_fraction": 0.34, "trainer.test_freq": 2}
+    trained = cohort_rl.train(settings | {"trainer.save_freq": 2}, train_data=ROWS, reward=length)
+    again = cohort_rl.train(settings | {"trainer.val_only": True}, train_data=ROWS, reward=length)
+    name = "val-core/unknown/reward/mean@1"
+    assert again.metrics == [] and again.initial_metrics["step"] == 2
+    assert again.initial_metrics[name] == trained.metrics[-1][name]
+
+
+def test_an_evaluation_that_fails_on_the_way_is_no_fault_of_the_settings():
+    with ChatServer("openai") as server, pytest.raises(cohort_rl.RunError, match="gave no response"):
+        server.faults.append(reply(500))
+        settings = {"eval.endpoint.url": server.address, "eval.endpoint.max_retries": 0}
+        cohort_rl.evaluate(settings, val_data=ROWS[:1], reward=length)
 
 
 def test_a_closure_keeps_its_time_limit(settings):

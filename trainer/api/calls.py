@@ -63,9 +63,11 @@ def train(console: Console, **request: Any) -> dict[str, Any]:
             raise
     folder = run_folder.output_folder(trainer).resolve()
     metrics, model = _metrics(folder), folder / run_folder.FINAL_MODEL
+    # From a checkpoint, the first validation has that checkpoint's step, and not 0.
+    validated_first = bool(metrics) and "training/global_step" not in metrics[0]
     return {
-        "initial_metrics": metrics.pop(0, {}),
-        "metrics": list(metrics.values()),
+        "initial_metrics": metrics.pop(0) if validated_first else {},
+        "metrics": metrics,
         "model_path": model if model.exists() else None,
         "folder": folder,
     }
@@ -75,7 +77,7 @@ def evaluate(console: Console, **request: Any) -> dict[str, Any]:
     """Return the fields of a `cohort_rl.EvalResult`."""
     with _job(console, **request) as job:
         folder = evaluate_job(job).resolve()
-    (metrics,) = _metrics(folder).values()
+    (metrics,) = _metrics(folder)
     return {"metrics": metrics, "folder": folder}
 
 
@@ -106,5 +108,5 @@ def _new_name() -> str:
     return f"run-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
 
 
-def _metrics(folder: Path) -> dict[int, dict[str, Any]]:
-    return {step: json.loads(line) for step, line in sorted(run_folder.logged_steps(folder).items())}
+def _metrics(folder: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for _, line in sorted(run_folder.logged_steps(folder).items())]

@@ -15,7 +15,7 @@ from trainer.api import calls
 from trainer.base.console import Console
 from trainer.base.errors import UserError
 from trainer.cli.preemption import Preempted
-from workers.errors import WorkerError
+from workers.errors import DevicesMissing, WorkerError, WorkerLost
 
 
 class _CallersConsole(Console):
@@ -24,7 +24,6 @@ class _CallersConsole(Console):
     def __init__(self, channel: Connection) -> None:
         super().__init__()
         self._channel, self._steps = channel, 0
-        self.has_started = False
 
     def send(self, subject: str, content: Any) -> None:
         with suppress(OSError):  # The caller is gone, and the run is stopping.
@@ -65,10 +64,10 @@ def _public(error: Exception, has_started: bool) -> tuple[str, str]:
         return "DataError", str(error)
     if isinstance(error, RewardError):
         return "RewardError", str(error)
+    if isinstance(error, Preempted | OSError | WorkerLost | DevicesMissing):
+        return "RunError", str(error)
     if isinstance(error, UserError | WorkerError):
         return "RunError" if has_started else "ConfigError", str(error)
-    if isinstance(error, Preempted | OSError):
-        return "RunError", str(error)
     return "RunError", f"The run crashed.\n{''.join(traceback.format_exception(error))}"
 
 

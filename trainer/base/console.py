@@ -43,6 +43,8 @@ class Console:
         self._secrets = list(find_secrets(None))
         self._warned: set[str] = set()
         self._bar: tqdm[Any] | None = None
+        # Whether set-up is over, so that the settings are no longer the likely cause of an error.
+        self.has_started = False
 
     def hide_secrets(self, config: Any) -> None:
         self._secrets += find_secrets(config)

@@ -37,6 +37,7 @@ def evaluate(requested: Config, warnings: Sequence[str], console: Console, sweep
             console.warn(warning)
         engines = setup.start()
         engines.sync_weights(version=step)
+        console.has_started = True
         scheduler = Scheduler(scheduler_settings(setup.config), engines, setup.scorer)
         validated = validate(validation_settings(setup.config), setup.prompts, step, scheduler, setup.scorer)
         (folder / EVALUATION_MARK).touch()
