@@ -19,6 +19,7 @@ _HUB_NAME = re.compile(r"([A-Za-z0-9][\w.-]*)/\w[\w.-]*", re.ASCII)
 # Whoever writes one of these means a path, and must not get a stranger's data set for it.
 _FOLDER_NAMES = ("data", "dataset", "datasets", "input", "inputs", "output", "outputs", "tmp")
 _FILE_NAME = re.compile(r".*\.(p(ar)?q\w*|arrow|\w*json\w*|[ct]sv|txt|xls\w?|ods|gz|zip|zst)", re.IGNORECASE)
+_SLICED_SPLIT = re.compile(r":\w+\[[-\d%]*:[-\d%]*\]$")
 
 _Read = Callable[[], Iterable[Record]]
 # A list, since two threads may train on the same rows.
@@ -90,6 +91,11 @@ def _local_source(entry: str, use: Use) -> Source | None:
     exists, is_folder = os.path.lexists, os.path.isdir
     if exists(local_path(entry)) and not is_folder(local_path(entry)):
         return Source([entry])
+    if _SLICED_SPLIT.search(entry) and not exists(local_path(entry)):
+        raise DataError(
+            f"{entry} slices a split, which is not supported. Name the whole split, and set "
+            "data.train_max_samples, data.val_max_samples or data.val_fraction."
+        )
     # A folder's own name may hold a colon.
     for place, *words in (entry.rsplit(":", count) for count in range(3)):
         if place and is_folder(local_path(place)):

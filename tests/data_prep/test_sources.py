@@ -235,3 +235,9 @@ def test_a_card_cannot_have_anything_fetched(hub):
     with pytest.raises(DataError, match="is a URL"):
         open_source("set")
     assert not hub.requests
+
+
+@pytest.mark.parametrize("entry", [".:train[:100]", "./sums:main:train[90%:]"])
+def test_a_slice_of_a_split_is_refused_with_the_keys_for_it(entry):
+    with pytest.raises(DataError, match=r"slices a split.*data\.train_max_samples"):
+        open_source(entry)
