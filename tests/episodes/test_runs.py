@@ -13,7 +13,7 @@ from tests.runs import STEADY, TWO, assert_close_runs, assert_same_run, chat_row
 from tests.trainer.test_images import parquet, pictured
 from trainer import check, rescore
 from trainer.episodes.agent import EpisodeResult
-from trainer.setup.agents import BUILDERS
+from trainer.setup.episodes.agents import BUILDERS
 from trainer.store import checkpoints
 
 SEEING = """

@@ -372,7 +372,8 @@ def test_a_continuous_run_validates_resumes_and_keeps_each_tokens_logprob(
             assert errors.max() < 1e-4 and versions.tolist() == sorted(versions.tolist())
             assert versions[0] == response.policy_version >= step - 3
     assert max(run.series("rollout/staleness/max")) > 0 and undocumented(run) == []
-    assert len(run.series("rollout/recomputed_tokens")) == len(run.series("rollout/staleness/max"))
+    for name in ("rollout/recomputed_tokens", "timing_s/wait"):
+        assert len(run.series(name)) == len(run.series("rollout/staleness/max"))
 
     def trained(run):
         lines = [line for step in range(1, 7) for line in run.dump(step)]

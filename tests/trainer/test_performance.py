@@ -108,7 +108,7 @@ def test_the_page_has_every_metric_and_no_other(train):
     others = (
         "perf/max_memory_allocated_gb perf/max_memory_reserved_gb perf/experts_per_rank "
         "timing_s/encode_images reward/rule_exhausted/mean rollout/recomputed_tokens "
-        "perf/restarts/workers perf/restarts/engines perf/restarts/reward_models"
+        "timing_s/wait perf/restarts/workers perf/restarts/engines perf/restarts/reward_models"
     )
     assert never_logged == set(others.split()) | EPISODE_METRICS
     assert 0 < last["perf/mfu/actor"] < 1 and 0 < last["perf/mfu/critic"] < 1

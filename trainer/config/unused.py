@@ -7,8 +7,9 @@ from trainer.algorithms.advantages import ESTIMATORS
 from trainer.algorithms.policy_losses import LOSSES
 from trainer.config.fields import Engine
 from trainer.config.keys import ACTOR, MODEL, REF, ROLLOUT, defaults, flatten
+from trainer.config.model_schema import Critic, ScoringPass
 from trainer.config.reward_schema import Source
-from trainer.config.schema import Config, Critic, ScoringPass
+from trainer.config.schema import Config
 
 # mark(condition, reason, section, names): if the condition holds, these space-separated keys are unused.
 Mark = Callable[[object, str, str, str], None]

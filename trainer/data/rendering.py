@@ -21,7 +21,8 @@ from data_prep.rows.tools import Tool
 from reward.records import DataRow
 from trainer.base.errors import UserError
 from trainer.config.keys import MODEL
-from trainer.config.schema import Data, Model
+from trainer.config.model_schema import Model
+from trainer.config.schema import Data
 from trainer.data.chat_template import ChatTemplate, generation_options
 from trainer.data.images.column import PLACEHOLDER, as_parts
 from trainer.data.images.tokens import ImageTokens

@@ -36,7 +36,7 @@ _BUILT_IN = {
 
 
 class AgentChoice(Protocol):
-    """Gives rows to agents. `trainer.setup.agents` implements it."""
+    """Gives rows to agents. `trainer.setup.episodes.agents` implements it."""
 
     def choose(self, value: Any, where: str) -> str | None: ...
 

@@ -15,7 +15,7 @@ from trainer.evaluation.endpoint import EndpointEngine, ReplyScorer
 from trainer.evaluation.model import find_model
 from trainer.rollout.scoring import Scorer
 from trainer.run.training import explaining_memory, start, with_agents
-from trainer.setup.agents import Agents
+from trainer.setup.episodes.agents import Agents
 from trainer.setup.plan import make_plan
 from trainer.setup.plan_text import describe
 from trainer.setup.rewards import build_reward, truth_readers, with_reward_models_in_this_process

@@ -9,7 +9,7 @@ from statistics import fmean, median
 
 from trainer.base.metric_names import core_means
 from trainer.config.keys import ACTOR, ROLLOUT
-from trainer.config.schema import Rollout
+from trainer.config.model_schema import Rollout
 from trainer.monitor import trends
 from trainer.monitor.constant_rewards import ConstantRewards
 from trainer.rollout.scoring import ScoredGroup

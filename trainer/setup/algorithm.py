@@ -16,7 +16,8 @@ from trainer.algorithms.objective import Objective
 from trainer.algorithms.schedules import Schedule
 from trainer.base.errors import UserError
 from trainer.config.keys import ACTOR, ROLLOUT, shown
-from trainer.config.schema import Config, Optim
+from trainer.config.model_schema import Optim
+from trainer.config.schema import Config
 from workers.records import Batch, Group, Response, TokenOutputs
 
 

@@ -1,10 +1,10 @@
 """Turn a config into a `Plan`: everything that can be known and checked before any weights load."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, fields
-from typing import Any, Generic, Self, TypeVar
+from typing import Self
 
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
@@ -27,15 +27,16 @@ from trainer.rollout.buffer import BufferSettings
 from trainer.rollout.episodes.running import EpisodeSettings
 from trainer.setup import engines, model_checks
 from trainer.setup.adapters import plan_lora
-from trainer.setup.agents import Agents
 from trainer.setup.algorithm import algorithm_warnings, choose_algorithm, schedule_of
+from trainer.setup.episodes.agents import Agents
+from trainer.setup.episodes.tools import check_tool_keys
 from trainer.setup.loop_settings import buffer_settings, require_enough_rows
 from trainer.setup.machine import cluster_of, decide_autos, memory_warnings, require_gpus, torch_dtype
 from trainer.setup.memory.layout import Layout, choose_layout
 from trainer.setup.memory.workload import Workloads
 from trainer.setup.rewards import LocalModels, build_term, mix_of, truth_readers
-from trainer.setup.tools import check_tool_keys
-from trainer.setup.worker_settings import critic_model, worker_settings
+from trainer.setup.steps import Steps, step
+from trainer.setup.worker_settings import critic_model, worker_settings, worker_warnings
 from workers.model.families import reads_images
 from workers.model.files.loading import SavedModel, load_config, load_end_ids, load_tokenizer
 from workers.model.files.overrides import Overrides
@@ -45,7 +46,6 @@ from workers.placement.layout import Cluster
 from workers.rollout.server import Server, ServerSettings
 from workers.settings import EngineSettings, ImageSettings, Lora, WorkerSettings
 
-_Result = TypeVar("_Result")
 _KEYS_FOR_SEVERAL_WORKERS = (
     f"{ACTOR}.fsdp_config.fsdp_size",
     f"{ACTOR}.fsdp_config.defer_gradient_reduce",
@@ -101,24 +101,7 @@ def make_plan(requested: Config, stack: ExitStack) -> Plan:
     return plan
 
 
-class step(Generic[_Result]):
-    """Like `cached_property`, but a failure is cached too, and raised again in every step that asks."""
-
-    def __init__(self, compute: Callable[["Planner"], _Result]) -> None:
-        self._compute, self._name = compute, compute.__name__
-
-    def __get__(self, planner: "Planner", kind: type | None = None) -> _Result:
-        if self._name not in planner.outcomes:
-            try:
-                planner.outcomes[self._name] = self._compute(planner)
-            except Exception as error:
-                planner.outcomes[self._name] = error
-        if isinstance(outcome := planner.outcomes[self._name], Exception):
-            raise outcome
-        return outcome
-
-
-class Planner:
+class Planner(Steps):
     """Start-up, as steps that each compute one value or make one check, in the order in which they stand.
 
     A step uses another by reading it as an attribute. So when `cohort check` goes on past an error, only
@@ -135,23 +118,10 @@ class Planner:
         row_limit: int | None = None,
         runs_here: bool = True,
     ) -> None:
-        self.requested, self.stack, self.diagnostics = requested, stack, diagnostics
+        super().__init__(diagnostics)
+        self.requested, self.stack = requested, stack
         self._row_limit, self.runs_here = row_limit, runs_here
         self.workloads = Workloads()
-        # Each finished step's result or exception.
-        self.outcomes: dict[str, Any] = {}
-        self.warnings: list[str] = []
-
-    def take_all_steps(self) -> None:
-        for name, member in vars(Planner).items():
-            if isinstance(member, step):
-                self.optional(name)
-
-    def optional(self, name: str) -> Any:
-        """Return a step's result, or None if it failed and the diagnostics go on past that."""
-        with self.diagnostics.catching():
-            return getattr(self, name)
-        return None
 
     def varied(self, values: Flat) -> Self:
         """Return a planner for the same rows and model under other settings of the workers."""
@@ -160,9 +130,6 @@ class Planner:
         other.outcomes = {name: outcome for name, outcome in self.outcomes.items() if name not in stale}
         other.outcomes["config"], other.warnings = self.config.replace(values), []
         return other
-
-    def warn(self, warnings: Iterable[str]) -> None:
-        self.warnings += [text for text in warnings if text not in self.warnings]
 
     # The machine and the models.
 
@@ -418,7 +385,7 @@ class Planner:
         )
         if steps:
             self.warn(algorithm_warnings(config, self.algorithm, steps))
-            self.warn(_worker_warnings(config))
+            self.warn(worker_warnings(config))
         return schedule_of(config.actor_rollout_ref.actor.optim, steps)
 
     @step
@@ -520,23 +487,3 @@ class Planner:
     @step
     def plan(self) -> Plan:
         return Plan(**{field.name: getattr(self, field.name) for field in fields(Plan)})
-
-
-def _worker_warnings(config: Config) -> Iterator[str]:
-    actor, workers = config.actor_rollout_ref.actor, cluster_of(config).training_pool.count
-    responses = actor.ppo_mini_batch_size * config.actor_rollout_ref.rollout.n
-    if responses < workers // actor.fsdp_config.ulysses_sequence_parallel_size:
-        yield (
-            f"An update has {responses} responses, so some of the {workers} workers are idle. Raise "
-            f"{ACTOR}.ppo_mini_batch_size or {ROLLOUT}.n."
-        )
-    if (actor.fsdp_config.fsdp_size or 0) > workers > 1:
-        yield (
-            f"{ACTOR}.fsdp_config.fsdp_size is more than the {workers} workers, so all hold one copy "
-            "together."
-        )
-    if not (config.trainer.saves_checkpoints or config.trainer.save_final_model):
-        yield (
-            "This run saves no weights, as trainer.save_final_model, trainer.save_interval_minutes and "
-            "trainer.save_freq are all off."
-        )

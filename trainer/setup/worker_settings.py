@@ -1,13 +1,15 @@
 """Build the workers' settings from a config whose `auto` values have been decided."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
 
 from trainer.base.errors import UserError
 from trainer.config.keys import ACTOR, REF, ROLLOUT
-from trainer.config.schema import Config, Optim
+from trainer.config.model_schema import Optim
+from trainer.config.schema import Config
 from trainer.setup.machine import cluster_of, from_anywhere, torch_dtype
 from trainer.setup.parallel import ModelSource, actor_sharding, critic_sharding, reference_sharding
 from workers.interfaces import Role
@@ -151,3 +153,23 @@ def critic_model(config: Config) -> ModelSource:
 
 def _optimizer(optim: Optim) -> OptimizerSettings:
     return OptimizerSettings((optim.betas[0], optim.betas[1]), optim.eps, optim.weight_decay, optim.clip_grad)
+
+
+def worker_warnings(config: Config) -> Iterator[str]:
+    actor, workers = config.actor_rollout_ref.actor, cluster_of(config).training_pool.count
+    responses = actor.ppo_mini_batch_size * config.actor_rollout_ref.rollout.n
+    if responses < workers // actor.fsdp_config.ulysses_sequence_parallel_size:
+        yield (
+            f"An update has {responses} responses, so some of the {workers} workers are idle. Raise "
+            f"{ACTOR}.ppo_mini_batch_size or {ROLLOUT}.n."
+        )
+    if (actor.fsdp_config.fsdp_size or 0) > workers > 1:
+        yield (
+            f"{ACTOR}.fsdp_config.fsdp_size is more than the {workers} workers, so all hold one copy "
+            "together."
+        )
+    if not (config.trainer.saves_checkpoints or config.trainer.save_final_model):
+        yield (
+            "This run saves no weights, as trainer.save_final_model, trainer.save_interval_minutes and "
+            "trainer.save_freq are all off."
+        )

@@ -12,17 +12,16 @@ from reward.errors import quote
 from reward.records import DataRow
 from reward.rules.registry import default_rule
 from trainer.base.errors import UserError
-from trainer.config.agent_schema import SINGLE_TURN
+from trainer.config.agent_schema import SINGLE_TURN, TOOL_AGENT
 from trainer.config.keys import ROLLOUT, defaults
 from trainer.config.schema import Config
-from trainer.config.tool_schema import TOOL_AGENT
 from trainer.config.unused import changed_but_unused
 from trainer.episodes.agent import Agent
 from trainer.episodes.chat_format import ChatFormat
 from trainer.episodes.external import builders
 from trainer.rollout.episodes.running import EpisodeSettings
+from trainer.setup.episodes.tools import build_tool_agent, loop_settings
 from trainer.setup.loop_settings import stop_strings
-from trainer.setup.tools import build_tool_agent, loop_settings
 
 if TYPE_CHECKING:
     from trainer.episodes.external.verifiers.agent import VerifiersAgent

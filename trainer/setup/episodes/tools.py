@@ -3,9 +3,9 @@
 from collections.abc import Collection
 
 from trainer.base.errors import UserError
+from trainer.config.agent_schema import TOOL_AGENT, MultiTurn
 from trainer.config.keys import ROLLOUT
 from trainer.config.schema import Config
-from trainer.config.tool_schema import TOOL_AGENT, MultiTurn
 from trainer.config.unused import changed_but_unused
 from trainer.episodes.agent import Agent
 from trainer.episodes.tools.loading import load_function_tools, load_tool_config

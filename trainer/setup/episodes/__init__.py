@@ -1,0 +1,1 @@
+"""From the config to the agents and tools of a run."""
