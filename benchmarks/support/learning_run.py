@@ -102,6 +102,8 @@ def train_cohort(task: Task, folder: Path, curve: Curve, overrides: Sequence[str
         f"data.val_files={folder / 'test.jsonl'}",
         "data.val_max_samples=-1",
         "data.shuffle=false",
+        # A random model's tokenizer knows few words.
+        "data.skip_prompt_checks=[tokenizer]",
         f"data.train_batch_size={WORK.prompts}",
         f"data.max_response_length={WORK.response_tokens}",
         f"actor_rollout_ref.model.path={task.model}",
