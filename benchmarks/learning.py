@@ -13,7 +13,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -97,11 +97,11 @@ def plot(curves: dict[str, list[Points]], target: float, file: Path) -> None:
 
 
 def _show(result: dict[str, Any]) -> None:
-    finals, means, reached = (result[part].values() for part in ("finals", "means", "reached"))
+    for name, finals in result["finals"].items():
+        print(f"{name}'s final accuracies:", ", ".join(f"{accuracy:.3f}" for accuracy in finals))
+    means, reached = (result[part].values() for part in ("means", "reached"))
     print_row("", list(result["finals"]))
-    for accuracies in zip(*finals, strict=True):
-        print_row("Final accuracy of a seed", [f"{accuracy:.3f}" for accuracy in accuracies])
-    print_row("  Their mean", [f"{mean[-1]['accuracy']:.3f}" for mean in means])
+    print_row("Their mean", [f"{mean[-1]['accuracy']:.3f}" for mean in means])
     print_row(
         f"Step that reaches {result['target']:.3f}", [f"{p['step']:.0f}" if p else "none" for p in reached]
     )
@@ -124,6 +124,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("folder", type=Path, help="for the runs and for learning.png")
     parser.add_argument("--model", default=SMOL)
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    parser.add_argument(
+        "--repeats", type=at_least(1), default=3, help="Cohort's runs on each seed's prompts (default 3)"
+    )
     parser.add_argument("--steps", type=at_least(1), default=6)
     parser.add_argument("--test-freq", type=at_least(1), default=2, help="steps between evaluations")
     parser.add_argument("--held-out", type=at_least(1), default=32, help="prompts in an evaluation")
@@ -132,14 +135,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     args = parser.parse_args(arguments)
     args.folder.mkdir(parents=True, exist_ok=True)
     trl = TrlSettings(args.trl_micro_batch, keep_memory=True, generation=args.trl_generation)
-    trainers = {"Cohort": None, "TRL": trl}
-    curves: dict[str, list[Points]] = {name: [] for name in trainers}
+    curves: dict[str, list[Points]] = {"Cohort": [], "TRL": []}
     try:
-        # A seed's two runs follow each other, so that they meet much the same load on the machine.
+        # A seed's runs follow each other, so that they meet much the same load on the machine.
         for seed in args.seeds:
             task = Task(args.model, seed, args.steps, args.test_freq, args.held_out)
-            for name, settings in trainers.items():
-                curves[name].append(run(args.folder / f"{name.lower()}-{seed}", task, settings))
+            for repeat in range(args.repeats):
+                folder = args.folder / f"cohort-{seed}-{repeat}"
+                curves["Cohort"].append(run(folder, replace(task, repeat=repeat), None))
+            curves["TRL"].append(run(args.folder / f"trl-{seed}", task, trl))
     except RunFailed as failure:
         print(failure, file=sys.stderr)
         return 1

@@ -46,6 +46,8 @@ class Task:
     steps: int
     test_freq: int
     held_out: int
+    # Above 0, Cohort reads the seed's prompts but samples from another random stream.
+    repeat: int = 0
 
     def train_rows(self) -> list[dict[str, Any]]:
         return [record.fields for record in generate_records("train", self.steps * WORK.prompts, self.seed)]
@@ -109,7 +111,7 @@ def train_cohort(task: Task, folder: Path, curve: Curve, overrides: Sequence[str
         f"actor_rollout_ref.model.path={task.model}",
         f"{_ROLLOUT}.n={WORK.n}",
         "trainer.device=cpu",
-        f"trainer.seed={task.seed}",
+        f"trainer.seed={task.seed + 1000 * task.repeat}",
         f"trainer.total_training_steps={task.steps}",
         f"trainer.test_freq={task.test_freq}",
         f"trainer.default_local_dir={folder / 'run'}",
@@ -154,7 +156,7 @@ def train_trl(task: Task, folder: Path, curve: Curve, settings: TrlSettings) -> 
 
     held_out = task.held_out_rows()
 
-    def reward(completions: list[Any], reward_model: list[Any], **_: object) -> list[float]:
+    def reward(completions: list[Any], reward_model: list[Any], **_: object) -> list[float | None]:
         pairs = zip(completions, reward_model, strict=True)
         return [_grade(completion[0]["content"], truth).value for completion, truth in pairs]
 

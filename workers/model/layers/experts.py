@@ -35,7 +35,7 @@ def give_all_experts_gradients(model: nn.Module) -> None:
     """
     for part in model.modules():
         experts = part._modules.get("experts")
-        if isinstance(experts, nn.ModuleList | nn.ModuleDict) or getattr(experts, "zero_expert_num", 0):
+        if isinstance(experts, nn.ModuleList | nn.ModuleDict) or getattr(experts, "zero_expert_num", None):
             part.register_forward_pre_hook(_through_all_experts)
 
 
