@@ -98,6 +98,7 @@ def test_the_mean_of_the_seeds_has_to_reach_trls_lowest_final_accuracy(cohort, a
 def test_finished_runs_are_kept_unless_their_settings_differ(tmp_path, capsys):
     model = random_model(tmp_path / "model")
     arguments = [str(tmp_path), "--model", model, "--seeds", "1", "--steps", "1", "--held-out", "2"]
+    arguments += ["--repeats", "1"]
     assert learning.main(arguments) == 0
     first = capsys.readouterr().out
     for start, end in json.loads(first.splitlines()[-1])["means"].values():
