@@ -136,3 +136,19 @@ def test_the_manuals_agents_continue_their_ids_past_a_tool(train, tmp_path, name
     lines = run.dump(1)
     assert {len(line["sequences"]) for line in lines} == {1} and {line["score"] for line in lines} == {0, 1}
     assert {m["content"] for line in lines for m in line["messages"] if m["role"] == "tool"} == {result}
+
+
+def test_the_manuals_first_agent_gives_a_second_try(train, tmp_path):
+    (file := tmp_path / "my_agent.py").write_text(
+        re.search(r"```python\n(.*?)```", (ROOT / "docs/agents.md").read_text(), re.S)[1]
+    )
+    rows = (chat_row(index, reward_model={"ground_truth": "6"}) for index in range(8))
+    train.use_defaults("FN.path")
+    run = train(
+        f"R.agent.function.path={file}",
+        f"M.path={save_calling_model(tmp_path / 'model', ['#### 6', '#### 7'])}",
+        f"data.train_files={write_rows(tmp_path / 'sixes.jsonl', rows)}",
+        *("R.n=6", "data.max_response_length=200", "trainer.total_training_steps=1"),
+    )
+    outcomes = {(line["score"], len(line["messages"]), len(line["sequences"])) for line in run.dump(1)}
+    assert outcomes == {(1, 2, 1), (0.5, 4, 1), (0, 4, 1)}

@@ -8,8 +8,10 @@ import torch
 
 from tests.episodes.sample_agents import AGENTS, agent_of, appends, mixed_rows
 from tests.evaluations import Evaluator
+from tests.local_vllm import VLLM_SHAPE
 from tests.obvious import flat_gradient, plain_model, relative_error
 from tests.runs import STEADY, TWO, assert_close_runs, assert_same_run, chat_row, read_lines, write_rows
+from tests.tiny import save_tiny_model
 from tests.trainer.test_images import parquet, pictured
 from trainer import check, rescore
 from trainer.episodes.agent import EpisodeResult
@@ -180,6 +182,14 @@ def test_an_episode_reads_its_rows_images(train, mixed, vision_folder, tmp_path)
 
 def test_two_workers_equal_one(train, mixed, cluster):
     assert_close_runs(train(*mixed, STEADY, TWO), train(*mixed, STEADY), train.model)
+
+
+@pytest.mark.stack
+def test_vllm_samples_each_turn_in_the_context_that_is_trained(train, mixed, cluster, tmp_path):
+    model = save_tiny_model(tmp_path / "model", **VLLM_SHAPE)
+    run = train(*mixed, f"M.path={model}", "R.name=vllm", "R.enforce_eager=true", "A.optim.lr=0.02")
+    assert run.series("episodes/sequences/mean") == [2, 2]
+    assert 0 < max(run.series("training/rollout_logprobs_diff_mean")) < 1e-4
 
 
 def test_continuous_scheduling_carries_episodes_over_weight_syncs(train, mixed, cluster):
