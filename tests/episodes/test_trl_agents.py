@@ -113,6 +113,10 @@ def test_a_column_chooses_among_environments():
     assert [play(agent, Scripted("Done."), row=row).reward for row in rows[:2]] == [0.1, None]
     with pytest.raises(UserError, match="one of the names in environment_factory: counter, bare"):
         agent.prepare(rows[2])
+    counters_tools = agent.prepare(rows[0]).tools
+    assert agent.prepare(replace(rows[0], tools=counters_tools)).tools == counters_tools
+    with pytest.raises(UserError, match=r"its tools include .* data\.tools_key=null"):
+        agent.prepare(replace(rows[1], tools=counters_tools))
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from reward.errors import RewardError
 from reward.mix import Mix
-from reward.records import Failure, Score
+from reward.records import DataRow, Failure, Score
 from tests.obvious import plain_model, plain_scores
 from tests.tiny import VOCABULARY, save_tiny_model
 from tests.trainer.test_performance import undocumented
@@ -84,7 +84,7 @@ class Rows(list):
     extremes = property(lambda rows: rows[:1])
 
 
-DATA_ROW = SimpleNamespace(data_source="toy", ground_truth=None, extra_info={}, where="a row")
+DATA_ROW = DataRow("toy", "", None, {}, "a row")
 PROMPTS = Rows(Prompt(row, DATA_ROW, [row], list, []) for row in range(ROWS))
 
 

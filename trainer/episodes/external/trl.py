@@ -16,6 +16,7 @@ from typing import Any
 
 from data_prep.errors import DataError, excerpt
 from data_prep.rows.messages import content_text
+from data_prep.rows.tools import function_of
 from reward.errors import describe
 from reward.functions.returned import finite_number
 from reward.functions.trl import ENVIRONMENT
@@ -115,7 +116,14 @@ class TrlAgent(Agent):
                 f"{row.where}: a prompt with tools must be a list of messages, not plain text. Set "
                 "data.text_as_user_message=true."
             )
-        return replace(row, tools=self._schemas[self._name_in(row)] or None)
+        schemas = self._schemas[self._name_in(row)]
+        offered = {function_of(schema)["name"] for schema in schemas}
+        if unknown := {function_of(tool)["name"] for tool in row.tools or ()} - offered:
+            raise UserError(
+                f"{row.where}: its tools include {excerpt(min(unknown))}, which is neither among `tools` "
+                "nor a method of its environment. Add it, or ignore the column with data.tools_key=null."
+            )
+        return replace(row, tools=schemas or None)
 
     async def run(self, session: Session, row: DataRow) -> EpisodeResult:
         if idle := self._idle[name := self._name_in(row)]:
