@@ -11,7 +11,7 @@ custom_reward_function:
   reward_kwargs: {}
 
 reward_manager:
-  # With batch, the function gets all responses in one call. naive and dapo both call it for each,
+  # With batch, the function gets all responses in one call. naive, dapo and gdpo all call it for each,
   # or for each group if it is written for TRL.
   name: naive
 

@@ -38,7 +38,7 @@ class RewardModel(Section):
 
 
 class RewardManager(Section):
-    name: Literal["naive", "dapo", "batch"]
+    name: Literal["naive", "dapo", "gdpo", "batch"]
 
 
 class Remote(Section):
