@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.metadata import _MEM_FORMAT_ENCODING as MemoryFormat
 
 from workers.errors import WorkerError
 from workers.model.files.state import read_tensors, transfer, write_tensors
@@ -26,6 +27,20 @@ def test_tensors_are_read_as_written(tmp_path, dtype):
     write_tensors({"model": {"weight": written}}, tmp_path)
     read_tensors({"model": {"weight": read}}, tmp_path)
     assert torch.equal(read, written)
+
+
+def test_an_index_may_name_an_enums_member_but_no_other_attribute(tmp_path, monkeypatch):
+    read = torch.zeros(1)
+    monkeypatch.setattr(MemoryFormat, "__reduce_ex__", lambda self, _: (getattr, (MemoryFormat, self.name)))
+    write_tensors({"weight": torch.ones(1)}, tmp_path / "member")
+    read_tensors({"weight": read}, tmp_path / "member")
+    assert read.item() == 1
+
+    for arguments in ((MemoryFormat, "__doc__"), (torch.Size, "numel")):
+        monkeypatch.setattr(MemoryFormat, "__reduce_ex__", lambda *_, given=arguments: (getattr, given))
+        (tmp_path / ".metadata").write_bytes(pickle.dumps(MemoryFormat(0)))
+        with pytest.raises(WorkerError, match=f"reads the attribute {arguments[1]}"):
+            read_tensors({"weight": read}, tmp_path)
 
 
 def test_an_index_that_calls_a_function_is_refused(tmp_path):

@@ -1,6 +1,7 @@
 """Read a `torch.distributed.checkpoint` folder without running any code that it may hold."""
 
 import pickle
+from enum import Enum, EnumType
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -22,11 +23,20 @@ _ALLOWED = {
 }
 
 
+def _enum_member(owner: Any, name: str) -> Enum:
+    """Some Pythons, such as Debian 12's 3.11.2, pickle an enum's member as a call of `getattr`."""
+    if not isinstance(owner, EnumType) or name not in owner.__members__:
+        raise pickle.UnpicklingError(f"it reads the attribute {name}, which a checkpoint does not need")
+    return owner[name]
+
+
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module in ("pathlib", "pathlib._local") and name == "PosixPath":
             # The folder that it was written to. Python 3.13 has this class in another module.
             return Path
+        if (module, name) == ("builtins", "getattr"):
+            return _enum_member
         if name not in _ALLOWED.get(module, ()):
             raise pickle.UnpicklingError(f"it names {module}.{name}, which a checkpoint does not need")
         return super().find_class(module, name)
