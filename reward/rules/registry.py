@@ -14,7 +14,19 @@ from typing import Any, NamedTuple, TypeVar
 from reward import think_format
 from reward.errors import GradingError, RewardError, describe, quote
 from reward.records import DataRow, Sample, Score
-from reward.rules import dapo_math, exact_match, gsm8k, json_match, math_equivalence
+from reward.rules import (
+    dapo_math,
+    exact_match,
+    geometry3k,
+    gsm8k,
+    json_match,
+    math_boxed,
+    math_equivalence,
+    numina,
+    ruler,
+    search_r1,
+)
+from reward.rules.truth_text import truth_text
 from reward.think_format import final_text, whole_text, without_prefill
 
 _Value = TypeVar("_Value")
@@ -26,6 +38,7 @@ class _Rule(NamedTuple):
     make_grader: _MakeGrader
     default_for: Sequence[str]
     needs_time_limit: Callable[[DataRow], bool]
+    load_library: Callable[[], object]
 
 
 _RULES: dict[str, _Rule] = {}
@@ -33,16 +46,20 @@ RULE_NAMES = _RULES.keys()  # the choices of `reward.rule`
 
 
 def _rule(
-    name: str, default_for: Sequence[str] = (), needs_time_limit: Callable[[DataRow], bool] = lambda _: False
+    name: str,
+    default_for: Sequence[str] = (),
+    needs_time_limit: Callable[[DataRow], bool] = lambda _: False,
+    load_library: Callable[[], object] = lambda: None,
 ) -> Callable[[_MakeGrader], _MakeGrader]:
     """Register a rule as `reward.rule=<name>`.
 
     Without that key, it scores the rows whose data_source matches a glob in `default_for`. Rows for which
     `needs_time_limit` is true are graded in a process pool, because a response could keep a library busy.
+    `load_library` imports an optional library, and raises RewardError if that is missing.
     """
 
     def register(make_grader: _MakeGrader) -> _MakeGrader:
-        _RULES[name] = _Rule(make_grader, default_for, needs_time_limit)
+        _RULES[name] = _Rule(make_grader, default_for, needs_time_limit, load_library)
         return make_grader
 
     return register
@@ -76,10 +93,44 @@ def _dapo_math(data_row: DataRow) -> Grader:
     return lambda sample: dapo_math.grade(final_text(sample), *truths)
 
 
-@_rule("math_verify", needs_time_limit=lambda _: True)
+@_rule("math_verify", needs_time_limit=lambda _: True, load_library=math_equivalence.load_library)
 def _math_verify(data_row: DataRow) -> Grader:
     truth = _read(math_equivalence.read_truth, data_row.ground_truth)
     return lambda sample: math_equivalence.grade(whole_text(sample), truth)
+
+
+_MATH = ("lighteval/MATH", "DigitalLearningGmbH/MATH-lighteval", "HuggingFaceH4/MATH-500")
+
+
+@_rule("math_boxed", default_for=_MATH)
+def _math_boxed(data_row: DataRow) -> Grader:
+    # Two of MATH's solutions have an empty box. No answer to them is right, and they must not stop a run.
+    is_known_gap = data_row.data_source in _MATH and data_row.ground_truth == ""
+    truths = set() if is_known_gap else _read(math_boxed.read_truth, data_row.ground_truth)
+    return lambda sample: math_boxed.grade(final_text(sample), truths)
+
+
+@_rule(
+    "geometry3k",
+    default_for=["hiyouga/geometry3k"],
+    needs_time_limit=lambda _: True,
+    load_library=ruler.load_library,
+)
+def _geometry3k(data_row: DataRow) -> Grader:
+    truth = _read(truth_text, data_row.ground_truth)
+    return lambda sample: geometry3k.grade(whole_text(sample), truth)
+
+
+@_rule("numina", default_for=["numina_*"], needs_time_limit=lambda _: True, load_library=ruler.load_library)
+def _numina(data_row: DataRow) -> Grader:
+    truth = _read(truth_text, data_row.ground_truth)
+    return lambda sample: numina.grade(final_text(sample), truth)
+
+
+@_rule("search_r1", default_for=["searchR1_*"])
+def _search_r1(data_row: DataRow) -> Grader:
+    targets = _read(search_r1.read_truth, data_row.ground_truth)
+    return lambda sample: search_r1.grade(final_text(sample), targets)
 
 
 @_rule("exact_match", default_for=["shapes"])
@@ -111,9 +162,10 @@ class RuleReward:
     """Grades in this process, with the named rule or, given None, the default for each row's data_source."""
 
     def __init__(self, rule: str | None) -> None:
-        if rule == "math_verify":
-            math_equivalence.load_library()
+        if rule is not None:
+            _RULES[rule].load_library()
         self._rule = rule
+        self._limited_rules: set[str] = set()  # those that a row has sent to the process pool
         self.name = "built-in rules, by data_source" if rule is None else f"built-in rule {rule}"
 
     def check(self, data_rows: Iterable[DataRow]) -> None:
@@ -122,13 +174,16 @@ class RuleReward:
 
     def load_libraries(self) -> None:
         """Import ahead in a new process, so that the first call's time limit is not spent on it."""
-        if self._rule == "math_verify":
-            math_equivalence.load_library()
-        else:
+        for name in self._limited_rules:
+            _RULES[name].load_library()
+        if self._limited_rules & {"json", "json_exact"}:
             importlib.import_module("data_prep.rows.json_validity")
 
     def needs_time_limit(self, data_row: DataRow) -> bool:
-        return _RULES[self._rule_name(data_row)].needs_time_limit(data_row)
+        name = self._rule_name(data_row)
+        if is_limited := _RULES[name].needs_time_limit(data_row):
+            self._limited_rules.add(name)
+        return is_limited
 
     def score(self, samples: Sequence[Sample]) -> list[Score]:
         return [self._score(sample) for sample in samples]
@@ -145,6 +200,7 @@ class RuleReward:
 
     def _grader(self, data_row: DataRow) -> Grader:
         name = self._rule_name(data_row)
+        _RULES[name].load_library()
         try:
             return _RULES[name].make_grader(data_row)
         except _UnusableRow as error:

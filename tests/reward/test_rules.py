@@ -174,7 +174,7 @@ def test_maths_sources_get_the_dapo_rule(source):
     assert [result.value for result in RuleReward(None).score(samples)] == [1.0, -1.0]
 
 
-@pytest.mark.parametrize("rule", [None, *sorted({*RULE_NAMES} - {"math_verify"})])
+@pytest.mark.parametrize("rule", [None, *sorted({*RULE_NAMES} - {"math_verify", "geometry3k", "numina"})])
 def test_only_rows_that_reach_a_library_need_a_time_limit(rule):
     reward = pickle.loads(pickle.dumps(RuleReward(rule)))
     rows = [DataRow("json_output", "?", None, {"schema": schema}, "row") for schema in (None, "", "{}")]

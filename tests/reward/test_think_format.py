@@ -56,6 +56,10 @@ def test_the_json_rule_skips_a_draft_between_special_tags():
         ("dapo_math", "7", "Answer: %d"),
         ("dapo_math", "7", "\\boxed{%d}"),
         ("math_verify", "7", "\\boxed{%d}"),
+        ("math_boxed", "7", "\\boxed{%d}"),
+        ("geometry3k", "7", "\\boxed{%d}"),
+        ("numina", "7", "The answer is %d"),
+        ("search_r1", {"target": ["7"]}, "<answer>%d</answer>"),
         ("exact_match", "7", "%d"),
         ("last_number", "7", "It is %d."),
         ("json", {"a": 7}, '{"a": %d}'),
@@ -83,6 +87,10 @@ RULES = [
     ("gsm8k", "7", "#### 7"),
     ("dapo_math", "7", "\\boxed{7}"),
     ("math_verify", "7", "\\boxed{7}"),
+    ("math_boxed", "7", "\\boxed{7}"),
+    ("geometry3k", "7", "\\boxed{7}"),
+    ("numina", "7", "\\boxed{7}"),
+    ("search_r1", "7", "<answer>7</answer>"),
     ("json", {"a": 7}, '{"a": 7}'),
 ]
 
