@@ -30,7 +30,7 @@ _FACT = re.compile(
     r"|prefix|field|column|word|number|answer|prompt|weight|penalty|bonus"
 )
 # Such as final_answer, meta.label or choice2.
-_FIELD_NAME = re.compile(r"([A-Za-z][a-z]{0,15}\d{0,2}([_./ ]+|(?=[A-Z][a-z])|$)){1,8}+")
+_FIELD_NAME = re.compile(r"(?>([A-Za-z][a-z]{0,15}\d{0,2}([_./ ]+|(?=[A-Z][a-z])|$)){1,8})")
 # No field or token of a model is called like this.
 _GENERATED = re.compile(r"(sk-|[\w.+/=-]*?([A-Za-z0-9]{16}|-[0-9a-f]{12}))[\w.+/=-]*")
 _MARKUP = re.compile(r"<.*>|\[.*\]|\W*")

@@ -13,12 +13,13 @@ from trainer.config.text_keys import TextKey, text_key
 
 _INTERPOLATION = r"\$\{[^}]+\}"
 _ESCAPE = r"\\([\\()\[\]{}:=, \t])"
-_VALID_UNQUOTED = re.compile(rf"(?:{_INTERPOLATION}|{_ESCAPE}|[\w/\\+.$%*@?|: \t-])*+", re.ASCII)
+# Atomic groups, here and below, since Python before 3.11.5 matches a group with `*+` wrongly.
+_VALID_UNQUOTED = re.compile(rf"(?>(?:{_INTERPOLATION}|{_ESCAPE}|[\w/\\+.$%*@?|: \t-])*)", re.ASCII)
 _NUMBER = re.compile(r"[+-]?(\.?\d[\d_.]*(e[+-]?[\d_]+)?|inf|nan)", re.IGNORECASE)
 _CALL = re.compile(r"(\w+)\s*(\(.*\))", re.DOTALL)
 _HYDRA_FUNCTION = re.compile(r"choice|range|interval|glob|tag|sort|shuffle|int|float|str|bool")
 # A quote opens a text only at the start of an element. Elsewhere it is an apostrophe.
-_TOKEN = re.compile(r"""(?:^|(?<=[,\[({:]))\s*(['"])(?:\\.|(?!\1).)*+\1|\\.|.""", re.DOTALL)
+_TOKEN = re.compile(r"""(?:^|(?<=[,\[({:]))\s*(['"])(?>(?:\\.|(?!\1).)*)\1|\\.|.""", re.DOTALL)
 
 
 def quote_override(override: str) -> str:
