@@ -1,11 +1,12 @@
-# The project in wandb, and part of the run folder's default path.
+# The project in a tracker, and part of the run folder's default path.
 project_name: ${oc.env:WANDB_PROJECT,verl_examples}
-# The run's name in wandb, and part of the run folder's default path. A job that names neither it nor a
-# folder is called run-<digest of its settings and files> instead.
+# The run's name in a tracker, and part of the run folder's default path. A job that names neither it nor
+# a folder is called run-<digest of its settings and files> instead.
 experiment_name: ${oc.env:WANDB_NAME,gsm8k}
 # The run folder. Each job of a sweep gets a subfolder.
 default_local_dir: checkpoints/${trainer.project_name}/${trainer.experiment_name}
-# One or a list of console, wandb and tensorboard. metrics.jsonl is always written, so file adds nothing.
+# One or a list of console, wandb, tensorboard, mlflow and swanlab.
+# metrics.jsonl is always written, so file adds nothing.
 logger: [console]
 # cpu or cuda. With auto: cuda if a GPU is visible or several workers are asked for.
 device: auto

@@ -59,8 +59,8 @@ def survey(config: Config, findings: Findings, options: Options, *, in_sweep: bo
             folder.check_places(planner.config, findings)
         with findings.catching():
             folder.check_resuming(planner, findings, in_sweep=in_sweep)
-        if "wandb" in config.trainer.logger:
-            findings.unchecked.append("Whether wandb takes the run.")
+        for tracker in sorted({"wandb", "mlflow", "swanlab"}.intersection(config.trainer.logger)):
+            findings.unchecked.append(f"Whether {tracker} takes the run.")
         if with_model:
             with findings.catching("The self-test"):
                 _ = planner.has_devices

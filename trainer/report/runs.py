@@ -27,7 +27,7 @@ from trainer.store.run_folder import (
 
 # A sweep of evaluations, in a project's folder, is this far down.
 _DEPTH = 3
-_NOT_RUNS = re.compile(r"earlier_runs|global_step_\d+|val_only|wandb|\..*")
+_NOT_RUNS = re.compile(r"earlier_runs|global_step_\d+|val_only|wandb|mlflow|swanlog|\..*")
 
 
 @dataclass

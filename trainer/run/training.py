@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
@@ -121,7 +122,7 @@ class _Run:
 
     def execute(self, stop: StopRequest) -> None:
         self._check_before_loading()
-        self._start_wandb()  # wandb may refuse, which should not have to wait for the weights.
+        self._start_trackers()  # A service may refuse, which should not have to wait for the weights.
         start_group = reserve(self.plan, self.stack)
         try:
             while loss := self._attempt(start_group, stop):
@@ -193,10 +194,18 @@ class _Run:
         self._warn([] if checkpoint else jobs.unused_results(self.config))
         self._warn(disk.check_space(self.plan, self.folder, checkpoint.progress.step if checkpoint else 0))
 
-    def _start_wandb(self) -> None:
-        if "wandb" in self.trainer.logger:
-            wandb = trackers.wandb(self.trainer, self.config.model_dump(), self.folder, self.continues)
-            self.trackers.append(self.stack.enter_context(wandb))
+    def _start_trackers(self) -> None:
+        """Start those that last through restarts, which TensorBoard does not."""
+        mlflow = partial(trackers.mlflow, warn=partial(self.console.warn, once="mlflow"))
+        starts: dict[str, trackers.Start] = {
+            "wandb": trackers.wandb,
+            "mlflow": mlflow,
+            "swanlab": trackers.swanlab,
+        }
+        for name, start_tracker in starts.items():
+            if name in self.trainer.logger:
+                tracker = start_tracker(self.trainer, self.config.model_dump(), self.folder, self.continues)
+                self.trackers.append(self.stack.enter_context(tracker))
 
     def _restore(self, workers: ModelWorkers, origin: Origin) -> tuple[Progress, BufferState]:
         if not (checkpoint := self.checkpoint):

@@ -31,6 +31,8 @@ FINAL_MODEL = "final_model"
 METRICS = "metrics.jsonl"
 WARNINGS = "warnings.jsonl"
 WANDB_RUN = "wandb_run.json"
+MLFLOW_RUN = "mlflow_run.json"
+SWANLAB_RUN = "swanlab_run.json"
 CONFIG = "config.yaml"
 INPUTS = "inputs.json"
 FINISHED = ".finished"
@@ -260,7 +262,7 @@ def archive_earlier_run(
     if continued_step is None:
         # The pointer goes first, so that it never names a checkpoint that has gone.
         names = [checkpoints.LATEST, checkpoints.BEST, *names, CONFIG, INPUTS, METRICS, WARNINGS]
-        names += ["tensorboard", WANDB_RUN, _OUTDATED]
+        names += ["tensorboard", WANDB_RUN, MLFLOW_RUN, SWANLAB_RUN, _OUTDATED]
     else:
         lines = logged_steps(folder)
         if later := [line for step, line in lines.items() if step > kept]:
