@@ -19,6 +19,7 @@ FREE_FORM = (
     "data.mm_processor_kwargs",
     *OVERRIDES,
     "reward.custom_reward_function.reward_kwargs",
+    "reward.judge.extra_body",
     "actor_rollout_ref.rollout.engine_kwargs.vllm",
     "reward.reward_model.rollout.engine_kwargs.vllm",
     "actor_rollout_ref.rollout.agent.function.kwargs",
