@@ -60,6 +60,9 @@ class ModelWorkers(Protocol):
     def score(self, role: Role, batch: Batch) -> TokenOutputs:
         """Run forward passes, without gradients."""
 
+    def score_collisions(self, role: Role, batch: Batch) -> TokenOutputs:
+        """As `score`, with the collision entropy, -log Σp², in place of Shannon's."""
+
     def update(
         self, role: Role, batch: Batch, loss: LossFn, lr: float, returns_outputs: bool = True
     ) -> UpdateResult:

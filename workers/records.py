@@ -142,6 +142,8 @@ class Batch:
     # The actor's, before this step's updates. With None, a loss takes the current log-probs for the old.
     old_logprobs: Tensor | None = None
     old_entropy: Tensor | None = None
+    # The sum of their squared probabilities over the vocabulary.
+    sum_pi_squared: Tensor | None = None
     ref_logprobs: Tensor | None = None
     # The critic's, before this step's updates.
     values: Tensor | None = None
@@ -149,6 +151,8 @@ class Batch:
     rewards: Tensor | None = None
     advantages: Tensor | None = None
     returns: Tensor | None = None
+    # True for the tokens that a loss singles out.
+    chosen: Tensor | None = None
 
     @classmethod
     def of(cls, groups: Sequence[Group]) -> "Batch":

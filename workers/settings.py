@@ -39,6 +39,8 @@ class EngineSettings:
 class HeadSettings:
     temperature: float
     chunk_size: int
+    # Whether the entropy is Rényi's of order 2, -log Σp², and not Shannon's. That one has no gradient.
+    collision_entropy: bool = False
 
 
 @dataclass(frozen=True)

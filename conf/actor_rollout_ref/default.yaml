@@ -50,12 +50,25 @@ actor:
   # Compile the model's layers, once for all lengths. The first step then takes a minute or two longer.
   use_torch_compile: false
   policy_loss:
-    # vanilla (PPO's clipped loss), gspo or cispo. With the next key, the name of a function in that file.
+    # vanilla (PPO's clipped loss), gspo, cispo, gpg, sapo, geo_mean, dppo_tv, dppo_kl, dro, clip_cov or kl_cov.
+    # With the next key, the name of a function in that file.
     loss_mode: vanilla
     # A Python file with a custom loss.
     path: null
     # Free-form: further keyword arguments for that loss.
     kwargs: {}
+    # dro: the weight of its penalty. It has no default.
+    dro_beta: null
+    # clip_cov: the largest share of a mini-batch's tokens that lose their gradient.
+    clip_cov_ratio: 0.0002
+    # clip_cov: they are drawn from those whose covariance is above this.
+    clip_cov_lb: 1.0
+    # clip_cov: and below this.
+    clip_cov_ub: 5.0
+    # kl_cov: the share of a mini-batch's tokens, with the largest covariance, that get a penalty.
+    kl_cov_ratio: 0.0002
+    # kl_cov: the weight of that penalty.
+    ppo_kl_coef: 0.1
   # The default for both sides of the clip.
   clip_ratio: 0.2
   # The ratio is clipped below at 1 minus this. With null, clip_ratio.
@@ -64,6 +77,10 @@ actor:
   clip_ratio_high: null
   # The dual clip: the most that a ratio counts for at a negative advantage. Above 1; inf turns it off.
   clip_ratio_c: 3.0
+  # sapo: how fast a token's gradient fades as its ratio leaves 1, at a positive advantage.
+  tau_pos: 1.0
+  # sapo: the same at a negative advantage.
+  tau_neg: 1.05
   # How token losses become one number: token-mean, token-sum, seq-mean-token-sum, seq-mean-token-mean,
   # or seq-mean-token-sum-norm (Dr. GRPO's).
   loss_agg_mode: token-mean

@@ -1,4 +1,5 @@
-# gae (with a critic), grpo (or group_norm), rloo, remax, reinforce_plus_plus or reinforce_plus_plus_baseline.
+# gae (with a critic), grpo (or group_norm, grpo_vectorized), grpo_passk, gdpo, gpg, opo, optimal_token_baseline
+# (or tir_optimal_token_baseline), rloo, rloo_vectorized, remax, reinforce_plus_plus or reinforce_plus_plus_baseline.
 # With the next key, the name of a function in that file.
 adv_estimator: gae
 # A Python file with a custom estimator.
@@ -9,6 +10,18 @@ adv_estimator_kwargs: {}
 norm_adv_by_std_in_grpo: true
 # What is added to that standard deviation.
 adv_epsilon: 1.0e-6
+# gdpo: the reward components that it standardises one by one.
+gdpo_reward_keys: []
+# gdpo: their weights. With none, all are 1.
+gdpo_reward_weights: []
+# gae: train on responses drawn from the batch with replacement, weighted by their scores.
+use_pf_ppo: false
+pf_ppo:
+  # A response's weight: pow (a power of its score's size), max_min (only the batch's best and worst) or
+  # max_random (the best are four times as likely).
+  reweight_method: pow
+  # That power.
+  weight_pow: 2.0
 # The discount per token, in gae and reinforce_plus_plus.
 gamma: 1.0
 # GAE's lambda.
@@ -38,8 +51,16 @@ rollout_correction:
   rollout_is_threshold: 2.0
   # Divide the weights by their mean over the batch.
   rollout_is_batch_normalize: false
-  # Take the rollout's log-probs as the old ones, with no pass for them and no weights.
+  # Leave out of the loss what actor and rollout engine disagree on: token, seq_sum, seq_mean or seq_max, then
+  # _k1, _k2 or _k3. Commas join several, in quotes.
+  rollout_rs: null
+  # For k1, the ratios to keep: 'L_U' in quotes, or U for 1/U to U. Else an upper bound. One, or one for each.
+  rollout_rs_threshold: null
+  # Take the rollout's log-probs as the old ones, with no pass for them.
   bypass_mode: false
+  # The loss in bypass mode: ppo_clip (the actor's loss_mode, with no weights) or reinforce (the policy gradient,
+  # with rollout_is).
+  loss_type: ppo_clip
 
 filter_groups:
   # Drop some groups, and sample further prompts until the batch is full.

@@ -16,7 +16,10 @@ from trainer.algorithms.importance import Importance
 from trainer.algorithms.kl import Estimator
 from trainer.algorithms.objective import Objective
 from trainer.algorithms.policy_losses import LOSSES, Clipping
+from trainer.algorithms.rejection import read_criteria
 from workers.records import TokenOutputs
+
+SETTINGS = {"dro": {"beta": 0.1}, "sapo": {"tau_pos": 1.0, "tau_neg": 2.0}, "kl_cov": {"coef": 0.1}}
 
 
 @settings(derandomize=True, deadline=None)
@@ -37,9 +40,8 @@ def test_advantages_follow_their_rows_through_reordering(order):
 def evaluate(objective, values, mask):
     logprobs, entropy = values[0].clone().requires_grad_(), values[1].clone().requires_grad_()
     old, reference, advantages = values[2:]
-    batch = batch_of(
-        mask, old_logprobs=old, ref_logprobs=reference, advantages=advantages, rollout_logprobs=reference
-    )
+    fields = {"ref_logprobs": reference, "rollout_logprobs": reference, "chosen": mask.triu()}
+    batch = batch_of(mask, old_logprobs=old, advantages=advantages, **fields)
     loss, metrics = objective(Totals.of(batch, 8), TokenOutputs(logprobs.flatten(), entropy.flatten()), batch)
     loss.backward()
     return torch.cat([torch.stack(list(metrics.values())), logprobs.grad.flatten(), entropy.grad.flatten()])
@@ -59,8 +61,9 @@ def test_masked_places_large_gaps_and_empty_masks(mode, loss, dual):
             0.1,
             0.1,
             estimator,
-            Function(LOSSES[loss]),
+            Function(LOSSES[loss], SETTINGS.get(loss, {})),
             Importance("sequence", 2),
+            read_criteria("token_k1,seq_max_k2", "3,4") if "+" in estimator else (),
         )
         expected = evaluate(objective, values, mask)
         for poison in (math.nan, math.inf, -math.inf, 1e30):

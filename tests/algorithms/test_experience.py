@@ -14,7 +14,7 @@ from workers.records import Batch, Group, Node, Response, Turn
 
 def advantages_of(estimator, responses, scores):
     options = {"gamma": 1.0, "lam": 1.0, "epsilon": 1e-6, "normalize_by_std": False}
-    algorithm = Algorithm(Function(estimator), options, None, None, None, *[False] * 5, 1)
+    algorithm = Algorithm(Function(estimator), options, None, None, None, False, False, None, False, 1)
     scored = [ScoredGroup(None, Group([1], responses), [Score(value, {}) for value in scores], baseline=0.25)]
     return add_advantages(to_batch(scored, algorithm), scored, algorithm, seed=0, step=1)
 

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from tests.algorithms.batches import batch_of
+from tests.algorithms.batches import assert_matches, batch_of
 from tests.cases import reference_cases
 from trainer.algorithms.advantages import ESTIMATORS
 from trainer.algorithms.aggregation import Totals, aggregate
@@ -16,10 +16,6 @@ from trainer.algorithms.objective import Objective, value_loss
 from trainer.algorithms.policy_losses import LOSSES, Clipping
 from trainer.algorithms.schedules import Schedule
 from workers.records import TokenOutputs
-
-
-def assert_matches(actual, expected, atol=1e-5):
-    torch.testing.assert_close(actual, torch.tensor(expected, dtype=actual.dtype), rtol=1e-4, atol=atol)
 
 
 def tensors_of(case):

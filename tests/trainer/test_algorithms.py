@@ -1,4 +1,4 @@
-"""Whole runs with every estimator and loss: they learn, ignore splitting and resume exactly."""
+"""Whole runs with each kind of estimator and loss: they learn, ignore splitting and resume exactly."""
 
 import statistics
 
@@ -9,14 +9,25 @@ from transformers import AutoModelForSequenceClassification
 from tests.obvious import flat, plain_model, plain_scores, relative_error
 from tests.runs import STEADY, TWO, assert_close_runs
 from tests.tiny import save_tiny_model, tiny_tokenizer
-from trainer.algorithms.advantages import ESTIMATORS
-from trainer.algorithms.policy_losses import LOSSES
 from trainer.store import checkpoints
 
 GAE = ["algorithm.adv_estimator=gae", "critic.optim.lr=1e-3", "critic.optim.eps=1e-3"]
 ADAPTIVE_KL = ["algorithm.use_kl_in_reward=true", "algorithm.kl_ctrl={type:adaptive,kl_coef:0.2,horizon:20}"]
-CHOICES = {name: [f"algorithm.adv_estimator={name}"] for name in ESTIMATORS} | {"gae": GAE}
-CHOICES |= {name: [f"A.policy_loss.loss_mode={name}"] for name in LOSSES if name != "vanilla"}
+# One of each kind. tests/algorithms compares every estimator and loss with its reference.
+ESTIMATORS = ("grpo", "group_norm", "rloo", "remax", "reinforce_plus_plus", "reinforce_plus_plus_baseline")
+CHOICES = {name: [f"algorithm.adv_estimator={name}"] for name in (*ESTIMATORS, "optimal_token_baseline")}
+CHOICES |= {name: [f"A.policy_loss.loss_mode={name}"] for name in ("gspo", "cispo")}
+CORRECTION = "algorithm.rollout_correction"
+CHOICES |= {
+    "gae": GAE,
+    "pf_ppo": [*GAE, "algorithm.use_pf_ppo=true", "algorithm.pf_ppo.reweight_method=max_random"],
+    "clip_cov": ["A.policy_loss={loss_mode:clip_cov,clip_cov_ratio:0.1,clip_cov_lb:0.0}"],
+    "reinforce": [
+        f"{CORRECTION}={{bypass_mode:true,loss_type:reinforce,rollout_is:token,rollout_is_batch_normalize:true}}",
+        f"{CORRECTION}.rollout_rs=token_k1",
+        f"{CORRECTION}.rollout_rs_threshold=1.2",
+    ],
+}
 
 USER_CODE = """
 import torch
@@ -258,7 +269,7 @@ def test_a_users_estimator_loss_and_filter_are_one_function_each(train, user_fil
         ("A.policy_loss={path:OWN,loss_mode:missing}", "it defines: above_median"),
         ("A.policy_loss={path:OWN,loss_mode:weighted,kwargs:{mask:1}}", "which the trainer supplies"),
         ("A.policy_loss={path:nowhere.py}", "There is no file"),
-        ("A.policy_loss.loss_mode=gpg", "Choose from vanilla, gspo, cispo"),
+        ("A.policy_loss.loss_mode=ppo", "Choose from vanilla, gspo, cispo"),
         ("algorithm.adv_estimator=gae critic.enable=false", "needs a critic, but critic.enable=false"),
         ("critic.enable=true", "uses no critic"),
         (

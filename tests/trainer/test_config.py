@@ -12,7 +12,6 @@ from pydantic import BaseModel
 from tests.forked import forking
 from tests.runs import long_form
 from tests.tiny import tiny_config
-from trainer.algorithms.policy_losses import LOSSES
 from trainer.base.errors import UserError
 from trainer.base.secrets import REDACTED
 from trainer.config.keys import CONF, FREE_FORM, defaults, flatten, is_under, shown
@@ -343,8 +342,7 @@ def test_hydras_info_masks_them_too(tmp_path):
     assert f"api_key: {REDACTED}" in shown and "hunter2" not in shown
 
 
-def test_the_clip_keys_are_reported_for_a_built_in_loss_that_does_not_clip(monkeypatch):
-    monkeypatch.setitem(LOSSES, "reinforce", lambda logprobs, advantages: -advantages * logprobs)
+def test_the_clip_keys_are_reported_for_a_built_in_loss_that_does_not_clip():
     keys = "A.ppo_epochs=2", "A.clip_ratio_high=0.3"
     assert not any("clip" in warning for warning in loaded(*keys).warnings)
-    assert "does not clip" in " ".join(loaded(*keys, "A.policy_loss.loss_mode=reinforce").warnings)
+    assert "does not clip" in " ".join(loaded(*keys, "A.policy_loss.loss_mode=gpg").warnings)

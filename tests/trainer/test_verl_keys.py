@@ -75,6 +75,9 @@ WORKING = {
         A.clip_ratio_high=4e-4
     """,
     "cispo": "A.policy_loss.loss_mode=cispo A.clip_ratio_low=10 A.clip_ratio_high=0.2",
+    "sapo": "A.policy_loss.loss_mode=sapo A.tau_pos=0.9 A.tau_neg=1.1",
+    "dppo": "A.policy_loss.loss_mode=dppo_tv A.clip_ratio_low=0.15 A.clip_ratio_c=10000",
+    "pf ppo": "algorithm.adv_estimator=gae algorithm.use_pf_ppo=True algorithm.pf_ppo.weight_pow=3",
     "dr grpo": """
         A.loss_agg_mode=seq-mean-token-sum-norm A.loss_scale_factor=2048
         algorithm.norm_adv_by_std_in_grpo=False
@@ -250,7 +253,7 @@ def test_a_missing_feature_that_is_on_is_refused_by_name():
         A.strategy=megatron reward_model.ulysses_sequence_parallel_size=4 critic.model.lora_rank=8
         distillation.enabled=True global_profiler.tool=nsys A.profiler.enable=True
         +M.hf_config_path=other +M.override_config.attention_dropout=0.1
-        algorithm.use_pf_ppo=True A.optim.optimizer=Muon R.seed=7
+        A.optim.optimizer=Muon R.seed=7
         R.multi_turn.interaction_config_path=users.yaml
     """
     with pytest.raises(UserError) as refusal:

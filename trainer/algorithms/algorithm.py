@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from trainer.algorithms.functions import Function
 from trainer.algorithms.kl import KlPenalty
 from trainer.algorithms.objective import Objective
+from trainer.algorithms.resampling import Resampling
 
 
 @dataclass(frozen=True)
@@ -17,9 +18,7 @@ class Algorithm:
     kl_penalty: KlPenalty | None
     has_reference: bool
     masks_truncated_responses: bool
-    # Whether the rollout engine's log-probs serve as the old ones.
-    bypass_mode: bool
-    normalizes_importance: bool
+    resampling: Resampling | None
     # Whether more than the loss reads the old log-probs, so that they need a pass before the advantages.
     needs_old_logprobs_first: bool
     # The divisor of the aggregation `seq-mean-token-sum-norm`.
@@ -32,6 +31,10 @@ class Algorithm:
     @property
     def has_greedy_baseline(self) -> bool:
         return self.estimator.names("baselines")
+
+    @property
+    def reads_sum_pi_squared(self) -> bool:
+        return self.estimator.is_given("sum_pi_squared")
 
     @property
     def compares_within_groups(self) -> bool:

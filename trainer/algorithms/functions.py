@@ -52,6 +52,10 @@ class Function:
     def names(self, keyword: str) -> bool:
         return keyword in inspect.signature(self._loaded).parameters
 
+    def is_given(self, keyword: str) -> bool:
+        """For a keyword that only built-in functions get, so that its name stays free for users' own."""
+        return self.is_built_in and self.names(keyword)
+
     def takes(self, keyword: str) -> bool:
         """Whether a call would pass it on, by its name or through `**kwargs`."""
         return keyword in self._arguments({keyword: None})

@@ -1,8 +1,10 @@
 """The whole losses of the actor and of the critic. Both are a `LossFn` once they have their `totals`."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,7 +12,14 @@ from trainer.algorithms.aggregation import Mode, Totals, aggregate
 from trainer.algorithms.functions import Function
 from trainer.algorithms.importance import Importance
 from trainer.algorithms.kl import Estimator, estimate_kl
-from trainer.algorithms.policy_losses import ZERO_WITHOUT_ADVANTAGE, Clipping, TokenLosses, vanilla
+from trainer.algorithms.policy_losses import (
+    MEAN_OVER_RESPONSES,
+    ZERO_WITHOUT_ADVANTAGE,
+    Clipping,
+    TokenLosses,
+    vanilla,
+)
+from trainer.algorithms.rejection import Criterion, kept_by
 from workers.errors import WorkerError
 from workers.records import Batch, TokenOutputs
 
@@ -27,25 +36,64 @@ class Objective:
     kl_estimator: Estimator = "low_var_kl"
     policy_loss: Function = field(default_factory=lambda: Function(vanilla))
     importance: Importance | None = None
+    # A rejected token adds nothing to any term, and still counts in the denominators.
+    rejection: tuple[Criterion, ...] = ()
+    # Whether the rollout engine's log-probs serve as the old ones. Weights and rejection then compare
+    # them with the current ones.
+    bypass_mode: bool = False
+    normalizes_importance: bool = False
+    # Picks the loss's `chosen` tokens from a mini-batch and its current log-probs.
+    choose: Callable[[Batch, Tensor, np.random.Generator], Tensor] | None = None
+
+    @property
+    def looks_ahead(self) -> bool:
+        """Whether a token's loss depends on the current log-probs of its whole mini-batch."""
+        return bool(self.choose or (self.bypass_mode and self.importance and self.normalizes_importance))
+
+    def for_mini_batch(
+        self, batch: Batch, logprobs: Tensor, random: np.random.Generator
+    ) -> tuple["Objective", Batch]:
+        """Settle what `looks_ahead` is about, so that each micro-batch's loss needs only its own rows."""
+        if self.choose:
+            batch = replace(batch, chosen=self.choose(batch, logprobs, random))
+        return self.normalized(batch, logprobs) if self.bypass_mode else self, batch
+
+    def normalized(self, batch: Batch, logprobs: Tensor) -> "Objective":
+        """Scale the importance weights to a mean of 1 over this batch, if that is asked for."""
+        if self.importance and self.normalizes_importance:
+            return replace(self, importance=self.importance.normalized(batch, logprobs))
+        return self
 
     @property
     def follows_advantages(self) -> bool:
         """Whether a zero advantage is known to mean a zero loss and gradient, and no KL term is logged."""
-        has_other_terms = self.entropy_coeff or self.kl_coef is not None
+        has_other_terms = self.entropy_coeff or self.kl_coef is not None or self.looks_ahead
         return self.policy_loss.code in ZERO_WITHOUT_ADVANTAGE and not has_other_terms
 
     def __call__(
         self, totals: Totals, outputs: TokenOutputs, batch: Batch
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """Return a micro-batch's share of the mini-batch's loss, and of its metrics."""
+        old_logprobs = outputs.logprobs.detach() if batch.old_logprobs is None else batch.old_logprobs
+        compared = outputs.logprobs.detach() if self.bypass_mode else old_logprobs
+        weights = batch.pad(self.importance.weights(batch, compared)) if self.importance else None
+        metrics: dict[str, Tensor] = {}
+        if self.rejection:
+            kept = kept_by(self.rejection, batch, compared)
+            metrics["rejected_fraction"] = (batch.loss_mask & ~kept).sum() / max(totals.tokens, 1)
+            batch = replace(batch, loss_mask=kept)
         mask = batch.pad(batch.loss_mask)
 
         def reduce(values: Tensor, mode: Mode = self.aggregation) -> Tensor:
             return aggregate(values, mask, mode, totals)
 
-        old_logprobs = outputs.logprobs.detach() if batch.old_logprobs is None else batch.old_logprobs
         logprobs, entropy = _matrix(batch, outputs.logprobs), _matrix(batch, outputs.entropy)
         ref_logprobs = None if batch.ref_logprobs is None else _matrix(batch, batch.ref_logprobs)
+        built_in_only = {
+            "weights": torch.ones_like(logprobs) if weights is None else weights,
+            "chosen": None if batch.chosen is None else batch.pad(batch.chosen),
+        }
+        extra = {name: value for name, value in built_in_only.items() if self.policy_loss.is_given(name)}
         returned = self.policy_loss(
             logprobs=logprobs,
             old_logprobs=_matrix(batch, old_logprobs),
@@ -54,12 +102,14 @@ class Objective:
             entropy=entropy,
             ref_logprobs=ref_logprobs,
             clipping=self.clipping,
+            **extra,
         )
         losses, per_token = self._checked(logprobs, returned)
-        if self.importance:
-            losses = losses * batch.pad(self.importance.weights(batch, old_logprobs))
-        loss = reduce(losses)
-        metrics = {name: reduce(value.to(loss), "token-mean") for name, value in per_token.items()}
+        if weights is not None and "weights" not in extra:
+            losses = losses * weights
+        by_response = self.policy_loss.code in MEAN_OVER_RESPONSES
+        loss = reduce(losses, "seq-mean-token-mean" if by_response else self.aggregation)
+        metrics |= {name: reduce(value.to(loss), "token-mean") for name, value in per_token.items()}
         metrics["pg_loss"] = loss
         if self.entropy_coeff != 0:
             loss = loss - self.entropy_coeff * reduce(entropy)

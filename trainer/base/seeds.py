@@ -25,6 +25,8 @@ class Stream(IntEnum):
     ADAPTER = 9
     BASELINE = 10
     AGENT = 11
+    CHOSEN_TOKENS = 12
+    RESAMPLING = 13
 
 
 def generator(seed: int, stream: Stream, *identity: int) -> np.random.Generator:

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from trainer.algorithms.advantages import ESTIMATORS
+from trainer.algorithms.advantages import ESTIMATORS, NEED_SEVERAL_RESPONSES
 from trainer.algorithms.policy_losses import LOSSES
-from trainer.config.keys import ACTOR, ROLLOUT
+from trainer.config.keys import ACTOR, ROLLOUT, shown
 from trainer.config.reward_schema import RewardModel
 from trainer.config.schema import Config
 
@@ -31,6 +31,8 @@ def conflicts(config: Config) -> Iterator[str]:
         yield "trainer.resume_mode=resume_path needs a checkpoint. Set trainer.resume_from_path."
     yield from _reward_conflicts(config)
     yield from _algorithm_conflicts(config)
+    yield from _estimator_conflicts(config)
+    yield from _loss_conflicts(config)
     yield from _dataflow_conflicts(config)
     if config.is_continuous:
         yield from _continuous_conflicts(config)
@@ -97,6 +99,41 @@ def _algorithm_conflicts(config: Config) -> Iterator[str]:
         yield (
             f"{ROLLOUT}.ignore_eos=true truncates every response, so algorithm.mask_truncated_responses=true "
             "would leave nothing to train on. Turn one off."
+        )
+
+
+def _estimator_conflicts(config: Config) -> Iterator[str]:
+    algorithm = config.algorithm
+    if algorithm.adv_estimator_path:
+        return
+    setting = f"algorithm.adv_estimator={algorithm.adv_estimator}"
+    is_alone = config.actor_rollout_ref.rollout.n == 1 and not config.trainer.val_only
+    if algorithm.adv_estimator in NEED_SEVERAL_RESPONSES and is_alone:
+        yield f"{setting} gives a group of one no advantage. Set {ROLLOUT}.n to 2 or more."
+    if algorithm.reads_sum_pi_squared and algorithm.rollout_correction.bypass_mode:
+        yield f"{setting} needs the actor's old log-probs. Turn algorithm.rollout_correction.bypass_mode off."
+    names, weights = algorithm.gdpo_reward_keys, algorithm.gdpo_reward_weights
+    if algorithm.adv_estimator == "gdpo" and (not names or len(set(names)) < len(names)):
+        yield f"{setting} needs algorithm.gdpo_reward_keys: the reward's components, each named once."
+    elif algorithm.adv_estimator == "gdpo" and len(weights) not in (0, len(names)):
+        yield f"algorithm.gdpo_reward_weights needs one weight for each of the {len(names)} gdpo_reward_keys."
+
+
+def _loss_conflicts(config: Config) -> Iterator[str]:
+    loss, key = config.actor_rollout_ref.actor.policy_loss, f"{ACTOR}.policy_loss"
+    correction, section = config.algorithm.rollout_correction, "algorithm.rollout_correction"
+    if not loss.path and loss.loss_mode == "dro" and loss.dro_beta is None:
+        yield f"{key}.loss_mode=dro needs the weight of its penalty. Set {key}.dro_beta."
+    if not loss.path and loss.loss_mode == "clip_cov" and loss.clip_cov_lb >= loss.clip_cov_ub:
+        yield f"{key}.clip_cov_lb must be below clip_cov_ub, or no token is ever clipped."
+    if correction.reinforces and (loss.path or loss.loss_mode not in ("vanilla", "gpg")):
+        yield f"{section}.loss_type=reinforce and {key}.loss_mode={loss.loss_mode} are two losses. Keep one."
+    try:
+        correction.criteria()
+    except ValueError as error:
+        yield (
+            f"{section}.rollout_rs={correction.rollout_rs} with rollout_rs_threshold="
+            f"{shown(correction.rollout_rs_threshold)}: {error}."
         )
 
 
@@ -174,6 +211,10 @@ def algorithm_warnings(config: Config) -> Iterator[str]:
     never_stops = rollout.ignore_eos and not (rollout.stop or rollout.stop_token_ids)
     if never_stops and config.reward.missing_eos_penalty:
         yield f"With {ROLLOUT}.ignore_eos=true, reward.missing_eos_penalty falls on every response alike."
+    reward, algorithm = config.reward, config.algorithm
+    has_penalty = reward.missing_eos_penalty or reward.reward_kwargs.overlong_buffer_cfg.enable
+    if algorithm.adv_estimator == "gdpo" and (has_penalty or algorithm.use_kl_in_reward):
+        yield "gdpo reads only algorithm.gdpo_reward_keys, so a penalty on the score teaches nothing."
     if rollout.top_k == 1:
         yield f"{ROLLOUT}.top_k=1 makes all responses of a group equal, so nothing can be learnt. Raise it."
     if rollout.min_p == 1:

@@ -94,6 +94,12 @@ class PolicyLoss(Section):
     loss_mode: Text
     path: Text | None
     kwargs: FreeForm
+    dro_beta: PositiveFloat | None
+    clip_cov_ratio: PositiveShare
+    clip_cov_lb: float
+    clip_cov_ub: float
+    kl_cov_ratio: PositiveShare
+    ppo_kl_coef: NonNegativeFloat
 
 
 class Actor(Section):
@@ -110,6 +116,8 @@ class Actor(Section):
     clip_ratio_low: NonNegativeFloat | None
     clip_ratio_high: NonNegativeFloat | None
     clip_ratio_c: Annotated[float, Field(gt=1, allow_inf_nan=True)]
+    tau_pos: PositiveFloat
+    tau_neg: PositiveFloat
     loss_agg_mode: aggregation.Mode
     loss_scale_factor: PositiveFloat | None
     entropy_coeff: float

@@ -4,16 +4,16 @@ import os
 import re
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from trainer.algorithms import importance, kl
+from trainer.algorithms import importance
+from trainer.config.algorithm_schema import Algorithm
 from trainer.config.fields import (
     CountOrAll,
     FreeForm,
     OneOrMore,
     Section,
     Seed,
-    Share,
     Text,
     Texts,
 )
@@ -37,11 +37,6 @@ def _no_typed_line_break(text: str) -> str:
             "in a YAML file, or in bash KEY=$'\"One.\\nTwo.\"'"
         )
     return text
-
-
-def _threshold(value: float | str) -> float | str:
-    importance.read_threshold(value)
-    return value
 
 
 class Data(Section):
@@ -73,45 +68,6 @@ class Data(Section):
     @property
     def has_validation_rows(self) -> bool:
         return bool(self.val_files or self.val_fraction)
-
-
-class KlControl(Section):
-    type: Literal["fixed", "adaptive"]
-    kl_coef: NonNegativeFloat
-    horizon: float
-    target_kl: PositiveFloat
-
-
-class RolloutCorrection(Section):
-    rollout_is: Literal[importance.Level, "none"] | None
-    rollout_is_threshold: Annotated[float | str, AfterValidator(_threshold)]
-    rollout_is_batch_normalize: bool
-    bypass_mode: bool
-
-
-class GroupFilter(Section):
-    enable: bool
-    metric: Text | None
-    max_num_gen_batches: int
-    path: Text | None
-    name: Text
-    kwargs: FreeForm
-
-
-class Algorithm(Section):
-    adv_estimator: Text
-    adv_estimator_path: Text | None
-    adv_estimator_kwargs: FreeForm
-    gamma: Share
-    lam: Share
-    use_kl_in_reward: bool
-    kl_penalty: kl.Estimator
-    kl_ctrl: KlControl
-    mask_truncated_responses: bool
-    rollout_correction: RolloutCorrection
-    filter_groups: GroupFilter
-    norm_adv_by_std_in_grpo: bool
-    adv_epsilon: PositiveFloat
 
 
 class Trainer(Section):
@@ -280,7 +236,7 @@ class Config(Section):
     def importance_level(self) -> importance.Level | None:
         """Stale responses are corrected for, unless the user has said otherwise."""
         correction = self.algorithm.rollout_correction
-        if correction.bypass_mode or correction.rollout_is == "none":
+        if (correction.bypass_mode and not correction.reinforces) or correction.rollout_is == "none":
             return None
         return correction.rollout_is or ("token" if self.may_be_stale else None)
 
@@ -289,7 +245,21 @@ class Config(Section):
         """Whether more than the loss reads them, so that the first update cannot supply them."""
         correction = self.algorithm.rollout_correction
         normalises = self.importance_level is not None and correction.rollout_is_batch_normalize
-        return not correction.bypass_mode and (self.algorithm.use_kl_in_reward or normalises)
+        in_advantages = self.algorithm.use_kl_in_reward or self.algorithm.reads_sum_pi_squared
+        return not correction.bypass_mode and (in_advantages or normalises)
+
+    @property
+    def loss_mode(self) -> str:
+        """In bypass mode, `reinforce` is the plain policy gradient under importance weights."""
+        reinforces = self.algorithm.rollout_correction.reinforces
+        return "gpg" if reinforces else self.actor_rollout_ref.actor.policy_loss.loss_mode
+
+    @property
+    def scores_before_each_update(self) -> bool:
+        correction = self.algorithm.rollout_correction
+        normalises = correction.reinforces and self.importance_level and correction.rollout_is_batch_normalize
+        is_built_in = not self.actor_rollout_ref.actor.policy_loss.path
+        return bool(normalises) or (is_built_in and self.loss_mode in ("clip_cov", "kl_cov"))
 
     @property
     def scoring_passes(self) -> dict[str, ScoringPass]:
@@ -297,7 +267,12 @@ class Config(Section):
         workers, passes = self.actor_rollout_ref, dict[str, ScoringPass]()
         several = workers.actor.ppo_mini_batch_size < self.data.train_batch_size
         bypass = self.algorithm.rollout_correction.bypass_mode
-        if (several and not bypass) or self.needs_old_logprobs_first or self.trainer.critic_warmup > 1:
+        is_asked = self.needs_old_logprobs_first or self.scores_before_each_update
+        if (
+            ((several or self.algorithm.use_pf_ppo) and not bypass)
+            or is_asked
+            or self.trainer.critic_warmup > 1
+        ):
             passes[ROLLOUT] = workers.rollout
         if self.has_reference:
             passes[REF] = workers.ref

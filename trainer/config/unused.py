@@ -13,6 +13,12 @@ from trainer.config.schema import Config
 
 # mark(condition, reason, section, names): if the condition holds, these space-separated keys are unused.
 Mark = Callable[[object, str, str, str], None]
+_KEYS_OF_A_LOSS = {
+    "sapo": "tau_pos tau_neg",
+    "dro": "policy_loss.dro_beta",
+    "clip_cov": "policy_loss.clip_cov_ratio policy_loss.clip_cov_lb policy_loss.clip_cov_ub",
+    "kl_cov": "policy_loss.kl_cov_ratio policy_loss.ppo_kl_coef",
+}
 
 
 def unused_keys(config: Config) -> dict[str, str]:
@@ -72,10 +78,13 @@ def _updates(config: Config, mark: Mark) -> None:
         one_update = one_mini_batch and actor.ppo_epochs == 1
         bypass = config.algorithm.rollout_correction.bypass_mode
         mark(one_update and not bypass, "the ratio is always 1 with one update a step", ACTOR, clips)
-        has_clip = "clipping" in inspect.signature(LOSSES[loss.loss_mode]).parameters
-        mark(not has_clip, f"{loss.loss_mode} does not clip", ACTOR, clips)
+        has_dual_clip = config.loss_mode in ("vanilla", "dppo_tv", "dppo_kl")
+        mark(not has_dual_clip, f"{config.loss_mode} has no dual clip", ACTOR, "clip_ratio_c")
+        has_clip = "clipping" in inspect.signature(LOSSES[config.loss_mode]).parameters
+        mark(not has_clip, f"{config.loss_mode} does not clip", ACTOR, clips)
         mark(True, "no loss's file is set", f"{ACTOR}.policy_loss", "kwargs")
-        mark(loss.loss_mode != "vanilla", f"{loss.loss_mode} has no dual clip", ACTOR, "clip_ratio_c")
+    for name, keys in _KEYS_OF_A_LOSS.items():
+        mark(loss.path or loss.loss_mode != name, f"the loss is not {name}", ACTOR, keys)
     unscaled = "seq-mean-token-sum-norm" not in (actor.loss_agg_mode, has_critic and critic.loss_agg_mode)
     mark(unscaled, f"loss_agg_mode is {actor.loss_agg_mode}", ACTOR, "loss_scale_factor")
     for section, optim in ((f"{ACTOR}.optim", actor.optim), ("critic.optim", critic.optim)):
@@ -132,7 +141,15 @@ def _algorithm(config: Config, mark: Mark) -> None:
     mark(not algorithm.use_kl_in_reward, "there is no KL in the reward", "algorithm", "kl_penalty kl_ctrl")
     section, weight_keys = "algorithm.rollout_correction", "rollout_is_threshold rollout_is_batch_normalize"
     mark(not config.importance_level, "there are no importance weights", section, weight_keys)
-    mark(algorithm.rollout_correction.bypass_mode, "bypass_mode is on", section, "rollout_is")
+    correction = algorithm.rollout_correction
+    mark(correction.bypass_mode and not correction.reinforces, "bypass_mode is on", section, "rollout_is")
+    mark(not correction.bypass_mode, "bypass_mode is off", section, "loss_type")
+    mark(not correction.rollout_rs, "rollout_rs is off", section, "rollout_rs_threshold")
+    is_gdpo = estimator == "gdpo" and not algorithm.adv_estimator_path
+    mark(not is_gdpo, "the estimator is not gdpo", "algorithm", "gdpo_reward_keys gdpo_reward_weights")
+    mark(algorithm.pf_ppo.reweight_method != "pow", "the method is not pow", "algorithm.pf_ppo", "weight_pow")
+    mark(not algorithm.use_pf_ppo, "use_pf_ppo is off", "algorithm", "pf_ppo")
+    mark(estimator != "gae", "only gae resamples", "algorithm", "use_pf_ppo pf_ppo")
 
 
 def _dataflow(config: Config, mark: Mark) -> None:

@@ -39,6 +39,7 @@ RENAMED = {
         for role in (ACTOR, REF)
     },
     **{f"{role}.fsdp_config.use_torch_compile": f"{role}.use_torch_compile" for role in (ACTOR, REF)},
+    **{f"{ACTOR}.policy_loss.{name}": f"{ACTOR}.{name}" for name in ("tau_pos", "tau_neg")},
     f"{ACTOR}.freeze_vision_tower": f"{MODEL}.freeze_vision_tower",
 }
 
@@ -74,6 +75,7 @@ _WITHOUT_EFFECT = {
         f"{ROLLOUT}.multi_turn", "use_inference_chat_template tokenization_sanity_check_mode"
     ),
     f"{ROLLOUT}.n decides": [f"{ROLLOUT}.multi_turn.num_repeat_rollouts"],
+    "it is computed wherever the estimator reads it": [f"{ACTOR}.calculate_sum_pi_squared"],
     "the entropy is always logged": [f"{ACTOR}.calculate_entropy"],
     "the prompt is shared wherever the model allows it": [f"{ACTOR}.use_prefix_grouper"],
     "the critic is always saved with its optimizer": ["critic.checkpoint.save_contents"],
@@ -147,9 +149,6 @@ _MISSING_FEATURES: list[tuple[Any, ...]] = [
     ([f"{ROLLOUT}.multi_turn.interaction_config_path"], "simulated users, other than in an agent's function"),
     ([f"{ROLLOUT}.do_sample"], "greedy training", True),
     (["data.reward_fn_key"], "another column for the data source", "data_source"),
-    (["algorithm.rollout_correction.rollout_rs"], "rejection sampling", None),
-    (["algorithm.rollout_correction.loss_type"], "another loss for bypass_mode", "ppo_clip"),
-    (["algorithm.use_pf_ppo"], "resampling by reward", False),
     ([f"{ACTOR}.use_token_level_loss"], "averaging other than by loss_agg_mode", True),
     ([f"{MODEL}.torch_dtype"], "setting the precision other than under fsdp_config"),
     (["reward_model.ulysses_sequence_parallel_size"], "sequence parallelism for a reward model", 1),

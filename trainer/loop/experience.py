@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from reward.records import numeric_parts
 from trainer.algorithms.algorithm import Algorithm
 from trainer.base.errors import UserError
-from trainer.base.seeds import Stream, seeded_globally
+from trainer.base.seeds import Stream, generator, seeded_globally
 from trainer.base.timing import Timings
 from trainer.rollout.scoring import ScoredGroup
 from workers.interfaces import ModelWorkers
@@ -32,7 +33,11 @@ def to_batch(scored: Sequence[ScoredGroup], algorithm: Algorithm) -> Batch:
 def add_model_outputs(batch: Batch, algorithm: Algorithm, workers: ModelWorkers, timings: Timings) -> Batch:
     """Add what the algorithm needs from the actor, the reference and the critic before any update."""
     scores: dict[str, Any] = {}
-    if algorithm.needs_old_logprobs_first:
+    if algorithm.reads_sum_pi_squared:
+        with timings.of("old_log_prob"):
+            scores["old_logprobs"], collision_entropy = workers.score_collisions("actor", batch)
+            scores["sum_pi_squared"] = (-collision_entropy).exp()
+    elif algorithm.needs_old_logprobs_first:
         with timings.of("old_log_prob"):
             scores["old_logprobs"], scores["old_entropy"] = workers.score("actor", batch)
     if algorithm.has_reference:
@@ -62,12 +67,14 @@ def add_advantages(
         for name, values in per_token.items()
         if estimator.takes(name)
     }
+    built_in_only = _for_built_in_estimator(batch, scored, algorithm)
     with nullcontext() if estimator.is_built_in else seeded_globally(seed, Stream.MINI_BATCHES, step):
         returned = estimator(
             scores=batch.sum_by_response(batch.rewards),
             groups=[index for index, item in enumerate(scored) for _ in item.scores],
             baselines=None if None in baselines else batch.rewards.new_tensor(baselines),
             **matrices,
+            **built_in_only,
             **algorithm.estimator_options,
         )
     is_pair = isinstance(returned, tuple) and len(returned) == 2
@@ -84,3 +91,36 @@ def add_advantages(
     if not estimator.is_built_in and not (advantages.isfinite().all() and returns.isfinite().all()):
         raise UserError(f"The estimator {estimator} returned a value that is not finite.")
     return replace(batch, advantages=advantages, returns=returns)
+
+
+def _for_built_in_estimator(
+    batch: Batch, scored: Sequence[ScoredGroup], algorithm: Algorithm
+) -> dict[str, Any]:
+    if algorithm.estimator.is_given("parts"):
+        scores = [score for item in scored for score in item.scores]
+        complete = {name: part for name, part in numeric_parts(scores).items() if len(part) == len(scores)}
+        if missing := [name for name in algorithm.estimator.settings["weights"] if name not in complete]:
+            raise UserError(
+                f"algorithm.gdpo_reward_keys names {missing[0]}, but the reward did not record that as a "
+                f"number for every response. Choose from: {', '.join(complete) or 'nothing'}."
+            )
+        return {"parts": {name: torch.tensor(part, dtype=torch.float64) for name, part in complete.items()}}
+    if algorithm.reads_sum_pi_squared:
+        assert batch.old_logprobs is not None and batch.sum_pi_squared is not None
+        importance = algorithm.objective.normalized(batch, batch.old_logprobs).importance
+        return {
+            "old_logprobs": batch.pad(batch.old_logprobs.double()),
+            "sum_pi_squared": batch.pad(batch.sum_pi_squared.double()),
+            "importance_weights": importance and batch.pad(importance.weights(batch, batch.old_logprobs)),
+        }
+    return {}
+
+
+def resampled_rows(
+    scored: Sequence[ScoredGroup], algorithm: Algorithm, seed: int, step: int
+) -> list[int] | None:
+    """Draw the responses that the updates train on. With None, each is trained on once."""
+    if not algorithm.resampling:
+        return None
+    scores = torch.tensor([score.value for item in scored for score in item.scores], dtype=torch.float64)
+    return algorithm.resampling.draw(scores, generator(seed, Stream.RESAMPLING, step))

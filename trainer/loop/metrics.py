@@ -11,6 +11,7 @@ from torch import Tensor
 from reward.records import numeric_parts
 from trainer.algorithms.aggregation import Totals, aggregate_sums
 from trainer.algorithms.objective import Objective
+from trainer.algorithms.off_policy import gap_metrics, rejection_metrics
 from trainer.loop.settings import LoopSettings
 from trainer.rollout.episodes import metrics as episode_metrics
 from trainer.rollout.episodes.records import length_of
@@ -102,6 +103,10 @@ def actor_metrics(
     if objective.importance:
         weights = objective.importance.weights(batch, batch.old_logprobs)
         metrics |= _spread("rollout_corr/weight", batch.in_loss(weights))
+    if objective.importance or objective.rejection or objective.bypass_mode:
+        metrics |= gap_metrics(batch, batch.old_logprobs)
+    if objective.rejection:
+        metrics |= rejection_metrics(objective.rejection, batch, batch.old_logprobs)
     actor, rollout = batch.in_loss(batch.old_logprobs), batch.in_loss(batch.rollout_logprobs)
     gap = actor.exp().sub_(rollout.exp()).abs_()
     return metrics | {

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from trainer.algorithms.algorithm import Algorithm
 from trainer.base.timing import Timings
-from trainer.loop.experience import add_advantages, add_model_outputs, to_batch
+from trainer.loop.experience import add_advantages, add_model_outputs, resampled_rows, to_batch
 from trainer.loop.metrics import batch_metrics
 from trainer.loop.settings import LoopSettings
 from trainer.loop.updates import Updater
@@ -65,8 +65,9 @@ class Loop:
                     batch, kl_metrics = self._subtract_kl(batch)
                     batch = add_advantages(batch, scored, algorithm, settings.seed, step)
                 self._reporter.training_responses(step, scored, batch)
-                critic = self._updater.update_critic(batch, step, timings)
-                actor = self._updater.update_actor(batch, step, timings)
+                drawn = resampled_rows(scored, algorithm, settings.seed, step)
+                critic = self._updater.update_critic(batch, step, timings, drawn)
+                actor = self._updater.update_actor(batch, step, timings, drawn)
                 self._workers.release_memory()
             metrics |= critic.metrics | batch_metrics(scored, batch, settings) | kl_metrics | actor.metrics
             with timings.of("update_weights"):

@@ -45,14 +45,16 @@ class Updater:
         self.skipped_in_a_row = dict(skipped_in_a_row)
         self.applied = 0
 
-    def update_critic(self, batch: Batch, step: int, timings: Timings) -> Updates:
+    def update_critic(
+        self, batch: Batch, step: int, timings: Timings, drawn: list[int] | None = None
+    ) -> Updates:
         if not (settings := self._roles.get("critic")):
             return Updates()
         loss = partial(value_loss, settings.value_clip, settings.aggregation)
         # The workers are sent only what the loss reads.
         batch = Batch(batch.groups, batch.loss_mask, values=batch.values, returns=batch.returns)
         with timings.of("update_critic"):
-            rows_by_update = self._mini_batches("critic", batch, step)
+            rows_by_update = self._mini_batches("critic", batch, step, drawn)
             results = [
                 self._update("critic", part, loss, Totals.of(part, self._algorithm.loss_scale_factor), step)
                 for part in map(batch.select, rows_by_update)
@@ -60,15 +62,19 @@ class Updater:
         passes = list(batch.groups) * settings.epochs
         return Updates(update_metrics("critic", results, self._lr("critic", step)), passes)
 
-    def update_actor(self, batch: Batch, step: int, timings: Timings) -> Updates:
+    def update_actor(
+        self, batch: Batch, step: int, timings: Timings, drawn: list[int] | None = None
+    ) -> Updates:
         """Update the actor, and skip every forward or backward pass whose result is already known."""
-        objective, bypass_mode = self._algorithm.objective, self._algorithm.bypass_mode
+        objective = self._algorithm.objective
         trained_groups = _with_advantages(batch) if objective.follows_advantages else range(len(batch.groups))
         trained_rows = set(batch.rows_of(trained_groups))
-        rows_by_update = self._mini_batches("actor", batch, step)
+        rows_by_update = self._mini_batches("actor", batch, step, drawn)
         first_rows = rows_by_update[0] if rows_by_update else []
-        # The responses that get old log-probs. In bypass mode only the metrics read them, and a few will do.
-        scored_rows = first_rows if bypass_mode and first_rows else range(len(batch.lengths))
+        known_old = batch.rollout_logprobs if objective.bypass_mode else batch.old_logprobs
+        # The responses that get old log-probs and an entropy. If only metrics need them, a few will do.
+        is_for_metrics = known_old is not None and batch.old_entropy is None
+        scored_rows = first_rows if is_for_metrics and first_rows else range(len(batch.lengths))
 
         with timings.of("old_log_prob"):
             if batch.old_logprobs is None or batch.old_entropy is None:
@@ -79,15 +85,14 @@ class Updater:
                     old.put(batch.tokens_of(rows), self._workers.score("actor", tokens_only))
             else:
                 old, first_supplies_old = TokenOutputs(batch.old_logprobs, batch.old_entropy), False
-                if objective.importance and self._algorithm.normalizes_importance:
-                    importance = objective.importance.normalized(batch, old.logprobs)
-                    objective = replace(objective, importance=importance)
+            if batch.old_logprobs is not None:
+                objective = objective.normalized(batch, batch.old_logprobs)
         # The workers are sent only what the loss reads.
         for_loss = Batch(
             batch.groups,
             batch.loss_mask,
-            rollout_logprobs=batch.rollout_logprobs if objective.importance else None,
-            old_logprobs=batch.rollout_logprobs if bypass_mode else old.logprobs,
+            rollout_logprobs=batch.rollout_logprobs if objective.importance or objective.rejection else None,
+            old_logprobs=old.logprobs if known_old is None else known_old,
             ref_logprobs=batch.ref_logprobs,
             advantages=batch.advantages,
         )
@@ -99,9 +104,14 @@ class Updater:
                 totals = Totals.of(batch, self._algorithm.loss_scale_factor, all_rows)
                 rows = [row for row in all_rows if row in trained_rows]
                 mini_batch, supplies_old = for_loss.select(rows), first_supplies_old and not results
-                if supplies_old and not bypass_mode:
+                if supplies_old and known_old is None:
                     mini_batch = replace(mini_batch, old_logprobs=None)
-                result = self._update("actor", mini_batch, objective, totals, step, supplies_old)
+                loss = objective
+                if objective.looks_ahead:
+                    logprobs = self._workers.score("actor", mini_batch).logprobs
+                    random = generator(self._seed, Stream.CHOSEN_TOKENS, step, len(results))
+                    loss, mini_batch = objective.for_mini_batch(mini_batch, logprobs, random)
+                result = self._update("actor", mini_batch, loss, totals, step, supplies_old)
                 if result.outputs is not None:
                     old.put(batch.tokens_of(rows), result.outputs)
                 if len(rows) < len(all_rows):
@@ -109,19 +119,22 @@ class Updater:
                 results.append(result)
         metrics = update_metrics("actor", results, self._lr("actor", step))
         scored = Batch(batch.groups, batch.loss_mask, batch.rollout_logprobs, old.logprobs, old.entropy)
-        scored = scored.select(scored_rows) if bypass_mode else scored
+        scored = scored.select(scored_rows) if is_for_metrics else scored
         metrics |= actor_metrics(scored, results, objective, self._algorithm.loss_scale_factor)
         passes = [batch.groups[index] for index in trained_groups]
         return Updates(metrics, passes * self._roles["actor"].epochs if results else [])
 
-    def _mini_batches(self, role: Role, batch: Batch, step: int) -> list[list[int]]:
-        """Return the responses of each update. All of a group's are in the same one."""
+    def _mini_batches(self, role: Role, batch: Batch, step: int, drawn: list[int] | None) -> list[list[int]]:
+        """Return the responses of each update. A group stays in one, unless responses are `drawn`."""
         settings, mini_batches = self._roles[role], []
+        # Drawn responses take the places of the batch's own, so that the updates keep their sizes.
+        rows = drawn or range(len(batch.lengths))
         for epoch in range(settings.epochs if step >= settings.first_step else 0):
             order, size = list(range(len(batch.groups))), settings.mini_batch_size
             if settings.shuffles:
                 generator(self._seed, Stream.MINI_BATCHES, step, epoch).shuffle(order)
-            mini_batches += [batch.rows_of(sorted(order[i : i + size])) for i in range(0, len(order), size)]
+            places = (batch.rows_of(order[i : i + size]) for i in range(0, len(order), size))
+            mini_batches += [sorted(rows[place] for place in of_one) for of_one in places]
         return mini_batches
 
     def _lr(self, role: Role, step: int) -> float:

@@ -24,6 +24,7 @@ class Advantages:
         needs = {
             f"algorithm.adv_estimator={self._name} needs a critic": algorithm.has_critic,
             f"algorithm.adv_estimator={self._name} needs a greedy response": algorithm.has_greedy_baseline,
+            f"algorithm.adv_estimator={self._name} needs the policy": algorithm.reads_sum_pi_squared,
             "algorithm.use_kl_in_reward needs the policy": config.algorithm.use_kl_in_reward,
         }
         self.obstacle = next((reason for reason, holds in needs.items() if holds), None)

@@ -11,7 +11,7 @@ from trainer.config.unused import unused_keys
 
 _ADVANTAGES = (
     "adv_estimator adv_estimator_path adv_estimator_kwargs adv_epsilon norm_adv_by_std_in_grpo gamma lam "
-    "use_kl_in_reward mask_truncated_responses"
+    "use_kl_in_reward mask_truncated_responses gdpo_reward_keys gdpo_reward_weights"
 )
 _READ = (
     *("reward", "data.max_response_length", "trainer.device", "trainer.seed"),

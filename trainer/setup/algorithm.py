@@ -3,16 +3,19 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import torch
 
 from trainer.algorithms import advantages, filters, policy_losses
 from trainer.algorithms.aggregation import Totals
 from trainer.algorithms.algorithm import Algorithm
+from trainer.algorithms.covariance import CovarianceWithin, LargestCovariance
 from trainer.algorithms.functions import Function, UserCode
 from trainer.algorithms.importance import Importance, read_threshold
 from trainer.algorithms.kl import KlPenalty
 from trainer.algorithms.objective import Objective
+from trainer.algorithms.resampling import Resampling
 from trainer.algorithms.schedules import Schedule
 from trainer.base.errors import UserError
 from trainer.config.keys import ACTOR, ROLLOUT, shown
@@ -39,8 +42,9 @@ def choose_algorithm(config: Config) -> Algorithm:
         else None,
         has_reference=config.has_reference,
         masks_truncated_responses=settings.mask_truncated_responses,
-        bypass_mode=settings.rollout_correction.bypass_mode,
-        normalizes_importance=settings.rollout_correction.rollout_is_batch_normalize,
+        resampling=Resampling(settings.pf_ppo.reweight_method, settings.pf_ppo.weight_pow)
+        if settings.use_pf_ppo and settings.adv_estimator == "gae"
+        else None,
         needs_old_logprobs_first=config.needs_old_logprobs_first,
         loss_scale_factor=config.actor_rollout_ref.actor.loss_scale_factor or config.data.max_response_length,
     )
@@ -97,7 +101,11 @@ def algorithm_warnings(config: Config, algorithm: Algorithm, steps: int) -> Iter
 def _estimator(config: Config) -> Function:
     settings = config.algorithm
     if not settings.adv_estimator_path:
-        return Function(advantages.ESTIMATORS[settings.adv_estimator])
+        estimator, names = advantages.ESTIMATORS[settings.adv_estimator], settings.gdpo_reward_keys
+        if estimator is not advantages.gdpo:
+            return Function(estimator)
+        weights = settings.gdpo_reward_weights or [1.0] * len(names)
+        return Function(estimator, {"weights": dict(zip(names, weights, strict=True))})
     code = UserCode.read(settings.adv_estimator_path, settings.adv_estimator, "algorithm.adv_estimator_path")
     function = Function(code, settings.adv_estimator_kwargs)
     function.check(advantages.KEYWORDS, "algorithm.adv_estimator_kwargs")
@@ -120,19 +128,34 @@ def _objective(config: Config) -> Objective:
         )
         loss.check(policy_losses.KEYWORDS, f"{ACTOR}.policy_loss.kwargs")
     else:
-        loss = Function(policy_losses.LOSSES[loss_keys.loss_mode])
+        settings: dict[str, dict[str, Any]] = {
+            "dro": {"beta": loss_keys.dro_beta},
+            "sapo": {"tau_pos": actor.tau_pos, "tau_neg": actor.tau_neg},
+            "kl_cov": {"coef": loss_keys.ppo_kl_coef},
+        }
+        loss = Function(policy_losses.LOSSES[config.loss_mode], settings.get(config.loss_mode, {}))
     low, high = (
         actor.clip_ratio if side is None else side for side in (actor.clip_ratio_low, actor.clip_ratio_high)
     )
-    level = config.importance_level
+    clipping, level = policy_losses.Clipping(low, high, actor.clip_ratio_c), config.importance_level
+    choices: dict[object, LargestCovariance | CovarianceWithin] = {
+        policy_losses.kl_cov: LargestCovariance(loss_keys.kl_cov_ratio),
+        policy_losses.clip_cov: CovarianceWithin(
+            loss_keys.clip_cov_ratio, loss_keys.clip_cov_lb, loss_keys.clip_cov_ub, clipping
+        ),
+    }
     return Objective(
-        clipping=policy_losses.Clipping(low, high, actor.clip_ratio_c),
+        clipping=clipping,
         aggregation=actor.loss_agg_mode,
         entropy_coeff=actor.entropy_coeff,
         kl_coef=actor.kl_loss_coef if actor.use_kl_loss else None,
         kl_estimator=actor.kl_loss_type,
         policy_loss=loss,
         importance=level and Importance(level, *read_threshold(correction.rollout_is_threshold)),
+        rejection=correction.criteria(),
+        bypass_mode=correction.bypass_mode,
+        normalizes_importance=correction.rollout_is_batch_normalize,
+        choose=choices.get(loss.code),
     )
 
 
@@ -140,7 +163,7 @@ def _try_loss(objective: Objective) -> None:
     """Run the loss on made-up values, so that a user's mistake shows before any weights load."""
     logprobs, entropy, reference, advantages = -torch.rand(4, 6, generator=torch.Generator().manual_seed(0))
     batch = Batch.of([Group([0], [Response.of([0] * 3, row.tolist()) for row in logprobs.split(3)])])
-    batch = replace(batch, ref_logprobs=reference, advantages=advantages)
+    batch = replace(batch, ref_logprobs=reference, advantages=advantages, chosen=batch.loss_mask)
     objective(Totals.of(batch, 1), TokenOutputs(logprobs.clone().requires_grad_(), -entropy), batch)
 
 

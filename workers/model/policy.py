@@ -27,7 +27,7 @@ from workers.model.files.mapping import load_for_training
 from workers.model.files.overrides import Overrides
 from workers.model.layers.blocks import blocks_of, checkpoint_blocks
 from workers.model.layers.fused import use_fused_layers
-from workers.model.layers.head import absorb_bias, finish_logits, score_hidden, score_logits
+from workers.model.layers.head import absorb_bias, collision_scores, finish_logits, score_hidden, score_logits
 from workers.model.layers.rotary_scaling import fix_frequencies
 from workers.model.layers.sequence_parallel import SequenceSplit
 from workers.model.mixing.context import Mixers, mixing
@@ -145,7 +145,8 @@ class Policy(nn.Module):
             options["logits_to_keep"] = -min(columns, default=-1)
         logits = self.model(input_ids=inputs, attention_mask=torch.ones_like(inputs), **options).logits
         scaled = logits[self._ints(rows), self._ints(columns)].float() / head.temperature
-        return TokenOutputs(*score_logits(scaled, self._ints(pack.targets)))
+        score = collision_scores if head.collision_entropy else score_logits
+        return TokenOutputs(*score(scaled, self._ints(pack.targets)))
 
     def _unpacked(self, pack: Pack) -> tuple[Tensor, list[int], list[int]]:
         """Return [sequences, longest] token ids, and each predictor's row and column among them.

@@ -51,9 +51,15 @@ class WorkerPool:
         self._workers, self._roles = workers, settings.roles
 
     def score(self, role: Role, batch: Batch) -> TokenOutputs:
+        return self._forward("score", role, batch)
+
+    def score_collisions(self, role: Role, batch: Batch) -> TokenOutputs:
+        return self._forward("score_collisions", role, batch)
+
+    def _forward(self, method: str, role: Role, batch: Batch) -> TokenOutputs:
         # A forward pass reads none of the optional tensors.
         batch = Batch(batch.groups, batch.loss_mask)
-        shares, results = self._split("score", role, batch, self._roles[role].score_budget)
+        shares, results = self._split(method, role, batch, self._roles[role].score_budget)
         return _joined(batch, shares, results)
 
     def update(

@@ -3,6 +3,7 @@
 import platform
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -20,7 +21,7 @@ from workers.rollout.weight_sync import WeightSyncGroup, WeightSyncMember
 from workers.rollout.worker import start_torch, start_vllm
 from workers.runtime.hardware import reuse_freed_memory
 from workers.runtime.usage import usage_of
-from workers.settings import WorkerSettings
+from workers.settings import HeadSettings, WorkerSettings
 from workers.training.roles import Roles
 from workers.training.saving import LearnerWeights
 
@@ -44,12 +45,22 @@ class ModelWorker:
             reuse_freed_memory()
 
     def score(self, role: Role, batch: Batch, planned: list[MicroBatch] | None = None) -> TokenOutputs:
+        return self._forward(role, batch, self._settings.head, planned)
+
+    def score_collisions(
+        self, role: Role, batch: Batch, planned: list[MicroBatch] | None = None
+    ) -> TokenOutputs:
+        return self._forward(role, batch, replace(self._settings.head, collision_entropy=True), planned)
+
+    def _forward(
+        self, role: Role, batch: Batch, head: HeadSettings, planned: list[MicroBatch] | None
+    ) -> TokenOutputs:
         # With LoRA, the reference is the actor with the adapter as it began.
         holder = role if role in self.roles.models else "actor"
         self.roles.use(holder)
         policy = self.roles.models[holder]
         with nullcontext() if holder == role else lora.as_reference(policy.model):
-            return policy.score(batch, self._settings.roles[role].score_budget, self._settings.head, planned)
+            return policy.score(batch, self._settings.roles[role].score_budget, head, planned)
 
     def update(
         self,

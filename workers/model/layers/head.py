@@ -42,6 +42,18 @@ def _scores(output: Tensor, targets: Tensor, transform: LogitTransform, temperat
     return torch.cat([logprobs.gather(-1, targets[:, None]), entropy], dim=-1)
 
 
+def collision_scores(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """As `score_logits`, with the collision entropy."""
+    logprobs = logits.log_softmax(-1)
+    return logprobs.gather(-1, targets[:, None])[:, 0], -(2 * logprobs).logsumexp(-1)
+
+
+def _collision_scores(
+    output: Tensor, targets: Tensor, transform: LogitTransform, temperature: float
+) -> Tensor:
+    return torch.stack(collision_scores(finish_logits(output, transform, temperature), targets), dim=-1)
+
+
 def _into_gradient(
     output: Tensor,
     targets: Tensor,
@@ -104,7 +116,9 @@ class _ChunkedHead(torch.autograd.Function):
         for rows in _chunks(len(hidden), settings.chunk_size):
             del output
             output = linear(hidden[rows], weight)
-            if _has_native_kernel(output, transform):
+            if settings.collision_entropy:
+                scores += _by_rows(_collision_scores, output, targets[rows], transform, settings.temperature)
+            elif _has_native_kernel(output, transform):
                 scores.append(native.scores(output, targets[rows], transform.scale / settings.temperature))
             else:
                 scores += _by_rows(_scores, output, targets[rows], transform, settings.temperature)
