@@ -61,6 +61,7 @@ class Sample:
     group: int = 0  # tells apart the groups that are scored together
     steps_done: int = 0  # the training steps that were finished when its group was started
     transcript: Transcript | None = None  # of an episode
+    is_for_training: bool = False  # if so, only its score against the rest of its group matters
 
     @property
     def whole(self) -> "Sample | Transcript":
@@ -94,7 +95,7 @@ Results = Generator[tuple[int, Score | Failure], None, None]
 
 
 class Source(ABC):
-    """Scores samples with a built-in rule, a user's function or a reward model.
+    """Scores samples with a built-in rule, a user's function, a reward model or a judge.
 
     A subclass sets `name` and implements `stream`; the other methods are optional hooks. It reports one
     sample's problem as a `Failure`, and raises RewardError for a problem that must stop the run.

@@ -8,7 +8,7 @@ import functools
 import inspect
 from collections.abc import Awaitable, Callable, Mapping, Sequence, Set
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from reward.errors import RewardError, describe, quote
 from reward.functions import pickled, trl
 from reward.functions.keywords import BATCH_KEYWORDS, ROW_KEYWORDS, ExtraInfo, named_keywords, parameters_of
 from reward.functions.returned import read_score
+from reward.functions.router import ADDRESS, Router
 from reward.functions.user_file import load_function, locate
 from reward.processes.worker_main import Handler, Job
 
@@ -35,17 +36,22 @@ class FunctionJob(Job):
     batched: bool
     section: str
     pickled: bytes | None = None  # the function itself, in place of both
+    router: Router | None = None  # of a generative reward model
 
     def load(self) -> Handler:
         if self.pickled:
             function = pickled.load(self.pickled, self.name)
         else:
             function = load_function(self.file, self.module, self.name, self.section, self.texts)
-        caller = _Caller(self, function)
+        job = self
+        if self.router:
+            supplied = self.router.keywords_for(function, self.kwargs, self.name, self.section)
+            job = replace(self, kwargs=self.kwargs | supplied)
+        caller = _Caller(job, function)
         # Native functions may not declare a signature. A mismatch then fails at the first call.
         with suppress(ValueError):
             if trl.is_trl_form(function, self.kwargs, by_default=bool(self.pickled)):
-                caller = _TrlCaller(self, function)
+                caller = _TrlCaller(job, function)
         caller.check_signature()
         inner = _without_partial(function)
         is_async = any(map(inspect.iscoroutinefunction, (inner, type(inner).__call__)))
@@ -89,6 +95,12 @@ class _Caller:
                 raise RewardError(
                     f"{self._subject} takes {form}. Set {job.section}.reward_manager.name={manager}, "
                     f"or make it accept the keywords {', '.join(expected)}."
+                ) from error
+            if ADDRESS in signature.parameters.keys() - keywords:
+                raise RewardError(
+                    f"{self._subject} takes {ADDRESS}, but there is no model for it to call. Set "
+                    f"{job.section}.reward_model.enable=true and model_path, or give the address of your own "
+                    f"server as +{kwargs_key}.{ADDRESS}."
                 ) from error
             raise RewardError(
                 f"{self._subject} cannot be called with the keywords {', '.join(keywords)}: {error}. "

@@ -14,6 +14,7 @@ from reward.functions import pickled, trl
 from reward.functions.job import FunctionJob, name_rows
 from reward.functions.keywords import BATCH_KEYWORDS, ROW_KEYWORDS, singular
 from reward.functions.path import module_name, source_file
+from reward.functions.router import Router
 from reward.processes.pool import Aborted, Call, Pool
 from reward.records import DataRow, Failure, Results, Sample, Score, Source
 
@@ -38,18 +39,21 @@ class FunctionReward(Source):
         timeout: float,
         max_concurrency: int = 64,
         section: str = "reward",
+        seconds_between_calls: float = 0,
+        router: Router | None = None,
     ) -> None:
         function = pickled.find(path, section)
         self.name = f"function {name}" if function else f"function {name} of {path}"
         module = module_name(path)
         file = source_file(path) or Path(str(module))
-        self._job = FunctionJob(file, module, name, kwargs, batched, section, function)
+        self._job = FunctionJob(file, module, name, kwargs, batched, section, function, router)
         self._pool = Pool(
             self._job,
             name=f"reward {self.name}",
             num_workers=num_workers,
             timeout=timeout,
             max_concurrency=max_concurrency,
+            seconds_between_calls=seconds_between_calls,
         )
         self._pool.start()
         self._is_trl = trl.COMPLETIONS in self._job.keywords

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from reward.errors import RewardError
 from reward.processes.worker_main import LOADED, REFUSED, STARTED, Job
 from reward.processes.worker_process import DriverEnvironment, WorkerProcess
+from reward.rate_limit import Pacer
 
 # Loading may read a model, so it gets at least this long.
 _LOAD_SECONDS = 300
@@ -50,11 +51,18 @@ class Pool:
     """
 
     def __init__(
-        self, job: Job, *, name: str, num_workers: int, timeout: float, max_concurrency: int = 1
+        self,
+        job: Job,
+        *,
+        name: str,
+        num_workers: int,
+        timeout: float,
+        max_concurrency: int = 1,
+        seconds_between_calls: float = 0,
     ) -> None:
         self._job, self._name, self._num_workers, self._timeout = job, name, num_workers, timeout
         self._max_concurrency, self._async_slots = max_concurrency, math.ceil(max_concurrency / num_workers)
-        self._is_async = False
+        self._is_async, self._pacer = False, Pacer(seconds_between_calls)
         self._environment = DriverEnvironment()
         self._workers: list[WorkerProcess] = []
         self._in_use = threading.RLock()
@@ -87,7 +95,7 @@ class Pool:
                 while backlog.waiting or any(worker.deadlines for worker in self._workers):
                     for worker in self._workers:
                         self._dispatch(worker, backlog)
-                    if backlog.waiting:
+                    if backlog.waiting and not self._pacer.delay():
                         self._grow(len(backlog.waiting), time.monotonic() > grow_after)
                     yield from self._poll(backlog)
             finally:
@@ -140,6 +148,10 @@ class Pool:
         while backlog.waiting and len(worker.deadlines) < min(worker.slots, self._max_calls - others):
             if worker.deadlines and not backlog.suspects.isdisjoint([backlog.waiting[0], *worker.deadlines]):
                 return
+            # Here, so that the wait is no part of a call's time.
+            if self._pacer.delay():
+                return
+            self._pacer.count_call()
             index = backlog.waiting.popleft()
             worker.deadlines[index] = time.monotonic() + self._timeout
             if len(worker.deadlines) > 1:

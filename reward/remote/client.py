@@ -16,10 +16,9 @@ from typing import Any, Generic, Protocol, TypeVar
 import httpx
 
 from reward.errors import RewardError, printable
+from reward.rate_limit import Pacer
 from reward.remote.server import Remote, endpoint, read_token
 
-# vLLM's /pooling writes about 25 bytes for each token, so this is room for 160,000 tokens an input.
-MAX_REPLY_BYTES_PER_INPUT = 4 * 2**20
 _QUOTED_BYTES = 2**14
 _FIRST_PAUSE_SECONDS = 0.5
 _LONGEST_PAUSE_SECONDS = 60
@@ -48,6 +47,10 @@ class GaveUp(str):
     """Why an input has no value, when the retries ran out on a transient error."""
 
 
+class ServerFault(ValueError):
+    """An `Exchange` has read that the server itself failed, so another try may succeed."""
+
+
 class _RequestError(Exception):
     """A request failed. Only a `_TransientError` is worth retrying."""
 
@@ -61,8 +64,11 @@ class _TransientError(_RequestError):
 class Client(Generic[_Value]):
     """Sends requests from an event loop in a background thread, where a deadline can cancel them."""
 
-    def __init__(self, remote: Remote, wire: Exchange[_Value], keys: str) -> None:
-        """`keys` is the config section of `remote`, for messages."""
+    def __init__(
+        self, remote: Remote, wire: Exchange[_Value], keys: str, *, names_model: bool = True
+    ) -> None:
+        """`keys` is the config section of `remote`, and `names_model` whether it has a key `model`."""
+        self._names_model = names_model
         self.url = endpoint(remote.url, wire.route, keys)
         self._remote, self._wire, self._keys = remote, wire, keys
         self._token = read_token(remote, keys)
@@ -81,6 +87,7 @@ class Client(Generic[_Value]):
             trust_env=not _is_loopback(httpx.URL(self.url).host),
         )
         self._semaphore = asyncio.Semaphore(remote.max_concurrency)
+        self._pacer, self._next_in_line = Pacer(remote.seconds_between_requests), asyncio.Lock()
         self._jitter = random.Random()  # Private, so that retries leave the run's random streams alone.
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="reward-client", daemon=True)
@@ -185,7 +192,11 @@ class Client(Generic[_Value]):
     async def _request(self, batch: list[Any]) -> Sequence[_Value]:
         fields = self._wire.body(batch)
         method, content = ("GET", None) if fields is None else ("POST", json.dumps(fields))
-        limit = MAX_REPLY_BYTES_PER_INPUT * len(batch)
+        limit = self._remote.max_reply_bytes * len(batch)
+        async with self._next_in_line:
+            if delay := self._pacer.delay():
+                await asyncio.sleep(delay)
+            self._pacer.count_call()
         try:
             async with (
                 asyncio.timeout(self._remote.timeout),
@@ -203,7 +214,7 @@ class Client(Generic[_Value]):
             raise self._http_error(response, body)
         if len(body) > limit:
             raise _RequestError(
-                f"its reply is over the limit of {MAX_REPLY_BYTES_PER_INPUT // 2**20} MiB for each input"
+                f"its reply is over the limit of {self._remote.max_reply_bytes // 2**20} MiB for each input"
             )
         try:
             reply = json.loads(body)
@@ -211,6 +222,8 @@ class Client(Generic[_Value]):
             raise _RequestError(f"its reply is not JSON: {self._quote(body)}") from None
         try:
             return self._wire.read(reply, len(batch))
+        except ServerFault as error:
+            raise _TransientError(f"it sent {error}: {self._quote(body)}", is_outage=False) from None
         except ValueError as error:
             kind = self._remote.server_type and f" ({self._keys}.server_type={self._remote.server_type})"
             raise _RequestError(f"it sent {error}{kind}: {self._quote(body)}") from None
@@ -224,7 +237,10 @@ class Client(Generic[_Value]):
         if status in (401, 403):
             cause += f" (it needs a valid token in the environment variable {self._remote.token_env})"
         elif status in (404, 405):
-            cause += f" (check {self._keys}.url{self._remote.server_type and ', .server_type'} and .model)"
+            others = (
+                f"{self._remote.server_type and ', .server_type'} and .model" if self._names_model else ""
+            )
+            cause += f" (check {self._keys}.url{others})"
         elif status < 400:
             cause += f" (redirects are not followed: set {self._keys}.url to the final address)"
         return _RequestError(cause)

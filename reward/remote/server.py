@@ -12,6 +12,7 @@ import httpx
 from reward.errors import RewardError
 
 DEFAULT_TOKEN_ENV = "COHORT_REWARD_TOKEN"
+MAX_REPLY_BYTES_PER_INPUT = 4 * 2**20
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,9 @@ class Remote:
     optional_token_env: str = DEFAULT_TOKEN_ENV  # the one variable that may be unset
     max_outage: float = 0  # seconds for which a server that has replied before may be unavailable
     warn: Callable[[str], None] = warnings.warn  # tells the user of such a wait
+    seconds_between_requests: float = 0  # retries count too
+    # For each input. vLLM's /pooling writes about 25 bytes a token, so this is room for 160,000 tokens.
+    max_reply_bytes: int = MAX_REPLY_BYTES_PER_INPUT
 
 
 def endpoint(url: str, route: str, keys: str) -> str:

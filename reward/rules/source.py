@@ -10,13 +10,16 @@ from dataclasses import dataclass, replace
 
 import psutil
 
-from reward.errors import GradingError, RewardError, describe
+from reward.errors import GradingError, RewardError, describe, quote
 from reward.processes.pool import Aborted, Call, Pool
 from reward.processes.worker_main import Handler, Job
 from reward.records import DataRow, Failure, Results, Sample, Score, Source
-from reward.rules import EXHAUSTED
-from reward.rules.registry import RuleReward
+from reward.rules import EXHAUSTED, code_tests, sandbox
+from reward.rules.registry import RULE_NAMES, RuleReward, default_rule
 
+# This rule is no function of the registry, since it needs a server.
+CODE_RULE = "code"
+RULE_CHOICES = (*RULE_NAMES, CODE_RULE)
 # For one process, beyond its libraries. A huge power could otherwise have the kernel kill the trainer.
 _MEMORY_BYTES = 2**30
 
@@ -59,18 +62,48 @@ def _as_result(rule: RuleReward, sample: Sample, reply: Score | Aborted | Failur
     return reply
 
 
-class RuleSource(Source):
-    """Grades in this process, except rows that need the time limit. Only those start a process pool."""
+def has_default_rule(data_source: str) -> bool:
+    return data_source in code_tests.DATA_SOURCES or default_rule(data_source) is not None
 
-    def __init__(self, rule: RuleReward, *, num_workers: int, timeout: float) -> None:
-        self.name = rule.name
+
+class RuleSource(Source):
+    """Grades in this process, except code and rows that need the time limit. Only those start a pool.
+
+    `rule_name` is the one that `rule` was made with, and `server` is where code runs.
+    """
+
+    def __init__(
+        self,
+        rule: RuleReward,
+        *,
+        num_workers: int,
+        timeout: float,
+        rule_name: str | None = None,
+        server: sandbox.SandboxSettings | None = None,
+    ) -> None:
+        self._rule_name = rule_name
+        self._sandbox = sandbox.Sandbox(server) if server and rule_name in (None, CODE_RULE) else None
+        self.name = f"{rule.name}, with code run at {self._sandbox.url}" if self._sandbox else rule.name
         self._rule, self._job = rule, _RuleJob(rule)
         self._pool = Pool(self._job, name=rule.name, num_workers=num_workers, timeout=timeout)
 
+    def runs_code(self, data_row: DataRow) -> bool:
+        if self._rule_name:
+            return self._rule_name == CODE_RULE
+        return data_row.data_source in code_tests.DATA_SOURCES
+
     def check(self, data_rows: Iterable[DataRow]) -> None:
+        self.check_rows(data_rows)
+        if self._sandbox:
+            self._sandbox.probe()
+
+    def check_rows(self, data_rows: Iterable[DataRow]) -> None:
         limited = []
         for data_row in data_rows:
-            if self._rule.needs_time_limit(data_row):
+            if self.runs_code(data_row):
+                self._sandbox_for(data_row)
+                sandbox.tests_of(data_row)
+            elif self._rule.needs_time_limit(data_row):
                 limited.append(data_row)
             else:
                 self._rule.check([data_row])
@@ -84,11 +117,15 @@ class RuleSource(Source):
 
     def close(self) -> None:
         self._pool.close()
+        if self._sandbox:
+            self._sandbox.close()
 
     def stream(self, samples: Sequence[Sample]) -> Results:
-        limited = {}
+        limited, code = {}, {}
         for index, sample in enumerate(samples):
-            if self._rule.needs_time_limit(sample.data_row):
+            if self.runs_code(sample.data_row):
+                code[index] = sample
+            elif self._rule.needs_time_limit(sample.data_row):
                 limited[index] = sample
             else:
                 yield index, _as_result(self._rule, sample, self._job.grade(sample))
@@ -103,6 +140,17 @@ class RuleSource(Source):
                 yield index, replace(reply, parts=reply.parts | {EXHAUSTED: exhausted})
             else:
                 yield index, _as_result(self._rule, samples[index], reply)
+        if code:
+            yield from self._sandbox_for(code[min(code)].data_row).stream(code)
+
+    def _sandbox_for(self, data_row: DataRow) -> sandbox.Sandbox:
+        if not self._sandbox:
+            raise RewardError(
+                f"{data_row.where}: its responses are scored by running their code, which never happens on "
+                f"this machine. Start a Sandbox Fusion server and set {sandbox.KEYS}.url, or remove the rows "
+                f"of data_source {quote(data_row.data_source)}."
+            )
+        return self._sandbox
 
     def _grade_in_pool(self, samples: Mapping[int, Sample]) -> dict[int, Score | Aborted | Failure]:
         """Grade, and retry a crash once: it may come from outside, or from what earlier samples cached."""

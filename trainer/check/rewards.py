@@ -9,6 +9,7 @@ from functools import cached_property
 
 from reward.errors import RewardError, quote
 from reward.functions.source import FunctionReward
+from reward.judges.source import JudgeReward
 from reward.models.classifier import ModelReward
 from reward.models.polar import PolarReward
 from reward.records import DataRow, Failure, Sample, Score
@@ -20,14 +21,17 @@ from trainer.check.findings import Findings, kind_of
 from trainer.data.images.placeholders import image_size
 from trainer.data.prompts import Prompt
 from trainer.data.tokenising import hard_limit
+from trainer.judges.router import GenerativeReward
 from trainer.rollout.scoring import TextReader
 from trainer.setup.plan import Planner
 from workers.records import Response
 
+_Model = ModelReward | PolarReward | JudgeReward
 _SECONDS_FOR_ROWS = 3
 _ROWS_AT_ONCE = 256
 _PROBED_ROWS = 3
 _PROBED_DATA_SOURCES = 12
+_CRASHING_PROGRAM = "```python\nraise ValueError\n```"
 
 
 class RewardCheck:
@@ -101,7 +105,8 @@ class RewardCheck:
 
     def _check_rows(self, section: str, term: Term) -> None:
         source = term.source
-        check = source.check_rows if isinstance(source, ModelReward | PolarReward) else source.check
+        # Their `check` also probes a server, whose faults are no row's.
+        check = source.check_rows if isinstance(source, _Model | RuleSource) else source.check
         covered = (prompt for prompt in self._prompts() if term.covers(prompt.data_row))
         done, deadline = 0, None
         with self._findings.row_errors() as report:
@@ -141,9 +146,13 @@ class RewardCheck:
 
     def _probe_rows(self, term: Term, rows: list[DataRow]) -> str:
         name, with_truth = quote(rows[0].data_source), [row for row in rows if answers.reference(row)]
+        if isinstance(term.source, RuleSource) and term.source.runs_code(rows[0]):
+            (score,) = self._scores(term, [(rows[0], _CRASHING_PROGRAM)])
+            result = "failed" if score is None else f"{score:.3g}"
+            return f"{name}: a program that crashes {result}; its rows have tests, and no reference answer"
         probed = (with_truth or rows)[:_PROBED_ROWS]
         # A model reads prose. A rule or a function may look for its answer in one place.
-        forms = answers.FORMS[:1] if isinstance(term.source, ModelReward | PolarReward) else answers.FORMS
+        forms = answers.FORMS[:1] if isinstance(term.source, _Model | GenerativeReward) else answers.FORMS
         # A rule may read the final answer out of a list or a worked solution.
         final_answers = list(map(answers.with_final_answer, probed))
         readings = [final_answers, probed] if isinstance(term.source, RuleSource) else [probed]

@@ -4,13 +4,13 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from reward.rules.registry import RULE_NAMES
+from reward.rules.source import RULE_CHOICES
 from trainer.config.fields import Engine, FreeForm, Section, Share, Text, Texts
 
 
 def _rule_name(name: str) -> str:
-    if name not in RULE_NAMES:
-        raise ValueError(f"it should be one of {', '.join(RULE_NAMES)}")
+    if name not in RULE_CHOICES:
+        raise ValueError(f"it should be one of {', '.join(RULE_CHOICES)}")
     return name
 
 
@@ -22,6 +22,8 @@ class RewardFunction(Section):
 
 class RewardModelEngine(Engine):
     name: Literal["torch", "vllm"]
+    prompt_length: PositiveInt
+    response_length: PositiveInt
 
 
 class RewardModel(Section):
@@ -38,7 +40,27 @@ class RewardModel(Section):
 
 
 class RewardManager(Section):
-    name: Literal["naive", "dapo", "gdpo", "batch"]
+    name: Literal["naive", "dapo", "gdpo", "prime", "remote", "rate_limited", "batch"]
+
+
+class Judge(Section):
+    rubric: Text | None
+    rubric_path: Text | None
+    rubric_key: Text | None
+    mode: Literal["score", "rank"]
+    min_score: int
+    max_score: int
+    orders: PositiveInt
+    show_reference: bool
+    strip_think: bool
+    reminders: NonNegativeInt
+    temperature: NonNegativeFloat
+    max_tokens: PositiveInt
+    extra_body: FreeForm
+
+    @property
+    def has_rubric(self) -> bool:
+        return bool(self.rubric or self.rubric_path or self.rubric_key)
 
 
 class Remote(Section):
@@ -67,6 +89,11 @@ class Source(Section):
     rule: Annotated[str, AfterValidator(_rule_name)] | None
     custom_reward_function: RewardFunction
     reward_manager: RewardManager
+    max_concurrent: PositiveInt | None
+    max_rpm: PositiveFloat | None
+    max_tpm: PositiveFloat | None
+    estimated_tokens_per_request: PositiveInt
+    judge: Judge
     reward_model: RewardModel
     remote: Remote
     polar: Polar
@@ -74,6 +101,11 @@ class Source(Section):
     @property
     def is_batched(self) -> bool:
         return bool(self.custom_reward_function.path) and self.reward_manager.name == "batch"
+
+    @property
+    def generates(self) -> bool:
+        """Whether its reward model, if it has one, writes text in place of a score."""
+        return bool(self.custom_reward_function.path) or self.judge.has_rubric
 
 
 class WeightedSource(Source):
@@ -93,8 +125,20 @@ class RewardKwargs(Section):
     overlong_buffer_cfg: OverlongBuffer
 
 
+class SandboxFusion(Section):
+    url: Text | None
+    max_concurrent: PositiveInt
+    memory_limit_mb: PositiveInt
+    run_timeout: PositiveFloat
+    timeout: PositiveFloat
+    max_retries: NonNegativeInt
+    max_outage: NonNegativeFloat
+    token_env: Text
+
+
 class Reward(Source):
     sources: dict[str, WeightedSource]
+    sandbox_fusion: SandboxFusion
     num_workers: PositiveInt
     max_concurrency: PositiveInt
     timeout: PositiveFloat

@@ -20,8 +20,6 @@ from trainer.setup.plan import make_plan
 from trainer.setup.plan_text import describe
 from trainer.setup.rewards import build_reward, truth_readers, with_reward_models_in_this_process
 from workers.interfaces import RolloutEngines
-from workers.ranks import Ranks
-from workers.reward_model.worker import RewardWorker
 
 
 @dataclass(frozen=True)
@@ -99,8 +97,7 @@ def on_endpoint(config: Config, folder: Path, stack: ExitStack) -> Setup:
     warnings += reward.check(prompt.data_row for prompt in prompts)
 
     def load_reward_models() -> RolloutEngines:
-        for name, placed in models.placed.items():
-            models.scorers[name] = RewardWorker(placed.settings, Ranks()).score
+        models.load_in_this_process()
         reward.check_loaded()
         return engine
 

@@ -44,7 +44,10 @@ class Rescorer:
         samples = [
             [
                 replace(
-                    saved.sample_of(line, saved.data_row_of(line, file), i), group=n, steps_done=steps_done
+                    saved.sample_of(line, saved.data_row_of(line, file), i),
+                    group=n,
+                    steps_done=steps_done,
+                    is_for_training=kind == TRAINING,
                 )
                 for i, line in enumerate(group)
             ]

@@ -29,8 +29,6 @@ from trainer.rollout.scoring import ScoredGroup
 from trainer.setup.rewards import build_reward, with_reward_models_in_this_process
 from trainer.store import dumps, run_folder
 from trainer.store.dumps import TRAINING, VALIDATION
-from workers.ranks import Ranks
-from workers.reward_model.worker import RewardWorker
 
 _SUBFOLDERS = {TRAINING: "rollouts", VALIDATION: "validation"}
 
@@ -53,8 +51,7 @@ def rescore(
         console.table(plan | ({"Advantages": advantages.describe()} if advantages else {}))
         for warning in loaded.warnings:
             console.warn(warning)
-        for name, placed in models.placed.items():
-            models.scorers[name] = RewardWorker(placed.settings, Ranks()).score
+        models.load_in_this_process()
 
         rescorer = Rescorer(config, reward, advantages, console)
         metrics: dict[int, dict[str, float]] = {}

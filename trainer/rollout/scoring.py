@@ -137,7 +137,12 @@ class Scorer(TextReader):
             for sample, response in enumerate(group.responses):
                 own_seed = int(np.random.SeedSequence([Stream.GLOBAL, *seed, sample]).generate_state(1)[0])
                 answer = self.answer(prompt, response, in_thought, own_seed)
-                answers.append(replace(answer, group=number, steps_done=_steps_done(seed)))
+                is_for_training = seed[1:2] != (Stream.VALIDATION,)
+                answers.append(
+                    replace(
+                        answer, group=number, steps_done=_steps_done(seed), is_for_training=is_for_training
+                    )
+                )
         scored = self._reward.score(answers)
         failures = iter(scored.failures)
         outcomes = (score or next(failures) for score in scored.scores)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -17,18 +18,26 @@ from reward.penalties import Overlong
 from reward.records import Source
 from reward.remote.server import Remote
 from reward.rules.registry import RuleReward
+from reward.rules.sandbox import MAX_REPLY_BYTES, SandboxSettings
 from reward.rules.source import RuleSource
 from reward.terms import Term
 from trainer.base.errors import UserError
 from trainer.base.progress import warn_of_wait
 from trainer.config import reward_schema
+from trainer.config.keys import defaults
 from trainer.config.schema import Config
+from trainer.judges.model import ChatModel
+from trainer.judges.router import GenerativeReward
+from trainer.setup import judges, model_checks
 from trainer.setup.engines import engine_settings
 from trainer.setup.machine import cluster_of, fit_to_machine, from_anywhere, reward_pools
 from workers.model.files.loading import load_config, load_tokenizer
 from workers.placement.launch import PlacedReward
+from workers.ranks import Ranks
 from workers.reward_model.config import RewardModel
-from workers.reward_model.worker import RewardSettings
+from workers.reward_model.worker import RewardSettings, RewardWorker
+from workers.rollout.generator import GenerativeModel, Generator, GeneratorSettings, GeneratorWorker
+from workers.settings import EngineSettings
 
 
 @dataclass(frozen=True)
@@ -38,6 +47,14 @@ class LocalModels:
     placed: dict[str, PlacedReward] = field(default_factory=dict)
     # To be filled when they have started.
     scorers: dict[str, ScoreIds] = field(default_factory=dict)
+    generators: dict[str, Generator] = field(default_factory=dict)
+
+    def load_in_this_process(self) -> None:
+        for name, placed in self.placed.items():
+            if isinstance(placed.settings, GeneratorSettings):
+                self.generators[name] = GeneratorWorker(placed.settings, Ranks())
+            else:
+                self.scorers[name] = RewardWorker(placed.settings, Ranks()).score
 
 
 def build_reward(config: Config, stack: ExitStack) -> tuple[Mix, LocalModels]:
@@ -70,6 +87,13 @@ def mix_of(config: Config, terms: list[Term]) -> Mix:
     )
 
 
+def check_local_model(settings: RewardSettings | GeneratorSettings) -> list[str]:
+    """Check a model's weight files by their headers, and return warnings."""
+    if isinstance(settings, GeneratorSettings):
+        return judges.check_weights(settings)
+    return model_checks.check_reward_model(settings)
+
+
 def truth_readers(config: Config, terms: Iterable[Term] = ()) -> ReadsTruth:
     """Return a test for the data sources whose ground truth a reward or filter reads, or None for all."""
     groups, covered = config.algorithm.filter_groups, set[str]()
@@ -87,6 +111,8 @@ def truth_readers(config: Config, terms: Iterable[Term] = ()) -> ReadsTruth:
 def _reads_truth(source: reward_schema.Source) -> bool:
     if source.custom_reward_function.path:
         return True
+    if source.judge.has_rubric:
+        return source.judge.show_reference
     return (
         source.reward_model.type == "polar" if source.reward_model.enable else source.rule != "think_format"
     )
@@ -94,20 +120,66 @@ def _reads_truth(source: reward_schema.Source) -> bool:
 
 def _source(config: Config, section: str, models: LocalModels) -> Source:
     reward, source = config.reward, config.reward.by_section[section]
-    if (function := source.custom_reward_function).path:
-        return FunctionReward(
-            function.path,
-            function.name,
-            function.reward_kwargs,
-            batched=source.is_batched,
-            num_workers=reward.num_workers,
-            timeout=reward.timeout,
-            max_concurrency=reward.max_concurrency,
-            section=section,
-        )
+    if source.custom_reward_function.path:
+        return _function_source(config, section, models)
+    if source.judge.has_rubric and source.remote.url:
+        return judges.served_judge(source, section)
+    if source.judge.has_rubric:
+        return judges.local_judge(source, section, _chat_model(config, section, models))
+    if source.reward_model.enable:
+        return _model_source(config, section, models)
+    return RuleSource(
+        RuleReward(source.rule),
+        num_workers=reward.num_workers,
+        timeout=reward.timeout,
+        rule_name=source.rule,
+        server=_sandbox(reward.sandbox_fusion),
+    )
+
+
+def _function_source(config: Config, section: str, models: LocalModels) -> Source:
+    reward, source = config.reward, config.reward.by_section[section]
+    keys = source.custom_reward_function
+    function = str(keys.path), keys.name, keys.reward_kwargs
+    at_once = source.max_concurrent or (1 if source.reward_manager.name == "rate_limited" else None)
+    options: dict[str, Any] = {
+        "batched": source.is_batched,
+        "num_workers": min(reward.num_workers, at_once or reward.num_workers),
+        "timeout": reward.timeout,
+        "max_concurrency": at_once or reward.max_concurrency,
+        "section": section,
+        "seconds_between_calls": judges.call_interval(source),
+    }
     if not source.reward_model.enable:
-        return RuleSource(RuleReward(source.rule), num_workers=reward.num_workers, timeout=reward.timeout)
-    return _model_source(config, section, models)
+        return FunctionReward(*function, **options)
+    model = _chat_model(config, section, models)
+    return GenerativeReward(*function, model=model, seed=config.trainer.seed, warn=warn_of_wait, **options)
+
+
+def _sandbox(keys: reward_schema.SandboxFusion) -> SandboxSettings | None:
+    if not keys.url:
+        return None
+    remote = Remote(
+        **keys.model_dump(include={"url", "timeout", "max_retries", "max_outage", "token_env"}),
+        server_type="",
+        model=None,
+        batch_size=1,
+        max_concurrency=keys.max_concurrent,
+        optional_token_env=defaults()["reward.sandbox_fusion.token_env"],
+        warn=warn_of_wait,
+        max_reply_bytes=MAX_REPLY_BYTES,
+    )
+    return SandboxSettings(remote, keys.memory_limit_mb, keys.run_timeout)
+
+
+def _chat_model(config: Config, section: str, models: LocalModels) -> ChatModel:
+    """Add a generative model to those that the workers will start. The result works once they have."""
+    key = f"{section}.reward_model"
+    chat = judges.read_chat_model(config.reward.by_section[section], section, lambda: models.generators[key])
+    engine = _engine(config, chat.model, chat.prompt_length + chat.response_length)
+    settings = GeneratorSettings(chat.model, torch.device(config.trainer.device), engine)
+    models.placed[key] = PlacedReward(settings, reward_pools(config).get(key))
+    return chat
 
 
 def _model_source(config: Config, section: str, models: LocalModels) -> Source:
@@ -154,15 +226,16 @@ def _check_length(key: str, length: int | None, model: RewardModel) -> None:
 
 def _place(config: Config, model: RewardModel, longest: int | None, models: LocalModels) -> ScoreIds:
     """Add a model to those that the workers will start. The result works once they have."""
-    keys, pool = config.reward_models[model.section].rollout, reward_pools(config).get(model.section)
-    devices, shape = (
-        pool or cluster_of(config).training_pool,
-        load_config(model.path, model.trust_remote_code),
-    )
-    engine = engine_settings(config, f"{model.section}.rollout", keys, devices, shape, longest)
-    settings = RewardSettings(model, torch.device(config.trainer.device), engine)
-    models.placed[model.section] = PlacedReward(settings, pool)
+    settings = RewardSettings(model, torch.device(config.trainer.device), _engine(config, model, longest))
+    models.placed[model.section] = PlacedReward(settings, reward_pools(config).get(model.section))
     return lambda ids: models.scorers[model.section](ids)
+
+
+def _engine(config: Config, model: RewardModel | GenerativeModel, longest: int | None) -> EngineSettings:
+    keys = config.reward_models[model.section].rollout
+    devices = reward_pools(config).get(model.section) or cluster_of(config).training_pool
+    shape = load_config(model.path, model.trust_remote_code)
+    return engine_settings(config, f"{model.section}.rollout", keys, devices, shape, longest)
 
 
 def with_reward_models_in_this_process(config: Config) -> Config:

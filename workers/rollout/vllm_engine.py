@@ -28,6 +28,8 @@ _GENERATING_CLASS = r"(?!FSDP)\w+(ForCausalLM|ForConditionalGeneration|LMHeadMod
 class VllmEngine(RolloutEngine):
     """It starts without weights, and gets them from the actor. vLLM's prefix cache shares the prompts."""
 
+    _load_format = "dummy"
+
     def __init__(
         self,
         path: str,
@@ -39,7 +41,7 @@ class VllmEngine(RolloutEngine):
         overrides: Overrides | None = None,
     ) -> None:
         super().__init__()
-        role: dict[str, Any] = {"load_format": "dummy", "logprobs_mode": "processed_logprobs"}
+        role: dict[str, Any] = {"load_format": self._load_format, "logprobs_mode": "processed_logprobs"}
         if images:
             role |= {
                 # Its processor needs the tokenizer.
@@ -145,6 +147,32 @@ class VllmEngine(RolloutEngine):
         if part in self._asleep:
             self._vllm.wake(part)
             self._asleep.remove(part)
+
+
+class FrozenVllmEngine(VllmEngine):
+    """It reads its weights from their files, and keeps them."""
+
+    _load_format = "hf"
+
+    def __init__(
+        self,
+        path: str,
+        trust_remote_code: bool,
+        device: torch.device,
+        settings: EngineSettings,
+        end_ids: frozenset[int],
+    ) -> None:
+        super().__init__(path, trust_remote_code, device, settings, end_ids)
+        self._has_weights = True
+
+    def sleep(self) -> list[Completion]:
+        return self.abort()
+
+    def offload(self) -> None:
+        self._vllm.sleep(keep_weights=True)
+
+    def onload(self) -> None:
+        self._vllm.wake()
 
 
 def _config_changes(saved: SavedModel, class_name: str, longest: int | None) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """OpenAI's chat completions: what a request may ask, and the forms of replies and errors."""
 
+import json
 import time
 import uuid
 from collections.abc import Iterator, Sequence
@@ -45,7 +46,9 @@ class ApiError(Exception):
         super().__init__(message)
         kind = "server_error" if status >= 500 else "invalid_request_error"
         self.status, self.code = status, code
-        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+        self.body: dict[str, Any] = {
+            "error": {"message": message, "type": kind, "param": param, "code": code}
+        }
 
 
 class _Function(BaseModel):
@@ -101,8 +104,13 @@ class ChatRequest:
             for name, value in given.items()
             if name not in _Fields.model_fields and name not in _LABELS and value != _NEUTRAL.get(name)
         }
-        for name in sorted(self.ignored.keys() & _REFUSED):
-            message = f"{name}={excerpt(given[name])} is not supported in training. {_REFUSED[name]}"
+        for name in sorted(self.ignored):
+            self.refuse(name, given[name])
+
+    def refuse(self, name: str, value: Any) -> None:
+        """Raise `ApiError` if this one of the `ignored` fields cannot be passed over."""
+        if name in _REFUSED:
+            message = f"{name}={excerpt(value)} is not supported in training. {_REFUSED[name]}"
             raise ApiError(400, "unsupported_parameter", message, name)
 
     def completion(self, replies: Sequence[Reply]) -> dict[str, Any]:
@@ -111,6 +119,10 @@ class ChatRequest:
             for index, reply in enumerate(replies)
         ]
         return self._head("chat.completion") | {"choices": choices, "usage": _usage(replies)}
+
+    def events(self, replies: Sequence[Reply]) -> str:
+        """Return the whole body of a stream."""
+        return "".join(f"data: {line}\n\n" for line in [*map(json.dumps, self.chunks(replies)), "[DONE]"])
 
     def chunks(self, replies: Sequence[Reply]) -> Iterator[dict[str, Any]]:
         """A reply comes in one piece, since its calls are known only when it is whole."""

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from data_prep.errors import excerpt
 from trainer.config.keys import ROLLOUT
@@ -59,20 +60,11 @@ class Endpoint:
         self._warn, self._warned = warn, set[str]()
         self._by_key: dict[str, Access] = {}
         self.base_url = ""
-        _keep_loopback_from_proxies()
+        keep_loopback_from_proxies()
 
     async def start(self) -> None:
-        # Each running episode has a socket at both ends, and the usual soft limit is 1,024 files.
-        with suppress(ValueError):
-            _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-        app = web.Application(client_max_size=_MAX_REQUEST_BYTES)
-        app.router.add_route("*", "/{path:.*}", self._handle)
-        # A turn whose client has gone is given up, so that nothing is trained on that no agent read.
-        self._runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=1)
-        await self._runner.setup()
-        await web.TCPSite(self._runner, _HOST, 0, backlog=4096).start()
-        self.base_url = f"http://{_HOST}:{self._runner.addresses[0][1]}/v1"
+        self._runner, address = await listen(self._handle)
+        self.base_url = f"http://{address}/v1"
 
     async def close(self) -> None:
         await self._runner.cleanup()
@@ -98,7 +90,7 @@ class Endpoint:
     async def _handle(self, request: web.Request) -> web.StreamResponse:
         key = request.headers.get("Authorization", "").removeprefix("Bearer ")
         if not (access := self._by_key.get(key) or self._by_key.get(request.headers.get("X-Session-ID", ""))):
-            return _error_response(_dead_key())
+            return error_response(_dead_key())
         if (request.method, request.path) == ("GET", "/v1/models"):
             model = {"id": MODEL, "object": "model", "created": 0, "owned_by": "cohort"}
             return web.json_response({"object": "list", "data": [model]})
@@ -111,7 +103,7 @@ class Endpoint:
         except ApiError as error:
             access.refusal = error
             if not response.prepared:
-                return _error_response(error)
+                return error_response(error)
             # It is too late for a status. A client repeats a broken request, and then gets the error,
             # but it never repeats a stream.
             if response.content_type == _EVENTS:
@@ -157,12 +149,24 @@ class Endpoint:
             access.calls.remove(call)
         access.refusal = None
         access.tool_calls += sum(len(reply.message.get("tool_calls", ())) for reply in replies)
-        if chat.stream:
-            text = "".join(f"data: {line}\n\n" for line in [*map(json.dumps, chat.chunks(replies)), "[DONE]"])
-        else:
-            text = json.dumps(chat.completion(replies))
+        text = chat.events(replies) if chat.stream else json.dumps(chat.completion(replies))
         await response.prepare(request)
         await response.write_eof(text.encode())
+
+
+async def listen(handler: Handler) -> tuple[web.AppRunner, str]:
+    """Serve every route on a free port of loopback. Returns what ends that, and the host and port."""
+    # Each waiting request has a socket at both ends, and the usual soft limit is 1,024 files.
+    with suppress(ValueError):
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    app = web.Application(client_max_size=_MAX_REQUEST_BYTES)
+    app.router.add_route("*", "/{path:.*}", handler)
+    # A turn whose client has gone is given up, so that nothing is trained on that no agent read.
+    runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=1)
+    await runner.setup()
+    await web.TCPSite(runner, _HOST, 0, backlog=4096).start()
+    return runner, f"{_HOST}:{runner.addresses[0][1]}"
 
 
 async def _sample(access: Access, chat: ChatRequest) -> list[Reply]:
@@ -184,12 +188,12 @@ def _dead_key() -> ApiError:
     return ApiError(401, "invalid_api_key", "This key belongs to no running episode.")
 
 
-def _error_response(error: ApiError) -> web.Response:
+def error_response(error: ApiError) -> web.Response:
     return web.json_response(error.body, status=error.status, headers={"x-should-retry": "false"})
 
 
-def _keep_loopback_from_proxies() -> None:
-    """An agent's clients and child processes cannot be told in any other way."""
+def keep_loopback_from_proxies() -> None:
+    """Users' clients and child processes cannot be told in any other way."""
     hosts = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
     if hosts != "*" and _HOST not in hosts.split(","):
         hosts = f"{hosts},{_HOST}".lstrip(",")

@@ -1,0 +1,1 @@
+"""The built-in judge: a language model that scores responses against a rubric."""
