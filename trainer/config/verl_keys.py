@@ -59,6 +59,8 @@ _FSDP = (f"{ACTOR}.fsdp_config", f"{REF}.fsdp_config")
 _MODELS = (MODEL, "critic.model")
 _ENGINES = (ROLLOUT, f"{REWARD_MODEL}.rollout")
 _OPTIMIZERS = (f"{ACTOR}.optim", "critic.optim")
+# It stands for every teacher, whatever its name.
+_TEACHER = "distillation.teacher_models.teacher_model.inference"
 
 # Only keys that, in verl, change speed, memory or rounding. One that changes what is learnt goes below.
 _WITHOUT_EFFECT = {
@@ -122,6 +124,18 @@ _WITHOUT_EFFECT = {
         "critic", "forward_micro_batch_size forward_micro_batch_size_per_gpu forward_max_token_len_per_gpu"
     ),
     "a checkpoint is kept or removed whole": ["trainer.max_critic_ckpt_to_keep"],
+    "a teacher runs like the reference, and not on an inference engine": _keys(
+        _TEACHER,
+        "name gpu_memory_utilization enforce_eager cudagraph_capture_sizes free_cache_engine engine_kwargs "
+        "expert_parallel_size max_num_batched_tokens max_model_len max_num_seqs load_format limit_images "
+        "enable_chunked_prefill enable_prefix_caching disable_log_stats skip_tokenizer_init prompt_length "
+        "response_length",
+    ),
+    "a teacher has the actor's precision": [f"{_TEACHER}.dtype"],
+    "a teacher is always read at a temperature of 1": [f"{_TEACHER}.temperature"],
+    f"the head always runs in chunks of {ACTOR}.loss_chunk_size": _keys(
+        "distillation.distillation_loss", "use_chunked_topk chunked_topk_chunk_size"
+    ),
 }
 
 # Key -> why it changes nothing.
@@ -167,7 +181,8 @@ _MISSING_FEATURES: list[tuple[Any, ...]] = [
     (_SEEDS, "a seed besides trainer.seed and data.seed"),
     (_keys("data", "custom_cls sampler"), "a custom data set or sampler class"),
     (["sandbox_fusion.url", *_keys(("reward", "reward_model"), "sandbox_fusion.url")], "a code sandbox"),
-    (["distillation"], "distillation"),
+    ([f"{_TEACHER}.quantization", f"{_TEACHER}.engine_kwargs.vllm.quantization"], "a quantised teacher"),
+    ([f"{_TEACHER}.engine_kwargs.vllm.hf_overrides"], "changing a teacher's config"),
     (["global_profiler", "trainer.profile_steps", *_PROFILERS], "verl's profiler"),
 ]
 UNSUPPORTED = {key: Unsupported(name, tuple(off)) for keys, name, *off in _MISSING_FEATURES for key in keys}
