@@ -74,7 +74,9 @@ class Trainer(Section):
     project_name: Text
     experiment_name: Text
     default_local_dir: Text
-    logger: Annotated[list[Literal["console", "wandb", "tensorboard", "file"]], OneOrMore]
+    logger: Annotated[
+        list[Literal["console", "wandb", "tensorboard", "mlflow", "swanlab", "file"]], OneOrMore
+    ]
     device: Literal["auto", "cpu", "cuda"]
     n_gpus_per_node: PositiveInt | None
     nnodes: PositiveInt
