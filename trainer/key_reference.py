@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from reward.rules.registry import RULE_NAMES
+from reward.rules.source import RULE_CHOICES
 from trainer.config.keys import CONF, FREE_FORM, defaults, shown
 from trainer.config.schema import Config
 from trainer.config.verl_keys import NO_EFFECT, OVER_ALL_WORKERS, RENAMED, UNSUPPORTED
@@ -17,7 +17,7 @@ from trainer.config.verl_keys import NO_EFFECT, OVER_ALL_WORKERS, RENAMED, UNSUP
 _NAMES = {"string": "text", "boolean": "true or false", "object": "mapping"}
 _BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
 # What a validator checks, which the schema's types do not show.
-_CHOICES = {"reward.rule": RULE_NAMES}
+_CHOICES = {"reward.rule": RULE_CHOICES}
 
 _INTRODUCTION = """\
 # Keys

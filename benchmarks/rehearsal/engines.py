@@ -18,7 +18,7 @@ from trainer.setup.plan import Planner
 from trainer.setup.rewards import LocalModels, build_term
 from workers.placement.launch import PlacedReward
 from workers.ranks import Ranks
-from workers.reward_model.worker import RewardWorker
+from workers.reward_model.worker import RewardSettings, RewardWorker
 from workers.rollout.worker import start_vllm
 from workers.settings import EngineSettings
 
@@ -62,6 +62,7 @@ def _start_rollout_engine(planner: Planner) -> str:
 
 
 def _start_reward_model(planner: Planner, model: PlacedReward) -> str:
+    assert isinstance(model.settings, RewardSettings), "No recipe has a generative reward model."
     workers = (model.pool or planner.cluster.training_pool).count
     with _among(workers) as core:
         worker = RewardWorker(model.settings, Ranks(0, workers))

@@ -220,8 +220,8 @@ WITHOUT_EFFECT = """
     F.fsdp_config.use_orig_params=True A.fsdp_config.grad_offload=False F.fsdp_config.fsdp_size=8
     F.fsdp_config.reshard_after_forward=True F.fsdp_config.model_dtype=bf16 F.fsdp_config.dtype=bfloat16
     R.load_format=safetensors R.layered_summon=True R.calculate_log_probs=True trainer.balance_batch=True
-    +R.engine_kwargs.sglang.attention_backend=flashinfer RM.rollout.prompt_length=8192
-    RM.rollout.response_length=4096 critic.model.use_remove_padding=True critic.fsdp.grad_offload=False
+    +R.engine_kwargs.sglang.attention_backend=flashinfer
+    critic.model.use_remove_padding=True critic.fsdp.grad_offload=False
     reward_model.use_dynamic_bsz=True reward_model.micro_batch_size=16
     reward_model.forward_max_token_len_per_gpu=98304 reward_model.model.use_remove_padding=True
     reward_model.model.fsdp_config.param_offload=True

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from trainer.algorithms.advantages import ESTIMATORS, NEED_SEVERAL_RESPONSES
 from trainer.algorithms.policy_losses import LOSSES
+from trainer.config import judge_checks
 from trainer.config.keys import ACTOR, ROLLOUT, shown
 from trainer.config.reward_schema import RewardModel
 from trainer.config.schema import Config
@@ -30,6 +31,7 @@ def conflicts(config: Config) -> Iterator[str]:
     if trainer.resume_mode == "resume_path" and not trainer.resume_from_path:
         yield "trainer.resume_mode=resume_path needs a checkpoint. Set trainer.resume_from_path."
     yield from _reward_conflicts(config)
+    yield from judge_checks.conflicts(config)
     yield from _algorithm_conflicts(config)
     yield from _estimator_conflicts(config)
     yield from _loss_conflicts(config)
@@ -50,13 +52,9 @@ def _reward_conflicts(config: Config) -> Iterator[str]:
         model, key = source.reward_model, f"{section}.reward_model"
         if model.enable and not model.model_path:
             yield f"{key}.enable=true needs a model. Set {key}.model_path."
-        if model.enable and source.custom_reward_function.path:
-            yield (
-                f"Both {section}.custom_reward_function.path and {key}.enable are set. Remove one, or give "
-                "each a name under reward.sources to add them up."
-            )
         # Otherwise the rules would score in the model's place.
-        if not model.enable and (source.remote.url or (reward.sources and model.model_path)):
+        names_model = source.remote.url or (reward.sources and model.model_path)
+        if names_model and not (model.enable or source.judge.has_rubric):
             yield f"{section} names a server or a model, but {key}.enable is off. Set it to true."
     short_form = {
         "reward.rule": reward.rule,
@@ -215,6 +213,7 @@ def algorithm_warnings(config: Config) -> Iterator[str]:
     has_penalty = reward.missing_eos_penalty or reward.reward_kwargs.overlong_buffer_cfg.enable
     if algorithm.adv_estimator == "gdpo" and (has_penalty or algorithm.use_kl_in_reward):
         yield "gdpo reads only algorithm.gdpo_reward_keys, so a penalty on the score teaches nothing."
+    yield from judge_checks.warnings(config)
     if rollout.top_k == 1:
         yield f"{ROLLOUT}.top_k=1 makes all responses of a group equal, so nothing can be learnt. Raise it."
     if rollout.min_p == 1:

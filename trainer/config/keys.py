@@ -107,7 +107,11 @@ def nearest(key: str, candidates: Iterable[str]) -> tuple[str, bool]:
     def of_last_part(candidate: str) -> float:
         return likeness(key.rpartition(".")[2], candidate.rpartition(".")[2])
 
-    best = max(candidates, key=lambda candidate: likeness(key, candidate) + of_last_part(candidate))
+    def of_whole(candidate: str) -> float:
+        # A bare name would favour the shortest key that ends in it, such as a judge's temperature.
+        return 0 if candidate.startswith("reward.judge.") and "." not in key else likeness(key, candidate)
+
+    best = max(candidates, key=lambda candidate: of_whole(candidate) + of_last_part(candidate))
     return best, of_last_part(best) >= 0.65
 
 

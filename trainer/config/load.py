@@ -14,7 +14,7 @@ from data_prep.paths import local_path
 from reward.functions.path import without_scheme
 from trainer.base.errors import UserError
 from trainer.base.secrets import REDACTED
-from trainer.config import checks, sources
+from trainer.config import checks, judge_checks, sources
 from trainer.config.fields import as_list
 from trainer.config.keys import (
     ACTOR,
@@ -175,6 +175,7 @@ def _unknown(key: str) -> str | None:
 
 
 def _with_defaults(given: Flat) -> Flat:
+    given = judge_checks.default_timeout({**defaults(), **given}) | given
     values, mini_batch = _resolve({**defaults(), **given}), f"{ACTOR}.ppo_mini_batch_size"
     batch = values["data.train_batch_size"]
     # verl refuses its default beside a smaller batch, so no script that runs there changes.

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 
 from trainer.algorithms.advantages import ESTIMATORS
 from trainer.algorithms.policy_losses import LOSSES
+from trainer.config import judge_checks
 from trainer.config.fields import Engine
 from trainer.config.keys import ACTOR, MODEL, REF, ROLLOUT, defaults, flatten
 from trainer.config.model_schema import Critic, ScoringPass
@@ -31,6 +32,7 @@ def unused_keys(config: Config) -> dict[str, str]:
 
     for mark_part in (_micro_batches, _models, _updates, _trainer, _algorithm, _dataflow, _rewards):
         mark_part(config, mark)
+    judge_checks.mark_unused(config, mark)
     return reasons
 
 

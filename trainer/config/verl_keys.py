@@ -24,6 +24,11 @@ RENAMED = {
     "reward_model.model.trust_remote_code": f"{REWARD_MODEL}.trust_remote_code",
     "reward_model.micro_batch_size_per_gpu": f"{REWARD_MODEL}.rollout.max_num_seqs",
     "reward_model.num_workers": "reward.num_workers",
+    **{
+        f"reward_model.{name}": f"reward.{name}"
+        for name in ("max_concurrent", "max_rpm", "max_tpm", "estimated_tokens_per_request", "timeout")
+    },
+    **dict.fromkeys(("sandbox_fusion", "reward_model.sandbox_fusion"), "reward.sandbox_fusion"),
     "reward_model.reward_kwargs": "reward.reward_kwargs",
     "reward_model.reward_manager": "reward.reward_manager.name",
     "reward_model.overlong_buffer": "reward.reward_kwargs.overlong_buffer_cfg",
@@ -96,7 +101,6 @@ _WITHOUT_EFFECT = {
         *_keys(_ENGINES, "disable_log_stats"),
         f"{ROLLOUT}.mode",
     ],
-    f"{REWARD_MODEL}.max_length decides": _keys(f"{REWARD_MODEL}.rollout", "prompt_length response_length"),
     "passes never hold padding or the full logits": [
         *_keys((*_MODELS, ACTOR, "reward_model.model"), "use_remove_padding use_fused_kernels"),
         *_keys((ACTOR, REF, *_FSDP), "entropy_from_logits_with_chunking entropy_checkpointing"),
@@ -180,7 +184,6 @@ _MISSING_FEATURES: list[tuple[Any, ...]] = [
     ([f"{MODEL}.lora.rank"], "setting LoRA other than by lora_rank", 0),
     (_SEEDS, "a seed besides trainer.seed and data.seed"),
     (_keys("data", "custom_cls sampler"), "a custom data set or sampler class"),
-    (["sandbox_fusion.url", *_keys(("reward", "reward_model"), "sandbox_fusion.url")], "a code sandbox"),
     ([f"{_TEACHER}.quantization", f"{_TEACHER}.engine_kwargs.vllm.quantization"], "a quantised teacher"),
     ([f"{_TEACHER}.engine_kwargs.vllm.hf_overrides"], "changing a teacher's config"),
     (["global_profiler", "trainer.profile_steps", *_PROFILERS], "verl's profiler"),

@@ -22,14 +22,16 @@ ROWS = "rows"
 # These say where and how fast a reward runs, and not what it returns.
 REWARD_PLACEMENT = re.compile(
     r"reward\.(sources\.[^.]+\.)?(remote\.(?!model$)|num_workers|max_concurrency|timeout|on_failure"
-    r"|max_failure_ratio|reward_model\.(rollout\.|enable_resource_pool|nnodes|n_gpus_per_node|trust_remote_code))"
+    r"|max_failure_ratio|max_concurrent|max_rpm|max_tpm|estimated_tokens_per_request"
+    r"|sandbox_fusion\.(?!memory_limit_mb|run_timeout)"
+    r"|reward_model\.(rollout\.(?!response_length)|enable_resource_pool|nnodes|n_gpus_per_node|trust_remote_code))"
 )
 _EPISODE_LIMITS = re.compile(rf"{ROLLOUT}\.(agent\.(timeout|max_concurrency)|multi_turn\.tool_timeout)")
 _PIECES, _PIECE_BYTES = 32, 2**16
 _CODE = re.compile(
     rf".*\.custom_reward_function\.path|algorithm\.(adv_estimator_path|filter_groups\.path)"
     rf"|{ACTOR}\.policy_loss\.path|{ROLLOUT}\.agent\.(function|environment)\.path"
-    rf"|{ROLLOUT}\.multi_turn\.(function_tool|tool_config)_path"
+    rf"|{ROLLOUT}\.multi_turn\.(function_tool|tool_config)_path|.*\.judge\.rubric_path"
 )
 
 
@@ -61,7 +63,7 @@ def by_key(tree: Mapping[str, Any]) -> Flat:
 
 
 def code_digests(config: Config) -> dict[str, str]:
-    """Hash the user's Python files, by the key that names each. Planning reports a missing one."""
+    """Hash the user's code and rubrics, by the key that names each. Planning reports a missing one."""
     files = {k: source_file(v) for k, v in by_key(config.model_dump()).items() if v and _CODE.fullmatch(k)}
     return {
         k: hashlib.sha256(file.read_bytes()).hexdigest()

@@ -324,6 +324,7 @@ def start(
     with NamedTemporaryFile(dir=folder.resolve(), prefix=".probe") as probe:
         started.workers.require_file(Path(probe.name))
     plan.reward_models.scorers.update(started.rewards)
+    plan.reward_models.generators.update(started.generators)
     plan.reward.check_loaded()
     if started.engines:
         return started.workers, started.engines

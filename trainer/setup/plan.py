@@ -34,7 +34,7 @@ from trainer.setup.loop_settings import buffer_settings, require_enough_rows
 from trainer.setup.machine import cluster_of, decide_autos, memory_warnings, require_gpus, torch_dtype
 from trainer.setup.memory.layout import Layout, choose_layout
 from trainer.setup.memory.workload import Workloads
-from trainer.setup.rewards import LocalModels, build_term, mix_of, truth_readers
+from trainer.setup.rewards import LocalModels, build_term, check_local_model, mix_of, truth_readers
 from trainer.setup.steps import Steps, step
 from trainer.setup.worker_settings import critic_model, worker_settings, worker_warnings
 from workers.model.families import reads_images
@@ -244,7 +244,7 @@ class Planner(Steps):
     @step
     def reward_models_check(self) -> None:
         for placed in self.reward_models.placed.values():
-            self.warn(model_checks.check_reward_model(placed.settings))
+            self.warn(check_local_model(placed.settings))
 
     # The prompts. Rows are read in a step of their own, so that a check has them even without a tokenizer.
 

@@ -32,11 +32,10 @@ from trainer.setup import judges, model_checks
 from trainer.setup.engines import engine_settings
 from trainer.setup.machine import cluster_of, fit_to_machine, from_anywhere, reward_pools
 from workers.model.files.loading import load_config, load_tokenizer
-from workers.placement.launch import PlacedReward
-from workers.ranks import Ranks
+from workers.placement.launch import PlacedReward, start_rewards_here
 from workers.reward_model.config import RewardModel
-from workers.reward_model.worker import RewardSettings, RewardWorker
-from workers.rollout.generator import GenerativeModel, Generator, GeneratorSettings, GeneratorWorker
+from workers.reward_model.worker import RewardSettings
+from workers.rollout.generator import GenerativeModel, Generator, GeneratorSettings
 from workers.settings import EngineSettings
 
 
@@ -50,11 +49,9 @@ class LocalModels:
     generators: dict[str, Generator] = field(default_factory=dict)
 
     def load_in_this_process(self) -> None:
-        for name, placed in self.placed.items():
-            if isinstance(placed.settings, GeneratorSettings):
-                self.generators[name] = GeneratorWorker(placed.settings, Ranks())
-            else:
-                self.scorers[name] = RewardWorker(placed.settings, Ranks()).score
+        scorers, generators = start_rewards_here(self.placed)
+        self.scorers.update(scorers)
+        self.generators.update(generators)
 
 
 def build_reward(config: Config, stack: ExitStack) -> tuple[Mix, LocalModels]:

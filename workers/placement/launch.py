@@ -10,6 +10,7 @@ import torch
 from workers.errors import WorkerError, WorkerLost
 from workers.interfaces import ModelWorkers, RolloutEngines
 from workers.placement.engine_pool import EnginePool
+from workers.placement.generators import GeneratorPool, SeparateGenerator
 from workers.placement.handle import Group, Handle, RestartKind, Restarts, StartGroup
 from workers.placement.layout import Cluster, Devices
 from workers.placement.pool import RewardPool, WorkerPool
@@ -17,6 +18,7 @@ from workers.placement.separate_engines import Senders, SeparateEngines
 from workers.placement.worker import ModelWorker
 from workers.ranks import Ranks
 from workers.reward_model.worker import RewardSettings, RewardWorker
+from workers.rollout.generator import Generator, GeneratorSettings, GeneratorWorker
 from workers.rollout.worker import RolloutWorker
 from workers.runtime.gpu import configure_allocator
 from workers.runtime.hardware import usable_cpus
@@ -25,7 +27,7 @@ from workers.settings import WorkerSettings
 
 @dataclass(frozen=True)
 class PlacedReward:
-    settings: RewardSettings
+    settings: RewardSettings | GeneratorSettings
     # With None, the model shares the training workers' devices.
     pool: Devices | None
 
@@ -37,6 +39,8 @@ class Started:
     engines: RolloutEngines | None
     # Each reward model as a function from token ids to scores, by the name of its section.
     rewards: Mapping[str, Callable[[list[list[int]]], list[float]]]
+    # Those that write text instead.
+    generators: Mapping[str, Generator]
 
 
 class _NoRestarts:
@@ -85,20 +89,25 @@ def start_workers(
         torch.set_num_threads(min(torch.get_num_threads(), usable_cpus()))
         if settings.device.type == "cuda":
             configure_allocator()
-        scorers = {name: RewardWorker(reward.settings, Ranks()).score for name, reward in rewards.items()}
+        scorers, generators = start_rewards_here(rewards)
         worker = ModelWorker(settings, Ranks())
-        yield Started(worker, worker.engine, scorers)
+        yield Started(worker, worker.engine, scorers, generators)
         return
     with closing(_Groups(start_group, restarts or _NoRestarts())) as groups:
-        training_group, scorers = groups.start(cluster.training_pool), {}
+        training_group, scorers, generators = groups.start(cluster.training_pool), {}, {}
         for name, reward in rewards.items():
-            if reward.pool:
+            if reward.pool and isinstance(reward.settings, GeneratorSettings):
+                generators[name] = _separate_generator(name, reward.settings, reward.pool, groups)
+            elif reward.pool and isinstance(reward.settings, RewardSettings):
                 scorers[name] = _SeparateReward(name, reward.settings, reward.pool, groups).score
             else:
                 # A process holds at most one vLLM.
                 on_vllm = reward.settings.engine.name == "vllm"
                 group = groups.start(cluster.training_pool) if on_vllm else training_group
-                scorers[name] = _reward_pool(group, reward.settings).score
+                if isinstance(reward.settings, GeneratorSettings):
+                    generators[name] = GeneratorPool(group, reward.settings)
+                else:
+                    scorers[name] = _reward_pool(group, reward.settings).score
         workers, engines = training_group.add(ModelWorker, settings), None
         training_group.wait_until_ready()
         size = settings.engine.tensor_parallel
@@ -115,7 +124,20 @@ def start_workers(
             is_torch_on_cpu = settings.device.type == "cpu" and settings.engine.name == "torch"
             exact = is_torch_on_cpu and not cluster.is_continuous
             engines = SeparateEngines(start_engine, pool.count // size, senders, groups, exact=exact)
-        yield Started(WorkerPool(workers, settings), engines, scorers)
+        yield Started(WorkerPool(workers, settings), engines, scorers, generators)
+
+
+def start_rewards_here(
+    rewards: Mapping[str, PlacedReward],
+) -> tuple[dict[str, Callable[[list[list[int]]], list[float]]], dict[str, Generator]]:
+    """Load the reward models in this process. Returns those that score, and those that write."""
+    scorers, generators = dict[str, Callable[[list[list[int]]], list[float]]](), dict[str, Generator]()
+    for name, reward in rewards.items():
+        if isinstance(reward.settings, GeneratorSettings):
+            generators[name] = GeneratorWorker(reward.settings, Ranks())
+        else:
+            scorers[name] = RewardWorker(reward.settings, Ranks()).score
+    return scorers, generators
 
 
 class _Groups:
@@ -161,6 +183,13 @@ class _SeparateReward:
             except WorkerLost as loss:
                 self._pool = None
                 self._groups.allow("reward_models", f"the workers of {self._name}", loss)
+
+
+def _separate_generator(name: str, settings: GeneratorSettings, pool: Devices, groups: _Groups) -> Generator:
+    return SeparateGenerator(
+        lambda: GeneratorPool(groups.start(pool), settings),
+        lambda loss: groups.allow("reward_models", f"the workers of {name}", loss),
+    )
 
 
 def _reward_pool(group: Group, settings: RewardSettings) -> RewardPool:

@@ -89,6 +89,7 @@ def self_test(plan: Plan, findings: Findings, when_loaded: Callable[[], None]) -
         seen = _observe(plan, scratch, when_loaded)
         # Workers in this process must give their memory back first.
         plan.reward_models.scorers.clear()
+        plan.reward_models.generators.clear()
         gc.collect()
         adapter = settings.actor.lora.start if settings.actor.lora else None
         plain = plain_logprobs(settings.actor.path, adapter, seen.groups, settings, settings.actor.overrides)

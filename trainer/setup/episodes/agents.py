@@ -10,7 +10,7 @@ from data_prep.rows.reader import Record
 from data_prep.sources.parts import registered
 from reward.errors import quote
 from reward.records import DataRow
-from reward.rules.registry import default_rule
+from reward.rules.source import has_default_rule
 from trainer.base.errors import UserError
 from trainer.config.agent_schema import SINGLE_TURN, TOOL_AGENT
 from trainer.config.keys import ROLLOUT, defaults
@@ -31,7 +31,7 @@ _TASKS = "verifiers:"
 
 def _function_agent(config: Config) -> Agent:
     keys, is_chosen = config.actor_rollout_ref.rollout.agent.function, _has_chosen_reward(config)
-    return builders.function_agent(keys, lambda row: is_chosen or bool(default_rule(row.data_source)))
+    return builders.function_agent(keys, lambda row: is_chosen or has_default_rule(row.data_source))
 
 
 def _environment_agent(config: Config) -> Agent:
@@ -70,9 +70,7 @@ def default_name(config: Config) -> str:
 
 def _has_chosen_reward(config: Config) -> bool:
     reward = config.reward
-    return bool(
-        reward.sources or reward.rule or reward.custom_reward_function.path or reward.reward_model.enable
-    )
+    return bool(reward.sources or reward.rule or reward.generates or reward.reward_model.enable)
 
 
 class Agents:
