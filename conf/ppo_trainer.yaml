@@ -6,5 +6,6 @@ defaults:
   - algorithm: default
   - trainer: default
   - ray_kwargs: default
+  - global_profiler: default
   - eval: default
   - _self_

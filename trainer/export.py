@@ -24,7 +24,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--adapter-only", action="store_true", help="write a LoRA run's adapter alone")
     parser.add_argument("--base-model", help="the model that a LoRA run started from, if it has moved")
     parser.add_argument(
-        "--dtype", choices=("bfloat16", "float32"), help="the precision to write, by default the rollout's"
+        "--dtype",
+        choices=("bfloat16", "float16", "float32"),
+        help="the precision to write, by default the rollout's",
     )
     parser.add_argument("--trust-remote-code", action="store_true", help="run code that comes with the model")
     args, console = parser.parse_args(arguments), Console()

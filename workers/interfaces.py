@@ -29,6 +29,9 @@ class UpdateResult:
     # One count for each rank.
     input_tokens: list[int]
     experts_per_rank: int
+    # In float16: the next update's, and whether this one was skipped because its own was too large.
+    loss_scale: float | None = None
+    overflowed: bool = False
 
 
 @dataclass(frozen=True)
@@ -80,6 +83,9 @@ class ModelWorkers(Protocol):
         """Write those weights alone, for a rollout server to read."""
 
     def encode_images(self, images: Sequence[Image]) -> list[ImageEncoding]: ...
+
+    def profile(self, step: int | None) -> None:
+        """Write any traces, and record what follows as that step, if it is one of those to profile."""
 
     def release_memory(self) -> None:
         """Offload what may be offloaded, and return torch's cached memory to the device."""

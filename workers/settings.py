@@ -1,6 +1,6 @@
 """What the workers are to do, with every choice about the machine already made."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -113,6 +113,39 @@ class RoleSpec:
 
 
 @dataclass(frozen=True)
+class UpdateSchedule:
+    """Picks among a step's updates, as `torch.profiler.schedule` does."""
+
+    active: int
+    skip_first: int = 0
+    idle: int = 0
+    # With 0, there is no limit.
+    repeat: int = 1
+
+    def includes(self, update: int) -> bool:
+        cycle, place = divmod(update - self.skip_first, self.idle + self.active)
+        return cycle >= 0 and place >= self.idle and not 0 < self.repeat <= cycle
+
+
+@dataclass(frozen=True)
+class TraceSettings:
+    # With None, all.
+    ranks: Collection[int] | None
+    contents: Collection[str]
+    # Whether each stage has a trace of its own.
+    is_discrete: bool = False
+    schedule: UpdateSchedule | None = None
+
+
+@dataclass(frozen=True)
+class Profiling:
+    steps: Collection[int]
+    folder: str
+    training: TraceSettings | None
+    rollout: TraceSettings | None
+
+
+@dataclass(frozen=True)
 class WorkerSettings:
     roles: Mapping[Role, RoleSpec]
     device: torch.device
@@ -125,6 +158,7 @@ class WorkerSettings:
     colocated: bool
     # Whole weights are gathered and sent this many bytes at a time.
     bucket_bytes: int
+    profiling: Profiling | None = None
 
     @property
     def actor(self) -> RoleSpec:

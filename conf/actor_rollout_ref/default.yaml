@@ -115,11 +115,35 @@ actor:
     min_lr_ratio: 0.0
     # Periods of the cosine.
     num_cycles: 0.5
+  profiler:
+    # Record the passes of all models on the training workers, in global_profiler.steps.
+    enable: false
+    # The workers that record. With none, rank 0.
+    ranks: []
+    # Let all of them record.
+    all_ranks: false
+    tool_config:
+      torch:
+        # Any of cpu, cuda, memory, shapes and stack. cpu is always recorded, and with none also cuda.
+        contents: []
+        # Write a trace for each stage of a step, and not one for all.
+        discrete: false
+        schedule:
+          # Record only so many updates in a row. Below 1, all.
+          active: 0
+          # With discrete: leave out a step's first updates.
+          skip_first: 0
+          # With discrete: leave out so many before each run of active ones.
+          wait: 0
+          # With discrete: and so many more.
+          warmup: 0
+          # With discrete: the most such runs. With 0, there is no limit.
+          repeat: 0
   checkpoint:
     # A checkpoint always has these three. With hf_model added, its actor/huggingface is a whole model.
     save_contents: [model, optimizer, extra]
   fsdp_config:
-    # The precision that actor and reference compute in: float32 or bfloat16.
+    # The precision that actor and reference compute in: float32, bfloat16, or float16 with loss scaling.
     # With auto: bfloat16 on a GPU that has it, else float32.
     dtype: auto
     # The precision of the weights that the optimizer updates, and of its state.
@@ -239,6 +263,17 @@ rollout:
     tool_timeout: 120
     # When a tool raises on valid arguments: fail the episode, or show the exception to the model, as verl does.
     on_tool_exception: fail
+  profiler:
+    # Record generation and weight loading, in global_profiler.steps.
+    enable: false
+    # The workers that record, which with separate engines are counted within each engine. With none, rank 0.
+    ranks: []
+    # Let all of them record.
+    all_ranks: false
+    tool_config:
+      torch:
+        # As the actor's.
+        contents: []
   val_kwargs:
     # Responses per validation prompt.
     n: 1

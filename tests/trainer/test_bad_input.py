@@ -48,7 +48,7 @@ AT_START = [
     (["R.n=two", "A.clip_ratio_c=1"], ["2 problems", "rollout.n=two", "clip_ratio_c=1"]),
     (["A.optim.lr=nan"], ["optim.lr=nan"]),
     (["A.optim.betas=[0.9,1.5]"], ["optim.betas=1.5"]),
-    (["A.fsdp_config.dtype=float16"], ["'bfloat16'"]),
+    (["A.fsdp_config.dtype=float8"], ["'bfloat16'"]),
     (["A.loss_agg_mode=mean"], ["'token-mean'"]),
     (["trainer.logger=[console,mlflow]"], ["mlflow", "'tensorboard'"]),
     (["data.train_max_samples=0"], ["-1 for all"]),

@@ -93,6 +93,7 @@ def test_a_merged_adapter_keeps_a_small_update_in_bfloat16(train, model, tmp_pat
     [
         ([BFLOAT16], torch.bfloat16),
         ([BFLOAT16_ENGINE], torch.bfloat16),
+        (["A.fsdp_config.dtype=fp16", "A.ppo_epochs=8"], torch.float16),
         ([BFLOAT16, "R.dtype=float32"], torch.float32),
         ([BFLOAT16, "M.lora_rank=4"], torch.bfloat16),
         ([BFLOAT16_ENGINE, "M.lora_rank=4"], torch.bfloat16),

@@ -251,7 +251,7 @@ def test_a_missing_feature_may_be_switched_off():
 def test_a_missing_feature_that_is_on_is_refused_by_name():
     settings = """
         A.strategy=megatron reward_model.ulysses_sequence_parallel_size=4 critic.model.lora_rank=8
-        distillation.enabled=True global_profiler.tool=nsys A.profiler.enable=True
+        A.profiler.tool=nsys global_profiler.finish_hook_cmd=upload
         +M.hf_config_path=other +M.override_config.attention_dropout=0.1
         A.optim.optimizer=Muon R.seed=7
         R.multi_turn.interaction_config_path=users.yaml

@@ -24,9 +24,17 @@ def test_an_update_is_kept_on_average(update):
     assert moved.mean().item() == pytest.approx(update, rel=0.02)
 
 
-def test_every_bfloat16_value_stays_as_it_is():
-    values = torch.arange(-(2**15), 2**15).short().view(torch.bfloat16).repeat(128)
-    result = rounded("weight", values.float(), torch.bfloat16)
+@pytest.mark.parametrize("last", [torch.float16, torch.bfloat16])
+def test_an_update_is_kept_on_average_through_float16(last):
+    start = bfloat16_values(_BLOCK)
+    moved = rounded("weight", rounded("weight", start + 3e-6, torch.float16), last).float() - start
+    assert moved.mean().item() == pytest.approx(3e-6, rel=0.03)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_every_16_bit_value_stays_as_it_is(dtype):
+    values = torch.arange(-(2**15), 2**15).short().view(dtype).repeat(128)
+    result = rounded("weight", values.float(), dtype)
     assert torch.equal(result.isnan(), values.isnan())
     assert torch.equal(result.view(torch.int16)[~values.isnan()], values.view(torch.int16)[~values.isnan()])
 

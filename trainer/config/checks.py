@@ -30,6 +30,9 @@ def conflicts(config: Config) -> Iterator[str]:
             yield f"trainer.val_only=true needs rows to validate on. {remedy}"
     if trainer.resume_mode == "resume_path" and not trainer.resume_from_path:
         yield "trainer.resume_mode=resume_path needs a checkpoint. Set trainer.resume_from_path."
+    roles = config.actor_rollout_ref
+    if config.global_profiler.steps and roles.rollout.profiler.enable and roles.rollout.server_url:
+        yield f"{ROLLOUT}.profiler cannot record a server. Turn it off, and use vLLM's own profiler."
     yield from _reward_conflicts(config)
     yield from judge_checks.conflicts(config)
     yield from _algorithm_conflicts(config)
@@ -199,6 +202,9 @@ def _placement_conflicts(config: Config, section: str, model: RewardModel) -> It
 def algorithm_warnings(config: Config) -> Iterator[str]:
     """Settings that run, but are unlikely to learn."""
     actor, rollout = config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout
+    if config.ray_kwargs.starts_workers_through_uv:
+        key = "ray_kwargs.ray_init.runtime_env.py_executable"
+        yield f"No effect, as workers need no command of their own under uv: {key}"
     if config.trainer.val_only:
         return
     aborts = rollout.oversample_ratio or config.algorithm.filter_groups.enable or config.is_continuous

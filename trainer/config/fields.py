@@ -13,7 +13,13 @@ from pydantic import (
     field_validator,
 )
 
-_DTYPE_ALIASES = {"fp32": "float32", "float": "float32", "bf16": "bfloat16"}
+_DTYPE_ALIASES = {
+    "fp32": "float32",
+    "float": "float32",
+    "bf16": "bfloat16",
+    "fp16": "float16",
+    "half": "float16",
+}
 
 
 def _full_dtype_name(value: Any) -> Any:
@@ -34,7 +40,7 @@ OneOrMore = BeforeValidator(as_list)
 Text = Annotated[str, Field(min_length=1)]
 Texts = Annotated[list[Text], OneOrMore]
 Dtype = Annotated[Literal["float32", "bfloat16"], BeforeValidator(_full_dtype_name)]
-AutoDtype = Annotated[Literal["auto", "float32", "bfloat16"], BeforeValidator(_full_dtype_name)]
+AutoDtype = Annotated[Literal["auto", "float32", "bfloat16", "float16"], BeforeValidator(_full_dtype_name)]
 Share = Annotated[float, Field(ge=0, le=1)]
 PositiveShare = Annotated[float, Field(gt=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]

@@ -21,6 +21,7 @@ from trainer.config.fields import (
     Texts,
     TopK,
 )
+from trainer.config.profiler_schema import RolloutProfiler, TrainingProfiler
 from trainer.config.verl_keys import config_overrides
 
 
@@ -125,6 +126,7 @@ class Actor(Section):
     kl_loss_coef: NonNegativeFloat
     kl_loss_type: kl.Estimator
     optim: Optim
+    profiler: TrainingProfiler
     checkpoint: CheckpointContents
     fsdp_config: Fsdp
 
@@ -180,6 +182,7 @@ class Rollout(ScoringPass, Engine):
     server_url: Text | None
     max_server_outage: NonNegativeFloat
     checkpoint_engine: WeightSync
+    profiler: RolloutProfiler
     val_kwargs: ValidationSampling
     agent: AgentKeys
     multi_turn: MultiTurn

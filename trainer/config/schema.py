@@ -23,6 +23,7 @@ from trainer.config.model_schema import (
     Critic,
     ScoringPass,
 )
+from trainer.config.profiler_schema import GlobalProfiler
 from trainer.config.reward_schema import Reward, RewardModel
 
 # Not LaTeX, such as \nabla or \nRightarrow, and not one in quotes.
@@ -112,6 +113,13 @@ class Trainer(Section):
 class Ray(Section):
     ray_init: FreeForm
 
+    @property
+    def starts_workers_through_uv(self) -> bool:
+        """Whether `py_executable` is the command of verl's scripts, which needs a project in its folder."""
+        environment = self.ray_init.get("runtime_env")
+        command = environment.get("py_executable") if isinstance(environment, dict) else None
+        return bool(re.match(r"uv .*run .*--all-packages .*--extra fsdp", str(command)))
+
 
 class Endpoint(Section):
     url: Text | None
@@ -139,6 +147,7 @@ class Config(Section):
     algorithm: Algorithm
     trainer: Trainer
     ray_kwargs: Ray
+    global_profiler: GlobalProfiler
     eval: Eval
 
     @property

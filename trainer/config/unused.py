@@ -30,7 +30,16 @@ def unused_keys(config: Config) -> dict[str, str]:
         if condition:
             reasons.update({f"{section}.{name}": reason for name in names.split()})
 
-    for mark_part in (_micro_batches, _models, _updates, _trainer, _algorithm, _dataflow, _rewards):
+    for mark_part in (
+        _micro_batches,
+        _models,
+        _updates,
+        _trainer,
+        _algorithm,
+        _dataflow,
+        _rewards,
+        _profiler,
+    ):
         mark_part(config, mark)
     judge_checks.mark_unused(config, mark)
     return reasons
@@ -171,6 +180,35 @@ def _dataflow(config: Config, mark: Mark) -> None:
     mark(on_policy, "a colocated engine without partial_rollout is never stale", ROLLOUT, "max_staleness")
     mark(config.is_continuous, "scheduling is continuous", ROLLOUT, "oversample_ratio partial_rollout")
     mark(config.overlap_obstacle, str(config.overlap_obstacle), "trainer", "overlap_stages")
+
+
+def _profiler(config: Config, mark: Mark) -> None:
+    actor, rollout = config.actor_rollout_ref.actor.profiler, config.actor_rollout_ref.rollout.profiler
+    trace, section = actor.tool_config.torch, f"{ACTOR}.profiler.tool_config.torch.schedule"
+    has_cycles = trace.discrete and trace.schedule.active > 0
+    mark(not has_cycles, "they need discrete and active", section, "skip_first wait warmup repeat")
+    for role, keys in ((ACTOR, actor), (ROLLOUT, rollout)):
+        mark(keys.all_ranks, "all_ranks is on", f"{role}.profiler", "ranks")
+        mark(not keys.enable, "that profiler is off", f"{role}.profiler", "ranks all_ranks tool_config")
+        mark(
+            keys.enable and not config.global_profiler.steps,
+            "global_profiler.steps is empty",
+            role,
+            "profiler",
+        )
+    is_off = not (actor.enable or rollout.enable)
+    mark(
+        not config.global_profiler.steps,
+        "global_profiler.steps is empty",
+        "global_profiler",
+        "tool save_path",
+    )
+    mark(
+        is_off,
+        "neither the actor's nor the rollout's profiler is on",
+        "global_profiler",
+        "tool steps save_path",
+    )
 
 
 def _rewards(config: Config, mark: Mark) -> None:

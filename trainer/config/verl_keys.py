@@ -45,6 +45,8 @@ RENAMED = {
     },
     **{f"{role}.fsdp_config.use_torch_compile": f"{role}.use_torch_compile" for role in (ACTOR, REF)},
     **{f"{ACTOR}.policy_loss.{name}": f"{ACTOR}.{name}" for name in ("tau_pos", "tau_neg")},
+    f"{ACTOR}.fsdp_config.mixed_precision.param_dtype": f"{ACTOR}.fsdp_config.dtype",
+    "trainer.profile_steps": "global_profiler.steps",
     f"{ACTOR}.freeze_vision_tower": f"{MODEL}.freeze_vision_tower",
 }
 
@@ -63,6 +65,7 @@ def _keys(sections: str | tuple[str, ...], names: str) -> list[str]:
 _FSDP = (f"{ACTOR}.fsdp_config", f"{REF}.fsdp_config")
 _MODELS = (MODEL, "critic.model")
 _ENGINES = (ROLLOUT, f"{REWARD_MODEL}.rollout")
+_PROFILERS = (f"{ACTOR}.profiler", f"{ROLLOUT}.profiler")
 _OPTIMIZERS = (f"{ACTOR}.optim", "critic.optim")
 # It stands for every teacher, whatever its name.
 _TEACHER = "distillation.teacher_models.teacher_model.inference"
@@ -83,6 +86,22 @@ _WITHOUT_EFFECT = {
     ),
     f"{ROLLOUT}.n decides": [f"{ROLLOUT}.multi_turn.num_repeat_rollouts"],
     "it is computed wherever the estimator reads it": [f"{ACTOR}.calculate_sum_pi_squared"],
+    "the actor's profiler records all models on its workers": _keys((REF, "critic"), "profiler"),
+    "traces are written straight to global_profiler.save_path": [
+        *_keys(_PROFILERS, "save_path relocate_results"),
+        "global_profiler.relocate_results",
+    ],
+    "each step, and its rollout, has its own traces": [
+        "global_profiler.profile_continuous_steps",
+        f"{ROLLOUT}.profiler.tool_config.torch.discrete",
+    ],
+    "only torch's profiler runs": [
+        *_keys(_PROFILERS, "tool_config.nsys tool_config.npu tool_config.torch_memory"),
+        "global_profiler.global_tool_config",
+    ],
+    "gradients are always reduced in float32": _keys((*_FSDP, "critic.fsdp"), "mixed_precision.reduce_dtype"),
+    "buffers keep the model's precision": _keys((*_FSDP, "critic.fsdp"), "mixed_precision.buffer_dtype"),
+    "it is a setting of SGLang": [f"{ROLLOUT}.multi_stage_wake_up"],
     "the entropy is always logged": [f"{ACTOR}.calculate_entropy"],
     "the prompt is shared wherever the model allows it": [f"{ACTOR}.use_prefix_grouper"],
     "the critic is always saved with its optimizer": ["critic.checkpoint.save_contents"],
@@ -106,7 +125,9 @@ _WITHOUT_EFFECT = {
         *_keys((ACTOR, REF, *_FSDP), "entropy_from_logits_with_chunking entropy_checkpointing"),
     ],
     "activations stay on the device": _keys(_MODELS, "enable_activation_offload"),
-    "the reference has the actor's precision": _keys(f"{REF}.fsdp_config", "dtype model_dtype"),
+    "the reference has the actor's precision": _keys(
+        f"{REF}.fsdp_config", "dtype model_dtype mixed_precision.param_dtype"
+    ),
     "the rollout's log-probs are always kept": [f"{ROLLOUT}.calculate_log_probs"],
     "rows are read once, at start": _keys(
         "data", "return_raw_chat filter_overlong_prompts_workers dataloader_num_workers"
@@ -122,7 +143,9 @@ _WITHOUT_EFFECT = {
         *_keys(_MODELS, "use_liger fused_kernel_options tiled_mlp"),
     ],
     "the critic has the actor's precision and sharding": _keys(
-        "critic.fsdp", "fsdp_size reshard_after_forward dtype model_dtype forward_prefetch use_orig_params"
+        "critic.fsdp",
+        "fsdp_size reshard_after_forward dtype model_dtype mixed_precision.param_dtype forward_prefetch "
+        "use_orig_params",
     ),
     "the critic's passes all have one size": _keys(
         "critic", "forward_micro_batch_size forward_micro_batch_size_per_gpu forward_max_token_len_per_gpu"
@@ -156,7 +179,6 @@ class Unsupported(NamedTuple):
 _ROLES = (ACTOR, REF, *_FSDP, "critic", "critic.fsdp", "reward_model")
 _ENGINE_SPLITS = _keys(_ENGINES, "data_parallel_size expert_parallel_size pipeline_model_parallel_size")
 _SEEDS = [*_keys((ROLLOUT, *_FSDP), "seed"), *_keys((ACTOR, "critic"), "data_loader_seed")]
-_PROFILERS = _keys((ACTOR, ROLLOUT, REF, "critic"), "profiler")
 
 # Keys, their feature, and the values that leave it off.
 _MISSING_FEATURES: list[tuple[Any, ...]] = [
@@ -186,7 +208,12 @@ _MISSING_FEATURES: list[tuple[Any, ...]] = [
     (_keys("data", "custom_cls sampler"), "a custom data set or sampler class"),
     ([f"{_TEACHER}.quantization", f"{_TEACHER}.engine_kwargs.vllm.quantization"], "a quantised teacher"),
     ([f"{_TEACHER}.engine_kwargs.vllm.hf_overrides"], "changing a teacher's config"),
-    (["global_profiler", "trainer.profile_steps", *_PROFILERS], "verl's profiler"),
+    (_keys(_PROFILERS, "tool"), "another profiler", "torch"),
+    (_keys((*_PROFILERS, "global_profiler"), "finish_hook_cmd"), "running a command after profiling"),
+    (
+        _keys(f"{ROLLOUT}.profiler.tool_config.torch", "profile_token_start profile_token_end"),
+        "a token window",
+    ),
 ]
 UNSUPPORTED = {key: Unsupported(name, tuple(off)) for keys, name, *off in _MISSING_FEATURES for key in keys}
 

@@ -35,14 +35,14 @@ def find_model(config: Config, scratch: Path) -> Loadable:
     model = config.actor_rollout_ref.model
     folder = Path(model.path).expanduser()
     if _is_written_by_a_run(folder):
-        # Loading float32 weights in bfloat16 would round small updates away.
-        is_rounded = decide_autos(config).actor_rollout_ref.rollout.dtype == "bfloat16"
+        # Loading float32 weights in a lower precision would round small updates away.
+        dtype = decide_autos(config).actor_rollout_ref.rollout.dtype
         try:
             step = export(
                 folder,
                 scratch / "model",
                 base_model=config.eval.base_model,
-                dtype="bfloat16" if is_rounded else None,
+                dtype=None if dtype == "float32" else dtype,
                 trust_remote_code=model.trust_remote_code,
             )
         except UserError as error:

@@ -75,7 +75,10 @@ def update_metrics(role: Role, results: Sequence[UpdateResult], lr: float) -> di
     applied = [r.metrics | {"grad_norm": r.grad_norm} for r in results if math.isfinite(r.grad_norm)]
     names = dict.fromkeys(name for update in applied for name in update)
     means = {name: statistics.fmean(update[name] for update in applied if name in update) for name in names}
-    means |= {"lr": lr, "skipped_updates": len(results) - len(applied)}
+    overflows = sum(result.overflowed for result in results)
+    means |= {"lr": lr, "skipped_updates": len(results) - len(applied) - overflows}
+    if results and (scale := results[-1].loss_scale):
+        means |= {"loss_scale": scale, "overflows": overflows}
     return {f"{role}/{name}": value for name, value in means.items()}
 
 

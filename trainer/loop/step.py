@@ -53,6 +53,7 @@ class Loop:
         """Train the next step. `state` takes it, with its metrics, as soon as its updates are done."""
         settings, algorithm, timings = self._settings, self._algorithm, Timings()
         step = self.state.progress.step + 1
+        self._workers.profile(step)
         with timings.of("step"):
             scored, failures, metrics = self._collector.next_batch(step, timings)  # Generate, score, filter.
             self._reporter.failures(step, failures)
@@ -77,6 +78,7 @@ class Loop:
                 self._reporter.warn(warning, step)
             with timings.of("update_weights"):
                 self.sync_weights()
+        self._workers.profile(None)
         tokens, usage = metrics["perf/total_num_tokens"], self._workers.usage()
         passes = {"actor": actor.passes, "critic": critic.passes}
         speeds = self._meter.metrics(step, tokens, passes, timings, usage)

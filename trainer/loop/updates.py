@@ -155,6 +155,8 @@ class Updater:
         result = self._workers.update(role, mini_batch, partial(loss, totals), lr, returns_outputs)
         is_applied = math.isfinite(result.grad_norm)
         self.applied += is_applied
+        if result.overflowed:
+            return result
         skipped = self.skipped_in_a_row[role] = 0 if is_applied else self.skipped_in_a_row.get(role, 0) + 1
         if skipped >= _SKIPS_IN_A_ROW_THAT_STOP:
             raise UserError(

@@ -24,7 +24,7 @@ _MOSTLY_TRUNCATED = 0.5
 # Of the entropy in the first steps. Learning a format alone takes away most of it.
 _COLLAPSED = 0.1
 # The mean log-prob gap between rollout and actor that rounding does not explain, by the lower precision.
-_LARGE_GAP = {"float32": 0.01, "bfloat16": 0.1}
+_LARGE_GAP = {"float32": 0.01, "float16": 0.03, "bfloat16": 0.1}
 _GAP_GROWTH, _GAP_STEPS = 3, 5
 # A smaller fall in validation, as a share of the score's range, is not worth a warning.
 _LEAST_FALL = 0.05

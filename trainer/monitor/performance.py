@@ -67,7 +67,8 @@ class Meter:
                 step,
             )
             return None
-        return sum(worker.peak_rates[self.dtype] for worker in usage)
+        dtype = torch.bfloat16 if self.dtype == torch.float16 else self.dtype
+        return sum(worker.peak_rates[dtype] for worker in usage)
 
 
 def _flops(costs: Costs, groups: list[Group]) -> float:

@@ -111,7 +111,7 @@ def memory_warnings(requested: Config, fitted: Config) -> Iterator[str]:
 
 
 def torch_dtype(name: str) -> torch.dtype:
-    return {"float32": torch.float32, "bfloat16": torch.bfloat16}[name]
+    return {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}[name]
 
 
 def from_anywhere(model: str) -> str:
@@ -146,6 +146,8 @@ def cluster_of(config: Config) -> Cluster:
     assert trainer.n_gpus_per_node is not None
     training_pool = Devices(trainer.nnodes, trainer.n_gpus_per_node, "trainer")
     options = {name: value for name, value in config.ray_kwargs.ray_init.items() if value is not None}
+    if config.ray_kwargs.starts_workers_through_uv:
+        options["runtime_env"] = options["runtime_env"] | {"py_executable": None}
     engines: list[Engine] = [model.rollout for model in config.reward_models.values()]
     engines += [config.actor_rollout_ref.rollout] if config.is_colocated else []
     # vLLM takes over its process for good, so it never runs in the driver's.

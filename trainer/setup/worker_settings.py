@@ -12,6 +12,7 @@ from trainer.config.model_schema import Optim
 from trainer.config.schema import Config
 from trainer.setup.machine import cluster_of, from_anywhere, torch_dtype
 from trainer.setup.parallel import ModelSource, actor_sharding, critic_sharding, reference_sharding
+from trainer.setup.profiling import profiling
 from workers.interfaces import Role
 from workers.model.families import reads_images
 from workers.model.files.loading import load_config
@@ -142,6 +143,7 @@ def worker_settings(
         end_ids=end_ids,
         colocated=config.is_colocated,
         bucket_bytes=rollout.checkpoint_engine.update_weights_bucket_megabytes * 2**20,
+        profiling=profiling(config),
     )
 
 

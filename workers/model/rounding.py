@@ -1,6 +1,6 @@
-"""Round float32 weights to bfloat16 without bias.
+"""Round float32 weights to bfloat16 or float16 without bias.
 
-Training starts on bfloat16 values, and most updates are far below the step between two of those. Rounding
+Training starts on 16-bit values, and most updates are far below the step between two of those. Rounding
 to the nearest would send them all back to the start. So each element is first moved by a fixed offset of
 less than half a step: its rounded value then changes with a probability that is proportional to the update.
 
@@ -19,20 +19,20 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 _BLOCK = 2**22
-# In the 16 bits that bfloat16 drops. Exactly half a step would be a tie.
-_LARGEST_OFFSET = 2**15 - 1
+# The bits of a float32 that each drops.
+DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}
 
 
 def rounded(name: str, weight: Tensor, dtype: torch.dtype) -> Tensor:
     """Convert a whole weight to `dtype`, without bias. Values that `dtype` holds stay as they are."""
-    if (weight.dtype, dtype) == (torch.float32, torch.bfloat16):
-        weight = weight.detach().clone()
-        add_offsets(name, weight)
+    if DROPPED_BITS.get(dtype, 0) > DROPPED_BITS.get(weight.dtype, 0):
+        weight = weight.detach().to(torch.float32, copy=True)
+        add_offsets(name, weight, dtype=dtype)
     return weight.to(dtype)
 
 
-def add_offsets(name: str, weight: Tensor, sign: int = 1) -> None:
-    """Add the offsets to a float32 weight, or to this rank's shard of it, in place.
+def add_offsets(name: str, weight: Tensor, sign: int = 1, dtype: torch.dtype = torch.bfloat16) -> None:
+    """Add `dtype`'s offsets to a float32 weight, or to this rank's shard of it, in place.
 
     They are added to the bits as integers, so `sign=-1` takes them off exactly.
     """
@@ -41,7 +41,7 @@ def add_offsets(name: str, weight: Tensor, sign: int = 1) -> None:
         # FSDP and expert parallelism both leave a rank one run of whole rows.
         (shard,) = local.__create_chunk_list__()
         local, start = local.to_local(), shard.offsets[0] * math.prod(weight.shape[1:])
-    values, table = local.contiguous().view(-1), _table(local.device)
+    values, table = local.contiguous().view(-1), _table(local.device, DROPPED_BITS[dtype])
     done = 0
     while done < len(values):
         block, index = divmod(start + done, _BLOCK)
@@ -57,7 +57,10 @@ def add_offsets(name: str, weight: Tensor, sign: int = 1) -> None:
 
 
 @cache
-def _table(device: torch.device) -> Tensor:
+def _table(device: torch.device, bits: int) -> Tensor:
     """Offsets for two blocks, from a hash, since torch's generators differ by device and version."""
     offsets = np.frombuffer(hashlib.shake_128(b"cohort").digest(4 * _BLOCK), "<i2")
-    return torch.from_numpy(offsets.clip(-_LARGEST_OFFSET)).to(device)
+    # Fewer bits are the lowest, so that a second rounding, to bfloat16, does not follow the first.
+    offsets = offsets << (16 - bits) >> (16 - bits)
+    # Exactly half a step would be a tie.
+    return torch.from_numpy(offsets.clip(1 - 2 ** (bits - 1))).to(device)

@@ -6,6 +6,7 @@ import torch
 
 from workers.requests import Completion, Request
 from workers.rollout.engine import RolloutEngine
+from workers.runtime.profiling import ROLLOUT, Profiler
 from workers.settings import WorkerSettings
 from workers.training.roles import Roles
 from workers.training.saving import LearnerWeights
@@ -18,8 +19,11 @@ class ColocatedEngine:
     must get each `submit` and `sleep`.
     """
 
-    def __init__(self, engine: RolloutEngine, roles: Roles, settings: WorkerSettings) -> None:
+    def __init__(
+        self, engine: RolloutEngine, roles: Roles, settings: WorkerSettings, profiler: Profiler
+    ) -> None:
         self._engine, self._roles, self._settings = engine, roles, settings
+        self._profiler = profiler
         self._version, self._has_current_weights, self.is_awake = 0, False, False
 
     def sync_weights(self, version: int) -> None:
@@ -27,6 +31,7 @@ class ColocatedEngine:
         self._version, self._has_current_weights = version, False
 
     def submit(self, requests: Sequence[Request]) -> None:
+        self._profiler.enter(ROLLOUT)
         if not self._has_current_weights:
             self._roles.use("actor")
             actor = LearnerWeights(self._roles.learners["actor"], self._settings.bucket_bytes)

@@ -49,6 +49,7 @@ class WorkerPool:
 
     def __init__(self, workers: Handle, settings: WorkerSettings) -> None:
         self._workers, self._roles = workers, settings.roles
+        self._profiles = settings.profiling is not None
 
     def score(self, role: Role, batch: Batch) -> TokenOutputs:
         return self._forward("score", role, batch)
@@ -93,6 +94,10 @@ class WorkerPool:
         shares = distribute([len(image.span) for image in images], self._workers.size)
         parts = [[images[index] for index in share] for share in shares]
         return _in_order(shares, self._workers.call_shares("encode_images", parts))
+
+    def profile(self, step: int | None) -> None:
+        if self._profiles:
+            self._workers.everywhere("profile", step)
 
     def release_memory(self) -> None:
         self._workers.everywhere("release_memory")

@@ -180,7 +180,7 @@ def _connected(cluster: Cluster, workers: int) -> Iterator[bool]:
     on_terminate = signal.getsignal(signal.SIGTERM)
     options.update(cluster.ray_options, address=cluster.address)
     try:
-        with _on_loopback() if cluster.address == "local" else nullcontext():
+        with _on_this_machine() if cluster.address == "local" else nullcontext():
             ray.init(**options)
     except (ConnectionError, RuntimeError, TypeError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0]
@@ -198,9 +198,12 @@ def _connected(cluster: Cluster, workers: int) -> Iterator[bool]:
 
 
 @contextmanager
-def _on_loopback() -> Iterator[None]:
-    """Despite its name, the variable works on any system. This process has read it already."""
+def _on_this_machine() -> Iterator[None]:
+    """Keep Ray on loopback, and its workers on this Python."""
     with (
+        # Under `uv run`, Ray would copy the working folder, and install its project again for the workers.
+        patch("ray._private.ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
+        # Despite its name, the variable works on any system. This process has read it already.
         patch.dict(os.environ, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"),
         patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
     ):

@@ -20,6 +20,7 @@ from workers.rollout.adapter_sync import adapter_update
 from workers.rollout.weight_sync import WeightSyncGroup, WeightSyncMember
 from workers.rollout.worker import start_torch, start_vllm
 from workers.runtime.hardware import reuse_freed_memory
+from workers.runtime.profiling import Profiler
 from workers.runtime.usage import usage_of
 from workers.settings import HeadSettings, WorkerSettings
 from workers.training.roles import Roles
@@ -39,7 +40,8 @@ class ModelWorker:
         self.roles = Roles(settings, ranks)
         if self.roles.rollout_model:
             engine = start_torch(self.roles.rollout_model, settings)
-        self.engine = ColocatedEngine(engine, self.roles, settings) if engine else None
+        self._profiler = Profiler(settings.profiling, ranks.rank, settings.device)
+        self.engine = ColocatedEngine(engine, self.roles, settings, self._profiler) if engine else None
         self._weight_sync: WeightSyncGroup | None = None
         if settings.device.type == "cpu":
             reuse_freed_memory()
@@ -59,7 +61,8 @@ class ModelWorker:
         holder = role if role in self.roles.models else "actor"
         self.roles.use(holder)
         policy = self.roles.models[holder]
-        with nullcontext() if holder == role else lora.as_reference(policy.model):
+        adapter = nullcontext() if holder == role else lora.as_reference(policy.model)
+        with self._profiler.stage(f"score_{role}"), adapter:
             return policy.score(batch, self._settings.roles[role].score_budget, head, planned)
 
     def update(
@@ -72,7 +75,8 @@ class ModelWorker:
         planned: list[MicroBatch] | None = None,
     ) -> UpdateResult:
         self.roles.use(role, with_optimizer=True)
-        return self.roles.learners[role].update(batch, loss, lr, returns_outputs, planned)
+        with self._profiler.stage(f"update_{role}"):
+            return self.roles.learners[role].update(batch, loss, lr, returns_outputs, planned)
 
     def save(self, role: Role, folder: Path) -> None:
         self._weights(role, with_optimizer=True).save_checkpoint(folder)
@@ -96,6 +100,9 @@ class ModelWorker:
         encoded = self.roles.models["actor"].encode_images(images)
         self.roles.models["actor"].release_gathered_weights()
         return encoded
+
+    def profile(self, step: int | None) -> None:
+        self._profiler.begin_step(step)
 
     def release_memory(self) -> None:
         self.roles.use()

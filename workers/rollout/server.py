@@ -190,15 +190,16 @@ class Server:
             raise WorkerError(
                 f"The server at {self._url} gives log-probs from before the temperature. {HOW_TO_SERVE}"
             )
-        if settings.dtype == torch.float32:
+        if settings.dtype != torch.bfloat16:
             served = self._ask(
                 "/server_info?config_format=json", None, lambda r: r["vllm_config"]["model_config"]["dtype"]
             )
-            if served != str(settings.dtype):
+            if served not in (str(settings.dtype), str(torch.float32)):
+                name, other = (str(dtype).removeprefix("torch.") for dtype in (settings.dtype, served))
                 raise WorkerError(
                     f"The server at {self._url} computes in {served}, and would round small updates of "
-                    "float32 weights away. Set actor_rollout_ref.rollout.dtype=bfloat16, or start it with "
-                    "--dtype float32."
+                    f"{name} weights away. Set actor_rollout_ref.rollout.dtype={other}, "
+                    f"or start it with --dtype {name}."
                 )
 
     def _ask(

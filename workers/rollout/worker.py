@@ -8,6 +8,7 @@ from workers.rollout.torch_engine.engine import EngineLimits, TorchEngine
 from workers.rollout.vllm_engine import VllmEngine
 from workers.rollout.weight_sync import WeightSyncGroup, WeightSyncMember
 from workers.runtime.hardware import reuse_freed_memory, total_memory
+from workers.runtime.profiling import ROLLOUT, Profiler
 from workers.settings import WorkerSettings
 
 
@@ -47,6 +48,7 @@ class RolloutWorker:
             policy.for_sequences_of(settings.engine.longest)
             self.engine = start_torch(policy.read_images(actor.images), settings)
         self._weight_sync: WeightSyncGroup | None = None
+        self._profiler = Profiler(settings.profiling, ranks.rank, settings.device)
         self._base = FrozenBase(settings) if settings.actor.lora else None
         if self._device.type == "cpu":
             reuse_freed_memory()
@@ -58,5 +60,8 @@ class RolloutWorker:
 
     def receive_weights(self, version: int) -> None:
         assert self._weight_sync is not None
+        # It does not know the trainer's step, only which one these weights are for.
+        self._profiler.begin_step(version + 1)
+        self._profiler.enter(ROLLOUT)
         received = self._weight_sync.receive()
         self.engine.load_weights(self._base.merged_with(received) if self._base else received, version)

@@ -1,5 +1,6 @@
 """One role's model on one rank: its forward and backward passes, and its optimizer."""
 
+import math
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -34,13 +35,17 @@ class Learner:
     ) -> UpdateResult:
         """Take one optimizer step on this rank's part of a mini-batch."""
         metrics, outputs, micro_batches = self.backward(batch, loss, planned)
+        norm, scale = self.optimizer.step(lr), self.optimizer.loss_scale
+        overflowed = scale.adapt(is_finite=math.isfinite(norm)) if scale else False
         return UpdateResult(
             metrics,
             outputs if returns_outputs else None,
-            grad_norm=self.optimizer.step(lr),
+            grad_norm=norm,
             micro_batches=len(micro_batches),
             input_tokens=[sum(map(self.policy.input_tokens, micro_batches))],
             experts_per_rank=max(map(experts_here, expert_modules(self.policy)), default=0),
+            loss_scale=scale.value if scale else None,
+            overflowed=overflowed,
         )
 
     def backward(
@@ -61,6 +66,7 @@ class Learner:
             choose_reductions(self.policy, self.sharding, is_last_pass=len(passes) == len(micro_batches) - 1)
             passes.append((micro_batch, *self._run(batch, micro_batch, loss)))
         self.policy.release_gathered_weights()
+        self.optimizer.unscale_gradients()
 
         # Read only now, so that the host never waits for the device between passes.
         outputs, totals = TokenOutputs.zeros(len(batch.loss_mask)), dict[str, Tensor]()
@@ -80,6 +86,6 @@ class Learner:
         else:
             share, metrics = outputs.logprobs.sum() * 0, {}
         # FSDP averages gradients over the ranks, and shares must add up.
-        (share * self.policy.ranks.size).backward()
+        self.optimizer.scaled(share * self.policy.ranks.size).backward()
         detached = TokenOutputs(outputs.logprobs.detach(), outputs.entropy.detach())
         return detached, {name: value.detach() for name, value in metrics.items()}

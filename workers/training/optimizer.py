@@ -11,17 +11,18 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from workers.model.rounding import add_offsets
+from workers.model.rounding import DROPPED_BITS, add_offsets
 from workers.native.gradients import sum_gradient_in
 from workers.native.library import serves
 from workers.native.rows import add_to_floats
 from workers.settings import OptimizerSettings
+from workers.training.loss_scale import LossScale
 
 
 class Optimizer:
     """Casts the model's weights to `compute_dtype` and keeps the originals, as FSDP's mixed precision does.
 
-    Small updates vanish when added to bfloat16 weights, so gradients are summed and applied in the
+    Small updates vanish when added to 16-bit weights, so gradients are summed and applied in the
     precision that the model was loaded in. Such masters carry the offsets of `rounding.py`, by their
     names in `model`. A plain cast, ours or FSDP's, then rounds them without bias and at no cost in a step.
     """
@@ -46,14 +47,15 @@ class Optimizer:
                     self._working_copies.append((weight, master))
                     sum_gradient_in(master, weight)
                     weight.register_post_accumulate_grad_hook(partial(_move_gradient, master))
-            if master.requires_grad and (master.dtype, compute_dtype) == (torch.float32, torch.bfloat16):
-                # The policy starts as the model does in bfloat16, and so equal to its reference.
-                master.detach().copy_(master.detach().bfloat16())
+            if master.requires_grad and master.dtype == torch.float32 and compute_dtype in DROPPED_BITS:
+                # The policy starts as the model does in that precision, and so equal to its reference.
+                master.detach().copy_(master.detach().to(compute_dtype))
                 self._with_offsets[name] = master
             self.masters.append(master)
-        self._add_offsets(1)
         self._trained = [master for master in self.masters if master.requires_grad]
         self.compute_dtype = compute_dtype or self._trained[0].dtype
+        self._add_offsets(1)
+        self.loss_scale = LossScale() if self.compute_dtype == torch.float16 else None
         # One operation cannot span meshes, and split experts have their own.
         by_mesh: dict[object, list[nn.Parameter]] = {}
         for master in self._trained:
@@ -71,6 +73,15 @@ class Optimizer:
         for master in self._trained:
             if master.grad is None:
                 master.grad = torch.zeros_like(master)
+
+    def scaled(self, loss: Tensor) -> Tensor:
+        return loss * self.loss_scale.value if self.loss_scale else loss
+
+    @torch.no_grad()
+    def unscale_gradients(self) -> None:
+        if self.loss_scale:
+            for gradient in (master.grad for master in self._trained if master.grad is not None):
+                gradient.div_(self.loss_scale.value)
 
     @torch.no_grad()
     def step(self, lr: float) -> float:
@@ -122,7 +133,7 @@ class Optimizer:
 
     def _add_offsets(self, sign: int) -> None:
         for name, master in self._with_offsets.items():
-            add_offsets(name, master, sign)
+            add_offsets(name, master, sign, self.compute_dtype)
 
 
 def _norm(gradients: list[Tensor]) -> float:

@@ -53,6 +53,8 @@ class LearnerWeights:
         with self._optimizer.without_offsets():
             write_tensors(self._state(), folder)
         self._save_adapter(folder)
+        if self._writes and self._optimizer.loss_scale:
+            self._optimizer.loss_scale.save(folder)
         # What an export needs besides the weights. A critic is never exported.
         if self._writes and not isinstance(self._policy, ValueModel):
             write_description(self._model, folder / DESCRIPTION)
@@ -68,6 +70,8 @@ class LearnerWeights:
         with self._optimizer.without_offsets():
             read_tensors(self._as_saved_in(folder, self._state()), folder)
         self._optimizer.publish()
+        if self._optimizer.loss_scale:
+            self._optimizer.loss_scale.load(folder)
 
     def save_pretrained(self, folder: Path, dtype: torch.dtype) -> None:
         """Write a transformers folder, with an adapter both merged and by itself."""

@@ -25,8 +25,8 @@ from workers.packing import TokenBudget
 from workers.records import Batch, Group
 
 # The mean gap between two log-probs of a token, and the relative gap between two norms of a gradient.
-_LOGPROBS = {torch.float32: 1e-3, torch.bfloat16: 0.2}
-_GRADIENT = {torch.float32: 1e-3, torch.bfloat16: 0.05}
+_LOGPROBS = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.2}
+_GRADIENT = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.05}
 # Colder samples would all have a log-prob near 0, whatever the model.
 _LOWEST_TEMPERATURE = 0.7
 _RESPONSES_PER_PASS = GROUPS_PER_WORKER * RESPONSES

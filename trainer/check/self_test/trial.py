@@ -94,6 +94,9 @@ class Trial:
             rollout_logprobs=logprobs,
             ref_logprobs=logprobs if algorithm.has_reference else None,
             advantages=advantages,
+            chosen=torch.zeros_like(mask),
         )
         loss = partial(algorithm.objective, Totals.of(Batch.of(groups), algorithm.loss_scale_factor))
-        return self._workers.update("actor", batch, loss, lr).grad_norm
+        while (result := self._workers.update("actor", batch, loss, lr)).overflowed:
+            pass
+        return result.grad_norm
