@@ -1,6 +1,7 @@
-"""Time a GRPO step of Cohort and of TRL on the same work.
+"""Time a GRPO or a distillation step of Cohort and of TRL on the same work.
 
     python -m benchmarks.step_time chat lora math --trl-python PEER/bin/python
+    python -m benchmarks.step_time chat --teacher MODEL --trl-python PEER/bin/python
 
 PEER is an environment with trl, peft and datasets. Neither trainer's own timer gives the step: the reward
 function stamps the clock, and a step is the distance between the first stamps of two batches. The first
@@ -43,6 +44,7 @@ _ROWS = {
     "Step, s": "{step_s:.2f}",
     "  Sampling": "{gen_s:.2f}",
     "  Reference": "{ref_s:.2f}",
+    "  Teacher, if timed apart": "{teacher_s:.2f}",
     "  Update": "{update_actor_s:.2f}",
     "  The rest": "{rest_s:.2f}",
     "Start to the first reward call, s": "{first_reward_s:.1f}",
@@ -56,7 +58,9 @@ _ROWS = {
 }
 
 
-def necessary_operations(costs: Costs, work: Workload, run: Run, prompt_lengths: Sequence[int]) -> float:
+def necessary_operations(
+    costs: Costs, work: Workload, run: Run, prompt_lengths: Sequence[int], teacher: Costs | None = None
+) -> float:
     """Count the FLOPs that a timed step needs, on average."""
     total = 0
     for number, step in enumerate(run.steps):
@@ -69,7 +73,9 @@ def necessary_operations(costs: Costs, work: Workload, run: Run, prompt_lengths:
                 total += flops.forward(costs, group)
                 if work.kl_coef:
                     total += flops.forward(replace(costs, adapter=0), group)
-                if work.kl_coef or len(set(step.scores[rows])) > 1:
+                if teacher:
+                    total += flops.forward(teacher, group)
+                if work.kl_coef or teacher or len(set(step.scores[rows])) > 1:
                     total += flops.backward(costs, group)
     return total / len(run.trained)
 
@@ -104,7 +110,8 @@ def tune_trl(python: str, model: str, work: Workload, best: TrlSettings) -> TrlS
         for trial in [replace(best, **{name: value}) for value in values]:
             # In bfloat16, continuous batching rounds the master weights themselves.
             lowers_precision = trial.generation == "continuous" and work.dtype != "float32"
-            if trial in seconds or lowers_precision:
+            is_offered = trial.generation != "continuous" or not work.teacher
+            if trial in seconds or lowers_precision or not is_offered:
                 continue
             try:
                 run = run_trl(python, model, work, prompts, trial)
@@ -134,9 +141,10 @@ def compare(work: Workload, args: argparse.Namespace, settings: TrlSettings) -> 
     # Again, in case something else had the processor the first time.
     rate = max(rate, matrix_rate(torch_dtype(work.dtype)))
     result: dict[str, Any] = {"matrix_gflops": rate / 1e9, "prompt_tokens": statistics.fmean(lengths)}
+    teacher = flops.costs_of(load_meta_model(work.teacher, False)) if work.teacher else None
     for side, run in runs.items():
         result[side] = _figures(
-            run, necessary_operations(flops.costs_of(meta_model), work, run, lengths), rate
+            run, necessary_operations(flops.costs_of(meta_model), work, run, lengths, teacher), rate
         )
     if args.trl_python:
         result |= {"trl_settings": asdict(settings), "speedup": runs["trl"].step_s / runs["cohort"].step_s}
@@ -160,6 +168,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
     parser.add_argument("--dtype", choices=DTYPES, default=DTYPES[0])
     parser.add_argument("--model", default=SMOL)
+    parser.add_argument("--teacher", help="distil this model by the exact reverse KL, in place of GRPO")
     parser.add_argument("--steps", type=at_least(3), default=4, help="all but two are timed (default 4)")
     parser.add_argument("--override", action="append", default=[], metavar="KEY=VALUE", help="for Cohort")
     parser.add_argument("--trl-python", help="without it, only Cohort runs")
@@ -177,6 +186,8 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     args = parser.parse_args(arguments)
     if (args.trl_python or args.tune_trl) and not shutil.which(args.trl_python or ""):
         parser.error("--trl-python must name the Python of an environment with TRL")
+    if args.teacher and args.trl_generation == "continuous":
+        parser.error("TRL's DistillationTrainer has no continuous batching")
     return args
 
 
@@ -186,10 +197,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         for name in args.workloads:
             work, tuned = replace(WORKLOADS[name], dtype=args.dtype), settings
+            if args.teacher:
+                work = replace(work, teacher=args.teacher, kl_coef=0.0)
             if args.tune_trl:
                 with TemporaryDirectory() as folder:
                     small = reduced_model(Path(folder), _TUNING_LAYERS) if args.model == SMOL else args.model
-                    tuned = tune_trl(args.trl_python, small, work, settings)
+                    on_small = replace(work, teacher=work.teacher and small)
+                    tuned = tune_trl(args.trl_python, small, on_small, settings)
             _show({"workload": name, "dtype": args.dtype} | compare(work, args, tuned))
     except (RunFailed, WorkerError) as error:
         print(error, file=sys.stderr)

@@ -4,6 +4,7 @@ defaults:
   - critic: default
   - reward: default
   - algorithm: default
+  - distillation: default
   - trainer: default
   - ray_kwargs: default
   - global_profiler: default

@@ -9,6 +9,9 @@ from reward.penalties import Overlong, penalise
 from reward.records import Failure, Sample, Score
 from reward.terms import Term, Terms
 
+# The one part of the score of 0 that a row without a reward has, in a run that needs none.
+NO_REWARD = "no_reward"
+
 
 class Scored(NamedTuple):
     scores: list[Score | None]  # one for each sample; None if a source failed on it, or none applies
@@ -94,6 +97,8 @@ class Mix(Terms):
             elif not result.not_applicable:
                 return Failure(term.prefixed(result.message))
         added = sample.transcript and sample.transcript.reward
+        if not (results or added):
+            return Score(0.0, {NO_REWARD: True})
         if not (scores or added):
             message = f"Every reward function returned None for a response to {sample.data_row.where}."
             return Failure(message, not_applicable=True)

@@ -1,7 +1,7 @@
 """The sources of a run's reward: which rows each one covers, their start-up checks, and closing them."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -20,8 +20,12 @@ class Term:
     name: str | None = None  # its key under `reward.sources`; None for a run's single unnamed source
     weight: float = 1.0
     data_sources: Collection[str] | None = None  # None covers every row
+    # For a run that needs no reward: whether it can score a data source. Other rows then go without.
+    knows: Callable[[str], bool] | None = None
 
     def covers(self, data_row: DataRow) -> bool:
+        if self.knows:
+            return self.knows(data_row.data_source)
         return self.data_sources is None or data_row.data_source in self.data_sources
 
     def prefixed(self, message: str) -> str:
@@ -29,7 +33,7 @@ class Term:
 
     def __str__(self) -> str:
         if self.name is None:
-            return self.source.name
+            return self.source.name + (", for the rows that have one" if self.knows else "")
         rows = "" if self.data_sources is None else f", on {', '.join(sorted(self.data_sources))}"
         return f"{self.weight:g} x {self.name} ({self.source.name}{rows})"
 
@@ -69,7 +73,7 @@ class Terms:
         return warnings
 
     def require_covered(self, data_row: DataRow) -> None:
-        if not any(term.covers(data_row) for term in self._terms):
+        if not any(term.knows or term.covers(data_row) for term in self._terms):
             keys = " or ".join(f"reward.sources.{term.name}.data_sources" for term in self._terms)
             raise RewardError(
                 f"{data_row.where}: no reward source covers data_source {quote(data_row.data_source)}. "

@@ -40,6 +40,7 @@ DAPO, GSM8K, GSPO = "run_dapo_math", "run_gsm8k_grpo", "run_gspo_math"
 PPO, MIXED = "run_hh_ppo_reward_model", "run_mixed_rewards_adaptive_kl"
 SMOLVLM = "run_smolvlm_shapes_lora"
 GRANITE, TOOLS = "run_granite_350m_tools_cpu", "run_qwen_3b_tools_grpo"
+SMALL_STUDENT, STUDENT = "run_smollm2_135m_distill_cpu", "run_gsm8k_distill"
 ODD_NAME = "a folder, with [odd] names"
 
 
@@ -147,6 +148,8 @@ VALUES = {
     GRANITE: "trainer.device=cpu M.lora_rank=8 R.multi_turn.max_assistant_turns=2 reward.rule=last_number",
     TOOLS: "R.multi_turn.max_assistant_turns=6 data.train_batch_size=256 A.ppo_mini_batch_size=64",
     SMOLLM: "trainer.device=cpu RM.label=POSITIVE trainer.n_gpus_per_node=1",
+    SMALL_STUDENT: "trainer.device=cpu distillation.distillation_loss.loss_mode=reverse_kl",
+    STUDENT: "distillation.fsdp_config.param_offload=true trainer.n_gpus_per_node=8",
 }
 
 # Settings of the original jobs that change nothing here. No other recipe has any.
@@ -298,6 +301,7 @@ def place(tmp_path_factory):
     answers = ("Answer: 7\n", "#### 7 ", '{"name": 7}')
     tokenizer.add_tokens([answer + " " * spaces for answer in answers for spaces in range(16)])
     save_tiny_model(place / "policy", tokenizer=tokenizer, vocab_size=len(tokenizer), initializer_range=0.02)
+    save_tiny_model(place / "teacher", tokenizer=tokenizer, vocab_size=len(tokenizer) + 7)
     # The JSON job's users train Mistral Small 3.2.
     sizes = {"vocab_size": len(tokenizer), "initializer_range": 0.02}
     save_tiny_wrapped_model(place / "mistral3", "mistral3", tokenizer=tokenizer, **sizes)
@@ -351,6 +355,8 @@ TINY_RUNS = {
     GSPO: ("dapo_math", "val-core/math_dapo/acc"),
     PPO: ("hh_rlhf/rl", "critic/vf_loss"),
     MIXED: ("gsm8k", "reward/judge/score"),
+    SMALL_STUDENT: ("json_output", "teacher_kl/mean@2"),
+    STUDENT: ("gsm8k", "val-aux/openai/gsm8k/teacher_kl"),
 }
 
 
@@ -363,6 +369,7 @@ def tiny_files(recipe, place, server):
         "GSM8K_DIR": place / "gsm8k",
         "DAPO_MATH_DIR": place / "dapo_math",
         "MODEL_PATH": place / models.get(recipe, "policy"),
+        "TEACHER_PATH": place / "teacher",
         "REWARD_MODEL_PATH": place / ("sentiment" if recipe == SMOLLM else "judge"),
         "REWARD_SERVER_URL": server.address,
     }

@@ -14,6 +14,15 @@ from workers.requests import Completion, Request
 Role = Literal["actor", "reference", "critic"]
 # Returns a micro-batch's share of the loss and of each metric. Shares are added, never averaged.
 LossFn = Callable[[TokenOutputs, Batch], tuple[Tensor, dict[str, Tensor]]]
+# Of a metric whose name has one of these endings, the least or the greatest share is kept instead.
+MIN, MAX = ":min", ":max"
+
+
+def add_shares(totals: dict[str, float], shares: Mapping[str, float]) -> None:
+    """Add one micro-batch's or one rank's metrics to `totals`."""
+    for name, share in shares.items():
+        combine = min if name.endswith(MIN) else max if name.endswith(MAX) else sum
+        totals[name] = combine((totals[name], share)) if name in totals else share
 
 
 @dataclass(frozen=True)
@@ -65,6 +74,12 @@ class ModelWorkers(Protocol):
 
     def score_collisions(self, role: Role, batch: Batch) -> TokenOutputs:
         """As `score`, with the collision entropy, -log Σp², in place of Shannon's."""
+
+    def teach(self, batches: Mapping[int, Batch]) -> dict[int, Batch]:
+        """Run each teacher, by its index, on its batch. A result has no groups, and only teacher fields."""
+
+    def compare(self, role: Role, batch: Batch) -> Batch:
+        """As `score`, against a batch's teacher fields. The result has no groups, and only `compared`."""
 
     def update(
         self, role: Role, batch: Batch, loss: LossFn, lr: float, returns_outputs: bool = True

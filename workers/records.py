@@ -5,7 +5,7 @@ for each generated token. Token ids are never padded, and never decoded and enco
 Nodes take token ids and log-probs as any sequence, and keep them as a `FlatList`.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from itertools import accumulate, groupby, pairwise
@@ -131,7 +131,7 @@ class Group:
 class Batch:
     """Groups, and what a step knows about their generated tokens.
 
-    Every tensor is [tokens]: the responses' `token_ids` end to end, group after group. A step fills the
+    Every tensor has a row a token: the responses' `token_ids` end to end, group after group. A step fills the
     optional fields as its algorithm needs them, and sends the workers those that a call reads.
     """
 
@@ -153,6 +153,19 @@ class Batch:
     returns: Tensor | None = None
     # True for the tokens that a loss singles out.
     chosen: Tensor | None = None
+    # A teacher fills one of three kinds. Its log-probs of the sampled tokens:
+    teacher_logprobs: Tensor | None = None
+    # [tokens, k]: its likeliest tokens, and their log-probs.
+    teacher_top_ids: Tensor | None = None
+    teacher_top_logprobs: Tensor | None = None
+    # [tokens, the widest teacher's hidden size]: its head's input, in its precision. With several teachers,
+    # also [tokens]: which one it is.
+    teacher_hidden: Tensor | None = None
+    teacher_index: Tensor | None = None
+    # The actor's current side of the last two kinds, which a worker fills for the loss. Either
+    # [tokens, k + 1], its log-probs of the teacher's likeliest and then of its own k-th likeliest, or
+    # [tokens, 1], the exact KL.
+    compared: Tensor | None = None
 
     @classmethod
     def of(cls, groups: Sequence[Group]) -> "Batch":
@@ -202,6 +215,26 @@ class Batch:
     def tensors(self) -> dict[str, Tensor]:
         """Return the fields that are filled, by name."""
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+
+    def teacher_tensors(self) -> dict[str, Tensor]:
+        return {name: tensor for name, tensor in self.tensors().items() if name.startswith("teacher_")}
+
+    @property
+    def needs_comparison(self) -> bool:
+        """Whether a loss will read `compared`."""
+        return self.teacher_top_ids is not None or self.teacher_hidden is not None
+
+    def with_tensors(self, tensors: Mapping[str, Any]) -> "Batch":
+        return replace(self, **tensors)
+
+    def fill(self, whole: dict[str, Tensor], rows: Sequence[int], part: Mapping[str, Tensor]) -> None:
+        """Copy tensors for those responses into `whole`, which has them for all, by name and on the CPU."""
+        runs = self.tokens_of(rows)
+        for name, values in part.items():
+            if name not in whole:
+                whole[name] = torch.zeros(len(self.loss_mask), *values.shape[1:], dtype=values.dtype)
+            for run, piece in zip(runs, values.cpu().split([r.stop - r.start for r in runs]), strict=True):
+                whole[name][run] = piece
 
     def to(self, device: torch.device) -> "Batch":
         return replace(self, **self._map(lambda tensor: tensor.to(device, non_blocking=True)))

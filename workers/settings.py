@@ -1,8 +1,8 @@
 """What the workers are to do, with every choice about the machine already made."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
@@ -146,6 +146,30 @@ class Profiling:
 
 
 @dataclass(frozen=True)
+class TeacherSpec:
+    # The config section, for messages.
+    section: str
+    role: RoleSpec
+    # Its devices among those of the teachers' pool. With None, it shares the training workers'.
+    ranks: range | None
+
+
+@dataclass(frozen=True)
+class TeacherReading:
+    """What the loss needs of a teacher: the sampled tokens' log-probs, its `k` likeliest, or an exact KL."""
+
+    kind: Literal["logprobs", "top_k", "forward_kl", "reverse_kl"]
+    k: int
+    # The rows of the policy's head. Any further ones of a teacher's are padding.
+    vocabulary: int
+    chunk_size: int
+
+    @property
+    def is_exact(self) -> bool:
+        return self.kind in ("forward_kl", "reverse_kl")
+
+
+@dataclass(frozen=True)
 class WorkerSettings:
     roles: Mapping[Role, RoleSpec]
     device: torch.device
@@ -159,6 +183,8 @@ class WorkerSettings:
     # Whole weights are gathered and sent this many bytes at a time.
     bucket_bytes: int
     profiling: Profiling | None = None
+    teachers: Sequence[TeacherSpec] = ()
+    teacher_reading: TeacherReading | None = None
 
     @property
     def actor(self) -> RoleSpec:

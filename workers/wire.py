@@ -52,7 +52,7 @@ def _flatten_batch(batch: Batch) -> tuple[Any, ...]:
         )
         for group in batch.groups
     ]
-    arrays = {name: tensor.numpy() for name, tensor in batch.tensors().items()}
+    arrays = {name: _array(tensor) for name, tensor in batch.tensors().items()}
     return _rebuild_batch, (groups, nodes, np.frombuffer(b"".join(token_ids), np.int32), arrays)
 
 
@@ -95,6 +95,12 @@ def _rebuild_outputs(*arrays: NDArray[np.float32]) -> TokenOutputs:
     return TokenOutputs(*map(_tensor, arrays))
 
 
+def _array(tensor: torch.Tensor) -> NDArray[Any]:
+    """numpy has no bfloat16, so its bits travel as a type that no field has."""
+    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
 def _tensor(array: NDArray[Any]) -> torch.Tensor:
     # Ray's arrays are read-only, and lie in its object store.
-    return torch.from_numpy(array.copy())
+    tensor = torch.from_numpy(array.copy())
+    return tensor.view(torch.bfloat16) if tensor.dtype == torch.uint16 else tensor

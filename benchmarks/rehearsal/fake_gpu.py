@@ -17,6 +17,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_common import _chunk_with_empty
 from torch.distributed.tensor._sharding_prop import ShardingPropagator
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_map_only
 from transformers import PreTrainedModel
 from transformers.initialization import no_init_weights
 
@@ -128,7 +129,7 @@ def _as_one_kernel(function: Callable[..., Tensor | None]) -> Callable[..., Tens
     def run(*arguments: Any) -> Tensor | None:
         with _disable_current_modes(), arguments[0].fake_mode:
             result = function(*arguments)
-        return None if result is None else result.clone()
+        return tree_map_only(Tensor, Tensor.clone, result)
 
     return run
 

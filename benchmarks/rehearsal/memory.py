@@ -19,7 +19,7 @@ from trainer.setup.memory.passes import fullest_micro_batch
 from trainer.setup.memory.workload import GIB
 from trainer.setup.plan import Planner
 from workers.interfaces import Role
-from workers.packing import MicroBatch, TokenBudget, plan_micro_batches
+from workers.packing import MicroBatch, Pack, TokenBudget, plan_micro_batches
 from workers.placement.worker import ModelWorker
 from workers.ranks import Ranks
 from workers.records import Batch, Group, Response
@@ -28,7 +28,11 @@ TOLERANCE = 0.1
 _GPUS_PER_NODE = 8
 # A fake tensor cannot leave its device. An update's own weights and AdamW are there in any case.
 _NO_OFFLOADING = (
-    *(f"{REF}.fsdp_config.{key}=false" for key in ("param_offload", "offload_policy")),
+    *(
+        f"{section}.fsdp_config.{key}=false"
+        for section in (REF, "distillation")
+        for key in ("param_offload", "offload_policy")
+    ),
     *(
         f"{section}.{key}=false"
         for section in (f"{ACTOR}.fsdp_config", "critic.fsdp")
@@ -90,6 +94,20 @@ def _peaks(planner: Planner) -> Iterator[tuple[str, int]]:
                 for master in learner.optimizer.masters:
                     if master.requires_grad:
                         learner.optimizer.state_of(master)
+            taught: dict[str, torch.Tensor] = {}
+            if exact_kl := models["actor"].exact_kl:
+                tracker.track_external(*(head.weight for head in exact_kl.heads))
+            for index, teacher in worker.teachers.models.items():
+                tracker.track_external(teacher)
+                budget = settings.teachers[index].role.score_budget
+                batch, micro_batch, _ = largest_pass(budget, config.data.train_batch_size)
+                assert settings.teacher_reading is not None
+                read = teacher.read(Pack.of(batch.groups, micro_batch), settings.teacher_reading)
+                # One token's, since a step keeps them on the host.
+                taught = {name: values[:1].clone() for name, values in read.items()}
+                del read
+                teacher.release_gathered_weights()
+                yield "Teacher", tracker.take_peak()
             if reference := settings.roles.get("reference"):
                 batch, micro_batch, _ = largest_pass(reference.score_budget, config.data.train_batch_size)
                 worker.score("reference", batch, [micro_batch])
@@ -97,7 +115,9 @@ def _peaks(planner: Planner) -> Iterator[tuple[str, int]]:
             for role, learner in learners.items():
                 phase, loss, prompts = updates[role]
                 batch, micro_batch, follows_others = largest_pass(learner.budget, prompts)
-                passes = [micro_batch]
+                passes, tokens = [micro_batch], len(batch.loss_mask)
+                if role == "actor":
+                    batch = batch.with_tensors({n: t.expand(tokens, *t.shape[1:]) for n, t in taught.items()})
                 if follows_others and learner.sharding.defers_reduce:
                     # Only a real pass leaves whole gradients behind.
                     passes *= 2

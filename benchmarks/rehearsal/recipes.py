@@ -43,6 +43,7 @@ def planned(recipe: str, overrides: Sequence[str] = (), **variables: int) -> Ite
         config = load(tree, list(map(command_line.key_of, arguments))).config
         models = [config.actor_rollout_ref.model.path, config.critic.model.path]
         models += (model.model_path for model in config.reward_models.values())
+        models += (teacher.model_path for teacher in config.distillation.teachers.values())
         for name in set(filter(None, models)):
             if name not in SHAPES:
                 raise Failure(f"{recipe} uses {name}, which has no shape in benchmarks/rehearsal/shapes.py")

@@ -89,6 +89,16 @@ SHAPES: dict[str, Shape] = {
         tied=True,
     ),
     "HuggingFaceTB/SmolLM2-135M-Instruct": _SMOLLM2,
+    "HuggingFaceTB/SmolLM2-360M-Instruct": decoder(
+        _LLAMA,
+        layers=32,
+        hidden=960,
+        inner=2560,
+        heads=(15, 5, 64),
+        vocabulary=49152,
+        positions=8192,
+        tied=True,
+    ),
     "HuggingFaceTB/SmolVLM-256M-Instruct": {
         "model_type": "idefics3",
         "architectures": ["Idefics3ForConditionalGeneration"],

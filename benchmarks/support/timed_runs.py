@@ -19,7 +19,7 @@ from benchmarks.support.measuring import KEEPING_FREED_MEMORY, ROOT, peak_gib
 from benchmarks.support.trl_run import TrlSettings
 from benchmarks.support.workloads import Workload, common_arguments
 
-PHASES = ("gen", "ref", "update_actor")
+PHASES = ("gen", "ref", "teacher", "update_actor")
 _POLL_SECONDS = 0.2
 
 

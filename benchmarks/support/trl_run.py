@@ -1,4 +1,4 @@
-"""GRPO with TRL, timed by phase. It imports nothing of Cohort, so it runs in TRL's own environment."""
+"""GRPO or distillation with TRL, timed by phase. It imports nothing of Cohort, for TRL's own environment."""
 
 import json
 import math
@@ -129,20 +129,68 @@ def train(
         max_steps=len(prompts) // work.prompts,
         **common_options(work, settings),
     )
-    lora = None
-    if work.lora_rank:
-        from peft import LoraConfig
-
-        lora = LoraConfig(r=work.lora_rank, target_modules="all-linear")
     rows = Dataset.from_list([{"prompt": [{"role": "user", "content": prompt}]} for prompt in prompts])
     with suppress(_LastBatchScored):
-        Timed(model, reward, config, rows, processing_class=tokenizer, peft_config=lora).train()
+        Timed(model, reward, config, rows, processing_class=tokenizer, peft_config=_adapter(work)).train()
     return steps
+
+
+def distil(
+    model: str, prompts: Sequence[str], work: Workload, settings: TrlSettings, folder: Path
+) -> list[dict[str, Any]]:
+    """As `train`, on a CPU. This trainer runs its teacher within the update, and has no reward or groups."""
+    from datasets import Dataset
+    from trl import DistillationConfig, DistillationTrainer
+
+    steps: list[dict[str, Any]] = []
+
+    class Timed(DistillationTrainer):
+        def _generate_and_score_completions(self, inputs: Any) -> Any:
+            began = time.perf_counter()
+            if steps:
+                steps[-1]["phases_s"]["update_actor"] = began - steps[-1]["scored_at"]
+            batch = super()._generate_and_score_completions(inputs)
+            ended, lengths = time.perf_counter(), batch["completion_mask"].sum(1).tolist()
+            # It stamps the clock where Cohort's reward does.
+            scores = [compute_score("") for _ in lengths]
+            times = {"began_at": began, "scored_at": ended, "phases_s": {"gen": ended - began}}
+            steps.append(times | {"lengths": lengths, "scores": scores})
+            if len(steps) * work.prompts == len(prompts):
+                raise _LastBatchScored
+            return batch
+
+    options: dict[str, Any] = common_options(work, settings) | {"beta": 1.0}  # The reverse KL.
+    del options["num_generations"]
+    config = DistillationConfig(
+        output_dir=str(folder),
+        use_cpu=True,
+        bf16=work.dtype == "bfloat16",
+        model_init_kwargs={"dtype": "float32", "attn_implementation": settings.attention},
+        teacher_model_init_kwargs={"dtype": work.dtype, "attn_implementation": settings.attention},
+        learning_rate=LEARNING_RATE,
+        max_steps=len(prompts) // work.prompts,
+        **options,
+    )
+    rows = [{"prompt": [{"role": "user", "content": prompt}]} for prompt in prompts for _ in range(work.n)]
+    with suppress(_LastBatchScored):
+        Timed(model, work.teacher, config, Dataset.from_list(rows), peft_config=_adapter(work)).train()
+    return steps
+
+
+def _adapter(work: Workload) -> Any:
+    if not work.lora_rank:
+        return None
+    from peft import LoraConfig
+
+    return LoraConfig(r=work.lora_rank, target_modules="all-linear")
 
 
 if __name__ == "__main__":
     task_file = Path(sys.argv[1])
     task = json.loads(task_file.read_text())
     asked = Workload(**task["work"]), TrlSettings(**task["settings"])
-    done = train(task["model"], None, task["prompts"], *asked, task_file.parent / "run", compute_score)
+    if asked[0].teacher:
+        done = distil(task["model"], task["prompts"], *asked, task_file.parent / "run")
+    else:
+        done = train(task["model"], None, task["prompts"], *asked, task_file.parent / "run", compute_score)
     task_file.with_name("steps.json").write_text(json.dumps(done))

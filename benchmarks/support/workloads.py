@@ -22,7 +22,7 @@ def compute_score(solution_str, **_):
 
 @dataclass(frozen=True)
 class Workload:
-    """A GRPO step with one update."""
+    """A step with one update: of GRPO, or with a `teacher` of distillation by the exact reverse KL."""
 
     prompts: int
     n: int
@@ -32,6 +32,7 @@ class Workload:
     kl_coef: float = 0.0
     lora_rank: int = 0
     dtype: str = "float32"
+    teacher: str | None = None
 
     @property
     def responses(self) -> int:
@@ -44,7 +45,14 @@ class Workload:
 
     def arguments(self) -> list[str]:
         """Those beyond `common_arguments`, which they follow."""
+        distilling = [
+            "distillation.enabled=true",
+            f"distillation.teacher_models.teacher_model.model_path={self.teacher}",
+            "distillation.distillation_loss.loss_mode=reverse_kl",
+            "distillation.distillation_loss.use_task_rewards=false",
+        ]
         return [
+            *(distilling if self.teacher else []),
             f"actor_rollout_ref.model.lora_rank={self.lora_rank}",
             f"actor_rollout_ref.actor.optim.lr={LEARNING_RATE}",
             f"actor_rollout_ref.actor.use_kl_loss={self.kl_coef > 0}",

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from trainer.algorithms.aggregation import Mode, Totals, aggregate
+from trainer.algorithms.distillation import Distillation
 from trainer.algorithms.functions import Function
 from trainer.algorithms.importance import Importance
 from trainer.algorithms.kl import Estimator, estimate_kl
@@ -26,7 +27,7 @@ from workers.records import Batch, TokenOutputs
 
 @dataclass(frozen=True)
 class Objective:
-    """The actor's loss: the policy loss, less an entropy bonus, plus a KL term."""
+    """The actor's loss: the policy loss, less an entropy bonus, plus a KL term and a teacher's loss."""
 
     clipping: Clipping
     aggregation: Mode
@@ -44,6 +45,7 @@ class Objective:
     normalizes_importance: bool = False
     # Picks the loss's `chosen` tokens from a mini-batch and its current log-probs.
     choose: Callable[[Batch, Tensor, np.random.Generator], Tensor] | None = None
+    distillation: Distillation | None = None
 
     @property
     def looks_ahead(self) -> bool:
@@ -68,7 +70,7 @@ class Objective:
     def follows_advantages(self) -> bool:
         """Whether a zero advantage is known to mean a zero loss and gradient, and no KL term is logged."""
         has_other_terms = self.entropy_coeff or self.kl_coef is not None or self.looks_ahead
-        return self.policy_loss.code in ZERO_WITHOUT_ADVANTAGE and not has_other_terms
+        return self.policy_loss.code in ZERO_WITHOUT_ADVANTAGE and not (has_other_terms or self.distillation)
 
     def __call__(
         self, totals: Totals, outputs: TokenOutputs, batch: Batch
@@ -76,13 +78,31 @@ class Objective:
         """Return a micro-batch's share of the mini-batch's loss, and of its metrics."""
         old_logprobs = outputs.logprobs.detach() if batch.old_logprobs is None else batch.old_logprobs
         compared = outputs.logprobs.detach() if self.bypass_mode else old_logprobs
-        weights = batch.pad(self.importance.weights(batch, compared)) if self.importance else None
+        weights = self.importance.weights(batch, compared) if self.importance else None
         metrics: dict[str, Tensor] = {}
         if self.rejection:
             kept = kept_by(self.rejection, batch, compared)
             metrics["rejected_fraction"] = (batch.loss_mask & ~kept).sum() / max(totals.tokens, 1)
             batch = replace(batch, loss_mask=kept)
-        mask = batch.pad(batch.loss_mask)
+        if not (distillation := self.distillation):
+            loss, of_task = self._task_loss(totals, outputs, batch, old_logprobs, weights)
+            return loss, metrics | of_task | {"loss": loss}
+        loss, of_teacher = distillation(totals, self.aggregation, outputs.logprobs, batch, weights)
+        if distillation.coef is not None:
+            task_loss, of_task = self._task_loss(totals, outputs, batch, old_logprobs, weights)
+            loss, metrics = task_loss + distillation.coef * loss, metrics | of_task
+        return loss, metrics | of_teacher | {"loss": loss}
+
+    def _task_loss(
+        self,
+        totals: Totals,
+        outputs: TokenOutputs,
+        batch: Batch,
+        old_logprobs: Tensor,
+        weights: Tensor | None,
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """All terms but the teacher's. `weights` are importance weights."""
+        mask, weights = batch.pad(batch.loss_mask), None if weights is None else batch.pad(weights)
 
         def reduce(values: Tensor, mode: Mode = self.aggregation) -> Tensor:
             return aggregate(values, mask, mode, totals)
@@ -109,7 +129,7 @@ class Objective:
             losses = losses * weights
         by_response = self.policy_loss.code in MEAN_OVER_RESPONSES
         loss = reduce(losses, "seq-mean-token-mean" if by_response else self.aggregation)
-        metrics |= {name: reduce(value.to(loss), "token-mean") for name, value in per_token.items()}
+        metrics = {name: reduce(value.to(loss), "token-mean") for name, value in per_token.items()}
         metrics["pg_loss"] = loss
         if self.entropy_coeff != 0:
             loss = loss - self.entropy_coeff * reduce(entropy)
@@ -117,7 +137,7 @@ class Objective:
             assert ref_logprobs is not None
             metrics["kl_loss"] = reduce(estimate_kl(logprobs, ref_logprobs, self.kl_estimator))
             loss = loss + self.kl_coef * metrics["kl_loss"]
-        return loss, metrics | {"loss": loss}
+        return loss, metrics
 
     def _checked(self, logprobs: Tensor, returned: Any) -> TokenLosses:
         losses, metrics = returned if isinstance(returned, tuple) and len(returned) == 2 else (returned, {})

@@ -13,7 +13,7 @@ from typing import Any, TextIO
 
 from tqdm import tqdm
 
-from trainer.base.metric_names import core_means
+from trainer.base.metric_names import TEACHER_KL, core_means
 from trainer.base.secrets import find_secrets, scrub
 
 # Control codes but tab and newline, other line breaks, overrides of the writing direction, and surrogates.
@@ -27,6 +27,7 @@ _STEP_LINE = (
     "response_length/mean",
     "actor/entropy",
     "actor/kl_loss",
+    "actor/distillation/loss",
     "actor/grad_norm",
     "critic/vf_loss",
     "timing_s/step",
@@ -92,6 +93,7 @@ class Console:
         """verl's line, cut down to what a reader follows. Every metric is in metrics.jsonl."""
         names = [name for name in _STEP_LINE if name in metrics]
         names += core_means(metrics)
+        names += (name for name in metrics if f"/{TEACHER_KL}/mean@" in name)
         fields = [f"step:{step}", *(f"{_one_line(name)}:{metrics[name]:.4g}" for name in names)]
         left = [] if seconds_left is None else [f"left:{tqdm.format_interval(seconds_left)}"]
         width = shutil.get_terminal_size().columns if sys.stdout.isatty() else _LOG_WIDTH

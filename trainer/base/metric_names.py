@@ -2,6 +2,9 @@
 
 from collections.abc import Mapping
 
+# The part of a validation score that says how far the response is from its teacher.
+TEACHER_KL = "teacher_kl"
+
 
 def core_means(metrics: Mapping[str, float]) -> dict[str, float]:
     """A validation's headline for each data source."""

@@ -51,6 +51,10 @@ def host_memory(planner: Planner, work: Workload) -> Parts:
     driver = 0 if planner.cluster.address is None else resident_at_start()
     parts["processes"] = processes * (resident_at_start() + _LIBRARIES) + driver
 
+    # They are in the batch and in an update's part of it, and on Ray also in transit and in the workers.
+    hidden = work.batch * work.n * work.response * work.teacher_width * work.compute_bytes
+    parts["teachers' hidden states"] = hidden * (2 if planner.cluster.address is None else 4)
+
     policy, passing = work.actor.footprint, [Parts()]
     if work.trains:
         passing.append(parts + Counter(checkpoint=workers * _largest_file(work)))
@@ -83,6 +87,11 @@ def _of_one_worker(work: Workload) -> Parts:
         parts["reference"] = _pinned_shards(work, work.actor.footprint.weights, work.compute_bytes)
     elif work.reference and work.reference.offloads_weights:
         parts["reference"] = work.reference_bytes
+    for name, teacher in work.teachers_beside.items():
+        if teacher.sharding.on_host:
+            parts[name] = _pinned_shards(teacher, teacher.actor.footprint.weights, work.compute_bytes)
+        elif teacher.is_offloaded:
+            parts[name] = teacher.frozen_bytes
     for model in work.reward_models:
         if model.settings.sleeps:
             parts["reward models"] += (
@@ -109,7 +118,11 @@ def _pinned_shards(work: Workload, weights: Weights, item_size: int) -> int:
 
 
 def _pooled_gpus(planner: Planner) -> int:
-    pools = [planner.cluster.rollout_pool, *reward_pools(planner.config).values()]
+    pools = [
+        planner.cluster.rollout_pool,
+        planner.cluster.teacher_pool,
+        *reward_pools(planner.config).values(),
+    ]
     return sum(pool.gpus_per_node for pool in pools if pool)
 
 
@@ -130,6 +143,9 @@ def _keys_that_take_it(work: Workload) -> list[str]:
     if work.reference and work.reference_bytes:
         keys[f"{REF}.fsdp_config.offload_policy"] = work.reference.sharding.on_host
         keys[f"{REF}.fsdp_config.param_offload"] = work.reference.offloads_weights
+    for teacher in work.teachers_beside.values():
+        keys["distillation.fsdp_config.offload_policy"] = teacher.sharding.on_host
+        keys["distillation.fsdp_config.param_offload"] = teacher.actor.spec.offloads_weights
     keys |= {
         f"{model.settings.section}.free_cache_engine": model.settings.sleeps for model in work.reward_models
     }

@@ -112,6 +112,11 @@ def _options(planner: Planner) -> Iterator[list[Flat]]:
         yield [{f"{section}.optimizer_offload": True}]
         yield [{f"{section}.param_offload": True}]
     yield [{f"{REF}.fsdp_config.param_offload": True}]
+    if settings.teachers:
+        yield smaller(
+            "distillation.max_token_len_per_gpu", settings.teachers[0].role.score_budget.tokens, least
+        )
+        yield [{"distillation.fsdp_config.param_offload": True}]
     sizes = (2, 4, 8)
     yield [{f"{ACTOR}.fsdp_config.ep_size": size} for size in sizes]
     yield [
@@ -126,7 +131,12 @@ def _options(planner: Planner) -> Iterator[list[Flat]]:
         gpus_per_node, nodes = planner.cluster.training_pool.gpus_per_node, config.trainer.nnodes
         yield [{"trainer.n_gpus_per_node": count} for count in (2, 4, 8) if count > gpus_per_node]
         yield [{"trainer.nnodes": nodes * times} for times in (2, 4, 8) if gpus_per_node >= 8 or nodes > 1]
-        for section in (f"{REF}.fsdp_config", "critic.fsdp", f"{ACTOR}.fsdp_config"):
+        for section in (
+            f"{REF}.fsdp_config",
+            "distillation.fsdp_config",
+            "critic.fsdp",
+            f"{ACTOR}.fsdp_config",
+        ):
             yield [{f"{section}.offload_policy": True}]
     if not settings.actor.lora:
         yield [{f"{MODEL}.lora_rank": 32}]

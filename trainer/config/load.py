@@ -15,6 +15,8 @@ from reward.functions.path import without_scheme
 from trainer.base.errors import UserError
 from trainer.base.secrets import REDACTED
 from trainer.config import checks, judge_checks, sources
+from trainer.config.distillation_checks import distillation_conflicts, distillation_warnings
+from trainer.config.distillation_schema import LISTED_TEACHER, as_listed, keys_of_teachers
 from trainer.config.fields import as_list
 from trainer.config.keys import (
     ACTOR,
@@ -105,7 +107,7 @@ def load(
             config = _validated(_with_defaults(_without(given, invalid)))
         except ValidationError:
             raise UserError(*invalid.values()) from None
-    conflicts = list(checks.conflicts(config))
+    conflicts = [*checks.conflicts(config), *distillation_conflicts(config)]
     if refused or conflicts:
         report(*refused.values(), *conflicts)
     if conflicts:
@@ -115,12 +117,12 @@ def load(
     given = _without(given, OVERRIDES) | keys_in_overrides(given)
     keys = [*(key for key in given if given[key] is not None), *source_keys]
     warnings += _without_effect(keys, find_unused(config))
-    return Loaded(config, warnings + list(checks.algorithm_warnings(config)))
+    return Loaded(config, [*warnings, *checks.algorithm_warnings(config), *distillation_warnings(config)])
 
 
 def _validated(values: Flat) -> Config:
     values = values | {sources.KEY: sources.with_defaults(values[sources.KEY])}
-    return Config.model_validate(nest({key: values[key] for key in defaults()}))
+    return Config.model_validate(nest({key: values[key] for key in defaults()} | keys_of_teachers(values)))
 
 
 def _without(given: Flat, keys: Collection[str]) -> Flat:
@@ -160,15 +162,20 @@ def _for_one_worker(key: str, total: Any, given: Flat) -> int:
 
 
 def _keys_inside(section: str) -> list[str]:
-    return [key for key in (*defaults(), *NO_EFFECT, *UNSUPPORTED) if key.startswith(f"{section}.")]
+    listed = as_listed(section)
+    inside = (key for key in (*defaults(), *NO_EFFECT, *UNSUPPORTED) if key.startswith(f"{listed}."))
+    return [section + key.removeprefix(listed) for key in inside]
 
 
 def _unknown(key: str) -> str | None:
-    if key in defaults() or covering(key, NO_EFFECT) or covering(key, UNSUPPORTED):
+    listed = as_listed(key)
+    if listed in defaults() or covering(listed, NO_EFFECT) or covering(listed, UNSUPPORTED):
         return None
     if inside := _keys_inside(key):
         return f"{key} is a section and takes no value. Set a key in it, such as {inside[0]}."
-    closest, is_close = nearest(key, [*defaults(), *NO_EFFECT, *UNSUPPORTED, *RENAMED])
+    closest, is_close = nearest(listed, [*defaults(), *NO_EFFECT, *UNSUPPORTED, *RENAMED])
+    if listed != key:
+        closest = closest.replace(LISTED_TEACHER, ".".join(key.split(".")[:3]))
     if is_close:
         return f"Unknown key {key}. Did you mean {closest}?"
     return f"Unknown key {key}. Remove it: nothing like it exists, and the nearest name is {closest}."
@@ -197,7 +204,7 @@ def _refusals(values: Flat) -> Iterator[tuple[str, str]]:
             yield key, f"{key} holds {REDACTED} in place of a secret. Give the secret again."
         if value is None:
             continue
-        if (name := covering(key, UNSUPPORTED)) and value not in (entry := UNSUPPORTED[name]).off:
+        if (name := covering(as_listed(key), UNSUPPORTED)) and value not in (entry := UNSUPPORTED[name]).off:
             setting = f"{key}={shown(value)}" if entry.off else key
             remedy = f"Set {key}={shown(entry.off[0])}." if entry.off else "Remove the key."
             yield key, f"{setting}: {entry.feature} is not supported yet. {remedy}"
@@ -220,7 +227,7 @@ def _invalid(error: ValidationError) -> dict[str, str]:
     for problem in error.errors():
         # Past the key, a location goes on with a list index or a branch of a union.
         location = ".".join(map(str, problem["loc"]))
-        key = sources.key_at(location) or covering(location, defaults())
+        key = sources.key_at(location) or covering(location, defaults()) or _teacher_key_at(location)
         assert key is not None
         reason = problem["msg"].removeprefix("Value error, ")
         reason = re.sub(r"^\w+ should", "it should", reason).replace(" after validation", "")
@@ -228,10 +235,15 @@ def _invalid(error: ValidationError) -> dict[str, str]:
     return problems
 
 
+def _teacher_key_at(location: str) -> str | None:
+    return covering(location, keys_of_teachers({location: None}))
+
+
 def _without_effect(given: Sequence[str], unused: Mapping[str, str]) -> list[str]:
     reasons = {**NO_EFFECT, **unused}
     keys_by_reason: dict[str, list[str]] = {}
     for key in given:
-        if (name := covering(key, reasons)) and not covering(key, UNSUPPORTED):
+        name = covering(key, reasons) or covering(as_listed(key), NO_EFFECT)
+        if name and not covering(as_listed(key), UNSUPPORTED):
             keys_by_reason.setdefault(reasons[name], []).append(key)
     return [f"No effect, as {reason}: {', '.join(keys)}" for reason, keys in keys_by_reason.items()]

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, Posit
 
 from trainer.algorithms import importance
 from trainer.config.algorithm_schema import Algorithm
+from trainer.config.distillation_schema import Distillation
 from trainer.config.fields import (
     CountOrAll,
     FreeForm,
@@ -145,6 +146,7 @@ class Config(Section):
     critic: Critic
     reward: Reward
     algorithm: Algorithm
+    distillation: Distillation
     trainer: Trainer
     ray_kwargs: Ray
     global_profiler: GlobalProfiler
@@ -164,6 +166,7 @@ class Config(Section):
         """Where the workers run, if they need Ray. With `local`, the run starts Ray itself."""
         nodes = [model.nnodes for model in self.reward_models.values() if model.enable_resource_pool]
         nodes += [self.trainer.nnodes, self.actor_rollout_ref.rollout.nnodes if self.has_rollout_pool else 0]
+        nodes += [self.distillation.nnodes] if self.distillation.has_pool else []
         usual = "auto" if max(nodes) > 1 else "local"
         return str(self.ray_kwargs.ray_init.get("address") or os.environ.get("RAY_ADDRESS") or usual)
 
@@ -232,16 +235,19 @@ class Config(Section):
             workers.actor.fsdp_config.offload_policy
             or (workers.ref.fsdp_config.offload_policy and self.has_reference and not workers.model.uses_lora)
             or (self.critic.fsdp.offload_policy and self.may_have_critic)
+            or (self.distillation.fsdp_config.offload_policy and self.distillation.enabled)
         )
 
     @property
     def may_have_critic(self) -> bool:
         """Whether a user's estimator has one is known only once its file is loaded."""
-        return self.algorithm.adv_estimator == "gae" or bool(self.algorithm.adv_estimator_path)
+        may_read_values = self.algorithm.adv_estimator == "gae" or bool(self.algorithm.adv_estimator_path)
+        return may_read_values and not self.distillation.replaces_rewards
 
     @property
     def has_reference(self) -> bool:
-        return self.actor_rollout_ref.actor.use_kl_loss or self.algorithm.use_kl_in_reward
+        has_kl = self.actor_rollout_ref.actor.use_kl_loss or self.algorithm.use_kl_in_reward
+        return has_kl and not self.distillation.replaces_rewards
 
     @property
     def importance_level(self) -> importance.Level | None:
@@ -257,6 +263,7 @@ class Config(Section):
         correction = self.algorithm.rollout_correction
         normalises = self.importance_level is not None and correction.rollout_is_batch_normalize
         in_advantages = self.algorithm.use_kl_in_reward or self.algorithm.reads_sum_pi_squared
+        in_advantages = in_advantages and not self.distillation.replaces_rewards
         return not correction.bypass_mode and (in_advantages or normalises)
 
     @property

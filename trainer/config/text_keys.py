@@ -9,6 +9,7 @@ from typing import Annotated, Any, Union, get_args, get_origin
 
 from pydantic import BaseModel
 
+from trainer.config.distillation_schema import as_listed
 from trainer.config.schema import Config
 from trainer.config.verl_keys import current_name
 
@@ -25,8 +26,8 @@ class TextKey:
 
 
 def text_key(key: str) -> TextKey | None:
-    """Describe a key that holds text, also under an older name or in a reward source. Otherwise None."""
-    return text_keys().get(_SOURCE.sub("reward.sources.*", current_name(key)))
+    """Describe a key that holds text, also under an older name, or of a source or teacher, or None."""
+    return text_keys().get(_SOURCE.sub("reward.sources.*", as_listed(current_name(key))))
 
 
 @cache

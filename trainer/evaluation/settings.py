@@ -42,7 +42,7 @@ _FOR_TRAINING = [
     *_keys(ROLLOUT, "n temperature top_p top_k min_p oversample_ratio partial_rollout max_staleness"),
     f"{ROLLOUT}.scheduling",
     *(key for key in _keys(ROLLOUT) if ".log_prob_" in key),
-    *(key for section in (REF, "critic", "algorithm") for key in _keys(section)),
+    *(key for section in (REF, "critic", "algorithm", "distillation") for key in _keys(section)),
     *_keys(
         "trainer",
         "logger total_epochs total_training_steps critic_warmup val_before_train test_freq "

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from reward.records import numeric_parts
+from trainer.algorithms import distillation
 from trainer.algorithms.aggregation import Totals, aggregate_sums
 from trainer.algorithms.objective import Objective
 from trainer.algorithms.off_policy import gap_metrics, rejection_metrics
@@ -73,8 +74,11 @@ def batch_metrics(scored: Sequence[ScoredGroup], batch: Batch, settings: LoopSet
 def update_metrics(role: Role, results: Sequence[UpdateResult], lr: float) -> dict[str, float]:
     """Average the loss's metrics over the updates that were applied."""
     applied = [r.metrics | {"grad_norm": r.grad_norm} for r in results if math.isfinite(r.grad_norm)]
-    names = dict.fromkeys(name for update in applied for name in update)
+    names = dict.fromkeys(
+        name for update in applied for name in update if not name.startswith(distillation.PREFIX)
+    )
     means = {name: statistics.fmean(update[name] for update in applied if name in update) for name in names}
+    means |= distillation.summarise(applied)
     overflows = sum(result.overflowed for result in results)
     means |= {"lr": lr, "skipped_updates": len(results) - len(applied) - overflows}
     if results and (scale := results[-1].loss_scale):

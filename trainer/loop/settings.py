@@ -1,10 +1,13 @@
 """The settings of the training step. `trainer.setup.loop_settings` reads them from a config."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from reward.errors import quote
+from reward.records import DataRow
 from trainer.algorithms.aggregation import Mode
 from trainer.algorithms.schedules import Schedule
+from trainer.base.errors import UserError
 from trainer.rollout.collector import CollectorSettings
 from workers.interfaces import Role
 from workers.requests import SamplingParams
@@ -38,6 +41,31 @@ class ValidationSettings:
 
 
 @dataclass(frozen=True)
+class TeacherChoice:
+    """Which teacher reads a row. A single one reads all."""
+
+    column: str
+    # Each teacher's value of that column.
+    keys: Sequence[str]
+
+    @property
+    def reads_columns(self) -> bool:
+        return len(self.keys) > 1 and self.column != "data_source"
+
+    def index_for(self, row: DataRow) -> int:
+        if len(self.keys) == 1:
+            return 0
+        value = row.columns.get(self.column) if self.reads_columns else row.data_source
+        if value is not None and str(value) in self.keys:
+            return self.keys.index(str(value))
+        found = f"has no {self.column}" if value is None else f"has {self.column} {quote(value)}"
+        raise UserError(
+            f"{row.where} {found}, and the teachers' keys are {', '.join(self.keys)}. Add a teacher for it "
+            "under distillation.teacher_models, or name another column in distillation.teacher_key."
+        )
+
+
+@dataclass(frozen=True)
 class LoopSettings:
     seed: int
     total_steps: int
@@ -48,3 +76,4 @@ class LoopSettings:
     # Whether the next batch is generated during the updates, and whether even during the last step's.
     prefetches: bool
     prefetches_after_last_step: bool
+    teachers: TeacherChoice | None = None

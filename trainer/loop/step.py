@@ -8,6 +8,7 @@ from trainer.base.timing import Timings
 from trainer.loop.experience import add_advantages, add_model_outputs, resampled_rows, to_batch
 from trainer.loop.metrics import batch_metrics
 from trainer.loop.settings import LoopSettings
+from trainer.loop.teaching import add_teacher_outputs
 from trainer.loop.updates import Updater
 from trainer.monitor.performance import Meter
 from trainer.monitor.reporting import Reporter
@@ -62,6 +63,9 @@ class Loop:
                 batch = to_batch(scored, algorithm)
                 # Old log-probs, the reference's log-probs and the critic's values, as needed.
                 batch = add_model_outputs(batch, algorithm, self._workers, timings)
+                if settings.teachers:
+                    with timings.of("teacher"):
+                        batch = add_teacher_outputs(batch, scored, settings.teachers, self._workers)
                 with timings.of("adv"):
                     batch, kl_metrics = self._subtract_kl(batch)
                     batch = add_advantages(batch, scored, algorithm, settings.seed, step)

@@ -95,7 +95,7 @@ class Updater:
             old_logprobs=old.logprobs if known_old is None else known_old,
             ref_logprobs=batch.ref_logprobs,
             advantages=batch.advantages,
-        )
+        ).with_tensors(batch.teacher_tensors())
 
         results: list[UpdateResult] = []
         with timings.of("update_actor"):

@@ -1,7 +1,7 @@
 """Validation, and its metrics: statistics for each prompt, averaged over the prompts of each data source."""
 
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -28,7 +28,12 @@ class Validated:
 
 
 def validate(
-    settings: ValidationSettings, prompts: Sequence[Prompt], step: int, scheduler: Scheduler, scorer: Scorer
+    settings: ValidationSettings,
+    prompts: Sequence[Prompt],
+    step: int,
+    scheduler: Scheduler,
+    scorer: Scorer,
+    add_teacher_kl: Callable[[list[ScoredGroup]], list[ScoredGroup]] | None = None,
 ) -> Validated:
     sampling, seed = settings.sampling, settings.seed
     requests = [GroupRequest.of(p, (seed, Stream.VALIDATION, step, p.index)) for p in prompts]
@@ -41,6 +46,7 @@ def validate(
     batch = [replace(item, uid=f"{step}-{item.prompt.index}") for item in scored if item.scores]
     if not batch:
         raise UserError(f"No validation response got a score. The first failure: {failures[0].message}")
+    batch = add_teacher_kl(batch) if add_teacher_kl else batch
     counted = {"val-aux/unscored_responses": len(failures)} if settings.skips_failures or failures else {}
     episodes = episode_metrics.validation_metrics([r for item in batch for r in item.group.responses])
     return Validated(batch, failures, validation_metrics(batch, sampling.n) | counted | episodes)

@@ -43,6 +43,8 @@ class HealthSettings:
     compares_within_groups: bool
     may_be_stale: bool
     has_importance_weights: bool
+    # False where a teacher's loss is the whole loss.
+    trains_on_rewards: bool = True
 
 
 class HealthChecks:
@@ -73,17 +75,18 @@ class HealthChecks:
         self._record(step, metrics)
         skipped = metrics.get("actor/skipped_updates", 0) + metrics.get("critic/skipped_updates", 0)
         if "critic/score/mean" in metrics:
-            texts |= self._constants.warnings(is_solved=self._is_solved)
+            if self._settings.trains_on_rewards:
+                texts |= self._constants.warnings(is_solved=self._is_solved)
+                texts["flat_groups"] = self._zero_variance_groups()
+                texts["cut_responses"] = self._truncated_responses()
             texts |= {
                 "all_masked": self._all_masked(step, metrics),
-                "flat_groups": self._zero_variance_groups(),
-                "cut_responses": self._truncated_responses(),
                 "entropy_collapse": self._entropy_collapse(),
                 "sampler_gap": self._large_gap(step, metrics),
             }
             if not texts["sampler_gap"] and "sampler_gap" not in self._warned:
                 texts["growing_sampler_gap"] = self._growing_gap()
-        if core_means(metrics):
+        if core_means(metrics) and self._settings.trains_on_rewards:
             texts["validation_falls"] = self._validation_falls()
         new = {name: text for name, text in texts.items() if text and name not in self._warned}
         self._warned |= new.keys()

@@ -36,6 +36,7 @@ def health_settings(config: Config) -> HealthSettings:
         or algorithm.adv_estimator not in _NOT_BY_GROUP,
         may_be_stale=config.may_be_stale,
         has_importance_weights=config.importance_level is not None,
+        trains_on_rewards=not config.distillation.replaces_rewards,
     )
 
 

@@ -48,6 +48,8 @@ _INVALIDATES = [
     ("", "actor_rollout_ref.hybrid_engine", (_GAP,)),
     ("algorithm.", "adv_estimator*", _ROLLOUTS),
     ("algorithm.filter_groups.", "enable metric path name kwargs*", _ROLLOUTS),
+    ("distillation.", "enabled teacher_key *.key *.model_path", (_VALIDATION,)),
+    ("distillation.distillation_loss.", "loss_mode topk log_prob_min_clamp use_task_rewards", (_VALIDATION,)),
     ("algorithm.kl_ctrl.", "kl_coef type", (_KL_COEF,)),
 ]
 

@@ -11,6 +11,7 @@ from trainer.algorithms import advantages, filters, policy_losses
 from trainer.algorithms.aggregation import Totals
 from trainer.algorithms.algorithm import Algorithm
 from trainer.algorithms.covariance import CovarianceWithin, LargestCovariance
+from trainer.algorithms.distillation import no_advantages
 from trainer.algorithms.functions import Function, UserCode
 from trainer.algorithms.importance import Importance, read_threshold
 from trainer.algorithms.kl import KlPenalty
@@ -21,6 +22,7 @@ from trainer.base.errors import UserError
 from trainer.config.keys import ACTOR, ROLLOUT, shown
 from trainer.config.model_schema import Optim
 from trainer.config.schema import Config
+from trainer.setup.teachers import distillation_of
 from workers.records import Batch, Group, Response, TokenOutputs
 
 
@@ -48,6 +50,11 @@ def choose_algorithm(config: Config) -> Algorithm:
         needs_old_logprobs_first=config.needs_old_logprobs_first,
         loss_scale_factor=config.actor_rollout_ref.actor.loss_scale_factor or config.data.max_response_length,
     )
+    if config.distillation.replaces_rewards:
+        objective = replace(chosen.objective, kl_coef=None, choose=None, distillation=distillation_of(config))
+        return replace(
+            chosen, estimator=Function(no_advantages), objective=objective, kl_penalty=None, resampling=None
+        )
     if chosen.objective.policy_loss.names("ref_logprobs") and not config.has_reference:
         raise UserError(
             f"The loss {chosen.objective.policy_loss} reads ref_logprobs, but the run has no reference. "
@@ -66,7 +73,7 @@ def choose_algorithm(config: Config) -> Algorithm:
             f"{ROLLOUT}.scheduling=continuous does not generate. Use lock_step, or another estimator."
         )
     _try_loss(chosen.objective)
-    return chosen
+    return replace(chosen, objective=replace(chosen.objective, distillation=distillation_of(config)))
 
 
 def algorithm_warnings(config: Config, algorithm: Algorithm, steps: int) -> Iterator[str]:

@@ -13,6 +13,7 @@ from trainer.rollout.continuous import ContinuousSettings
 from trainer.rollout.scheduler import SchedulerSettings
 from trainer.setup.algorithm import schedule_of
 from trainer.setup.machine import from_anywhere
+from trainer.setup.teachers import teacher_choice
 from workers.interfaces import Role
 from workers.requests import SamplingParams
 from workers.rollout.stop_strings import StopStrings
@@ -61,6 +62,7 @@ def loop_settings(config: Config, total_steps: int, has_critic: bool) -> LoopSet
         config.prefetches,
         # A run that saves may be given more steps later, and then goes on as an unbroken one would.
         prefetches_after_last_step=trainer.saves_checkpoints,
+        teachers=teacher_choice(config),
     )
 
 

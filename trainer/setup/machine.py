@@ -133,8 +133,14 @@ def _rollout_pool(config: Config) -> Devices | None:
     return Devices(rollout.nnodes, rollout.n_gpus_per_node or 0, ROLLOUT) if config.has_rollout_pool else None
 
 
+def _teacher_pool(config: Config) -> Devices | None:
+    keys = config.distillation
+    return Devices(keys.nnodes, keys.n_gpus_per_node, "distillation") if keys.has_pool else None
+
+
 def _other_pools(config: Config) -> list[Devices]:
-    return [pool for pool in (*reward_pools(config).values(), _rollout_pool(config)) if pool]
+    pools = (*reward_pools(config).values(), _rollout_pool(config), _teacher_pool(config))
+    return [pool for pool in pools if pool]
 
 
 def _pooled(config: Config) -> int:
@@ -156,6 +162,7 @@ def cluster_of(config: Config) -> Cluster:
         training_pool.count > 1
         or config.has_rollout_pool
         or reward_pools(config)
+        or config.distillation.has_pool
         or on_vllm
         # FSDP needs a process group, which the driver's process never has.
         or config.offloads_in_passes
@@ -170,4 +177,5 @@ def cluster_of(config: Config) -> Cluster:
         collective_timeout=config.actor_rollout_ref.nccl_timeout,
         call_timeout=trainer.worker_timeout,
         is_continuous=config.is_continuous,
+        teacher_pool=_teacher_pool(config),
     )

@@ -92,14 +92,18 @@ def check_weights(saved: SavedModel, key: str) -> list[str]:
     return warnings
 
 
-def check_policy(config: Config, saved: SavedModel) -> list[str]:
-    key, path = f"{MODEL}.path", saved.path
+def check_has_head(saved: SavedModel, key: str) -> None:
     scorers = [name for name in saved.config.architectures or () if name.endswith(_SCORERS)]
     if scorers and not any("lm_head" in name for name in saved.stored):
         raise UserError(
-            f"{key}={path} is a {scorers[0]}, which was trained to give scores and not text. "
+            f"{key}={saved.path} is a {scorers[0]}, which was trained to give scores and not text. "
             "Give a language model."
         )
+
+
+def check_policy(config: Config, saved: SavedModel) -> list[str]:
+    key, path = f"{MODEL}.path", saved.path
+    check_has_head(saved, key)
     warnings = check_weights(saved, key)
     folder = local_folder(path)
     if folder and has_unmerged_adapter(folder) and not config.actor_rollout_ref.model.lora_adapter_path:

@@ -3,12 +3,14 @@
 import copy
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Self
 
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
 from reward.mix import Mix
+from reward.rules.registry import default_rule
+from reward.rules.source import RuleSource
 from reward.terms import Term
 from trainer.algorithms.algorithm import Algorithm
 from trainer.algorithms.schedules import Schedule
@@ -25,7 +27,7 @@ from trainer.data.rendering import Renderer, load_renderer
 from trainer.episodes.chat_format import ChatFormat
 from trainer.rollout.buffer import BufferSettings
 from trainer.rollout.episodes.running import EpisodeSettings
-from trainer.setup import engines, model_checks
+from trainer.setup import engines, model_checks, teachers
 from trainer.setup.adapters import plan_lora
 from trainer.setup.algorithm import algorithm_warnings, choose_algorithm, schedule_of
 from trainer.setup.episodes.agents import Agents
@@ -99,6 +101,10 @@ def make_plan(requested: Config, stack: ExitStack) -> Plan:
             steps, len(plan.training.prompts) // plan.config.data.train_batch_size or 1
         )
     return plan
+
+
+def _has_rule(data_source: str) -> bool:
+    return default_rule(data_source) is not None
 
 
 class Planner(Steps):
@@ -219,6 +225,17 @@ class Planner(Steps):
         critic, policy = self.config.critic.model, self.config.actor_rollout_ref.model
         return bool(critic.path) or critic.override_config != policy.override_config
 
+    @step
+    def checked_teachers(self) -> list[teachers.CheckedTeacher]:
+        checked = []
+        for section in self.config.distillation.teachers:
+            teacher, warnings = teachers.check_teacher(
+                self.config, section, self.saved_model.config, self.tokenizer
+            )
+            checked.append(teacher)
+            self.warn(warnings)
+        return checked
+
     # The reward.
 
     @step
@@ -233,6 +250,10 @@ class Planner(Steps):
         for section in self.config.reward.by_section:
             with self.diagnostics.catching():
                 terms[section] = build_term(self.config, section, self.reward_models, self.stack)
+        is_default = "reward" in terms and isinstance(terms["reward"].source, RuleSource)
+        if self.config.distillation.replaces_rewards and is_default and not self.config.reward.rule:
+            # Nothing trains on it, but where a row has a rule, its score is worth knowing.
+            terms["reward"] = replace(terms["reward"], knows=_has_rule)
         return terms
 
     @step
@@ -302,7 +323,11 @@ class Planner(Steps):
 
     def _load(self, files: Sequence[str], max_samples: int, for_validation: bool = False) -> PromptSet:
         config, terms = self.config, self.reward_terms.values()
-        reads = truth_readers(config, terms), any(term.source.reads_columns for term in terms)
+        choice = teachers.teacher_choice(config)
+        reads = (
+            _has_rule if any(term.knows for term in terms) else truth_readers(config, terms),
+            any(term.source.reads_columns for term in terms) or bool(choice and choice.reads_columns),
+        )
         return load_prompts(
             files,
             max_samples,
@@ -415,6 +440,22 @@ class Planner(Steps):
             self.warn(model_checks.check_positions(path, trusted, self.longest_sequence, overrides))
 
     @step
+    def teachers_check(self) -> None:
+        """Check that every row has a teacher, which can read it."""
+        if not (choice := teachers.teacher_choice(self.config)):
+            return
+        examples = teachers.assign_rows(choice, [self.training_rows.prompts, self.validation_rows.prompts])
+        extremes = self.training.prompts.extremes + self.validation.prompts.extremes
+        for index, teacher in enumerate(self.checked_teachers):
+            if index not in examples:
+                self.warn(
+                    [f"No row has {choice.column}={choice.keys[index]}, so {teacher} is loaded in vain."]
+                )
+            elif (example := examples[index]) and self.images:
+                teachers.check_images(teacher, self.model_config, self.images, example)
+            self.warn(teachers.check_lengths(self.config, teacher, extremes, self.longest_sequence))
+
+    @step
     def engine(self) -> EngineSettings:
         """The rollout engine's settings."""
         rollout = self.config.actor_rollout_ref.rollout
@@ -473,6 +514,9 @@ class Planner(Steps):
             self.has_critic,
             self.images,
             shares_prompt=not self.unpacked_reason,
+        )
+        settings = teachers.with_teachers(
+            settings, self.config, self.saved_model.config, self.checked_teachers
         )
         return choose_layout(self, settings)
 

@@ -32,6 +32,7 @@ def describe(plan: Plan) -> dict[str, str]:
         "Agents": _agents(plan),
         "Reward": plan.reward.name,
         "Reward models": _reward_models(plan),
+        "Teachers": _teachers(plan),
     }
     training = {
         "Algorithm": _algorithm(plan),
@@ -132,6 +133,24 @@ def _reward_models(plan: Plan) -> str:
     return "\n".join(lines)
 
 
+def _teachers(plan: Plan) -> str:
+    keys, lines = plan.config.distillation, []
+    for teacher in plan.workers.teachers:
+        own, role, where = keys.teachers[teacher.section], teacher.role, "on the trainer's devices"
+        if teacher.ranks:
+            devices, size = len(teacher.ranks), role.sharding.group_size
+            where = f"on {devices} device{'s' * (devices > 1)} of its own, with a copy on every {size}"
+        parts = {
+            f"{own.model_path} {where}": True,
+            f"for {keys.teacher_key}={own.key}": len(keys.teachers) > 1,
+            "offloaded between its passes": role.offloads_weights,
+            "its weights stay on the host": role.sharding.on_host,
+            "one sequence at a time": role.score_budget.sequences == 1,
+        }
+        lines.append("; ".join(text for text, applies in parts.items() if applies))
+    return "\n".join(lines)
+
+
 def _engine_place(plan: Plan) -> str:
     if pool := plan.cluster.rollout_pool:
         return f", on {pool.nodes} x {pool.gpus_per_node} devices of its own"
@@ -140,6 +159,11 @@ def _engine_place(plan: Plan) -> str:
 
 def _algorithm(plan: Plan) -> str:
     config, algorithm, objective = plan.config, plan.algorithm, plan.algorithm.objective
+    taught = ""
+    if distillation := objective.distillation:
+        taught = f"distillation by {distillation.mode}{' as a policy gradient' * bool(distillation.clipping)}"
+        if distillation.coef is None:
+            return f"{taught}, and no other loss"
     parts = {
         f"{algorithm.estimator} advantages": True,
         f"{objective.policy_loss} loss": True,
@@ -148,6 +172,7 @@ def _algorithm(plan: Plan) -> str:
         "KL in the loss": objective.kl_coef is not None,
         f"{config.algorithm.kl_ctrl.type} KL in the reward": config.algorithm.use_kl_in_reward,
         f"importance weights by {config.importance_level}": objective.importance,
+        taught: taught,
     }
     return ", ".join(text for text, applies in parts.items() if applies)
 

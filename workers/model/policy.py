@@ -10,8 +10,7 @@ A model that fails the trial in `sharing.py` takes the unpacked fallback: one se
 
 import copy
 import inspect
-from collections.abc import Iterable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, Self
 
 import torch
@@ -26,6 +25,7 @@ from workers.model.families import family_of
 from workers.model.files.mapping import load_for_training
 from workers.model.files.overrides import Overrides
 from workers.model.layers.blocks import blocks_of, checkpoint_blocks
+from workers.model.layers.comparison import ExactKl, compare_hidden, compare_logits, comparison_for
 from workers.model.layers.fused import use_fused_layers
 from workers.model.layers.head import absorb_bias, collision_scores, finish_logits, score_hidden, score_logits
 from workers.model.layers.rotary_scaling import fix_frequencies
@@ -55,6 +55,8 @@ class Policy(nn.Module):
         self.ranks = Ranks()
         self.sharded_on: torch.device | None = None
         self.split: SequenceSplit | None = None
+        # A worker sets this once the teachers have started.
+        self.exact_kl: ExactKl | None = None
         fix_frequencies(model, 0)
         self.anatomy = anatomy_of(model.config)
         self.shares_prompt = self.anatomy.unpacked_reason is None
@@ -89,6 +91,21 @@ class Policy(nn.Module):
         self.release_gathered_weights()
         return outputs
 
+    @torch.no_grad()
+    def score_against_teachers(
+        self, batch: Batch, budget: TokenBudget, head: HeadSettings, planned: list[MicroBatch] | None = None
+    ) -> Batch:
+        """As `score`, but the result is a batch without groups, which has `compared`."""
+        fields: dict[str, Tensor] = {}
+        for micro_batch in planned or self.micro_batches(dict(enumerate(batch.groups)), budget):
+            pack = Pack.of(batch.groups, micro_batch)
+            if rows := micro_batch.rows_in(batch):
+                batch.fill(fields, rows, {"compared": self.compare(pack, head, batch.select(rows))[1]})
+            else:
+                self(pack, head)
+        self.release_gathered_weights()
+        return Batch([], batch.loss_mask).with_tensors(fields)
+
     def micro_batches(self, groups: dict[int, Group], budget: TokenBudget) -> list[MicroBatch]:
         """Plan the passes over groups that no other rank shares in, keyed by their index in a batch."""
         shapes = {index: GroupShape.of(group) for index, group in groups.items()}
@@ -101,13 +118,44 @@ class Policy(nn.Module):
         if not self.shares_prompt:
             return self._score_unpacked(pack, head)
 
-        def score(feed: Feed, mixers: Mixers, predictors: list[int], targets: list[int]) -> TokenOutputs:
-            hidden = self.hidden_states(feed, mixers).index_select(0, self._ints(predictors))
-            return self._apply_head(hidden, self._ints(targets), head)
+        def score(hidden: Tensor, places: Sequence[int]) -> TokenOutputs:
+            return self._apply_head(hidden, self._ints([pack.targets[place] for place in places]), head)
 
+        return TokenOutputs(*self._on_predictors(pack, score))
+
+    def compare(self, pack: Pack, head: HeadSettings, taught: Batch) -> tuple[TokenOutputs, Tensor]:
+        """As `forward`, and the comparison with a teacher that `Batch.compared` describes.
+
+        `taught` is on the host, and has the teacher's fields for the pack's targets.
+        """
+        if not self.shares_prompt:
+            logits = self._unpacked_logits(pack) / head.temperature
+            comparison = comparison_for(taught, range(len(logits)), self.exact_kl, self.device)
+            return TokenOutputs(*score_logits(logits, self._ints(pack.targets))), compare_logits(
+                logits, comparison
+            )
+
+        def score(hidden: Tensor, places: Sequence[int]) -> tuple[Tensor, ...]:
+            hidden, weight = self._head_inputs(hidden)
+            targets, transform = self._ints([pack.targets[p] for p in places]), self.anatomy.logit_transform
+            comparison = comparison_for(taught, places, self.exact_kl, self.device)
+            compared = compare_hidden(hidden, weight, transform, head, comparison)
+            return *score_hidden(hidden, weight, targets, transform, head), compared
+
+        logprobs, entropy, compared = self._on_predictors(pack, score)
+        return TokenOutputs(logprobs, entropy), compared
+
+    def _on_predictors(
+        self, pack: Pack, score: Callable[[Tensor, Sequence[int]], Sequence[Tensor]]
+    ) -> Sequence[Tensor]:
+        """Call `score` with the hidden states that predict some of the targets, and those targets' places."""
+
+        def run(feed: Feed, mixers: Mixers, predictors: list[int], places: Sequence[int]) -> Sequence[Tensor]:
+            return score(self.hidden_states(feed, mixers).index_select(0, self._ints(predictors)), places)
+
+        inputs = self.feed(pack), self.mixers(pack), pack.predictors
         # With sequence parallelism, each rank scores one shard of the pack.
-        run = partial(self.split.score, score) if self.split else score
-        return run(self.feed(pack), self.mixers(pack), pack.predictors, pack.targets)
+        return self.split.score(run, *inputs) if self.split else run(*inputs, range(len(pack.targets)))
 
     def feed(self, pack: Pack) -> Feed:
         """Put the pack's tokens and positions on the device, with any images encoded in their places."""
@@ -133,20 +181,26 @@ class Policy(nn.Module):
 
     def _apply_head(self, hidden: Tensor, targets: Tensor, head: HeadSettings) -> TokenOutputs:
         """[targets, hidden] and [targets] -> their outputs, without ever holding all the logits."""
-        layer = self.model.get_output_embeddings()
-        hidden, weight = (hidden, layer.weight) if layer.bias is None else absorb_bias(hidden, layer)
+        hidden, weight = self._head_inputs(hidden)
         return TokenOutputs(*score_hidden(hidden, weight, targets, self.anatomy.logit_transform, head))
 
+    def _head_inputs(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """Return an input and a weight whose product is the head's output."""
+        layer = self.model.get_output_embeddings()
+        return (hidden, layer.weight) if layer.bias is None else absorb_bias(hidden, layer)
+
     def _score_unpacked(self, pack: Pack, head: HeadSettings) -> TokenOutputs:
-        """Score one response through the model's own forward pass."""
+        score = collision_scores if head.collision_entropy else score_logits
+        return TokenOutputs(*score(self._unpacked_logits(pack) / head.temperature, self._ints(pack.targets)))
+
+    def _unpacked_logits(self, pack: Pack) -> Tensor:
+        """Run one response through the model's own forward pass. Returns [targets, vocabulary]."""
         inputs, rows, columns = self._unpacked(pack)
         options = dict[str, Any](use_cache=False)
         if "logits_to_keep" in inspect.signature(self.model.forward).parameters:
             options["logits_to_keep"] = -min(columns, default=-1)
         logits = self.model(input_ids=inputs, attention_mask=torch.ones_like(inputs), **options).logits
-        scaled = logits[self._ints(rows), self._ints(columns)].float() / head.temperature
-        score = collision_scores if head.collision_entropy else score_logits
-        return TokenOutputs(*score(scaled, self._ints(pack.targets)))
+        return logits[self._ints(rows), self._ints(columns)].float()
 
     def _unpacked(self, pack: Pack) -> tuple[Tensor, list[int], list[int]]:
         """Return [sequences, longest] token ids, and each predictor's row and column among them.

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -23,6 +24,7 @@ from workers.rollout.worker import RolloutWorker
 from workers.runtime.gpu import configure_allocator
 from workers.runtime.hardware import usable_cpus
 from workers.settings import WorkerSettings
+from workers.training.teachers import Teachers
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,7 @@ def reserve_devices(
         ) from error
 
     pools = [cluster.training_pool, cluster.rollout_pool, *(reward.pool for reward in rewards.values())]
+    pools.append(cluster.teacher_pool)
     with reserve(cluster, list(filter(None, pools)), on_gpu=settings.device.type == "cuda") as start_group:
         yield start_group
 
@@ -109,6 +112,7 @@ def start_workers(
                 else:
                     scorers[name] = _reward_pool(group, reward.settings).score
         workers, engines = training_group.add(ModelWorker, settings), None
+        teachers = _start_teachers(settings, cluster.teacher_pool, groups) if cluster.teacher_pool else []
         training_group.wait_until_ready()
         size = settings.engine.tensor_parallel
         if settings.colocated:
@@ -124,7 +128,7 @@ def start_workers(
             is_torch_on_cpu = settings.device.type == "cpu" and settings.engine.name == "torch"
             exact = is_torch_on_cpu and not cluster.is_continuous
             engines = SeparateEngines(start_engine, pool.count // size, senders, groups, exact=exact)
-        yield Started(WorkerPool(workers, settings), engines, scorers, generators)
+        yield Started(WorkerPool(workers, settings, teachers), engines, scorers, generators)
 
 
 def start_rewards_here(
@@ -190,6 +194,15 @@ def _separate_generator(name: str, settings: GeneratorSettings, pool: Devices, g
         lambda: GeneratorPool(groups.start(pool), settings),
         lambda loss: groups.allow("reward_models", f"the workers of {name}", loss),
     )
+
+
+def _start_teachers(settings: WorkerSettings, pool: Devices, groups: _Groups) -> list[Handle]:
+    """Start each teacher on its own part of the pool."""
+    started = [groups.start(pool, teacher.ranks) for teacher in settings.teachers]
+    handles = [group.add(partial(Teachers, [index]), settings) for index, group in enumerate(started)]
+    for group in started:
+        group.wait_until_ready()
+    return handles
 
 
 def _reward_pool(group: Group, settings: RewardSettings) -> RewardPool:

@@ -39,6 +39,8 @@ class Cluster:
     call_timeout: float
     # Whether results depend on timing anyway, so that no engine need wait for a lost one.
     is_continuous: bool = False
+    # With None, any teachers share the training devices.
+    teacher_pool: Devices | None = None
 
     @property
     def policy_devices(self) -> int:

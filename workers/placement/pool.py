@@ -1,15 +1,16 @@
 """Several workers that act as one: work is distributed by tokens, and results are put back in order."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
+from torch import Tensor
+
 from workers.balancing import Share, share_out
 from workers.errors import WorkerError
-from workers.interfaces import Fingerprints, LossFn, Role, UpdateResult, Usage
+from workers.interfaces import Fingerprints, LossFn, Role, UpdateResult, Usage, add_shares
 from workers.packing import TokenBudget
 from workers.placement.handle import Handle, distribute
 from workers.records import Batch, Image, ImageEncoding, TokenOutputs
@@ -47,9 +48,14 @@ class WorkerPool:
     A rank without work is called all the same, for the collectives.
     """
 
-    def __init__(self, workers: Handle, settings: WorkerSettings) -> None:
-        self._workers, self._roles = workers, settings.roles
+    def __init__(self, workers: Handle, settings: WorkerSettings, teachers: Sequence[Handle] = ()) -> None:
+        """`teachers` has each one's workers, if they have devices of their own."""
+        self._workers, self._roles, self._teacher_specs = workers, settings.roles, settings.teachers
         self._profiles = settings.profiling is not None
+        self._teachers = teachers or [workers] * len(settings.teachers)
+        if teachers and settings.teacher_reading and settings.teacher_reading.is_exact:
+            heads = [own.everywhere("head_for_driver", index)[0] for index, own in enumerate(teachers)]
+            workers.everywhere("take_teacher_heads", heads)
 
     def score(self, role: Role, batch: Batch) -> TokenOutputs:
         return self._forward("score", role, batch)
@@ -63,17 +69,35 @@ class WorkerPool:
         shares, results = self._split(method, role, batch, self._roles[role].score_budget)
         return _joined(batch, shares, results)
 
+    def teach(self, batches: Mapping[int, Batch]) -> dict[int, Batch]:
+        # All start before any is waited for, so teachers with devices of their own work at the same time.
+        started = {}
+        for index, batch in batches.items():
+            workers = self._teachers[index]
+            shares = share_out(batch, self._teacher_specs[index].role.score_budget, workers.size)
+            calls = [(index, batch.select(rows), micro_batches) for rows, micro_batches in shares]
+            started[index] = shares, workers.submit("read", calls)
+        return {
+            index: _joined_fields(batches[index], shares, self._teachers[index].wait(futures, None))
+            for index, (shares, futures) in started.items()
+        }
+
+    def compare(self, role: Role, batch: Batch) -> Batch:
+        batch = Batch(batch.groups, batch.loss_mask).with_tensors(batch.teacher_tensors())
+        shares, results = self._split("compare", role, batch, self._roles[role].score_budget)
+        return _joined_fields(batch, shares, results)
+
     def update(
         self, role: Role, batch: Batch, loss: LossFn, lr: float, returns_outputs: bool = True
     ) -> UpdateResult:
         budget = self._roles[role].update_budget
         shares, results = self._split("update", role, batch, budget, loss, lr, returns_outputs)
-        metrics: Counter[str] = Counter()
+        metrics: dict[str, float] = {}
         for result in results:
-            metrics.update(result.metrics)
+            add_shares(metrics, result.metrics)
         return replace(
             results[0],
-            metrics=dict(metrics),
+            metrics=metrics,
             outputs=_joined(batch, shares, [r.outputs for r in results]) if returns_outputs else None,
             input_tokens=[tokens for result in results for tokens in result.input_tokens],
         )
@@ -133,3 +157,10 @@ def _joined(batch: Batch, shares: Sequence[Share], parts: Sequence[TokenOutputs]
     for share, part in zip(shares, parts, strict=True):
         outputs.put(batch.tokens_of(share.rows), part)
     return outputs
+
+
+def _joined_fields(batch: Batch, shares: Sequence[Share], parts: Sequence[Batch]) -> Batch:
+    fields: dict[str, Tensor] = {}
+    for share, part in zip(shares, parts, strict=True):
+        batch.fill(fields, share.rows, part.tensors())
+    return Batch([], batch.loss_mask).with_tensors(fields)

@@ -1,7 +1,7 @@
 """The worker on one training device. It holds every role's model and, if colocated, the rollout engine."""
 
 import platform
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +12,7 @@ from workers.errors import WorkerError
 from workers.interfaces import Fingerprints, LossFn, Role, UpdateResult, Usage
 from workers.model import lora
 from workers.model.files.mapping import saved_buffers
+from workers.model.layers.comparison import ExactKl, TeacherHead
 from workers.packing import MicroBatch
 from workers.placement.colocated import ColocatedEngine
 from workers.ranks import Ranks
@@ -25,6 +26,7 @@ from workers.runtime.usage import usage_of
 from workers.settings import HeadSettings, WorkerSettings
 from workers.training.roles import Roles
 from workers.training.saving import LearnerWeights
+from workers.training.teachers import Teachers
 
 
 class ModelWorker:
@@ -42,6 +44,10 @@ class ModelWorker:
             engine = start_torch(self.roles.rollout_model, settings)
         self._profiler = Profiler(settings.profiling, ranks.rank, settings.device)
         self.engine = ColocatedEngine(engine, self.roles, settings, self._profiler) if engine else None
+        beside = [index for index, teacher in enumerate(settings.teachers) if teacher.ranks is None]
+        self.teachers = Teachers(beside, settings, ranks)
+        if beside and settings.teacher_reading and settings.teacher_reading.is_exact:
+            self.take_teacher_heads(list(map(self.teachers.head, beside)))
         self._weight_sync: WeightSyncGroup | None = None
         if settings.device.type == "cpu":
             reuse_freed_memory()
@@ -64,6 +70,27 @@ class ModelWorker:
         adapter = nullcontext() if holder == role else lora.as_reference(policy.model)
         with self._profiler.stage(f"score_{role}"), adapter:
             return policy.score(batch, self._settings.roles[role].score_budget, head, planned)
+
+    def teach(self, batches: Mapping[int, Batch]) -> dict[int, Batch]:
+        return {index: self.read(index, batch) for index, batch in batches.items()}
+
+    def read(self, teacher: int, batch: Batch, planned: list[MicroBatch] | None = None) -> Batch:
+        """As `Teachers.read`, with the other roles out of the way."""
+        self.roles.use()
+        with self._profiler.stage("teacher"):
+            return self.teachers.read(teacher, batch, planned)
+
+    def take_teacher_heads(self, heads: Sequence[TeacherHead]) -> None:
+        """Keep them on the device, for the exact KL."""
+        settings, reading = self._settings, self._settings.teacher_reading
+        assert reading is not None
+        on_device = [head._replace(weight=head.weight.to(settings.device)) for head in heads]
+        self.roles.models["actor"].exact_kl = ExactKl(on_device, is_reverse=reading.kind == "reverse_kl")
+
+    def compare(self, role: Role, batch: Batch, planned: list[MicroBatch] | None = None) -> Batch:
+        self.roles.use(role)
+        budget, head = self._settings.roles[role].score_budget, self._settings.head
+        return self.roles.models[role].score_against_teachers(batch, budget, head, planned)
 
     def update(
         self,

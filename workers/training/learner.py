@@ -1,11 +1,11 @@
 """One role's model on one rank: its forward and backward passes, and its optimizer."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
-from workers.interfaces import LossFn, UpdateResult
+from workers.interfaces import LossFn, UpdateResult, add_shares
 from workers.model.layers.experts import expert_modules, experts_here
 from workers.model.policy import Policy
 from workers.packing import MicroBatch, Pack, TokenBudget
@@ -69,20 +69,26 @@ class Learner:
         self.optimizer.unscale_gradients()
 
         # Read only now, so that the host never waits for the device between passes.
-        outputs, totals = TokenOutputs.zeros(len(batch.loss_mask)), dict[str, Tensor]()
+        outputs, totals = TokenOutputs.zeros(len(batch.loss_mask)), dict[str, float]()
         for micro_batch, part, metrics in passes:
             if rows := micro_batch.rows_in(batch):
                 outputs.put(batch.tokens_of(rows), part)
-            totals |= {name: totals.get(name, 0) + share for name, share in metrics.items()}
-        return {name: total.item() for name, total in totals.items()}, outputs, micro_batches
+            add_shares(totals, {name: share.item() for name, share in metrics.items()})
+        return totals, outputs, micro_batches
 
     def _run(
         self, batch: Batch, micro_batch: MicroBatch, loss: LossFn
     ) -> tuple[TokenOutputs, dict[str, Tensor]]:
         """Run one micro-batch. Its graph ends here, or it would fragment the heap for the next one."""
-        outputs = self.policy(Pack.of(batch.groups, micro_batch), self.head)
-        if rows := micro_batch.rows_in(batch):
-            share, metrics = loss(outputs, batch.select(rows).to(self.policy.device))
+        pack, rows = Pack.of(batch.groups, micro_batch), micro_batch.rows_in(batch)
+        part = batch.select(rows)
+        if rows and part.needs_comparison:
+            outputs, compared = self.policy.compare(pack, self.head, part)
+            part = replace(part, compared=compared, teacher_hidden=None)
+        else:
+            outputs = self.policy(pack, self.head)
+        if rows:
+            share, metrics = loss(outputs, part.to(self.policy.device))
         else:
             share, metrics = outputs.logprobs.sum() * 0, {}
         # FSDP averages gradients over the ranks, and shares must add up.

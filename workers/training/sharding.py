@@ -90,7 +90,8 @@ def shard(
                     weight.data = converted(weight.data, weight.requires_grad)
         done.update(unit.modules())
         fsdp(unit, mesh=mesh(**copies, shard=size))
-    register_fsdp_forward_method(policy, "encode_images")
+    for method in ("encode_images", "compare"):
+        register_fsdp_forward_method(policy, method)
     policy.ranks, policy.sharded_on = ranks, device
     if (shards := sharding.sequence_parallel) > 1:
         policy.split = SequenceSplit(mesh(data=ranks.size // shards, sequence=shards).get_group("sequence"))

@@ -96,7 +96,9 @@ class Trial:
             advantages=advantages,
             chosen=torch.zeros_like(mask),
         )
-        loss = partial(algorithm.objective, Totals.of(Batch.of(groups), algorithm.loss_scale_factor))
+        # The comparisons are of the actor's passes, which any loss on made-up advantages shows.
+        objective = replace(algorithm.objective, distillation=None)
+        loss = partial(objective, Totals.of(Batch.of(groups), algorithm.loss_scale_factor))
         while (result := self._workers.update("actor", batch, loss, lr)).overflowed:
             pass
         return result.grad_norm

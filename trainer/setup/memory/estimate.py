@@ -80,6 +80,15 @@ class _Device:
                 phases[label] = rest + self._awake(engine, rest.total())
             else:
                 phases[f"{label}, on its own devices"] = self._awake(engine, 0)
+        for name, teacher in work.teachers.items():
+            in_pass = _largest(*scoring_moments(teacher, teacher.actor.spec.score_budget))
+            label = "Teacher" + name.removeprefix("teacher")
+            if name in work.teachers_beside:
+                phases[label] = self._held(name) + in_pass
+            else:
+                phases[f"{label}, on its own devices"] = (
+                    Counter({name: self._teacher_bytes(teacher)}) + in_pass
+                )
         if not work.trains:
             return phases
         if work.reference:
@@ -124,10 +133,20 @@ class _Device:
             )
         if work.reference and work.reference_bytes and not (work.reference.sharding.on_host and work.on_gpu):
             add("reference", work.reference_bytes, work.reference.offloads_weights)
+        for name, teacher in work.teachers_beside.items():
+            add(name, self._teacher_bytes(teacher), teacher.is_offloaded)
+        for name, teacher in work.teachers.items() if work.teacher_width else ():
+            # The exact KL reads a teacher's head where it lies, if that is here, whole and never offloaded.
+            if name not in work.teachers_beside or teacher.is_sharded or teacher.is_offloaded:
+                widths = teacher.actor.footprint.widths
+                parts["teachers' heads"] += widths.vocabulary * widths.hidden * work.compute_bytes
         for engine in self._colocated:
             if engine is not but:
                 parts += self._at_rest(engine)
         return parts
+
+    def _teacher_bytes(self, teacher: Workload) -> int:
+        return 0 if teacher.sharding.on_host and self._on_gpu else teacher.frozen_bytes
 
     # The phases of the trainer.
 

@@ -93,7 +93,16 @@ def _with(settings: WorkerSettings, group_size: int | None, defers_reduce: bool)
         )
         for name, role in settings.roles.items()
     }
-    return replace(settings, roles=roles)
+    teachers = [
+        teacher
+        if teacher.ranks
+        else replace(
+            teacher,
+            role=replace(teacher.role, sharding=replace(teacher.role.sharding, group_size=group_size)),
+        )
+        for teacher in settings.teachers
+    ]
+    return replace(settings, roles=roles, teachers=teachers)
 
 
 def _has_room(work: Workload, least: Workload, gpus_per_node: int) -> bool:
@@ -117,6 +126,7 @@ def _offloaded_bytes(work: Workload) -> int:
         if reference and (reference.offloads_weights or reference.sharding.on_host)
         else 0
     )
+    size += sum(t.frozen_bytes for t in work.teachers_beside.values() if t.is_offloaded)
     for trained in work.trained.values():
         size += work.weight_bytes(trained.footprint.weights) * trained.spec.offloads_weights
         size += 2 * work.trained_bytes(trained.footprint.weights) * trained.spec.offloads_optimizer

@@ -39,6 +39,7 @@ def update_moments(work: Workload, trained: TrainedModel, gradients: int) -> Ite
     on_cpu, has_head = not work.on_gpu, trained is work.actor
     blocks, room = passes.kept_by_blocks(work, trained, shape), passes.backward_room(work, trained, shape)
     kept = sum(blocks) + passes.kept_by_ending(work, model, shape)
+    kept += shape.targets * work.teacher_width * size * has_head
     if trained.spec.sharding.defers_reduce and not shape.is_the_only_one:
         gradients = fsdp.trained_in_all * _FLOAT
     # Earlier micro-batches have left theirs.
@@ -63,7 +64,8 @@ def update_moments(work: Workload, trained: TrainedModel, gradients: int) -> Ite
         yield fsdp.gathered(blocks=1) + Counter(
             # A CPU's heap keeps the room of an earlier block, in pieces too small for the logits.
             activations=kept + by_hidden + room * on_cpu,
-            logits=passes.logits(work, model, shape, 2),
+            # The exact KL has a chunk of the teacher's too.
+            logits=passes.logits(work, model, shape, 2) + last_chunk * bool(work.teacher_width),
             gradients=earlier + embedding * head_bytes,
         )
 

@@ -1,7 +1,7 @@
 """All that decides how much memory a run takes."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import TYPE_CHECKING
 
@@ -69,6 +69,8 @@ class Workload:
     # One engine's prompts in a rollout, and the responses to each: in training, and in validation.
     rollouts: list[tuple[int, int]]
     longest_sequence: int
+    # By name, each teacher's passes as a workload of their own, in which it stands in the actor's place.
+    teachers: dict[str, "Workload"] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         settings = self.settings
@@ -93,13 +95,31 @@ class Workload:
         return weights.padded(self.fsdp_size).trained * self.master_bytes // self.fsdp_size
 
     @property
+    def teachers_beside(self) -> dict[str, "Workload"]:
+        """The teachers that share the training devices."""
+        return {} if any(teacher.ranks for teacher in self.settings.teachers) else self.teachers
+
+    @property
+    def frozen_bytes(self) -> int:
+        """One worker's share of a frozen model of the actor's shape."""
+        weights = self.actor.footprint.weights.padded(self.fsdp_size)
+        return weights.total * self.compute_bytes // self.fsdp_size
+
+    @property
+    def is_offloaded(self) -> bool:
+        return self.actor.spec.offloads_weights or self.sharding.on_host
+
+    @property
+    def teacher_width(self) -> int:
+        """Of the hidden states that the exact KL reads, or 0 for another loss."""
+        reading = self.settings.teacher_reading
+        widths = (teacher.actor.footprint.widths.hidden for teacher in self.teachers.values())
+        return max(widths, default=0) if reading and reading.is_exact else 0
+
+    @property
     def reference_bytes(self) -> int:
         """One worker's share of the reference. With LoRA, the actor serves as its own reference."""
-        if not self.reference or self.actor.footprint.adapter:
-            return 0
-        return (
-            self.actor.footprint.weights.padded(self.fsdp_size).total * self.compute_bytes // self.fsdp_size
-        )
+        return self.frozen_bytes if self.reference and not self.actor.footprint.adapter else 0
 
 
 @cache
@@ -131,7 +151,7 @@ class Workloads:
         merged, share = policy.weights.total - policy.adapter, rollout.gpu_memory_utilization
         engine = Engine(merged, policy.widths, settings.engine, share, settings.colocated)
         stated = planner.requested.trainer.gpu_memory_gib
-        return Workload(
+        work = Workload(
             settings,
             workers,
             capacity=int(stated * GIB) if stated else device_memory(config) or USUAL_GPU,
@@ -148,6 +168,17 @@ class Workloads:
             rollouts=_rollouts(planner),
             longest_sequence=planner.longest_sequence,
         )
+        for teacher in settings.teachers:
+            name = teacher.section.rpartition(".")[2] if len(settings.teachers) > 1 else ""
+            model = TrainedModel(self._footprint(teacher.role, settings.compute_dtype), teacher.role, batch)
+            work.teachers[f"teacher {name}".strip()] = replace(
+                work,
+                settings=replace(settings, roles={"actor": teacher.role}, teachers=(), teacher_reading=None),
+                workers=len(teacher.ranks or ()) or workers,
+                trained={"actor": model},
+                teachers={},
+            )
+        return work
 
     def _footprint(self, role: RoleSpec, dtype: torch.dtype) -> Footprint:
         has_frozen_tower = role.images and role.images.is_frozen

@@ -85,7 +85,7 @@ def _is_fused(output: Tensor) -> bool:
     return output.is_cuda
 
 
-def _by_rows(function: Callable[..., Any], output: Tensor, *arguments: Any) -> list[Any]:
+def by_rows(function: Callable[..., Any], output: Tensor, *arguments: Any) -> list[Any]:
     """Call `function` on blocks of rows. Each tensor among the arguments has a row for each of `output`."""
     if _is_fused(output):
         return [as_one_kernel(function)(output, *arguments)]
@@ -98,6 +98,32 @@ def _by_rows(function: Callable[..., Any], output: Tensor, *arguments: Any) -> l
 
 def _has_native_kernel(output: Tensor, transform: LogitTransform) -> bool:
     return not _is_fused(output) and transform.softcap is None and transform.scale > 0 and serves(output)
+
+
+class HeadGradients:
+    """Sums the gradients of the head's input and weight, from those of its output for chunks of rows."""
+
+    def __init__(self, hidden: Tensor, weight: Tensor, *, trains_weight: bool) -> None:
+        self._hidden, self._weight, self._trains_weight = hidden, weight, trains_weight
+        self._by_hidden = torch.empty_like(hidden)
+        self._by_weight = gradient_in_place(weight) if trains_weight else None
+        self._is_in_place = self._by_weight is not None
+
+    def add(self, rows: slice, by_output: Tensor) -> None:
+        self._by_hidden[rows] = matmul(by_output, self._weight)
+        if self._by_weight is not None:
+            self._by_weight = add_matmul(self._by_weight.float(), by_output.T, self._hidden[rows])
+        elif self._trains_weight:
+            self._by_weight = matmul(by_output.T, self._hidden[rows])
+
+    def results(self) -> tuple[Tensor, Tensor | None]:
+        """For autograd, which gets no gradient that was added in place."""
+        if self._is_in_place or not self._trains_weight:
+            return self._by_hidden, None
+        if self._by_weight is None:
+            # FSDP sums the gradients that exist, so a rank without targets must have this one too.
+            return self._by_hidden, torch.zeros_like(self._weight)
+        return self._by_hidden, self._by_weight.to(self._weight.dtype)
 
 
 class _ChunkedHead(torch.autograd.Function):
@@ -113,15 +139,15 @@ class _ChunkedHead(torch.autograd.Function):
         settings: HeadSettings,
     ) -> tuple[Tensor, Tensor]:
         scores, output = [hidden.new_empty(0, 2, dtype=torch.float32)], None
-        for rows in _chunks(len(hidden), settings.chunk_size):
+        for rows in chunks(len(hidden), settings.chunk_size):
             del output
             output = linear(hidden[rows], weight)
             if settings.collision_entropy:
-                scores += _by_rows(_collision_scores, output, targets[rows], transform, settings.temperature)
+                scores += by_rows(_collision_scores, output, targets[rows], transform, settings.temperature)
             elif _has_native_kernel(output, transform):
                 scores.append(native.scores(output, targets[rows], transform.scale / settings.temperature))
             else:
-                scores += _by_rows(_scores, output, targets[rows], transform, settings.temperature)
+                scores += by_rows(_scores, output, targets[rows], transform, settings.temperature)
         chosen, entropy = (column.clone() for column in torch.cat(scores).T)
         ctx.save_for_backward(hidden, weight, targets, entropy, output)
         ctx.transform, ctx.settings = transform, settings
@@ -138,9 +164,8 @@ class _ChunkedHead(torch.autograd.Function):
         factor = transform.scale / temperature
         by_chosen = torch.zeros_like(entropy) if grad_chosen is None else grad_chosen * factor
         by_entropy = None if grad_entropy is None else grad_entropy * factor
-        grad_hidden = torch.empty_like(hidden)
-        grad_weight = in_place = gradient_in_place(weight) if ctx.needs_input_grad[1] else None
-        for rows in reversed(_chunks(len(hidden), ctx.settings.chunk_size)):
+        gradients = HeadGradients(hidden, weight, trains_weight=ctx.needs_input_grad[1])
+        for rows in reversed(chunks(len(hidden), ctx.settings.chunk_size)):
             if output is None:
                 output = linear(hidden[rows], weight)
             if _has_native_kernel(output, transform):
@@ -148,21 +173,13 @@ class _ChunkedHead(torch.autograd.Function):
                 native.into_gradient(output, targets[rows], factor, by_chosen[rows], of_entropy)
             else:
                 columns = (c if c is None else c[rows, None] for c in (entropy, by_chosen, by_entropy))
-                _by_rows(_into_gradient, output, targets[rows], *columns, transform, temperature)
-            grad_hidden[rows] = matmul(output, weight)
-            if grad_weight is not None:
-                grad_weight = add_matmul(grad_weight.float(), output.T, hidden[rows])
-            elif ctx.needs_input_grad[1]:
-                grad_weight = matmul(output.T, hidden[rows])
+                by_rows(_into_gradient, output, targets[rows], *columns, transform, temperature)
+            gradients.add(rows, output)
             output = None
-        if ctx.needs_input_grad[1] and grad_weight is None:
-            # FSDP sums the gradients that exist, so a rank without targets must have this one too.
-            grad_weight = torch.zeros_like(weight)
-        handed_on = None if grad_weight is None or in_place is not None else grad_weight.to(weight.dtype)
-        return grad_hidden, handed_on, None, None, None
+        return *gradients.results(), None, None, None
 
 
-def _chunks(rows: int, size: int) -> list[slice]:
+def chunks(rows: int, size: int) -> list[slice]:
     """Only the first chunk may be short, so that the backward pass starts from a full one."""
     return [slice(max(0, end - size), end) for end in reversed(range(rows, 0, -size))]
 

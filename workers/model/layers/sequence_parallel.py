@@ -1,7 +1,7 @@
 """Ulysses sequence parallelism: ranks split a pack by tokens, and by heads while they attend."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -13,7 +13,6 @@ from workers.model.layers.attention_kernels import Layer
 from workers.model.mixing.context import Attention, Mixers
 from workers.model.vision import Feed
 from workers.ranks import exchange
-from workers.records import TokenOutputs
 
 
 @dataclass(frozen=True)
@@ -28,13 +27,15 @@ class SequenceSplit:
 
     def score(
         self,
-        score: Callable[[Feed, Mixers, list[int], list[int]], TokenOutputs],
+        score: Callable[[Feed, Mixers, list[int], Sequence[int]], Sequence[Tensor]],
         feed: Feed,
         mixers: Mixers,
         predictors: list[int],
-        targets: list[int],
-    ) -> TokenOutputs:
-        """Call `score` on this rank's shard of the other arguments, and return all ranks' outputs."""
+    ) -> list[Tensor]:
+        """Call `score` on this rank's shard of the other arguments, and return all ranks' outputs.
+
+        It also gets the places of its predictors among all, and returns tensors with a row for each.
+        """
         shard = self.shard(len(feed.tokens))
         places = [place for place, predictor in enumerate(predictors) if predictor in shard]
         # Copies, so that the backward pass does not keep the other ranks' rows.
@@ -46,10 +47,10 @@ class SequenceSplit:
             Feed(tokens, positions, additions),
             replace(mixers, attention=partial(self._attend, mixers.attention, len(feed.tokens))),
             [predictors[place] - shard.start for place in places],
-            [targets[place] for place in places],
+            places,
         )
         index = torch.tensor(places, dtype=torch.long).to(tokens.device, non_blocking=True)
-        return TokenOutputs(*(self._join(local, index, len(targets)) for local in outputs))
+        return [self._join(local, index, len(predictors)) for local in outputs]
 
     def _attend(
         self, attention: Attention, tokens: int, layer: Layer, query: Tensor, key: Tensor, value: Tensor
@@ -69,7 +70,7 @@ class SequenceSplit:
 
     def _join(self, local: Tensor, places: Tensor, count: int) -> Tensor:
         """Put all ranks' values in their places. Only the local ones carry a gradient."""
-        joined = local.new_zeros(count).index_copy(0, places, local.detach())
+        joined = local.new_zeros(count, *local.shape[1:]).index_copy(0, places, local.detach())
         dist.all_reduce(joined, group=self.group)
         return joined.index_copy(0, places, local)
 
