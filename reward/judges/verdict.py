@@ -22,7 +22,7 @@ class Scale:
     highest: int
 
     def instruction(self, code: str) -> str:
-        return f"Assess the response by the rubric, in a few sentences. {self.line(code)}"
+        return f"First explain in a few sentences how far the response meets the rubric. {self.line(code)}"
 
     def line(self, code: str) -> str:
         return (
@@ -55,7 +55,7 @@ class Ranking:
         return list(islice(names, len(self.weights)))
 
     def instruction(self, code: str) -> str:
-        task = "Compare the responses by the rubric, in a few sentences. Their order means nothing."
+        task = "First explain briefly how far each response meets the rubric. Their order means nothing."
         return f"{task} {self.line(code)}"
 
     def line(self, code: str) -> str:

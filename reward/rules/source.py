@@ -7,6 +7,7 @@ import resource
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from typing import Self
 
 import psutil
 
@@ -69,7 +70,7 @@ def has_default_rule(data_source: str) -> bool:
 class RuleSource(Source):
     """Grades in this process, except code and rows that need the time limit. Only those start a pool.
 
-    `rule_name` is the one that `rule` was made with, and `server` is where code runs.
+    `rule_name` is the value of `reward.rule`, and `server` is where code runs.
     """
 
     def __init__(
@@ -83,9 +84,18 @@ class RuleSource(Source):
     ) -> None:
         self._rule_name = rule_name
         self._sandbox = sandbox.Sandbox(server) if server and rule_name in (None, CODE_RULE) else None
-        self.name = f"{rule.name}, with code run at {self._sandbox.url}" if self._sandbox else rule.name
+        self.name = f"built-in rule {CODE_RULE}" if rule_name == CODE_RULE else rule.name
+        self.name += f", with code run at {self._sandbox.url}" if self._sandbox else ""
         self._rule, self._job = rule, _RuleJob(rule)
         self._pool = Pool(self._job, name=rule.name, num_workers=num_workers, timeout=timeout)
+
+    @classmethod
+    def named(
+        cls, name: str | None, server: sandbox.SandboxSettings | None, *, num_workers: int, timeout: float
+    ) -> Self:
+        """`name` is one of `RULE_CHOICES`, or None for each data source's default."""
+        rule = RuleReward(None if name == CODE_RULE else name)
+        return cls(rule, num_workers=num_workers, timeout=timeout, rule_name=name, server=server)
 
     def runs_code(self, data_row: DataRow) -> bool:
         if self._rule_name:

@@ -17,7 +17,6 @@ from reward.models.polar_input import PolarSettings
 from reward.penalties import Overlong
 from reward.records import Source
 from reward.remote.server import Remote
-from reward.rules.registry import RuleReward
 from reward.rules.sandbox import MAX_REPLY_BYTES, SandboxSettings
 from reward.rules.source import RuleSource
 from reward.terms import Term
@@ -125,13 +124,8 @@ def _source(config: Config, section: str, models: LocalModels) -> Source:
         return judges.local_judge(source, section, _chat_model(config, section, models))
     if source.reward_model.enable:
         return _model_source(config, section, models)
-    return RuleSource(
-        RuleReward(source.rule),
-        num_workers=reward.num_workers,
-        timeout=reward.timeout,
-        rule_name=source.rule,
-        server=_sandbox(reward.sandbox_fusion),
-    )
+    server = _sandbox(reward.sandbox_fusion)
+    return RuleSource.named(source.rule, server, num_workers=reward.num_workers, timeout=reward.timeout)
 
 
 def _function_source(config: Config, section: str, models: LocalModels) -> Source:
