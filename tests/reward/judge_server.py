@@ -13,9 +13,8 @@ def label_in(text):
 def responses_in(text):
     """The quoted responses by their letters, as a judge that follows its instructions finds them."""
     code = label_in(text).partition("-")[2]
-    return dict(
-        re.findall(rf"^BEGIN RESPONSE ?(\w*) {code}\n(.*?)\nEND RESPONSE ?\1 {code}$", text, re.S | re.M)
-    )
+    quoted = re.findall(rf"^BEGIN RESPONSE ?(\w*) {code}(.*?)\nEND RESPONSE ?\1 {code}$", text, re.S | re.M)
+    return {name: lines.replace("\n| ", "\n")[1:] for name, lines in quoted}
 
 
 def by_length(text):

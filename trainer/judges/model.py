@@ -72,7 +72,7 @@ class ChatModel:
             have_failed = True
             raise
         finally:
-            if not (have_failed or self.is_closed):
+            if not have_failed:
                 workers.rest()
 
     def close(self) -> None:

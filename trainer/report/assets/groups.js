@@ -21,6 +21,7 @@ const ORDERS = [
 // A new list starts at its top.
 const NEW_GROUP_LIST = { group: null, "from.group": null, "more.group": null, "more.responses": null };
 const MOST_MARKS = 200;
+const LONGEST_CHIP = 80;
 const ENDINGS = new Map([["turn_limit", "Turn limit"], ["malformed_call", "Malformed call"]]);
 
 const questionOf = (group) => group.messages.at(-1)[1].slice(0, 200);
@@ -92,6 +93,10 @@ function responseCard(group, response, search) {
   const verdict = lead > 0 ? ".good" : lead < 0 ? ".bad" : "";
   const fact = (label, value) => h("span", h("small", label), value);
   const part = ([name, value]) => h("span.chip", `${name} `, h("b", typeof value === "string" ? value : format(value)));
+  // Such as a judge's reasoning.
+  const isProse = ([, value]) => typeof value === "string" && (value.length > LONGEST_CHIP || value.includes("\n"));
+  const prose = ([name, value]) => h("details", h("summary.note", name), h("pre", value));
+  const chips = response.parts.filter((item) => !isProse(item));
   return h(
     `div.card.response${verdict}`,
     h(
@@ -105,7 +110,8 @@ function responseCard(group, response, search) {
     ),
     responseBody(response, search),
     response.sequences > 1 && h("i.note", `This episode has ${count(response.sequences, "sequence")}. Only its last conversation is shown.`),
-    response.parts.length > 0 && h("div.chips", response.parts.map(part)),
+    chips.length > 0 && h("div.chips", chips.map(part)),
+    response.parts.filter(isProse).map(prose),
   );
 }
 
