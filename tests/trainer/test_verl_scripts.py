@@ -68,7 +68,7 @@ def compute_score(solution_str, **_):
         ("ppo_trainer/run_qwen3_8b_fsdp.sh", "critic/vf_loss"),
         ("rollout_correction/run_qwen2_5_7b_fsdp.sh", "rollout_corr/weight/mean"),
         ("rollout_correction/run_qwen2_5_7b_fsdp_multi_rs.sh", "actor/rejected_fraction"),
-        ("on_policy_distillation_trainer/run_qwen3_8b_fsdp.sh", "distillation/loss"),
+        ("on_policy_distillation_trainer/run_qwen3_8b_fsdp.sh", "actor/distillation/loss"),
         ("tuning/lora/run_qwen3_8b_fsdp.sh", "actor/kl_loss"),
         ("profile/run_qwen2_5_7b_torch_profile.sh", "actor/pg_loss"),
     ],
@@ -78,7 +78,8 @@ def test_a_script_trains_two_steps_with_a_tiny_model(train, model_folder, tmp_pa
     model, rows = model_folder("qwen3"), write_rows(tmp_path / "rows.jsonl", map(chat_row, range(8)))
     smaller = f"""
         M.path={model} critic.model.path={model} data.train_files={rows} data.val_files={rows}
-        data.train_batch_size=4 A.ppo_mini_batch_size=2 data.max_response_length=8 A.optim.lr=1e-3 FN.path=parts.py
+        data.train_batch_size=4 A.ppo_mini_batch_size=2 data.max_response_length=8
+        A.optim.lr=1e-3 FN.path=parts.py
         R.name=torch R.tensor_model_parallel_size=1 trainer.nnodes=1 trainer.n_gpus_per_node=1
         trainer.logger=console global_profiler.save_path=traces distillation.nnodes=0
         distillation.teacher_models.teacher_model.model_path={model_folder("llama")}

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from trainer.algorithms.advantages import ESTIMATORS
 from trainer.algorithms.policy_losses import LOSSES
 from trainer.config import judge_checks
+from trainer.config.distillation_checks import mark_unused_in_distillation
 from trainer.config.fields import Engine
 from trainer.config.keys import ACTOR, MODEL, REF, ROLLOUT, defaults, flatten
 from trainer.config.model_schema import Critic, ScoringPass
@@ -42,6 +43,7 @@ def unused_keys(config: Config) -> dict[str, str]:
     ):
         mark_part(config, mark)
     judge_checks.mark_unused(config, mark)
+    mark_unused_in_distillation(config, mark)
     return reasons
 
 

@@ -22,6 +22,7 @@ from trainer.config.keys import ACTOR, MODEL, ROLLOUT
 from trainer.config.schema import Config
 from trainer.data.prompts import PromptStream
 from trainer.loop.step import Loop
+from trainer.loop.teaching import with_teacher_kl
 from trainer.loop.validation import Validated, validate
 from trainer.monitor import trackers
 from trainer.monitor.reporting import Reporter
@@ -286,9 +287,15 @@ class _Run:
         meter = make_meter(plan, reporter)
         loop = Loop(settings, plan.algorithm, collector, workers, engines, reporter, meter, progress)
 
+        add_kl = None
+        if (distillation := plan.algorithm.objective.distillation) and settings.teachers:
+            groups_at_once = config.data.train_batch_size
+            add_kl = partial(with_teacher_kl, distillation, settings.teachers, workers, groups_at_once)
+
         def validate_step(step: int) -> Validated:
+            prompts = list(plan.validation.prompts)
             with collector.paused():
-                return validate(settings.validation, list(plan.validation.prompts), step, scheduler, scorer)
+                return validate(settings.validation, prompts, step, scheduler, scorer, add_kl)
 
         return Supervisor(
             self.trainer, loop, validate_step, workers, saver, reporter, self.console, self.restarts
