@@ -50,7 +50,7 @@ def table():
     for config in _configs():
         rows[_row_of(config)].append(config.model_type)
     return _HEADER + "".join(
-        f"| {model} | {path} | `{'`, `'.join(sorted(types))}` |\n"
+        f"| {model} | {path} | `{'`, `'.join(sorted(set(types)))}` |\n"
         for (_, model, path), types in sorted(rows.items())
     )
 

@@ -13,6 +13,7 @@ from reward.records import DataRow
 from tests.tiny import BOS, EOS, PAD, VOCABULARY, tiny_tokenizer
 from trainer.data.images.tokens import ImageTokens
 from trainer.data.rendering import Renderer
+from workers.model.families import always_reads_images
 from workers.model.files.loading import load_config, load_tokenizer
 from workers.model.images import load_processor
 from workers.records import Image
@@ -23,6 +24,8 @@ _TEMPLATE = (
     "{% endfor %}{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
 )
 _QWEN_TOKENS = ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"]
+_GLM_TOKENS = ["<|image|>", "<|video|>", "<|begin_of_image|>", "<|end_of_image|>"]
+_GLM_TOKENS += ["<|begin_of_video|>", "<|end_of_video|>"]
 _IDEFICS_TOKENS = ["<image>", "<fake_token_around_image>", "<end_of_utterance>", "<global-img>"]
 _IDEFICS_TOKENS += [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
 _TEXT = {
@@ -45,6 +48,12 @@ _TOWER = {"depth": 2, "num_heads": 2, "patch_size": 4, "initializer_range": 0.1}
 _LATER_TOWER = _TOWER | {"hidden_size": 64, "intermediate_size": 32, "out_hidden_size": 128}
 _DEEP_TOWER = _LATER_TOWER | {"deepstack_visual_indexes": [0], "num_position_embeddings": 16}
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_HALF_ROTATED = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5}
+_HALF_ON_A_GRID = _TEXT | {"rope_parameters": _HALF_ROTATED | {"mrope_section": [3, 3, 2]}}
+_HYBRID = _HALF_ON_A_GRID | {"head_dim": 32, "layer_types": ["linear_attention", "full_attention"]}
+_HYBRID |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_HYBRID |= {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
+_HYBRID_TOWER = _LATER_TOWER | {"num_position_embeddings": 16}
 VISION_FAMILIES = {
     "idefics3": (
         _TEXT | {"model_type": "llama"},
@@ -55,6 +64,9 @@ VISION_FAMILIES = {
     "qwen2_5_vl": (_ON_A_GRID, _LATER_TOWER | {"window_size": 16, "fullatt_block_indexes": [1]}),
     "qwen3_vl": (_ON_A_GRID | {"head_dim": 32}, _DEEP_TOWER),
     "qwen3_vl_moe": (_ON_A_GRID | {"head_dim": 32} | _EXPERTS, _DEEP_TOWER),
+    "qwen3_5": (_HYBRID, _HYBRID_TOWER),
+    "qwen3_5_moe": (_HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 16}, _HYBRID_TOWER),
+    "glm4v": (_HALF_ON_A_GRID, _LATER_TOWER | {"image_size": 16}),
 }
 
 
@@ -70,6 +82,12 @@ def save_tiny_vision_model(folder, family):
         processor = {"image_processor_type": "Idefics3ImageProcessor", **sizes}
         folder.mkdir(exist_ok=True)
         (folder / "processor_config.json").write_text(json.dumps({"image_seq_len": 4}))
+    elif family == "glm4v":
+        tokens, place = _GLM_TOKENS, "<|begin_of_image|><|image|><|end_of_image|>"
+        names = ("video", "image_start", "image_end", "video_start", "video_end")
+        own = {f"{name}_token_id": VOCABULARY + 1 + index for index, name in enumerate(names)}
+        sizes = {"size": {"shortest_edge": 128, "longest_edge": 4096}, "patch_size": 4}
+        processor = {"image_processor_type": "Glm4vImageProcessor", **sizes}
     else:
         tokens, place = _QWEN_TOKENS, "<|vision_start|><|image_pad|><|vision_end|>"
         names = ("video_token_id", "vision_start_token_id", "vision_end_token_id")
@@ -87,13 +105,20 @@ def save_tiny_vision_model(folder, family):
     )
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+        model = AutoModelForImageTextToText.from_config(config)
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):
+            # The state then decays slowly, so that a lost image shows.
+            weight.data.fill_(-3)
+    model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     (folder / "preprocessor_config.json").write_text(json.dumps(processor))
+    template = _TEMPLATE.replace("PLACE", place)
+    if not always_reads_images(config):
+        # As their published templates do, it takes plain text too.
+        template = template.replace("{% for part", "{{ m.content if m.content is string }}{% for part")
     # Where older published models keep it, and their tokenizers do not look.
-    (folder / "chat_template.json").write_text(
-        json.dumps({"chat_template": _TEMPLATE.replace("PLACE", place)})
-    )
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": template}))
     return str(folder)
 
 

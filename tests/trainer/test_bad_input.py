@@ -100,9 +100,11 @@ def test_a_broken_config_file_is_named(train, tmp_path):
     assert 'bad.yaml", line 2' in train.refused("--config-path", "mine", "--config-name", "bad")
 
 
-def test_rows_with_videos_are_refused(train, no_weights, tmp_path):
-    rows = write_rows(tmp_path / "seen.jsonl", [chat_row(0, videos=[]), chat_row(1, videos=["a.mp4"])])
-    assert "line 2: the column videos" in refused_by("training_rows", train, f"data.train_files={rows}")
+@pytest.mark.parametrize("column", ["videos", "audios"])
+def test_rows_with_videos_or_sound_are_refused(train, no_weights, tmp_path, column):
+    rows = [chat_row(0, **{column: []}), chat_row(1, **{column: [{"video": "a.mp4", "fps": 1}]})]
+    rows = write_rows(tmp_path / "seen.jsonl", rows)
+    assert f"line 2: the column {column}" in refused_by("training_rows", train, f"data.train_files={rows}")
 
 
 def test_rotary_positions_past_the_trained_length_are_flagged(train, tmp_path):

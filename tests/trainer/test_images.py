@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from peft import PeftModel
+from torch.distributed.checkpoint import FileSystemReader
 
 from data_prep import shapes
 from data_prep.rows.reader import read_records
@@ -19,6 +20,7 @@ from tests.tiny import VOCABULARY
 from tests.tiny_vision import picture, plain_inputs, plain_vision_model
 from tests.trainer.planning import planner_of, refused_by
 from trainer import export
+from trainer.setup.adapters import meta_model_of
 from trainer.store import checkpoints
 from workers.model.images import decode
 from workers.model.parts import tower_of
@@ -66,7 +68,7 @@ def tower(model):
     return flat(weight for part in tower_of(model) for weight in part.parameters())
 
 
-@pytest.mark.parametrize("family", ["idefics3", "qwen2_5_vl"])
+@pytest.mark.parametrize("family", ["idefics3", "qwen2_5_vl", "qwen3_5"])
 def test_a_run_trains_the_tower_resumes_and_exports(train, seeing, vision_folder, tmp_path, family):
     options = [*seeing(family), "trainer.save_freq=1", "A.use_kl_loss=true", "A.ppo_mini_batch_size=2"]
     run = train(*options)
@@ -123,6 +125,29 @@ def test_lora_leaves_a_frozen_tower_alone(train, seeing, vision_folder, tmp_path
     assert not torch.equal(ours.v_proj.weight, theirs.v_proj.weight)
     merged = PeftModel.from_pretrained(start, run.folder / "final_model/lora_adapter").merge_and_unload()
     torch.testing.assert_close(flat(merged.parameters()), flat(trained.parameters()))
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "glm4v"])
+def test_a_tower_on_demand_is_used_and_trained_only_for_rows_with_images(train, seeing, family):
+    model, rows = seeing(family)
+    validation = rows.replace("train_files", "val_files")
+
+    def tower_use(*keys):
+        planner = planner_of(train, model, *keys)
+        actor = planner.workers.actor
+        trained = [name for name, weight in meta_model_of(actor).named_parameters() if weight.requires_grad]
+        return actor.images is not None, any(".visual." in name for name in trained)
+
+    for lora in ([], ["M.lora_rank=2"]):
+        assert tower_use(*lora) == (False, False)
+        assert tower_use(*lora, validation) == tower_use(*lora, rows, FROZEN) == (True, False)
+        assert tower_use(*lora, rows) == (True, True)
+
+
+def test_a_critic_keeps_the_tower_that_it_drops_for_text(train, seeing):
+    keys = ["algorithm.adv_estimator=gae", "trainer.total_training_steps=1", "trainer.save_freq=1"]
+    saved = FileSystemReader(train(*seeing("qwen3_5"), *keys).folder / "global_step_1/critic").read_metadata()
+    assert any("visual." in name and "exp_avg" in name for name in saved.state_dict_metadata)
 
 
 def test_a_limit_on_pixels_works_by_itself(train, seeing):

@@ -28,7 +28,6 @@ from trainer.data.images.column import PLACEHOLDER, as_parts
 from trainer.data.images.tokens import ImageTokens
 from trainer.data.template_checks import TemplateChecks, shape_of
 from trainer.data.tokenizer_check import TokenizerCheck
-from workers.model.families import reads_images
 from workers.model.files.loading import load_config
 from workers.model.files.tokenizer_files import save_tokenizer
 
@@ -286,10 +285,13 @@ class Renderer:
             ) from error
 
 
-def load_renderer(model: Model, data: Data, tokenizer: PreTrainedTokenizerBase) -> Renderer:
+def load_renderer(
+    model: Model, data: Data, tokenizer: PreTrainedTokenizerBase, reads_images: bool
+) -> Renderer:
     """Build the renderer, and leave the run's chat template in the tokenizer, with which it is saved."""
     images = None
-    if reads_images(model_config := load_config(model.path, model.trust_remote_code)):
+    if reads_images:
+        model_config = load_config(model.path, model.trust_remote_code)
         images = ImageTokens(model.path, model_config, tokenizer, data.mm_processor_kwargs)
     if template := model.custom_chat_template or (images and images.chat_template):
         tokenizer.chat_template = template

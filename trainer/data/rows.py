@@ -28,7 +28,7 @@ from trainer.data.images.column import ImageColumn, Stored, with_placeholders
 from trainer.data.rendering import HUGE_CHARACTERS
 
 # Other trainers put these into the prompt.
-_UNREAD_COLUMNS = ("system", "system_prompt", "documents", "chat_template_kwargs", "image")
+_UNREAD_COLUMNS = ("system", "system_prompt", "documents", "chat_template_kwargs", "image", "video")
 _BUILT_IN = {
     "builtin:json_output/train": lambda: generate_records("train", 2048),
     "builtin:json_output/test": lambda: generate_records("test", 256),
@@ -155,10 +155,10 @@ def _for_agent(row: Row, columns: dict[str, Any], agent: str) -> DataRow:
 
 
 def _parse(record: Record, data: Data, has_images: bool, reads_truth: ReadsTruth) -> Row:
-    if record.fields.get("videos"):
+    for column in filter(record.fields.get, ("videos", "audios")):
         raise UserError(
-            f"{record.where}: the column videos is not empty, but videos are not supported. Remove such "
-            "rows, or the column if the text stands alone."
+            f"{record.where}: the column {column} is not empty, but only text and images are supported. "
+            "Remove such rows, or the column if the text stands alone."
         )
     record = with_placeholders(record, data.prompt_key) if has_images else record
     row = parse_row(

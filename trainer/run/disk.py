@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 from trainer.base.errors import UserError
-from trainer.setup.adapters import adapted_meta_model
+from trainer.setup.adapters import meta_model_of
 from trainer.setup.plan import Plan
 from trainer.store import checkpoints
 from workers.model.files.loading import load_meta_model
@@ -58,9 +58,7 @@ def check_space(plan: Plan, folder: Path, first_step: int) -> list[str]:
 def _sizes(plan: Plan) -> tuple[int, int]:
     """The bytes of a checkpoint and of the final model."""
     settings, actor = plan.workers, plan.workers.actor
-    weights = list(
-        adapted_meta_model(actor.path, actor.trust_remote_code, actor.lora, actor.overrides).parameters()
-    )
+    weights = list(meta_model_of(actor).parameters())
     trained = sum(weight.numel() for weight in weights if weight.requires_grad)
     final_model = sum(weight.numel() for weight in weights) * settings.engine.dtype.itemsize
     if critic := settings.roles.get("critic"):

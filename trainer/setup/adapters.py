@@ -10,19 +10,19 @@ from trainer.config.keys import MODEL, defaults, shown
 from trainer.config.schema import Config
 from trainer.setup.machine import from_anywhere
 from workers.model import lora
-from workers.model.families import reads_images
 from workers.model.files.loading import load_meta_model
 from workers.model.files.overrides import Overrides
 from workers.model.parts import text_only_name, tower_of
+from workers.settings import RoleSpec
 
 
-def plan_lora(config: Config) -> lora.Lora | None:
+def plan_lora(config: Config, trains_tower: bool) -> lora.Lora | None:
     model = config.actor_rollout_ref.model
     if not model.uses_lora:
         return None
     start = model.lora_adapter_path and from_anywhere(model.lora_adapter_path)
     meta_model = load_meta_model(model.path, model.trust_remote_code, model.override_config)
-    is_frozen = model.freeze_vision_tower or not reads_images(meta_model.config)
+    is_frozen = not trains_tower
     if start:
         settings = lora.read_config(start)
         if not isinstance(settings.target_modules, str):
@@ -62,6 +62,17 @@ def adapted_meta_model(
     meta_model = load_meta_model(path, trust_remote_code, overrides)
     if adapter:
         lora.add_layers(meta_model, adapter.config)
+    return meta_model
+
+
+def meta_model_of(role: RoleSpec) -> PreTrainedModel:
+    """A role's model without weights, in which those that the role would train require gradients."""
+    meta_model = load_meta_model(role.path, role.trust_remote_code, role.overrides)
+    if role.images:
+        for part in tower_of(meta_model):
+            part.requires_grad_(not role.images.is_frozen)
+    if role.lora:
+        lora.add_layers(meta_model, role.lora.config)
     return meta_model
 
 

@@ -244,7 +244,12 @@ def check_prompts(config: Config, model: PretrainedConfig, prompts: Sequence[Pro
 
 
 def image_settings(
-    config: Config, model: PretrainedConfig, options: dict[str, Any], most: int, has_critic: bool
+    config: Config,
+    model: PretrainedConfig,
+    options: dict[str, Any],
+    most: int,
+    has_critic: bool,
+    trains_tower: bool,
 ) -> ImageSettings:
     """`most` is the most images in a prompt."""
     policy = config.actor_rollout_ref.model
@@ -259,7 +264,7 @@ def image_settings(
                 f"The prompts have images, so critic.model.path={path} must be a {model.model_type} model "
                 "too."
             )
-    return ImageSettings(from_anywhere(policy.path), options, policy.freeze_vision_tower, most)
+    return ImageSettings(from_anywhere(policy.path), options, not trains_tower, most)
 
 
 def keys_unused_when_unpacked(config: Config, engine: str) -> list[str]:

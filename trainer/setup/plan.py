@@ -39,7 +39,7 @@ from trainer.setup.memory.workload import Workloads
 from trainer.setup.rewards import LocalModels, build_term, check_local_model, mix_of, truth_readers
 from trainer.setup.steps import Steps, step
 from trainer.setup.worker_settings import critic_model, worker_settings, worker_warnings
-from workers.model.families import reads_images
+from workers.model.families import always_reads_images, reads_images
 from workers.model.files.loading import SavedModel, load_config, load_end_ids, load_tokenizer
 from workers.model.files.overrides import Overrides
 from workers.model.layers.rotary_scaling import switching_length, uses_longrope
@@ -193,7 +193,8 @@ class Planner(Steps):
 
     @step
     def renderer(self) -> Renderer:
-        renderer = load_renderer(self.config.actor_rollout_ref.model, self.config.data, self.tokenizer)
+        model, tokenizer = self.config.actor_rollout_ref.model, self.tokenizer
+        renderer = load_renderer(model, self.config.data, tokenizer, self._has_tower)
         self.warn(
             f"No effect, as the chat template does not read it: data.apply_chat_template_kwargs.{name}"
             for name in renderer.unread_variables()
@@ -206,7 +207,25 @@ class Planner(Steps):
 
     @step
     def lora(self) -> Lora | None:
-        return plan_lora(self.config)
+        return plan_lora(self.config, self._trains_tower)
+
+    @property
+    def _has_tower(self) -> bool:
+        return self._reads_images_in("training_rows", "validation_rows")
+
+    @property
+    def _trains_tower(self) -> bool:
+        is_frozen = self.config.actor_rollout_ref.model.freeze_vision_tower
+        return not is_frozen and self._reads_images_in("training_rows")
+
+    def _reads_images_in(self, *steps: str) -> bool:
+        """Whether the policy uses its vision tower for the rows that those steps load."""
+        model = self.config.actor_rollout_ref.model
+        model_config = load_config(model.path, model.trust_remote_code)
+        if always_reads_images(model_config):
+            return True
+        sets = filter(None, map(self.optional, steps))
+        return reads_images(model_config) and any(loaded.prompts.rows.images for loaded in sets)
 
     @property
     def has_critic(self) -> bool:
@@ -361,14 +380,17 @@ class Planner(Steps):
     @step
     def images(self) -> ImageSettings | None:
         """How the workers process images, or None for a model that reads only text."""
-        if not reads_images(self.model_config):
-            self.warn(changed_but_unused(self.requested, _KEYS_FOR_IMAGES, "the model reads only text"))
+        if not self._has_tower:
+            reason = "no row has an image" if reads_images(self.model_config) else "the model reads only text"
+            self.warn(changed_but_unused(self.requested, _KEYS_FOR_IMAGES, reason))
             return None
         assert self.renderer.images is not None
         sets = filter(None, map(self.optional, ("training", "validation")))
         most = max((rows.prompts.most_images for rows in sets), default=0)
         options = self.renderer.images.options
-        return model_checks.image_settings(self.config, self.model_config, options, most, self.has_critic)
+        return model_checks.image_settings(
+            self.config, self.model_config, options, most, self.has_critic, self._trains_tower
+        )
 
     @step
     def longest_prompt(self) -> int:

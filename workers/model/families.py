@@ -26,6 +26,8 @@ class ModelFamily:
 
     # Whether Cohort gives it images. Its attention must be causal over an image's tokens too.
     reads_images: bool = False
+    # It is as often trained on text alone, so only rows with images put its tower to use.
+    tower_on_demand: bool = False
 
     # Faster code that computes exactly what it does.
     # The names of the norm, MLP and attention classes that `layers/fused.py` may replace.
@@ -77,6 +79,9 @@ MODEL_FAMILIES = {
     "qwen2_5_vl": ModelFamily(reads_images=True, fused_layers=("Qwen2_5_VLRMSNorm", "Qwen2MLP")),
     "qwen3_vl": ModelFamily(reads_images=True, fused_layers=("Qwen3VLTextRMSNorm", "Qwen3VLTextMLP")),
     "qwen3_vl_moe": ModelFamily(reads_images=True),
+    "qwen3_5": ModelFamily(reads_images=True, tower_on_demand=True),
+    "qwen3_5_moe": ModelFamily(reads_images=True, tower_on_demand=True),
+    "glm4v": ModelFamily(reads_images=True, tower_on_demand=True),
     "phi4_multimodal": ModelFamily(generate_drops_cache=True),
     "phimoe": ModelFamily(generate_drops_cache=True, reads_longrope_mscale=True),
     "rwkv": ModelFamily(generate_mixes_rows=True),
@@ -85,7 +90,8 @@ IMAGE_TYPES = [name for name, family in MODEL_FAMILIES.items() if family.reads_i
 # Their published layers hold only what transformers loads, and vLLM calls their classes as transformers does.
 _WITH_KNOWN_FILES = {
     *("cohere", "gemma", "gemma2", "gemma3_text", "granite", "llama", "mistral", "mixtral", "olmo2", "olmoe"),
-    *("phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3", *IMAGE_TYPES),
+    *("phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3"),
+    *("idefics3", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"),
 }
 
 
@@ -110,6 +116,11 @@ def has_known_files(config: PretrainedConfig) -> bool:
 
 def reads_images(config: PretrainedConfig) -> bool:
     return family_of(config).reads_images and is_builtin(config)
+
+
+def always_reads_images(config: PretrainedConfig) -> bool:
+    """Whether a run prepares it for images even if no row has any."""
+    return reads_images(config) and not family_of(config).tower_on_demand
 
 
 def is_wrapped(config: PretrainedConfig) -> bool:

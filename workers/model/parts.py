@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from workers.model.families import is_wrapped, reads_images
+from workers.model.families import always_reads_images, is_wrapped
 
 # What a wrapped model calls its language model.
 _LANGUAGE_MODELS = ("language_model", "text_model")
@@ -43,8 +43,8 @@ def tower_names(model: PreTrainedModel) -> set[str]:
 
 
 def freeze_unused(model: PreTrainedModel) -> PreTrainedModel:
-    """Freeze the towers of a model that Cohort gives only text. Weight decay would shrink them otherwise."""
-    if not reads_images(model.config):
+    """Freeze towers that may get no input, which weight decay would shrink. `Vision` thaws its own."""
+    if not always_reads_images(model.config):
         unused = tower_names(model)
         for name, weight in model.named_parameters():
             if name in unused:

@@ -39,6 +39,8 @@ def scoring_class(config: PretrainedConfig, path: str) -> type | None:
 class ValueModel(Policy):
     """A decoder with a scalar head. A reward model keeps its own; a language model's starts at zero."""
 
+    keeps_towers = False
+
     @classmethod
     def load(
         cls,
@@ -53,7 +55,7 @@ class ValueModel(Policy):
             path, dtype, device, trust_remote_code, auto_class, uses_head=False, overrides=overrides
         )
         # A critic is never exported, so it need not keep towers that it does not use.
-        is_text_only = not auto_class and has_text_only_class(whole.config)
+        is_text_only = not (auto_class or cls.keeps_towers) and has_text_only_class(whole.config)
         body: Any = language_model_of(whole) if is_text_only else body_of(whole)
         if auto_class:
             body.value_head = next(part for part in whole.children() if isinstance(part, nn.Linear))
@@ -75,3 +77,9 @@ class ValueModel(Policy):
         hidden = self.model(input_ids=inputs, attention_mask=torch.ones_like(inputs), use_cache=False)[0]
         predictors = hidden[self._ints(rows), self._ints(columns)]
         return self._apply_head(predictors, self._ints(pack.targets), head)
+
+
+class VisionValueModel(ValueModel):
+    """A critic for prompts with images."""
+
+    keeps_towers = True

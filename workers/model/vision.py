@@ -22,7 +22,7 @@ class Feed:
 
     # Ids, or embeddings.
     tokens: Tensor
-    # One for each token, or in the Qwen-VL family its time, row and column.
+    # One for each token, or in the Qwen and GLM families its time, row and column.
     positions: Tensor
     # What Qwen3-VL adds after each of its first layers.
     additions: Sequence[Tensor] = ()
@@ -44,8 +44,7 @@ class Vision:
         self._body: Any = model.base_model
         self.settings, self._pixels = settings, Pixels(settings)
         self._tower = nn.ModuleList(tower_of(model))
-        if settings.is_frozen:
-            self._tower.requires_grad_(False)
+        self._tower.requires_grad_(not settings.is_frozen)
 
     def encode(self, image: Image, device: torch.device) -> ImageEncoding:
         if image.encoded and self.settings.is_frozen:

@@ -7,7 +7,7 @@ from workers.model import lora
 from workers.model.files.state import fingerprint, list_end_ids
 from workers.model.layers.compiling import compile_blocks
 from workers.model.policy import Policy
-from workers.model.value_model import ValueModel
+from workers.model.value_model import ValueModel, VisionValueModel
 from workers.ranks import Ranks
 from workers.runtime.offload import Offloader
 from workers.settings import RoleSpec, WorkerSettings
@@ -74,7 +74,8 @@ class Roles:
             offloader.mark_changed()
 
     def _load(self, spec: RoleSpec) -> Policy:
-        kind, settings = ValueModel if spec.predicts_values else Policy, self._settings
+        critic = VisionValueModel if spec.images else ValueModel
+        kind, settings = critic if spec.predicts_values else Policy, self._settings
         # Weights that do not train need no master copy.
         dtype = settings.compute_dtype if spec.lora else settings.master_dtype
         if self._is_sharded:

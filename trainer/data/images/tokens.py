@@ -21,8 +21,9 @@ class ImageTokens:
         self._processor: Any = load_processor(path, tokenizer)
         self._token = model.image_token_id
         self.options = options = _with_areas_as_size(options, self._processor.image_processor, model)
-        # The Qwen-VL family's templates put a token before and after the placeholder.
-        self._frame = [getattr(model, f"vision_{side}_token_id", None) for side in ("start", "end")]
+        # Qwen's and GLM's templates put a token before and after the placeholder.
+        prefix = "image" if hasattr(model, "image_start_token_id") else "vision"
+        self._frame = [getattr(model, f"{prefix}_{side}_token_id", None) for side in ("start", "end")]
         framed = [token for token in (self._frame[0], self._token, self._frame[1]) if token is not None]
         self.text = "".join(tokenizer.convert_ids_to_tokens(framed))
         self.chat_template = self._processor.chat_template

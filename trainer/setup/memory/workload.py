@@ -9,12 +9,11 @@ import psutil
 import torch
 from transformers import AutoModel
 
-from trainer.setup.adapters import adapted_meta_model
+from trainer.setup.adapters import meta_model_of
 from trainer.setup.engines import engine_settings
 from trainer.setup.machine import device_memory, reward_pools
 from trainer.setup.memory.footprint import Footprint, Weights, Widths, footprint_of
 from workers.model.files.loading import load_config, reading
-from workers.model.parts import tower_of
 from workers.settings import EngineSettings, RoleSpec, WorkerSettings
 
 if TYPE_CHECKING:
@@ -184,10 +183,7 @@ class Workloads:
         has_frozen_tower = role.images and role.images.is_frozen
         key = (role.path, str(role.overrides), dtype, has_frozen_tower, role.lora and role.lora.config.r)
         if key not in self._footprints:
-            meta_model = adapted_meta_model(role.path, role.trust_remote_code, role.lora, role.overrides)
-            for part in tower_of(meta_model) if has_frozen_tower else ():
-                part.requires_grad_(False)
-            self._footprints[key] = footprint_of(meta_model, dtype)
+            self._footprints[key] = footprint_of(meta_model_of(role), dtype)
         return self._footprints[key]
 
     def _reward_model(self, planner: "Planner", section: str) -> Engine:
