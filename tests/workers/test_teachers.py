@@ -2,6 +2,7 @@
 
 import pickle
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from tests.teaching import distilled_gradient, plain_backward, summed_loss, taug
 from tests.tiny import FAMILIES, VOCABULARY, save_tiny_model
 from tests.tiny_vision import our_prompt, picture, plain_inputs, plain_vision_model, plain_vision_scores
 from workers import wire
+from workers.model.layers import head
 from workers.packing import TokenBudget
 from workers.records import Batch, Group, ImageEncoding, Node, Response, Turn
 from workers.settings import ImageSettings, Sharding
@@ -122,6 +124,14 @@ def test_no_more_than_a_chunk_of_logits_ever_exists(folders, mode, torch_kernels
     with _MostRowsOfLogits() as seen:
         worker.roles.learners["actor"].backward(taught(worker, groups), summed_loss(mode, groups))
     assert seen.most == HEAD.chunk_size
+
+
+@pytest.mark.parametrize("mode", ["reverse_kl", "forward_kl", "forward_kl_topk"])
+def test_on_a_gpu_each_step_after_the_head_is_one_graph(folders, mode, monkeypatch):
+    """The compiler traces them, and torch's own operations run the trace."""
+    monkeypatch.setattr(head, "_is_fused", lambda _: True)
+    monkeypatch.setattr(head, "as_one_kernel", partial(torch.compile, backend="eager", fullgraph=True))
+    assert_equals_whole_logits(folders["capped"], [folders["scaled"]], mode, random_groups([(3, [5])]))
 
 
 def test_a_teacher_reads_images_with_its_own_tower(vision_folder):

@@ -48,11 +48,12 @@ def with_teacher_kl(
     distillation: Distillation,
     choice: TeacherChoice,
     workers: ModelWorkers,
-    groups_at_once: int,
+    responses_at_once: int,
     scored: Sequence[ScoredGroup],
 ) -> list[ScoredGroup]:
     """Add each response's mean term to its score's parts. Without a reward, minus that is its score."""
     means: list[float] = []
+    groups_at_once = max(1, responses_at_once // max(len(item.scores) for item in scored))
     for first in range(0, len(scored), groups_at_once):
         items = scored[first : first + groups_at_once]
         batch = Batch.of([replace(item.group, images=item.prompt.images()) for item in items])

@@ -4,10 +4,10 @@ For the exact KL, a batch carries the teacher's last hidden states, and both out
 neither model's full logits ever exist, and the teacher's layers can run earlier and on other devices.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
-from typing import Any, NamedTuple, Protocol
+from itertools import accumulate, groupby
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -51,42 +51,40 @@ class _Scaling(NamedTuple):
         return grad * (self.transform.scale / self.temperature)
 
 
-def _kl(
-    output: Tensor, of_teacher: Tensor, scaling: _Scaling, teachers: _Scaling, is_reverse: bool
-) -> Tensor:
+def _kl(output: Tensor, scaling: _Scaling, teacher: Tensor, teachers: _Scaling, is_reverse: bool) -> Tensor:
     """[rows, 1]. Both distributions are over the teacher's columns, since any further ones are padding."""
-    policy = _logprobs(scaling.logits(output[:, : of_teacher.shape[1]]))
-    teacher = teachers.logits(of_teacher).log_softmax(-1)
-    first, second = (policy, teacher) if is_reverse else (teacher, policy)
+    of_policy = _logprobs(scaling.logits(output[:, : teacher.shape[1]]))
+    of_teacher = teachers.logits(teacher).log_softmax(-1)
+    first, second = (of_policy, of_teacher) if is_reverse else (of_teacher, of_policy)
     return (first.exp() * (first - second)).sum(-1, keepdim=True)
 
 
 def _into_kl_gradient(
-    output: Tensor, of_teacher: Tensor, by_kl: Tensor, scaling: _Scaling, teachers: _Scaling, is_reverse: bool
+    output: Tensor, by_kl: Tensor, scaling: _Scaling, teacher: Tensor, teachers: _Scaling, is_reverse: bool
 ) -> None:
-    shared = of_teacher.shape[1]
-    logits, teacher = scaling.logits(output[:, :shared]), teachers.logits(of_teacher)
+    shared = teacher.shape[1]
+    logits, of_teacher = scaling.logits(output[:, :shared]), teachers.logits(teacher)
     if is_reverse:
         # d KL / d logit = q * (log q - log p - KL), for the policy q and the teacher p.
-        policy = logits.log_softmax(-1)
-        probabilities = policy.exp()
-        parts = policy.sub_(teacher.log_softmax(-1)).mul_(probabilities)
+        logprobs = logits.log_softmax(-1)
+        probabilities = logprobs.exp()
+        parts = logprobs.sub_(of_teacher.log_softmax(-1)).mul_(probabilities)
         grad = parts.sub_(probabilities.mul_(parts.sum(-1, keepdim=True)))
     else:
-        grad = logits.softmax(-1).sub_(teacher.softmax(-1))
+        grad = logits.softmax(-1).sub_(of_teacher.softmax(-1))
     output[:, :shared] = scaling.backward(logits, grad.mul_(by_kl))
     output[:, shared:] = 0
 
 
-def _top(output: Tensor, ids: Tensor, scaling: _Scaling) -> Tensor:
+def _top(output: Tensor, scaling: _Scaling, ids: Tensor) -> Tensor:
     """[rows, k + 1]: the log-probs of the k `ids`, and then that of the policy's own k-th likeliest token."""
     logprobs = _logprobs(scaling.logits(output))
     kth = logprobs.detach().topk(ids.shape[1], sorted=False).values.amin(-1, keepdim=True)
     return torch.cat([logprobs.gather(-1, ids), kth], dim=-1)
 
 
-def _into_top_gradient(output: Tensor, ids: Tensor, by_logprobs: Tensor, scaling: _Scaling) -> None:
-    logits = scaling.logits(output)
+def _into_top_gradient(output: Tensor, by_values: Tensor, scaling: _Scaling, ids: Tensor) -> None:
+    logits, by_logprobs = scaling.logits(output), by_values[:, :-1]
     grad = logits.softmax(-1).mul_(-by_logprobs.sum(-1, keepdim=True)).scatter_add_(-1, ids, by_logprobs)
     output.copy_(scaling.backward(logits, grad))
 
@@ -96,58 +94,23 @@ def _logprobs(logits: Tensor) -> Tensor:
     return logits.log_softmax(-1).clamp_min(-1e30)
 
 
-class Comparison(Protocol):
-    """The teacher's side of some tokens. `output` is the policy's head's, for those of them in `rows`."""
+@dataclass(frozen=True)
+class Comparison:
+    """How some tokens are compared. Both functions take the policy's head's output for a chunk of them."""
 
+    # Returns [rows, columns].
+    values: Callable[..., Tensor]
+    # Overwrites the output with its gradient.
+    into_gradient: Callable[..., None]
     columns: int
-
-    def chunks(self, size: int) -> Iterator[slice]: ...
-
-    def values(self, output: Tensor, rows: slice, scaling: _Scaling) -> Tensor:
-        """[rows, columns]"""
-
-    def into_gradient(self, output: Tensor, rows: slice, scaling: _Scaling, by_values: Tensor) -> None:
-        """Overwrite `output` with its gradient."""
-
-
-class _TopK:
-    def __init__(self, ids: Tensor) -> None:
-        self._ids, self.columns = ids.long(), ids.shape[1] + 1
+    # Returns their further arguments for a chunk.
+    teachers_side: Callable[[slice], tuple[Any, ...]]
+    # The lengths of the runs of tokens that have one teacher's head. No chunk crosses them.
+    runs: Sequence[int]
 
     def chunks(self, size: int) -> Iterator[slice]:
-        return iter(chunks(len(self._ids), size))
-
-    def values(self, output: Tensor, rows: slice, scaling: _Scaling) -> Tensor:
-        return torch.cat(by_rows(_top, output, self._ids[rows], scaling))
-
-    def into_gradient(self, output: Tensor, rows: slice, scaling: _Scaling, by_values: Tensor) -> None:
-        by_rows(_into_top_gradient, output, self._ids[rows], by_values[:, :-1], scaling)
-
-
-class _WholeVocabulary:
-    columns = 1
-
-    def __init__(self, kl: ExactKl, hidden: Tensor, teachers: list[int]) -> None:
-        self._kl, self._hidden, self._teachers = kl, hidden, teachers
-
-    def chunks(self, size: int) -> Iterator[slice]:
-        """A chunk has one teacher."""
-        start = 0
-        for count in (len(list(run)) for _, run in groupby(self._teachers)):
+        for start, count in zip(accumulate(self.runs, initial=0), self.runs, strict=False):
             yield from (slice(start + rows.start, start + rows.stop) for rows in chunks(count, size))
-            start += count
-
-    def values(self, output: Tensor, rows: slice, scaling: _Scaling) -> Tensor:
-        of_teacher, teachers = self._teacher(rows)
-        return torch.cat(by_rows(_kl, output, of_teacher, scaling, teachers, self._kl.is_reverse))
-
-    def into_gradient(self, output: Tensor, rows: slice, scaling: _Scaling, by_values: Tensor) -> None:
-        of_teacher, teachers = self._teacher(rows)
-        by_rows(_into_kl_gradient, output, of_teacher, by_values, scaling, teachers, self._kl.is_reverse)
-
-    def _teacher(self, rows: slice) -> tuple[Tensor, _Scaling]:
-        weight, transform = self._kl.heads[self._teachers[rows.start]]
-        return linear(self._hidden[rows, : weight.shape[1]].contiguous(), weight), _Scaling(transform)
 
 
 def comparison_for(
@@ -155,13 +118,19 @@ def comparison_for(
 ) -> Comparison:
     """Put the teacher's side of those tokens on the device. The batch is on the host."""
     if batch.teacher_top_ids is not None:
-        return _TopK(batch.teacher_top_ids[list(places)].to(device, non_blocking=True))
+        ids = batch.teacher_top_ids[list(places)].to(device, non_blocking=True).long()
+        return Comparison(_top, _into_top_gradient, ids.shape[1] + 1, lambda rows: (ids[rows],), [len(ids)])
     assert exact_kl and batch.teacher_hidden is not None
-    hidden = batch.teacher_hidden[list(places)].to(device, non_blocking=True)
-    teachers = (
-        [0] * len(places) if batch.teacher_index is None else batch.teacher_index[list(places)].tolist()
-    )
-    return _WholeVocabulary(exact_kl, hidden, teachers)
+    hidden, index = batch.teacher_hidden[list(places)].to(device, non_blocking=True), batch.teacher_index
+    teachers = [0] * len(places) if index is None else index[list(places)].tolist()
+
+    def teachers_side(rows: slice) -> tuple[Tensor, _Scaling, bool]:
+        weight, transform = exact_kl.heads[teachers[rows.start]]
+        output = linear(hidden[rows, : weight.shape[1]].contiguous(), weight)
+        return output, _Scaling(transform), exact_kl.is_reverse
+
+    runs = [len(list(run)) for _, run in groupby(teachers)]
+    return Comparison(_kl, _into_kl_gradient, 1, teachers_side, runs)
 
 
 class _ChunkedComparison(torch.autograd.Function):
@@ -173,18 +142,26 @@ class _ChunkedComparison(torch.autograd.Function):
     ) -> Tensor:
         values = hidden.new_empty(len(hidden), comparison.columns, dtype=torch.float32)
         for rows in comparison.chunks(chunk_size):
-            values[rows] = comparison.values(linear(hidden[rows], weight), rows, scaling)
+            inputs = linear(hidden[rows], weight), scaling, *comparison.teachers_side(rows)
+            values[rows] = torch.cat(by_rows(comparison.values, *inputs))
+            del inputs
         ctx.save_for_backward(hidden, weight)
         ctx.comparison, ctx.scaling, ctx.chunk_size = comparison, scaling, chunk_size
         return values
 
     @staticmethod
     def backward(ctx: Any, by_values: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight = ctx.saved_tensors
+        (hidden, weight), comparison = ctx.saved_tensors, ctx.comparison
         gradients = HeadGradients(hidden, weight, trains_weight=ctx.needs_input_grad[1])
-        for rows in ctx.comparison.chunks(ctx.chunk_size):
+        for rows in comparison.chunks(ctx.chunk_size):
             output = linear(hidden[rows], weight)
-            ctx.comparison.into_gradient(output, rows, ctx.scaling, by_values[rows])
+            by_rows(
+                comparison.into_gradient,
+                output,
+                by_values[rows],
+                ctx.scaling,
+                *comparison.teachers_side(rows),
+            )
             gradients.add(rows, output)
             del output
         return *gradients.results(), None, None, None
@@ -201,4 +178,5 @@ def compare_hidden(
 def compare_logits(logits: Tensor, comparison: Comparison) -> Tensor:
     """[tokens, vocabulary] -> the same as `compare_hidden`, through autograd."""
     unscaled = _Scaling(LogitTransform())
-    return torch.cat([comparison.values(logits[r], r, unscaled) for r in comparison.chunks(len(logits))])
+    parts = comparison.chunks(len(logits))
+    return torch.cat([comparison.values(logits[r], unscaled, *comparison.teachers_side(r)) for r in parts])
