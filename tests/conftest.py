@@ -5,9 +5,9 @@ import pytest
 import torch
 from transformers import PreTrainedModel
 
-from tests.forked import RAY_WORKER, forking
+from tests.forked import RAY_WORKER, VLLM_REGISTRY, forking
 from tests.local_ray import ray_environment
-from tests.local_vllm import VLLM_ENVIRONMENT
+from tests.local_vllm import VLLM_ENVIRONMENT, VLLM_PRELOADED
 from tests.runs import Runner
 from tests.tiny import FAMILIES, save_tiny_model
 from tests.tiny_types import save_model_of_type
@@ -17,6 +17,19 @@ from workers.native import library
 
 # Nothing in the tests may report to a service.
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_DISABLE_TELEMETRY="1")
+
+_START_FIRST = (
+    "tests/trainer/test_several_workers.py",
+    "tests/workers/test_compiling.py",
+    "tests/workers/test_parallel.py",
+    "tests/stack/",
+)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """A slow file that came last would run alone."""
+    items.sort(key=lambda item: not item.nodeid.startswith(_START_FIRST))
 
 
 def pytest_runtest_setup(item):
@@ -114,16 +127,27 @@ def no_weights(monkeypatch):
     monkeypatch.setattr(PreTrainedModel, "from_pretrained", refuse)
 
 
-@pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
-    """One that the runs did not start, as on a shared machine. It must outlive them."""
+def _cluster(tmp_path_factory, variables):
     with pytest.MonkeyPatch.context() as patch:
         # Always the same home, since Ray writes its token there only once a process.
-        environment = os.environ | ray_environment(tmp_path_factory.getbasetemp() / "home") | VLLM_ENVIRONMENT
-        for name, value in forking(environment, RAY_WORKER, "trainer.main_ppo").items() - os.environ.items():
+        environment = os.environ | ray_environment(tmp_path_factory.getbasetemp() / "home") | variables
+        forked = forking(environment, RAY_WORKER, VLLM_REGISTRY, "trainer.main_ppo")
+        for name, value in forked.items() - os.environ.items():
             patch.setenv(name, value)
         ray = pytest.importorskip("ray")
         ray.init(address="local", num_cpus=4, include_dashboard=False, object_store_memory=200 * 2**20)
         yield ray
         assert ray.is_initialized()
         ray.shutdown()
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    """One that the runs did not start, as on a shared machine. It must outlive them."""
+    yield from _cluster(tmp_path_factory, VLLM_ENVIRONMENT)
+
+
+@pytest.fixture(scope="module")
+def vllm_cluster(tmp_path_factory):
+    """The same, with workers that have vLLM imported already. A file uses one or the other."""
+    yield from _cluster(tmp_path_factory, VLLM_PRELOADED)

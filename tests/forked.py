@@ -4,6 +4,7 @@
 
 Output, exit statuses and signals work as usual, also through a recipe. But the program is no descendant of
 the process that was started, so a test of the process tree, or of what gets imported, needs a cold start.
+FORK_SERVER_IMPORTS in the environment names more modules to import beforehand.
 """
 
 import atexit
@@ -19,6 +20,8 @@ from tests.cases import ROOT
 from tests.startup import fork_server
 
 RAY_WORKER = "default_worker.py"
+# vLLM runs this to inspect each model class that it has not seen.
+VLLM_REGISTRY = "vllm.model_executor.models.registry"
 
 
 @cache
@@ -36,6 +39,12 @@ def forking(environment, *programs):
     path = [str(ROOT / "tests/startup"), environment.get("PYTHONPATH") or str(ROOT)]
     variables = {"FORK_SERVER": folder, "FORKED_PROGRAMS": " ".join(programs)}
     return {**environment, **variables, "PYTHONPATH": os.pathsep.join(path)}
+
+
+def fork_of(proxy):
+    """The id of a started program's fork, which leads a process group. None until there is one."""
+    file = Path(_sockets_folder().name, f"fork-of-{proxy.pid}")
+    return int(text) if file.exists() and (text := file.read_text()) else None
 
 
 def _start_server(address, environment):

@@ -9,11 +9,14 @@ import time
 from contextlib import contextmanager, suppress
 
 import httpx
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForSequenceClassification
 
+from tests.forked import VLLM_REGISTRY, fork_of, forking
+from tests.startup.fork_server import SPAWNED
 from tests.tiny import tiny_tokenizer
 
 VLLM_ENVIRONMENT = {
@@ -26,6 +29,17 @@ VLLM_ENVIRONMENT = {
     # Even in eager mode, vLLM would spend ten seconds on compiling its sampler.
     "TORCH_COMPILE_DISABLE": "1",
     "OMP_NUM_THREADS": "1",
+}
+_SERVERS = ("vllm.entrypoints.openai.api_server", "vllm.entrypoints.launchers.api_server.entry")
+# For `forking`, which then has vLLM imported too. vLLM reads its logging's settings on import.
+VLLM_PRELOADED = VLLM_ENVIRONMENT | {
+    "FORK_SERVER_IMPORTS": (
+        "vllm.entrypoints.launchers.api_server.entry vllm.entrypoints.llm vllm.model_executor.models.llama "
+        "vllm.v1.worker.cpu_worker"
+    ),
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_LOGGING_LEVEL": "WARNING",
+    "VLLM_LOGGING_STREAM": "ext://sys.stderr",
 }
 
 # For `save_tiny_model`: the CPU kernels take no smaller head.
@@ -64,7 +78,7 @@ def vllm_server(command, log, variables, port=0):
         port = free.getsockname()[1]
     command = [*command, "--host", "127.0.0.1", "--port", str(port)]
     command += ["--dtype", "float32", "--enforce-eager", "--max-model-len", "256"]
-    environment = os.environ | VLLM_ENVIRONMENT | {"HF_HUB_OFFLINE": "1"} | variables
+    environment = forking(os.environ | VLLM_PRELOADED, *_SERVERS, VLLM_REGISTRY, SPAWNED) | variables
     with log.open("w") as output:
         server = subprocess.Popen(
             command, env=environment, stdout=output, stderr=output, start_new_session=True
@@ -85,3 +99,8 @@ def vllm_server(command, log, variables, port=0):
         with suppress(ProcessLookupError):
             os.killpg(server.pid, signal.SIGKILL)
         server.wait()
+        if fork := fork_of(server):
+            # Its port is free only once it has ended.
+            with suppress(ProcessLookupError, psutil.NoSuchProcess):
+                os.killpg(fork, signal.SIGKILL)
+                psutil.Process(fork).wait(60)

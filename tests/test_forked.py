@@ -8,7 +8,7 @@ import sys
 import psutil
 import pytest
 
-from tests.forked import forking
+from tests.forked import fork_of, forking
 from tests.namespaces import wait_until
 
 PROGRAM = """
@@ -35,10 +35,26 @@ def started(tmp_path):
 
 
 def test_a_fork_has_the_proxys_surroundings_and_its_exit_status_returns(started, tmp_path):
-    proxy, _, printed = started
+    proxy, pid, printed = started
+    assert fork_of(proxy) == pid
     assert printed == ["True", str(tmp_path), "word", "argument"]
     proxy.communicate("75\n")
     assert proxy.returncode == 75
+
+
+def test_a_fork_has_the_proxys_other_files_and_exits_in_pythons_order():
+    reading, writing = os.pipe()
+    code = f"""
+import atexit, os, sys, threading
+os.write({writing}, str("torch" in sys.modules).encode())
+atexit.register(print, "handler", end="")
+threading.Timer(0.2, print, ["thread"]).start()
+"""
+    environment = forking(os.environ | {"PYTHONUNBUFFERED": ""}, "last")
+    with open(reading) as received, open(writing, "w"):
+        command = [sys.executable, "-c", code, "last"]
+        assert subprocess.check_output(command, env=environment, pass_fds=[writing]) == b"thread\nhandler"
+        assert received.read(4) == "True"
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])

@@ -20,7 +20,7 @@ SEQUENCE, EXPERTS = "A.fsdp_config.ulysses_sequence_parallel_size=2", "A.fsdp_co
 OFFLOAD = [f"{section}.offload_policy=true" for section in ("A.fsdp_config", "F.fsdp_config", "critic.fsdp")]
 
 
-def test_ppo_on_a_mixture_of_experts_in_three_layouts(train, cluster, model_folder, tmp_path):
+def test_ppo_on_a_mixture_of_experts_in_three_layouts(train, vllm_cluster, model_folder, tmp_path):
     model = model_folder("qwen3_moe")
     options = [f"M.path={model}", STEADY, "critic.optim.eps=1e-3", "algorithm.adv_estimator=gae"]
     options += ["A.use_kl_loss=true", "A.ppo_mini_batch_size=3", "trainer.save_freq=1"]
@@ -35,25 +35,25 @@ def test_ppo_on_a_mixture_of_experts_in_three_layouts(train, cluster, model_fold
     assert_close_runs(train(*options, *OFFLOAD, folder=folder), one, model)
 
 
-def test_lora_and_a_split_sequence(train, cluster, model_folder):
+def test_lora_and_a_split_sequence(train, vllm_cluster, model_folder):
     options = [STEADY, "M.lora_rank=2", "A.use_kl_loss=true"]
     assert_close_runs(train(*options, TWO, SEQUENCE), train(*options), model_folder())
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "mixtral"])
-def test_vllm_follows_split_experts(train, cluster, tmp_path, family):
+def test_vllm_follows_split_experts(train, vllm_cluster, tmp_path, family):
     shape = VLLM_SHAPE | {"intermediate_size": 64, "moe_intermediate_size": 64, "sliding_window": None}
     model = save_tiny_model(tmp_path / "model", **FAMILIES[family] | shape)
     assert_engine_follows(train(f"M.path={model}", *VLLM, *FAST, TWO, EXPERTS))
 
 
-def test_vllm_follows_a_tower_that_trains(train, cluster, vision_folder, tmp_path):
+def test_vllm_follows_a_tower_that_trains(train, vllm_cluster, vision_folder, tmp_path):
     """The same images come again in the second step, when their old features would be wrong."""
     rows = parquet(tmp_path / "seen.parquet", [*map(pictured, range(3)), pictured(3, "Text", images=[])])
     assert_engine_follows(train(f"M.path={vision_folder('idefics3')}", rows, *VLLM, *FAST))
 
 
-def test_a_frozen_tower_on_two_workers(train, cluster, vision_folder, tmp_path):
+def test_a_frozen_tower_on_two_workers(train, vllm_cluster, vision_folder, tmp_path):
     model = vision_folder("qwen2_5_vl")
     rows = parquet(
         tmp_path / "seen.parquet", [pictured(0), *(pictured(i, "Text", images=[]) for i in (1, 2, 3))]

@@ -26,7 +26,7 @@ pytestmark = pytest.mark.stack
 
 
 @pytest.mark.parametrize("longest", [SWITCH, LONGEST])
-def test_longrope_and_a_config_that_is_out_of_date(cluster, tmp_path, longest):
+def test_longrope_and_a_config_that_is_out_of_date(vllm_cluster, tmp_path, longest):
     from workers.placement.ray_actors import reserve
 
     rope = longrope(VLLM_SHAPE["head_dim"] // 2, attention_factor=1.1)

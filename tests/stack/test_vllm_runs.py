@@ -35,7 +35,7 @@ def assert_engine_follows(run):
     assert max(run.series("training/rollout_logprobs_diff_mean")) < 1e-4
 
 
-def test_two_engines_follow_a_sharded_actor_and_a_resumed_one(train, cluster, tmp_path):
+def test_two_engines_follow_a_sharded_actor_and_a_resumed_one(train, vllm_cluster, tmp_path):
     model = save_tiny_model(tmp_path / "model", tie_word_embeddings=True, **VLLM_SHAPE)
     # Some published files hold the tied head too.
     weights = load_file(file := tmp_path / "model/model.safetensors")
@@ -58,7 +58,7 @@ def test_two_engines_follow_a_sharded_actor_and_a_resumed_one(train, cluster, tm
     assert [line["response_ids"] for line in resumed.dump(3)] == samples
 
 
-def test_a_tensor_parallel_engine_follows_a_lora_adapter(train, cluster, tmp_path):
+def test_a_tensor_parallel_engine_follows_a_lora_adapter(train, vllm_cluster, tmp_path):
     model = save_tiny_model(
         tmp_path / "model",
         **FAMILIES["qwen2"] | VLLM_SHAPE | {"use_sliding_window": False, "layer_types": None},
@@ -77,7 +77,7 @@ def test_a_tensor_parallel_engine_follows_a_lora_adapter(train, cluster, tmp_pat
     assert run.series("actor/kl_loss")[-1] > 0.01
 
 
-def test_vllm_on_its_own_device_prefetches_and_continues_partial_responses(train, cluster, tmp_path):
+def test_vllm_on_its_own_device_prefetches_and_continues_partial_responses(train, vllm_cluster, tmp_path):
     """With POLAR's architecture on a vLLM of its own as the reward."""
     model = save_tiny_model(tmp_path / "model", eos_token_id=list(range(2, VOCABULARY, 12)), **VLLM_SHAPE)
     save_tiny_model(tmp_path / "llama", num_labels=1, **POLAR_SHAPE)
@@ -173,7 +173,7 @@ def test_a_users_own_server_follows_the_actor(train, tmp_path):
     assert "did not answer /v1/models" in train.refused(*options)
 
 
-def test_a_setting_that_vllm_refuses_is_a_clear_error(train, cluster, tmp_path):
+def test_a_setting_that_vllm_refuses_is_a_clear_error(train, vllm_cluster, tmp_path):
     model = save_tiny_model(tmp_path / "model", **VLLM_SHAPE)
     run = train.attempt(f"M.path={model}", *VLLM, "+R.engine_kwargs.vllm.no_such_option=1")
     assert run.status == 1 and "vLLM cannot start" in run.err and "no_such_option" in run.err
@@ -186,7 +186,7 @@ def test_a_mistral_folder_keeps_its_chat_template_beside_vllms_libraries(tmp_pat
 
 
 @needs_sample_data
-def test_the_skywork_recipe_trains_with_both_models_on_vllm(cluster, tmp_path):
+def test_the_skywork_recipe_trains_with_both_models_on_vllm(vllm_cluster, tmp_path):
     """The reward model pads with the token that ends a chat, so it is read one token earlier."""
     place = tmp_path / "a folder, with [odd] names"
     hh_rlhf.main(
@@ -203,7 +203,7 @@ def test_the_skywork_recipe_trains_with_both_models_on_vllm(cluster, tmp_path):
         TOTAL_EPOCHS=1 NGPUS_PER_NODE=2 ROLLOUT_TP=2"""
     variables = dict(size.split("=") for size in sizes.split()) | {
         "PYTHON": sys.executable,
-        "RAY_ADDRESS": cluster.get_runtime_context().gcs_address,
+        "RAY_ADDRESS": vllm_cluster.get_runtime_context().gcs_address,
         "MODEL_PATH": save_tiny_model(place / "policy", "mistral", **VLLM_SHAPE),
         "REWARD_MODEL_PATH": judge,
         "TRAIN_FILE": str(place / "rl/train.parquet"),

@@ -119,7 +119,7 @@ def backend(request, kind, folder, tmp_path_factory):
             workers = in_process([EngineProbe(arguments("torch", 4), Ranks()) for _ in range(2)])
             yield EnginePool(workers.split(1)), partial(workers.everywhere, "load")
         case ["vllm", size]:
-            request.getfixturevalue("cluster")
+            request.getfixturevalue("vllm_cluster")
             with on_ray(arguments("vllm", 7, int(size)), int(size)) as workers:
                 yield EnginePool([workers]), partial(workers.everywhere, "load")
         case _:
