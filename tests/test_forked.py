@@ -51,7 +51,7 @@ atexit.register(print, "handler", end="")
 threading.Timer(0.2, print, ["thread"]).start()
 """
     environment = forking(os.environ | {"PYTHONUNBUFFERED": ""}, "last")
-    with open(reading) as received, open(writing, "w"):
+    with os.fdopen(reading) as received, os.fdopen(writing, "w"):
         command = [sys.executable, "-c", code, "last"]
         assert subprocess.check_output(command, env=environment, pass_fds=[writing]) == b"thread\nhandler"
         assert received.read(4) == "True"
