@@ -105,6 +105,22 @@ def test_mixed_precision_on_two_workers(train, cluster, model_folder, tmp_path):
     assert 0.5e-5 < moved.median() < 2.1e-5
 
 
+def test_what_reads_a_whole_mini_batch_or_vocabulary_is_the_same_on_two_workers(train, cluster, model_folder):
+    options = [STEADY, "algorithm.adv_estimator=optimal_token_baseline", "A.ppo_mini_batch_size=2"]
+    options += ["A.policy_loss={loss_mode:kl_cov,kl_cov_ratio:0.2,ppo_kl_coef:1}"]
+    assert_close_runs(train(*options, TWO), train(*options), model_folder())
+
+
+def test_float16_and_the_profiler_on_two_workers(train, cluster):
+    options = ["A.fsdp_config.dtype=fp16", "A.ppo_epochs=6", "trainer.total_training_steps=1"]
+    options += ["A.profiler={enable:true,ranks:[1]}", "global_profiler.steps=[1]"]
+    one, two = train(*options, "A.profiler.ranks=[0]"), train(*options, TWO)
+    assert two.series("actor/loss_scale") == one.series("actor/loss_scale")
+    assert two.series("actor/grad_norm") == pytest.approx(one.series("actor/grad_norm"), rel=0.05)
+    (trace,) = (two.folder / "profile").iterdir()
+    assert trace.name.startswith("step1_0_training_rank1_")
+
+
 def test_one_workers_bad_gradient_is_skipped_on_all(train, cluster, model_folder):
     options = ["FN.name=huge_on_row_1", "algorithm.norm_adv_by_std_in_grpo=false", "data.shuffle=false"]
     run = train(*options, TWO, "trainer.total_training_steps=1")

@@ -79,7 +79,7 @@ def test_a_script_trains_two_steps_with_a_tiny_model(train, model_folder, tmp_pa
     smaller = f"""
         M.path={model} critic.model.path={model} data.train_files={rows} data.val_files={rows}
         data.train_batch_size=4 A.ppo_mini_batch_size=2 data.max_response_length=8
-        A.optim.lr=1e-3 FN.path=parts.py
+        A.optim.lr=1e-3 FN.path=parts.py A.use_torch_compile=false
         R.name=torch R.tensor_model_parallel_size=1 trainer.nnodes=1 trainer.n_gpus_per_node=1
         trainer.logger=console global_profiler.save_path=traces distillation.nnodes=0
         distillation.teacher_models.teacher_model.model_path={model_folder("llama")}
