@@ -47,6 +47,8 @@ class VllmEngine(RolloutEngine):
                 # Its processor needs the tokenizer.
                 "skip_tokenizer_init": False,
                 "mm_processor_kwargs": dict(images.options),
+                # The tower would keep the pixels' mean and deviation in buffers that no weight sync restores.
+                "mm_device_do_normalize": False,
                 # With a limit of 0, vLLM would leave the tower out.
                 "limit_mm_per_prompt": {"image": max(1, images.max_per_prompt), "video": 0},
             }
