@@ -8,6 +8,7 @@ from trainer.base.errors import UserError
 from trainer.cli import command_line
 from trainer.cli.compose import compose_directly
 from trainer.config.load import load
+from trainer.setup.machine import cluster_of
 
 REQUIRED = "data.train_files=rows.parquet M.path=model algorithm.adv_estimator=grpo R.n=5"
 REWARD_MODEL = "RM.enable=True RM.model_path=judge"
@@ -260,3 +261,14 @@ def test_a_missing_feature_that_is_on_is_refused_by_name():
         loaded(settings)
     assert [key for key in keys(settings) if key not in str(refusal.value)] == []
     assert str(refusal.value).count("not supported yet") == len(keys(settings))
+
+
+def test_only_verls_own_uv_command_is_kept_from_rays_workers():
+    def passed_on(command):
+        arguments = [*overrides(REQUIRED), f"ray_kwargs.ray_init.runtime_env.py_executable='{command}'"]
+        result = load(compose_directly(arguments), list(map(command_line.key_of, arguments)))
+        options = cluster_of(result.config.replace({"trainer.n_gpus_per_node": 2})).ray_options
+        return options["runtime_env"]["py_executable"], len(result.warnings)
+
+    assert passed_on("uv -v run --frozen --all-packages --extra vllm --extra fsdp") == (None, 1)
+    assert passed_on("uv run --with sympy") == ("uv run --with sympy", 0)
