@@ -18,7 +18,9 @@ from reward.rules.sandbox import MAX_REPLY_BYTES, SandboxSettings
 from reward.rules.source import RuleSource
 from tests.reward.examples import values
 from tests.reward_server import RewardServer, remote, reply
+from tests.runs import chat_row, write_rows
 from tests.trainer.planning import planner_of
+from trainer import check
 
 DOUBLING = {"inputs": ["1\n", "2\n"], "outputs": ["2\n", "4"]}
 
@@ -168,6 +170,18 @@ def test_a_sandbox_on_which_nothing_passes_is_refused_at_start(rules, server):
     server.faults.append(result("Failed", "Finished", "", 137))
     with pytest.raises(RewardError, match="memory_limit_mb"):
         rules().check([])
+
+
+def test_a_check_tries_the_sandbox_and_makes_up_no_reference(train, server, capsys):
+    train.use_defaults("FN.path")
+    rows = (
+        chat_row(i, data_source="apps", reward_model={"ground_truth": json.dumps(DOUBLING)}) for i in range(4)
+    )
+    arguments = train.arguments(f"data.train_files={write_rows('code.jsonl', rows)}")
+    assert check.main(arguments) == 1 and "reward.sandbox_fusion.url" in capsys.readouterr().err
+    assert check.main([*arguments, f"reward.sandbox_fusion.url={server.address}"]) == 0
+    out, err = capsys.readouterr()
+    assert "'apps': a program that crashes 0;" in out and "reference" not in err
 
 
 @pytest.mark.parametrize(

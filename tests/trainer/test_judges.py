@@ -13,16 +13,18 @@ from transformers import AutoModelForSequenceClassification
 from reward.errors import RewardError
 from reward.judges.chat import Query
 from reward.processes import pool
+from tests.episodes.sample_agents import AGENTS, agent_of, mixed_rows
 from tests.evaluations import Evaluator
 from tests.obvious import plain_model
 from tests.reward.examples import make_samples, values
-from tests.reward.judge_server import JudgeServer, by_length
+from tests.reward.judge_server import JudgeServer, by_length, label_in
 from tests.runs import Run
 from tests.tiny import EOS, save_tiny_model, tiny_tokenizer
 from tests.trainer.planning import config_of, planner_of, refused_by
 from trainer import check, rescore
 from trainer.config.unused import unused_keys
 from trainer.judges.router import RouterServer
+from trainer.setup.episodes.agents import BUILDERS
 from trainer.setup.rewards import _chat_model
 from workers.errors import WorkerLost
 from workers.model.policy import Policy
@@ -333,3 +335,20 @@ def test_a_served_judge_works_in_every_command(train, capsys, monkeypatch):
         assert len(samples) == 5 and all("SCORE-" in line["taste/judge_reasoning"] for line in samples)
         assert check.main(train.arguments(*added)) == 0
         assert "reference 0.1, wrong 0.2, empty 0" in capsys.readouterr().out
+
+
+def test_a_judge_reads_whole_episodes(train, monkeypatch, tmp_path):
+    for name, function in AGENTS.items():
+        monkeypatch.setitem(BUILDERS, name, lambda _, function=function: agent_of(function))
+    rows = f"data.train_files={mixed_rows(tmp_path / 'mixed.jsonl')}"
+    sizes = "data.max_response_length=72", "data.max_prompt_length=64", "trainer.total_training_steps=1"
+    with JudgeServer(lambda text: f"{label_in(text)}: {text.count('(assistant ')}") as server:
+        run = train(
+            rows, *sizes, "data.shuffle=false", "FN.path=null", RUBRIC, f"reward.remote.url={server.address}"
+        )
+    episodes = [line for line in run.dump(1) if line["cohort/episode"]]
+    conversations = [line["messages"][line["cohort/episode"]["first_reply"] :] for line in episodes]
+    turns = [sum(message["role"] == "assistant" for message in messages) for messages in conversations]
+    assert max(turns) > 1
+    # A lone turn is quoted without its role.
+    assert [line["score"] for line in episodes] == [count / 10 * (count > 1) for count in turns]
