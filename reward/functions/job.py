@@ -14,7 +14,14 @@ from typing import Any
 
 from reward.errors import RewardError, describe, quote
 from reward.functions import pickled, trl
-from reward.functions.keywords import BATCH_KEYWORDS, ROW_KEYWORDS, ExtraInfo, named_keywords, parameters_of
+from reward.functions.keywords import (
+    BATCH_KEYWORDS,
+    PREDICTION,
+    ROW_KEYWORDS,
+    ExtraInfo,
+    named_keywords,
+    parameters_of,
+)
 from reward.functions.returned import read_score
 from reward.functions.router import ADDRESS, Router
 from reward.functions.user_file import load_function, locate
@@ -70,10 +77,12 @@ class _Caller:
         self._file = Path(code.co_filename) if code and job.pickled else job.file
         # One event loop for the whole run: the user's clients and locks bind to the first that they meet.
         self._runner = asyncio.Runner()
+        # For a function that takes `predict_str`, the row's keywords that it does not name.
+        self._left_out: set[str] | None = None
 
     def check_signature(self) -> None:
         job = self._job
-        expected = BATCH_KEYWORDS if job.batched else ROW_KEYWORDS
+        expected: tuple[str, ...] = BATCH_KEYWORDS if job.batched else ROW_KEYWORDS
         other_form = ROW_KEYWORDS if job.batched else BATCH_KEYWORDS
         kwargs_key = f"{job.section}.custom_reward_function.reward_kwargs"
         if clashes := [key for key in expected if key in job.kwargs]:
@@ -86,6 +95,10 @@ class _Caller:
         except ValueError:
             return
         job.keywords.update(named_keywords(self._function, job.batched, job.kwargs))
+        named = signature.parameters.keys() - job.kwargs.keys()
+        if PREDICTION in named and "solution_str" not in named and not job.batched:
+            self._left_out = set(ROW_KEYWORDS) - named
+            expected = (PREDICTION, *(key for key in ROW_KEYWORDS if key in named))
         keywords = [*expected, *sorted(job.keywords), *job.kwargs]
         try:
             signature.bind(**dict.fromkeys(keywords))
@@ -131,6 +144,9 @@ class _Caller:
             keywords["extra_infos"] = list(map(ExtraInfo, keywords["extra_infos"]))
         else:
             keywords["extra_info"] = ExtraInfo(keywords["extra_info"])
+        if self._left_out is not None:
+            keywords[PREDICTION] = keywords["solution_str"]
+            keywords = {name: value for name, value in keywords.items() if name not in self._left_out}
         return self._function(**keywords, **self._job.kwargs)
 
     def _failed(self, error: BaseException, rows: list[str]) -> Reply:

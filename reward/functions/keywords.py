@@ -6,6 +6,8 @@ from typing import Any
 
 ROW_KEYWORDS = ("data_source", "solution_str", "ground_truth", "extra_info")
 BATCH_KEYWORDS = ("data_sources", "solution_strs", "ground_truths", "extra_infos")
+# Some of verl's own reward files call the response this, and take only the other keywords that they name.
+PREDICTION = "predict_str"
 # Only a function that names one gets it. A batched function may use either name.
 _SINGULAR = {
     "raw_solution_strs": "raw_solution_str",

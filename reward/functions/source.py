@@ -41,7 +41,10 @@ class FunctionReward(Source):
         section: str = "reward",
         seconds_between_calls: float = 0,
         router: Router | None = None,
+        extra_info: Mapping[str, Any] | None = None,
     ) -> None:
+        """`extra_info` is added to each row's."""
+        self._extra_info = dict(extra_info or {})
         function = pickled.find(path, section)
         self.name = f"function {name}" if function else f"function {name} of {path}"
         module = module_name(path)
@@ -146,6 +149,7 @@ class FunctionReward(Source):
     def _keywords(self, sample: Sample) -> dict[str, Any]:
         data_row = sample.data_row
         extra_info = data_row.extra_info | (sample.transcript.extra_info if sample.transcript else {})
+        extra_info |= self._extra_info
         values = data_row.data_source, sample.whole.text, data_row.ground_truth, extra_info
         optional = {
             "raw_solution_str": sample.whole.raw_text,

@@ -77,3 +77,11 @@ def test_verls_keys_are_in_extra_info_and_displace_nothing(load):
         f"{source}\n        def compute_score(extra_infos, **_): return map(turns, extra_infos)", batched=True
     )
     assert values(single.score([STOPPED, with_turns])) == values(batch.score([STOPPED, with_turns])) == [2, 5]
+
+
+def test_a_function_that_takes_predict_str_gets_only_what_it_names(load):
+    reward = load(
+        "def compute_score(predict_str, data_source, weight=0.1):\n"
+        "    return {'score': weight, 'seen': [predict_str, data_source]}"
+    )
+    assert seen(reward) == [[sample.text, sample.data_row.data_source] for sample in (STOPPED, TRUNCATED)]

@@ -391,3 +391,15 @@ def test_a_reward_py_in_the_working_folder_shadows_nothing(train, tmp_path):
     command = [sys.executable, "-m", "trainer.main_ppo", *train.arguments("FN.path=reward.py")]
     done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True, text=True)
     assert done.returncode == 0 and "Finished all 2 steps" in done.stdout, done.stderr
+
+
+def test_the_gdpo_manager_tells_a_function_the_experiments_name(train, tmp_path):
+    file = tmp_path / "named.py"
+    file.write_text(
+        "def compute_score(extra_info, **_):\n    return len(extra_info.get('experiment_name', ''))"
+    )
+    for manager, expected in (("gdpo", 5), ("naive", 0)):
+        keys = f"FN.path={file}", "trainer.experiment_name=qwen3", f"reward.reward_manager.name={manager}"
+        with ExitStack() as stack:
+            reward, _ = build_reward(config_of(train, *keys), stack)
+            assert values(reward.score(make_samples("a"))[0]) == [expected]

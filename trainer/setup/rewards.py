@@ -141,6 +141,9 @@ def _function_source(config: Config, section: str, models: LocalModels) -> Sourc
         "section": section,
         "seconds_between_calls": judges.call_interval(source),
     }
+    if source.reward_manager.name == "gdpo":
+        # As verl's manager does. Its rlla.py reads the model's family from this name.
+        options["extra_info"] = {"experiment_name": config.trainer.experiment_name}
     if not source.reward_model.enable:
         return FunctionReward(*function, **options)
     model = _chat_model(config, section, models)
