@@ -110,6 +110,7 @@ PREPROCESSORS = {
     "gsm8k": Command("GSM8K's questions and worked answers", "data_prep.gsm8k"),
     "hh_rlhf": Command("HH-RLHF transcripts", "data_prep.hh_rlhf"),
     "json_output": Command("tasks that ask for JSON: generated, or your own", "data_prep.json_output"),
+    "math_lighteval": Command("MATH's problems and worked solutions", "data_prep.math_lighteval"),
     "shapes": Command("a generated task with images: count the shapes", "data_prep.shapes"),
     "sharegpt": Command("chats in ShareGPT's or OpenAI's form", "data_prep.sharegpt"),
 }
