@@ -50,10 +50,13 @@ _DEEP_TOWER = _LATER_TOWER | {"deepstack_visual_indexes": [0], "num_position_emb
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 _HALF_ROTATED = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5}
 _HALF_ON_A_GRID = _TEXT | {"rope_parameters": _HALF_ROTATED | {"mrope_section": [3, 3, 2]}}
-_HYBRID = _HALF_ON_A_GRID | {"head_dim": 32, "layer_types": ["linear_attention", "full_attention"]}
+# Published configs state what transformers takes for granted, and vLLM reads.
+_HYBRID = _TEXT | {"rope_parameters": _HALF_ON_A_GRID["rope_parameters"] | {"mrope_interleaved": True}}
+_HYBRID |= {"head_dim": 32, "layer_types": ["linear_attention", "full_attention"]}
 _HYBRID |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
 _HYBRID |= {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
 _HYBRID_TOWER = _LATER_TOWER | {"num_position_embeddings": 16}
+_NORMALISED = {"image_mean": [0.48, 0.46, 0.41], "image_std": [0.27, 0.26, 0.28]}
 VISION_FAMILIES = {
     "idefics3": (
         _TEXT | {"model_type": "llama"},
@@ -66,7 +69,7 @@ VISION_FAMILIES = {
     "qwen3_vl_moe": (_ON_A_GRID | {"head_dim": 32} | _EXPERTS, _DEEP_TOWER),
     "qwen3_5": (_HYBRID, _HYBRID_TOWER),
     "qwen3_5_moe": (_HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 16}, _HYBRID_TOWER),
-    "glm4v": (_HALF_ON_A_GRID, _LATER_TOWER | {"image_size": 16}),
+    "glm4v": (_HALF_ON_A_GRID | {"attention_bias": True}, _LATER_TOWER | {"image_size": 16}),
 }
 
 
@@ -87,13 +90,13 @@ def save_tiny_vision_model(folder, family):
         names = ("video", "image_start", "image_end", "video_start", "video_end")
         own = {f"{name}_token_id": VOCABULARY + 1 + index for index, name in enumerate(names)}
         sizes = {"size": {"shortest_edge": 128, "longest_edge": 4096}, "patch_size": 4}
-        processor = {"image_processor_type": "Glm4vImageProcessor", **sizes}
+        processor = {"image_processor_type": "Glm4vImageProcessor", **sizes, **_NORMALISED}
     else:
         tokens, place = _QWEN_TOKENS, "<|vision_start|><|image_pad|><|vision_end|>"
         names = ("video_token_id", "vision_start_token_id", "vision_end_token_id")
         own = {name: VOCABULARY + 1 + index for index, name in enumerate(names)}
         sizes = {"size": {"shortest_edge": 64, "longest_edge": 2048}, "patch_size": 4}
-        processor = {"image_processor_type": "Qwen2VLImageProcessor", **sizes}
+        processor = {"image_processor_type": "Qwen2VLImageProcessor", **sizes, **_NORMALISED}
     tokenizer.add_tokens(tokens, special_tokens=True)
     config = AutoConfig.for_model(
         family,
