@@ -217,6 +217,13 @@ class _Device:
             room = passes.working_room(engine.widths, tokens, size)
             self._require(engine, weights + (sequence + room) // settings.tensor_parallel, share)
             return Counter({self._name(engine): share})
+        if engine.is_judge:
+            sequence = (settings.longest or 0) * self._token_bytes(engine)
+            self._require(engine, sequence, share)
+            free = int(_SHARE_OF_FREE * (work.capacity - work.runtime - taken - weights))
+            cache = max(sequence, min(settings.max_sequences * sequence, share, free))
+            room = passes.working_room(engine.widths, tokens, size)
+            return Counter({"reward model": weights, "KV cache": cache, "activations": room})
         if not generates:
             inputs = math.ceil(work.batch * work.n / work.workers) * work.longest_sequence
             room = passes.working_room(engine.widths, min(tokens, inputs), size)

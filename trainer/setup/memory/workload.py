@@ -43,6 +43,8 @@ class Engine:
     # Of one device's memory.
     share: float
     is_colocated: bool
+    # Whether it is a reward model that writes text, and so has a cache.
+    is_judge: bool = False
 
 
 @dataclass
@@ -198,11 +200,16 @@ class Workloads:
         # vLLM wants room for the longest input that the model may get, by default as many as its positions.
         positions = getattr(shape.get_text_config(), "max_position_embeddings", None)
         longest = None if model.type == "polar" else model.max_length or keys.max_model_len or positions
-        if config.reward.by_section[section.removesuffix(".reward_model")].generates:
+        if is_judge := config.reward.by_section[section.removesuffix(".reward_model")].generates:
             longest = keys.prompt_length + keys.response_length
         engine = engine_settings(config, f"{section}.rollout", keys, devices, shape, longest)
         return Engine(
-            self._classifiers[path], Widths.of(shape), engine, keys.gpu_memory_utilization, pool is None
+            self._classifiers[path],
+            Widths.of(shape),
+            engine,
+            keys.gpu_memory_utilization,
+            pool is None,
+            is_judge,
         )
 
 
