@@ -305,6 +305,7 @@ RESULTS = {
     "dataflow": ([], []),
     "evaluation": (["runs/chat/eval/3", "runs/chat/eval/*global_step_5*/1/metrics.jsonl"], ["pass@8"]),
     "images": (["checkpoints/cohort/smolvlm_shapes_lora/metrics.jsonl"], ["the vision tower is frozen"]),
+    "judges": ([], []),
     "lora": (["merged/model.safetensors", "adapter/adapter_model.safetensors"], []),
     "memory": ([], ["in GiB, of 40"]),
     "recipes": (["data/complex_json/train.parquet"], []),
