@@ -1,7 +1,7 @@
 """Compare two short answers with the mathruler library, as the geometry3k and numina rules do.
 
-The library hands answers to SymPy's parser, which runs them as Python. `parse_arithmetic` takes that
-parser's place, so a response is never run. The caller sets the time limit.
+The library hands answers to SymPy's parser, which runs them as Python. `_are_equal` takes the place of
+that comparison, so a response is never run. The caller sets the time limit.
 """
 
 import ast
@@ -38,12 +38,12 @@ def load_library() -> ModuleType:
             f"The geometry3k and numina rules need mathruler ({describe(error)}). "
             "Install it with: pip install 'cohort-rl[math]'"
         ) from error
-    if not hasattr(grader, "_sympy_parse"):
+    if not hasattr(grader, "are_equal_under_sympy"):
         raise RewardError(
             "This release of mathruler could run a response as code. "
             "Install the supported one with: pip install 'cohort-rl[math]'"
         )
-    grader._sympy_parse = parse_arithmetic
+    grader.are_equal_under_sympy = _are_equal
     # It warns of each malformed formula in a response.
     logging.getLogger("pylatexenc").setLevel(logging.ERROR)
     return grader
@@ -51,6 +51,20 @@ def load_library() -> ModuleType:
 
 def accepts(answer: str, truth: str) -> bool:
     return bool(answer.strip()) and bool(load_library().grade_answer(answer, truth))
+
+
+def _are_equal(truth: str, answer: str) -> bool:
+    """Parse each side alone. In `(truth)-(answer)`, the answer `1.0e99)+(1.0e99` rounds any number away."""
+    import sympy
+
+    if not load_library().should_allow_eval(f"({truth})-({answer})"):
+        return False
+    try:
+        return bool(sympy.simplify(parse_arithmetic(f"({truth})") - parse_arithmetic(f"({answer})")) == 0)
+    except (MemoryError, RecursionError):  # The caller records these as exhaustion.
+        raise
+    except Exception:  # SymPy can raise anything on a malformed formula.
+        return False
 
 
 def parse_arithmetic(text: str) -> Any:

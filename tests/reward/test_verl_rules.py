@@ -133,6 +133,14 @@ def test_a_response_is_not_run_as_python(rule):
     assert score(rule, r"\boxed{2+1/2}", "2.5").parts["acc"] == 1
 
 
+@pytest.mark.parametrize("rule", ["geometry3k", "numina"])
+@pytest.mark.parametrize("truth", ["2.5", r"\frac{1}{3}"])
+def test_an_answer_cannot_close_its_bracket_and_round_the_truth_away(rule, truth):
+    # In `(truth)-(answer)`, each of these leaves 0.
+    for answer in ("1.0e99)+(1.0e99", "1.0e99)-(-1.0e99"):
+        assert score(rule, f"\\boxed{{{answer}}}", truth).value == 0
+
+
 @seeded
 @given(st.lists(st.sampled_from([*"12x+-*/()", "0.5", "sqrt(3)", "pi", "y^2 "]), min_size=1, max_size=6))
 def test_arithmetic_is_read_as_sympy_reads_it(pieces):
