@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import sys
+import threading
 from contextlib import suppress
 from types import SimpleNamespace
 
@@ -127,6 +128,35 @@ def test_mlflow_continues_a_resumed_run_and_survives_a_failure(tmp_path, monkeyp
     with pytest.raises(UserError, match=r"MLflow did not start(.|\n)*MLFLOW_RUN_ID"):
         job()
     assert files_with_secret(tmp_path) == []
+
+
+def test_a_server_that_never_answers_mlflow_does_not_hold_the_process(tmp_path, monkeypatch):
+    mlflow = pytest.importorskip("mlflow")
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "store").as_uri())
+    monkeypatch.setattr(trackers, "_MLFLOW_CLOSING_SECONDS", 0)
+    threads, warnings, called, answered = [], [], threading.Event(), threading.Event()
+
+    def hang(*_):
+        threads.append(threading.current_thread())
+        called.set()
+        answered.wait(60)
+
+    with trackers.mlflow(TRAINER, CONFIG, tmp_path, False, warnings.append) as log:
+        monkeypatch.setattr(mlflow.MlflowClient, "log_batch", hang)
+        log(1, {"loss": 1.0}, {})
+        assert called.wait(60)
+    answered.set()
+    (thread,) = threads
+    assert thread.daemon and "last steps in time" in warnings[0]
+    thread.join()
+
+
+def test_swanlab_names_the_key_of_a_project_that_it_refuses(tmp_path):
+    pytest.importorskip("swanlab")
+    trainer = SimpleNamespace(project_name="my project", experiment_name="first")
+    with pytest.raises(UserError, match=r"my project(.|\n)*trainer\.project_name"):
+        trackers.swanlab(trainer, CONFIG, tmp_path, False).__enter__()
 
 
 def test_swanlab_continues_a_resumed_run_and_leaves_interrupts_alone(tmp_path, monkeypatch):

@@ -6,9 +6,10 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any
 from urllib.parse import quote
 
@@ -183,30 +184,37 @@ def mlflow(
             f"MLflow did not start: {scrub(str(error), secrets)}\nCheck MLFLOW_TRACKING_URI and "
             f"MLFLOW_RUN_ID, install 'cohort-rl[mlflow]', or take mlflow out of trainer.logger.{anew}"
         ) from None
-    sender = ThreadPoolExecutor(1, "mlflow")
+    calls, has_given_up = SimpleQueue[Callable[[], object] | None](), False
 
-    def send(call: Callable[..., object], *arguments: Any) -> None:
-        try:
-            call(run_id, *arguments)
-        except Exception as error:
-            warn(f"MLflow has missed some of this run's logs: {scrub(str(error), secrets)}")
+    def send_all() -> None:
+        while (call := calls.get()) and not has_given_up:
+            try:
+                call()
+            except Exception as error:
+                warn(f"MLflow has missed some of this run's logs: {scrub(str(error), secrets)}")
+
+    # Python would wait for an executor's thread on exit, and so for the client's retries.
+    sender = threading.Thread(target=send_all, name="cohort-mlflow", daemon=True)
+    sender.start()
 
     def log(step: int, metrics: Mapping[str, float], tables: Tables) -> None:
         write_text(file, _Run(id=run_id).model_dump_json())
         now = int(time.time() * 1000)
         batch = [Metric(_mlflow_name(name), value, now, step) for name, value in metrics.items()]
-        sender.submit(send, client.log_batch, batch)
+        calls.put(partial(client.log_batch, run_id, batch))
         for name, rows in tables.items():
-            sender.submit(send, client.log_dict, rows, f"{name.partition('/')[0]}_step{step}.json")
+            calls.put(partial(client.log_dict, run_id, rows, f"{name.partition('/')[0]}_step{step}.json"))
 
     status = "FAILED"
     try:
         yield _each_step_once(log)
         status = "FINISHED"
     finally:
-        if wait([sender.submit(send, client.set_terminated, status)], _MLFLOW_CLOSING_SECONDS).not_done:
+        calls.put(partial(client.set_terminated, run_id, status))
+        calls.put(None)
+        sender.join(_MLFLOW_CLOSING_SECONDS)
+        if has_given_up := sender.is_alive():
             warn("MLflow has not taken this run's last steps in time. They are in metrics.jsonl.")
-        sender.shutdown(wait=False, cancel_futures=True)
 
 
 def _new_mlflow_run(client: Any, trainer: Trainer, artifacts: str | None) -> str:
@@ -271,8 +279,9 @@ def swanlab(trainer: Trainer, config: Mapping[str, Any], folder: Path, continues
         )
     except Exception as error:  # It has no base class for its errors.
         raise UserError(
-            f"SwanLab did not start: {scrub(str(error), list(find_secrets(config)))}\nSet SWANLAB_API_KEY, "
-            "run `swanlab login`, set SWANLAB_MODE=offline, or take swanlab out of trainer.logger."
+            f"SwanLab did not start: {scrub(str(error), list(find_secrets(config)))}\nCheck "
+            "trainer.project_name, set SWANLAB_API_KEY, run `swanlab login`, set SWANLAB_MODE=offline, or "
+            "take swanlab out of trainer.logger."
         ) from None
     if threading.current_thread() is threading.main_thread():
         # Its own handler would end the tracker's run before the trainer has logged its last step.
