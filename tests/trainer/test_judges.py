@@ -306,6 +306,12 @@ def test_keys_that_a_source_does_not_read_are_known(train, local):
     assert {"reward.max_rpm", "reward.reward_model.rollout.prompt_length"} <= {*unused}
 
 
+@pytest.mark.parametrize("limit", ["reward.max_concurrent=4", "reward.reward_manager.name=rate_limited"])
+def test_a_limit_on_calls_leaves_max_concurrency_unused(train, limit):
+    assert "reward.max_concurrency" not in unused_keys(config_of(train))
+    assert "max_concurrent" in unused_keys(config_of(train, limit))["reward.max_concurrency"]
+
+
 def test_a_served_judge_works_in_every_command(train, capsys, monkeypatch):
     monkeypatch.setenv("MY_JUDGE", secret := "a8Fk2LmQ9zX4vB7n")
     Path("rubric.txt").write_text("Longer is better.")

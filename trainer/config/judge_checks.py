@@ -79,6 +79,8 @@ def mark_unused(config: Config, mark: Callable[[object, str, str, str], None]) -
     mark(reward.sources, "reward.sources defines the reward", "reward", "judge estimated_tokens_per_request")
     only_judges = all(source.judge.has_rubric for source in reward.by_section.values())
     mark(only_judges, "only models compute the reward", "reward", "num_workers timeout")
+    limits = [s.calls_at_once for s in reward.by_section.values() if s.custom_reward_function.path]
+    mark(limits and all(limits), "max_concurrent limits the calls", "reward", "max_concurrency")
     others = " ".join(name for name in type(reward.sandbox_fusion).model_fields if name != "url")
     mark(not reward.sandbox_fusion.url, "no sandbox's url is set", "reward.sandbox_fusion", others)
     mark(not runs_code, "no rule runs code", "reward.sandbox_fusion", f"url {others}")

@@ -103,6 +103,11 @@ class Source(Section):
         return bool(self.custom_reward_function.path) and self.reward_manager.name == "batch"
 
     @property
+    def calls_at_once(self) -> int | None:
+        """The limit on its function's calls, if it has one of its own."""
+        return self.max_concurrent or (1 if self.reward_manager.name == "rate_limited" else None)
+
+    @property
     def generates(self) -> bool:
         """Whether its reward model, if it has one, writes text in place of a score."""
         return bool(self.custom_reward_function.path) or self.judge.has_rubric

@@ -132,7 +132,7 @@ def _function_source(config: Config, section: str, models: LocalModels) -> Sourc
     reward, source = config.reward, config.reward.by_section[section]
     keys = source.custom_reward_function
     function = str(keys.path), keys.name, keys.reward_kwargs
-    at_once = source.max_concurrent or (1 if source.reward_manager.name == "rate_limited" else None)
+    at_once = source.calls_at_once
     options: dict[str, Any] = {
         "batched": source.is_batched,
         "num_workers": min(reward.num_workers, at_once or reward.num_workers),
