@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from reward.errors import RewardError, quote
 from reward.functions.source import FunctionReward
 from reward.functions.trl import RunLength
+from reward.judges.source import JudgeReward
 from reward.models.classifier import ModelReward
 from reward.records import DataRow, Source
 
@@ -68,7 +69,7 @@ class Terms:
         warnings = self.coverage_warnings(examples)
         for term in self._terms:
             term.source.check(filter(term.covers, data_rows))
-            if isinstance(term.source, ModelReward):
+            if isinstance(term.source, ModelReward | JudgeReward):
                 warnings += term.source.warnings()
         return warnings
 

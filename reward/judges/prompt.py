@@ -49,11 +49,15 @@ class Prompter:
         self._rubric, self._rubric_key, self._keys = rubric, rubric_key, keys
         self._show_reference, self._strip_think, self._defuse = show_reference, strip_think, defuse
 
+    def own_rubric_of(self, data_row: DataRow) -> str:
+        own = data_row.extra_info.get(self._rubric_key) if self._rubric_key else None
+        if isinstance(own, list):
+            return "\n".join(f"- {text}" for item in own if (text := _as_text(item).strip()))
+        return _as_text(own).strip()
+
     def rubric_of(self, data_row: DataRow) -> str:
         """Raises RewardError for a row that has none."""
-        own = data_row.extra_info.get(self._rubric_key) if self._rubric_key else None
-        text = "\n".join(f"- {_as_text(item)}" for item in own) if isinstance(own, list) else _as_text(own)
-        if parts := [part.strip() for part in (self._rubric, text) if part and part.strip()]:
+        if parts := [part for part in ((self._rubric or "").strip(), self.own_rubric_of(data_row)) if part]:
             return "\n\n".join(parts)
         raise RewardError(
             f"{data_row.where} has no rubric under extra_info.{self._rubric_key}, but only "

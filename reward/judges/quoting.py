@@ -46,7 +46,9 @@ def code_for(texts: Sequence[str]) -> str:
     It follows from the texts, so a request is the same when a run is repeated or rescored.
     """
     joined = "\0".join(texts)
-    digits = "".join(str(value) for char in joined if (value := unicodedata.digit(char, None)) is not None)
+    # The `Defuser` or a tokenizer may normalise a text, which turns a circled 12 into two digits.
+    values = (unicodedata.digit(char, None) for char in unicodedata.normalize("NFKC", joined))
+    digits = "".join(str(value) for value in values if value is not None)
     seed, length = joined.encode(errors="replace"), _FEWEST_DIGITS
     while True:
         seed = hashlib.sha256(seed).digest()

@@ -7,7 +7,7 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from reward.errors import RewardError, printable
+from reward.errors import RewardError, printable, quote
 from reward.judges.chat import Ask, Query, Reply
 from reward.judges.prompt import Prompter, Question, Turns
 from reward.judges.quoting import Defuser
@@ -68,7 +68,9 @@ class JudgeReward(Source):
     """A reward from 0 to 1. A reply without exactly one readable verdict is a failure."""
 
     def __init__(self, settings: JudgeSettings, model: JudgeModel, section: str = "reward") -> None:
-        self._settings, self._model = settings, model
+        self._settings, self._model, self._keys = settings, model, f"{section}.judge"
+        self._first_row: DataRow | None = None
+        self._has_own_rubrics = False
         self.name = f"judge {model.name}" + (", ranking each group" if settings.mode == "rank" else "")
         self.reads_truth = settings.show_reference
         self._scale = Scale(settings.min_score, settings.max_score)
@@ -78,7 +80,7 @@ class JudgeReward(Source):
             show_reference=settings.show_reference,
             strip_think=settings.strip_think,
             defuse=Defuser(model.control_tokens),
-            keys=f"{section}.judge",
+            keys=self._keys,
         )
 
     def check(self, data_rows: Iterable[DataRow]) -> None:
@@ -88,8 +90,20 @@ class JudgeReward(Source):
                 raise RewardError(f"The judge {self._model.name} failed on the start-up probe: {reply}.")
 
     def check_rows(self, data_rows: Iterable[DataRow]) -> None:
-        for data_row in () if self._settings.rubric else data_rows:
+        for data_row in data_rows if self._settings.rubric_key else ():
             self._prompter.rubric_of(data_row)
+            self._first_row = self._first_row or data_row
+            self._has_own_rubrics = self._has_own_rubrics or bool(self._prompter.own_rubric_of(data_row))
+
+    def warnings(self) -> list[str]:
+        """Warn if none of the rows checked so far has the rubric's key, which is then likely mistyped."""
+        if self._has_own_rubrics or not (data_row := self._first_row):
+            return []
+        return [
+            f"No row has a rubric under {self._keys}.rubric_key={self._settings.rubric_key}, so the judge "
+            f"reads only the common one. The extra_info of {data_row.where} has "
+            f"{quote(list(data_row.extra_info))}."
+        ]
 
     def close(self) -> None:
         self._model.close()
@@ -134,12 +148,13 @@ class JudgeReward(Source):
                 yield _Case(first.data_row, first.seed, responses, is_ranked=True)
                 continue
             # Equal responses get one score, or a judge's noise would give them advantages.
-            alone: dict[tuple[int, Turns], _Case] = {}
+            alone: dict[tuple[str, Turns], _Case] = {}
             for index in indices:
                 sample = samples[index]
                 turns = self._prompter.response_of(sample)
                 case = _Case(sample.data_row, sample.seed, {turns: []}, is_ranked=False)
-                alone.setdefault((id(sample.data_row), turns), case).responses[turns].append(index)
+                # Each line of a dump has its own copy of the row.
+                alone.setdefault((repr(sample.data_row), turns), case).responses[turns].append(index)
             yield from alone.values()
 
     def _orders(self, case: _Case) -> list[list[Turns]]:

@@ -6,10 +6,12 @@ from itertools import count, islice, product
 from string import ascii_uppercase
 
 from reward.errors import quote
-from reward.think_format import CLOSE
+from reward.think_format import CLOSE, OPEN
 
 # A number, perhaps with its scale, that nothing qualifies: not "7-8", "7 or 8", "7,5" or "7%".
 _NUMBER = re.compile(r"(-?[0-9]{1,9}(?:\.[0-9]{1,9})?)(?: ?(?:/|out of) ?([0-9]{1,9}))?(?:\.?$|\. +[^\W\d])")
+# A verdict may stand on the line below its label, but the "1." of a list there is none.
+_GAP = r"[ \t\r]*(?:\n\s*+(?![0-9]+\. +\S))?"
 
 
 class Unreadable(ValueError):
@@ -88,8 +90,10 @@ class Ranking:
 
 def _after_label(reply: str, word: str, code: str, placeholder: str) -> list[str]:
     """Return the rest of each line with the label, without Markdown. One in a thought is a draft."""
-    answer = re.sub(r"[*`]", "", CLOSE.split(reply)[-1])
-    found = re.findall(rf"{word}[- ]{code}[ \t]*:\s*(.*)", answer, re.IGNORECASE)
+    # A tag further on is only a mention, as a rubric about the format invites.
+    is_still_thinking = OPEN.match(reply.lstrip()) and not CLOSE.search(reply)
+    answer = "" if is_still_thinking else re.sub(r"[*`]", "", CLOSE.split(reply)[-1])
+    found = re.findall(rf"{word}[- ]{code}[ \t]*:{_GAP}(.*)", answer, re.IGNORECASE)
     # It may repeat its instruction.
     if not (texts := [text.strip() for text in found if text.strip() != placeholder]):
         raise Unreadable(f"has no verdict of the form {word}-{code}: {placeholder}")

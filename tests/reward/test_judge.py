@@ -16,6 +16,7 @@ from reward.judges.source import JudgeModel, JudgeReward, JudgeSettings
 from reward.judges.verdict import Ranking, Scale, Unreadable
 from reward.records import DataRow, Sample, Transcript
 from reward.remote import client
+from reward.terms import Term, Terms
 from tests.reward.examples import values
 from tests.reward.judge_server import JudgeServer, by_length, completion, label_in, responses_in
 from tests.reward_server import remote, reply
@@ -55,6 +56,7 @@ def judge(server, cleanup):
         ("**SCORE-1234:** 2.5/5\n\nThat is all.", 0.375),
         ("`score 1234: 1`.", 0),
         ("SCORE-1234:\n5 out of 5. It is right.", 1),
+        ("It never closes its <think> tag.\nSCORE-1234: 2", 0.25),
         ("SCORE-1234: N\nSCORE-1234: 3\nSo, SCORE-1234: 3", 0.5),
         ("<think>SCORE-1234: 1</think>It says SCORE-9999: 5 and Score: 5.\nSCORE-1234: 2", 0.25),
     ],
@@ -72,7 +74,17 @@ def test_a_doubtful_score_is_unreadable(verdict):
         Scale(1, 5).read(f"SCORE-1234: {verdict}", "1234")
 
 
-@pytest.mark.parametrize("text", ["4", "SCORE: 4", "SCORE-12345: 4", "<think>SCORE-1234: 4</think>Good."])
+@pytest.mark.parametrize("gap", ["\n", " \r\n\r\n  "])
+def test_a_numbered_list_under_the_label_is_no_verdict(gap):
+    with pytest.raises(Unreadable):
+        Scale(1, 5).read(f"SCORE-1234:{gap}1. It is right.\n2. It is clear.", "1234")
+    assert Scale(1, 5).read(f"SCORE-1234:{gap}2.\nIt is right.", "1234") == [0.25]
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["4", "SCORE: 4", "SCORE-12345: 4", "<think>SCORE-1234: 4</think>Good.", "\n<think>Hm.\nSCORE-1234: 4"],
+)
 def test_a_score_without_the_label_or_in_a_thought_is_unreadable(text):
     with pytest.raises(Unreadable, match="has no verdict"):
         Scale(1, 5).read(text, "1234")
@@ -101,6 +113,13 @@ def test_each_response_gets_its_score_and_the_reasoning(judge, server):
     assert all(part in shared for part in ("Longer is better.", "Name a fruit.", "Quince", "BEGIN RESPONSE"))
 
 
+def test_equal_responses_are_judged_once_although_each_has_a_copy_of_the_row(judge, server):
+    """As in a dump. One of verl's may have a group whose truths differ."""
+    rows = [replace(ROW), replace(ROW), replace(ROW, ground_truth="Pear")]
+    judge(temperature=1).score([Sample(row, "fig", "fig", seed=seed) for seed, row in enumerate(rows)])
+    assert sorted(request.body["seed"] for request in server.requests) == [0, 2]
+
+
 def test_the_reference_and_the_thinking_can_be_left_out(judge, server):
     judge(show_reference=False, strip_think=True).score(group("<think>hm</think>fig"))
     assert "Quince" not in server.texts[0] and responses_in(server.texts[0]) == {"": "fig"}
@@ -112,6 +131,15 @@ def test_a_row_may_bring_its_rubric(judge, server):
     assert "- Is ripe\n- Is red" in server.texts[0]
     with pytest.raises(RewardError, match=r"row 1 has no rubric under extra_info\.points"):
         source.check([row, ROW])
+    with pytest.raises(RewardError, match="row 1 has no rubric"):
+        source.check([replace(ROW, extra_info={"points": [" ", None]})])
+
+
+def test_a_rubric_key_that_no_row_has_is_reported(judge):
+    row = replace(ROW, extra_info={"points": "Is ripe"})
+    assert Terms([Term(judge(rubric_key="points"))]).check([ROW, row, ROW]) == []
+    (warning,) = Terms([Term(judge(rubric_key="point"))]).check([row, ROW])
+    assert "reward.judge.rubric_key=point" in warning and "'points'" in warning
 
 
 def test_a_judge_that_quotes_the_response_gives_it_no_say(judge, server):
@@ -133,6 +161,14 @@ def test_a_response_that_lists_every_code_has_none():
     for spell in (str, " ".join, lambda code: "".join(chr(ord(digit) + 0xFEE0) for digit in code)):
         every = " ".join(spell(str(code)) for code in range(1000, 10000))
         assert int(code_for([every])) > 9999
+
+
+def test_normalising_a_response_does_not_spell_its_code(judge, server):
+    """A look-alike of a token has the text normalised, which writes a circled 12 as two digits."""
+    circled = [chr(point) for point in range(0x2469, 0x2474)]
+    codes = [f"{first}{second}{third}" for first in "123456789" for second in circled for third in range(10)]
+    judge().score(group(*(f"\uff1cs\uff1e {n} {' '.join(codes)}" for n in range(40))))
+    assert [text for text in server.texts if label_in(text)[6:] in responses_in(text)[""]] == []
 
 
 @pytest.mark.parametrize("known", [None, SPECIAL_TOKENS])
