@@ -8,11 +8,13 @@ import ast
 import logging
 import operator
 from collections.abc import Callable
+from decimal import Decimal
 from functools import cache
 from types import ModuleType
 from typing import Any
 
 from reward.errors import RewardError, describe
+from reward.rules.truth_text import plain_number
 
 _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.Add: operator.add,
@@ -50,6 +52,10 @@ def load_library() -> ModuleType:
 
 
 def accepts(answer: str, truth: str) -> bool:
+    given, wanted = plain_number(answer), plain_number(truth)
+    # The library reads numbers as floats, and rounds those within 1e-7 of a whole one.
+    if given and wanted and Decimal(given) != Decimal(wanted):
+        return False
     return bool(answer.strip()) and bool(load_library().grade_answer(answer, truth))
 
 

@@ -141,6 +141,12 @@ def test_an_answer_cannot_close_its_bracket_and_round_the_truth_away(rule, truth
         assert score(rule, f"\\boxed{{{answer}}}", truth).value == 0
 
 
+@pytest.mark.parametrize("rule", ["geometry3k", "numina"])
+@pytest.mark.parametrize(("truth", "wrong"), [("0.00000005", "0"), (str(10**17), str(10**17 + 1))])
+def test_tiny_and_huge_numbers_are_not_rounded_to_the_truth(rule, truth, wrong):
+    assert [score(rule, f"\\boxed{{{answer}}}", truth).parts["acc"] for answer in (truth, wrong)] == [1, 0]
+
+
 @seeded
 @given(st.lists(st.sampled_from([*"12x+-*/()", "0.5", "sqrt(3)", "pi", "y^2 "]), min_size=1, max_size=6))
 def test_arithmetic_is_read_as_sympy_reads_it(pieces):
