@@ -346,11 +346,11 @@ def test_a_continuous_run_validates_resumes_and_keeps_each_tokens_logprob(
     model = save_tiny_model(tmp_path / "model", eos_token_id=list(range(2, VOCABULARY, 24)))
     seen, update = {}, Updater.update_actor
 
-    def recording(updater, batch, step, timings):
+    def recording(updater, batch, step, *others):
         if not (folder := tmp_path / f"version{step - 1}").exists():
             updater._workers.export(folder)
         seen[step] = [(group.prompt_ids, r) for group in batch.groups for r in group.responses]
-        return update(updater, batch, step, timings)
+        return update(updater, batch, step, *others)
 
     monkeypatch.setattr(Updater, "update_actor", recording)
     options = [f"M.path={model}", *CONTINUOUS, "R.max_num_seqs=4", "data.max_response_length=48"]

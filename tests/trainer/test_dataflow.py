@@ -121,10 +121,10 @@ def test_partial_responses_go_on_under_new_weights_and_keep_their_logprobs(
 ):
     seen, update = [], Updater.update_actor
 
-    def recording(updater, batch, step, timings):
+    def recording(updater, batch, step, *others):
         updater._workers.export(tmp_path / f"version{step - 1}")
         seen.extend((step, group.prompt_ids, r) for group in batch.groups for r in group.responses)
-        return update(updater, batch, step, timings)
+        return update(updater, batch, step, *others)
 
     monkeypatch.setattr(Updater, "update_actor", recording)
     run = train(
