@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.algorithms.batches import batch_of
+from tests.algorithms.batches import algorithm_of, batch_of
 from tests.cases import reference_cases
 from trainer.algorithms.aggregation import Totals
 from trainer.algorithms.distillation import Distillation, summarise
@@ -102,6 +102,21 @@ def test_the_teachers_loss_is_added_to_the_others_or_replaces_them():
     assert both.item() == pytest.approx((task(*inputs)[0] + 0.5 * alone).item())
     assert (metrics["loss"], metrics["distillation/loss"]) == (both, alone)
     assert torch.autograd.grad(both, inputs[1].logprobs)[0].isfinite().all()
+
+
+def test_in_bypass_mode_the_policy_gradient_corrects_for_the_engine_only_once():
+    teaching = {"enabled": True, "teacher_models": {"teacher_model": {"model_path": "big"}}}
+    loss = {"loss_mode": "k1", "use_policy_gradient": True, "use_task_rewards": False}
+    correction = {"bypass_mode": True, "loss_type": "reinforce", "rollout_is": "token"}
+    keys = {
+        "distillation": teaching | {"distillation_loss": loss},
+        "algorithm.rollout_correction": correction,
+    }
+    rollout, logprobs = torch.tensor([[-1.0]]), torch.tensor([-0.9], requires_grad=True)
+    fields = {"rollout_logprobs": rollout, "old_logprobs": rollout, "teacher_logprobs": rollout * 2.9}
+    batch = batch_of(torch.tensor([[True]]), **fields)
+    algorithm_of(keys).objective(Totals.of(batch, 1), TokenOutputs(logprobs, logprobs), batch)[0].backward()
+    assert logprobs.grad.item() == pytest.approx(2 * math.exp(0.1))
 
 
 def test_a_batch_without_tokens_has_a_loss_of_zero_and_no_extremes():

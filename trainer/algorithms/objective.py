@@ -87,7 +87,9 @@ class Objective:
         if not (distillation := self.distillation):
             loss, of_task = self._task_loss(totals, outputs, batch, old_logprobs, weights)
             return loss, metrics | of_task | {"loss": loss}
-        loss, of_teacher = distillation(totals, self.aggregation, outputs.logprobs, batch, weights)
+        # In bypass mode, its ratio is to the rollout engine already, and weights would square that.
+        beside_ratio = None if self.bypass_mode else weights
+        loss, of_teacher = distillation(totals, self.aggregation, outputs.logprobs, batch, beside_ratio)
         if distillation.coef is not None:
             task_loss, of_task = self._task_loss(totals, outputs, batch, old_logprobs, weights)
             loss, metrics = task_loss + distillation.coef * loss, metrics | of_task
