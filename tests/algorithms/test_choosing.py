@@ -65,6 +65,27 @@ def test_a_rejected_token_has_no_gradient_from_any_term_and_leaves_the_others_al
     torch.testing.assert_close(gradients(rejecting), gradients(keys) * kept)
 
 
+@pytest.mark.parametrize("bypass_mode", [False, True])
+@pytest.mark.parametrize("loss_mode", ["kl_cov", "clip_cov"])
+def test_the_covariance_losses_choose_among_the_tokens_that_rejection_keeps(loss_mode, bypass_mode):
+    keys = {"loss_mode": loss_mode, "kl_cov_ratio": 0.1, "clip_cov_ratio": 0.1, "clip_cov_lb": 0}
+    rejecting = {"rollout_rs": "token_k2", "rollout_rs_threshold": 0.08, "bypass_mode": bypass_mode}
+    objective, batch = algorithm_of({"A.policy_loss": keys, CORRECTION: rejecting}).objective, random_batch()
+    logprobs = batch.old_logprobs * 1.1
+    gaps = (logprobs if bypass_mode else batch.old_logprobs) - batch.rollout_logprobs
+    kept = batch.loss_mask & (gaps.abs() < 0.4)
+    _, settled = objective.for_mini_batch(batch, logprobs, np.random.default_rng(0))
+    assert (settled.chosen & kept).sum() == settled.chosen.sum() == kept.sum() // 10 > 0
+    assert torch.equal(settled.loss_mask, batch.loss_mask)
+
+
+def test_groups_that_an_update_leaves_out_do_not_lower_its_share_of_rejected_tokens(train):
+    rejecting = [f"{CORRECTION}.rollout_rs=token_k1", f"{CORRECTION}.rollout_rs_threshold='5_6'"]
+    (metrics,) = train("FN.name=flat_on_even_rows", "trainer.total_training_steps=1", *rejecting).metrics
+    assert 0 < metrics["training/flat_group_ratio"] < 1
+    assert metrics["actor/rejected_fraction"] == pytest.approx(1)
+
+
 @pytest.mark.parametrize("family", ["llama", "gemma2", "bloom"])
 def test_the_collision_entropy_is_that_of_the_whole_vocabulary(model_folder, family):
     policy = Policy.load(str(model_folder(family)), torch.float32, torch.device("cpu"), False)

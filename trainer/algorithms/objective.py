@@ -37,7 +37,7 @@ class Objective:
     kl_estimator: Estimator = "low_var_kl"
     policy_loss: Function = field(default_factory=lambda: Function(vanilla))
     importance: Importance | None = None
-    # A rejected token adds nothing to any term, and still counts in the denominators.
+    # A rejected token adds nothing to any term, and still counts in the mini-batch's `totals`.
     rejection: tuple[Criterion, ...] = ()
     # Whether the rollout engine's log-probs serve as the old ones. Weights and rejection then compare
     # them with the current ones.
@@ -57,7 +57,10 @@ class Objective:
     ) -> tuple["Objective", Batch]:
         """Settle what `looks_ahead` is about, so that each micro-batch's loss needs only its own rows."""
         if self.choose:
-            batch = replace(batch, chosen=self.choose(batch, logprobs, random))
+            # A rejected token has no loss to restrain, and would take the place of one that has.
+            old_logprobs = logprobs if self.bypass_mode or batch.old_logprobs is None else batch.old_logprobs
+            kept = replace(batch, loss_mask=kept_by(self.rejection, batch, old_logprobs))
+            batch = replace(batch, chosen=self.choose(kept, logprobs, random))
         return self.normalized(batch, logprobs) if self.bypass_mode else self, batch
 
     def normalized(self, batch: Batch, logprobs: Tensor) -> "Objective":

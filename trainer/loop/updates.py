@@ -18,8 +18,14 @@ from workers.interfaces import ModelWorkers, Role, UpdateResult
 from workers.records import Batch, Group, TokenOutputs
 
 _SKIPS_IN_A_ROW_THAT_STOP = 3
+_OUT_OF_RANGE = (
+    " The model's activations may also exceed float16's range: set "
+    "actor_rollout_ref.actor.fsdp_config.dtype=bfloat16."
+)
 # The actor's metrics to which a group without advantages adds nothing.
 _ZERO_WITHOUT_GRADIENT = ("loss", "pg_loss", "pg_clipfrac", "pg_clipfrac_lower")
+# Those that are unknown for such a group, and become means over the others' tokens.
+_UNKNOWN_WITHOUT_A_PASS = ("ppo_kl", "rejected_fraction")
 
 
 @dataclass(frozen=True)
@@ -177,6 +183,6 @@ def _of_a_part(result: UpdateResult, tokens: int, totals: Totals) -> UpdateResul
     """Complete the metrics of an update that ran only so many of its mini-batch's `totals.tokens`."""
     metrics = dict.fromkeys(_ZERO_WITHOUT_GRADIENT, 0.0) | result.metrics
     if tokens:
-        # It is unknown for the other tokens, so it becomes the mean over these.
-        metrics["ppo_kl"] *= totals.tokens / tokens
+        for name in metrics.keys() & _UNKNOWN_WITHOUT_A_PASS:
+            metrics[name] *= totals.tokens / tokens
     return replace(result, metrics=metrics)
