@@ -270,7 +270,10 @@ class Planner(Steps):
             with self.diagnostics.catching():
                 terms[section] = build_term(self.config, section, self.reward_models, self.stack)
         is_default = "reward" in terms and isinstance(terms["reward"].source, RuleSource)
-        if self.config.distillation.replaces_rewards and is_default and not self.config.reward.rule:
+        # The built-in filter would drop every row that has no score.
+        filtering = self.config.algorithm.filter_groups
+        needs_scores = self.config.reward.rule or (filtering.enable and not filtering.path)
+        if self.config.distillation.replaces_rewards and is_default and not needs_scores:
             # Nothing trains on it, but where a row has a rule, its score is worth knowing.
             terms["reward"] = replace(terms["reward"], knows=_has_rule)
         return terms
