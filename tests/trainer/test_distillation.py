@@ -4,8 +4,10 @@ import json
 from contextlib import ExitStack
 
 import pytest
+from omegaconf import OmegaConf
 
 from tests.cases import SAMPLE_DATA, needs_sample_data
+from tests.obvious import plain_model
 from tests.runs import STEADY, TWO, assert_close_runs, assert_same_run, chat_row, write_rows
 from tests.tiny import VOCABULARY, save_tiny_model, tiny_tokenizer
 from tests.tiny_vision import picture, save_tiny_vision_model
@@ -178,6 +180,21 @@ def test_rows_that_have_a_rule_are_still_scored(train):
     core = sorted(name for name in run.metrics[0] if name.startswith("val-core/"))
     assert core == ["val-core/openai/gsm8k/acc/mean@1", "val-core/toy/reward/mean@1"]
     assert run.series("actor/distillation/abs_loss") == pytest.approx([0], abs=1e-5)
+
+
+def test_a_filter_that_compares_scores_needs_a_reward_for_every_row(train, no_weights):
+    train.use_defaults("FN.path")
+    filtered = ["algorithm.filter_groups.enable=true", "algorithm.filter_groups.metric=seq_reward"]
+    assert "no built-in rule scores" in train.refused(*teacher(train.model), ALONE, *filtered)
+
+
+@pytest.mark.parametrize("mode", ["reverse_kl", "forward_kl_topk", "k3"])
+def test_a_teacher_that_overflows_is_named(train, tmp_path, mode):
+    path, model = save_tiny_model(tmp_path / "large"), plain_model(train.model)
+    model.model.norm.weight.data.fill_(60_000)
+    model.save_pretrained(path)
+    message = train.refused(*teacher(path, mode), "A.fsdp_config.dtype=float16")
+    assert f"{T}.teacher_model.model_path={path} gave values that are not finite" in message
 
 
 def test_the_memory_estimate_has_the_teacher_where_it_is(train, model_folder):

@@ -76,4 +76,5 @@ def test_a_run_goes_on_through_overflows_and_resumes_with_its_scale(train):
 
 def test_a_gradient_that_no_scale_makes_finite_stops_the_run(train):
     options = ["FN.name=huge", "algorithm.norm_adv_by_std_in_grpo=false", "A.ppo_epochs=14"]
-    assert "not finite in 3 updates" in train.refused(FLOAT16, *options)
+    message = train.refused(FLOAT16, *options)
+    assert "not finite in 3 updates" in message and "exceed float16's range" in message

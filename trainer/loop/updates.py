@@ -168,6 +168,7 @@ class Updater:
             raise UserError(
                 f"Stopped at step {step}: the gradient was not finite in {skipped} updates of the {role} in "
                 f"a row. Lower {self._roles[role].section}.optim.lr, and check the scale of the reward."
+                + (_OUT_OF_RANGE if result.loss_scale else "")
             )
         return result
 

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable
 
+import torch
 from torch import Tensor
 from torch.distributed.fsdp import register_fsdp_forward_method
 
+from workers.errors import WorkerError
 from workers.model.layers.comparison import TeacherHead
 from workers.model.layers.compiling import compile_blocks
 from workers.model.teacher import TeacherModel
@@ -39,6 +41,9 @@ class Teachers:
             if rows := micro_batch.rows_in(batch):
                 batch.fill(fields, rows, part)
         self._rest(index)
+        # Only now, since the other ranks need this one for every pass.
+        if not all(map(_is_finite, fields.values())):
+            raise self._not_finite(index)
         return Batch([], batch.loss_mask).with_tensors(fields)
 
     def head(self, index: int) -> TeacherHead:
@@ -54,6 +59,14 @@ class Teachers:
         """All ranks gather it, and the first returns it."""
         head = self.head(index)
         return None if self._ranks.rank else head._replace(weight=head.weight.cpu())
+
+    def _not_finite(self, index: int) -> WorkerError:
+        teacher, remedy = self._settings.teachers[index], "Check its weights."
+        if self._settings.compute_dtype == torch.float16:
+            remedy = "It may exceed float16's range: set actor_rollout_ref.actor.fsdp_config.dtype=bfloat16."
+        return WorkerError(
+            f"{teacher.section}.model_path={teacher.role.path} gave values that are not finite. {remedy}"
+        )
 
     def _load(self, index: int) -> TeacherModel:
         settings, spec = self._settings, self._settings.teachers[index].role
@@ -81,3 +94,8 @@ class Teachers:
         self.models[index].release_gathered_weights()
         if offloader := self._offloaders.get(index):
             offloader.offload()
+
+
+def _is_finite(values: Tensor) -> bool:
+    """A NaN reaches both extremes, which take no copy of a step's hidden states."""
+    return all(extreme.isfinite() for extreme in values.aminmax())
