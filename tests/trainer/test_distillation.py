@@ -14,6 +14,7 @@ from tests.tiny_vision import picture, save_tiny_vision_model
 from tests.trainer.planning import config_of
 from tests.trainer.test_verl_keys import loaded
 from trainer.base.errors import UserError
+from trainer.config.load import load
 from trainer.data.diagnostics import Diagnostics
 from trainer.setup.memory.estimate import estimate
 from trainer.setup.plan import Planner
@@ -22,6 +23,7 @@ T, L = "distillation.teacher_models", "distillation.distillation_loss"
 ON, ALONE = "distillation.enabled=true", f"{L}.use_task_rewards=false"
 ONE = f"{ON} {T}.teacher_model.model_path=big"
 PAIR = f"{ON} {T}.a.model_path=x {T}.a.key=1 {T}.b.model_path=y {T}.b.key=2"
+GRADIENT, CORRECTION = f"{L}.loss_mode=k1 {L}.use_policy_gradient=true", "algorithm.rollout_correction"
 POOL = "distillation.nnodes=1 distillation.n_gpus_per_node"
 
 
@@ -87,12 +89,24 @@ def test_teachers_divide_their_devices(keys, shares):
         (ONE, f"{L}.topk=8 {L}.clip_ratio_low=0.1 distillation.n_gpus_per_node=2 {T}.teacher_model.key=x"),
         (PAIR, f"{T}.teacher_model.model_path=z {T}.b.inference.enforce_eager=true {T}.b.num_replicas=2"),
         (f"{ONE} {ALONE}", f"algorithm.adv_estimator=gae A.use_kl_loss=true {L}.distillation_loss_coef=2"),
+        (f"{ONE} {ALONE}", "algorithm.adv_estimator=gae A.policy_loss.loss_mode=sapo A.tau_pos=2"),
+        (f"{ONE} {GRADIENT} A.ppo_mini_batch_size=4 data.train_batch_size=4", f"{L}.clip_ratio_high=0.3"),
+        (
+            f"{ONE} {ALONE} {GRADIENT} {CORRECTION}.bypass_mode=true",
+            f"algorithm.adv_estimator=gae {CORRECTION}.loss_type=reinforce {CORRECTION}.rollout_is=token",
+        ),
     ],
 )
 def test_keys_without_effect_are_reported(keys, unused):
     warnings = loaded(f"{keys} {unused}").warnings
     named = {key.rpartition(".")[2] for text in warnings for key in text.rpartition(": ")[2].split(", ")}
     assert named == {setting.partition("=")[0].rpartition(".")[2] for setting in unused.split()}
+
+
+def test_the_saved_config_of_named_teachers_loads_without_warnings():
+    config = loaded(f"{PAIR} data.val_files=rows").config
+    again = load(OmegaConf.create(config.model_dump()))
+    assert (again.config, again.warnings) == (config, [])
 
 
 @needs_sample_data

@@ -137,6 +137,22 @@ def test_a_working_key_reaches_the_config_without_a_warning(name):
     assert result.warnings == []
 
 
+@pytest.mark.parametrize(
+    ("loss_mode", "key", "acts"),
+    [
+        ("sapo", "tau_neg", False),
+        ("dro", "policy_loss.dro_beta", False),
+        ("kl_cov", "policy_loss.ppo_kl_coef", False),
+        ("clip_cov", "policy_loss.clip_cov_ratio", True),
+    ],
+)
+def test_a_key_that_acts_only_as_the_ratio_moves_is_reported_with_one_update_a_step(loss_mode, key, acts):
+    one = f"data.train_batch_size=4 A.ppo_mini_batch_size=4 A.policy_loss.loss_mode={loss_mode} A.{key}=0.5"
+    warning = f"No effect, as the ratio is always 1 with one update a step: actor_rollout_ref.actor.{key}"
+    assert loaded(one).warnings == ([] if acts else [warning])
+    assert loaded(f"{one} A.ppo_epochs=2").warnings == []
+
+
 def test_verls_short_forms_of_values():
     config = loaded("trainer.logger=console A.fsdp_config.model_dtype=fp32 A.fsdp_config.dtype=bf16").config
     precisions = config.actor_rollout_ref.actor.fsdp_config

@@ -75,20 +75,24 @@ def mark_unused_in_distillation(config: Config, mark: Callable[[object, str, str
     is_top_k = loss.loss_mode == "forward_kl_topk"
     mark(not is_top_k, "only forward_kl_topk reads it", LOSS, "topk log_prob_min_clamp")
     mark(None not in (loss.clip_ratio_low, loss.clip_ratio_high), "both sides are set", LOSS, "clip_ratio")
-    ppo_keys = "policy_loss_mode clip_ratio clip_ratio_low clip_ratio_high"
-    mark(not loss.use_policy_gradient, "use_policy_gradient is off", LOSS, ppo_keys)
+    sides = "clip_ratio clip_ratio_low clip_ratio_high"
+    mark(config.ratio_is_always_one, "the ratio is always 1 with one update a step", LOSS, sides)
+    mark(not loss.use_policy_gradient, "use_policy_gradient is off", LOSS, f"policy_loss_mode {sides}")
     if loss.use_task_rewards:
         return
     reason = "the teacher's loss is the whole loss"
     mark(True, reason, LOSS, "distillation_loss_coef")
-    clips = "clip_ratio clip_ratio_low clip_ratio_high clip_ratio_c"
-    mark(True, reason, ACTOR, f"policy_loss {clips} entropy_coeff use_kl_loss kl_loss_coef kl_loss_type")
+    mark(True, reason, ACTOR, f"policy_loss {sides} clip_ratio_c tau_pos tau_neg")
+    mark(True, reason, ACTOR, "entropy_coeff use_kl_loss kl_loss_coef kl_loss_type")
     mark(True, reason, REF, " ".join(type(config.actor_rollout_ref.ref).model_fields))
     mark(True, reason, "critic", " ".join(type(config.critic).model_fields))
     mark(True, reason, "trainer", "critic_warmup")
     applying = ("mask_truncated_responses", "rollout_correction", "filter_groups")
     unread = (name for name in type(config.algorithm).model_fields if name not in applying)
     mark(True, reason, "algorithm", " ".join(unread))
+    section = "algorithm.rollout_correction"
     weights = "rollout_is rollout_is_threshold rollout_is_batch_normalize"
-    is_direct = not loss.use_policy_gradient
-    mark(is_direct, "the direct loss has no importance weights", "algorithm.rollout_correction", weights)
+    mark(True, reason, section, "loss_type")
+    bypass = config.algorithm.rollout_correction.bypass_mode
+    mark(bypass, "the teacher's loss has no importance weights in bypass mode", section, weights)
+    mark(not loss.use_policy_gradient, "the direct loss has no importance weights", section, weights)

@@ -115,6 +115,9 @@ def load(
 
     # Setting a key to null takes it back, and asks for no effect.
     given = _without(given, OVERRIDES) | keys_in_overrides(given)
+    # A saved config lists all of a named teacher's keys, which have their defaults under another name.
+    of_teachers = (key for key in given if as_listed(key) != key and key not in typed_keys)
+    given = _without(given, [key for key in of_teachers if given[key] == defaults().get(as_listed(key))])
     keys = [*(key for key in given if given[key] is not None), *source_keys]
     warnings += _without_effect(keys, find_unused(config))
     return Loaded(config, [*warnings, *checks.algorithm_warnings(config), *distillation_warnings(config)])

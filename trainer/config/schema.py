@@ -267,6 +267,13 @@ class Config(Section):
         return not correction.bypass_mode and (in_advantages or normalises)
 
     @property
+    def ratio_is_always_one(self) -> bool:
+        """Whether every update's old log-probs are its own."""
+        actor = self.actor_rollout_ref.actor
+        one_update = actor.ppo_mini_batch_size == self.data.train_batch_size and actor.ppo_epochs == 1
+        return one_update and not self.algorithm.rollout_correction.bypass_mode
+
+    @property
     def loss_mode(self) -> str:
         """In bypass mode, `reinforce` is the plain policy gradient under importance weights."""
         reinforces = self.algorithm.rollout_correction.reinforces

@@ -88,9 +88,9 @@ def _updates(config: Config, mark: Mark) -> None:
     mark(None not in (actor.clip_ratio_low, actor.clip_ratio_high), "both sides are set", ACTOR, "clip_ratio")
     loss, clips = actor.policy_loss, "clip_ratio clip_ratio_low clip_ratio_high clip_ratio_c"
     if not loss.path:
-        one_update = one_mini_batch and actor.ppo_epochs == 1
-        bypass = config.algorithm.rollout_correction.bypass_mode
-        mark(one_update and not bypass, "the ratio is always 1 with one update a step", ACTOR, clips)
+        # Unlike these, clip_cov changes the gradient at a ratio of 1.
+        off_one = " ".join([clips, *(_KEYS_OF_A_LOSS[name] for name in ("sapo", "dro", "kl_cov"))])
+        mark(config.ratio_is_always_one, "the ratio is always 1 with one update a step", ACTOR, off_one)
         has_dual_clip = config.loss_mode in ("vanilla", "dppo_tv", "dppo_kl")
         mark(not has_dual_clip, f"{config.loss_mode} has no dual clip", ACTOR, "clip_ratio_c")
         has_clip = "clipping" in inspect.signature(LOSSES[config.loss_mode]).parameters
