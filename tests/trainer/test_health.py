@@ -116,6 +116,7 @@ def ramp(first, last, steps=10):
 
 SETTLING = {"flat": ramp(0.5, 1), "entropy": ramp(1.4, 0.02), "cut": ramp(0.9, 0, 15)}
 STUCK = ["entropy_collapse", "flat_groups"]
+TAUGHT = ("distillation.enabled=true", "distillation.teacher_models.teacher_model.model_path=big")
 STALE = ("R.partial_rollout=true", "R.max_staleness=2", "R.oversample_ratio=0.5")
 
 
@@ -131,6 +132,13 @@ STALE = ("R.partial_rollout=true", "R.max_staleness=2", "R.oversample_ratio=0.5"
         pytest.param((), {"score": 0.98, "flat": 0.9}, ["flat_groups"], id="too easy from the start"),
         pytest.param(
             ("algorithm.adv_estimator=gae",), {"flat": 1}, [], id="a critic learns from zero-variance groups"
+        ),
+        pytest.param(TAUGHT, {"flat": 1}, [], id="a teacher teaches zero-variance groups"),
+        pytest.param(
+            (*TAUGHT, "distillation.distillation_loss.use_task_rewards=false"),
+            SETTLING | {"score": 0, "highest": 0},
+            [],
+            id="the entropy follows the teacher's",
         ),
         pytest.param(
             ("A.loss_agg_mode=seq-mean-token-sum",),

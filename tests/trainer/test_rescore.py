@@ -201,6 +201,19 @@ def test_a_changed_reward_is_compared_and_can_be_reported_on(rescore, dump, tmp_
     assert [(item["old"], item["score"]) for item in groups_in(page)[2]["responses"]] == [(0, 0), (0, 9)]
 
 
+def test_a_run_that_trains_only_on_a_teacher_has_no_advantages(rescore, dump, tmp_path):
+    keys = {
+        "enabled": True,
+        "teacher_models.big.model_path": "big",
+        "distillation_loss.use_task_rewards": False,
+    }
+    OmegaConf.save({"distillation": nest(keys)}, tmp_path / "taught.yaml")
+    options = ["--config-path", tmp_path, "--config-name", "taught", "algorithm.adv_estimator=rloo"]
+    again = rescore(dump, *options, *BY_NAME)
+    assert [line["advantage"] for line in again.dump(7)] == [None] * 8
+    assert "none, as the teacher's loss is the whole loss" in again.out
+
+
 def test_a_failure_stops_it_or_is_left_out_as_in_training(rescore, dump, tmp_path):
     dump.write_text(dump.read_text().replace('"9"', '"nine"'))
     assert "saved.jsonl, group 7-2" in rescore(dump, *BY_NAME, status=1).err

@@ -39,7 +39,7 @@ class HealthSettings:
     max_response_length: int
     # Whether the loss, and so the logged entropy, is a sum over each response's tokens.
     sums_over_tokens: bool
-    # Whether a zero-variance group has no advantages.
+    # Whether a zero-variance group teaches nothing, as it has neither advantages nor a teacher.
     compares_within_groups: bool
     may_be_stale: bool
     has_importance_weights: bool
@@ -79,9 +79,9 @@ class HealthChecks:
                 texts |= self._constants.warnings(is_solved=self._is_solved)
                 texts["flat_groups"] = self._zero_variance_groups()
                 texts["cut_responses"] = self._truncated_responses()
+                texts["entropy_collapse"] = self._entropy_collapse()
             texts |= {
                 "all_masked": self._all_masked(step, metrics),
-                "entropy_collapse": self._entropy_collapse(),
                 "sampler_gap": self._large_gap(step, metrics),
             }
             if not texts["sampler_gap"] and "sampler_gap" not in self._warned:

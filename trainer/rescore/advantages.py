@@ -22,6 +22,7 @@ class Advantages:
         config = config.replace(unread)
         algorithm, self._name = choose_algorithm(config), config.algorithm.adv_estimator
         needs = {
+            "the teacher's loss is the whole loss": config.distillation.replaces_rewards,
             f"algorithm.adv_estimator={self._name} needs a critic": algorithm.has_critic,
             f"algorithm.adv_estimator={self._name} needs a greedy response": algorithm.has_greedy_baseline,
             f"algorithm.adv_estimator={self._name} needs the policy": algorithm.reads_sum_pi_squared,

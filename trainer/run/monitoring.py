@@ -32,8 +32,8 @@ def health_settings(config: Config) -> HealthSettings:
         responses_per_step=config.data.train_batch_size * rollout.n,
         max_response_length=config.data.max_response_length,
         sums_over_tokens="token-sum" in actor.loss_agg_mode,
-        compares_within_groups=bool(algorithm.adv_estimator_path)
-        or algorithm.adv_estimator not in _NOT_BY_GROUP,
+        compares_within_groups=not config.distillation.enabled
+        and (bool(algorithm.adv_estimator_path) or algorithm.adv_estimator not in _NOT_BY_GROUP),
         may_be_stale=config.may_be_stale,
         has_importance_weights=config.importance_level is not None,
         trains_on_rewards=not config.distillation.replaces_rewards,
