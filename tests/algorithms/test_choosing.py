@@ -154,3 +154,10 @@ def test_gdpo_reads_the_components_and_refuses_one_that_a_response_lacks():
 def test_keys_that_cannot_work_are_refused(keys, message):
     with pytest.raises(UserError, match=message):
         algorithm_of(keys)
+
+
+def test_kl_cov_has_no_penalty_before_the_weights_move(train):
+    """This estimator has old log-probs from a pass of their own, which rounds otherwise than the update."""
+    options = ["algorithm.adv_estimator=optimal_token_baseline", "A.ppo_micro_batch_size_per_gpu=1"]
+    options += ["A.fsdp_config.dtype=bfloat16", "A.policy_loss={loss_mode:kl_cov,kl_cov_ratio:0.5}"]
+    assert train(*options).series("actor/ppo_kl") == [0, 0]

@@ -110,7 +110,8 @@ class Updater:
                 totals = Totals.of(batch, self._algorithm.loss_scale_factor, all_rows)
                 rows = [row for row in all_rows if row in trained_rows]
                 mini_batch, supplies_old = for_loss.select(rows), first_supplies_old and not results
-                if supplies_old and known_old is None:
+                if not results and not objective.bypass_mode:
+                    # Another pass's would differ by rounding, whose sign `kl_cov` turns into a gradient.
                     mini_batch = replace(mini_batch, old_logprobs=None)
                 loss = objective
                 if objective.looks_ahead:
