@@ -72,7 +72,7 @@ class WatchedWorker(ModelWorker):
         shards = [weight.to_local() for weight in weights if isinstance(weight, DTensor)]
         observe("worker", sharded_share=sum(map(Tensor.numel, shards)) / sum(map(Tensor.numel, weights)))
         if self.engine:
-            self.engine = _WatchedEngine(self.engine._engine, self.roles, settings)
+            self.engine = _WatchedEngine(self.engine._engine, self.roles, settings, self._profiler)
             observe("sleep", before=before, after=_used_share(settings.device))
 
     def update(self, *arguments: Any) -> UpdateResult:
