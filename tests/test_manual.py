@@ -318,7 +318,6 @@ RESULTS = {
     "sampling": (["run/earlier_runs/1"], []),
     "scaling": ([], []),
     "slurm": ([], ["16 workers on cuda", "Sweep job 2"]),
-    "verl": (["run/final_model"], ["math_verify"]),
 }
 
 

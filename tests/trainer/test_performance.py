@@ -72,7 +72,7 @@ def test_a_terminal_gets_the_speeds_that_fit(capsys, monkeypatch):
 
 def names_on_the_page():
     """`a/{b,c}` stands for two."""
-    yield from names_in(PAGE.partition("## Training metrics")[2])
+    yield from names_in(PAGE.partition("## Training metrics")[2].replace(section("Distillation"), ""))
     yield from re.findall(r"`(val-aux/\w+)`", PAGE)
 
 
@@ -82,12 +82,17 @@ def names_in(tables):
         yield from map("".join, itertools.product(*choices))
 
 
-EPISODE_METRICS = set(names_in(PAGE.partition("### Episodes")[2].partition("\n#")[0]))
+def section(title):
+    return PAGE.partition(f"### {title}")[2].partition("\n#")[0]
+
+
+EPISODE_METRICS = set(names_in(section("Episodes")))
 
 
 def undocumented(run):
     def general(name):
         name = re.sub(r"^val-\w+/toy/\w+/", "", re.sub("^reward/.+/", "reward/<part>/", name))
+        name = name.replace("rollout_rs_token_k2_", "rollout_rs_<option>_")
         return re.sub(r"@\d+", "@k", re.sub(r"@\d+$", "@N", name))
 
     logged = {general(name) for step in run.metrics for name in step}
@@ -100,18 +105,32 @@ def test_the_page_has_every_metric_and_no_other(train):
         *("algorithm.filter_groups.enable=true", "algorithm.filter_groups.metric=seq_reward"),
         *("algorithm.rollout_correction.rollout_is=token", "FN.name=detailed", "reward.on_failure=skip"),
         *("R.val_kwargs.n=2", "trainer.test_freq=2", "trainer.save_freq=2", "A.entropy_coeff=0.01"),
+        "algorithm.rollout_correction={rollout_rs:token_k2,rollout_rs_threshold:1}",
+        "A.fsdp_config.dtype=float16",
     )
     assert undocumented(run) == []
     last = run.metrics[-1]
     never_logged = {name for name in names_on_the_page() if not re.search("[<@]", name)} - set(last)
-    # A GPU's, and those that the tests of experts, images, rules, scheduling, restarts and episodes check.
+    # A GPU's, and those that the tests of experts, images, rules, scheduling, restarts, episodes and teachers
+    # check.
     others = (
         "perf/max_memory_allocated_gb perf/max_memory_reserved_gb perf/experts_per_rank "
-        "timing_s/encode_images reward/rule_exhausted/mean rollout/recomputed_tokens "
+        "timing_s/encode_images reward/rule_exhausted/mean rollout/recomputed_tokens timing_s/teacher "
         "timing_s/wait perf/restarts/workers perf/restarts/engines perf/restarts/reward_models"
     )
     assert never_logged == set(others.split()) | EPISODE_METRICS
     assert 0 < last["perf/mfu/actor"] < 1 and 0 < last["perf/mfu/critic"] < 1
+
+
+def test_the_page_has_every_metric_of_distillation_and_no_other(train, model_folder):
+    teacher = ["distillation.enabled=true"]
+    teacher += [f"distillation.teacher_models.teacher_model.model_path={model_folder()}"]
+    logged, prefix = set(), "actor/distillation/"
+    for loss in ("loss_mode:k1,use_policy_gradient:true", "loss_mode:forward_kl_topk,topk:4"):
+        run = train(*teacher, f"distillation.distillation_loss={{{loss}}}", "trainer.total_training_steps=1")
+        assert run.metrics[0]["timing_s/teacher"] > 0
+        logged |= set(undocumented(run))
+    assert logged == {prefix + name for name in names_in(section("Distillation"))}
 
 
 @pytest.mark.parametrize("save_freq", [2, 10])

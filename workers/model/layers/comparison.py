@@ -142,9 +142,9 @@ class _ChunkedComparison(torch.autograd.Function):
     ) -> Tensor:
         values = hidden.new_empty(len(hidden), comparison.columns, dtype=torch.float32)
         for rows in comparison.chunks(chunk_size):
-            inputs = linear(hidden[rows], weight), scaling, *comparison.teachers_side(rows)
-            values[rows] = torch.cat(by_rows(comparison.values, *inputs))
-            del inputs
+            output, of_teacher = linear(hidden[rows], weight), comparison.teachers_side(rows)
+            values[rows] = torch.cat(by_rows(comparison.values, output, scaling, *of_teacher))
+            del output, of_teacher
         ctx.save_for_backward(hidden, weight)
         ctx.comparison, ctx.scaling, ctx.chunk_size = comparison, scaling, chunk_size
         return values
