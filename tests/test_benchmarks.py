@@ -334,6 +334,15 @@ def test_step_time_runs_the_trainer(model, capsys):
 
 
 @pytest.mark.stack
+def test_step_time_gives_both_trainers_the_same_distillation(model, capsys):
+    arguments = ["--model", model, "--teacher", model, "--trl-python", sys.executable]
+    assert step_time.main(["chat", "--steps", "3", *arguments]) == 0
+    result = last_json(capsys)
+    assert result["cohort"]["necessary_tflop"] == pytest.approx(result["trl"]["necessary_tflop"])
+    assert result["cohort"]["teacher_s"] > 0 == result["cohort"]["ref_s"]
+
+
+@pytest.mark.stack
 def test_growth_gives_each_point_its_own_peak(model, capsys):
     assert growth.main(["--model", model, "--sizes", "n", "--factors", "10"]) == 0
     usual, grown = last_json(capsys).values()

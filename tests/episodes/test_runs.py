@@ -199,3 +199,12 @@ def test_continuous_scheduling_carries_episodes_over_weight_syncs(train, mixed, 
     assert 0 < max(run.series("rollout/staleness/max")) <= 2
     assert run.series("rollout/discarded_responses") == [0] * 4
     assert max(run.series("training/rollout_logprobs_diff_mean")) < 1e-4
+
+
+@pytest.mark.stack
+def test_a_teacher_reads_episodes_in_the_students_context_under_continuous_scheduling(train, mixed, cluster):
+    keys = ["actor_rollout_ref.hybrid_engine=false", "R.nnodes=1", "R.n_gpus_per_node=1", "A.optim.lr=1e-9"]
+    keys += ["R.scheduling=continuous", "R.max_staleness=2", "distillation.enabled=true"]
+    keys += [f"distillation.teacher_models.teacher_model.model_path={train.model}"]
+    run = train(*mixed, *keys, "distillation.distillation_loss.loss_mode=reverse_kl")
+    assert run.series("actor/distillation/loss_max") == pytest.approx([0, 0], abs=1e-5)

@@ -201,6 +201,17 @@ def test_verls_generative_reward_model_trains(train, local):
     assert run.config["reward"]["timeout"] == 300 and "Warning" not in run.err
 
 
+@pytest.mark.stack
+@pytest.mark.parametrize("is_apart", [False, True])
+def test_a_generative_reward_model_under_continuous_scheduling(train, local, cluster, is_apart):
+    keys = ["actor_rollout_ref.hybrid_engine=false", "R.nnodes=1", "R.n_gpus_per_node=1", "FN.name=graded"]
+    keys += ["RM.enable_resource_pool=true", "RM.nnodes=1", "RM.n_gpus_per_node=1"] * is_apart
+    run = train.validated(
+        *local, *keys, "R.scheduling=continuous", "R.max_staleness=2", "reward.num_workers=1"
+    )
+    assert len({line["score"] for step in (1, 2) for line in run.dump(step)}) > 12
+
+
 def test_a_lost_worker_is_raised_although_the_function_hides_it(train, local):
     class Lost:
         def advance(self, *_):
