@@ -246,14 +246,10 @@ class Planner(Steps):
 
     @step
     def checked_teachers(self) -> list[teachers.CheckedTeacher]:
-        checked = []
-        for section in self.config.distillation.teachers:
-            teacher, warnings = teachers.check_teacher(
-                self.config, section, self.saved_model.config, self.tokenizer
-            )
-            checked.append(teacher)
-            self.warn(warnings)
-        return checked
+        return [
+            teachers.check_teacher(self.config, section, self.saved_model.config, self.tokenizer)
+            for section in self.config.distillation.teachers
+        ]
 
     # The reward.
 
@@ -466,9 +462,11 @@ class Planner(Steps):
 
     @step
     def teachers_check(self) -> None:
-        """Check that every row has a teacher, which can read it."""
+        """Check the teachers' weights, and that every row has a teacher, which can read it."""
         if not (choice := teachers.teacher_choice(self.config)):
             return
+        for teacher in self.checked_teachers:
+            self.warn(teachers.check_weights(teacher))
         examples = teachers.assign_rows(choice, [self.training_rows.prompts, self.validation_rows.prompts])
         extremes = self.training.prompts.extremes + self.validation.prompts.extremes
         for index, teacher in enumerate(self.checked_teachers):

@@ -58,15 +58,14 @@ def teacher_choice(config: Config) -> TeacherChoice | None:
 
 def check_teacher(
     config: Config, section: str, policy: PretrainedConfig, tokenizer: PreTrainedTokenizerBase
-) -> tuple[CheckedTeacher, list[str]]:
-    """Check a teacher by its config, its files' headers and its tokenizer. Also returns warnings."""
+) -> CheckedTeacher:
+    """Check a teacher by its config and its tokenizer, which is all that a layout needs."""
     keys, key = config.distillation.teachers[section], f"{section}.model_path"
     path, trusted = str(keys.model_path), keys.trust_remote_code
     trusted = config.actor_rollout_ref.model.trust_remote_code if trusted is None else trusted
     model_checks.check_kind(path, load_config(path, trusted), key)
     saved = SavedModel(path, trusted)
     model_checks.check_has_head(saved, key)
-    warnings = model_checks.check_weights(saved, key)
     teacher = CheckedTeacher(section, path, trusted, saved.config)
 
     _require_same_tokens(teacher, tokenizer.get_vocab(), load_tokenizer(path, trusted).get_vocab())
@@ -82,7 +81,12 @@ def check_teacher(
             f"{LOSS}.loss_mode={loss.loss_mode} runs the teacher's head apart from its layers, which is not "
             f"known to work for {teacher}, as {reason}. Choose forward_kl_topk, k3 or k1."
         )
-    return teacher, warnings
+    return teacher
+
+
+def check_weights(teacher: CheckedTeacher) -> list[str]:
+    saved = SavedModel(teacher.path, teacher.trust_remote_code)
+    return model_checks.check_weights(saved, f"{teacher.section}.model_path")
 
 
 def _require_same_tokens(teacher: CheckedTeacher, policy: Mapping[str, int], own: Mapping[str, int]) -> None:
