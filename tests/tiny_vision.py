@@ -51,6 +51,7 @@ _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size":
 _HALF_ROTATED = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5}
 _HALF_ON_A_GRID = _TEXT | {"rope_parameters": _HALF_ROTATED | {"mrope_section": [3, 3, 2]}}
 # Published configs state what transformers takes for granted, and vLLM reads.
+_INTERLEAVED = _TEXT | {"rope_parameters": _ON_A_GRID["rope_parameters"] | {"mrope_interleaved": True}}
 _HYBRID = _TEXT | {"rope_parameters": _HALF_ON_A_GRID["rope_parameters"] | {"mrope_interleaved": True}}
 _HYBRID |= {"head_dim": 32, "layer_types": ["linear_attention", "full_attention"]}
 _HYBRID |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
@@ -65,8 +66,11 @@ VISION_FAMILIES = {
     ),
     "qwen2_vl": (_ON_A_GRID, _TOWER | {"embed_dim": 64, "hidden_size": 128, "mlp_ratio": 1}),
     "qwen2_5_vl": (_ON_A_GRID, _LATER_TOWER | {"window_size": 16, "fullatt_block_indexes": [1]}),
-    "qwen3_vl": (_ON_A_GRID | {"head_dim": 32}, _DEEP_TOWER),
-    "qwen3_vl_moe": (_ON_A_GRID | {"head_dim": 32} | _EXPERTS, _DEEP_TOWER),
+    "qwen3_vl": (_INTERLEAVED | {"head_dim": 32}, _DEEP_TOWER),
+    "qwen3_vl_moe": (
+        _INTERLEAVED | {"head_dim": 32, "norm_topk_prob": True} | _EXPERTS | {"moe_intermediate_size": 32},
+        _DEEP_TOWER,
+    ),
     "qwen3_5": (_HYBRID, _HYBRID_TOWER),
     "qwen3_5_moe": (_HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 16}, _HYBRID_TOWER),
     "glm4v": (_HALF_ON_A_GRID | {"attention_bias": True}, _LATER_TOWER | {"image_size": 16}),

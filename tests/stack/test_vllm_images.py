@@ -1,4 +1,7 @@
-"""vLLM's models of the Qwen and GLM families import torchvision, which does not load beside a CPU torch."""
+"""vLLM's models of the Qwen and GLM families import torchvision, so `make test-vllm-images` runs this.
+
+Qwen3.5 is missing, as vLLM's CPU build runs it only in bfloat16.
+"""
 
 import pytest
 
@@ -9,7 +12,8 @@ pytestmark = pytest.mark.stack
 pytest.importorskip("torchvision")
 
 
-def test_vllm_sees_the_same_pixels_as_the_actor(train, cluster, vision_folder, tmp_path):
+@pytest.mark.parametrize("family", ["glm4v", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"])
+def test_vllm_sees_the_same_pixels_as_the_actor(train, cluster, vision_folder, tmp_path, family):
     """It can normalise them inside its tower, by constants that it loses when it starts without weights."""
     rows = parquet(tmp_path / "seen.parquet", [*map(pictured, range(3)), pictured(3, "Text", images=[])])
-    assert_engine_follows(train(f"M.path={vision_folder('glm4v')}", rows, *VLLM, *FAST))
+    assert_engine_follows(train(f"M.path={vision_folder(family)}", rows, *VLLM, *FAST))
