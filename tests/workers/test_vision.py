@@ -190,5 +190,5 @@ def test_qwen3_vl_moes_experts_go_out_as_its_published_files_hold_them(vision_fo
         dict(as_in_a_file(model, model.named_parameters())),
         "model.language_model.layers.0.mlp.experts",
     )
-    assert sent[f"{experts}.gate_up_proj"].shape == (4, 128, 32)
+    assert sent[f"{experts}.gate_up_proj"].shape == (4, 128, 64)
     assert torch.equal(sent[f"{experts}.down_proj"].mT, model.get_parameter(f"{experts}.down_proj"))
