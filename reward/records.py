@@ -124,6 +124,10 @@ class Source(ABC):
     def check(self, data_rows: Iterable[DataRow]) -> None:  # noqa: B027
         """Refuse rows that cannot be scored, and probe servers. This runs before any weights load."""
 
+    def warnings(self) -> list[str]:
+        """Return what is doubtful about the rows checked so far."""
+        return []
+
     def check_loaded(self) -> None:  # noqa: B027
         """Run the checks that need a local model's weights."""
 

@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from reward.errors import RewardError, quote
 from reward.functions.source import FunctionReward
 from reward.functions.trl import RunLength
-from reward.judges.source import JudgeReward
-from reward.models.classifier import ModelReward
 from reward.records import DataRow, Source
 
 
@@ -69,8 +67,7 @@ class Terms:
         warnings = self.coverage_warnings(examples)
         for term in self._terms:
             term.source.check(filter(term.covers, data_rows))
-            if isinstance(term.source, ModelReward | JudgeReward):
-                warnings += term.source.warnings()
+            warnings += term.source.warnings()
         return warnings
 
     def require_covered(self, data_row: DataRow) -> None:

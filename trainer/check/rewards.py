@@ -122,8 +122,7 @@ class RewardCheck:
                     if not self._is_dropped(prompt):
                         report(prompt.data_row.where, error)
                 done, deadline = done + len(part), deadline or time.monotonic() + _SECONDS_FOR_ROWS
-        if isinstance(source, ModelReward | JudgeReward):
-            self._findings.warnings += source.warnings()
+        self._findings.warnings += source.warnings()
 
     def _probe(self, term: Term) -> list[str]:
         if isinstance(term.source, FunctionReward) and not self._reader and term.source.takes("response_ids"):
