@@ -32,7 +32,11 @@ class CheckedTeacher:
     section: str
     path: str
     trust_remote_code: bool
-    config: PretrainedConfig
+    saved: SavedModel
+
+    @property
+    def config(self) -> PretrainedConfig:
+        return self.saved.config
 
     def __str__(self) -> str:
         return f"{self.section}.model_path={self.path}"
@@ -66,7 +70,7 @@ def check_teacher(
     model_checks.check_kind(path, load_config(path, trusted), key)
     saved = SavedModel(path, trusted)
     model_checks.check_has_head(saved, key)
-    teacher = CheckedTeacher(section, path, trusted, saved.config)
+    teacher = CheckedTeacher(section, path, trusted, saved)
 
     _require_same_tokens(teacher, tokenizer.get_vocab(), load_tokenizer(path, trusted).get_vocab())
     # Rows past the tokenizer's last token are padding, of which a family's sizes have different amounts.
@@ -85,8 +89,7 @@ def check_teacher(
 
 
 def check_weights(teacher: CheckedTeacher) -> list[str]:
-    saved = SavedModel(teacher.path, teacher.trust_remote_code)
-    return model_checks.check_weights(saved, f"{teacher.section}.model_path")
+    return model_checks.check_weights(teacher.saved, f"{teacher.section}.model_path")
 
 
 def _require_same_tokens(teacher: CheckedTeacher, policy: Mapping[str, int], own: Mapping[str, int]) -> None:

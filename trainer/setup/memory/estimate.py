@@ -217,10 +217,10 @@ class _Device:
             room = passes.working_room(engine.widths, tokens, size)
             self._require(engine, weights + (sequence + room) // settings.tensor_parallel, share)
             return Counter({self._name(engine): share})
+        free = int(_SHARE_OF_FREE * (work.capacity - work.runtime - taken - weights))
         if engine.is_judge:
             sequence = (settings.longest or 0) * self._token_bytes(engine)
             self._require(engine, sequence, share)
-            free = int(_SHARE_OF_FREE * (work.capacity - work.runtime - taken - weights))
             cache = max(sequence, min(settings.max_sequences * sequence, share, free))
             room = passes.working_room(engine.widths, tokens, size)
             return Counter({"reward model": weights, "KV cache": cache, "activations": room})
@@ -229,7 +229,7 @@ class _Device:
             room = passes.working_room(engine.widths, min(tokens, inputs), size)
             return Counter({"reward model": weights, "activations": room})
         if self._on_gpu:
-            share = min(share, int(_SHARE_OF_FREE * (work.capacity - work.runtime - taken - weights)))
+            share = min(share, free)
         rollouts = (self._torch_rollout(engine, prompts, n, share) for prompts, n in work.rollouts)
         return Counter({"rollout engine": weights}) + _largest(Parts(), *rollouts)
 
